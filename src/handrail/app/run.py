@@ -1,0 +1,72 @@
+"""Answers one request with no port, through the same worker and the same routes as a server."""
+
+import json
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import uvloop
+
+from handrail.app.fleet import Fleet, plan_fleet
+from handrail.app.settings import Settings
+from handrail.core.errors import HandrailError
+from handrail.core.events import Text
+from handrail.core.model import Catalog, Model, ModelKind
+from handrail.core.requests import GenerationRequest, Media, Message
+from handrail.server.application import build_application
+from handrail.server.direct import post_directly
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    prompt: str
+    images: tuple[Media, ...] = ()
+    videos: tuple[Media, ...] = ()
+    max_new_tokens: int | None = None
+
+
+Write = Callable[[str], None]
+
+
+def run(
+    settings: Settings, request: Question | bytes, write: Write, on_ready: Callable[[Catalog], None]
+) -> None:
+    """Send a question or a raw JSON body. The answer goes to `write`, piece by piece."""
+    fleet = plan_fleet(settings, print_to_stderr=True)
+    names = list(dict.fromkeys(model.info.name for model in fleet.catalog))
+    if len(names) > 1:
+        raise HandrailError(f"This repository has several models ({', '.join(names)}); give one's folder.")
+    prepared = _prepare(fleet.catalog.first(), request) if isinstance(request, Question) else request
+    uvloop.run(_run(fleet, prepared, write, on_ready))
+
+
+def _prepare(model: Model, question: Question) -> GenerationRequest | bytes:
+    if model.info.kind is ModelKind.ENGINE:
+        # Pictures go before the text and clips after it, as in the requests that handlers send to SmolVLM2.
+        message = Message("user", (*question.images, question.prompt, *question.videos))
+        return GenerationRequest((message,), max_new_tokens=question.max_new_tokens)
+    if model.info.kind is ModelKind.TRITON or question.images or question.videos:
+        raise HandrailError(f"'{model.info.name}' defines its own request format; send one with --data.")
+    body: dict[str, object] = {"inputs": question.prompt}
+    if question.max_new_tokens:
+        body["parameters"] = {"max_new_tokens": question.max_new_tokens}
+    return json.dumps(body).encode()
+
+
+async def _run(
+    fleet: Fleet, request: GenerationRequest | bytes, write: Write, on_ready: Callable[[Catalog], None]
+) -> None:
+    try:
+        await fleet.start()
+        on_ready(fleet.catalog)
+        model = fleet.catalog.first()
+        if isinstance(request, bytes):
+            path = f"/v2/models/{model.info.name}/infer" if model.info.kind is ModelKind.TRITON else "/"
+            write(await post_directly(build_application(fleet.catalog), path, request))
+            return
+        async with aclosing(model.submit(request)) as events:
+            async for event in events:
+                if isinstance(event, Text):
+                    write(event.text)
+    finally:
+        await fleet.stop()

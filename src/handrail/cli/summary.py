@@ -1,0 +1,43 @@
+"""What the commands say about their models. It goes to standard error, to keep answers apart."""
+
+import json
+import shlex
+import sys
+from urllib.parse import quote
+
+from handrail.core.model import Catalog, Model, ModelKind
+
+
+def show_loading(catalog: Catalog, url: str) -> None:
+    names = ", ".join(dict.fromkeys(model.info.name for model in catalog))
+    _say(f"Loading {names}; {url}/health answers 200 when that is done.")
+
+
+def show_models(catalog: Catalog) -> None:
+    for model in catalog:
+        facts = [model.info.kind.value, *(f"{name}: {value}" for name, value in model.details.items())]
+        _say(f"{model.info.name} ({'; '.join(facts)})")
+
+
+def show_ready(catalog: Catalog, url: str) -> None:
+    show_models(catalog)
+    _say(f"Ready at {url}. Try:\n\n  {_example(catalog.first(), url)}\n")
+
+
+def _example(model: Model, url: str) -> str:
+    match model.info.kind:
+        case ModelKind.HANDLER:
+            return _post(f"{url}/", {"inputs": "Hello"})
+        case ModelKind.TRITON:
+            return shlex.join(["curl", f"{url}/v2/models/{quote(model.info.name)}"])
+        case ModelKind.ENGINE:
+            messages = [{"role": "user", "content": "What is the capital of France?"}]
+            return _post(f"{url}/v1/chat/completions", {"messages": messages, "max_tokens": 64})
+
+
+def _post(url: str, body: object) -> str:
+    return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,29 @@
+"""The one error type that crosses layers. Each protocol maps its code to a status."""
+
+from enum import Enum
+
+from handrail.core.codec import record
+
+
+@record
+class ErrorCode(Enum):
+    INVALID = "invalid"  # the request or the setting is wrong
+    NOT_FOUND = "not_found"
+    TOO_LARGE = "too_large"
+    UNSUPPORTED = "unsupported"
+    UNAVAILABLE = "unavailable"  # the same request may succeed later
+    USER_CODE = "user_code"  # a handler or model raised; the message is its own
+    INTERNAL = "internal"
+    # Only Triton models report these three.
+    UNKNOWN = "unknown"
+    ALREADY_EXISTS = "already_exists"
+    CANCELLED = "cancelled"
+
+
+class HandrailError(Exception):
+    """A failure whose message is fit to show: it names the cause and holds no traceback."""
+
+    def __init__(self, message: str, code: ErrorCode = ErrorCode.INVALID) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code

@@ -1,0 +1,24 @@
+"""Reads a JSON body from a client."""
+
+import json
+from typing import Any, NoReturn
+
+from handrail.core.codec import Buffer
+from handrail.core.errors import HandrailError
+
+
+def parse_json(body: Buffer, *, allow_nan: bool = False) -> Any:
+    if not len(body):
+        raise HandrailError("The body is empty; it must be JSON.")
+    try:
+        return json.loads(str(body, "utf-8-sig"), parse_constant=None if allow_nan else _refuse_constant)
+    except UnicodeDecodeError as error:
+        raise HandrailError(f"The body is not valid JSON: byte {error.start} is not UTF-8.") from error
+    except RecursionError as error:
+        raise HandrailError("The body's JSON is nested too deeply.") from error
+    except ValueError as error:
+        raise HandrailError(f"The body is not valid JSON: {error}.") from error
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")

@@ -1,0 +1,96 @@
+"""The seam between the protocols and whatever runs a model."""
+
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing
+from dataclasses import dataclass
+from enum import Enum
+from typing import Protocol, TypeVar
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Event
+from handrail.core.requests import Request
+
+_E = TypeVar("_E", bound=Event)
+
+
+class ModelKind(Enum):
+    HANDLER = "handler"  # takes a HandlerRequest
+    TRITON = "triton"  # takes a TensorRequest
+    ENGINE = "engine"  # takes a GenerationRequest
+
+
+class ModelState(Enum):
+    LOADING = "loading"
+    READY = "ready"
+    RESTARTING = "restarting"
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """What is known of a model without running any of its code."""
+
+    name: str
+    kind: ModelKind
+    version: int = 1
+
+
+class Model(Protocol):
+    @property
+    def info(self) -> ModelInfo: ...
+
+    @property
+    def state(self) -> ModelState: ...
+
+    @property
+    def details(self) -> dict[str, str]:
+        """What the runtime reported when it loaded, such as its weight format."""
+
+    def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Answer with events, or raise one HandrailError. Closing the stream cancels the work."""
+
+
+async def ask(model: Model, request: Request, expected: type[_E]) -> _E:
+    """Return the one event of a unary reply."""
+    async with aclosing(model.submit(request)) as events:
+        event = await anext(events, None)
+    if not isinstance(event, expected):
+        raise HandrailError(f"The model '{model.info.name}' ended without an answer.", ErrorCode.INTERNAL)
+    return event
+
+
+class Catalog:
+    """The served models, in the order they were given."""
+
+    def __init__(self, models: Iterable[Model]) -> None:
+        self._by_name: dict[str, list[Model]] = {}
+        for model in models:
+            self._by_name.setdefault(model.info.name, []).append(model)
+        for versions in self._by_name.values():
+            versions.sort(key=lambda model: model.info.version)
+
+    def __iter__(self) -> Iterator[Model]:
+        return (model for versions in self._by_name.values() for model in versions)
+
+    @property
+    def ready(self) -> bool:
+        return all(model.state is ModelState.READY for model in self)
+
+    def first(self) -> Model:
+        return self.find(next(iter(self._by_name)))
+
+    def versions(self, name: str) -> list[Model]:
+        """Every served version of a model, lowest first."""
+        if name not in self._by_name:
+            served = ", ".join(self._by_name)
+            message = f"Request for unknown model '{name}'; this server has: {served}."
+            raise HandrailError(message, ErrorCode.NOT_FOUND)
+        return self._by_name[name]
+
+    def find(self, name: str, version: int | None = None) -> Model:
+        """The named model; its highest version unless one is given."""
+        for model in reversed(self.versions(name)):
+            if version in (None, model.info.version):
+                return model
+        message = f"Request for unknown model version: '{name}' has no version {version}."
+        raise HandrailError(message, ErrorCode.NOT_FOUND)

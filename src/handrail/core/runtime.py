@@ -1,0 +1,54 @@
+"""The seam inside a worker: a runtime is given calls, and ends each of them exactly once."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from handrail.core.errors import HandrailError
+from handrail.core.events import Event
+from handrail.core.frames import Failure, Reply
+from handrail.core.requests import Request
+
+
+class Call:
+    """One request and the way back to its client. Any thread may use it.
+
+    An event is serialised before `send` or `finish` returns, so its buffers may be reused afterwards.
+    Whatever is sent after the call has ended is dropped.
+    """
+
+    def __init__(self, call_id: int, request: Request, deliver: Callable[[Reply], None]) -> None:
+        self.request = request
+        self.cancelled = False  # the client has gone; the call must still be ended
+        self.ended = False
+        self._id = call_id
+        self._deliver = deliver
+        self._lock = threading.Lock()
+
+    def send(self, event: Event) -> None:
+        self._reply(event, final=False)
+
+    def finish(self, event: Event | None = None) -> None:
+        self._reply(event, final=True)
+
+    def fail(self, error: HandrailError) -> None:
+        self._reply(Failure(error.message, error.code), final=True)
+
+    def _reply(self, content: Event | Failure | None, *, final: bool) -> None:
+        with self._lock:
+            if not self.ended:
+                self._deliver(Reply(self._id, content, final))
+                self.ended = final
+
+
+class Runtime(Protocol):
+    """Loaded, run and closed on the worker's main thread."""
+
+    @property
+    def details(self) -> dict[str, str]:
+        """Facts for the start-up summary."""
+
+    def execute(self, calls: Sequence[Call]) -> None:
+        """Take a batch. Calls may outlive this; the next batch comes when it returns."""
+
+    def close(self) -> None: ...

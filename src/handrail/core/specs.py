@@ -1,0 +1,36 @@
+"""What a worker is told to load: one record for each runtime."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from handrail.core.codec import record
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class HandlerSpec:
+    file: str
+    class_name: str
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class TritonSpec:
+    file: str
+
+
+@record
+class Weights(Enum):
+    AUTO = "auto"
+    EXACT = "exact"
+    INT8 = "int8"
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class EngineSpec:
+    folder: str
+    weights: Weights
+
+
+RuntimeSpec = HandlerSpec | TritonSpec | EngineSpec

@@ -1,0 +1,60 @@
+"""Fetches a repository from the Hugging Face Hub into the usual cache, with progress."""
+
+from pathlib import Path
+
+from handrail.core.errors import ErrorCode, HandrailError
+
+_CODE_FILES = {"handler.py", "pipeline.py"}
+_CHECKPOINT_SUFFIXES = (".jinja", ".json", ".model", ".safetensors", ".txt")
+
+
+def download_repository(repo_id: str) -> Path:
+    # Imported here: it is slow to load, and local targets do not need it.
+    from huggingface_hub import HfApi, errors, snapshot_download
+
+    try:
+        files = HfApi().list_repo_files(repo_id)
+    except errors.GatedRepoError as error:
+        raise _gated(repo_id) from error
+    except errors.HFValidationError as error:
+        raise HandrailError(
+            f"'{repo_id}' is not a file, a folder or a Hub id.", ErrorCode.NOT_FOUND
+        ) from error
+    except Exception as error:  # which types mean "no network" depends on the Hub client's HTTP library
+        return _find_cached(repo_id, error)
+    try:
+        return Path(snapshot_download(repo_id, allow_patterns=_files_to_fetch(files)))
+    except errors.GatedRepoError as error:
+        raise _gated(repo_id) from error
+    except Exception as error:
+        raise HandrailError(f"Downloading '{repo_id}' failed: {_first_line(error)}") from error
+
+
+def _files_to_fetch(files: list[str]) -> list[str] | None:
+    """A handler may read any file of its own; a checkpoint often carries exports that are of no use here."""
+    if _CODE_FILES.intersection(files):
+        return None
+    return [file for file in files if "/" not in file and file.endswith(_CHECKPOINT_SUFFIXES)]
+
+
+def _find_cached(repo_id: str, cause: Exception) -> Path:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    for file in (*_CODE_FILES, "config.json"):
+        if isinstance(cached := try_to_load_from_cache(repo_id, file), str):
+            return Path(cached).parent
+    if isinstance(cause, errors.HfHubHTTPError):
+        reason = f"the Hub has no such model for you (status {cause.response.status_code})"
+    else:
+        reason = f"the Hub cannot be reached ({_first_line(cause)})"
+    raise HandrailError(
+        f"'{repo_id}' is not a file or a folder, and {reason}.", ErrorCode.NOT_FOUND
+    ) from cause
+
+
+def _gated(repo_id: str) -> HandrailError:
+    return HandrailError(f"'{repo_id}' is gated: accept its terms on the Hub, then set HF_TOKEN.")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

@@ -1,0 +1,1 @@
+"""Routes, and the translation between each protocol's spelling and core's."""

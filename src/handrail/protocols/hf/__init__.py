@@ -1,0 +1,1 @@
+"""Hugging Face Inference Endpoints: `POST /` for handlers and for the engine."""

@@ -1,0 +1,78 @@
+"""What the HTTP protocols share: errors as responses, JSON bodies and server-sent events."""
+
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from handrail.core.errors import ErrorCode, HandrailError
+
+logger = logging.getLogger("handrail")
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+_STATUSES = {
+    ErrorCode.NOT_FOUND: 404,
+    ErrorCode.TOO_LARGE: 413,
+    ErrorCode.INTERNAL: 500,
+    ErrorCode.UNAVAILABLE: 503,
+}
+
+
+def status_of(error: HandrailError) -> int:
+    return _STATUSES.get(error.code, 400)
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def printable(message: str) -> str:
+    """An error may quote half a surrogate pair from the request, which UTF-8 cannot hold."""
+    return message.encode(errors="backslashreplace").decode()
+
+
+def error_response(message: str, status: int) -> Response:
+    return json_response({"error": printable(message)}, status)
+
+
+def guarded(endpoint: Endpoint, render_error: Callable[[HandrailError], Response]) -> Endpoint:
+    """Answer every failure in the protocol's own shape. An unexpected one is described only in the log."""
+
+    async def guarded_endpoint(request: Request) -> Response:
+        try:
+            return await endpoint(request)
+        except HandrailError as error:
+            return render_error(error)
+        except ClientDisconnect:
+            return render_error(HandrailError("The connection closed before the body was complete."))
+        except Exception:
+            logger.exception("A request failed inside Handrail.")
+            message = "The request failed; the server's log has the cause."
+            return render_error(HandrailError(message, ErrorCode.INTERNAL))
+
+    return guarded_endpoint
+
+
+class EventStream(Response):
+    """Server-sent events, one `data:` line for each item. The source is closed however the response ends."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, items: AsyncGenerator[bytes, None]) -> None:
+        self._items = items
+        self.status_code = 200
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._items) as items:
+            await send(
+                {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+            )
+            async for item in items:
+                await send({"type": "http.response.body", "body": b"data: %s\n\n" % item, "more_body": True})
+        await send({"type": "http.response.body"})

@@ -1,0 +1,1 @@
+"""OpenAI's chat protocol, for the engine."""

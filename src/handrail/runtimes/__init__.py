@@ -1,0 +1,24 @@
+"""The ways to run a model. Each is imported only when chosen, as their dependencies differ."""
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.runtime import Runtime
+from handrail.core.specs import EngineSpec, HandlerSpec, RuntimeSpec, TritonSpec
+
+
+def load_runtime(spec: RuntimeSpec) -> Runtime:
+    match spec:
+        case HandlerSpec():
+            from handrail.runtimes.handler.runtime import load_handler
+
+            return load_handler(spec)
+        case TritonSpec():
+            from handrail.runtimes.triton.runtime import load_triton_model
+
+            return load_triton_model(spec)
+        case EngineSpec():
+            try:
+                from handrail.runtimes.generate.runtime import load_generator
+            except ModuleNotFoundError as error:
+                message = f"The engine needs the package '{error.name}': install Handrail's 'engine' extra."
+                raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
+            return load_generator(spec)

@@ -1,0 +1,110 @@
+"""`--alias`: a Hub id that is written into the user's code loads from a folder instead.
+
+The libraries are patched as they are imported, so that code which never uses them does not pay for them.
+"""
+
+import functools
+import inspect
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_PACKAGES = {"diffusers", "huggingface_hub", "peft", "transformers"}
+_LOADING_METHODS = ("from_pretrained", "load_adapter")
+# Each of these takes a folder wherever it takes a Hub id.
+_LOADING_FUNCTIONS = {"transformers.pipelines": "pipeline", "transformers.utils.hub": "cached_files"}
+
+Aliases = dict[str, str]
+
+
+def install_aliases(aliases: Aliases) -> None:
+    if aliases:
+        # Just ahead of the finder that it stands in for, so that every other import hook keeps its turn.
+        position = sys.meta_path.index(PathFinder)
+        sys.meta_path.insert(position, _PatchingFinder(functools.partial(_patch, aliases=aliases)))
+
+
+def _patch(module: ModuleType, aliases: Aliases) -> None:
+    members = vars(module)
+    for cls in list(members.values()):
+        if issubclass(type(cls), type) and vars(cls).get("__module__") == module.__name__:
+            _patch_class(cls, aliases)
+    if (name := _LOADING_FUNCTIONS.get(module.__name__)) in members:
+        members[name] = _with_folders(members[name], aliases)
+    for name in ("hf_hub_download", "snapshot_download"):
+        if name in members and members[name].__module__ == module.__name__:
+            members[name] = _without_download(members[name], aliases)
+
+
+def _patch_class(cls: type, aliases: Aliases) -> None:
+    for name in _LOADING_METHODS:
+        method = vars(cls).get(name)
+        if isinstance(method, classmethod):
+            setattr(cls, name, classmethod(_with_folders(method.__func__, aliases)))
+        elif inspect.isfunction(method):
+            setattr(cls, name, _with_folders(method, aliases))
+
+
+def _with_folders(function: Callable[..., Any], aliases: Aliases) -> Callable[..., Any]:
+    def swap(value: object) -> object:
+        return aliases.get(value, value) if isinstance(value, str) else value
+
+    @functools.wraps(function)
+    def redirected(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(swap, args), **{name: swap(value) for name, value in kwargs.items()})
+
+    return redirected
+
+
+def _without_download(download: Callable[..., Any], aliases: Aliases) -> Callable[..., Any]:
+    @functools.wraps(download)
+    def redirected(repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        if repo_id not in aliases:
+            return download(repo_id, *args, **kwargs)
+        from huggingface_hub.errors import LocalEntryNotFoundError
+
+        file = Path(kwargs.get("subfolder") or "", args[0] if args else kwargs.get("filename", ""))
+        source = aliases[repo_id] / file
+        if not source.exists():
+            raise LocalEntryNotFoundError(f"{aliases[repo_id]}, the alias of {repo_id}, has no {file}.")
+        return str(_copy(source, Path(kwargs["local_dir"], file)) if kwargs.get("local_dir") else source)
+
+    return redirected
+
+
+def _copy(source: Path, destination: Path) -> Path:
+    if destination.resolve() == source.resolve():
+        return destination
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        return Path(shutil.copytree(source, destination, dirs_exist_ok=True))
+    return Path(shutil.copyfile(source, destination))
+
+
+class _PatchingLoader(SourceFileLoader):
+    patch: Callable[[ModuleType], None]
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        self.patch(module)
+
+
+class _PatchingFinder(MetaPathFinder):
+    def __init__(self, patch: Callable[[ModuleType], None]) -> None:
+        self._patch = patch
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname.partition(".")[0] not in _PACKAGES:
+            return None
+        spec = PathFinder.find_spec(fullname, path, target)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _PatchingLoader(fullname, spec.loader.path)
+            spec.loader.patch = self._patch
+        return spec

@@ -1,0 +1,1 @@
+"""Runs a Hugging Face `handler.py` as it is."""

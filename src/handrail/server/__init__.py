@@ -1,0 +1,1 @@
+"""The front process's listener, and what applies to every route."""

@@ -1,0 +1,71 @@
+"""The worker's end of the socket to the front process."""
+
+import os
+import queue
+import signal
+import socket
+import threading
+from typing import NoReturn
+
+from handrail.core import codec
+from handrail.core.frames import Batch, Cancel, FromWorker, Load, Reply, Stop, ToWorker
+from handrail.core.runtime import Call
+
+
+class Link:
+    """A thread reads frames, so a cancellation or the front's death is noticed while user code runs."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._incoming = connection.makefile("rb")
+        self._send_lock = threading.Lock()
+        self._open_calls: dict[int, Call] = {}
+        self._batches: queue.SimpleQueue[list[Call] | None] = queue.SimpleQueue()
+
+    def open(self) -> Load:
+        load = self._receive()
+        assert isinstance(load, Load)
+        threading.Thread(target=self._read_frames, name="handrail-link", daemon=True).start()
+        return load
+
+    def next_batch(self) -> list[Call] | None:
+        """None when it is time to stop."""
+        return self._batches.get()
+
+    def send(self, frame: FromWorker) -> None:
+        packet = codec.encode(frame)
+        try:
+            with self._send_lock:
+                self._connection.sendall(packet)
+        except OSError:
+            _exit_with_children()
+
+    def _deliver(self, reply: Reply) -> None:
+        self.send(reply)
+        if reply.final:
+            del self._open_calls[reply.call_id]
+
+    def _receive(self) -> ToWorker:
+        try:
+            frame: ToWorker = codec.read_packet(self._incoming)
+        except (EOFError, OSError):
+            _exit_with_children()
+        return frame
+
+    def _read_frames(self) -> None:
+        while True:
+            match self._receive():
+                case Batch(requests):
+                    calls = {key: Call(key, request, self._deliver) for key, request in requests.items()}
+                    self._open_calls.update(calls)
+                    self._batches.put(list(calls.values()))
+                case Cancel(call_id) if call := self._open_calls.get(call_id):
+                    call.cancelled = True
+                case Stop():
+                    self._batches.put(None)
+
+
+def _exit_with_children() -> NoReturn:
+    """The front has gone, so nobody else will end this process group."""
+    os.killpg(os.getpid(), signal.SIGKILL)
+    raise SystemExit(1)

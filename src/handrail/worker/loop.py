@@ -1,0 +1,56 @@
+"""A worker's life: load, take batches, close."""
+
+import logging
+import os
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.frames import BatchTaken, Failure, Load, Loaded
+from handrail.core.runtime import Call, Runtime
+from handrail.runtimes import load_runtime
+from handrail.runtimes.aliases import install_aliases
+from handrail.worker.link import Link
+
+logger = logging.getLogger("handrail")
+
+
+def main(descriptor: int) -> NoReturn:
+    os.set_inheritable(descriptor, False)
+    # Hugging Face's container sets up the root logger in this way, and handlers count on it.
+    logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(asctime)s %(levelname)s %(message)s")
+    link = Link(socket.socket(fileno=descriptor))
+    runtime = _load(link.open())
+    if isinstance(runtime, Failure):
+        link.send(runtime)
+        sys.exit(1)
+    link.send(Loaded(runtime.details))
+    while (calls := link.next_batch()) is not None:
+        _execute(runtime, calls)
+        link.send(BatchTaken())
+    runtime.close()
+    sys.exit(0)
+
+
+def _load(load: Load) -> Runtime | Failure:
+    try:
+        install_aliases(load.aliases)
+        return load_runtime(load.spec)
+    except HandrailError as error:
+        return Failure(error.message, error.code)
+    except Exception as error:
+        traceback.print_exc()
+        return Failure(f"{type(error).__name__}: {error}", ErrorCode.USER_CODE)
+
+
+def _execute(runtime: Runtime, calls: list[Call]) -> None:
+    try:
+        runtime.execute(calls)
+    except Exception:
+        logger.exception("A request failed inside Handrail.")
+        for call in calls:
+            call.fail(
+                HandrailError("The request failed; the server's log has the cause.", ErrorCode.INTERNAL)
+            )

@@ -1,0 +1,89 @@
+"""Real `handrail` processes on loopback."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+
+HANDRAIL = str(Path(sys.executable).with_name("handrail"))
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+    return folder
+
+
+def run_handrail(*arguments, env=None, timeout_s=300):
+    return subprocess.run(
+        [HANDRAIL, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout_s,
+        env={**os.environ, **(env or {})},
+        check=False,
+    )
+
+
+class Server:
+    def __init__(self, process, log_file):
+        self.process = process
+        self._log_file = log_file
+        self.url = self.wait_for_log(r"(http://\S+)/health", timeout_s=900)[1]  # a download may come first
+        self.client = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+
+    @property
+    def log(self):
+        return self._log_file.read_text(errors="replace")
+
+    def wait_for_log(self, pattern, timeout_s=300):
+        def found():
+            exited = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not exited, f"the server exited:\n{self.log}"
+            return match
+
+        return wait_until(found, timeout_s)
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+
+@contextmanager
+def serve(*arguments, wait=True):
+    """Run `handrail serve` on a free port; unless `wait` is false, yield only once it is ready."""
+    with tempfile.TemporaryDirectory() as folder:
+        log_file = Path(folder, "log")
+        with log_file.open("ab") as log:
+            command = [HANDRAIL, "serve", *map(str, arguments), "--port", "0"]
+            process = subprocess.Popen(command, stdout=log, stderr=log)
+        try:
+            server = Server(process, log_file)
+            with server.client:
+                if wait:
+                    server.wait_for_log("Ready at")
+                yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
