@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import Counter
-from pathlib import Path
 
 from handrail.app.settings import Settings
 from handrail.core.errors import HandrailError
@@ -11,7 +10,7 @@ from handrail.core.specs import Weights
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
 from handrail.hosting.supervisor import SupervisedModel
-from handrail.hosting.targets import plan_target
+from handrail.hosting.targets import find_path, plan_target
 
 
 class Fleet:
@@ -31,6 +30,10 @@ class Fleet:
     async def stop(self) -> None:
         await asyncio.gather(*(model.stop() for model in self._models))
 
+    def kill(self) -> None:
+        for model in self._models:
+            model.kill()
+
 
 def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:
     """Find and download the models. Nothing is started."""
@@ -45,10 +48,10 @@ def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:
 
 
 def _alias_folder(hub_id: str, folder: str) -> str:
-    path = Path(folder).expanduser()
-    if not folder or not path.is_dir():
+    path = find_path(folder)
+    if not (path and path.is_dir()):
         raise HandrailError(f"The alias of '{hub_id}' must be a folder, and '{folder}' is not one.")
-    return str(path.absolute())
+    return str(path)
 
 
 def _check_names(by_target: list[list[ModelPlan]]) -> None:

@@ -1,5 +1,6 @@
 """Answers one request with no port, through the same worker and the same routes as a server."""
 
+import asyncio
 import json
 from collections.abc import Callable
 from contextlib import aclosing
@@ -11,6 +12,7 @@ from handrail.app.fleet import Fleet, plan_fleet
 from handrail.app.settings import Settings
 from handrail.core.errors import HandrailError
 from handrail.core.events import Text
+from handrail.core.json_input import parse_json
 from handrail.core.model import Catalog, Model, ModelKind
 from handrail.core.requests import GenerationRequest, Media, Message
 from handrail.server.application import build_application
@@ -32,6 +34,8 @@ def run(
     settings: Settings, request: Question | bytes, write: Write, on_ready: Callable[[Catalog], None]
 ) -> None:
     """Send a question or a raw JSON body. The answer goes to `write`, piece by piece."""
+    if isinstance(request, bytes):
+        parse_json(request, allow_nan=True)  # a typing mistake should not cost a model's load
     fleet = plan_fleet(settings, print_to_stderr=True)
     names = list(dict.fromkeys(model.info.name for model in fleet.catalog))
     if len(names) > 1:
@@ -68,5 +72,8 @@ async def _run(
             async for event in events:
                 if isinstance(event, Text):
                     write(event.text)
+    except asyncio.CancelledError:
+        fleet.kill()  # Ctrl-C: nobody is waiting for the call in progress
+        raise
     finally:
         await fleet.stop()

@@ -14,34 +14,45 @@ from handrail.server.listener import Listener
 
 Announce = Callable[[Catalog, str], None]  # is given the models and the server's URL
 
+_DRAIN_S = 30.0  # for the requests in flight at the first signal
+_FLUSH_S = 1.0  # for their errors to be written, once the workers have gone
+
 
 def serve(settings: Settings, host: str, port: int, *, on_loading: Announce, on_ready: Announce) -> None:
     listener = Listener(host, port)
     listener.bind()
     fleet = plan_fleet(settings)
     listener.listen(build_application(fleet.catalog))
-    on_loading(fleet.catalog, listener.url)
-    uvloop.run(_serve(fleet, listener, on_ready))
+    uvloop.run(_serve(fleet, listener, on_loading, on_ready))
 
 
-async def _serve(fleet: Fleet, listener: Listener, on_ready: Announce) -> None:
+async def _serve(fleet: Fleet, listener: Listener, on_loading: Announce, on_ready: Announce) -> None:
     serving = asyncio.create_task(listener.serve())
     loading = asyncio.create_task(fleet.start())
+    signalled = asyncio.Event()
+    loop = asyncio.get_running_loop()
 
-    def shut_down() -> None:
+    def on_signal() -> None:
+        if signalled.is_set():
+            fleet.kill()
+            loop.call_later(_FLUSH_S, listener.abort)
+        signalled.set()
         loading.cancel()
-        listener.drain()
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, shut_down)
+        loop.add_signal_handler(number, on_signal)
     try:
+        on_loading(fleet.catalog, listener.url)
         await asyncio.wait([loading])
         if not loading.cancelled():
             loading.result()
             on_ready(fleet.catalog, listener.url)
-            await serving
-    finally:
-        await fleet.stop()
-        if not serving.done():
+            await signalled.wait()
             listener.drain()
-            await serving
+            await asyncio.wait([serving], timeout=_DRAIN_S)
+    finally:
+        listener.drain()
+        await fleet.stop()
+        await asyncio.wait([serving], timeout=_FLUSH_S)
+        listener.abort()
+        await serving

@@ -27,3 +27,8 @@ class HandrailError(Exception):
         super().__init__(message)
         self.message = message
         self.code = code
+
+
+def internal_error() -> HandrailError:
+    """What a client is told of a fault of ours. The caller logs the cause."""
+    return HandrailError("The request failed; the server's log has the cause.", ErrorCode.INTERNAL)

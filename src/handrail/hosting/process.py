@@ -28,6 +28,7 @@ class WorkerProcess:
         self._status = status
         self._reader = reader
         self._writer = writer
+        self._killed = False
 
     def send(self, frame: ToWorker) -> None:
         if not self._writer.is_closing():
@@ -45,15 +46,21 @@ class WorkerProcess:
             return None
         return frame
 
+    def kill(self) -> None:
+        """End the worker and every process that it started."""
+        if not self._killed:  # afterwards, the id may be given to another process
+            self._killed = True
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._pid, signal.SIGKILL)
+
     async def end(self, grace_s: float) -> str:
         """Wait that long for the worker to exit, then kill what is left of its group. Says how it ended."""
         try:
             await asyncio.wait([self._status], timeout=grace_s)
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._pid, signal.SIGKILL)
+            self.kill()
             self._writer.close()
-        status = await self._status
+        status = await asyncio.shield(self._status)
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}"

@@ -9,7 +9,6 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
@@ -21,11 +20,12 @@ from handrail.hosting.process import WorkerOptions, WorkerProcess, spawn_worker
 
 logger = logging.getLogger("handrail")
 
-_EXIT_GRACE_S = 1.0  # for a worker that is already on its way out
+_EXIT_GRACE_S = 2.0  # for a worker that is already on its way out
 _STOP_GRACE_S = 10.0  # for a running call and the model's own clean-up
 _FIRST_BACK_OFF_S = 0.25
 _LONGEST_BACK_OFF_S = 30.0
 _STABLE_AFTER_S = 10.0  # a worker that lived this long is replaced without delay
+_SHUTTING_DOWN = "The server is shutting down."
 
 
 class SupervisedModel:
@@ -47,21 +47,29 @@ class SupervisedModel:
         self._supervision = asyncio.create_task(self._supervise(await self._load()))
 
     async def stop(self) -> None:
+        """Let the worker finish its batch and close its runtime, within a grace period."""
         self.state = ModelState.STOPPED
-        worker, self._worker = self._worker, None
-        if worker:
-            # Supervision goes on reading meanwhile: a worker that cannot send its replies cannot finish.
+        if (worker := self._worker) and self._supervision:
             worker.send(Stop())
-            await worker.end(_STOP_GRACE_S)
+            # Supervision reads replies until the worker has sent its last, and then returns.
+            await asyncio.wait([self._supervision], timeout=_STOP_GRACE_S)
+            await worker.end(_EXIT_GRACE_S)
+        self.kill()
         if self._supervision:
+            await asyncio.wait([self._supervision])
+
+    def kill(self) -> None:
+        """Fail every open request and end the worker now. `stop` must still be awaited."""
+        self.state = ModelState.STOPPED
+        if self._worker:
+            self._worker.kill()
+        if self._supervision and not self._supervision.cancelling():
             self._supervision.cancel()
-            with suppress(asyncio.CancelledError):
-                await self._supervision
-        self._fail(list(self._replies), "The server is shutting down.", ErrorCode.UNAVAILABLE)
+        self._fail(list(self._replies), _SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
 
     async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
         if self.state is ModelState.STOPPED:
-            raise HandrailError("The server is shutting down.", ErrorCode.UNAVAILABLE)
+            raise HandrailError(_SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
         call_id = next(self._call_ids)
         replies = self._replies[call_id] = asyncio.Queue()
         self._waiting[call_id] = request
@@ -85,7 +93,7 @@ class SupervisedModel:
             self._worker.send(Cancel(call_id))
 
     def _dispatch(self) -> None:
-        if self._worker and self._worker_is_free and self._waiting:
+        if self.state is ModelState.READY and self._worker and self._worker_is_free and self._waiting:
             call_id = next(iter(self._waiting))
             self._worker_is_free = False
             self._worker.send(Batch({call_id: self._waiting.pop(call_id)}))
@@ -140,9 +148,8 @@ class SupervisedModel:
 
     async def _bury(self, worker: WorkerProcess) -> None:
         self._worker, self.state = None, ModelState.RESTARTING
-        message = (
-            f"The worker of '{self.info.name}' {await worker.end(_EXIT_GRACE_S)} and is being restarted."
-        )
+        ending = await worker.end(_EXIT_GRACE_S)
+        message = f"The worker of '{self.info.name}' {ending} and is being restarted."
         logger.error(message)
         self._fail([key for key in self._replies if key not in self._waiting], message, ErrorCode.INTERNAL)
 

@@ -32,18 +32,24 @@ def plan_target(target: str, weights: Weights, aliases: dict[str, str]) -> list[
     )
 
 
+def find_path(text: str) -> Path | None:
+    """The absolute path, if `text` names one that exists."""
+    # pathlib raises on an overlong name or an unknown ~user, and its resolve() would follow links, which in
+    # the Hub's cache lead to files without names.
+    path = os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
+    return Path(path) if text and os.path.exists(path) else None  # noqa: PTH110
+
+
 def _split_name(target: str) -> tuple[str | None, str]:
     named = _NAMED_TARGET.fullmatch(target)
-    if named and not Path(target).exists():
+    if named and not find_path(target):
         return named[1], named[2]
     return None, target
 
 
 def _locate(location: str, aliases: dict[str, str]) -> Path:
-    path = Path(aliases.get(location, location)).expanduser()
-    if location and path.exists():
-        # Links stay as they are: in the Hub's cache they lead to files without names.
-        return Path(os.path.abspath(path))  # noqa: PTH100
+    if path := find_path(aliases.get(location, location)):
+        return path
     if location.startswith(("/", ".", "~")) or location.endswith((".py", "/")):
         raise HandrailError(f"'{location}' does not exist.", ErrorCode.NOT_FOUND)
     return download_repository(location)

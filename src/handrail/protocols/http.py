@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import ErrorCode, HandrailError, internal_error
 
 logger = logging.getLogger("handrail")
 
@@ -52,8 +52,7 @@ def guarded(endpoint: Endpoint, render_error: Callable[[HandrailError], Response
             return render_error(HandrailError("The connection closed before the body was complete."))
         except Exception:
             logger.exception("A request failed inside Handrail.")
-            message = "The request failed; the server's log has the cause."
-            return render_error(HandrailError(message, ErrorCode.INTERNAL))
+            return render_error(internal_error())
 
     return guarded_endpoint
 

@@ -10,8 +10,6 @@ from starlette.types import ASGIApp
 
 from handrail.core.errors import HandrailError
 
-_DRAIN_S = 30
-
 
 class Listener:
     """Takes its port before any model is fetched, so that a port in use is reported at once.
@@ -31,6 +29,9 @@ class Listener:
         return f"http://{host}:{self._socket.getsockname()[1]}"
 
     def bind(self) -> None:
+        if not self._host:  # to a socket this means every address, and it is likelier an unset variable
+            self._socket.close()
+            raise HandrailError("--host is empty; give an address, such as 127.0.0.1 or 0.0.0.0.")
         with self._explaining_errors():
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._socket.bind((self._host, self._port))
@@ -47,7 +48,6 @@ class Listener:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_graceful_shutdown=_DRAIN_S,
         )
         self._server = _Server(config)
 
@@ -57,10 +57,15 @@ class Listener:
         await self._server.serve([self._socket])
 
     def drain(self) -> None:
-        """Take no more requests. Called again, stop waiting for those in flight."""
+        """Take no more requests."""
         assert self._server
-        self._server.force_exit = self._server.should_exit
         self._server.should_exit = True
+
+    def abort(self) -> None:
+        """Cut the connections that are still open."""
+        assert self._server
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ import queue
 import signal
 import socket
 import threading
+from contextlib import suppress
 from typing import NoReturn
 
 from handrail.core import codec
@@ -25,8 +26,14 @@ class Link:
     def open(self) -> Load:
         load = self._receive()
         assert isinstance(load, Load)
+        os.register_at_fork(after_in_child=self._disown)
         threading.Thread(target=self._read_frames, name="handrail-link", daemon=True).start()
         return load
+
+    def close(self) -> None:
+        """Say that nothing more will come. The front then ends this process, if it does not exit."""
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
 
     def next_batch(self) -> list[Call] | None:
         """None when it is time to stop."""
@@ -39,6 +46,12 @@ class Link:
                 self._connection.sendall(packet)
         except OSError:
             _exit_with_children()
+
+    def _disown(self) -> None:
+        """A forked child that returns from the user's code must exit, not answer a second time."""
+        self._send_lock = threading.Lock()
+        if (descriptor := self._connection.detach()) >= 0:
+            os.close(descriptor)
 
     def _deliver(self, reply: Reply) -> None:
         self.send(reply)
@@ -67,5 +80,6 @@ class Link:
 
 def _exit_with_children() -> NoReturn:
     """The front has gone, so nobody else will end this process group."""
-    os.killpg(os.getpid(), signal.SIGKILL)
-    raise SystemExit(1)
+    if os.getpgrp() == os.getpid():  # false in a forked child, which must take only itself
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)

@@ -1,5 +1,6 @@
 """A worker's life: load, take batches, close."""
 
+import io
 import logging
 import os
 import socket
@@ -7,7 +8,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.frames import BatchTaken, Failure, Load, Loaded
 from handrail.core.runtime import Call, Runtime
 from handrail.runtimes import load_runtime
@@ -19,19 +20,30 @@ logger = logging.getLogger("handrail")
 
 def main(descriptor: int) -> NoReturn:
     os.set_inheritable(descriptor, False)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A print that the log's encoding cannot hold must not fail a request.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Hugging Face's container sets up the root logger in this way, and handlers count on it.
     logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(asctime)s %(levelname)s %(message)s")
     link = Link(socket.socket(fileno=descriptor))
+    try:
+        sys.exit(_serve(link))
+    finally:
+        # A thread of the user's can keep the interpreter alive for good, even after their own sys.exit().
+        link.close()
+
+
+def _serve(link: Link) -> int:
     runtime = _load(link.open())
     if isinstance(runtime, Failure):
         link.send(runtime)
-        sys.exit(1)
+        return 1
     link.send(Loaded(runtime.details))
     while (calls := link.next_batch()) is not None:
         _execute(runtime, calls)
         link.send(BatchTaken())
     runtime.close()
-    sys.exit(0)
+    return 0
 
 
 def _load(load: Load) -> Runtime | Failure:
@@ -51,6 +63,4 @@ def _execute(runtime: Runtime, calls: list[Call]) -> None:
     except Exception:
         logger.exception("A request failed inside Handrail.")
         for call in calls:
-            call.fail(
-                HandrailError("The request failed; the server's log has the cause.", ErrorCode.INTERNAL)
-            )
+            call.fail(internal_error())

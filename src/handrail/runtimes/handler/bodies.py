@@ -1,5 +1,6 @@
 """Turns a request into the one argument that a handler is called with."""
 
+from contextlib import suppress
 from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -24,6 +25,7 @@ def parse_body(request: HandlerRequest) -> dict[str, Any]:
 
 def _query_value(text: str) -> str | int | bool:
     """Only what Inference Endpoints converts: '0.7' and '-1' stay strings there too."""
-    if text.isdecimal():
-        return int(text)
+    with suppress(ValueError):  # more digits than Python will read
+        if text.isdecimal():
+            return int(text)
     return {"true": True, "false": False}.get(text, text)

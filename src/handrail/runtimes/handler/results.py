@@ -28,10 +28,9 @@ def check_accept(accept: str) -> None:
 
 def render_result(result: object) -> HandlerResult:
     try:
-        return HandlerResult(
-            json.dumps(_plain(result), ensure_ascii=False, separators=(",", ":")).encode(), _JSON
-        )
-    except (TypeError, ValueError, RecursionError) as error:
+        text = json.dumps(_plain(result), ensure_ascii=False, separators=(",", ":"))
+        return HandlerResult(text.encode(), _JSON)
+    except Exception as error:  # the result's own methods run here, and may raise anything
         message = f"The handler's result cannot be written as JSON: {error}."
         raise HandrailError(message, ErrorCode.USER_CODE) from error
 
@@ -42,7 +41,7 @@ def _plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if hasattr(value, "tolist"):
