@@ -1,0 +1,80 @@
+/* What the Python module hands to the kernels. It has checked every size and index.
+ *
+ * The kernels are compiled once for each instruction set. Each sums a row's terms in a fixed order, so a
+ * row's result depends neither on the other rows nor on the number of threads. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    PANEL = 32,         /* the outputs whose weights are stored together; also the tokens in a KV block */
+    GROUP = 32,         /* the inputs that share one int8 scale */
+    MAX_HEAD_SIZE = 256,
+};
+
+static inline int64_t count_of(int64_t total, int64_t size) { return (total + size - 1) / size; }
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/* A packed matrix is [panels][groups] of one of these three, padded with zeros. */
+typedef struct {
+    float values[GROUP][PANEL];
+} Float32Weights;
+
+typedef struct {
+    uint16_t values[GROUP / 2][PANEL][2];
+} Bfloat16Weights;
+
+typedef struct {
+    uint8_t values[GROUP / 4][PANEL][4]; /* plus 128: the byte instructions take one unsigned operand */
+    uint16_t scales[PANEL];              /* bfloat16 */
+} Int8Weights;
+
+typedef enum { FLOAT32, BFLOAT16, INT8, FORMAT_COUNT } Format;
+
+static inline int64_t packed_bytes(Format format) {
+    return format == INT8 ? sizeof(Int8Weights) : format == BFLOAT16 ? sizeof(Bfloat16Weights) : sizeof(Float32Weights);
+}
+
+/* What happens to a row before it is multiplied. */
+typedef enum { AS_IS, RMS_NORM, LAYER_NORM, GELU_TANH, SILU_GATE, PROLOGUE_COUNT } Prologue;
+
+typedef struct {
+    int64_t rows, inputs, outputs;
+    Format format;
+    Prologue prologue;
+    float epsilon;
+    const float *norm_weight, *norm_bias; /* [inputs] */
+    const void *weights;
+    const float *bias;     /* [outputs], or NULL */
+    const float *source;   /* [rows][inputs]; for SILU_GATE [rows][2][inputs], the gate first */
+    const float *residual; /* [rows][outputs], or NULL */
+    float *result;         /* [rows][outputs] */
+} LinearTask;
+
+/* Consecutive rows that are consecutive tokens of one sequence. */
+typedef struct {
+    int32_t first_row, length;
+    int32_t start;       /* the position of the first row; earlier tokens are in the cache */
+    int32_t first_block; /* where the sequence's blocks begin in the block table */
+} Span;
+
+typedef struct {
+    int64_t heads, kv_heads, head_size, span_count;
+    bool causal;
+    const Span *spans;
+    const int32_t *block_table;
+    const float *rotary; /* [rows][2][head_size / 2]: cosines, then sines; or NULL */
+    const float *qkv;    /* [rows][heads + 2 * kv_heads][head_size] */
+    float *keys;         /* [blocks][kv_heads][head_size][PANEL] */
+    float *values;       /* [blocks][kv_heads][PANEL][head_size, rounded up to a multiple of PANEL] */
+    float *result;       /* [rows][heads][head_size] */
+} AttentionTask;
+
+/* False when there was no memory for the prepared rows. */
+typedef bool LinearKernel(const LinearTask *task, int threads);
+typedef void AttentionKernel(const AttentionTask *task, int threads);
+
+#define JOIN_NAMES(name, suffix) name##_##suffix
+#define KERNEL_FOR(name, instruction_set) JOIN_NAMES(name, instruction_set)
+#define KERNEL(name) KERNEL_FOR(name, INSTRUCTION_SET)

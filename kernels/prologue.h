@@ -1,0 +1,77 @@
+/* What happens to a row on its way into a matrix product: a norm or an activation, then perhaps int8. */
+#pragma once
+
+#include <math.h>
+
+#include "tiles.h"
+
+enum { GROUP_VECTORS = GROUP / LANES };
+
+typedef struct {
+    float mean, inverse_deviation;
+} Moments;
+
+static Moments measure(const LinearTask *task, const float *row) {
+    int64_t size = task->inputs;
+    if (task->prologue != RMS_NORM && task->prologue != LAYER_NORM) return (Moments){0, 1};
+    float mean = 0;
+    if (task->prologue == LAYER_NORM) {
+        Floats total = splat(0);
+        for (int64_t at = 0; at < size; at += LANES) total += load_first(row + at, size - at);
+        mean = sum_lanes(total) / size;
+    }
+    Floats squares = splat(0);
+    for (int64_t at = 0; at < size; at += LANES) {
+        Floats centred = keep_first(load_first(row + at, size - at) - mean, size - at, 0);
+        squares = multiply_add(centred, centred, squares);
+    }
+    return (Moments){mean, 1 / sqrtf(sum_lanes(squares) / size + task->epsilon)};
+}
+
+INLINE Floats times_sigmoid(Floats value, Floats of) { return value / (1 + exponential(-of)); }
+
+/* One vector of the transformed row; zero past its end. */
+INLINE Floats transform(const LinearTask *task, const float *row, Moments moments, int64_t at) {
+    int64_t left = task->inputs - at;
+    Floats x = load_first(row + at, left);
+    switch (task->prologue) {
+    case RMS_NORM:
+        return x * moments.inverse_deviation * load_first(task->norm_weight + at, left);
+    case LAYER_NORM:
+        return multiply_add((x - moments.mean) * moments.inverse_deviation, load_first(task->norm_weight + at, left),
+                            load_first(task->norm_bias + at, left));
+    case GELU_TANH: /* (1 + tanh y) / 2 is the sigmoid of 2y; the factor is 2 sqrt(2 / pi) */
+        return times_sigmoid(x, 1.5957691216f * x * multiply_add(x * x, splat(0.044715f), splat(1)));
+    case SILU_GATE:
+        return times_sigmoid(x, x) * load_first(row + task->inputs + at, left);
+    default:
+        return x;
+    }
+}
+
+/* The scale is the smallest at which 16-bit arithmetic is safe (see `dot_step`):
+ * - no value, and no sum of a pair, passes 127, so 255 times it does not saturate;
+ * - the front and the back each have a length of at most 179, or 181 once rounded. The weights keep the
+ *   same bound, so their dot product is at most 181 * 181 < 2^15.
+ * Every instruction set rounds in this way, which keeps a model's accuracy the same on all of them. */
+INLINE void quantise(const Floats values[GROUP_VECTORS], Int8Inputs *to) {
+    Floats peaks = splat(0), squares = splat(0), sums = splat(0);
+    EACH(vector, GROUP_VECTORS) {
+        Floats x = values[vector], pairs = x + (Floats)((WordPairs)x >> 32);
+        peaks = maximum(peaks, maximum(magnitude(x), magnitude(pairs)));
+        squares = multiply_add(x, x, squares);
+    }
+    Quad square = sum_quads(squares);
+    float length = sqrtf(larger(square[0] + square[1], square[2] + square[3]));
+    /* Below this floor the squares would underflow. A NaN passes through, as the last operand. */
+    to->scale = larger(larger(1e-18f, largest_lane(peaks) * (1.f / 127)), length * (1.f / 179));
+    Floats inverse = splat(1 / to->scale);
+    EACH(vector, GROUP_VECTORS) {
+        Floats rounded = multiply_add(values[vector], inverse, splat(ROUNDER));
+        Bytes bytes = __builtin_convertvector((Ints)rounded, Bytes);
+        memcpy(to->values + vector * LANES / 4, &bytes, sizeof bytes);
+        sums += rounded - ROUNDER;
+    }
+    Quad sum = sum_quads(sums);
+    to->opening = dot_opening((int16_t)(int32_t)(sum[0] + sum[1]), (int16_t)(int32_t)(sum[2] + sum[3]));
+}

@@ -1,0 +1,179 @@
+/* Vectors of the widest size that the compiler was told to use. All that differs between CPUs is here. */
+#pragma once
+
+#include <string.h>
+
+#include "kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+/* A tile of results lives in registers: so many rows of two vectors. */
+#if defined(__AVX512BW__)
+enum { LANES = 16, FLOAT_TILE_ROWS = 12, INT8_TILE_ROWS = 6 };
+#define X86(name) _mm512_##name
+#define X86_INTS(vector) ((__m512i)(vector))
+#elif defined(__AVX2__)
+enum { LANES = 8, FLOAT_TILE_ROWS = 6, INT8_TILE_ROWS = 4 };
+#define X86(name) _mm256_##name
+#define X86_INTS(vector) ((__m256i)(vector))
+#else
+enum { LANES = 4, FLOAT_TILE_ROWS = 4, INT8_TILE_ROWS = 4 };
+#endif
+
+#ifdef X86
+#include <immintrin.h>
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint64_t WordPairs __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
+typedef float Quad __attribute__((vector_size(16)));
+
+INLINE Floats splat(float value) { return value - (Floats){0}; }
+INLINE Ints splat_int(int32_t value) { return value + (Ints){0}; }
+
+INLINE Floats load(const void *from) {
+    Floats vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+INLINE void store(float *to, Floats vector) { memcpy(to, &vector, sizeof vector); }
+
+/* The lanes from `count` on are zero. */
+INLINE Floats load_first(const float *from, int64_t count) {
+    if (__builtin_expect(count >= LANES, true)) return load(from);
+    float lanes[LANES] = {0};
+    for (int64_t lane = 0; lane < count; lane++) lanes[lane] = from[lane];
+    return load(lanes);
+}
+
+INLINE void store_first(float *to, Floats vector, int64_t count) {
+    if (__builtin_expect(count >= LANES, true)) {
+        store(to, vector);
+        return;
+    }
+    float lanes[LANES];
+    store(lanes, vector);
+    for (int64_t lane = 0; lane < count; lane++) to[lane] = lanes[lane];
+}
+
+INLINE Floats choose(Ints mask, Floats chosen, Floats otherwise) {
+    return (Floats)((mask & (Ints)chosen) | (~mask & (Ints)otherwise));
+}
+
+INLINE Floats keep_first(Floats vector, int32_t count, float filler) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return choose((Ints)load(numbers) < count, vector, splat(filler));
+}
+
+INLINE Floats magnitude(Floats vector) { return (Floats)((Ints)vector & INT32_MAX); }
+
+#ifdef X86
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return X86(fmadd_ps)(a, b, c); }
+INLINE Floats maximum(Floats a, Floats b) { return X86(max_ps)(a, b); }
+INLINE Floats minimum(Floats a, Floats b) { return X86(min_ps)(a, b); }
+#else
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats maximum(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE Floats minimum(Floats a, Floats b) { return choose(a < b, a, b); }
+#endif
+
+INLINE Floats load_bfloat16(const uint16_t *from) {
+    Halves halves;
+    memcpy(&halves, from, sizeof halves);
+#if defined(__AVX512BW__)
+    return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
+#elif defined(__AVX2__)
+    return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+#else
+    return (Floats)(__builtin_convertvector(halves, Words) << 16);
+#endif
+}
+
+INLINE float larger(float a, float b) { return a > b ? a : b; }
+
+typedef union {
+    Floats whole;
+    Quad quads[LANES / 4];
+} Quads;
+
+/* Lane i of the result is the sum of the lanes i, i + 4, i + 8 and so on. */
+INLINE Quad sum_quads(Floats vector) {
+    Quads parts = {vector};
+    Quad total = parts.quads[0];
+    UNROLLED for (int index = 1; index < LANES / 4; index++) total += parts.quads[index];
+    return total;
+}
+
+INLINE float sum_lanes(Floats vector) {
+    Quad quad = sum_quads(vector);
+    return (quad[0] + quad[1]) + (quad[2] + quad[3]);
+}
+
+INLINE float largest_lane(Floats vector) {
+#if defined(__AVX512BW__)
+    return _mm512_reduce_max_ps(vector);
+#else
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2) {
+        Floats upper = vector;
+        UNROLLED for (int lane = 0; lane < LANES; lane++) upper[lane] = vector[lane ^ half];
+        vector = maximum(vector, upper);
+    }
+    return vector[0];
+#endif
+}
+
+/* Adding this to a small float rounds it to a whole number, which then stands in the lowest bits. */
+#define ROUNDER 0x1.8p23f
+
+/* Good to about two units in the last place. Exactly 0 below -80, which keeps slow subnormals away. */
+INLINE Floats exponential(Floats x) {
+    const float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
+    Floats bounded = minimum(splat(80), x);
+    Floats rounded = multiply_add(bounded, splat(0x1.715476p0f), splat(ROUNDER));
+    Floats twos = rounded - ROUNDER;
+    Floats rest = multiply_add(twos, splat(-ln2_low), multiply_add(twos, splat(-ln2_high), bounded));
+    static const float taylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    Floats series = splat(1.f / 720);
+    UNROLLED for (int term = 0; term < 6; term++) series = multiply_add(series, rest, splat(taylor[term]));
+    return choose(x < -80, splat(0), (Floats)((Words)series + ((Words)rounded << 23)));
+}
+
+/* An int8 dot product over one group. Each lane takes four unsigned weights and four signed inputs a step.
+ * It opens with `dot_opening`, which cancels the 128 added to each weight. "Front" is the first two of
+ * every four inputs, "back" the other two. */
+#if defined(X86) && !defined(__AVX512VNNI__)
+/* Front and back are summed apart in 16 bits and may wrap on the way: `quantise` sees that no step
+ * saturates and that both true sums fit. This saves widening after every step. */
+INLINE int32_t dot_opening(int32_t front_sum, int32_t back_sum) {
+    return (int32_t)((uint16_t)(-128 * front_sum) | (uint32_t)(-128 * back_sum) << 16);
+}
+
+INLINE Ints dot_step(Ints sums, Words weights, int32_t inputs) {
+    sums = (Ints)X86(add_epi16)(X86_INTS(sums), X86(maddubs_epi16)(X86_INTS(weights), X86(set1_epi32)(inputs)));
+    __asm__("" : "+v"(sums)); /* or the compiler regroups the additions and runs out of registers */
+    return sums;
+}
+
+INLINE Ints dot_total(Ints sums) { return (Ints)X86(madd_epi16)(X86_INTS(sums), X86(set1_epi16)(1)); }
+#else
+INLINE int32_t dot_opening(int32_t front_sum, int32_t back_sum) { return -128 * (front_sum + back_sum); }
+
+INLINE Ints dot_step(Ints sums, Words weights, int32_t inputs) {
+#ifdef __AVX512VNNI__
+    /* Not the intrinsic: around it, GCC copies every sum to another register and back. */
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(splat_int(inputs)));
+#else
+    UNROLLED for (int shift = 0; shift < 32; shift += 8)
+        sums += (Ints)(weights >> shift & 255) * (int32_t)(int8_t)(inputs >> shift);
+#endif
+    return sums;
+}
+
+INLINE Ints dot_total(Ints sums) { return sums; }
+#endif

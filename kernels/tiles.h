@@ -1,0 +1,104 @@
+/* The innermost loops: a few rows times a few vectors of columns, summed in registers.
+ *
+ * `rows` and `vectors` must be constants where these are called, so that the loops unroll. */
+#pragma once
+
+#include "simd.h"
+
+enum { PANEL_VECTORS = PANEL / LANES };
+
+typedef Floats Tile[FLOAT_TILE_ROWS][PANEL_VECTORS];
+
+/* A lone row has the registers to cross a whole panel, and needs to, to hide the additions' latency. */
+#define VECTORS_FOR(rows) ((rows) * PANEL_VECTORS <= 8 ? PANEL_VECTORS : 2)
+
+/* Runs `call(n)`, where n is `rows` as a constant. */
+#define ROWS_CASE(n, most, call) \
+    case n: \
+        if (n <= most) call(n <= most ? n : 1); \
+        break;
+#define WITH_CONSTANT_ROWS(rows, most, call) \
+    switch (rows) { \
+        ROWS_CASE(1, most, call) ROWS_CASE(2, most, call) ROWS_CASE(3, most, call) \
+        ROWS_CASE(4, most, call) ROWS_CASE(5, most, call) ROWS_CASE(6, most, call) \
+        ROWS_CASE(7, most, call) ROWS_CASE(8, most, call) ROWS_CASE(9, most, call) \
+        ROWS_CASE(10, most, call) ROWS_CASE(11, most, call) ROWS_CASE(12, most, call) \
+    }
+
+#define EACH(index, count) UNROLLED for (int index = 0; index < (count); index++)
+
+typedef struct {
+    int32_t values[GROUP / 4]; /* four int8 each */
+    float scale;
+    int32_t opening;
+} Int8Inputs;
+
+/* Weights are read once and in order, but the CPU's own prefetcher stops at every page. */
+INLINE void prefetch_ahead(const void *weights) { __builtin_prefetch((const char *)weights + 4096, 0, 2); }
+
+INLINE void clear_tile(int rows, int vectors, Tile sums) {
+    EACH(row, rows) EACH(vector, vectors) sums[row][vector] = splat(0);
+}
+
+INLINE void add_outer_product(int rows, int vectors, Tile sums, const float *inputs, int64_t input_stride,
+                              const Floats *weights) {
+    EACH(row, rows) {
+        Floats input = splat(inputs[row * input_stride]);
+        EACH(vector, vectors) sums[row][vector] = multiply_add(input, weights[vector], sums[row][vector]);
+    }
+}
+
+/* sums += inputs [rows][depth] times matrix [depth][vectors * LANES]; strides are those of the first axes. */
+INLINE void add_float32(int rows, int vectors, Tile sums, const float *inputs, int64_t input_stride,
+                        const float *matrix, int64_t matrix_stride, int64_t depth) {
+    for (int64_t step = 0; step < depth; step++, matrix += matrix_stride) {
+        Floats weights[PANEL_VECTORS];
+        EACH(vector, vectors) {
+            weights[vector] = load(matrix + vector * LANES);
+            if (vector * LANES % 16 == 0) prefetch_ahead(matrix + vector * LANES);
+        }
+        add_outer_product(rows, vectors, sums, inputs + step, input_stride, weights);
+    }
+}
+
+/* inputs: [rows][GROUP] */
+INLINE void add_bfloat16(int rows, int vectors, Tile sums, const float *inputs, const Bfloat16Weights *group,
+                         int column) {
+    for (int pair = 0; pair < GROUP / 2; pair++) {
+        EACH(half, 2) {
+            Floats weights[PANEL_VECTORS];
+            EACH(vector, vectors) {
+                const uint16_t *from = group->values[pair][column + vector * LANES];
+                Words both = (Words)load(from);
+                weights[vector] = (Floats)(half == 0 ? both << 16 : both & 0xffff0000);
+                if (half == 0 && vector * LANES % 16 == 0) prefetch_ahead(from);
+            }
+            add_outer_product(rows, vectors, sums, inputs + 2 * pair + half, GROUP, weights);
+        }
+    }
+}
+
+/* inputs: [rows] */
+INLINE void add_int8(int rows, int vectors, Tile sums, const Int8Inputs *inputs, const Int8Weights *group,
+                     int column) {
+    Ints dots[INT8_TILE_ROWS][PANEL_VECTORS];
+    EACH(row, rows) EACH(vector, vectors) dots[row][vector] = splat_int(inputs[row].opening);
+    EACH(step, GROUP / 4) {
+        Words weights[PANEL_VECTORS];
+        EACH(vector, vectors) {
+            const uint8_t *from = group->values[step][column + vector * LANES];
+            weights[vector] = (Words)load(from);
+            if (vector * LANES % 16 == 0) prefetch_ahead(from);
+        }
+        EACH(row, rows) EACH(vector, vectors)
+            dots[row][vector] = dot_step(dots[row][vector], weights[vector], inputs[row].values[step]);
+    }
+    prefetch_ahead(group->scales);
+    EACH(vector, vectors) {
+        Floats scales = load_bfloat16(group->scales + column + vector * LANES);
+        EACH(row, rows) {
+            Floats dot = __builtin_convertvector(dot_total(dots[row][vector]), Floats);
+            sums[row][vector] = multiply_add(dot, scales * inputs[row].scale, sums[row][vector]);
+        }
+    }
+}
