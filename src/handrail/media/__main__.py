@@ -1,0 +1,70 @@
+"""A decoding process: does one job at a time for the worker that started it."""
+
+import io
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import warnings
+from contextlib import suppress
+
+from handrail.core import codec
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.frames import Failure
+from handrail.core.limits import MAX_DECODER_MEMORY_BYTES
+from handrail.media.images import read_image
+from handrail.media.records import OpenVideo, ReadFrames, ReadImage
+from handrail.media.videos import open_video
+
+
+def main(descriptor: int) -> None:
+    # Ctrl-C in a terminal reaches the whole process group; when to stop is the parent's decision.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Pillow warns of oddities in a client's file, which are of no use in the server's log.
+    warnings.simplefilter("ignore")
+    _limit_resources()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    connection = socket.socket(fileno=descriptor)
+    with connection, connection.makefile("rb") as incoming, suppress(EOFError, ConnectionError):
+        while True:
+            try:
+                _do_next_job(incoming, connection)
+            except HandrailError as error:
+                connection.sendall(codec.encode(Failure(error.message, error.code)))
+            except MemoryError:
+                message = f"Decoding the file takes more than {MAX_DECODER_MEMORY_BYTES >> 20} MiB of memory."
+                connection.sendall(codec.encode(Failure(message, ErrorCode.TOO_LARGE)))
+
+
+def _do_next_job(incoming: io.BufferedIOBase, connection: socket.socket) -> None:
+    match codec.read_packet(incoming):
+        case ReadImage(data):
+            connection.sendall(codec.encode(read_image(data)))
+        case OpenVideo(data):
+            with open_video(data) as video:
+                connection.sendall(codec.encode(video.facts))
+                while isinstance(job := codec.read_packet(incoming), ReadFrames):
+                    for picture in video.read(job.indices):
+                        connection.sendall(codec.encode(picture))
+
+
+def _limit_resources() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold a client's file
+    # This fails where a lower limit is already in force, and on macOS.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_AS, (MAX_DECODER_MEMORY_BYTES, MAX_DECODER_MEMORY_BYTES))
+
+
+def _exit_with_parent() -> None:
+    """The parent holds standard input open and never writes to it.
+
+    Linux's parent-death signal would not do: it comes when the thread that started us ends.
+    """
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

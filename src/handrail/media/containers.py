@@ -1,0 +1,86 @@
+"""Takes the video track out of a file in memory. Runs in the child."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import av
+from av.container import InputContainer
+from av.stream import Discard
+
+from handrail.core.codec import Buffer
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import MAX_FRAME_PIXELS, MAX_VIDEO_FRAMES
+
+# FFmpeg's names. None of these containers refers to other files, as hls, dash and concat do.
+_CONTAINERS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "ogg", "gif")
+_DECODERS = (
+    *("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "mpeg1video"),
+    *("h263", "flv", "mjpeg", "prores", "theora", "gif"),
+)
+# FFmpeg compares this with a frame's size after padding it, so it is a backstop with room to spare. It holds
+# when a frame is larger than the header said.
+_DECODER_OPTIONS = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}
+_CONTAINER_OPTIONS = {
+    "format_whitelist": ",".join(_CONTAINERS),
+    "codec_whitelist": ",".join(_DECODERS),  # opening a file already decodes some of it
+    "protocol_whitelist": "none",
+}
+
+
+@contextmanager
+def open_track(data: Buffer) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    try:
+        container = av.open(
+            io.BytesIO(data),
+            "r",
+            options=_DECODER_OPTIONS,
+            container_options=_CONTAINER_OPTIONS,
+            metadata_errors="replace",
+        )
+    except MemoryError:
+        raise
+    except (av.FFmpegError, OSError, ValueError):
+        raise HandrailError(
+            "The file is not a video in a supported format "
+            "(MP4, MOV, WebM, MKV, AVI, MPEG, FLV, Ogg or GIF), or it is cut short."
+        ) from None
+    with container:
+        yield container, _choose_stream(container)
+
+
+def read_packets(container: InputContainer, stream: av.VideoStream) -> list["av.Packet[av.VideoStream]"]:
+    packets = []
+    for packet in container.demux(stream):
+        # An empty packet would tell the decoder that the video has ended.
+        if packet.size:
+            packets.append(packet)
+        if len(packets) > MAX_VIDEO_FRAMES:
+            raise HandrailError(
+                f"The video has too many frames: the limit is {MAX_VIDEO_FRAMES:,}.", ErrorCode.TOO_LARGE
+            )
+    return packets
+
+
+def check_frame_size(width: int, height: int) -> None:
+    if width * height > MAX_FRAME_PIXELS:
+        raise HandrailError(
+            f"The video's frames have too many pixels ({width}x{height}): the limit is {MAX_FRAME_PIXELS:,}.",
+            ErrorCode.TOO_LARGE,
+        )
+
+
+def _choose_stream(container: InputContainer) -> av.VideoStream:
+    stream = container.streams.best("video")
+    # A song's cover counts as a video stream.
+    if not isinstance(stream, av.VideoStream) or stream.disposition & av.stream.Disposition.attached_pic:
+        raise HandrailError("The file is not a video: it has no video track.")
+    name = stream.codec_context.name if stream.codec_context else "unknown"
+    if name not in _DECODERS:
+        raise HandrailError(f"The video's codec ({name}) is not supported: use H.264, HEVC, VP9 or AV1.")
+    check_frame_size(stream.codec_context.width, stream.codec_context.height)
+    stream.codec_context.options = dict(_DECODER_OPTIONS)
+    for other in container.streams:
+        if other is not stream:
+            other.discard = Discard.all
+    return stream

@@ -1,0 +1,37 @@
+"""Decodes a still image. Runs in the child."""
+
+import io
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from handrail.core.codec import Buffer
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import MAX_IMAGE_PIXELS
+from handrail.media.records import Picture
+
+# Pillow knows dozens more, among them JPEG 2000 and EPS, for which it would run Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+
+
+def read_image(data: Buffer) -> Picture:
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            # Only the header has been read so far.
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise Image.DecompressionBombError
+            ImageOps.exif_transpose(image, in_place=True)
+            rgb = image if image.mode == "RGB" else image.convert("RGB")
+            return Picture(rgb.width, rgb.height, rgb.tobytes())
+    except UnidentifiedImageError:
+        raise HandrailError(
+            "The file is not an image in a supported format (JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF)."
+        ) from None
+    except Image.DecompressionBombError:
+        raise HandrailError(
+            f"The image has too many pixels: the limit is {MAX_IMAGE_PIXELS:,}.", ErrorCode.TOO_LARGE
+        ) from None
+    except MemoryError:
+        raise
+    except Exception:
+        # Each of Pillow's readers fails in its own way: OSError, SyntaxError, ValueError, struct.error.
+        raise HandrailError("The image is damaged or cut short.") from None

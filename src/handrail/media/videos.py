@@ -1,0 +1,156 @@
+"""Decodes chosen frames of a video. Runs in the child.
+
+The compressed packets are read once and kept, so a jump to a key frame is exact in every container, with or
+without an index. Facts and frame numbers follow torchcodec's exact mode, because transformers builds its
+prompts from those.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import av
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from handrail.core.codec import Buffer
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import MAX_VIDEO_DURATION_S
+from handrail.media.containers import check_frame_size, open_track, read_packets
+from handrail.media.records import Picture, VideoFacts
+from handrail.media.timeline import Stamp, Timeline
+
+_DAMAGED = "The video is damaged or cut short."
+_MAX_THREADS = 4  # each holds frames of its own, and the model needs the cores too
+_TURNS = (None, Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)
+
+
+@contextmanager
+def open_video(data: Buffer) -> Iterator["VideoReader"]:
+    try:
+        with open_track(data) as (container, stream):
+            yield VideoReader(container, stream)
+    except MemoryError:
+        raise
+    except av.FFmpegError:
+        raise HandrailError(_DAMAGED) from None
+
+
+class VideoReader:
+    def __init__(self, container: InputContainer, stream: av.VideoStream) -> None:
+        self._codec = stream.codec_context
+        self._codec.thread_type = "AUTO"
+        self._codec.thread_count = min(os.cpu_count() or 1, _MAX_THREADS)
+        self._reformatter = VideoReformatter()
+        self._packets = read_packets(container, stream)
+        self._timeline = Timeline(self._stamp_packets())
+        if not self._timeline:
+            raise HandrailError("The video has no frames.")
+        self._pts_names_frames = not (
+            self._timeline.has_ties()
+            or any(packet.pts is None for packet in self._packets)
+            # AVI has no presentation times, and FFmpeg's guesses are wrong once frames are reordered.
+            or (container.format.name == "avi" and self._codec.has_b_frames)
+        )
+        duration_s = self._measure_duration(stream)
+
+        # The rotation is known only from a decoded frame. Samplers ask for this one, so it is kept.
+        self._first = next(self._find_frames([0]))
+        check_frame_size(self._first.width, self._first.height)
+        self._quarter_turns = round(self._first.rotation / 90) % 4
+        size = (self._first.width, self._first.height)
+        width, height = reversed(size) if self._quarter_turns % 2 else size
+        count = len(self._timeline)
+        self.facts = VideoFacts(count, count / duration_s, duration_s, width, height)
+
+    def read(self, indices: Sequence[int]) -> Iterator[Picture]:
+        """The indices strictly ascend."""
+        if indices and indices[0] == 0:
+            yield self._convert(self._first)
+            indices = indices[1:]
+        yield from map(self._convert, self._find_frames(indices))
+
+    def _stamp_packets(self) -> list[Stamp]:
+        stamps = []
+        following = 0
+        for packet in self._packets:
+            pts = next(time for time in (packet.pts, packet.dts, following) if time is not None)
+            following = pts + (packet.duration or 1)
+            stamps.append(Stamp(pts, packet.is_keyframe, not packet.is_discard))
+        return stamps
+
+    def _measure_duration(self, stream: av.VideoStream) -> float:
+        timeline, tick = self._timeline, stream.time_base
+        assert tick is not None
+        end = max(
+            timeline.pts(index) + (self._packets[timeline.position(index)].duration or 0)
+            for index in range(len(timeline))
+        )
+        # In this order the rounding is torchcodec's. Samplers truncate products of it, so a last bit counts.
+        start_s, end_s = (float(pts) * tick.numerator / tick.denominator for pts in (timeline.pts(0), end))
+        duration_s = end_s - start_s or len(timeline) / float(stream.guessed_rate or 1)
+        if duration_s > MAX_VIDEO_DURATION_S:
+            raise HandrailError(
+                f"The video is too long ({duration_s:,.0f} s): the limit is {MAX_VIDEO_DURATION_S:,} s.",
+                ErrorCode.TOO_LARGE,
+            )
+        return duration_s
+
+    def _find_frames(self, indices: Sequence[int]) -> Iterator[av.VideoFrame]:
+        found = 0
+        if self._pts_names_frames:
+            for frame in self._jump_to(indices):
+                found += 1
+                yield frame
+        if found < len(indices):
+            yield from self._play_to(indices[found:])
+
+    def _jump_to(self, indices: Sequence[int]) -> Iterator[av.VideoFrame]:
+        """Stops at the first frame that fails to appear, as after a key frame that is not a clean start."""
+        for run in self._timeline.plan(indices):
+            # Only H.264 marks the frames that nothing refers to. HEVC's mark holds within one temporal layer.
+            wanted = set(map(self._timeline.position, run.indices)) if self._codec.name == "h264" else None
+            frames = self._decode(run.positions, wanted)
+            for pts in map(self._timeline.pts, run.indices):
+                frame = next((frame for frame in frames if frame.pts == pts), None)
+                if frame is None:
+                    return
+                yield frame
+
+    def _play_to(self, indices: Sequence[int]) -> Iterator[av.VideoFrame]:
+        """Decodes from the start. A packet that shows nothing is stood in for by the next frame."""
+        place = self._timeline.pts if self._pts_names_frames else int
+        found = 0
+        for count, frame in enumerate(self._decode(range(len(self._packets)), None)):
+            reached = frame.pts if self._pts_names_frames else count
+            while reached is not None and place(indices[found]) <= reached:
+                yield frame
+                found += 1
+                if found == len(indices):
+                    return
+        raise HandrailError(_DAMAGED)
+
+    def _decode(self, positions: range, wanted: set[int] | None) -> Iterator[av.VideoFrame]:
+        """With `wanted`, a packet at any other position is skipped unless frames may refer to it."""
+        self._codec.flush_buffers()
+        for position in positions:
+            self._codec.skip_frame = "DEFAULT" if wanted is None or position in wanted else "NONREF"
+            yield from self._codec.decode(self._packets[position])
+        yield from self._codec.decode(None)
+
+    def _convert(self, frame: av.VideoFrame) -> Picture:
+        # The size may change midway, as in a recorded call. Every picture gets the first one's.
+        width, height = self._first.width, self._first.height
+        converted = self._reformatter.reformat(
+            frame, width, height, "rgb24", interpolation="BICUBIC", threads=1
+        )
+        plane, row_bytes = converted.planes[0], 3 * width
+        rgb: Buffer = memoryview(plane)
+        if plane.line_size != row_bytes:
+            starts = range(0, height * plane.line_size, plane.line_size)
+            rgb = b"".join(rgb[start : start + row_bytes] for start in starts)
+        if (turn := _TURNS[self._quarter_turns]) is None:
+            return Picture(width, height, rgb)
+        upright = Image.frombytes("RGB", (width, height), rgb).transpose(turn)
+        return Picture(upright.width, upright.height, upright.tobytes())
