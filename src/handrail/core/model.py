@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.requests import Request
+from handrail.core.signature import Signature
 
 _E = TypeVar("_E", bound=Event)
 
@@ -33,6 +34,8 @@ class ModelInfo:
     name: str
     kind: ModelKind
     version: int = 1
+    signature: Signature | None = None  # of a model that takes tensors
+    config_json: str | None = None  # its Triton config, with the defaults filled in
 
 
 class Model(Protocol):

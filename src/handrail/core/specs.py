@@ -16,7 +16,15 @@ class HandlerSpec:
 @record
 @dataclass(frozen=True, slots=True)
 class TritonSpec:
+    """One instance of one version of a model."""
+
     file: str
+    model_folder: str  # holds config.pbtxt
+    name: str
+    version: int
+    config_json: str
+    instance_name: str
+    instance_kind: str  # "CPU" or "MODEL"
 
 
 @record

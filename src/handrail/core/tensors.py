@@ -1,8 +1,32 @@
 """Named tensors in KServe's wire layout, so that no process needs NumPy to pass one on."""
 
+import math
+import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from handrail.core.codec import Buffer, record
+from handrail.core.errors import HandrailError
+
+BYTES = "BYTES"
+
+# Every other datatype, with the format of one element. `struct` and NumPy read these letters alike.
+ELEMENT_FORMATS = {
+    "BOOL": "?",
+    "UINT8": "B",
+    "UINT16": "H",
+    "UINT32": "I",
+    "UINT64": "Q",
+    "INT8": "b",
+    "INT16": "h",
+    "INT32": "i",
+    "INT64": "q",
+    "FP16": "e",
+    "FP32": "f",
+    "FP64": "d",
+}
+
+_LENGTH = struct.Struct("<I")
 
 
 @record
@@ -12,3 +36,28 @@ class Tensor:
     datatype: str  # KServe's spelling: "FP32", "BYTES"
     shape: tuple[int, ...]
     data: Buffer  # row-major and little-endian; a BYTES element is a 4-byte length, then its bytes
+
+    @property
+    def element_count(self) -> int:
+        return math.prod(self.shape)
+
+
+def pack_strings(elements: Iterable[bytes]) -> bytes:
+    return b"".join(part for element in elements for part in (_LENGTH.pack(len(element)), element))
+
+
+def unpack_strings(tensor: Tensor) -> list[bytes]:
+    """The elements of a BYTES tensor. This walk is also the check of its lengths against its shape."""
+    data, count = bytes(tensor.data), tensor.element_count
+    elements: list[bytes] = []
+    end = 0
+    while len(elements) < count and end + _LENGTH.size <= len(data):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        elements.append(data[start:end])
+    if len(elements) != count or end != len(data):
+        raise HandrailError(
+            f"The {len(data)} bytes of '{tensor.name}' do not fill the shape {list(tensor.shape)} "
+            "with BYTES elements, each a 4-byte little-endian length and then that many bytes."
+        )
+    return elements

@@ -1,0 +1,1 @@
+"""Triton model repositories and their configs, read without running any model's code."""

@@ -1,0 +1,1 @@
+"""Runs a Triton `model.py`."""

@@ -1,0 +1,55 @@
+"""An error that a model returns, and one that it raises."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NoReturn
+
+
+class TritonModelException(Exception):  # noqa: N818
+    def message(self) -> str:
+        return str(self)
+
+
+class Code(IntEnum):
+    UNKNOWN = 0
+    INTERNAL = 1
+    NOT_FOUND = 2
+    INVALID_ARG = 3
+    UNAVAILABLE = 4
+    UNSUPPORTED = 5
+    ALREADY_EXISTS = 6
+    CANCELLED = 7
+
+
+class TritonError:
+    """A value to put in a response; it cannot be raised."""
+
+    UNKNOWN = Code.UNKNOWN
+    INTERNAL = Code.INTERNAL
+    NOT_FOUND = Code.NOT_FOUND
+    INVALID_ARG = Code.INVALID_ARG
+    UNAVAILABLE = Code.UNAVAILABLE
+    UNSUPPORTED = Code.UNSUPPORTED
+    ALREADY_EXISTS = Code.ALREADY_EXISTS
+    CANCELLED = Code.CANCELLED
+
+    def __init__(self, message: str, code: int = Code.INTERNAL) -> None:
+        if not isinstance(message, str):
+            raise TypeError(f"The message of a TritonError must be a str, not {type(message).__name__}.")
+        self._message = message
+        self._code = Code(code)
+
+    def message(self) -> str:
+        return self._message
+
+    def code(self) -> Code:
+        return self._code
+
+
+def unsupported(feature: str) -> Callable[..., NoReturn]:
+    """A method that Triton has and Handrail lacks."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise TritonModelException(f"Handrail does not support {feature}.")
+
+    return refuse
