@@ -1,7 +1,10 @@
 """The commands and their flags. Each imports what it runs only when it is chosen, to keep help quick."""
 
+import codecs
 import logging
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -70,7 +73,7 @@ def run(
     if data is not None:
         if prompt is not None or image or video or max_new_tokens:
             raise HandrailError("--data is the whole request; leave out the flags that build one.")
-        request = _read(Path(data[1:])) if data.startswith("@") else data.encode(errors="surrogateescape")
+        request = _body(data)
     elif prompt is not None:
         request = Question(
             prompt, _media(Modality.IMAGE, image), _media(Modality.VIDEO, video), max_new_tokens
@@ -100,12 +103,22 @@ def _pairs(flag: str, values: list[str] | None) -> dict[str, str]:
     return pairs
 
 
+def _body(data: str) -> bytes:
+    if not data.startswith("@"):
+        return data.encode(errors="surrogateescape")
+    body = _read(Path(data[1:]))
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes files
+        with suppress(UnicodeError):
+            return body.decode("utf-16").encode()
+    return body
+
+
 def _media(modality: Modality, files: list[Path] | None) -> tuple[Media, ...]:
     return tuple(Media(modality, _read(file)) for file in files or ())
 
 
 def _read(file: Path) -> bytes:
     try:
-        return file.expanduser().read_bytes()
+        return Path(os.path.expanduser(file)).read_bytes()  # noqa: PTH111 (pathlib raises on ~nobody)
     except OSError as error:
         raise HandrailError(f"Cannot read '{file}': {error.strerror}.") from error

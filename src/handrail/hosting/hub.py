@@ -31,8 +31,8 @@ def download_repository(repo_id: str) -> Path:
 
 
 def _files_to_fetch(files: list[str]) -> list[str] | None:
-    """A handler may read any file of its own; a checkpoint often carries exports that are of no use here."""
-    if _CODE_FILES.intersection(files):
+    """Code may read any file of its own; a checkpoint often carries exports that are of no use here."""
+    if _CODE_FILES.intersection(files) or any(file.endswith("config.pbtxt") for file in files):
         return None
     return [file for file in files if "/" not in file and file.endswith(_CHECKPOINT_SUFFIXES)]
 
@@ -43,8 +43,10 @@ def _find_cached(repo_id: str, cause: Exception) -> Path:
     for file in (*_CODE_FILES, "config.json"):
         if isinstance(cached := try_to_load_from_cache(repo_id, file), str):
             return Path(cached).parent
-    if isinstance(cause, errors.HfHubHTTPError):
-        reason = f"the Hub has no such model for you (status {cause.response.status_code})"
+    if isinstance(cause, errors.RepositoryNotFoundError):
+        reason = "the Hub has no such model (a private one needs HF_TOKEN)"
+    elif isinstance(cause, errors.HfHubHTTPError):
+        reason = f"the Hub answered with status {cause.response.status_code}"
     else:
         reason = f"the Hub cannot be reached ({_first_line(cause)})"
     raise HandrailError(

@@ -56,11 +56,13 @@ class WorkerProcess:
     async def end(self, grace_s: float) -> str:
         """Wait that long for the worker to exit, then kill what is left of its group. Says how it ended."""
         try:
-            await asyncio.wait([self._status], timeout=grace_s)
+            exited, _ = await asyncio.wait([self._status], timeout=grace_s)
         finally:
             self.kill()
             self._writer.close()
         status = await asyncio.shield(self._status)
+        if not exited:
+            return "stopped serving without exiting"
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}"

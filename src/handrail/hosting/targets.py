@@ -50,7 +50,7 @@ def _split_name(target: str) -> tuple[str | None, str]:
 def _locate(location: str, aliases: dict[str, str]) -> Path:
     if path := find_path(aliases.get(location, location)):
         return path
-    if location.startswith(("/", ".", "~")) or location.endswith((".py", "/")):
+    if not location or location.startswith(("/", ".", "~")) or location.endswith((".py", "/")):
         raise HandrailError(f"'{location}' does not exist.", ErrorCode.NOT_FOUND)
     return download_repository(location)
 

@@ -57,4 +57,7 @@ def load_handler(spec: HandlerSpec) -> HandlerRuntime:
     module_spec.loader.exec_module(module)
     if not hasattr(module, spec.class_name):
         raise HandrailError(f"{file} defines no class {spec.class_name}.")
-    return HandlerRuntime(getattr(module, spec.class_name)(str(file.parent)))
+    handler = getattr(module, spec.class_name)(str(file.parent))
+    if not callable(handler):
+        raise HandrailError(f"{spec.class_name} in {file} has no __call__ method.")
+    return HandlerRuntime(handler)
