@@ -24,6 +24,14 @@ def wait_until(condition, timeout_s=60):
     return result
 
 
+def has_ended(pid):
+    """A zombie counts: in a container, there may be no process that reaps orphans."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def write_files(folder, files):
     for name, text in files.items():
         path = folder / name
@@ -68,13 +76,13 @@ class Server:
 
 
 @contextmanager
-def serve(*arguments, wait=True):
+def serve(*arguments, wait=True, env=None):
     """Run `handrail serve` on a free port; unless `wait` is false, yield only once it is ready."""
     with tempfile.TemporaryDirectory() as folder:
         log_file = Path(folder, "log")
         with log_file.open("ab") as log:
             command = [HANDRAIL, "serve", *map(str, arguments), "--port", "0"]
-            process = subprocess.Popen(command, stdout=log, stderr=log)
+            process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **(env or {})})
         try:
             server = Server(process, log_file)
             with server.client:
@@ -87,3 +95,4 @@ def serve(*arguments, wait=True):
                 process.wait(60)
             finally:
                 process.kill()
+                print(log_file.read_text(errors="replace"))  # pytest shows it when the test fails

@@ -1,0 +1,72 @@
+"""Downloads, with the Hub client's network calls replaced."""
+
+from types import SimpleNamespace
+
+import httpx
+import huggingface_hub
+import pytest
+from huggingface_hub import errors
+
+from handrail.core.errors import HandrailError
+from handrail.hosting.hub import download_repository
+from tests.support.servers import write_files
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    hub = SimpleNamespace(listing=[], patterns=None)
+
+    def list_repo_files(self, repo_id):
+        if isinstance(hub.listing, Exception):
+            raise hub.listing
+        return hub.listing
+
+    def snapshot_download(repo_id, allow_patterns):
+        hub.patterns = allow_patterns
+        return str(tmp_path)
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", list_repo_files)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    return hub
+
+
+def refusal(error_type, status):
+    return error_type("no", response=httpx.Response(status, request=httpx.Request("GET", "http://localhost")))
+
+
+def test_a_checkpoints_other_exports_are_not_fetched(hub):
+    wanted = ["config.json", "merges.txt", "model.safetensors"]
+    hub.listing = [*wanted, "onnx/config.json", "onnx/model.onnx", "pytorch_model.bin"]
+    download_repository("owner/model")
+    assert hub.patterns == wanted
+
+
+@pytest.mark.parametrize("code", ["handler.py", "echo/config.pbtxt"])
+def test_a_repository_with_code_is_fetched_whole(hub, code):
+    hub.listing, hub.patterns = [code, "data/table.bin"], "not called"
+    download_repository("owner/model")
+    assert hub.patterns is None
+
+
+def test_a_cached_copy_is_used_when_the_hub_cannot_be_reached(hub, tmp_path):
+    snapshot = tmp_path / "models--owner--model/snapshots/abc"
+    write_files(tmp_path / "models--owner--model", {"refs/main": "abc", "snapshots/abc/config.json": "{}"})
+    hub.listing = ConnectionError()
+    assert download_repository("owner/model") == snapshot
+
+
+@pytest.mark.parametrize(
+    ("failure", "reason"),
+    [
+        (ConnectionError("no route\nmore"), r"the Hub cannot be reached \(no route\)"),
+        (refusal(errors.RepositoryNotFoundError, 404), "the Hub has no such model"),
+        (refusal(errors.HfHubHTTPError, 503), "the Hub answered with status 503"),
+        (refusal(errors.GatedRepoError, 403), "is gated"),
+        (errors.HFValidationError(), "is not a file, a folder or a Hub id"),
+    ],
+)
+def test_a_failure_names_its_cause(hub, failure, reason):
+    hub.listing = failure
+    with pytest.raises(HandrailError, match=reason):
+        download_repository("owner/model")

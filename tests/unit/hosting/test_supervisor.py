@@ -1,0 +1,129 @@
+"""The supervisor against scripted workers, which keep an exact order of events as real ones cannot."""
+
+import asyncio
+
+import pytest
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Text
+from handrail.core.frames import Batch, BatchTaken, Cancel, Load, Loaded, Reply, Stop
+from handrail.core.model import ModelInfo, ModelKind
+from handrail.core.requests import HandlerRequest
+from handrail.core.specs import HandlerSpec
+from handrail.hosting import supervisor
+from handrail.hosting.plan import ModelPlan
+from handrail.hosting.process import WorkerOptions
+
+
+class ScriptedWorker:
+    def __init__(self):
+        self.received = asyncio.Queue()
+        self._answers = asyncio.Queue()
+        self.receive = self._answers.get
+        self.say = self._answers.put_nowait
+
+    def send(self, frame):
+        if isinstance(frame, Load):
+            self.say(Loaded({}))
+        elif isinstance(frame, Stop):
+            self.kill()
+        else:
+            self.received.put_nowait(frame)
+
+    def kill(self):
+        self.say(None)
+
+    async def end(self, grace_s):
+        return "exited with status 1"
+
+    async def take(self):
+        """The id and the body of the next call."""
+        batch = await self.received.get()
+        assert isinstance(batch, Batch)
+        ((call_id, request),) = batch.requests.items()
+        return call_id, request.body
+
+
+def supervised(test):
+    """Run an async test with a started model and a queue of the workers that were spawned for it."""
+
+    async def run(monkeypatch):
+        workers = asyncio.Queue()
+
+        async def spawn(options):
+            workers.put_nowait(worker := ScriptedWorker())
+            return worker
+
+        monkeypatch.setattr(supervisor, "spawn_worker", spawn)
+        plan = ModelPlan(ModelInfo("m", ModelKind.HANDLER), HandlerSpec("", ""))
+        model = supervisor.SupervisedModel(plan, WorkerOptions())
+        async with asyncio.timeout(60):
+            await model.start()
+            await test(model, workers)
+            await model.stop()
+
+    return lambda monkeypatch: asyncio.run(run(monkeypatch))
+
+
+def submit(model, body):
+    async def collect():
+        return [event.text async for event in model.submit(HandlerRequest(body))]
+
+    return asyncio.create_task(collect())
+
+
+@supervised
+async def test_interleaved_replies_reach_their_own_calls(model, workers):
+    worker = await workers.get()
+    first, second = submit(model, b"1"), submit(model, b"2")
+    first_id, _ = await worker.take()
+    assert worker.received.empty()
+    worker.say(BatchTaken())
+    second_id, _ = await worker.take()
+    for call_id, text, final in [(first_id, "a", False), (second_id, "b", True), (first_id, "c", True)]:
+        worker.say(Reply(call_id, Text(text), final))
+    assert (await first, await second) == (["a", "c"], ["b"])
+    assert worker.received.empty()
+
+
+@supervised
+async def test_only_a_call_that_the_worker_has_is_cancelled_there(model, workers):
+    worker = await workers.get()
+    sent, queued, kept = (submit(model, body) for body in (b"sent", b"queued", b"kept"))
+    call_id, _ = await worker.take()
+    queued.cancel()
+    sent.cancel()
+    assert await worker.received.get() == Cancel(call_id)
+    worker.say(Reply(call_id, Text("late"), final=True))
+    worker.say(BatchTaken())
+    call_id, body = await worker.take()
+    worker.say(Reply(call_id, None, final=True))
+    assert (body, await kept) == (b"kept", [])
+
+
+@supervised
+async def test_a_death_fails_every_stream_in_the_worker_and_none_in_the_queue(model, workers):
+    worker = await workers.get()
+    *streams, queued = (submit(model, body) for body in (b"1", b"2", b"queued"))
+    worker.say(Reply((await worker.take())[0], Text("half"), final=False))
+    worker.say(BatchTaken())
+    await worker.take()
+    worker.kill()
+    for stream in streams:
+        with pytest.raises(HandrailError, match="exited with status 1 and is being restarted"):
+            await stream
+    replacement = await workers.get()
+    call_id, body = await replacement.take()
+    replacement.say(Reply(call_id, Text("whole"), final=True))
+    assert (body, await queued) == (b"queued", ["whole"])
+
+
+@supervised
+async def test_stopping_fails_open_and_later_calls_and_restarts_nothing(model, workers):
+    worker = await workers.get()
+    calls = [submit(model, b"sent"), submit(model, b"queued")]
+    await worker.take()
+    await model.stop()
+    errors = await asyncio.gather(*calls, submit(model, b"late"), return_exceptions=True)
+    assert [error.code for error in errors] == [ErrorCode.UNAVAILABLE] * 3
+    assert workers.empty()
