@@ -15,7 +15,7 @@ typedef struct {
     _Alignas(64) float scores[FLOAT_TILE_ROWS][CHUNK];
     _Alignas(64) float mixed[FLOAT_TILE_ROWS][MAX_HEAD_SIZE]; /* weighted values, not yet divided by `total` */
     float peak[FLOAT_TILE_ROWS], total[FLOAT_TILE_ROWS];
-    int64_t visible[FLOAT_TILE_ROWS]; /* how many keys the query sees; ascending */
+    int64_t visible[FLOAT_TILE_ROWS]; /* how many keys the query sees */
     const int32_t *blocks;
     int64_t kv_head;
 } QueryTile;
@@ -110,8 +110,7 @@ INLINE void mix_chunk(int rows, const AttentionTask *task, QueryTile *tile, int6
     }
 }
 
-static void meet_keys(const AttentionTask *task, QueryTile *tile, int rows) {
-    int64_t keys = tile->visible[rows - 1];
+static void meet_keys(const AttentionTask *task, QueryTile *tile, int rows, int64_t keys) {
     for (int64_t first = 0; first < keys; first += CHUNK) {
         int64_t count = smaller(CHUNK, keys - first);
 #define SCORE(rows) score_chunk(rows, task, tile, first, count)
@@ -127,6 +126,7 @@ static void attend(const AttentionTask *task, const Span *span, int64_t kv_head,
     int64_t sharing = task->heads / task->kv_heads;
     int rows = smaller(FLOAT_TILE_ROWS, span->length * sharing - first_query);
     float *results[FLOAT_TILE_ROWS];
+    int64_t most_visible = 0;
     QueryTile tile;
     tile.blocks = task->block_table + span->first_block;
     tile.kv_head = kv_head;
@@ -136,10 +136,10 @@ static void attend(const AttentionTask *task, const Span *span, int64_t kv_head,
         memset(tile.mixed[row], 0, value_stride(task) * sizeof(float));
         tile.peak[row] = -INFINITY;
         tile.total[row] = 0;
-        tile.visible[row] = span->start + (task->causal ? token + 1 : span->length);
+        most_visible = tile.visible[row] = span->start + (task->causal ? token + 1 : span->length);
         results[row] = task->result + ((span->first_row + token) * task->heads + head) * task->head_size;
     }
-    meet_keys(task, &tile, rows);
+    meet_keys(task, &tile, rows, most_visible);
     for (int row = 0; row < rows; row++)
         for (int64_t at = 0; at < task->head_size; at += LANES)
             store_first(results[row] + at, load(tile.mixed[row] + at) / tile.total[row], task->head_size - at);

@@ -1,0 +1,96 @@
+"""The operations on our own CPU kernels. All that can be is bound at load, as a step makes many calls."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch  # before the kernels, so that they find its OpenMP library and share its threads
+from numpy.typing import NDArray
+from torch import Tensor
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.specs import Weights
+from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
+from handrail.engine.ops import _kernels
+from handrail.engine.ops.interface import Activation, Attention, Heads, LayerNorm, Linear, Prologue, RmsNorm
+from handrail.engine.ops.packing import PANEL, pack
+
+_Array = NDArray[Any]
+_MAX_HEAD_SIZE = 256
+
+
+class NativeOps:
+    def __init__(self, weights: Weights, instruction_set: str, threads: int) -> None:
+        self.weights = weights
+        self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
+        self._processor = (_kernels.instruction_sets().index(instruction_set), threads)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None) -> Linear:
+        outputs, inputs = weight.shape
+        packed = pack(weight, self.weights)
+        matrix = (packed.format, inputs, outputs, packed.data.numpy(), None if bias is None else _floats(bias))
+        kernel = partial(_kernels.linear, *self._processor, *matrix, *_describe(prologue))
+
+        def multiply(rows: Tensor, residual: Tensor | None = None) -> Tensor:
+            result = torch.empty(rows.shape[0], outputs)
+            kernel(rows.numpy(), None if residual is None else residual.numpy(), result.numpy())
+            return result
+
+        return multiply
+
+    def kv_cache(self, heads: Heads, layers: int, block_count: int) -> "NativeKvCache":
+        if heads.size > _MAX_HEAD_SIZE:
+            message = f"Attention heads of size {heads.size} are not supported; the limit is {_MAX_HEAD_SIZE}."
+            raise HandrailError(message, ErrorCode.UNSUPPORTED)
+        kernel = partial(_kernels.attention, *self._processor, heads.query_count, heads.kv_count, heads.size)
+        return NativeKvCache(kernel, heads, layers, block_count)
+
+    def attend_all(self, heads: Heads, qkv: Tensor) -> Tensor:
+        blocks = range(blocks_for(len(qkv)))
+        cache = self.kv_cache(heads, 1, len(blocks))
+        return cache.attention([Span(0, len(qkv), blocks)], None, causal=False)(0, qkv)
+
+
+class NativeKvCache:
+    def __init__(self, kernel: Callable[..., None], heads: Heads, layers: int, block_count: int) -> None:
+        self._kernel = kernel
+        self._width = heads.query_count * heads.size
+        blocks = (layers, block_count, heads.kv_count)
+        self._keys = list(torch.empty(*blocks, heads.size, BLOCK_TOKENS).numpy())
+        self._values = list(torch.empty(*blocks, BLOCK_TOKENS, heads.size + -heads.size % PANEL).numpy())
+
+    def attention(self, spans: Sequence[Span], rotary: Tensor | None, *, causal: bool = True) -> Attention:
+        first_rows = accumulate((span.length for span in spans), initial=0)
+        first_blocks = accumulate((len(span.blocks) for span in spans), initial=0)
+        layout = [(next(first_rows), span.length, span.start, next(first_blocks)) for span in spans]
+        table = [block for span in spans for block in span.blocks]
+        angles = None if rotary is None else rotary.numpy()
+        kernel = partial(self._kernel, causal, np.array(layout, np.int32), np.array(table, np.int32), angles)
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            result = torch.empty(qkv.shape[0], self._width)
+            kernel(self._keys[layer], self._values[layer], qkv.numpy(), result.numpy())
+            return result
+
+        return attend
+
+
+def _floats(vector: Tensor) -> _Array:
+    return vector.float().contiguous().numpy()
+
+
+def _describe(prologue: Prologue) -> tuple[int, float, _Array | None, _Array | None]:
+    """The number of the `Prologue` in kernels/kernels.h, then the norm's epsilon, weight and bias."""
+    match prologue:
+        case None:
+            return 0, 0.0, None, None
+        case RmsNorm(weight, epsilon):
+            return 1, epsilon, _floats(weight), None
+        case LayerNorm(weight, bias, epsilon):
+            return 2, epsilon, _floats(weight), _floats(bias)
+        case Activation.GELU_TANH:
+            return 3, 0.0, None, None
+        case Activation.SILU_GATE:
+            return 4, 0.0, None, None
