@@ -15,5 +15,6 @@ MAX_SAMPLED_BYTES = 2 * 2**30  # as RGB; admits 64 frames of 4K
 
 # The processes that decode them.
 MAX_DECODERS = 4
+MAX_DECODER_THREADS = 4  # each holds a stack and frames of its own, and the model needs the cores too
 MAX_DECODER_MEMORY_BYTES = 2 * 2**30
 DECODE_TIMEOUT_S = 120.0

@@ -10,10 +10,12 @@ import threading
 import warnings
 from contextlib import suppress
 
+from PIL import AvifImagePlugin
+
 from handrail.core import codec
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.frames import Failure
-from handrail.core.limits import MAX_DECODER_MEMORY_BYTES
+from handrail.core.limits import MAX_DECODER_MEMORY_BYTES, MAX_DECODER_THREADS
 from handrail.media.images import read_image
 from handrail.media.records import OpenVideo, ReadFrames, ReadImage
 from handrail.media.videos import open_video
@@ -51,6 +53,7 @@ def _do_next_job(incoming: io.BufferedIOBase, connection: socket.socket) -> None
 
 
 def _limit_resources() -> None:
+    AvifImagePlugin.DEFAULT_MAX_THREADS = MAX_DECODER_THREADS
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold a client's file
     # This fails where a lower limit is already in force, and on macOS.
     with suppress(ValueError, OSError):

@@ -26,6 +26,7 @@ class Video:
         self._patience = patience
         self._reading: object = None  # marks the one iterator that may take answers from the child
         self._is_open = True
+        self._failure: HandrailError | None = None
 
     def frames(self, indices: Iterable[int]) -> Iterator[Picture]:
         """The indices ascend. One that repeats gives the same Picture again. A new call ends the last."""
@@ -34,10 +35,11 @@ class Video:
         assert wanted == sorted(wanted), "indices must ascend"
         assert all(0 <= index < self.facts.frame_count for index in wanted), "no such frame"
         self._check_cost(len(wanted))
-        while self._child.answers_due:
-            self._child.receive(Picture, self._patience)
         repeats = Counter(wanted)
-        self._child.send(ReadFrames(tuple(repeats)), len(repeats), self._patience)
+        with self._unless_failed():
+            while self._child.answers_due:
+                self._child.receive(Picture, self._patience)
+            self._child.send(ReadFrames(tuple(repeats)), len(repeats), self._patience)
         self._reading = repeats
         return self._receive_frames(repeats)
 
@@ -48,7 +50,20 @@ class Video:
     def _receive_frames(self, repeats: Counter[int]) -> Iterator[Picture]:
         for count in repeats.values():
             assert self._reading is repeats, "the video was closed, or asked for other frames"
-            yield from repeat(self._child.receive(Picture, self._patience), count)
+            with self._unless_failed():
+                picture = self._child.receive(Picture, self._patience)
+            yield from repeat(picture, count)
+
+    @contextmanager
+    def _unless_failed(self) -> Iterator[None]:
+        """A failure is final: after it, the child no longer has the video open."""
+        if self._failure is not None:
+            raise self._failure
+        try:
+            yield
+        except HandrailError as error:
+            self._failure = error
+            raise
 
     def _check_cost(self, count: int) -> None:
         width, height = self.facts.width, self.facts.height

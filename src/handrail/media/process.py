@@ -87,11 +87,10 @@ class DecoderProcess:
         return data
 
     def _transfer(self, move: Callable[[memoryview], int], rest: memoryview, patience: Patience) -> None:
-        patience.check()
-        if not self._sound:
-            raise self._crashed()
+        assert self._sound
         self._sound = False
         while rest:
+            patience.check()
             started = time.monotonic()
             try:
                 if not (moved := move(rest)):
@@ -102,8 +101,6 @@ class DecoderProcess:
             except OSError:
                 raise self._crashed() from None
             patience.waited_s += time.monotonic() - started
-            if rest:
-                patience.check()
         self._sound = True
 
     def _crashed(self) -> HandrailError:

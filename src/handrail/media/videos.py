@@ -8,21 +8,22 @@ prompts from those.
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 
 import av
+import av.filter
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_VIDEO_DURATION_S
+from handrail.core.limits import MAX_DECODER_THREADS, MAX_VIDEO_DURATION_S
 from handrail.media.containers import check_frame_size, open_track, read_packets
 from handrail.media.records import Picture, VideoFacts
 from handrail.media.timeline import Stamp, Timeline
 
 _DAMAGED = "The video is damaged or cut short."
-_MAX_THREADS = 4  # each holds frames of its own, and the model needs the cores too
 _TURNS = (None, Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)
 
 
@@ -41,7 +42,7 @@ class VideoReader:
     def __init__(self, container: InputContainer, stream: av.VideoStream) -> None:
         self._codec = stream.codec_context
         self._codec.thread_type = "AUTO"
-        self._codec.thread_count = min(os.cpu_count() or 1, _MAX_THREADS)
+        self._codec.thread_count = min(os.cpu_count() or 1, MAX_DECODER_THREADS)
         self._reformatter = VideoReformatter()
         self._packets = read_packets(container, stream)
         self._timeline = Timeline(self._stamp_packets())
@@ -83,10 +84,10 @@ class VideoReader:
     def _measure_duration(self, stream: av.VideoStream) -> float:
         timeline, tick = self._timeline, stream.time_base
         assert tick is not None
-        end = max(
-            timeline.pts(index) + (self._packets[timeline.position(index)].duration or 0)
-            for index in range(len(timeline))
-        )
+        # Only the last frame's duration is used. In MP4 a reordered packet's is the gap to the next packet
+        # in the file, which at a variable rate can reach far past the end.
+        last = len(timeline) - 1
+        end = timeline.pts(last) + (self._packets[timeline.position(last)].duration or 0)
         # In this order the rounding is torchcodec's. Samplers truncate products of it, so a last bit counts.
         start_s, end_s = (float(pts) * tick.numerator / tick.denominator for pts in (timeline.pts(0), end))
         duration_s = end_s - start_s or len(timeline) / float(stream.guessed_rate or 1)
@@ -143,7 +144,7 @@ class VideoReader:
         # The size may change midway, as in a recorded call. Every picture gets the first one's.
         width, height = self._first.width, self._first.height
         converted = self._reformatter.reformat(
-            frame, width, height, "rgb24", interpolation="BICUBIC", threads=1
+            _centre_chroma(frame), width, height, "rgb24", interpolation="BICUBIC", threads=1
         )
         plane, row_bytes = converted.planes[0], 3 * width
         rgb: Buffer = memoryview(plane)
@@ -154,3 +155,20 @@ class VideoReader:
             return Picture(width, height, rgb)
         upright = Image.frombytes("RGB", (width, height), rgb).transpose(turn)
         return Picture(upright.width, upright.height, upright.tobytes())
+
+
+def _centre_chroma(frame: av.VideoFrame) -> av.VideoFrame:
+    """Retag the frame, without copying it, as having its colour samples in the middle of their pixels.
+
+    torchcodec's conversion assumes so and PyAV's follows the tag, which shifts colour edges in 10-bit video.
+    PyAV has no attribute for the tag, hence the filter.
+    """
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add_buffer(
+        width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1)
+    )
+    graph.link_nodes(source, graph.add("setparams", "chroma_location=center"), graph.add("buffersink"))
+    graph.configure()
+    graph.vpush(frame)
+    return graph.vpull()
