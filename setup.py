@@ -38,7 +38,10 @@ setup(
             "handrail.engine.ops._kernels",
             sources=["kernels/module.c"],
             depends=[*KERNELS, *sorted(map(str, Path("kernels").glob("*.h")))],
-            define_macros=[("Py_LIMITED_API", "0x030B0000"), *([("HAVE_X86_KERNELS", "1")] if IS_X86 else [])],
+            define_macros=[
+                ("Py_LIMITED_API", "0x030B0000"),
+                *([("HAVE_X86_KERNELS", "1")] if IS_X86 else []),
+            ],
             extra_compile_args=FLAGS,
             extra_link_args=["-fopenmp"],
             libraries=["m"],

@@ -77,12 +77,16 @@ class Engine:
 
     def _forward(self, spans: dict[Sequence, Span]) -> Tensor:
         decoder = self.network.decoder
-        tokens = [token for sequence, span in spans.items() for token in sequence.tokens[span.start : span.end]]
+        tokens = [
+            token for sequence, span in spans.items() for token in sequence.tokens[span.start : span.end]
+        ]
         positions = [position for span in spans.values() for position in range(span.start, span.end)]
         hidden = decoder.embed(tokens)
         first_row = 0
         for sequence, span in spans.items():
-            for start, tile in zip(sequence.tile_starts[: sequence.encoded], self._work[sequence].tiles, strict=False):
+            for start, tile in zip(
+                sequence.tile_starts[: sequence.encoded], self._work[sequence].tiles, strict=False
+            ):
                 first, end = max(start, span.start), min(start + tile.shape[0], span.end)
                 if first < end:
                     offset = first_row - span.start
@@ -97,7 +101,9 @@ class Engine:
                 raise HandrailError("This model reads text only.")
             return ()
         if any(tile.shape != (3, encoder.tile_pixels, encoder.tile_pixels) for tile in prompt.tiles):
-            raise HandrailError(f"The model takes square tiles of {encoder.tile_pixels} pixels; these are not.")
+            raise HandrailError(
+                f"The model takes square tiles of {encoder.tile_pixels} pixels; these are not."
+            )
         places = [position for position, token in enumerate(prompt.tokens) if token == encoder.placeholder]
         starts = places[:: encoder.tile_tokens]
         runs = [position for start in starts for position in range(start, start + encoder.tile_tokens)]
@@ -115,6 +121,8 @@ def check_length(prompt_tokens: int, context_tokens: int) -> None:
 
 def _default_capacity(network: Network) -> Capacity:
     decoder = network.decoder
-    token_bytes = len(decoder.layers) * 2 * decoder.heads.kv_count * decoder.heads.size * torch.float32.itemsize
+    token_bytes = (
+        len(decoder.layers) * 2 * decoder.heads.kv_count * decoder.heads.size * torch.float32.itemsize
+    )
     most_needed = blocks_for(decoder.context_tokens) * Capacity(0).running_sequences
     return Capacity(min(CACHE_BYTES // (token_bytes * BLOCK_TOKENS), most_needed))

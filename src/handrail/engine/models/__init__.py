@@ -38,7 +38,9 @@ def build_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Ne
             decoder = _decoder(config["text_config"], root, root / "model.text_model", ops)
             return Network(decoder, SmolVlmEncoder(config, root / "model", ops))
         case other:
-            message = f"The engine runs 'llama' and 'smolvlm' models, not '{other}'; serve it with a handler.py."
+            message = (
+                f"The engine runs 'llama' and 'smolvlm' models, not '{other}'; serve it with a handler.py."
+            )
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
 
 

@@ -13,7 +13,9 @@ class DecoderLayer:
         query_width, kv_width = heads.query_count * heads.size, heads.kv_count * heads.size
         attention, attention_bias = own / "self_attn", config["attention_bias"]
         mlp, mlp_bias = own / "mlp", config["mlp_bias"]
-        qkv = attention.stack(width, bias=attention_bias, q_proj=query_width, k_proj=kv_width, v_proj=kv_width)
+        qkv = attention.stack(
+            width, bias=attention_bias, q_proj=query_width, k_proj=kv_width, v_proj=kv_width
+        )
         gate_up = mlp.stack(width, bias=mlp_bias, gate_proj=inner, up_proj=inner)
         self.qkv = ops.linear(*qkv, _norm(config, own / "input_layernorm"))
         self.merge = ops.linear(*attention.stack(query_width, bias=attention_bias, o_proj=width))

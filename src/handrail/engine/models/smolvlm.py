@@ -17,7 +17,9 @@ class SmolVlmEncoder:
         self.tile_tokens = self._side**2
         inputs = config["vision_config"]["hidden_size"] * self._square**2
         connector = own / "connector.modality_projection"
-        self._project = ops.linear(*connector.stack(inputs, bias=False, proj=config["text_config"]["hidden_size"]))
+        self._project = ops.linear(
+            *connector.stack(inputs, bias=False, proj=config["text_config"]["hidden_size"])
+        )
 
     def __call__(self, tile: Tensor) -> Tensor:
         grid = self._tower(tile).reshape(self._side, self._square, self._side, self._square, -1)

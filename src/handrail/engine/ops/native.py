@@ -30,7 +30,13 @@ class NativeOps:
     def linear(self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None) -> Linear:
         outputs, inputs = weight.shape
         packed = pack(weight, self.weights)
-        matrix = (packed.format, inputs, outputs, packed.data.numpy(), None if bias is None else _floats(bias))
+        matrix = (
+            packed.format,
+            inputs,
+            outputs,
+            packed.data.numpy(),
+            None if bias is None else _floats(bias),
+        )
         kernel = partial(_kernels.linear, *self._processor, *matrix, *_describe(prologue))
 
         def multiply(rows: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -42,7 +48,9 @@ class NativeOps:
 
     def kv_cache(self, heads: Heads, layers: int, block_count: int) -> "NativeKvCache":
         if heads.size > _MAX_HEAD_SIZE:
-            message = f"Attention heads of size {heads.size} are not supported; the limit is {_MAX_HEAD_SIZE}."
+            message = (
+                f"Attention heads of size {heads.size} are not supported; the limit is {_MAX_HEAD_SIZE}."
+            )
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
         kernel = partial(_kernels.attention, *self._processor, heads.query_count, heads.kv_count, heads.size)
         return NativeKvCache(kernel, heads, layers, block_count)

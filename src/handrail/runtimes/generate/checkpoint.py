@@ -1,0 +1,75 @@
+"""Reads a checkpoint's folder: config, weights and tokenizer. No code in the folder is ever run."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig
+
+from handrail.core.errors import HandrailError
+
+_INDEX = "model.safetensors.index.json"
+
+
+@contextmanager
+def reading(what: str, folder: Path) -> Iterator[None]:
+    """Libraries report a damaged file with many types of error; this names the file in all of them."""
+    try:
+        yield
+    except (HandrailError, ImportError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise HandrailError(f"The {what} in {folder} cannot be read: {cause}.") from error
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    with reading(file.name, file.parent):
+        return dict(json.loads(file.read_bytes()))
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    with reading("config.json", folder):
+        return dict(AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
+
+
+class StoredTensors(Mapping[str, Tensor]):
+    """Opens a file for each tensor, so that loading never holds a second copy of the model."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files: dict[str, Path] = {}
+        for file in _weight_files(folder):
+            with reading(file.name, folder), safe_open(file, "pt") as stored:
+                self._files.update(dict.fromkeys(stored.keys(), file))
+
+    def __getitem__(self, name: str) -> Tensor:
+        file = self._files[name]
+        try:
+            with safe_open(file, "pt") as stored:
+                # A copy, as a mapped tensor would change with the file.
+                tensor: Tensor = stored.get_tensor(name).clone()
+        except SafetensorError as error:
+            raise HandrailError(f"The weight '{name}' in {file} cannot be read: {error}.") from error
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if not (folder / _INDEX).exists():
+        raise HandrailError(f"{folder} has no model.safetensors; the engine reads no other kind of weights.")
+    with reading(_INDEX, folder):
+        return [folder / name for name in sorted(set(read_json(folder / _INDEX)["weight_map"].values()))]
