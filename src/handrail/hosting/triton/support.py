@@ -1,4 +1,4 @@
-"""The config options that Handrail lacks. A model that sets one is refused: it would not behave as written."""
+"""The config options that Handrail lacks. A model that sets one would not behave as written."""
 
 from collections.abc import Iterator
 
