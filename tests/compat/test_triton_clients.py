@@ -229,7 +229,6 @@ def test_an_unknown_model_or_version_is_404(server, path):
     ("call", "feature"),
     [
         (lambda client: client.get_inference_statistics("mirror"), "statistics"),
-        (lambda client: client.load_model("mirror"), "loading models"),
         (lambda client: client.get_system_shared_memory_status(), "shared memory"),
         (lambda client: client.infer("mirror", [], request_compression_algorithm="gzip"), "gzip"),
         (
@@ -243,3 +242,8 @@ def test_an_unknown_model_or_version_is_404(server, path):
 def test_a_missing_extension_is_refused_by_name(client, call, feature):
     with pytest.raises(InferenceServerException, match=rf"\[501\] Handrail does not support .*{feature}"):
         call(client)
+
+
+def test_loading_on_request_is_refused_as_triton_does_by_default(client):
+    with pytest.raises(InferenceServerException, match=r"\[503\] Handrail does not support loading"):
+        client.load_model("mirror")

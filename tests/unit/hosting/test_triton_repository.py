@@ -60,6 +60,7 @@ def test_versions_compare_as_numbers(tmp_path, policy, served):
     ("config", "cause"),
     [
         ("\n\nmax_batch: 4", "config.pbtxt, line 3, column 1"),
+        ("# nothing yet", "config.pbtxt is empty"),
         ('name: "other"', "names it 'other'"),
         ("max_batch_size: -1", "must not be negative"),
         (INPUT * 2, "declared twice"),
@@ -95,7 +96,7 @@ def test_features_that_are_switched_off_are_accepted(tmp_path):
 
 
 def test_every_refused_model_of_a_repository_is_named(tmp_path):
-    write_files(tmp_path, {"a/1/model.onnx": "", "b/config.pbtxt": "", "notes/plan.txt": ""})
+    write_files(tmp_path, {"a/1/model.onnx": "", "b/config.pbtxt": INPUT, "notes/plan.txt": ""})
     with pytest.raises(HandrailError) as refusal:
         plan(tmp_path, INPUT)
     first, second, advice = refusal.value.message.splitlines()

@@ -20,6 +20,8 @@ def read_config(file: Path, default_name: str) -> Config:
         text_format.Parse(_read_text(file), message)
     except text_format.ParseError as error:
         raise HandrailError(f"{CONFIG_FILE}{_describe(error)}") from error
+    if not message.ListFields():
+        raise HandrailError(f"{CONFIG_FILE} is empty; it must declare the model's inputs and outputs")
     message.name = message.name or default_name
     _fill_defaults(message)
     return to_plain(message)

@@ -29,8 +29,6 @@ _REFUSED_MODEL_ROUTES = {
     "/trace/setting": "the trace extension",
 }
 _REFUSED_ROUTES = {
-    "/v2/repository/models/{name}/load": "loading models on request",
-    "/v2/repository/models/{name}/unload": "unloading models on request",
     "/v2/logging": "the logging extension",
     "/v2/trace/setting": "the trace extension",
     "/v2/systemsharedmemory/{rest:path}": "shared memory",
@@ -59,6 +57,8 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
         _route("/v2/health/live", api.live, "GET"),
         _route("/v2/health/ready", api.ready, "GET"),
         _route("/v2/repository/index", api.index, "POST"),
+        _route("/v2/repository/models/{name}/load", api.control, "POST"),
+        _route("/v2/repository/models/{name}/unload", api.control, "POST"),
         *(_refusal(path, feature) for path, feature in _REFUSED_ROUTES.items()),
     ]
 
@@ -109,6 +109,10 @@ class _Endpoints:
                 entry |= {"state": _STATES[model.state]} if model.state in _STATES else unavailable
                 entries.append(entry)
         return json_response(entries)
+
+    async def control(self, request: Request) -> Response:
+        # 503 is also Triton's answer when, as by default, it loads everything at start.
+        return error_response("Handrail does not support loading or unloading models on request.", 503)
 
     async def infer(self, request: Request) -> Response:
         model, signature = self._find_tensor_model(request)
