@@ -41,7 +41,7 @@ def plan_triton_models(path: Path, given_name: str | None) -> list[ModelPlan]:
 
 def _find_models(path: Path) -> list[Path]:
     if path.is_file():
-        return [path] if path.suffix == ".py" and b"TritonPythonModel" in path.read_bytes() else []
+        return [path] if path.suffix.lower() == ".py" and b"TritonPythonModel" in path.read_bytes() else []
     if (path / CONFIG_FILE).is_file():
         return [path]
     if any((path / name).is_file() for name in _OTHER_TARGET_FILES):
