@@ -48,6 +48,7 @@ def assert_refused(result, reason):
         ("serve echo --alias a/b=missing", "The alias of 'a/b' must be a folder"),
         ("serve echo --host ''", "--host is empty"),
         ("run echo", "Say what to send"),
+        ("run echo --prompt caf\udce9", "--prompt is not valid UTF-8"),
         ("run echo --data {", "not valid JSON"),
         ("run echo --data @missing.json", "Cannot read 'missing.json'"),
         ("run echo --data {} --max-new-tokens 3", "--data is the whole request"),
@@ -66,8 +67,9 @@ def test_a_port_in_use_is_reported_before_any_model_is_looked_for():
         assert_refused(run_handrail("serve", "./missing", "--port", port), f"Port {port} is in use")
 
 
-def test_run_prints_only_the_answer_on_standard_output():
-    result = run_handrail("run", "echo", "--prompt", "héllo", "--max-new-tokens", 3)
+@pytest.mark.parametrize("locale", [{}, {"LC_ALL": "C", "PYTHONUTF8": "0"}], ids=["usual", "ascii"])
+def test_run_prints_only_the_answer_on_standard_output(locale):
+    result = run_handrail("run", "echo", "--prompt", "héllo", "--max-new-tokens", 3, env=locale)
     assert result.stdout == '{"inputs":"héllo","parameters":{"max_new_tokens":3}}\n'
     assert "a line from the handler" in result.stderr
 

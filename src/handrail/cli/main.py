@@ -75,14 +75,13 @@ def run(
             raise HandrailError("--data is the whole request; leave out the flags that build one.")
         request = _body(data)
     elif prompt is not None:
-        request = Question(
-            prompt, _media(Modality.IMAGE, image), _media(Modality.VIDEO, video), max_new_tokens
-        )
+        images, videos = _media(Modality.IMAGE, image), _media(Modality.VIDEO, video)
+        request = Question(_text(prompt), images, videos, max_new_tokens)
     else:
         raise HandrailError("Say what to send, with --prompt or --data.")
     settings = Settings((target,), weights, _pairs("--env", env), _pairs("--alias", alias))
-    run(settings, request, lambda text: print(text, end="", flush=True), summary.show_models)
-    print()
+    run(settings, request, _write, summary.show_models)
+    _write("\n")
 
 
 def main() -> None:
@@ -101,6 +100,20 @@ def _pairs(flag: str, values: list[str] | None) -> dict[str, str]:
             raise HandrailError(f"{flag} takes a name, '=' and a value, and '{text}' is not that.")
         pairs[key] = value
     return pairs
+
+
+def _write(text: str) -> None:
+    """In UTF-8 whatever the locale: JSON requires it, and a model's answer may hold any character."""
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+    sys.stdout.buffer.flush()
+
+
+def _text(prompt: str) -> str:
+    """Python keeps the bytes that the locale cannot read as surrogates, which no tokenizer takes."""
+    try:
+        return prompt.encode(errors="surrogateescape").decode()
+    except UnicodeError as error:
+        raise HandrailError("--prompt is not valid UTF-8.") from error
 
 
 def _body(data: str) -> bytes:

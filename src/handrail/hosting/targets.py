@@ -63,10 +63,12 @@ def _default_name(location: str, path: Path) -> str:
 
 
 def _find_handler(path: Path) -> HandlerSpec | None:
-    if path.is_file() and path.suffix == ".py":
+    if path.is_file() and path.suffix.lower() == ".py":
         source = path.read_bytes()
         class_name = next((name for name in _HANDLER_CLASSES.values() if name.encode() in source), None)
-        return HandlerSpec(str(path), class_name) if class_name else None
+        if not class_name:
+            raise HandrailError(f"'{path}' defines neither EndpointHandler nor TritonPythonModel.")
+        return HandlerSpec(str(path), class_name)
     for file_name, class_name in _HANDLER_CLASSES.items():
         if (path / file_name).is_file():
             return HandlerSpec(str(path / file_name), class_name)

@@ -59,7 +59,8 @@ def test_an_aliased_checkpoint_keeps_the_name_of_its_hub_id(tmp_path):
 @pytest.mark.parametrize(
     ("target", "reason"),
     [
-        ("script.py", "is nothing that Handrail can serve"),
+        ("script.py", "defines neither EndpointHandler nor TritonPythonModel"),
+        ("checkpoint/config.json", "is nothing that Handrail can serve"),
         ("missing.py", "does not exist"),
         ("name=./missing", "does not exist"),
         ("~no-such-user/model", "does not exist"),

@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +51,11 @@ def load_handler(spec: HandlerSpec) -> HandlerRuntime:
     file = Path(spec.file)
     sys.path.insert(0, str(file.parent))
     # The vendor's container registers the module under this name, and pickled objects record it.
-    module_spec = importlib.util.spec_from_file_location(f"{file.stem}.{spec.class_name}", file)
+    loader = SourceFileLoader(f"{file.stem}.{spec.class_name}", spec.file)
+    module_spec = importlib.util.spec_from_file_location(loader.name, file, loader=loader)
     assert module_spec
-    assert module_spec.loader
     module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
-    module_spec.loader.exec_module(module)
+    loader.exec_module(module)
     if not hasattr(module, spec.class_name):
         raise HandrailError(f"{file} defines no class {spec.class_name}.")
     handler = getattr(module, spec.class_name)(str(file.parent))
