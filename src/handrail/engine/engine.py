@@ -1,4 +1,4 @@
-"""The step loop: plan, compute, sample. One thread uses an engine; its caller decides when a sequence ends."""
+"""The step loop: plan, compute, sample. One thread uses an engine, and decides when a sequence ends."""
 
 from dataclasses import dataclass, field
 from itertools import accumulate

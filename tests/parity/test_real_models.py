@@ -1,0 +1,133 @@
+"""The engine against transformers, on SmolLM2 and SmolVLM2 themselves."""
+
+import io
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from handrail.core.requests import GenerationRequest, Media, Message, Modality
+from handrail.core.specs import Weights
+from handrail.engine.blocks import Span
+from handrail.engine.engine import Engine
+from handrail.engine.models import build_network
+from handrail.engine.ops import choose_ops
+from handrail.media.decoders import Decoders
+from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
+from handrail.runtimes.generate.prompts import PromptBuilder
+from tests.support.checkpoints import (
+    greedy_reference,
+    greedy_run,
+    process_chat,
+    process_video_chat,
+    smolvlm2_folder,
+)
+from tests.support.clips import make_clip, make_picture
+
+
+def load_engine(folder, weights):
+    ops = choose_ops(weights)
+    return Engine(build_network(read_config(folder), StoredTensors(folder), ops), ops)
+
+
+def question(*parts):
+    return GenerationRequest((Message("user", parts),))
+
+
+@pytest.fixture(scope="module")
+def smollm2(smollm2_folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(smollm2_folder, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def smolvlm2():
+    return transformers.AutoModelForImageTextToText.from_pretrained(smolvlm2_folder(), dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return transformers.AutoProcessor.from_pretrained(smolvlm2_folder())
+
+
+@pytest.fixture(scope="module")
+def exact_engine():
+    return load_engine(smolvlm2_folder(), Weights.EXACT)
+
+
+@pytest.fixture(scope="module")
+def build_prompt(exact_engine):
+    decoders = Decoders()
+    builder = PromptBuilder(smolvlm2_folder(), exact_engine, decoders)
+    yield lambda *parts: builder.build(question(*parts), lambda: False)
+    decoders.close()
+
+
+def assert_same_prompt(prompt, inputs):
+    assert prompt.tokens == inputs["input_ids"][0].tolist()
+    assert torch.equal(torch.stack(prompt.tiles), inputs["pixel_values"][0])
+
+
+def test_smollm2_chats_as_in_transformers(smollm2, smollm2_folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2_folder)
+    inputs = process_chat(tokenizer, "Why is the sky blue?")
+    engine = load_engine(smollm2_folder, Weights.EXACT)
+    builder = PromptBuilder(smollm2_folder, engine, Decoders())
+    prompt = builder.build(question("Why is the sky blue?"), lambda: False)
+    assert prompt.tokens == inputs["input_ids"][0].tolist()
+    [(tokens, logits)] = greedy_run(engine, [prompt], 32)
+    expected_tokens, expected_logits = greedy_reference(smollm2, inputs, 32)
+    assert tokens == expected_tokens
+    torch.testing.assert_close(logits, expected_logits, atol=1e-3, rtol=0)
+
+
+@torch.inference_mode()
+def test_int8_keeps_the_distribution_of_smollm2(smollm2, smollm2_folder):
+    tokens = transformers.AutoTokenizer.from_pretrained(smollm2_folder).encode(topics["execmodel"])[:512]
+    ops = choose_ops(Weights.INT8)
+    decoder = build_network(read_config(smollm2_folder), StoredTensors(smollm2_folder), ops).decoder
+    cache = ops.kv_cache(decoder.heads, len(decoder.layers), 16)
+    attend = cache.attention([Span(0, 512, range(16))], decoder.rotary(list(range(512))))
+    actual = decoder.logits(decoder(decoder.embed(tokens), attend)).log_softmax(1)
+    expected = smollm2(torch.tensor([tokens])).logits[0].log_softmax(1)
+    divergence = (expected.exp() * (expected - actual)).sum(1).mean()
+    print(
+        f"mean KL {divergence:.4f}, top-1 agreement {(actual.argmax(1) == expected.argmax(1)).float().mean():.3f}"
+    )
+    assert 0 < divergence <= 0.01
+
+
+def test_smolvlm2_answers_about_a_video_as_in_transformers(smolvlm2, processor, exact_engine, build_prompt):
+    clip = make_clip(20, fps=10, size=(320, 180))
+    inputs = process_video_chat(processor, "Describe it.", clip)
+    prompt = build_prompt("Describe it.", Media(Modality.VIDEO, clip))
+    assert_same_prompt(prompt, inputs)
+    [(tokens, logits)] = greedy_run(exact_engine, [prompt], 16)
+    expected_tokens, expected_logits = greedy_reference(smolvlm2, inputs, 16)
+    assert tokens == expected_tokens
+    torch.testing.assert_close(logits, expected_logits, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("frames", "fps"), [(1, 25), (9, 1), (9, 25), (150, 2)])
+def test_videos_are_sampled_and_worded_as_in_transformers(processor, build_prompt, frames, fps):
+    clip = make_clip(frames, fps=fps, size=(48, 64))
+    prompt = build_prompt("What?", Media(Modality.VIDEO, clip))
+    assert_same_prompt(prompt, process_video_chat(processor, "What?", clip))
+
+
+@pytest.mark.parametrize("sizes", [[(1, 1)], [(3, 200)], [(640, 200), (90, 120)]])
+def test_images_are_tiled_and_worded_as_in_transformers(processor, build_prompt, sizes):
+    files = [make_picture(size) for size in sizes]
+    images = [{"type": "image", "image": Image.open(io.BytesIO(file))} for file in files]
+    inputs = process_chat(processor, [*images, {"type": "text", "text": "What?"}])
+    assert_same_prompt(build_prompt(*(Media(Modality.IMAGE, file) for file in files), "What?"), inputs)
+
+
+@torch.inference_mode()
+def test_int8_keeps_the_direction_of_picture_embeddings(exact_engine, build_prompt):
+    tile = build_prompt(Media(Modality.IMAGE, make_picture((512, 512)))).tiles[-1]
+    actual = load_engine(smolvlm2_folder(), Weights.INT8).network.encoder(tile)
+    cosine = torch.cosine_similarity(actual, exact_engine.network.encoder(tile)).mean()
+    print(f"mean cosine {cosine:.5f}")
+    assert 0.998 <= cosine < 1
