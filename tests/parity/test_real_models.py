@@ -92,9 +92,8 @@ def test_int8_keeps_the_distribution_of_smollm2(smollm2, smollm2_folder):
     actual = decoder.logits(decoder(decoder.embed(tokens), attend)).log_softmax(1)
     expected = smollm2(torch.tensor([tokens])).logits[0].log_softmax(1)
     divergence = (expected.exp() * (expected - actual)).sum(1).mean()
-    print(
-        f"mean KL {divergence:.4f}, top-1 agreement {(actual.argmax(1) == expected.argmax(1)).float().mean():.3f}"
-    )
+    agreement = (actual.argmax(1) == expected.argmax(1)).float().mean()
+    print(f"mean KL {divergence:.4f}, top-1 agreement {agreement:.3f}")
     assert 0 < divergence <= 0.01
 
 
