@@ -1,0 +1,1 @@
+"""Speed against peers. Run each as a module from the checkout's root, on a quiet machine."""

@@ -1,0 +1,73 @@
+"""What the benchmarks share: a Handrail server on loopback, and rounds that alternate with a peer."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from threading import Thread
+
+import httpx
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    seconds: float
+    note: str
+
+
+@contextmanager
+def served(target: str, weights: str) -> Iterator[httpx.Client]:
+    """A new server, which has answered nothing yet."""
+    handrail = Path(sys.executable).with_name("handrail")
+    command = [str(handrail), "serve", target, "--weights", weights, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+        log = server.stdout
+        assert log is not None
+        try:
+            url = _await_url(log)
+            Thread(target=log.read, daemon=True).start()  # a full pipe would stall the server
+            with httpx.Client(base_url=url, timeout=900, trust_env=False) as client:
+                yield client
+        finally:
+            server.terminate()
+
+
+def _await_url(log: Iterator[str]) -> str:
+    lines = []
+    for line in log:
+        if ready := re.match(r"Ready at (\S+)\. ", line):
+            return ready[1]
+        lines.append(line)
+    sys.exit(f"The server did not start:\n{''.join(lines)}")
+
+
+def compare(peer: Callable[[], Sample], ours: Callable[[], Sample], rounds: int, target: float) -> None:
+    """Print every round and the ratio of the medians. Exit with status 1 if that is below the target."""
+    print(_describe_machine())
+    sides = [("peer", peer), ("Handrail", ours)]
+    seconds: dict[str, list[float]] = {name: [] for name, _ in sides}
+    for number in range(1, rounds + 1):
+        for name, measure in sides if number % 2 else reversed(sides):
+            sample = measure()
+            seconds[name].append(sample.seconds)
+            print(f"round {number}  {name:8}  {sample.seconds:7.3f} s  {sample.note}", flush=True)
+    theirs, own = (median(times) for times in seconds.values())
+    ratios = [first / second for first, second in zip(*seconds.values(), strict=True)]
+    print(f"medians: peer {theirs:.3f} s, Handrail {own:.3f} s")
+    print(f"ratio: {theirs / own:.2f}x (rounds: {min(ratios):.2f}x to {max(ratios):.2f}x)")
+    if theirs / own < target:
+        sys.exit(f"That is below the target of {target}x.")
+
+
+def _describe_machine() -> str:
+    facts = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
+    return f"{named[1] if named else platform.machine()}, {os.cpu_count()} CPUs; {libraries}"
