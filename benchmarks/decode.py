@@ -43,7 +43,9 @@ def stream(client: httpx.Client, tokens: int) -> Sample:
         for line in response.raise_for_status().iter_lines():
             if line.startswith("data: {"):
                 chunk = json.loads(line.removeprefix("data: "))
-                if any(choice["delta"].get("content") or choice["finish_reason"] for choice in chunk["choices"]):
+                if any(
+                    choice["delta"].get("content") or choice["finish_reason"] for choice in chunk["choices"]
+                ):
                     times.append(time.perf_counter())
     return _sample(times, chunk["usage"]["completion_tokens"], tokens)
 

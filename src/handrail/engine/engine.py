@@ -11,7 +11,7 @@ from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.models import Network
 from handrail.engine.ops.interface import Ops
 from handrail.engine.sampling import Sampler
-from handrail.engine.scheduler import Capacity, Scheduler, Sequence
+from handrail.engine.scheduler import RUNNING_SEQUENCES, Capacity, Scheduler, Sequence
 
 CACHE_BYTES = 2 * 2**30
 
@@ -124,5 +124,5 @@ def _default_capacity(network: Network) -> Capacity:
     token_bytes = (
         len(decoder.layers) * 2 * decoder.heads.kv_count * decoder.heads.size * torch.float32.itemsize
     )
-    most_needed = blocks_for(decoder.context_tokens) * Capacity(0).running_sequences
+    most_needed = blocks_for(decoder.context_tokens) * RUNNING_SEQUENCES
     return Capacity(min(CACHE_BYTES // (token_bytes * BLOCK_TOKENS), most_needed))

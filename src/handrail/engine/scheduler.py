@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from handrail.engine.blocks import BLOCK_TOKENS, BlockPool, Span
 
+RUNNING_SEQUENCES = 64
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -39,7 +41,7 @@ class Plan:
 class Capacity:
     block_count: int
     step_tokens: int = 256
-    running_sequences: int = 64
+    running_sequences: int = RUNNING_SEQUENCES
 
     @property
     def sequence_tokens(self) -> int:

@@ -30,14 +30,9 @@ class NativeOps:
     def linear(self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None) -> Linear:
         outputs, inputs = weight.shape
         packed = pack(weight, self.weights)
-        matrix = (
-            packed.format,
-            inputs,
-            outputs,
-            packed.data.numpy(),
-            None if bias is None else _floats(bias),
-        )
-        kernel = partial(_kernels.linear, *self._processor, *matrix, *_describe(prologue))
+        matrix = (packed.format, inputs, outputs, packed.data.numpy())
+        offsets = None if bias is None else _floats(bias)
+        kernel = _bind(_kernels.linear, *self._processor, *matrix, offsets, *_describe(prologue))
 
         def multiply(rows: Tensor, residual: Tensor | None = None) -> Tensor:
             result = torch.empty(rows.shape[0], outputs)
@@ -83,6 +78,11 @@ class NativeKvCache:
             return result
 
         return attend
+
+
+def _bind(kernel: Callable[..., None], *arguments: object) -> Callable[..., None]:
+    """mypy misreads unpacked tuples in a direct call of `partial`."""
+    return partial(kernel, *arguments)
 
 
 def _floats(vector: Tensor) -> _Array:

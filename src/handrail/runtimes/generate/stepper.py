@@ -5,7 +5,7 @@ import queue
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError, internal_error
 from handrail.core.runtime import Call
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.sampling import Sampler
@@ -26,7 +26,7 @@ def fail_unexpectedly(*calls: Call) -> None:
     """Call this while handling the exception."""
     logger.exception("Generation failed inside Handrail.")
     for call in calls:
-        call.fail(HandrailError("The request failed; the server's log has the cause.", ErrorCode.INTERNAL))
+        call.fail(internal_error())
 
 
 class Stepper:
