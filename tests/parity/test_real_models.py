@@ -87,7 +87,7 @@ def test_int8_keeps_the_distribution_of_smollm2(smollm2, smollm2_folder):
     tokens = transformers.AutoTokenizer.from_pretrained(smollm2_folder).encode(topics["execmodel"])[:512]
     ops = choose_ops(Weights.INT8)
     decoder = build_network(read_config(smollm2_folder), StoredTensors(smollm2_folder), ops).decoder
-    cache = ops.kv_cache(decoder.heads, len(decoder.layers), 16)
+    cache = ops.kv_cache(decoder.heads, decoder.attention_layers, 16)
     attend = cache.attention([Span(0, 512, range(16))], decoder.rotary(list(range(512))))
     actual = decoder.logits(decoder(decoder.embed(tokens), attend)).log_softmax(1)
     expected = smollm2(torch.tensor([tokens])).logits[0].log_softmax(1)

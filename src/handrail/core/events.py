@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from handrail.core.codec import Buffer, record
-from handrail.core.requests import Parameters
+from handrail.core.requests import Parameters, ToolCall
 from handrail.core.tensors import Tensor
 
 
@@ -35,6 +35,33 @@ class Text:
 
 
 @record
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Token:
+    """Comes before any Text that it completes. Its log-probability is the model's own, before any option."""
+
+    id: int
+    text: str  # of a generated token: what it adds to the reply, so "" until a character is whole
+    utf8: Buffer  # its own bytes, which may be part of a character
+    logprob: float | None  # finite; None only for the first token of a prompt
+    special: bool = False  # then `text` is its spelling, and no part of the reply
+    alternatives: tuple["Token", ...] = ()  # the likeliest first
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class PromptScores:
+    """Comes before the first Token."""
+
+    tokens: tuple[Token, ...]
+
+
+@record
 class FinishReason(Enum):
     EOS = "eos"
     STOP_STRING = "stop_string"
@@ -50,6 +77,23 @@ class Finished:
     prompt_tokens: int
     generated_tokens: int
     stop_string: str = ""  # the one that ended it; the text leaves it out
+    cached_tokens: int = 0  # of the prompt
+    seed: int | None = None  # the one used, if the reply was sampled
 
 
-Event = HandlerResult | TensorResult | Accepted | Text | Finished
+@record
+@dataclass(frozen=True, slots=True)
+class Tokenized:
+    text: str  # after the chat template
+    ids: tuple[int, ...]
+    offsets: tuple[tuple[int, int], ...]  # of each token in `text`, in characters
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Done:
+    """A change has been made."""
+
+
+GenerationEvent = Accepted | PromptScores | Token | Reasoning | Text | ToolCall | Finished
+Event = HandlerResult | TensorResult | GenerationEvent | Tokenized | Done

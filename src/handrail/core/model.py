@@ -36,6 +36,7 @@ class ModelInfo:
     version: int = 1
     signature: Signature | None = None  # of a model that takes tensors
     config_json: str | None = None  # its Triton config, with the defaults filled in
+    adapters: tuple[str, ...] = ()  # the names that a GenerationRequest may choose at present
 
 
 class Model(Protocol):

@@ -39,7 +39,21 @@ class Modality(Enum):
 @dataclass(frozen=True, slots=True)
 class Media:
     modality: Modality
-    data: Buffer  # the file, still encoded
+    data: Buffer  # the file, still encoded; empty while it has yet to be fetched from `url`
+    url: str = ""
+    one_tile: bool = False  # of an image: the whole of it at the model's lowest resolution
+    fps: float | None = None  # of a video; None leaves these two to the model's processor
+    max_frames: int | None = None
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """Part of an earlier message, and also an event of a reply."""
+
+    id: str
+    name: str
+    arguments_json: str
 
 
 @record
@@ -47,6 +61,25 @@ class Media:
 class Message:
     role: str
     parts: tuple[str | Media, ...]
+    name: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class MarkedText:
+    """Text to continue, with no template, which holds the model's own placeholder for each picture."""
+
+    text: str
+    media: tuple[Media, ...]
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class TokenIds:
+    ids: tuple[int, ...]
 
 
 @record
@@ -58,19 +91,85 @@ class Sampling:
     temperature: float | None = None  # 0 is greedy
     top_k: int | None = None  # 0 is no limit
     top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float | None = None  # these two count generated tokens only, as OpenAI's do
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
     seed: int | None = None
+
+
+@record
+class GrammarKind(Enum):
+    JSON_SCHEMA = "json_schema"
+    REGEX = "regex"
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    kind: GrammarKind
+    source: str
+
+
+@record
+class ToolChoice(Enum):
+    NONE = "none"
+    AUTO = "auto"
+    REQUIRED = "required"
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Tools:
+    definitions_json: str  # a list in OpenAI's shape, which is also the one that chat templates take
+    choice: ToolChoice = ToolChoice.AUTO
+    only: str = ""  # with REQUIRED: the function that must be called
+    parallel: bool = True
 
 
 @record
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
-    prompt: str | tuple[Message, ...]  # text to continue, or a chat to answer
+    prompt: str | MarkedText | TokenIds | tuple[Message, ...]  # something to continue, or a chat to answer
     sampling: Sampling = Sampling()
     max_new_tokens: int | None = None  # None: until the context is full
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     echo_prompt: bool = False
+    adapter: str | None = None  # None: the model as it was given
+    truncate: int | None = None  # keep only so many of a text's last tokens
+    cache_salt: str = ""  # only requests with the same salt share cached work
+    grammar: Grammar | None = None
+    tools: Tools | None = None
+    template_arguments_json: str = "{}"  # variables for the chat template, such as enable_thinking
+    separate_reasoning: bool = False  # send a model's thinking as Reasoning rather than as Text
+    top_tokens: int | None = None  # if set, send a Token for each one generated, with so many alternatives
+    score_prompt: bool = False  # send PromptScores, with `top_tokens` alternatives
 
 
-Request = HandlerRequest | TensorRequest | GenerationRequest
+@record
+@dataclass(frozen=True, slots=True)
+class TokenizeRequest:
+    """Answered by Tokenized. The prompt has no media."""
+
+    generation: GenerationRequest
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class LoadAdapter:
+    """Answered by Done, as is UnloadAdapter."""
+
+    name: str
+    source: str  # a folder or a Hub id; a worker is only ever given a folder
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class UnloadAdapter:
+    name: str
+
+
+Request = HandlerRequest | TensorRequest | GenerationRequest | TokenizeRequest | LoadAdapter | UnloadAdapter

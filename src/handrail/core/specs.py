@@ -1,6 +1,6 @@
 """What a worker is told to load: one record for each runtime."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from handrail.core.codec import record
@@ -32,13 +32,35 @@ class Weights(Enum):
     AUTO = "auto"
     EXACT = "exact"
     INT8 = "int8"
+    INT4 = "int4"
+    NF4 = "nf4"
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class FetchPolicy:
+    """What a request's media URLs may reach, besides public addresses."""
+
+    hosts: tuple[str, ...] = ()  # HOST or HOST:PORT, allowed whatever they resolve to
+    root: str | None = None  # the absolute folder under which local files may be read
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class EngineOptions:
+    weights: Weights = Weights.AUTO
+    device: str = "auto"
+    cache_bytes: int | None = None  # None: the default
+    fetching: FetchPolicy = FetchPolicy()
 
 
 @record
 @dataclass(frozen=True, slots=True)
 class EngineSpec:
     folder: str
-    weights: Weights
+    options: EngineOptions = EngineOptions()
+    adapters: dict[str, str] = field(default_factory=dict)  # name -> folder
+    default_adapter: str | None = None  # the folder of the one for requests that name none
 
 
 RuntimeSpec = HandlerSpec | TritonSpec | EngineSpec

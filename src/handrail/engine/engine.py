@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,7 +11,6 @@ from handrail.core.errors import HandrailError
 from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.models import Network
 from handrail.engine.ops.interface import Ops
-from handrail.engine.sampling import Sampler
 from handrail.engine.scheduler import RUNNING_SEQUENCES, Capacity, Scheduler, Sequence
 
 CACHE_BYTES = 2 * 2**30
@@ -22,9 +22,13 @@ class Prompt:
     tiles: tuple[Tensor, ...] = ()  # normalised pixels, each for one run of placeholder tokens
 
 
+class Chooser(Protocol):
+    def choose(self, logits: Tensor, history: list[int]) -> int: ...
+
+
 @dataclass(slots=True)
 class _Work:
-    sampler: Sampler
+    sampler: Chooser
     # Pixels until encoded, then embeddings. These are kept, so preemption never repeats the vision tower.
     tiles: list[Tensor] = field(default_factory=list)
 
@@ -35,11 +39,11 @@ class Engine:
         capacity = capacity or _default_capacity(network)
         self.network = network
         self.context_tokens = min(decoder.context_tokens, capacity.sequence_tokens)
-        self._cache = ops.kv_cache(decoder.heads, len(decoder.layers), capacity.block_count)
+        self._cache = ops.kv_cache(decoder.heads, decoder.attention_layers, capacity.block_count)
         self._scheduler = Scheduler(capacity)
         self._work: dict[Sequence, _Work] = {}
 
-    def add(self, prompt: Prompt, sampler: Sampler) -> Sequence:
+    def add(self, prompt: Prompt, sampler: Chooser) -> Sequence:
         """A prompt that would fail a step is refused here, so that it fails alone."""
         if not prompt.tokens:
             raise HandrailError("The prompt is empty.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import ModelInfo, ModelKind
-from handrail.core.specs import EngineSpec, HandlerSpec, Weights
+from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, Weights
 from handrail.hosting.hub import download_repository
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.triton.repository import plan_triton_models
@@ -25,7 +25,7 @@ def plan_target(target: str, weights: Weights, aliases: dict[str, str]) -> list[
     if handler := _find_handler(path):
         return [ModelPlan(ModelInfo(name, ModelKind.HANDLER), handler)]
     if (path / "config.json").is_file():
-        return [ModelPlan(ModelInfo(name, ModelKind.ENGINE), EngineSpec(str(path), weights))]
+        return [ModelPlan(ModelInfo(name, ModelKind.ENGINE), EngineSpec(str(path), EngineOptions(weights)))]
     raise HandrailError(
         f"'{location}' is nothing that Handrail can serve: it needs a handler.py, "
         "a Triton model.py with its config.pbtxt, or a checkpoint's config.json."

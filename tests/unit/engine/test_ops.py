@@ -9,7 +9,7 @@ import torch
 from handrail.core.specs import Weights
 from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.ops import _kernels, choose_ops
-from handrail.engine.ops.interface import Activation, Heads, LayerNorm, RmsNorm
+from handrail.engine.ops.interface import Activation, AttentionLayer, Heads, LayerNorm, RmsNorm
 from handrail.engine.ops.native import NativeOps
 from handrail.engine.ops.packing import Format, pack
 from handrail.engine.ops.quantise import quantise
@@ -117,7 +117,7 @@ def run_attention(ops, heads, sequences, steps, poison=False):
     """sequences: (qkv, rotary) pairs. steps: how many tokens each sequence takes, step by step."""
     counts = [blocks_for(len(qkv)) for qkv, _ in sequences]
     tables = [table.tolist() for table in torch.randperm(sum(counts)).split(counts)]
-    cache = ops.kv_cache(heads, 2, sum(counts))
+    cache = ops.kv_cache(heads, [AttentionLayer()] * 2, sum(counts))
     if poison:
         rows = 32 * sum(counts)
         attend = cache.attention([Span(0, rows, range(sum(counts)))], torch.ones(rows, heads.size))
@@ -178,7 +178,7 @@ def test_buffers_that_do_not_fit_are_refused(native):
             linear(source, residual)
     with pytest.raises(ValueError, match="contiguous"):
         linear(torch.ones(4, 2).T)
-    cache = native().kv_cache(Heads(1, 1, 2), 1, 2)
+    cache = native().kv_cache(Heads(1, 1, 2), [AttentionLayer()], 2)
     for span in [Span(0, 3, [2]), Span(0, 3, [-1]), Span(30, 3, [0]), Span(0, 4, [0]), Span(-1, 3, [0])]:
         with pytest.raises(ValueError, match="do not fit"):
             cache.attention([span], torch.ones(3, 2))(0, torch.ones(3, 6))

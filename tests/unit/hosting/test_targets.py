@@ -1,7 +1,7 @@
 import pytest
 
 from handrail.core.errors import HandrailError
-from handrail.core.specs import EngineSpec, HandlerSpec, Weights
+from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, Weights
 from handrail.hosting.targets import plan_target
 from tests.support.servers import write_files
 
@@ -53,7 +53,10 @@ def test_a_linked_handler_stays_in_the_folder_of_the_link(tmp_path):
 
 def test_an_aliased_checkpoint_keeps_the_name_of_its_hub_id(tmp_path):
     folder = str(tmp_path / "checkpoint")
-    assert plan("owner/big", {"owner/big": folder}) == ("big", EngineSpec(folder, Weights.EXACT))
+    assert plan("owner/big", {"owner/big": folder}) == (
+        "big",
+        EngineSpec(folder, EngineOptions(Weights.EXACT)),
+    )
 
 
 @pytest.mark.parametrize(

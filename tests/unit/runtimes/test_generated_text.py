@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from handrail.runtimes.generate.text import Detokeniser, StopFilter
+from handrail.runtimes.generate.replies.text import Detokeniser, StopFilter
 
 
 @pytest.mark.parametrize("text", [" Iğdır'da şöyle", "안녕하세요 세계", "ok 👩‍👩‍👧 done", "a \ufffd b"])

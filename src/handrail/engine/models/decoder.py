@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from handrail.engine.models.checkpoint import Config, Parameters, require
-from handrail.engine.ops.interface import Activation, Attention, Heads, Ops, RmsNorm
+from handrail.engine.ops.interface import Activation, Attention, AttentionLayer, Heads, Ops, RmsNorm
 
 
 class DecoderLayer:
@@ -36,6 +36,7 @@ class Decoder:
             DecoderLayer(config, self.heads, own / f"layers.{index}", ops)
             for index in range(config["num_hidden_layers"])
         ]
+        self.attention_layers = [AttentionLayer() for _ in self.layers]
         self.logits = ops.linear(output.read("weight", *table_shape), None, _norm(config, own / "norm"))
         exponents = torch.arange(0, self.heads.size, 2) / self.heads.size
         self._frequencies: Tensor = 1 / config["rope_parameters"]["rope_theta"] ** exponents

@@ -1,4 +1,7 @@
-"""The few coarse operations that every model is written in. Activations are contiguous float32 rows."""
+"""The few coarse operations that every model is written in.
+
+Activations are contiguous rows, of the type and on the device that `Ops.place` gives.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +28,9 @@ class LayerNorm:
 
 
 class Activation(Enum):
+    GELU = "gelu"
     GELU_TANH = "gelu_tanh"
+    QUICK_GELU = "quick_gelu"
     SILU_GATE = "silu_gate"  # a row is a gate followed by what it multiplies, so it halves in width
 
 
@@ -39,9 +44,47 @@ class Heads:
     size: int
 
 
+@dataclass(frozen=True, slots=True)
+class AttentionLayer:
+    """What may differ from one layer's attention to the next."""
+
+    window: int | None = None  # a query sees so many keys at most, its own included
+    query_norm: RmsNorm | None = None  # over each head, before the rotation
+    key_norm: RmsNorm | None = None
+
+
+class Role(Enum):
+    """What a matrix is for. Only the decoder's layers are held in fewer than 8 bits."""
+
+    DECODER = "decoder"
+    OUTPUT = "output"
+    VISION = "vision"
+
+
+@dataclass(frozen=True, slots=True)
+class LowRankPart:
+    """Adds `rows @ down.T @ up.T` to the outputs from `first_output` on. Both matrices are float32."""
+
+    first_output: int
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs of this part, rank], with the adapter's scale multiplied in
+
+
+@dataclass(frozen=True, slots=True)
+class RowUpdate:
+    low_rank: object  # from this layer's `prepare_update`
+    first_row: int
+    end_row: int
+
+
 class Linear(Protocol):
-    def __call__(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
-        """prologue(rows) @ weight.T + bias + residual"""
+    def __call__(
+        self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
+    ) -> Tensor:
+        """prologue(rows) @ weight.T + bias + residual. Updates follow the prologue, and do not overlap."""
+
+    def prepare_update(self, parts: Sequence[LowRankPart]) -> object:
+        """One adapter's change to this layer, in the form that is quickest to apply."""
 
 
 class Attention(Protocol):
@@ -51,7 +94,10 @@ class Attention(Protocol):
 
 class KvCache(Protocol):
     def attention(self, spans: Sequence[Span], rotary: Tensor) -> Attention:
-        """For one step, whose rows are the spans in order. rotary: [rows, size], cosines and then sines."""
+        """For one step, whose rows are the spans in order. rotary: [rows, size], cosines and then sines.
+
+        A span may read a block that another span of the same step fills.
+        """
 
 
 class Ops(Protocol):
@@ -62,11 +108,19 @@ class Ops(Protocol):
     def weights(self) -> Weights:
         """How `linear` stores a matrix; never AUTO."""
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None) -> Linear:
-        """weight: [outputs, inputs], of any floating type."""
+    def place(self, tensor: Tensor) -> Tensor:
+        """On the device and in the type of activations."""
 
-    def kv_cache(self, heads: Heads, layers: int, block_count: int) -> KvCache:
-        """Its memory is reserved but not touched until a block is used."""
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
+    ) -> Linear:
+        """weight: [outputs, inputs], of any floating type. All arguments may be on any device."""
+
+    def token_bytes(self, heads: Heads) -> int:
+        """What one token takes in one layer of a KV cache."""
+
+    def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> KvCache:
+        """On a CPU, its memory is reserved but not touched until a block is used."""
 
     def attend_all(self, heads: Heads, qkv: Tensor) -> Tensor:
         """Every row sees every row: [rows, (queries + 2 * kv) * size] -> [rows, queries * size]."""

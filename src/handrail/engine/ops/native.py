@@ -14,7 +14,17 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
 from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.ops import _kernels
-from handrail.engine.ops.interface import Activation, Attention, Heads, LayerNorm, Linear, Prologue, RmsNorm
+from handrail.engine.ops.interface import (
+    Activation,
+    Attention,
+    AttentionLayer,
+    Heads,
+    LayerNorm,
+    Linear,
+    Prologue,
+    RmsNorm,
+    Role,
+)
 from handrail.engine.ops.packing import PANEL, pack
 
 _Array = NDArray[Any]
@@ -27,7 +37,15 @@ class NativeOps:
         self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
         self._processor = (_kernels.instruction_sets().index(instruction_set), threads)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None) -> Linear:
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.float()
+
+    def token_bytes(self, heads: Heads) -> int:
+        return 2 * heads.kv_count * heads.size * torch.float32.itemsize
+
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
+    ) -> Linear:
         outputs, inputs = weight.shape
         packed = pack(weight, self.weights)
         matrix = (packed.format, inputs, outputs, packed.data.numpy())
@@ -41,18 +59,18 @@ class NativeOps:
 
         return multiply
 
-    def kv_cache(self, heads: Heads, layers: int, block_count: int) -> "NativeKvCache":
+    def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> "NativeKvCache":
         if heads.size > _MAX_HEAD_SIZE:
             message = (
                 f"Attention heads of size {heads.size} are not supported; the limit is {_MAX_HEAD_SIZE}."
             )
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
         kernel = partial(_kernels.attention, *self._processor, heads.query_count, heads.kv_count, heads.size)
-        return NativeKvCache(kernel, heads, layers, block_count)
+        return NativeKvCache(kernel, heads, len(layers), block_count)
 
     def attend_all(self, heads: Heads, qkv: Tensor) -> Tensor:
         blocks = range(blocks_for(len(qkv)))
-        cache = self.kv_cache(heads, 1, len(blocks))
+        cache = self.kv_cache(heads, [AttentionLayer()], len(blocks))
         return cache.attention([Span(0, len(qkv), blocks)], None, causal=False)(0, qkv)
 
 

@@ -9,7 +9,18 @@ from torch.nn import functional
 
 from handrail.core.specs import Weights
 from handrail.engine.blocks import BLOCK_TOKENS, Span
-from handrail.engine.ops.interface import Activation, Attention, Heads, LayerNorm, Prologue, RmsNorm
+from handrail.engine.ops.interface import (
+    Activation,
+    Attention,
+    AttentionLayer,
+    Heads,
+    LayerNorm,
+    LowRankPart,
+    Prologue,
+    RmsNorm,
+    Role,
+    RowUpdate,
+)
 from handrail.engine.ops.quantise import Int8Matrix, quantise
 
 
@@ -19,30 +30,49 @@ class TorchLinear:
     bias: Tensor | None
     prologue: Prologue
 
-    def __call__(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
+    ) -> Tensor:
         rows = apply_prologue(self.prologue, rows)
         weight = self.weight.restore(rows.shape[1]) if isinstance(self.weight, Int8Matrix) else self.weight
         result = functional.linear(rows, weight, self.bias)
+        for update in updates:
+            assert isinstance(update.low_rank, tuple)
+            chosen = slice(update.first_row, update.end_row)
+            for part in update.low_rank:
+                outputs = slice(part.first_output, part.first_output + len(part.up))
+                result[chosen, outputs] += rows[chosen] @ part.down.T @ part.up.T
         return result if residual is None else result.add_(residual)
+
+    def prepare_update(self, parts: Sequence[LowRankPart]) -> object:
+        return tuple(parts)
 
 
 class TorchKvCache:
-    def __init__(self, heads: Heads, layers: int, block_count: int) -> None:
+    def __init__(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> None:
         self._heads = heads
-        shape = (layers, block_count * BLOCK_TOKENS, heads.kv_count, heads.size)
+        self._layers = layers
+        shape = (len(layers), block_count * BLOCK_TOKENS, heads.kv_count, heads.size)
         self._keys, self._values = torch.empty(shape), torch.empty(shape)
 
     def attention(self, spans: Sequence[Span], rotary: Tensor) -> Attention:
         lengths = [span.length for span in spans]
         slots = [_slots(span) for span in spans]
         new_slots = torch.cat([own[span.start :] for own, span in zip(slots, spans, strict=True)])
-        masks = [torch.ones(span.length, span.end, dtype=torch.bool).tril(span.start) for span in spans]
+        masks = {
+            window: [_mask(span, window) for span in spans] for window in {one.window for one in self._layers}
+        }
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             queries, new_keys, new_values = _split_heads(self._heads, qkv)
+            own = self._layers[layer]
+            queries, new_keys = (
+                apply_prologue(own.query_norm, queries),
+                apply_prologue(own.key_norm, new_keys),
+            )
             keys, values = self._keys[layer], self._values[layer]
             keys[new_slots], values[new_slots] = _rotate(new_keys, rotary), new_values
-            sequences = zip(_rotate(queries, rotary).split(lengths), slots, masks, strict=True)
+            sequences = zip(_rotate(queries, rotary).split(lengths), slots, masks[own.window], strict=True)
             return torch.cat([_attend(own, keys[seen], values[seen], mask) for own, seen, mask in sequences])
 
         return attend
@@ -53,11 +83,19 @@ class TorchOps:
     weights: Weights
     description: str = "torch"
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None) -> TorchLinear:
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.float()
+
+    def token_bytes(self, heads: Heads) -> int:
+        return 2 * heads.kv_count * heads.size * torch.float32.itemsize
+
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
+    ) -> TorchLinear:
         stored = quantise(weight) if self.weights is Weights.INT8 else weight.float()
         return TorchLinear(stored, None if bias is None else bias.float(), prologue)
 
-    def kv_cache(self, heads: Heads, layers: int, block_count: int) -> TorchKvCache:
+    def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> TorchKvCache:
         return TorchKvCache(heads, layers, block_count)
 
     def attend_all(self, heads: Heads, qkv: Tensor) -> Tensor:
@@ -70,6 +108,10 @@ def apply_prologue(prologue: Prologue, rows: Tensor) -> Tensor:
             return functional.rms_norm(rows, weight.shape, weight, epsilon)
         case LayerNorm(weight, bias, epsilon):
             return functional.layer_norm(rows, weight.shape, weight, bias, epsilon)
+        case Activation.GELU:
+            return functional.gelu(rows)
+        case Activation.QUICK_GELU:
+            return rows * torch.sigmoid(1.702 * rows)
         case Activation.GELU_TANH:
             return functional.gelu(rows, approximate="tanh")
         case Activation.SILU_GATE:
@@ -83,6 +125,11 @@ def _slots(span: Span) -> Tensor:
     """Where each of the sequence's tokens, up to the span's end, lies in a layer of the cache."""
     starts = torch.tensor(span.blocks)[:, None] * BLOCK_TOKENS
     return (starts + torch.arange(BLOCK_TOKENS)).flatten()[: span.end]
+
+
+def _mask(span: Span, window: int | None) -> Tensor:
+    seen = torch.ones(span.length, span.end, dtype=torch.bool).tril(span.start)
+    return seen if window is None else seen.triu(span.start - window + 1)
 
 
 def _split_heads(heads: Heads, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:

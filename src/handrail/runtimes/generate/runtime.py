@@ -22,10 +22,10 @@ from handrail.engine.models import build_network
 from handrail.engine.ops import choose_ops
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
-from handrail.runtimes.generate.defaults import read_defaults
-from handrail.runtimes.generate.prompts import PromptBuilder, media_of
-from handrail.runtimes.generate.reply import Reply
+from handrail.runtimes.generate.prompts import PromptBuilder
+from handrail.runtimes.generate.replies import Replies
 from handrail.runtimes.generate.stepper import Job, Stepper, fail_unexpectedly
+from handrail.runtimes.generate.tokens import media_of
 
 # Pixels are far larger than the files they come from, so only so many requests hold them at once.
 _REQUESTS_WITH_PIXELS = 4
@@ -37,11 +37,11 @@ class Generator:
     def __init__(self, spec: EngineSpec) -> None:
         folder = Path(spec.folder)
         config = read_config(folder)
-        ops = choose_ops(spec.weights)
-        self._defaults = read_defaults(folder, config)
+        ops = choose_ops(spec.options.weights)
         self._engine = Engine(build_network(config, StoredTensors(folder), ops), ops)
         self._decoders = Decoders()
         self._prompts = PromptBuilder(folder, self._engine, self._decoders)
+        self._replies = Replies(folder, config, self._prompts.text.tokenizer, self._engine.context_tokens)
         self._stepper = Stepper(self._engine)
         self._pixel_slots = threading.BoundedSemaphore(_REQUESTS_WITH_PIXELS)
         self._stopped = threading.Event()
@@ -83,11 +83,7 @@ class Generator:
 
     def _prepare(self, call: Call, request: GenerationRequest) -> Job:
         prompt = self._prompts.build(request, lambda: call.cancelled)
-        limit = self._defaults.token_limit(
-            request.max_new_tokens, len(prompt.tokens), self._engine.context_tokens
-        )
-        reply = Reply(call, request, prompt.tokens, self._prompts.decode, self._defaults.end_tokens, limit)
-        return Job(prompt, self._defaults.sampler(request.sampling), reply)
+        return Job(prompt, self._replies.open(call, request, prompt.tokens))
 
 
 def load_generator(spec: EngineSpec) -> Generator:

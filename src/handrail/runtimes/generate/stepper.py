@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from handrail.core.errors import HandrailError, internal_error
 from handrail.core.runtime import Call
 from handrail.engine.engine import Engine, Prompt
-from handrail.engine.sampling import Sampler
 from handrail.engine.scheduler import Sequence
-from handrail.runtimes.generate.reply import Reply
+from handrail.runtimes.generate.replies.reply import Reply
 
 logger = logging.getLogger("handrail")
 
@@ -18,7 +17,6 @@ logger = logging.getLogger("handrail")
 @dataclass(frozen=True, slots=True)
 class Job:
     prompt: Prompt
-    sampler: Sampler
     reply: Reply
 
 
@@ -65,7 +63,7 @@ class Stepper:
 
     def _start(self, job: Job, on_prompt_done: Callable[[], None]) -> None:
         try:
-            sequence = self._engine.add(job.prompt, job.sampler)
+            sequence = self._engine.add(job.prompt, job.reply)
         except HandrailError as error:
             job.reply.call.fail(error)
             on_prompt_done()

@@ -1,14 +1,19 @@
 """One request's answer: it takes tokens, sends text, and decides when the generation is over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
 
 from handrail.core.events import Accepted, Finished, FinishReason, Text
 from handrail.core.requests import GenerationRequest
 from handrail.core.runtime import Call
-from handrail.runtimes.generate.text import Detokeniser, StopFilter
+from handrail.engine.sampling import Sampler
+from handrail.runtimes.generate.replies.text import Detokeniser, StopFilter
 
 
 class Reply:
+    """In order: `begin`, `score` if it is wanted, then `choose` and `push` in turn until the call ends."""
+
     def __init__(
         self,
         call: Call,
@@ -17,12 +22,16 @@ class Reply:
         decode: Callable[[list[int]], str],
         end_tokens: frozenset[int],
         token_limit: int,
+        sampler: Sampler,
     ) -> None:
         self.call = call
+        self.cached_tokens = 0  # set before the first `push`
+        self.scores_prompt = False
+        self._sampler = sampler
         self._prompt_tokens = len(prompt)
         self._generated_tokens = 0
         self._end_tokens = frozenset() if request.ignore_eos else end_tokens
-        self._token_limit = token_limit
+        self.token_limit = token_limit
         self._text = Detokeniser(decode, prompt)
         self._stops = StopFilter(request.stop)
         self._echo = ""
@@ -35,9 +44,16 @@ class Reply:
         self.call.send(Accepted())
         self._send(self._echo)
 
+    def score(self, logits: Tensor) -> None:
+        """[rows, vocabulary] for the prompt's next rows. Over all calls, each but the last comes once."""
+
+    def choose(self, logits: Tensor, history: Sequence[int]) -> int:
+        """logits: float32 [vocabulary], on the CPU. It never raises, as that would fail the whole batch."""
+        return self._sampler.choose(logits, history)
+
     def push(self, token: int) -> None:
         self._generated_tokens += 1
-        reason = FinishReason.LENGTH if self._generated_tokens >= self._token_limit else None
+        reason = FinishReason.LENGTH if self._generated_tokens >= self.token_limit else None
         if token in self._end_tokens:
             reason, text = FinishReason.EOS, self._text.rest()
         else:

@@ -1,0 +1,74 @@
+"""From a request to text and from text to tokens, as transformers does it."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoProcessor, AutoTokenizer
+
+from handrail.core.errors import HandrailError
+from handrail.core.events import Tokenized
+from handrail.core.requests import GenerationRequest, MarkedText, Media, TokenIds
+from handrail.runtimes.generate.chats import ChatTemplate
+from handrail.runtimes.generate.checkpoint import reading
+
+
+def media_of(request: GenerationRequest) -> list[Media]:
+    if isinstance(request.prompt, MarkedText):
+        return list(request.prompt.media)
+    messages = request.prompt if isinstance(request.prompt, tuple) else ()
+    return [part for message in messages for part in message.parts if isinstance(part, Media)]
+
+
+class TextEncoder:
+    """Any thread may use it."""
+
+    def __init__(self, folder: Path, context_tokens: int, *, sees: bool) -> None:
+        loader: Any = AutoProcessor if sees else AutoTokenizer
+        with reading("tokenizer or processor", folder):
+            self.processor = loader.from_pretrained(folder, trust_remote_code=False)
+        self.tokenizer = self.processor.tokenizer if sees else self.processor
+        self._template = ChatTemplate(self.processor, sees=sees)
+        self._sees = sees
+        self._context_tokens = context_tokens
+        self._most_characters = context_tokens * max(map(len, self.tokenizer.get_vocab()))
+        # The first call clears any truncation or padding that was saved, and must not race with another.
+        self.tokenizer.encode("")
+
+    def text_of(self, request: GenerationRequest) -> str:
+        """With one placeholder for each image and video."""
+        if (media := media_of(request)) and not self._sees:
+            item = {"image": "an image", "video": "a video"}[media[0].modality.value]
+            raise HandrailError(f"This model reads text only, but the request has {item}.")
+        match request.prompt:
+            case str(text) | MarkedText(text):
+                return text
+            case TokenIds():
+                raise HandrailError("The prompt is already made of tokens.")
+            case _:
+                return self._template.render(request)
+
+    def encode(self, request: GenerationRequest, text: str | None = None) -> list[int]:
+        """`text` is the request's, with its placeholders expanded."""
+        if isinstance(request.prompt, TokenIds):
+            tokens = list(request.prompt.ids)
+        else:
+            tokens = self._split(request, self.text_of(request) if text is None else text)["input_ids"]
+        return tokens[-request.truncate :] if request.truncate else tokens
+
+    def tokenize(self, request: GenerationRequest) -> Tokenized:
+        if media_of(request):
+            raise HandrailError("Only text can be tokenized; leave out the images and videos.")
+        text = self.text_of(request)
+        split = self._split(request, text, return_offsets_mapping=True)
+        kept = slice(-request.truncate if request.truncate else 0, None)
+        return Tokenized(text, tuple(split["input_ids"][kept]), tuple(split["offset_mapping"][kept]))
+
+    def _split(self, request: GenerationRequest, text: str, **options: bool) -> Any:
+        # Tokenising megabytes would take minutes, only to find them too long.
+        if len(text) > self._most_characters:
+            context = f"the context of {self._context_tokens} tokens"
+            raise HandrailError(f"The prompt has {len(text)} characters, far more than fit in {context}.")
+        # A tokenizer leaves special tokens to the template; a processor adds them unless the template has.
+        opened = self.tokenizer.bos_token is not None and text.startswith(self.tokenizer.bos_token)
+        adds_special = not isinstance(request.prompt, tuple) or (self._sees and not opened)
+        return self.tokenizer(text, add_special_tokens=adds_special, verbose=False, **options)
