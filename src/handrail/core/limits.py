@@ -18,3 +18,12 @@ MAX_DECODERS = 4
 MAX_DECODER_THREADS = 4  # each holds a stack and frames of its own, and the model needs the cores too
 MAX_DECODER_MEMORY_BYTES = 2 * 2**30
 DECODE_TIMEOUT_S = 120.0
+
+# Media given by URL.
+MAX_URL_CHARACTERS = 8192
+MAX_REDIRECTS = 5
+MAX_FETCHED_IMAGE_BYTES = 64 * 2**20  # a video may have MAX_MEDIA_BYTES
+MAX_FETCHED_BYTES = 256 * 2**20  # of all the URLs in a request
+FETCH_IMAGE_TIMEOUT_S = 10.0
+FETCH_VIDEO_TIMEOUT_S = 30.0
+FETCH_TIMEOUT_S = 60.0  # for all the URLs in a request

@@ -1,5 +1,5 @@
-"""Turns a client's images and videos into pixels, in child processes that can be killed.
+"""Fetches a client's images and videos, and turns them into pixels in child processes that can be killed.
 
-The worker imports `decoders` and `records`. Only the child imports `images` and `videos`, and with them
-Pillow and FFmpeg.
+The worker imports `fetching`, `decoders` and `records`. Only the child imports `images` and `videos`, and
+with them Pillow and FFmpeg.
 """
