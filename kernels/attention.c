@@ -4,6 +4,7 @@
  * softmax. Chunks start at fixed positions and a hidden key adds exactly zero, so a query's result does not
  * depend on its tile. */
 
+#include <float.h>
 #include <math.h>
 
 #include "tiles.h"
@@ -15,7 +16,7 @@ typedef struct {
     _Alignas(64) float scores[FLOAT_TILE_ROWS][CHUNK];
     _Alignas(64) float mixed[FLOAT_TILE_ROWS][MAX_HEAD_SIZE]; /* weighted values, not yet divided by `total` */
     float peak[FLOAT_TILE_ROWS], total[FLOAT_TILE_ROWS];
-    int64_t visible[FLOAT_TILE_ROWS]; /* how many keys the query sees */
+    int64_t first_key[FLOAT_TILE_ROWS], end_key[FLOAT_TILE_ROWS]; /* those that the query sees */
     const int32_t *blocks;
     int64_t kv_head;
 } QueryTile;
@@ -34,8 +35,25 @@ INLINE const float *head_of(const AttentionTask *task, int64_t row, int64_t head
     return task->qkv + (row * (task->heads + 2 * task->kv_heads) + head) * task->head_size;
 }
 
+static void normalise(HeadNorm norm, const float *from, int64_t size, float *restrict to) {
+    Floats squares = splat(0);
+    for (int64_t at = 0; at < size; at += LANES) {
+        Floats values = load_first(from + at, size - at);
+        squares = multiply_add(values, values, squares);
+    }
+    float inverse = 1 / sqrtf(sum_lanes(squares) / size + norm.epsilon);
+    for (int64_t at = 0; at < size; at++) to[at] = from[at] * inverse * norm.weight[at];
+}
+
+/* A query or a key, after its norm and its rotation. */
 static void rotate(const AttentionTask *task, int64_t row, int64_t head, float factor, float *restrict to) {
     const float *from = head_of(task, row, head);
+    HeadNorm norm = head < task->heads ? task->query_norm : task->key_norm;
+    float normed[MAX_HEAD_SIZE];
+    if (norm.weight) {
+        normalise(norm, from, task->head_size, normed);
+        from = normed;
+    }
     if (!task->rotary) {
         for (int64_t at = 0; at < task->head_size; at++) to[at] = from[at] * factor;
         return;
@@ -76,7 +94,8 @@ INLINE void score_chunk(int rows, const AttentionTask *task, QueryTile *tile, in
 /* Turns one row's scores into weights, and rescales what it has gathered if they hold a new peak. */
 static void soften(const AttentionTask *task, QueryTile *tile, int row, int64_t first, int64_t count) {
     float *scores = tile->scores[row];
-    int64_t visible = tile->visible[row] - first;
+    int64_t too_old = smaller(tile->first_key[row] - first, count), visible = tile->end_key[row] - first;
+    for (int64_t at = 0; at < too_old; at++) scores[at] = -INFINITY;
     Floats peaks = splat(tile->peak[row]), totals = splat(0);
     for (int64_t at = 0; at < count; at += LANES) {
         if (at + LANES > visible) store(scores + at, keep_first(load(scores + at), visible - at, -INFINITY));
@@ -110,9 +129,10 @@ INLINE void mix_chunk(int rows, const AttentionTask *task, QueryTile *tile, int6
     }
 }
 
-static void meet_keys(const AttentionTask *task, QueryTile *tile, int rows, int64_t keys) {
-    for (int64_t first = 0; first < keys; first += CHUNK) {
-        int64_t count = smaller(CHUNK, keys - first);
+/* Blocks that lie before every query's window are not read. */
+static void meet_keys(const AttentionTask *task, QueryTile *tile, int rows, int64_t oldest, int64_t end) {
+    for (int64_t first = oldest / PANEL * PANEL, count; first < end; first += count) {
+        count = smaller(CHUNK - first % CHUNK, end - first);
 #define SCORE(rows) score_chunk(rows, task, tile, first, count)
 #define MIX(rows) mix_chunk(rows, task, tile, first, count)
         WITH_CONSTANT_ROWS(rows, FLOAT_TILE_ROWS, SCORE)
@@ -126,7 +146,7 @@ static void attend(const AttentionTask *task, const Span *span, int64_t kv_head,
     int64_t sharing = task->heads / task->kv_heads;
     int rows = smaller(FLOAT_TILE_ROWS, span->length * sharing - first_query);
     float *results[FLOAT_TILE_ROWS];
-    int64_t most_visible = 0;
+    int64_t oldest = INT64_MAX, end = 0;
     QueryTile tile;
     tile.blocks = task->block_table + span->first_block;
     tile.kv_head = kv_head;
@@ -134,12 +154,14 @@ static void attend(const AttentionTask *task, const Span *span, int64_t kv_head,
         int64_t token = (first_query + row) / sharing, head = kv_head * sharing + (first_query + row) % sharing;
         rotate(task, span->first_row + token, head, 1 / sqrtf(task->head_size), tile.queries[row]);
         memset(tile.mixed[row], 0, value_stride(task) * sizeof(float));
-        tile.peak[row] = -INFINITY;
+        tile.peak[row] = -FLT_MAX; /* finite, as a chunk may hold no key that this query sees */
         tile.total[row] = 0;
-        most_visible = tile.visible[row] = span->start + (task->causal ? token + 1 : span->length);
+        end = tile.end_key[row] = span->start + (task->causal ? token + 1 : span->length);
+        tile.first_key[row] = end - smaller(task->window, end);
+        oldest = smaller(oldest, tile.first_key[row]);
         results[row] = task->result + ((span->first_row + token) * task->heads + head) * task->head_size;
     }
-    meet_keys(task, &tile, rows, most_visible);
+    meet_keys(task, &tile, rows, oldest, end);
     for (int row = 0; row < rows; row++)
         for (int64_t at = 0; at < task->head_size; at += LANES)
             store_first(results[row] + at, load(tile.mixed[row] + at) / tile.total[row], task->head_size - at);

@@ -10,6 +10,7 @@
 enum {
     PANEL = 32,         /* the outputs whose weights are stored together; also the tokens in a KV block */
     GROUP = 32,         /* the inputs that share one int8 scale */
+    STRIP = 16,         /* the ranks of an adapter whose weights are stored together */
     MAX_HEAD_SIZE = 256,
 };
 
@@ -37,7 +38,21 @@ static inline int64_t packed_bytes(Format format) {
 }
 
 /* What happens to a row before it is multiplied. */
-typedef enum { AS_IS, RMS_NORM, LAYER_NORM, GELU_TANH, SILU_GATE, PROLOGUE_COUNT } Prologue;
+typedef enum { AS_IS, RMS_NORM, LAYER_NORM, GELU_TANH, SILU_GATE, GELU, QUICK_GELU, PROLOGUE_COUNT } Prologue;
+
+/* The ranks of an update that lead to one run of panels. */
+typedef struct {
+    int32_t first_panel, end_panel, first_rank, rank;
+    int32_t first_line; /* where its [panels][rank][PANEL] begin in `up` */
+} UpdatePart;
+
+/* One adapter's change to some consecutive rows: row x down x up. */
+typedef struct {
+    int64_t first_row, end_row, strips, part_count;
+    const UpdatePart *parts;
+    const float *down; /* [strips][inputs][STRIP] */
+    const float *up;   /* [lines][PANEL] */
+} Update;
 
 typedef struct {
     int64_t rows, inputs, outputs;
@@ -50,6 +65,8 @@ typedef struct {
     const float *source;   /* [rows][inputs]; for SILU_GATE [rows][2][inputs], the gate first */
     const float *residual; /* [rows][outputs], or NULL */
     float *result;         /* [rows][outputs] */
+    int64_t update_count;
+    const Update *updates; /* no two share a row */
 } LinearTask;
 
 /* Consecutive rows that are consecutive tokens of one sequence. */
@@ -60,8 +77,15 @@ typedef struct {
 } Span;
 
 typedef struct {
+    const float *weight; /* [head_size], or NULL for no norm */
+    float epsilon;
+} HeadNorm;
+
+typedef struct {
     int64_t heads, kv_heads, head_size, span_count;
     bool causal;
+    int64_t window; /* a query sees so many keys at most, the latest ones */
+    HeadNorm query_norm, key_norm;
     const Span *spans;
     const int32_t *block_table;
     const float *rotary; /* [rows][2][head_size / 2]: cosines, then sines; or NULL */

@@ -1,7 +1,8 @@
-/* result = prologue(source) x weights + bias + residual */
+/* result = prologue(source) x (weights + an adapter's update) + bias + residual */
 
 #include <stdlib.h>
 
+#include "lowrank.h"
 #include "prologue.h"
 
 /* The prepared rows that meet one panel after another should stay in the second-level cache. */
@@ -11,6 +12,7 @@ enum { ROW_BLOCK_BYTES = 256 * 1024, MIN_ROW_BLOCK_TILES = 4 };
 typedef struct {
     char *bytes;
     int64_t tiles, groups, tile_rows, group_bytes;
+    AdaptedRow *adapted; /* [rows], or NULL if the task has no updates */
 } Prepared;
 
 INLINE int64_t tile_bytes(const Prepared *prepared) {
@@ -20,11 +22,13 @@ INLINE int64_t tile_bytes(const Prepared *prepared) {
 static void prepare_row(const LinearTask *task, const Prepared *prepared, int64_t row) {
     const float *source = task->source + row * task->inputs * (task->prologue == SILU_GATE ? 2 : 1);
     Moments moments = measure(task, source);
+    float *plain = prepared->adapted ? prepared->adapted[row].plain : NULL;
     char *to = prepared->bytes + row / prepared->tile_rows * tile_bytes(prepared) +
                row % prepared->tile_rows * prepared->group_bytes;
     for (int64_t group = 0; group < prepared->groups; group++, to += prepared->tile_rows * prepared->group_bytes) {
         Floats values[GROUP_VECTORS];
         EACH(vector, GROUP_VECTORS) values[vector] = transform(task, source, moments, group * GROUP + vector * LANES);
+        if (plain) EACH(vector, GROUP_VECTORS) store(plain + group * GROUP + vector * LANES, values[vector]);
         if (task->format == INT8)
             quantise(values, (Int8Inputs *)to);
         else
@@ -82,6 +86,7 @@ static void multiply_tile(const LinearTask *task, const Prepared *prepared, int6
     } else {
         WITH_CONSTANT_ROWS(rows, FLOAT_TILE_ROWS, BY_FLOAT32)
     }
+    if (prepared->adapted) expand(task, prepared->adapted + first_row, rows, panel, sums);
     store_panel(task, sums, first_row, rows, panel);
 }
 
@@ -94,6 +99,10 @@ bool KERNEL(linear)(const LinearTask *task, int threads) {
     prepared.tiles = count_of(task->rows, prepared.tile_rows);
     prepared.bytes = malloc(prepared.tiles * tile_bytes(&prepared));
     if (!prepared.bytes) return false;
+    if (task->update_count && !(prepared.adapted = allocate_adapted_rows(task))) {
+        free(prepared.bytes);
+        return false;
+    }
     int64_t block_tiles = ROW_BLOCK_BYTES / tile_bytes(&prepared);
     if (block_tiles < MIN_ROW_BLOCK_TILES) block_tiles = MIN_ROW_BLOCK_TILES;
     int64_t blocks = count_of(prepared.tiles, block_tiles), panels = count_of(task->outputs, PANEL);
@@ -102,12 +111,17 @@ bool KERNEL(linear)(const LinearTask *task, int threads) {
     {
 #pragma omp for schedule(static)
         for (int64_t row = 0; row < task->rows; row++) prepare_row(task, &prepared, row);
+        if (prepared.adapted) {
+            shrink(task, prepared.adapted);
+#pragma omp barrier
+        }
 #pragma omp for schedule(guided) nowait
         for (int64_t item = 0; item < blocks * panels; item++) {
             int64_t first = item / panels * block_tiles, end = smaller(first + block_tiles, prepared.tiles);
             for (int64_t tile = first; tile < end; tile++) multiply_tile(task, &prepared, tile, item % panels);
         }
     }
+    free(prepared.adapted);
     free(prepared.bytes);
     return true;
 }

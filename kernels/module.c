@@ -74,13 +74,74 @@ static bool linear_fits(const LinearTask *task, const Py_buffer *buffers) {
            holds(buffers + PRODUCT, task->rows * task->outputs);
 }
 
+enum { PARTS, DOWN, UP, UPDATE_BUFFERS };
+
+static bool update_fits(const LinearTask *task, const Update *update, const Py_buffer *buffers) {
+    int64_t lines = buffers[UP].len / sizeof(float[PANEL]);
+    for (const UpdatePart *part = update->parts; part < update->parts + update->part_count; part++) {
+        if (!within(part->first_panel, 0, part->end_panel) || part->end_panel > count_of(task->outputs, PANEL) ||
+            part->first_rank < 0 || !within(part->rank, 0, update->strips * STRIP - part->first_rank + 1) ||
+            !within(part->first_line, 0, lines - (int64_t)(part->end_panel - part->first_panel) * part->rank + 1))
+            return false;
+    }
+    for (const Update *earlier = task->updates; earlier < update; earlier++)
+        if (earlier->first_row < update->end_row && update->first_row < earlier->end_row) return false;
+    return holds(buffers + DOWN, update->strips * task->inputs * STRIP) &&
+           within(update->first_row, 0, update->end_row + 1) && update->end_row <= task->rows;
+}
+
+/* entry: ((parts, down, up), first_row, end_row) */
+static bool read_update(PyObject *entry, const LinearTask *task, Update *update, Py_buffer *buffers) {
+    int first_row, end_row;
+    if (!PyArg_ParseTuple(entry, "(y*y*y*)ii", buffers + PARTS, buffers + DOWN, buffers + UP, &first_row, &end_row))
+        return false;
+    *update = (Update){
+        .first_row = first_row, .end_row = end_row, .strips = buffers[DOWN].len / sizeof(float[STRIP]) / task->inputs,
+        .part_count = buffers[PARTS].len / sizeof(UpdatePart), .parts = buffers[PARTS].buf,
+        .down = buffers[DOWN].buf, .up = buffers[UP].buf,
+    };
+    if (update_fits(task, update, buffers)) return true;
+    PyErr_SetString(PyExc_ValueError, "linear: the updates do not fit the sizes given");
+    return false;
+}
+
+static void multiply(int set, int threads, const LinearTask *task) {
+    if (task->rows == 0) return;
+    bool done;
+    Py_BEGIN_ALLOW_THREADS
+    done = usable[set]->linear(task, threads);
+    Py_END_ALLOW_THREADS
+    if (!done) PyErr_NoMemory();
+}
+
+static void multiply_with_updates(int set, int threads, LinearTask *task, PyObject *entries) {
+    Py_ssize_t count = PyTuple_Size(entries), read = 0;
+    Update *updates = PyMem_Calloc(count, sizeof *updates);
+    Py_buffer *buffers = PyMem_Calloc(count * UPDATE_BUFFERS, sizeof *buffers);
+    task->updates = updates;
+    task->update_count = count;
+    if (updates && buffers) {
+        while (read < count &&
+               read_update(PyTuple_GetItem(entries, read), task, updates + read, buffers + read * UPDATE_BUFFERS))
+            read++;
+        if (read == count) multiply(set, threads, task);
+        for (Py_ssize_t index = 0; index < count * UPDATE_BUFFERS; index++) PyBuffer_Release(buffers + index);
+    } else {
+        PyErr_NoMemory();
+    }
+    PyMem_Free(buffers);
+    PyMem_Free(updates);
+}
+
 static PyObject *linear(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int set, threads, format, inputs, outputs, prologue;
     float epsilon;
     Py_buffer buffers[LINEAR_BUFFERS];
-    if (!PyArg_ParseTuple(arguments, "iiiiiy*z*ifz*z*y*z*w*", &set, &threads, &format, &inputs, &outputs,
+    PyObject *updates;
+    if (!PyArg_ParseTuple(arguments, "iiiiiy*z*ifz*z*y*z*w*O!", &set, &threads, &format, &inputs, &outputs,
                           buffers + WEIGHTS, buffers + BIAS, &prologue, &epsilon, buffers + NORM_WEIGHT,
-                          buffers + NORM_BIAS, buffers + SOURCE, buffers + RESIDUAL, buffers + PRODUCT))
+                          buffers + NORM_BIAS, buffers + SOURCE, buffers + RESIDUAL, buffers + PRODUCT,
+                          &PyTuple_Type, &updates))
         return NULL;
     bool valid = within(set, 0, usable_count) && threads > 0 && within(format, 0, FORMAT_COUNT) &&
                  within(prologue, 0, PROLOGUE_COUNT) && within(inputs, 1, MAX_FEATURES) &&
@@ -94,17 +155,15 @@ static PyObject *linear(PyObject *Py_UNUSED(module), PyObject *arguments) {
     };
     if (!valid || !linear_fits(&task, buffers)) {
         PyErr_SetString(PyExc_ValueError, "linear: the buffers do not fit the sizes given");
-    } else if (task.rows > 0) {
-        bool done;
-        Py_BEGIN_ALLOW_THREADS
-        done = usable[set]->linear(&task, threads);
-        Py_END_ALLOW_THREADS
-        if (!done) PyErr_NoMemory();
+    } else if (PyTuple_Size(updates) > 0) {
+        multiply_with_updates(set, threads, &task, updates);
+    } else {
+        multiply(set, threads, &task);
     }
     return finish(buffers, LINEAR_BUFFERS);
 }
 
-enum { SPANS, BLOCK_TABLE, ROTARY, KEYS, VALUES, QKV, MIXED, ATTENTION_BUFFERS };
+enum { SPANS, BLOCK_TABLE, ROTARY, KEYS, VALUES, QUERY_NORM, KEY_NORM, QKV, MIXED, ATTENTION_BUFFERS };
 
 /* The spans must cover the rows in order, and own a block of the cache for each of their tokens. */
 static bool spans_fit(const AttentionTask *task, int64_t rows, int64_t table_size, int64_t blocks) {
@@ -123,7 +182,8 @@ static bool spans_fit(const AttentionTask *task, int64_t rows, int64_t table_siz
 static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) {
     int64_t size = task->head_size, block_slots = task->kv_heads * PANEL;
     if (!within(task->heads, 1, MAX_HEADS) || task->kv_heads < 1 || task->heads % task->kv_heads ||
-        !within(size, 1, MAX_HEAD_SIZE + 1) || (task->rotary && size % 2))
+        !within(size, 1, MAX_HEAD_SIZE + 1) || (task->rotary && size % 2) || task->window < 1 ||
+        !absent_or_holds(buffers + QUERY_NORM, size) || !absent_or_holds(buffers + KEY_NORM, size))
         return false;
     int64_t rows = buffers[MIXED].len / sizeof(float) / (task->heads * size);
     int64_t blocks = buffers[KEYS].len / sizeof(float) / (block_slots * size);
@@ -135,13 +195,17 @@ static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) 
 
 static PyObject *attention(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int set, threads, heads, kv_heads, head_size, causal;
+    long long window;
+    float query_epsilon, key_epsilon;
     Py_buffer buffers[ATTENTION_BUFFERS];
-    if (!PyArg_ParseTuple(arguments, "iiiiipy*y*z*w*w*y*w*", &set, &threads, &heads, &kv_heads, &head_size, &causal,
-                          buffers + SPANS, buffers + BLOCK_TABLE, buffers + ROTARY, buffers + KEYS,
-                          buffers + VALUES, buffers + QKV, buffers + MIXED))
+    if (!PyArg_ParseTuple(arguments, "iiiiipy*y*z*w*w*Lz*fz*fy*w*", &set, &threads, &heads, &kv_heads, &head_size,
+                          &causal, buffers + SPANS, buffers + BLOCK_TABLE, buffers + ROTARY, buffers + KEYS,
+                          buffers + VALUES, &window, buffers + QUERY_NORM, &query_epsilon, buffers + KEY_NORM,
+                          &key_epsilon, buffers + QKV, buffers + MIXED))
         return NULL;
     AttentionTask task = {
-        .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .causal = causal,
+        .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .causal = causal, .window = window,
+        .query_norm = {buffers[QUERY_NORM].buf, query_epsilon}, .key_norm = {buffers[KEY_NORM].buf, key_epsilon},
         .span_count = buffers[SPANS].len / sizeof(Span), .spans = buffers[SPANS].buf,
         .block_table = buffers[BLOCK_TABLE].buf, .rotary = buffers[ROTARY].buf, .qkv = buffers[QKV].buf,
         .keys = buffers[KEYS].buf, .values = buffers[VALUES].buf, .result = buffers[MIXED].buf,

@@ -30,6 +30,16 @@ static Moments measure(const LinearTask *task, const float *row) {
 
 INLINE Floats times_sigmoid(Floats value, Floats of) { return value / (1 + exponential(-of)); }
 
+/* The share of a normal distribution that lies below x. Its tail is exp(-x^2 / 2) times a polynomial in
+ * 1 / (1 + |x| / 4), fitted by least squares to within 6e-8. */
+INLINE Floats normal_below(Floats x) {
+    static const float fitted[] = {0.361444831f, -0.303943634f, 0.317272395f, 0.00532876328f, 0.11767973f, 0.098191075f};
+    Floats near = 1 / multiply_add(magnitude(x), splat(0.25f), splat(1)), series = splat(-0.095973216f);
+    EACH(term, 6) series = multiply_add(series, near, splat(fitted[term]));
+    Floats tail = series * near * exponential(-0.5f * x * x);
+    return choose(x < 0, tail, 1 - tail);
+}
+
 /* One vector of the transformed row; zero past its end. */
 INLINE Floats transform(const LinearTask *task, const float *row, Moments moments, int64_t at) {
     int64_t left = task->inputs - at;
@@ -42,6 +52,10 @@ INLINE Floats transform(const LinearTask *task, const float *row, Moments moment
                             load_first(task->norm_bias + at, left));
     case GELU_TANH: /* (1 + tanh y) / 2 is the sigmoid of 2y; the factor is 2 sqrt(2 / pi) */
         return times_sigmoid(x, 1.5957691216f * x * multiply_add(x * x, splat(0.044715f), splat(1)));
+    case GELU:
+        return x * normal_below(x);
+    case QUICK_GELU:
+        return times_sigmoid(x, 1.702f * x);
     case SILU_GATE:
         return times_sigmoid(x, x) * load_first(row + task->inputs + at, left);
     default:

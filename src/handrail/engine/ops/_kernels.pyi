@@ -20,6 +20,7 @@ def linear(
     source: _Array,
     residual: _Array | None,
     result: _Array,
+    updates: tuple[tuple[object, int, int], ...],
     /,
 ) -> None: ...
 def attention(
@@ -34,6 +35,11 @@ def attention(
     rotary: _Array | None,
     keys: _Array,
     values: _Array,
+    window: int,
+    query_norm: _Array | None,
+    query_epsilon: float,
+    key_norm: _Array | None,
+    key_epsilon: float,
     qkv: _Array,
     result: _Array,
     /,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,36 @@ from handrail.engine.ops.interface import (
     Heads,
     LayerNorm,
     Linear,
+    LowRankPart,
     Prologue,
     RmsNorm,
     Role,
+    RowUpdate,
 )
-from handrail.engine.ops.packing import PANEL, pack
+from handrail.engine.ops.packing import PANEL, pack, pack_update
 
 _Array = NDArray[Any]
 _MAX_HEAD_SIZE = 256
+_ENDLESS_WINDOW = 2**62
+_update_fields = attrgetter("low_rank", "first_row", "end_row")
+
+
+class NativeLinear:
+    def __init__(self, kernel: Callable[..., None], inputs: int, outputs: int) -> None:
+        self._kernel = kernel
+        self._inputs = inputs
+        self._outputs = outputs
+
+    def __call__(
+        self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
+    ) -> Tensor:
+        result = torch.empty(rows.shape[0], self._outputs)
+        entries = tuple(map(_update_fields, updates)) if updates else ()
+        self._kernel(rows.numpy(), None if residual is None else residual.numpy(), result.numpy(), entries)
+        return result
+
+    def prepare_update(self, parts: Sequence[LowRankPart]) -> object:
+        return tuple(tensor.numpy() for tensor in pack_update(parts, self._inputs))
 
 
 class NativeOps:
@@ -38,7 +61,7 @@ class NativeOps:
         self._processor = (_kernels.instruction_sets().index(instruction_set), threads)
 
     def place(self, tensor: Tensor) -> Tensor:
-        return tensor.float()
+        return tensor.to("cpu", torch.float32)
 
     def token_bytes(self, heads: Heads) -> int:
         return 2 * heads.kv_count * heads.size * torch.float32.itemsize
@@ -47,17 +70,11 @@ class NativeOps:
         self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> Linear:
         outputs, inputs = weight.shape
-        packed = pack(weight, self.weights)
+        packed = pack(weight.detach().cpu(), self.weights)
         matrix = (packed.format, inputs, outputs, packed.data.numpy())
         offsets = None if bias is None else _floats(bias)
         kernel = _bind(_kernels.linear, *self._processor, *matrix, offsets, *_describe(prologue))
-
-        def multiply(rows: Tensor, residual: Tensor | None = None) -> Tensor:
-            result = torch.empty(rows.shape[0], outputs)
-            kernel(rows.numpy(), None if residual is None else residual.numpy(), result.numpy())
-            return result
-
-        return multiply
+        return NativeLinear(kernel, inputs, outputs)
 
     def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> "NativeKvCache":
         if heads.size > _MAX_HEAD_SIZE:
@@ -66,7 +83,7 @@ class NativeOps:
             )
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
         kernel = partial(_kernels.attention, *self._processor, heads.query_count, heads.kv_count, heads.size)
-        return NativeKvCache(kernel, heads, len(layers), block_count)
+        return NativeKvCache(kernel, heads, layers, block_count)
 
     def attend_all(self, heads: Heads, qkv: Tensor) -> Tensor:
         blocks = range(blocks_for(len(qkv)))
@@ -75,12 +92,15 @@ class NativeOps:
 
 
 class NativeKvCache:
-    def __init__(self, kernel: Callable[..., None], heads: Heads, layers: int, block_count: int) -> None:
+    def __init__(
+        self, kernel: Callable[..., None], heads: Heads, layers: Sequence[AttentionLayer], block_count: int
+    ) -> None:
         self._kernel = kernel
         self._width = heads.query_count * heads.size
-        blocks = (layers, block_count, heads.kv_count)
-        self._keys = list(torch.empty(*blocks, heads.size, BLOCK_TOKENS).numpy())
-        self._values = list(torch.empty(*blocks, BLOCK_TOKENS, heads.size + -heads.size % PANEL).numpy())
+        blocks = (len(layers), block_count, heads.kv_count)
+        keys = torch.empty(*blocks, heads.size, BLOCK_TOKENS).numpy()
+        values = torch.empty(*blocks, BLOCK_TOKENS, heads.size + -heads.size % PANEL).numpy()
+        self._layers = [(keys[at], values[at], *_describe_layer(layer)) for at, layer in enumerate(layers)]
 
     def attention(self, spans: Sequence[Span], rotary: Tensor | None, *, causal: bool = True) -> Attention:
         first_rows = accumulate((span.length for span in spans), initial=0)
@@ -92,7 +112,7 @@ class NativeKvCache:
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             result = torch.empty(qkv.shape[0], self._width)
-            kernel(self._keys[layer], self._values[layer], qkv.numpy(), result.numpy())
+            kernel(*self._layers[layer], qkv.numpy(), result.numpy())
             return result
 
         return attend
@@ -104,7 +124,7 @@ def _bind(kernel: Callable[..., None], *arguments: object) -> Callable[..., None
 
 
 def _floats(vector: Tensor) -> _Array:
-    return vector.float().contiguous().numpy()
+    return vector.detach().to("cpu", torch.float32).contiguous().numpy()
 
 
 def _describe(prologue: Prologue) -> tuple[int, float, _Array | None, _Array | None]:
@@ -120,3 +140,15 @@ def _describe(prologue: Prologue) -> tuple[int, float, _Array | None, _Array | N
             return 3, 0.0, None, None
         case Activation.SILU_GATE:
             return 4, 0.0, None, None
+        case Activation.GELU:
+            return 5, 0.0, None, None
+        case Activation.QUICK_GELU:
+            return 6, 0.0, None, None
+
+
+def _describe_layer(layer: AttentionLayer) -> list[object]:
+    """The window, then the weight and epsilon of the queries' norm and of the keys'."""
+    described: list[object] = [_ENDLESS_WINDOW if layer.window is None else layer.window]
+    for norm in (layer.query_norm, layer.key_norm):
+        described += (None, 0.0) if norm is None else (_floats(norm.weight), norm.epsilon)
+    return described

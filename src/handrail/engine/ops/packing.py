@@ -1,5 +1,6 @@
 """Lays a matrix out in the order in which the kernels read it. kernels/kernels.h defines the layouts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -8,9 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from handrail.core.specs import Weights
+from handrail.engine.ops.interface import LowRankPart
 from handrail.engine.ops.quantise import GROUP, quantise
 
 PANEL = 32
+_STRIP = 16
 # Packing so many outputs at a time keeps the temporaries small, and in the cache.
 _OUTPUTS_AT_ONCE = 8 * PANEL
 
@@ -36,6 +39,23 @@ def pack(weight: Tensor, weights: Weights) -> PackedMatrix:
     else:
         layout = Format.FLOAT32
     return PackedMatrix(layout, torch.cat([_pack_part(part, layout) for part in parts]))
+
+
+def pack_update(parts: Sequence[LowRankPart], inputs: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The `parts`, `down` and `up` of an `Update`."""
+    table, downs, ups = [], [torch.empty(0, inputs)], [torch.empty(0, PANEL)]
+    for part in parts:
+        first_panel, before = divmod(part.first_output, PANEL)
+        up = functional.pad(part.up.detach().cpu(), (0, 0, before, -(before + len(part.up)) % PANEL))
+        panels = up.unflatten(0, (-1, PANEL)).transpose(1, 2)
+        first_rank, first_line = sum(map(len, downs)), sum(map(len, ups))
+        table.append((first_panel, first_panel + len(panels), first_rank, len(part.down), first_line))
+        downs.append(part.down.detach().cpu())
+        ups.append(panels.flatten(0, 1))
+    down = torch.cat(downs)
+    down = functional.pad(down, (0, 0, 0, -len(down) % _STRIP))
+    strips = down.reshape(len(down) // _STRIP, _STRIP, inputs).transpose(1, 2).contiguous()
+    return torch.tensor(table, dtype=torch.int32), strips, torch.cat(ups)
 
 
 def _pack_part(weight: Tensor, layout: Format) -> Tensor:

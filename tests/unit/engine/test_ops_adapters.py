@@ -1,0 +1,87 @@
+"""Low-rank updates inside the kernels' matrix product."""
+
+import pytest
+import torch
+
+from handrail.core.specs import Weights
+from handrail.engine.ops import _kernels
+from handrail.engine.ops.interface import LowRankPart, RmsNorm, RowUpdate
+from handrail.engine.ops.native import NativeOps
+from handrail.engine.ops.reference import TorchOps
+
+INPUTS, OUTPUTS = 75, 150
+# For each adapter, the first output, the number of outputs and the rank of each part.
+ADAPTERS = [[(0, 150, 16)], [(0, 40, 3), (40, 10, 20), (70, 80, 1)], [(96, 32, 40)], []]
+RUNS = [(0, 0, 1), (1, 1, 3), (2, 4, 19), (0, 19, 21), (3, 21, 22), (1, 25, 30)]  # adapter, first row, end
+STORAGE = [
+    (Weights.EXACT, torch.float32),
+    (Weights.EXACT, torch.bfloat16),
+    (Weights.INT8, torch.float32),
+]
+
+
+@pytest.fixture(params=_kernels.instruction_sets())
+def native(request):
+    torch.manual_seed(0)
+    return lambda weights=Weights.EXACT, threads=2: NativeOps(weights, request.param, threads)
+
+
+def make_layer(dtype):
+    weight = (torch.randn(OUTPUTS, INPUTS) / INPUTS**0.5).to(dtype)
+    return weight, torch.randn(OUTPUTS), RmsNorm(torch.randn(INPUTS), 0.1)
+
+
+def make_adapters():
+    return [
+        [
+            LowRankPart(first, torch.randn(rank, INPUTS) / 8, torch.randn(count, rank) / 4)
+            for first, count, rank in parts
+        ]
+        for parts in ADAPTERS
+    ]
+
+
+def make_updates(linear, adapters):
+    prepared = [linear.prepare_update(parts) for parts in adapters]
+    return [RowUpdate(prepared[adapter], first, end) for adapter, first, end in RUNS]
+
+
+@pytest.mark.parametrize(("weights", "dtype"), STORAGE)
+def test_updates_add_what_torch_adds_whatever_the_weights(native, weights, dtype):
+    layer, adapters = make_layer(dtype), make_adapters()
+    rows, residual = torch.randn(31, INPUTS), torch.randn(31, OUTPUTS)
+    actual, expected = (
+        linear(rows, residual, make_updates(linear, adapters)) - linear(rows, residual)
+        for linear in (native(weights).linear(*layer), TorchOps(Weights.EXACT).linear(*layer))
+    )
+    assert expected[4].abs().max() > 1
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("weights", "dtype"), STORAGE)
+def test_an_updated_row_is_the_same_alone_and_among_others(native, weights, dtype):
+    layer, adapters, rows = make_layer(dtype), make_adapters(), torch.randn(31, INPUTS)
+    linear, single = native(weights, 3).linear(*layer), native(weights, 1).linear(*layer)
+    updates = make_updates(linear, adapters)
+    for at, row in enumerate(linear(rows, None, updates[::-1])):
+        own = [RowUpdate(one.low_rank, 0, 1) for one in updates if one.first_row <= at < one.end_row]
+        assert torch.equal(row, single(rows[at : at + 1], None, own)[0])
+
+
+def test_updates_that_do_not_fit_are_refused(native):
+    linear = native().linear(torch.ones(8, 4))
+    good = linear.prepare_update([LowRankPart(0, torch.ones(2, 4), torch.ones(8, 2))])
+    too_wide = linear.prepare_update([LowRankPart(30, torch.ones(2, 4), torch.ones(8, 2))])
+    too_thin = linear.prepare_update([LowRankPart(0, torch.ones(2, 4), torch.ones(8, 1))])
+    foreign = (
+        native().linear(torch.ones(8, 5)).prepare_update([LowRankPart(0, torch.ones(2, 5), torch.ones(8, 2))])
+    )
+    for updates in [
+        [RowUpdate(good, 0, 4)],
+        [RowUpdate(good, -1, 1)],
+        [RowUpdate(good, 2, 1)],
+        [RowUpdate(good, 0, 2), RowUpdate(good, 1, 3)],
+        *([RowUpdate(bad, 0, 1)] for bad in (too_wide, too_thin, foreign)),
+    ]:
+        with pytest.raises(ValueError, match="do not fit"):
+            linear(torch.ones(3, 4), None, updates)

@@ -1,0 +1,108 @@
+"""Attention on every instruction set that this CPU runs, against the torch ops."""
+
+import pytest
+import torch
+
+from handrail.core.specs import Weights
+from handrail.engine.blocks import Span, blocks_for
+from handrail.engine.ops import _kernels
+from handrail.engine.ops.interface import AttentionLayer, Heads, RmsNorm
+from handrail.engine.ops.native import NativeOps
+from handrail.engine.ops.reference import TorchOps
+
+HEADS = [Heads(9, 3, 64), Heads(2, 2, 6), Heads(14, 1, 72), Heads(4, 2, 256)]
+
+
+@pytest.fixture(params=_kernels.instruction_sets())
+def native(request):
+    torch.manual_seed(0)
+    return lambda weights=Weights.EXACT, threads=2: NativeOps(weights, request.param, threads)
+
+
+def run_attention(ops, heads, sequences, steps, layer, poison=False):
+    """sequences: (qkv, rotary) pairs. steps: how many tokens each sequence takes, step by step."""
+    counts = [blocks_for(len(qkv)) for qkv, _ in sequences]
+    tables = [table.tolist() for table in torch.randperm(sum(counts)).split(counts)]
+    cache = ops.kv_cache(heads, [AttentionLayer(), layer], sum(counts))
+    if poison:
+        rows = 32 * sum(counts)
+        attend = cache.attention([Span(0, rows, range(sum(counts)))], torch.ones(rows, heads.size))
+        attend(1, torch.full((rows, sequences[0][0].shape[1]), torch.nan))
+    results = [[] for _ in sequences]
+    for lengths in steps:
+        spans = {
+            index: Span(sum(map(len, results[index])), length, tables[index])
+            for index, length in enumerate(lengths)
+            if length
+        }
+        qkv, rotary = (
+            torch.cat([sequences[index][part][span.start : span.end] for index, span in spans.items()])
+            for part in (0, 1)
+        )
+        mixed = cache.attention(list(spans.values()), rotary)(1, qkv)
+        for index, rows in zip(spans, mixed.split([span.length for span in spans.values()]), strict=True):
+            results[index].append(rows)
+    return [torch.cat(parts) for parts in results]
+
+
+def make_sequence(heads, length):
+    angles = torch.rand(length, heads.size // 2) * 7
+    qkv = 2 * torch.randn(length, (heads.query_count + 2 * heads.kv_count) * heads.size)
+    return qkv, torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+@pytest.mark.parametrize("heads", HEADS)
+@pytest.mark.parametrize(
+    ("window", "normed"), [(None, False), (None, True), (1, False), (45, True), (260, False)]
+)
+def test_paged_attention_matches_torch_however_it_is_cut_up(native, heads, window, normed):
+    norms = [RmsNorm(torch.randn(heads.size), epsilon) if normed else None for epsilon in (0.5, 2.0)]
+    layer = AttentionLayer(window, *norms)
+    sequences = [make_sequence(heads, length) for length in (530, 1, 40)]
+    pieces = [(250, 0, 31), (7, 1, 1), (1, 0, 1), (271, 0, 7), (1, 0, 0)]
+    expected = run_attention(TorchOps(Weights.EXACT), heads, sequences, pieces, layer)
+    in_pieces = run_attention(native(), heads, sequences, pieces, layer, poison=True)
+    for sequence, actual, wanted in zip(sequences, in_pieces, expected, strict=True):
+        torch.testing.assert_close(actual, wanted, atol=5e-5, rtol=1e-5)
+        assert torch.equal(
+            actual, *run_attention(native(threads=1), heads, [sequence], [[len(actual)]], layer)
+        )
+
+
+@pytest.mark.parametrize("heads", HEADS)
+@pytest.mark.parametrize("length", [1, 33, 300])
+def test_attention_to_all_rows_matches_torch(native, heads, length):
+    qkv, _ = make_sequence(heads, length)
+    expected = TorchOps(Weights.EXACT).attend_all(heads, qkv)
+    torch.testing.assert_close(native().attend_all(heads, qkv), expected, atol=5e-5, rtol=1e-5)
+
+
+def test_blocks_before_the_window_are_not_read(native):
+    heads = Heads(2, 1, 8)
+    qkv, rotary = make_sequence(heads, 400)
+    qkv[:288] = torch.nan
+    [mixed] = run_attention(native(), heads, [(qkv, rotary)], [[330], [70]], AttentionLayer(window=40))
+    assert mixed[330:].isfinite().all()
+
+
+def test_huge_scores_pick_one_value(native):
+    heads = Heads(1, 1, 8)
+    qkv = make_sequence(heads, 600)[0] * torch.tensor([1e4] * 16 + [1] * 8)
+    best = (qkv[:, :8] @ qkv[:, 8:16].T).argmax(1)
+    torch.testing.assert_close(native().attend_all(heads, qkv), qkv[best, 16:])
+
+
+def test_spans_that_do_not_fit_are_refused(native):
+    cache = native().kv_cache(Heads(1, 1, 2), [AttentionLayer()], 2)
+    for span in [Span(0, 3, [2]), Span(0, 3, [-1]), Span(30, 3, [0]), Span(0, 4, [0]), Span(-1, 3, [0])]:
+        with pytest.raises(ValueError, match="do not fit"):
+            cache.attention([span], torch.ones(3, 2))(0, torch.ones(3, 6))
+
+
+@pytest.mark.parametrize(
+    "layer", [AttentionLayer(window=0), AttentionLayer(key_norm=RmsNorm(torch.ones(3), 0.1))]
+)
+def test_layers_that_do_not_fit_are_refused(native, layer):
+    cache = native().kv_cache(Heads(1, 1, 2), [layer], 1)
+    with pytest.raises(ValueError, match="do not fit"):
+        cache.attention([Span(0, 3, [0])], torch.ones(3, 2))(0, torch.ones(3, 6))
