@@ -12,6 +12,7 @@ from torch import Tensor
 
 from handrail.core.specs import Weights
 from handrail.engine.blocks import Span
+from handrail.engine.ops.matrices import Matrix as Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,9 +113,9 @@ class Ops(Protocol):
         """On the device and in the type of activations."""
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
+        self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> Linear:
-        """weight: [outputs, inputs], of any floating type. All arguments may be on any device."""
+        """weight: [outputs, inputs], of any floating type or in four bits. All arguments may be on any device."""
 
     def token_bytes(self, heads: Heads) -> int:
         """What one token takes in one layer of a KV cache."""

@@ -28,6 +28,7 @@ from handrail.engine.ops.interface import (
     Role,
     RowUpdate,
 )
+from handrail.engine.ops.matrices import Matrix, as_floats
 from handrail.engine.ops.packing import PANEL, pack, pack_update
 
 _Array = NDArray[Any]
@@ -67,10 +68,10 @@ class NativeOps:
         return 2 * heads.kv_count * heads.size * torch.float32.itemsize
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
+        self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> Linear:
         outputs, inputs = weight.shape
-        packed = pack(weight.detach().cpu(), self.weights)
+        packed = pack(as_floats(weight).detach().cpu(), self.weights)
         matrix = (packed.format, inputs, outputs, packed.data.numpy())
         offsets = None if bias is None else _floats(bias)
         kernel = _bind(_kernels.linear, *self._processor, *matrix, offsets, *_describe(prologue))

@@ -21,6 +21,7 @@ from handrail.engine.ops.interface import (
     Role,
     RowUpdate,
 )
+from handrail.engine.ops.matrices import Matrix, as_floats
 from handrail.engine.ops.quantise import Int8Matrix, quantise
 
 
@@ -90,8 +91,9 @@ class TorchOps:
         return 2 * heads.kv_count * heads.size * torch.float32.itemsize
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
+        self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> TorchLinear:
+        weight = as_floats(weight)
         stored = quantise(weight) if self.weights is Weights.INT8 else weight.float()
         return TorchLinear(stored, None if bias is None else bias.float(), prologue)
 
