@@ -1,10 +1,21 @@
-"""From one row of logits to one token, by transformers' rules and in their order."""
+"""From one row of logits to one token, by transformers' rules and in their order.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+The arithmetic is NumPy's: a row is too small to be worth waking torch's threads for.
+"""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+_Floats = NDArray[np.floating]
+_Indices = NDArray[np.intp]
+
+# Weights, as shares of the largest, above which top-p looks for its tokens before it sorts them all.
+_NUCLEUS_FLOORS = (1e-3, 1e-5, 0.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,34 +25,81 @@ class Sampler:
     temperature: float = 0.0
     top_k: int = 0  # 0 is no limit
     top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     generator: torch.Generator | None = None
 
-    def choose(self, logits: Tensor, history: Sequence[int]) -> int:
-        if self.repetition_penalty != 1:
-            logits = _penalise(logits, torch.tensor(history), self.repetition_penalty)
+    def choose(self, logits: Tensor, history: Sequence[int], generated: Sequence[int] = ()) -> int:
+        """`generated` is the end of `history`. Logits that are not numbers still give a token."""
+        scores = self._adjust(logits.numpy(), history, generated)
         if self.temperature == 0:
-            return int(logits.numpy().argmax())
-        weights, tokens = self._candidates(logits)
-        # The first of exponential clocks to ring is a draw. Unlike `multinomial` this cannot raise on a
-        # NaN, which would fail the whole batch.
-        clocks = torch.empty_like(weights).exponential_(generator=self.generator)
-        return int(tokens[(weights / clocks).argmax()])
+            return int(scores.argmax())
+        tokens, weights = self._candidates(scores)
+        if not len(tokens):
+            return int(scores.argmax())
+        # One number a token, however many candidates there are, so that steps do not disturb each other.
+        point = torch.rand((), dtype=torch.float64, generator=self.generator).item()
+        bounds = weights.cumsum()
+        return int(tokens[bounds[:-1].searchsorted(point * bounds[-1], side="right")])
 
-    def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        if 0 < self.top_k < len(logits):
-            logits, tokens = logits.topk(self.top_k)
-        elif self.top_p < 1:
-            logits, tokens = logits.sort(descending=True)
-        else:
-            tokens = torch.arange(len(logits))
-        # In this order, and in double precision, the smallest temperature overflows nothing.
-        weights = ((logits - logits.max()).double() / self.temperature).softmax(0)
-        if self.top_p < 1:
-            weights = weights[: int((weights.cumsum(0) < self.top_p).sum()) + 1]
-        return weights, tokens
+    def _adjust(self, scores: _Floats, history: Sequence[int], generated: Sequence[int]) -> _Floats:
+        counts_tokens = self.presence_penalty or self.frequency_penalty
+        if not (self.logit_bias or counts_tokens or self.repetition_penalty != 1):
+            return scores
+        scores = scores.astype(np.float64)
+        if self.logit_bias:
+            scores[list(self.logit_bias)] += list(self.logit_bias.values())
+        if (penalty := self.repetition_penalty) != 1:
+            seen = np.array(history, np.intp)
+            seen = seen[seen < len(scores)]  # an image's placeholder may have no logit
+            scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
+        if counts_tokens:
+            seen, counts = np.unique(np.array(generated, np.intp), return_counts=True)
+            scores[seen] -= self.presence_penalty + self.frequency_penalty * counts
+        return scores
+
+    def _candidates(self, scores: _Floats) -> tuple[_Indices, _Floats]:
+        """The tokens that may be drawn, in the order of their ids, and their positive weights."""
+        least = np.partition(scores, -self.top_k)[-self.top_k] if 0 < self.top_k < len(scores) else -np.inf
+        tokens = np.flatnonzero(scores >= least)
+        # In this order, and in double precision, the smallest temperature leaves the best a weight of 1.
+        with np.errstate(all="ignore"):
+            weights = np.exp((scores[tokens] - scores.max()).astype(np.float64) / self.temperature)
+        for keep, share, neutral in (
+            (_nucleus, self.top_p, 1),
+            (_likely, self.min_p, None),
+            (_typical, self.typical_p, 1),
+        ):
+            if share != neutral and len(tokens):
+                kept = keep(weights, share)
+                tokens, weights = tokens[kept], weights[kept]
+        return tokens, weights
 
 
-def _penalise(logits: Tensor, tokens: Tensor, penalty: float) -> Tensor:
-    seen = logits[tokens]
-    return logits.scatter(0, tokens, torch.where(seen < 0, seen * penalty, seen / penalty))
+def _nucleus(weights: _Floats, share: float) -> _Indices:
+    """The fewest tokens that hold `share` of the weight."""
+    wanted = share * weights.sum()
+    for floor in _NUCLEUS_FLOORS:
+        heavy = np.flatnonzero(weights > floor)
+        if weights[heavy].sum() >= wanted:
+            break
+    heavy = heavy[np.argsort(-weights[heavy])]
+    return np.sort(heavy[: weights[heavy].cumsum().searchsorted(wanted) + 1])
+
+
+def _likely(weights: _Floats, share: float) -> _Indices:
+    """The largest weight is 1. This also drops the tokens that have none."""
+    return np.flatnonzero(weights >= share if share else weights > 0)
+
+
+def _typical(weights: _Floats, share: float) -> _Indices:
+    """The tokens whose surprise is nearest to the entropy, until they hold `share` of the weight."""
+    total, logs = weights.sum(), np.log(weights)
+    distances = np.abs(logs - (weights * logs).sum() / total)
+    order = np.argsort(distances)
+    last = weights[order].cumsum()[:-1].searchsorted(share * total)
+    return np.flatnonzero(distances <= distances[order[last]])

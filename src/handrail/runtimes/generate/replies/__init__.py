@@ -1,30 +1,85 @@
 """From logits to events: how a request's tokens are chosen, and how they are told to its client."""
 
+import math
 from pathlib import Path
 from typing import Any
 
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import GenerationRequest
 from handrail.core.runtime import Call
 from handrail.engine.models.checkpoint import Config
 from handrail.runtimes.generate.replies.defaults import read_defaults
-from handrail.runtimes.generate.replies.reply import Reply
+from handrail.runtimes.generate.replies.reply import Reply, Rules
+from handrail.runtimes.generate.replies.scores import PromptScorer, Scorer
+from handrail.runtimes.generate.replies.text import Detokeniser
+from handrail.runtimes.generate.replies.transcript import Transcript
+from handrail.runtimes.generate.replies.vocabulary import Vocabulary
 
 
 class Replies:
-    """Any thread may use it."""
+    """Any thread may use it.
 
-    def __init__(self, folder: Path, config: Config, tokenizer: Any, context_tokens: int) -> None:
-        self._defaults = read_defaults(folder, config)
-        self._tokenizer = tokenizer
+    Without `refuses_unimplemented`, the caller applies the generation config's other options.
+    With `separate_prompt`, an encoder reads the prompt, and the reply does not continue it.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        config: Config,
+        tokenizer: Any,
+        context_tokens: int,
+        *,
+        refuses_unimplemented: bool = True,
+        separate_prompt: bool = False,
+    ) -> None:
+        self._defaults = read_defaults(folder, config, refuses_unimplemented=refuses_unimplemented)
+        self._vocabulary = Vocabulary(tokenizer)
+        self._logit_count = (config.get("text_config") or config).get("vocab_size") or self._vocabulary.size
         self._context_tokens = context_tokens
+        self._separate_prompt = separate_prompt
 
     def open(self, call: Call, request: GenerationRequest, prompt: list[int]) -> Reply:
         """Refuses what cannot be honoured, and does the slow work that must not hold up a step."""
-        limit = self._defaults.token_limit(request.max_new_tokens, len(prompt), self._context_tokens)
-        sampler = self._defaults.sampler(request.sampling)
-        return Reply(call, request, prompt, self._decode, self._defaults.end_tokens, limit, sampler)
-
-    def _decode(self, tokens: list[int]) -> str:
-        return str(
-            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        self._check(request)
+        context = [] if self._separate_prompt else prompt
+        sampler, seed = self._defaults.sampler(request.sampling)
+        rules = Rules(
+            sampler,
+            seed,
+            frozenset() if request.ignore_eos else self._defaults.end_tokens,
+            self._defaults.token_limit(request.max_new_tokens, len(context), self._context_tokens),
+            generates=request.max_new_tokens != 0,
         )
+        # After a template's "Assistant:" comes a space that is no part of the answer.
+        drops_space = isinstance(request.prompt, tuple) and not request.echo_prompt
+        text = Detokeniser(self._vocabulary, context, drops_space=drops_space)
+        transcript = Transcript(text, self._echo(request, prompt), request.stop)
+        scorer = Scorer(self._vocabulary, rules.end_tokens, request.top_tokens or 0)
+        return Reply(
+            call,
+            len(prompt),
+            rules,
+            transcript,
+            None if request.top_tokens is None else scorer,
+            PromptScorer(scorer, Detokeniser(self._vocabulary), prompt) if request.score_prompt else None,
+        )
+
+    def _check(self, request: GenerationRequest) -> None:
+        for token, bias in (request.sampling.logit_bias or {}).items():
+            if not 0 <= token < self._logit_count:
+                ids = f"this model's ids run from 0 to {self._logit_count - 1}"
+                raise HandrailError(f"logit_bias names the token {token}, but {ids}.")
+            if not math.isfinite(bias):
+                raise HandrailError(f"logit_bias must be finite, but is {bias} for the token {token}.")
+        if request.score_prompt and self._separate_prompt:
+            message = "An encoder-decoder model gives no log-probabilities for its prompt."
+            raise HandrailError(message, ErrorCode.UNSUPPORTED)
+
+    def _echo(self, request: GenerationRequest, prompt: list[int]) -> str:
+        if not request.echo_prompt:
+            return ""
+        if isinstance(request.prompt, str):
+            return request.prompt
+        # A character that the prompt leaves open comes with the reply, which may complete it.
+        return "".join(map(Detokeniser(self._vocabulary).push, prompt))

@@ -1,5 +1,7 @@
 """The checkpoint's generation config: what holds where a request is silent."""
 
+import json
+import math
 import secrets
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -7,25 +9,31 @@ from typing import Any
 
 import torch
 
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import Sampling
-from handrail.engine.models.checkpoint import Config, require
+from handrail.engine.models.checkpoint import Config
 from handrail.engine.sampling import Sampler
-from handrail.runtimes.generate.checkpoint import read_json
+from handrail.runtimes.generate.checkpoint import reading
+
+_FILE = "generation_config.json"
 
 # Options that would change the tokens, each with the value at which it does nothing.
 _NOT_IMPLEMENTED: dict[str, object] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "guidance_scale": 1,
+    "max_time": None,
     "min_length": 0,
     "min_new_tokens": 0,
-    "min_p": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "num_return_sequences": 1,
@@ -33,11 +41,22 @@ _NOT_IMPLEMENTED: dict[str, object] = {
     "sequence_bias": None,
     "stop_strings": [],
     "suppress_tokens": [],
+    "token_healing": False,
     "top_h": None,
-    "typical_p": 1,
     "watermarking_config": None,
 }
-_NEUTRAL = {"do_sample": False, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+# The type of each number that is read, and its least and greatest value.
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "temperature": (float, 0, 1e6),
+    "top_k": (int, 0, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "typical_p": (float, 0, 1),
+    "repetition_penalty": (float, 1e-3, 1e3),
+    "max_new_tokens": (int, 1, math.inf),
+    "max_length": (int, 1, math.inf),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,34 +66,66 @@ class Defaults:
     max_new_tokens: int | None
     max_length: int | None
 
-    def sampler(self, asked: Sampling) -> Sampler:
-        chosen = self.sampling | _without_nulls(asdict(asked))
-        seed = secrets.randbits(63) if asked.seed is None else asked.seed
-        return Sampler(
-            temperature=chosen["temperature"] if chosen["do_sample"] else 0,
-            top_k=chosen["top_k"],
-            top_p=chosen["top_p"],
-            repetition_penalty=chosen["repetition_penalty"],
-            generator=torch.Generator().manual_seed(seed),
-        )
+    def sampler(self, asked: Sampling) -> tuple[Sampler, int | None]:
+        """With its seed, unless it is greedy."""
+        chosen = {"temperature": 1.0} | self.sampling | _without_nulls(asdict(asked))
+        seed = chosen.pop("seed", secrets.randbits(32))  # the generator reads no more bits than these
+        if not chosen.pop("do_sample", False) or chosen["temperature"] == 0:
+            return Sampler(**chosen | {"temperature": 0}), None
+        return Sampler(**chosen, generator=torch.Generator().manual_seed(seed)), seed
 
     def token_limit(self, asked: int | None, prompt_tokens: int, context_tokens: int) -> int:
-        """How many tokens to generate at most. A reply always ends where the context does."""
-        until_max_length = max((self.max_length or context_tokens) - prompt_tokens, 1)
-        return min(asked or self.max_new_tokens or until_max_length, context_tokens - prompt_tokens)
+        """How many tokens to choose at most. A reply always ends where the context does."""
+        if asked is None:
+            asked = self.max_new_tokens or (self.max_length or context_tokens) - prompt_tokens
+        return min(max(asked, 1), context_tokens - prompt_tokens)
 
 
-def read_defaults(folder: Path, config: Config) -> Defaults:
-    file = folder / "generation_config.json"
-    stored = _without_nulls(read_json(file)) if file.exists() else {}
-    require(stored, **_NOT_IMPLEMENTED)
-    ends = stored.get("eos_token_id", config.get("text_config", config).get("eos_token_id"))
+def unimplemented_options(folder: Path) -> list[str]:
+    """Those in the generation config that only transformers can apply."""
+    stored = _read(folder)
+    return [name for name, neutral in _NOT_IMPLEMENTED.items() if stored.get(name, neutral) != neutral]
+
+
+def read_defaults(folder: Path, config: Config, *, refuses_unimplemented: bool = True) -> Defaults:
+    stored = _read(folder)
+    if refuses_unimplemented and (names := unimplemented_options(folder)):
+        message = f"The engine does not implement this model's {names[0]} ({stored[names[0]]!r})."
+        raise HandrailError(message, ErrorCode.UNSUPPORTED)
+    for name, value in stored.items():
+        if wanted := _unmet_rule(name, value):
+            raise HandrailError(f"In {folder / _FILE}, {name} must be {wanted}, not {value!r}.")
+    sources = (stored, config.get("text_config") or {}, config)
+    ends = next((ids for source in sources if (ids := source.get("eos_token_id")) is not None), [])
     return Defaults(
-        sampling={name: stored.get(name, neutral) for name, neutral in _NEUTRAL.items()},
-        end_tokens=frozenset([ends] if isinstance(ends, int) else ends or []),
+        sampling={name: stored[name] for name in _SAMPLING if name in stored},
+        end_tokens=frozenset([ends] if isinstance(ends, int) else ends),
         max_new_tokens=stored.get("max_new_tokens"),
         max_length=stored.get("max_length"),
     )
+
+
+def _unmet_rule(name: str, value: Any) -> str | None:
+    if name == "do_sample" and not isinstance(value, bool):
+        return "true or false"
+    if name == "eos_token_id":
+        ids = value if isinstance(value, list) else [value]
+        return None if all(type(one) is int and one >= 0 for one in ids) else "a token id or a list of them"
+    if name in _RANGES:
+        kind, least, most = _RANGES[name]
+        if type(value) not in (int, kind) or not least <= value <= most:
+            return f"an integer of at least {least}" if kind is int else f"a number from {least} to {most:g}"
+    return None
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    if not (folder / _FILE).exists():
+        return {}
+    with reading(_FILE, folder):
+        stored = json.loads((folder / _FILE).read_bytes())
+    if not isinstance(stored, dict):
+        raise HandrailError(f"{folder / _FILE} must hold a JSON object.")
+    return _without_nulls(stored)
 
 
 def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,31 +1,51 @@
 """From tokens to the pieces of text that are safe to send."""
 
-from collections.abc import Callable, Sequence
+import codecs
+from collections.abc import Sequence
+from itertools import islice
 
-# Some tokenizers drop the space before the first word they decode, so a little of the prompt goes first.
-_CONTEXT_TOKENS = 4
-_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+from handrail.runtimes.generate.replies.vocabulary import Vocabulary
+
+_CHARACTER_BYTES = 4
 
 
 class Detokeniser:
-    """Decodes a short window for each token, and holds back a character until all its bytes have come."""
+    """Holds back a character until all its bytes have come. Special tokens add nothing."""
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
-        self._decode = decode
-        self._settled = list(prompt[-_CONTEXT_TOKENS:])
-        self._pending: list[int] = []
+    def __init__(
+        self, vocabulary: Vocabulary, context: Sequence[int] = (), *, drops_space: bool = False
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._drops_space = False
+        self._previous: int | None = None
+        self._held = b""
+        ordinary = (token for token in reversed(context) if token not in vocabulary.special)
+        for token in reversed(list(islice(ordinary, _CHARACTER_BYTES))):
+            self.push(token)
+        self._drops_space = drops_space
 
     def push(self, token: int) -> str:
-        self._pending.append(token)
-        text = self.rest()
-        if not text or text.endswith(_REPLACEMENT):
-            return ""
-        self._settled, self._pending = self._pending, []
+        text, self._held = self._read(token)
+        if token not in self._vocabulary.special and self._vocabulary.utf8(token):
+            self._previous, self._drops_space = token, False
         return text
 
+    def peek(self, token: int) -> str:
+        """What `push` would return."""
+        return self._read(token)[0]
+
     def rest(self) -> str:
-        """What is being held back."""
-        return self._decode(self._settled + self._pending)[len(self._decode(self._settled)) :]
+        """What is being held back, as a replacement character."""
+        return self._held.decode(errors="replace")
+
+    def _read(self, token: int) -> tuple[str, bytes]:
+        if token in self._vocabulary.special:
+            return "", self._held
+        data = self._held + self._vocabulary.utf8_after(self._previous, token)
+        if self._drops_space:
+            data = data.removeprefix(b" ")
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        return text, data[used:]
 
 
 class StopFilter:
@@ -37,11 +57,18 @@ class StopFilter:
         self._held = ""
 
     def push(self, text: str, *, last: bool = False) -> str:
+        if not self._stops:
+            return text
         text = self._held + text
         if matches := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
             start, self.found = min(matches)
             return text[:start]
-        undecided = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        safe = len(text) if last else next(undecided, len(text))
+        safe = len(text) if last else min(undecided_from(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
+
+
+def undecided_from(text: str, marker: str) -> int:
+    """Where the longest end of `text` starts that more text could turn into `marker`."""
+    starts = range(max(len(text) - len(marker), 0), len(text))
+    return next((start for start in starts if marker.startswith(text[start:])), len(text))
