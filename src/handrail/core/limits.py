@@ -27,3 +27,13 @@ MAX_FETCHED_BYTES = 256 * 2**20  # of all the URLs in a request
 FETCH_IMAGE_TIMEOUT_S = 10.0
 FETCH_VIDEO_TIMEOUT_S = 30.0
 FETCH_TIMEOUT_S = 60.0  # for all the URLs in a request
+
+# The options of one request for generation.
+MAX_CHOICES = 16  # replies to one prompt
+MAX_GENERATIONS = 128  # replies to all of its prompts
+MAX_PROMPT_IDS = 2**20
+MAX_TOP_TOKENS = 20
+MAX_BIASED_TOKENS = 1024
+MAX_TOOLS = 128
+MAX_DOCUMENT_CHARACTERS = 2**18  # a schema, a pattern, all the tools, or the arguments of a template
+MAX_DOCUMENT_DEPTH = 64

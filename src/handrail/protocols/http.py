@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import AsyncExitStack
+from typing import Any
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -14,6 +15,7 @@ from handrail.core.errors import ErrorCode, HandrailError, internal_error
 logger = logging.getLogger("handrail")
 
 Endpoint = Callable[[Request], Awaitable[Response]]
+Json = dict[str, Any]
 
 _STATUSES = {
     ErrorCode.NOT_FOUND: 404,
@@ -40,38 +42,49 @@ def error_response(message: str, status: int) -> Response:
     return json_response({"error": printable(message)}, status)
 
 
-def guarded(endpoint: Endpoint, render_error: Callable[[HandrailError], Response]) -> Endpoint:
+def render_error(error: HandrailError) -> Response:
+    return error_response(error.message, status_of(error))
+
+
+def guarded(endpoint: Endpoint, render: Callable[[HandrailError], Response]) -> Endpoint:
     """Answer every failure in the protocol's own shape. An unexpected one is described only in the log."""
 
     async def guarded_endpoint(request: Request) -> Response:
         try:
             return await endpoint(request)
         except HandrailError as error:
-            return render_error(error)
+            return render(error)
         except ClientDisconnect:
-            return render_error(HandrailError("The connection closed before the body was complete."))
+            return render(HandrailError("The connection closed before the body was complete."))
         except Exception:
             logger.exception("A request failed inside Handrail.")
-            return render_error(internal_error())
+            return render(internal_error())
 
     return guarded_endpoint
 
 
 class EventStream(Response):
-    """Server-sent events, one `data:` line for each item. The source is closed however the response ends."""
+    """Server-sent events, one `data:` line for each item.
+
+    However the response ends, it closes the items and their sources. Closing a generator that never
+    started runs none of its code, so the items cannot be relied on to close a source that is at work.
+    """
 
     media_type = "text/event-stream"
 
-    def __init__(self, items: AsyncGenerator[bytes, None]) -> None:
+    def __init__(self, items: AsyncGenerator[bytes, None], *sources: AsyncGenerator[object, None]) -> None:
         self._items = items
+        self._sources = sources
         self.status_code = 200
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._items) as items:
+        async with AsyncExitStack() as closing:
+            for generator in (*self._sources, self._items):
+                closing.push_async_callback(generator.aclose)
             await send(
                 {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
             )
-            async for item in items:
+            async for item in self._items:
                 await send({"type": "http.response.body", "body": b"data: %s\n\n" % item, "more_body": True})
         await send({"type": "http.response.body"})

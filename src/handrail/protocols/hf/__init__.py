@@ -1,1 +1,1 @@
-"""Hugging Face Inference Endpoints: `POST /` for handlers and for the engine."""
+"""Hugging Face's protocols: Inference Endpoints for handlers and checkpoints, and TGI for checkpoints."""

@@ -1,4 +1,7 @@
-"""`POST /` and `/predict` for the first model, and the same under `/models/NAME` for each."""
+"""Hugging Face's, SageMaker's and TGI's routes for the first model, and under `/models/NAME` for each."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -6,28 +9,59 @@ from starlette.routing import Route
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import HandlerResult
-from handrail.core.json_input import parse_json
 from handrail.core.model import Catalog, Model, ModelKind, ask
 from handrail.core.requests import HandlerRequest
-from handrail.protocols.generation import collect
-from handrail.protocols.hf.requests import parse_generation
-from handrail.protocols.http import error_response, guarded, json_response, status_of
+from handrail.protocols.generation.fields import parse_body
+from handrail.protocols.generation.names import addressed_model, require_checkpoint, with_model_prefix
+from handrail.protocols.hf.questions import answer_question
+from handrail.protocols.hf.tgi import errors as tgi_errors
+from handrail.protocols.hf.tgi.generate import generate, generate_stream
+from handrail.protocols.hf.tgi.requests import is_text
+from handrail.protocols.hf.tgi.tokenize import chat_tokenize, tokenize
+from handrail.protocols.hf.tgi.vertex import predict_instances
+from handrail.protocols.http import Endpoint, Json, guarded, render_error
+from handrail.protocols.openai import answers as openai_answers
+from handrail.protocols.openai.chat import answer_chat
+from handrail.protocols.openai.completions import answer_completion
 
-_PATHS = ("/", "/predict", "/models/{name}", "/models/{name}/", "/models/{name}/predict")
+_Answer = Callable[[Model, Json], Awaitable[Response]]
+
+_TGI_ANSWERS: dict[str, _Answer] = {
+    "/generate": generate,
+    "/generate_stream": generate_stream,
+    "/tokenize": tokenize,
+    "/chat_tokenize": chat_tokenize,
+    "/vertex": predict_instances,
+}
 
 
 def hf_routes(catalog: Catalog) -> list[Route]:
-    async def predict(request: Request) -> Response:
-        name = request.path_params.get("name")
-        model = catalog.find(name) if name else catalog.first()
-        if model.info.kind is ModelKind.HANDLER:
-            return await _call_handler(model, request)
-        if model.info.kind is ModelKind.ENGINE:
-            return await _generate(model, request)
-        name = model.info.name
-        raise HandrailError(f"'{name}' is a Triton model: send its requests to /v2/models/{name}/infer.")
+    roots = ("/models/{name}", *with_model_prefix("/"), *with_model_prefix("/predict"))
+    table: list[tuple[tuple[str, ...], Endpoint]] = [
+        (roots, partial(_predict, catalog, _answer_inputs)),
+        (with_model_prefix("/invocations"), partial(_predict, catalog, _answer_invocation)),
+        *((with_model_prefix(path), partial(_call_tgi, catalog, one)) for path, one in _TGI_ANSWERS.items()),
+    ]
+    return [
+        Route(path, guarded(endpoint, render_error), methods=["POST"])
+        for paths, endpoint in table
+        for path in paths
+    ]
 
-    return [Route(path, guarded(predict, _render_error), methods=["POST"]) for path in _PATHS]
+
+async def _predict(catalog: Catalog, answer: _Answer, request: Request) -> Response:
+    model = addressed_model(catalog, request)
+    if model.info.kind is ModelKind.HANDLER:
+        return await _call_handler(model, request)
+    return await answer(require_checkpoint(model), await _read_body(request))
+
+
+async def _call_tgi(catalog: Catalog, answer: _Answer, request: Request) -> Response:
+    model = require_checkpoint(addressed_model(catalog, request))
+    try:
+        return await answer(model, await _read_body(request))
+    except HandrailError as error:
+        return tgi_errors.render_error(error)
 
 
 async def _call_handler(model: Model, request: Request) -> Response:
@@ -41,15 +75,26 @@ async def _call_handler(model: Model, request: Request) -> Response:
     return Response(bytes(result.body), media_type=result.content_type)
 
 
-async def _generate(model: Model, request: Request) -> Response:
+async def _read_body(request: Request) -> Json:
     if request.query_params:
         raise HandrailError("The engine reads options from 'parameters' in the body, not from the URL.")
-    generation = parse_generation(parse_json(await request.body()))
-    text, finished = await collect(model.submit(generation))
-    # Both transformers and TGI leave the stop string in the text, and TGI wraps its answer in a list.
-    answer = {"generated_text": text + finished.stop_string}
-    return json_response([answer] if isinstance(generation.prompt, str) else answer)
+    return parse_body(await request.body())
 
 
-def _render_error(error: HandrailError) -> Response:
-    return error_response(error.message, status_of(error))
+async def _answer_inputs(model: Model, data: Json) -> Response:
+    if not is_text(data.get("inputs")):
+        return await answer_question(model, data)
+    answer = generate_stream if data.get("stream") is True else generate
+    try:
+        return await answer(model, data, at_root=True)
+    except HandrailError as error:
+        return tgi_errors.render_error(error)
+
+
+async def _answer_invocation(model: Model, data: Json) -> Response:
+    if "messages" not in data and "prompt" not in data:
+        return await _answer_inputs(model, data)
+    try:
+        return await (answer_chat if "messages" in data else answer_completion)([model], data)
+    except HandrailError as error:
+        return openai_answers.render_error(error)

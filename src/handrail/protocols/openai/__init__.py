@@ -1,1 +1,1 @@
-"""OpenAI's chat protocol, for the engine."""
+"""OpenAI's protocol, for checkpoints: chat, completions, models and adapters."""

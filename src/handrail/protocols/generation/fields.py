@@ -1,0 +1,106 @@
+"""Reads a body strictly: an option is within its bounds, or it is an error that names it."""
+
+import json
+import re
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.json_input import parse_json
+from handrail.core.limits import (
+    MAX_CHOICES,
+    MAX_DOCUMENT_CHARACTERS,
+    MAX_DOCUMENT_DEPTH,
+    MAX_STOP_STRINGS,
+    MAX_TOP_TOKENS,
+)
+
+_T = TypeVar("_T")
+
+NonEmpty = Annotated[str, Meta(min_length=1)]
+TokenCount = Annotated[int, Meta(ge=1)]
+ChoiceCount = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
+TopTokenCount = Annotated[int, Meta(ge=0, le=MAX_TOP_TOKENS)]
+Temperature = Annotated[float, Meta(ge=0, le=1e6)]
+TopK = Annotated[int, Meta(ge=0)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+RepetitionPenalty = Annotated[float, Meta(ge=1e-3, le=1e3)]
+AdditivePenalty = Annotated[float, Meta(ge=-2, le=2)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+StopStrings = Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)]
+
+_SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+class Strict(msgspec.Struct, forbid_unknown_fields=True):
+    """A part of a request in which an option we do not know is an error."""
+
+
+def parse_body(body: bytes) -> dict[str, Any]:
+    """A JSON object in which every string can be encoded again."""
+    data = parse_json(body)
+    if not isinstance(data, dict):
+        raise HandrailError("The body must be a JSON object.")
+    if _SURROGATE_ESCAPE.search(body):
+        try:
+            msgspec.json.encode(data)
+        except UnicodeError as error:
+            raise HandrailError("The body holds half of a surrogate pair, which is no character.") from error
+        except RecursionError as error:
+            raise HandrailError("The body's JSON is nested too deeply.") from error
+    return data
+
+
+def convert(data: object, shape: type[_T]) -> _T:
+    try:
+        return msgspec.convert(data, shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace("Object contains unknown field", "Unsupported field")
+        raise HandrailError(f"Invalid request: {problem}.") from error
+
+
+def drop_defaults(options: Any, defaults: dict[str, object]) -> Any:
+    """Remove nulls, and options that we lack but that are set to the value at which they do nothing."""
+    if not isinstance(options, dict):
+        return options
+    for name, default in defaults.items():
+        if options.get(name) not in (None, default):
+            supported = msgspec.json.encode(default).decode()
+            raise HandrailError(f"'{name}' is supported only as {supported}.", ErrorCode.UNSUPPORTED)
+    return {name: value for name, value in options.items() if value is not None and name not in defaults}
+
+
+def either(first: _T | None, second: _T | None, names: str) -> _T | None:
+    """The value of an option that has two spellings."""
+    if first is not None and second is not None and first != second:
+        raise HandrailError(f"{names} disagree; send one of them.")
+    return second if first is None else first
+
+
+def check_length(text: str, what: str) -> str:
+    if len(text) > MAX_DOCUMENT_CHARACTERS:
+        raise HandrailError(f"{what} has {len(text)} characters; the limit is {MAX_DOCUMENT_CHARACTERS}.")
+    return text
+
+
+def dump_document(document: object, what: str) -> str:
+    """JSON of the client's own design, bounded so that the worker may compile or render it."""
+    level = [document]
+    for _ in range(MAX_DOCUMENT_DEPTH):
+        level = [child for node in level for child in _children(node)]
+    if any(isinstance(node, dict | list) for node in level):
+        raise HandrailError(f"{what} is nested more than {MAX_DOCUMENT_DEPTH} levels deep.")
+    try:
+        text = json.dumps(document, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except ValueError as error:
+        raise HandrailError(f"{what} holds a number that is not finite.") from error
+    return check_length(text, what)
+
+
+def _children(node: object) -> list[object]:
+    if isinstance(node, dict):
+        return list(node.values())
+    return node if isinstance(node, list) else []

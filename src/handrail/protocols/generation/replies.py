@@ -1,0 +1,88 @@
+"""Runs the generations of one request together. They start, fail and are cancelled as one."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Accepted, Event, Finished, Text, Token
+from handrail.core.model import Model
+from handrail.core.requests import GenerationRequest
+
+Numbered = tuple[int, Event]  # with the position of its generation
+
+
+class UnfinishedError(HandrailError):
+    def __init__(self) -> None:
+        super().__init__("The generation ended without finishing.", ErrorCode.INTERNAL)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    events: list[Event]
+    finished: Finished
+
+    @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.events if isinstance(event, Text))
+
+    @property
+    def tokens(self) -> list[Token]:
+        return [event for event in self.events if isinstance(event, Token)]
+
+
+def repeat(generation: GenerationRequest, count: int) -> list[GenerationRequest]:
+    """Copies whose seeds count up from the one given, and wrap around as 64-bit integers."""
+    if (seed := generation.sampling.seed) is None:
+        return [generation] * count
+    seeds = [(seed + offset + 2**63) % 2**64 - 2**63 for offset in range(count)]
+    return [replace(generation, sampling=replace(generation.sampling, seed=seed)) for seed in seeds]
+
+
+async def merge(model: Model, generations: Sequence[GenerationRequest]) -> AsyncGenerator[Numbered, None]:
+    """Yields nothing until all are accepted, so that bad input in any still decides the HTTP status."""
+    arrivals: asyncio.Queue[Numbered | Exception] = asyncio.Queue(len(generations))
+    relays = [asyncio.create_task(_relay(model, *numbered, arrivals)) for numbered in enumerate(generations)]
+    unaccepted = unfinished = len(generations)
+    held: list[Numbered] = []
+    try:
+        while unfinished:
+            if isinstance(arrival := await arrivals.get(), Exception):
+                raise arrival
+            unaccepted -= isinstance(arrival[1], Accepted)
+            unfinished -= isinstance(arrival[1], Finished)
+            held.append(arrival)
+            if not unaccepted:
+                for numbered in held:
+                    yield numbered
+                held.clear()
+    finally:
+        for relay in relays:
+            relay.cancel()
+        await asyncio.wait(relays)
+
+
+async def collect(model: Model, generations: Sequence[GenerationRequest]) -> list[Reply]:
+    seen: list[list[Event]] = [[] for _ in generations]
+    endings: dict[int, Finished] = {}
+    async with aclosing(merge(model, generations)) as events:
+        async for index, event in events:
+            seen[index].append(event)
+            if isinstance(event, Finished):
+                endings[index] = event
+    return [Reply(own, endings[index]) for index, own in enumerate(seen)]
+
+
+async def _relay(
+    model: Model, index: int, generation: GenerationRequest, arrivals: asyncio.Queue[Numbered | Exception]
+) -> None:
+    try:
+        async with aclosing(model.submit(generation)) as events:
+            async for event in events:
+                await arrivals.put((index, event))
+                if isinstance(event, Finished):
+                    return
+        raise UnfinishedError
+    except Exception as error:
+        await arrivals.put(error)

@@ -1,0 +1,83 @@
+"""The `parameters` that every kind of `inputs` takes on a checkpoint."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from handrail.core.model import Model
+from handrail.core.requests import GenerationRequest, MarkedText, Message, Sampling
+from handrail.protocols.generation.fields import (
+    AdditivePenalty,
+    Probability,
+    RepetitionPenalty,
+    Seed,
+    StopStrings,
+    Strict,
+    Temperature,
+    TokenCount,
+    TopK,
+    drop_defaults,
+)
+from handrail.protocols.generation.grammars import Format, to_grammar
+from handrail.protocols.generation.names import select
+from handrail.protocols.generation.replies import Reply
+from handrail.protocols.http import Json
+
+_NOT_IMPLEMENTED: Json = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "watermark": False}
+
+
+class Parameters(Strict):
+    max_new_tokens: TokenCount | None = None
+    do_sample: bool | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    typical_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    frequency_penalty: AdditivePenalty | None = None
+    seed: Seed | None = None
+    stop: StopStrings | None = None
+    return_full_text: bool | None = None
+    adapter_id: str | None = None
+    grammar: Format | None = None
+
+    def generation(
+        self, model: Model, prompt: str | MarkedText | tuple[Message, ...], *, echo_by_default: bool
+    ) -> GenerationRequest:
+        return GenerationRequest(
+            prompt,
+            self._sampling(follows_tgi=isinstance(prompt, str)),
+            max_new_tokens=self.max_new_tokens,
+            stop=tuple(self.stop or ()),
+            echo_prompt=echo_by_default if self.return_full_text is None else self.return_full_text,
+            adapter=select([model], self.adapter_id).adapter,
+            grammar=to_grammar(self.grammar),
+        )
+
+    def _sampling(self, *, follows_tgi: bool) -> Sampling:
+        # In TGI a sampling option turns sampling on; in transformers, only do_sample does.
+        options = (self.temperature, self.top_k, self.top_p, self.min_p, self.typical_p)
+        is_implied = follows_tgi and any(option is not None for option in options)
+        return Sampling(
+            do_sample=is_implied or self.do_sample,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            typical_p=self.typical_p,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            seed=self.seed,
+        )
+
+
+def drop_idle_parameters(data: Json, also_idle: Json) -> Json:
+    """The body without nulls, and without parameters that we lack where they ask for nothing."""
+    parameters = drop_defaults(data.get("parameters"), _NOT_IMPLEMENTED | also_idle)
+    return {**drop_defaults(data, {}), "parameters": {} if parameters is None else parameters}
+
+
+def generated_text(reply: Reply) -> str:
+    """Both transformers and TGI leave the stop string in the text."""
+    return reply.text + reply.finished.stop_string

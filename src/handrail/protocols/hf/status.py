@@ -1,0 +1,41 @@
+"""Whether models can answer, and what they are. These routes serve every kind of model."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import MAX_CHOICES, MAX_GENERATIONS, MAX_STOP_STRINGS, MAX_TOP_TOKENS
+from handrail.core.model import Catalog, ModelKind, ModelState
+from handrail.protocols.generation.names import addressed_model, with_model_prefix
+from handrail.protocols.http import guarded, json_response, render_error
+
+_TGI_LIMITS = {
+    "max_best_of": MAX_CHOICES,
+    "max_client_batch_size": MAX_GENERATIONS,
+    "max_stop_sequences": MAX_STOP_STRINGS,
+    "max_top_n_tokens": MAX_TOP_TOKENS,
+}
+
+
+def status_routes(catalog: Catalog, version: str) -> list[Route]:
+    async def health(request: Request) -> Response:
+        name = request.path_params.get("name")
+        models = catalog.versions(name) if name else catalog
+        if waiting := [model for model in models if model.state is not ModelState.READY]:
+            states = ", ".join(f"'{model.info.name}' is {model.state.value}" for model in waiting)
+            raise HandrailError(f"Not ready: {states}.", ErrorCode.UNAVAILABLE)
+        return Response("Ok", media_type="text/plain")
+
+    async def info(request: Request) -> Response:
+        model = addressed_model(catalog, request)
+        limits = _TGI_LIMITS if model.info.kind is ModelKind.ENGINE else {}
+        return json_response(
+            {"model_id": model.info.name, "router": "handrail", "version": version, **limits}
+        )
+
+    probes = ("/", *with_model_prefix("/health"), *with_model_prefix("/ping"))
+    return [
+        *(Route(path, guarded(health, render_error)) for path in probes),
+        *(Route(path, guarded(info, render_error)) for path in with_model_prefix("/info")),
+    ]

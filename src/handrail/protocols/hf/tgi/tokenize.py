@@ -1,0 +1,34 @@
+"""`/tokenize` and `/chat_tokenize`: the prompt that the same body would be generated from."""
+
+from starlette.responses import Response
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Tokenized
+from handrail.core.model import Model, ask
+from handrail.core.requests import TokenizeRequest
+from handrail.protocols.generation.media import count_media
+from handrail.protocols.generation.names import select
+from handrail.protocols.hf.tgi.requests import parse_text
+from handrail.protocols.http import Json, json_response
+from handrail.protocols.openai.chat import chat_generation, parse_chat
+
+
+async def tokenize(model: Model, data: Json) -> Response:
+    generation = parse_text(model, data).generation
+    return json_response(_tokens(await ask(model, TokenizeRequest(generation), Tokenized)))
+
+
+async def chat_tokenize(model: Model, data: Json) -> Response:
+    body = parse_chat(data)
+    generation = chat_generation(body, select([model], body.model).adapter)
+    if isinstance(generation.prompt, tuple) and count_media(generation.prompt):
+        raise HandrailError("Only a chat with no images or videos can be tokenized.", ErrorCode.UNSUPPORTED)
+    tokenized = await ask(model, TokenizeRequest(generation), Tokenized)
+    return json_response({"tokenize_response": _tokens(tokenized), "templated_text": tokenized.text})
+
+
+def _tokens(tokenized: Tokenized) -> list[Json]:
+    return [
+        {"id": token, "text": tokenized.text[start:stop], "start": start, "stop": stop}
+        for token, (start, stop) in zip(tokenized.ids, tokenized.offsets, strict=True)
+    ]

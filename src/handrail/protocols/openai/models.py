@@ -1,0 +1,77 @@
+"""`/v1/models`, and the two routes that change which adapters it lists."""
+
+import time
+from typing import Annotated
+
+from msgspec import Meta
+from starlette.requests import Request
+from starlette.responses import Response
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Done
+from handrail.core.model import Catalog, ask
+from handrail.core.requests import LoadAdapter, UnloadAdapter
+from handrail.protocols.generation.fields import Strict, convert, drop_defaults, parse_body
+from handrail.protocols.generation.names import RESERVED_NAMES, Selection, checkpoints_for, select, selections
+from handrail.protocols.http import Json, json_response
+
+
+class _Load(Strict):
+    lora_name: Annotated[str, Meta(pattern=r"^\w[\w.-]{0,127}\Z")]
+    lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+    model: str | None = None
+
+
+class _Unload(Strict):
+    lora_name: str
+
+
+class ModelEndpoints:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._started_at = int(time.time())
+        self._loading: set[str] = set()  # taken, though no model lists them yet
+
+    async def list_all(self, request: Request) -> Response:
+        offered = selections(checkpoints_for(self._catalog, request))
+        return json_response({"object": "list", "data": list(map(self._card, offered))})
+
+    async def describe(self, request: Request) -> Response:
+        selection = select(checkpoints_for(self._catalog, request), request.path_params["id"])
+        return json_response(self._card(selection))
+
+    async def load_adapter(self, request: Request) -> Response:
+        body = convert(drop_defaults(parse_body(await request.body()), {}), _Load)
+        base, name = select(checkpoints_for(self._catalog, request), body.model), body.lora_name
+        if base.adapter:
+            raise HandrailError(f"'model' must name a checkpoint, and '{base.adapter}' is an adapter.")
+        in_use = [selection.name for selection in selections(list(self._catalog))]
+        if name in (*RESERVED_NAMES, *in_use, *self._loading):
+            message = f"The name '{name}' is taken by a model or an adapter, or is reserved."
+            raise HandrailError(message, ErrorCode.ALREADY_EXISTS)
+        self._loading.add(name)
+        try:
+            await ask(base.model, LoadAdapter(name, body.lora_path), Done)
+        finally:
+            self._loading.remove(name)
+        return json_response(self._card(Selection(base.model, name)))
+
+    async def unload_adapter(self, request: Request) -> Response:
+        name = convert(drop_defaults(parse_body(await request.body()), {}), _Unload).lora_name
+        owners = [model for model in self._catalog if name in model.info.adapters]
+        if not owners:
+            loaded = ", ".join(adapter for model in self._catalog for adapter in model.info.adapters)
+            message = f"No adapter is named '{name}'. Adapters: {loaded or 'none'}."
+            raise HandrailError(message, ErrorCode.NOT_FOUND)
+        for model in owners:
+            await ask(model, UnloadAdapter(name), Done)
+        return json_response({"id": name, "object": "model", "deleted": True})
+
+    def _card(self, selection: Selection) -> Json:
+        return {
+            "id": selection.name,
+            "object": "model",
+            "created": self._started_at,
+            "owned_by": "handrail",
+            "parent": selection.model.info.name if selection.adapter else None,
+        }

@@ -1,0 +1,61 @@
+"""A model that plays a script, for what a small real model cannot be made to do."""
+
+import asyncio
+from contextlib import contextmanager
+
+from starlette.testclient import TestClient
+
+from handrail.core.events import Accepted, Finished, FinishReason, Text, Token
+from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelState
+from handrail.server.application import build_application
+
+FOREVER = object()
+USER = [{"role": "user", "content": "Hi"}]
+
+
+def token(text, logprob=-1.0, **fields):
+    return Token(**{"id": 7, "text": text, "utf8": text.encode(), "logprob": logprob, **fields})
+
+
+def finished(reason=FinishReason.EOS, **fields):
+    return Finished(**{"reason": reason, "prompt_tokens": 5, "generated_tokens": 2, **fields})
+
+
+class ScriptedModel:
+    """Plays its scripts in turn, and the last one again from then on. An exception in one is raised."""
+
+    def __init__(self, *scripts, name="base", kind=ModelKind.ENGINE, adapters=()):
+        self.info = ModelInfo(name, kind, adapters=adapters)
+        self.state = ModelState.READY
+        self.details = {}
+        self.requests = []
+        self.open_streams = 0
+        self._scripts = scripts or [[Accepted(), token("Hello"), Text("Hello"), finished()]]
+
+    async def submit(self, request):
+        script = self._scripts[min(len(self.requests), len(self._scripts) - 1)]
+        self.requests.append(request)
+        self.open_streams += 1
+        try:
+            for step in script:
+                await (asyncio.Event().wait() if step is FOREVER else asyncio.sleep(0))
+                if isinstance(step, Exception):
+                    raise step
+                yield step
+        finally:
+            self.open_streams -= 1
+
+
+@contextmanager
+def http_client(*models):
+    """It sends no lifespan events, since the server sends none."""
+    client = TestClient(build_application(Catalog(models)))
+    try:
+        yield client
+    finally:
+        client.close()
+
+
+def post(model, path, body):
+    with http_client(model) as client:
+        return client.post(path, json=body)

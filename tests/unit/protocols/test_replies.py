@@ -1,0 +1,70 @@
+"""Several generations as one stream."""
+
+import asyncio
+import json
+
+import pytest
+
+from handrail.core.errors import HandrailError
+from handrail.core.events import Accepted, Text
+from handrail.core.model import Catalog
+from handrail.core.requests import GenerationRequest, Sampling
+from handrail.protocols.generation.replies import collect, merge, repeat
+from handrail.server.application import build_application
+from tests.unit.protocols.scripted import FOREVER, USER, ScriptedModel, finished, token
+
+PAIR = [GenerationRequest("a"), GenerationRequest("b")]
+
+
+@pytest.mark.parametrize(
+    ("seed", "expected"), [(None, [None, None]), (5, [5, 6]), (2**63 - 1, [2**63 - 1, -(2**63)])]
+)
+def test_seeds_count_up(seed, expected):
+    copies = repeat(GenerationRequest("a", Sampling(seed=seed)), 2)
+    assert [copy.sampling.seed for copy in copies] == expected
+
+
+def test_replies_keep_the_order_of_their_requests():
+    model = ScriptedModel([Accepted(), *map(Text, "slow"), finished()], [Accepted(), Text("x"), finished()])
+    assert [reply.text for reply in asyncio.run(collect(model, PAIR))] == ["slow", "x"]
+
+
+def test_a_refusal_comes_before_any_event_and_cancels_the_others():
+    model = ScriptedModel([Accepted(), Text("a"), FOREVER], [HandrailError("Too long.")])
+
+    async def first_event():
+        with pytest.raises(HandrailError, match="Too long"):
+            await anext(merge(model, PAIR))
+        return model.open_streams
+
+    assert asyncio.run(first_event()) == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "count"),
+    [
+        ("/v1/chat/completions", {"messages": USER, "n": 3}, 3),
+        ("/v1/chat/completions", {"messages": USER, "n": 3, "stream": True}, 3),
+        ("/v1/completions", {"prompt": ["a", "b"], "n": 2, "stream": True}, 4),
+        ("/generate", {"inputs": "a", "parameters": {"best_of": 2, "do_sample": True}}, 2),
+        ("/generate_stream", {"inputs": "a"}, 1),
+    ],
+)
+def test_a_hang_up_cancels_every_generation(path, body, count):
+    model = ScriptedModel([Accepted(), token("a"), Text("a"), FOREVER])
+    incoming = [{"type": "http.request", "body": json.dumps(body).encode()}]
+
+    async def receive():
+        while not incoming and model.open_streams < count:
+            await asyncio.sleep(0)
+        return incoming.pop() if incoming else {"type": "http.disconnect"}
+
+    async def send(message):
+        await asyncio.sleep(0)
+
+    async def hang_up():
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
+        await asyncio.wait_for(build_application(Catalog([model]))(scope, receive, send), 30)
+        return len(model.requests), model.open_streams
+
+    assert asyncio.run(hang_up()) == (count, 0)
