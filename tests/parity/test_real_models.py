@@ -8,15 +8,13 @@ import torch
 import transformers
 from PIL import Image
 
-from handrail.core.requests import GenerationRequest, Media, Message, Modality
+from handrail.core.requests import Media, Modality
 from handrail.core.specs import Weights
 from handrail.engine.blocks import Span
-from handrail.engine.engine import Engine
 from handrail.engine.models import build_network
 from handrail.engine.ops import choose_ops
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
-from handrail.runtimes.generate.prompts import PromptBuilder
 from tests.support.checkpoints import (
     greedy_reference,
     greedy_run,
@@ -25,15 +23,7 @@ from tests.support.checkpoints import (
     smolvlm2_folder,
 )
 from tests.support.clips import make_clip, make_picture
-
-
-def load_engine(folder, weights):
-    ops = choose_ops(weights)
-    return Engine(build_network(read_config(folder), StoredTensors(folder), ops), ops)
-
-
-def question(*parts):
-    return GenerationRequest((Message("user", parts),))
+from tests.support.engines import assert_same_prompt, load_engine, prompt_maker
 
 
 @pytest.fixture(scope="module")
@@ -59,22 +49,15 @@ def exact_engine():
 @pytest.fixture(scope="module")
 def build_prompt(exact_engine):
     decoders = Decoders()
-    builder = PromptBuilder(smolvlm2_folder(), exact_engine, decoders)
-    yield lambda *parts: builder.build(question(*parts), lambda: False)
+    yield prompt_maker(smolvlm2_folder(), exact_engine, decoders)
     decoders.close()
-
-
-def assert_same_prompt(prompt, inputs):
-    assert prompt.tokens == inputs["input_ids"][0].tolist()
-    assert torch.equal(torch.stack(prompt.tiles), inputs["pixel_values"][0])
 
 
 def test_smollm2_chats_as_in_transformers(smollm2, smollm2_folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2_folder)
     inputs = process_chat(tokenizer, "Why is the sky blue?")
     engine = load_engine(smollm2_folder, Weights.EXACT)
-    builder = PromptBuilder(smollm2_folder, engine, Decoders())
-    prompt = builder.build(question("Why is the sky blue?"), lambda: False)
+    prompt = prompt_maker(smollm2_folder, engine, Decoders())("Why is the sky blue?")
     assert prompt.tokens == inputs["input_ids"][0].tolist()
     [(tokens, logits)] = greedy_run(engine, [prompt], 32)
     expected_tokens, expected_logits = greedy_reference(smollm2, inputs, 32)
@@ -125,7 +108,7 @@ def test_images_are_tiled_and_worded_as_in_transformers(processor, build_prompt,
 
 @torch.inference_mode()
 def test_int8_keeps_the_direction_of_picture_embeddings(exact_engine, build_prompt):
-    tile = build_prompt(Media(Modality.IMAGE, make_picture((512, 512)))).tiles[-1]
+    tile = build_prompt(Media(Modality.IMAGE, make_picture((512, 512)))).visuals[0].tiles[-1]
     actual = load_engine(smolvlm2_folder(), Weights.INT8).network.encoder(tile)
     cosine = torch.cosine_similarity(actual, exact_engine.network.encoder(tile)).mean()
     print(f"mean cosine {cosine:.5f}")

@@ -1,99 +1,243 @@
-"""The engine against transformers, on small models with random weights."""
+"""The engine against transformers and PEFT, on small models with random weights."""
+
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
-from handrail.engine.blocks import BlockPool
-from handrail.engine.engine import Engine, Prompt
+from handrail.engine.engine import Prompt
 from handrail.engine.models import build_network
-from handrail.engine.ops import choose_ops
-from handrail.engine.ops.reference import TorchOps
 from handrail.engine.sampling import Sampler
-from handrail.engine.scheduler import Capacity
-from tests.support.checkpoints import greedy_reference, greedy_run, tiny_llama, tiny_smolvlm
+from handrail.engine.scheduler import Scheduler
+from handrail.engine.visual import Visual
+from handrail.runtimes.generate.adapters import read_adapter
+from tests.support.checkpoints import (
+    greedy_run,
+    save_adapter,
+    tiny_decoder,
+    tiny_llama,
+    tiny_llava,
+    tiny_llava_next,
+    tiny_smolvlm,
+)
+from tests.support.engines import (
+    CRAMPED,
+    NEW_TOKENS,
+    Picture,
+    assert_same_results,
+    expected_result,
+    load_engine,
+    make_engine,
+    make_ops,
+    make_prompt,
+    words,
+)
 
-NEW_TOKENS = 24
-TILE = [98] * 4
-CRAMPED = Capacity(block_count=4, step_tokens=7)
+pytestmark = pytest.mark.usefixtures("_seeded")
 
 
-@pytest.fixture(params=["native", "torch"])
-def ops(request):
+@pytest.fixture
+def _seeded():
     torch.manual_seed(0)
-    return choose_ops(Weights.EXACT) if request.param == "native" else TorchOps(Weights.EXACT)
 
 
-def make_engine(model, ops, capacity=None):
-    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    return Engine(build_network(model.config.to_dict(), weights, ops), ops, capacity)
+def texts():
+    return [[words(count)] for count in (30, 1, 20, 70, 64)]
 
 
-def words(count):
-    return torch.randint(3, 98, (count,)).tolist()
+def smolvlm_pictures():
+    return [[words(29), Picture(1), words(12)], [Picture(2), words(9), Picture(1)], [words(30)], [Picture(9)]]
 
 
-def text_prompts():
-    return [Prompt(words(count)) for count in (30, 1, 20, 70, 32)]
+def llava_pictures():
+    return [[words(20), Picture(1), words(3)], [Picture(1), Picture(1), words(9), Picture(1)], [words(30)]]
 
 
-def picture_prompts():
-    layouts = [
-        (words(19) + TILE + words(2), 1),
-        (TILE * 2 + words(9) + TILE, 3),
-        (words(30), 0),
-        (TILE * 7, 7),
-    ]
-    return [Prompt(tokens, tuple(torch.randn(tiles, 3, 32, 32))) for tokens, tiles in layouts]
+def llava_next_pictures():
+    """A 2x2 grid padded above and below, one padded at the sides, a row and a column."""
+    sizes = {(41, 70): 5, (90, 50): 5, (20, 95): 4, (50, 11): 3}
+    return [[words(9), Picture(count, size), words(2)] for size, count in sizes.items()]
 
 
-def assert_matches_transformers(model, prompts, results):
-    for prompt, (tokens, logits) in zip(prompts, results, strict=True):
-        inputs = {"input_ids": torch.tensor([prompt.tokens])}
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        if prompt.tiles:
-            inputs["pixel_values"] = torch.stack(prompt.tiles)[None]
-        expected_tokens, expected_logits = greedy_reference(model, inputs, NEW_TOKENS)
-        assert tokens == expected_tokens
-        torch.testing.assert_close(logits, expected_logits, atol=2e-4, rtol=0)
+def scaled(model_type, rope_type, **options):
+    rope = {"rope_type": rope_type, "rope_theta": 300.0, "factor": 4.0, **options}
+    return partial(tiny_decoder, model_type, rope_parameters=rope), texts
 
 
-MODELS = {
-    "llama": (tiny_llama, text_prompts),
-    "tied, with biases": (
-        lambda: tiny_llama(tie_word_embeddings=True, attention_bias=True, mlp_bias=True),
-        text_prompts,
+HALF_WINDOWED = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+SIGLIP = {
+    "vision": {"model_type": "siglip_vision_model", "image_size": 32, "patch_size": 7},
+    "text": {"model_type": "qwen2"},
+    "vision_feature_layer": -1,
+    "vision_feature_select_strategy": "full",
+}
+ARCHITECTURES = {
+    "llama": (tiny_llama, texts),
+    "mistral": (partial(tiny_decoder, "mistral", sliding_window=21), texts),
+    "qwen2": (partial(tiny_decoder, "qwen2", **HALF_WINDOWED), texts),
+    "qwen3": (partial(tiny_decoder, "qwen3", tie_word_embeddings=True), texts),
+    "smolvlm": (tiny_smolvlm, smolvlm_pictures),
+    "idefics3": (partial(tiny_smolvlm, model_type="idefics3"), smolvlm_pictures),
+    "llava": (tiny_llava, llava_pictures),
+    "llava_next": (tiny_llava_next, llava_next_pictures),
+}
+OPTIONS = {
+    "biases": (partial(tiny_llama, attention_bias=True, mlp_bias=True), texts),
+    "qwen3 with biases and a window": (
+        partial(tiny_decoder, "qwen3", attention_bias=True, **HALF_WINDOWED),
+        texts,
     ),
-    "smolvlm": (tiny_smolvlm, picture_prompts),
+    "linear rope": scaled("llama", "linear"),
+    "llama3 rope": scaled(
+        "llama", "llama3", original_max_position_embeddings=128, low_freq_factor=1.0, high_freq_factor=4.0
+    ),
+    "yarn rope": scaled("qwen3", "yarn", original_max_position_embeddings=128),
+    "tuned yarn": scaled(
+        "qwen2", "yarn", original_max_position_embeddings=128, beta_fast=4, attention_factor=1.3
+    ),
+    "llava with siglip": (partial(tiny_llava, **SIGLIP), llava_pictures),
+    "llava with the class token": (
+        partial(tiny_llava, vision_feature_select_strategy="full"),
+        llava_pictures,
+    ),
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_alone_and_batched(name, ops):
-    model, prompts = (make() for make in MODELS[name])
-    engine = make_engine(model, ops)
-    assert_matches_transformers(model, prompts, [greedy_run(engine, [one], NEW_TOKENS)[0] for one in prompts])
-    assert_matches_transformers(model, prompts, greedy_run(engine, prompts, NEW_TOKENS))
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or original(*arguments))
+    return calls
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_in_small_pieces_and_after_preemption(name, ops, monkeypatch):
-    releases, release = [], BlockPool.release
-    monkeypatch.setattr(BlockPool, "release", lambda *arguments: releases.append(release(*arguments)))
-    model, prompts = (make() for make in MODELS[name])
-    results = greedy_run(make_engine(model, ops, CRAMPED), prompts, NEW_TOKENS)
-    assert len(releases) > len(prompts), "nothing was preempted"
-    assert_matches_transformers(model, prompts, results)
+@pytest.mark.parametrize("kind", ["native", "torch"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_alone_batched_cached_and_preempted_with_and_without_adapters(name, kind, tmp_path, monkeypatch):
+    model, layouts = (make() for make in ARCHITECTURES[name])
+    oracles = {
+        None: model,
+        tmp_path / "a": save_adapter(model, tmp_path / "a", seed=1),
+        tmp_path / "b": save_adapter(model, tmp_path / "b", seed=2, target_modules="all-linear"),
+    }
+    cases = [(parts, folder) for parts in layouts for folder in oracles]
+
+    def start(capacity=None):
+        engine = make_engine(model, make_ops(kind), capacity)
+        adapters = {folder: folder and read_adapter(folder, engine.network) for folder in oracles}
+        prompts = [make_prompt(engine, parts, adapters[folder]) for parts, folder in cases]
+        for prompt in prompts:
+            for visual in prompt.visuals:
+                visual.digest += prompt.adapter.digest if prompt.adapter else b""
+        return engine, prompts
+
+    engine, prompts = start()
+    expected = [
+        expected_result(oracles[folder], parts, one)
+        for (parts, folder), one in zip(cases, prompts, strict=True)
+    ]
+    assert len({tuple(tokens) for tokens, _ in expected[:3]}) == 3, "the adapters change nothing"
+    assert_same_results([greedy_run(engine, [prompt], NEW_TOKENS)[0] for prompt in prompts], expected)
+    assert_same_results(greedy_run(*start(), NEW_TOKENS), expected)
+
+    spans = count_calls(monkeypatch, Scheduler, "_advance")
+    assert_same_results(greedy_run(engine, prompts, NEW_TOKENS), expected)
+    assert sum(sequence.skipped for sequence in {call[1] for call in spans}) >= 32 * 6, "nothing was cached"
+
+    spans.clear()
+    assert_same_results(greedy_run(*start(CRAMPED), NEW_TOKENS), expected)
+    needed = sum(len(prompt.tokens) + NEW_TOKENS - 1 for prompt in prompts)
+    assert sum(length for _, _, length in spans) > needed, "nothing was computed twice"
 
 
-@pytest.mark.parametrize("weights", [Weights.EXACT, Weights.INT8])
-def test_native_logits_do_not_depend_on_the_batch_by_a_single_bit(weights):
-    torch.manual_seed(0)
-    model, prompts, ops = tiny_smolvlm(), picture_prompts(), choose_ops(weights)
-    crowded = greedy_run(make_engine(model, ops, CRAMPED), prompts, NEW_TOKENS)
-    for prompt, (_, logits) in zip(prompts, crowded, strict=True):
-        assert torch.equal(logits, greedy_run(make_engine(model, ops), [prompt], NEW_TOKENS)[0][1])
+@pytest.mark.parametrize("kind", ["native", "torch"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_config_options(name, kind):
+    model, layouts = (make() for make in OPTIONS[name])
+    engine = make_engine(model, make_ops(kind))
+    prompts = [make_prompt(engine, parts) for parts in layouts]
+    expected = [expected_result(model, *pair) for pair in zip(layouts, prompts, strict=True)]
+    assert_same_results(greedy_run(engine, prompts, NEW_TOKENS), expected)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_checkpoint_saved_in_shards(name, tmp_path):
+    model, (parts, *_) = (make() for make in ARCHITECTURES[name])
+    model.save_pretrained(tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    engine = load_engine(tmp_path)
+    prompt = make_prompt(engine, parts)
+    assert_same_results(greedy_run(engine, [prompt], NEW_TOKENS), [expected_result(model, parts, prompt)])
+
+
+@pytest.mark.parametrize("weights", [Weights.EXACT, Weights.INT8, Weights.INT4, Weights.NF4])
+def test_native_logits_do_not_depend_on_the_batch_by_a_single_bit(weights, tmp_path):
+    model, layouts, ops = tiny_smolvlm(), smolvlm_pictures(), make_ops("native", weights)
+    save_adapter(model, tmp_path)
+
+    def run(chosen, capacity=None):
+        engine = make_engine(model, ops, capacity)
+        adapters = [None, read_adapter(tmp_path, engine.network)]
+        prompts = [make_prompt(engine, layouts[index], adapters[index % 2]) for index in chosen]
+        return [logits for _, logits in greedy_run(engine, prompts, NEW_TOKENS)]
+
+    for index, crowded in enumerate(run(range(len(layouts)), CRAMPED)):
+        assert torch.equal(crowded, run([index])[0])
+
+
+def test_a_prompt_is_scored_once_though_it_is_cached_and_preempted():
+    model, tokens, rows = tiny_llama(), words(90), []
+    engine = make_engine(model, make_ops("native"), replace(CRAMPED, step_tokens=3))
+    greedy_run(engine, [Prompt(tokens)], 1)
+    older, scored = (
+        engine.add(Prompt(words(20)), Sampler()),
+        engine.add(Prompt(tokens), Sampler(), rows.append),
+    )
+    while len(older.tokens) < 40:
+        engine.step()
+    assert rows
+    assert scored.computed == 0
+    engine.remove(older)
+    while not engine.step():
+        pass
+    expected = model(torch.tensor([tokens])).logits[0, :-1].detach()
+    torch.testing.assert_close(torch.cat(rows), expected, atol=2e-4, rtol=0)
+
+
+def test_blocks_are_not_shared_between_salts_or_pictures():
+    engine, text, pictures = (
+        make_engine(tiny_smolvlm(), make_ops("native")),
+        words(40),
+        [Picture(1), Picture(1)],
+    )
+
+    def skipped(picture, salt=b""):
+        sequence = engine.add(replace(make_prompt(engine, [text, picture, text]), salt=salt), Sampler())
+        while not engine.step():
+            pass
+        engine.remove(sequence)
+        return sequence.skipped
+
+    first, second = pictures
+    assert [skipped(first), skipped(first), skipped(second), skipped(first, b"other")] == [0, 64, 32, 0]
+
+
+def test_a_step_that_fails_leaves_no_unfilled_block_in_the_cache(monkeypatch):
+    model, parts = tiny_llama(), [words(70)]
+    engine = make_engine(model, make_ops("native"))
+    prompt = make_prompt(engine, parts)
+    sequence = engine.add(prompt, Sampler())
+    with monkeypatch.context() as patches:
+        patches.setattr(engine.network.decoder, "embed", None)
+        with pytest.raises(TypeError):
+            engine.step()
+    engine.remove(sequence)
+    assert_same_results(greedy_run(engine, [prompt], NEW_TOKENS), [expected_result(model, parts, prompt)])
+
+
+def one_tile(width=32):
+    return (Visual(b"", [torch.zeros(3, 32, width)], torch.arange(4)),)
 
 
 @pytest.mark.parametrize(
@@ -102,28 +246,34 @@ def test_native_logits_do_not_depend_on_the_batch_by_a_single_bit(weights):
         (Prompt([]), "empty"),
         (Prompt([5] * 512), "512 tokens"),
         (Prompt([5, 99]), "vocabulary"),
-        (Prompt(TILE), "placeholders"),
-        (Prompt([98, 98, 5, 98, 98], (torch.zeros(3, 32, 32),)), "placeholders"),
-        (Prompt(TILE, (torch.zeros(3, 32, 16),)), "32 pixels"),
+        (Prompt([98] * 4), "placeholders"),
+        (Prompt([98] * 5, one_tile()), "placeholders"),
+        (Prompt([98] * 4, one_tile(16)), "32 pixels"),
     ],
 )
 def test_a_prompt_that_would_fail_a_step_is_refused(prompt, complaint):
     with pytest.raises(HandrailError, match=complaint):
-        make_engine(tiny_smolvlm(), TorchOps(Weights.EXACT)).add(prompt, Sampler())
+        make_engine(tiny_smolvlm(), make_ops("torch")).add(prompt, Sampler())
 
 
 @pytest.mark.parametrize(
-    ("change", "complaint"),
+    ("change", "complaint", "code"),
     [
-        ({"hidden_act": "relu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1.0}}, "rope_type"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
-        ({"model_type": "gpt2"}, "not 'gpt2'"),
-        ({"num_hidden_layers": 3}, "no weight 'model.layers.2"),
-        ({"intermediate_size": 81}, r"gate_proj.weight' has the shape \[80, 48\]"),
+        ({"hidden_act": "relu"}, "hidden_act", ErrorCode.UNSUPPORTED),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1.0}},
+            "rope_type",
+            ErrorCode.UNSUPPORTED,
+        ),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq", ErrorCode.UNSUPPORTED),
+        ({"model_type": "gpt2"}, "gpt2", ErrorCode.UNSUPPORTED),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "Classification", ErrorCode.UNSUPPORTED),
+        ({"num_hidden_layers": 3}, "no weight 'model.layers.2", ErrorCode.INVALID),
+        ({"intermediate_size": 81}, r"gate_proj.weight' has the shape \[80, 48\]", ErrorCode.INVALID),
     ],
 )
-def test_a_config_that_cannot_be_followed_is_refused_by_name(change, complaint):
+def test_a_config_that_cannot_be_followed_is_refused_by_name(change, complaint, code):
     model = tiny_llama()
-    with pytest.raises(HandrailError, match=complaint):
-        build_network(model.config.to_dict() | change, model.state_dict(), TorchOps(Weights.EXACT))
+    with pytest.raises(HandrailError, match=complaint) as refusal:
+        build_network(model.config.to_dict() | change, model.state_dict(), make_ops("torch"))
+    assert refusal.value.code is code

@@ -1,9 +1,11 @@
 """Real and tiny checkpoints, and what transformers makes of them."""
 
+import copy
 import functools
 import tempfile
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from huggingface_hub import snapshot_download
@@ -30,6 +32,7 @@ TINY_VISION = {
     "patch_size": 8,
     "layer_norm_eps": 0.01,
 }
+CANVASES = [[32, 64], [64, 32], [64, 64], [96, 32], [32, 96]]
 
 
 @functools.cache
@@ -49,33 +52,90 @@ def randomise(model):
     return model.eval()
 
 
+def tiny_decoder(model_type, **options):
+    config = transformers.AutoConfig.for_model(model_type, **{**TINY_TEXT, "vocab_size": 99, **options})
+    return randomise(transformers.AutoModelForCausalLM.from_config(config))
+
+
 def tiny_llama(**options):
-    config = transformers.LlamaConfig(**{**TINY_TEXT, "vocab_size": 99, **options})
-    return randomise(transformers.LlamaForCausalLM(config))
+    return tiny_decoder("llama", **options)
 
 
-def tiny_smolvlm(vocabulary_size=99, placeholder=98):
-    """A tile is 32 pixels wide and becomes 4 tokens."""
-    text = {**TINY_TEXT, "model_type": "llama", "vocab_size": vocabulary_size}
-    config = transformers.SmolVLMConfig(
-        text_config=text,
-        vision_config=TINY_VISION,
-        scale_factor=2,
-        image_token_id=placeholder,
-        pad_token_id=2,
+def _tiny_with_vision(model_type, text, vision, **options):
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config={**TINY_TEXT, **text}, vision_config={**TINY_VISION, **vision}, **options
     )
-    return randomise(transformers.SmolVLMForConditionalGeneration(config))
+    return randomise(transformers.AutoModelForImageTextToText.from_config(config))
 
 
-def save_tiny_smolvlm(folder):
+def tiny_smolvlm(vocabulary_size=99, placeholder=98, model_type="smolvlm"):
+    """A tile is 32 pixels wide and becomes 4 tokens."""
+    text = {"model_type": "llama", "vocab_size": vocabulary_size}
+    return _tiny_with_vision(model_type, text, {}, scale_factor=2, image_token_id=placeholder, pad_token_id=2)
+
+
+def tiny_llava(vocabulary_size=99, placeholder=98, *, model_type="llava", text=None, vision=None, **options):
+    """A tile is 32 pixels wide and becomes 16 tokens."""
+    text = {"model_type": "mistral", "sliding_window": 40, "vocab_size": vocabulary_size, **(text or {})}
+    vision = {"model_type": "clip_vision_model", "num_hidden_layers": 3, **(vision or {})}
+    return _tiny_with_vision(model_type, text, vision, image_token_index=placeholder, **options)
+
+
+def tiny_llava_next(vocabulary_size=99, placeholder=98, **options):
+    return tiny_llava(
+        vocabulary_size, placeholder, model_type="llava_next", image_grid_pinpoints=CANVASES, **options
+    )
+
+
+def save_tiny_smolvlm(folder, model_type="smolvlm"):
     """With SmolVLM2's own tokenizer and processor, scaled down to at most five tiles a picture."""
     processor = transformers.AutoProcessor.from_pretrained(smolvlm2_folder())
-    processor.image_seq_len = 4
-    for part in (processor.image_processor, processor.video_processor):
-        part.size, part.max_image_size = {"longest_edge": 64}, {"longest_edge": 32}
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    if model_type == "smolvlm":
+        processor.image_seq_len = 4
+        for part in (processor.image_processor, processor.video_processor):
+            part.size, part.max_image_size = sizes.values()
+    else:
+        pictures = transformers.Idefics3ImageProcessor(**sizes)
+        processor = transformers.Idefics3Processor(pictures, processor.tokenizer, 4, processor.chat_template)
     processor.save_pretrained(folder)
-    tiny_smolvlm(49280, processor.image_token_id).save_pretrained(folder)
+    tiny_smolvlm(49280, processor.image_token_id, model_type).save_pretrained(folder)
     return folder
+
+
+def save_tiny_llava(folder, model_type="llava_next"):
+    """With SmolVLM2's tokenizer and chat template, which suit any model that marks a picture <image>."""
+    donor = transformers.AutoProcessor.from_pretrained(smolvlm2_folder())
+    sizes = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+    if model_type == "llava":
+        make, combine, pictures = (
+            tiny_llava,
+            transformers.LlavaProcessor,
+            transformers.CLIPImageProcessor(**sizes),
+        )
+    else:
+        make, combine = tiny_llava_next, transformers.LlavaNextProcessor
+        pictures = transformers.LlavaNextImageProcessor(**sizes, image_grid_pinpoints=CANVASES)
+    processor = combine(
+        pictures, donor.tokenizer, 8, "default", donor.chat_template, num_additional_image_tokens=1
+    )
+    processor.save_pretrained(folder)
+    make(49280, donor.image_token_id).save_pretrained(folder)
+    return folder
+
+
+def save_adapter(model, folder, seed=1, **options):
+    """Returns PEFT's model. A new adapter does nothing, so this one is given weights that change the text."""
+    options = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj", "down_proj"], **options}
+    adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**options))
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in adapted.named_parameters():
+        if ".lora_A." in name or ".lora_B." in name:
+            parameter.data = (
+                0.6 * torch.randn(parameter.shape, generator=generator) / parameter.shape[-1] ** 0.5
+            )
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted.eval()
 
 
 def process_chat(processor, content, **options):

@@ -5,8 +5,9 @@ from collections import Counter
 
 from handrail.app.settings import Settings
 from handrail.core.errors import HandrailError
-from handrail.core.model import Catalog, ModelKind
-from handrail.core.specs import Weights
+from handrail.core.model import Catalog, Model, ModelKind
+from handrail.core.specs import EngineOptions
+from handrail.hosting.adapters import AdaptedModel, attach_adapters
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
 from handrail.hosting.supervisor import SupervisedModel
@@ -14,9 +15,9 @@ from handrail.hosting.targets import find_path, plan_target
 
 
 class Fleet:
-    def __init__(self, models: list[SupervisedModel]) -> None:
+    def __init__(self, models: list[SupervisedModel], catalog: Catalog) -> None:
         self._models = models
-        self.catalog = Catalog(models)
+        self.catalog = catalog
 
     async def start(self) -> None:
         """Load every model. The first failure ends the other loads, and is raised."""
@@ -38,13 +39,36 @@ class Fleet:
 def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:
     """Find and download the models. Nothing is started."""
     aliases = {hub_id: _alias_folder(hub_id, folder) for hub_id, folder in settings.aliases.items()}
-    by_target = [plan_target(target, settings.weights, aliases) for target in settings.targets]
+    by_target = [plan_target(target, settings.engine, aliases) for target in settings.targets]
     _check_names(by_target)
     plans = [plan for target_plans in by_target for plan in target_plans]
-    if settings.weights is not Weights.AUTO and all(plan.info.kind is not ModelKind.ENGINE for plan in plans):
-        raise HandrailError("--weights applies to checkpoints; a handler or Triton model loads its own.")
+    if all(plan.info.kind is not ModelKind.ENGINE for plan in plans):
+        _refuse_engine_settings(settings)
     options = WorkerOptions(settings.environment, aliases, print_to_stderr)
-    return Fleet([SupervisedModel(plan, options) for plan in plans])
+    models = [SupervisedModel(plan, options) for plan in attach_adapters(plans, settings.adapters, aliases)]
+    served: list[Model] = [
+        AdaptedModel(model, aliases, allows_changes=settings.allows_adapter_changes)
+        if model.info.kind is ModelKind.ENGINE
+        else model
+        for model in models
+    ]
+    return Fleet(models, Catalog(served))
+
+
+def _refuse_engine_settings(settings: Settings) -> None:
+    options, default = settings.engine, EngineOptions()
+    given = {
+        "--weights": options.weights is not default.weights,
+        "--device": options.device != default.device,
+        "--cache-memory": options.cache_bytes,
+        "--media-host": options.fetching.hosts,
+        "--media-root": options.fetching.root,
+        "--lora": settings.adapters,
+        "--allow-lora-changes": settings.allows_adapter_changes,
+    }
+    for flag, is_given in given.items():
+        if is_given:
+            raise HandrailError(f"{flag} applies to checkpoints; a handler or Triton model loads its own.")
 
 
 def _alias_folder(hub_id: str, folder: str) -> str:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from handrail.core.specs import Weights
+from handrail.core.specs import EngineOptions
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     targets: tuple[str, ...]
-    weights: Weights = Weights.AUTO
+    engine: EngineOptions = field(default_factory=EngineOptions)
     environment: dict[str, str] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # Hub id -> folder
+    adapters: dict[str, str] = field(default_factory=dict)  # name -> folder or Hub id
+    allows_adapter_changes: bool = False

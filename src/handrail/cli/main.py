@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from handrail.app.settings import Settings
-from handrail.cli import summary
+from handrail.cli import flags, summary
 from handrail.core.errors import HandrailError
 from handrail.core.requests import Media, Modality
 from handrail.core.specs import Weights
@@ -23,38 +23,39 @@ commands = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_TARGET_HELP = "A folder, .py file or Hub id that holds a handler, Triton models or a checkpoint."
-_WeightsFlag = Annotated[
-    Weights, typer.Option(help="How the engine holds weights: exact keeps the checkpoint's values.")
-]
-_EnvFlag = Annotated[
-    list[str] | None, typer.Option(metavar="KEY=VALUE", help="Set a variable in the workers. Repeatable.")
-]
-_AliasFlag = Annotated[
-    list[str] | None,
-    typer.Option(metavar="HUB_ID=FOLDER", help="Load a hard-coded Hub id from a folder. Repeatable."),
-]
-
 
 @commands.command()
 def serve(
-    targets: Annotated[list[str], typer.Argument(metavar="[NAME=]TARGET...", help=_TARGET_HELP)],
+    targets: Annotated[list[str], typer.Argument(metavar="[NAME=]TARGET...", help=flags.TARGET_HELP)],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port; 0 takes a free one.")] = 8000,
-    weights: _WeightsFlag = Weights.AUTO,
-    env: _EnvFlag = None,
-    alias: _AliasFlag = None,
+    weights: flags.WeightsFlag = Weights.AUTO,
+    device: flags.Device = "auto",
+    cache_memory: flags.CacheMemory = None,
+    media_host: flags.MediaHost = None,
+    media_root: flags.MediaRoot = None,
+    env: flags.Env = None,
+    alias: flags.Alias = None,
+    lora: flags.Lora = None,
+    allow_lora_changes: flags.AllowLoraChanges = False,
 ) -> None:
     """Serve models over HTTP."""
     from handrail.app.serve import serve
 
-    settings = Settings(tuple(targets), weights, _pairs("--env", env), _pairs("--alias", alias))
+    settings = Settings(
+        tuple(targets),
+        flags.engine_options(weights, device, cache_memory, media_host, media_root),
+        flags.pairs("--env", env),
+        flags.pairs("--alias", alias),
+        flags.pairs("--lora", lora),
+        allow_lora_changes,
+    )
     serve(settings, host, port, on_loading=summary.show_loading, on_ready=summary.show_ready)
 
 
 @commands.command()
 def run(
-    target: Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET_HELP)],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help=flags.TARGET_HELP)],
     prompt: Annotated[str | None, typer.Option(help="What to ask.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="A picture to ask about. Repeatable.")] = None,
     video: Annotated[list[Path] | None, typer.Option(help="A clip to ask about. Repeatable.")] = None,
@@ -62,9 +63,13 @@ def run(
     data: Annotated[
         str | None, typer.Option(metavar="JSON|@FILE", help="A whole request body, in place of the above.")
     ] = None,
-    weights: _WeightsFlag = Weights.AUTO,
-    env: _EnvFlag = None,
-    alias: _AliasFlag = None,
+    weights: flags.WeightsFlag = Weights.AUTO,
+    device: flags.Device = "auto",
+    cache_memory: flags.CacheMemory = None,
+    media_host: flags.MediaHost = None,
+    media_root: flags.MediaRoot = None,
+    env: flags.Env = None,
+    alias: flags.Alias = None,
 ) -> None:
     """Answer one request, with no port."""
     from handrail.app.run import Question, run
@@ -79,7 +84,8 @@ def run(
         request = Question(_text(prompt), images, videos, max_new_tokens)
     else:
         raise HandrailError("Say what to send, with --prompt or --data.")
-    settings = Settings((target,), weights, _pairs("--env", env), _pairs("--alias", alias))
+    engine = flags.engine_options(weights, device, cache_memory, media_host, media_root)
+    settings = Settings((target,), engine, flags.pairs("--env", env), flags.pairs("--alias", alias))
     run(settings, request, _write, summary.show_models)
     _write("\n")
 
@@ -90,16 +96,6 @@ def main() -> None:
         commands()
     except HandrailError as error:
         sys.exit(f"error: {error.message}")
-
-
-def _pairs(flag: str, values: list[str] | None) -> dict[str, str]:
-    pairs = {}
-    for text in values or ():
-        key, equals, value = text.partition("=")
-        if not (key and equals):
-            raise HandrailError(f"{flag} takes a name, '=' and a value, and '{text}' is not that.")
-        pairs[key] = value
-    return pairs
 
 
 def _write(text: str) -> None:

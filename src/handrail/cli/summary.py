@@ -16,6 +16,7 @@ def show_loading(catalog: Catalog, url: str) -> None:
 def show_models(catalog: Catalog) -> None:
     for model in catalog:
         facts = [model.info.kind.value, *(f"{name}: {value}" for name, value in model.details.items())]
+        facts += [f"adapters: {', '.join(model.info.adapters)}"] if model.info.adapters else []
         _say(f"{model.info.name} ({'; '.join(facts)})")
 
 

@@ -1,7 +1,9 @@
 """The step loop: plan, compute, sample. One thread uses an engine, and decides when a sequence ends."""
 
-from dataclasses import dataclass, field
-from itertools import accumulate
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate, groupby
 from typing import Protocol
 
 import torch
@@ -10,8 +12,11 @@ from torch import Tensor
 from handrail.core.errors import HandrailError
 from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.models import Network
+from handrail.engine.models.projection import AdaptedRows, Adapter, all_rows
 from handrail.engine.ops.interface import Ops
-from handrail.engine.scheduler import RUNNING_SEQUENCES, Capacity, Scheduler, Sequence
+from handrail.engine.scheduler import RUNNING_SEQUENCES, Capacity, Scheduler
+from handrail.engine.sequence import Placement, Sequence
+from handrail.engine.visual import Visual
 
 CACHE_BYTES = 2 * 2**30
 
@@ -19,39 +24,56 @@ CACHE_BYTES = 2 * 2**30
 @dataclass(frozen=True, slots=True)
 class Prompt:
     tokens: list[int]
-    tiles: tuple[Tensor, ...] = ()  # normalised pixels, each for one run of placeholder tokens
+    visuals: tuple[Visual, ...] = ()  # their embeddings replace those of the placeholder tokens, in order
+    adapter: Adapter | None = None
+    salt: bytes = b""  # only prompts with equal salts share cached blocks
 
 
 class Chooser(Protocol):
-    def choose(self, logits: Tensor, history: list[int]) -> int: ...
+    def choose(self, logits: Tensor, history: list[int]) -> int:
+        """logits: float32 [vocabulary], on the CPU."""
+
+
+Scorer = Callable[[Tensor], None]  # is given the logits of a prompt's rows in order, all but the last
 
 
 @dataclass(slots=True)
 class _Work:
-    sampler: Chooser
-    # Pixels until encoded, then embeddings. These are kept, so preemption never repeats the vision tower.
-    tiles: list[Tensor] = field(default_factory=list)
+    prompt: Prompt
+    places: list[list[int]]  # for each visual, the positions that it fills
+    chooser: Chooser
+    scorer: Scorer | None
+    scored: int = 0
 
 
 class Engine:
     def __init__(self, network: Network, ops: Ops, capacity: Capacity | None = None) -> None:
         decoder = network.decoder
-        capacity = capacity or _default_capacity(network)
+        capacity = capacity or capacity_within(CACHE_BYTES, network, ops)
         self.network = network
         self.context_tokens = min(decoder.context_tokens, capacity.sequence_tokens)
         self._cache = ops.kv_cache(decoder.heads, decoder.attention_layers, capacity.block_count)
         self._scheduler = Scheduler(capacity)
         self._work: dict[Sequence, _Work] = {}
 
-    def add(self, prompt: Prompt, sampler: Chooser) -> Sequence:
-        """A prompt that would fail a step is refused here, so that it fails alone."""
-        if not prompt.tokens:
+    def check(self, tokens: list[int]) -> None:
+        """Any thread may call this."""
+        if not tokens:
             raise HandrailError("The prompt is empty.")
-        check_length(len(prompt.tokens), self.context_tokens)
-        if min(prompt.tokens) < 0 or max(prompt.tokens) >= self.network.decoder.vocabulary_size:
+        check_length(len(tokens), self.context_tokens)
+        if min(tokens) < 0 or max(tokens) >= self.network.decoder.vocabulary_size:
             raise HandrailError("The prompt has a token that is outside the model's vocabulary.")
-        sequence = Sequence(list(prompt.tokens), self._locate_tiles(prompt))
-        self._work[sequence] = _Work(sampler, list(prompt.tiles))
+
+    def add(self, prompt: Prompt, chooser: Chooser, scorer: Scorer | None = None) -> Sequence:
+        """A prompt that would fail a step is refused here, so that it fails alone."""
+        self.check(prompt.tokens)
+        places = self._locate_visuals(prompt)
+        placements = (
+            Placement(one, at[0], at[-1] + 1) for one, at in zip(prompt.visuals, places, strict=True)
+        )
+        scope = (prompt.adapter.digest if prompt.adapter else bytes(32)) + prompt.salt
+        sequence = Sequence(list(prompt.tokens), tuple(placements), scope, may_skip=scorer is None)
+        self._work[sequence] = _Work(prompt, places, chooser, scorer)
         self._scheduler.add(sequence)
         return sequence
 
@@ -62,58 +84,94 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Returns the sequences that gained a token."""
+        """Returns the sequences that gained a token. If it raises, remove every sequence."""
         plan = self._scheduler.plan()
-        if (owner := plan.tile_owner) is not None:
-            assert self.network.encoder is not None
-            tiles = self._work[owner].tiles
-            tiles[owner.encoded - 1] = self.network.encoder(tiles[owner.encoded - 1])
-        if not plan.spans:
-            return []
-        hidden = self._forward(plan.spans)
-        ends = zip(plan.spans, accumulate(span.length for span in plan.spans.values()), strict=True)
-        last_rows = {sequence: end - 1 for sequence, end in ends if sequence.computed == len(sequence.tokens)}
+        try:
+            advanced = self._compute(plan.spans) if plan.spans else []
+            if plan.tile_owner is not None:
+                self._encode_tile(plan.tile_owner)
+        except BaseException:
+            self._scheduler.pool.forget()  # the plan has published blocks that were never filled
+            raise
+        return advanced
+
+    def _encode_tile(self, sequence: Sequence) -> None:
+        awaited, encoder = sequence.awaited, self.network.encoder
+        assert awaited is not None
+        assert encoder is not None
+        assert isinstance(awaited.visual, Visual)
+        awaited.visual.encode_tile(encoder, self._work[sequence].prompt.adapter)
+
+    def _compute(self, spans: dict[Sequence, Span]) -> list[Sequence]:
+        decoder = self.network.decoder
+        # Rows with the same adapter go together, so that its matrices are read once.
+        spans = {one: spans[one] for one in sorted(spans, key=lambda one: id(self._work[one].prompt.adapter))}
+        lengths = {sequence: span.length for sequence, span in spans.items()}
+        positions = [position for span in spans.values() for position in range(span.start, span.end)]
+        attend = self._cache.attention(list(spans.values()), decoder.rotary(positions))
+        hidden = decoder(self._embed(spans), attend, self._adapted(lengths))
+        last_rows = {}
+        for (sequence, span), end in zip(spans.items(), accumulate(lengths.values()), strict=True):
+            if self._work[sequence].scorer is not None:
+                self._score(self._work[sequence], span, hidden[end - span.length : end])
+            if span.end == len(sequence.tokens):
+                last_rows[sequence] = end - 1
         if last_rows:
-            logits = self.network.decoder.logits(hidden[torch.tensor(list(last_rows.values()))])
+            logits = decoder.logits(
+                hidden[list(last_rows.values())], self._adapted(dict.fromkeys(last_rows, 1))
+            )
             for sequence, row in zip(last_rows, logits, strict=True):
-                sequence.tokens.append(self._work[sequence].sampler.choose(row, sequence.tokens))
+                sequence.tokens.append(self._work[sequence].chooser.choose(row, sequence.tokens))
         return list(last_rows)
 
-    def _forward(self, spans: dict[Sequence, Span]) -> Tensor:
-        decoder = self.network.decoder
+    def _embed(self, spans: dict[Sequence, Span]) -> Tensor:
         tokens = [
             token for sequence, span in spans.items() for token in sequence.tokens[span.start : span.end]
         ]
-        positions = [position for span in spans.values() for position in range(span.start, span.end)]
-        hidden = decoder.embed(tokens)
+        hidden = self.network.decoder.embed(tokens)
         first_row = 0
         for sequence, span in spans.items():
-            for start, tile in zip(
-                sequence.tile_starts[: sequence.encoded], self._work[sequence].tiles, strict=False
-            ):
-                first, end = max(start, span.start), min(start + tile.shape[0], span.end)
-                if first < end:
-                    offset = first_row - span.start
-                    hidden[first + offset : end + offset] = tile[first - start : end - start]
+            work = self._work[sequence]
+            for visual, places in zip(work.prompt.visuals, work.places, strict=True):
+                inside = slice(bisect_left(places, span.start), bisect_left(places, span.end))
+                if rows := [first_row + position - span.start for position in places[inside]]:
+                    assert visual.embeddings is not None
+                    hidden[rows] = visual.embeddings[inside]
             first_row += span.length
-        return decoder(hidden, self._cache.attention(list(spans.values()), decoder.rotary(positions)))
+        return hidden
 
-    def _locate_tiles(self, prompt: Prompt) -> tuple[int, ...]:
+    def _adapted(self, row_counts: dict[Sequence, int]) -> list[AdaptedRows]:
+        adapted, first = [], 0
+        for adapter, sequences in groupby(row_counts, lambda sequence: self._work[sequence].prompt.adapter):
+            end = first + sum(row_counts[sequence] for sequence in sequences)
+            if adapter is not None:
+                adapted.append(AdaptedRows(adapter, first, end))
+            first = end
+        return adapted
+
+    def _score(self, work: _Work, span: Span, hidden: Tensor) -> None:
+        """After a preemption, rows come again that have been scored."""
+        assert work.scorer is not None
+        end = min(span.end, len(work.prompt.tokens) - 1)
+        if work.scored < end:
+            rows = hidden[work.scored - span.start : end - span.start]
+            work.scorer(self.network.decoder.logits(rows, all_rows(work.prompt.adapter)))
+            work.scored = end
+
+    def _locate_visuals(self, prompt: Prompt) -> list[list[int]]:
         encoder = self.network.encoder
         if encoder is None:
-            if prompt.tiles:
+            if prompt.visuals:
                 raise HandrailError("This model reads text only.")
-            return ()
-        if any(tile.shape != (3, encoder.tile_pixels, encoder.tile_pixels) for tile in prompt.tiles):
-            raise HandrailError(
-                f"The model takes square tiles of {encoder.tile_pixels} pixels; these are not."
-            )
+            return []
+        side = encoder.tile_pixels
+        if any(tile.shape != (3, side, side) for visual in prompt.visuals for tile in visual.tiles):
+            raise HandrailError(f"The model takes square tiles of {side} pixels; these are not.")
         places = [position for position, token in enumerate(prompt.tokens) if token == encoder.placeholder]
-        starts = places[:: encoder.tile_tokens]
-        runs = [position for start in starts for position in range(start, start + encoder.tile_tokens)]
-        if len(starts) != len(prompt.tiles) or places != runs:
+        counts = [len(visual.layout) for visual in prompt.visuals]
+        if sum(counts) != len(places):
             raise HandrailError("The prompt's image placeholders do not match its images.")
-        return tuple(starts)
+        return [places[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
 
 
 def check_length(prompt_tokens: int, context_tokens: int) -> None:
@@ -123,10 +181,11 @@ def check_length(prompt_tokens: int, context_tokens: int) -> None:
         )
 
 
-def _default_capacity(network: Network) -> Capacity:
+def capacity_within(cache_bytes: int, network: Network, ops: Ops) -> Capacity:
     decoder = network.decoder
-    token_bytes = (
-        len(decoder.layers) * 2 * decoder.heads.kv_count * decoder.heads.size * torch.float32.itemsize
-    )
-    most_needed = blocks_for(decoder.context_tokens) * RUNNING_SEQUENCES
-    return Capacity(min(CACHE_BYTES // (token_bytes * BLOCK_TOKENS), most_needed))
+    block_bytes = len(decoder.layers) * ops.token_bytes(decoder.heads) * BLOCK_TOKENS
+    if cache_bytes < block_bytes:
+        raise HandrailError(
+            f"The cache memory is too small: {BLOCK_TOKENS} tokens take {block_bytes:,} bytes."
+        )
+    return Capacity(min(cache_bytes // block_bytes, blocks_for(decoder.context_tokens) * RUNNING_SEQUENCES))

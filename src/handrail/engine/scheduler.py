@@ -5,33 +5,17 @@ sequence first, so a long prompt is read in pieces between other sequences' new 
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from handrail.engine.blocks import BLOCK_TOKENS, BlockPool, Span
+from handrail.engine.sequence import Sequence
 
 RUNNING_SEQUENCES = 64
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    tokens: list[int]
-    tile_starts: tuple[int, ...] = ()  # for each picture tile, the position of the first token it fills
-    computed: int = 0  # tokens whose keys and values are in the cache
-    encoded: int = 0  # tiles that have been through the vision tower
-    blocks: list[int] = field(default_factory=list)
-
-    @property
-    def awaits_tile(self) -> bool:
-        return self.encoded < len(self.tile_starts)
-
-    @property
-    def computable(self) -> int:
-        return self.tile_starts[self.encoded] if self.awaits_tile else len(self.tokens)
-
-
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """First encode the next tile of one sequence, then compute the spans."""
+    """Compute the spans, and encode the next tile of the visual that one sequence awaits."""
 
     tile_owner: Sequence | None
     spans: dict[Sequence, Span]
@@ -67,19 +51,37 @@ class Scheduler:
         """The plan counts as done. Append a token to each sequence that it completes before the next."""
         self._make_room()
         self._admit()
-        # A tile costs as much as hundreds of tokens, so running streams wait for only one at a time.
-        tile_owner = next((sequence for sequence in self._running if sequence.awaits_tile), None)
-        if tile_owner is not None:
-            tile_owner.encoded += 1
         spans = {}
         # One token is set aside for each sequence, so that no prompt stalls another's stream.
         spare = self._capacity.step_tokens - len(self._running)
         for sequence in self._running:
+            self._skip_cached(sequence)
             if length := min(sequence.computable - sequence.computed, spare + 1):
-                spans[sequence] = Span(sequence.computed, length, tuple(sequence.blocks))
-                sequence.computed += length
+                spans[sequence] = self._advance(sequence, length)
                 spare -= length - 1
-        return Plan(tile_owner, spans)
+        # A tile costs as much as hundreds of tokens, so running streams wait for only one at a time.
+        return Plan(next((sequence for sequence in self._running if sequence.awaited), None), spans)
+
+    def _skip_cached(self, sequence: Sequence) -> None:
+        """Tried in every step, so that equal prompts that come together are computed once."""
+        index = sequence.computed // BLOCK_TOKENS
+        # The last token is always computed, for its logits.
+        while sequence.may_skip and (end := (index + 1) * BLOCK_TOKENS) < len(sequence.tokens):
+            if not self.pool.share(sequence.blocks, index, sequence.key(index)):
+                break
+            sequence.skipped += end - sequence.computed
+            sequence.computed, index = end, index + 1
+
+    def _advance(self, sequence: Sequence, length: int) -> Span:
+        span = Span(sequence.computed, length, tuple(sequence.blocks))
+        for index in range(span.start // BLOCK_TOKENS, span.end // BLOCK_TOKENS):
+            self.pool.publish(sequence.blocks[index], sequence.key(index))
+        sequence.computed = span.end
+        return span
+
+    def _rewind(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.computed = sequence.skipped = 0
 
     def _make_room(self) -> None:
         """When blocks run out the youngest sequence gives up its own, and is computed again later."""
@@ -91,14 +93,15 @@ class Scheduler:
                 continue
             assert len(self._running) > 1, "a sequence is longer than the whole cache"
             youngest = self._running.pop()
-            self.pool.release(youngest.blocks)
-            youngest.computed = 0
+            self._rewind(youngest)
             self._waiting.appendleft(youngest)
 
     def _admit(self) -> None:
         most = min(self._capacity.running_sequences, self._capacity.step_tokens)
         while self._waiting and len(self._running) < most:
             first = self._waiting[0]
+            self._skip_cached(first)  # or growing might evict the very blocks that it can use
             if not self.pool.grow(first.blocks, len(first.tokens)):
+                self._rewind(first)
                 break
             self._running.append(self._waiting.popleft())

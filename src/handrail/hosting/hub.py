@@ -40,7 +40,7 @@ def _files_to_fetch(files: list[str]) -> list[str] | None:
 def _find_cached(repo_id: str, cause: Exception) -> Path:
     from huggingface_hub import errors, try_to_load_from_cache
 
-    for file in (*_CODE_FILES, "config.json"):
+    for file in (*_CODE_FILES, "config.json", "adapter_config.json"):
         if isinstance(cached := try_to_load_from_cache(repo_id, file), str):
             return Path(cached).parent
     if isinstance(cause, errors.RepositoryNotFoundError):

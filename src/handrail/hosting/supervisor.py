@@ -33,7 +33,7 @@ class SupervisedModel:
         self.info = plan.info
         self.state = ModelState.LOADING
         self.details: dict[str, str] = {}
-        self._load_frame = Load(plan.spec, options.aliases)
+        self.spec = plan.spec  # what the next worker will load
         self._options = options
         self._worker: WorkerProcess | None = None
         self._worker_is_free = False
@@ -111,7 +111,7 @@ class SupervisedModel:
 
     async def _load(self) -> WorkerProcess:
         worker = await spawn_worker(self._options)
-        worker.send(self._load_frame)
+        worker.send(Load(self.spec, self._options.aliases))
         try:
             answer = await worker.receive()
         except asyncio.CancelledError:

@@ -1,21 +1,23 @@
 """Works out what a TARGET is, from its files alone."""
 
+import json
 import os
 import re
 from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import ModelInfo, ModelKind
-from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, Weights
+from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec
 from handrail.hosting.hub import download_repository
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.triton.repository import plan_triton_models
 
 _HANDLER_CLASSES = {"handler.py": "EndpointHandler", "pipeline.py": "PreTrainedPipeline"}
+_ADAPTER_CONFIG = "adapter_config.json"
 _NAMED_TARGET = re.compile(r"([^/=]+)=(.+)", re.DOTALL)
 
 
-def plan_target(target: str, weights: Weights, aliases: dict[str, str]) -> list[ModelPlan]:
+def plan_target(target: str, options: EngineOptions, aliases: dict[str, str]) -> list[ModelPlan]:
     """The models of `TARGET` or `NAME=TARGET`. A Hub repository is downloaded first."""
     given_name, location = _split_name(target)
     path = _locate(location, aliases)
@@ -24,12 +26,37 @@ def plan_target(target: str, weights: Weights, aliases: dict[str, str]) -> list[
     name = given_name or _default_name(location, path)
     if handler := _find_handler(path):
         return [ModelPlan(ModelInfo(name, ModelKind.HANDLER), handler)]
+    # Training scripts often leave the base model's config beside an adapter.
+    if (path / _ADAPTER_CONFIG).is_file() and not any(path.glob("model*.safetensors")):
+        spec = EngineSpec(str(_locate_base(path, aliases)), options, default_adapter=str(path))
+        return [ModelPlan(ModelInfo(name, ModelKind.ENGINE), spec)]
     if (path / "config.json").is_file():
-        return [ModelPlan(ModelInfo(name, ModelKind.ENGINE), EngineSpec(str(path), EngineOptions(weights)))]
+        adapter = str(path) if (path / _ADAPTER_CONFIG).is_file() else None
+        return [
+            ModelPlan(
+                ModelInfo(name, ModelKind.ENGINE), EngineSpec(str(path), options, default_adapter=adapter)
+            )
+        ]
     raise HandrailError(
         f"'{location}' is nothing that Handrail can serve: it needs a handler.py, "
-        "a Triton model.py with its config.pbtxt, or a checkpoint's config.json."
+        "a Triton model.py with its config.pbtxt, a checkpoint's config.json or an adapter_config.json."
     )
+
+
+def locate_adapter(source: str, aliases: dict[str, str]) -> Path:
+    """The folder of a PEFT adapter. A Hub repository is downloaded first."""
+    path = _locate(source, aliases)
+    if not (path / _ADAPTER_CONFIG).is_file():
+        raise HandrailError(f"'{source}' is not a PEFT adapter: it has no {_ADAPTER_CONFIG}.")
+    return path
+
+
+def base_of(adapter: Path) -> str:
+    """The folder or Hub id of the model that an adapter was trained on; empty if it does not say."""
+    try:
+        return str(json.loads((adapter / _ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path") or "")
+    except (OSError, ValueError, AttributeError) as error:
+        raise HandrailError(f"The {_ADAPTER_CONFIG} in {adapter} cannot be read: {error}.") from error
 
 
 def find_path(text: str) -> Path | None:
@@ -53,6 +80,17 @@ def _locate(location: str, aliases: dict[str, str]) -> Path:
     if not location or location.startswith(("/", ".", "~")) or location.endswith((".py", "/")):
         raise HandrailError(f"'{location}' does not exist.", ErrorCode.NOT_FOUND)
     return download_repository(location)
+
+
+def _locate_base(adapter: Path, aliases: dict[str, str]) -> Path:
+    remedy = f"serve its base model with --lora NAME={adapter}"
+    if not (base := base_of(adapter)):
+        raise HandrailError(f"The adapter does not name its base model; {remedy}.")
+    try:
+        return _locate(base, aliases)
+    except HandrailError as error:
+        cause = f"The adapter's base model is missing: {error.message}"
+        raise HandrailError(f"{cause} Give it an --alias, or {remedy}.", error.code) from error
 
 
 def _default_name(location: str, path: Path) -> str:

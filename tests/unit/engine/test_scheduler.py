@@ -1,84 +1,127 @@
+from collections import Counter
+from dataclasses import dataclass
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handrail.engine.blocks import BLOCK_TOKENS
-from handrail.engine.scheduler import Capacity, Scheduler, Sequence
+from handrail.engine.scheduler import Capacity, Scheduler
+from handrail.engine.sequence import Placement, Sequence
+
+
+@dataclass
+class Clip:
+    digest: bytes
+    tiles_left: int
+
+    @property
+    def is_encoded(self):
+        return self.tiles_left == 0
+
+
+def meaning(sequence, position):
+    """A hash of all that a real key and value would depend on."""
+    seen = tuple((one.start, one.visual.digest) for one in sequence.placements if one.start <= position)
+    return hash((sequence.scope, tuple(sequence.tokens[: position + 1]), seen))
 
 
 class Simulation:
-    """Stands in for the engine: it notes which token is in which slot, and invents the outputs."""
+    """Stands in for the engine: it notes what each slot of the cache holds, and invents the outputs."""
 
     def __init__(self, capacity):
         self.capacity = capacity
         self.scheduler = Scheduler(capacity)
         self.wanted = {}
         self.slots = {}
-        self.tiles_encoded = []
+        self.endings = Counter()
+        self.computed_tokens = 0
 
-    def add(self, prompt_tokens, new_tokens, tile_starts=()):
-        sequence = Sequence([0] * prompt_tokens, tile_starts)
-        self.wanted[sequence] = prompt_tokens + new_tokens
+    def add(self, tokens, new_tokens, placements=(), scope=b""):
+        sequence = Sequence(list(tokens), tuple(placements), scope)
+        self.wanted[sequence] = len(tokens) + new_tokens
         self.scheduler.add(sequence)
         return sequence
 
     def remove(self, sequence):
         self.scheduler.remove(sequence)
+        self.endings[sequence] += 1
         del self.wanted[sequence]
+
+    def run(self):
+        for _ in range(20_000):
+            if not self.wanted:
+                return
+            self.step()
+        raise AssertionError("a sequence never ends")
 
     def step(self):
         plan = self.scheduler.plan()
         assert plan.spans or plan.tile_owner or not self.wanted
         assert sum(span.length for span in plan.spans.values()) <= self.capacity.step_tokens
         assert len(plan.spans) <= self.capacity.running_sequences
-        if plan.tile_owner:
-            self.tiles_encoded.append(plan.tile_owner)
         for sequence, span in plan.spans.items():
-            self.compute(sequence, span)
-        held = [block for sequence in self.wanted for block in sequence.blocks]
-        assert len(held) == len(set(held)) == self.capacity.block_count - self.scheduler.pool.free_count
+            self.write(sequence, span)
+        for sequence, span in plan.spans.items():
+            self.read(sequence, span)
+        if plan.tile_owner:
+            plan.tile_owner.awaited.visual.tiles_left -= 1
+        held = {block for sequence in self.wanted for block in sequence.blocks}
+        assert len(held) == self.capacity.block_count - self.scheduler.pool.free_count
         return plan
 
-    def compute(self, sequence, span):
+    def write(self, sequence, span):
         assert span.length > 0
-        assert sum(start < span.end for start in sequence.tile_starts) <= self.tiles_encoded.count(sequence)
+        assert all(
+            one.visual.is_encoded
+            for one in sequence.placements
+            if one.start < span.end and one.end > span.start
+        )
+        self.computed_tokens += span.length
+        for position in range(span.start, span.end):
+            block, slot = divmod(position, BLOCK_TOKENS)
+            self.slots[span.blocks[block], slot] = meaning(sequence, position)
+
+    def read(self, sequence, span):
         for position in range(span.end):
-            slot = (span.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS)
-            if position >= span.start:
-                self.slots[slot] = (sequence, position)
-            assert self.slots[slot] == (sequence, position)
+            block, slot = divmod(position, BLOCK_TOKENS)
+            assert self.slots[span.blocks[block], slot] == meaning(sequence, position)
         if span.end == len(sequence.tokens):
             sequence.tokens.append(0)
             if len(sequence.tokens) == self.wanted[sequence]:
                 self.remove(sequence)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
-@given(st.randoms(use_true_random=True), st.integers(4, 12), st.integers(1, 70), st.integers(1, 6))
-def test_every_sequence_ends_and_no_block_is_lost_or_shared(random, blocks, step_tokens, running):
+@settings(derandomize=True, database=None, deadline=None, max_examples=80)
+@given(st.randoms(use_true_random=True), st.integers(5, 14), st.integers(1, 70), st.integers(1, 6))
+def test_every_sequence_ends_once_sees_its_own_past_and_leaks_no_block(random, blocks, step_tokens, running):
     simulation = Simulation(Capacity(blocks, step_tokens, running))
-    finishing = []
-    for _ in range(8):
-        prompt_tokens = random.randint(1, 80)
-        tiles = sorted(random.sample(range(prompt_tokens), min(prompt_tokens, random.randint(0, 3))))
-        finishing.append(simulation.add(prompt_tokens, random.randint(1, 48), tuple(tiles)))
+    clips = [Clip(bytes([number]), random.randint(1, 3)) for number in range(2)]
+    added = []
+    for _ in range(10):
+        # Prompts differ in at most one token, one clip and the scope, so most have blocks in common.
+        tokens = [0] * random.randint(1, 110)
+        tokens[random.randrange(len(tokens))] = random.randint(0, 1)
+        start = random.choice([5, 40, 200])
+        placements = [Placement(random.choice(clips), start, start + 30)] * (start + 30 <= len(tokens))
+        added.append(
+            simulation.add(tokens, random.randint(1, 40), placements, random.choice([b"", b"", b"a"]))
+        )
         if random.random() < 0.2:
-            finishing.remove(cancelled := random.choice(list(simulation.wanted)))
-            simulation.remove(cancelled)
+            simulation.remove(random.choice(list(simulation.wanted)))
         for _ in range(random.randint(0, 5)):
             simulation.step()
-    for _ in range(20_000):
-        if simulation.wanted:
-            simulation.step()
-    assert not simulation.wanted
-    assert simulation.scheduler.pool.free_count == blocks
-    assert all(simulation.tiles_encoded.count(done) == len(done.tile_starts) for done in finishing)
+    simulation.run()
+    assert simulation.endings == Counter(added)
+    lent = []
+    assert simulation.scheduler.pool.grow(lent, blocks * BLOCK_TOKENS)
+    assert sorted(lent) == list(range(blocks))
 
 
 def test_a_stream_gains_a_token_in_every_step_of_a_long_prompt_and_of_a_video():
     simulation = Simulation(Capacity(100, step_tokens=16))
-    video = simulation.add(200, 1, tile_starts=(0, 50, 100, 150))
-    long_prompt = simulation.add(500, 1)
-    stream = simulation.add(1, 100)
+    video = simulation.add([1] * 200, 1, [Placement(Clip(b"", 4), 0, 190)])
+    long_prompt = simulation.add([2] * 500, 1)
+    stream = simulation.add([3], 100)
     steps = 0
     while {video, long_prompt} & simulation.wanted.keys():
         simulation.step()
@@ -89,9 +132,37 @@ def test_a_stream_gains_a_token_in_every_step_of_a_long_prompt_and_of_a_video():
 
 def test_the_youngest_sequence_is_preempted_and_starts_again():
     simulation = Simulation(Capacity(2))
-    old, young = simulation.add(BLOCK_TOKENS, 3), simulation.add(5, 3)
+    old, young = simulation.add([1] * BLOCK_TOKENS, 3), simulation.add([2] * 5, 3)
     assert set(simulation.step().spans) == {old, young}
     assert set(simulation.step().spans) == {old}
     simulation.step()
     span = simulation.step().spans[young]
     assert (span.start, span.length) == (0, 6)
+
+
+def test_equal_prompts_that_come_together_are_computed_once():
+    simulation = Simulation(Capacity(200))
+    for _ in range(4):
+        simulation.add(range(1000), 1)
+    simulation.run()
+    assert simulation.computed_tokens < 1000 + 3 * BLOCK_TOKENS
+
+
+def test_a_cached_prefix_spares_the_vision_tower():
+    simulation, again = Simulation(Capacity(10)), Clip(b"same", 3)
+    for clip in (Clip(b"same", 3), again):
+        simulation.add([1] * 70, 1, [Placement(clip, 2, 60)])
+        simulation.run()
+    assert again.tiles_left == 3
+
+
+def test_the_stalest_prompt_is_evicted_from_its_end():
+    simulation = Simulation(Capacity(6))
+
+    def skipped(token, blocks):
+        sequence = simulation.add([token] * (blocks * BLOCK_TOKENS + 1), 1)
+        simulation.run()
+        return sequence.skipped // BLOCK_TOKENS
+
+    assert [skipped(1, 2), skipped(2, 2), skipped(1, 2), skipped(3, 2)] == [0, 0, 2, 0]
+    assert [skipped(1, 2), skipped(2, 2)] == [2, 1]

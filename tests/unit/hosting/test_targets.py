@@ -22,7 +22,7 @@ def _files(tmp_path, monkeypatch):
 
 
 def plan(target, aliases=None):
-    (only,) = plan_target(target, Weights.EXACT, aliases or {})
+    (only,) = plan_target(target, EngineOptions(Weights.EXACT), aliases or {})
     return only.info.name, only.spec
 
 

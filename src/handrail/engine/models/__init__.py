@@ -1,50 +1,69 @@
 """Model definitions. They read weights by their Hub names and compute only through `ops`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from torch import Tensor
 
-from handrail.core.errors import ErrorCode, HandrailError
-from handrail.engine.models.checkpoint import Config, Parameters, require
-from handrail.engine.models.decoder import Decoder
+from handrail.engine.models import llava
+from handrail.engine.models.bitsandbytes import check_quantisation
+from handrail.engine.models.checkpoint import Config, Inventory, Parameters, Renamed, unsupported
+from handrail.engine.models.decoder import DECODER_TYPES, Decoder
+from handrail.engine.models.projection import Adapted
 from handrail.engine.models.smolvlm import SmolVlmEncoder
-from handrail.engine.ops.interface import Ops
+from handrail.engine.ops.interface import Ops, Role
 
 
 class TileEncoder(Protocol):
-    placeholder: int  # the token whose embeddings a tile replaces
+    placeholder: int  # the token whose embeddings a picture replaces
     tile_pixels: int
     tile_tokens: int
+    separator: Tensor | None  # an embedding that belongs to no tile
 
-    def __call__(self, tile: Tensor) -> Tensor:
+    def __call__(self, tile: Tensor, adapted: Adapted = ()) -> Tensor:
         """[3, tile_pixels, tile_pixels] -> [tile_tokens, the decoder's width]"""
+
+    def layout(self, tile_count: int, height: int, width: int) -> Tensor:
+        """The `Visual.layout` of a picture of this size."""
 
 
 @dataclass(frozen=True, slots=True)
 class Network:
     decoder: Decoder
-    encoder: TileEncoder | None = None
+    encoder: TileEncoder | None
+    inventory: Inventory
+    current_name: Callable[[str], str]  # of a weight that a file may spell in an older way
+
+
+@dataclass(frozen=True, slots=True)
+class _Family:
+    decoder_prefix: str
+    encoder: Callable[[Config, Parameters], TileEncoder] | None = None
+    current_name: Callable[[str], str] = str
+
+
+_FAMILIES = {
+    **dict.fromkeys(DECODER_TYPES, _Family("model")),
+    "idefics3": _Family("model.text_model", SmolVlmEncoder),
+    "smolvlm": _Family("model.text_model", SmolVlmEncoder),
+    "llava": _Family("model.language_model", llava.LlavaEncoder, llava.current_name),
+    "llava_next": _Family("model.language_model", llava.LlavaNextEncoder, llava.current_name),
+}
 
 
 def build_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Network:
-    require(config, quantization_config=None)
-    root = Parameters(tensors)
-    match config["model_type"]:
-        case "llama":
-            return Network(_decoder(config, root, root / "model", ops))
-        case "smolvlm":
-            decoder = _decoder(config["text_config"], root, root / "model.text_model", ops)
-            return Network(decoder, SmolVlmEncoder(config, root / "model", ops))
-        case other:
-            message = (
-                f"The engine runs 'llama' and 'smolvlm' models, not '{other}'; serve it with a handler.py."
-            )
-            raise HandrailError(message, ErrorCode.UNSUPPORTED)
-
-
-def _decoder(config: Config, root: Parameters, own: Parameters, ops: Ops) -> Decoder:
-    # As in transformers, an output layer that the checkpoint holds is used whatever the config says.
-    tied = config["tie_word_embeddings"] and "lm_head.weight" not in root.tensors
-    return Decoder(config, own, own / "embed_tokens" if tied else root / "lm_head", ops)
+    """Raises an error with the code UNSUPPORTED for a model that it would not compute faithfully."""
+    if (family := _FAMILIES.get(config["model_type"])) is None:
+        raise unsupported("architecture", config["model_type"])
+    for name in config.get("architectures") or ():
+        if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
+            raise unsupported("architecture", name)
+    check_quantisation(config)
+    root = Parameters(Renamed(tensors, family.current_name), ops, Inventory())
+    text = config["text_config"] if family.encoder else config
+    # The small part first, so that an option of its own is refused before the long wait for the decoder.
+    encoder = family.encoder(config, replace(root, role=Role.VISION) / "model") if family.encoder else None
+    tied = any(part.get("tie_word_embeddings") for part in (config, text))
+    decoder = Decoder(text, root / family.decoder_prefix, root, tied=tied)
+    return Network(decoder, encoder, root.inventory, family.current_name)

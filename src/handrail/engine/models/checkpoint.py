@@ -1,23 +1,58 @@
 """A model's config and weights, read with errors that name what is wrong."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.engine.models.bitsandbytes import read_matrix
+from handrail.engine.models.projection import Projection
+from handrail.engine.ops.interface import Matrix, Ops, Prologue, Role
+from handrail.engine.ops.matrices import stack_matrices
 
 Config = Mapping[str, Any]  # config.json, with transformers' defaults filled in
+
+
+def unsupported(option: str, value: object) -> HandrailError:
+    message = f"The engine does not implement this model's {option} ({value!r})."
+    return HandrailError(message, ErrorCode.UNSUPPORTED)
 
 
 def require(config: Config, **implemented: object) -> None:
     """Refuse a config that asks for anything but these values, rather than compute something else."""
     for option, value in implemented.items():
         if config.get(option) not in (None, value):
-            message = f"The engine does not implement this model's {option} ({config[option]!r})."
-            raise HandrailError(message, ErrorCode.UNSUPPORTED)
+            raise unsupported(option, config[option])
+
+
+class Renamed(Mapping[str, Tensor]):
+    def __init__(self, tensors: Mapping[str, Tensor], rename: Callable[[str], str]) -> None:
+        self._tensors = tensors
+        self._old_names = {rename(name): name for name in tensors}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[self._old_names[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._old_names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._old_names)
+
+    def __len__(self) -> int:
+        return len(self._old_names)
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    """What became of a checkpoint's layers. An adapter is matched against it."""
+
+    projections: dict[str, Projection] = field(default_factory=dict)  # by each of their layers' names
+    unused_prefixes: list[str] = field(default_factory=list)  # of layers that no result depends on
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,30 +60,60 @@ class Parameters:
     """The weights under one prefix. The mapping may be lazy: a tensor is read when it is needed."""
 
     tensors: Mapping[str, Tensor]
+    ops: Ops
+    inventory: Inventory
+    role: Role = Role.DECODER
     prefix: str = ""
 
     def __truediv__(self, name: str) -> "Parameters":
-        return Parameters(self.tensors, f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.prefix}{name}.")
 
     def read(self, name: str, *shape: int) -> Tensor:
-        name = self.prefix + name
-        try:
-            tensor = self.tensors[name]
-        except KeyError:
-            raise HandrailError(f"The checkpoint has no weight '{name}'.") from None
-        if tensor.shape != shape:
-            found = f"The weight '{name}' has the shape {list(tensor.shape)}"
-            raise HandrailError(f"{found}, but the config asks for {list(shape)}.")
-        if not tensor.is_floating_point():
-            raise HandrailError(f"The weight '{name}' is {tensor.dtype}, not a floating type.")
+        tensor = self._read_matrix(name, shape)
+        if not isinstance(tensor, Tensor):
+            raise unsupported("quantised weight", self.prefix + name)
         return tensor
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.read(name, size).float()
 
-    def stack(self, inputs: int, *, bias: bool, **outputs: int) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias of one or more linear layers over the same input, as one layer."""
-        weight = torch.cat([self.read(f"{name}.weight", size, inputs) for name, size in outputs.items()])
-        if not bias:
-            return weight, None
-        return weight, torch.cat([self.read(f"{name}.bias", size) for name, size in outputs.items()])
+    def project(self, inputs: int, prologue: Prologue = None, *, bias: bool, **outputs: int) -> Projection:
+        """`outputs` names linear layers over the same input, and gives the size of each."""
+        weights = [self._read_matrix(f"{name}.weight", (size, inputs)) for name, size in outputs.items()]
+        biases = (
+            torch.cat([self.vector(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
+        )
+        return self._register(stack_matrices(weights), biases, prologue, outputs)
+
+    def output_layer(self, embeddings: Tensor, prologue: Prologue, *, tied: bool) -> Projection:
+        own = replace(self, role=Role.OUTPUT)
+        vocabulary_size, width = embeddings.shape
+        # As in transformers, an output layer that the checkpoint holds is used whatever the config says.
+        if tied and "lm_head.weight" not in self.tensors:
+            return own._register(embeddings, None, prologue, {"lm_head": vocabulary_size})
+        return own.project(width, prologue, bias=False, lm_head=vocabulary_size)
+
+    def leave_unused(self, name: str) -> None:
+        self.inventory.unused_prefixes.append(f"{self.prefix}{name}.")
+
+    def _register(
+        self, weight: Matrix, bias: Tensor | None, prologue: Prologue, sizes: dict[str, int]
+    ) -> Projection:
+        ends = zip(sizes.items(), accumulate(sizes.values()), strict=True)
+        outputs = {self.prefix + name: range(end - size, end) for (name, size), end in ends}
+        linear = self.ops.linear(weight, bias, prologue, self.role)
+        projection = Projection(linear, self.role, weight.shape[1], outputs)
+        self.inventory.projections.update(dict.fromkeys(outputs, projection))
+        return projection
+
+    def _read_matrix(self, name: str, shape: tuple[int, ...]) -> Matrix:
+        name = self.prefix + name
+        if name not in self.tensors:
+            raise HandrailError(f"The checkpoint has no weight '{name}'.")
+        matrix = read_matrix(self.tensors, name) if name.endswith(".weight") else self.tensors[name]
+        if tuple(matrix.shape) != shape:
+            found = f"The weight '{name}' has the shape {list(matrix.shape)}"
+            raise HandrailError(f"{found}, but the config asks for {list(shape)}.")
+        if isinstance(matrix, Tensor) and not matrix.is_floating_point():
+            raise HandrailError(f"The weight '{name}' is {matrix.dtype}, not a floating type.")
+        return matrix

@@ -1,60 +1,103 @@
-"""The text decoder: a Llama."""
+"""The text decoder. Llama, Mistral, Qwen2 and Qwen3 differ only in biases, windows and norms over heads."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from handrail.engine.models.checkpoint import Config, Parameters, require
-from handrail.engine.ops.interface import Activation, Attention, AttentionLayer, Heads, Ops, RmsNorm
+from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
+from handrail.engine.models.projection import Adapted
+from handrail.engine.models.rotary import Rotary
+from handrail.engine.ops.interface import Activation, Attention, AttentionLayer, Heads, RmsNorm
+
+DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True, slots=True)
+class _Variant:
+    windows: list[int | None]  # for each layer
+    qkv_bias: bool = False
+    merge_bias: bool = False
+    mlp_bias: bool = False
+    head_norms: bool = False
+
+
+def _read_variant(config: Config) -> _Variant:
+    layers, bias = config["num_hidden_layers"], config.get("attention_bias", False)
+    match config["model_type"]:
+        case "llama":
+            return _Variant([None] * layers, bias, bias, config["mlp_bias"])
+        case "mistral":
+            require(config, layer_types=None)
+            return _Variant([config["sliding_window"]] * layers)
+        case "qwen2":
+            return _Variant(_windows_by_layer(config), qkv_bias=True)
+        case "qwen3":
+            return _Variant(_windows_by_layer(config), bias, bias, head_norms=True)
+        case other:
+            raise unsupported("architecture", other)
+
+
+def _windows_by_layer(config: Config) -> list[int | None]:
+    windows = {"full_attention": None, "sliding_attention": config["sliding_window"]}
+    if unknown := set(config["layer_types"]) - windows.keys():
+        raise unsupported("layer_types", min(unknown))
+    return [windows[kind] for kind in config["layer_types"]]
 
 
 class DecoderLayer:
-    def __init__(self, config: Config, heads: Heads, own: Parameters, ops: Ops) -> None:
+    def __init__(self, config: Config, variant: _Variant, heads: Heads, own: Parameters) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
-        query_width, kv_width = heads.query_count * heads.size, heads.kv_count * heads.size
-        attention, attention_bias = own / "self_attn", config["attention_bias"]
-        mlp, mlp_bias = own / "mlp", config["mlp_bias"]
-        qkv = attention.stack(
-            width, bias=attention_bias, q_proj=query_width, k_proj=kv_width, v_proj=kv_width
+        queries, kv = heads.query_count * heads.size, heads.kv_count * heads.size
+        attention, mlp = own / "self_attn", own / "mlp"
+        first_norm = _norm(config, own / "input_layernorm", width)
+        second_norm = _norm(config, own / "post_attention_layernorm", width)
+        self.qkv = attention.project(
+            width, first_norm, bias=variant.qkv_bias, q_proj=queries, k_proj=kv, v_proj=kv
         )
-        gate_up = mlp.stack(width, bias=mlp_bias, gate_proj=inner, up_proj=inner)
-        self.qkv = ops.linear(*qkv, _norm(config, own / "input_layernorm"))
-        self.merge = ops.linear(*attention.stack(query_width, bias=attention_bias, o_proj=width))
-        self.gate_up = ops.linear(*gate_up, _norm(config, own / "post_attention_layernorm"))
-        self.down = ops.linear(*mlp.stack(inner, bias=mlp_bias, down_proj=width), Activation.SILU_GATE)
+        self.merge = attention.project(queries, bias=variant.merge_bias, o_proj=width)
+        self.gate_up = mlp.project(width, second_norm, bias=variant.mlp_bias, gate_proj=inner, up_proj=inner)
+        self.down = mlp.project(inner, Activation.SILU_GATE, bias=variant.mlp_bias, down_proj=width)
+        names = ("q_norm", "k_norm") if variant.head_norms else ()
+        self.head_norms = [_norm(config, attention / name, heads.size) for name in names]
 
 
 class Decoder:
-    def __init__(self, config: Config, own: Parameters, output: Parameters, ops: Ops) -> None:
-        require(config, model_type="llama", hidden_act="silu")
-        require(config["rope_parameters"], rope_type="default", partial_rotary_factor=1.0)
-        self.context_tokens: int = config["max_position_embeddings"]
+    def __init__(self, config: Config, own: Parameters, root: Parameters, *, tied: bool) -> None:
+        variant = _read_variant(config)
+        require(config, hidden_act="silu", is_causal=True)
+        width, head_count = config["hidden_size"], config["num_attention_heads"]
+        head_size = config.get("head_dim") or width // head_count
+        self.heads = Heads(head_count, config["num_key_value_heads"], head_size)
+        self.rotary = Rotary(config, head_size)
+        self.context_tokens = self.rotary.context_tokens
         self.vocabulary_size: int = config["vocab_size"]
-        self.heads = Heads(config["num_attention_heads"], config["num_key_value_heads"], config["head_dim"])
-        table_shape = (self.vocabulary_size, config["hidden_size"])
-        self._embeddings = own.read("embed_tokens.weight", *table_shape)
+        self._place = own.ops.place
+        self._embeddings = own.read("embed_tokens.weight", self.vocabulary_size, width)
         self.layers = [
-            DecoderLayer(config, self.heads, own / f"layers.{index}", ops)
+            DecoderLayer(config, variant, self.heads, own / f"layers.{index}")
             for index in range(config["num_hidden_layers"])
         ]
-        self.attention_layers = [AttentionLayer() for _ in self.layers]
-        self.logits = ops.linear(output.read("weight", *table_shape), None, _norm(config, own / "norm"))
-        exponents = torch.arange(0, self.heads.size, 2) / self.heads.size
-        self._frequencies: Tensor = 1 / config["rope_parameters"]["rope_theta"] ** exponents
+        self.attention_layers = [
+            AttentionLayer(window, *layer.head_norms)
+            for window, layer in zip(variant.windows, self.layers, strict=True)
+        ]
+        norm = _norm(config, own / "norm", width)
+        self._output = root.output_layer(self._embeddings, norm, tied=tied)
 
     def embed(self, tokens: list[int]) -> Tensor:
-        return self._embeddings[torch.tensor(tokens)].float()
+        return self._place(self._embeddings[torch.tensor(tokens)])
 
-    def rotary(self, positions: list[int]) -> Tensor:
-        angles = torch.tensor(positions)[:, None] * self._frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1)
-
-    def __call__(self, hidden: Tensor, attend: Attention) -> Tensor:
+    def __call__(self, hidden: Tensor, attend: Attention, adapted: Adapted = ()) -> Tensor:
         """hidden: [rows, width]. Pass the rows that need them on to `logits`."""
         for index, layer in enumerate(self.layers):
-            hidden = layer.merge(attend(index, layer.qkv(hidden)), hidden)
-            hidden = layer.down(layer.gate_up(hidden), hidden)
+            hidden = layer.merge(attend(index, layer.qkv(hidden, adapted)), adapted, hidden)
+            hidden = layer.down(layer.gate_up(hidden, adapted), adapted, hidden)
         return hidden
 
+    def logits(self, hidden: Tensor, adapted: Adapted = ()) -> Tensor:
+        return self._output(hidden, adapted).float().cpu()
 
-def _norm(config: Config, own: Parameters) -> RmsNorm:
-    return RmsNorm(own.vector("weight", config["hidden_size"]), config["rms_norm_eps"])
+
+def _norm(config: Config, own: Parameters, size: int) -> RmsNorm:
+    return RmsNorm(own.vector("weight", size), config["rms_norm_eps"])

@@ -1,26 +1,32 @@
-"""SmolVLM's connector: each square of neighbouring patches becomes one token of the decoder."""
+"""The connector of SmolVLM and Idefics3: each square of neighbouring patches becomes one token."""
 
+import torch
 from torch import Tensor
 
 from handrail.engine.models.checkpoint import Config, Parameters
-from handrail.engine.models.vision import VisionTransformer
-from handrail.engine.ops.interface import Ops
+from handrail.engine.models.projection import Adapted
+from handrail.engine.models.vision import PlainNorm, VisionTransformer
 
 
 class SmolVlmEncoder:
-    def __init__(self, config: Config, own: Parameters, ops: Ops) -> None:
-        self._tower = VisionTransformer(config["vision_config"], own / "vision_model", ops)
+    separator: Tensor | None = None
+
+    def __init__(self, config: Config, own: Parameters) -> None:
+        vision = config["vision_config"]
+        self._tower = VisionTransformer(vision, own / "vision_model", vision["num_hidden_layers"])
+        self._norm = PlainNorm(vision, own / "vision_model.post_layernorm")
         self._square: int = config["scale_factor"]
         self._side = self._tower.side // self._square
         self.placeholder: int = config["image_token_id"]
         self.tile_pixels = self._tower.tile_pixels
         self.tile_tokens = self._side**2
-        inputs = config["vision_config"]["hidden_size"] * self._square**2
-        connector = own / "connector.modality_projection"
-        self._project = ops.linear(
-            *connector.stack(inputs, bias=False, proj=config["text_config"]["hidden_size"])
-        )
+        inputs, width = vision["hidden_size"] * self._square**2, config["text_config"]["hidden_size"]
+        self._project = (own / "connector.modality_projection").project(inputs, bias=False, proj=width)
 
-    def __call__(self, tile: Tensor) -> Tensor:
-        grid = self._tower(tile).reshape(self._side, self._square, self._side, self._square, -1)
-        return self._project(grid.transpose(1, 2).reshape(self.tile_tokens, -1))
+    def __call__(self, tile: Tensor, adapted: Adapted = ()) -> Tensor:
+        patches = self._norm(self._tower(tile, adapted))
+        grid = patches.reshape(self._side, self._square, self._side, self._square, -1)
+        return self._project(grid.transpose(1, 2).reshape(self.tile_tokens, -1), adapted)
+
+    def layout(self, tile_count: int, height: int, width: int) -> Tensor:
+        return torch.arange(tile_count * self.tile_tokens)

@@ -1,52 +1,95 @@
-"""The vision transformer: a SigLIP that sees one square tile."""
+"""The vision transformer, which sees one square tile. CLIP is SigLIP with a class token and a first norm."""
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
-from handrail.engine.models.checkpoint import Config, Parameters, require
-from handrail.engine.ops.interface import Activation, Heads, LayerNorm, Ops
-from handrail.engine.ops.reference import apply_prologue
+from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
+from handrail.engine.models.projection import Adapted
+from handrail.engine.ops.interface import Activation, Heads, LayerNorm, Role
+
+_ACTIVATIONS = {
+    "gelu": Activation.GELU,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "quick_gelu": Activation.QUICK_GELU,
+}
+
+
+def read_activation(config: Config, option: str) -> Activation:
+    if config[option] not in _ACTIVATIONS:
+        raise unsupported(option, config[option])
+    return _ACTIVATIONS[config[option]]
 
 
 class VisionLayer:
-    def __init__(self, config: Config, own: Parameters, ops: Ops) -> None:
+    def __init__(self, config: Config, own: Parameters) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
         attention, mlp = own / "self_attn", own / "mlp"
-        qkv = attention.stack(width, bias=True, q_proj=width, k_proj=width, v_proj=width)
-        self.qkv = ops.linear(*qkv, _norm(config, own / "layer_norm1"))
-        self.merge = ops.linear(*attention.stack(width, bias=True, out_proj=width))
-        self.up = ops.linear(*mlp.stack(width, bias=True, fc1=inner), _norm(config, own / "layer_norm2"))
-        self.down = ops.linear(*mlp.stack(inner, bias=True, fc2=width), Activation.GELU_TANH)
+        first_norm, second_norm = _norm(config, own / "layer_norm1"), _norm(config, own / "layer_norm2")
+        self.qkv = attention.project(width, first_norm, bias=True, q_proj=width, k_proj=width, v_proj=width)
+        self.merge = attention.project(width, bias=True, out_proj=width)
+        self.up = mlp.project(width, second_norm, bias=True, fc1=inner)
+        self.down = mlp.project(inner, read_activation(config, "hidden_act"), bias=True, fc2=width)
+
+
+class PlainNorm:
+    """A layer norm whose result is needed as it is, and not only by the next matrix."""
+
+    def __init__(self, config: Config, own: Parameters) -> None:
+        norm = _norm(config, own)
+        self._arguments = (
+            norm.weight.shape,
+            own.ops.place(norm.weight),
+            own.ops.place(norm.bias),
+            norm.epsilon,
+        )
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return functional.layer_norm(rows, *self._arguments)
 
 
 class VisionTransformer:
-    def __init__(self, config: Config, own: Parameters, ops: Ops) -> None:
-        require(config, hidden_act="gelu_pytorch_tanh", num_channels=3)
+    """Its first `depth` layers, without the last norm."""
+
+    def __init__(self, config: Config, own: Parameters, depth: int, *, is_clip: bool = False) -> None:
+        require(config, num_channels=3)
         width, head_count, patch = config["hidden_size"], config["num_attention_heads"], config["patch_size"]
         self.tile_pixels: int = config["image_size"]
         self.side: int = self.tile_pixels // patch  # in patches
+        self.row_count = self.side**2 + is_clip
         self._patch = patch
-        self._ops = ops
+        self._ops = own.ops
         self._heads = Heads(head_count, head_count, width // head_count)
+        embeddings = own / "embeddings"
         # A convolution whose stride is its size is a linear layer over each patch.
-        patches = own / "embeddings.patch_embedding"
-        kernel = patches.read("weight", width, 3, patch, patch).flatten(1)
-        self._embed = ops.linear(kernel, patches.vector("bias", width))
-        self._positions = own.read("embeddings.position_embedding.weight", self.side**2, width).float()
-        self._layers = [
-            VisionLayer(config, own / f"encoder.layers.{index}", ops)
-            for index in range(config["num_hidden_layers"])
-        ]
-        self._final_norm = _norm(config, own / "post_layernorm")
+        kernel = embeddings.read("patch_embedding.weight", width, 3, patch, patch).flatten(1)
+        bias = None if is_clip else embeddings.vector("patch_embedding.bias", width)
+        self._embed = own.ops.linear(kernel, bias, None, Role.VISION)
+        positions = embeddings.read("position_embedding.weight", self.row_count, width).float()
+        self._positions = own.ops.place(positions[is_clip:])
+        self._opening: tuple[Tensor, PlainNorm] | None = None
+        if is_clip:
+            class_row = own.ops.place(embeddings.vector("class_embedding", width) + positions[:1])
+            self._opening = class_row, PlainNorm(config, own / "pre_layrnorm")  # sic
+        self._layers = [VisionLayer(config, own / f"encoder.layers.{index}") for index in range(depth)]
+        for index in range(depth, config["num_hidden_layers"]):
+            own.leave_unused(f"encoder.layers.{index}")
 
-    def __call__(self, tile: Tensor) -> Tensor:
-        """[3, tile_pixels, tile_pixels] -> [side * side, width]"""
-        grid = tile.reshape(3, self.side, self._patch, self.side, self._patch)
+    def __call__(self, tile: Tensor, adapted: Adapted) -> Tensor:
+        """[3, tile_pixels, tile_pixels] -> [row_count, width]"""
+        covered = self.side * self._patch
+        grid = tile[:, :covered, :covered].reshape(3, self.side, self._patch, self.side, self._patch)
         patches = grid.permute(1, 3, 0, 2, 4).reshape(self.side**2, -1).contiguous()
-        hidden = self._embed(patches, self._positions)
+        hidden = self._embed(self._ops.place(patches), self._positions)
+        if self._opening is not None:
+            class_row, norm = self._opening
+            hidden = norm(torch.cat([class_row, hidden]))
         for layer in self._layers:
-            hidden = layer.merge(self._ops.attend_all(self._heads, layer.qkv(hidden)), hidden)
-            hidden = layer.down(layer.up(hidden), hidden)
-        return apply_prologue(self._final_norm, hidden)
+            hidden = layer.merge(
+                self._ops.attend_all(self._heads, layer.qkv(hidden, adapted)), adapted, hidden
+            )
+            hidden = layer.down(layer.up(hidden, adapted), adapted, hidden)
+        return hidden
 
 
 def _norm(config: Config, own: Parameters) -> LayerNorm:

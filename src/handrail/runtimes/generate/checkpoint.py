@@ -12,8 +12,6 @@ from transformers import AutoConfig
 
 from handrail.core.errors import HandrailError
 
-_INDEX = "model.safetensors.index.json"
-
 
 @contextmanager
 def reading(what: str, folder: Path) -> Iterator[None]:
@@ -40,9 +38,9 @@ def read_config(folder: Path) -> dict[str, Any]:
 class StoredTensors(Mapping[str, Tensor]):
     """Opens a file for each tensor, so that loading never holds a second copy of the model."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stem: str = "model") -> None:
         self._files: dict[str, Path] = {}
-        for file in _weight_files(folder):
+        for file in _weight_files(folder, stem):
             with reading(file.name, folder), safe_open(file, "pt") as stored:
                 self._files.update(dict.fromkeys(stored.keys(), file))
 
@@ -66,10 +64,11 @@ class StoredTensors(Mapping[str, Tensor]):
         return len(self._files)
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").exists():
+def _weight_files(folder: Path, stem: str) -> list[Path]:
+    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+    if single.exists():
         return [single]
-    if not (folder / _INDEX).exists():
-        raise HandrailError(f"{folder} has no model.safetensors; the engine reads no other kind of weights.")
-    with reading(_INDEX, folder):
-        return [folder / name for name in sorted(set(read_json(folder / _INDEX)["weight_map"].values()))]
+    if not index.exists():
+        raise HandrailError(f"{folder} has no {single.name}; no other kind of weights is read.")
+    with reading(index.name, folder):
+        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]

@@ -1,52 +1,96 @@
 """From a request's text, chat and media to the engine's prompt, token for token as transformers builds it."""
 
 import re
-from collections.abc import Callable
-from pathlib import Path
-
-from torch import Tensor
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 
 from handrail.core.errors import HandrailError
 from handrail.core.requests import GenerationRequest, Media
+from handrail.core.specs import FetchPolicy
 from handrail.engine.engine import Engine, Prompt
+from handrail.engine.models.projection import Adapter
 from handrail.media.decoders import Decoders
-from handrail.runtimes.generate.pictures.smolvlm import Tiler
+from handrail.media.fetching import fetch_media
+from handrail.runtimes.generate.pictures.cache import VisionCache, WordedVisual, digest_of
+from handrail.runtimes.generate.pictures.tilers import Tiler
 from handrail.runtimes.generate.tokens import TextEncoder, media_of
+
+# Pixels are far larger than the files they come from, so only so many requests hold them at once.
+_REQUESTS_WITH_PIXELS = 4
+_POLL_S = 0.1
+
+IsCancelled = Callable[[], bool]
 
 
 class PromptBuilder:
     """Any thread may use it."""
 
-    def __init__(self, folder: Path, engine: Engine, decoders: Decoders) -> None:
-        self._context_tokens = engine.context_tokens
+    def __init__(
+        self, text: TextEncoder, engine: Engine, decoders: Decoders, seen: VisionCache, fetching: FetchPolicy
+    ) -> None:
         encoder = engine.network.encoder
-        self.text = TextEncoder(folder, engine.context_tokens, sees=encoder is not None)
-        self._tiler = Tiler(self.text.processor, decoders) if encoder else None
-        self._most_tiles = self._context_tokens // encoder.tile_tokens if encoder else 0
+        self._text = text
+        self._context_tokens = engine.context_tokens
+        self._tiler = Tiler(text.processor, encoder, decoders, engine.context_tokens) if encoder else None
+        self._seen = seen
+        self._fetching = fetching
+        self._pixel_slots = threading.BoundedSemaphore(_REQUESTS_WITH_PIXELS)
 
-    def build(self, request: GenerationRequest, is_cancelled: Callable[[], bool]) -> Prompt:
+    def build(
+        self, request: GenerationRequest, adapter: Adapter | None, is_cancelled: IsCancelled, held: ExitStack
+    ) -> Prompt:
+        """Close `held` when the engine has read the prompt, or is no longer to."""
+        salt = request.cache_salt.encode(errors="surrogatepass")
         if not (media := media_of(request)):
-            return Prompt(self.text.encode(request))
-        text, tiles = self._expand(self.text.text_of(request), media, is_cancelled)
-        return Prompt(self.text.encode(request, text), tuple(tiles))
+            return Prompt(self._text.encode(request), (), adapter, salt)
+        if request.truncate:
+            raise HandrailError("A prompt with images or videos cannot be truncated.")
+        pieces = self._split_at_markers(self._text.text_of(request), media)
+        scope = (adapter.digest if adapter and adapter.changes_vision else bytes(32)) + salt
+        visuals = self._see(fetch_media(media, self._fetching, is_cancelled), scope, is_cancelled, held)
+        held.callback(self._seen.keep, visuals)
+        pieces[1::2] = [visual.text for visual in visuals]
+        return Prompt(self._text.encode(request, "".join(pieces)), tuple(visuals), adapter, salt)
 
-    def _expand(
-        self, text: str, media: list[Media], is_cancelled: Callable[[], bool]
-    ) -> tuple[str, list[Tensor]]:
-        """Replace each marker that the template wrote by the text of its image or video."""
+    def _split_at_markers(self, text: str, media: list[Media]) -> list[str]:
+        """Every second piece is the placeholder of one image or video."""
         assert self._tiler is not None
+        if any(item.modality not in self._tiler.markers for item in media):
+            raise HandrailError("This model reads text and images, but the request has a video.")
         markers = [self._tiler.markers[item.modality] for item in media]
         pieces = re.split(f"({'|'.join(map(re.escape, set(markers)))})", text)
         if pieces[1::2] != markers:
             counts = f"{len(pieces) // 2} image and video placeholders for {len(media)} images and videos"
-            raise HandrailError(f"The prompt has {counts}; its text must not contain {markers[0]}.")
-        tiles: list[Tensor] = []
-        for index, item in enumerate(media):
-            tiled = self._tiler.tile(item, is_cancelled)
-            pieces[2 * index + 1] = tiled.text
-            tiles += tiled.tiles
-            if len(tiles) > self._most_tiles:
+            advice = "a chat's template adds them, so its text must have none"
+            raise HandrailError(f"The prompt has {counts} ({markers[0]}); {advice}.")
+        return pieces
+
+    def _see(
+        self, media: list[Media], scope: bytes, is_cancelled: IsCancelled, held: ExitStack
+    ) -> list[WordedVisual]:
+        assert self._tiler is not None
+        take_slot_once = cache(lambda: held.enter_context(self._pixel_slot(is_cancelled)))
+        visuals: list[WordedVisual] = []
+        for item in media:
+            digest = digest_of(item, scope)
+            if (visual := self._seen.find(digest)) is None:
+                take_slot_once()
+                visual = self._seen.find_or_make(digest, partial(self._tiler.tile, item, is_cancelled))
+            visuals.append(visual)
+            if sum(len(visual.layout) for visual in visuals) >= self._context_tokens:
                 raise HandrailError(
                     f"The images and videos alone overflow the context of {self._context_tokens} tokens."
                 )
-        return "".join(pieces), tiles
+        return visuals
+
+    @contextmanager
+    def _pixel_slot(self, is_cancelled: IsCancelled) -> Iterator[None]:
+        while not self._pixel_slots.acquire(timeout=_POLL_S):
+            if is_cancelled():
+                raise HandrailError("The request was cancelled.")
+        try:
+            yield
+        finally:
+            self._pixel_slots.release()

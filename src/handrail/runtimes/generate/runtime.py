@@ -5,6 +5,7 @@ cores it puts them to sleep between kernels, which slows decoding severalfold. S
 and steps the engine, and each request is prepared on a thread that ends with its team.
 """
 
+import gc
 import logging
 import os
 import threading
@@ -13,22 +14,31 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 
-from handrail.core.errors import HandrailError
-from handrail.core.requests import GenerationRequest
-from handrail.core.runtime import Call
-from handrail.core.specs import EngineSpec
-from handrail.engine.engine import Engine
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Done
+from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeRequest, UnloadAdapter
+from handrail.core.runtime import Call, Runtime
+from handrail.core.specs import EngineOptions, EngineSpec
+from handrail.engine.engine import CACHE_BYTES, Engine, capacity_within
 from handrail.engine.models import build_network
+from handrail.engine.models.bitsandbytes import check_quantisation
+from handrail.engine.models.checkpoint import Config
 from handrail.engine.ops import choose_ops
 from handrail.media.decoders import Decoders
+from handrail.runtimes.generate.adapters import AdapterShelf
 from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
+from handrail.runtimes.generate.pictures.cache import VisionCache
 from handrail.runtimes.generate.prompts import PromptBuilder
 from handrail.runtimes.generate.replies import Replies
+from handrail.runtimes.generate.replies.defaults import unimplemented_options
 from handrail.runtimes.generate.stepper import Job, Stepper, fail_unexpectedly
-from handrail.runtimes.generate.tokens import media_of
+from handrail.runtimes.generate.tokens import TextEncoder
 
-# Pixels are far larger than the files they come from, so only so many requests hold them at once.
-_REQUESTS_WITH_PIXELS = 4
+_VISION_SHARE = 1 / 8  # of the cache memory, for a model that sees
+
+
+class _BeyondEngineError(Exception):
+    """The checkpoint may be sound, but the engine would not compute it faithfully."""
 
 
 class Generator:
@@ -37,19 +47,17 @@ class Generator:
     def __init__(self, spec: EngineSpec) -> None:
         folder = Path(spec.folder)
         config = read_config(folder)
-        ops = choose_ops(spec.options.weights)
-        self._engine = Engine(build_network(config, StoredTensors(folder), ops), ops)
+        self._engine, seen, self.details = _load_engine(folder, config, spec.options)
+        network, context_tokens = self._engine.network, self._engine.context_tokens
+        self._adapters = AdapterShelf(network, spec.default_adapter)
+        for name, adapter_folder in spec.adapters.items():
+            self._adapters.load(name, adapter_folder)
         self._decoders = Decoders()
-        self._prompts = PromptBuilder(folder, self._engine, self._decoders)
-        self._replies = Replies(folder, config, self._prompts.text.tokenizer, self._engine.context_tokens)
+        self._text = TextEncoder(folder, context_tokens, sees=network.encoder is not None)
+        self._prompts = PromptBuilder(self._text, self._engine, self._decoders, seen, spec.options.fetching)
+        self._replies = Replies(folder, config, self._text.tokenizer, context_tokens)
         self._stepper = Stepper(self._engine)
-        self._pixel_slots = threading.BoundedSemaphore(_REQUESTS_WITH_PIXELS)
         self._stopped = threading.Event()
-        self.details = {
-            "weights": ops.weights.value,
-            "ops": ops.description,
-            "context": f"{self._engine.context_tokens} tokens",
-        }
 
     def run(self) -> None:
         try:
@@ -62,31 +70,75 @@ class Generator:
 
     def execute(self, calls: Sequence[Call]) -> None:
         for call in calls:
-            threading.Thread(target=self._submit, args=(call,), name="prepare", daemon=True).start()
+            threading.Thread(target=self._answer, args=(call,), name="prepare", daemon=True).start()
 
     def close(self) -> None:
         self._stepper.stop()
         self._stopped.wait()
 
-    def _submit(self, call: Call) -> None:
-        request = call.request
-        assert isinstance(request, GenerationRequest)
+    def _answer(self, call: Call) -> None:
+        try:
+            match call.request:
+                case TokenizeRequest(generation):
+                    call.finish(self._text.tokenize(generation))
+                case LoadAdapter(name, folder):
+                    self._adapters.load(name, folder)
+                    call.finish(Done())
+                case UnloadAdapter(name):
+                    self._adapters.unload(name)
+                    call.finish(Done())
+                case request:
+                    assert isinstance(request, GenerationRequest)
+                    self._submit(call, request)
+        except HandrailError as error:
+            call.fail(error)
+        except Exception:
+            fail_unexpectedly(call)
+
+    def _submit(self, call: Call, request: GenerationRequest) -> None:
         with ExitStack() as held:
-            if media_of(request):
-                held.enter_context(self._pixel_slots)
-            try:
-                self._stepper.submit(self._prepare(call, request), held.pop_all().close)
-            except HandrailError as error:
-                call.fail(error)
-            except Exception:
-                fail_unexpectedly(call)
-
-    def _prepare(self, call: Call, request: GenerationRequest) -> Job:
-        prompt = self._prompts.build(request, lambda: call.cancelled)
-        return Job(prompt, self._replies.open(call, request, prompt.tokens))
+            adapter = self._adapters.find(request.adapter)
+            prompt = self._prompts.build(request, adapter, lambda: call.cancelled, held)
+            self._engine.check(prompt.tokens)
+            job = Job(prompt, self._replies.open(call, request, prompt.tokens))
+            self._stepper.submit(job, held.pop_all().close)
 
 
-def load_generator(spec: EngineSpec) -> Generator:
+def _load_engine(
+    folder: Path, config: Config, options: EngineOptions
+) -> tuple[Engine, VisionCache, dict[str, str]]:
+    if missing := unimplemented_options(folder):
+        raise _BeyondEngineError(f"the engine does not implement this model's {', '.join(missing)}")
+    cache_bytes = options.cache_bytes or CACHE_BYTES
+    try:
+        ops = choose_ops(options.weights, options.device, stored_quantised=check_quantisation(config))
+        network = build_network(config, StoredTensors(folder), ops)
+        vision_bytes = int(cache_bytes * _VISION_SHARE) if network.encoder else 0
+        engine = Engine(network, ops, capacity_within(cache_bytes - vision_bytes, network, ops))
+    except HandrailError as error:
+        if error.code is ErrorCode.UNSUPPORTED:
+            raise _BeyondEngineError(error.message[0].lower() + error.message[1:].removesuffix(".")) from None
+        raise
+    details = {
+        "weights": ops.weights.value,
+        "ops": ops.description,
+        "context": f"{engine.context_tokens} tokens",
+    }
+    return engine, VisionCache(vision_bytes), details
+
+
+def load_generator(spec: EngineSpec) -> Runtime:
+    try:
+        return _start_engine(spec)
+    except _BeyondEngineError as error:
+        reason = str(error)
+    gc.collect()  # the error's frames hold whatever had been loaded
+    from handrail.runtimes.generate.fallback import load_fallback
+
+    return load_fallback(spec, reason)
+
+
+def _start_engine(spec: EngineSpec) -> Generator:
     loaded: Future[Generator] = Future()
     threading.Thread(target=_load_and_run, args=(spec, loaded), name="engine", daemon=True).start()
     return loaded.result()

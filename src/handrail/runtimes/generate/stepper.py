@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from handrail.core.errors import HandrailError, internal_error
 from handrail.core.runtime import Call
 from handrail.engine.engine import Engine, Prompt
-from handrail.engine.scheduler import Sequence
+from handrail.engine.sequence import Sequence
 from handrail.runtimes.generate.replies.reply import Reply
 
 logger = logging.getLogger("handrail")
@@ -63,7 +63,9 @@ class Stepper:
 
     def _start(self, job: Job, on_prompt_done: Callable[[], None]) -> None:
         try:
-            sequence = self._engine.add(job.prompt, job.reply)
+            sequence = self._engine.add(
+                job.prompt, job.reply, job.reply.score if job.reply.scores_prompt else None
+            )
         except HandrailError as error:
             job.reply.call.fail(error)
             on_prompt_done()
@@ -73,6 +75,7 @@ class Stepper:
 
     def _prompt_done(self, sequence: Sequence) -> None:
         if sequence in self._unread:
+            self._replies[sequence].cached_tokens = sequence.skipped
             self._unread.pop(sequence)()
 
     def _retire(self) -> None:

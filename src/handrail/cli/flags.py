@@ -1,0 +1,87 @@
+"""The flags that say how models are loaded, and the reading of their values."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from handrail.core.errors import HandrailError
+from handrail.core.specs import EngineOptions, FetchPolicy, Weights
+
+TARGET_HELP = "A folder, .py file or Hub id that holds a handler, Triton models, a checkpoint or an adapter."
+_ENGINE = "Checkpoints"
+
+Env = Annotated[
+    list[str] | None, Option(metavar="KEY=VALUE", help="Set a variable in the workers. Repeatable.")
+]
+Alias = Annotated[
+    list[str] | None,
+    Option(metavar="HUB_ID=FOLDER", help="Load a hard-coded Hub id from a folder. Repeatable."),
+]
+WeightsFlag = Annotated[
+    Weights,
+    Option(help="How weights are held: exact keeps the checkpoint's values.", rich_help_panel=_ENGINE),
+]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.", rich_help_panel=_ENGINE)]
+CacheMemory = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="For each model's caches.", show_default="2GiB", rich_help_panel=_ENGINE),
+]
+Lora = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME=ADAPTER", help="A PEFT adapter's folder or Hub id. Repeatable.", rich_help_panel=_ENGINE
+    ),
+]
+AllowLoraChanges = Annotated[
+    bool,
+    Option("--allow-lora-changes", help="Let any client load and unload adapters.", rich_help_panel=_ENGINE),
+]
+MediaHost = Annotated[
+    list[str] | None,
+    Option(
+        metavar="HOST[:PORT]",
+        help="Fetch media from this host even if it is private. Repeatable.",
+        rich_help_panel=_ENGINE,
+    ),
+]
+MediaRoot = Annotated[
+    str | None,
+    Option(metavar="FOLDER", help="Let file: URLs read under this folder.", rich_help_panel=_ENGINE),
+]
+
+
+def pairs(flag: str, values: list[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in values or ():
+        key, equals, value = text.partition("=")
+        if not (key and equals):
+            raise HandrailError(f"{flag} takes a name, '=' and a value, and '{text}' is not that.")
+        if found.setdefault(key, value) != value:
+            raise HandrailError(f"{flag} gives '{key}' two values.")
+    return found
+
+
+def engine_options(
+    weights: Weights, device: str, cache_memory: str | None, hosts: list[str] | None, root: str | None
+) -> EngineOptions:
+    fetching = FetchPolicy(tuple(hosts or ()), None if root is None else _folder(root))
+    return EngineOptions(weights, device, None if cache_memory is None else _bytes(cache_memory), fetching)
+
+
+def _bytes(size: str) -> int:
+    """A unit is required: a bare 4 could mean bytes or gigabytes."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([kmgt])(i?)b", size.strip().lower())
+    count = match and int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+    if not count:
+        raise HandrailError(f"--cache-memory takes a size such as 512MiB or 4GB, and '{size}' is not that.")
+    return count
+
+
+def _folder(text: str) -> str:
+    folder = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises on ~nobody)
+    if not (text and folder.is_dir()):
+        raise HandrailError(f"--media-root takes a folder, and '{text}' is not one.")
+    return str(folder.resolve())

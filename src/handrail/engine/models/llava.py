@@ -1,0 +1,95 @@
+"""The connectors of LLaVA, which sees one tile, and of LLaVA-NeXT, which sees an overview and a grid."""
+
+import re
+
+import torch
+from torch import Tensor
+
+from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
+from handrail.engine.models.projection import Adapted
+from handrail.engine.models.vision import VisionTransformer, read_activation
+
+# Files keep the names of older versions of transformers; a live model has those on the right.
+_RENAMINGS = (
+    (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
+    (r"^(model\.)?language_model\.(model\.)?", "model.language_model."),
+    (r"^(model\.)?vision_tower\.(vision_model\.)?", "model.vision_tower."),
+    (r"^(?=multi_modal_projector\.|image_newline)", "model."),
+)
+
+
+def current_name(name: str) -> str:
+    for old, new in _RENAMINGS:
+        name = re.sub(old, new, name)
+    return name
+
+
+class LlavaEncoder:
+    separator: Tensor | None = None
+
+    def __init__(self, config: Config, own: Parameters) -> None:
+        vision, layer = config["vision_config"], config["vision_feature_layer"]
+        if vision["model_type"] not in ("clip_vision_model", "siglip_vision_model"):
+            raise unsupported("vision tower", vision["model_type"])
+        if not isinstance(layer, int):
+            raise unsupported("vision_feature_layer", layer)
+        depth = layer % (vision["num_hidden_layers"] + 1)  # 0 is the embeddings, and -1 the last layer
+        is_clip = vision["model_type"] == "clip_vision_model"
+        self._tower = VisionTransformer(vision, own / "vision_tower", depth, is_clip=is_clip)
+        own.leave_unused("vision_tower.head")
+        self._first_row = int(config["vision_feature_select_strategy"] == "default")
+        self.placeholder: int = config["image_token_index"]
+        self.tile_pixels = self._tower.tile_pixels
+        self.tile_tokens = self._tower.row_count - self._first_row
+        projector, width = own / "multi_modal_projector", config["text_config"]["hidden_size"]
+        bias, activation = (
+            config["multimodal_projector_bias"],
+            read_activation(config, "projector_hidden_act"),
+        )
+        self._widen = projector.project(vision["hidden_size"], bias=bias, linear_1=width)
+        self._mix = projector.project(width, activation, bias=bias, linear_2=width)
+
+    def __call__(self, tile: Tensor, adapted: Adapted = ()) -> Tensor:
+        return self._mix(self._widen(self._tower(tile, adapted)[self._first_row :], adapted), adapted)
+
+    def layout(self, tile_count: int, height: int, width: int) -> Tensor:
+        return torch.arange(tile_count * self.tile_tokens)
+
+
+class LlavaNextEncoder(LlavaEncoder):
+    def __init__(self, config: Config, own: Parameters) -> None:
+        # The grid needs one row for each patch, and no more.
+        is_clip = config["vision_config"]["model_type"] == "clip_vision_model"
+        require(config, vision_feature_select_strategy="default" if is_clip else "full")
+        super().__init__(config, own)
+        self.separator = own.ops.place(own.vector("image_newline", config["text_config"]["hidden_size"]))
+        self._canvases: list[list[int]] = config["image_grid_pinpoints"]
+
+    def layout(self, tile_count: int, height: int, width: int) -> Tensor:
+        """The overview, then the grid's patches line by line without the padding, each line closed."""
+        overview = torch.arange(self.tile_tokens)
+        if tile_count == 1:
+            return torch.cat([overview, torch.tensor([-1])])
+        down, across = (pixels // self.tile_pixels for pixels in self._canvas_for(height, width))
+        side = self._tower.side
+        tiles = torch.arange(self.tile_tokens, tile_count * self.tile_tokens).view(down, across, side, side)
+        lines = tiles.transpose(1, 2).reshape(down * side, across * side)
+        if width / height > across / down:
+            lines = _trim(lines, height * (lines.shape[1] / width))
+        else:
+            lines = _trim(lines.T, width * (lines.shape[0] / height)).T
+        return torch.cat([overview, torch.cat([lines, torch.full((len(lines), 1), -1)], dim=1).flatten()])
+
+    def _canvas_for(self, height: int, width: int) -> list[int]:
+        """The one that keeps the most of the picture's pixels; of those, the smallest."""
+
+        def merit(canvas: list[int]) -> tuple[int, int]:
+            scale = min(canvas[0] / height, canvas[1] / width)
+            return min(int(height * scale) * int(width * scale), height * width), -canvas[0] * canvas[1]
+
+        return max(self._canvases, key=merit)
+
+
+def _trim(lines: Tensor, filled: float) -> Tensor:
+    margin = (len(lines) - int(round(filled, 7))) // 2
+    return lines[margin : len(lines) - margin]

@@ -1,0 +1,52 @@
+"""The linear layers that LoRA adapters can change, each for its own rows of a batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from handrail.engine.ops.interface import Linear, Role, RowUpdate
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Adapter:
+    digest: bytes  # of what it computes, whatever it is called
+    updates: dict["Projection", object]  # from `Linear.prepare_update`
+
+    @property
+    def changes_vision(self) -> bool:
+        return any(projection.role is Role.VISION for projection in self.updates)
+
+
+@dataclass(frozen=True, slots=True)
+class AdaptedRows:
+    adapter: Adapter
+    first: int = 0
+    end: int | None = None  # None: the last
+
+
+Adapted = Sequence[AdaptedRows]
+
+
+def all_rows(adapter: Adapter | None) -> Adapted:
+    return () if adapter is None else (AdaptedRows(adapter),)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Projection:
+    """One or more of a checkpoint's linear layers over the same input, computed as one."""
+
+    linear: Linear
+    role: Role
+    inputs: int
+    outputs: dict[str, range]  # by the layer's name in the checkpoint
+
+    def __call__(self, rows: Tensor, adapted: Adapted = (), residual: Tensor | None = None) -> Tensor:
+        if not adapted:
+            return self.linear(rows, residual)
+        updates = [
+            RowUpdate(low_rank, one.first, one.end or rows.shape[0])
+            for one in adapted
+            if (low_rank := one.adapter.updates.get(self)) is not None
+        ]
+        return self.linear(rows, residual, updates)

@@ -1,0 +1,61 @@
+"""What the scheduler knows of one request."""
+
+from array import array
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Protocol
+
+from handrail.engine.blocks import BLOCK_TOKENS
+
+
+class Encodable(Protocol):
+    @property
+    def digest(self) -> bytes: ...
+
+    @property
+    def is_encoded(self) -> bool: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """An image or a video, and the stretch of the prompt in which its placeholders lie."""
+
+    visual: Encodable
+    start: int
+    end: int
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: list[int]
+    placements: tuple[Placement, ...] = ()
+    scope: bytes = b""  # only sequences with equal scopes share blocks
+    may_skip: bool = True  # False: every token is computed, even if its block is cached
+    computed: int = 0  # tokens whose keys and values are in the cache
+    skipped: int = 0  # those of them that were found there
+    blocks: list[int] = field(default_factory=list)
+    _keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def awaited(self) -> Placement | None:
+        """The first visual that is still needed and not yet encoded."""
+        return next(
+            (one for one in self.placements if one.end > self.computed and not one.visual.is_encoded), None
+        )
+
+    @property
+    def computable(self) -> int:
+        awaited = self.awaited
+        return len(self.tokens) if awaited is None else max(awaited.start, self.computed)
+
+    def key(self, index: int) -> bytes:
+        """Stands for all that a full block's contents depend on: the scope, and the prompt up to its end."""
+        while len(self._keys) <= index:
+            start = len(self._keys) * BLOCK_TOKENS
+            digest = sha256(self._keys[-1] if self._keys else sha256(self.scope).digest())
+            digest.update(array("q", self.tokens[start : start + BLOCK_TOKENS]))
+            for placement in self.placements:
+                if start <= placement.start < start + BLOCK_TOKENS:
+                    digest.update(placement.visual.digest)
+            self._keys.append(digest.digest())
+        return self._keys[index]

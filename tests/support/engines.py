@@ -1,0 +1,103 @@
+"""Engines over live transformers models, and prompts for both."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import torch
+
+from handrail.core.requests import GenerationRequest, Message
+from handrail.core.specs import FetchPolicy, Weights
+from handrail.engine.engine import Engine, Prompt
+from handrail.engine.models import build_network
+from handrail.engine.ops import choose_ops
+from handrail.engine.ops.reference import TorchOps
+from handrail.engine.scheduler import Capacity
+from handrail.engine.visual import Visual
+from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
+from handrail.runtimes.generate.pictures.cache import VisionCache
+from handrail.runtimes.generate.prompts import PromptBuilder
+from handrail.runtimes.generate.tokens import TextEncoder
+from tests.support.checkpoints import greedy_reference
+
+NEW_TOKENS = 16
+CRAMPED = Capacity(block_count=4, step_tokens=7)
+PLACEHOLDER = 98
+
+
+def make_ops(kind, weights=Weights.EXACT):
+    return choose_ops(weights, "cpu") if kind == "native" else TorchOps(weights)
+
+
+def make_engine(model, ops, capacity=None):
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    return Engine(build_network(model.config.to_dict(), weights, ops), ops, capacity)
+
+
+def load_engine(folder, weights=Weights.EXACT):
+    ops = choose_ops(weights, "cpu")
+    return Engine(build_network(read_config(folder), StoredTensors(folder), ops), ops)
+
+
+def prompt_maker(folder, engine, decoders):
+    """Returns a function from the parts of one user message to a prompt."""
+    text = TextEncoder(folder, engine.context_tokens, sees=engine.network.encoder is not None)
+    builder = PromptBuilder(text, engine, decoders, VisionCache(0), FetchPolicy())
+
+    def build(*parts):
+        with ExitStack() as held:
+            return builder.build(GenerationRequest((Message("user", parts),)), None, lambda: False, held)
+
+    return build
+
+
+def words(count):
+    return torch.randint(3, PLACEHOLDER, (count,)).tolist()
+
+
+@dataclass
+class Picture:
+    tile_count: int
+    size: tuple[int, int] = (32, 32)  # height and width
+    tiles: torch.Tensor = field(init=False)
+
+    def __post_init__(self):
+        self.tiles = torch.randn(self.tile_count, 3, 32, 32)
+
+
+def make_prompt(engine, parts, adapter=None):
+    """`parts` are lists of tokens and Pictures."""
+    tokens, visuals = [], []
+    for part in parts:
+        if isinstance(part, Picture):
+            layout = engine.network.encoder.layout(part.tile_count, *part.size)
+            visuals.append(Visual(part.tiles.numpy().tobytes()[:32], part.tiles, layout))
+        tokens += [PLACEHOLDER] * len(visuals[-1].layout) if isinstance(part, Picture) else part
+    return Prompt(tokens, tuple(visuals), adapter)
+
+
+def transformers_inputs(model, parts, prompt):
+    inputs = {"input_ids": torch.tensor([prompt.tokens])}
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    if pictures := [part for part in parts if isinstance(part, Picture)]:
+        tiles = torch.cat([picture.tiles for picture in pictures])
+        inputs["pixel_values"] = tiles if model.config.model_type.startswith("llava") else tiles[None]
+        if model.config.model_type == "llava_next":
+            inputs["image_sizes"] = torch.tensor([picture.size for picture in pictures])
+    return inputs
+
+
+def expected_result(model, parts, prompt):
+    return greedy_reference(model, transformers_inputs(model, parts, prompt), NEW_TOKENS)
+
+
+def assert_same_results(results, expected):
+    for (tokens, logits), (expected_tokens, expected_logits) in zip(results, expected, strict=True):
+        assert tokens == expected_tokens
+        torch.testing.assert_close(logits, expected_logits, atol=2e-4, rtol=0)
+
+
+def assert_same_prompt(prompt, inputs):
+    assert prompt.tokens == inputs["input_ids"][0].tolist()
+    tiles = inputs["pixel_values"].flatten(end_dim=-4)
+    unpadded = tiles[tiles.flatten(1).any(1)]
+    assert torch.equal(torch.stack([tile for visual in prompt.visuals for tile in visual.tiles]), unpadded)
