@@ -9,15 +9,16 @@
 
 enum {
     PANEL = 32,         /* the outputs whose weights are stored together; also the tokens in a KV block */
-    GROUP = 32,         /* the inputs that share one int8 scale */
+    GROUP = 32,         /* the inputs that share one scale */
     STRIP = 16,         /* the ranks of an adapter whose weights are stored together */
+    LEVELS = 16,        /* the values that a 4-bit code may stand for */
     MAX_HEAD_SIZE = 256,
 };
 
 static inline int64_t count_of(int64_t total, int64_t size) { return (total + size - 1) / size; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-/* A packed matrix is [panels][groups] of one of these three, padded with zeros. */
+/* A packed matrix is [panels][groups] of one of these, padded with zeros. */
 typedef struct {
     float values[GROUP][PANEL];
 } Float32Weights;
@@ -31,11 +32,41 @@ typedef struct {
     uint16_t scales[PANEL];              /* bfloat16 */
 } Int8Weights;
 
-typedef enum { FLOAT32, BFLOAT16, INT8, FORMAT_COUNT } Format;
+typedef uint8_t Codes[GROUP / 8][PANEL][4]; /* the earlier input of a pair is in the high bits */
+
+typedef struct {
+    Codes codes;
+    uint16_t scales[PANEL]; /* bfloat16 */
+} Int4Weights;
+
+typedef struct {
+    Codes codes;
+    float scales[PANEL];
+} CodedWeights;
+
+typedef enum {
+    FLOAT32,
+    BFLOAT16,
+    INT8,
+    INT4,        /* Int4Weights; a code stands for itself less 8 */
+    BYTE_CODED,  /* Int4Weights; a code stands for one of the task's levels, to the nearest 1/127 */
+    FLOAT_CODED, /* CodedWeights; a code stands for one of the task's levels, and nothing is rounded */
+    FORMAT_COUNT
+} Format;
 
 static inline int64_t packed_bytes(Format format) {
-    return format == INT8 ? sizeof(Int8Weights) : format == BFLOAT16 ? sizeof(Bfloat16Weights) : sizeof(Float32Weights);
+    switch (format) {
+    case FLOAT32: return sizeof(Float32Weights);
+    case BFLOAT16: return sizeof(Bfloat16Weights);
+    case INT8: return sizeof(Int8Weights);
+    case FLOAT_CODED: return sizeof(CodedWeights);
+    default: return sizeof(Int4Weights);
+    }
 }
+
+static inline bool has_levels(Format format) { return format == BYTE_CODED || format == FLOAT_CODED; }
+static inline bool is_four_bit(Format format) { return format == INT4 || has_levels(format); }
+static inline bool takes_int8_rows(Format format) { return format == INT8 || format == INT4 || format == BYTE_CODED; }
 
 /* What happens to a row before it is multiplied. */
 typedef enum { AS_IS, RMS_NORM, LAYER_NORM, GELU_TANH, SILU_GATE, GELU, QUICK_GELU, PROLOGUE_COUNT } Prologue;
@@ -61,6 +92,7 @@ typedef struct {
     float epsilon;
     const float *norm_weight, *norm_bias; /* [inputs] */
     const void *weights;
+    const float *levels;   /* [LEVELS], if the format has them; for BYTE_CODED, from -1 to 1 */
     const float *bias;     /* [outputs], or NULL */
     const float *source;   /* [rows][inputs]; for SILU_GATE [rows][2][inputs], the gate first */
     const float *residual; /* [rows][outputs], or NULL */

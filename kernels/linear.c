@@ -2,17 +2,23 @@
 
 #include <stdlib.h>
 
+#include "fourbit.h"
 #include "lowrank.h"
 #include "prologue.h"
 
 /* The prepared rows that meet one panel after another should stay in the second-level cache. */
 enum { ROW_BLOCK_BYTES = 256 * 1024, MIN_ROW_BLOCK_TILES = 4 };
 
+/* Up to so many rows look FLOAT_CODED weights up as they go; more share a restored panel. */
+enum { CODED_ROWS = 2 };
+
 /* The rows after the prologue: [tiles][groups][tile_rows] of Int8Inputs or float[GROUP]. */
 typedef struct {
     char *bytes;
     int64_t tiles, groups, tile_rows, group_bytes;
     AdaptedRow *adapted; /* [rows], or NULL if the task has no updates */
+    Levels levels;
+    Float32Weights *restored; /* [threads][groups], or NULL */
 } Prepared;
 
 INLINE int64_t tile_bytes(const Prepared *prepared) {
@@ -29,8 +35,9 @@ static void prepare_row(const LinearTask *task, const Prepared *prepared, int64_
         Floats values[GROUP_VECTORS];
         EACH(vector, GROUP_VECTORS) values[vector] = transform(task, source, moments, group * GROUP + vector * LANES);
         if (plain) EACH(vector, GROUP_VECTORS) store(plain + group * GROUP + vector * LANES, values[vector]);
-        if (task->format == INT8)
-            quantise(values, (Int8Inputs *)to);
+        if (is_four_bit(task->format)) put_evens_first(values);
+        if (takes_int8_rows(task->format))
+            quantise(values, task->format, (Int8Inputs *)to);
         else
             EACH(vector, GROUP_VECTORS) store((float *)to + vector * LANES, values[vector]);
     }
@@ -50,8 +57,9 @@ static void store_panel(const LinearTask *task, const float *sums, int64_t first
     }
 }
 
-INLINE void multiply_rows(Format format, int rows, const void *inputs, const void *panel, int64_t groups,
+INLINE void multiply_rows(Format format, int rows, const void *inputs, const void *panel, const Prepared *prepared,
                           float *result) {
+    const int64_t groups = prepared->groups;
     const int vectors = VECTORS_FOR(rows);
     for (int column = 0; column < PANEL; column += vectors * LANES) {
         Tile sums;
@@ -62,6 +70,10 @@ INLINE void multiply_rows(Format format, int rows, const void *inputs, const voi
             const void *weights = (const char *)panel + group * packed_bytes(format);
             if (format == INT8)
                 add_int8(rows, vectors, sums, bytes, weights, column);
+            else if (format == INT4 || format == BYTE_CODED)
+                add_int4(format, rows, vectors, sums, bytes, weights, &prepared->levels, column);
+            else if (format == FLOAT_CODED)
+                add_coded(rows, vectors, sums, floats, weights, &prepared->levels, column);
             else if (format == BFLOAT16)
                 add_bfloat16(rows, vectors, sums, floats, weights, column);
             else
@@ -71,57 +83,87 @@ INLINE void multiply_rows(Format format, int rows, const void *inputs, const voi
     }
 }
 
-static void multiply_tile(const LinearTask *task, const Prepared *prepared, int64_t tile, int64_t panel) {
-    int64_t first_row = tile * prepared->tile_rows, rows = smaller(prepared->tile_rows, task->rows - first_row);
-    const void *inputs = prepared->bytes + tile * tile_bytes(prepared);
-    const void *weights = (const char *)task->weights + panel * prepared->groups * packed_bytes(task->format);
-    _Alignas(64) float sums[FLOAT_TILE_ROWS * PANEL];
-#define BY_INT8(rows) multiply_rows(INT8, rows, inputs, weights, prepared->groups, sums)
-#define BY_BFLOAT16(rows) multiply_rows(BFLOAT16, rows, inputs, weights, prepared->groups, sums)
-#define BY_FLOAT32(rows) multiply_rows(FLOAT32, rows, inputs, weights, prepared->groups, sums)
-    if (task->format == INT8) {
-        WITH_CONSTANT_ROWS(rows, INT8_TILE_ROWS, BY_INT8)
-    } else if (task->format == BFLOAT16) {
-        WITH_CONSTANT_ROWS(rows, FLOAT_TILE_ROWS, BY_BFLOAT16)
-    } else {
-        WITH_CONSTANT_ROWS(rows, FLOAT_TILE_ROWS, BY_FLOAT32)
+typedef void TileProduct(int64_t rows, const void *inputs, const void *panel, const Prepared *prepared, float *sums);
+
+/* A function for each format: in one, the compiler would share out registers between all their loops. */
+#define MULTIPLY(rows) multiply_rows(format, rows, inputs, panel, prepared, sums)
+#define TILE_PRODUCT(name, own_format, most_rows) \
+    static void name(int64_t rows, const void *inputs, const void *panel, const Prepared *prepared, float *sums) { \
+        const Format format = own_format; \
+        WITH_CONSTANT_ROWS(rows, most_rows, MULTIPLY) \
     }
-    if (prepared->adapted) expand(task, prepared->adapted + first_row, rows, panel, sums);
-    store_panel(task, sums, first_row, rows, panel);
+
+TILE_PRODUCT(by_float32, FLOAT32, FLOAT_TILE_ROWS)
+TILE_PRODUCT(by_bfloat16, BFLOAT16, FLOAT_TILE_ROWS)
+TILE_PRODUCT(by_int8, INT8, INT8_TILE_ROWS)
+TILE_PRODUCT(by_int4, INT4, INT8_TILE_ROWS)
+TILE_PRODUCT(by_byte_coded, BYTE_CODED, INT8_TILE_ROWS)
+TILE_PRODUCT(by_float_coded, FLOAT_CODED, CODED_ROWS)
+
+static TileProduct *const products[FORMAT_COUNT] = {
+    [FLOAT32] = by_float32, [BFLOAT16] = by_bfloat16,     [INT8] = by_int8,
+    [INT4] = by_int4,       [BYTE_CODED] = by_byte_coded, [FLOAT_CODED] = by_float_coded,
+};
+
+static void multiply_panel(const LinearTask *task, const Prepared *prepared, int64_t first_tile, int64_t end_tile,
+                           int64_t panel) {
+    const void *weights = (const char *)task->weights + panel * prepared->groups * packed_bytes(task->format);
+    TileProduct *product = products[task->format];
+    if (prepared->restored) {
+        Float32Weights *own = prepared->restored + omp_get_thread_num() * prepared->groups;
+        restore_panel(weights, prepared->groups, &prepared->levels, own);
+        weights = own;
+        product = by_float32;
+    }
+    for (int64_t tile = first_tile; tile < end_tile; tile++) {
+        int64_t first_row = tile * prepared->tile_rows, rows = smaller(prepared->tile_rows, task->rows - first_row);
+        _Alignas(64) float sums[FLOAT_TILE_ROWS * PANEL];
+        product(rows, prepared->bytes + tile * tile_bytes(prepared), weights, prepared, sums);
+        if (prepared->adapted) expand(task, prepared->adapted + first_row, rows, panel, sums);
+        store_panel(task, sums, first_row, rows, panel);
+    }
+}
+
+static bool allocate(const LinearTask *task, int threads, Prepared *prepared) {
+    if (task->update_count && !(prepared->adapted = allocate_adapted_rows(task))) return false;
+    if (task->format == FLOAT_CODED && task->rows > CODED_ROWS &&
+        !(prepared->restored = aligned_alloc(64, threads * prepared->groups * sizeof(Float32Weights))))
+        return false;
+    return (prepared->bytes = malloc(prepared->tiles * tile_bytes(prepared))) != NULL;
+}
+
+static void multiply(const LinearTask *task, int threads, const Prepared *prepared) {
+    int64_t block_tiles = ROW_BLOCK_BYTES / tile_bytes(prepared);
+    if (block_tiles < MIN_ROW_BLOCK_TILES) block_tiles = MIN_ROW_BLOCK_TILES;
+    int64_t blocks = count_of(prepared->tiles, block_tiles), panels = count_of(task->outputs, PANEL);
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(static)
+        for (int64_t row = 0; row < task->rows; row++) prepare_row(task, prepared, row);
+        if (prepared->adapted) {
+            shrink(task, prepared->adapted);
+#pragma omp barrier
+        }
+#pragma omp for schedule(guided) nowait
+        for (int64_t item = 0; item < blocks * panels; item++) {
+            int64_t first = item / panels * block_tiles;
+            multiply_panel(task, prepared, first, smaller(first + block_tiles, prepared->tiles), item % panels);
+        }
+    }
 }
 
 bool KERNEL(linear)(const LinearTask *task, int threads) {
     Prepared prepared = {
         .groups = count_of(task->inputs, GROUP),
-        .tile_rows = task->format == INT8 ? INT8_TILE_ROWS : FLOAT_TILE_ROWS,
-        .group_bytes = task->format == INT8 ? sizeof(Int8Inputs) : sizeof(float[GROUP]),
+        .tile_rows = takes_int8_rows(task->format) ? INT8_TILE_ROWS : FLOAT_TILE_ROWS,
+        .group_bytes = takes_int8_rows(task->format) ? sizeof(Int8Inputs) : sizeof(float[GROUP]),
     };
     prepared.tiles = count_of(task->rows, prepared.tile_rows);
-    prepared.bytes = malloc(prepared.tiles * tile_bytes(&prepared));
-    if (!prepared.bytes) return false;
-    if (task->update_count && !(prepared.adapted = allocate_adapted_rows(task))) {
-        free(prepared.bytes);
-        return false;
-    }
-    int64_t block_tiles = ROW_BLOCK_BYTES / tile_bytes(&prepared);
-    if (block_tiles < MIN_ROW_BLOCK_TILES) block_tiles = MIN_ROW_BLOCK_TILES;
-    int64_t blocks = count_of(prepared.tiles, block_tiles), panels = count_of(task->outputs, PANEL);
-
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for schedule(static)
-        for (int64_t row = 0; row < task->rows; row++) prepare_row(task, &prepared, row);
-        if (prepared.adapted) {
-            shrink(task, prepared.adapted);
-#pragma omp barrier
-        }
-#pragma omp for schedule(guided) nowait
-        for (int64_t item = 0; item < blocks * panels; item++) {
-            int64_t first = item / panels * block_tiles, end = smaller(first + block_tiles, prepared.tiles);
-            for (int64_t tile = first; tile < end; tile++) multiply_tile(task, &prepared, tile, item % panels);
-        }
-    }
-    free(prepared.adapted);
+    if (has_levels(task->format)) tabulate(task->levels, &prepared.levels);
+    bool allocated = allocate(task, threads, &prepared);
+    if (allocated) multiply(task, threads, &prepared);
     free(prepared.bytes);
-    return true;
+    free(prepared.restored);
+    free(prepared.adapted);
+    return allocated;
 }

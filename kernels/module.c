@@ -60,12 +60,13 @@ static PyObject *finish(Py_buffer *buffers, int count) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-enum { WEIGHTS, BIAS, NORM_WEIGHT, NORM_BIAS, SOURCE, RESIDUAL, PRODUCT, LINEAR_BUFFERS };
+enum { WEIGHTS, LEVEL_TABLE, BIAS, NORM_WEIGHT, NORM_BIAS, SOURCE, RESIDUAL, PRODUCT, LINEAR_BUFFERS };
 
 static bool linear_fits(const LinearTask *task, const Py_buffer *buffers) {
     bool normed = task->prologue == RMS_NORM || task->prologue == LAYER_NORM;
     int64_t packs = count_of(task->outputs, PANEL) * count_of(task->inputs, GROUP);
     return buffers[WEIGHTS].len == packs * packed_bytes(task->format) &&
+           holds(buffers + LEVEL_TABLE, has_levels(task->format) ? LEVELS : 0) &&
            absent_or_holds(buffers + BIAS, task->outputs) &&
            holds(buffers + NORM_WEIGHT, normed ? task->inputs : 0) &&
            holds(buffers + NORM_BIAS, task->prologue == LAYER_NORM ? task->inputs : 0) &&
@@ -138,10 +139,10 @@ static PyObject *linear(PyObject *Py_UNUSED(module), PyObject *arguments) {
     float epsilon;
     Py_buffer buffers[LINEAR_BUFFERS];
     PyObject *updates;
-    if (!PyArg_ParseTuple(arguments, "iiiiiy*z*ifz*z*y*z*w*O!", &set, &threads, &format, &inputs, &outputs,
-                          buffers + WEIGHTS, buffers + BIAS, &prologue, &epsilon, buffers + NORM_WEIGHT,
-                          buffers + NORM_BIAS, buffers + SOURCE, buffers + RESIDUAL, buffers + PRODUCT,
-                          &PyTuple_Type, &updates))
+    if (!PyArg_ParseTuple(arguments, "iiiiiy*z*z*ifz*z*y*z*w*O!", &set, &threads, &format, &inputs, &outputs,
+                          buffers + WEIGHTS, buffers + LEVEL_TABLE, buffers + BIAS, &prologue, &epsilon,
+                          buffers + NORM_WEIGHT, buffers + NORM_BIAS, buffers + SOURCE, buffers + RESIDUAL,
+                          buffers + PRODUCT, &PyTuple_Type, &updates))
         return NULL;
     bool valid = within(set, 0, usable_count) && threads > 0 && within(format, 0, FORMAT_COUNT) &&
                  within(prologue, 0, PROLOGUE_COUNT) && within(inputs, 1, MAX_FEATURES) &&
@@ -150,7 +151,7 @@ static PyObject *linear(PyObject *Py_UNUSED(module), PyObject *arguments) {
         .rows = valid ? buffers[PRODUCT].len / sizeof(float) / outputs : 0, .inputs = inputs, .outputs = outputs,
         .format = format, .prologue = prologue, .epsilon = epsilon,
         .norm_weight = buffers[NORM_WEIGHT].buf, .norm_bias = buffers[NORM_BIAS].buf,
-        .weights = buffers[WEIGHTS].buf, .bias = buffers[BIAS].buf,
+        .weights = buffers[WEIGHTS].buf, .levels = buffers[LEVEL_TABLE].buf, .bias = buffers[BIAS].buf,
         .source = buffers[SOURCE].buf, .residual = buffers[RESIDUAL].buf, .result = buffers[PRODUCT].buf,
     };
     if (!valid || !linear_fits(&task, buffers)) {

@@ -68,7 +68,7 @@ INLINE Floats transform(const LinearTask *task, const float *row, Moments moment
  * - the front and the back each have a length of at most 179, or 181 once rounded. The weights keep the
  *   same bound, so their dot product is at most 181 * 181 < 2^15.
  * Every instruction set rounds in this way, which keeps a model's accuracy the same on all of them. */
-INLINE void quantise(const Floats values[GROUP_VECTORS], Int8Inputs *to) {
+INLINE void quantise(const Floats values[GROUP_VECTORS], Format format, Int8Inputs *to) {
     Floats peaks = splat(0), squares = splat(0), sums = splat(0);
     EACH(vector, GROUP_VECTORS) {
         Floats x = values[vector], pairs = x + (Floats)((WordPairs)x >> 32);
@@ -87,5 +87,6 @@ INLINE void quantise(const Floats values[GROUP_VECTORS], Int8Inputs *to) {
         sums += rounded - ROUNDER;
     }
     Quad sum = sum_quads(sums);
-    to->opening = dot_opening((int16_t)(int32_t)(sum[0] + sum[1]), (int16_t)(int32_t)(sum[2] + sum[3]));
+    int32_t front = (int16_t)(int32_t)(sum[0] + sum[1]), back = (int16_t)(int32_t)(sum[2] + sum[3]);
+    to->opening = format == BYTE_CODED ? -128 * (front + back) : dot_opening(format == INT4 ? 8 : 128, front, back);
 }

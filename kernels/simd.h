@@ -145,13 +145,13 @@ INLINE Floats exponential(Floats x) {
 }
 
 /* An int8 dot product over one group. Each lane takes four unsigned weights and four signed inputs a step.
- * It opens with `dot_opening`, which cancels the 128 added to each weight. "Front" is the first two of
- * every four inputs, "back" the other two. */
+ * It opens with `dot_opening`, which cancels the offset added to each weight. "Front" is the first two of
+ * every four inputs, "back" the other two. The wide step takes weights of any length, and always sums in 32 bits. */
 #if defined(X86) && !defined(__AVX512VNNI__)
 /* Front and back are summed apart in 16 bits and may wrap on the way: `quantise` sees that no step
  * saturates and that both true sums fit. This saves widening after every step. */
-INLINE int32_t dot_opening(int32_t front_sum, int32_t back_sum) {
-    return (int32_t)((uint16_t)(-128 * front_sum) | (uint32_t)(-128 * back_sum) << 16);
+INLINE int32_t dot_opening(int32_t offset, int32_t front_sum, int32_t back_sum) {
+    return (int32_t)((uint16_t)(-offset * front_sum) | (uint32_t)(-offset * back_sum) << 16);
 }
 
 INLINE Ints dot_step(Ints sums, Words weights, int32_t inputs) {
@@ -161,8 +161,16 @@ INLINE Ints dot_step(Ints sums, Words weights, int32_t inputs) {
 }
 
 INLINE Ints dot_total(Ints sums) { return (Ints)X86(madd_epi16)(X86_INTS(sums), X86(set1_epi16)(1)); }
+
+INLINE Ints wide_dot_step(Ints sums, Words weights, int32_t inputs) {
+    sums += dot_total((Ints)X86(maddubs_epi16)(X86_INTS(weights), X86(set1_epi32)(inputs)));
+    __asm__("" : "+v"(sums));
+    return sums;
+}
 #else
-INLINE int32_t dot_opening(int32_t front_sum, int32_t back_sum) { return -128 * (front_sum + back_sum); }
+INLINE int32_t dot_opening(int32_t offset, int32_t front_sum, int32_t back_sum) {
+    return -offset * (front_sum + back_sum);
+}
 
 INLINE Ints dot_step(Ints sums, Words weights, int32_t inputs) {
 #ifdef __AVX512VNNI__
@@ -176,4 +184,5 @@ INLINE Ints dot_step(Ints sums, Words weights, int32_t inputs) {
 }
 
 INLINE Ints dot_total(Ints sums) { return sums; }
+INLINE Ints wide_dot_step(Ints sums, Words weights, int32_t inputs) { return dot_step(sums, weights, inputs); }
 #endif

@@ -11,8 +11,9 @@ from handrail.engine.ops import _kernels, choose_ops
 from handrail.engine.ops.interface import Activation, LayerNorm, RmsNorm
 from handrail.engine.ops.native import NativeOps
 from handrail.engine.ops.packing import Format, pack
+from handrail.engine.ops.prologues import apply_prologue
 from handrail.engine.ops.quantise import quantise
-from handrail.engine.ops.reference import TorchOps, apply_prologue
+from handrail.engine.ops.reference import TorchOps
 
 SHAPES = [(1, 1, 1), (1, 64, 96), (2, 33, 31), (5, 100, 70), (7, 32, 32), (13, 577, 45), (250, 1700, 300)]
 PROLOGUES = ["none", "rms", "layer", *(activation.value for activation in Activation)]
@@ -87,7 +88,7 @@ def test_gelu_follows_the_error_function(native):
     torch.testing.assert_close(actual, expected, atol=1e-7, rtol=1e-6)
 
 
-@pytest.mark.parametrize("layout", Format)
+@pytest.mark.parametrize("layout", [Format.FLOAT32, Format.BFLOAT16, Format.INT8])
 def test_a_row_is_the_same_in_any_batch_and_on_any_threads(native, layout):
     weight, bias, prologue, source = make_case(29, 200, 70, "layer")
     weight = weight.bfloat16() if layout is Format.BFLOAT16 else weight
@@ -113,7 +114,7 @@ def test_quantised_weights_are_within_half_a_step():
     weight[0] = 0
     matrix = quantise(weight)
     steps = matrix.scales.float().repeat_interleave(32, dim=1)[:, :70]
-    assert ((matrix.restore(70) - weight).abs() <= steps * 0.5001).all()
+    assert ((matrix.restore() - weight).abs() <= steps * 0.5001).all()
     assert matrix.values[1:].abs().amax(2).min() >= 44  # 179 / sqrt(16)
 
 

@@ -6,7 +6,9 @@ import torch
 from handrail.core.specs import Weights
 from handrail.engine.ops import _kernels
 from handrail.engine.ops.interface import LowRankPart, RmsNorm, RowUpdate
+from handrail.engine.ops.matrices import Code
 from handrail.engine.ops.native import NativeOps
+from handrail.engine.ops.quantise import to_four_bits
 from handrail.engine.ops.reference import TorchOps
 
 INPUTS, OUTPUTS = 75, 150
@@ -17,6 +19,9 @@ STORAGE = [
     (Weights.EXACT, torch.float32),
     (Weights.EXACT, torch.bfloat16),
     (Weights.INT8, torch.float32),
+    (Weights.INT4, torch.float32),
+    (Weights.NF4, torch.float32),
+    (Weights.EXACT, Code.FP4),
 ]
 
 
@@ -27,7 +32,8 @@ def native(request):
 
 
 def make_layer(dtype):
-    weight = (torch.randn(OUTPUTS, INPUTS) / INPUTS**0.5).to(dtype)
+    weight = torch.randn(OUTPUTS, INPUTS) / INPUTS**0.5
+    weight = to_four_bits(weight, dtype, 64) if isinstance(dtype, Code) else weight.to(dtype)
     return weight, torch.randn(OUTPUTS), RmsNorm(torch.randn(INPUTS), 0.1)
 
 

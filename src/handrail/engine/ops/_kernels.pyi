@@ -12,6 +12,7 @@ def linear(
     inputs: int,
     outputs: int,
     weights: _Array,
+    levels: _Array | None,
     bias: _Array | None,
     prologue: int,
     epsilon: float,

@@ -115,7 +115,7 @@ class Ops(Protocol):
     def linear(
         self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> Linear:
-        """weight: [outputs, inputs], of any floating type or in four bits. All arguments may be on any device."""
+        """weight: [outputs, inputs], of any floating type or in four bits. Arguments may be on any device."""
 
     def token_bytes(self, heads: Heads) -> int:
         """What one token takes in one layer of a KV cache."""

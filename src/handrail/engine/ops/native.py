@@ -28,8 +28,9 @@ from handrail.engine.ops.interface import (
     Role,
     RowUpdate,
 )
-from handrail.engine.ops.matrices import Matrix, as_floats
+from handrail.engine.ops.matrices import Matrix
 from handrail.engine.ops.packing import PANEL, pack, pack_update
+from handrail.engine.ops.quantise import choose_storage
 
 _Array = NDArray[Any]
 _MAX_HEAD_SIZE = 256
@@ -62,7 +63,7 @@ class NativeOps:
         self._processor = (_kernels.instruction_sets().index(instruction_set), threads)
 
     def place(self, tensor: Tensor) -> Tensor:
-        return tensor.to("cpu", torch.float32)
+        return tensor.detach().to("cpu", torch.float32)
 
     def token_bytes(self, heads: Heads) -> int:
         return 2 * heads.kv_count * heads.size * torch.float32.itemsize
@@ -71,8 +72,9 @@ class NativeOps:
         self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> Linear:
         outputs, inputs = weight.shape
-        packed = pack(as_floats(weight).detach().cpu(), self.weights)
-        matrix = (packed.format, inputs, outputs, packed.data.numpy())
+        packed = pack(weight, choose_storage(weight, self.weights, role))
+        levels = None if packed.levels is None else packed.levels.numpy()
+        matrix = (packed.format, inputs, outputs, packed.data.numpy(), levels)
         offsets = None if bias is None else _floats(bias)
         kernel = _bind(_kernels.linear, *self._processor, *matrix, offsets, *_describe(prologue))
         return NativeLinear(kernel, inputs, outputs)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,35 +11,40 @@ from torch.nn import functional
 
 from handrail.core.specs import Weights
 from handrail.engine.ops.interface import LowRankPart
-from handrail.engine.ops.quantise import GROUP, quantise
+from handrail.engine.ops.matrices import Code, FourBitMatrix, Matrix, as_floats
+from handrail.engine.ops.quantise import GROUP, quantise, to_four_bits
 
 PANEL = 32
 _STRIP = 16
 # Packing so many outputs at a time keeps the temporaries small, and in the cache.
 _OUTPUTS_AT_ONCE = 8 * PANEL
+_CPU = torch.device("cpu")
 
 
 class Format(IntEnum):
     FLOAT32 = 0
     BFLOAT16 = 1
     INT8 = 2
+    INT4 = 3
+    BYTE_CODED = 4
+    FLOAT_CODED = 5
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     format: Format
     data: Tensor  # uint8 [panels, groups, bytes]
+    levels: Tensor | None  # of the two coded formats
 
 
-def pack(weight: Tensor, weights: Weights) -> PackedMatrix:
-    parts = weight.split(_OUTPUTS_AT_ONCE)
-    if weights is Weights.INT8:
-        layout = Format.INT8
-    elif all(torch.equal(part.bfloat16().to(part.dtype), part) for part in parts):
-        layout = Format.BFLOAT16
-    else:
-        layout = Format.FLOAT32
-    return PackedMatrix(layout, torch.cat([_pack_part(part, layout) for part in parts]))
+def pack(weight: Matrix, storage: Weights) -> PackedMatrix:
+    layout, code = _choose_format(weight, storage)
+    parts = (_pack_part(part.to(_CPU), layout, code) for part in weight.split(_OUTPUTS_AT_ONCE))
+    first = next(parts)
+    data = first.new_empty(-(-weight.shape[0] // PANEL), *first.shape[1:])
+    for place, part in zip(data.split(len(first)), chain([first], parts), strict=True):
+        place.copy_(part)
+    return PackedMatrix(layout, data, None if code is None or layout is Format.INT4 else code.levels)
 
 
 def pack_update(parts: Sequence[LowRankPart], inputs: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,9 +64,24 @@ def pack_update(parts: Sequence[LowRankPart], inputs: int) -> tuple[Tensor, Tens
     return torch.tensor(table, dtype=torch.int32), strips, torch.cat(ups)
 
 
-def _pack_part(weight: Tensor, layout: Format) -> Tensor:
+def _choose_format(weight: Matrix, storage: Weights) -> tuple[Format, Code | None]:
+    if storage is Weights.INT8:
+        return Format.INT8, None
+    if storage is Weights.INT4:
+        return Format.INT4, Code.INT4
+    if storage is Weights.NF4:
+        return Format.BYTE_CODED, Code.NF4
+    if isinstance(weight, FourBitMatrix):
+        return Format.FLOAT_CODED, weight.code
+    fits = all(torch.equal(part.bfloat16().to(part.dtype), part) for part in weight.split(_OUTPUTS_AT_ONCE))
+    return Format.BFLOAT16 if fits else Format.FLOAT32, None
+
+
+def _pack_part(weight: Matrix, layout: Format, code: Code | None) -> Tensor:
+    if code is not None:
+        return _pack_codes(to_four_bits(weight, code, GROUP), layout)
     outputs, inputs = weight.shape
-    weight = functional.pad(weight, (0, -inputs % GROUP, 0, -outputs % PANEL))
+    weight = functional.pad(as_floats(weight).detach(), (0, -inputs % GROUP, 0, -outputs % PANEL))
     if layout is Format.FLOAT32:
         return _interleave(weight.float(), GROUP, run=1)
     if layout is Format.BFLOAT16:
@@ -68,6 +89,16 @@ def _pack_part(weight: Tensor, layout: Format) -> Tensor:
     matrix = quantise(weight)
     unsigned = matrix.values.flatten(1).view(torch.uint8) ^ 128
     return torch.cat([_interleave(unsigned, GROUP, run=4), _interleave(matrix.scales, 1, run=1)], dim=2)
+
+
+def _pack_codes(matrix: FourBitMatrix, layout: Format) -> Tensor:
+    groups, padding = -(-matrix.inputs // GROUP), (0, 0, 0, -len(matrix.codes) % PANEL)
+    codes = functional.pad(matrix.codes[:, : groups * GROUP // 2], padding)
+    scales = functional.pad(matrix.scales_for(GROUP)[:, :groups], padding)
+    scales = scales if layout is Format.FLOAT_CODED else scales.bfloat16()
+    return torch.cat(
+        [_interleave(codes.view(torch.int32), GROUP // 8, run=1), _interleave(scales, 1, run=1)], dim=2
+    )
 
 
 def _interleave(matrix: Tensor, group: int, run: int) -> Tensor:

@@ -1,0 +1,41 @@
+"""Which device a name stands for, and the type that activations have on it."""
+
+import re
+
+import torch
+
+from handrail.core.errors import ErrorCode, HandrailError
+
+
+def find_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    if name == "mps":
+        if not torch.backends.mps.is_available():
+            raise _missing(name, "torch finds no Apple GPU")
+        return torch.device("mps")
+    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
+        raise HandrailError(f"There is no device called '{name}'; use auto, cpu, cuda, cuda:N or mps.")
+    if not torch.cuda.is_available():
+        built = torch.backends.cuda.is_built()
+        raise _missing(name, "torch finds no CUDA GPU" if built else "this torch was built without CUDA")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise _missing(name, f"the last GPU is cuda:{count - 1}")
+    return torch.device("cuda", index)
+
+
+def half_type(gpu: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it: some models' activations overflow float16."""
+    if gpu.type == "cuda":
+        has_bfloat16 = torch.cuda.get_device_capability(gpu) >= (8, 0)
+    else:
+        has_bfloat16 = torch.backends.mps.is_macos_or_newer(14, 0)
+    return torch.bfloat16 if has_bfloat16 else torch.float16
+
+
+def _missing(name: str, reason: str) -> HandrailError:
+    message = f"The device '{name}' is not available: {reason}. Use --device auto or cpu."
+    return HandrailError(message, ErrorCode.UNSUPPORTED)

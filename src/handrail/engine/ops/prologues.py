@@ -1,0 +1,36 @@
+"""Norms and activations in torch. In a half type they round where transformers does."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from handrail.engine.ops.interface import Activation, LayerNorm, Prologue, RmsNorm
+
+
+def apply_prologue(prologue: Prologue, rows: Tensor) -> Tensor:
+    match prologue:
+        case RmsNorm(weight, epsilon):
+            return weight * functional.rms_norm(rows.float(), weight.shape, None, epsilon).to(rows.dtype)
+        case LayerNorm(weight, bias, epsilon):
+            return functional.layer_norm(rows, weight.shape, weight, bias, epsilon)
+        case Activation.GELU:
+            return functional.gelu(rows)
+        case Activation.QUICK_GELU:
+            return rows * torch.sigmoid(1.702 * rows)
+        case Activation.GELU_TANH:
+            return functional.gelu(rows, approximate="tanh")
+        case Activation.SILU_GATE:
+            gate, gated = rows.chunk(2, dim=1)
+            return functional.silu(gate) * gated
+        case None:
+            return rows
+
+
+def place_prologue(prologue: Prologue, device: torch.device, dtype: torch.dtype) -> Prologue:
+    match prologue:
+        case RmsNorm(weight, epsilon):
+            return RmsNorm(weight.detach().to(device, dtype), epsilon)
+        case LayerNorm(weight, bias, epsilon):
+            return LayerNorm(weight.detach().to(device, dtype), bias.detach().to(device, dtype), epsilon)
+        case _:
+            return prologue
