@@ -44,22 +44,25 @@ class Stepper:
         self._inbox.put(None)
 
     def run(self) -> None:
-        while self._take_jobs():
-            try:
-                for sequence in self._engine.step():
-                    self._prompt_done(sequence)
-                    self._replies[sequence].push(sequence.tokens[-1])
-            except Exception:
-                fail_unexpectedly(*(reply.call for reply in self._replies.values()))
+        while self._take_job():
             self._retire()
+            while self._replies and self._inbox.empty():
+                self._step()
+                self._retire()
 
-    def _take_jobs(self) -> bool:
+    def _take_job(self) -> bool:
         """Blocks while the engine is idle. False means stop."""
-        while not (self._replies and self._inbox.empty()):
-            if (submitted := self._inbox.get()) is None:
-                return False
+        if (submitted := self._inbox.get()) is not None:
             self._start(*submitted)
-        return True
+        return submitted is not None
+
+    def _step(self) -> None:
+        try:
+            for sequence in self._engine.step():
+                self._prompt_done(sequence)
+                self._replies[sequence].push(sequence.tokens[-1])
+        except Exception:
+            fail_unexpectedly(*(reply.call for reply in self._replies.values()))
 
     def _start(self, job: Job, on_prompt_done: Callable[[], None]) -> None:
         try:
