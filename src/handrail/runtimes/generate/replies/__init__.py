@@ -1,5 +1,6 @@
 """From logits to events: how a request's tokens are chosen, and how they are told to its client."""
 
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,17 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import GenerationRequest
 from handrail.core.runtime import Call
 from handrail.engine.models.checkpoint import Config
+from handrail.runtimes.generate.replies.constraints import Constraints
 from handrail.runtimes.generate.replies.defaults import read_defaults
+from handrail.runtimes.generate.replies.reasoning import THINK_CLOSE, Thinking
 from handrail.runtimes.generate.replies.reply import Reply, Rules
 from handrail.runtimes.generate.replies.scores import PromptScorer, Scorer
 from handrail.runtimes.generate.replies.text import Detokeniser
+from handrail.runtimes.generate.replies.tools import template_of, toolbox_for
 from handrail.runtimes.generate.replies.transcript import Transcript
 from handrail.runtimes.generate.replies.vocabulary import Vocabulary
+
+_THINKING_CONTEXT_TOKENS = 16  # holds a marker and its line breaks, even at a token a byte
 
 
 class Replies:
@@ -36,6 +42,8 @@ class Replies:
         self._defaults = read_defaults(folder, config, refuses_unimplemented=refuses_unimplemented)
         self._vocabulary = Vocabulary(tokenizer)
         self._logit_count = (config.get("text_config") or config).get("vocab_size") or self._vocabulary.size
+        self._tokenizer = tokenizer
+        self._constraints = Constraints(tokenizer, self._vocabulary, self._defaults.end_tokens)
         self._context_tokens = context_tokens
         self._separate_prompt = separate_prompt
 
@@ -43,27 +51,46 @@ class Replies:
         """Refuses what cannot be honoured, and does the slow work that must not hold up a step."""
         self._check(request)
         context = [] if self._separate_prompt else prompt
-        sampler, seed = self._defaults.sampler(request.sampling)
+        template = template_of(self._tokenizer, has_tools=request.tools is not None)
+        toolbox = toolbox_for(request, template)
+        is_constrained = request.grammar is not None or (toolbox is not None and toolbox.enforced)
+        if is_constrained and request.ignore_eos:
+            raise HandrailError("ignore_eos cannot be honoured under a grammar, which ends the reply itself.")
+        thinking = self._thinking(request, context, template, is_constrained=is_constrained)
         rules = Rules(
-            sampler,
-            seed,
+            *self._defaults.sampler(request.sampling),
+            self._constraints.compile(request.grammar, toolbox, thinking) if is_constrained else None,
             frozenset() if request.ignore_eos else self._defaults.end_tokens,
             self._defaults.token_limit(request.max_new_tokens, len(context), self._context_tokens),
             generates=request.max_new_tokens != 0,
         )
         # After a template's "Assistant:" comes a space that is no part of the answer.
         drops_space = isinstance(request.prompt, tuple) and not request.echo_prompt
-        text = Detokeniser(self._vocabulary, context, drops_space=drops_space)
-        transcript = Transcript(text, self._echo(request, prompt), request.stop)
+        text = Detokeniser(self._vocabulary, context, drops_space=drops_space, verbatim=is_constrained)
+        echo = self._echo(request, prompt)
         scorer = Scorer(self._vocabulary, rules.end_tokens, request.top_tokens or 0)
         return Reply(
             call,
             len(prompt),
             rules,
-            transcript,
+            Transcript(request, text, echo, thinking, toolbox, self._vocabulary.special_ids),
             None if request.top_tokens is None else scorer,
             PromptScorer(scorer, Detokeniser(self._vocabulary), prompt) if request.score_prompt else None,
         )
+
+    def _thinking(
+        self, request: GenerationRequest, context: list[int], template: str, *, is_constrained: bool
+    ) -> Thinking:
+        """Where the reply starts. OVER also stands for a request to which thinking is text like any other."""
+        is_chat = isinstance(request.prompt, tuple)
+        if not (request.separate_reasoning or (is_chat and (request.grammar or request.tools))):
+            return Thinking.OVER
+        state = Thinking.after(self._vocabulary.spell(context[-_THINKING_CONTEXT_TOKENS:]))
+        if state is Thinking.POSSIBLE and is_constrained:
+            # A grammar leaves room for thinking only if the model is known to think.
+            is_off = json.loads(request.template_arguments_json).get("enable_thinking") is False
+            return state if is_chat and THINK_CLOSE in template and not is_off else Thinking.OVER
+        return state
 
     def _check(self, request: GenerationRequest) -> None:
         for token, bias in (request.sampling.logit_bias or {}).items():
@@ -72,6 +99,10 @@ class Replies:
                 raise HandrailError(f"logit_bias names the token {token}, but {ids}.")
             if not math.isfinite(bias):
                 raise HandrailError(f"logit_bias must be finite, but is {bias} for the token {token}.")
+        if not isinstance(request.prompt, tuple) and request.template_arguments_json != "{}":
+            raise HandrailError(
+                "Template arguments need a chat; other prompts do not go through the template."
+            )
         if request.score_prompt and self._separate_prompt:
             message = "An encoder-decoder model gives no log-probabilities for its prompt."
             raise HandrailError(message, ErrorCode.UNSUPPORTED)

@@ -68,7 +68,7 @@ class Defaults:
 
     def sampler(self, asked: Sampling) -> tuple[Sampler, int | None]:
         """With its seed, unless it is greedy."""
-        chosen = {"temperature": 1.0} | self.sampling | _without_nulls(asdict(asked))
+        chosen: dict[str, Any] = {"temperature": 1.0} | self.sampling | _without_nulls(asdict(asked))
         seed = chosen.pop("seed", secrets.randbits(32))  # the generator reads no more bits than these
         if not chosen.pop("do_sample", False) or chosen["temperature"] == 0:
             return Sampler(**chosen | {"temperature": 0}), None
@@ -96,7 +96,7 @@ def read_defaults(folder: Path, config: Config, *, refuses_unimplemented: bool =
         if wanted := _unmet_rule(name, value):
             raise HandrailError(f"In {folder / _FILE}, {name} must be {wanted}, not {value!r}.")
     sources = (stored, config.get("text_config") or {}, config)
-    ends = next((ids for source in sources if (ids := source.get("eos_token_id")) is not None), [])
+    ends: Any = next((ids for source in sources if (ids := source.get("eos_token_id")) is not None), [])
     return Defaults(
         sampling={name: stored[name] for name in _SAMPLING if name in stored},
         end_tokens=frozenset([ends] if isinstance(ends, int) else ends),

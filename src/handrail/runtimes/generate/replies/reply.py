@@ -10,6 +10,7 @@ from handrail.core.errors import HandrailError, internal_error
 from handrail.core.events import Accepted, Event, Finished, FinishReason, Text, Token
 from handrail.core.runtime import Call
 from handrail.engine.sampling import Sampler
+from handrail.runtimes.generate.replies.constraints import Constraint
 from handrail.runtimes.generate.replies.scores import PromptScorer, Score, Scorer
 from handrail.runtimes.generate.replies.transcript import Transcript
 
@@ -20,6 +21,7 @@ class Rules:
 
     sampler: Sampler
     seed: int | None
+    constraint: Constraint | None
     end_tokens: frozenset[int]
     token_limit: int
     generates: bool  # if not, the one token that is chosen is thrown away
@@ -69,7 +71,8 @@ class Reply:
     def choose(self, logits: Tensor, history: Sequence[int]) -> int:
         """logits: float32 [vocabulary], on the CPU."""
         try:
-            token = self._rules.sampler.choose(logits, history, self._generated)
+            allowed = self._rules.constraint.restrict(logits) if self._rules.constraint else logits
+            token = self._rules.sampler.choose(allowed, history, self._generated)
             if self._scorer:
                 (self._score,) = self._scorer.score(logits[None], [token])
         except Exception as error:
@@ -92,7 +95,8 @@ class Reply:
     def _take(self, token: int) -> FinishReason | None:
         self._generated.append(token)
         ends = token in self._rules.end_tokens
-        reason = FinishReason.EOS if ends else None
+        constraint = self._rules.constraint
+        reason = FinishReason.EOS if ends or (constraint and constraint.push(token)) else None
         if not reason and len(self._generated) >= self.token_limit:
             reason = FinishReason.LENGTH
         if self._scorer:

@@ -10,12 +10,21 @@ _CHARACTER_BYTES = 4
 
 
 class Detokeniser:
-    """Holds back a character until all its bytes have come. Special tokens add nothing."""
+    """Holds back a character until all its bytes have come. Special tokens add nothing.
+
+    `verbatim` keeps a first space that the tokenizer or `drops_space` would drop: a grammar counts it.
+    """
 
     def __init__(
-        self, vocabulary: Vocabulary, context: Sequence[int] = (), *, drops_space: bool = False
+        self,
+        vocabulary: Vocabulary,
+        context: Sequence[int] = (),
+        *,
+        drops_space: bool = False,
+        verbatim: bool = False,
     ) -> None:
         self._vocabulary = vocabulary
+        self._verbatim = verbatim
         self._drops_space = False
         self._previous: int | None = None
         self._held = b""
@@ -27,7 +36,8 @@ class Detokeniser:
     def push(self, token: int) -> str:
         text, self._held = self._read(token)
         if token not in self._vocabulary.special and self._vocabulary.utf8(token):
-            self._previous, self._drops_space = token, False
+            self._previous = token
+        self._drops_space = False
         return text
 
     def peek(self, token: int) -> str:
@@ -41,9 +51,11 @@ class Detokeniser:
     def _read(self, token: int) -> tuple[str, bytes]:
         if token in self._vocabulary.special:
             return "", self._held
-        data = self._held + self._vocabulary.utf8_after(self._previous, token)
-        if self._drops_space:
-            data = data.removeprefix(b" ")
+        if self._verbatim:
+            data = self._held + self._vocabulary.utf8(token)
+        else:
+            data = self._held + self._vocabulary.utf8_after(self._previous, token)
+            data = data.removeprefix(b" ") if self._drops_space else data
         text, used = codecs.utf_8_decode(data, "replace", False)
         return text, data[used:]
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as sentencepiece writes it
@@ -24,6 +24,7 @@ class Vocabulary:
         self.special = frozenset(
             [*tokenizer.all_special_ids, *(token for token, entry in added.items() if entry.special)]
         )
+        self.special_ids = {self._pieces[token]: token for token in self.special if token in self._pieces}
         self.size = max(self._pieces) + 1
         self._read_piece = self._choose_reader()
 
@@ -41,6 +42,10 @@ class Vocabulary:
         if self._read_piece or not own:
             return own
         return self._decode(previous, token)[len(self._decode(previous)) :].encode()
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        """With the special ones."""
+        return b"".join(map(self.utf8, tokens)).decode(errors="replace")
 
     def _choose_reader(self) -> Callable[[str], bytes] | None:
         """None: the spaces depend on the neighbours, as in WordPiece, so the tokenizer must be asked."""
