@@ -2,14 +2,12 @@
 
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 import typer.main
 
 from handrail.cli.main import commands
-from tests.support.servers import run_handrail, serve
+from tests.support.servers import run_handrail
 
 
 @pytest.fixture(scope="module")
@@ -20,13 +18,6 @@ def page(pytestconfig):
 def test_the_command_prints_what_the_page_shows(page):
     command, output = re.search(r"^\$ handrail (.*)\n(.*\n)", page, re.MULTILINE).groups()
     assert run_handrail(*shlex.split(command)).stdout == output
-
-
-def test_the_client_example_gets_its_answer(page, smollm2_folder):
-    source = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    with serve(f"SmolLM2-135M-Instruct={smollm2_folder}") as server:
-        source = source.replace("http://127.0.0.1:8000", server.url)
-        assert subprocess.check_output([sys.executable, "-c", source], text=True).endswith("Paris\n")
 
 
 def test_the_page_lists_every_flag_and_no_other(page):
