@@ -43,7 +43,7 @@ class Sampler:
             return int(scores.argmax())
         # One number a token, however many candidates there are, so that steps do not disturb each other.
         point = torch.rand((), dtype=torch.float64, generator=self.generator).item()
-        bounds = weights.cumsum()
+        bounds = weights.cumsum(out=weights)
         return int(tokens[bounds[:-1].searchsorted(point * bounds[-1], side="right")])
 
     def _adjust(self, scores: _Floats, history: Sequence[int], generated: Sequence[int]) -> _Floats:
@@ -63,18 +63,20 @@ class Sampler:
         return scores
 
     def _candidates(self, scores: _Floats) -> tuple[_Indices, _Floats]:
-        """The tokens that may be drawn, in the order of their ids, and their positive weights."""
-        least = np.partition(scores, -self.top_k)[-self.top_k] if 0 < self.top_k < len(scores) else -np.inf
-        tokens = np.flatnonzero(scores >= least)
+        """The tokens that may be drawn, in the order of their ids, and their weights."""
+        best = scores.max()
+        if 0 < self.top_k < len(scores):
+            tokens = np.flatnonzero(scores >= np.partition(scores, -self.top_k)[-self.top_k])
+            scores = scores[tokens]
+        else:
+            tokens = np.arange(len(scores))
         # In this order, and in double precision, the smallest temperature leaves the best a weight of 1.
         with np.errstate(all="ignore"):
-            weights = np.exp((scores[tokens] - scores.max()).astype(np.float64) / self.temperature)
-        for keep, share, neutral in (
-            (_nucleus, self.top_p, 1),
-            (_likely, self.min_p, None),
-            (_typical, self.typical_p, 1),
-        ):
-            if share != neutral and len(tokens):
+            weights = np.subtract(scores, best, dtype=np.float64)
+            np.exp(np.divide(weights, self.temperature, out=weights), out=weights)
+        rules = ((_nucleus, self.top_p, 1), (_likely, self.min_p, 0), (_typical, self.typical_p, 1))
+        for keep, share, neutral in rules:
+            if share != neutral:
                 kept = keep(weights, share)
                 tokens, weights = tokens[kept], weights[kept]
         return tokens, weights
@@ -92,14 +94,18 @@ def _nucleus(weights: _Floats, share: float) -> _Indices:
 
 
 def _likely(weights: _Floats, share: float) -> _Indices:
-    """The largest weight is 1. This also drops the tokens that have none."""
-    return np.flatnonzero(weights >= share if share else weights > 0)
+    """The tokens with at least `share` of the largest weight, which is 1."""
+    return np.flatnonzero(weights >= share)
 
 
 def _typical(weights: _Floats, share: float) -> _Indices:
     """The tokens whose surprise is nearest to the entropy, until they hold `share` of the weight."""
+    possible = np.flatnonzero(weights > 0)
+    if not len(possible):
+        return possible
+    weights = weights[possible]
     total, logs = weights.sum(), np.log(weights)
     distances = np.abs(logs - (weights * logs).sum() / total)
     order = np.argsort(distances)
     last = weights[order].cumsum()[:-1].searchsorted(share * total)
-    return np.flatnonzero(distances <= distances[order[last]])
+    return possible[np.flatnonzero(distances <= distances[order[last]])]

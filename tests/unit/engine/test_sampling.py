@@ -52,8 +52,13 @@ def test_a_wide_vocabulary_keeps_the_very_tokens_that_transformers_keeps(options
     logits[100::7] = -torch.inf
     expected, sampler = transformers_shares(logits, options).numpy(), Sampler(**options)
     tokens, weights = sampler._candidates(sampler._adjust(logits.numpy(), HISTORY, ()))
-    assert tokens.tolist() == np.flatnonzero(expected).tolist()
+    assert tokens[weights > 0].tolist() == np.flatnonzero(expected).tolist()
     np.testing.assert_allclose(weights / weights.sum(), expected[tokens], rtol=1e-4)
+
+
+def test_a_forbidden_token_is_never_drawn():
+    sampler, logits = seeded(temperature=1.0), LOGITS.index_fill(0, torch.tensor([0, 3, 7]), -torch.inf)
+    assert {sampler.choose(logits, HISTORY) for _ in range(500)} == {1, 2, 4, 5, 6}
 
 
 def test_top_p_sorts_only_the_few_tokens_that_can_matter(monkeypatch):

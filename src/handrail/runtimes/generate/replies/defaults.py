@@ -71,7 +71,8 @@ class Defaults:
         chosen: dict[str, Any] = {"temperature": 1.0} | self.sampling | _without_nulls(asdict(asked))
         seed = chosen.pop("seed", secrets.randbits(32))  # the generator reads no more bits than these
         if not chosen.pop("do_sample", False) or chosen["temperature"] == 0:
-            return Sampler(**chosen | {"temperature": 0}), None
+            chosen["temperature"] = 0
+            return Sampler(**chosen), None
         return Sampler(**chosen, generator=torch.Generator().manual_seed(seed)), seed
 
     def token_limit(self, asked: int | None, prompt_tokens: int, context_tokens: int) -> int:
