@@ -37,3 +37,7 @@ MAX_BIASED_TOKENS = 1024
 MAX_TOOLS = 128
 MAX_DOCUMENT_CHARACTERS = 2**18  # a schema, a pattern, all the tools, or the arguments of a template
 MAX_DOCUMENT_DEPTH = 64
+
+# One request to a model that runs on transformers, which holds all of its input at once.
+MAX_FALLBACK_PIXEL_BYTES = 512 * 2**20  # as RGB
+MAX_FALLBACK_PROMPT_LOGITS = 2**29

@@ -1,0 +1,140 @@
+"""The threads around a transformers model: one owns it, and each call has another that awaits its turn."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from pathlib import Path
+
+from handrail.core import limits
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Done
+from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeRequest, UnloadAdapter
+from handrail.core.runtime import Call, Runtime
+from handrail.core.specs import EngineSpec
+from handrail.media.decoders import Decoders
+from handrail.runtimes.generate.fallback.adapters import Adapters
+from handrail.runtimes.generate.fallback.architecture import measure_context, read_architecture
+from handrail.runtimes.generate.fallback.generation import Job, generate
+from handrail.runtimes.generate.fallback.loading import check_options, load_model
+from handrail.runtimes.generate.fallback.prompts import Prompts
+from handrail.runtimes.generate.fallback.settings import Settings
+from handrail.runtimes.generate.replies import Replies
+from handrail.runtimes.generate.stepper import fail_unexpectedly
+from handrail.runtimes.generate.tokens import TextEncoder
+
+_POLL_S = 0.1
+
+
+def load_fallback(spec: EngineSpec, reason: str) -> Runtime:
+    """`reason` completes the notice "transformers, as ..."."""
+    owner = ThreadPoolExecutor(1, "model")
+    try:
+        return owner.submit(Fallback, spec, reason, owner).result()
+    except BaseException:
+        owner.shutdown(wait=False)
+        raise
+
+
+class Fallback:
+    """Build it on `owner`'s thread, so that a single team of OpenMP threads does all of the model's work."""
+
+    def __init__(self, spec: EngineSpec, reason: str, owner: ThreadPoolExecutor) -> None:
+        folder = Path(spec.folder)
+        architecture = read_architecture(folder)
+        check_options(spec.options, reason)
+        context = measure_context(folder, architecture.config)
+        self._text = TextEncoder(folder, context.prompt_tokens, sees=architecture.sees)
+        self._model, weights = load_model(folder, architecture, spec.options)
+        self._settings = Settings(self._model)
+        self._decoders = Decoders() if architecture.sees else None
+        embedding_count = len(self._model.get_input_embeddings().weight)
+        self._prompts = Prompts(self._text, context, embedding_count, self._decoders, spec.options.fetching)
+        self._replies = Replies(
+            folder,
+            architecture.config.to_dict() | self._settings.facts,
+            self._text.tokenizer,
+            context.reply_tokens,
+            refuses_unimplemented=False,
+            separate_prompt=context.separate_prompt,
+        )
+        self._adapters = Adapters(self._model)
+        for name, source in (*spec.adapters.items(), (None, spec.default_adapter)):
+            if source is not None:
+                self._adapters.load(name, Path(source))
+        self._owner = owner
+        self._closing = False
+        self.details = {
+            "weights": weights,
+            "ops": f"transformers, as {reason}",
+            "context": f"{context.prompt_tokens} tokens",
+        }
+
+    def execute(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            threading.Thread(target=self._answer, args=(call,), name="prepare", daemon=True).start()
+
+    def close(self) -> None:
+        self._closing = True
+        self._owner.shutdown()
+        if self._decoders:
+            self._decoders.close()
+
+    def _answer(self, call: Call) -> None:
+        try:
+            match call.request:
+                case TokenizeRequest(generation):
+                    call.finish(self._text.tokenize(generation))
+                case LoadAdapter(name, source):
+                    self._take_turn(call, lambda: self._adapters.load(name, Path(source)))
+                    call.finish(Done())
+                case UnloadAdapter(name):
+                    self._take_turn(call, lambda: self._adapters.unload(name))
+                    call.finish(Done())
+                case request:
+                    assert isinstance(request, GenerationRequest)
+                    self._generate(call, request)
+        except HandrailError as error:
+            call.fail(error)
+        except Exception:
+            fail_unexpectedly(call)
+
+    def _generate(self, call: Call, request: GenerationRequest) -> None:
+        self._adapters.find(request.adapter)
+        with ExitStack() as held:
+            inputs = self._prompts.build(request, lambda: self._is_unwanted(call), held)
+            held.callback(inputs.clear)  # a cancelled job stays in the queue until its turn
+            tokens = inputs["input_ids"][0].tolist()
+            request = self._settings.complete(request, len(tokens))
+            reply = self._replies.open(call, request, tokens)
+            if reply.scores_prompt:
+                self._check_scorable(len(tokens))
+            reply.begin()
+            self._take_turn(call, lambda: self._run(Job(request, inputs, reply)))
+        self._check_wanted(call)
+
+    def _run(self, job: Job) -> None:
+        self._adapters.select(job.request.adapter)
+        generate(self._model, self._settings, job, lambda: self._is_unwanted(job.reply.call))
+
+    def _take_turn(self, call: Call, work: Callable[[], None]) -> None:
+        self._check_wanted(call)
+        turn = self._owner.submit(work)
+        while not wait([turn], _POLL_S).done:
+            if self._is_unwanted(call) and turn.cancel():
+                self._check_wanted(call)
+        turn.result()
+
+    def _is_unwanted(self, call: Call) -> bool:
+        return call.cancelled or self._closing
+
+    def _check_wanted(self, call: Call) -> None:
+        if call.cancelled:
+            raise HandrailError("The request was cancelled.", ErrorCode.CANCELLED)
+        if self._closing:
+            raise HandrailError("The model is shutting down.", ErrorCode.UNAVAILABLE)
+
+    def _check_scorable(self, prompt_tokens: int) -> None:
+        if prompt_tokens > (most := limits.MAX_FALLBACK_PROMPT_LOGITS // self._settings.logit_count):
+            message = f"This model gives log-probabilities for a prompt of at most {most} tokens."
+            raise HandrailError(message, ErrorCode.TOO_LARGE)
