@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import transformers
 from PIL import Image
 
+from handrail.core.limits import MAX_BODY_BYTES
 from tests.support.checkpoints import process_video_chat, save_tiny_smolvlm
 from tests.support.clips import make_clip, make_picture
 from tests.support.servers import serve, wait_until
@@ -78,7 +80,8 @@ def test_a_stream_adds_up_to_the_whole_reply(client):
     pieces = [chunk.choices[0].delta.content or "" for chunk in chunks]
     assert "".join(pieces) == whole.choices[0].message.content
     assert sum(map(bool, pieces)) == 6
-    assert (chunks[-1].choices[0].finish_reason, last.usage) == ("length", whole.usage)
+    assert chunks[-1].choices[0].finish_reason == "length"
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (whole.usage.prompt_tokens, 6)
 
 
 def test_a_reply_ends_at_a_stop_string_or_the_end_token_unless_that_is_ignored(client):
@@ -128,6 +131,16 @@ def test_both_routes_answer_about_a_video_as_transformers_does(server, client, v
     assert posted.json() == {"generated_text": processor.decode(tokens, skip_special_tokens=True)}
 
 
+def test_a_9_mb_picture_is_answered_and_a_body_past_the_limit_is_told_the_limit(server):
+    file = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (1500, 2000, 3), np.uint8)).save(file, "PNG")
+    assert file.tell() > 9_000_000
+    body = json.dumps({"messages": user([image(file.getvalue())]), "max_tokens": 1})
+    refused = server.client.post(CHAT, content=body.ljust(MAX_BODY_BYTES + 1))
+    assert (refused.status_code, "64 MiB" in refused.json()["error"]["message"]) == (413, True)
+    assert server.client.post(CHAT, content=body.ljust(MAX_BODY_BYTES)).status_code == 200
+
+
 def test_text_is_continued_without_a_template(server):
     body = {"inputs": "One, two, three,", "parameters": {"max_new_tokens": 4}}
     expected = [{"generated_text": "One, two, three, four, five,"}]
@@ -164,14 +177,14 @@ BAD_REQUESTS = [
     ({"messages": user([video(b"no video at all")]), "stream": True}, 400, "video"),
     ({"messages": user([image(make_clip(2))])}, 400, "image"),
     ({"messages": user([{"type": "video_url", "video_url": {"url": "data:;base64,@@"}}])}, 400, "base64"),
-    ({"messages": user([{"type": "image_url", "image_url": {"url": "file:///a.png"}}])}, 400, "not fetched"),
+    ({"messages": user([{"type": "image_url", "image_url": {"url": "file:///a.png"}}])}, 400, "--media-root"),
     ({"messages": user("word " * 600), "stream": True}, 400, "context of 512"),
     ({"messages": user("word " * 600_000)}, 400, "context of 512"),
     ({"messages": user([image(make_picture())] * 30)}, 400, "context of 512"),
     ({"messages": user("an <image>")}, 400, "placeholders"),
     ({"messages": []}, 400, "no messages"),
     ({"messages": user("hi"), "max_tokens": 0}, 400, "max_tokens"),
-    ({"messages": user("hi"), "n": 2}, 400, "'n'"),
+    ({"messages": user("hi"), "n": 17}, 400, "$.n"),
     ({"messages": user("hi"), "unheard_of": 2}, 400, "unheard_of"),
     ({"messages": user("hi"), "model": "other"}, 404, "vision, text"),
 ]
