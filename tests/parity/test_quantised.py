@@ -1,0 +1,206 @@
+"""4-bit weights against bitsandbytes: those that we round while loading, and those that it saved."""
+
+import json
+from pydoc_data.topics import topics
+
+import bitsandbytes
+import pytest
+import torch
+import transformers
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.specs import Weights
+from handrail.engine.blocks import Span, blocks_for
+from handrail.engine.engine import Engine
+from handrail.engine.models import build_network
+from handrail.engine.models.bitsandbytes import check_quantisation, read_matrix
+from handrail.engine.ops import choose_ops
+from handrail.engine.ops.matrices import FourBitMatrix, as_floats
+from handrail.engine.ops.reference import TorchOps
+from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
+from tests.support.checkpoints import greedy_run, tiny_llama, tiny_llava_next
+from tests.support.engines import (
+    NEW_TOKENS,
+    Picture,
+    assert_same_results,
+    expected_result,
+    make_prompt,
+    words,
+)
+
+# Rows of whole groups, so that the matrices stay in four bits. Blocks of 64 run across the rows of 96.
+ALIGNED = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 16}
+
+
+def load_with_bitsandbytes(model_class, folder, **options):
+    if options:
+        options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **options)}
+    model = model_class.from_pretrained(folder, dtype=torch.float32, device_map="cpu", **options)
+    for module in model.modules():
+        # On some CPUs it would switch to a kernel that rounds activations and scales to bfloat16.
+        if isinstance(module, bitsandbytes.nn.Linear4bit):
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def engine_logits(folder, ops, tokens):
+    decoder = build_network(read_config(folder), StoredTensors(folder), ops).decoder
+    blocks = range(blocks_for(len(tokens)))
+    cache = ops.kv_cache(decoder.heads, decoder.attention_layers, len(blocks))
+    attend = cache.attention([Span(0, len(tokens), blocks)], decoder.rotary(list(range(len(tokens)))))
+    return decoder.logits(decoder(decoder.embed(tokens), attend))
+
+
+def mean_divergence(exact_logits, logits):
+    expected, actual = exact_logits.log_softmax(1), logits.log_softmax(1)
+    return float((expected.exp() * (expected - actual)).sum(1).mean())
+
+
+@pytest.fixture(scope="module")
+def yardstick(smollm2_folder):
+    """A text, its logits in float32, and how far bitsandbytes' NF4 strays from them."""
+    tokens = transformers.AutoTokenizer.from_pretrained(smollm2_folder).encode(topics["execmodel"])[:512]
+    loader, inputs = transformers.AutoModelForCausalLM, torch.tensor([tokens])
+    with torch.no_grad():
+        exact = loader.from_pretrained(smollm2_folder, dtype=torch.float32)(inputs).logits[0]
+        theirs = load_with_bitsandbytes(loader, smollm2_folder, bnb_4bit_quant_type="nf4")(inputs).logits[0]
+    return tokens, exact, mean_divergence(exact, theirs)
+
+
+@pytest.mark.parametrize(
+    "ops",
+    [
+        choose_ops(Weights.INT4, "cpu"),
+        choose_ops(Weights.NF4, "cpu"),
+        TorchOps(Weights.NF4, "torch through bitsandbytes", uses_bitsandbytes=True),
+    ],
+    ids=["int4", "nf4", "nf4-as-on-cuda"],
+)
+@torch.inference_mode()
+def test_four_bits_keep_the_distribution_of_smollm2_as_well_as_bitsandbytes(smollm2_folder, yardstick, ops):
+    tokens, exact, theirs = yardstick
+    ours = mean_divergence(exact, engine_logits(smollm2_folder, ops, tokens))
+    print(f"{ops.weights.value}, {ops.description}: mean KL {ours:.4f}; bitsandbytes NF4 {theirs:.4f}")
+    assert 0.05 < ours <= 1.15 * theirs  # int8 would be below 0.01
+
+
+def save_quantised(model, model_class, folder, **options):
+    """Returns the checkpoint's folder, and what transformers loads from it."""
+    model.save_pretrained(folder / "floats")
+    load_with_bitsandbytes(model_class, folder / "floats", **options).save_pretrained(folder / "quantised")
+    return folder / "quantised", load_with_bitsandbytes(model_class, folder / "quantised")
+
+
+def assert_engines_agree(folder, model, conversations):
+    config = read_config(folder)
+    for ops in (
+        choose_ops(Weights.AUTO, "cpu", stored_quantised=check_quantisation(config)),
+        TorchOps(Weights.EXACT),
+        TorchOps(Weights.EXACT, uses_bitsandbytes=True),
+    ):
+        engine = Engine(build_network(config, StoredTensors(folder), ops), ops)
+        prompts = [make_prompt(engine, parts) for parts in conversations]
+        expected = [expected_result(model, *pair) for pair in zip(conversations, prompts, strict=True)]
+        assert_same_results(greedy_run(engine, prompts, NEW_TOKENS), expected)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        (ALIGNED, {"bnb_4bit_quant_type": "nf4"}),
+        (ALIGNED, {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": True}),
+        (ALIGNED, {"bnb_4bit_quant_type": "nf4", "llm_int8_skip_modules": ["k_proj"]}),
+        ({}, {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}),
+    ],
+)
+def test_a_saved_decoder_answers_as_in_transformers(tmp_path, sizes, options):
+    torch.manual_seed(0)
+    folder, model = save_quantised(
+        tiny_llama(**sizes), transformers.AutoModelForCausalLM, tmp_path, **options
+    )
+    matrix = read_matrix(StoredTensors(folder), "model.layers.0.mlp.down_proj.weight")
+    assert isinstance(matrix, FourBitMatrix) == (sizes == ALIGNED)
+    assert_engines_agree(folder, model, [[words(40)], [words(3)]])
+
+
+def test_llava_next_in_double_quantised_nf4_answers_as_in_transformers(tmp_path):
+    torch.manual_seed(0)
+    folder, model = save_quantised(
+        tiny_llava_next(text=ALIGNED),
+        transformers.AutoModelForImageTextToText,
+        tmp_path,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        llm_int8_skip_modules=["model.vision_tower", "lm_head"],
+    )
+    quantised = [name for name in StoredTensors(folder) if name.endswith("nested_absmax")]
+    assert any("language_model" in name for name in quantised)
+    assert any("multi_modal_projector" in name for name in quantised)
+    assert not any("vision_tower" in name for name in quantised)
+    assert_engines_agree(folder, model, [[words(4), Picture(3, (30, 60)), words(5)], [words(9)]])
+
+
+def quantise_with_bitsandbytes(shape, **options):
+    torch.manual_seed(0)
+    codes, state = bitsandbytes.functional.quantize_4bit(torch.randn(shape), **options)
+    tensors = {f"layer.weight.{name}": tensor for name, tensor in state.as_dict(packed=True).items()}
+    return {"layer.weight": codes, **tensors}, bitsandbytes.functional.dequantize_4bit(codes, state)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("twice", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "block_size", "storage"),
+    [
+        ((300, 128), 32, torch.uint8),
+        ((300, 128), 64, torch.bfloat16),
+        ((33, 96), 256, torch.uint8),
+        ((3, 4096), 4096, torch.float32),
+        ((30, 48), 64, torch.uint8),
+        ((7, 33), 64, torch.uint8),
+    ],
+)
+def test_a_matrix_has_the_values_that_bitsandbytes_restores(kind, twice, shape, block_size, storage):
+    tensors, expected = quantise_with_bitsandbytes(
+        shape, quant_type=kind, compress_statistics=twice, blocksize=block_size, quant_storage=storage
+    )
+    matrix = read_matrix(tensors, "layer.weight")
+    assert isinstance(matrix, FourBitMatrix) == (shape[1] % 32 == 0)
+    torch.testing.assert_close(as_floats(matrix), expected, atol=1e-7, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "suffix", ["", ".absmax", ".nested_absmax", ".nested_quant_map", ".quant_state.bitsandbytes__nf4"]
+)
+def test_a_weight_with_a_part_cut_short_is_refused_by_name(suffix):
+    tensors, _ = quantise_with_bitsandbytes((8, 64), quant_type="nf4", compress_statistics=True)
+    tensors[f"layer.weight{suffix}"] = tensors[f"layer.weight{suffix}"][:-1]
+    with pytest.raises(HandrailError, match=r"'layer\.weight' is damaged"):
+        read_matrix(tensors, "layer.weight")
+
+
+def test_a_missing_part_is_named_and_a_plain_weight_is_itself():
+    tensors, plain = quantise_with_bitsandbytes((8, 64), quant_type="nf4")
+    del tensors["layer.weight.absmax"]
+    with pytest.raises(HandrailError, match=r"lacks its 'layer\.weight\.absmax'"):
+        read_matrix(tensors, "layer.weight")
+    assert read_matrix({"layer.weight": plain}, "layer.weight") is plain
+    with pytest.raises(KeyError):
+        read_matrix(tensors, "other.weight")
+
+
+def test_only_four_bit_configs_of_bitsandbytes_are_accepted():
+    live = transformers.BitsAndBytesConfig(load_in_4bit=True).to_dict()
+    for settings in (live, json.loads(json.dumps(live)), {"load_in_4bit": True}):
+        assert check_quantisation({"quantization_config": settings})
+    assert not check_quantisation({})
+    for settings, name in [
+        (transformers.BitsAndBytesConfig(load_in_8bit=True).to_dict(), "LLM.int8"),
+        ({"quant_method": "gptq", "bits": 4}, "gptq"),
+        ({**live, "bnb_4bit_quant_type": "af4"}, "af4"),
+        ({"quant_method": "bitsandbytes"}, "neither"),
+        ({"bits": 4}, "unnamed"),
+    ]:
+        with pytest.raises(HandrailError, match=name) as refusal:
+            check_quantisation({"quantization_config": settings})
+        assert refusal.value.code is ErrorCode.UNSUPPORTED
