@@ -6,7 +6,7 @@ Activations are contiguous rows, of the type and on the device that `Ops.place` 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -71,8 +71,9 @@ class LowRankPart:
     up: Tensor  # [outputs of this part, rank], with the adapter's scale multiplied in
 
 
-@dataclass(frozen=True, slots=True)
-class RowUpdate:
+class RowUpdate(NamedTuple):
+    """A tuple, as a step makes hundreds and the kernels read them as they are."""
+
     low_rank: object  # from this layer's `prepare_update`
     first_row: int
     end_row: int

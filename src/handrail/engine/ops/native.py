@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,6 @@ from handrail.engine.ops.quantise import choose_storage
 _Array = NDArray[Any]
 _MAX_HEAD_SIZE = 256
 _ENDLESS_WINDOW = 2**62
-_update_fields = attrgetter("low_rank", "first_row", "end_row")
 
 
 class NativeLinear:
@@ -48,12 +46,14 @@ class NativeLinear:
         self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
     ) -> Tensor:
         result = torch.empty(rows.shape[0], self._outputs)
-        entries = tuple(map(_update_fields, updates)) if updates else ()
-        self._kernel(rows.numpy(), None if residual is None else residual.numpy(), result.numpy(), entries)
+        self._kernel(
+            rows.numpy(), None if residual is None else residual.numpy(), result.numpy(), tuple(updates)
+        )
         return result
 
     def prepare_update(self, parts: Sequence[LowRankPart]) -> object:
-        return tuple(tensor.numpy() for tensor in pack_update(parts, self._inputs))
+        # A memoryview hands out its buffer much sooner than an array does.
+        return tuple(tensor.numpy().data for tensor in pack_update(parts, self._inputs))
 
 
 class NativeOps:
