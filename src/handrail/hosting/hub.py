@@ -1,6 +1,7 @@
 """Fetches a repository from the Hugging Face Hub into the usual cache, with progress."""
 
 from pathlib import Path
+from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
 
@@ -11,6 +12,13 @@ _CHECKPOINT_SUFFIXES = (".jinja", ".json", ".model", ".safetensors", ".txt")
 def download_repository(repo_id: str) -> Path:
     # Imported here: it is slow to load, and local targets do not need it.
     from huggingface_hub import HfApi, errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateProgress(tqdm):
+        """Shows nothing for files that are already in the cache."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options, delay=0.5)  # type: ignore[no-untyped-call]
 
     try:
         files = HfApi().list_repo_files(repo_id)
@@ -23,7 +31,9 @@ def download_repository(repo_id: str) -> Path:
     except Exception as error:  # which types mean "no network" depends on the Hub client's HTTP library
         return _find_cached(repo_id, error)
     try:
-        return Path(snapshot_download(repo_id, allow_patterns=_files_to_fetch(files)))
+        return Path(
+            snapshot_download(repo_id, allow_patterns=_files_to_fetch(files), tqdm_class=LateProgress)
+        )
     except errors.GatedRepoError as error:
         raise _gated(repo_id) from error
     except Exception as error:

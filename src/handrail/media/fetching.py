@@ -14,11 +14,6 @@ from handrail.media.files import read_file
 from handrail.media.network import Network
 
 
-def fetch_media(items: Sequence[Media], policy: FetchPolicy, is_cancelled: Callable[[], bool]) -> list[Media]:
-    """Blocks. Give it all of a request's items at once, as they share the limits."""
-    return Fetcher(policy, Network()).fetch(items, is_cancelled)
-
-
 class Fetcher:
     """Building one checks the policy. Any thread may use it."""
 
@@ -27,6 +22,7 @@ class Fetcher:
         self._downloader = Downloader(read_hosts(policy.hosts), network)
 
     def fetch(self, items: Sequence[Media], is_cancelled: Callable[[], bool]) -> list[Media]:
+        """Blocks. Give it all of a request's items at once, as they share the limits."""
         deadline = time.monotonic() + limits.FETCH_TIMEOUT_S
         left_bytes = limits.MAX_FETCHED_BYTES
         fetched = list(items)

@@ -21,7 +21,7 @@ def hub(monkeypatch, tmp_path):
             raise hub.listing
         return hub.listing
 
-    def snapshot_download(repo_id, allow_patterns):
+    def snapshot_download(repo_id, allow_patterns, tqdm_class):
         hub.patterns = allow_patterns
         return str(tmp_path)
 

@@ -52,14 +52,20 @@ _FAMILIES = {
 }
 
 
+def check_architecture(config: Config) -> None:
+    """Needs only what config.json itself says."""
+    if str(config.get("model_type")) not in _FAMILIES:
+        raise unsupported("architecture", config.get("model_type"))
+    for name in config.get("architectures") or ():
+        if not str(name).endswith(("ForCausalLM", "ForConditionalGeneration")):
+            raise unsupported("architecture", name)
+
+
 def build_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Network:
     """Raises an error with the code UNSUPPORTED for a model that it would not compute faithfully."""
-    if (family := _FAMILIES.get(config["model_type"])) is None:
-        raise unsupported("architecture", config["model_type"])
-    for name in config.get("architectures") or ():
-        if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
-            raise unsupported("architecture", name)
+    check_architecture(config)
     check_quantisation(config)
+    family = _FAMILIES[config["model_type"]]
     root = Parameters(Renamed(tensors, family.current_name), ops, Inventory())
     text = config["text_config"] if family.encoder else config
     # The small part first, so that an option of its own is refused before the long wait for the decoder.

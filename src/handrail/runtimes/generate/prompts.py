@@ -3,22 +3,22 @@
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 
 from handrail.core.errors import HandrailError
 from handrail.core.requests import GenerationRequest, Media
-from handrail.core.specs import FetchPolicy
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.models.projection import Adapter
 from handrail.media.decoders import Decoders
-from handrail.media.fetching import fetch_media
+from handrail.media.fetching import Fetcher
 from handrail.runtimes.generate.pictures.cache import VisionCache, WordedVisual, digest_of
 from handrail.runtimes.generate.pictures.tilers import Tiler
 from handrail.runtimes.generate.tokens import TextEncoder, media_of
 
 # Pixels are far larger than the files they come from, so only so many requests hold them at once.
 _REQUESTS_WITH_PIXELS = 4
+_REQUESTS_WITH_DOWNLOADS = 16
 _POLL_S = 0.1
 
 IsCancelled = Callable[[], bool]
@@ -28,14 +28,15 @@ class PromptBuilder:
     """Any thread may use it."""
 
     def __init__(
-        self, text: TextEncoder, engine: Engine, decoders: Decoders, seen: VisionCache, fetching: FetchPolicy
+        self, text: TextEncoder, engine: Engine, decoders: Decoders, seen: VisionCache, fetcher: Fetcher
     ) -> None:
         encoder = engine.network.encoder
         self._text = text
         self._context_tokens = engine.context_tokens
         self._tiler = Tiler(text.processor, encoder, decoders, engine.context_tokens) if encoder else None
         self._seen = seen
-        self._fetching = fetching
+        self._fetcher = fetcher
+        self._download_slots = threading.BoundedSemaphore(_REQUESTS_WITH_DOWNLOADS)
         self._pixel_slots = threading.BoundedSemaphore(_REQUESTS_WITH_PIXELS)
 
     def build(
@@ -49,7 +50,8 @@ class PromptBuilder:
             raise HandrailError("A prompt with images or videos cannot be truncated.")
         pieces = self._split_at_markers(self._text.text_of(request), media)
         scope = (adapter.digest if adapter and adapter.changes_vision else bytes(32)) + salt
-        visuals = self._see(fetch_media(media, self._fetching, is_cancelled), scope, is_cancelled, held)
+        with _slot(self._download_slots, is_cancelled) if any(item.url for item in media) else nullcontext():
+            visuals = self._see(self._fetcher.fetch(media, is_cancelled), scope, is_cancelled, held)
         held.callback(self._seen.keep, visuals)
         pieces[1::2] = [visual.text for visual in visuals]
         return Prompt(self._text.encode(request, "".join(pieces)), tuple(visuals), adapter, salt)
@@ -71,7 +73,7 @@ class PromptBuilder:
         self, media: list[Media], scope: bytes, is_cancelled: IsCancelled, held: ExitStack
     ) -> list[WordedVisual]:
         assert self._tiler is not None
-        take_slot_once = cache(lambda: held.enter_context(self._pixel_slot(is_cancelled)))
+        take_slot_once = cache(lambda: held.enter_context(_slot(self._pixel_slots, is_cancelled)))
         visuals: list[WordedVisual] = []
         for item in media:
             digest = digest_of(item, scope)
@@ -85,12 +87,13 @@ class PromptBuilder:
                 )
         return visuals
 
-    @contextmanager
-    def _pixel_slot(self, is_cancelled: IsCancelled) -> Iterator[None]:
-        while not self._pixel_slots.acquire(timeout=_POLL_S):
-            if is_cancelled():
-                raise HandrailError("The request was cancelled.")
-        try:
-            yield
-        finally:
-            self._pixel_slots.release()
+
+@contextmanager
+def _slot(slots: threading.Semaphore, is_cancelled: IsCancelled) -> Iterator[None]:
+    while not slots.acquire(timeout=_POLL_S):
+        if is_cancelled():
+            raise HandrailError("The request was cancelled.")
+    try:
+        yield
+    finally:
+        slots.release()

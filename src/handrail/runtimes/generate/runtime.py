@@ -9,9 +9,9 @@ import gc
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -20,13 +20,15 @@ from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeReque
 from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineOptions, EngineSpec
 from handrail.engine.engine import CACHE_BYTES, Engine, capacity_within
-from handrail.engine.models import build_network
+from handrail.engine.models import build_network, check_architecture
 from handrail.engine.models.bitsandbytes import check_quantisation
 from handrail.engine.models.checkpoint import Config
 from handrail.engine.ops import choose_ops
 from handrail.media.decoders import Decoders
+from handrail.media.fetching import Fetcher
+from handrail.media.network import Network
 from handrail.runtimes.generate.adapters import AdapterShelf
-from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
+from handrail.runtimes.generate.checkpoint import StoredTensors, read_config, read_json
 from handrail.runtimes.generate.pictures.cache import VisionCache
 from handrail.runtimes.generate.prompts import PromptBuilder
 from handrail.runtimes.generate.replies import Replies
@@ -41,20 +43,33 @@ class _BeyondEngineError(Exception):
     """The checkpoint may be sound, but the engine would not compute it faithfully."""
 
 
+@contextmanager
+def _within_the_engine() -> Iterator[None]:
+    try:
+        yield
+    except HandrailError as error:
+        if error.code is not ErrorCode.UNSUPPORTED:
+            raise
+        raise _BeyondEngineError(error.message[0].lower() + error.message[1:].removesuffix(".")) from None
+
+
 class Generator:
     """Build it on the thread that will call `run`."""
 
     def __init__(self, spec: EngineSpec) -> None:
         folder = Path(spec.folder)
-        config = read_config(folder)
-        self._engine, seen, self.details = _load_engine(folder, config, spec.options)
+        fetcher = Fetcher(spec.options.fetching, Network())
+        with _within_the_engine():
+            check_architecture(read_json(folder / "config.json"))
+            config = read_config(folder)
+            self._engine, seen, self.details = _load_engine(folder, config, spec.options)
         network, context_tokens = self._engine.network, self._engine.context_tokens
         self._adapters = AdapterShelf(network, spec.default_adapter)
         for name, adapter_folder in spec.adapters.items():
             self._adapters.load(name, adapter_folder)
         self._decoders = Decoders()
         self._text = TextEncoder(folder, context_tokens, sees=network.encoder is not None)
-        self._prompts = PromptBuilder(self._text, self._engine, self._decoders, seen, spec.options.fetching)
+        self._prompts = PromptBuilder(self._text, self._engine, self._decoders, seen, fetcher)
         self._replies = Replies(folder, config, self._text.tokenizer, context_tokens)
         self._stepper = Stepper(self._engine)
         self._stopped = threading.Event()
@@ -110,15 +125,10 @@ def _load_engine(
     if missing := unimplemented_options(folder):
         raise _BeyondEngineError(f"the engine does not implement this model's {', '.join(missing)}")
     cache_bytes = options.cache_bytes or CACHE_BYTES
-    try:
-        ops = choose_ops(options.weights, options.device, stored_quantised=check_quantisation(config))
-        network = build_network(config, StoredTensors(folder), ops)
-        vision_bytes = int(cache_bytes * _VISION_SHARE) if network.encoder else 0
-        engine = Engine(network, ops, capacity_within(cache_bytes - vision_bytes, network, ops))
-    except HandrailError as error:
-        if error.code is ErrorCode.UNSUPPORTED:
-            raise _BeyondEngineError(error.message[0].lower() + error.message[1:].removesuffix(".")) from None
-        raise
+    ops = choose_ops(options.weights, options.device, stored_quantised=check_quantisation(config))
+    network = build_network(config, StoredTensors(folder), ops)
+    vision_bytes = int(cache_bytes * _VISION_SHARE) if network.encoder else 0
+    engine = Engine(network, ops, capacity_within(cache_bytes - vision_bytes, network, ops))
     details = {
         "weights": ops.weights.value,
         "ops": ops.description,
