@@ -120,8 +120,10 @@ INLINE void add_coded(int rows, int vectors, Tile sums, const float *inputs, con
     EACH(step, GROUP / 4) EACH(vector, vectors) {
         Floats weights[4];
         restore_step(group, levels, step, column + vector * LANES, weights);
-        EACH(at, 4) EACH(row, rows)
-            sums[row][vector] = multiply_add(splat(inputs[row * GROUP + step * 4 + at]), weights[at], sums[row][vector]);
+        EACH(at, 4) EACH(row, rows) {
+            Floats input = splat(inputs[row * GROUP + step * 4 + at]);
+            sums[row][vector] = multiply_add(input, weights[at], sums[row][vector]);
+        }
     }
 }
 

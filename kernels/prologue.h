@@ -33,7 +33,8 @@ INLINE Floats times_sigmoid(Floats value, Floats of) { return value / (1 + expon
 /* The share of a normal distribution that lies below x. Its tail is exp(-x^2 / 2) times a polynomial in
  * 1 / (1 + |x| / 4), fitted by least squares to within 6e-8. */
 INLINE Floats normal_below(Floats x) {
-    static const float fitted[] = {0.361444831f, -0.303943634f, 0.317272395f, 0.00532876328f, 0.11767973f, 0.098191075f};
+    static const float fitted[] = {0.361444831f,   -0.303943634f, 0.317272395f,
+                                   0.00532876328f, 0.11767973f, 0.098191075f};
     Floats near = 1 / multiply_add(magnitude(x), splat(0.25f), splat(1)), series = splat(-0.095973216f);
     EACH(term, 6) series = multiply_add(series, near, splat(fitted[term]));
     Floats tail = series * near * exponential(-0.5f * x * x);

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 from transformers.models.llama import modeling_llama
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
 from handrail.engine.blocks import Span
 from handrail.engine.ops import choose_ops, paged
@@ -79,7 +79,7 @@ def test_the_norm_rounds_as_in_transformers(ops):
     linear = ops.linear(torch.eye(64), None, RmsNorm(norm.weight.clone(), 0.1))
     rows = ops.place(300 * torch.randn(50, 64))  # their squares overflow float16
     differing = linear(rows) != norm.to(ops.device, ops.dtype)(rows)
-    assert differing.float().mean() < 0.005  # rounding once, after the weight, changes about a quarter
+    assert differing.float().mean() < 0.005  # rounding only once, after the weight, changes far more
 
 
 def test_the_rotation_rounds_as_in_transformers(ops, monkeypatch):
@@ -187,23 +187,36 @@ def test_a_missing_or_misspelt_device_is_refused(pretend_gpus):
     pretend_gpus()
     assert choose_ops(Weights.AUTO).description.startswith("native")
     for name in ("cuda", "cuda:0", "mps"):
-        with pytest.raises(HandrailError, match=f"'{name}' is not available"):
+        with pytest.raises(HandrailError, match=f"'{name}' is not available") as refusal:
             choose_ops(Weights.AUTO, name)
+        assert refusal.value.code is ErrorCode.INVALID  # UNSUPPORTED would start the fallback
     for name in ("gpu", "CUDA", "cuda:", "cuda:-1", "cpu:0", "meta", ""):
         with pytest.raises(HandrailError, match="use auto, cpu, cuda, cuda:N or mps"):
             choose_ops(Weights.AUTO, name)
 
 
+class OneDevice(torch.overrides.TorchFunctionMode):
+    """Refuses to mix devices, as a GPU does."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        given = [*args, *(kwargs or {}).values()]
+        given += [one for several in given if isinstance(several, list | tuple) for one in several]
+        devices = {one.device for one in given if isinstance(one, torch.Tensor)}
+        assert len(devices) <= 1 or function is torch.Tensor.to, function
+        return function(*args, **(kwargs or {}))
+
+
 @pytest.mark.parametrize("weights", [Weights.EXACT, Weights.INT8, Weights.INT4, Weights.NF4])
 def test_no_tensor_is_left_on_the_cpu(weights):
-    """torch's "meta" device computes only shapes, but refuses to mix with the CPU as a GPU does."""
+    """torch's "meta" device computes only shapes, and stands in for a GPU."""
     ops = TorchOps(weights, "torch", torch.device("meta"), torch.bfloat16)
     norm = RmsNorm(torch.ones(8), 0.1)
-    linear = ops.linear(torch.ones(64, 8), torch.ones(64), norm)
-    update = linear.prepare_update([LowRankPart(0, torch.ones(2, 8), torch.ones(64, 2))])
-    qkv = linear(ops.place(torch.ones(5, 8)), None, [RowUpdate(update, 0, 2)])
-    cache = ops.kv_cache(Heads(4, 2, 8), [AttentionLayer(3, norm, norm)], 3)
-    mixed = cache.attention([Span(4, 1, [0]), Span(0, 3, [1]), Span(9, 1, [2])], torch.ones(5, 8))(0, qkv)
+    with OneDevice():
+        linear = ops.linear(torch.ones(64, 8), torch.ones(64), norm)
+        update = linear.prepare_update([LowRankPart(0, torch.ones(2, 8), torch.ones(64, 2))])
+        qkv = linear(ops.place(torch.ones(5, 8)), None, [RowUpdate(update, 0, 2)])
+        cache = ops.kv_cache(Heads(4, 2, 8), [AttentionLayer(3, norm, norm)], 3)
+        mixed = cache.attention([Span(4, 1, [0]), Span(0, 3, [1]), Span(9, 1, [2])], torch.ones(5, 8))(0, qkv)
     assert (mixed.shape, mixed.dtype, mixed.device.type) == ((5, 32), torch.bfloat16, "meta")
 
 

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
 
 
 def find_device(name: str) -> torch.device:
@@ -37,5 +37,5 @@ def half_type(gpu: torch.device) -> torch.dtype:
 
 
 def _missing(name: str, reason: str) -> HandrailError:
-    message = f"The device '{name}' is not available: {reason}. Use --device auto or cpu."
-    return HandrailError(message, ErrorCode.UNSUPPORTED)
+    """Not UNSUPPORTED, which would hand the model to transformers on the same missing device."""
+    return HandrailError(f"The device '{name}' is not available: {reason}. Use --device auto or cpu.")
