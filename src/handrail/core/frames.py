@@ -19,6 +19,7 @@ from handrail.core.specs import RuntimeSpec
 class Load:
     spec: RuntimeSpec
     aliases: dict[str, str]  # Hub id -> folder
+    compat: bool = False
 
 
 @record

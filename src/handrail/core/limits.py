@@ -35,7 +35,7 @@ MAX_PROMPT_IDS = 2**20
 MAX_TOP_TOKENS = 20
 MAX_BIASED_TOKENS = 1024
 MAX_TOOLS = 128
-MAX_DOCUMENT_CHARACTERS = 2**18  # a schema, a pattern, all the tools, or the arguments of a template
+MAX_DOCUMENT_CHARACTERS = 2**17  # a schema, a pattern, all the tools, or the arguments of a template
 MAX_DOCUMENT_DEPTH = 64
 
 # One request to a model that runs on transformers, which holds all of its input at once.

@@ -13,6 +13,9 @@ from handrail.core.signature import Signature
 
 _E = TypeVar("_E", bound=Event)
 
+# InferenceClient sends "dummy" when it is given no name, and TGI's documentation has users send "tgi".
+RESERVED_NAMES = ("dummy", "tgi")
+
 
 class ModelKind(Enum):
     HANDLER = "handler"  # takes a HandlerRequest
@@ -37,6 +40,13 @@ class ModelInfo:
     signature: Signature | None = None  # of a model that takes tensors
     config_json: str | None = None  # its Triton config, with the defaults filled in
     adapters: tuple[str, ...] = ()  # the names that a GenerationRequest may choose at present
+    task: str = ""  # of a pipeline, which is served as a handler is
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    running: int  # requests that a worker has
+    waiting: int
 
 
 class Model(Protocol):
@@ -49,6 +59,9 @@ class Model(Protocol):
     @property
     def details(self) -> dict[str, str]:
         """What the runtime reported when it loaded, such as its weight format."""
+
+    @property
+    def activity(self) -> Activity: ...
 
     def submit(self, request: Request) -> AsyncGenerator[Event, None]:
         """Answer with events, or raise one HandrailError. Closing the stream cancels the work."""

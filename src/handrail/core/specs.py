@@ -11,6 +11,15 @@ from handrail.core.codec import record
 class HandlerSpec:
     file: str
     class_name: str
+    folder: str = ""  # the model's, if the file is not directly in it
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class PipelineSpec:
+    folder: str
+    task: str
+    device: str = "auto"
 
 
 @record

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done, Event
-from handrail.core.model import ModelInfo, ModelState, ask
+from handrail.core.model import RESERVED_NAMES, Activity, ModelInfo, ModelState, ask
 from handrail.core.requests import LoadAdapter, Request, UnloadAdapter
 from handrail.core.specs import EngineSpec
 from handrail.hosting.plan import ModelPlan
@@ -15,7 +15,6 @@ from handrail.hosting.supervisor import SupervisedModel
 from handrail.hosting.targets import base_of, find_path, locate_adapter
 
 _MAX_LOADED_AT_RUN_TIME = 256
-_MEANS_NO_ADAPTER = ("dummy", "tgi")  # clients send these when they are given no name
 
 
 def attach_adapters(
@@ -24,7 +23,7 @@ def attach_adapters(
     """Give each adapter to the only checkpoint, or else to the one that it names as its base."""
     specs = {plan.info.name: plan.spec for plan in plans if isinstance(plan.spec, EngineSpec)}
     for name, source in sources.items():
-        if name in (*_MEANS_NO_ADAPTER, *(plan.info.name for plan in plans)):
+        if name in (*RESERVED_NAMES, *(plan.info.name for plan in plans)):
             raise HandrailError(f"An adapter cannot be named '{name}', which already means a model.")
         folder = locate_adapter(source, aliases)
         owner = next(iter(specs)) if len(specs) == 1 else _find_owner(name, base_of(folder), specs, aliases)
@@ -62,6 +61,10 @@ class AdaptedModel:
     @property
     def details(self) -> dict[str, str]:
         return self._model.details
+
+    @property
+    def activity(self) -> Activity:
+        return self._model.activity
 
     def submit(self, request: Request) -> AsyncGenerator[Event, None]:
         if isinstance(request, LoadAdapter | UnloadAdapter):

@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.frames import Batch, BatchTaken, Cancel, Failure, Load, Loaded, Reply, Stop
-from handrail.core.model import ModelState
+from handrail.core.model import Activity, ModelState
 from handrail.core.requests import Request
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions, WorkerProcess, spawn_worker
@@ -41,6 +41,10 @@ class SupervisedModel:
         self._call_ids = itertools.count()
         self._waiting: dict[int, Request] = {}  # not yet sent to a worker, oldest first
         self._replies: dict[int, asyncio.Queue[Reply]] = {}  # every open call, waiting or sent
+
+    @property
+    def activity(self) -> Activity:
+        return Activity(len(self._replies) - len(self._waiting), len(self._waiting))
 
     async def start(self) -> None:
         """Return when the model can answer. A first load that fails is an error, and is not tried again."""

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from starlette.requests import Request
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.model import Catalog, Model, ModelKind
-
-# InferenceClient sends "dummy" when it is given no name, and TGI's documentation has users send "tgi".
-RESERVED_NAMES = ("dummy", "tgi")
+from handrail.core.model import RESERVED_NAMES, Catalog, Model, ModelKind
 
 
 @dataclass(frozen=True, slots=True)

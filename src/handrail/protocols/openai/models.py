@@ -9,10 +9,10 @@ from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done
-from handrail.core.model import Catalog, ask
+from handrail.core.model import RESERVED_NAMES, Catalog, ask
 from handrail.core.requests import LoadAdapter, UnloadAdapter
 from handrail.protocols.generation.fields import Strict, convert, drop_defaults, parse_body
-from handrail.protocols.generation.names import RESERVED_NAMES, Selection, checkpoints_for, select, selections
+from handrail.protocols.generation.names import Selection, checkpoints_for, select, selections
 from handrail.protocols.http import Json, json_response
 
 

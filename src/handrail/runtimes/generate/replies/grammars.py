@@ -11,11 +11,11 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import MAX_DOCUMENT_CHARACTERS
 from handrail.core.requests import Grammar, GrammarKind
 from handrail.runtimes.generate.replies.reasoning import THINK_CLOSE, THINK_GAP, THINK_OPEN, Thinking
 from handrail.runtimes.generate.replies.tools import Toolbox
 
-MAX_GRAMMAR_CHARACTERS = 128 * 1024
 MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_VALUES = 5000
 MAX_REFERENCE_DEPTH = 2048  # summed over every $ref
@@ -124,8 +124,10 @@ class GrammarWriter:
 
     def _count_characters(self, source: str) -> None:
         self._characters += len(source)
-        if self._characters > MAX_GRAMMAR_CHARACTERS:
-            raise HandrailError(f"The grammar is too long; the limit is {MAX_GRAMMAR_CHARACTERS} characters.")
+        if self._characters > MAX_DOCUMENT_CHARACTERS:
+            raise HandrailError(
+                f"The grammar is too long; the limit is {MAX_DOCUMENT_CHARACTERS} characters."
+            )
 
     def _measure(self, node: Any, depth: int) -> None:
         self._values += 1
