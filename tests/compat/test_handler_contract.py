@@ -93,7 +93,7 @@ def test_the_query_becomes_parameters_unless_the_body_has_its_own(server):
         ("/", b"", {}, 400, "The body is empty"),
         ("/", b'{"text": "hi"}', {}, 400, "the key 'inputs'"),
         ("/", b'["inputs"]', {}, 400, "must be a JSON object"),
-        ("/", b"\x89PNG", {"content-type": "image/png"}, 400, "takes a JSON body, not image/png"),
+        ("/", b"\x89PNG", {"content-type": "image/png"}, 400, "The image is damaged"),
         ("/", b'{"inputs": 1}', {"accept": "image/png"}, 400, "answers in application/json"),
         ("/models/nothing", b'{"inputs": 1}', {}, 404, "this server has: echo, shout"),
         ("/nowhere", b"{}", {}, 404, "Not Found: POST /nowhere"),

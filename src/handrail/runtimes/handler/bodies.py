@@ -1,26 +1,107 @@
 """Turns a request into the one argument that a handler is called with."""
 
+import base64
+import codecs
+import re
 from contextlib import suppress
 from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.json_input import parse_json
 from handrail.core.requests import HandlerRequest
+from handrail.runtimes.handler.forms import read_label, read_multipart, read_text, read_urlencoded
+from handrail.runtimes.handler.images import ImageReader
+from handrail.runtimes.handler.signatures import detect_media_type
 
-# Any other type is read as JSON: curl labels its bodies as forms, and some clients send no label.
-_NOT_JSON = ("audio/", "image/", "multipart/", "video/")
+_FORM = "application/x-www-form-urlencoded"
+_BASE64_TASKS = ("automatic-speech-recognition", "audio-classification")
+_JSON_START = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff\x00)?(?:\s\x00?){0,4096}[{\[]")
+_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 
 
-def parse_body(request: HandlerRequest) -> dict[str, Any]:
-    if request.content_type.lower().startswith(_NOT_JSON):
-        message = f"A handler takes a JSON body, not {request.content_type}."
-        raise HandrailError(message, ErrorCode.UNSUPPORTED)
-    data = parse_json(request.body)
-    if not isinstance(data, dict) or not ("inputs" in data or "instances" in data):
-        raise HandrailError("The body must be a JSON object with the key 'inputs'.")
+def parse_body(request: HandlerRequest, task: str = "") -> dict[str, Any]:
+    data = _read(bytes(request.body), request.content_type, task)
+    # Before the query is looked at: its parameters do not bring this rule into play.
+    if task in _BASE64_TASKS and "parameters" in data and isinstance(data.get("inputs"), str):
+        data["inputs"] = _decode_audio(data["inputs"], task)
     if request.query and "parameters" not in data:
         data["parameters"] = {name: _query_value(text) for name, text in request.query.items()}
     return data
+
+
+def _read(body: bytes, content_type: str, task: str) -> dict[str, Any]:
+    media_type = content_type.partition(";")[0].strip().lower()
+    if media_type.startswith("image/"):
+        return {"inputs": ImageReader().read(body)}
+    if media_type.startswith(("audio/", "video/")):
+        return {"inputs": body}
+    if media_type.startswith("multipart/"):
+        return {"inputs": read_multipart(body, read_label(content_type))}
+    if not body:
+        raise HandrailError("The body is empty.")
+    if media_type.endswith(("/json", "+json")):
+        return _read_json(body)
+    # Clients label JSON as whatever their default is: curl as a form, and a browser's fetch as text.
+    if _JSON_START.match(body):
+        if media_type in ("", _FORM):
+            return _read_json(body)
+        with suppress(HandrailError):
+            return _read_json(body)
+    if media_type.startswith("text/"):
+        return {"inputs": read_text(body, read_label(content_type), "The body")}
+    if media_type == _FORM and not detect_media_type(body):
+        return {"inputs": read_urlencoded(body, read_label(content_type))}
+    return {"inputs": _read_file(body, media_type, task)}
+
+
+def _read_file(body: bytes, media_type: str, task: str) -> Any:
+    """A body whose label, if it has one, does not say what it is."""
+    if "audio" in task or "speech" in task:
+        return body
+    detected = detect_media_type(body)
+    if detected.startswith("image/") if detected else "image" in task:
+        return ImageReader().read(body)
+    if not (detected or media_type):
+        message = (
+            "The body has no Content-Type, and is not a JSON object or a known image, audio or video file."
+        )
+        raise HandrailError(message, ErrorCode.UNSUPPORTED)
+    return body
+
+
+def _read_json(body: bytes) -> dict[str, Any]:
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        with suppress(UnicodeError):
+            body = body.decode("utf-16").encode()
+    data = parse_json(body)
+    if not isinstance(data, dict) or not ("inputs" in data or "instances" in data):
+        raise HandrailError("The body must be a JSON object with the key 'inputs'.")
+    if b"0" * 19 in body.translate(_DIGITS_TO_ZEROS):  # spares nearly every body the walk
+        _round_wide_integers(data)
+    return data
+
+
+def _round_wide_integers(data: dict[str, Any]) -> None:
+    """Inference Endpoints' parser makes a float of an integer beyond 64 bits."""
+    containers: list[Any] = [data]
+    while containers:
+        container = containers.pop()
+        for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+            if isinstance(value, dict | list):
+                containers.append(value)
+            elif isinstance(value, int) and not -(2**63) <= value < 2**64:
+                try:
+                    container[key] = float(value)
+                except OverflowError as error:
+                    raise HandrailError("The body holds an integer too large for a float.") from error
+
+
+def _decode_audio(text: str, task: str) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True)
+    except ValueError as error:
+        message = f"For {task}, 'inputs' must be plain base64: no URL, 'data:' prefix or line breaks."
+        raise HandrailError(message) from error
 
 
 def _query_value(text: str) -> str | int | bool:

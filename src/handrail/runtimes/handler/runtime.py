@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
@@ -20,9 +21,10 @@ logger = logging.getLogger("handrail")
 
 
 class HandlerRuntime:
-    def __init__(self, handler: Callable[[Any], Any]) -> None:
+    def __init__(self, handler: Callable[[Any], Any], *, task: str | None = None) -> None:
         self.details: dict[str, str] = {}
         self._handler = handler
+        self._task = os.environ.get("HF_TASK", "") if task is None else task
 
     def execute(self, calls: Sequence[Call]) -> None:
         for call in calls:
@@ -37,9 +39,11 @@ class HandlerRuntime:
 
     def _answer(self, request: HandlerRequest) -> HandlerResult:
         check_accept(request.accept)
-        data = parse_body(request)
+        data = parse_body(request, self._task)
         try:
             result = self._handler(data)
+        except HandrailError:  # a built-in handler's refusal, which has its own code
+            raise
         except Exception as error:
             logger.exception("The handler raised an exception.")
             # InferenceClient reads this text to decide on a retry, so nothing is added to it.
