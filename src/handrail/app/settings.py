@@ -6,6 +6,17 @@ from handrail.core.specs import EngineOptions
 
 
 @dataclass(frozen=True, slots=True)
+class CodeOptions:
+    """How handlers and Triton models are run."""
+
+    python: str | None = None
+    compat: bool = False
+    workers: int = 1
+    shared_tmp: bool = False
+    reload: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Settings:
     targets: tuple[str, ...]
     engine: EngineOptions = field(default_factory=EngineOptions)
@@ -13,3 +24,4 @@ class Settings:
     aliases: dict[str, str] = field(default_factory=dict)  # Hub id -> folder
     adapters: dict[str, str] = field(default_factory=dict)  # name -> folder or Hub id
     allows_adapter_changes: bool = False
+    code: CodeOptions = field(default_factory=CodeOptions)

@@ -12,6 +12,7 @@ from handrail.core.specs import EngineOptions, FetchPolicy, Weights
 
 TARGET_HELP = "A folder, .py file or Hub id that holds a handler, Triton models, a checkpoint or an adapter."
 _ENGINE = "Checkpoints"
+_CODE = "Handlers and Triton models"
 
 Env = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="Set a variable in the workers. Repeatable.")
@@ -19,6 +20,24 @@ Env = Annotated[
 Alias = Annotated[
     list[str] | None,
     Option(metavar="HUB_ID=FOLDER", help="Load a hard-coded Hub id from a folder. Repeatable."),
+]
+Python = Annotated[
+    str | None,
+    Option(
+        metavar="PATH",
+        help="Run in this environment, and install no requirements.txt.",
+        rich_help_panel=_CODE,
+    ),
+]
+Compat = Annotated[
+    bool, Option("--compat", help="Run code written for a GPU or for transformers 4.", rich_help_panel=_CODE)
+]
+Workers = Annotated[int, Option(min=1, max=256, help="Copies of each handler.", rich_help_panel=_CODE)]
+SharedTmp = Annotated[
+    bool, Option("--shared-tmp", help="Do not give each copy a private /tmp.", rich_help_panel=_CODE)
+]
+Reload = Annotated[
+    bool, Option("--reload", help="Load the code again when it is edited.", rich_help_panel=_CODE)
 ]
 WeightsFlag = Annotated[
     Weights,

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from handrail.app.settings import Settings
+from handrail.app.settings import CodeOptions, Settings
 from handrail.cli import flags, summary
 from handrail.core.errors import HandrailError
 from handrail.core.requests import Media, Modality
@@ -38,6 +38,11 @@ def serve(
     alias: flags.Alias = None,
     lora: flags.Lora = None,
     allow_lora_changes: flags.AllowLoraChanges = False,
+    python: flags.Python = None,
+    compat: flags.Compat = False,
+    workers: flags.Workers = 1,
+    shared_tmp: flags.SharedTmp = False,
+    reload: flags.Reload = False,
 ) -> None:
     """Serve models over HTTP."""
     from handrail.app.serve import serve
@@ -49,6 +54,7 @@ def serve(
         flags.pairs("--alias", alias),
         flags.pairs("--lora", lora),
         allow_lora_changes,
+        CodeOptions(python, compat, workers, shared_tmp, reload),
     )
     serve(settings, host, port, on_loading=summary.show_loading, on_ready=summary.show_ready)
 
@@ -70,6 +76,8 @@ def run(
     media_root: flags.MediaRoot = None,
     env: flags.Env = None,
     alias: flags.Alias = None,
+    python: flags.Python = None,
+    compat: flags.Compat = False,
 ) -> None:
     """Answer one request, with no port."""
     from handrail.app.run import Question, run
@@ -85,7 +93,13 @@ def run(
     else:
         raise HandrailError("Say what to send, with --prompt or --data.")
     engine = flags.engine_options(weights, device, cache_memory, media_host, media_root)
-    settings = Settings((target,), engine, flags.pairs("--env", env), flags.pairs("--alias", alias))
+    settings = Settings(
+        (target,),
+        engine,
+        flags.pairs("--env", env),
+        flags.pairs("--alias", alias),
+        code=CodeOptions(python, compat),
+    )
     run(settings, request, _write, summary.show_models)
     _write("\n")
 

@@ -1,12 +1,24 @@
 """What it takes to serve one model."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from handrail.core.model import ModelInfo
-from handrail.core.specs import RuntimeSpec
+from handrail.core.specs import HandlerSpec, RuntimeSpec, TritonSpec
 
 
 @dataclass(frozen=True, slots=True)
 class ModelPlan:
     info: ModelInfo
     spec: RuntimeSpec
+
+    @property
+    def code_folder(self) -> Path | None:
+        """None if the model runs none of the user's code."""
+        match self.spec:
+            case HandlerSpec(file=file, folder=folder):
+                return Path(folder) if folder else Path(file).parent
+            case TritonSpec(model_folder=folder):
+                return Path(folder)
+            case _:
+                return None

@@ -1,33 +1,56 @@
 """One worker process, and the front's end of the socket to it."""
 
 import asyncio
+import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from handrail.core import codec
 from handrail.core.frames import FromWorker, ToWorker
+from handrail.hosting.environments import python_for
+from handrail.hosting.output import LabelledOutput
+from handrail.hosting.temporary import TMP, paths_to_keep
+
+_BOOT_SCRIPT = Path(__file__).parents[1] / "worker/boot.py"
+
+_PrivateTmp = tuple[str, list[str]]  # the folder that becomes /tmp, and the paths that stay visible
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerOptions:
+    name: str
     environment: dict[str, str] = field(default_factory=dict)  # added to the server's own
     aliases: dict[str, str] = field(default_factory=dict)
     print_to_stderr: bool = False  # for a command whose standard output is the answer
+    compat: bool = False
+    python: str | None = None  # None: that of the code's requirements.txt, or else the server's
+    code_folder: Path | None = None
+    has_private_tmp: bool = False
 
 
 class WorkerProcess:
     def __init__(
-        self, pid: int, status: asyncio.Task[int], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        pid: int,
+        status: asyncio.Task[int],
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        clean_up: Callable[[], None],
     ) -> None:
         self._pid = pid
         self._status = status
         self._reader = reader
         self._writer = writer
+        self._clean_up = clean_up
         self._killed = False
 
     def send(self, frame: ToWorker) -> None:
@@ -61,6 +84,7 @@ class WorkerProcess:
             self.kill()
             self._writer.close()
         status = await asyncio.shield(self._status)
+        await asyncio.to_thread(self._clean_up)
         if not exited:
             return "stopped serving without exiting"
         if status < 0:
@@ -69,20 +93,59 @@ class WorkerProcess:
 
 
 async def spawn_worker(options: WorkerOptions) -> WorkerProcess:
+    variables = {**os.environ, **options.environment}
+    python = await _choose_python(options, variables)
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_unix_connection(sock=ours, limit=2**20)
-    with theirs:
+    private_tmp = _plan_private_tmp(options, python, variables) if options.has_private_tmp else None
+    output = LabelledOutput(options.name, all_to_stderr=options.print_to_stderr)
+    try:
         process = await asyncio.create_subprocess_exec(
-            # -P: files in the working directory must not shadow modules. -u: prints reach the log at once.
-            *(sys.executable, "-P", "-u", "-m", "handrail.worker", str(theirs.fileno())),
+            # -u: prints reach the log at once.
+            *(python, "-u", _BOOT_SCRIPT, str(theirs.fileno()), json.dumps(private_tmp)),
             stdin=subprocess.DEVNULL,
-            stdout=sys.stderr if options.print_to_stderr else None,
-            env={**os.environ, **options.environment},
+            stdout=output.stdout,
+            stderr=output.stderr,
+            env=variables | ({"TMPDIR": str(TMP)} if private_tmp else {}),
             pass_fds=[theirs.fileno()],
             # A group of its own: Ctrl-C reaches only the front, and the worker's children die with it.
             start_new_session=True,
         )
-    return WorkerProcess(process.pid, asyncio.create_task(_wait_for_exit(process, ours)), reader, writer)
+    except BaseException:
+        writer.close()
+        _delete(private_tmp)
+        raise
+    finally:
+        theirs.close()
+        output.start()
+
+    def clean_up() -> None:
+        output.drain()
+        _delete(private_tmp)
+
+    status = asyncio.create_task(_wait_for_exit(process, ours))
+    return WorkerProcess(process.pid, status, reader, writer, clean_up)
+
+
+async def _choose_python(options: WorkerOptions, variables: dict[str, str]) -> str:
+    """Also activates the environment in `variables`, for the programs that the user's code runs."""
+    python = options.python or sys.executable
+    if options.code_folder and not options.python:
+        python = await python_for(options.code_folder / "requirements.txt", options.name, variables)
+    if python != sys.executable:
+        variables["PATH"] = os.pathsep.join([str(Path(python).parent), variables.get("PATH", os.defpath)])
+        variables.pop("VIRTUAL_ENV", None)
+    return python
+
+
+def _plan_private_tmp(options: WorkerOptions, python: str, variables: dict[str, str]) -> _PrivateTmp:
+    kept = paths_to_keep([str(options.code_folder), *options.aliases.values()], python, variables)
+    return tempfile.mkdtemp(prefix="handrail-", dir=TMP), kept
+
+
+def _delete(private_tmp: _PrivateTmp | None) -> None:
+    if private_tmp:
+        shutil.rmtree(private_tmp[0], ignore_errors=True)
 
 
 async def _wait_for_exit(process: asyncio.subprocess.Process, connection: socket.socket) -> int:

@@ -1,82 +1,88 @@
-"""A model in a worker process that is replaced when it dies.
+"""A model as one queue in front of its copies.
 
-Requests wait here, not in the worker, so a death fails only the ones that the worker held. Every request
-ends in exactly one final reply or one error.
+Requests wait here, not in a worker, so a death fails only the ones that the worker held.
 """
 
 import asyncio
-import itertools
-import logging
-import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Coroutine, Iterable
+from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
-from handrail.core.frames import Batch, BatchTaken, Cancel, Failure, Load, Loaded, Reply, Stop
+from handrail.core.frames import Failure, Load
 from handrail.core.model import Activity, ModelState
 from handrail.core.requests import Request
+from handrail.hosting.calls import OpenCalls
+from handrail.hosting.instance import Instance
 from handrail.hosting.plan import ModelPlan
-from handrail.hosting.process import WorkerOptions, WorkerProcess, spawn_worker
+from handrail.hosting.process import WorkerOptions
 
-logger = logging.getLogger("handrail")
-
-_EXIT_GRACE_S = 2.0  # for a worker that is already on its way out
-_STOP_GRACE_S = 10.0  # for a running call and the model's own clean-up
-_FIRST_BACK_OFF_S = 0.25
-_LONGEST_BACK_OFF_S = 30.0
-_STABLE_AFTER_S = 10.0  # a worker that lived this long is replaced without delay
 _SHUTTING_DOWN = "The server is shutting down."
 
 
+async def run_together(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """The first failure ends the others, and is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for job in jobs:
+                group.create_task(job)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
 class SupervisedModel:
-    def __init__(self, plan: ModelPlan, options: WorkerOptions) -> None:
+    def __init__(self, plan: ModelPlan, options: WorkerOptions, copies: int = 1) -> None:
         self.info = plan.info
-        self.state = ModelState.LOADING
-        self.details: dict[str, str] = {}
         self.spec = plan.spec  # what the next worker will load
-        self._options = options
-        self._worker: WorkerProcess | None = None
-        self._worker_is_free = False
-        self._supervision: asyncio.Task[None] | None = None
-        self._call_ids = itertools.count()
-        self._waiting: dict[int, Request] = {}  # not yet sent to a worker, oldest first
-        self._replies: dict[int, asyncio.Queue[Reply]] = {}  # every open call, waiting or sent
+        self.options = options
+        self._calls = OpenCalls()
+        self._is_stopped = False
+        self._instances: set[Instance] = set()  # also those on their way in or out
+        self._serving = [self._add_instance() for _ in range(copies)]
+
+    @property
+    def state(self) -> ModelState:
+        states = {instance.state for instance in self._serving}
+        return ModelState.READY if ModelState.READY in states else self._serving[0].state
+
+    @property
+    def details(self) -> dict[str, str]:
+        copies = {"workers": str(len(self._serving))} if len(self._serving) > 1 else {}
+        return self._serving[0].details | copies
 
     @property
     def activity(self) -> Activity:
-        return Activity(len(self._replies) - len(self._waiting), len(self._waiting))
+        return self._calls.activity
 
     async def start(self) -> None:
-        """Return when the model can answer. A first load that fails is an error, and is not tried again."""
-        self._supervision = asyncio.create_task(self._supervise(await self._load()))
+        await run_together(instance.start() for instance in self._serving)
+
+    async def reload(self) -> None:
+        """Load new copies beside the old ones, which go on serving if that fails."""
+        successors = [self._add_instance() for _ in self._serving]
+        try:
+            await run_together(instance.start() for instance in successors)
+            await run_together(map(self._hand_over, range(len(successors)), successors))
+        finally:
+            if not self._is_stopped:
+                await self._stop(self._instances.difference(self._serving))
 
     async def stop(self) -> None:
-        """Let the worker finish its batch and close its runtime, within a grace period."""
-        self.state = ModelState.STOPPED
-        if (worker := self._worker) and self._supervision:
-            worker.send(Stop())
-            # Supervision reads replies until the worker has sent its last, and then returns.
-            await asyncio.wait([self._supervision], timeout=_STOP_GRACE_S)
-            await worker.end(_EXIT_GRACE_S)
+        self._is_stopped = True
+        await self._stop(set(self._instances))
         self.kill()
-        if self._supervision:
-            await asyncio.wait([self._supervision])
 
     def kill(self) -> None:
-        """Fail every open request and end the worker now. `stop` must still be awaited."""
-        self.state = ModelState.STOPPED
-        if self._worker:
-            self._worker.kill()
-        if self._supervision and not self._supervision.cancelling():
-            self._supervision.cancel()
-        self._fail(list(self._replies), _SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+        """Fail every open request and end the workers now. `stop` must still be awaited."""
+        self._is_stopped = True
+        for instance in self._instances:
+            instance.kill()
+        self._calls.fail_all(_SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
 
     async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
-        if self.state is ModelState.STOPPED:
+        if self._is_stopped:
             raise HandrailError(_SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
-        call_id = next(self._call_ids)
-        replies = self._replies[call_id] = asyncio.Queue()
-        self._waiting[call_id] = request
+        call_id, replies = self._calls.open(request)
         self._dispatch()
         try:
             while True:
@@ -88,83 +94,34 @@ class SupervisedModel:
                 if reply.final:
                     return
         finally:
-            self._abandon(call_id)
+            self._calls.close(call_id)
+            for instance in self._serving:
+                instance.cancel(call_id)
 
-    def _abandon(self, call_id: int) -> None:
-        was_open = self._replies.pop(call_id, None) is not None
-        was_sent = self._waiting.pop(call_id, None) is None
-        if was_open and was_sent and self._worker:
-            self._worker.send(Cancel(call_id))
+    def _add_instance(self) -> Instance:
+        instance = Instance(self.options, self._calls, self._load_frame, self._dispatch, self._give_up)
+        self._instances.add(instance)
+        return instance
+
+    def _load_frame(self) -> Load:
+        return Load(self.spec, self.options.aliases, self.options.compat)
+
+    async def _hand_over(self, place: int, successor: Instance) -> None:
+        """The two never run at once, as they may share a /tmp."""
+        await self._serving[place].retire()
+        self._serving[place] = successor
+        self._dispatch()
+
+    async def _stop(self, instances: set[Instance]) -> None:
+        await asyncio.gather(*(instance.stop() for instance in instances))
+        self._instances -= instances
 
     def _dispatch(self) -> None:
-        if self.state is ModelState.READY and self._worker and self._worker_is_free and self._waiting:
-            call_id = next(iter(self._waiting))
-            self._worker_is_free = False
-            self._worker.send(Batch({call_id: self._waiting.pop(call_id)}))
+        for instance in self._serving:
+            if self._calls.waiting and instance.is_free:
+                instance.take([next(iter(self._calls.waiting))])
 
-    def _route(self, reply: Reply) -> None:
-        if replies := self._replies.get(reply.call_id):
-            replies.put_nowait(reply)
-            if reply.final:
-                del self._replies[reply.call_id]
-
-    def _fail(self, call_ids: list[int], message: str, code: ErrorCode) -> None:
-        for call_id in call_ids:
-            self._waiting.pop(call_id, None)
-            self._route(Reply(call_id, Failure(message, code), final=True))
-
-    async def _load(self) -> WorkerProcess:
-        worker = await spawn_worker(self._options)
-        worker.send(Load(self.spec, self._options.aliases))
-        try:
-            answer = await worker.receive()
-        except asyncio.CancelledError:
-            await worker.end(grace_s=0)
-            raise
-        if not isinstance(answer, Loaded):
-            ending = await worker.end(_EXIT_GRACE_S)
-            cause = answer.message if isinstance(answer, Failure) else f"its worker {ending}."
-            raise HandrailError(f"'{self.info.name}' failed to load: {cause}", ErrorCode.UNAVAILABLE)
-        self._worker, self._worker_is_free = worker, True
-        self.state, self.details = ModelState.READY, answer.details
-        self._dispatch()
-        return worker
-
-    async def _supervise(self, worker: WorkerProcess) -> None:
-        delay_s = 0.0
-        while True:
-            started_at = time.monotonic()
-            await self._relay(worker)
-            if self.state is ModelState.STOPPED:
-                return
-            await self._bury(worker)
-            if time.monotonic() - started_at > _STABLE_AFTER_S:
-                delay_s = 0.0
-            worker, delay_s = await self._replace(delay_s)
-
-    async def _relay(self, worker: WorkerProcess) -> None:
-        while (frame := await worker.receive()) is not None:
-            if isinstance(frame, Reply):
-                self._route(frame)
-            elif isinstance(frame, BatchTaken):
-                self._worker_is_free = True
-                self._dispatch()
-
-    async def _bury(self, worker: WorkerProcess) -> None:
-        self._worker, self.state = None, ModelState.RESTARTING
-        ending = await worker.end(_EXIT_GRACE_S)
-        message = f"The worker of '{self.info.name}' {ending} and is being restarted."
-        logger.error(message)
-        self._fail([key for key in self._replies if key not in self._waiting], message, ErrorCode.INTERNAL)
-
-    async def _replace(self, delay_s: float) -> tuple[WorkerProcess, float]:
-        """Load until it works. Also returns the delay that the next restart is due."""
-        while True:
-            await asyncio.sleep(delay_s)
-            delay_s = min(max(2 * delay_s, _FIRST_BACK_OFF_S), _LONGEST_BACK_OFF_S)
-            try:
-                return await self._load(), delay_s
-            except (HandrailError, OSError) as error:
-                logger.error("%s (next try in %g s)", error, delay_s)
-                message = f"'{self.info.name}' failed to restart; the server's log has the cause."
-                self._fail(list(self._waiting), message, ErrorCode.UNAVAILABLE)
+    def _give_up(self) -> None:
+        if self.state is not ModelState.READY:
+            message = f"'{self.info.name}' failed to restart; the server's log has the cause."
+            self._calls.fail(self._calls.waiting, message, ErrorCode.UNAVAILABLE)

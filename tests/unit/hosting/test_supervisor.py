@@ -10,7 +10,7 @@ from handrail.core.frames import Batch, BatchTaken, Cancel, Load, Loaded, Reply,
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.requests import HandlerRequest
 from handrail.core.specs import HandlerSpec
-from handrail.hosting import supervisor
+from handrail.hosting import instance, supervisor
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
 
@@ -54,9 +54,9 @@ def supervised(test):
             workers.put_nowait(worker := ScriptedWorker())
             return worker
 
-        monkeypatch.setattr(supervisor, "spawn_worker", spawn)
+        monkeypatch.setattr(instance, "spawn_worker", spawn)
         plan = ModelPlan(ModelInfo("m", ModelKind.HANDLER), HandlerSpec("", ""))
-        model = supervisor.SupervisedModel(plan, WorkerOptions())
+        model = supervisor.SupervisedModel(plan, WorkerOptions("m"))
         async with asyncio.timeout(60):
             await model.start()
             await test(model, workers)

@@ -1,0 +1,52 @@
+"""Reads a requirements.txt just far enough to tell when it has changed. pip does the real reading."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from handrail.core.errors import HandrailError
+
+_COMMENT = re.compile(r"(^|\s)#.*")
+_INCLUSION = re.compile(r"(?:-r|-c|--requirement|--constraint)[\s=]*(\S.*)")
+_OPTION = re.compile(r"^(-\w|--[\w-]+)[\s=]*")
+
+
+def describe_requirements(file: Path) -> list[str]:
+    """Its lines, those of the files that it includes, and the state of the local packages that they name."""
+    return list(_describe(file, file.parent, set()))
+
+
+def _describe(file: Path, root: Path, seen: set[Path]) -> Iterator[str]:
+    seen.add(file.resolve())
+    for line in filter(None, (_COMMENT.sub("", line).strip() for line in _read(file).splitlines())):
+        if (inclusion := _INCLUSION.fullmatch(line)) and _is_file(included := file.parent / inclusion[1]):
+            yield line[: inclusion.start(1)]
+            if included.resolve() not in seen:
+                yield from _describe(included, root, seen)
+            continue
+        yield line
+        place = _OPTION.sub("", line).partition(";")[0].partition("[")[0].strip()
+        if _is_file(root / place):
+            facts = (root / place).stat()
+            yield f"{root / place} {facts.st_size} {facts.st_mtime_ns}"
+        elif (
+            line.startswith(("-e", "--editable", "-f", "--find-links", ".")) or "/" in place.partition(":")[0]
+        ):
+            yield str(root)  # the same words mean another folder in another model
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except (OSError, ValueError):  # a line need not be a possible name
+        return False
+
+
+def _read(file: Path) -> str:
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        raise HandrailError(f"{file} cannot be read: {error.strerror}.") from error
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes files
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
