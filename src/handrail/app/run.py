@@ -1,4 +1,4 @@
-"""Answers one request with no port, through the same worker and the same routes as a server."""
+"""Answers one request with no port, through the same worker as a server."""
 
 import asyncio
 import json
@@ -11,10 +11,10 @@ import uvloop
 from handrail.app.fleet import Fleet, plan_fleet
 from handrail.app.settings import Settings
 from handrail.core.errors import HandrailError
-from handrail.core.events import Text
+from handrail.core.events import HandlerItem, HandlerResult, Text
 from handrail.core.json_input import parse_json
 from handrail.core.model import Catalog, Model, ModelKind
-from handrail.core.requests import GenerationRequest, Media, Message
+from handrail.core.requests import GenerationRequest, HandlerRequest, Media, Message
 from handrail.server.application import build_application
 from handrail.server.direct import post_directly
 
@@ -64,6 +64,9 @@ async def _run(
         await fleet.start()
         on_ready(fleet.catalog)
         model = fleet.catalog.first()
+        if isinstance(request, bytes) and model.info.kind is ModelKind.HANDLER:
+            await _call_handler(model, request, write)
+            return
         if isinstance(request, bytes):
             path = f"/v2/models/{model.info.name}/infer" if model.info.kind is ModelKind.TRITON else "/"
             write(await post_directly(build_application(fleet.catalog), path, request))
@@ -77,3 +80,17 @@ async def _run(
         raise
     finally:
         await fleet.stop()
+
+
+async def _call_handler(model: Model, body: bytes, write: Write) -> None:
+    """Asking for JSON makes base64 of images and bytes, so all can be printed. Each item has a line."""
+    separator = ""
+    async with aclosing(model.submit(HandlerRequest(body, "application/json", "application/json"))) as events:
+        try:
+            async for event in events:
+                assert isinstance(event, HandlerResult | HandlerItem)
+                write(separator + str(event.body, "utf-8"))
+                separator = "\n"
+        except HandrailError:
+            write(separator)
+            raise

@@ -13,6 +13,16 @@ from handrail.core.tensors import Tensor
 class HandlerResult:
     body: Buffer
     content_type: str
+    holds_error: bool = False  # the handler returned an error as an ordinary value
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class HandlerItem:
+    """One of the values that a handler yields in place of a result."""
+
+    body: Buffer  # JSON, on one line
+    holds_error: bool = False
 
 
 @record
@@ -96,4 +106,4 @@ class Done:
 
 
 GenerationEvent = Accepted | PromptScores | Token | Reasoning | Text | ToolCall | Finished
-Event = HandlerResult | TensorResult | GenerationEvent | Tokenized | Done
+Event = HandlerResult | HandlerItem | TensorResult | GenerationEvent | Tokenized | Done

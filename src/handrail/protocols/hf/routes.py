@@ -8,11 +8,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from handrail.core.errors import HandrailError
-from handrail.core.events import HandlerResult
-from handrail.core.model import Catalog, Model, ModelKind, ask
-from handrail.core.requests import HandlerRequest
+from handrail.core.model import Catalog, Model, ModelKind
 from handrail.protocols.generation.fields import parse_body
 from handrail.protocols.generation.names import addressed_model, require_checkpoint, with_model_prefix
+from handrail.protocols.hf.handlers import CountError, call_handler
 from handrail.protocols.hf.questions import answer_question
 from handrail.protocols.hf.tgi import errors as tgi_errors
 from handrail.protocols.hf.tgi.generate import generate, generate_stream
@@ -35,11 +34,11 @@ _TGI_ANSWERS: dict[str, _Answer] = {
 }
 
 
-def hf_routes(catalog: Catalog) -> list[Route]:
+def hf_routes(catalog: Catalog, count_error: CountError) -> list[Route]:
     roots = ("/models/{name}", *with_model_prefix("/"), *with_model_prefix("/predict"))
     table: list[tuple[tuple[str, ...], Endpoint]] = [
-        (roots, partial(_predict, catalog, _answer_inputs)),
-        (with_model_prefix("/invocations"), partial(_predict, catalog, _answer_invocation)),
+        (roots, partial(_predict, catalog, count_error, _answer_inputs)),
+        (with_model_prefix("/invocations"), partial(_predict, catalog, count_error, _answer_invocation)),
         *((with_model_prefix(path), partial(_call_tgi, catalog, one)) for path, one in _TGI_ANSWERS.items()),
     ]
     return [
@@ -49,10 +48,10 @@ def hf_routes(catalog: Catalog) -> list[Route]:
     ]
 
 
-async def _predict(catalog: Catalog, answer: _Answer, request: Request) -> Response:
+async def _predict(catalog: Catalog, count_error: CountError, answer: _Answer, request: Request) -> Response:
     model = addressed_model(catalog, request)
     if model.info.kind is ModelKind.HANDLER:
-        return await _call_handler(model, request)
+        return await call_handler(model, request, count_error)
     return await answer(require_checkpoint(model), await _read_body(request))
 
 
@@ -62,17 +61,6 @@ async def _call_tgi(catalog: Catalog, answer: _Answer, request: Request) -> Resp
         return await answer(model, await _read_body(request))
     except HandrailError as error:
         return tgi_errors.render_error(error)
-
-
-async def _call_handler(model: Model, request: Request) -> Response:
-    call = HandlerRequest(
-        body=await request.body(),
-        content_type=request.headers.get("content-type", ""),
-        accept=request.headers.get("accept", ""),
-        query=dict(request.query_params),
-    )
-    result = await ask(model, call, HandlerResult)
-    return Response(bytes(result.body), media_type=result.content_type)
 
 
 async def _read_body(request: Request) -> Json:

@@ -1,13 +1,25 @@
-"""Decodes the images of one request. Pillow is imported only here, and only once an image has arrived."""
+"""Images in and out. Pillow is imported only here, and only once an image has arrived."""
 
 import io
+import sys
 from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_IMAGE_PIXELS, MAX_MEDIA_ITEMS
 
-# Left to itself, Pillow would also hand PostScript to Ghostscript, and decode icons before their size is known.
+# Left to itself, Pillow would also hand PostScript to Ghostscript, and decode icons of unknown size.
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "TIFF", "BMP", "AVIF", "HEIF", "PPM", "JPEG2000", "TGA")
+
+
+def is_image(value: object) -> bool:
+    pillow = sys.modules.get("PIL.Image")
+    return pillow is not None and isinstance(value, pillow.Image)
+
+
+def save_image(image: Any, image_format: str) -> bytes:
+    file = io.BytesIO()
+    image.save(file, format=image_format)
+    return file.getvalue()
 
 
 class ImageReader:

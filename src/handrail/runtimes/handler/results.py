@@ -1,72 +1,93 @@
-"""Turns what a handler returned into a JSON body.
+"""Turns what a handler returned into a body of a type that the client accepts."""
 
-NumPy, torch and Pillow are recognised by their methods: the handler's environment may have none of them.
-"""
-
-import base64
-import dataclasses
-import datetime
-import enum
-import io
-import json
-import math
-import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import HandlerResult
+from handrail.runtimes.handler.images import is_image, save_image
+from handrail.runtimes.handler.json_output import write_json
+from handrail.runtimes.handler.signatures import detect_media_type
 
-_JSON = "application/json"
+JSON = "application/json"
+EVENT_STREAM = "text/event-stream"
+_BINARY = "application/octet-stream"
+_JSON_IN_UTF8 = (
+    "application/json; charset=UTF-8"  # Inference Endpoints answers with this spelling if asked to
+)
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp", "image/gif", "image/tiff", "image/bmp")
+
+# Other names for a type. A container's first bytes do not say whether it holds sound or video.
+_ALIASES = {
+    "image/jpg": "image/jpeg",
+    "image/x-image": "image/*",
+    "audio/x-audio": "audio/*",
+    "audio/wave": "audio/wav",
+    "audio/x-wav": "audio/wav",
+    "audio/x-flac": "audio/flac",
+    "audio/mp3": "audio/mpeg",
+    "audio/x-mpeg-3": "audio/mpeg",
+    "audio/amr-wb": "audio/amr",
+    "audio/m4a": "audio/mp4",
+    "audio/x-m4a": "audio/mp4",
+    "audio/webm": "video/webm",
+    "video/ogg": "audio/ogg",
+}
 
 
-def check_accept(accept: str) -> None:
-    wanted = {entry.partition(";")[0].strip().lower() for entry in accept.split(",")}
-    if accept and not wanted & {_JSON, "application/*", "*/*"}:
-        raise HandrailError(f"A handler answers in {_JSON}, not {accept}.", ErrorCode.UNSUPPORTED)
+def render_result(result: Any, accept: str = "") -> HandlerResult:
+    if isinstance(result, Buffer):
+        result = bytes(result)
+        offers = [detect_media_type(result) or _BINARY, _BINARY, JSON]
+    else:
+        offers = [JSON, *_IMAGE_TYPES] if is_image(result) else [JSON]
+    media_type = negotiate(accept, offers)
+    if media_type == JSON:
+        return HandlerResult(render_json(result), accept if accept == _JSON_IN_UTF8 else JSON)
+    if isinstance(result, bytes):
+        return HandlerResult(result, media_type)
+    image_format = media_type.removeprefix("image/").upper()
+    with _blaming_the_result(image_format):
+        return HandlerResult(save_image(result, image_format), media_type)
 
 
-def render_result(result: object) -> HandlerResult:
+def render_json(result: object) -> bytes:
+    with _blaming_the_result("JSON"):
+        return write_json(result).encode()
+
+
+def negotiate(accept: str, offers: list[str]) -> str:
+    """The client's weights decide, then its order, then the order of the offers."""
+    entries = [_read_entry(entry) for entry in accept.split(",") if entry.strip()] or [("*/*", 1.0)]
+    excluded = {name for name, weight in entries if weight <= 0}
+    for name, weight in sorted(entries, key=lambda entry: -entry[1]):
+        for offer in offers:
+            if (
+                weight > 0
+                and offer not in excluded
+                and name in (offer, f"{offer.partition('/')[0]}/*", "*/*")
+            ):
+                return offer
+    message = f"For this result the handler answers in {', '.join(dict.fromkeys(offers))}, not {accept}."
+    raise HandrailError(message, ErrorCode.UNSUPPORTED)
+
+
+def _read_entry(entry: str) -> tuple[str, float]:
+    name, *parameters = (part.strip() for part in entry.lower().split(";"))
+    weight = 1.0
+    for parameter in parameters:
+        if parameter.startswith("q="):
+            with suppress(ValueError):
+                weight = float(parameter[2:])
+    return _ALIASES.get(name, name), weight
+
+
+@contextmanager
+def _blaming_the_result(form: str) -> Iterator[None]:
     try:
-        text = json.dumps(_plain(result), ensure_ascii=False, separators=(",", ":"))
-        return HandlerResult(text.encode(), _JSON)
+        yield
     except Exception as error:  # the result's own methods run here, and may raise anything
-        message = f"The handler's result cannot be written as JSON: {error}."
+        message = f"The handler's result cannot be written as {form}: {error}."
         raise HandrailError(message, ErrorCode.USER_CODE) from error
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return _plain(_array_as_list(value))
-    return _plain_object(value)
-
-
-def _array_as_list(array: Any) -> Any:
-    if hasattr(array, "astype") and str(array.dtype) in ("float16", "float32"):
-        # Through text, so that a float32 keeps its shortest form: 0.1 and not 0.10000000149.
-        return array.astype("float32").astype(str).astype(float).tolist()
-    return array.tolist()
-
-
-def _plain_object(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    if isinstance(value, enum.Enum):
-        return _plain(value.value)
-    if isinstance(value, uuid.UUID):
-        return str(value)
-    if hasattr(value, "getbands"):
-        png = io.BytesIO()
-        value.save(png, format="PNG")
-        return base64.b64encode(png.getvalue()).decode()
-    raise TypeError(f"it holds a value of type {type(value).__name__}")

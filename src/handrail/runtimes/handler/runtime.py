@@ -1,23 +1,22 @@
-"""Imports a handler as Inference Endpoints does, and calls it once for each request."""
+"""Calls a handler once for each request. A stream is part of its call, so nothing else runs until it ends."""
 
-import importlib.util
-import logging
+import asyncio
+import inspect
 import os
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import SourceFileLoader
-from pathlib import Path
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
 from handrail.core.events import HandlerResult
 from handrail.core.requests import HandlerRequest
 from handrail.core.runtime import Call
 from handrail.core.specs import HandlerSpec
 from handrail.runtimes.handler.bodies import parse_body
-from handrail.runtimes.handler.results import check_accept, render_result
-
-logger = logging.getLogger("handrail")
+from handrail.runtimes.handler.faults import report_returned_error, reporting_exceptions
+from handrail.runtimes.handler.loading import build_handler
+from handrail.runtimes.handler.results import EVENT_STREAM, JSON, negotiate, render_result
+from handrail.runtimes.handler.streams import relay, relay_async
 
 
 class HandlerRuntime:
@@ -25,44 +24,58 @@ class HandlerRuntime:
         self.details: dict[str, str] = {}
         self._handler = handler
         self._task = os.environ.get("HF_TASK", "") if task is None else task
+        self._default_content_type = os.environ.get("DEFAULT_CONTENT_TYPE", "")
+        self._default_accept = os.environ.get("DEFAULT_ACCEPT", "")
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     def execute(self, calls: Sequence[Call]) -> None:
         for call in calls:
-            assert isinstance(call.request, HandlerRequest)
             try:
-                call.finish(self._answer(call.request))
+                call.finish(self._answer(call))
             except HandrailError as error:
                 call.fail(error)
 
     def close(self) -> None:
         """A handler has no shutdown hook."""
+        if self._loop:
+            self._loop.close()
 
-    def _answer(self, request: HandlerRequest) -> HandlerResult:
-        check_accept(request.accept)
+    def _answer(self, call: Call) -> HandlerResult | None:
+        """None after a stream."""
+        assert isinstance(call.request, HandlerRequest)
+        request = self._with_defaults(call.request)
         data = parse_body(request, self._task)
-        try:
+        with reporting_exceptions():
             result = self._handler(data)
-        except HandrailError:  # a built-in handler's refusal, which has its own code
-            raise
-        except Exception as error:
-            logger.exception("The handler raised an exception.")
-            # InferenceClient reads this text to decide on a retry, so nothing is added to it.
-            raise HandrailError(str(error) or type(error).__name__, ErrorCode.USER_CODE) from error
-        return render_result(result)
+            if inspect.isawaitable(result):
+                result = self._wait_for(result)
+            if isinstance(result, Generator | AsyncGenerator):
+                self._stream(result, call)
+                return None
+        holds_error = report_returned_error(result)
+        return replace(render_result(result, request.accept), holds_error=holds_error)
+
+    def _with_defaults(self, request: HandlerRequest) -> HandlerRequest:
+        if self._default_content_type and not request.content_type:
+            request = replace(request, content_type=self._default_content_type)
+        if self._default_accept and request.accept in ("", "*/*"):
+            request = replace(request, accept=self._default_accept)
+        return request
+
+    def _stream(self, items: Generator[Any, None, Any] | AsyncGenerator[Any, None], call: Call) -> None:
+        assert isinstance(call.request, HandlerRequest)
+        # Many clients ask for JSON whatever they expect, and each event is JSON.
+        negotiate(call.request.accept, [EVENT_STREAM, JSON])
+        if isinstance(items, Generator):
+            relay(items, call)
+        else:
+            self._wait_for(relay_async(items, call))
+
+    def _wait_for(self, awaitable: Awaitable[Any]) -> Any:
+        """One loop, so that a session or lock outlives a call. It runs only here, so `asyncio.run` works."""
+        self._loop = self._loop or asyncio.new_event_loop()
+        return self._loop.run_until_complete(awaitable)
 
 
 def load_handler(spec: HandlerSpec) -> HandlerRuntime:
-    file = Path(spec.file)
-    sys.path.insert(0, str(file.parent))
-    # The vendor's container registers the module under this name, and pickled objects record it.
-    loader = SourceFileLoader(f"{file.stem}.{spec.class_name}", spec.file)
-    module_spec = importlib.util.spec_from_file_location(loader.name, file, loader=loader)
-    assert module_spec
-    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
-    loader.exec_module(module)
-    if not hasattr(module, spec.class_name):
-        raise HandrailError(f"{file} defines no class {spec.class_name}.")
-    handler = getattr(module, spec.class_name)(str(file.parent))
-    if not callable(handler):
-        raise HandrailError(f"{spec.class_name} in {file} has no __call__ method.")
-    return HandlerRuntime(handler)
+    return HandlerRuntime(build_handler(spec))
