@@ -1,13 +1,14 @@
 """`--alias`: a Hub id that is written into the user's code loads from a folder instead.
 
 The libraries are patched as they are imported, so that code which never uses them does not pay for them.
+`--compat` patches through the same import hook.
 """
 
 import functools
 import inspect
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -20,20 +21,45 @@ _LOADING_METHODS = ("from_pretrained", "load_adapter")
 _LOADING_FUNCTIONS = {"transformers.pipelines": "pipeline", "transformers.utils.hub": "cached_files"}
 
 Aliases = dict[str, str]
+Function = Callable[..., Any]
+Patch = Callable[[ModuleType], None]
 
 
 def install_aliases(aliases: Aliases) -> None:
     if aliases:
+        patch_on_import(_PACKAGES, functools.partial(_patch, aliases=aliases))
+
+
+def patch_on_import(packages: Collection[str], patch: Patch) -> None:
+    """Give `patch` each module of these packages after it has run, and before its importer sees it."""
+    finder = next((finder for finder in sys.meta_path if isinstance(finder, _PatchingFinder)), None)
+    if finder is None:
         # Just ahead of the finder that it stands in for, so that every other import hook keeps its turn.
-        position = sys.meta_path.index(PathFinder)
-        sys.meta_path.insert(position, _PatchingFinder(functools.partial(_patch, aliases=aliases)))
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder := _PatchingFinder())
+    for package in packages:
+        finder.patches.setdefault(package, []).append(patch)
+
+
+def classes_defined_in(module: ModuleType) -> list[type]:
+    # Not isinstance(), which would wake a library's lazy objects by asking for their __class__.
+    classes = [member for member in list(vars(module).values()) if issubclass(type(member), type)]
+    return [cls for cls in classes if vars(cls).get("__module__") == module.__name__]
+
+
+def wrap_method(cls: type, name: str, wrap: Callable[[Function], Function]) -> None:
+    """Does nothing to a class that only inherits the method."""
+    method = vars(cls).get(name)
+    if isinstance(method, classmethod):
+        setattr(cls, name, classmethod(wrap(method.__func__)))
+    elif inspect.isfunction(method):
+        setattr(cls, name, wrap(method))
 
 
 def _patch(module: ModuleType, aliases: Aliases) -> None:
     members = vars(module)
-    for cls in list(members.values()):
-        if issubclass(type(cls), type) and vars(cls).get("__module__") == module.__name__:
-            _patch_class(cls, aliases)
+    for cls in classes_defined_in(module):
+        for method in _LOADING_METHODS:
+            wrap_method(cls, method, functools.partial(_with_folders, aliases=aliases))
     if (name := _LOADING_FUNCTIONS.get(module.__name__)) in members:
         members[name] = _with_folders(members[name], aliases)
     for name in ("hf_hub_download", "snapshot_download"):
@@ -41,16 +67,7 @@ def _patch(module: ModuleType, aliases: Aliases) -> None:
             members[name] = _without_download(members[name], aliases)
 
 
-def _patch_class(cls: type, aliases: Aliases) -> None:
-    for name in _LOADING_METHODS:
-        method = vars(cls).get(name)
-        if isinstance(method, classmethod):
-            setattr(cls, name, classmethod(_with_folders(method.__func__, aliases)))
-        elif inspect.isfunction(method):
-            setattr(cls, name, _with_folders(method, aliases))
-
-
-def _with_folders(function: Callable[..., Any], aliases: Aliases) -> Callable[..., Any]:
+def _with_folders(function: Function, aliases: Aliases) -> Function:
     def swap(value: object) -> object:
         return aliases.get(value, value) if isinstance(value, str) else value
 
@@ -61,7 +78,7 @@ def _with_folders(function: Callable[..., Any], aliases: Aliases) -> Callable[..
     return redirected
 
 
-def _without_download(download: Callable[..., Any], aliases: Aliases) -> Callable[..., Any]:
+def _without_download(download: Function, aliases: Aliases) -> Function:
     @functools.wraps(download)
     def redirected(repo_id: str, *args: Any, **kwargs: Any) -> Any:
         if repo_id not in aliases:
@@ -87,24 +104,25 @@ def _copy(source: Path, destination: Path) -> Path:
 
 
 class _PatchingLoader(SourceFileLoader):
-    patch: Callable[[ModuleType], None]
+    patches: list[Patch]
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        self.patch(module)
+        for patch in self.patches:
+            patch(module)
 
 
 class _PatchingFinder(MetaPathFinder):
-    def __init__(self, patch: Callable[[ModuleType], None]) -> None:
-        self._patch = patch
+    def __init__(self) -> None:
+        self.patches: dict[str, list[Patch]] = {}  # by package
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname.partition(".")[0] not in _PACKAGES:
+        if not (patches := self.patches.get(fullname.partition(".")[0])):
             return None
         spec = PathFinder.find_spec(fullname, path, target)
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _PatchingLoader(fullname, spec.loader.path)
-            spec.loader.patch = self._patch
+            spec.loader.patches = patches
         return spec

@@ -11,8 +11,11 @@ from typing import NoReturn
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.frames import BatchTaken, Failure, Load, Loaded
 from handrail.core.runtime import Call, Runtime
+from handrail.core.specs import HandlerSpec, TritonSpec
 from handrail.runtimes import load_runtime
 from handrail.runtimes.aliases import install_aliases
+from handrail.runtimes.compat.hints import take_suggestion
+from handrail.runtimes.compat.install import install_compat
 from handrail.worker.link import Link
 
 logger = logging.getLogger("handrail")
@@ -48,13 +51,29 @@ def _serve(link: Link) -> int:
 
 def _load(load: Load) -> Runtime | Failure:
     try:
+        if load.compat:
+            install_compat(load.spec)
+        # Second, and so outermost: what --compat reads of a model must come from its alias.
         install_aliases(load.aliases)
         return load_runtime(load.spec)
     except HandrailError as error:
         return Failure(error.message, error.code)
     except Exception as error:
         traceback.print_exc()
-        return Failure(f"{type(error).__name__}: {error}", ErrorCode.USER_CODE)
+        message = f"{type(error).__name__}: {error}"
+        if isinstance(load.spec, HandlerSpec | TritonSpec) and (hint := take_suggestion(_with_causes(error))):
+            message = f"{message}\n{hint}"
+        return Failure(message, ErrorCode.USER_CODE)
+
+
+def _with_causes(error: Exception) -> str:
+    """Constructors often catch an error and raise their own in its place."""
+    texts: dict[int, str] = {}
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in texts:
+        texts[id(cause)] = str(cause)
+        cause = cause.__cause__ or cause.__context__
+    return "\n".join(texts.values())
 
 
 def _execute(runtime: Runtime, calls: list[Call]) -> None:
