@@ -47,6 +47,12 @@ def assert_refused(result, reason):
         ("serve echo --env KEY", "--env takes a name, '=' and a value"),
         ("serve echo --alias a/b=missing", "The alias of 'a/b' must be a folder"),
         ("serve echo --host ''", "--host is empty"),
+        ("serve", "Say what to serve"),
+        ("serve --env HF_MODEL_DIR=missing", "is missing or empty"),
+        ("serve echo --env HF_DEFAULT_PIPELINE_NAME=other.py", "has no such file"),
+        ("serve echo --device cpu", "--device applies to checkpoints"),
+        ("serve echo --python ./missing", "'./missing' is neither"),
+        ("serve echo --python /bin/true", "does not run as a Python"),
         ("run echo", "Say what to send"),
         ("run echo --prompt caf\udce9", "--prompt is not valid UTF-8"),
         ("run echo --data {", "not valid JSON"),
@@ -114,3 +120,12 @@ def test_the_front_process_loads_no_model_library():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "starlette" in modules
     assert not re.search(r"\b(torch|transformers)\b", modules)
+
+
+def test_with_no_target_the_containers_variables_name_the_folder_and_the_file(tmp_path):
+    source = ECHO.replace('print("a line from the handler")', "self.path = path").replace(
+        "n data", "n self.path"
+    )
+    write_files(tmp_path, {"model/code/main.py": source})
+    with serve(env={"HF_MODEL_DIR": "model", "HF_DEFAULT_PIPELINE_NAME": "code/main.py"}) as server:
+        assert server.client.post("/invocations", json={"inputs": ""}).json() == str(tmp_path / "model")

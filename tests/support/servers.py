@@ -76,12 +76,12 @@ class Server:
 
 
 @contextmanager
-def serve(*arguments, wait=True, env=None):
+def serve(*arguments, wait=True, env=None, under=()):
     """Run `handrail serve` on a free port; unless `wait` is false, yield only once it is ready."""
     with tempfile.TemporaryDirectory() as folder:
         log_file = Path(folder, "log")
         with log_file.open("ab") as log:
-            command = [HANDRAIL, "serve", *map(str, arguments), "--port", "0"]
+            command = [*under, HANDRAIL, "serve", *map(str, arguments), "--port", "0"]
             process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **(env or {})})
         try:
             server = Server(process, log_file)

@@ -1,6 +1,7 @@
 """The models that the settings name, started and stopped together."""
 
 import asyncio
+import os
 from collections import Counter
 from collections.abc import Mapping
 
@@ -13,6 +14,7 @@ from handrail.hosting.adapters import AdaptedModel, attach_adapters
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.supervisor import SupervisedModel, run_together
 from handrail.hosting.targets import find_path, plan_target
+from handrail.hosting.variables import target_from_variables
 
 
 class Fleet:
@@ -50,7 +52,9 @@ class Fleet:
 def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:
     """Find and download the models. Nothing is started."""
     aliases = {hub_id: _alias_folder(hub_id, folder) for hub_id, folder in settings.aliases.items()}
-    by_target = [plan_target(target, settings.engine, aliases) for target in settings.targets]
+    variables = {**os.environ, **settings.environment}
+    targets = settings.targets or (target_from_variables(variables, aliases),)
+    by_target = [plan_target(target, settings.engine, aliases, variables) for target in targets]
     _check_names(by_target)
     plans = [plan for target_plans in by_target for plan in target_plans]
     _refuse_idle_flags(settings, plans)

@@ -48,6 +48,8 @@ def _variables(settings: Settings, copies: int) -> dict[str, str]:
     if copies > 1:  # or each copy's torch would take every core
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         defaults["OMP_NUM_THREADS"] = str(max(cores // copies, 1))
+    if token := settings.environment.get("HF_HUB_TOKEN", os.environ.get("HF_HUB_TOKEN")):
+        defaults["HF_TOKEN"] = token  # in place of the login that Hugging Face's container makes
     if settings.code.reload:  # bytecode looks fresh after a second edit of the same size within a second
         defaults["PYTHONDONTWRITEBYTECODE"] = "1"
     return {name: value for name, value in defaults.items() if name not in os.environ} | settings.environment

@@ -43,6 +43,10 @@ WeightsFlag = Annotated[
     Weights,
     Option(help="How weights are held: exact keeps the checkpoint's values.", rich_help_panel=_ENGINE),
 ]
+Task = Annotated[
+    str | None,
+    Option(help="The pipeline's task, if the files do not tell. Sets HF_TASK.", rich_help_panel=_ENGINE),
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.", rich_help_panel=_ENGINE)]
 CacheMemory = Annotated[
     str | None,
@@ -81,6 +85,10 @@ def pairs(flag: str, values: list[str] | None) -> dict[str, str]:
         if found.setdefault(key, value) != value:
             raise HandrailError(f"{flag} gives '{key}' two values.")
     return found
+
+
+def environment(env: list[str] | None, task: str | None) -> dict[str, str]:
+    return pairs("--env", [*(env or ()), *([] if task is None else [f"HF_TASK={task}"])])
 
 
 def engine_options(

@@ -26,11 +26,14 @@ commands = typer.Typer(
 
 @commands.command()
 def serve(
-    targets: Annotated[list[str], typer.Argument(metavar="[NAME=]TARGET...", help=flags.TARGET_HELP)],
+    targets: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME=]TARGET...", help=flags.TARGET_HELP)
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port; 0 takes a free one.")] = 8000,
     weights: flags.WeightsFlag = Weights.AUTO,
     device: flags.Device = "auto",
+    task: flags.Task = None,
     cache_memory: flags.CacheMemory = None,
     media_host: flags.MediaHost = None,
     media_root: flags.MediaRoot = None,
@@ -44,13 +47,13 @@ def serve(
     shared_tmp: flags.SharedTmp = False,
     reload: flags.Reload = False,
 ) -> None:
-    """Serve models over HTTP."""
+    """Serve models over HTTP. With no TARGET, HF_MODEL_DIR or HF_MODEL_ID names one."""
     from handrail.app.serve import serve
 
     settings = Settings(
-        tuple(targets),
+        tuple(targets or ()),
         flags.engine_options(weights, device, cache_memory, media_host, media_root),
-        flags.pairs("--env", env),
+        flags.environment(env, task),
         flags.pairs("--alias", alias),
         flags.pairs("--lora", lora),
         allow_lora_changes,
@@ -71,6 +74,7 @@ def run(
     ] = None,
     weights: flags.WeightsFlag = Weights.AUTO,
     device: flags.Device = "auto",
+    task: flags.Task = None,
     cache_memory: flags.CacheMemory = None,
     media_host: flags.MediaHost = None,
     media_root: flags.MediaRoot = None,
@@ -96,7 +100,7 @@ def run(
     settings = Settings(
         (target,),
         engine,
-        flags.pairs("--env", env),
+        flags.environment(env, task),
         flags.pairs("--alias", alias),
         code=CodeOptions(python, compat),
     )

@@ -72,4 +72,4 @@ class EngineSpec:
     default_adapter: str | None = None  # the folder of the one for requests that name none
 
 
-RuntimeSpec = HandlerSpec | TritonSpec | EngineSpec
+RuntimeSpec = HandlerSpec | TritonSpec | EngineSpec | PipelineSpec

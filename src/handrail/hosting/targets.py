@@ -3,44 +3,56 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import ModelInfo, ModelKind
-from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec
+from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, PipelineSpec
 from handrail.hosting.hub import download_repository
 from handrail.hosting.plan import ModelPlan
+from handrail.hosting.tasks import choose_task
 from handrail.hosting.triton.repository import plan_triton_models
 
 _HANDLER_CLASSES = {"handler.py": "EndpointHandler", "pipeline.py": "PreTrainedPipeline"}
 _ADAPTER_CONFIG = "adapter_config.json"
+_CHECKPOINT_FILES = ("config.json", "modules.json", "model_index.json")
+_NO_VARIABLES: Mapping[str, str] = MappingProxyType({})
 _NAMED_TARGET = re.compile(r"([^/=]+)=(.+)", re.DOTALL)
 
 
-def plan_target(target: str, options: EngineOptions, aliases: dict[str, str]) -> list[ModelPlan]:
+def plan_target(
+    target: str, options: EngineOptions, aliases: dict[str, str], variables: Mapping[str, str] = _NO_VARIABLES
+) -> list[ModelPlan]:
     """The models of `TARGET` or `NAME=TARGET`. A Hub repository is downloaded first."""
     given_name, location = _split_name(target)
     path = _locate(location, aliases)
     if triton_plans := plan_triton_models(path, given_name):
         return triton_plans
     name = given_name or _default_name(location, path)
-    if handler := _find_handler(path):
+    if handler := _find_handler(path, variables.get("HF_DEFAULT_PIPELINE_NAME")):
         return [ModelPlan(ModelInfo(name, ModelKind.HANDLER), handler)]
+    adapter = str(path) if (path / _ADAPTER_CONFIG).is_file() else None
     # Training scripts often leave the base model's config beside an adapter.
-    if (path / _ADAPTER_CONFIG).is_file() and not any(path.glob("model*.safetensors")):
-        spec = EngineSpec(str(_locate_base(path, aliases)), options, default_adapter=str(path))
-        return [ModelPlan(ModelInfo(name, ModelKind.ENGINE), spec)]
-    if (path / "config.json").is_file():
-        adapter = str(path) if (path / _ADAPTER_CONFIG).is_file() else None
-        return [
-            ModelPlan(
-                ModelInfo(name, ModelKind.ENGINE), EngineSpec(str(path), options, default_adapter=adapter)
-            )
-        ]
-    raise HandrailError(
-        f"'{location}' is nothing that Handrail can serve: it needs a handler.py, "
-        "a Triton model.py with its config.pbtxt, a checkpoint's config.json or an adapter_config.json."
-    )
+    if adapter and not any(path.glob("model*.safetensors")):
+        path = _locate_base(path, aliases)
+    if not any((path / file).is_file() for file in _CHECKPOINT_FILES):
+        raise HandrailError(
+            f"'{location}' is nothing that Handrail can serve: it needs a handler.py, "
+            "a Triton model.py with its config.pbtxt, a checkpoint's config.json or an adapter_config.json."
+        )
+    if (task := choose_task(path, variables.get("HF_TASK"))) is None:
+        return [ModelPlan(ModelInfo(name, ModelKind.ENGINE), EngineSpec(str(path), options, {}, adapter))]
+    if adapter:
+        raise HandrailError(
+            f"'{location}' is an adapter for {task}; merge it, or serve it with a handler.py."
+        )
+    return [
+        ModelPlan(
+            ModelInfo(name, ModelKind.HANDLER, task=task), PipelineSpec(str(path), task, options.device)
+        )
+    ]
 
 
 def locate_adapter(source: str, aliases: dict[str, str]) -> Path:
@@ -100,7 +112,11 @@ def _default_name(location: str, path: Path) -> str:
     return path.name if last_part in ("", "..", "~") else last_part
 
 
-def _find_handler(path: Path) -> HandlerSpec | None:
+def _find_handler(path: Path, chosen_file: str | None) -> HandlerSpec | None:
+    if chosen_file and chosen_file != "handler.py" and path.is_dir():
+        if not (path / chosen_file).is_file():
+            raise HandrailError(f"HF_DEFAULT_PIPELINE_NAME is '{chosen_file}', but {path} has no such file.")
+        return HandlerSpec(str(path / chosen_file), _HANDLER_CLASSES["handler.py"], str(path))
     if path.is_file() and path.suffix.lower() == ".py":
         source = path.read_bytes()
         class_name = next((name for name in _HANDLER_CLASSES.values() if name.encode() in source), None)

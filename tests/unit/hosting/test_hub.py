@@ -9,6 +9,7 @@ from huggingface_hub import errors
 
 from handrail.core.errors import HandrailError
 from handrail.hosting.hub import download_repository
+from handrail.hosting.variables import target_from_variables
 from tests.support.servers import write_files
 
 
@@ -16,12 +17,13 @@ from tests.support.servers import write_files
 def hub(monkeypatch, tmp_path):
     hub = SimpleNamespace(listing=[], patterns=None)
 
-    def list_repo_files(self, repo_id):
+    def list_repo_files(self, repo_id, **options):
         if isinstance(hub.listing, Exception):
             raise hub.listing
         return hub.listing
 
-    def snapshot_download(repo_id, allow_patterns, tqdm_class):
+    def snapshot_download(repo_id, allow_patterns, revision, token, tqdm_class):
+        hub.asked = (repo_id, revision, token)
         hub.patterns = allow_patterns
         return str(tmp_path)
 
@@ -36,8 +38,14 @@ def refusal(error_type, status):
 
 
 def test_a_checkpoints_other_exports_are_not_fetched(hub):
-    wanted = ["config.json", "merges.txt", "model.safetensors"]
-    hub.listing = [*wanted, "onnx/config.json", "onnx/model.onnx", "pytorch_model.bin"]
+    wanted = ["config.json", "merges.txt", "model.safetensors", "README.md", "1_Pooling/config.json"]
+    hub.listing = [
+        *wanted,
+        "onnx/config.json",
+        "onnx/model.onnx",
+        "pytorch_model.bin",
+        "consolidated.safetensors",
+    ]
     download_repository("owner/model")
     assert hub.patterns == wanted
 
@@ -70,3 +78,17 @@ def test_a_failure_names_its_cause(hub, failure, reason):
     hub.listing = failure
     with pytest.raises(HandrailError, match=reason):
         download_repository("owner/model")
+
+
+def test_the_containers_variables_download_a_revision_into_an_empty_folder_once(
+    hub, tmp_path, tmp_path_factory
+):
+    write_files(tmp_path, {"handler.py": "the code"})
+    folder = tmp_path_factory.mktemp("root") / "repository"
+    variables = {"HF_MODEL_ID": "owner/model", "HF_REVISION": "v2", "HF_HUB_TOKEN": "secret"}
+    assert target_from_variables(variables, {}) == f"model={tmp_path}"
+    assert hub.asked == ("owner/model", "v2", "secret")
+    for _ in range(2):
+        assert target_from_variables(variables | {"HF_MODEL_DIR": str(folder)}, {}) == f"model={folder}"
+        assert (folder / "handler.py").read_text() == "the code"
+        hub.listing = ConnectionError()
