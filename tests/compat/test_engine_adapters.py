@@ -114,6 +114,19 @@ def test_an_adapter_as_the_target_is_its_bases_default_and_cannot_be_changed(
         assert chat(server, "b").status_code == 404
 
 
+def test_an_adapters_own_template_is_used_or_named(server, smollm2_folder, adapters, tmp_path):
+    folder = shutil.copytree(adapters / "a", tmp_path / "own")
+    (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    load(server, "own", folder).raise_for_status()
+    server.wait_for_log("'own' has another chat template")
+    unload(server, "own").raise_for_status()
+    with serve(folder, "--alias", f"owner/base={smollm2_folder}", "--cache-memory", "4MiB") as alone:
+        body = {"messages": [{"role": "user", "content": "hi"}]}
+        assert alone.client.post("/chat_tokenize", json=body).json()["templated_text"] == "Q: hi A:"
+        refusal = alone.client.post("/", json={"inputs": "word " * 64, "options": {"wait_for_model": True}})
+        assert "context of 64 (a larger --cache-memory allows up to 8192)" in refusal.text
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

@@ -78,8 +78,10 @@ def test_a_turned_picture_of_any_mode_is_seen_upright_in_rgb(server, model, mode
     exif = Image.Exif()
     exif[0x0112] = 6
     source = draw_frame(0, (70, 40))
-    file = save((source.convert("L") if mode == "I;16" else source).convert(mode), file_format, exif=exif)
-    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB")
+    stored = Image.fromarray(np.asarray(source.convert("L")) * np.uint16(257)) if mode == "I;16" else source
+    file = save(stored.convert(mode), file_format, exif=exif)
+    meant = save(source.convert("L"), exif=exif) if mode == "I;16" else file
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(meant))).convert("RGB")
     assert upright.size == ((70, 40) if file_format == "GIF" else (40, 70))  # a GIF has no EXIF
     assert ask(server, image(file), model=model) == ask(server, image(save(upright)), model=model)
     assert ask(server, image(file), model=model) != ask(server, image(save(upright.rotate(180))), model=model)
@@ -117,7 +119,7 @@ def test_a_rate_and_a_cap_together_give_at_most_the_cap_with_true_timestamps(ser
 
 def test_more_frames_than_the_context_holds_are_refused_before_decoding(server):
     refusal = post(server, video(make_clip(200, fps=1), max_frames=200))
-    assert (refusal.status_code, "lower max_frames" in refusal.text) == (400, True)
+    assert (refusal.status_code, "a lower max_frames" in refusal.text) == (400, True)
 
 
 @pytest.mark.parametrize(
@@ -182,3 +184,25 @@ def test_a_llava_handlers_request_gets_that_handlers_answer(server, folders):
     answer = server.client.post("/models/llava", json={"inputs": inputs}).json()
     assert answer["input_prompt"] == prompt
     assert answer["model_output"] == processor.decode(tokens[0], skip_special_tokens=True)
+
+
+def test_every_part_of_a_system_message_is_read_and_fields_that_ask_for_nothing_are_accepted(server):
+    def prompt_tokens(*texts):
+        system = {"role": "system", "content": [{"type": "text", "text": text} for text in texts]}
+        idle = {"service_tier": "auto", "modalities": ["text"], "metadata": {"a": "b"}, "top_k": -1}
+        return ask(server, messages=[system, {"role": "user", "content": "Hello"}], **idle)
+
+    assert prompt_tokens("Be brief.", " Be kind.") == prompt_tokens("Be brief. Be kind.")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "remedy"),
+    [
+        ({"image_data": encode(make_picture()), "prompt": "What?"}, "write one for each"),
+        ([{"role": "user", "content": "What is <image>?"}], "remove them"),
+        (f"![](data:image/png;base64,{encode(make_picture())})What?", "send it in a chat"),
+    ],
+    ids=["missing", "stray", "markdown"],
+)
+def test_a_misplaced_image_is_refused_with_the_remedy(server, inputs, remedy):
+    assert remedy in server.client.post("/models/llava", json={"inputs": inputs}).json()["error"]

@@ -107,3 +107,10 @@ def test_a_download_holds_up_no_other_request_and_ends_with_its_client(site):
         assert ask(site, f"{site.url}/good").status_code == 200
         assert not site.listed.hung_up.is_set()
     assert site.listed.hung_up.wait(15)  # sooner than the download's own deadline would end it
+
+
+def test_the_replies_to_one_request_share_one_download(site):
+    site.listed.pages["/once"] = answer(make_picture())
+    body = chat("image", f"{site.url}/once") | {"n": 16, "max_tokens": 32, "ignore_eos": True}
+    assert len(site.server.client.post(ROUTE, json=body).json()["choices"]) == 16
+    assert [path for path, _ in site.listed.requests].count("/once") == 1

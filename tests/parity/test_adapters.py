@@ -137,3 +137,9 @@ def test_pickled_weights_are_refused(tmp_path):
     save_adapter(tiny_llama(), tmp_path)
     (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
     assert_refused(tmp_path, "no adapter_model.safetensors")
+
+
+def test_an_output_layer_that_was_saved_changed_is_refused(tmp_path):
+    save_adapter(tiny_llama(), tmp_path, target_modules=["lm_head"])
+    rewrite_weights(tmp_path, lambda tensors: {name: 2 * tensor for name, tensor in tensors.items()})
+    assert_refused(tmp_path, "lm_head.base_layer")

@@ -13,6 +13,7 @@ from handrail.core.specs import Weights
 from handrail.engine.blocks import Span
 from handrail.engine.models import build_network
 from handrail.engine.ops import choose_ops
+from handrail.hosting.hub import download_repository
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
 from tests.support.checkpoints import (
@@ -113,3 +114,18 @@ def test_int8_keeps_the_direction_of_picture_embeddings(exact_engine, build_prom
     cosine = torch.cosine_similarity(actual, exact_engine.network.encoder(tile)).mean()
     print(f"mean cosine {cosine:.5f}")
     assert 0.998 <= cosine < 1
+
+
+def test_an_idefics3_checkpoint_answers_about_a_picture_as_in_transformers():
+    folder = download_repository("HuggingFaceTB/SmolVLM-256M-Instruct")
+    file, engine, decoders = make_picture((300, 200)), load_engine(folder), Decoders()
+    content = [{"type": "image", "image": Image.open(io.BytesIO(file))}, {"type": "text", "text": "What?"}]
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    inputs = process_chat(processor, content, processor_kwargs={"do_image_splitting": False})
+    prompt = prompt_maker(folder, engine, decoders)(Media(Modality.IMAGE, file, one_tile=True), "What?")
+    decoders.close()
+    assert_same_prompt(prompt, inputs)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    [(tokens, logits)], expected = greedy_run(engine, [prompt], 8), greedy_reference(model, inputs, 8)
+    assert tokens == expected[0]
+    torch.testing.assert_close(logits, expected[1], atol=2e-3, rtol=0)

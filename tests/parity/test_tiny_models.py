@@ -266,6 +266,8 @@ def test_a_prompt_that_would_fail_a_step_is_refused(prompt, complaint):
             ErrorCode.UNSUPPORTED,
         ),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq", ErrorCode.UNSUPPORTED),
+        ({"sliding_window": 8}, "sliding_window", ErrorCode.UNSUPPORTED),
+        ({"attention_chunk_size": 8}, "attention_chunk_size", ErrorCode.UNSUPPORTED),
         ({"model_type": "gpt2"}, "gpt2", ErrorCode.UNSUPPORTED),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Classification", ErrorCode.UNSUPPORTED),
         ({"num_hidden_layers": 3}, "no weight 'model.layers.2", ErrorCode.INVALID),

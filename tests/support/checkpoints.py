@@ -134,7 +134,8 @@ def save_adapter(model, folder, seed=1, **options):
             parameter.data = (
                 0.6 * torch.randn(parameter.shape, generator=generator) / parameter.shape[-1] ** 0.5
             )
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    # This is what PEFT does by default, less the warning and a look at the Hub.
+    adapted.save_pretrained(folder, save_embedding_layers="lm_head" in options["target_modules"])
     return adapted.eval()
 
 

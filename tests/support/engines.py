@@ -13,9 +13,8 @@ from handrail.engine.ops import choose_ops
 from handrail.engine.ops.reference import TorchOps
 from handrail.engine.scheduler import Capacity
 from handrail.engine.visual import Visual
-from handrail.media.fetching import Fetcher
-from handrail.media.network import Network
 from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
+from handrail.runtimes.generate.downloads import Downloads
 from handrail.runtimes.generate.pictures.cache import VisionCache
 from handrail.runtimes.generate.prompts import PromptBuilder
 from handrail.runtimes.generate.tokens import TextEncoder
@@ -43,7 +42,7 @@ def load_engine(folder, weights=Weights.EXACT):
 def prompt_maker(folder, engine, decoders):
     """Returns a function from the parts of one user message to a prompt."""
     text = TextEncoder(folder, engine.context_tokens, sees=engine.network.encoder is not None)
-    builder = PromptBuilder(text, engine, decoders, VisionCache(0), Fetcher(FetchPolicy(), Network()))
+    builder = PromptBuilder(text, engine, decoders, VisionCache(0), Downloads(FetchPolicy()))
 
     def build(*parts):
         with ExitStack() as held:

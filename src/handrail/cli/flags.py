@@ -50,7 +50,12 @@ Task = Annotated[
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.", rich_help_panel=_ENGINE)]
 CacheMemory = Annotated[
     str | None,
-    Option(metavar="SIZE", help="For each model's caches.", show_default="2GiB", rich_help_panel=_ENGINE),
+    Option(
+        metavar="SIZE",
+        help="For each model's caches.",
+        show_default="2GiB, or one whole context",
+        rich_help_panel=_ENGINE,
+    ),
 ]
 Lora = Annotated[
     list[str] | None,

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from hashlib import sha256
 
+import torch
 from torch import Tensor
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -37,7 +38,7 @@ def build_adapter(config: Config, tensors: Mapping[str, Tensor], network: Networ
     _check_options(config)
     parts: dict[Projection, list[LowRankPart]] = defaultdict(list)
     digest = sha256()
-    for stored_name, pair in sorted(_pair_matrices(tensors).items()):
+    for stored_name, pair in sorted(_pair_matrices(tensors, network).items()):
         name = network.current_name(f"{stored_name}.").removesuffix(".")
         if name.startswith(tuple(network.inventory.unused_prefixes)):
             continue
@@ -63,10 +64,13 @@ def _check_options(config: Config) -> None:
             )
 
 
-def _pair_matrices(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, str]]:
+def _pair_matrices(tensors: Mapping[str, Tensor], network: Network) -> dict[str, dict[str, str]]:
     """For each layer, the names of its matrices A and B."""
     pairs: dict[str, dict[str, str]] = defaultdict(dict)
     for name in tensors:
+        # PEFT saves the whole output layer beside its update, in case the vocabulary was resized.
+        if name.endswith(".lm_head.base_layer.weight") and _same(tensors[name], network.read_output_weight()):
+            continue
         if not (match := _MATRIX_NAME.fullmatch(name)):
             message = f"it holds '{name}', and the engine applies only low-rank matrices of linear layers"
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
@@ -75,6 +79,11 @@ def _pair_matrices(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, str]]:
         if len(pair) < 2:
             raise HandrailError(f"it has only one of the two matrices of '{layer}'")
     return pairs
+
+
+def _same(saved: Tensor, stored: Tensor) -> bool:
+    """Training may have held the model in another floating type."""
+    return torch.equal(saved, stored.to(saved.dtype))
 
 
 def _rank_and_scale(config: Config, names: tuple[str, ...]) -> tuple[int, float]:

@@ -29,6 +29,10 @@ class Prompt:
     salt: bytes = b""  # only prompts with equal salts share cached blocks
 
 
+class TooLongError(HandrailError):
+    """A prompt does not fit in the context."""
+
+
 class Chooser(Protocol):
     def choose(self, logits: Tensor, history: list[int]) -> int:
         """logits: float32 [vocabulary], on the CPU."""
@@ -170,22 +174,25 @@ class Engine:
         places = [position for position, token in enumerate(prompt.tokens) if token == encoder.placeholder]
         counts = [len(visual.layout) for visual in prompt.visuals]
         if sum(counts) != len(places):
-            raise HandrailError("The prompt's image placeholders do not match its images.")
+            raise HandrailError(
+                "The prompt's text holds image placeholders that no image fills; remove them."
+            )
         return [places[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
 
 
 def check_length(prompt_tokens: int, context_tokens: int) -> None:
     if prompt_tokens >= context_tokens:
-        raise HandrailError(
+        raise TooLongError(
             f"The prompt has {prompt_tokens} tokens, which leaves no room in the context of {context_tokens}."
         )
 
 
+def block_bytes(network: Network, ops: Ops) -> int:
+    return len(network.decoder.layers) * ops.token_bytes(network.decoder.heads) * BLOCK_TOKENS
+
+
 def capacity_within(cache_bytes: int, network: Network, ops: Ops) -> Capacity:
-    decoder = network.decoder
-    block_bytes = len(decoder.layers) * ops.token_bytes(decoder.heads) * BLOCK_TOKENS
-    if cache_bytes < block_bytes:
-        raise HandrailError(
-            f"The cache memory is too small: {BLOCK_TOKENS} tokens take {block_bytes:,} bytes."
-        )
-    return Capacity(min(cache_bytes // block_bytes, blocks_for(decoder.context_tokens) * RUNNING_SEQUENCES))
+    decoder, size = network.decoder, block_bytes(network, ops)
+    if cache_bytes < size:
+        raise HandrailError(f"The cache memory is too small: {BLOCK_TOKENS} tokens take {size:,} bytes.")
+    return Capacity(min(cache_bytes // size, blocks_for(decoder.context_tokens) * RUNNING_SEQUENCES))

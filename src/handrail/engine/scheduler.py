@@ -39,6 +39,7 @@ class Scheduler:
         # Both are in order of arrival, and every running sequence came before every waiting one.
         self._running: list[Sequence] = []
         self._waiting: deque[Sequence] = deque()
+        self._is_turn_of_oldest = False
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -59,8 +60,19 @@ class Scheduler:
             if length := min(sequence.computable - sequence.computed, spare + 1):
                 spans[sequence] = self._advance(sequence, length)
                 spare -= length - 1
-        # A tile costs as much as hundreds of tokens, so running streams wait for only one at a time.
-        return Plan(next((sequence for sequence in self._running if sequence.awaited), None), spans)
+        return Plan(self._choose_tile_owner(), spans)
+
+    def _choose_tile_owner(self) -> Sequence | None:
+        """A tile costs as much as hundreds of tokens, so running streams wait for only one at a time.
+
+        The oldest and the nearest to done take turns: a picture passes a long video, but none can starve it.
+        """
+        if not (waiting := [sequence for sequence in self._running if sequence.awaited]):
+            return None
+        self._is_turn_of_oldest = not self._is_turn_of_oldest
+        return (
+            waiting[0] if self._is_turn_of_oldest else min(waiting, key=lambda sequence: sequence.tiles_left)
+        )
 
     def _skip_cached(self, sequence: Sequence) -> None:
         """Tried in every step, so that equal prompts that come together are computed once."""

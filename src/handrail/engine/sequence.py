@@ -13,7 +13,7 @@ class Encodable(Protocol):
     def digest(self) -> bytes: ...
 
     @property
-    def is_encoded(self) -> bool: ...
+    def tiles_left(self) -> int: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +38,12 @@ class Sequence:
 
     @property
     def awaited(self) -> Placement | None:
-        """The first visual that is still needed and not yet encoded."""
-        return next(
-            (one for one in self.placements if one.end > self.computed and not one.visual.is_encoded), None
-        )
+        """The first visual that is not yet encoded."""
+        return next((one for one in self.placements if one.visual.tiles_left), None)
+
+    @property
+    def tiles_left(self) -> int:
+        return sum(one.visual.tiles_left for one in self.placements)
 
     @property
     def computable(self) -> int:

@@ -25,8 +25,8 @@ class Visual:
         self._encoded: list[Tensor] = []
 
     @property
-    def is_encoded(self) -> bool:
-        return self.embeddings is not None
+    def tiles_left(self) -> int:
+        return len(self.tiles)
 
     def encode_tile(self, encoder: TileEncoder, adapter: Adapter | None) -> None:
         self._encoded.append(encoder(self.tiles[0], all_rows(adapter)))

@@ -20,6 +20,9 @@ def read_image(data: Buffer) -> Picture:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
             ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I;16"):  # `convert` would clip, and leave it almost all white
+                levels = image.convert("I").point(lambda level: level / 257 + 0.5)
+                return Picture(image.width, image.height, levels.convert("RGB").tobytes())
             rgb = image if image.mode == "RGB" else image.convert("RGB")
             return Picture(rgb.width, rgb.height, rgb.tobytes())
     except UnidentifiedImageError:

@@ -19,7 +19,7 @@ def enter_private_tmp(descriptor: int, folder: str, kept: list[str]) -> None:
     try:
         _replace_tmp(Path(folder), kept)
     except OSError as error:
-        cause = f"its copies each need a private /tmp, and this system gives no mount namespace ({error.strerror})"
+        cause = f"copies need a private /tmp, and this system gives no mount namespace ({error.strerror})"
         remedy = "Run one copy, or pass --shared-tmp if the handler writes no fixed temporary path."
         with socket.socket(fileno=descriptor) as front, front.makefile("rb") as frames:
             codec.read_packet(frames)

@@ -14,10 +14,6 @@ class Clip:
     digest: bytes
     tiles_left: int
 
-    @property
-    def is_encoded(self):
-        return self.tiles_left == 0
-
 
 def meaning(sequence, position):
     """A hash of all that a real key and value would depend on."""
@@ -72,7 +68,7 @@ class Simulation:
     def write(self, sequence, span):
         assert span.length > 0
         assert all(
-            one.visual.is_encoded
+            not one.visual.tiles_left
             for one in sequence.placements
             if one.start < span.end and one.end > span.start
         )
@@ -148,12 +144,13 @@ def test_equal_prompts_that_come_together_are_computed_once():
     assert simulation.computed_tokens < 1000 + 3 * BLOCK_TOKENS
 
 
-def test_a_cached_prefix_spares_the_vision_tower():
-    simulation, again = Simulation(Capacity(10)), Clip(b"same", 3)
-    for clip in (Clip(b"same", 3), again):
-        simulation.add([1] * 70, 1, [Placement(clip, 2, 60)])
-        simulation.run()
-    assert again.tiles_left == 3
+def test_a_picture_passes_a_long_video_which_still_gets_half_of_the_tower():
+    simulation, clip = Simulation(Capacity(100)), Clip(b"", 64)
+    simulation.add([1] * 70, 1, [Placement(clip, 2, 60)])
+    pictures = [simulation.add([2] * 9, 1, [Placement(Clip(bytes([one]), 1), 2, 6)]) for one in range(20)]
+    for _ in range(10):
+        simulation.step()
+    assert (clip.tiles_left, sum(one.tiles_left for one in pictures)) == (59, 15)
 
 
 def test_the_stalest_prompt_is_evicted_from_its_end():

@@ -34,11 +34,17 @@ def test_each_format_is_read(decoders, file_format, size):
     assert_read_as_transformers_does(decoders, make_picture(size, file_format=file_format))
 
 
-@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGBA", "I;16", "CMYK"])
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGBA", "CMYK"])
 def test_each_mode_becomes_rgb(decoders, mode):
     image = draw_frame(0, (33, 17))
-    image = Image.fromarray(np.asarray(image)[..., 0] * np.uint16(257)) if mode == "I;16" else image
     assert_read_as_transformers_does(decoders, save(image.convert(mode), "JPEG" if mode == "CMYK" else "PNG"))
+
+
+@pytest.mark.parametrize(("file_format", "sample"), [("PNG", "<u2"), ("TIFF", "<u2"), ("TIFF", ">u2")])
+def test_sixteen_bit_grey_is_scaled_and_not_clipped(decoders, file_format, sample):
+    levels = np.arange(256).reshape(16, 16)
+    picture = decoders.read_image(save(Image.fromarray((levels * 257).astype(sample)), file_format), never)
+    assert bytes(picture.rgb) == levels.repeat(3).astype(np.uint8).tobytes()
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

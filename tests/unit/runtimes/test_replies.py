@@ -175,7 +175,16 @@ def test_the_generation_config_holds_where_the_request_is_silent(tmp_path):
     assert (sampler.temperature, sampler.min_p, sampler.typical_p, sampler.top_k, seed) == (0.6, 0, 0.9, 0, 4)
     assert defaults.sampler(Sampling(do_sample=False))[0].temperature == 0
     assert [defaults.token_limit(asked, 4, 20) for asked in (None, 7, 99)] == [5, 7, 16]
+    assert [defaults.token_limit(None, prompt, 20) for prompt in (8, 9, 12)] == [1, 11, 8]
     assert defaults.end_tokens == {3, 4}
+
+
+def test_an_older_checkpoint_has_its_defaults_in_its_config(tmp_path):
+    (tmp_path / "config.json").write_text('{"repetition_penalty": 1.5, "max_length": 20, "num_beams": 1}')
+    defaults = read_defaults(tmp_path, {})
+    assert (defaults.sampling, defaults.max_length) == ({"repetition_penalty": 1.5}, None)
+    (tmp_path / "config.json").write_text('{"no_repeat_ngram_size": 3}')
+    assert unimplemented_options(tmp_path) == ["no_repeat_ngram_size"]
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ class Network:
     encoder: TileEncoder | None
     inventory: Inventory
     current_name: Callable[[str], str]  # of a weight that a file may spell in an older way
+    read_output_weight: Callable[[], Tensor]  # as the checkpoint has it
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,4 +73,9 @@ def build_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Ne
     encoder = family.encoder(config, replace(root, role=Role.VISION) / "model") if family.encoder else None
     tied = any(part.get("tie_word_embeddings") for part in (config, text))
     decoder = Decoder(text, root / family.decoder_prefix, root, tied=tied)
-    return Network(decoder, encoder, root.inventory, family.current_name)
+    output = (
+        "lm_head.weight"
+        if "lm_head.weight" in root.tensors
+        else f"{family.decoder_prefix}.embed_tokens.weight"
+    )
+    return Network(decoder, encoder, root.inventory, family.current_name, lambda: root.tensors[output])

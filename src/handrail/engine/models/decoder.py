@@ -26,6 +26,7 @@ def _read_variant(config: Config) -> _Variant:
     layers, bias = config["num_hidden_layers"], config.get("attention_bias", False)
     match config["model_type"]:
         case "llama":
+            require(config, sliding_window=None, layer_types=None)
             return _Variant([None] * layers, bias, bias, config["mlp_bias"])
         case "mistral":
             require(config, layer_types=None)
@@ -65,7 +66,7 @@ class DecoderLayer:
 class Decoder:
     def __init__(self, config: Config, own: Parameters, root: Parameters, *, tied: bool) -> None:
         variant = _read_variant(config)
-        require(config, hidden_act="silu", is_causal=True)
+        require(config, hidden_act="silu", is_causal=True, attention_chunk_size=None)
         width, head_count = config["hidden_size"], config["num_attention_heads"]
         head_size = config.get("head_dim") or width // head_count
         self.heads = Heads(head_count, config["num_key_value_heads"], head_size)

@@ -1,6 +1,7 @@
 """Runs the generations of one request together. They start, fail and are cancelled as one."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from dataclasses import dataclass, replace
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Accepted, Event, Finished, Text, Token
 from handrail.core.model import Model
-from handrail.core.requests import GenerationRequest
+from handrail.core.requests import Family, GenerationRequest
 
 Numbered = tuple[int, Event]  # with the position of its generation
 
@@ -34,6 +35,8 @@ class Reply:
 
 def repeat(generation: GenerationRequest, count: int) -> list[GenerationRequest]:
     """Copies whose seeds count up from the one given, and wrap around as 64-bit integers."""
+    if count > 1:
+        generation = replace(generation, family=Family(uuid.uuid4().hex, count))
     if (seed := generation.sampling.seed) is None:
         return [generation] * count
     seeds = [(seed + offset + 2**63) % 2**64 - 2**63 for offset in range(count)]

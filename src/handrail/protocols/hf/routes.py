@@ -66,7 +66,11 @@ async def _call_tgi(catalog: Catalog, answer: _Answer, request: Request) -> Resp
 async def _read_body(request: Request) -> Json:
     if request.query_params:
         raise HandrailError("The engine reads options from 'parameters' in the body, not from the URL.")
-    return parse_body(await request.body())
+    data = parse_body(await request.body())
+    # These speak to the proxy in front of a hosted endpoint. Here a request waits for its model anyway.
+    if isinstance(options := data.get("options"), dict) and options.keys() <= {"wait_for_model", "use_cache"}:
+        del data["options"]
+    return data
 
 
 async def _answer_inputs(model: Model, data: Json) -> Response:

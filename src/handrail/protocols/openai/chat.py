@@ -52,7 +52,7 @@ async def answer_chat(models: Sequence[Model], data: Json) -> Response:
 
 
 def parse_chat(data: Json) -> ChatBody:
-    data = drop_defaults(data, {"store": False})
+    data = drop_defaults(data, {"store": False, "service_tier": "auto", "modalities": ["text"]})
     if isinstance(data.get("messages"), list):
         data["messages"] = list(map(drop_empty_fields, data["messages"]))
     return convert(data, ChatBody)

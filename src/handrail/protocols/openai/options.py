@@ -16,7 +16,6 @@ from handrail.protocols.generation.fields import (
     StopStrings,
     Strict,
     Temperature,
-    TopK,
 )
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -33,7 +32,7 @@ class Options(Strict, kw_only=True):
     stream: bool = False
     stream_options: _StreamOptions | None = None
     temperature: Temperature | None = None
-    top_k: TopK | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None  # vLLM's clients send -1 for no limit
     top_p: Probability | None = None
     min_p: Probability | None = None
     repetition_penalty: RepetitionPenalty | None = None
@@ -44,7 +43,11 @@ class Options(Strict, kw_only=True):
     stop: StopString | StopStrings | None = None
     ignore_eos: bool = False
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
-    user: str | None = None  # a label for the caller's own records; it asks for nothing
+    # Labels for the caller's own records, or for routing between servers; they ask for nothing.
+    user: str | None = None
+    metadata: dict[str, str] | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
 
     def generation(self, prompt: str | TokenIds | tuple[Message, ...]) -> GenerationRequest:
         return GenerationRequest(
@@ -56,11 +59,11 @@ class Options(Strict, kw_only=True):
         )
 
     def _sampling(self) -> Sampling:
-        narrows = self.top_k is not None or self.top_p not in (None, 1) or bool(self.min_p)
+        narrows = self.top_k not in (None, -1) or self.top_p not in (None, 1) or bool(self.min_p)
         return Sampling(
             do_sample=self.temperature is not None or narrows or None,
             temperature=self.temperature,
-            top_k=self.top_k,
+            top_k=self.top_k and max(self.top_k, 0),
             top_p=self.top_p,
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,

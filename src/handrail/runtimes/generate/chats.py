@@ -134,9 +134,10 @@ class ChatTemplate:
 
     def _content(self, role: str, parts: tuple[str | Media, ...], source: str) -> str | list[dict[str, str]]:
         texts = [part for part in parts if isinstance(part, str)]
-        if self._sees and (
-            role == "user" or len(texts) < len(parts) or self._takes_parts(role == "system", source)
-        ):
+        has_media = len(texts) < len(parts)
+        if role != "user" and not has_media:
+            parts = ("".join(texts),)  # some templates read only the first part of these
+        if self._sees and (role == "user" or has_media or self._takes_parts(role == "system", source)):
             return [
                 {"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality.value}
                 for part in parts or ("",)

@@ -35,6 +35,15 @@ def read_config(folder: Path) -> dict[str, Any]:
         return dict(AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
 
 
+def read_template(folder: Path) -> str | None:
+    if (file := folder / "chat_template.jinja").exists():
+        with reading(file.name, folder):
+            return file.read_text(encoding="utf-8-sig")
+    file = folder / "tokenizer_config.json"
+    template = read_json(file).get("chat_template") if file.exists() else None
+    return template if isinstance(template, str) else None
+
+
 class StoredTensors(Mapping[str, Tensor]):
     """Opens a file for each tensor, so that loading never holds a second copy of the model."""
 

@@ -19,24 +19,22 @@ from handrail.core.events import Done
 from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeRequest, UnloadAdapter
 from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineOptions, EngineSpec
-from handrail.engine.engine import CACHE_BYTES, Engine, capacity_within
+from handrail.engine.engine import Engine, TooLongError, capacity_within
 from handrail.engine.models import build_network, check_architecture
 from handrail.engine.models.bitsandbytes import check_quantisation
 from handrail.engine.models.checkpoint import Config
 from handrail.engine.ops import choose_ops
 from handrail.media.decoders import Decoders
-from handrail.media.fetching import Fetcher
-from handrail.media.network import Network
 from handrail.runtimes.generate.adapters import AdapterShelf
+from handrail.runtimes.generate.budget import divide_cache
 from handrail.runtimes.generate.checkpoint import StoredTensors, read_config, read_json
+from handrail.runtimes.generate.downloads import Downloads
 from handrail.runtimes.generate.pictures.cache import VisionCache
 from handrail.runtimes.generate.prompts import PromptBuilder
 from handrail.runtimes.generate.replies import Replies
 from handrail.runtimes.generate.replies.defaults import unimplemented_options
 from handrail.runtimes.generate.stepper import Job, Stepper, fail_unexpectedly
 from handrail.runtimes.generate.tokens import TextEncoder
-
-_VISION_SHARE = 1 / 8  # of the cache memory, for a model that sees
 
 
 class _BeyondEngineError(Exception):
@@ -58,18 +56,20 @@ class Generator:
 
     def __init__(self, spec: EngineSpec) -> None:
         folder = Path(spec.folder)
-        fetcher = Fetcher(spec.options.fetching, Network())
+        downloads = Downloads(spec.options.fetching)
         with _within_the_engine():
             check_architecture(read_json(folder / "config.json"))
             config = read_config(folder)
             self._engine, seen, self.details = _load_engine(folder, config, spec.options)
         network, context_tokens = self._engine.network, self._engine.context_tokens
-        self._adapters = AdapterShelf(network, spec.default_adapter)
+        self._decoders = Decoders()
+        self._text = TextEncoder(
+            folder, context_tokens, sees=network.encoder is not None, adapter=spec.default_adapter
+        )
+        self._adapters = AdapterShelf(network, spec.default_adapter, self._text.processor.chat_template)
         for name, adapter_folder in spec.adapters.items():
             self._adapters.load(name, adapter_folder)
-        self._decoders = Decoders()
-        self._text = TextEncoder(folder, context_tokens, sees=network.encoder is not None)
-        self._prompts = PromptBuilder(self._text, self._engine, self._decoders, seen, fetcher)
+        self._prompts = PromptBuilder(self._text, self._engine, self._decoders, seen, downloads)
         self._replies = Replies(folder, config, self._text.tokenizer, context_tokens)
         self._stepper = Stepper(self._engine)
         self._stopped = threading.Event()
@@ -105,6 +105,8 @@ class Generator:
                 case request:
                     assert isinstance(request, GenerationRequest)
                     self._submit(call, request)
+        except TooLongError as error:
+            call.fail(HandrailError(f"{error.message.removesuffix('.')}{_cache_remedy(self._engine)}."))
         except HandrailError as error:
             call.fail(error)
         except Exception:
@@ -124,17 +126,21 @@ def _load_engine(
 ) -> tuple[Engine, VisionCache, dict[str, str]]:
     if missing := unimplemented_options(folder):
         raise _BeyondEngineError(f"the engine does not implement this model's {', '.join(missing)}")
-    cache_bytes = options.cache_bytes or CACHE_BYTES
     ops = choose_ops(options.weights, options.device, stored_quantised=check_quantisation(config))
     network = build_network(config, StoredTensors(folder), ops)
-    vision_bytes = int(cache_bytes * _VISION_SHARE) if network.encoder else 0
-    engine = Engine(network, ops, capacity_within(cache_bytes - vision_bytes, network, ops))
+    kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, ops)
+    engine = Engine(network, ops, capacity_within(kv_bytes, network, ops))
     details = {
         "weights": ops.weights.value,
         "ops": ops.description,
-        "context": f"{engine.context_tokens} tokens",
+        "context": f"{engine.context_tokens} tokens{_cache_remedy(engine)}",
     }
     return engine, VisionCache(vision_bytes), details
+
+
+def _cache_remedy(engine: Engine) -> str:
+    whole = engine.network.decoder.context_tokens
+    return f" (a larger --cache-memory allows up to {whole})" if engine.context_tokens < whole else ""
 
 
 def load_generator(spec: EngineSpec) -> Runtime:

@@ -1,5 +1,6 @@
 """From a request to text and from text to tokens, as transformers does it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ from handrail.core.errors import HandrailError
 from handrail.core.events import Tokenized
 from handrail.core.requests import GenerationRequest, MarkedText, Media, TokenIds
 from handrail.runtimes.generate.chats import ChatTemplate
-from handrail.runtimes.generate.checkpoint import reading
+from handrail.runtimes.generate.checkpoint import read_template, reading
+
+_MARKDOWN_IMAGE = re.compile(r"!\[\]\((data|https?):")  # how TGI's clients put one in a string
 
 
 def media_of(request: GenerationRequest) -> list[Media]:
@@ -22,11 +25,14 @@ def media_of(request: GenerationRequest) -> list[Media]:
 class TextEncoder:
     """Any thread may use it."""
 
-    def __init__(self, folder: Path, context_tokens: int, *, sees: bool) -> None:
+    def __init__(self, folder: Path, context_tokens: int, *, sees: bool, adapter: str | None = None) -> None:
+        """The folder of a default `adapter` may hold the chat template that it was trained with."""
         loader: Any = AutoProcessor if sees else AutoTokenizer
         with reading("tokenizer or processor", folder):
             self.processor = loader.from_pretrained(folder, trust_remote_code=False)
         self.tokenizer = self.processor.tokenizer if sees else self.processor
+        if adapter and (template := read_template(Path(adapter))):
+            self.processor.chat_template = self.tokenizer.chat_template = template
         self._template = ChatTemplate(self.processor, sees=sees)
         self._sees = sees
         self._context_tokens = context_tokens
@@ -40,6 +46,8 @@ class TextEncoder:
             item = {"image": "an image", "video": "a video"}[media[0].modality.value]
             raise HandrailError(f"This model reads text only, but the request has {item}.")
         match request.prompt:
+            case str(text) if self._sees and _MARKDOWN_IMAGE.search(text):
+                raise HandrailError("An image written as ![](URL) would be read as text; send it in a chat.")
             case str(text) | MarkedText(text):
                 return text
             case TokenIds():

@@ -1,19 +1,17 @@
 """From a request to the tensors that `generate` takes."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
 from handrail.core.requests import GenerationRequest
 from handrail.core.specs import FetchPolicy
 from handrail.media.decoders import Decoders
-from handrail.media.fetching import Fetcher
-from handrail.media.network import Network
-from handrail.media.process import POLL_S
+from handrail.runtimes.generate.downloads import Downloads, slot
 from handrail.runtimes.generate.fallback.architecture import Context
 from handrail.runtimes.generate.fallback.pictures import Pictures
 from handrail.runtimes.generate.tokens import TextEncoder, media_of
@@ -36,7 +34,7 @@ class Prompts:
         self._context = context
         self._embedding_count = embedding_count
         self._pictures = Pictures(text.processor, decoders) if decoders else None
-        self._fetcher = Fetcher(fetching, Network())
+        self._downloads = Downloads(fetching)
         self._pixel_slots = threading.BoundedSemaphore(_REQUESTS_WITH_PIXELS)
 
     def build(
@@ -63,18 +61,8 @@ class Prompts:
         if request.truncate:
             raise HandrailError("A prompt with images or videos cannot be truncated.")
         self._pictures.check(media_of(request))
-        media = self._fetcher.fetch(media_of(request), is_cancelled)
-        held.enter_context(self._pixel_slot(is_cancelled))
         text, opening = self._text.text_of(request), self._text.tokenizer.bos_token
         is_opened = isinstance(request.prompt, tuple) and opening is not None and text.startswith(opening)
-        return self._pictures.process(text, media, is_cancelled, add_special_tokens=not is_opened)
-
-    @contextmanager
-    def _pixel_slot(self, is_cancelled: Callable[[], bool]) -> Iterator[None]:
-        while not self._pixel_slots.acquire(timeout=POLL_S):
-            if is_cancelled():
-                raise HandrailError("The request was cancelled.", ErrorCode.CANCELLED)
-        try:
-            yield
-        finally:
-            self._pixel_slots.release()
+        with self._downloads.fetch(request, is_cancelled) as media:
+            held.enter_context(slot(self._pixel_slots, is_cancelled))
+            return self._pictures.process(text, media, is_cancelled, add_special_tokens=not is_opened)

@@ -44,7 +44,9 @@ class Fallback:
         architecture = read_architecture(folder)
         check_options(spec.options, reason)
         context = measure_context(folder, architecture.config)
-        self._text = TextEncoder(folder, context.prompt_tokens, sees=architecture.sees)
+        self._text = TextEncoder(
+            folder, context.prompt_tokens, sees=architecture.sees, adapter=spec.default_adapter
+        )
         self._model, weights = load_model(folder, architecture, spec.options)
         self._settings = Settings(self._model)
         self._decoders = Decoders() if architecture.sees else None

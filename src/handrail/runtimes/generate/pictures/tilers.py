@@ -14,6 +14,7 @@ from transformers.video_utils import VideoMetadata
 
 from handrail.core.errors import HandrailError
 from handrail.core.requests import Media, Modality
+from handrail.engine.engine import TooLongError
 from handrail.engine.models import TileEncoder
 from handrail.media.decoders import Decoders
 from handrail.media.records import Picture
@@ -77,7 +78,7 @@ class Tiler:
             chosen = self._processor.video_processor.sample_frames(metadata, media.max_frames, media.fps)
             if len(chosen) * self._encoder.tile_tokens >= self._context_tokens:
                 overflow = f"{len(chosen)} frames overflow the context of {self._context_tokens} tokens"
-                raise HandrailError(f"The video's {overflow}; lower max_frames.")
+                raise TooLongError(f"The video needs a lower max_frames: its {overflow}.")
             metadata.frames_indices = chosen.tolist()
             tiles = [self._tile_frame(frame) for frame in video.frames(metadata.frames_indices)]
         text = self._processor.replace_video_token({"video_metadata": [metadata]}, 0)

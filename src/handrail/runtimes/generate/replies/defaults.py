@@ -13,7 +13,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import Sampling
 from handrail.engine.models.checkpoint import Config
 from handrail.engine.sampling import Sampler
-from handrail.runtimes.generate.checkpoint import reading
+from handrail.runtimes.generate.checkpoint import read_json, reading
 
 _FILE = "generation_config.json"
 
@@ -78,7 +78,8 @@ class Defaults:
     def token_limit(self, asked: int | None, prompt_tokens: int, context_tokens: int) -> int:
         """How many tokens to choose at most. A reply always ends where the context does."""
         if asked is None:
-            asked = self.max_new_tokens or (self.max_length or context_tokens) - prompt_tokens
+            # Some checkpoints set max_length below their context; a longer prompt still gets its answer.
+            asked = self.max_new_tokens or max((self.max_length or 0) - prompt_tokens, 0) or context_tokens
         return min(max(asked, 1), context_tokens - prompt_tokens)
 
 
@@ -121,12 +122,19 @@ def _unmet_rule(name: str, value: Any) -> str | None:
 
 def _read(folder: Path) -> dict[str, Any]:
     if not (folder / _FILE).exists():
-        return {}
+        return _read_older(folder)
     with reading(_FILE, folder):
         stored = json.loads((folder / _FILE).read_bytes())
     if not isinstance(stored, dict):
         raise HandrailError(f"{folder / _FILE} must hold a JSON object.")
     return _without_nulls(stored)
+
+
+def _read_older(folder: Path) -> dict[str, Any]:
+    """Older checkpoints keep these options in config.json, often with all of transformers' own defaults."""
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    stored = {name: config.get(name) for name in (*_NOT_IMPLEMENTED, *_SAMPLING, *_RANGES)}
+    return _without_nulls(stored | ({"max_length": None} if stored["max_length"] == 20 else {}))
 
 
 def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:
