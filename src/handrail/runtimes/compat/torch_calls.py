@@ -115,7 +115,7 @@ def _patch_autocast(torch: Any, devices: Devices) -> None:
 
     @functools.wraps(real)
     def __init__(  # noqa: N807
-        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any
+        self: Any, device_type: Any, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any
     ) -> None:
         if devices.is_missing(device_type):
             # Libraries switch it off in decorators as they are imported, which is not worth a line of log.
