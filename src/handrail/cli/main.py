@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from handrail.app.settings import CodeOptions, Settings
-from handrail.cli import flags, summary
+from handrail.cli import check, flags, summary
 from handrail.core.errors import HandrailError
 from handrail.core.requests import Media, Modality
 from handrail.core.specs import Weights
@@ -106,6 +106,9 @@ def run(
     )
     run(settings, request, _write, summary.show_models)
     _write("\n")
+
+
+commands.command()(check.check)
 
 
 def main() -> None:

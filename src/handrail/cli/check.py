@@ -1,0 +1,48 @@
+"""`handrail check`. Its output is plain text, as it quotes the user's code."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from handrail.cli import flags
+
+if TYPE_CHECKING:
+    from handrail.app.check import Finding
+
+
+def check(
+    target: Annotated[str, typer.Argument(metavar="TARGET", help=flags.TARGET_HELP)],
+    alias: flags.Alias = None,
+    compat: flags.Compat = False,
+) -> None:
+    """Say what will fail here, without running the code."""
+    from handrail.app.check import check
+
+    report = check(target, flags.pairs("--alias", alias), compat=compat)
+    for fact in report.facts:
+        _say(fact)
+    for finding in report.findings:
+        _show(finding)
+    counts = Counter(finding.severity.value for finding in report.findings)
+    tally = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in sorted(counts.items()))
+    verdict = "This will fail here." if report.will_fail else "Nothing found will stop it here."
+    _say(f"{tally}. {verdict}" if counts else "It is clean: no faults were found.")
+    raise typer.Exit(int(report.will_fail))
+
+
+def _show(finding: "Finding") -> None:
+    file = finding.file.relative_to(Path.cwd()) if finding.file.is_relative_to(Path.cwd()) else finding.file
+    place = f"{file}:{finding.line}" if finding.line else file
+    _say(f"{place}: {finding.severity.value}: {finding.problem} [{finding.kind.value}]")
+    if finding.remedy:
+        _say(f"    {finding.remedy}")
+
+
+def _say(line: str) -> None:
+    """A string in a stranger's code must not steer the terminal, or pass for a line of ours."""
+    text = "".join(one if one.isprintable() else ascii(one)[1:-1] for one in line)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,48 @@
+"""What a check reports."""
+
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+
+class Severity(Enum):
+    ERROR = "error"  # it will fail on this machine, with these flags
+    WARNING = "warning"
+    NOTE = "note"
+
+
+class Kind(Enum):
+    TARGET = "target"
+    SYNTAX = "syntax"
+    ENTRY_POINT = "entry-point"
+    IMPORT = "import"
+    UNDECLARED_NEED = "undeclared-need"
+    CUDA = "cuda"
+    OUTDATED_CALL = "outdated-call"
+    HUB_ID = "hub-id"
+    MODEL_PATH = "model-path"
+    MODEL_SIZE = "model-size"
+    FIXED_PATH = "fixed-path"
+    SHARED_STATE = "shared-state"
+    RETURNED_ERROR = "returned-error"
+    CLIENT_URL = "client-url"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    kind: Kind
+    severity: Severity
+    file: Path
+    line: int | None  # None: the file or folder as a whole
+    problem: str
+    remedy: str
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    facts: tuple[str, ...]  # how each model will be served
+    findings: tuple[Finding, ...]
+
+    @property
+    def will_fail(self) -> bool:
+        return any(finding.severity is Severity.ERROR for finding in self.findings)
