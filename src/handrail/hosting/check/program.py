@@ -109,15 +109,19 @@ class Program:
     def variable(self, node: ast.AST) -> Variable | None:
         """What a name, an attribute of `self`, or a name in one of the model's modules or classes means."""
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-            if node.value.id in ("self", "cls") or node.value.id in self.definitions:
+            named = self.definitions.get(node.value.id, ())
+            if node.value.id in ("self", "cls") or any(isinstance(one, ast.ClassDef) for one in named):
                 return None, node.attr
             module = self._own_imports.get((self._files[node], node.value.id))
             return (module, node.attr) if module else None
         if not isinstance(node, ast.Name):
             return None
+        is_in_function = False  # from which a class's names cannot be seen
         for parent, _ in self.ancestors(node):
-            if (parent, node.id) in self._locals:
-                return (None if isinstance(parent, ast.ClassDef) else parent), node.id
+            is_class = isinstance(parent, ast.ClassDef)
+            if (parent, node.id) in self._locals and not (is_class and is_in_function):
+                return (None if is_class else parent), node.id
+            is_in_function = is_in_function or isinstance(parent, Function)
         if module := self._own_imports.get((self._files[node], node.id)):
             return module, self.dotted(node).rpartition(".")[2]
         return self.sources.trees[self._files[node]], node.id
@@ -145,6 +149,7 @@ class Program:
                     self._index_import(node, file)
                 case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                     self.definitions[node.name].append(node)
+                    self._locals.add((namespace, node.name))
                     body, namespace = body if isinstance(node, ast.ClassDef) else node, node
             for child in reversed(list(ast.iter_child_nodes(node))):
                 self.parents[child] = node
