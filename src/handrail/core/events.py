@@ -34,6 +34,14 @@ class TensorResult:
 
 @record
 @dataclass(frozen=True, slots=True)
+class Embeddings:
+    vectors: Buffer  # [texts, dimensions] little-endian float32
+    dimensions: int
+    prompt_tokens: int
+
+
+@record
+@dataclass(frozen=True, slots=True)
 class Accepted:
     """Opens a generation. Bad input fails before it, so a stream can still choose its HTTP status."""
 
@@ -106,4 +114,4 @@ class Done:
 
 
 GenerationEvent = Accepted | PromptScores | Token | Reasoning | Text | ToolCall | Finished
-Event = HandlerResult | HandlerItem | TensorResult | GenerationEvent | Tokenized | Done
+Event = HandlerResult | HandlerItem | TensorResult | Embeddings | GenerationEvent | Tokenized | Done

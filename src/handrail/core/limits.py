@@ -41,3 +41,8 @@ MAX_DOCUMENT_DEPTH = 64
 # One request to a model that runs on transformers, which holds all of its input at once.
 MAX_FALLBACK_PIXEL_BYTES = 512 * 2**20  # as RGB
 MAX_FALLBACK_PROMPT_LOGITS = 2**29
+
+# One request to a pipeline.
+MAX_PIPELINE_TEXTS = 2048
+MAX_PIPELINE_CHARACTERS = 2**22  # of all its texts
+MAX_AUDIO_DURATION_S = 30 * 60  # of all its files

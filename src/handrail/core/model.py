@@ -16,6 +16,9 @@ _E = TypeVar("_E", bound=Event)
 # InferenceClient sends "dummy" when it is given no name, and TGI's documentation has users send "tgi".
 RESERVED_NAMES = ("dummy", "tgi")
 
+# The pipelines that take an EmbeddingRequest too.
+EMBEDDING_TASKS = ("sentence-embeddings", "sentence-similarity")
+
 
 class ModelKind(Enum):
     HANDLER = "handler"  # takes a HandlerRequest

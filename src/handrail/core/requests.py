@@ -30,6 +30,15 @@ class TensorRequest:
 
 
 @record
+@dataclass(frozen=True, slots=True)
+class EmbeddingRequest:
+    """Answered by Embeddings."""
+
+    texts: tuple[str, ...]
+    dimensions: int | None = None  # None: all that the model has
+
+
+@record
 class Modality(Enum):
     IMAGE = "image"
     VIDEO = "video"
@@ -182,4 +191,12 @@ class UnloadAdapter:
     name: str
 
 
-Request = HandlerRequest | TensorRequest | GenerationRequest | TokenizeRequest | LoadAdapter | UnloadAdapter
+Request = (
+    HandlerRequest
+    | EmbeddingRequest
+    | TensorRequest
+    | GenerationRequest
+    | TokenizeRequest
+    | LoadAdapter
+    | UnloadAdapter
+)

@@ -2,7 +2,7 @@
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Runtime
-from handrail.core.specs import EngineSpec, HandlerSpec, RuntimeSpec, TritonSpec
+from handrail.core.specs import EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec, TritonSpec
 
 
 def load_runtime(spec: RuntimeSpec) -> Runtime:
@@ -22,3 +22,11 @@ def load_runtime(spec: RuntimeSpec) -> Runtime:
                 message = f"The engine needs the package '{error.name}': install Handrail's 'engine' extra."
                 raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
             return load_generator(spec)
+        case PipelineSpec():
+            try:
+                from handrail.runtimes.pipeline.runtime import load_pipeline
+
+                return load_pipeline(spec)
+            except ModuleNotFoundError as error:
+                message = f"A pipeline needs the package '{error.name}': install Handrail's 'engine' extra."
+                raise HandrailError(message, ErrorCode.UNSUPPORTED) from error

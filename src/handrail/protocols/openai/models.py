@@ -9,11 +9,18 @@ from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done
-from handrail.core.model import RESERVED_NAMES, Catalog, ask
+from handrail.core.model import RESERVED_NAMES, Catalog, Model, ask
 from handrail.core.requests import LoadAdapter, UnloadAdapter
 from handrail.protocols.generation.fields import Strict, convert, drop_defaults, parse_body
-from handrail.protocols.generation.names import Selection, checkpoints_for, select, selections
+from handrail.protocols.generation.names import (
+    Selection,
+    addressed_model,
+    checkpoints_for,
+    select,
+    selections,
+)
 from handrail.protocols.http import Json, json_response
+from handrail.protocols.openai.embeddings import embeds
 
 
 class _Load(Strict):
@@ -33,11 +40,11 @@ class ModelEndpoints:
         self._loading: set[str] = set()  # taken, though no model lists them yet
 
     async def list_all(self, request: Request) -> Response:
-        offered = selections(checkpoints_for(self._catalog, request))
+        offered = selections(self._listed(request))
         return json_response({"object": "list", "data": list(map(self._card, offered))})
 
     async def describe(self, request: Request) -> Response:
-        selection = select(checkpoints_for(self._catalog, request), request.path_params["id"])
+        selection = select(self._listed(request), request.path_params["id"])
         return json_response(self._card(selection))
 
     async def load_adapter(self, request: Request) -> Response:
@@ -66,6 +73,12 @@ class ModelEndpoints:
         for model in owners:
             await ask(model, UnloadAdapter(name), Done)
         return json_response({"id": name, "object": "model", "deleted": True})
+
+    def _listed(self, request: Request) -> list[Model]:
+        if "name" not in request.path_params:
+            return [*checkpoints_for(self._catalog, request), *filter(embeds, self._catalog)]
+        model = addressed_model(self._catalog, request)
+        return [model] if embeds(model) else checkpoints_for(self._catalog, request)
 
     def _card(self, selection: Selection) -> Json:
         return {

@@ -1,5 +1,7 @@
 """The routes under `/v1`, for all checkpoints, and under `/models/NAME/v1` for one."""
 
+from functools import partial
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -11,6 +13,7 @@ from handrail.protocols.http import Endpoint, guarded
 from handrail.protocols.openai.answers import render_error
 from handrail.protocols.openai.chat import answer_chat
 from handrail.protocols.openai.completions import answer_completion
+from handrail.protocols.openai.embeddings import answer_embeddings
 from handrail.protocols.openai.models import ModelEndpoints
 
 
@@ -25,6 +28,7 @@ def openai_routes(catalog: Catalog) -> list[Route]:
     table: list[tuple[str, tuple[str, ...], Endpoint]] = [
         ("POST", with_model_prefix("/v1/chat/completions"), chat),
         ("POST", with_model_prefix("/v1/completions"), complete),
+        ("POST", with_model_prefix("/v1/embeddings"), partial(answer_embeddings, catalog)),
         ("GET", with_model_prefix("/v1/models"), models.list_all),
         ("GET", ("/v1/models/{id:path}",), models.describe),
         ("POST", ("/v1/load_lora_adapter",), models.load_adapter),

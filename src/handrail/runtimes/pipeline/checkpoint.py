@@ -1,0 +1,73 @@
+"""How a pipeline's checkpoint is loaded: no pickles, no untrusted code, no random weights."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.runtimes.generate.checkpoint import StoredTensors, read_json
+
+_TRUST = "HF_TRUST_REMOTE_CODE"
+_YES, _NO = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    folder: Path
+    task: str
+    device: torch.device
+    trusts_code: bool
+
+    def model_options(self) -> dict[str, Any]:
+        options = {"dtype": torch.float32 if self.device.type == "cpu" else "auto", "use_safetensors": True}
+        # A config may name a kernel on the Hub for these, which is remote code.
+        kernels = {"attn_implementation": None, "experts_implementation": None}
+        return options if self.trusts_code else {**options, **kernels}
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """The libraries' errors run to pages; this says in a line what to do."""
+        try:
+            yield
+        except HandrailError:
+            raise
+        except Exception as error:
+            text = str(error).strip()
+            if not self.trusts_code and "trust_remote_code" in text:
+                message = f"This checkpoint needs remote code. If you trust it, set {_TRUST}=1."
+                raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
+            cause = text.partition("\n")[0].rstrip(". ")
+            raise HandrailError(f"{self.folder} cannot be loaded for {self.task}: {cause}.") from error
+
+    def check_trained(self, model: Any, report: Mapping[str, Any]) -> None:
+        """transformers would fill in what the files lack at random, and answer with noise."""
+        unfit = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+        if unfit and all(name.startswith("pooler.") for name in unfit):
+            model.pooler = None  # a bare encoder's states do not pass through it
+        elif unfit:
+            raise HandrailError(
+                f"This checkpoint was not trained for {self.task}: "
+                f"its weight '{unfit[0]}' is missing, or does not fit config.json."
+            )
+
+
+def read_trust() -> bool:
+    value = os.environ.get(_TRUST) or "0"
+    if value.lower() not in (*_YES, *_NO):
+        raise HandrailError(f"{_TRUST} is '{value}'; it must be one of {', '.join((*_YES, *_NO))}.")
+    return value.lower() in _YES
+
+
+def check_safetensors(folder: Path) -> None:
+    """Asking for safetensors is not enough: an index, a config or an adapter can name a pickle."""
+    StoredTensors(folder)
+    if (folder / "adapter_config.json").exists():
+        StoredTensors(folder, "adapter_model")
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    if (named := config.get("transformers_weights")) not in (None, "model.safetensors"):
+        raise HandrailError(f"The config.json in {folder} names '{named}'; only model.safetensors is read.")

@@ -1,0 +1,72 @@
+"""Decodes audio to mono float32 with PyAV, in a child process that has limited time and memory.
+
+The child is this module. It reads the file from standard input, and writes samples to standard output.
+"""
+
+import io
+import resource
+import subprocess
+import sys
+from contextlib import suppress
+from itertools import chain
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import DECODE_TIMEOUT_S, MAX_AUDIO_DURATION_S, MAX_DECODER_MEMORY_BYTES
+
+_SAMPLE_BYTES = 4
+_TOO_LONG = 3  # the child's exit status
+
+# FFmpeg's names. None of these containers refers to other files, as hls and concat do.
+_CONTAINER_OPTIONS = {
+    "format_whitelist": "wav,flac,mp3,ogg,matroska,mov,aac,amr,aiff",
+    "codec_whitelist": (
+        "pcm_u8,pcm_s8,pcm_s16le,pcm_s16be,pcm_s24le,pcm_s24be,pcm_s32le,pcm_s32be,pcm_f32le,pcm_f32be,"
+        "pcm_f64le,pcm_alaw,pcm_mulaw,flac,alac,mp3,mp3float,aac,vorbis,libvorbis,opus,libopus,amrnb,amrwb"
+    ),
+    "protocol_whitelist": "none",
+}
+
+
+def decode_in_child(data: bytes, rate_hz: int, max_samples: int) -> bytes:
+    # -P: files in the working directory must not shadow modules.
+    command = [sys.executable, "-P", "-m", __name__, str(rate_hz), str(max_samples)]
+    try:
+        child = subprocess.run(command, input=data, capture_output=True, timeout=DECODE_TIMEOUT_S)
+    except subprocess.TimeoutExpired as error:
+        message = f"Decoding the audio took more than {DECODE_TIMEOUT_S:g} s."
+        raise HandrailError(message, ErrorCode.TOO_LARGE) from error
+    if child.returncode == _TOO_LONG:
+        message = f"The audio of a request may last up to {MAX_AUDIO_DURATION_S // 60} minutes in all."
+        raise HandrailError(message, ErrorCode.TOO_LARGE)
+    if child.returncode:
+        raise HandrailError(
+            "The file is not audio in a supported format "
+            "(WAV, FLAC, MP3, Ogg, WebM, MP4, AAC, AMR or AIFF), or it is damaged."
+        )
+    if not child.stdout:
+        raise HandrailError("The audio is empty.")
+    return child.stdout
+
+
+def _write_samples(rate_hz: int, max_samples: int) -> None:
+    import av  # only the child loads FFmpeg
+
+    file = io.BytesIO(sys.stdin.buffer.read())
+    with av.open(file, "r", container_options=_CONTAINER_OPTIONS, metadata_errors="replace") as container:
+        stream = container.streams.audio[0]
+        if stream.codec_context.name not in _CONTAINER_OPTIONS["codec_whitelist"].split(","):
+            sys.exit(1)
+        resampler = av.AudioResampler("flt", "mono", rate_hz)
+        count = 0
+        for frame in chain(container.decode(stream), [None]):  # None flushes the resampler
+            for piece in resampler.resample(frame):
+                if (count := count + piece.samples) > max_samples:
+                    sys.exit(_TOO_LONG)
+                sys.stdout.buffer.write(memoryview(piece.planes[0])[: piece.samples * _SAMPLE_BYTES])
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold a client's file
+    with suppress(ValueError, OSError):  # a lower limit is in force, or this is macOS
+        resource.setrlimit(resource.RLIMIT_AS, (MAX_DECODER_MEMORY_BYTES, MAX_DECODER_MEMORY_BYTES))
+    _write_samples(int(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,201 @@
+"""Real checkpoints with no handler, on one server, through their usual clients and against transformers."""
+
+import base64
+import io
+import shutil
+import subprocess
+import wave
+
+import numpy
+import openai
+import pytest
+import torch
+import transformers
+from huggingface_hub import InferenceClient
+from PIL import Image, ImageDraw
+
+from handrail.hosting.hub import download_repository
+from tests.support.servers import serve
+
+MODELS = {
+    "mood": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "names": "dslim/distilbert-NER",
+    "vectors": "sentence-transformers/all-MiniLM-L6-v2",
+    "objects": "microsoft/resnet-50",
+    "speech": "openai/whisper-tiny",
+}
+TEXTS = ["A cat sleeps on the sofa.", "The kitten naps.", "Interest rates rose again in March."]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serve(*(f"{name}={repository}" for name, repository in MODELS.items())) as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with InferenceClient() as inference:
+        yield inference
+
+
+@pytest.fixture
+def embeddings(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as sdk:
+        yield sdk.embeddings
+
+
+@pytest.fixture(scope="module")
+def vectors():
+    """The model's own recipe, with no sentence-transformers: the mean of its states, at unit length."""
+    extractor = direct("feature-extraction", "vectors")
+    states = [extractor(text, return_tensors=True)[0] for text in TEXTS]
+    means = torch.stack([one.mean(0) for one in states])
+    return torch.nn.functional.normalize(means).numpy(), sum(map(len, states))
+
+
+def direct(task, name):
+    return transformers.pipeline(task, str(download_repository(MODELS[name])), device="cpu")
+
+
+def assert_same(answers, expected):
+    assert len(answers) == len(expected) > 0
+    for answer, wanted in zip(answers, expected, strict=True):
+        assert {key: answer[key] for key in wanted} == pytest.approx(wanted, abs=1e-4)
+
+
+def test_text_classification(server, client):
+    url, text = f"{server.url}/models/mood", "What a lovely film."
+    answers = client.text_classification(text, model=url)
+    assert_same(answers, direct("text-classification", "mood")(text, top_k=None))
+    assert [one.label for one in client.text_classification(text, model=url, top_k=1)] == ["POSITIVE"]
+
+
+def test_token_classification(server, client):
+    text, tagger = "Ada Lovelace lived in London.", direct("token-classification", "names")
+    for options in ({}, {"aggregation_strategy": "simple"}):
+        answers = client.token_classification(text, model=f"{server.url}/models/names", **options)
+        assert_same(answers, tagger(text, **options))
+    assert (answers[-1].entity_group, answers[-1].word) == ("LOC", "London")
+
+
+def test_feature_extraction_and_similarity(server, client, vectors):
+    url, (expected, _) = f"{server.url}/models/vectors", vectors
+    assert client.feature_extraction(TEXTS[0], model=url) == pytest.approx(expected[0], abs=1e-5)
+    assert client.feature_extraction(TEXTS, model=url, normalize=True) == pytest.approx(expected, abs=1e-5)
+    similarities = client.sentence_similarity(TEXTS[0], TEXTS[1:], model=url)
+    assert similarities == pytest.approx(expected[1:] @ expected[0], abs=1e-5)
+
+
+def test_the_end_that_is_cut_off_a_long_text_can_be_chosen(server, client):
+    url, long = f"{server.url}/models/vectors", "cat " * 254 + "dog " * 254
+    for direction, kept in (("left", "dog " * 254), (None, "cat " * 254)):
+        cut = client.feature_extraction(long, model=url, truncation_direction=direction)
+        assert cut == pytest.approx(client.feature_extraction(kept, model=url, truncate=False), abs=1e-5)
+
+
+def test_image_classification(server, client):
+    image, file = Image.new("RGB", (300, 200), "skyblue"), io.BytesIO()
+    ImageDraw.Draw(image).ellipse((90, 40, 210, 160), "orange")
+    image.save(file, "PNG")
+    url, expected = f"{server.url}/models/objects", direct("image-classification", "objects")(image)
+    assert_same(client.image_classification(file.getvalue(), model=url), expected)
+    assert_same(client.image_classification(file.getvalue(), model=url, top_k=2), expected[:2])
+    assert_same(server.client.post(url, params={"top_k": 1}, content=file.getvalue()).json(), expected[:1])
+    assert_same(server.client.post(url, files={"image": file.getvalue()}).json(), expected)
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng makes the speech")
+def test_speech_recognition(server, client, tmp_path):
+    file, url = tmp_path / "speech.wav", f"{server.url}/models/speech"
+    subprocess.run(["espeak-ng", "-s", "130", "-w", file, "Hello world. How are you today?"], check=True)
+    with wave.open(str(file)) as sound:
+        samples = numpy.frombuffer(sound.readframes(sound.getnframes()), "<i2") / 32768
+        count = round(len(samples) * 16000 / sound.getframerate())
+    samples = numpy.fft.irfft(numpy.fft.rfft(samples), count) * count / len(samples)
+    expected = direct("automatic-speech-recognition", "speech")(samples, language="english")["text"]
+    assert "how are you" in expected.lower()
+    assert client.automatic_speech_recognition(file.read_bytes(), model=url).text == expected
+    options = {"return_timestamps": True, "generation_parameters": {"num_beams": 1}}
+    assert (
+        client.automatic_speech_recognition(file, model=url, extra_body=options).chunks[0].timestamp[0] == 0
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}])
+def test_openai_embeddings(embeddings, vectors, options):
+    expected, token_count = vectors
+    answer = embeddings.create(model="vectors", input=TEXTS, **options)
+    assert [item.index for item in answer.data] == [0, 1, 2]
+    assert numpy.array([item.embedding for item in answer.data]) == pytest.approx(expected, abs=1e-5)
+    assert answer.usage.prompt_tokens == answer.usage.total_tokens == token_count
+
+
+def test_openai_embeddings_can_be_shortened(embeddings, vectors):
+    answer = embeddings.create(model="vectors", input=TEXTS[0], dimensions=32, encoding_format="base64")
+    start = vectors[0][0, :32]
+    vector = numpy.frombuffer(base64.b64decode(answer.data[0].embedding), "<f4")
+    assert vector == pytest.approx(start / numpy.linalg.norm(start), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dimensions": 385}, "vectors have 384"),
+        ({"input": "cat " * 255}, "257 tokens, and the model reads at most 256"),
+        ({"input": [[1, 2]]}, "not token ids"),
+        ({"input": ["a"] * 2049}, "2048"),
+        ({"input": []}, "input"),
+        ({"model": "mood"}, "not an embedding model"),
+        ({"model": "other"}, "Models: vectors"),
+        ({"extra_body": {"pooling": "max"}}, "pooling"),
+    ],
+)
+def test_openai_embeddings_refuse_with_the_cause(embeddings, options, message):
+    with pytest.raises((openai.BadRequestError, openai.NotFoundError), match=message):
+        embeddings.create(**{"model": "vectors", "input": "Hello", **options})
+
+
+def test_only_the_embedding_model_is_listed(server):
+    for prefix in ("", "/models/vectors"):
+        assert [card["id"] for card in server.client.get(f"{prefix}/v1/models").json()["data"]] == ["vectors"]
+    assert server.client.get("/v1/models/vectors").json()["id"] == "vectors"
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "message"),
+    [
+        ("mood", {"inputs": "so " * 511}, "513 tokens, and the model reads at most 512"),
+        ("names", {"inputs": "so " * 511}, "set 'stride'"),
+        ("vectors", {"inputs": "so " * 255, "truncate": False}, "at most 256"),
+        ("vectors", {"inputs": "a", "normalize": False}, "always normalises"),
+        ("vectors", {"inputs": "a", "prompt_name": "poem"}, "no prompt 'poem'"),
+        ("vectors", {"inputs": "a", "encoding_format": "base64"}, "encoding_format"),
+        (
+            "speech",
+            {"inputs": "", "parameters": {"generate_kwargs": {"custom_generate": "."}}},
+            "no parameter",
+        ),
+        ("speech", {"inputs": {"raw": [0], "sampling_rate": 1}}, "Send the audio"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(server, name, body, message):
+    response = server.client.post(f"/models/{name}", json=body)
+    assert response.status_code == 400
+    assert message in response.json()["error"]
+
+
+def test_urls_and_paths_are_never_read(server, tmp_path):
+    Image.new("RGB", (8, 8)).save(file := tmp_path / "private.png")
+    for source in (str(file), file.as_uri(), f"{server.url}/health"):
+        for name, key in (("objects", "images"), ("speech", "inputs")):
+            for inputs in (
+                source,
+                [source],
+                [[source]],
+                {key: source},
+                [{"role": "user", "content": source}],
+            ):
+                response = server.client.post(f"/models/{name}", json={"inputs": inputs})
+                assert response.status_code == 400
+                assert "URLs and paths are not read" in response.json()["error"]

@@ -1,0 +1,85 @@
+"""Tiny random checkpoints, and their pipelines run in this process."""
+
+import base64
+import io
+import json
+
+import av
+import numpy
+import pytest
+import torch
+import transformers as hf
+from PIL import Image
+
+from handrail.core.errors import HandrailError
+from handrail.core.frames import Failure
+from handrail.core.requests import HandlerRequest
+from handrail.core.runtime import Call
+from handrail.core.specs import PipelineSpec
+from handrail.hosting.tasks import choose_task
+from handrail.runtimes import load_runtime
+
+WORDS = {
+    word: i
+    for i, word in enumerate(
+        ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[EMPTY]", "a", "b", "c", ".", "1", "2"]
+    )
+}
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+TEXT = {**SMALL, "vocab_size": len(WORDS), "initializer_range": 0.5}
+VISION = {**SMALL, "image_size": 16, "patch_size": 8, "initializer_range": 0.5}
+SIZE = {"height": 16, "width": 16}
+IMAGE = Image.fromarray(numpy.random.default_rng(0).integers(0, 255, (16, 16, 3), "uint8"))
+TONE = (numpy.sin(numpy.arange(16000) / 9) * 9000).astype("<i2")
+
+
+def save(folder, model_class, config, *parts):
+    torch.manual_seed(0)
+    for part in (model_class(config=config), *parts):
+        part.save_pretrained(folder)
+    return folder
+
+
+def bert(folder, model_class, **config):
+    return save(folder, model_class, hf.BertConfig(**TEXT, **config), tokenizer())
+
+
+def tokenizer():
+    return hf.BertTokenizer(vocab=WORDS, model_max_length=64)
+
+
+def load(folder, task=None, device="cpu"):
+    return load_runtime(PipelineSpec(str(folder), choose_task(folder, task), device))
+
+
+def ask(folder, inputs, task=None, **parameters):
+    runtime, replies = load(folder, task), []
+    body = json.dumps({"inputs": inputs, "parameters": parameters}).encode()
+    runtime.execute([Call(0, HandlerRequest(body), replies.append)])
+    runtime.close()
+    if isinstance(result := replies[0].content, Failure):
+        raise HandrailError(result.message)
+    return json.loads(result.body) if result.content_type == "application/json" else result.body
+
+
+def direct(folder, task, *inputs, **options):
+    return hf.pipeline(task, str(folder), device="cpu")(*inputs, **options)
+
+
+def close_to(items):
+    assert items
+    return [pytest.approx(item, abs=1e-5) for item in items]
+
+
+def png(image=IMAGE):
+    image.save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def sound(container="wav", codec="pcm_s16le"):
+    frame = av.AudioFrame.from_ndarray(TONE[None], "s16", "mono")
+    frame.sample_rate = 16000
+    with av.open(file := io.BytesIO(), "w", format=container) as output:
+        stream = output.add_stream(codec, 16000, layout="mono")
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
