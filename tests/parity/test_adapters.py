@@ -106,6 +106,7 @@ def test_an_adapter_for_another_base_is_refused(options, complaint, tmp_path):
         ({"r": 5}, "another rank"),
         ({"r": "4"}, "its rank is '4'"),
         ({"lora_alpha": None}, "lora_alpha"),
+        ({"lora_alpha": float("inf")}, "lora_alpha"),
         ({"rank_pattern": {"(": 1}}, "pattern"),
         ({"alpha_pattern": ["q_proj"]}, "pattern"),
         ({"peft_type": "IA3"}, "peft_type"),

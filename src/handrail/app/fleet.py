@@ -13,7 +13,7 @@ from handrail.core.specs import EngineOptions
 from handrail.hosting.adapters import AdaptedModel, attach_adapters
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.supervisor import SupervisedModel, run_together
-from handrail.hosting.targets import find_path, plan_target
+from handrail.hosting.targets import find_aliases, plan_target
 from handrail.hosting.variables import target_from_variables
 
 
@@ -51,7 +51,7 @@ class Fleet:
 
 def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:
     """Find and download the models. Nothing is started."""
-    aliases = {hub_id: _alias_folder(hub_id, folder) for hub_id, folder in settings.aliases.items()}
+    aliases = find_aliases(settings.aliases)
     variables = {**os.environ, **settings.environment}
     targets = settings.targets or (target_from_variables(variables, aliases),)
     by_target = [plan_target(target, settings.engine, aliases, variables) for target in targets]
@@ -95,13 +95,6 @@ def _refuse_idle_flags(settings: Settings, plans: list[ModelPlan]) -> None:
         for flag, is_given in flags.items():
             if is_given and not is_served:
                 raise HandrailError(f"{flag} applies to {subject}, and there is none here.")
-
-
-def _alias_folder(hub_id: str, folder: str) -> str:
-    path = find_path(folder)
-    if not (path and path.is_dir()):
-        raise HandrailError(f"The alias of '{hub_id}' must be a folder, and '{folder}' is not one.")
-    return str(path)
 
 
 def _check_names(by_target: list[list[ModelPlan]]) -> None:

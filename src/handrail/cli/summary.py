@@ -7,6 +7,20 @@ from urllib.parse import quote
 
 from handrail.core.model import Catalog, Model, ModelKind
 
+_FILE_BY_TASK = {
+    **dict.fromkeys(("audio-classification", "automatic-speech-recognition"), "sound.wav"),
+    **dict.fromkeys(("depth-estimation", "image-classification", "image-feature-extraction"), "picture.jpg"),
+    **dict.fromkeys(("image-segmentation", "image-to-text", "object-detection"), "picture.jpg"),
+    "video-classification": "clip.mp4",
+}
+_SENTENCE = {"inputs": "I love Paris."}
+_BODY_BY_TASK: dict[str, object] = {
+    **dict.fromkeys(("feature-extraction", "sentence-embeddings", "sentence-similarity"), _SENTENCE),
+    **dict.fromkeys(("text-classification", "token-classification"), _SENTENCE),
+    "text-ranking": {"inputs": {"query": "France", "texts": ["Rome", "Paris"]}},
+    "zero-shot-classification": {**_SENTENCE, "parameters": {"candidate_labels": ["travel", "sport"]}},
+}
+
 
 def show_loading(catalog: Catalog, url: str) -> None:
     names = ", ".join(dict.fromkeys(model.info.name for model in catalog))
@@ -27,6 +41,8 @@ def show_ready(catalog: Catalog, url: str) -> None:
 
 def _example(model: Model, url: str) -> str:
     match model.info.kind:
+        case ModelKind.HANDLER if model.info.task:
+            return _pipeline_example(model.info.task, f"{url}/")
         case ModelKind.HANDLER:
             return _post(f"{url}/", {"inputs": "Hello"})
         case ModelKind.TRITON:
@@ -34,6 +50,14 @@ def _example(model: Model, url: str) -> str:
         case ModelKind.ENGINE:
             messages = [{"role": "user", "content": "What is the capital of France?"}]
             return _post(f"{url}/v1/chat/completions", {"messages": messages, "max_tokens": 64})
+
+
+def _pipeline_example(task: str, url: str) -> str:
+    if file := _FILE_BY_TASK.get(task):
+        return shlex.join(["curl", url, "--data-binary", f"@{file}"])
+    if body := _BODY_BY_TASK.get(task):
+        return _post(url, body)
+    return f"docs/pipelines.md gives the request for {task}."
 
 
 def _post(url: str, body: object) -> str:

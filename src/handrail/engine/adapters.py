@@ -1,5 +1,6 @@
 """Turns the config and weights of a PEFT LoRA adapter into updates for one network."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -91,7 +92,7 @@ def _rank_and_scale(config: Config, names: tuple[str, ...]) -> tuple[int, float]
     alpha = _for_layer(config.get("alpha_pattern"), names, config.get("lora_alpha", 8))
     if not (isinstance(rank, int) and 1 <= rank <= MAX_RANK):
         raise HandrailError(f"its rank is {rank!r}, not a whole number from 1 to {MAX_RANK}")
-    if not isinstance(alpha, int | float):
+    if not (isinstance(alpha, int | float) and math.isfinite(alpha)):
         raise HandrailError(f"its lora_alpha is {alpha!r}, not a number")
     return rank, alpha / (rank**0.5 if config.get("use_rslora") else rank)
 

@@ -71,6 +71,16 @@ def base_of(adapter: Path) -> str:
         raise HandrailError(f"The {_ADAPTER_CONFIG} in {adapter} cannot be read: {error}.") from error
 
 
+def find_aliases(given: dict[str, str]) -> dict[str, str]:
+    """With each folder as an absolute path."""
+    aliases = {}
+    for hub_id, folder in given.items():
+        if not ((path := find_path(folder)) and path.is_dir()):
+            raise HandrailError(f"The alias of '{hub_id}' must be a folder, and '{folder}' is not one.")
+        aliases[hub_id] = str(path)
+    return aliases
+
+
 def find_path(text: str) -> Path | None:
     """The absolute path, if `text` names one that exists."""
     # pathlib raises on an overlong name or an unknown ~user, and its resolve() would follow links, which in

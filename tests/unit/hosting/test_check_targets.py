@@ -8,12 +8,11 @@ import numpy
 import pytest
 from safetensors.numpy import save_file
 
-from handrail.hosting.check import machine
+from handrail.core import memory
 from handrail.hosting.check.checkpoints import ENGINE_MODEL_TYPES
 from handrail.hosting.check.findings import Kind
 from handrail.hosting.check.machine import Conditions, Machine
 from handrail.hosting.check.targets import check_target
-from handrail.runtimes.compat import memory
 from tests.support.servers import run_handrail, write_files
 
 CLEAN = "class EndpointHandler:\n    def __call__(self, data):\n        return data\n"
@@ -140,7 +139,6 @@ def test_the_list_of_architectures_is_the_engines():
     assert set(ENGINE_MODEL_TYPES) == set(_FAMILIES)
 
 
-@pytest.mark.parametrize("module", [machine, memory])
 @pytest.mark.parametrize(
     ("groups", "files"),
     [
@@ -148,8 +146,8 @@ def test_the_list_of_architectures_is_the_engines():
         ("5:cpu:/c\n4:memory:/on/host", {"memory/memory.limit_in_bytes": "4096"}),
     ],
 )
-def test_a_cgroups_limit_counts(tmp_path, module, groups, files):
-    assert module.memory_limit_bytes(tmp_path) > 2**20
+def test_a_cgroups_limit_counts(tmp_path, groups, files):
+    assert memory.memory_limit_bytes(tmp_path) > 2**20
     write_files(tmp_path, {"proc/self/cgroup": groups})
     write_files(tmp_path / "sys/fs/cgroup", files)
-    assert module.memory_limit_bytes(tmp_path) == 4096
+    assert memory.memory_limit_bytes(tmp_path) == 4096

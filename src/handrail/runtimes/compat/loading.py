@@ -5,8 +5,8 @@ import functools
 import sys
 from typing import Any
 
+from handrail.core import memory
 from handrail.runtimes.aliases import Function
-from handrail.runtimes.compat import memory
 from handrail.runtimes.compat.devices import Devices
 from handrail.runtimes.compat.fixes import Fixes
 

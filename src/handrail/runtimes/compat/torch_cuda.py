@@ -9,9 +9,9 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
+from handrail.core.memory import memory_limit_bytes, resident_bytes
 from handrail.runtimes.aliases import Function
 from handrail.runtimes.compat.devices import Devices
-from handrail.runtimes.compat.memory import memory_limit_bytes, resident_bytes
 
 _WITHOUT_EFFECT = (
     "init",

@@ -2,11 +2,11 @@
 
 import torch
 
+from handrail.core.memory import memory_limit_bytes
 from handrail.engine.blocks import blocks_for
 from handrail.engine.engine import CACHE_BYTES, block_bytes
 from handrail.engine.models import Network
 from handrail.engine.ops.interface import Ops
-from handrail.runtimes.compat.memory import memory_limit_bytes
 
 _VISION_EIGHTHS = 1  # for a model that sees
 

@@ -15,6 +15,7 @@ import triton_python_backend_utils as pb_utils
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Call
 from handrail.core.specs import TritonSpec
+from handrail.runtimes.compat.hints import suggest_compat
 from handrail.runtimes.triton.coroutines import SideLoop
 from handrail.runtimes.triton.requests import ServedRequest
 
@@ -42,6 +43,7 @@ class TritonRuntime:
                 self._answer(requests)
         except (Exception, SystemExit) as error:
             logger.exception("The model '%s' failed.", self._spec.name)
+            suggest_compat(str(error))
             failure = HandrailError(self._describe(error), ErrorCode.USER_CODE)
             for call in calls:
                 call.fail(failure)

@@ -81,7 +81,7 @@ def _check_known(stored: dict[str, Any]) -> None:
         return
     cause = f"transformers {transformers.__version__} does not know the model type '{kind}'"
     if "auto_map" in stored:
-        cause = "This checkpoint needs remote code, which Handrail never runs"
+        cause = "This checkpoint needs remote code, which HF_TRUST_REMOTE_CODE allows only in pipelines"
     raise HandrailError(f"{cause}; serve it with a handler.py.", ErrorCode.UNSUPPORTED)
 
 
