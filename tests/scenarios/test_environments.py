@@ -106,6 +106,12 @@ def test_another_torch_brings_the_torchvision_that_was_built_for_it(tmp_path, wh
     assert versions(write_model(tmp_path / "model", "torch==0.1"), "torch torchvision")[0] == ["0.1", "0.0.1"]
 
 
+def test_a_handlers_own_pip_is_that_of_its_environment(tmp_path):
+    folder = write_model(tmp_path / "model", "starlette==0.1")
+    asks_pip = "import subprocess; __version__ = subprocess.getoutput('pip show starlette')"
+    assert "Version: 0.1" in versions(write_files(folder, {"asks_pip.py": asks_pip}), "asks_pip")[0][0]
+
+
 def test_a_failed_install_is_reported_and_leaves_nothing(tmp_path):
     result = run_handrail("run", write_model(tmp_path / "model", "starlette==0.1\nabsent==1"), "--prompt", "")
     assert result.returncode == 1

@@ -55,6 +55,9 @@ def test_edits_take_effect_under_load_and_a_broken_one_changes_nothing(folder, f
             (folder / "words.py").write_text("WORD = (")
             server.wait_for_log("SyntaxError.*goes on serving")
             assert (ask(server), server.client.get("/health").status_code) == (2, 200)
+            (folder / "words.py").write_text("WORD = 1 / 0")
+            server.wait_for_log("ZeroDivisionError.*goes on serving")
+            assert ask(server) == 2
             (folder / "words.py").write_text("WORD = 3")
             wait_until(lambda: server.log.count("Reloaded speaker") == 2)
             assert ask(server) == 3
@@ -64,12 +67,17 @@ def test_edits_take_effect_under_load_and_a_broken_one_changes_nothing(folder, f
         wait_until(lambda: len(server.workers()) == copies)
 
 
-def test_the_new_version_waits_for_the_call_that_the_old_one_has(folder):
+def test_the_new_version_is_not_even_built_during_a_call_of_the_old_one(folder):
     with serve(folder, "--reload") as server, ThreadPoolExecutor(2) as pool:
         running = pool.submit(ask, server, "wait")
         server.wait_for_log("waiting")
-        (folder / "words.py").write_text("WORD = 2")
-        server.wait_for_log("loaded 2")
+        (folder / "words.py").write_text("import os; assert os.path.exists(f'{__file__[:-8]}go'); WORD = 2")
+        # By the time a second server has started and reloaded, this one has noticed its edit too.
+        with serve(
+            write_files(folder.parent / "other", {"handler.py": HANDLER, "words.py": "WORD = 0"}), "--reload"
+        ) as other:
+            (folder.parent / "other/words.py").write_text("WORD = 9")
+            other.wait_for_log("Reloaded")
         queued = pool.submit(ask, server)
         wait_until(lambda: "inf_queue_size 1" in server.client.get("/metrics").text)
         (folder / "go").touch()

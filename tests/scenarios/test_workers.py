@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import shutil
+import signal
 import subprocess
+import sys
 import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from handrail.hosting import temporary
 from tests.support.clips import make_clip
 from tests.support.servers import HANDRAIL, serve, wait_until, write_files
 
@@ -28,7 +31,7 @@ HANDLER = """
                 os._exit(1)
             if "read" in data:
                 return pathlib.Path(data["read"]).read_text()
-            file = pathlib.Path(os.environ["FIXED_FILE"].removeprefix("at "))
+            file = pathlib.Path(os.environ["FIXED_FILE"])
             file.write_bytes(base64.b64decode(data["inputs"]))
             with self.arrivals.open("ab") as arrivals:
                 arrivals.write(b".")
@@ -58,7 +61,7 @@ def scratch():
 @pytest.fixture
 def folder(scratch, monkeypatch):
     fixed_file = Path(f"/tmp/clip-{uuid.uuid4().hex}.mp4")
-    monkeypatch.setenv("FIXED_FILE", f"at {fixed_file}")
+    monkeypatch.setenv("FIXED_FILE", str(fixed_file))
     yield write_files(scratch / "model", {"handler.py": HANDLER})
     fixed_file.unlink(missing_ok=True)
 
@@ -90,6 +93,18 @@ def test_that_needs_no_privilege(folder):
         assert ask_about_eight_clips(server, 2) == (8, 2)
 
 
+@needs_namespaces
+def test_a_scratch_folder_that_a_variable_names_is_private_or_else_read_only(folder, scratch):
+    (scratch / "work").mkdir()
+    variables = {"WORK": str(scratch / "work"), "FIXED_FILE": str(scratch / "work/clip")}
+    with serve(folder, "--workers", 2, env=variables) as server:
+        assert ask_about_eight_clips(server, 2) == (8, 2)
+    (scratch / "work/clip").touch()
+    for under in ([], ["unshare", "--map-user=1234", "--map-group=1234"]):
+        with serve(folder, "--workers", 2, env=variables | {"ROOT": str(scratch)}, under=under) as server:
+            assert "Read-only file system" in server.client.post("/", json={"inputs": ""}).text
+
+
 def test_with_a_shared_tmp_they_do_not(folder):
     with serve(folder, "--workers", 2, "--shared-tmp") as server:
         assert ask_about_eight_clips(server, 2)[0] < 8
@@ -115,6 +130,8 @@ def test_models_and_caches_under_tmp_stay_visible_and_survive(folder, scratch):
         assert "No such file" in answers[-1].text
         private = [worker.cmdline()[-1].split('"')[1] for worker in server.workers()]
         assert all(Path(path).is_dir() for path in private)
+        server.process.send_signal(signal.SIGHUP)
+        server.process.wait(60)
     assert not any(Path(path).exists() for path in private)
     assert [(scratch / name).read_text() for name in names] == names
 
@@ -150,3 +167,10 @@ def test_copies_are_refused_where_tmp_cannot_be_private(folder):
     assert result.returncode == 1
     assert "private /tmp, and this system gives no mount namespace" in result.stderr
     assert "--shared-tmp" in result.stderr
+
+
+def test_a_cache_whose_root_is_tmp_itself_is_kept(scratch, monkeypatch):
+    monkeypatch.setattr(temporary, "TMP", scratch)
+    assert temporary.paths_to_keep([], sys.executable, {"HF_HOME": str(scratch)}) == {
+        f"{scratch}/hub": "shared"
+    }

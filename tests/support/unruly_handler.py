@@ -18,6 +18,10 @@ def _wait_while(condition):
         time.sleep(0.005)
 
 
+def magnitude(number):
+    return abs(number)
+
+
 class EndpointHandler:
     def __init__(self, path):
         self.folder = Path(path)
@@ -99,4 +103,4 @@ class EndpointHandler:
 
     def use_pool(self, method):
         with multiprocessing.get_context(method).Pool(1) as pool:
-            return pool.map(abs, [-1, -2])
+            return pool.map(magnitude, [-1, -2])

@@ -39,7 +39,8 @@ async def _serve(fleet: Fleet, listener: Listener, on_loading: Announce, on_read
         signalled.set()
         loading.cancel()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])):
         loop.add_signal_handler(number, on_signal)
     try:
         on_loading(fleet.catalog, listener.url)

@@ -8,6 +8,7 @@ import asyncio
 import fcntl
 import importlib.util
 import os
+import shlex
 import shutil
 import signal
 import site
@@ -88,12 +89,20 @@ class _Build:
             packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(self.folder)}))
             lines = (f"import site; site.addsitedir({folder!a})\n" for folder in _server_folders())
             (packages / "_server_packages.pth").write_text("".join(lines))
+            self._add_pip_commands()
             await self._install("--requirement", str(self.requirements))
             await self._match_torch(packages)
             (self.folder / _MARKER).touch()
         except BaseException:
             shutil.rmtree(self.folder, ignore_errors=True)
             raise
+
+    def _add_pip_commands(self) -> None:
+        """Handlers run `pip install`, which would otherwise find the server's."""
+        python = shlex.quote(str(self.folder / "bin/python"))
+        for name in ("pip", "pip3"):
+            (script := self.folder / "bin" / name).write_text(f'#!/bin/sh\nexec {python} -m pip "$@"\n')
+            script.chmod(0o755)
 
     async def _match_torch(self, packages: Path) -> None:
         own = {package.name.lower(): package.version for package in distributions(path=[str(packages)])}

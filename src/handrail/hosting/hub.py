@@ -7,12 +7,24 @@ from typing import Any
 from handrail.core.errors import ErrorCode, HandrailError
 
 _CODE_FILES = {"handler.py", "pipeline.py"}
-_CHECKPOINT_SUFFIXES = (".codes", ".jinja", ".json", ".model", ".safetensors", ".spm", ".txt", "README.md")
+_CHECKPOINT_SUFFIXES = (
+    ".codes",
+    ".jinja",
+    ".json",
+    ".model",
+    ".py",
+    ".safetensors",
+    ".spm",
+    ".txt",
+    "README.md",
+)
 # The folders of extra chat templates and of sentence-transformers' modules, such as 1_Pooling.
 _CHECKPOINT_FOLDERS = re.compile(r"(additional_chat_templates|\d+_\w+)/")
 
 
-def download_repository(repo_id: str, revision: str | None = None, token: str | None = None) -> Path:
+def download_repository(
+    repo_id: str, revision: str | None = None, token: str | None = None, *, whole: bool = False
+) -> Path:
     # Imported here: it is slow to load, and local targets do not need it.
     from huggingface_hub import HfApi, errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -35,7 +47,9 @@ def download_repository(repo_id: str, revision: str | None = None, token: str | 
         return _find_cached(repo_id, revision, error)
     try:
         options: dict[str, Any] = {"revision": revision, "token": token, "tqdm_class": LateProgress}
-        return Path(snapshot_download(repo_id, allow_patterns=_files_to_fetch(files), **options))
+        return Path(
+            snapshot_download(repo_id, allow_patterns=None if whole else _files_to_fetch(files), **options)
+        )
     except errors.GatedRepoError as error:
         raise _gated(repo_id) from error
     except Exception as error:

@@ -42,12 +42,12 @@ class Instance:
         self._supervision: asyncio.Task[None] | None = None
         self._held: set[int] = set()  # the calls that the worker has not ended, wanted or not
         self._is_in_batch = False
-        self._is_retiring = False
+        self._is_paused = False
         self._progress = asyncio.Event()
 
     @property
     def is_free(self) -> bool:
-        return self.state is ModelState.READY and not (self._is_in_batch or self._is_retiring)
+        return self.state is ModelState.READY and not (self._is_in_batch or self._is_paused)
 
     async def start(self) -> None:
         """Return when it can answer. A first load that fails is an error, and is not tried again."""
@@ -63,12 +63,16 @@ class Instance:
         if call_id in self._held and self._worker:
             self._worker.send(Cancel(call_id))
 
-    async def retire(self) -> None:
+    async def pause(self) -> None:
         """Take no more work, and return when all that it has is done."""
-        self._is_retiring = True
+        self._is_paused = True
         while self._held or self._is_in_batch:
             self._progress.clear()
             await self._progress.wait()
+
+    def resume(self) -> None:
+        self._is_paused = False
+        self._on_free()
 
     async def stop(self) -> None:
         """Let the worker finish its batch and close its runtime, within a grace period."""

@@ -22,7 +22,7 @@ from handrail.hosting.temporary import TMP, paths_to_keep
 
 _BOOT_SCRIPT = Path(__file__).parents[1] / "worker/boot.py"
 
-_PrivateTmp = tuple[str, list[str]]  # the folder that becomes /tmp, and the paths that stay visible
+_PrivateTmp = tuple[str, dict[str, str]]  # the folder that becomes /tmp, and the paths that stay visible
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,10 @@ from pathlib import Path
 from handrail.core.errors import HandrailError
 
 _COMMENT = re.compile(r"(^|\s)#.*")
-_INCLUSION = re.compile(r"(?:-r|-c|--requirement|--constraint)[\s=]*(\S.*)")
-_OPTION = re.compile(r"^(-\w|--[\w-]+)[\s=]*")
+_INCLUSION = re.compile(r"(-r|-c|--requirement|--constraint)[\s=]*[\"']?([^\"']+)[\"']?")
+_PREFIX = re.compile(r"""^((-\w|--[\w-]+)[\s=]*|[\w.-]+(\[.*\])?\s*@\s*)?["']?(file:(//)?)?""")
+# A name and its versions, a hash or a remote URL: none of these depends on the folder that it is read in.
+_FOLDERLESS = re.compile(r"\w[\w.-]*\s*($|[\[(<>=!~;])|--hash|.*\b(?!file)\w+://")
 
 
 def describe_requirements(file: Path) -> list[str]:
@@ -20,20 +22,18 @@ def describe_requirements(file: Path) -> list[str]:
 def _describe(file: Path, root: Path, seen: set[Path]) -> Iterator[str]:
     seen.add(file.resolve())
     for line in filter(None, (_COMMENT.sub("", line).strip() for line in _read(file).splitlines())):
-        if (inclusion := _INCLUSION.fullmatch(line)) and _is_file(included := file.parent / inclusion[1]):
-            yield line[: inclusion.start(1)]
+        if (inclusion := _INCLUSION.fullmatch(line)) and _is_file(included := file.parent / inclusion[2]):
+            yield inclusion[1]
             if included.resolve() not in seen:
                 yield from _describe(included, root, seen)
             continue
         yield line
-        place = _OPTION.sub("", line).partition(";")[0].partition("[")[0].strip()
+        place = re.split(r"""[;\["']""", _PREFIX.sub("", line))[0].strip()
         if _is_file(root / place):
             facts = (root / place).stat()
             yield f"{root / place} {facts.st_size} {facts.st_mtime_ns}"
-        elif (
-            line.startswith(("-e", "--editable", "-f", "--find-links", ".")) or "/" in place.partition(":")[0]
-        ):
-            yield str(root)  # the same words mean another folder in another model
+        elif line.startswith(".") or not _FOLDERLESS.match(line):
+            yield str(root)
 
 
 def _is_file(path: Path) -> bool:

@@ -58,12 +58,18 @@ class SupervisedModel:
         await run_together(instance.start() for instance in self._serving)
 
     async def reload(self) -> None:
-        """Load new copies beside the old ones, which go on serving if that fails."""
+        """Requests wait while new copies load, and go to the old ones after all if that fails.
+
+        Even a constructor must not run beside a call, as it may warm up through the same temporary file.
+        """
         successors = [self._add_instance() for _ in self._serving]
         try:
+            await run_together(instance.pause() for instance in self._serving)
             await run_together(instance.start() for instance in successors)
-            await run_together(map(self._hand_over, range(len(successors)), successors))
+            self._serving = successors
         finally:
+            for instance in self._serving:
+                instance.resume()
             if not self._is_stopped:
                 await self._stop(self._instances.difference(self._serving))
 
@@ -105,12 +111,6 @@ class SupervisedModel:
 
     def _load_frame(self) -> Load:
         return Load(self.spec, self.options.aliases, self.options.compat)
-
-    async def _hand_over(self, place: int, successor: Instance) -> None:
-        """The two never run at once, as they may share a /tmp."""
-        await self._serving[place].retire()
-        self._serving[place] = successor
-        self._dispatch()
 
     async def _stop(self, instances: set[Instance]) -> None:
         await asyncio.gather(*(instance.stop() for instance in instances))

@@ -27,11 +27,12 @@ def plan_target(
 ) -> list[ModelPlan]:
     """The models of `TARGET` or `NAME=TARGET`. A Hub repository is downloaded first."""
     given_name, location = _split_name(target)
-    path = _locate(location, aliases)
+    handler_file = variables.get("HF_DEFAULT_PIPELINE_NAME")
+    path = _locate(location, aliases, whole=bool(handler_file))
     if triton_plans := plan_triton_models(path, given_name):
         return triton_plans
     name = given_name or _default_name(location, path)
-    if handler := _find_handler(path, variables.get("HF_DEFAULT_PIPELINE_NAME")):
+    if handler := _find_handler(path, handler_file):
         return [ModelPlan(ModelInfo(name, ModelKind.HANDLER), handler)]
     adapter = str(path) if (path / _ADAPTER_CONFIG).is_file() else None
     # Training scripts often leave the base model's config beside an adapter.
@@ -96,12 +97,12 @@ def _split_name(target: str) -> tuple[str | None, str]:
     return None, target
 
 
-def _locate(location: str, aliases: dict[str, str]) -> Path:
+def _locate(location: str, aliases: dict[str, str], *, whole: bool = False) -> Path:
     if path := find_path(aliases.get(location, location)):
         return path
     if not location or location.startswith(("/", ".", "~")) or location.endswith((".py", "/")):
         raise HandrailError(f"'{location}' does not exist.", ErrorCode.NOT_FOUND)
-    return download_repository(location)
+    return download_repository(location, whole=whole)
 
 
 def _locate_base(adapter: Path, aliases: dict[str, str]) -> Path:

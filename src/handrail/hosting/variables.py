@@ -1,5 +1,6 @@
 """The model that Hugging Face's container would serve, given the same environment variables."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,6 +17,10 @@ def target_from_variables(variables: Mapping[str, str], aliases: dict[str, str])
     if folder and not folder.is_dir():
         raise HandrailError(f"HF_MODEL_DIR must be a folder, and '{folder}' is not one.")
     if folder and any(folder.iterdir()):
+        if hub_id:
+            logging.getLogger("handrail").warning(
+                "Serving what %s holds; empty it to fetch %s.", folder, hub_id
+            )
         # With both set, keep the name that the model had when it was first downloaded.
         return f"{Path(hub_id).name}={folder}" if hub_id else str(folder)
     if not hub_id:
@@ -27,7 +32,8 @@ def target_from_variables(variables: Mapping[str, str], aliases: dict[str, str])
     if hub_id in aliases:
         return hub_id
     token = variables.get("HF_HUB_TOKEN") or variables.get("HF_TOKEN") or None
-    snapshot = download_repository(hub_id, variables.get("HF_REVISION") or None, token)
+    has_own_handler = bool(variables.get("HF_DEFAULT_PIPELINE_NAME"))
+    snapshot = download_repository(hub_id, variables.get("HF_REVISION") or None, token, whole=has_own_handler)
     return f"{Path(hub_id).name}={_link(snapshot, Path(given_folder)) if given_folder else snapshot}"
 
 

@@ -20,6 +20,8 @@ from handrail.worker.link import Link
 
 logger = logging.getLogger("handrail")
 
+_IMPORT_REMEDY = "Name the package in the model's requirements.txt, in a version that fits the others there."
+
 
 def main(descriptor: int) -> NoReturn:
     os.set_inheritable(descriptor, False)
@@ -63,6 +65,8 @@ def _load(load: Load) -> Runtime | Failure:
         message = f"{type(error).__name__}: {error}"
         if isinstance(load.spec, HandlerSpec | TritonSpec) and (hint := take_suggestion(_with_causes(error))):
             message = f"{message}\n{hint}"
+        elif isinstance(load.spec, HandlerSpec | TritonSpec) and isinstance(error, ImportError):
+            message = f"{message}. {_IMPORT_REMEDY}"
         return Failure(message, ErrorCode.USER_CODE)
 
 

@@ -11,10 +11,11 @@ from handrail.core.errors import ErrorCode
 from handrail.core.frames import Failure
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
+_MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1, 0x20, 0x1000, 0x4000, 0x40000
+_LOCKED_FLAGS = 0x2 | 0x4 | 0x8  # nosuid, nodev and noexec, which statvfs numbers as mount does
 
 
-def enter_private_tmp(descriptor: int, folder: str, kept: list[str]) -> None:
+def enter_private_tmp(descriptor: int, folder: str, kept: dict[str, str]) -> None:
     """`folder` becomes /tmp, and the `kept` paths of the old one show through; or the worker fails."""
     try:
         _replace_tmp(Path(folder), kept)
@@ -27,18 +28,24 @@ def enter_private_tmp(descriptor: int, folder: str, kept: list[str]) -> None:
         sys.exit(1)
 
 
-def _replace_tmp(folder: Path, kept: list[str]) -> None:
+def _replace_tmp(folder: Path, kept: dict[str, str]) -> None:
     if sys.platform != "linux":
         raise OSError(0, "that needs Linux")
     working_folder = Path.cwd()
     _enter_namespace()
     # Without this the mounts would reach the front, which deletes `folder` with all that is in it.
     _mount(Path("none"), Path("/"), _MS_PRIVATE)
-    for source in map(Path, kept):
-        place = folder / source.relative_to("/tmp")
-        place.parent.mkdir(parents=True, exist_ok=True)
-        (place.mkdir if source.is_dir() else place.touch)()
-        _mount(source, place, _MS_BIND)
+    for name, mode in kept.items():
+        source, place = Path(name), folder / Path(name).relative_to("/tmp")
+        if not place.exists():  # it does if it lies within an earlier one
+            place.parent.mkdir(parents=True, exist_ok=True)
+            (place.mkdir if source.is_dir() else place.touch)()
+        if mode != "empty":
+            _mount(source, place, _MS_BIND)
+        if mode == "read-only":
+            # A user namespace may not drop the flags that the mount came with.
+            inherited = os.statvfs(source).f_flag & _LOCKED_FLAGS
+            _mount(source, place, _MS_BIND | _MS_REMOUNT | _MS_RDONLY | inherited)
     _mount(folder, Path("/tmp"), _MS_BIND)
     os.chdir(working_folder)  # it may have been the old /tmp
 

@@ -38,7 +38,14 @@ def refusal(error_type, status):
 
 
 def test_a_checkpoints_other_exports_are_not_fetched(hub):
-    wanted = ["config.json", "merges.txt", "model.safetensors", "README.md", "1_Pooling/config.json"]
+    wanted = [
+        "config.json",
+        "merges.txt",
+        "model.safetensors",
+        "README.md",
+        "modeling_own.py",
+        "1_Pooling/config.json",
+    ]
     hub.listing = [
         *wanted,
         "onnx/config.json",
@@ -92,3 +99,9 @@ def test_the_containers_variables_download_a_revision_into_an_empty_folder_once(
         assert target_from_variables(variables | {"HF_MODEL_DIR": str(folder)}, {}) == f"model={folder}"
         assert (folder / "handler.py").read_text() == "the code"
         hub.listing = ConnectionError()
+
+
+def test_a_handler_under_another_name_has_its_repository_fetched_whole(hub):
+    hub.listing, hub.patterns = ["own.py", "data/table.bin"], "not called"
+    target_from_variables({"HF_MODEL_ID": "owner/model", "HF_DEFAULT_PIPELINE_NAME": "own.py"}, {})
+    assert hub.patterns is None

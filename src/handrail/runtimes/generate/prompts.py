@@ -52,11 +52,12 @@ class PromptBuilder:
 
     def _split_at_markers(self, request: GenerationRequest, media: list[Media]) -> list[str]:
         """Every second piece is the placeholder of one image or video."""
+        text = self._text.text_of(request)  # first, as it refuses media for a model that does not see
         assert self._tiler is not None
         if any(item.modality not in self._tiler.markers for item in media):
             raise HandrailError("This model reads text and images, but the request has a video.")
         markers = [self._tiler.markers[item.modality] for item in media]
-        pieces = re.split(f"({'|'.join(map(re.escape, set(markers)))})", self._text.text_of(request))
+        pieces = re.split(f"({'|'.join(map(re.escape, set(markers)))})", text)
         if pieces[1::2] != markers:
             counts = f"{len(pieces) // 2} image and video placeholders for {len(media)} images and videos"
             is_chat = isinstance(request.prompt, tuple)

@@ -2,10 +2,12 @@
 
 import importlib.util
 import inspect
+import json
 import logging
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import astuple
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -16,20 +18,29 @@ from handrail.core.specs import HandlerSpec
 
 logger = logging.getLogger("handrail")
 
+HANDLER_VARIABLE = "_HANDRAIL_HANDLER"  # tells the worker's children what it loaded
 _PACKAGE = "_handrail_model"  # the model's folder, as relative imports see it
 
 
-def build_handler(spec: HandlerSpec) -> Callable[[Any], Any]:
-    file = Path(spec.file)
-    folder = Path(spec.folder) if spec.folder else file.parent
+def module_name(spec: HandlerSpec) -> str:
+    """The container registers the module under this name, and pickled objects record it."""
+    return os.environ.get("HF_MODULE_NAME") or f"{Path(spec.file).stem}.{spec.class_name}"
+
+
+def import_handler(spec: HandlerSpec) -> ModuleType:
+    file, folder = Path(spec.file), _folder_of(spec)
     sys.path.insert(0, str(folder))
     if file.parent != folder:
         # Last: the vendor's container leaves it out, so its files must not hide an installed package.
         sys.path.append(str(file.parent))
-    # The container registers the module under this name, and pickled objects record it.
-    name = os.environ.get("HF_MODULE_NAME") or f"{file.stem}.{spec.class_name}"
-    module = _import_file(file, name, _register_packages(folder, file.parent))
+    module = _import_file(file, module_name(spec), _register_packages(folder, file.parent))
     _answer_to_plain_name(module, file)
+    return module
+
+
+def build_handler(spec: HandlerSpec) -> Callable[[Any], Any]:
+    os.environ[HANDLER_VARIABLE] = json.dumps(astuple(spec))
+    file, folder, module = spec.file, _folder_of(spec), import_handler(spec)
     if not hasattr(module, spec.class_name):
         raise HandrailError(f"{file} defines no class {spec.class_name}.")
     if spec.class_name == "PreTrainedPipeline":
@@ -39,6 +50,10 @@ def build_handler(spec: HandlerSpec) -> Callable[[Any], Any]:
     if not callable(handler):
         raise HandrailError(f"{spec.class_name} in {file} has no __call__ method.")
     return handler
+
+
+def _folder_of(spec: HandlerSpec) -> Path:
+    return Path(spec.folder) if spec.folder else Path(spec.file).parent
 
 
 def _register_packages(folder: Path, parent: Path) -> str:
