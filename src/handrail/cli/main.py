@@ -1,10 +1,8 @@
 """The commands and their flags. Each imports what it runs only when it is chosen, to keep help quick."""
 
-import codecs
 import logging
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +11,7 @@ import typer
 from handrail.app.settings import CodeOptions, Settings
 from handrail.cli import check, flags, summary
 from handrail.core.errors import HandrailError
+from handrail.core.json_input import as_utf8
 from handrail.core.requests import Media, Modality
 from handrail.core.specs import Weights
 
@@ -136,11 +135,7 @@ def _text(prompt: str) -> str:
 def _body(data: str) -> bytes:
     if not data.startswith("@"):
         return data.encode(errors="surrogateescape")
-    body = _read(Path(data[1:]))
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes files
-        with suppress(UnicodeError):
-            return body.decode("utf-16").encode()
-    return body
+    return as_utf8(_read(Path(data[1:])))
 
 
 def _media(modality: Modality, files: list[Path] | None) -> tuple[Media, ...]:

@@ -4,6 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+SHARE_FOR_WEIGHTS = 0.9  # a model also needs room to run
+
 
 def memory_limit_bytes(root: Path = Path("/")) -> int:
     """The machine's memory, or the lowest limit of a cgroup that holds this process."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
+from pathlib import Path
 
 from handrail.core.codec import record
 
@@ -12,6 +13,10 @@ class HandlerSpec:
     file: str
     class_name: str
     folder: str = ""  # the model's, if the file is not directly in it
+
+    @property
+    def model_folder(self) -> str:
+        return self.folder or str(Path(self.file).parent)
 
 
 @record

@@ -27,7 +27,7 @@ _HARMLESS_OPTIONS = {
     *("auto_mapping", "base_model_name_or_path", "peft_version", "revision", "runtime_config", "task_type"),
     "unsloth_fixed",
 }
-_ACCEPTED_VALUES: dict[str, tuple[object, ...]] = {
+ACCEPTED_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "bias": ("none",),
     # The other ways to initialise change the base model's weights whenever the adapter is loaded.
@@ -59,7 +59,7 @@ def build_adapter(config: Config, tensors: Mapping[str, Tensor], network: Networ
 
 def _check_options(config: Config) -> None:
     for option, value in config.items():
-        if value and option not in _HARMLESS_OPTIONS and value not in _ACCEPTED_VALUES.get(option, ()):
+        if value and option not in _HARMLESS_OPTIONS and value not in ACCEPTED_VALUES.get(option, ()):
             raise HandrailError(
                 f"the engine does not implement its {option} ({value!r})", ErrorCode.UNSUPPORTED
             )

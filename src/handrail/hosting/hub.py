@@ -1,6 +1,7 @@
 """Fetches a repository from the Hugging Face Hub into the usual cache, with progress."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,12 +70,21 @@ def _files_to_fetch(files: list[str]) -> list[str] | None:
     ]
 
 
-def _find_cached(repo_id: str, revision: str | None, cause: Exception) -> Path:
-    from huggingface_hub import errors, try_to_load_from_cache
+def cached_folder(repo_id: str, revision: str | None = None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
 
-    for file in (*_CODE_FILES, "config.json", "adapter_config.json"):
-        if isinstance(cached := try_to_load_from_cache(repo_id, file, revision=revision), str):
-            return Path(cached).parent
+    with suppress(ValueError, OSError):
+        for file in ("config.json", "adapter_config.json", *_CODE_FILES):
+            if isinstance(cached := try_to_load_from_cache(repo_id, file, revision=revision), str):
+                return Path(cached).parent
+    return None
+
+
+def _find_cached(repo_id: str, revision: str | None, cause: Exception) -> Path:
+    from huggingface_hub import errors
+
+    if cached := cached_folder(repo_id, revision):
+        return cached
     if isinstance(cause, errors.RevisionNotFoundError):
         reason = f"the Hub has no revision '{revision}' of it"
     elif isinstance(cause, errors.RepositoryNotFoundError):

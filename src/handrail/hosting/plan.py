@@ -15,10 +15,4 @@ class ModelPlan:
     @property
     def code_folder(self) -> Path | None:
         """None if the model runs none of the user's code."""
-        match self.spec:
-            case HandlerSpec(file=file, folder=folder):
-                return Path(folder) if folder else Path(file).parent
-            case TritonSpec(model_folder=folder):
-                return Path(folder)
-            case _:
-                return None
+        return Path(self.spec.model_folder) if isinstance(self.spec, HandlerSpec | TritonSpec) else None

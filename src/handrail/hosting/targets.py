@@ -26,7 +26,7 @@ def plan_target(
     target: str, options: EngineOptions, aliases: dict[str, str], variables: Mapping[str, str] = _NO_VARIABLES
 ) -> list[ModelPlan]:
     """The models of `TARGET` or `NAME=TARGET`. A Hub repository is downloaded first."""
-    given_name, location = _split_name(target)
+    given_name, location = split_name(target)
     handler_file = variables.get("HF_DEFAULT_PIPELINE_NAME")
     path = _locate(location, aliases, whole=bool(handler_file))
     if triton_plans := plan_triton_models(path, given_name):
@@ -35,8 +35,7 @@ def plan_target(
     if handler := _find_handler(path, handler_file):
         return [ModelPlan(ModelInfo(name, ModelKind.HANDLER), handler)]
     adapter = str(path) if (path / _ADAPTER_CONFIG).is_file() else None
-    # Training scripts often leave the base model's config beside an adapter.
-    if adapter and not any(path.glob("model*.safetensors")):
+    if needs_base(path):
         path = _locate_base(path, aliases)
     if not any((path / file).is_file() for file in _CHECKPOINT_FILES):
         raise HandrailError(
@@ -90,19 +89,29 @@ def find_path(text: str) -> Path | None:
     return Path(path) if text and os.path.exists(path) else None  # noqa: PTH110
 
 
-def _split_name(target: str) -> tuple[str | None, str]:
+def split_name(target: str) -> tuple[str | None, str]:
     named = _NAMED_TARGET.fullmatch(target)
     if named and not find_path(target):
         return named[1], named[2]
     return None, target
 
 
-def _locate(location: str, aliases: dict[str, str], *, whole: bool = False) -> Path:
+def find_locally(location: str, aliases: dict[str, str]) -> Path | None:
+    """None if it can only be a Hub id."""
     if path := find_path(aliases.get(location, location)):
         return path
     if not location or location.startswith(("/", ".", "~")) or location.endswith((".py", "/")):
         raise HandrailError(f"'{location}' does not exist.", ErrorCode.NOT_FOUND)
-    return download_repository(location, whole=whole)
+    return None
+
+
+def needs_base(path: Path) -> bool:
+    """Training scripts often leave the base model's config beside an adapter, so this goes by the weights."""
+    return (path / _ADAPTER_CONFIG).is_file() and not any(path.glob("model*.safetensors"))
+
+
+def _locate(location: str, aliases: dict[str, str], *, whole: bool = False) -> Path:
+    return find_locally(location, aliases) or download_repository(location, whole=whole)
 
 
 def _locate_base(adapter: Path, aliases: dict[str, str]) -> Path:

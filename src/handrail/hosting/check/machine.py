@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from handrail.core.memory import memory_limit_bytes
-
-_SHARE_FOR_WEIGHTS = 0.9  # a model also needs room to run
+from handrail.core.memory import SHARE_FOR_WEIGHTS, memory_limit_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +17,7 @@ class Machine:
     variables: Mapping[str, str] = field(default_factory=dict)
 
     def holds(self, weight_bytes: float) -> bool:
-        return weight_bytes <= self.memory_bytes * _SHARE_FOR_WEIGHTS
+        return weight_bytes <= self.memory_bytes * SHARE_FOR_WEIGHTS
 
 
 @dataclass(frozen=True, slots=True)

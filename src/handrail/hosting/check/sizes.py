@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from handrail.hosting.hub import cached_folder
+
 _HUB_TIMEOUT_S = 5
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _NAMED_SIZE = re.compile(r"(?<![a-z\d.])(?:(\d{1,3})x)?(\d{1,4}(?:\.\d+)?)([bm])(?![a-z\d])", re.IGNORECASE)
@@ -39,16 +41,6 @@ def read_config(folder: Path) -> dict[str, Any]:
         return dict(json.loads((folder / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
-
-
-def cached_folder(hub_id: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    with suppress(ValueError, OSError):
-        for name in ("config.json", "adapter_config.json", "handler.py", "pipeline.py"):
-            if isinstance(file := try_to_load_from_cache(hub_id, name), str):
-                return Path(file).parent
-    return None
 
 
 def _from_files(folder: Path, evidence: str) -> Size | None:

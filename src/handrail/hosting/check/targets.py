@@ -10,9 +10,9 @@ from handrail.hosting.check.checkpoints import check_checkpoint
 from handrail.hosting.check.code import TRITON_CLASS, Code, check_code
 from handrail.hosting.check.findings import Finding, Kind, Report, Severity
 from handrail.hosting.check.machine import Conditions
-from handrail.hosting.check.sizes import cached_folder
+from handrail.hosting.hub import cached_folder
 from handrail.hosting.plan import ModelPlan
-from handrail.hosting.targets import base_of, find_path, plan_target
+from handrail.hosting.targets import base_of, find_locally, needs_base, plan_target, split_name
 
 _SMALL_FILES = (
     *("*.py", "*.pbtxt", "*requirements*.txt", "*constraints*.txt", "README.md"),
@@ -22,9 +22,7 @@ _SMALL_FILES = (
 
 def check_target(target: str, conditions: Conditions) -> Report:
     """Raises only if the target cannot be found, or if a flag does not apply to it."""
-    name, equals, location = target.partition("=")
-    if not equals or "/" in name or find_path(target):
-        name, location = "", target
+    name, location = split_name(target)
     with tempfile.TemporaryDirectory() as scratch:
         copies = _Copies(Path(scratch), conditions)
         path = copies.locate(location)
@@ -75,10 +73,8 @@ class _Copies:
         self._aliases = dict(conditions.aliases)
 
     def locate(self, location: str) -> Path:
-        if path := find_path(self._aliases.get(location, location)):
+        if path := find_locally(location, self._aliases):
             return path
-        if not location or location.startswith(("/", ".", "~")) or location.endswith((".py", "/")):
-            raise HandrailError(f"'{location}' does not exist.", ErrorCode.NOT_FOUND)
         folder = self._fetch(location)
         self.hub_ids[folder] = location
         return folder
@@ -86,8 +82,7 @@ class _Copies:
     def locate_base(self, path: Path) -> dict[str, str]:
         """The aliases, and one for an adapter's base model, which planning would otherwise download."""
         has_code = (path / "handler.py").is_file() or (path / "pipeline.py").is_file()
-        is_adapter = (path / "adapter_config.json").is_file() and not any(path.glob("model*.safetensors"))
-        if is_adapter and not has_code and (base := base_of(path)):
+        if needs_base(path) and not has_code and (base := base_of(path)):
             return {**self._aliases, base: str(self.locate(base))}
         return self._aliases
 

@@ -1,6 +1,5 @@
 """Images and videos in a request. A URL is passed on: only the worker fetches, behind its guard."""
 
-import binascii
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from handrail.core.base64_input import decode_base64
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_MEDIA_ITEMS, MAX_SAMPLED_FRAMES
 from handrail.core.requests import Media, Message, Modality
@@ -18,7 +18,6 @@ FrameCount = Annotated[int, Meta(ge=1, le=MAX_SAMPLED_FRAMES)]
 
 _URL_SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
 _FETCHED_SCHEMES = ("http", "https", "file")
-_URL_SAFE_LETTERS = bytes.maketrans(b"-_", b"+/")
 
 
 def read_image(source: str, detail: Detail | None = None) -> Media:
@@ -51,7 +50,6 @@ def _read(modality: Modality, source: str) -> Media:
             message = f"The {modality.value} must be a base64 data URL, or an http, https or file URL."
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
     try:
-        letters = source.encode("ascii").translate(_URL_SAFE_LETTERS, b" \t\r\n").rstrip(b"=")
-        return Media(modality, binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True))
+        return Media(modality, decode_base64(source))
     except ValueError as error:
         raise HandrailError(f"The {modality.value} is neither a URL nor valid base64.") from error

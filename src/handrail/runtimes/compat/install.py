@@ -26,8 +26,7 @@ def install_compat(spec: RuntimeSpec) -> None:
     if not isinstance(spec, HandlerSpec | TritonSpec):
         return
     stop_suggesting()
-    folder = spec.model_folder if isinstance(spec, TritonSpec) else spec.folder
-    fixes = Fixes(Path(folder) if folder else Path(spec.file).parent)
+    fixes = Fixes(Path(spec.model_folder))
     devices = Devices(fixes)
     patch_on_import(["torch"], functools.partial(_patch_torch, devices=devices))
     patch_on_import(_LOADING_PACKAGES, functools.partial(_patch_loaders, fixes=fixes, devices=devices))

@@ -12,7 +12,6 @@ from handrail.runtimes.compat.fixes import Fixes
 
 _QUANTISING_OPTIONS = ("load_in_4bit", "load_in_8bit", "bnb_4bit_", "llm_int8_")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
-_SHARE_FOR_WEIGHTS = 0.9  # a model also needs room to run
 
 
 def with_devices(function: Function, devices: Devices) -> Function:
@@ -42,7 +41,9 @@ def with_fitting_weights(from_pretrained: Function, fixes: Fixes) -> Function:
             _gather_quantising_options(kwargs, transformers, fixes)
         source = args[0] if args else kwargs.get("pretrained_model_name_or_path")
         needed = _fp32_bytes(cls, source, kwargs, torch, follows_config=not is_version_4)
-        if needed > (room := memory.memory_limit_bytes() * _SHARE_FOR_WEIGHTS - memory.resident_bytes()):
+        if needed > (
+            room := memory.memory_limit_bytes() * memory.SHARE_FOR_WEIGHTS - memory.resident_bytes()
+        ):
             fixes.note(
                 f"{cls.__name__} needs {needed / 2**30:.1f} GiB as fp32 and "
                 f"{max(room, 0) / 2**30:.1f} GiB are to be had, so it loads as bf16"

@@ -71,12 +71,15 @@ class TextEncoder:
         kept = slice(-request.truncate if request.truncate else 0, None)
         return Tokenized(text, tuple(split["input_ids"][kept]), tuple(split["offset_mapping"][kept]))
 
+    def adds_special_tokens(self, request: GenerationRequest, text: str) -> bool:
+        """A tokenizer leaves them to a chat's template; a processor adds them unless the template has."""
+        opened = self.tokenizer.bos_token is not None and text.startswith(self.tokenizer.bos_token)
+        return not isinstance(request.prompt, tuple) or (self._sees and not opened)
+
     def _split(self, request: GenerationRequest, text: str, **options: bool) -> Any:
         # Tokenising megabytes would take minutes, only to find them too long.
         if len(text) > self._most_characters:
             context = f"the context of {self._context_tokens} tokens"
             raise HandrailError(f"The prompt has {len(text)} characters, far more than fit in {context}.")
-        # A tokenizer leaves special tokens to the template; a processor adds them unless the template has.
-        opened = self.tokenizer.bos_token is not None and text.startswith(self.tokenizer.bos_token)
-        adds_special = not isinstance(request.prompt, tuple) or (self._sees and not opened)
+        adds_special = self.adds_special_tokens(request, text)
         return self.tokenizer(text, add_special_tokens=adds_special, verbose=False, **options)

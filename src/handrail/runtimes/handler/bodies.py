@@ -1,13 +1,12 @@
 """Turns a request into the one argument that a handler is called with."""
 
 import base64
-import codecs
 import re
 from contextlib import suppress
 from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.json_input import parse_json
+from handrail.core.json_input import as_utf8, parse_json
 from handrail.core.requests import HandlerRequest
 from handrail.runtimes.handler.forms import read_label, read_multipart, read_text, read_urlencoded
 from handrail.runtimes.handler.images import ImageReader
@@ -70,9 +69,7 @@ def _read_file(body: bytes, media_type: str, task: str) -> Any:
 
 
 def _read_json(body: bytes) -> dict[str, Any]:
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        with suppress(UnicodeError):
-            body = body.decode("utf-16").encode()
+    body = as_utf8(body)
     data = parse_json(body)
     if not isinstance(data, dict) or not ("inputs" in data or "instances" in data):
         raise HandrailError("The body must be a JSON object with the key 'inputs'.")

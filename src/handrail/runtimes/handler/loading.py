@@ -28,7 +28,7 @@ def module_name(spec: HandlerSpec) -> str:
 
 
 def import_handler(spec: HandlerSpec) -> ModuleType:
-    file, folder = Path(spec.file), _folder_of(spec)
+    file, folder = Path(spec.file), Path(spec.model_folder)
     sys.path.insert(0, str(folder))
     if file.parent != folder:
         # Last: the vendor's container leaves it out, so its files must not hide an installed package.
@@ -40,7 +40,7 @@ def import_handler(spec: HandlerSpec) -> ModuleType:
 
 def build_handler(spec: HandlerSpec) -> Callable[[Any], Any]:
     os.environ[HANDLER_VARIABLE] = json.dumps(astuple(spec))
-    file, folder, module = spec.file, _folder_of(spec), import_handler(spec)
+    file, folder, module = spec.file, Path(spec.model_folder), import_handler(spec)
     if not hasattr(module, spec.class_name):
         raise HandrailError(f"{file} defines no class {spec.class_name}.")
     if spec.class_name == "PreTrainedPipeline":
@@ -50,10 +50,6 @@ def build_handler(spec: HandlerSpec) -> Callable[[Any], Any]:
     if not callable(handler):
         raise HandrailError(f"{spec.class_name} in {file} has no __call__ method.")
     return handler
-
-
-def _folder_of(spec: HandlerSpec) -> Path:
-    return Path(spec.folder) if spec.folder else Path(spec.file).parent
 
 
 def _register_packages(folder: Path, parent: Path) -> str:

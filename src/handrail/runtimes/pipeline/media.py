@@ -1,6 +1,5 @@
 """Turns a request's files into pixels and samples. transformers would take a string for a URL or a path."""
 
-import binascii
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,15 +8,15 @@ from typing import Any
 import numpy
 from PIL import Image
 
+from handrail.core.base64_input import decode_base64
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_AUDIO_DURATION_S, MAX_IMAGE_PIXELS, MAX_MEDIA_ITEMS
 from handrail.media.decoders import Decoders, Video
 from handrail.media.records import Picture
+from handrail.media.shapes import check_aspect_ratio
 from handrail.runtimes.pipeline.samples import decode_in_child
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
-_URL_SAFE_LETTERS = bytes.maketrans(b"-_", b"+/")
-_MAX_ASPECT_RATIO = 200  # processors scale the short side up, and the long one with it
 
 
 class MediaReader:
@@ -33,7 +32,7 @@ class MediaReader:
     def image(self, value: object) -> Image.Image:
         if not isinstance(value, Image.Image):  # one from a form is decoded already
             value = to_image(self._decoders.read_image(self._read(value, "image"), self._is_cancelled))
-        _check_shape(value.width, value.height)
+        check_aspect_ratio(value.width, value.height)
         self._pixels += value.width * value.height
         if self._pixels > MAX_IMAGE_PIXELS:
             message = f"The images of a request may have up to {MAX_IMAGE_PIXELS:,} pixels in all."
@@ -63,14 +62,13 @@ class MediaReader:
             raise HandrailError(advice)
         text = value[header.end() :] if (header := _DATA_URL.match(value)) else value
         try:
-            letters = text.encode("ascii").translate(_URL_SAFE_LETTERS, b" \t\r\n").rstrip(b"=")
-            return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
+            return decode_base64(text)
         except ValueError as error:
             raise HandrailError(advice) from error
 
 
 def to_image(picture: Picture) -> Image.Image:
-    _check_shape(picture.width, picture.height)
+    check_aspect_ratio(picture.width, picture.height)
     return Image.frombytes("RGB", (picture.width, picture.height), bytes(picture.rgb))
 
 
@@ -78,11 +76,3 @@ def each(inputs: object) -> list[Any]:
     if inputs == []:
         raise HandrailError("'inputs' is an empty list.")
     return inputs if isinstance(inputs, list) else [inputs]
-
-
-def _check_shape(width: int, height: int) -> None:
-    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
-        message = (
-            f"The picture is {width}x{height}; one side may be at most {_MAX_ASPECT_RATIO} times the other."
-        )
-        raise HandrailError(message)

@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.engine.adapters import MAX_RANK
+from handrail.engine.adapters import ACCEPTED_VALUES, MAX_RANK
 from handrail.runtimes.generate.checkpoint import StoredTensors, read_json
 
 # Options that alter the base model, act only through PEFT's own `generate`, or import a module by name.
 _ACCEPTED_VALUES: dict[str, tuple[object, ...]] = {
-    "peft_type": ("LORA",),
-    "bias": ("none",),
-    "init_lora_weights": (True, "eva", "gaussian", "orthogonal"),
+    **ACCEPTED_VALUES,
     "alora_invocation_tokens": (),
     "arrow_config": (),
     "layer_replication": (),

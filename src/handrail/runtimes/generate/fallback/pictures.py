@@ -17,9 +17,8 @@ from handrail.core import limits
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import Media, Modality
 from handrail.media.decoders import Decoders
+from handrail.media.shapes import check_aspect_ratio
 
-# Many processors scale the short side up before they crop, so a thin strip would take gigabytes.
-_MAX_ASPECT_RATIO = 200
 # What each family of processors calls cutting an image into tiles.
 _TILING_SWITCHES = ("crop_to_patches", "do_image_splitting", "do_pan_and_scan")
 
@@ -29,9 +28,7 @@ class _PixelBudget:
         self._spent_bytes = 0
 
     def spend(self, width: int, height: int, count: int = 1) -> None:
-        if max(width, height) > min(width, height) * _MAX_ASPECT_RATIO:
-            found = f"The picture is {width}x{height}"
-            raise HandrailError(f"{found}; one side may be at most {_MAX_ASPECT_RATIO} times the other.")
+        check_aspect_ratio(width, height)
         self._spent_bytes += 3 * width * height * count
         if self._spent_bytes > limits.MAX_FALLBACK_PIXEL_BYTES:
             raise HandrailError(

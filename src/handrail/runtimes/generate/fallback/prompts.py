@@ -61,8 +61,8 @@ class Prompts:
         if request.truncate:
             raise HandrailError("A prompt with images or videos cannot be truncated.")
         self._pictures.check(media_of(request))
-        text, opening = self._text.text_of(request), self._text.tokenizer.bos_token
-        is_opened = isinstance(request.prompt, tuple) and opening is not None and text.startswith(opening)
+        text = self._text.text_of(request)
+        adds_special = self._text.adds_special_tokens(request, text)
         with self._downloads.fetch(request, is_cancelled) as media:
             held.enter_context(slot(self._pixel_slots, is_cancelled))
-            return self._pictures.process(text, media, is_cancelled, add_special_tokens=not is_opened)
+            return self._pictures.process(text, media, is_cancelled, add_special_tokens=adds_special)

@@ -12,15 +12,13 @@ import torch
 from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
-from handrail.core.errors import HandrailError
 from handrail.core.requests import Media, Modality
 from handrail.engine.engine import TooLongError
 from handrail.engine.models import TileEncoder
 from handrail.media.decoders import Decoders
 from handrail.media.records import Picture
+from handrail.media.shapes import check_aspect_ratio
 
-# LLaVA scales the short side up to a tile before it crops, so a thin strip would take gigabytes.
-_MAX_ASPECT_RATIO = 200
 _AS_TENSORS = {"input_data_format": "channels_first", "return_tensors": "pt"}
 
 
@@ -59,10 +57,7 @@ class Tiler:
         return Tiled(self._processor.replace_image_token(processed, 0), tiles, layout)
 
     def _tile_as_llava(self, picture: Picture, one_tile: bool) -> Tiled:
-        short, long = sorted((picture.width, picture.height))
-        if long > short * _MAX_ASPECT_RATIO:
-            found = f"The image is {picture.width}x{picture.height}"
-            raise HandrailError(f"{found}; one side may be at most {_MAX_ASPECT_RATIO} times the other.")
+        check_aspect_ratio(picture.width, picture.height)
         pixels = self._processor.image_processor([_channels_first(picture)], **_AS_TENSORS)["pixel_values"]
         tiles = list(pixels.flatten(end_dim=-4))  # LLaVA-NeXT's first is its overview
         tiles = tiles[:1] if one_tile else tiles
