@@ -49,7 +49,7 @@ def tokenizer():
 
 
 def load(folder, task=None, device="cpu"):
-    return load_runtime(PipelineSpec(str(folder), choose_task(folder, task), device))
+    return load_runtime(PipelineSpec(str(folder), choose_task(folder, task), device), front=None)
 
 
 def ask(folder, inputs, task=None, **parameters):

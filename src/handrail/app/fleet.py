@@ -72,16 +72,19 @@ def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:
 def _refuse_idle_flags(settings: Settings, plans: list[ModelPlan]) -> None:
     engine, code, default = settings.engine, settings.code, EngineOptions()
     kinds = {plan.info.kind for plan in plans}
+    if code.overlap and not code.accelerate:
+        raise HandrailError("--overlap needs --accelerate.")
+    for_weights = {"--weights": engine.weights is not default.weights, "--cache-memory": engine.cache_bytes}
     for_the_engine = {
-        "--weights": engine.weights is not default.weights,
-        "--cache-memory": engine.cache_bytes,
         "--media-host": engine.fetching.hosts,
         "--media-root": engine.fetching.root,
         "--lora": settings.adapters,
         "--allow-lora-changes": settings.allows_adapter_changes,
     }
     for_code = {"--python": code.python is not None, "--compat": code.compat, "--reload": code.reload}
+    for_code["--accelerate"] = code.accelerate
     groups: list[tuple[str, bool, Mapping[str, object]]] = [
+        ("checkpoints that generate", ModelKind.ENGINE in kinds or code.accelerate, for_weights),
         ("checkpoints that generate", ModelKind.ENGINE in kinds, for_the_engine),
         (
             "checkpoints",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import uvloop
 
 from handrail.app.fleet import Fleet, plan_fleet
-from handrail.app.settings import Settings
+from handrail.app.settings import Listeners, Settings
 from handrail.core.model import Catalog
 from handrail.server.application import build_application
 from handrail.server.listener import Listener
@@ -18,8 +18,9 @@ _DRAIN_S = 30.0  # for the requests in flight at the first signal
 _FLUSH_S = 1.0  # for their errors to be written, once the workers have gone
 
 
-def serve(settings: Settings, host: str, port: int, *, on_loading: Announce, on_ready: Announce) -> None:
-    listener = Listener(host, port)
+def serve(settings: Settings, listeners: Listeners, *, on_loading: Announce, on_ready: Announce) -> None:
+    assert listeners.http
+    listener = Listener(listeners.http.host, listeners.http.port)
     listener.bind()
     fleet = plan_fleet(settings)
     listener.listen(build_application(fleet.catalog))

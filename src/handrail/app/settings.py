@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from handrail.core.limits import MAX_BODY_BYTES
 from handrail.core.specs import EngineOptions
 
 
@@ -14,6 +15,29 @@ class CodeOptions:
     workers: int = 1
     shared_tmp: bool = False
     reload: bool = False
+    accelerate: bool = False
+    overlap: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str
+    port: int  # 0: a free one
+
+
+@dataclass(frozen=True, slots=True)
+class Listeners:
+    """Where the server listens, and what applies to every request there. None: not at all."""
+
+    http: Address | None
+    grpc: Address | None = None
+    metrics: Address | None = None  # a port for /metrics alone
+    grpc_is_optional: bool = False  # open that port only if Triton models are served
+    allows_metrics: bool = True
+    max_body_bytes: int = MAX_BODY_BYTES
+    http_header_pattern: str | None = None  # headers whose names match become parameters of a TensorRequest
+    grpc_header_pattern: str | None = None
+    drain_s: float = 30.0  # for the requests in flight at the first signal
 
 
 @dataclass(frozen=True, slots=True)

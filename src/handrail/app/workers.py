@@ -7,7 +7,7 @@ from pathlib import Path
 from handrail.app.settings import Settings
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
-from handrail.core.specs import HandlerSpec
+from handrail.core.specs import Acceleration, HandlerSpec
 from handrail.hosting.environments import find_python
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
@@ -33,6 +33,7 @@ def supervise(
             aliases=aliases,
             print_to_stderr=print_to_stderr,
             compat=code.compat and folder is not None,
+            acceleration=Acceleration(settings.engine, code.overlap) if code.accelerate and folder else None,
             python=python if folder else None,
             code_folder=folder,
             has_private_tmp=is_copied and not code.shared_tmp,

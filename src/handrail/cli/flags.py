@@ -39,6 +39,17 @@ SharedTmp = Annotated[
 Reload = Annotated[
     bool, Option("--reload", help="Load the code again when it is edited.", rich_help_panel=_CODE)
 ]
+Accelerate = Annotated[
+    bool, Option("--accelerate", help="Run the code's generate() calls on the engine.", rich_help_panel=_CODE)
+]
+Overlap = Annotated[
+    bool,
+    Option(
+        "--overlap",
+        help="With --accelerate: the code keeps requests in local variables, so they may share a batch.",
+        rich_help_panel=_CODE,
+    ),
+]
 WeightsFlag = Annotated[
     Weights,
     Option(help="How weights are held: exact keeps the checkpoint's values.", rich_help_panel=_ENGINE),

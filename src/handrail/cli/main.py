@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from handrail.app.settings import CodeOptions, Settings
+from handrail.app.settings import Address, CodeOptions, Listeners, Settings
 from handrail.cli import check, flags, summary
 from handrail.core.errors import HandrailError
 from handrail.core.json_input import as_utf8
@@ -45,6 +45,8 @@ def serve(
     workers: flags.Workers = 1,
     shared_tmp: flags.SharedTmp = False,
     reload: flags.Reload = False,
+    accelerate: flags.Accelerate = False,
+    overlap: flags.Overlap = False,
 ) -> None:
     """Serve models over HTTP. With no TARGET, HF_MODEL_DIR or HF_MODEL_ID names one."""
     from handrail.app.serve import serve
@@ -56,9 +58,11 @@ def serve(
         flags.pairs("--alias", alias),
         flags.pairs("--lora", lora),
         allow_lora_changes,
-        CodeOptions(python, compat, workers, shared_tmp, reload),
+        CodeOptions(python, compat, workers, shared_tmp, reload, accelerate, overlap),
     )
-    serve(settings, host, port, on_loading=summary.show_loading, on_ready=summary.show_ready)
+    serve(
+        settings, Listeners(Address(host, port)), on_loading=summary.show_loading, on_ready=summary.show_ready
+    )
 
 
 @commands.command()
@@ -81,6 +85,7 @@ def run(
     alias: flags.Alias = None,
     python: flags.Python = None,
     compat: flags.Compat = False,
+    accelerate: flags.Accelerate = False,
 ) -> None:
     """Answer one request, with no port."""
     from handrail.app.run import Question, run
@@ -101,7 +106,7 @@ def run(
         engine,
         flags.environment(env, task),
         flags.pairs("--alias", alias),
-        code=CodeOptions(python, compat),
+        code=CodeOptions(python, compat, accelerate=accelerate),
     )
     run(settings, request, _write, summary.show_models)
     _write("\n")

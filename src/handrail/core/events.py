@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from handrail.core.codec import Buffer, record
+from handrail.core.errors import ErrorCode
 from handrail.core.requests import Parameters, ToolCall
 from handrail.core.tensors import Tensor
 
@@ -28,8 +29,34 @@ class HandlerItem:
 @record
 @dataclass(frozen=True, slots=True)
 class TensorResult:
+    """A stream that ends without one that `is_last` was closed by the final flag alone."""
+
     outputs: tuple[Tensor, ...]
     parameters: Parameters = field(default_factory=dict)
+    is_last: bool = True
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class TensorFault:
+    """An error among a decoupled model's responses. Unlike a raised one, it does not end the stream."""
+
+    message: str
+    code: ErrorCode
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Readiness:
+    is_ready: bool
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The present value of a metric."""
+
+    value: float
 
 
 @record
@@ -114,4 +141,15 @@ class Done:
 
 
 GenerationEvent = Accepted | PromptScores | Token | Reasoning | Text | ToolCall | Finished
-Event = HandlerResult | HandlerItem | TensorResult | Embeddings | GenerationEvent | Tokenized | Done
+TensorEvent = TensorResult | TensorFault
+Event = (
+    HandlerResult
+    | HandlerItem
+    | TensorEvent
+    | Embeddings
+    | GenerationEvent
+    | Tokenized
+    | Done
+    | Readiness
+    | Reading
+)

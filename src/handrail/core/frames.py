@@ -3,15 +3,17 @@
 The front sends Load, and the worker answers Loaded or Failure. Then each Batch is acknowledged by one
 BatchTaken, and the front holds the next batch until then: that is how user code gets one call at a time.
 Replies carry their call's id, so they may come in any order, before or after BatchTaken.
+A worker's own questions go the other way: each Ask gets Replies with its id.
 """
 
 from dataclasses import dataclass
 
 from handrail.core.codec import record
 from handrail.core.errors import ErrorCode
-from handrail.core.events import Event
+from handrail.core.events import Event, Readiness
 from handrail.core.requests import Request
-from handrail.core.specs import RuntimeSpec
+from handrail.core.specs import Acceleration, RuntimeSpec
+from handrail.core.upstream import ChangeSeries, GenerateCalled, Question
 
 
 @record
@@ -20,6 +22,7 @@ class Load:
     spec: RuntimeSpec
     aliases: dict[str, str]  # Hub id -> folder
     compat: bool = False
+    acceleration: Acceleration | None = None
 
 
 @record
@@ -67,5 +70,27 @@ class BatchTaken:
     """The runtime can take another batch."""
 
 
-ToWorker = Load | Batch | Cancel | Stop
-FromWorker = Loaded | Failure | Reply | BatchTaken
+@record
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Answered by Readiness, even during a batch."""
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Ask:
+    ask_id: int
+    question: Question
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Withdraw:
+    """Cancels an Ask, which still gets a final Reply."""
+
+    ask_id: int
+
+
+Notice = ChangeSeries | GenerateCalled
+ToWorker = Load | Batch | Cancel | Probe | Reply | Stop
+FromWorker = Loaded | Failure | Reply | BatchTaken | Readiness | Ask | Withdraw | Notice

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Protocol, TypeVar
 
@@ -42,6 +42,8 @@ class ModelInfo:
     version: int = 1
     signature: Signature | None = None  # of a model that takes tensors
     config_json: str | None = None  # its Triton config, with the defaults filled in
+    is_ensemble: bool = False
+    is_decoupled: bool = False
     adapters: tuple[str, ...] = ()  # the names that a GenerationRequest may choose at present
     task: str = ""  # of a pipeline, which is served as a handler is
 
@@ -50,6 +52,7 @@ class ModelInfo:
 class Activity:
     running: int  # requests that a worker has
     waiting: int
+    generate_calls: dict[str, int] = field(default_factory=dict)  # under --accelerate, by what ran them
 
 
 class Model(Protocol):

@@ -27,6 +27,7 @@ class TensorRequest:
     output_names: tuple[str, ...] = ()  # empty: all of them
     request_id: str = ""
     parameters: Parameters = field(default_factory=dict)
+    takes_stream: bool = False  # its caller can take any number of responses, as a decoupled model needs
 
 
 @record

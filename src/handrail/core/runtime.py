@@ -6,8 +6,9 @@ from typing import Protocol
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import Event
-from handrail.core.frames import Failure, Reply
+from handrail.core.frames import Failure, Notice, Reply
 from handrail.core.requests import Request
+from handrail.core.upstream import Question
 
 
 class Call:
@@ -39,6 +40,18 @@ class Call:
             if not self.ended:
                 self._deliver(Reply(self._id, content, final))
                 self.ended = final
+
+
+class Front(Protocol):
+    """The front process, as a runtime sees it. Any thread may use it, also while loading."""
+
+    def tell(self, notice: Notice) -> None: ...
+
+    def ask(self, question: Question, deliver: Callable[[Reply], None]) -> Callable[[], None]:
+        """Returns a function that cancels it. `deliver` runs on the link's thread, and must not block."""
+
+    def answer_probes(self, is_ready: Callable[[], bool]) -> None:
+        """From now on, a check of readiness calls this, on a thread of its own."""
 
 
 class Runtime(Protocol):

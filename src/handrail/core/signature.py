@@ -37,6 +37,7 @@ class TensorSpec:
     shape: tuple[int, ...]  # as clients see it, with the batch dimension
     model_shape: tuple[int, ...]  # as the model sees it; its free sizes are those of `shape`, in order
     optional: bool = False
+    labels: tuple[str, ...] = ()  # of an output's classes
 
 
 @dataclass(frozen=True, slots=True)

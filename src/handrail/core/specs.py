@@ -29,6 +29,19 @@ class PipelineSpec:
 
 @record
 @dataclass(frozen=True, slots=True)
+class LogOptions:
+    """Which of a Triton model's `Logger` calls are written, how and where."""
+
+    verbose: bool = False
+    info: bool = True
+    warning: bool = True
+    error: bool = True
+    iso8601: bool = False
+    file: str | None = None  # None: the server's output
+
+
+@record
+@dataclass(frozen=True, slots=True)
 class TritonSpec:
     """One instance of one version of a model."""
 
@@ -37,8 +50,11 @@ class TritonSpec:
     name: str
     version: int
     config_json: str
-    instance_name: str
-    instance_kind: str  # "CPU" or "MODEL"
+    instance_name: str = ""
+    instance_kind: str = "CPU"  # or "GPU" or "MODEL"
+    device_id: int = 0
+    log: LogOptions = LogOptions()
+    only_completes_config: bool = False  # run `auto_complete_config`, and report "config" among the details
 
 
 @record
@@ -75,6 +91,15 @@ class EngineSpec:
     options: EngineOptions = EngineOptions()
     adapters: dict[str, str] = field(default_factory=dict)  # name -> folder
     default_adapter: str | None = None  # the folder of the one for requests that name none
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Acceleration:
+    """User code's `generate()` calls go to the engine."""
+
+    options: EngineOptions = EngineOptions()
+    overlaps: bool = False  # a request that waits there lets the next one in
 
 
 RuntimeSpec = HandlerSpec | TritonSpec | EngineSpec | PipelineSpec

@@ -14,11 +14,12 @@ class OpenCalls:
     def __init__(self) -> None:
         self.waiting: dict[int, Request] = {}  # not yet sent to a worker, oldest first
         self._replies: dict[int, asyncio.Queue[Reply]] = {}  # waiting or sent
+        self.generate_calls: dict[str, int] = {}
         self._ids = itertools.count()
 
     @property
     def activity(self) -> Activity:
-        return Activity(len(self._replies) - len(self.waiting), len(self.waiting))
+        return Activity(len(self._replies) - len(self.waiting), len(self.waiting), self.generate_calls)
 
     def open(self, request: Request) -> tuple[int, asyncio.Queue[Reply]]:
         call_id = next(self._ids)

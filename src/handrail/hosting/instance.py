@@ -8,6 +8,7 @@ from collections.abc import Callable
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.frames import Batch, BatchTaken, Cancel, Failure, Load, Loaded, Reply, Stop
 from handrail.core.model import ModelState
+from handrail.core.upstream import GenerateCalled
 from handrail.hosting.calls import OpenCalls
 from handrail.hosting.process import WorkerOptions, WorkerProcess, spawn_worker
 
@@ -135,6 +136,8 @@ class Instance:
             elif isinstance(frame, BatchTaken):
                 self._is_in_batch = False
                 self._on_free()
+            elif isinstance(frame, GenerateCalled):
+                self._calls.generate_calls["engine" if frame.on_engine else "transformers"] += 1
             self._progress.set()
 
     async def _bury(self, worker: WorkerProcess) -> None:

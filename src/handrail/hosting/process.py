@@ -16,6 +16,7 @@ from pathlib import Path
 
 from handrail.core import codec
 from handrail.core.frames import FromWorker, ToWorker
+from handrail.core.specs import Acceleration
 from handrail.hosting.environments import python_for
 from handrail.hosting.output import LabelledOutput
 from handrail.hosting.temporary import TMP, paths_to_keep
@@ -32,6 +33,7 @@ class WorkerOptions:
     aliases: dict[str, str] = field(default_factory=dict)
     print_to_stderr: bool = False  # for a command whose standard output is the answer
     compat: bool = False
+    acceleration: Acceleration | None = None
     python: str | None = None  # None: that of the code's requirements.txt, or else the server's
     code_folder: Path | None = None
     has_private_tmp: bool = False

@@ -36,6 +36,8 @@ class SupervisedModel:
         self.spec = plan.spec  # what the next worker will load
         self.options = options
         self._calls = OpenCalls()
+        if options.acceleration:
+            self._calls.generate_calls.update(engine=0, transformers=0)
         self._is_stopped = False
         self._instances: set[Instance] = set()  # also those on their way in or out
         self._serving = [self._add_instance() for _ in range(copies)]
@@ -110,7 +112,7 @@ class SupervisedModel:
         return instance
 
     def _load_frame(self) -> Load:
-        return Load(self.spec, self.options.aliases, self.options.compat)
+        return Load(self.spec, self.options.aliases, self.options.compat, self.options.acceleration)
 
     async def _stop(self, instances: set[Instance]) -> None:
         await asyncio.gather(*(instance.stop() for instance in instances))

@@ -1,11 +1,11 @@
 """The ways to run a model. Each is imported only when chosen, as their dependencies differ."""
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.runtime import Runtime
+from handrail.core.runtime import Front, Runtime
 from handrail.core.specs import EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec, TritonSpec
 
 
-def load_runtime(spec: RuntimeSpec) -> Runtime:
+def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
     match spec:
         case HandlerSpec():
             from handrail.runtimes.handler.runtime import load_handler
@@ -14,7 +14,7 @@ def load_runtime(spec: RuntimeSpec) -> Runtime:
         case TritonSpec():
             from handrail.runtimes.triton.runtime import load_triton_model
 
-            return load_triton_model(spec)
+            return load_triton_model(spec, front)
         case EngineSpec():
             try:
                 from handrail.runtimes.generate.runtime import load_generator

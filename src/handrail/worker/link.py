@@ -1,16 +1,32 @@
 """The worker's end of the socket to the front process."""
 
+import itertools
 import os
 import queue
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
 from handrail.core import codec
-from handrail.core.frames import Batch, Cancel, FromWorker, Load, Reply, Stop, ToWorker
+from handrail.core.events import Readiness
+from handrail.core.frames import (
+    Ask,
+    Batch,
+    Cancel,
+    FromWorker,
+    Load,
+    Notice,
+    Probe,
+    Reply,
+    Stop,
+    ToWorker,
+    Withdraw,
+)
 from handrail.core.runtime import Call
+from handrail.core.upstream import Question
 
 
 class Link:
@@ -22,6 +38,9 @@ class Link:
         self._send_lock = threading.Lock()
         self._open_calls: dict[int, Call] = {}
         self._batches: queue.SimpleQueue[list[Call] | None] = queue.SimpleQueue()
+        self._open_asks: dict[int, Callable[[Reply], None]] = {}
+        self._ask_ids = itertools.count()
+        self._is_ready: Callable[[], bool] = lambda: True
 
     def open(self) -> Load:
         load = self._receive()
@@ -46,6 +65,18 @@ class Link:
                 self._connection.sendall(packet)
         except OSError:
             _exit_with_children()
+
+    def tell(self, notice: Notice) -> None:
+        self.send(notice)
+
+    def ask(self, question: Question, deliver: Callable[[Reply], None]) -> Callable[[], None]:
+        ask_id = next(self._ask_ids)
+        self._open_asks[ask_id] = deliver
+        self.send(Ask(ask_id, question))
+        return lambda: self.send(Withdraw(ask_id))
+
+    def answer_probes(self, is_ready: Callable[[], bool]) -> None:
+        self._is_ready = is_ready
 
     def _disown(self) -> None:
         """A forked child that returns from the user's code must exit, not answer a second time."""
@@ -74,8 +105,17 @@ class Link:
                     self._batches.put(list(calls.values()))
                 case Cancel(call_id) if call := self._open_calls.get(call_id):
                     call.cancelled = True
+                case Reply(ask_id, final=final) as reply:
+                    (self._open_asks.pop(ask_id) if final else self._open_asks[ask_id])(reply)
+                case Probe():
+                    threading.Thread(
+                        target=self._report_readiness, name="handrail-probe", daemon=True
+                    ).start()
                 case Stop():
                     self._batches.put(None)
+
+    def _report_readiness(self) -> None:
+        self.send(Readiness(self._is_ready()))
 
 
 def _exit_with_children() -> NoReturn:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.frames import BatchTaken, Failure, Load, Loaded
-from handrail.core.runtime import Call, Runtime
+from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import HandlerSpec, TritonSpec
 from handrail.runtimes import load_runtime
 from handrail.runtimes.aliases import install_aliases
@@ -39,7 +39,7 @@ def main(descriptor: int) -> NoReturn:
 
 
 def _serve(link: Link) -> int:
-    runtime = _load(link.open())
+    runtime = _load(link.open(), link)
     if isinstance(runtime, Failure):
         link.send(runtime)
         return 1
@@ -51,13 +51,13 @@ def _serve(link: Link) -> int:
     return 0
 
 
-def _load(load: Load) -> Runtime | Failure:
+def _load(load: Load, front: Front) -> Runtime | Failure:
     try:
         if load.compat:
             install_compat(load.spec)
         # Second, and so outermost: what --compat reads of a model must come from its alias.
         install_aliases(load.aliases)
-        return load_runtime(load.spec)
+        return load_runtime(load.spec, front)
     except HandrailError as error:
         return Failure(error.message, error.code)
     except Exception as error:

@@ -13,7 +13,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.runtime import Call
+from handrail.core.runtime import Call, Front
 from handrail.core.specs import TritonSpec
 from handrail.runtimes.compat.hints import suggest_compat
 from handrail.runtimes.triton.coroutines import SideLoop
@@ -76,7 +76,7 @@ class TritonRuntime:
         return text
 
 
-def load_triton_model(spec: TritonSpec) -> TritonRuntime:
+def load_triton_model(spec: TritonSpec, front: Front) -> TritonRuntime:
     file = Path(spec.file)
     pb_utils._model_dir = str(file.parent)
     sys.path += [str(file.parent), spec.model_folder]

@@ -1,0 +1,94 @@
+"""What a worker may ask of the front or tell it. This is all that travels against the flow of requests."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Protocol
+
+from handrail.core.codec import record
+from handrail.core.events import Event
+from handrail.core.requests import TensorRequest
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class CallModel:
+    """Answered as the model answers a client."""
+
+    name: str
+    version: int | None
+    request: TensorRequest
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class LoadModel:
+    """Answered by Done, as is UnloadModel."""
+
+    name: str
+    config_json: str | None = None
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class UnloadModel:
+    name: str
+    with_dependents: bool = False
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class IsModelReady:
+    """Answered by Readiness."""
+
+    name: str
+    version: int | None = None
+
+
+@record
+class MetricKind(Enum):
+    COUNTER = "counter"
+    GAUGE = "gauge"
+    HISTOGRAM = "histogram"
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Series:
+    """One of a model's own metrics. As a question it declares the series, and is answered by Reading."""
+
+    family: str
+    description: str
+    kind: MetricKind
+    labels: dict[str, str]
+    buckets: tuple[float, ...] = ()
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class ChangeSeries:
+    """Adds to a counter or gauge, or observes a value in a histogram."""
+
+    series: Series
+    amount: float
+    replaces: bool = False  # set a gauge instead
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class GenerateCalled:
+    """User code called `generate()` under --accelerate."""
+
+    on_engine: bool
+
+
+Question = CallModel | LoadModel | UnloadModel | IsModelReady | Series
+
+
+class Services(Protocol):
+    """The front's side, for the workers of Triton models."""
+
+    def answer(self, question: Question) -> AsyncGenerator[Event, None]:
+        """Yield events, or raise one HandrailError. Closing the stream cancels the work."""
+
+    def change(self, change: ChangeSeries) -> None: ...
