@@ -1,0 +1,1 @@
+"""`--accelerate`: the `generate()` calls of unchanged user code run on the engine."""
