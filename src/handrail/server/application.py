@@ -1,15 +1,19 @@
 """Every route, as one ASGI application."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from handrail import __version__
 from handrail.core.limits import MAX_BODY_BYTES
 from handrail.core.model import Catalog
+from handrail.core.repository import Repository
 from handrail.protocols.hf.routes import hf_routes
 from handrail.protocols.hf.status import status_routes
 from handrail.protocols.http import error_response
@@ -19,18 +23,40 @@ from handrail.server.metrics import Metrics
 from handrail.server.middleware import CancelOnHangUp, LimitBody
 
 
-def build_application(catalog: Catalog) -> ASGIApp:
+@dataclass(frozen=True, slots=True)
+class Application:
+    everything: ASGIApp
+    metrics_only: ASGIApp  # the same /metrics and nothing else, for a port of its own
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.everything(scope, receive, send)
+
+
+def build_application(
+    catalog: Catalog,
+    repository: Repository | None = None,
+    *,
+    max_body_bytes: int = MAX_BODY_BYTES,
+    header_pattern: str | None = None,
+    allows_metrics: bool = True,
+) -> Application:
+    """Without a repository there is nothing under /v2."""
     metrics = Metrics(catalog)
+    metrics_routes = [Route("/metrics", metrics.report)] if allows_metrics else []
     routes = [
         *hf_routes(catalog, metrics.count_returned_error),
         *kserve_routes(catalog),
         *openai_routes(catalog),
         *status_routes(catalog, __version__),
-        Route("/metrics", metrics.report),
+        *metrics_routes,
     ]
+    return Application(CancelOnHangUp(LimitBody(_router(routes), max_body_bytes)), _router(metrics_routes))
+
+
+def _router(routes: Sequence[Route]) -> ASGIApp:
     application = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     application.router.redirect_slashes = False
-    return CancelOnHangUp(LimitBody(application, MAX_BODY_BYTES))
+    return application
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
