@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from handrail.core.limits import MAX_BODY_BYTES
-from handrail.core.specs import EngineOptions
+from handrail.core.repository import ControlOptions
+from handrail.core.specs import EngineOptions, LogOptions
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,14 @@ class CodeOptions:
     reload: bool = False
     accelerate: bool = False
     overlap: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class TritonOptions:
+    repositories: tuple[str, ...] = ()
+    control: ControlOptions = field(default_factory=ControlOptions)
+    log: LogOptions = field(default_factory=LogOptions)
+    given_flags: tuple[str, ...] = ()  # those that mean nothing without a Triton model
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,3 +58,4 @@ class Settings:
     adapters: dict[str, str] = field(default_factory=dict)  # name -> folder or Hub id
     allows_adapter_changes: bool = False
     code: CodeOptions = field(default_factory=CodeOptions)
+    triton: TritonOptions = field(default_factory=TritonOptions)

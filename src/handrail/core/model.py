@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
@@ -31,6 +31,7 @@ class ModelState(Enum):
     READY = "ready"
     RESTARTING = "restarting"
     STOPPED = "stopped"
+    FAILED = "unavailable"  # it did not load, and the server runs on without it
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,38 +83,50 @@ async def ask(model: Model, request: Request, expected: type[_E]) -> _E:
     return event
 
 
-class Catalog:
-    """The served models, in the order they were given."""
+_M = TypeVar("_M", bound=Model)
 
-    def __init__(self, models: Iterable[Model]) -> None:
-        self._by_name: dict[str, list[Model]] = {}
+
+class ModelsByName(Generic[_M]):
+    """Models in the order they were given. A name keeps its place while it is unloaded."""
+
+    def __init__(self, models: Iterable[_M] = ()) -> None:
+        self._by_name: dict[str, list[_M]] = {}
         for model in models:
-            self._by_name.setdefault(model.info.name, []).append(model)
-        for versions in self._by_name.values():
-            versions.sort(key=lambda model: model.info.version)
+            self.put(model.info.name, [*self._by_name.get(model.info.name, ()), model])
 
-    def __iter__(self) -> Iterator[Model]:
-        return (model for versions in self._by_name.values() for model in versions)
+    def __iter__(self) -> Iterator[_M]:
+        return iter([model for versions in self._by_name.values() for model in versions])
 
-    @property
-    def ready(self) -> bool:
-        return all(model.state is ModelState.READY for model in self)
+    def put(self, name: str, versions: Iterable[_M]) -> None:
+        """Serve these in place of whatever had the name."""
+        self._by_name[name] = sorted(versions, key=lambda model: model.info.version)
 
-    def first(self) -> Model:
-        return self.find(next(iter(self._by_name)))
-
-    def versions(self, name: str) -> list[Model]:
+    def versions(self, name: str) -> list[_M]:
         """Every served version of a model, lowest first."""
-        if name not in self._by_name:
-            served = ", ".join(self._by_name)
+        if not (versions := self._by_name.get(name)):
+            served = ", ".join(name for name, models in self._by_name.items() if models) or "none"
             message = f"Request for unknown model '{name}'; this server has: {served}."
             raise HandrailError(message, ErrorCode.NOT_FOUND)
-        return self._by_name[name]
+        return versions
 
-    def find(self, name: str, version: int | None = None) -> Model:
+    def find(self, name: str, version: int | None = None) -> _M:
         """The named model; its highest version unless one is given."""
         for model in reversed(self.versions(name)):
             if version in (None, model.info.version):
                 return model
         message = f"Request for unknown model version: '{name}' has no version {version}."
         raise HandrailError(message, ErrorCode.NOT_FOUND)
+
+
+class Catalog(ModelsByName[Model]):
+    """The models that the server is meant to serve at present, whatever their state."""
+
+    @property
+    def ready(self) -> bool:
+        return all(model.state is ModelState.READY for model in self)
+
+    def first(self) -> Model:
+        for versions in self._by_name.values():
+            if versions:
+                return versions[-1]
+        raise HandrailError("No model is loaded.", ErrorCode.NOT_FOUND)
