@@ -5,7 +5,6 @@ Triton passes on whatever type and shape a model produced, and working models re
 """
 
 import math
-import struct
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from dataclasses import dataclass, replace
 from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
 from handrail.core.requests import Parameters, TensorRequest
-from handrail.core.tensors import BYTES, ELEMENT_FORMATS, Tensor
+from handrail.core.tensors import BYTES, ELEMENT_BYTES, Tensor
 
 ANY_SIZE = -1
 
@@ -65,6 +64,10 @@ class Signature:
         outputs = tuple(_reshape(tensor, spec.model_shape, spec.shape) for tensor, spec in pairs)
         return replace(result, outputs=outputs)
 
+    def count_rows(self, request: TensorRequest) -> int:
+        """Of a request that has been admitted."""
+        return request.inputs[0].shape[0] if self.max_batch_size and request.inputs else 1
+
     def _check_batch(self, inputs: Sequence[Tensor]) -> None:
         rows = inputs[0].shape[0]
         if any(tensor.shape[0] != rows for tensor in inputs):
@@ -104,7 +107,7 @@ def _admit_input(tensor: Tensor, spec: TensorSpec) -> Tensor:
     if math.prod(filter(None, shape)) > _MAX_SHAPE_PRODUCT:
         raise HandrailError(f"{subject} has shape {shape}, which is too large.")
     if tensor.datatype != BYTES:
-        due_bytes = tensor.element_count * struct.calcsize(f"<{ELEMENT_FORMATS[tensor.datatype]}")
+        due_bytes = tensor.element_count * ELEMENT_BYTES[tensor.datatype]
         if len(tensor.data) != due_bytes:
             raise HandrailError(f"{subject} has {len(tensor.data)} bytes; shape {shape} needs {due_bytes}.")
     return _reshape(tensor, spec.shape, spec.model_shape)

@@ -9,6 +9,7 @@ from handrail.core.codec import Buffer, record
 from handrail.core.errors import HandrailError
 
 BYTES = "BYTES"
+BF16 = "BF16"  # passed on as raw bytes, as neither `struct` nor NumPy can read it
 
 # Every other datatype, with the format of one element. `struct` and NumPy read these letters alike.
 ELEMENT_FORMATS = {
@@ -25,6 +26,9 @@ ELEMENT_FORMATS = {
     "FP32": "f",
     "FP64": "d",
 }
+
+# Of every datatype but BYTES.
+ELEMENT_BYTES = {name: struct.calcsize(f"<{letter}") for name, letter in ELEMENT_FORMATS.items()} | {BF16: 2}
 
 _LENGTH = struct.Struct("<I")
 

@@ -1,44 +1,110 @@
-"""A model's open requests. Each ends in exactly one final reply or one error."""
+"""A request on its way through a model. Each ends in exactly one final reply or one error."""
 
 import asyncio
 import itertools
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
-from handrail.core.errors import ErrorCode
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Event, TensorFault, TensorResult
 from handrail.core.frames import Failure, Reply
-from handrail.core.model import Activity
 from handrail.core.requests import Request
+
+# Of the responses that one caller has yet to read. Making the worker wait instead would hold up every other
+# caller, as they share its socket.
+MAX_UNREAD_BYTES = 256 * 2**20
+_RESPONSE_OVERHEAD_BYTES = 1024
+
+
+@dataclass(slots=True)
+class Execution:
+    """One batch, shared by the requests in it."""
+
+    rows: int
+    started_ns: int = field(default_factory=time.monotonic_ns)
+    is_counted: bool = False
+
+
+@dataclass(slots=True)
+class Progress:
+    rows: int = 1
+    arrived_ns: int = field(default_factory=time.monotonic_ns)
+    execution: Execution | None = None  # None while it waits
+
+
+class OpenCall:
+    def __init__(
+        self, call_id: int, request: Request, progress: Progress, on_end: Callable[["OpenCall"], None]
+    ) -> None:
+        self.id = call_id
+        self.request = request
+        self.progress = progress
+        self.is_answered = False  # so a caller that leaves now cancels nothing
+        self.has_ended = False
+        self._on_end = on_end
+        self._unread: asyncio.Queue[Event | HandrailError | None] = asyncio.Queue()
+        self._unread_bytes = 0
+
+    async def next_event(self) -> Event | None:
+        """None after the last."""
+        item = await self._unread.get()
+        if isinstance(item, HandrailError):
+            raise item
+        self._unread_bytes -= _weigh(item)
+        return item
+
+    def deliver(self, reply: Reply) -> None:
+        if self.has_ended:
+            return
+        self.is_answered |= reply.final
+        if isinstance(reply.content, Failure):
+            self.end(HandrailError(reply.content.message, reply.content.code))
+        elif self._unread_bytes > MAX_UNREAD_BYTES and not reply.final:
+            message = f"The model is more than {MAX_UNREAD_BYTES >> 20} MiB of responses ahead of its caller."
+            self.end(HandrailError(message, ErrorCode.UNAVAILABLE))
+        else:
+            if reply.content is not None:
+                self._unread_bytes += _weigh(reply.content)
+                self._unread.put_nowait(reply.content)
+            if reply.final:
+                self.end()
+
+    def end(self, error: HandrailError | None = None) -> None:
+        if not self.has_ended:
+            self.has_ended = True
+            self._unread.put_nowait(error)
+            self._on_end(self)
+
+
+def _weigh(event: Event | None) -> int:
+    if isinstance(event, TensorResult):
+        return _RESPONSE_OVERHEAD_BYTES + sum(len(tensor.data) for tensor in event.outputs)
+    return _RESPONSE_OVERHEAD_BYTES + len(event.message) if isinstance(event, TensorFault) else 0
 
 
 class OpenCalls:
+    """The calls of one model that have not ended, oldest first."""
+
     def __init__(self) -> None:
-        self.waiting: dict[int, Request] = {}  # not yet sent to a worker, oldest first
-        self._replies: dict[int, asyncio.Queue[Reply]] = {}  # waiting or sent
-        self.generate_calls: dict[str, int] = {}
+        self._calls: dict[int, OpenCall] = {}
         self._ids = itertools.count()
+        self._emptied = asyncio.Event()
 
-    @property
-    def activity(self) -> Activity:
-        return Activity(len(self._replies) - len(self.waiting), len(self.waiting), self.generate_calls)
+    def __iter__(self) -> Iterator[OpenCall]:
+        return iter(list(self._calls.values()))
 
-    def open(self, request: Request) -> tuple[int, asyncio.Queue[Reply]]:
-        call_id = next(self._ids)
-        self.waiting[call_id], self._replies[call_id] = request, asyncio.Queue()
-        return call_id, self._replies[call_id]
+    def open(self, request: Request, progress: Progress) -> OpenCall:
+        call = OpenCall(next(self._ids), request, progress, self._discard)
+        self._calls[call.id] = call
+        return call
 
-    def close(self, call_id: int) -> None:
-        self.waiting.pop(call_id, None)
-        self._replies.pop(call_id, None)
+    async def wait_until_empty(self) -> None:
+        while self._calls:
+            self._emptied.clear()
+            await self._emptied.wait()
 
-    def route(self, reply: Reply) -> None:
-        if replies := self._replies.get(reply.call_id):
-            replies.put_nowait(reply)
-            if reply.final:
-                self.close(reply.call_id)
-
-    def fail(self, call_ids: Iterable[int], message: str, code: ErrorCode) -> None:
-        for call_id in list(call_ids):
-            self.route(Reply(call_id, Failure(message, code), final=True))
-
-    def fail_all(self, message: str, code: ErrorCode) -> None:
-        self.fail(self._replies, message, code)
+    def _discard(self, call: OpenCall) -> None:
+        del self._calls[call.id]
+        if not self._calls:
+            self._emptied.set()

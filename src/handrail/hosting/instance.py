@@ -3,16 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.frames import Batch, BatchTaken, Cancel, Failure, Load, Loaded, Reply, Stop
+from handrail.core.frames import Failure, Load, Loaded, Stop
 from handrail.core.model import ModelState
-from handrail.core.upstream import GenerateCalled
-from handrail.hosting.calls import OpenCalls
-from handrail.hosting.process import WorkerOptions, WorkerProcess, spawn_worker
+from handrail.core.upstream import Services
+from handrail.hosting.calls import OpenCall
+from handrail.hosting.conversation import Conversation, WarmUp
+from handrail.hosting.process import WorkerOptions, spawn_worker
 
 logger = logging.getLogger("handrail")
+
+SHUTTING_DOWN = "The server is shutting down."
 
 _EXIT_GRACE_S = 2.0  # for a worker that is already on its way out
 _STOP_GRACE_S = 10.0  # for a running call and the model's own clean-up
@@ -21,68 +25,74 @@ _LONGEST_BACK_OFF_S = 30.0
 _STABLE_AFTER_S = 10.0  # a worker that lived this long is replaced without delay
 
 
-class Instance:
-    """`on_free` is called whenever it can take a batch, and `on_failed_restart` whenever a restart fails."""
+@dataclass(frozen=True, slots=True)
+class Host:
+    """What an instance needs of its model."""
 
-    def __init__(
-        self,
-        options: WorkerOptions,
-        calls: OpenCalls,
-        load_frame: Callable[[], Load],
-        on_free: Callable[[], None],
-        on_failed_restart: Callable[[], None],
-    ) -> None:
+    options: WorkerOptions
+    services: Services | None
+    generate_calls: dict[str, int]
+    warm_ups: Sequence[WarmUp]
+    load_frame: Callable[[], Load]
+    on_free: Callable[[], None]  # whenever the instance can take a batch
+    on_death: Callable[["Instance"], None]
+    on_failed_restart: Callable[[], None]
+
+
+class Instance:
+    def __init__(self, host: Host) -> None:
         self.state = ModelState.LOADING
         self.details: dict[str, str] = {}
-        self._options = options
-        self._calls = calls
-        self._load_frame = load_frame
-        self._on_free = on_free
-        self._on_failed_restart = on_failed_restart
-        self._worker: WorkerProcess | None = None
+        self._host = host
+        self._conversation: Conversation | None = None  # with the last worker that loaded
         self._supervision: asyncio.Task[None] | None = None
-        self._held: set[int] = set()  # the calls that the worker has not ended, wanted or not
-        self._is_in_batch = False
         self._is_paused = False
-        self._progress = asyncio.Event()
 
     @property
     def is_free(self) -> bool:
-        return self.state is ModelState.READY and not (self._is_in_batch or self._is_paused)
+        return self.state is ModelState.READY and not (self._is_paused or self._loaded.is_in_batch)
+
+    @property
+    def _loaded(self) -> Conversation:
+        assert self._conversation
+        return self._conversation
 
     async def start(self) -> None:
         """Return when it can answer. A first load that fails is an error, and is not tried again."""
-        self._supervision = asyncio.create_task(self._supervise(await self._load()))
+        await self._load()
+        self._supervision = asyncio.create_task(self._supervise())
 
-    def take(self, call_ids: list[int]) -> None:
-        assert self._worker is not None
-        self._is_in_batch = True
-        self._held.update(call_ids)
-        self._worker.send(Batch({call_id: self._calls.waiting.pop(call_id) for call_id in call_ids}))
+    def take(self, calls: Sequence[OpenCall]) -> None:
+        self._loaded.send_batch(calls)
 
-    def cancel(self, call_id: int) -> None:
-        if call_id in self._held and self._worker:
-            self._worker.send(Cancel(call_id))
+    def cancel(self, call: OpenCall) -> None:
+        if self._conversation:
+            self._conversation.cancel(call)
+
+    async def probe(self) -> bool:
+        return self.state is ModelState.READY and await self._loaded.probe()
 
     async def pause(self) -> None:
         """Take no more work, and return when all that it has is done."""
         self._is_paused = True
-        while self._held or self._is_in_batch:
-            self._progress.clear()
-            await self._progress.wait()
+        if self._conversation:
+            await self._conversation.wait_until_idle()
 
     def resume(self) -> None:
         self._is_paused = False
-        self._on_free()
+        self._host.on_free()
 
     async def stop(self) -> None:
         """Let the worker finish its batch and close its runtime, within a grace period."""
-        self.state = ModelState.STOPPED
-        if (worker := self._worker) and self._supervision:
-            worker.send(Stop())
+        was_ready, self.state = self.state is ModelState.READY, ModelState.STOPPED
+        if was_ready and self._supervision:
+            self._loaded.worker.send(Stop())
             # Supervision reads replies until the worker has sent its last, and then returns.
             await asyncio.wait([self._supervision], timeout=_STOP_GRACE_S)
-            await worker.end(_EXIT_GRACE_S)
+        else:
+            self.kill()
+        if self._conversation:
+            await self._conversation.worker.end(_EXIT_GRACE_S)
         self.kill()
         if self._supervision:
             await asyncio.wait([self._supervision])
@@ -90,72 +100,66 @@ class Instance:
     def kill(self) -> None:
         """`stop` must still be awaited."""
         self.state = ModelState.STOPPED
-        if self._worker:
-            self._worker.kill()
+        if self._conversation:
+            self._conversation.worker.kill()
+            self._conversation.hang_up()
+            self._conversation.fail_calls(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
         if self._supervision and not self._supervision.cancelling():
             self._supervision.cancel()
 
-    async def _load(self) -> WorkerProcess:
-        failed = f"'{self._options.name}' failed to load"
+    async def _load(self) -> None:
+        host = self._host
+        failed = f"'{host.options.name}' failed to load"
         try:
-            worker = await spawn_worker(self._options)
+            worker = await spawn_worker(host.options)
         except (HandrailError, OSError) as error:
             raise HandrailError(f"{failed}: {error}", ErrorCode.UNAVAILABLE) from error
-        worker.send(self._load_frame())
+        conversation = Conversation(worker, host.services, host.generate_calls, host.on_free)
         try:
-            answer = await worker.receive()
+            answer = await conversation.load(host.load_frame(), host.warm_ups)
         except asyncio.CancelledError:
+            conversation.hang_up()
             await worker.end(grace_s=0)
             raise
         if not isinstance(answer, Loaded):
+            conversation.hang_up()
+            worker.send(Stop())  # it still serves after a warm-up that failed
             ending = await worker.end(_EXIT_GRACE_S)
             cause = answer.message if isinstance(answer, Failure) else f"its worker {ending}."
             raise HandrailError(f"{failed}: {cause}", ErrorCode.UNAVAILABLE)
-        self._worker, self.state, self.details = worker, ModelState.READY, answer.details
-        self._on_free()
-        return worker
+        self._conversation, self.state, self.details = conversation, ModelState.READY, answer.details
+        host.on_free()
 
-    async def _supervise(self, worker: WorkerProcess) -> None:
+    async def _supervise(self) -> None:
         delay_s = 0.0
         while True:
             started_at = time.monotonic()
-            await self._relay(worker)
+            await self._loaded.relay()
             if self.state is ModelState.STOPPED:
                 return
-            await self._bury(worker)
+            await self._bury()
             if time.monotonic() - started_at > _STABLE_AFTER_S:
                 delay_s = 0.0
-            worker, delay_s = await self._replace(delay_s)
+            delay_s = await self._replace(delay_s)
 
-    async def _relay(self, worker: WorkerProcess) -> None:
-        while (frame := await worker.receive()) is not None:
-            if isinstance(frame, Reply):
-                self._calls.route(frame)
-                if frame.final:
-                    self._held.discard(frame.call_id)
-            elif isinstance(frame, BatchTaken):
-                self._is_in_batch = False
-                self._on_free()
-            elif isinstance(frame, GenerateCalled):
-                self._calls.generate_calls["engine" if frame.on_engine else "transformers"] += 1
-            self._progress.set()
-
-    async def _bury(self, worker: WorkerProcess) -> None:
-        self._worker, self.state = None, ModelState.RESTARTING
-        ending = await worker.end(_EXIT_GRACE_S)
-        message = f"The worker of '{self._options.name}' {ending} and is being restarted."
+    async def _bury(self) -> None:
+        self.state = ModelState.RESTARTING
+        self._loaded.hang_up()
+        self._host.on_death(self)
+        ending = await self._loaded.worker.end(_EXIT_GRACE_S)
+        message = f"The worker of '{self._host.options.name}' {ending} and is being restarted."
         logger.error(message)
-        self._calls.fail(self._held, message, ErrorCode.INTERNAL)
-        self._held, self._is_in_batch = set(), False
-        self._progress.set()
+        self._loaded.fail_calls(message, ErrorCode.INTERNAL)
 
-    async def _replace(self, delay_s: float) -> tuple[WorkerProcess, float]:
-        """Load until it works. Also returns the delay that the next restart is due."""
+    async def _replace(self, delay_s: float) -> float:
+        """Load until it works. Returns the delay that the next restart is due."""
         while True:
             await asyncio.sleep(delay_s)
             delay_s = min(max(2 * delay_s, _FIRST_BACK_OFF_S), _LONGEST_BACK_OFF_S)
             try:
-                return await self._load(), delay_s
+                await self._load()
             except HandrailError as error:
                 logger.error("%s (next try in %g s)", error, delay_s)
-                self._on_failed_restart()
+                self._host.on_failed_restart()
+            else:
+                return delay_s

@@ -59,6 +59,12 @@ class WorkerProcess:
         if not self._writer.is_closing():
             self._writer.write(codec.encode(frame))
 
+    async def flush(self) -> None:
+        """Wait while the worker is far behind in its reading."""
+        with suppress(OSError):
+            if not self._writer.is_closing():
+                await self._writer.drain()
+
     async def receive(self) -> FromWorker | None:
         """None when the worker has gone."""
         try:

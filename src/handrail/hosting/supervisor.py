@@ -1,23 +1,25 @@
-"""A model as one queue in front of its copies.
+"""A model as one scheduler in front of its copies.
 
 Requests wait here, not in a worker, so a death fails only the ones that the worker held.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
 from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
-from handrail.core.frames import Failure, Load
+from handrail.core.frames import Load
 from handrail.core.model import Activity, ModelState
 from handrail.core.requests import Request
-from handrail.hosting.calls import OpenCalls
-from handrail.hosting.instance import Instance
+from handrail.core.specs import RuntimeSpec
+from handrail.core.upstream import Services
+from handrail.hosting.calls import OpenCall, OpenCalls, Progress
+from handrail.hosting.conversation import WarmUp
+from handrail.hosting.instance import SHUTTING_DOWN, Host, Instance
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
-
-_SHUTTING_DOWN = "The server is shutting down."
+from handrail.hosting.scheduler import OneAtATime, Scheduler
 
 
 async def run_together(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
@@ -31,16 +33,26 @@ async def run_together(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
 
 
 class SupervisedModel:
-    def __init__(self, plan: ModelPlan, options: WorkerOptions, copies: int = 1) -> None:
+    def __init__(
+        self,
+        plan: ModelPlan,
+        options: WorkerOptions,
+        copies: int = 1,
+        *,
+        scheduler: Scheduler | None = None,
+        services: Services | None = None,
+    ) -> None:
         self.info = plan.info
         self.spec = plan.spec  # what the next worker will load
         self.options = options
+        self._scheduler = scheduler or OneAtATime()
+        self._services = services
+        self._warm_ups: list[WarmUp] = []
         self._calls = OpenCalls()
-        if options.acceleration:
-            self._calls.generate_calls.update(engine=0, transformers=0)
+        self._generate_calls = {"engine": 0, "transformers": 0} if options.acceleration else {}
         self._is_stopped = False
         self._instances: set[Instance] = set()  # also those on their way in or out
-        self._serving = [self._add_instance() for _ in range(copies)]
+        self._serving = [self._add_instance(seat) for seat in range(copies)]
 
     @property
     def state(self) -> ModelState:
@@ -54,7 +66,8 @@ class SupervisedModel:
 
     @property
     def activity(self) -> Activity:
-        return self._calls.activity
+        is_waiting = [call.progress.execution is None for call in self._calls]
+        return Activity(is_waiting.count(False), is_waiting.count(True), self._generate_calls)
 
     async def start(self) -> None:
         await run_together(instance.start() for instance in self._serving)
@@ -64,16 +77,22 @@ class SupervisedModel:
 
         Even a constructor must not run beside a call, as it may warm up through the same temporary file.
         """
-        successors = [self._add_instance() for _ in self._serving]
+        successors = [self._add_instance(seat) for seat in range(len(self._serving))]
         try:
             await run_together(instance.pause() for instance in self._serving)
             await run_together(instance.start() for instance in successors)
             self._serving = successors
+            for seat in range(len(successors)):
+                self._scheduler.vacate(seat)
         finally:
             for instance in self._serving:
                 instance.resume()
             if not self._is_stopped:
                 await self._stop(self._instances.difference(self._serving))
+
+    async def drain(self) -> None:
+        """Return when every open request has ended."""
+        await self._calls.wait_until_empty()
 
     async def stop(self) -> None:
         self._is_stopped = True
@@ -85,45 +104,80 @@ class SupervisedModel:
         self._is_stopped = True
         for instance in self._instances:
             instance.kill()
-        self._calls.fail_all(_SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+        self._fail_waiting(SHUTTING_DOWN)
 
     async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
-        if self._is_stopped:
-            raise HandrailError(_SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
-        call_id, replies = self._calls.open(request)
-        self._dispatch()
+        call = self._open(request, Progress())
         try:
-            while True:
-                reply = await replies.get()
-                if isinstance(reply.content, Failure):
-                    raise HandrailError(reply.content.message, reply.content.code)
-                if reply.content is not None:
-                    yield reply.content
-                if reply.final:
-                    return
+            while (event := await call.next_event()) is not None:
+                yield event
         finally:
-            self._calls.close(call_id)
+            self._close(call)
+
+    def _open(self, request: Request, progress: Progress) -> OpenCall:
+        if self._is_stopped:
+            raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+        call = self._calls.open(request, progress)
+        try:
+            self._scheduler.add(call)
+        except HandrailError:
+            call.end()
+            raise
+        self._dispatch()
+        return call
+
+    def _close(self, call: OpenCall) -> None:
+        call.end()
+        self._scheduler.remove(call)
+        if not call.is_answered:
             for instance in self._serving:
-                instance.cancel(call_id)
+                instance.cancel(call)
+            self._dispatch()  # it may have stood in the way of others
 
-    def _add_instance(self) -> Instance:
-        instance = Instance(self.options, self._calls, self._load_frame, self._dispatch, self._give_up)
-        self._instances.add(instance)
+    def _spec_for(self, seat: int) -> RuntimeSpec:
+        return self.spec
+
+    def _add_instance(self, seat: int) -> Instance:
+        options = self.options
+        host = Host(
+            options,
+            self._services,
+            self._generate_calls,
+            self._warm_ups,
+            load_frame=lambda: Load(
+                self._spec_for(seat), options.aliases, options.compat, options.acceleration
+            ),
+            on_free=self._dispatch,
+            on_death=self._vacate,
+            on_failed_restart=self._give_up,
+        )
+        self._instances.add(instance := Instance(host))
         return instance
-
-    def _load_frame(self) -> Load:
-        return Load(self.spec, self.options.aliases, self.options.compat, self.options.acceleration)
 
     async def _stop(self, instances: set[Instance]) -> None:
         await asyncio.gather(*(instance.stop() for instance in instances))
         self._instances -= instances
 
     def _dispatch(self) -> None:
-        for instance in self._serving:
-            if self._calls.waiting and instance.is_free:
-                instance.take([next(iter(self._calls.waiting))])
+        for seat, instance in enumerate(self._serving):
+            if instance.is_free and (calls := self._scheduler.take(seat)):
+                self._hand_over(calls, instance)
+
+    def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:
+        instance.take(calls)
+
+    def _vacate(self, instance: Instance) -> None:
+        if instance in self._serving:
+            self._scheduler.vacate(self._serving.index(instance))
+            self._dispatch()
 
     def _give_up(self) -> None:
         if self.state is not ModelState.READY:
-            message = f"'{self.info.name}' failed to restart; the server's log has the cause."
-            self._calls.fail(self._calls.waiting, message, ErrorCode.UNAVAILABLE)
+            self._fail_waiting(f"'{self.info.name}' failed to restart; the server's log has the cause.")
+
+    def _fail_waiting(self, message: str) -> None:
+        waiting = [call for call in self._calls if call.progress.execution is None]
+        for call in waiting:
+            call.end(HandrailError(message, ErrorCode.UNAVAILABLE))
+        for call in waiting:
+            self._scheduler.remove(call)

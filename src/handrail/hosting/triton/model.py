@@ -1,0 +1,81 @@
+"""One version of a Triton model: its instances under supervision, and the checks and counts around them."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import replace
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Event, TensorResult
+from handrail.core.model import ModelState
+from handrail.core.requests import Request, TensorRequest
+from handrail.core.specs import TritonSpec
+from handrail.core.statistics import Statistics
+from handrail.core.upstream import Services
+from handrail.hosting.plan import ModelPlan
+from handrail.hosting.process import WorkerOptions
+from handrail.hosting.supervisor import SupervisedModel
+from handrail.hosting.triton.config import Config
+from handrail.hosting.triton.counting import Outcome
+from handrail.hosting.triton.scheduling import scheduler_for
+
+_HAS_READINESS_HOOK = "is_ready"  # among a worker's details
+
+
+class TritonModel(SupervisedModel):
+    def __init__(self, plan: ModelPlan, options: WorkerOptions, services: Services) -> None:
+        assert isinstance(plan.spec, TritonSpec)
+        assert plan.info.signature
+        self.statistics = Statistics()
+        self._config: Config = json.loads(plan.spec.config_json)
+        self._signature = plan.info.signature
+        self._specs = list(_instance_specs(plan.spec, self._config))
+        scheduler = scheduler_for(self._config, self._dispatch)
+        super().__init__(plan, options, len(self._specs), scheduler=scheduler, services=services)
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {name: value for name, value in super().details.items() if name != _HAS_READINESS_HOOK}
+
+    async def is_ready(self) -> bool:
+        """An instance that is being restarted has no say, as the others serve meanwhile."""
+        running = [instance for instance in self._serving if instance.state is ModelState.READY]
+        probes = [instance.probe() for instance in running if _HAS_READINESS_HOOK in instance.details]
+        return bool(running) and all(await asyncio.gather(*probes))
+
+    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+        assert isinstance(request, TensorRequest)
+        with Outcome(self.statistics) as outcome:
+            request = self._admit(request)
+            outcome.progress.rows = self._signature.count_rows(request)
+            call = self._open(request, outcome.progress)
+            try:
+                while (event := await call.next_event()) is not None:
+                    outcome.note(event)
+                    if not self.info.is_decoupled:  # its one response may come ahead of the final flag
+                        call.is_answered = True
+                        outcome.record()
+                    yield self._signature.present(event) if isinstance(event, TensorResult) else event
+            finally:
+                self._close(call)
+
+    def _admit(self, request: TensorRequest) -> TensorRequest:
+        if self.info.is_decoupled and not request.takes_stream:
+            raise HandrailError(
+                f"The model '{self.info.name}' is decoupled, so it needs a streaming call: "
+                "a gRPC stream, generate_stream, or exec(decoupled=True).",
+                ErrorCode.UNSUPPORTED,
+            )
+        return self._signature.admit(request)
+
+    def _spec_for(self, seat: int) -> TritonSpec:
+        return self._specs[seat]
+
+
+def _instance_specs(spec: TritonSpec, config: Config) -> Iterator[TritonSpec]:
+    for group in config["instance_group"]:
+        kind = group["kind"].removeprefix("KIND_")
+        for index in range(group["count"]):
+            for device_id in group["gpus"] if kind == "GPU" else [0]:
+                name = f"{group['name']}_{index}"
+                yield replace(spec, instance_name=name, instance_kind=kind, device_id=device_id)

@@ -1,0 +1,25 @@
+"""Triton's ways to queue and group requests, chosen by a model's config."""
+
+from collections.abc import Callable, Iterator
+
+from handrail.hosting.scheduler import OneAtATime, Scheduler
+from handrail.hosting.triton.config import Config
+
+
+def unsupported_scheduling(config: Config) -> Iterator[str]:
+    """The names of the scheduling options that the config sets and Handrail lacks."""
+    sequences = config.get("sequence_batching", {})
+    yield from (
+        f"sequence_batching.{name}" for name in ("state", "iterative_sequence") if sequences.get(name)
+    )
+    if preserves_ordering(config) and config.get("model_transaction_policy", {}).get("decoupled"):
+        yield "preserve_ordering on a decoupled model"
+
+
+def preserves_ordering(config: Config) -> bool:
+    batching = config.get("dynamic_batching") or config.get("sequence_batching", {}).get("oldest", {})
+    return bool(batching.get("preserve_ordering"))
+
+
+def scheduler_for(config: Config, wake: Callable[[], None]) -> Scheduler:
+    return OneAtATime()
