@@ -29,6 +29,11 @@ def status_of(error: HandrailError) -> int:
     return _STATUSES.get(error.code, 400)
 
 
+def body_too_large(max_bytes: int, subject: str = "body") -> HandrailError:
+    limit = f"{max_bytes} bytes" if max_bytes % 2**20 else f"{max_bytes // 2**20} MiB"
+    return HandrailError(f"The {subject} is larger than the limit of {limit}.", ErrorCode.TOO_LARGE)
+
+
 def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 

@@ -41,16 +41,25 @@ def build_application(
     allows_metrics: bool = True,
 ) -> Application:
     """Without a repository there is nothing under /v2."""
-    metrics = Metrics(catalog)
+    metrics = Metrics(catalog, repository)
     metrics_routes = [Route("/metrics", metrics.report)] if allows_metrics else []
-    routes = [
-        *hf_routes(catalog, metrics.count_returned_error),
-        *kserve_routes(catalog),
-        *openai_routes(catalog),
-        *status_routes(catalog, __version__),
-        *metrics_routes,
-    ]
-    return Application(CancelOnHangUp(LimitBody(_router(routes), max_body_bytes)), _router(metrics_routes))
+    kserve = _router(
+        kserve_routes(repository, max_body_bytes, header_pattern) if repository is not None else []
+    )
+    others = _router(
+        [
+            *hf_routes(catalog, metrics.count_returned_error),
+            *openai_routes(catalog),
+            *status_routes(catalog, __version__),
+            *metrics_routes,
+        ]
+    )
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        """A router tries its patterns in turn, so in one list either half would pay for the other's."""
+        await (kserve if scope["path"].startswith("/v2") else others)(scope, receive, send)
+
+    return Application(CancelOnHangUp(LimitBody(dispatch, max_body_bytes)), _router(metrics_routes))
 
 
 def _router(routes: Sequence[Route]) -> ASGIApp:

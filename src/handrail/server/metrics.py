@@ -1,17 +1,25 @@
 """One server's metrics, in Prometheus' text format."""
 
+from collections.abc import Iterator
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
 from handrail.core.model import Catalog, ModelKind
+from handrail.core.repository import Repository
+from handrail.server.triton_metrics import render_triton_metrics
 
 _TEXT_FORMAT = "text/plain; version=0.0.4"
 
 
 class Metrics:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, repository: Repository | None) -> None:
+        self._repository = repository
         self._registry = CollectorRegistry()
+        self._registry.register(_GenerateCalls(catalog))
         # Inference Endpoints' own two, which have no labels there and so are summed over the models here.
         running = Gauge("inf_batch_current_size", "Requests that workers hold.", registry=self._registry)
         running.set_function(lambda: sum(model.activity.running for model in catalog))
@@ -31,4 +39,22 @@ class Metrics:
         self._returned_errors.labels(model_name).inc()
 
     async def report(self, request: Request) -> Response:
-        return Response(generate_latest(self._registry), media_type=_TEXT_FORMAT)
+        triton = b"" if self._repository is None else render_triton_metrics(self._repository)
+        return Response(generate_latest(self._registry) + triton, media_type=_TEXT_FORMAT)
+
+
+class _GenerateCalls(Collector):
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        totals: dict[tuple[str, str], int] = {}  # over the versions of each model
+        for model in self._catalog:
+            for ran_on, count in model.activity.generate_calls.items():
+                key = (model.info.name, ran_on)
+                totals[key] = totals.get(key, 0) + count
+        description = "Calls to generate() under --accelerate, by what ran them."
+        family = CounterMetricFamily("handrail_generate_calls", description, labels=["model", "ran_on"])
+        for key, count in totals.items():
+            family.add_metric(key, count)
+        yield family

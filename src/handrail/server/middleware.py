@@ -4,7 +4,7 @@ import asyncio
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.protocols.http import body_too_large
 
 
 class LimitBody:
@@ -22,8 +22,7 @@ class LimitBody:
             message = await receive()
             received_bytes += len(message.get("body", b""))
             if received_bytes > self._max_body_bytes:
-                limit = f"{self._max_body_bytes / 2**20:g} MiB"
-                raise HandrailError(f"The body is larger than the limit of {limit}.", ErrorCode.TOO_LARGE)
+                raise body_too_large(self._max_body_bytes)
             return message
 
         await self._app(scope, receive_within_limit, send)

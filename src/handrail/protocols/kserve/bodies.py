@@ -1,24 +1,27 @@
 """The bodies of an infer call: a JSON document, which raw tensors may follow in the order it lists them."""
 
-import json
+import math
 import re
-from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+import struct
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
 import msgspec
 from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import TensorResult
-from handrail.core.json_input import parse_json
 from handrail.core.model import ModelInfo
-from handrail.core.requests import TensorRequest
-from handrail.core.tensors import BYTES, ELEMENT_FORMATS, Tensor
-from handrail.protocols.kserve.values import pack_values, unpack_values
+from handrail.core.requests import Parameters, TensorRequest
+from handrail.core.signature import ANY_SIZE, Signature, TensorSpec
+from handrail.core.tensors import BYTES, ELEMENT_FORMATS, Tensor, pack_strings
+from handrail.protocols.kserve.json_text import encode_json, parse_document
+from handrail.protocols.kserve.values import encode_values, pack_values
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
-_T = TypeVar("_T")
+_DATATYPES = dict.fromkeys([*ELEMENT_FORMATS, "BF16", BYTES])
+
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -37,7 +40,7 @@ class _Input(msgspec.Struct):
 
 class _OutputParameters(msgspec.Struct, frozen=True):
     binary_data: bool | None = None
-    classification: int = 0
+    classification: _Size = 0
     shared_memory_region: str | None = None
 
 
@@ -57,83 +60,84 @@ class _Document(msgspec.Struct):
 class InferCall:
     request: TensorRequest
     binary_by_default: bool
-    binary_by_name: dict[str, bool]  # the outputs that chose for themselves
+    binary_by_name: dict[str, bool] = field(default_factory=dict)  # the outputs that chose for themselves
+    class_counts: dict[str, int] = field(default_factory=dict)
+
+    def wants_binary(self, output: Tensor) -> bool:
+        return self.binary_by_name.get(output.name, self.binary_by_default)
 
 
-def parse_document(body: bytes, shape: type[_T]) -> _T:
-    try:
-        try:
-            return msgspec.json.decode(body, type=shape)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            # The standard library is slower, but it reads NaN and it says where the JSON is broken.
-            return msgspec.convert(parse_json(body, allow_nan=True), shape)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise HandrailError(f"The body is not a valid request: {error}.") from error
+def count_json_bytes(body: bytes, json_length: str | None) -> int | None:
+    """What the header says of the body. None: it is a raw binary request, with no JSON."""
+    if json_length is None:
+        return len(body)
+    if not re.fullmatch("[0-9]{1,18}", json_length) or int(json_length) > len(body):
+        raise HandrailError(f"{JSON_LENGTH_HEADER} must count the JSON's bytes, of {len(body)} in the body.")
+    return int(json_length) or None
 
 
-def parse_infer(body: bytes, json_length: str | None) -> InferCall:
-    json_bytes = len(body) if json_length is None else _parse_json_length(json_length, len(body))
+def parse_infer(body: bytes, json_bytes: int) -> InferCall:
     document = parse_document(body[:json_bytes], _Document)
-    _refuse_extensions(document)
-    for name, value in document.parameters.items():
-        if not isinstance(value, str | int | float):
-            raise HandrailError(f"The parameter '{name}' must be a string, a number or a boolean.")
+    tensors: list[_Input | _Output] = [*document.inputs, *document.outputs]
+    if any(tensor.parameters.shared_memory_region is not None for tensor in tensors):
+        raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)
     inputs = _read_inputs(document.inputs, memoryview(body)[json_bytes:])
     names = tuple(output.name for output in document.outputs)
-    choices = {output.name: output.parameters.binary_data for output in document.outputs}
-    return InferCall(
-        TensorRequest(inputs, names, document.id, document.parameters),
+    call = InferCall(
+        TensorRequest(inputs, names, document.id, check_parameters(document.parameters)),
         binary_by_default=document.parameters.get("binary_data_output") is True,
-        binary_by_name={name: binary for name, binary in choices.items() if binary is not None},
     )
+    for output in document.outputs:
+        if output.parameters.binary_data is not None:
+            call.binary_by_name[output.name] = output.parameters.binary_data
+        if output.parameters.classification:
+            call.class_counts[output.name] = output.parameters.classification
+    return call
+
+
+def parse_raw(body: bytes, signature: Signature) -> InferCall:
+    """The body is the model's one input, and a batch of one if the model batches."""
+    if len(signature.inputs) != 1:
+        raise HandrailError(
+            f"A raw binary request ({JSON_LENGTH_HEADER}: 0) needs a model with one input; "
+            f"this one has {len(signature.inputs)}."
+        )
+    (spec,) = signature.inputs.values()
+    pattern = (1, *spec.shape[1:]) if signature.max_batch_size else spec.shape
+    return InferCall(TensorRequest((_raw_tensor(body, spec, pattern),)), binary_by_default=True)
+
+
+def check_parameters(parameters: dict[str, Any]) -> Parameters:
+    for name, value in parameters.items():
+        if not isinstance(value, str | int | float):
+            raise HandrailError(f"The parameter '{name}' must be a string, a number or a boolean.")
+    return parameters
 
 
 def render_infer(info: ModelInfo, call: InferCall, result: TensorResult) -> Response:
     outputs, tail = [], []
     for tensor in result.outputs:
         output: dict[str, object] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
-        if call.binary_by_name.get(tensor.name, call.binary_by_default):
+        if call.wants_binary(tensor):
             output["parameters"] = {"binary_data_size": len(tensor.data)}
             tail.append(tensor.data)
         else:
-            output["data"] = unpack_values(tensor)
+            output["data"] = msgspec.Raw(b"[%s]" % encode_values(tensor))
         outputs.append(output)
-    document: dict[str, object] = {"id": call.request.request_id} if call.request.request_id else {}
-    document |= {"model_name": info.name, "model_version": str(info.version)}
+    document = identify(info, call.request)
     if result.parameters:
-        document["parameters"] = result.parameters
-    head = _encode(document | {"outputs": outputs})
+        document["parameters"] = msgspec.Raw(encode_json(result.parameters))
+    head = msgspec.json.encode(document | {"outputs": outputs})
     if not tail:
         return Response(head, media_type="application/json")
     headers = {JSON_LENGTH_HEADER: str(len(head))}
     return Response(b"".join([head, *tail]), headers=headers, media_type="application/octet-stream")
 
 
-def _encode(document: dict[str, object]) -> bytes:
-    """msgspec is the faster, but it writes null for NaN and infinity, and refuses half a surrogate pair."""
-    try:
-        if b"null" not in (encoded := msgspec.json.encode(document)):
-            return encoded
-    except UnicodeEncodeError:
-        pass
-    return json.dumps(document, separators=(",", ":")).encode()
-
-
-def _parse_json_length(text: str, body_bytes: int) -> int:
-    if not re.fullmatch("[0-9]{1,18}", text) or int(text) > body_bytes:
-        raise HandrailError(f"{JSON_LENGTH_HEADER} must count the JSON's bytes, of {body_bytes} in the body.")
-    if int(text) == 0:
-        message = f"Handrail does not support raw binary requests ({JSON_LENGTH_HEADER}: 0)."
-        raise HandrailError(message, ErrorCode.UNSUPPORTED)
-    return int(text)
-
-
-def _refuse_extensions(document: _Document) -> None:
-    tensors: list[_Input | _Output] = [*document.inputs, *document.outputs]
-    if any(tensor.parameters.shared_memory_region is not None for tensor in tensors):
-        raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)
-    if any(output.parameters.classification for output in document.outputs):
-        raise HandrailError("Handrail does not support classification outputs.", ErrorCode.UNSUPPORTED)
+def identify(info: ModelInfo, request: TensorRequest) -> dict[str, object]:
+    """The keys that open every answer."""
+    model: dict[str, object] = {"model_name": info.name, "model_version": str(info.version)}
+    return {"id": msgspec.Raw(encode_json(request.request_id)), **model} if request.request_id else model
 
 
 def _read_inputs(entries: list[_Input], tail: memoryview) -> tuple[Tensor, ...]:
@@ -145,8 +149,8 @@ def _read_inputs(entries: list[_Input], tail: memoryview) -> tuple[Tensor, ...]:
     tensors = []
     for entry in entries:
         subject, size = f"The input '{entry.name}'", entry.parameters.binary_data_size
-        if entry.datatype != BYTES and entry.datatype not in ELEMENT_FORMATS:
-            known = ", ".join([*ELEMENT_FORMATS, BYTES])
+        if entry.datatype not in _DATATYPES:
+            known = ", ".join(_DATATYPES)
             raise HandrailError(f"{subject} has datatype '{entry.datatype}', which is none of {known}.")
         if size is None and entry.data is not None:
             tensors.append(pack_values(entry.name, entry.datatype, entry.shape, entry.data))
@@ -156,3 +160,20 @@ def _read_inputs(entries: list[_Input], tail: memoryview) -> tuple[Tensor, ...]:
         else:
             raise HandrailError(f"{subject} needs either 'data' or the parameter binary_data_size.")
     return tuple(tensors)
+
+
+def _raw_tensor(body: bytes, spec: TensorSpec, pattern: tuple[int, ...]) -> Tensor:
+    subject = f"A raw binary request cannot fill the input '{spec.name}' of shape {list(pattern)}"
+    fixed_count = math.prod(size for size in pattern if size != ANY_SIZE)
+    if spec.datatype == BYTES:
+        if fixed_count != 1:
+            raise HandrailError(f"{subject}: it is one BYTES element.")
+        return Tensor(spec.name, BYTES, (1,) * len(pattern), pack_strings([body]))
+    if pattern.count(ANY_SIZE) > 1:
+        raise HandrailError(f"{subject}: only one size can be worked out from its length.")
+    step_bytes = fixed_count * struct.calcsize(f"<{ELEMENT_FORMATS.get(spec.datatype, 'H')}")
+    free_size = len(body) // step_bytes if step_bytes else 0
+    if free_size * step_bytes != len(body):
+        raise HandrailError(f"{subject}: its {len(body)} bytes are not a multiple of {step_bytes}.")
+    shape = tuple(free_size if size == ANY_SIZE else size for size in pattern)
+    return Tensor(spec.name, spec.datatype, shape, body)

@@ -1,162 +1,146 @@
 """Everything under `/v2`. Clients take any status but 200 for a failure, and read its `error` key."""
 
-import re
-from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from handrail import __version__
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import TensorResult
-from handrail.core.model import Catalog, Model, ModelState, ask
-from handrail.core.signature import Signature, TensorSpec
+from handrail.core.repository import Repository
 from handrail.protocols.http import Endpoint, error_response, guarded, json_response, status_of
-from handrail.protocols.kserve.bodies import JSON_LENGTH_HEADER, parse_document, parse_infer, render_infer
+from handrail.protocols.kserve import documents
+from handrail.protocols.kserve.control import load_model, unload_model
+from handrail.protocols.kserve.inference import Inference, addressed_version, read_body
+from handrail.protocols.kserve.json_text import parse_document
 
-_EXTENSIONS = ("binary_tensor_data", "model_configuration", "parameters")
-_MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 _STATUSES = {ErrorCode.USER_CODE: 500, ErrorCode.UNSUPPORTED: 501}  # where Triton differs from the others
-_STATES = {ModelState.READY: "READY", ModelState.LOADING: "LOADING"}
-
-# Routes that Triton has and Handrail lacks, so that a client is told which it called.
-_REFUSED_MODEL_ROUTES = {
-    "/generate": "the generate extension",
-    "/generate_stream": "the generate extension",
-    "/stats": "the statistics extension",
-    "/trace/setting": "the trace extension",
-}
-_REFUSED_ROUTES = {
-    "/v2/logging": "the logging extension",
-    "/v2/trace/setting": "the trace extension",
-    "/v2/systemsharedmemory/{rest:path}": "shared memory",
-    "/v2/cudasharedmemory/{rest:path}": "shared memory",
-}
 
 
 class _IndexQuery(msgspec.Struct):
     ready: bool = False
 
 
-def kserve_routes(catalog: Catalog) -> list[Route]:
-    api = _Endpoints(catalog)
-    routes = []
-    for path in _MODEL_PATHS:
-        routes += [
-            _route(f"{path}/infer", api.infer, "POST"),
-            _route(f"{path}/ready", api.model_ready, "GET"),
-            _route(f"{path}/config", api.model_config, "GET"),
-            _route(path, api.model_metadata, "GET"),
-            *(_refusal(path + suffix, feature) for suffix, feature in _REFUSED_MODEL_ROUTES.items()),
-        ]
+class _Change(msgspec.Struct):
+    parameters: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+def kserve_routes(repository: Repository, max_body_bytes: int, header_pattern: str | None) -> list[Route]:
+    """Routes are tried in this order, so the busiest come first."""
+    inference = Inference(repository, max_body_bytes, header_pattern)
+    api = _Endpoints(repository, max_body_bytes)
     return [
-        *routes,
-        _route("/v2", api.server_metadata, "GET"),
-        _route("/v2/health/live", api.live, "GET"),
+        *_model_routes("/infer", inference.infer, "POST"),
+        *_model_routes("/generate", inference.generate, "POST"),
+        *_model_routes("/generate_stream", inference.generate_stream, "POST"),
+        _route("/v2/health/live", _succeed, "GET"),
         _route("/v2/health/ready", api.ready, "GET"),
+        _route("/v2", api.server_metadata, "GET"),
+        _route("/v2/models/stats", api.statistics, "GET"),
+        *_model_routes("", api.model_metadata, "GET"),
+        *_model_routes("/ready", api.model_ready, "GET"),
+        *_model_routes("/config", api.model_config, "GET"),
+        *_model_routes("/stats", api.statistics, "GET"),
         _route("/v2/repository/index", api.index, "POST"),
-        _route("/v2/repository/models/{name}/load", api.control, "POST"),
-        _route("/v2/repository/models/{name}/unload", api.control, "POST"),
-        *(_refusal(path, feature) for path, feature in _REFUSED_ROUTES.items()),
+        _route("/v2/repository/models/{name}/load", api.load, "POST"),
+        _route("/v2/repository/models/{name}/unload", api.unload, "POST"),
+        *_shared_memory_routes("/v2/systemsharedmemory", "system shared memory"),
+        *_shared_memory_routes("/v2/cudasharedmemory", "CUDA shared memory"),
+        _route("/v2/logging", _refusal("the logging extension"), "GET", "POST"),
+        _route("/v2/trace/setting", _refusal("the trace extension"), "GET", "POST"),
+        *_model_routes("/trace/setting", _refusal("the trace extension"), "GET", "POST"),
     ]
 
 
 class _Endpoints:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, repository: Repository, max_body_bytes: int) -> None:
+        self._repository = repository
+        self._max_body_bytes = max_body_bytes
 
     async def server_metadata(self, request: Request) -> Response:
-        return json_response({"name": "handrail", "version": __version__, "extensions": _EXTENSIONS})
-
-    async def live(self, request: Request) -> Response:
-        return Response()
+        return json_response(documents.server_metadata())
 
     async def ready(self, request: Request) -> Response:
-        return _readiness(self._catalog)
+        try:
+            await self._repository.check_ready()
+        except HandrailError as error:
+            return error_response(error.message, 400)
+        return Response()
 
     async def model_ready(self, request: Request) -> Response:
         try:
-            return _readiness([self._find(request)])
+            model = self._repository.find(*addressed_version(request))
+        except HandrailError as error:
+            return error_response(error.message, 400)
+        if await model.is_ready():
+            return Response()
+        return error_response(f"The model '{model.info.name}' is not ready.", 400)
+
+    async def model_metadata(self, request: Request) -> Response:
+        return json_response(documents.model_metadata(self._repository, *addressed_version(request)))
+
+    async def model_config(self, request: Request) -> Response:
+        model = self._repository.find(*addressed_version(request))
+        return Response(model.info.config_json, media_type="application/json")
+
+    async def statistics(self, request: Request) -> Response:
+        name, version = addressed_version(request)
+        try:
+            return json_response(documents.model_statistics(self._repository, name, version))
         except HandrailError as error:
             return error_response(error.message, 400)
 
-    async def model_metadata(self, request: Request) -> Response:
-        model, signature = self._find_tensor_model(request)
-        versions = [model] if "version" in request.path_params else self._catalog.versions(model.info.name)
-        return json_response(
-            {
-                "name": model.info.name,
-                "versions": [str(served.info.version) for served in versions],
-                "platform": "python",
-                "inputs": _describe(signature.inputs.values()),
-                "outputs": _describe(signature.outputs.values()),
-            }
-        )
-
-    async def model_config(self, request: Request) -> Response:
-        model, _ = self._find_tensor_model(request)
-        return Response(model.info.config_json, media_type="application/json")
-
     async def index(self, request: Request) -> Response:
-        query = parse_document(await request.body() or b"{}", _IndexQuery)
-        entries = []
-        for model in sorted(self._catalog, key=lambda model: model.info.name):
-            if model.info.signature and (model.state is ModelState.READY or not query.ready):
-                entry = {"name": model.info.name, "version": str(model.info.version)}
-                unavailable = {"state": "UNAVAILABLE", "reason": model.state.value}
-                entry |= {"state": _STATES[model.state]} if model.state in _STATES else unavailable
-                entries.append(entry)
-        return json_response(entries)
+        query = parse_document(await self._optional_body(request), _IndexQuery)
+        return json_response(documents.repository_index(self._repository, ready_only=query.ready))
 
-    async def control(self, request: Request) -> Response:
-        # 503 is also Triton's answer when, as by default, it loads everything at start.
-        return error_response("Handrail does not support loading or unloading models on request.", 503)
+    async def load(self, request: Request) -> Response:
+        change = parse_document(await self._optional_body(request), _Change)
+        await load_model(self._repository, request.path_params["name"], change.parameters)
+        return Response()
 
-    async def infer(self, request: Request) -> Response:
-        model, signature = self._find_tensor_model(request)
-        if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-            message = f"Handrail does not support compressed requests (Content-Encoding: {encoding})."
-            raise HandrailError(message, ErrorCode.UNSUPPORTED)
-        call = parse_infer(await request.body(), request.headers.get(JSON_LENGTH_HEADER))
-        result = await ask(model, signature.admit(call.request), TensorResult)
-        return render_infer(model.info, call, signature.present(result))
+    async def unload(self, request: Request) -> Response:
+        change = parse_document(await self._optional_body(request), _Change)
+        await unload_model(self._repository, request.path_params["name"], change.parameters)
+        return Response()
 
-    def _find(self, request: Request) -> Model:
-        name, version = request.path_params["name"], request.path_params.get("version")
-        if version is not None and not re.fullmatch("[0-9]{1,18}", version):
-            raise HandrailError(f"A model's version is a number, not '{version}'.", ErrorCode.NOT_FOUND)
-        return self._catalog.find(name, None if version is None else int(version))
-
-    def _find_tensor_model(self, request: Request) -> tuple[Model, Signature]:
-        model = self._find(request)
-        if model.info.signature is None:
-            name = model.info.name
-            raise HandrailError(f"'{name}' is not a Triton model: send its requests to /models/{name}.")
-        return model, model.info.signature
+    async def _optional_body(self, request: Request) -> bytes:
+        return await read_body(request, self._max_body_bytes) or b"{}"
 
 
-def _readiness(models: Iterable[Model]) -> Response:
-    for model in models:
-        if model.state is not ModelState.READY:
-            return error_response(f"Not ready: '{model.info.name}' is {model.state.value}.", 400)
+def _shared_memory_routes(root: str, feature: str) -> list[Route]:
+    """No region ever exists. Clients unregister by habit, even when they go on to use none."""
+    region = f"{root}/region/{{region}}"
+    return [
+        *(_route(f"{path}/status", _list_nothing, "GET") for path in (root, region)),
+        *(_route(f"{path}/unregister", _succeed, "POST") for path in (root, region)),
+        _route(f"{region}/register", _refusal(feature), "POST"),
+    ]
+
+
+async def _succeed(request: Request) -> Response:
     return Response()
 
 
-def _describe(specs: Iterable[TensorSpec]) -> list[dict[str, object]]:
-    return [{"name": spec.name, "datatype": spec.datatype, "shape": spec.shape} for spec in specs]
+async def _list_nothing(request: Request) -> Response:
+    return json_response([])
+
+
+def _refusal(feature: str) -> Endpoint:
+    async def refuse(request: Request) -> Response:
+        raise HandrailError(f"Handrail does not support {feature}.", ErrorCode.UNSUPPORTED)
+
+    return refuse
+
+
+def _model_routes(suffix: str, endpoint: Endpoint, *methods: str) -> list[Route]:
+    paths = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+    return [_route(path + suffix, endpoint, *methods) for path in paths]
 
 
 def _route(path: str, endpoint: Endpoint, *methods: str) -> Route:
     return Route(path, guarded(endpoint, _render_error), methods=list(methods))
-
-
-def _refusal(path: str, feature: str) -> Route:
-    async def refuse(request: Request) -> Response:
-        raise HandrailError(f"Handrail does not support {feature}.", ErrorCode.UNSUPPORTED)
-
-    return _route(path, refuse, "GET", "POST")
 
 
 def _render_error(error: HandrailError) -> Response:

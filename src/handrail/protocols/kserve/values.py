@@ -1,13 +1,22 @@
-"""A tensor's elements as JSON values, and back. Nothing is cast or wrapped round to make it fit."""
+"""A tensor's elements as JSON values, and back. Nothing is cast or wrapped round to make it fit.
+
+Both directions go a slice at a time. One call into C holds the GIL until it returns, so a whole large
+tensor would stop the event loop even from another thread.
+"""
 
 import math
 import struct
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 from handrail.core.errors import HandrailError
 from handrail.core.tensors import BYTES, ELEMENT_FORMATS, Tensor, pack_strings, unpack_strings
+from handrail.protocols.kserve.json_text import encode_json
 
+_SLICE_ELEMENTS = 2**15
+_BINARY_ONLY = ("FP16", "BF16")
+_JSON_TYPES: dict[str, set[type]] = {BYTES: {str}, "BOOL": {bool}, "FP32": {int, float}, "FP64": {int, float}}
 _JSON_TYPE_NAMES = {
     bool: "a boolean",
     int: "an integer",
@@ -21,40 +30,53 @@ _JSON_TYPE_NAMES = {
 
 def pack_values(name: str, datatype: str, shape: tuple[int, ...], values: list[Any]) -> Tensor:
     """`values` may be flat or nested; only their number has to agree with the shape."""
-    subject = f"The input '{name}'"
-    if datatype == "FP16":
-        raise HandrailError(f"{subject} is FP16, which JSON cannot carry; send it as binary data.")
-    while (types := set(map(type, values))) == {list}:
+    if datatype in _BINARY_ONLY:
+        message = f"The input '{name}' is {datatype}, which JSON cannot carry; send it as binary data."
+        raise HandrailError(message)
+    while values and all(type(value) is list for value in values):
         values = list(chain.from_iterable(values))
-    if foreign := types - _json_types(datatype):
-        found = min(_JSON_TYPE_NAMES[kind] for kind in foreign)
-        raise HandrailError(f"{subject} is {datatype}, but its data holds {found}.")
+    starts = range(0, len(values), _SLICE_ELEMENTS)
+    data = b"".join([_pack(name, datatype, values[start : start + _SLICE_ELEMENTS]) for start in starts])
     if len(values) != (count := math.prod(shape)):
-        raise HandrailError(f"{subject} has {len(values)} values; shape {list(shape)} needs {count}.")
-    try:
-        if datatype == BYTES:
-            return Tensor(name, datatype, shape, pack_strings(map(str.encode, values)))
-        return Tensor(name, datatype, shape, struct.pack(f"<{count}{ELEMENT_FORMATS[datatype]}", *values))
-    except UnicodeEncodeError as error:
-        raise HandrailError(f"{subject} holds half a surrogate pair, which is not text.") from error
-    except (struct.error, OverflowError) as error:
-        raise HandrailError(f"{subject} holds a value outside the range of {datatype}.") from error
+        raise HandrailError(
+            f"The input '{name}' has {len(values)} values; shape {list(shape)} needs {count}."
+        )
+    return Tensor(name, datatype, shape, data)
 
 
-def unpack_values(tensor: Tensor) -> list[Any]:
-    """Always flat."""
+def encode_values(tensor: Tensor) -> bytes:
+    """The JSON of every element, with commas between them and no brackets round them."""
     advice = "which JSON cannot carry; ask for it as binary data."
-    if tensor.datatype == "FP16":
-        raise HandrailError(f"The output '{tensor.name}' is FP16, {advice}")
-    if tensor.datatype != BYTES:
-        return list(struct.unpack(f"<{tensor.element_count}{ELEMENT_FORMATS[tensor.datatype]}", tensor.data))
+    if tensor.datatype in _BINARY_ONLY:
+        raise HandrailError(f"The output '{tensor.name}' is {tensor.datatype}, {advice}")
     try:
-        return [element.decode() for element in unpack_strings(tensor)]
+        return b",".join([encode_json(values)[1:-1] for values in _unpack(tensor)])
     except UnicodeDecodeError as error:
         raise HandrailError(f"The output '{tensor.name}' has bytes that are not UTF-8, {advice}") from error
 
 
-def _json_types(datatype: str) -> set[type]:
-    if datatype.startswith("FP"):
-        return {int, float}
-    return {{BYTES: str, "BOOL": bool}.get(datatype, int)}
+def _pack(name: str, datatype: str, values: list[Any]) -> bytes:
+    if foreign := set(map(type, values)) - _JSON_TYPES.get(datatype, {int}):
+        found = min(_JSON_TYPE_NAMES[kind] for kind in foreign)
+        raise HandrailError(f"The input '{name}' is {datatype}, but its data holds {found}.")
+    try:
+        if datatype == BYTES:
+            return pack_strings(map(str.encode, values))
+        return struct.pack(f"<{len(values)}{ELEMENT_FORMATS[datatype]}", *values)
+    except UnicodeEncodeError as error:
+        raise HandrailError(f"The input '{name}' holds half a surrogate pair, which is not text.") from error
+    except (struct.error, OverflowError) as error:
+        raise HandrailError(f"The input '{name}' holds a value outside the range of {datatype}.") from error
+
+
+def _unpack(tensor: Tensor) -> Iterator[Sequence[object]]:
+    count = tensor.element_count
+    if tensor.datatype == BYTES:
+        elements = unpack_strings(tensor)
+        for start in range(0, count, _SLICE_ELEMENTS):
+            yield [element.decode() for element in elements[start : start + _SLICE_ELEMENTS]]
+        return
+    letter = ELEMENT_FORMATS[tensor.datatype]
+    for start in range(0, count, _SLICE_ELEMENTS):
+        offset = start * struct.calcsize(f"<{letter}")
+        yield struct.unpack_from(f"<{min(count - start, _SLICE_ELEMENTS)}{letter}", tensor.data, offset)
