@@ -8,6 +8,15 @@ import msgspec
 from msgspec import Meta
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.generation_input import (
+    ADDITIVE_PENALTY,
+    MAX_STOP_CHARACTERS,
+    PROBABILITY,
+    REPETITION_PENALTY,
+    SEED,
+    TEMPERATURE,
+    TOKEN_COUNT,
+)
 from handrail.core.json_input import parse_json
 from handrail.core.limits import (
     MAX_CHOICES,
@@ -20,16 +29,16 @@ from handrail.core.limits import (
 _T = TypeVar("_T")
 
 NonEmpty = Annotated[str, Meta(min_length=1)]
-TokenCount = Annotated[int, Meta(ge=1)]
+TokenCount = Annotated[int, Meta(**TOKEN_COUNT)]
 ChoiceCount = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 TopTokenCount = Annotated[int, Meta(ge=0, le=MAX_TOP_TOKENS)]
-Temperature = Annotated[float, Meta(ge=0, le=1e6)]
+Temperature = Annotated[float, Meta(**TEMPERATURE)]
 TopK = Annotated[int, Meta(ge=0)]
-Probability = Annotated[float, Meta(ge=0, le=1)]
-RepetitionPenalty = Annotated[float, Meta(ge=1e-3, le=1e3)]
-AdditivePenalty = Annotated[float, Meta(ge=-2, le=2)]
-Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+Probability = Annotated[float, Meta(**PROBABILITY)]
+RepetitionPenalty = Annotated[float, Meta(**REPETITION_PENALTY)]
+AdditivePenalty = Annotated[float, Meta(**ADDITIVE_PENALTY)]
+Seed = Annotated[int, Meta(**SEED)]
+StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 StopStrings = Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)]
 
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")

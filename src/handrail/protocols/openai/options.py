@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from handrail.core.generation_input import TOP_K_OR_NO_LIMIT, imply_sampling
 from handrail.core.limits import MAX_BIASED_TOKENS
 from handrail.core.requests import GenerationRequest, Message, Sampling, TokenIds
 from handrail.protocols.generation.fields import (
@@ -32,7 +33,7 @@ class Options(Strict, kw_only=True):
     stream: bool = False
     stream_options: _StreamOptions | None = None
     temperature: Temperature | None = None
-    top_k: Annotated[int, Meta(ge=-1)] | None = None  # vLLM's clients send -1 for no limit
+    top_k: Annotated[int, Meta(**TOP_K_OR_NO_LIMIT)] | None = None
     top_p: Probability | None = None
     min_p: Probability | None = None
     repetition_penalty: RepetitionPenalty | None = None
@@ -52,18 +53,16 @@ class Options(Strict, kw_only=True):
     def generation(self, prompt: str | TokenIds | tuple[Message, ...]) -> GenerationRequest:
         return GenerationRequest(
             prompt,
-            self._sampling(),
+            imply_sampling(self._sampling()),
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
         )
 
     def _sampling(self) -> Sampling:
-        narrows = self.top_k not in (None, -1) or self.top_p not in (None, 1) or bool(self.min_p)
         return Sampling(
-            do_sample=self.temperature is not None or narrows or None,
             temperature=self.temperature,
-            top_k=self.top_k and max(self.top_k, 0),
+            top_k=self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,

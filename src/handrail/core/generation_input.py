@@ -1,0 +1,54 @@
+"""What every route into a checkpoint allows of a generation's options, and how it reads their media."""
+
+import re
+from dataclasses import replace
+from typing import TypedDict
+
+from handrail.core.base64_input import decode_base64
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.requests import Media, Modality, Sampling
+
+
+class Range(TypedDict, total=False):
+    """Inclusive bounds, spelled as the arguments of `msgspec.Meta`."""
+
+    ge: float
+    le: float
+
+
+TOKEN_COUNT = Range(ge=1)
+TEMPERATURE = Range(ge=0, le=1e6)
+TOP_K_OR_NO_LIMIT = Range(ge=-1)  # vLLM's clients send -1 for no limit
+PROBABILITY = Range(ge=0, le=1)
+REPETITION_PENALTY = Range(ge=1e-3, le=1e3)
+ADDITIVE_PENALTY = Range(ge=-2, le=2)
+SEED = Range(ge=-(2**63), le=2**63 - 1)
+MAX_STOP_CHARACTERS = 1024
+
+_URL_SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
+_FETCHED_SCHEMES = ("http", "https", "file")
+
+
+def imply_sampling(given: Sampling) -> Sampling:
+    """For clients that have no `do_sample`: a temperature, or a narrower choice of tokens, turns it on."""
+    narrows = given.top_k not in (None, -1) or given.top_p not in (None, 1) or bool(given.min_p)
+    return replace(
+        given,
+        do_sample=given.temperature is not None or narrows or None,
+        top_k=given.top_k and max(given.top_k, 0),
+    )
+
+
+def read_media(modality: Modality, source: str) -> Media:
+    """A URL, or base64 with or without a data URL's header, line breaks, padding or URL-safe letters."""
+    if scheme := _URL_SCHEME.match(source):
+        if scheme[1].lower() in _FETCHED_SCHEMES:
+            return Media(modality, b"", url=source.strip())
+        header, _, source = source.partition(",")
+        if scheme[1].lower() != "data" or not header.lower().endswith(";base64"):
+            message = f"The {modality.value} must be a base64 data URL, or an http, https or file URL."
+            raise HandrailError(message, ErrorCode.UNSUPPORTED)
+    try:
+        return Media(modality, decode_base64(source))
+    except ValueError as error:
+        raise HandrailError(f"The {modality.value} is neither a URL nor valid base64.") from error
