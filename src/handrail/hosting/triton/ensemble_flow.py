@@ -1,0 +1,85 @@
+"""The tensors of one request to an ensemble, on their way from those who produce them to their readers.
+
+A tensor has one value, or, after a decoupled model, a stream of them. A reader gets one row for each
+response: the next value of every streamed tensor, together with the only value of every other.
+"""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Collection, Iterable
+from typing import NamedTuple
+
+from handrail.core.tensors import Tensor
+
+
+class Value(NamedTuple):
+    tensor: Tensor
+    is_batched: bool  # its producer has a batch dimension
+
+
+Row = dict[str, Value]
+
+
+class Reader:
+    def __init__(self, names: Iterable[str], streamed: Collection[str]) -> None:
+        self._pending: dict[str, deque[Value]] = {name: deque() for name in names}
+        self._open = set(self._pending)
+        self._streamed = [name for name in self._pending if name in streamed]
+        self._changed = asyncio.Event()
+
+    @property
+    def is_streamed(self) -> bool:
+        return bool(self._streamed)
+
+    @property
+    def is_spent(self) -> bool:
+        """No row will follow those that were read."""
+        return not any(name in self._open or self._pending[name] for name in self._streamed)
+
+    def put(self, name: str, value: Value) -> None:
+        self._pending[name].append(value)
+        self._changed.set()
+
+    def end(self, name: str) -> None:
+        self._open.discard(name)
+        self._changed.set()
+
+    async def rows(self) -> AsyncIterator[Row]:
+        """A row lacks the tensors that ended without a value for it."""
+        while True:
+            while not all(self._pending[name] for name in self._open):
+                self._changed.clear()
+                await self._changed.wait()
+            if self.is_streamed and self.is_spent:
+                return
+            yield {
+                name: values.popleft() if name in self._streamed else values[0]
+                for name, values in self._pending.items()
+                if values
+            }
+            if self.is_spent:
+                return
+
+
+class Flow:
+    """Every reader is made before the first value is put."""
+
+    def __init__(self) -> None:
+        self.streamed: set[str] = set()
+        self._readers: defaultdict[str, list[Reader]] = defaultdict(list)
+
+    def reader(self, names: Iterable[str]) -> Reader:
+        distinct = dict.fromkeys(names)
+        reader = Reader(distinct, self.streamed)
+        for name in distinct:
+            self._readers[name].append(reader)
+        return reader
+
+    def put(self, name: str, value: Value) -> None:
+        for reader in self._readers[name]:
+            reader.put(name, value)
+
+    def end(self, names: Iterable[str]) -> None:
+        for name in names:
+            for reader in self._readers[name]:
+                reader.end(name)
