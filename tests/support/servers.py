@@ -59,6 +59,20 @@ class Server:
         self.client = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
 
     @property
+    def grpc_address(self):
+        return self._announced(r"gRPC is at (\S+)\.")
+
+    @property
+    def metrics_url(self):
+        """Of the port for metrics alone, with its path."""
+        return self._announced(r"Metrics are at (\S+)\.")
+
+    def _announced(self, pattern):
+        """None if that port is not open. The other ports are announced before the URL is."""
+        match = re.search(pattern, self.log)
+        return match and match[1]
+
+    @property
     def log(self):
         return self._log_file.read_text(errors="replace")
 

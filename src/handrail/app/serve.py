@@ -1,33 +1,111 @@
-"""Serves a fleet on a port until a signal says to stop."""
+"""Serves a fleet on its ports until a signal says to stop."""
 
 import asyncio
 import signal
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import uvloop
 
 from handrail.app.fleet import Fleet, plan_fleet
-from handrail.app.settings import Listeners, Settings
-from handrail.core.model import Catalog
+from handrail.app.settings import Address, Listeners, Settings
+from handrail.core.errors import HandrailError
+from handrail.core.model import Catalog, ModelKind
 from handrail.server.application import build_application
-from handrail.server.listener import Listener
+from handrail.server.grpc_listener import GrpcListener
+from handrail.server.listener import HttpListener, Listener, ListenerGroup
+from handrail.server.port import Port
 
 Announce = Callable[[Catalog, str], None]  # is given the models and the server's URL
 
-_DRAIN_S = 30.0  # for the requests in flight at the first signal
-_FLUSH_S = 1.0  # for their errors to be written, once the workers have gone
+_FLUSH_S = 1.0  # for the errors of the requests in flight to be written, once the workers have gone
 
 
-def serve(settings: Settings, listeners: Listeners, *, on_loading: Announce, on_ready: Announce) -> None:
-    assert listeners.http
-    listener = Listener(listeners.http.host, listeners.http.port)
-    listener.bind()
+@dataclass(frozen=True, slots=True)
+class _Ports:
+    http: Port | None
+    grpc: Port | None
+    metrics: Port | None
+
+    @property
+    def url(self) -> str:
+        if self.http:
+            return f"http://{self.http.address}"
+        if self.grpc:
+            return f"grpc://{self.grpc.address}"
+        raise HandrailError("Neither HTTP nor gRPC is served, so no request could arrive.")
+
+
+def serve(
+    settings: Settings,
+    listeners: Listeners,
+    *,
+    on_loading: Announce,
+    on_ready: Announce,
+    on_listening: Callable[[str], None] = print,
+) -> None:
+    bind_grpc = partial(_bind, listeners.grpc, "--grpc-address", "--grpc-port")
+    ports = _Ports(
+        _bind(listeners.http, "--host", "--port"),
+        None if listeners.grpc_is_optional else bind_grpc(),
+        _bind(listeners.metrics, "--metrics-address", "--metrics-port"),
+    )
     fleet = plan_fleet(settings)
-    listener.listen(build_application(fleet.catalog))
-    uvloop.run(_serve(fleet, listener, on_loading, on_ready))
+    if listeners.grpc_is_optional and (not ports.http or _serves_triton(fleet)):
+        ports = replace(ports, grpc=bind_grpc())
+    listener, url = _build_listener(ports, fleet, listeners), ports.url
+
+    def announce_loading() -> None:
+        if ports.grpc:
+            on_listening(f"gRPC is at {ports.grpc.address}.")
+        if ports.metrics:
+            on_listening(f"Metrics are at http://{ports.metrics.address}/metrics.")
+        on_loading(fleet.catalog, url)
+
+    uvloop.run(
+        _serve(fleet, listener, listeners.drain_s, announce_loading, lambda: on_ready(fleet.catalog, url))
+    )
 
 
-async def _serve(fleet: Fleet, listener: Listener, on_loading: Announce, on_ready: Announce) -> None:
+def _bind(address: Address | None, host_flag: str, number_flag: str) -> Port | None:
+    if address is None:
+        return None
+    port = Port(address.host, address.port, host_flag=host_flag, number_flag=number_flag)
+    port.bind()
+    return port
+
+
+def _serves_triton(fleet: Fleet) -> bool:
+    return any(model.info.kind is ModelKind.TRITON for model in fleet.catalog)
+
+
+def _build_listener(ports: _Ports, fleet: Fleet, options: Listeners) -> Listener:
+    application = build_application(
+        fleet.catalog,
+        getattr(fleet, "repository", None),
+        max_body_bytes=options.max_body_bytes,
+        header_pattern=options.http_header_pattern,
+        allows_metrics=options.allows_metrics,
+    )
+    members: list[Listener] = []
+    if ports.http:
+        members.append(HttpListener(ports.http, application.everything))
+    if ports.metrics:
+        members.append(HttpListener(ports.metrics, application.metrics_only))
+    if ports.grpc:  # last, as it alone would have to be stopped if a later one failed to open
+        members.append(GrpcListener(ports.grpc, fleet.repository, options.grpc_header_pattern))
+    return ListenerGroup(members)
+
+
+async def _serve(
+    fleet: Fleet,
+    listener: Listener,
+    drain_s: float,
+    on_loading: Callable[[], None],
+    on_ready: Callable[[], None],
+) -> None:
+    await listener.open()
     serving = asyncio.create_task(listener.serve())
     loading = asyncio.create_task(fleet.start())
     signalled = asyncio.Event()
@@ -44,14 +122,14 @@ async def _serve(fleet: Fleet, listener: Listener, on_loading: Announce, on_read
     for number in (signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])):
         loop.add_signal_handler(number, on_signal)
     try:
-        on_loading(fleet.catalog, listener.url)
+        on_loading()
         await asyncio.wait([loading])
         if not loading.cancelled():
             loading.result()
-            on_ready(fleet.catalog, listener.url)
+            on_ready()
             await signalled.wait()
             listener.drain()
-            await asyncio.wait([serving], timeout=_DRAIN_S)
+            await asyncio.wait([serving], timeout=drain_s)
     finally:
         listener.drain()
         await fleet.stop()

@@ -1,7 +1,9 @@
 """Message classes, built from compiled descriptors.
 
 They live in a pool of their own: `tritonclient.grpc` defines the same names in protobuf's default pool,
-where a second definition is an error at import.
+where a second definition is an error at import. After an edit to a .proto file, run this in its folder:
+
+    python -m grpc_tools.protoc -I. -odescriptors.binpb model_config.proto inference.proto health.proto
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,11 +12,17 @@ from importlib.resources import files
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
 
 
 def message_class(name: str) -> type[Message]:
     return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"inference.{name}"))
+
+
+def service_descriptor(full_name: str) -> ServiceDescriptor:
+    service: ServiceDescriptor = _pool().FindServiceByName(full_name)
+    return service
 
 
 def to_plain(message: Message) -> dict[str, Any]:
@@ -43,7 +51,7 @@ def _plain_value(value: Any, enum: Any = None) -> Any:
 @cache
 def _pool() -> descriptor_pool.DescriptorPool:
     pool = descriptor_pool.DescriptorPool()
-    compiled = files("handrail.schemas").joinpath("model_config.binpb").read_bytes()
+    compiled = files("handrail.schemas").joinpath("descriptors.binpb").read_bytes()
     for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
         pool.AddSerializedFile(file.SerializeToString())
     return pool
