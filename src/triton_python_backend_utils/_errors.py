@@ -1,8 +1,6 @@
 """An error that a model returns, and one that it raises."""
 
-from collections.abc import Callable
 from enum import IntEnum
-from typing import NoReturn
 
 
 class TritonModelException(Exception):  # noqa: N818
@@ -44,12 +42,3 @@ class TritonError:
 
     def code(self) -> Code:
         return self._code
-
-
-def unsupported(feature: str) -> Callable[..., NoReturn]:
-    """A method that Triton has and Handrail lacks."""
-
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise TritonModelException(f"Handrail does not support {feature}.")
-
-    return refuse

@@ -1,10 +1,10 @@
-"""A model's log lines. They go through `logging`, each with the file and line of its caller."""
+"""A model's log lines. With no server they go to `logging`, where a test can capture them."""
 
 import logging
 import sys
-from pathlib import PurePath
 
-_logger = logging.getLogger("handrail.model")
+from triton_python_backend_utils import _host
+from triton_python_backend_utils._errors import TritonModelException
 
 
 class Logger:
@@ -15,6 +15,8 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: int = INFO) -> None:
+        if level not in (Logger.VERBOSE, Logger.INFO, Logger.WARNING, Logger.ERROR):
+            raise TritonModelException("A log level is Logger.VERBOSE, INFO, WARNING or ERROR.")
         _write(level, message)
 
     @staticmethod
@@ -35,6 +37,7 @@ class Logger:
 
 
 def _write(level: int, message: str) -> None:
-    if _logger.isEnabledFor(level):
-        caller = sys._getframe(2)
-        _logger.log(level, "%s:%d: %s", PurePath(caller.f_code.co_filename).name, caller.f_lineno, message)
+    if (host := _host.current) is None:
+        logging.getLogger("handrail.model").log(level, "%s", message, stacklevel=3)
+    elif level in host.log_levels:
+        host.write_log(level, sys._getframe(2), str(message))

@@ -1,4 +1,4 @@
-"""A named NumPy array, and its passage to and from the wire layout. Works with NumPy 1 and 2."""
+"""A named array, and its passage to and from the wire layout."""
 
 from typing import Any
 
@@ -6,66 +6,126 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core import tensors as wire
-from triton_python_backend_utils._errors import TritonModelException, unsupported
+from triton_python_backend_utils import _dlpack
+from triton_python_backend_utils._datatypes import DATATYPES, DTYPES, STRING_KINDS, TYPE_CODES, pack_array
+from triton_python_backend_utils._errors import TritonModelException
 
-_DTYPES = {name: np.dtype(np.dtype(f"<{letter}").str) for name, letter in wire.ELEMENT_FORMATS.items()}
-_DATATYPES = {(dtype.kind, dtype.itemsize): name for name, dtype in _DTYPES.items()}
-_STRING_KINDS = "OSUT"  # objects, fixed-width bytes, fixed-width text, and NumPy 2's variable-width text
+_STORED_DTYPES = {**DTYPES, wire.BF16: DTYPES["UINT16"]}  # NumPy lacks BF16, so it keeps the bits
 
 
 class Tensor:
     def __init__(self, name: str, array: NDArray[Any]) -> None:
-        if not isinstance(name, str) or not isinstance(array, np.ndarray):
-            given = f"{type(name).__name__} and {type(array).__name__}"
-            raise TypeError(f"Tensor takes a name and a NumPy array, not {given}.")
-        if not name:
-            raise TritonModelException("A tensor's name must not be empty.")
-        if array.dtype.kind in _STRING_KINDS:
-            data = wire.pack_strings(map(_as_bytes, array.ravel().tolist()))
-            self._array, self._wire = array, wire.Tensor(name, wire.BYTES, array.shape, data)
-        elif datatype := _DATATYPES.get((array.dtype.kind, array.dtype.itemsize)):
-            self._array = np.asarray(array, _DTYPES[datatype], order="C")
-            self._wire = wire.Tensor(name, datatype, array.shape, self._array.ravel().view(np.uint8).data)
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"Tensor takes a name and a NumPy array, not {type(array).__name__}.")
+        self._name = _checked_name(name)
+        self._strings: wire.Buffer | None = None  # packed when the tensor is made, as in Triton
+        if array.dtype.kind in STRING_KINDS:
+            self._array, self._datatype, self._strings = array, wire.BYTES, pack_array(array)
+        elif datatype := DATATYPES.get((array.dtype.kind, array.dtype.itemsize)):
+            self._array, self._datatype = np.asarray(array, DTYPES[datatype], order="C"), datatype
         else:
             raise TritonModelException(f"The tensor '{name}' has dtype {array.dtype}, which Triton lacks.")
 
+    @staticmethod
+    def from_dlpack(name: str, dlpack: object) -> "Tensor":
+        """Takes a capsule, or an object with `__dlpack__`."""
+        if isinstance(dlpack, np.ndarray):
+            return Tensor(name, dlpack)
+        if not _dlpack.is_on_host(dlpack):
+            return _DeviceTensor(name, _dlpack.adopt_device_array(dlpack))
+        array, datatype = _dlpack.to_array(dlpack)
+        return _assemble(_checked_name(name), datatype, np.asarray(array, order="C"))
+
     def name(self) -> str:
-        return self._wire.name
+        return self._name
 
     def shape(self) -> list[int]:
-        return list(self._wire.shape)
+        return list(self._array.shape)
 
-    def as_numpy(self) -> NDArray[Any]:
-        return self._array
+    def triton_dtype(self) -> int:
+        return TYPE_CODES[self._datatype]
 
     def is_cpu(self) -> bool:
         return True
 
-    def __repr__(self) -> str:
-        return f"<Tensor {self.name()!r}: {self._wire.datatype} {self.shape()}>"
+    def as_numpy(self) -> NDArray[Any]:
+        if self._datatype == wire.BF16:
+            raise TritonModelException(f"The tensor '{self._name}' is BF16, which NumPy lacks; use DLPack.")
+        return self._array
 
-    to_dlpack = unsupported("DLPack (Tensor.to_dlpack); use as_numpy()")
-    from_dlpack = unsupported("DLPack (Tensor.from_dlpack); build the Tensor from a NumPy array")
-    __dlpack__ = __dlpack_device__ = unsupported("DLPack (Tensor.__dlpack__); use as_numpy()")
-    triton_dtype = unsupported("Tensor.triton_dtype; use as_numpy().dtype")
+    def to_dlpack(self) -> object:
+        return self.__dlpack__()
+
+    def __dlpack__(self, stream: object = None) -> object:
+        if self._datatype == wire.BYTES:
+            raise TritonModelException(
+                f"The tensor '{self._name}' is BYTES, which DLPack lacks; use as_numpy()."
+            )
+        return _dlpack.to_capsule(self._array, self._datatype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.CPU_DEVICE
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self._name!r}: {self._datatype} {self.shape()}>"
+
+
+class _DeviceTensor(Tensor):
+    """Stays in GPU memory, as a framework's array, until it is sent."""
+
+    def __init__(self, name: str, device_array: Any) -> None:
+        self._name = _checked_name(name)
+        self._array = device_array
+        self._datatype = _dlpack.datatype_of(device_array.__dlpack__())
+
+    def is_cpu(self) -> bool:
+        return False
+
+    def as_numpy(self) -> NDArray[Any]:
+        raise TritonModelException(f"The tensor '{self._name}' is in GPU memory; use DLPack.")
+
+    def __dlpack__(self, stream: Any = None) -> object:
+        return self._array.__dlpack__(stream=stream)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._array.__dlpack_device__()
+
+
+def checked_tensors(tensors: Any) -> list[Tensor]:
+    checked = list(tensors)
+    for tensor in checked:
+        if not isinstance(tensor, Tensor):
+            raise TritonModelException(f"Expected a list of Tensors, but it holds {type(tensor).__name__}.")
+    return checked
 
 
 def to_wire(tensor: Tensor) -> wire.Tensor:
     """Numbers share the array's memory; strings are as they were when the tensor was made."""
-    return tensor._wire
+    if isinstance(tensor, _DeviceTensor):
+        tensor = Tensor.from_dlpack(tensor._name, _dlpack.copy_to_host(tensor._array))
+    data = tensor._array.ravel().view(np.uint8).data if tensor._strings is None else tensor._strings
+    return wire.Tensor(tensor._name, tensor._datatype, tensor._array.shape, data)
 
 
 def from_wire(source: wire.Tensor) -> Tensor:
-    if source.datatype != wire.BYTES:
-        # Models edit inputs in place and hand them to frameworks, so they must be writable and aligned.
-        numbers = np.require(np.frombuffer(source.data, _DTYPES[source.datatype]), requirements=["W", "A"])
-        return Tensor(source.name, numbers.reshape(source.shape))
-    # The constructor is passed over, as it would pack the strings again.
+    if source.datatype == wire.BYTES:
+        strings = np.array(wire.unpack_strings(source), dtype=object)
+        return _assemble(source.name, wire.BYTES, strings.reshape(source.shape), source.data)
+    numbers = np.frombuffer(source.data, _STORED_DTYPES[source.datatype]).reshape(source.shape)
+    # Models edit inputs in place and hand them to frameworks, so they must be writable and aligned.
+    return _assemble(source.name, source.datatype, numbers if numbers.flags.behaved else numbers.copy())
+
+
+def _assemble(name: str, datatype: str, array: NDArray[Any], strings: wire.Buffer | None = None) -> Tensor:
+    """A tensor of parts that need none of the constructor's checking and packing."""
     tensor = Tensor.__new__(Tensor)
-    tensor._array = np.array(wire.unpack_strings(source), dtype=object).reshape(source.shape)
-    tensor._wire = source
+    tensor._name, tensor._datatype, tensor._array, tensor._strings = name, datatype, array, strings
     return tensor
 
 
-def _as_bytes(item: object) -> bytes:
-    return item if isinstance(item, bytes) else str(item).encode()
+def _checked_name(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"A tensor's name must be a str, not {type(name).__name__}.")
+    if not name:
+        raise TritonModelException("A tensor's name must not be empty.")
+    return name

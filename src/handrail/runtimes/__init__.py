@@ -12,7 +12,7 @@ def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
 
             return load_handler(spec)
         case TritonSpec():
-            from handrail.runtimes.triton.runtime import load_triton_model
+            from handrail.runtimes.triton.loading import load_triton_model
 
             return load_triton_model(spec, front)
         case EngineSpec():

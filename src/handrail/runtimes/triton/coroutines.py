@@ -1,8 +1,11 @@
-"""Where an `async def execute` runs."""
+"""Where a model's `async def` methods run."""
 
 import asyncio
+import inspect
 import threading
 from collections.abc import Awaitable
+from concurrent.futures import Future
+from contextlib import suppress
 
 
 class SideLoop:
@@ -10,20 +13,30 @@ class SideLoop:
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._starting = threading.Lock()
+        self._running: set[Future[object]] = set()  # a loop holds its tasks only weakly
 
-    def wait_for(self, awaitable: Awaitable[object]) -> object:
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=self._loop.run_forever, name="handrail-execute", daemon=True).start()
-        outcome = asyncio.run_coroutine_threadsafe(_keeping_exit(awaitable), self._loop).result()
-        if isinstance(outcome, SystemExit):
-            raise outcome
+    def resolve(self, returned: object) -> object:
+        """What a method gave, whether or not it is `async`."""
+        return self.start(returned).result() if inspect.isawaitable(returned) else returned
+
+    def start(self, awaitable: Awaitable[object]) -> Future[object]:
+        with self._starting:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=_run, args=[self._loop], name="handrail-execute", daemon=True).start()
+        outcome = asyncio.run_coroutine_threadsafe(_as_coroutine(awaitable), self._loop)
+        self._running.add(outcome)
+        outcome.add_done_callback(self._running.discard)
         return outcome
 
 
-async def _keeping_exit(awaitable: Awaitable[object]) -> object:
-    # SystemExit would stop the loop before the waiting thread had been told.
-    try:
-        return await awaitable
-    except SystemExit as request_to_exit:
-        return request_to_exit
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    # A task's sys.exit(), or the model's own loop.stop(), would leave every later batch waiting.
+    while not loop.is_closed():
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+
+
+async def _as_coroutine(awaitable: Awaitable[object]) -> object:
+    return await awaitable

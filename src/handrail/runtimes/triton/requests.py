@@ -1,11 +1,8 @@
-"""A call as the request that `execute` sees, and the way from its response back to the client."""
-
-import json
-import threading
+"""A call as the request that `execute` sees, and the way from its responses back to the client."""
 
 import triton_python_backend_utils as pb_utils
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import TensorResult
+from handrail.core.events import TensorFault, TensorResult
 from handrail.core.requests import TensorRequest
 from handrail.core.runtime import Call
 from handrail.core.signature import RESERVED_PARAMETERS
@@ -23,53 +20,41 @@ _ERROR_CODES = {
 }
 
 
-class ResponseSender:
-    """Takes one response and then the final flag, from any thread, during `execute` or after it."""
-
-    def __init__(self, call: Call, output_names: tuple[str, ...]) -> None:
+class CallSender(pb_utils.InferenceResponseSender):
+    def __init__(self, call: Call, output_names: tuple[str, ...], is_decoupled: bool) -> None:
+        super().__init__()
         self._call = call
         self._output_names = output_names
-        self._answered = False
-        self._closed = False
-        self._lock = threading.Lock()
+        self._is_decoupled = is_decoupled
 
     def is_cancelled(self) -> bool:
         return self._call.cancelled
 
-    def send(self, response: pb_utils.InferenceResponse | None = None, flags: int = 0) -> None:
+    def abandon(self, error: HandrailError) -> None:
+        """End the request if it is still open. A thread that goes on sending then gets an exception."""
         with self._lock:
-            if problem := self._misuse(response, flags):
-                raise pb_utils.TritonModelException(problem)
-            self._answered, self._closed = True, bool(flags)
-            if response is None:
-                self._call.finish()
-            elif error := response.error():
-                self._call.fail(HandrailError(error.message(), _ERROR_CODES[error.code()]))
-            elif flags:
-                self._call.finish(self._result(response))
-            else:
-                self._call.send(self._result(response))
+            self._is_closed = True
+            self._call.fail(error)
 
-    def _misuse(self, response: object, flags: int) -> str | None:
-        if flags not in (0, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL):
-            return "The only flag of a response is TRITONSERVER_RESPONSE_COMPLETE_FINAL."
-        if response is not None and not isinstance(response, pb_utils.InferenceResponse):
-            return f"A sender takes an InferenceResponse, not {type(response).__name__}."
-        if self._closed:
-            return "This request has had its final response."
-        if response is None and not flags:
-            return "A sender needs a response, the final flag, or both."
-        if self._answered != (response is None):
-            return "A model that is not decoupled sends exactly one response to each request."
-        return None
-
-    def _result(self, response: pb_utils.InferenceResponse) -> TensorResult:
-        wanted = (tensor for tensor in response.output_tensors() if tensor.name() in self._output_names)
-        return TensorResult(tuple(map(to_wire, wanted)), json.loads(response.parameters()))
+    def _deliver(self, response: pb_utils.InferenceResponse | None, *, is_final: bool) -> None:
+        if not self._is_decoupled and self._call.ended != (response is None):
+            message = "A model that is not decoupled sends exactly one response to each request."
+            raise pb_utils.TritonModelException(message)
+        is_last = is_final or not self._is_decoupled
+        if response is None:
+            self._call.finish()
+        elif (error := response.error()) is None:
+            wanted = [to_wire(one) for one in response.output_tensors() if one.name() in self._output_names]
+            result = TensorResult(tuple(wanted), response._parameters, is_last)
+            (self._call.finish if is_last else self._call.send)(result)
+        elif is_last:
+            self._call.fail(HandrailError(error.message(), _ERROR_CODES[error.code()]))
+        else:
+            self._call.send(TensorFault(error.message(), _ERROR_CODES[error.code()]))
 
 
 class ServedRequest(pb_utils.InferenceRequest):
-    def __init__(self, call: Call, model_name: str) -> None:
+    def __init__(self, call: Call, model_name: str, is_decoupled: bool) -> None:
         """HandrailError: the lengths inside a BYTES input are wrong."""
         request = call.request
         assert isinstance(request, TensorRequest)
@@ -88,10 +73,4 @@ class ServedRequest(pb_utils.InferenceRequest):
             timeout=int(given.get("timeout", 0)),
             parameters={name: value for name, value in given.items() if name not in RESERVED_PARAMETERS},
         )
-        self._sender = ResponseSender(call, request.output_names)
-
-    def is_cancelled(self) -> bool:
-        return self._sender.is_cancelled()
-
-    def get_response_sender(self) -> ResponseSender:
-        return self._sender
+        self.sender = self._sender = CallSender(call, request.output_names, is_decoupled)

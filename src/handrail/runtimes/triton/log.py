@@ -1,0 +1,50 @@
+"""Writes a model's `Logger` lines in Triton's two formats.
+
+It bypasses `logging`, which models and their libraries reconfigure or switch off.
+"""
+
+import os
+import sys
+from datetime import datetime, timezone
+from types import FrameType
+
+from handrail.core.errors import HandrailError
+from handrail.core.specs import LogOptions
+from triton_python_backend_utils import Logger
+
+_LETTERS = {Logger.VERBOSE: "I", Logger.INFO: "I", Logger.WARNING: "W", Logger.ERROR: "E"}
+
+
+class ModelLog:
+    def __init__(self, descriptor: int, iso8601: bool) -> None:
+        self._descriptor = descriptor
+        self._opening = "{1:%Y-%m-%dT%H:%M:%SZ} {0}" if iso8601 else "{0}{1:%m%d %H:%M:%S.%f}"
+
+    def write(self, level: int, caller: FrameType, message: str) -> None:
+        opening = self._opening.format(_LETTERS[level], datetime.now(timezone.utc))  # noqa: UP017 (3.10)
+        place = f"{caller.f_code.co_filename.rpartition('/')[2]}:{caller.f_lineno}"
+        # Indented, so that no text of a client's can pass for a line of its own.
+        text = "\n    ".join(message.splitlines())
+        line = f"{opening} {os.getpid()} {place}] {text}\n".encode(errors="backslashreplace")
+        while line:
+            line = line[os.write(self._descriptor, line) :]
+
+
+def open_log(options: LogOptions) -> ModelLog:
+    if options.file is None:
+        return ModelLog(sys.stdout.fileno(), options.iso8601)
+    try:
+        descriptor = os.open(options.file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise HandrailError(f"Cannot write the log file {options.file}: {error.strerror}.") from error
+    return ModelLog(descriptor, options.iso8601)
+
+
+def enabled_levels(options: LogOptions) -> frozenset[int]:
+    switches = {
+        Logger.VERBOSE: options.verbose,
+        Logger.INFO: options.info,
+        Logger.WARNING: options.warning,
+        Logger.ERROR: options.error,
+    }
+    return frozenset(level for level, is_on in switches.items() if is_on)

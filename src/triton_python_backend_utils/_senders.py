@@ -1,0 +1,69 @@
+"""The rules of a response sender, and the sender of a request that no server made."""
+
+import threading
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+from triton_python_backend_utils._errors import TritonModelException
+from triton_python_backend_utils._responses import InferenceResponse
+from triton_python_backend_utils._tensors import from_wire, to_wire
+
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+
+
+class InferenceResponseSender(ABC):
+    """Takes responses and then the final flag, from any thread, during `execute` or after it."""
+
+    def __init__(self) -> None:
+        self._is_closed = False
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def is_cancelled(self) -> bool: ...
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        """The response's arrays may be reused as soon as this returns."""
+        if flags not in (0, TRITONSERVER_RESPONSE_COMPLETE_FINAL):
+            raise TritonModelException("The only flag of a response is TRITONSERVER_RESPONSE_COMPLETE_FINAL.")
+        if response is None and not flags:
+            raise TritonModelException("A sender needs a response, the final flag, or both.")
+        if response is not None and not isinstance(response, InferenceResponse):
+            raise TritonModelException(f"A sender takes an InferenceResponse, not {type(response).__name__}.")
+        with self._lock:
+            if self._is_closed:
+                raise TritonModelException("This request has had its final response.")
+            self._deliver(response, is_final=bool(flags))
+            self._is_closed = bool(flags)
+
+    @abstractmethod
+    def _deliver(self, response: InferenceResponse | None, *, is_final: bool) -> None: ...
+
+
+class RecordingSender(InferenceResponseSender):
+    """Stands in for the client in a model's own tests. Triton has neither `cancel` nor `responses`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._responses: list[InferenceResponse] = []
+        self._ended = threading.Event()
+        self._is_cancelled = False
+
+    def is_cancelled(self) -> bool:
+        return self._is_cancelled
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+
+    def responses(self, timeout_s: float = 10.0) -> list[InferenceResponse]:
+        """Wait for the final flag. Each response is as it was when it was sent, with strings as bytes."""
+        if not self._ended.wait(timeout_s):
+            raise TimeoutError(f"The model sent no final flag in {timeout_s:g} s.")
+        return list(self._responses)
+
+    def _deliver(self, response: InferenceResponse | None, *, is_final: bool) -> None:
+        if response is not None:
+            sent = map(to_wire, response.output_tensors())
+            copies = [from_wire(replace(tensor, data=bytearray(tensor.data))) for tensor in sent]
+            self._responses.append(InferenceResponse(copies, response.error(), response._parameters))
+        if is_final:
+            self._ended.set()
