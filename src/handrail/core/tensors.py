@@ -46,6 +46,11 @@ class Tensor:
         return math.prod(self.shape)
 
 
+def zeros(name: str, datatype: str, shape: tuple[int, ...]) -> Tensor:
+    """For BYTES, these are empty strings."""
+    return Tensor(name, datatype, shape, bytes(math.prod(shape) * ELEMENT_BYTES.get(datatype, _LENGTH.size)))
+
+
 def pack_strings(elements: Iterable[bytes]) -> bytes:
     return b"".join(part for element in elements for part in (_LENGTH.pack(len(element)), element))
 

@@ -64,9 +64,10 @@ class Conversation:
         while not isinstance(answer := await self.worker.receive(), Loaded | Failure | None):
             self._handle(answer)
         if isinstance(answer, Loaded):
-            for warm_up in (warm_up for warm_up in warm_ups for _ in range(warm_up.count)):
-                if not isinstance(ending := await self._rehearse(warm_up), BatchTaken):
-                    return ending
+            for warm_up in warm_ups:
+                for _ in range(warm_up.count):
+                    if not isinstance(ending := await self._rehearse(warm_up), BatchTaken):
+                        return ending
         return answer
 
     async def relay(self) -> None:

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, TensorResult
@@ -12,12 +13,17 @@ from handrail.core.requests import Request, TensorRequest
 from handrail.core.specs import TritonSpec
 from handrail.core.statistics import Statistics
 from handrail.core.upstream import Services
+from handrail.hosting.calls import OpenCall
+from handrail.hosting.instance import Instance
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
 from handrail.hosting.supervisor import SupervisedModel
 from handrail.hosting.triton.config import Config
 from handrail.hosting.triton.counting import Outcome
-from handrail.hosting.triton.scheduling import scheduler_for
+from handrail.hosting.triton.scheduling import preserves_ordering, scheduler_for
+from handrail.hosting.triton.scheduling.clock import LoopClock
+from handrail.hosting.triton.scheduling.ordering import ResponseLine
+from handrail.hosting.triton.warmup import read_warm_ups
 
 _HAS_READINESS_HOOK = "is_ready"  # among a worker's details
 
@@ -30,12 +36,23 @@ class TritonModel(SupervisedModel):
         self._config: Config = json.loads(plan.spec.config_json)
         self._signature = plan.info.signature
         self._specs = list(_instance_specs(plan.spec, self._config))
-        scheduler = scheduler_for(self._config, self._dispatch)
+        self._line = ResponseLine() if preserves_ordering(self._config) else None
+        scheduler = scheduler_for(self._config, LoopClock(), self._dispatch)
         super().__init__(plan, options, len(self._specs), scheduler=scheduler, services=services)
 
     @property
     def details(self) -> dict[str, str]:
         return {name: value for name, value in super().details.items() if name != _HAS_READINESS_HOOK}
+
+    async def start(self) -> None:
+        folder = Path(self._specs[0].model_folder)
+        try:
+            self._warm_ups += await asyncio.to_thread(read_warm_ups, self._config, self._signature, folder)
+        except HandrailError as error:
+            raise HandrailError(
+                f"'{self.info.name}' failed to load: {error}", ErrorCode.UNAVAILABLE
+            ) from error
+        await super().start()
 
     async def is_ready(self) -> bool:
         """An instance that is being restarted has no say, as the others serve meanwhile."""
@@ -55,8 +72,16 @@ class TritonModel(SupervisedModel):
                     if not self.info.is_decoupled:  # its one response may come ahead of the final flag
                         call.is_answered = True
                         outcome.record()
+                    if self._line:
+                        await self._line.pass_through(call)
                     yield self._signature.present(event) if isinstance(event, TensorResult) else event
+            except HandrailError:
+                if self._line:
+                    await self._line.pass_through(call)
+                raise
             finally:
+                if self._line:
+                    self._line.leave(call)
                 self._close(call)
 
     def _admit(self, request: TensorRequest) -> TensorRequest:
@@ -67,6 +92,12 @@ class TritonModel(SupervisedModel):
                 ErrorCode.UNSUPPORTED,
             )
         return self._signature.admit(request)
+
+    def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:
+        super()._hand_over(calls, instance)
+        if self._line:
+            for call in calls:
+                self._line.join(call)
 
     def _spec_for(self, seat: int) -> TritonSpec:
         return self._specs[seat]

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator
 
 from handrail.hosting.scheduler import OneAtATime, Scheduler
 from handrail.hosting.triton.config import Config
+from handrail.hosting.triton.scheduling.clock import Clock
+from handrail.hosting.triton.scheduling.dynamic import DynamicScheduler
+from handrail.hosting.triton.scheduling.sequences import SequenceScheduler
 
 
 def unsupported_scheduling(config: Config) -> Iterator[str]:
@@ -21,5 +24,10 @@ def preserves_ordering(config: Config) -> bool:
     return bool(batching.get("preserve_ordering"))
 
 
-def scheduler_for(config: Config, wake: Callable[[], None]) -> Scheduler:
+def scheduler_for(config: Config, clock: Clock, wake: Callable[[], None]) -> Scheduler:
+    """`wake` is called when time alone may have made a batch due. HandrailError: the options are wrong."""
+    if "sequence_batching" in config:
+        return SequenceScheduler(config, clock, wake)
+    if "dynamic_batching" in config:
+        return DynamicScheduler(config, clock, wake)
     return OneAtATime()

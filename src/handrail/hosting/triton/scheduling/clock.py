@@ -1,0 +1,49 @@
+"""Time as the schedulers see it, so that tests can run them on a clock of their own."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+_LONGEST_SLEEP_NS = 3600 * 10**9  # a request may name a timeout that no float can hold
+
+
+class Alarm(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Clock(Protocol):
+    def now_ns(self) -> int: ...
+
+    def set_alarm(self, due_ns: int, ring: Callable[[], None]) -> Alarm:
+        """It rings once, never early and never before this returns."""
+
+
+class LoopClock:
+    def now_ns(self) -> int:
+        return time.monotonic_ns()
+
+    def set_alarm(self, due_ns: int, ring: Callable[[], None]) -> Alarm:
+        return _LoopAlarm(due_ns, ring)
+
+
+class _LoopAlarm:
+    """uvloop rounds timers to milliseconds, and a batching delay is often shorter than one."""
+
+    def __init__(self, due_ns: int, ring: Callable[[], None]) -> None:
+        self._due_ns = due_ns
+        self._ring = ring
+        self._timer = self._sleep()
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _sleep(self) -> asyncio.TimerHandle:
+        rest_ns = min(self._due_ns - time.monotonic_ns(), _LONGEST_SLEEP_NS)
+        return asyncio.get_running_loop().call_later(rest_ns / 10**9, self._wake)
+
+    def _wake(self) -> None:
+        if time.monotonic_ns() < self._due_ns:
+            self._timer = self._sleep()
+        else:
+            self._ring()
