@@ -1,21 +1,25 @@
 """Runs every rule over one handler or Triton model."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from handrail.core.specs import HandlerSpec, TritonSpec
 from handrail.hosting.check import cuda, imports, models, outdated, requests, state
 from handrail.hosting.check.findings import Finding, Kind, Severity
 from handrail.hosting.check.flow import Flow
 from handrail.hosting.check.machine import Conditions
-from handrail.hosting.check.packages import read_packages
+from handrail.hosting.check.packages import Packages, read_packages
 from handrail.hosting.check.program import Function, Program, last_name, parameters
 from handrail.hosting.check.sources import Sources, read_sources
 from handrail.hosting.check.subject import Subject
 from handrail.hosting.check.values import Values
 
+Rule = Callable[[Subject], Iterable[Finding]]
+
 TRITON_CLASS = "TritonPythonModel"
+LOADING_HOOKS = ("__init__", "initialize", "auto_complete_config")
 _RULES = (
     imports.find_missing_imports,
     imports.find_undeclared_needs,
@@ -37,37 +41,52 @@ class Code:
     folder: Path  # the model's
     hub_id: str | None = None  # set if the folder is a copy without the weights
 
+    @classmethod
+    def of(cls, spec: HandlerSpec | TritonSpec, hub_id: str | None = None) -> "Code":
+        class_name = spec.class_name if isinstance(spec, HandlerSpec) else TRITON_CLASS
+        return cls(Path(spec.file), class_name, Path(spec.model_folder), hub_id)
 
-def check_code(code: Code, conditions: Conditions) -> list[Finding]:
+    @property
+    def answering_method(self) -> str:
+        return "execute" if self.class_name == TRITON_CLASS else "__call__"
+
+    def read(self) -> Sources:
+        return read_sources(self.file, list(dict.fromkeys([self.folder, self.file.parent])))
+
+    def in_order(self, findings: Iterable[Finding]) -> list[Finding]:
+        return sorted(
+            dict.fromkeys(findings), key=lambda one: (one.file != self.file, one.file, one.line or 0)
+        )
+
+
+def check_code(code: Code, conditions: Conditions, extra_rules: Iterable[Rule] = ()) -> list[Finding]:
     """In the order of files and lines."""
-    sources = read_sources(code.file, list(dict.fromkeys([code.folder, code.file.parent])))
+    sources = code.read()
     findings = list(sources.faults.values())
     if code.file in sources.trees:
         try:
-            findings.extend(_apply_rules(code, sources, conditions))
+            subject = study(code, sources, conditions, read_packages(code.folder))
+            findings.extend(_missing_entry(code, subject))
+            for rule in (*_RULES, *extra_rules):
+                findings.extend(rule(subject))
         except RecursionError:
             problem, remedy = "This code nests too deeply to be checked in full.", "Try it with handrail run."
             findings.append(Finding(Kind.SYNTAX, Severity.WARNING, code.file, None, problem, remedy))
-    return sorted(dict.fromkeys(findings), key=lambda one: (one.file != code.file, one.file, one.line or 0))
+    return code.in_order(findings)
 
 
-def _apply_rules(code: Code, sources: Sources, conditions: Conditions) -> Iterator[Finding]:
+def study(code: Code, sources: Sources, conditions: Conditions, packages: Packages) -> Subject:
     lineage = _lineage(code, sources)
     methods = [member for cls in lineage for member in cls.body if isinstance(member, Function)]
-    answering = "execute" if code.class_name == TRITON_CLASS else "__call__"
-    hooks = [one for one in methods if one.name in ("__init__", "initialize", "finalize", answering)]
+    hooks = [one for one in methods if one.name in (*LOADING_HOOKS, "finalize", code.answering_method)]
     # A library's class may call any method of ours, as a torch module calls forward().
-    program = Program(sources, methods if _has_unseen_base(lineage) else hooks)
-    entry = next((one for one in methods if one.name == answering), None)
-    if entry is None:
-        yield from _missing_entry(code, program, lineage, answering)
+    program = Program(sources, methods if has_unseen_base(lineage) else hooks)
+    entry = next((one for one in methods if one.name == code.answering_method), None)
     built = next((one for one in methods if one.name == "__init__"), None)
     folder_name = next(iter(parameters(built)), None) if built else None
     values = Values(program, conditions.machine, code.folder, folder_name)
-    packages = read_packages(code.folder)
-    subject = Subject(code.folder, code.hub_id, program, values, Flow(program, entry), packages, conditions)
-    for rule in _RULES:
-        yield from rule(subject)
+    flow = Flow(program, entry)
+    return Subject(code.folder, code.hub_id, program, values, flow, packages, conditions, lineage, entry)
 
 
 def _lineage(code: Code, sources: Sources) -> list[ast.ClassDef]:
@@ -95,19 +114,20 @@ def _real_name(name: str, tree: ast.Module) -> str | None:
     return name if any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(tree)) else None
 
 
-def _has_unseen_base(lineage: list[ast.ClassDef]) -> bool:
+def has_unseen_base(lineage: list[ast.ClassDef]) -> bool:
     known = {*_PLAIN_BASES, *(cls.name for cls in lineage)}
     return any(last_name(base) not in known for cls in lineage for base in cls.bases)
 
 
-def _missing_entry(
-    code: Code, program: Program, lineage: list[ast.ClassDef], method: str
-) -> Iterator[Finding]:
+def _missing_entry(code: Code, subject: Subject) -> Iterator[Finding]:
+    program, lineage, method = subject.program, subject.lineage, code.answering_method
+    if subject.entry:
+        return
     if _real_name(code.class_name, program.sources.trees[code.file]) is None:
         problem = f"This file defines no class {code.class_name}."
         remedy = f"Give that name to the class whose {method} answers a request."
         yield Finding(Kind.ENTRY_POINT, Severity.ERROR, code.file, 1, problem, remedy)
-    elif lineage and not (_has_unseen_base(lineage) or (None, method) in program.assignments):
+    elif lineage and not (has_unseen_base(lineage) or (None, method) in program.assignments):
         problem = f"{code.class_name} has no {method} method."
         remedy = f"Add def {method}(self, {'data' if method == '__call__' else 'requests'})."
         yield program.finding(lineage[0], Kind.ENTRY_POINT, Severity.ERROR, problem, remedy)

@@ -26,6 +26,10 @@ class Kind(Enum):
     SHARED_STATE = "shared-state"
     RETURNED_ERROR = "returned-error"
     CLIENT_URL = "client-url"
+    ADAPTER_SWITCH = "adapter-switch"
+    HELD_LOCK = "held-lock"
+    HIDDEN_CODE = "hidden-code"
+    ACCELERATE = "accelerate"
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,9 +12,11 @@ _CHANGING_METHODS = {
 
 
 class Flow:
-    def __init__(self, program: Program, entry: Function | None) -> None:
+    def __init__(
+        self, program: Program, entry: Function | None, functions: list[ast.AST] | None = None
+    ) -> None:
         self._program = program
-        self.functions = program.reach([entry] if entry else [])
+        self.functions = program.reach([entry] if entry else []) if functions is None else functions
         self._held: set[Variable] = set()
         if entry:
             names = [*parameters(entry)[:1], *filter(None, [entry.args.vararg])]

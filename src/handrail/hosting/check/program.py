@@ -106,6 +106,17 @@ class Program:
         )
         return ".".join([first, *parts])
 
+    def imports(self, *packages: str) -> bool:
+        return any(name.partition(".")[0] in packages for name in self._imported.values())
+
+    def is_library(self, node: ast.AST) -> bool:
+        """Whether this is a name that comes from an import of someone else's code, or an attribute of one."""
+        while isinstance(node, ast.Attribute):
+            node = node.value
+        key = (self._files[node], node.id if isinstance(node, ast.Name) else "")
+        is_imported = key in self._imported and key not in self._own_imports
+        return is_imported and not isinstance((self.variable(node) or (None,))[0], Function)
+
     def variable(self, node: ast.AST) -> Variable | None:
         """What a name, an attribute of `self`, or a name in one of the model's modules or classes means."""
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):

@@ -19,7 +19,7 @@ def find_fixed_paths(subject: Subject) -> Iterator[Finding]:
     program, values = subject.program, subject.values
     places: dict[str, ast.AST] = {}
     for call in program.nodes(ast.Call, subject.flow.functions):
-        for path, found in values.texts(_written_path(subject, call)):
+        for path, found in values.texts(written_path(subject, call)):
             if not (path.startswith("/dev/") and not path.startswith("/dev/shm/")):
                 places.setdefault(path, found.origin)
         if last_name(call) in _HARMLESS_CALLS or _is_reading(subject, call):
@@ -38,17 +38,17 @@ def find_fixed_paths(subject: Subject) -> Iterator[Finding]:
         yield program.finding(origin, Kind.FIXED_PATH, Severity.WARNING, problem, remedy)
 
 
-def _modes(subject: Subject, call: ast.Call) -> str:
+def open_modes(subject: Subject, call: ast.Call) -> str:
     position = 1 if isinstance(call.func, ast.Name) or len(call.args) > 1 else 0
     texts = subject.values.texts(argument(call, position, "mode"))
     return "".join(text for text, _ in texts if re.fullmatch("[rwxabt+]+", text))
 
 
 def _is_reading(subject: Subject, call: ast.Call) -> bool:
-    return last_name(call) in ("load", "open") and not set("wx+") & set(_modes(subject, call))
+    return last_name(call) in ("load", "open") and not set("wx+") & set(open_modes(subject, call))
 
 
-def _written_path(subject: Subject, call: ast.Call) -> ast.expr | None:
+def written_path(subject: Subject, call: ast.Call) -> ast.expr | None:
     name = last_name(call)
     receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
     if name == "open" and not _is_reading(subject, call):

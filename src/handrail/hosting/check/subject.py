@@ -8,7 +8,7 @@ from handrail.hosting.check.findings import Finding, Kind, Severity
 from handrail.hosting.check.flow import Flow
 from handrail.hosting.check.machine import Conditions
 from handrail.hosting.check.packages import Packages
-from handrail.hosting.check.program import Program
+from handrail.hosting.check.program import Function, Program
 from handrail.hosting.check.values import Values
 
 
@@ -21,6 +21,8 @@ class Subject:
     flow: Flow
     packages: Packages
     conditions: Conditions
+    lineage: list[ast.ClassDef]  # the class that is served, then its ancestors among the model's own
+    entry: Function | None  # the method that answers
 
     def curable(self, node: ast.AST, kind: Kind, severity: Severity, problem: str, edit: str) -> Finding:
         """A fault that `--compat` cures, and so only a note when that flag is given."""

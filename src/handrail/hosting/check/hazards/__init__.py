@@ -1,0 +1,1 @@
+"""What makes code unsafe under `--overlap`. Unlike the other rules, these object when they are unsure."""

@@ -1,0 +1,95 @@
+"""Files that two requests may both use. A written path passes only if each request makes up its own."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from handrail.hosting.check.findings import Finding, Kind, Severity
+from handrail.hosting.check.hazards.phases import Phases
+from handrail.hosting.check.program import Function, argument, bindings, last_name
+from handrail.hosting.check.state import find_fixed_paths, open_modes, written_path
+from handrail.hosting.check.subject import Subject
+
+_UNIQUE = re.compile(
+    r"mk[sd]temp|mktemp|\w*Temporary(File|Directory)|uuid[14]|token_\w+|urandom|(Bytes|String)IO"
+)
+_DESTINATIONS = {
+    **dict.fromkeys(
+        ("os.remove", "os.unlink", "shutil.rmtree", "torchaudio.save", "scipy.io.wavfile.write"), 0
+    ),
+    **dict.fromkeys(("os.rename", "os.replace", "shutil.move", "shutil.copy", "shutil.copyfile"), 1),
+}
+_MEDIA_FILE = re.compile(r"[\w./-]+\.(wav|mp[34]|flac|ogg|webm|avi|mkv|png|jpe?g|pdf|txt|json)\b")
+_REMEDY = "Use tempfile.NamedTemporaryFile() or TemporaryDirectory() inside the request."
+
+
+def find_shared_files(subject: Subject, phases: Phases) -> Iterator[Finding]:
+    program = subject.program
+    known = [replace(one, severity=Severity.ERROR, remedy=_REMEDY) for one in find_fixed_paths(subject)]
+    yield from known
+    for call in (node for node in phases.answering if isinstance(node, ast.Call)):
+        for path in _changed_paths(subject, phases, call):
+            texts = [text for text, _ in subject.values.texts(path)]
+            is_told = any(f"'{text}'" in one.problem for text in texts for one in known)
+            is_device = bool(texts) and all(text.startswith(("/dev/null", "/dev/std")) for text in texts)
+            if not (is_told or is_device or _is_unique(subject, phases, path, set())):
+                problem = (
+                    f"Two requests may use the same file, {ast.unparse(path)}, and swap their users' data."
+                )
+                yield program.finding(path, Kind.FIXED_PATH, Severity.ERROR, problem, _REMEDY)
+
+
+def _changed_paths(subject: Subject, phases: Phases, call: ast.Call) -> list[ast.expr]:
+    name, dotted = last_name(call), subject.program.dotted(call)
+    receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
+    if dotted in _DESTINATIONS:
+        path = argument(call, _DESTINATIONS[dotted])
+    elif dotted.startswith("subprocess.") or dotted == "os.system":
+        commands = [
+            *call.args[:1],
+            *(value for one in call.args[:1] for value in subject.program.assigned(one)),
+        ]
+        words = [word for one in commands for word in (one.elts if isinstance(one, ast.List) else [one])]
+        return [
+            word for word in words if any(_MEDIA_FILE.search(text) for text, _ in subject.values.texts(word))
+        ]
+    elif name == "open" and "a" in open_modes(subject, call):
+        path = receiver if receiver and len(call.args) < 2 else argument(call, 0, "file")
+    elif name == "unlink":
+        path = receiver
+    else:
+        path = None if phases.named(call.func) else written_path(subject, call)
+    return [path] if path else []
+
+
+def _is_unique(subject: Subject, phases: Phases, node: ast.AST, seen: set[ast.AST]) -> bool:
+    """Whether some part of it is made anew for this request."""
+    if node in seen or node not in phases.answering:
+        return False
+    seen.add(node)
+    if isinstance(node, ast.Call) and _UNIQUE.fullmatch(subject.program.dotted(node).rpartition(".")[2]):
+        return True
+    if isinstance(node, ast.IfExp):
+        return all(_is_unique(subject, phases, one, set(seen)) for one in (node.body, node.orelse))
+    if sources := _sources(subject, phases, node):
+        # `path = path + ".wav"` adds nothing, and `path = None` is no path.
+        sources = [one for one in sources if one not in seen and getattr(one, "value", one) is not None]
+        return bool(sources) and all(_is_unique(subject, phases, one, set(seen)) for one in sources)
+    return any(_is_unique(subject, phases, part, seen) for part in ast.iter_child_nodes(node))
+
+
+def _sources(subject: Subject, phases: Phases, node: ast.AST) -> list[ast.expr]:
+    """What a local variable is given, or what one of the model's functions returns."""
+    program = subject.program
+    if isinstance(node, ast.Call):
+        return [one.value for one in program.nodes(ast.Return, phases.called(node.func)) if one.value]
+    function, name = variable = program.variable(node) or (None, "")
+    if not isinstance(function, Function):
+        return []
+    pairs = (pair for statement in program.nodes(ast.AST, [function]) for pair in bindings(statement))
+    found = [value for target, value in pairs if program.variable(target) == variable]
+    names = [one.arg for one in function.args.args if one.arg not in ("self", "cls")]
+    if name in names:
+        found += filter(None, (argument(call, names.index(name), name) for call in program.callers(function)))
+    return found

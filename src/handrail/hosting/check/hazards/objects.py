@@ -1,0 +1,54 @@
+"""Long-lived objects that requests change, or that generate() changes for them."""
+
+import ast
+from collections.abc import Iterator
+
+from handrail.hosting.check.findings import Finding, Kind, Severity
+from handrail.hosting.check.hazards.changes import find_changes
+from handrail.hosting.check.hazards.phases import Phases
+from handrail.hosting.check.hazards.sharing import Sharing
+from handrail.hosting.check.program import last_name
+from handrail.hosting.check.subject import Subject
+
+# Arguments of generate() that keep state, each with how deep in its value that state lies.
+_STATEFUL = {"streamer": 0, "past_key_values": 0, "stopping_criteria": 1, "logits_processor": 1}
+
+
+def find_shared_changes(subject: Subject, phases: Phases, sharing: Sharing) -> Iterator[Finding]:
+    for change in find_changes(subject, phases, sharing, phases.answering):
+        if change.is_adapter_switch:
+            kind = Kind.ADAPTER_SWITCH
+            problem = f"{last_name(change.node)}() changes the adapter for every request that is under way."
+            remedy = "Settle the adapter at load, or serve the base model with --lora for each adapter."
+        else:
+            kind, verb = Kind.SHARED_STATE, "changes" if change.node is change.changed else "may change"
+            problem = f"A request {verb} {ast.unparse(change.changed)}, which other requests share."
+            remedy = "Do this at load, or work on a local variable that holds the request's own copy."
+        yield subject.program.finding(change.node, kind, Severity.ERROR, problem, remedy)
+
+
+def find_shared_arguments(subject: Subject, phases: Phases, sharing: Sharing) -> Iterator[Finding]:
+    program = subject.program
+    for node in {**phases.answering, **phases.loading}:
+        for name, value in _named_values(node):
+            if name not in _STATEFUL or isinstance(value, ast.Constant):
+                continue
+            if node in phases.answering:
+                is_shared = sharing.distance(value) <= _STATEFUL[name]
+            else:  # kept in a table of options or in a pipeline, unless this is a warm-up
+                is_shared = last_name(program.parents[node]) != "generate"
+            if is_shared:
+                problem = f"All requests share one {name} object, which would see their tokens mixed."
+                remedy = "Make a new one for each request."
+                yield program.finding(value, Kind.SHARED_STATE, Severity.ERROR, problem, remedy)
+
+
+def _named_values(node: ast.AST) -> Iterator[tuple[object, ast.expr]]:
+    match node:
+        case ast.keyword(arg=name, value=value):
+            yield name, value
+        case ast.Dict(keys=keys, values=values):
+            pairs = zip(keys, values, strict=True)
+            yield from ((key.value, value) for key, value in pairs if isinstance(key, ast.Constant))
+        case ast.Assign(targets=[ast.Subscript(slice=ast.Constant(value=key))], value=value):
+            yield key, value
