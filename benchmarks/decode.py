@@ -5,6 +5,7 @@ Each side is timed from its first new token to its last, so reading the prompt d
 
 import argparse
 import json
+import sys
 import time
 from typing import Any
 
@@ -69,15 +70,16 @@ def main() -> None:
     inputs = AutoTokenizer.from_pretrained(options.model).apply_chat_template(
         MESSAGES, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     )
-    with served(options.model, options.weights) as client:
+    with served(options.model, "--weights", options.weights) as client:
         generate(model, inputs, 8)
         stream(client, 8)
-        compare(
+        is_reached = compare(
             lambda: generate(model, inputs, options.tokens),
             lambda: stream(client, options.tokens),
             options.rounds,
             options.target,
         )
+    sys.exit(not is_reached)
 
 
 if __name__ == "__main__":

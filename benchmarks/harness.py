@@ -23,10 +23,10 @@ class Sample:
 
 
 @contextmanager
-def served(target: str, weights: str) -> Iterator[httpx.Client]:
+def served(target: str, *flags: str) -> Iterator[httpx.Client]:
     """A new server, which has answered nothing yet."""
     handrail = Path(sys.executable).with_name("handrail")
-    command = [str(handrail), "serve", target, "--weights", weights, "--port", "0"]
+    command = [str(handrail), "serve", target, *flags, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
         log = server.stdout
         assert log is not None
@@ -48,8 +48,8 @@ def _await_url(log: Iterator[str]) -> str:
     sys.exit(f"The server did not start:\n{''.join(lines)}")
 
 
-def compare(peer: Callable[[], Sample], ours: Callable[[], Sample], rounds: int, target: float) -> None:
-    """Print every round and the ratio of the medians. Exit with status 1 if that is below the target."""
+def compare(peer: Callable[[], Sample], ours: Callable[[], Sample], rounds: int, target: float) -> bool:
+    """Print every round and the ratio of the medians. Returns whether that reaches the target."""
     print(_describe_machine())
     sides = [("peer", peer), ("Handrail", ours)]
     seconds: dict[str, list[float]] = {name: [] for name, _ in sides}
@@ -63,7 +63,8 @@ def compare(peer: Callable[[], Sample], ours: Callable[[], Sample], rounds: int,
     print(f"medians: peer {theirs:.3f} s, Handrail {own:.3f} s")
     print(f"ratio: {theirs / own:.2f}x (rounds: {min(ratios):.2f}x to {max(ratios):.2f}x)")
     if theirs / own < target:
-        sys.exit(f"That is below the target of {target}x.")
+        print(f"That is below the target of {target}x.")
+    return theirs / own >= target
 
 
 def _describe_machine() -> str:

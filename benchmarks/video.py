@@ -7,6 +7,7 @@ request is the one timed, so nothing about the clip can be cached.
 import argparse
 import base64
 import runpy
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,9 @@ from benchmarks.harness import Sample, compare, served
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
-def request_about(clip: Path) -> dict[str, Any]:
+def request_about(clip: Path, question: str = "Describe this video.") -> dict[str, Any]:
     video = {"type": "video", "data": base64.b64encode(clip.read_bytes()).decode()}
-    content = [{"type": "text", "text": "Describe this video."}, video]
+    content = [{"type": "text", "text": question}, video]
     return {"inputs": [{"role": "user", "content": content}], "parameters": {"max_new_tokens": 64}}
 
 
@@ -40,13 +41,13 @@ def main() -> None:
 
     def ask_handrail() -> Sample:
         request = request_about(options.clip)
-        with served(MODEL, options.weights) as client:
+        with served(MODEL, "--weights", options.weights) as client:
             started = time.perf_counter()
             answer = client.post("/", json=request).raise_for_status().json()
             return Sample(time.perf_counter() - started, answer["generated_text"])
 
     call_handler()
-    compare(call_handler, ask_handrail, options.rounds, options.target)
+    sys.exit(not compare(call_handler, ask_handrail, options.rounds, options.target))
 
 
 if __name__ == "__main__":

@@ -30,9 +30,9 @@ def status_routes(catalog: Catalog, version: str) -> list[Route]:
     async def info(request: Request) -> Response:
         model = addressed_model(catalog, request)
         limits = _TGI_LIMITS if model.info.kind is ModelKind.ENGINE else {}
-        return json_response(
-            {"model_id": model.info.name, "router": "handrail", "version": version, **limits}
-        )
+        facts = {"model_id": model.info.name, "router": "handrail", "version": version, **limits}
+        calls = model.activity.generate_calls
+        return json_response(facts | {"generate_calls": calls} if calls else facts)
 
     probes = ("/", *with_model_prefix("/health"), *with_model_prefix("/ping"))
     return [

@@ -1,0 +1,148 @@
+"""Unchanged handlers under --accelerate, against the same handlers served without it.
+
+The text handler loads a hard-coded base model and the adapter in its own folder. It is given SmolLM2-135M
+and a rank-16 adapter with random weights. No prompt is sent to a server twice.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import httpx
+import peft
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.harness import Sample, compare, served
+from benchmarks.video import request_about
+
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEW_TOKENS = 64
+CLIENTS = 16
+QUESTIONS = ("Describe this video.", "Where does this take place?")
+_ANIMALS = ("Otters", "Bees", "Whales", "Foxes", "Owls", "Ants", "Horses", "Crabs", "Wolves", "Bats")
+_TOPICS = ("food", "homes", "senses", "young", "travels", "enemies", "history", "sleep", "bodies", "sounds")
+
+
+def save_adapter(base: str, folder: Path) -> None:
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for name, parameter in model.named_parameters():
+        if ".lora_B." in name:  # PEFT starts these at zero
+            parameter.data.normal_(std=0.01)
+    model.save_pretrained(str(folder), save_embedding_layers=False)
+
+
+def prompts() -> Iterator[str]:
+    return (f"{animal}: write a long essay on their {topic}." for topic, animal in product(_TOPICS, _ANIMALS))
+
+
+def write(client: httpx.Client, prompt: str) -> str:
+    body = {"inputs": prompt, "parameters": {"max_new_tokens": NEW_TOKENS, "do_sample": False}}
+    (answer,) = client.post("/", json=body).raise_for_status().json()
+    if "error" in answer:
+        sys.exit(f"The handler failed: {answer['error']}")
+    return str(answer["generated_text"])
+
+
+def write_together(
+    client: httpx.Client, unused: Iterator[str], count: int, length: Callable[[str], int]
+) -> Sample:
+    """Seconds for each NEW_TOKENS written, so that a reply which ends early earns nothing."""
+    chosen = [next(unused) for _ in range(count)]
+    with ThreadPoolExecutor(count) as pool:
+        started = time.perf_counter()
+        replies = list(pool.map(partial(write, client), chosen))
+        seconds = time.perf_counter() - started
+    tokens = sum(map(length, replies))
+    return Sample(seconds * NEW_TOKENS / tokens, f"{tokens} tokens, {tokens / seconds:.1f} a second")
+
+
+def watch(client: httpx.Client, clip: Path, question: str) -> Sample:
+    request = request_about(clip, question)
+    started = time.perf_counter()
+    transcript = client.post("/", json=request).raise_for_status().json()["generated_text"]
+    return Sample(time.perf_counter() - started, transcript.rpartition("Assistant: ")[2])
+
+
+def is_same(subject: str, theirs: str, ours: str) -> bool:
+    print(f"\n{subject}, --weights exact: {'the same text' if ours == theirs else f'{ours!r} differs from'}")
+    print(repr(theirs))
+    return ours == theirs
+
+
+def measure_text(handler: Path, hard_coded_id: str, rounds: int) -> Iterator[bool]:
+    base = snapshot_download(BASE, allow_patterns=["*.json", "model.safetensors"])
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(handler / "handler.py", folder)
+        save_adapter(base, Path(folder))
+        serve = partial(served, folder, "--alias", f"{hard_coded_id}={base}")
+        with serve() as plain:
+            story = "Tell me a long story about a lighthouse."
+            with serve("--accelerate", "--weights", "exact") as exact:
+                yield is_same("Text", write(plain, story), write(exact, story))
+            for flags, count, target in (
+                (["--accelerate"], 1, 5),
+                (["--accelerate", "--overlap"], CLIENTS, 15),
+            ):
+                print(f"\nText, {count} at a time, {' '.join(flags)}")
+                with serve(*flags) as fast:
+                    write(fast, story)
+                    theirs, ours = (
+                        partial(
+                            write_together, client, prompts(), count, lambda text: len(tokenizer.encode(text))
+                        )
+                        for client in (plain, fast)
+                    )
+                    yield compare(theirs, ours, rounds, target)
+
+
+def measure_video(handler: Path, clip: Path, rounds: int) -> Iterator[bool]:
+    """Each round has a new accelerated server, and its first request is timed. The peer is warm."""
+    first, second = QUESTIONS
+
+    def watch_afresh(*questions: str) -> Sample:
+        with served(str(handler), "--accelerate") as fast:
+            return [watch(fast, clip, question) for question in questions][-1]
+
+    with served(str(handler)) as plain:
+        with served(str(handler), "--accelerate", "--weights", "exact") as exact:
+            yield is_same("Video", watch(plain, clip, first).note, watch(exact, clip, first).note)
+        print("\nVideo, the first question")
+        yield compare(partial(watch, plain, clip, first), partial(watch_afresh, first), rounds, 1.5)
+        print("\nVideo, another question about the same clip")
+        yield compare(partial(watch, plain, clip, second), partial(watch_afresh, first, second), rounds, 8)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text-handler", type=Path, help="a folder whose handler.py loads a PEFT adapter")
+    parser.add_argument("--base-id", default="Qwen/Qwen3-8B", help="the base model that it names")
+    parser.add_argument("--video-handler", type=Path, help="a folder whose handler.py runs SmolVLM2")
+    parser.add_argument("--clip", type=Path)
+    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 7))
+    options = parser.parse_args()
+    if not (options.text_handler or options.video_handler) or bool(options.video_handler) != bool(
+        options.clip
+    ):
+        parser.error("give --text-handler, --video-handler with --clip, or all three")
+    results: list[bool] = []
+    if options.text_handler:
+        results += measure_text(options.text_handler, options.base_id, options.rounds)
+    if options.video_handler:
+        results += measure_video(options.video_handler, options.clip, options.rounds)
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()
