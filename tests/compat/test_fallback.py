@@ -159,6 +159,13 @@ def test_an_older_checkpoint_keeps_its_defaults_in_its_config(tmp_path, load, mo
     assert ask(load(tmp_path), count=None).text == reference(model, count=None, **options)
 
 
+def test_a_prompt_past_the_configs_max_length_still_gets_a_whole_answer(tmp_path, load):
+    save_tiny(tmp_path)
+    unlimited = ask(load(tmp_path), count=None).text
+    edit_json(tmp_path / "generation_config.json", max_length=2)
+    assert ask(load(tmp_path), count=None).text == unlimited != ask(load(tmp_path), count=1).text
+
+
 def test_a_request_overrides_the_config_and_a_seed_repeats(tmp_path, load):
     model = save_tiny(tmp_path, do_sample=True, temperature=5.0, repetition_penalty=9.0)
     runtime = load(tmp_path)

@@ -16,9 +16,13 @@ def read_adapter(folder: Path, network: Network, name: str = "adapter") -> Adapt
         config, tensors = read_json(folder / "adapter_config.json"), StoredTensors(folder, "adapter_model")
         return build_adapter(config, tensors, network)
     except HandrailError as error:
-        # A client may be told this, and the folder of a Hub id is in the server's cache.
-        cause = error.message.replace(str(folder), "its folder").removesuffix(".")
-        raise HandrailError(f"The {name} cannot be used: {cause}.", error.code) from error
+        raise unusable(error, folder, name) from error
+
+
+def unusable(error: HandrailError, folder: Path, name: str) -> HandrailError:
+    """A client may be told this, and the folder of a Hub id is in the server's cache."""
+    cause = error.message.replace(str(folder), "its folder").removesuffix(".")
+    return HandrailError(f"The {name} cannot be used: {cause}.", error.code)
 
 
 class AdapterShelf:

@@ -8,6 +8,7 @@ from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.adapters import ACCEPTED_VALUES, MAX_RANK
+from handrail.runtimes.generate.adapters import unusable
 from handrail.runtimes.generate.checkpoint import StoredTensors, read_json
 
 # Options that alter the base model, act only through PEFT's own `generate`, or import a module by name.
@@ -45,16 +46,15 @@ class Adapters:
             self._peft.base_model.disable_adapter_layers()
 
     def load(self, name: str | None, folder: Path) -> None:
-        config, tensors = read_json(folder / "adapter_config.json"), StoredTensors(folder, "adapter_model")
         key = next(self._fresh_keys)
         try:
+            config = read_json(folder / "adapter_config.json")
             _check_config(config)
-            _check_tensors(tensors, config.get("modules_to_save") or [])
+            _check_tensors(StoredTensors(folder, "adapter_model"), config.get("modules_to_save") or [])
             self._attach(key, folder)
         except HandrailError as error:
             self._detach(key)
-            message = f"The adapter in {folder} cannot be used: {error.message}."
-            raise HandrailError(message, error.code) from error
+            raise unusable(error, folder, f"adapter '{name}'" if name else "adapter") from error
         replaced, self._keys[name] = self._keys.get(name), key
         self._detach(replaced)
 

@@ -67,9 +67,10 @@ class Settings:
         defaults["seed"] = secrets.randbits(32)
         asked = {name: value for name, value in asdict(request.sampling).items() if value is not None}
         limit = self._stored.max_new_tokens if request.max_new_tokens is None else request.max_new_tokens
-        if limit is None and self._stored.max_length:
-            # A decoder of its own starts from one token, which counts towards the length.
-            limit = max(self._stored.max_length - (1 if self._separate_prompt else prompt_tokens), 1)
+        # A decoder of its own starts from one token, which counts towards the length.
+        room = (self._stored.max_length or 0) - (1 if self._separate_prompt else prompt_tokens)
+        if limit is None and room > 0:
+            limit = room
         stops = self._stored.stop_strings or ()
         stop = (*request.stop, *([stops] if isinstance(stops, str) else stops))
         return replace(request, sampling=Sampling(**defaults | asked), max_new_tokens=limit, stop=stop)
