@@ -11,11 +11,13 @@ from typing import NoReturn
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.frames import BatchTaken, Failure, Load, Loaded
 from handrail.core.runtime import Call, Front, Runtime
-from handrail.core.specs import HandlerSpec, TritonSpec
+from handrail.core.specs import Acceleration, HandlerSpec, RuntimeSpec, TritonSpec
 from handrail.runtimes import load_runtime
 from handrail.runtimes.aliases import install_aliases
 from handrail.runtimes.compat.hints import take_suggestion
 from handrail.runtimes.compat.install import install_compat
+from handrail.runtimes.overlap import OverlappingRuntime
+from handrail.runtimes.turns import Turns
 from handrail.worker.link import Link
 
 logger = logging.getLogger("handrail")
@@ -39,11 +41,12 @@ def main(descriptor: int) -> NoReturn:
 
 
 def _serve(link: Link) -> int:
-    runtime = _load(link.open(), link)
-    if isinstance(runtime, Failure):
-        link.send(runtime)
+    loaded = _load(link.open(), link)
+    if isinstance(loaded, Failure):
+        link.send(loaded)
         return 1
-    link.send(Loaded(runtime.details))
+    runtime, details = loaded
+    link.send(Loaded(details))
     while (calls := link.next_batch()) is not None:
         _execute(runtime, calls)
         link.send(BatchTaken())
@@ -51,13 +54,16 @@ def _serve(link: Link) -> int:
     return 0
 
 
-def _load(load: Load, front: Front) -> Runtime | Failure:
+def _load(load: Load, front: Front) -> tuple[Runtime, dict[str, str]] | Failure:
     try:
         if load.compat:
             install_compat(load.spec)
         # Second, and so outermost: what --compat reads of a model must come from its alias.
         install_aliases(load.aliases)
-        return load_runtime(load.spec, front)
+        if load.acceleration:
+            return _load_accelerated(load.spec, load.acceleration, front)
+        runtime = load_runtime(load.spec, front)
+        return runtime, runtime.details
     except HandrailError as error:
         return Failure(error.message, error.code)
     except Exception as error:
@@ -68,6 +74,19 @@ def _load(load: Load, front: Front) -> Runtime | Failure:
         elif isinstance(load.spec, HandlerSpec | TritonSpec) and isinstance(error, ImportError):
             message = f"{message}. {_IMPORT_REMEDY}"
         return Failure(message, ErrorCode.USER_CODE)
+
+
+def _load_accelerated(
+    spec: RuntimeSpec, acceleration: Acceleration, front: Front
+) -> tuple[Runtime, dict[str, str]]:
+    from handrail.runtimes.accelerate.install import install_accelerator
+
+    turns = Turns()
+    accelerator = install_accelerator(acceleration, front, turns)
+    runtime = load_runtime(spec, front)
+    accelerator.prepare()
+    details = runtime.details | accelerator.details
+    return OverlappingRuntime(runtime, turns) if acceleration.overlaps else runtime, details
 
 
 def _with_causes(error: Exception) -> str:
