@@ -8,21 +8,24 @@ import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
 from handrail.core.events import Event
 from handrail.core.model import Activity, ModelInfo, ModelState
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import Request, TensorRequest
 from handrail.core.statistics import Statistics
+from handrail.hosting.triton.counting import Outcome
 from handrail.hosting.triton.ensemble_run import Run
 from handrail.hosting.triton.ensemble_steps import read_steps, steps_for
+from handrail.hosting.triton.streams import require_stream
 
 
 class Ensemble:
     """`info.config_json` holds what `check_ensemble` returned."""
 
     def __init__(self, info: ModelInfo, repository: Repository) -> None:
-        assert info.signature is not None and info.config_json is not None
+        assert info.signature is not None
+        assert info.config_json is not None
         config = json.loads(info.config_json)
         self.info = info
         self.details: dict[str, str] = {}
@@ -30,7 +33,7 @@ class Ensemble:
         self._signature = info.signature
         self._repository = repository
         self._steps = read_steps(config)
-        self._max_inflight: int = config["ensemble_scheduling"].get("max_inflight_requests", 0)
+        self._max_inflight: int = config["ensemble_scheduling"]["max_inflight_requests"]
         self._running = 0
 
     @property
@@ -50,18 +53,24 @@ class Ensemble:
 
     async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
         assert isinstance(request, TensorRequest)
-        if self.info.is_decoupled and not request.takes_stream:
-            message = f"The ensemble '{self.info.name}' has a decoupled model in it, so it must be streamed."
-            raise HandrailError(message, ErrorCode.UNSUPPORTED)
-        request = self._signature.admit(request)
-        run, steps = Run(self.info, request, self._repository), steps_for(request.output_names, self._steps)
         self._running += 1
         try:
-            async with aclosing(run.respond(steps, self._max_inflight)) as results:
-                async for result in results:
-                    yield self._signature.present(result)
+            with Outcome(self.statistics) as outcome:
+                request = self._admit(request)
+                outcome.begin(self._signature.count_rows(request))
+                run = Run(self.info, request, self._repository)
+                steps = steps_for(request.output_names, self._steps)
+                async with aclosing(run.respond(steps, self._max_inflight)) as results:
+                    async for result in results:
+                        outcome.note(result)
+                        yield self._signature.present(result)
         finally:
             self._running -= 1
+
+    def _admit(self, request: TensorRequest) -> TensorRequest:
+        if self.info.is_decoupled:
+            require_stream(request, f"The ensemble '{self.info.name}' has a decoupled model in it")
+        return self._signature.admit(request)
 
     def _members(self) -> list[TensorModel] | None:
         """None while one of them is not loaded."""

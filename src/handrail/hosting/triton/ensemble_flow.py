@@ -9,12 +9,20 @@ from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Collection, Iterable
 from typing import NamedTuple
 
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.tensors import Tensor
+from handrail.hosting.calls import MAX_UNREAD_BYTES
+
+_VALUE_OVERHEAD_BYTES = 1024
 
 
 class Value(NamedTuple):
     tensor: Tensor
     is_batched: bool  # its producer has a batch dimension
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self.tensor.data) + _VALUE_OVERHEAD_BYTES
 
 
 Row = dict[str, Value]
@@ -25,6 +33,7 @@ class Reader:
         self._pending: dict[str, deque[Value]] = {name: deque() for name in names}
         self._open = set(self._pending)
         self._streamed = [name for name in self._pending if name in streamed]
+        self._backlog_bytes = 0
         self._changed = asyncio.Event()
 
     @property
@@ -37,6 +46,12 @@ class Reader:
         return not any(name in self._open or self._pending[name] for name in self._streamed)
 
     def put(self, name: str, value: Value) -> None:
+        if name in self._streamed:
+            # A stream is taken from its model at once, so the model's own limit never applies.
+            if self._backlog_bytes > MAX_UNREAD_BYTES:
+                message = f"More than {MAX_UNREAD_BYTES >> 20} MiB of its responses are waiting to be read."
+                raise HandrailError(message, ErrorCode.UNAVAILABLE)
+            self._backlog_bytes += value.held_bytes
         self._pending[name].append(value)
         self._changed.set()
 
@@ -52,13 +67,16 @@ class Reader:
                 await self._changed.wait()
             if self.is_streamed and self.is_spent:
                 return
-            yield {
-                name: values.popleft() if name in self._streamed else values[0]
-                for name, values in self._pending.items()
-                if values
-            }
+            yield {name: self._take(name) for name, values in self._pending.items() if values}
             if self.is_spent:
                 return
+
+    def _take(self, name: str) -> Value:
+        if name not in self._streamed:
+            return self._pending[name][0]
+        value = self._pending[name].popleft()
+        self._backlog_bytes -= value.held_bytes
+        return value
 
 
 class Flow:

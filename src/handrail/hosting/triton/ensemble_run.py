@@ -19,6 +19,9 @@ from handrail.hosting.triton.ensemble_steps import Step
 
 _NO_SEQUENCE: Parameters = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
 
+# Far more than a batch, and yet an endless stream into a slow step cannot fill the memory with calls.
+_DEFAULT_MAX_INFLIGHT = 1024
+
 Work = Coroutine[Any, Any, None]
 
 
@@ -44,7 +47,8 @@ class Run:
             for stage in stages:
                 self.spawn(stage.run)
             async for row in outputs.rows():
-                if self._error:
+                # A stream still gets the responses that were whole before the error.
+                if self._error and (not outputs.is_streamed or len(row) < len(self.request.output_names)):
                     break
                 yield self._result(row, outputs)
             if self._error:
@@ -94,7 +98,7 @@ class Run:
             for name, (tensor, batched) in row.items()
         )
         parameters = {name: given.get(name, unset) for name, unset in _NO_SEQUENCE.items()}
-        return TensorResult(tensors, parameters, is_last=outputs.is_spent)
+        return TensorResult(tensors, parameters, is_last=outputs.is_spent and not self._error)
 
 
 class _Stage:
@@ -105,7 +109,7 @@ class _Stage:
         self._step = step
         self._inputs = run.flow.reader(step.inputs.values())
         self._takes_stream = run.find(step).info.is_decoupled and run.ensemble.is_decoupled
-        self._slots = asyncio.Semaphore(max_inflight) if max_inflight else None
+        self._slots = asyncio.Semaphore(max_inflight or _DEFAULT_MAX_INFLIGHT)
         self._producers = 1  # the calls that are open, and `run` while it may make more
         if self._takes_stream or self._inputs.is_streamed:
             run.flow.streamed.update(step.outputs.values())
@@ -117,8 +121,7 @@ class _Stage:
             if not self._inputs.is_streamed:
                 await self._call(row, turn)
             elif self._has_required_inputs(row):
-                if self._slots:
-                    await self._slots.acquire()
+                await self._slots.acquire()
                 self._producers += 1
                 own_turn, turn = turn, asyncio.Event()
                 self._run.spawn(partial(self._call_in_turn, row, own_turn, turn))
@@ -127,8 +130,7 @@ class _Stage:
     async def _call_in_turn(self, row: Row, turn: asyncio.Event, next_turn: asyncio.Event) -> None:
         await self._call(row, turn)
         next_turn.set()
-        if self._slots:
-            self._slots.release()
+        self._slots.release()
         self._leave()
 
     async def _call(self, row: Row, turn: asyncio.Event) -> None:
@@ -144,12 +146,12 @@ class _Stage:
                         last = event
                     else:
                         self._pass_on(event, model.info)
+            await turn.wait()
+            # Nothing is awaited between this and `_leave`, so that its readers can tell that it is the last.
+            if last:
+                self._pass_on(last, model.info)
         except HandrailError as error:
             raise self._run.blame(self._step, error.message, error.code) from error
-        await turn.wait()
-        # Nothing is awaited between this and `_leave`, so that its readers can tell that it is the last.
-        if last:
-            self._pass_on(last, model.info)
 
     def _has_required_inputs(self, row: Row) -> bool:
         """Where one stream is longer than another, the rest of it has nothing to pair with."""

@@ -11,6 +11,7 @@ from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, MarkedText, Message, Modality, Sampling, TensorRequest
 from handrail.core.signature import ANY_SIZE
 from handrail.core.tensors import BYTES, Tensor
+from handrail.hosting.triton.streams import require_stream
 from handrail.hosting.triton.views.options import OPTIONS, PROMPT, Options, read_options
 from handrail.hosting.triton.views.view import View, declare, string_tensor
 
@@ -43,7 +44,7 @@ class EngineView(View):
     async def _answer(self, request: TensorRequest) -> AsyncGenerator[TensorResult, None]:
         prompt, options = read_options(request)
         if streams := options.get("stream", False):
-            self._require_stream(request, "'stream' is true")
+            require_stream(request, "The request sets 'stream'")
         wanted = {*(request.output_names or [_TEXT])}
         wanted.update(name for name in _SUMMARY if options.get(f"return_{name}"))
         unsent: list[str] = []

@@ -8,11 +8,13 @@ from handrail.core.events import HandlerItem, HandlerResult, TensorResult
 from handrail.core.model import Model
 from handrail.core.requests import HandlerRequest, TensorRequest
 from handrail.core.tensors import BYTES, unpack_strings
+from handrail.hosting.triton.streams import require_stream
 from handrail.hosting.triton.views.view import View, declare, string_tensor
 
 _INPUT = "json_input"
 _OUTPUT = "json_output"
 _JSON = "application/json"
+_YIELDS = "The handler yields its results"
 
 
 class HandlerView(View):
@@ -30,6 +32,6 @@ class HandlerView(View):
                 if isinstance(event, HandlerResult):
                     yield TensorResult((string_tensor(_OUTPUT, bytes(event.body)),))
                     return
-                self._require_stream(request, "The handler yields its results")
+                require_stream(request, _YIELDS)
                 yield TensorResult((string_tensor(_OUTPUT, bytes(event.body)),), is_last=False)
-        self._require_stream(request, "The handler yields its results")
+        require_stream(request, _YIELDS)

@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
-from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, TensorResult
 from handrail.core.model import Activity, Model, ModelInfo, ModelState
 from handrail.core.requests import Request, TensorRequest
@@ -14,6 +13,7 @@ from handrail.core.signature import RESERVED_PARAMETERS
 from handrail.core.statistics import Statistics
 from handrail.core.tensors import BYTES, Tensor, pack_strings
 from handrail.hosting.triton.config import Config, parse_config
+from handrail.hosting.triton.counting import Outcome
 from handrail.hosting.triton.ensemble_ports import input_port
 from handrail.hosting.triton.signatures import signature_of
 
@@ -50,9 +50,13 @@ class View(ABC):
 
     async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
         assert isinstance(request, TensorRequest)
-        async with aclosing(self._answer(self._admit(request))) as results:
-            async for result in results:
-                yield result
+        with Outcome(self.statistics) as outcome:
+            request = self._admit(request)
+            outcome.begin(rows=1)
+            async with aclosing(self._answer(request)) as results:
+                async for result in results:
+                    outcome.note(result)
+                    yield result
 
     @abstractmethod
     def _answer(self, request: TensorRequest) -> AsyncGenerator[TensorResult, None]:
@@ -70,13 +74,6 @@ class View(ABC):
         if tensor.name not in self._signature.inputs:
             return tensor
         return input_port(self._signature, tensor.name).fit(tensor, is_batched=True)
-
-    def _require_stream(self, request: TensorRequest, cause: str) -> None:
-        if not request.takes_stream:
-            raise HandrailError(
-                f"{cause}, which needs generate_stream, a gRPC stream or a decoupled BLS call.",
-                ErrorCode.UNSUPPORTED,
-            )
 
 
 def declare(name: str, datatype: str, size: int = 1) -> Config:
