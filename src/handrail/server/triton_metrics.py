@@ -78,11 +78,9 @@ def _custom_samples(state: SeriesState) -> Iterator[_Sample]:
     if series.kind is not MetricKind.HISTOGRAM:
         yield sample(state.value)
         return
-    # As a dict, so that a model's own bound of infinity is not written twice.
-    buckets = dict(zip((*series.buckets, math.inf), accumulate(state.bucket_counts), strict=True))
-    yield sample(buckets[math.inf], "_count")
+    yield sample(sum(state.bucket_counts), "_count")
     yield sample(state.value, "_sum")
-    for bound, count in buckets.items():
+    for bound, count in zip((*series.buckets, math.inf), accumulate(state.bucket_counts), strict=True):
         yield sample(count, "_bucket", le=_number(bound))
 
 

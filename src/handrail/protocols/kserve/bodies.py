@@ -2,7 +2,6 @@
 
 import math
 import re
-import struct
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -14,13 +13,11 @@ from handrail.core.events import TensorResult
 from handrail.core.model import ModelInfo
 from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.signature import ANY_SIZE, Signature, TensorSpec
-from handrail.core.tensors import BYTES, ELEMENT_FORMATS, Tensor, pack_strings
+from handrail.core.tensors import BYTES, ELEMENT_BYTES, Tensor, pack_strings
 from handrail.protocols.kserve.json_text import encode_json, parse_document
 from handrail.protocols.kserve.values import encode_values, pack_values
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
-
-_DATATYPES = dict.fromkeys([*ELEMENT_FORMATS, "BF16", BYTES])
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -149,8 +146,8 @@ def _read_inputs(entries: list[_Input], tail: memoryview) -> tuple[Tensor, ...]:
     tensors = []
     for entry in entries:
         subject, size = f"The input '{entry.name}'", entry.parameters.binary_data_size
-        if entry.datatype not in _DATATYPES:
-            known = ", ".join(_DATATYPES)
+        if entry.datatype != BYTES and entry.datatype not in ELEMENT_BYTES:
+            known = ", ".join([*ELEMENT_BYTES, BYTES])
             raise HandrailError(f"{subject} has datatype '{entry.datatype}', which is none of {known}.")
         if size is None and entry.data is not None:
             tensors.append(pack_values(entry.name, entry.datatype, entry.shape, entry.data))
@@ -171,7 +168,7 @@ def _raw_tensor(body: bytes, spec: TensorSpec, pattern: tuple[int, ...]) -> Tens
         return Tensor(spec.name, BYTES, (1,) * len(pattern), pack_strings([body]))
     if pattern.count(ANY_SIZE) > 1:
         raise HandrailError(f"{subject}: only one size can be worked out from its length.")
-    step_bytes = fixed_count * struct.calcsize(f"<{ELEMENT_FORMATS.get(spec.datatype, 'H')}")
+    step_bytes = fixed_count * ELEMENT_BYTES[spec.datatype]
     free_size = len(body) // step_bytes if step_bytes else 0
     if free_size * step_bytes != len(body):
         raise HandrailError(f"{subject}: its {len(body)} bytes are not a multiple of {step_bytes}.")

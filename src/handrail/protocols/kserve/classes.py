@@ -9,7 +9,7 @@ from dataclasses import replace
 from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
 from handrail.core.signature import Signature
-from handrail.core.tensors import BYTES, ELEMENT_FORMATS, Tensor, pack_strings
+from handrail.core.tensors import BF16, BYTES, ELEMENT_FORMATS, Tensor, pack_strings
 
 
 def classify(result: TensorResult, class_counts: Mapping[str, int], signature: Signature) -> TensorResult:
@@ -24,7 +24,7 @@ def classify(result: TensorResult, class_counts: Mapping[str, int], signature: S
 
 
 def _top_classes(tensor: Tensor, count: int, signature: Signature) -> Tensor:
-    if tensor.datatype in (BYTES, "BOOL", "BF16"):
+    if tensor.datatype in (BYTES, "BOOL", BF16):
         raise HandrailError(f"The output '{tensor.name}' is {tensor.datatype}, which cannot be classified.")
     if count < 0:
         raise HandrailError(f"The classification of '{tensor.name}' must be a count, not {count}.")

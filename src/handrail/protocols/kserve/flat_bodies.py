@@ -18,7 +18,7 @@ from handrail.protocols.kserve.values import encode_values, pack_values
 
 
 def parse_generate(body: bytes, signature: Signature) -> TensorRequest:
-    """A key that names an input, at the top or under `parameters`, is that input. Any other is a parameter."""
+    """A key that names an input, at the top or under `parameters`, is that input; others are parameters."""
     fields = parse_document(body, Json)
     request_id = fields.get("id", "")
     if not isinstance(request_id, str) and "id" not in signature.inputs:

@@ -11,11 +11,19 @@ from itertools import chain
 from typing import Any
 
 from handrail.core.errors import HandrailError
-from handrail.core.tensors import BYTES, ELEMENT_FORMATS, Tensor, pack_strings, unpack_strings
+from handrail.core.tensors import (
+    BF16,
+    BYTES,
+    ELEMENT_BYTES,
+    ELEMENT_FORMATS,
+    Tensor,
+    pack_strings,
+    unpack_strings,
+)
 from handrail.protocols.kserve.json_text import encode_json
 
 _SLICE_ELEMENTS = 2**15
-_BINARY_ONLY = ("FP16", "BF16")
+_BINARY_ONLY = ("FP16", BF16)
 _JSON_TYPES: dict[str, set[type]] = {BYTES: {str}, "BOOL": {bool}, "FP32": {int, float}, "FP64": {int, float}}
 _JSON_TYPE_NAMES = {
     bool: "a boolean",
@@ -78,5 +86,5 @@ def _unpack(tensor: Tensor) -> Iterator[Sequence[object]]:
         return
     letter = ELEMENT_FORMATS[tensor.datatype]
     for start in range(0, count, _SLICE_ELEMENTS):
-        offset = start * struct.calcsize(f"<{letter}")
+        offset = start * ELEMENT_BYTES[tensor.datatype]
         yield struct.unpack_from(f"<{min(count - start, _SLICE_ELEMENTS)}{letter}", tensor.data, offset)
