@@ -6,23 +6,33 @@ from collections import Counter
 from collections.abc import Mapping
 
 from handrail.app.settings import Settings
-from handrail.app.workers import supervise
+from handrail.app.workers import plan_workers
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, Model, ModelKind
 from handrail.core.specs import EngineOptions
 from handrail.hosting.adapters import AdaptedModel, attach_adapters
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.supervisor import SupervisedModel, run_together
-from handrail.hosting.targets import find_aliases, plan_target
+from handrail.hosting.targets import find_aliases, identify_target, locate_repository
+from handrail.hosting.triton.control import ModelRepository
+from handrail.hosting.triton.devices import Devices
+from handrail.hosting.triton.loader import LoadOptions
+from handrail.hosting.triton.locations import Location
+from handrail.hosting.triton.orders import name_clash
 from handrail.hosting.variables import target_from_variables
 
 
 class Fleet:
-    def __init__(self, models: list[SupervisedModel], catalog: Catalog, *, reloads: bool) -> None:
+    """Handlers and checkpoints are fixed at the start. Triton models are the repository's."""
+
+    def __init__(
+        self, models: list[SupervisedModel], catalog: Catalog, repository: ModelRepository, *, reloads: bool
+    ) -> None:
         self._models = models
         self._reloads = reloads
         self._watchers: list[asyncio.Task[None]] = []
         self.catalog = catalog
+        self.repository = repository
 
     async def start(self) -> None:
         """Load every model. The first failure ends the other loads, and is raised."""
@@ -35,41 +45,77 @@ class Fleet:
                 for model in self._models
                 if (folder := model.options.code_folder)
             ]
-        await run_together(model.start() for model in self._models)
+        await run_together([*(model.start() for model in self._models), self.repository.start()])
         started.set()
 
     async def stop(self) -> None:
         for watcher in self._watchers:
             watcher.cancel()
-        stops = (model.stop() for model in self._models)
+        stops = [*(model.stop() for model in self._models), self.repository.stop()]
         await asyncio.gather(*stops, *([asyncio.wait(self._watchers)] if self._watchers else []))
 
     def kill(self) -> None:
         for model in self._models:
             model.kill()
+        self.repository.kill()
 
 
 def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:
     """Find and download the models. Nothing is started."""
     aliases = find_aliases(settings.aliases)
-    variables = {**os.environ, **settings.environment}
-    targets = settings.targets or (target_from_variables(variables, aliases),)
-    by_target = [plan_target(target, settings.engine, aliases, variables) for target in targets]
-    _check_names(by_target)
-    plans = [plan for target_plans in by_target for plan in target_plans]
-    _refuse_idle_flags(settings, plans)
+    found = _identify_targets(settings, aliases)
+    locations = [one for one in found if isinstance(one, Location)]
+    plans = [one for one in found if isinstance(one, ModelPlan)]
+    names = _names_in_order(found)
+    _check_names([plan.info.name for plan in plans], names)
+    _refuse_idle_flags(settings, plans, has_triton=bool(locations))
     plans = attach_adapters(plans, settings.adapters, aliases)
-    models = supervise(plans, settings, aliases, print_to_stderr=print_to_stderr)
-    served: list[Model] = [
-        AdaptedModel(model, aliases, allows_changes=settings.allows_adapter_changes)
-        if model.info.kind is ModelKind.ENGINE
-        else model
-        for model in models
-    ]
-    return Fleet(models, Catalog(served), reloads=settings.code.reload)
+    workers = plan_workers(plans, settings, aliases, print_to_stderr=print_to_stderr)
+    models = [SupervisedModel(plan, workers.options(plan), workers.copies(plan)) for plan in plans]
+    served = {model.info.name: [_with_adapters(model, settings, aliases)] for model in models}
+    catalog = Catalog()
+    for name in names:
+        catalog.put(name, served.get(name, ()))
+    devices = Devices(settings.environment, falls_back=settings.code.compat)
+    triton = settings.triton
+    options = LoadOptions(
+        workers.options, devices, triton.log, triton.control.completes_config, settings.code.reload
+    )
+    repository = ModelRepository(locations, catalog, triton.control, options)
+    repository.prepare()
+    return Fleet(models, catalog, repository, reloads=settings.code.reload)
 
 
-def _refuse_idle_flags(settings: Settings, plans: list[ModelPlan]) -> None:
+def _identify_targets(settings: Settings, aliases: dict[str, str]) -> list[ModelPlan | Location]:
+    variables = {**os.environ, **settings.environment}
+    repositories = dict.fromkeys(map(locate_repository, settings.triton.repositories))
+    targets = settings.targets or (() if repositories else (target_from_variables(variables, aliases),))
+    found = [identify_target(target, settings.engine, aliases, variables) for target in targets]
+    return [*found, *repositories]
+
+
+def _names_in_order(found: list[ModelPlan | Location]) -> list[str]:
+    names = []
+    for one in found:
+        names += [source.name for source in one.scan()] if isinstance(one, Location) else [one.info.name]
+    return names
+
+
+def _check_names(fixed_names: list[str], names: list[str]) -> None:
+    """A clash between Triton models is the repository's to report, as it need not stop the server."""
+    uses = Counter(names)
+    for name in fixed_names:
+        if uses[name] > 1:
+            raise HandrailError(name_clash(name, uses[name]))
+
+
+def _with_adapters(model: SupervisedModel, settings: Settings, aliases: dict[str, str]) -> Model:
+    if model.info.kind is not ModelKind.ENGINE:
+        return model
+    return AdaptedModel(model, aliases, allows_changes=settings.allows_adapter_changes)
+
+
+def _refuse_idle_flags(settings: Settings, plans: list[ModelPlan], *, has_triton: bool) -> None:
     engine, code, default = settings.engine, settings.code, EngineOptions()
     kinds = {plan.info.kind for plan in plans}
     if code.overlap and not code.accelerate:
@@ -91,18 +137,11 @@ def _refuse_idle_flags(settings: Settings, plans: list[ModelPlan]) -> None:
             not all(plan.code_folder for plan in plans),
             {"--device": engine.device != default.device},
         ),
-        ("handlers and Triton models", any(plan.code_folder for plan in plans), for_code),
+        ("handlers and Triton models", has_triton or any(plan.code_folder for plan in plans), for_code),
         ("handlers and pipelines", ModelKind.HANDLER in kinds, {"--workers": code.workers > 1}),
+        ("Triton models", has_triton, dict.fromkeys(settings.triton.given_flags, True)),
     ]
     for subject, is_served, flags in groups:
         for flag, is_given in flags.items():
             if is_given and not is_served:
                 raise HandrailError(f"{flag} applies to {subject}, and there is none here.")
-
-
-def _check_names(by_target: list[list[ModelPlan]]) -> None:
-    # Within one target a name repeats for each version of a Triton model.
-    uses = Counter(name for plans in by_target for name in {plan.info.name for plan in plans})
-    for name, count in uses.items():
-        if count > 1:
-            raise HandrailError(f"{count} models are named '{name}'; tell them apart with NAME=TARGET.")

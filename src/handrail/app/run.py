@@ -15,6 +15,7 @@ from handrail.core.events import HandlerItem, HandlerResult, Text
 from handrail.core.json_input import parse_json
 from handrail.core.model import Catalog, Model, ModelKind
 from handrail.core.requests import GenerationRequest, HandlerRequest, Media, Message
+from handrail.hosting.triton.orders import members_of
 from handrail.server.application import build_application
 from handrail.server.direct import post_directly
 
@@ -37,11 +38,18 @@ def run(
     if isinstance(request, bytes):
         parse_json(request, allow_nan=True)  # a typing mistake should not cost a model's load
     fleet = plan_fleet(settings, print_to_stderr=True)
-    names = list(dict.fromkeys(model.info.name for model in fleet.catalog))
+    name = _choose_model(fleet.catalog)
+    prepared = _prepare(fleet.catalog.find(name), request) if isinstance(request, Question) else request
+    uvloop.run(_run(fleet, name, prepared, write, on_ready))
+
+
+def _choose_model(catalog: Catalog) -> str:
+    """The only one, or the ensemble that all the others belong to."""
+    members = {name for model in catalog for name in members_of(model.info)}
+    names = list(dict.fromkeys(model.info.name for model in catalog if model.info.name not in members))
     if len(names) > 1:
         raise HandrailError(f"This repository has several models ({', '.join(names)}); give one's folder.")
-    prepared = _prepare(fleet.catalog.first(), request) if isinstance(request, Question) else request
-    uvloop.run(_run(fleet, prepared, write, on_ready))
+    return names[0]
 
 
 def _prepare(model: Model, question: Question) -> GenerationRequest | bytes:
@@ -58,18 +66,22 @@ def _prepare(model: Model, question: Question) -> GenerationRequest | bytes:
 
 
 async def _run(
-    fleet: Fleet, request: GenerationRequest | bytes, write: Write, on_ready: Callable[[Catalog], None]
+    fleet: Fleet,
+    name: str,
+    request: GenerationRequest | bytes,
+    write: Write,
+    on_ready: Callable[[Catalog], None],
 ) -> None:
     try:
         await fleet.start()
         on_ready(fleet.catalog)
-        model = fleet.catalog.first()
+        model = fleet.catalog.find(name)
         if isinstance(request, bytes) and model.info.kind is ModelKind.HANDLER:
             await _call_handler(model, request, write)
             return
         if isinstance(request, bytes):
             path = f"/v2/models/{model.info.name}/infer" if model.info.kind is ModelKind.TRITON else "/"
-            write(await post_directly(build_application(fleet.catalog), path, request))
+            write(await post_directly(build_application(fleet.catalog, fleet.repository), path, request))
             return
         async with aclosing(model.submit(request)) as events:
             async for event in events:

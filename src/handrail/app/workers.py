@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 from handrail.app.settings import Settings
@@ -11,37 +12,46 @@ from handrail.core.specs import Acceleration, HandlerSpec
 from handrail.hosting.environments import find_python
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
-from handrail.hosting.supervisor import SupervisedModel
 from handrail.hosting.temporary import TMP
 
 
-def supervise(
-    plans: list[ModelPlan], settings: Settings, aliases: dict[str, str], *, print_to_stderr: bool
-) -> list[SupervisedModel]:
-    code = settings.code
-    python = None if code.python is None else find_python(code.python)
-    # One handler served under two names has two copies too.
-    uses = Counter(Path(plan.spec.file).resolve() for plan in plans if isinstance(plan.spec, HandlerSpec))
-    models = []
-    for plan in plans:
-        copies = code.workers if plan.info.kind is ModelKind.HANDLER else 1
-        is_copied = isinstance(plan.spec, HandlerSpec) and copies * uses[Path(plan.spec.file).resolve()] > 1
-        folder = plan.code_folder
-        options = WorkerOptions(
-            name=plan.info.name,
-            environment=_variables(settings, copies),
-            aliases=aliases,
-            print_to_stderr=print_to_stderr,
-            compat=code.compat and folder is not None,
-            acceleration=Acceleration(settings.engine, code.overlap) if code.accelerate and folder else None,
-            python=python if folder else None,
-            code_folder=folder,
-            has_private_tmp=is_copied and not code.shared_tmp,
-        )
-        if options.has_private_tmp and folder and folder.resolve() == TMP:
+@dataclass(frozen=True, slots=True)
+class Workers:
+    settings: Settings
+    aliases: dict[str, str]
+    python: str | None
+    handler_uses: Counter[Path]  # one handler served under two names has two copies too
+    print_to_stderr: bool
+
+    def copies(self, plan: ModelPlan) -> int:
+        return self.settings.code.workers if plan.info.kind is ModelKind.HANDLER else 1
+
+    def options(self, plan: ModelPlan) -> WorkerOptions:
+        code, copies, folder = self.settings.code, self.copies(plan), plan.code_folder
+        uses = self.handler_uses[Path(plan.spec.file).resolve()] if isinstance(plan.spec, HandlerSpec) else 0
+        has_private_tmp = copies * uses > 1 and not code.shared_tmp
+        if has_private_tmp and folder and folder.resolve() == TMP:
             raise HandrailError(f"Each copy of '{plan.info.name}' gets its own /tmp; move it to a folder.")
-        models.append(SupervisedModel(plan, options, copies))
-    return models
+        is_accelerated = code.accelerate and folder is not None
+        return WorkerOptions(
+            name=plan.info.name,
+            environment=_variables(self.settings, copies),
+            aliases=self.aliases,
+            print_to_stderr=self.print_to_stderr,
+            compat=code.compat and folder is not None,
+            acceleration=Acceleration(self.settings.engine, code.overlap) if is_accelerated else None,
+            python=self.python if folder else None,
+            code_folder=folder,
+            has_private_tmp=has_private_tmp,
+        )
+
+
+def plan_workers(
+    plans: list[ModelPlan], settings: Settings, aliases: dict[str, str], *, print_to_stderr: bool
+) -> Workers:
+    python = None if settings.code.python is None else find_python(settings.code.python)
+    uses = Counter(Path(plan.spec.file).resolve() for plan in plans if isinstance(plan.spec, HandlerSpec))
+    return Workers(settings, aliases, python, uses, print_to_stderr)
 
 
 def _variables(settings: Settings, copies: int) -> dict[str, str]:

@@ -14,6 +14,10 @@ TARGET_HELP = "A folder, .py file or Hub id that holds a handler, Triton models,
 _ENGINE = "Checkpoints"
 _CODE = "Handlers and Triton models"
 
+Host = Annotated[str | None, Option(help="The address to listen on.", show_default="127.0.0.1")]
+Port = Annotated[
+    int | None, Option(min=0, max=65535, help="The HTTP port; 0 takes a free one.", show_default="8000")
+]
 Env = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="Set a variable in the workers. Repeatable.")
 ]

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from handrail.app.settings import Address, CodeOptions, Listeners, Settings
-from handrail.cli import check, flags, summary
+from handrail.app.settings import CodeOptions, Settings
+from handrail.cli import check, flags, summary, triton_settings
+from handrail.cli.triton_flags import TritonFlags, WithTritonFlags
 from handrail.core.errors import HandrailError
 from handrail.core.json_input import as_utf8
 from handrail.core.requests import Media, Modality
@@ -23,13 +24,14 @@ commands = typer.Typer(
 )
 
 
-@commands.command()
+@commands.command(cls=WithTritonFlags)
 def serve(
+    context: typer.Context,
     targets: Annotated[
         list[str] | None, typer.Argument(metavar="[NAME=]TARGET...", help=flags.TARGET_HELP)
     ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port; 0 takes a free one.")] = 8000,
+    host: flags.Host = None,
+    port: flags.Port = None,
     weights: flags.WeightsFlag = Weights.AUTO,
     device: flags.Device = "auto",
     task: flags.Task = None,
@@ -48,9 +50,11 @@ def serve(
     accelerate: flags.Accelerate = False,
     overlap: flags.Overlap = False,
 ) -> None:
-    """Serve models over HTTP. With no TARGET, HF_MODEL_DIR or HF_MODEL_ID names one."""
+    """Serve models. With no TARGET or repository, HF_MODEL_DIR or HF_MODEL_ID names one."""
     from handrail.app.serve import serve
 
+    triton = TritonFlags(context)
+    listeners = triton_settings.listeners(triton, host, port)
     settings = Settings(
         tuple(targets or ()),
         flags.engine_options(weights, device, cache_memory, media_host, media_root),
@@ -59,9 +63,16 @@ def serve(
         flags.pairs("--lora", lora),
         allow_lora_changes,
         CodeOptions(python, compat, workers, shared_tmp, reload, accelerate, overlap),
+        triton_settings.triton_options(triton),
     )
+    if notice := triton_settings.loopback_notice(triton, host, listeners):
+        summary.say(notice)
     serve(
-        settings, Listeners(Address(host, port)), on_loading=summary.show_loading, on_ready=summary.show_ready
+        settings,
+        listeners,
+        on_loading=summary.show_loading,
+        on_ready=summary.show_ready,
+        on_listening=summary.say,
     )
 
 

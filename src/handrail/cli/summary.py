@@ -5,7 +5,7 @@ import shlex
 import sys
 from urllib.parse import quote
 
-from handrail.core.model import Catalog, Model, ModelKind
+from handrail.core.model import Catalog, Model, ModelKind, ModelState
 
 _FILE_BY_TASK = {
     **dict.fromkeys(("audio-classification", "automatic-speech-recognition"), "sound.wav"),
@@ -24,19 +24,34 @@ _BODY_BY_TASK: dict[str, object] = {
 
 def show_loading(catalog: Catalog, url: str) -> None:
     names = ", ".join(dict.fromkeys(model.info.name for model in catalog))
-    _say(f"Loading {names}; {url}/health answers 200 when that is done.")
+    probe = f"{url}/health answers 200" if _is_http(url) else f"{url} reports ready"
+    say(f"Loading {names or 'no model'}; {probe} when that is done.")
 
 
 def show_models(catalog: Catalog) -> None:
-    for model in catalog:
-        facts = [model.info.kind.value, *(f"{name}: {value}" for name, value in model.details.items())]
+    for model in _loaded(catalog):
+        facts = ["ensemble" if model.info.is_ensemble else model.info.kind.value]
+        facts += [f"{name}: {value}" for name, value in model.details.items()]
         facts += [f"adapters: {', '.join(model.info.adapters)}"] if model.info.adapters else []
-        _say(f"{model.info.name} ({'; '.join(facts)})")
+        say(f"{model.info.name} ({'; '.join(facts)})")
 
 
 def show_ready(catalog: Catalog, url: str) -> None:
     show_models(catalog)
-    _say(f"Ready at {url}. Try:\n\n  {_example(catalog.first(), url)}\n")
+    if not _is_http(url):
+        say(f"Ready at {url}.")
+    elif models := _loaded(catalog):
+        say(f"Ready at {url}. Try:\n\n  {_example(models[0], url)}\n")
+    else:
+        say(f"Ready at {url}. No model is loaded; try:\n\n  curl -X POST {url}/v2/repository/index\n")
+
+
+def _loaded(catalog: Catalog) -> list[Model]:
+    return [model for model in catalog if model.state is not ModelState.FAILED]
+
+
+def _is_http(url: str) -> bool:
+    return url.startswith("http:")
 
 
 def _example(model: Model, url: str) -> str:
@@ -64,5 +79,5 @@ def _post(url: str, body: object) -> str:
     return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)

@@ -15,7 +15,7 @@ import site
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
@@ -23,6 +23,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from handrail.core.errors import HandrailError
+from handrail.hosting.archives import unpack
 from handrail.hosting.output import LabelledOutput
 from handrail.hosting.requirements import describe_requirements
 
@@ -41,34 +42,58 @@ async def python_for(requirements: Path, label: str, variables: Mapping[str, str
     inherited = sorted(path.name for folder in _server_folders() for path in Path(folder).glob("*-info"))
     key = sha256(repr((lines, sys.executable, sys.version, inherited)).encode()).hexdigest()[:24]
     folder = _cache_folder() / key
+    await _make_once(folder, lambda lock: _Build(folder, requirements, label, variables, lock).run())
+    return str(folder / "bin/python")
+
+
+async def unpacked(archive: Path) -> Path:
+    """The folder of an environment that was packed with tar, as conda-pack does it."""
+    facts = archive.stat()
+    key = sha256(repr((str(archive.resolve()), facts.st_size, facts.st_mtime_ns)).encode()).hexdigest()[:24]
+    folder = _cache_folder() / f"packed-{key}"
+    await _make_once(folder, lambda _: unpack(archive, folder))
+    return folder
+
+
+async def _make_once(folder: Path, make: Callable[[int], Awaitable[None]]) -> None:
+    """`make` is given the lock's descriptor."""
     try:
         if not (folder / _MARKER).exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with folder.with_suffix(".lock").open("w") as lock:
                 await _acquire(lock.fileno())
                 if not (folder / _MARKER).exists():
-                    await _Build(folder, requirements, label, variables, lock.fileno()).run()
+                    await _make(folder, make(lock.fileno()))
     except OSError as error:
         cause = f"no environment can be made in {folder.parent} ({error.strerror})"
         raise HandrailError(f"{cause}; set XDG_CACHE_HOME to another folder.") from error
-    return str(folder / "bin/python")
 
 
-def find_python(given: str) -> str:
-    """`--python`: an interpreter, by path or by name, or the folder of an environment."""
+async def _make(folder: Path, making: Awaitable[None]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)  # what a killed server left
+    try:
+        await making
+        (folder / _MARKER).touch()
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def find_python(given: str, setting: str = "--python") -> str:
+    """An interpreter, by path or by name, or the folder of an environment."""
     path = os.path.expanduser(given)  # noqa: PTH111 (pathlib raises on ~nobody)
     if not (found := shutil.which(f"{path}/bin/python") or shutil.which(path)):
         raise HandrailError(
-            f"--python takes an interpreter or an environment's folder, and '{given}' is neither."
+            f"{setting} takes an interpreter or an environment's folder, and '{given}' is neither."
         )
     probe = "import sys; print('%d %d' % sys.version_info[:2])"
     try:
         answer = subprocess.run([found, "-c", probe], capture_output=True, timeout=60, check=True)
         major, minor = map(int, answer.stdout.split()[-2:])
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        raise HandrailError(f"--python names '{given}', which does not run as a Python.") from error
+        raise HandrailError(f"{setting} names '{given}', which does not run as a Python.") from error
     if (major, minor) < _OLDEST_PYTHON:
-        raise HandrailError(f"--python names Python {major}.{minor}; a worker needs 3.10 or newer.")
+        raise HandrailError(f"{setting} names Python {major}.{minor}; a worker needs 3.10 or newer.")
     return str(Path(found).absolute())  # not resolved: the link is what makes it that environment's
 
 
@@ -82,20 +107,14 @@ class _Build:
 
     async def run(self) -> None:
         print(f"Installing {self.requirements} into {self.folder}.", file=sys.stderr, flush=True)
-        shutil.rmtree(self.folder, ignore_errors=True)  # what a killed server left
-        try:
-            own_pip = [] if importlib.util.find_spec("pip") is None else ["--without-pip"]
-            await self._call(sys.executable, "-P", "-m", "venv", *own_pip, str(self.folder))
-            packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(self.folder)}))
-            lines = (f"import site; site.addsitedir({folder!a})\n" for folder in _server_folders())
-            (packages / "_server_packages.pth").write_text("".join(lines))
-            self._add_pip_commands()
-            await self._install("--requirement", str(self.requirements))
-            await self._match_torch(packages)
-            (self.folder / _MARKER).touch()
-        except BaseException:
-            shutil.rmtree(self.folder, ignore_errors=True)
-            raise
+        own_pip = [] if importlib.util.find_spec("pip") is None else ["--without-pip"]
+        await self._call(sys.executable, "-P", "-m", "venv", *own_pip, str(self.folder))
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(self.folder)}))
+        lines = (f"import site; site.addsitedir({folder!a})\n" for folder in _server_folders())
+        (packages / "_server_packages.pth").write_text("".join(lines))
+        self._add_pip_commands()
+        await self._install("--requirement", str(self.requirements))
+        await self._match_torch(packages)
 
     def _add_pip_commands(self) -> None:
         """Handlers run `pip install`, which would otherwise find the server's."""

@@ -13,6 +13,8 @@ from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, Pipeline
 from handrail.hosting.hub import download_repository
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.tasks import choose_task
+from handrail.hosting.triton.devices import Devices
+from handrail.hosting.triton.locations import Location
 from handrail.hosting.triton.repository import plan_triton_models
 
 _HANDLER_CLASSES = {"handler.py": "EndpointHandler", "pipeline.py": "PreTrainedPipeline"}
@@ -23,17 +25,32 @@ _NAMED_TARGET = re.compile(r"([^/=]+)=(.+)", re.DOTALL)
 
 
 def plan_target(
-    target: str, options: EngineOptions, aliases: dict[str, str], variables: Mapping[str, str] = _NO_VARIABLES
+    target: str,
+    options: EngineOptions,
+    aliases: dict[str, str],
+    variables: Mapping[str, str] = _NO_VARIABLES,
+    *,
+    compat: bool = False,
 ) -> list[ModelPlan]:
     """The models of `TARGET` or `NAME=TARGET`. A Hub repository is downloaded first."""
+    found = identify_target(target, options, aliases, variables)
+    if isinstance(found, Location):
+        return plan_triton_models(found.path, found.given_name, Devices(variables, falls_back=compat))
+    return [found]
+
+
+def identify_target(
+    target: str, options: EngineOptions, aliases: dict[str, str], variables: Mapping[str, str]
+) -> ModelPlan | Location:
+    """Triton models are only located, as they may come and go while the server runs."""
     given_name, location = split_name(target)
     handler_file = variables.get("HF_DEFAULT_PIPELINE_NAME")
     path = _locate(location, aliases, whole=bool(handler_file))
-    if triton_plans := plan_triton_models(path, given_name):
-        return triton_plans
+    if (triton_models := Location(path, given_name)).scan():
+        return triton_models
     name = given_name or _default_name(location, path)
     if handler := _find_handler(path, handler_file):
-        return [ModelPlan(ModelInfo(name, ModelKind.HANDLER), handler)]
+        return ModelPlan(ModelInfo(name, ModelKind.HANDLER), handler)
     adapter = str(path) if (path / _ADAPTER_CONFIG).is_file() else None
     if needs_base(path):
         path = _locate_base(path, aliases)
@@ -43,16 +60,27 @@ def plan_target(
             "a Triton model.py with its config.pbtxt, a checkpoint's config.json or an adapter_config.json."
         )
     if (task := choose_task(path, variables.get("HF_TASK"))) is None:
-        return [ModelPlan(ModelInfo(name, ModelKind.ENGINE), EngineSpec(str(path), options, {}, adapter))]
+        return ModelPlan(ModelInfo(name, ModelKind.ENGINE), EngineSpec(str(path), options, {}, adapter))
     if adapter:
         raise HandrailError(
             f"'{location}' is an adapter for {task}; merge it, or serve it with a handler.py."
         )
-    return [
-        ModelPlan(
-            ModelInfo(name, ModelKind.HANDLER, task=task), PipelineSpec(str(path), task, options.device)
+    return ModelPlan(
+        ModelInfo(name, ModelKind.HANDLER, task=task), PipelineSpec(str(path), task, options.device)
+    )
+
+
+def locate_repository(folder: str) -> Location:
+    """`--model-repository`."""
+    if scheme := re.match(r"\w+://", folder):
+        raise HandrailError(
+            f"A repository at {scheme[0]} is not supported; copy it to a folder, or mount it."
         )
-    ]
+    if not ((path := find_path(folder)) and path.is_dir()):
+        raise HandrailError(f"--model-repository takes a folder, and '{folder}' is not one.")
+    if not os.access(path, os.R_OK | os.X_OK):
+        raise HandrailError(f"The repository '{folder}' cannot be read: permission is denied.")
+    return Location(path, is_repository=True)
 
 
 def locate_adapter(source: str, aliases: dict[str, str]) -> Path:

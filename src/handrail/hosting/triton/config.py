@@ -4,7 +4,7 @@ import codecs
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import json_format, text_format
 
 from handrail.core.errors import HandrailError
 from handrail.schemas.messages import message_class, to_plain
@@ -12,19 +12,40 @@ from handrail.schemas.messages import message_class, to_plain
 Config = dict[str, Any]
 
 CONFIG_FILE = "config.pbtxt"
+MODEL_FILE = "model.py"
+
+_SEQUENCE_IDLE_US = 1_000_000
 
 
-def read_config(file: Path, default_name: str) -> Config:
+def read_config(file: Path, name: str, *, renames: bool = False) -> Config:
+    """`name` is for a config that has none, or with `renames` for any."""
     message: Any = message_class("ModelConfig")()
     try:
         text_format.Parse(_read_text(file), message)
     except text_format.ParseError as error:
         raise HandrailError(f"{CONFIG_FILE}{_describe(error)}") from error
-    if not message.ListFields():
-        raise HandrailError(f"{CONFIG_FILE} is empty; it must declare the model's inputs and outputs")
-    message.name = message.name or default_name
-    _fill_defaults(message)
-    return to_plain(message)
+    return _complete(message, name, renames)
+
+
+def parse_config(text: str, name: str, *, renames: bool = False) -> Config:
+    """The same from JSON, as a load request or `auto_complete_config` gives it."""
+    message: Any = message_class("ModelConfig")()
+    if not text.lstrip().startswith("{"):
+        raise HandrailError("its config must be a JSON object")
+    try:
+        json_format.Parse(text, message)
+    except json_format.ParseError as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise HandrailError(f"its config is not valid: {cause}") from error
+    return _complete(message, name, renames)
+
+
+def is_ensemble(config: Config) -> bool:
+    return "ensemble_scheduling" in config
+
+
+def is_decoupled(config: Config) -> bool:
+    return bool(config.get("model_transaction_policy", {}).get("decoupled"))
 
 
 def _read_text(file: Path) -> str:
@@ -47,19 +68,56 @@ def _describe(error: text_format.ParseError) -> str:
     return f", line {line}, column {column}: {cause}" if line else f": {cause}"
 
 
-def _fill_defaults(message: Any) -> None:
-    if not message.platform:
-        message.backend = message.backend or "python"
-    message.default_model_filename = message.default_model_filename or "model.py"
+def _complete(message: Any, name: str, renames: bool) -> Config:
+    if renames or not message.name:
+        message.name = name
     if not message.version_policy.WhichOneof("policy_choice"):
         message.version_policy.latest.num_versions = 1
+    if message.HasField("ensemble_scheduling") or message.platform == "ensemble":
+        _fill_ensemble(message)
+    else:
+        _fill_backend(message)
+        _fill_scheduler(message)
+        _fill_groups(message)
+    return to_plain(message)
+
+
+def _fill_ensemble(message: Any) -> None:
+    if not message.HasField("ensemble_scheduling"):
+        raise HandrailError('platform "ensemble" needs ensemble_scheduling')
+    if message.backend or message.platform not in ("", "ensemble"):
+        raise HandrailError('ensemble_scheduling needs platform "ensemble", and no backend')
+    for name in ("instance_group", "model_warmup"):
+        if getattr(message, name):
+            raise HandrailError(f"an ensemble runs no code of its own, so it cannot have {name}")
+    message.platform = "ensemble"
+    message.model_transaction_policy.SetInParent()
+
+
+def _fill_backend(message: Any) -> None:
+    if not message.platform:
+        message.backend = message.backend or "python"
+    message.default_model_filename = message.default_model_filename or MODEL_FILE
     for name in ("input_pinned_memory", "output_pinned_memory"):
         if not message.optimization.HasField(name):
             getattr(message.optimization, name).enable = True
+
+
+def _fill_scheduler(message: Any) -> None:
+    batcher = message.dynamic_batching if message.HasField("dynamic_batching") else None
+    if message.HasField("sequence_batching"):
+        sequences = message.sequence_batching
+        sequences.max_sequence_idle_microseconds = (
+            sequences.max_sequence_idle_microseconds or _SEQUENCE_IDLE_US
+        )
+        batcher = sequences.oldest if sequences.HasField("oldest") else None
+    if batcher is not None and not batcher.preferred_batch_size and message.max_batch_size > 0:
+        batcher.preferred_batch_size.append(message.max_batch_size)
+
+
+def _fill_groups(message: Any) -> None:
     if not message.instance_group:
         message.instance_group.add(name=message.name)
     for index, group in enumerate(message.instance_group):
         group.name = group.name or f"{message.name}_{index}"
         group.count = max(group.count, 1)
-        if group.kind == group.KIND_AUTO:
-            group.kind = group.KIND_CPU

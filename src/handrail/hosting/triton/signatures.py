@@ -1,7 +1,9 @@
 """Checks the tensors that a config declares, and turns them into a signature."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 from handrail.core.errors import HandrailError
 from handrail.core.signature import ANY_SIZE, Signature, TensorSpec
@@ -15,6 +17,30 @@ def signature_of(config: Config) -> Signature:
     if config["max_batch_size"] < 0:
         raise HandrailError("max_batch_size must not be negative")
     return Signature(_specs(config, "input"), _specs(config, "output"), config["max_batch_size"])
+
+
+def with_labels(signature: Signature, config: Config, folder: Path) -> Signature:
+    """Reads each output's `label_filename` from the model's folder."""
+    outputs = dict(signature.outputs)
+    for entry in config["output"]:
+        if file_name := entry["label_filename"]:
+            outputs[entry["name"]] = replace(outputs[entry["name"]], labels=_read_labels(folder, file_name))
+    return replace(signature, outputs=outputs)
+
+
+def file_inside(folder: Path, field: str, name: str) -> Path:
+    """A client may send the config, so a file that it names must lie in the model's folder."""
+    if name.startswith("/") or ".." in Path(name).parts or "\0" in name:
+        raise HandrailError(f"{field} must name a file inside the model's folder, unlike '{name}'")
+    return folder / name
+
+
+def _read_labels(folder: Path, file_name: str) -> tuple[str, ...]:
+    try:
+        lines = file_inside(folder, "label_filename", file_name).read_bytes().splitlines()
+    except OSError as error:
+        raise HandrailError(f"cannot read the label_filename '{file_name}': {error.strerror}") from error
+    return tuple(line.decode("utf-8-sig", errors="replace") for line in lines)
 
 
 def _specs(config: Config, role: str) -> dict[str, TensorSpec]:

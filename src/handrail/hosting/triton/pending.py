@@ -1,0 +1,53 @@
+"""What stands in a model's place until it has loaded, or after it has failed to."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Event
+from handrail.core.model import Activity, Model, ModelInfo, ModelState
+from handrail.core.requests import Request
+from handrail.core.statistics import Statistics
+
+
+class PendingModel:
+    """Requests wait here, and then go to the model or fail with the reason why there is none."""
+
+    def __init__(
+        self, info: ModelInfo, find: Callable[[str, int], Model], *, has_final_config: bool = False
+    ) -> None:
+        self.info = info
+        self.has_final_config = has_final_config
+        self.state = ModelState.LOADING
+        self.details: dict[str, str] = {}
+        self.statistics = Statistics()
+        self._find = find
+        self._failure: str | None = None
+        self._settled = asyncio.Event()
+        self._waiting = 0
+
+    @property
+    def activity(self) -> Activity:
+        return Activity(running=0, waiting=self._waiting)
+
+    def settle(self, failure: str | None = None) -> None:
+        self._failure = failure
+        if failure:
+            self.state = ModelState.FAILED
+        self._settled.set()
+
+    async def is_ready(self) -> bool:
+        return False
+
+    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+        self._waiting += 1
+        try:
+            await self._settled.wait()
+        finally:
+            self._waiting -= 1
+        if self._failure:
+            raise HandrailError(self._failure, ErrorCode.UNAVAILABLE)
+        async with aclosing(self._find(self.info.name, self.info.version).submit(request)) as events:
+            async for event in events:
+                yield event

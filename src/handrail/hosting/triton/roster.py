@@ -1,0 +1,206 @@
+"""Which Triton models are served, and how that changes. Control decides when; this does it.
+
+A change of what is served never waits halfway: the new versions take over, and the old ones retire, in one
+step. Loads and retirements are tasks of the roster's, so they outlive a client that hangs up.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from handrail.core.errors import HandrailError, internal_error
+from handrail.core.model import Model
+from handrail.hosting.instance import SHUTTING_DOWN
+from handrail.hosting.plan import ModelPlan
+from handrail.hosting.supervisor import run_together
+from handrail.hosting.triton.entries import UNLOADED, Entry, Version
+from handrail.hosting.triton.loader import Loader, is_busy
+from handrail.hosting.triton.orders import Order
+from handrail.hosting.triton.pending import PendingModel
+
+logger = logging.getLogger("handrail")
+
+_T = TypeVar("_T")
+Outcome = asyncio.Task[str | None]  # of a load: why it failed
+
+
+class Roster:
+    """`publish` is called with each entry whose served, pending or lingering models have changed."""
+
+    def __init__(
+        self, loader: Loader, publish: Callable[[Entry], None], find: Callable[[str, int], Model]
+    ) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._loader = loader
+        self._publish = publish
+        self._find = find
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def entry(self, name: str) -> Entry:
+        return self.entries.setdefault(name, Entry(name))
+
+    def expect(self, orders: Iterable[Order]) -> None:
+        """Where no version serves, let requests wait for the load."""
+        for order in orders:
+            entry = self.entry(order.name)
+            if not (entry.served or entry.pending):
+                entry.pending = [
+                    PendingModel(
+                        plan.info, self._find, has_final_config=not self._loader.needs_completion(plan)
+                    )
+                    for plan in order.plans
+                ]
+                self._publish(entry)
+
+    def load(self, orders: list[Order], *, keeps_old: bool = True) -> dict[str, Outcome]:
+        """Members must come before their ensembles. Other ensembles that use these models follow them."""
+        self.expect(orders)
+        outcomes: dict[str, Outcome] = {}
+        names = {order.name for order in orders}
+        for order in orders:
+            members = {name: outcomes[name] for name in order.members if name in outcomes}
+            outcomes[order.name] = self.spawn(self._load(order, members, names, keeps_old))
+        return outcomes
+
+    async def unload(self, entry: Entry, *, with_members: bool = False) -> None:
+        """Returns when the model has gone, or at once if it is busy: the caller may be that very work."""
+        async with entry.lock:
+            members, entry.order, entry.is_requested = entry.members, None, False
+            retirements = self._withdraw(entry, UNLOADED)
+            while with_members and (member := self._orphan_among(members)):
+                members, member.order = members + member.members, None
+                retirements += self._withdraw(member, UNLOADED, after=retirements)
+        await self._await_if_idle(retirements)
+
+    def spawn(self, job: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._dismiss_pending()
+        await self._loader.stop()
+
+    def kill(self) -> None:
+        self._dismiss_pending()
+        self._loader.kill()
+
+    async def _load(
+        self, order: Order, members: dict[str, Outcome], round_names: set[str], keeps_old: bool
+    ) -> str | None:
+        entry = self.entry(order.name)
+        failures = [failure for outcome in members.values() if (failure := await asyncio.shield(outcome))]
+        async with entry.lock:
+            try:
+                if failures or order.fault:
+                    raise HandrailError(
+                        order.fault or f"'{order.name}' needs a model that failed: {failures[0]}"
+                    )
+                versions = await self._load_versions(entry, order)
+            except Exception as error:
+                failure = _describe(error)
+                if not keeps_old:
+                    self._withdraw(entry, failure)
+                entry.fail(order, failure)
+                self._settle(entry, failure)
+                return failure
+            entry.order = order
+            retirements = self._retire(entry, entry.serve(versions))
+            self._settle(entry)
+        await self._follow(entry, round_names)
+        await self._await_if_idle(retirements)
+        return None
+
+    async def _load_versions(self, entry: Entry, order: Order) -> dict[int, Version]:
+        """All of them or none."""
+        versions: dict[int, Version] = {}
+
+        async def load(plan: ModelPlan) -> None:
+            number = plan.info.version
+            versions[number] = await self._loader.load(plan, order.files, entry.served.get(number))
+
+        entry.loading = {plan.info.version for plan in order.plans}
+        try:
+            await run_together(map(load, order.plans))
+        except Exception:
+            unused = [new.model for number, new in versions.items() if entry.served.get(number) is not new]
+            await run_together(self._loader.retire(model) for model in unused)
+            raise
+        finally:
+            entry.loading = set()
+        return versions
+
+    async def _follow(self, member: Entry, round_names: set[str]) -> None:
+        """Check the other ensembles against the member as it now is."""
+        users = (user for user in self._users_of(member) if user.name not in round_names)
+        orders = [user.order for user in users if user.order and self._has_members(user)]
+        for outcome in self.load(orders, keeps_old=False).values():
+            if failure := await asyncio.shield(outcome):
+                logger.error(failure)
+
+    def _has_members(self, ensemble: Entry) -> bool:
+        """One that has lost a member comes back when the last of them does."""
+        return all(self.entries[name].served for name in ensemble.members if name in self.entries)
+
+    def _users_of(self, member: Entry) -> list[Entry]:
+        return [entry for entry in self.entries.values() if member.name in entry.members]
+
+    def _orphan_among(self, names: Iterable[str]) -> Entry | None:
+        entries = (self.entries[name] for name in names if name in self.entries)
+        unasked = (
+            entry for entry in entries if entry.order and not (entry.is_requested or entry.lock.locked())
+        )
+        return next((entry for entry in unasked if not self._users_of(entry)), None)
+
+    def _withdraw(
+        self, entry: Entry, reason: str, after: Iterable[asyncio.Task[None]] = ()
+    ) -> list[asyncio.Task[None]]:
+        """The ensembles that use it go first, and their open requests may still reach it."""
+        displaced, earlier = entry.serve({}, reason), list(after)
+        for user in self._users_of(entry):
+            if user.served:
+                earlier += self._withdraw(user, f"its member '{entry.name}' is not loaded")
+        if earlier and displaced:
+            entry.lingering = displaced
+        self._publish(entry)
+        return earlier + self._retire(entry, displaced, earlier)
+
+    def _retire(
+        self, entry: Entry, versions: list[Version], after: Iterable[asyncio.Task[None]] = ()
+    ) -> list[asyncio.Task[None]]:
+        async def retire(version: Version) -> None:
+            for retirement in after:
+                await asyncio.shield(retirement)
+            entry.lingering = [other for other in entry.lingering if other is not version]
+            self._publish(entry)
+            await self._loader.retire(version.model)
+            entry.retiring.remove(version)
+
+        return [self.spawn(retire(version)) for version in versions]
+
+    async def _await_if_idle(self, retirements: list[asyncio.Task[None]]) -> None:
+        retiring = (version.model for entry in self.entries.values() for version in entry.retiring)
+        if retirements and not any(map(is_busy, retiring)):
+            await asyncio.wait(retirements)
+
+    def _settle(self, entry: Entry, failure: str | None = None) -> None:
+        pending, entry.pending = entry.pending, []
+        self._publish(entry)
+        for model in pending:
+            model.settle(failure)
+
+    def _dismiss_pending(self) -> None:
+        for entry in self.entries.values():
+            self._settle(entry, SHUTTING_DOWN)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, HandrailError):
+        return error.message
+    logger.error("A model could not be loaded.", exc_info=error)
+    return internal_error().message
