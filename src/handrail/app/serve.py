@@ -43,7 +43,7 @@ def serve(
     *,
     on_loading: Announce,
     on_ready: Announce,
-    on_listening: Callable[[str], None] = print,
+    on_listening: Callable[[str], None],
 ) -> None:
     bind_grpc = partial(_bind, listeners.grpc, "--grpc-address", "--grpc-port")
     ports = _Ports(
@@ -83,7 +83,7 @@ def _serves_triton(fleet: Fleet) -> bool:
 def _build_listener(ports: _Ports, fleet: Fleet, options: Listeners) -> Listener:
     application = build_application(
         fleet.catalog,
-        getattr(fleet, "repository", None),
+        fleet.repository,
         max_body_bytes=options.max_body_bytes,
         header_pattern=options.http_header_pattern,
         allows_metrics=options.allows_metrics,
