@@ -1,7 +1,7 @@
 """One ModelStreamInfer call, which carries any number of requests to any models.
 
 Requests reach their models in the order they came. Their responses leave in that order too, as clients
-that set no id rely on. Only a decoupled model's responses leave as they are made.
+that set no id rely on. Only those of decoupled models and the engine leave as they are made.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ from grpc import aio
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import TensorFault, TensorResult
+from handrail.core.model import ModelKind
 from handrail.core.repository import Repository, TensorModel
 from handrail.protocols.grpc.infer import Forwarding, InferCall, parse_infer, render_infer
 from handrail.protocols.grpc.statuses import Context, abort, fit_to_show, shutting_down
@@ -91,7 +92,7 @@ class InferStream:
             asked = _Asked(message.id)
             model = self._repository.find(message.model_name, parse_version(message.model_version))
             asked = _Asked(message.id, message.model_name, message.model_version)
-            if model.info.is_decoupled:
+            if model.info.is_decoupled or model.info.kind is ModelKind.ENGINE:
                 earlier, is_in_order = None, False
             call = parse_infer(message, self._forwarding, takes_stream=True)
             answering = self._answer(model, call, asked, earlier)
@@ -110,25 +111,24 @@ class InferStream:
     async def _answer(
         self, model: TensorModel, call: InferCall, asked: _Asked, earlier: asyncio.Task[None] | None
     ) -> None:
-        has_ended = False
+        """The last response is written after the events have ended, so no model waits for a slow reader."""
+        last = _without_outputs(asked, is_final=True) if call.wants_empty_final else None
         try:
             async with aclosing(model.submit(call.request)) as events:
                 async for event in events:
-                    if isinstance(event, TensorFault):
-                        fault = HandrailError(event.message, event.code)
-                        await self._fail(fault, asked, earlier, is_final=False)
-                    else:
-                        assert isinstance(event, TensorResult)
-                        await self._write(_result(model, call, event), earlier)
-                        has_ended = event.is_last
+                    match event:
+                        case TensorResult(is_last=True):
+                            last = _result(model, call, event)
+                        case TensorResult():
+                            await self._write(_result(model, call, event), earlier)
+                        case TensorFault(message, code):
+                            await self._fail(HandrailError(message, code), asked, earlier, is_final=False)
         except _StreamEndedError:
             raise
         except Exception as error:
             await self._fail(fit_to_show(error), asked, earlier, is_final=True)
         else:
-            if call.wants_empty_final and not has_ended:
-                await self._write(_without_outputs(asked, is_final=True), earlier)
-        await _wait_for(earlier)  # later requests wait only for this one, even if it wrote nothing
+            await (self._write(last, earlier) if last else _wait_for(earlier))
 
     async def _fail(
         self, error: HandrailError, asked: _Asked, earlier: asyncio.Task[None] | None, *, is_final: bool
