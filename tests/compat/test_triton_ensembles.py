@@ -169,6 +169,7 @@ def test_an_ensemble_of_python_models_passes_on_parameters_and_errors(infer):
 def test_a_decoupled_member_makes_the_ensemble_a_stream(server):
     config = server.client.get("/v2/models/each/config").json()
     assert config["model_transaction_policy"] == {"decoupled": True}
+    assert list(config["ensemble_scheduling"]) == ["step"]
     assert stream(server, "each", "OUT", IN="a b c") == ["a!!", "b!!", "c!!"]
     body = {"inputs": [{"name": "IN", "datatype": "BYTES", "shape": [1], "data": ["a"]}]}
     assert server.client.post("/v2/models/each/infer", json=body).status_code == 501

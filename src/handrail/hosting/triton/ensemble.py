@@ -33,7 +33,7 @@ class Ensemble:
         self._signature = info.signature
         self._repository = repository
         self._steps = read_steps(config)
-        self._max_inflight: int = config["ensemble_scheduling"]["max_inflight_requests"]
+        self._max_inflight: int = config["ensemble_scheduling"].get("max_inflight_requests", 0)
         self._running = 0
 
     @property

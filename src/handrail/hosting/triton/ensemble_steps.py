@@ -66,7 +66,11 @@ def check_ensemble(config: Config, repository: Repository) -> Config:
     for step, member in zip(steps, members, strict=True):
         _check_member(step, member, signature)
     _check_ports(signature, steps, members)
-    return config | {"model_transaction_policy": {"decoupled": any(info.is_decoupled for info in members)}}
+    return config | {
+        # An unset max_inflight_requests is left out, as older clients' schemas do not have the field.
+        "ensemble_scheduling": {key: value for key, value in config["ensemble_scheduling"].items() if value},
+        "model_transaction_policy": {"decoupled": any(info.is_decoupled for info in members)},
+    }
 
 
 def _entries(config: Config) -> list[Config]:
