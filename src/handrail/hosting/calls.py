@@ -40,7 +40,7 @@ class OpenCall:
         self.id = call_id
         self.request = request
         self.progress = progress
-        self.is_answered = False  # so a caller that leaves now cancels nothing
+        self.is_answered = False  # by the worker, in full: a caller that leaves now cancels nothing
         self.has_ended = False
         self._on_end = on_end
         self._unread: asyncio.Queue[Event | HandrailError | None] = asyncio.Queue()

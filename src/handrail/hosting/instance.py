@@ -121,9 +121,11 @@ class Instance:
             conversation.hang_up()
             await worker.end(grace_s=0)
             raise
+        if self.state is ModelState.STOPPED:
+            answer = Failure(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
         if not isinstance(answer, Loaded):
             conversation.hang_up()
-            worker.send(Stop())  # it still serves after a warm-up that failed
+            worker.send(Stop())  # it may have loaded, and only its warm-up failed
             ending = await worker.end(_EXIT_GRACE_S)
             cause = answer.message if isinstance(answer, Failure) else f"its worker {ending}."
             raise HandrailError(f"{failed}: {cause}", ErrorCode.UNAVAILABLE)

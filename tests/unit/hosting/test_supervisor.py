@@ -6,55 +6,21 @@ import pytest
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Text
-from handrail.core.frames import Batch, BatchTaken, Cancel, Load, Loaded, Reply, Stop
+from handrail.core.frames import BatchTaken, Cancel, Reply
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.requests import HandlerRequest
 from handrail.core.specs import HandlerSpec
-from handrail.hosting import instance, supervisor
+from handrail.hosting import supervisor
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
-
-
-class ScriptedWorker:
-    def __init__(self):
-        self.received = asyncio.Queue()
-        self._answers = asyncio.Queue()
-        self.receive = self._answers.get
-        self.say = self._answers.put_nowait
-
-    def send(self, frame):
-        if isinstance(frame, Load):
-            self.say(Loaded({}))
-        elif isinstance(frame, Stop):
-            self.kill()
-        else:
-            self.received.put_nowait(frame)
-
-    def kill(self):
-        self.say(None)
-
-    async def end(self, grace_s):
-        return "exited with status 1"
-
-    async def take(self):
-        """The id and the body of the next call."""
-        batch = await self.received.get()
-        assert isinstance(batch, Batch)
-        ((call_id, request),) = batch.requests.items()
-        return call_id, request.body
+from tests.support.scripted_workers import script_workers
 
 
 def supervised(test):
     """Run an async test with a started model and a queue of the workers that were spawned for it."""
 
     async def run(monkeypatch):
-        workers = asyncio.Queue()
-
-        async def spawn(options):
-            workers.put_nowait(worker := ScriptedWorker())
-            return worker
-
-        monkeypatch.setattr(instance, "spawn_worker", spawn)
+        workers = script_workers(monkeypatch, details={})
         plan = ModelPlan(ModelInfo("m", ModelKind.HANDLER), HandlerSpec("", ""))
         model = supervisor.SupervisedModel(plan, WorkerOptions("m"))
         async with asyncio.timeout(60):
@@ -96,9 +62,9 @@ async def test_only_a_call_that_the_worker_has_is_cancelled_there(model, workers
     assert await worker.received.get() == Cancel(call_id)
     worker.say(Reply(call_id, Text("late"), final=True))
     worker.say(BatchTaken())
-    call_id, body = await worker.take()
+    call_id, request = await worker.take()
     worker.say(Reply(call_id, None, final=True))
-    assert (body, await kept) == (b"kept", [])
+    assert (request.body, await kept) == (b"kept", [])
 
 
 @supervised
@@ -113,9 +79,9 @@ async def test_a_death_fails_every_stream_in_the_worker_and_none_in_the_queue(mo
         with pytest.raises(HandrailError, match="exited with status 1 and is being restarted"):
             await stream
     replacement = await workers.get()
-    call_id, body = await replacement.take()
+    call_id, request = await replacement.take()
     replacement.say(Reply(call_id, Text("whole"), final=True))
-    assert (body, await queued) == (b"queued", ["whole"])
+    assert (request.body, await queued) == (b"queued", ["whole"])
 
 
 @supervised

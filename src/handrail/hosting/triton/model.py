@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,7 +38,8 @@ class TritonModel(SupervisedModel):
         self._signature = plan.info.signature
         self._specs = list(_instance_specs(plan.spec, self._config))
         self._line = ResponseLine() if preserves_ordering(self._config) else None
-        scheduler = scheduler_for(self._config, LoopClock(), self._dispatch)
+        with _failing_the_load(plan.info.name):
+            scheduler = scheduler_for(self._config, LoopClock(), self._dispatch)
         super().__init__(plan, options, len(self._specs), scheduler=scheduler, services=services)
 
     @property
@@ -46,12 +48,8 @@ class TritonModel(SupervisedModel):
 
     async def start(self) -> None:
         folder = Path(self._specs[0].model_folder)
-        try:
+        with _failing_the_load(self.info.name):
             self._warm_ups += await asyncio.to_thread(read_warm_ups, self._config, self._signature, folder)
-        except HandrailError as error:
-            raise HandrailError(
-                f"'{self.info.name}' failed to load: {error}", ErrorCode.UNAVAILABLE
-            ) from error
         await super().start()
 
     async def is_ready(self) -> bool:
@@ -66,19 +64,11 @@ class TritonModel(SupervisedModel):
             request = self._admit(request)
             outcome.progress.rows = self._signature.count_rows(request)
             call = self._open(request, outcome.progress)
+            next_event = self._line.next_event if self._line else OpenCall.next_event
             try:
-                while (event := await call.next_event()) is not None:
+                while (event := await next_event(call)) is not None:
                     outcome.note(event)
-                    if not self.info.is_decoupled:  # its one response may come ahead of the final flag
-                        call.is_answered = True
-                        outcome.record()
-                    if self._line:
-                        await self._line.pass_through(call)
                     yield self._signature.present(event) if isinstance(event, TensorResult) else event
-            except HandrailError:
-                if self._line:
-                    await self._line.pass_through(call)
-                raise
             finally:
                 if self._line:
                     self._line.leave(call)
@@ -101,6 +91,14 @@ class TritonModel(SupervisedModel):
 
     def _spec_for(self, seat: int) -> TritonSpec:
         return self._specs[seat]
+
+
+@contextmanager
+def _failing_the_load(name: str) -> Iterator[None]:
+    try:
+        yield
+    except HandrailError as error:
+        raise HandrailError(f"'{name}' failed to load: {error}.", ErrorCode.UNAVAILABLE) from error
 
 
 def _instance_specs(spec: TritonSpec, config: Config) -> Iterator[TritonSpec]:

@@ -23,7 +23,9 @@ def read_warm_ups(config: Config, signature: Signature, model_folder: Path) -> l
             try:
                 requests = _requests(sample, signature, controls, model_folder / "warmup")
             except HandrailError as error:
-                raise HandrailError(f"its warm-up '{sample['name']}' is wrong. {error}") from error
+                raise HandrailError(
+                    f"its warm-up '{sample['name']}' is wrong. {error.message.rstrip('.')}"
+                ) from error
             warm_ups.append(WarmUp(sample["name"], requests, max(sample["count"], 1)))
     return warm_ups
 
@@ -32,8 +34,8 @@ def _requests(
     sample: Config, signature: Signature, controls: set[str], folder: Path
 ) -> tuple[TensorRequest, ...]:
     """As on Triton, a batch of N is N requests of one row."""
-    size, max_size = sample["batch_size"], max(signature.max_batch_size, 1)
-    if size > max_size:
+    size: int = sample["batch_size"]
+    if size > (max_size := max(signature.max_batch_size, 1)):
         raise HandrailError(f"The batch size is {size}; the model takes at most {max_size}.")
     row = (1,) if signature.max_batch_size else ()
     tensors = [
@@ -58,7 +60,7 @@ def _tensor(name: str, entry: Config, shape: tuple[int, ...], batch_size: int, f
         return replace(tensor, data=data if datatype == BYTES else data[: len(tensor.data)])
     if "random_data" in entry and datatype != BYTES:  # random lengths would make no strings at all
         data = random.randbytes(len(tensor.data))
-        return replace(tensor, data=bytes(byte & 1 for byte in data) if datatype == "BOOL" else data)
+        return replace(tensor, data=data.translate(b"\0\1" * 128) if datatype == "BOOL" else data)
     if "zero_data" in entry or "random_data" in entry:
         return tensor
     raise HandrailError(f"The input '{name}' needs zero_data, random_data or input_data_file.")

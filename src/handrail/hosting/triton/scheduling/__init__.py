@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from handrail.hosting.scheduler import OneAtATime, Scheduler
-from handrail.hosting.triton.config import Config
+from handrail.hosting.triton.config import Config, is_decoupled
 from handrail.hosting.triton.scheduling.clock import Clock
 from handrail.hosting.triton.scheduling.dynamic import DynamicScheduler
 from handrail.hosting.triton.scheduling.sequences import SequenceScheduler
@@ -15,7 +15,7 @@ def unsupported_scheduling(config: Config) -> Iterator[str]:
     yield from (
         f"sequence_batching.{name}" for name in ("state", "iterative_sequence") if sequences.get(name)
     )
-    if preserves_ordering(config) and config.get("model_transaction_policy", {}).get("decoupled"):
+    if preserves_ordering(config) and is_decoupled(config):
         yield "preserve_ordering on a decoupled model"
 
 

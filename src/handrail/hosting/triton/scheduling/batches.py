@@ -22,7 +22,7 @@ def read_batch_rules(block: Config, max_batch_size: int) -> BatchRules:
     """From `dynamic_batching`, or from the `oldest` strategy for sequences."""
     if not max_batch_size:
         return BatchRules(max_rows=1, enough_rows=1)
-    preferred = frozenset(block["preferred_batch_size"] or [max_batch_size])
+    preferred = frozenset(block["preferred_batch_size"])
     if not all(1 <= rows <= max_batch_size for rows in preferred):
         raise HandrailError(f"each preferred_batch_size must be from 1 to max_batch_size, {max_batch_size}")
     return BatchRules(max_batch_size, max(preferred), preferred, 1000 * block["max_queue_delay_microseconds"])

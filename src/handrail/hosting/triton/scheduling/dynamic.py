@@ -33,6 +33,7 @@ class DynamicScheduler:
         self._policies = {
             int(level): policy for level, policy in self._block["priority_queue_policy"].items()
         }
+        self._default_policy: Config = self._block.get("default_queue_policy", {})
         self._check_priorities()
         self._batcher = Batcher(read_batch_rules(self._block, config["max_batch_size"]), config, clock, wake)
         self._clock = clock
@@ -42,7 +43,7 @@ class DynamicScheduler:
 
     def add(self, call: OpenCall) -> None:
         priority = self._priority_of(call)
-        policy = self._policies.get(priority, self._block.get("default_queue_policy", {}))
+        policy: Config = self._policies.get(priority, self._default_policy)
         level = self._levels.get(priority) or _Level(policy)
         if 0 < policy.get("max_queue_size", 0) <= len(level):
             raise RejectionError(f"The queue of '{self._name}' is at its maximum size of {len(level)}.")

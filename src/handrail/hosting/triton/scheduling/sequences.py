@@ -19,15 +19,17 @@ from handrail.hosting.triton.scheduling.batches import Batcher, BatchRules, Cand
 from handrail.hosting.triton.scheduling.clock import Alarm, Clock
 from handrail.hosting.triton.scheduling.controls import Controls, SequenceId
 
-_DEFAULT_IDLE_US = 1_000_000
-
 
 @dataclass(slots=True, eq=False)
 class _Sequence:
+    """A client may start again under an id before the earlier requests have run. Each start opens a round."""
+
     id: SequenceId
     waiting: deque[Candidate] = field(default_factory=deque)
-    open_calls: set[int] = field(default_factory=set)  # waiting or running
-    is_open: bool = True  # its last request has not arrived
+    rounds: dict[int, int] = field(default_factory=dict)  # of its waiting and running calls, by call id
+    newest_round: int = 0
+    running_round: int = 0  # the one whose state the model has
+    is_open: bool = True  # the newest round can take more requests
     place: tuple[int, int] | None = None  # seat and slot
     idle_alarm: Alarm | None = None
 
@@ -40,7 +42,7 @@ class SequenceScheduler:
         self._batcher = Batcher(rules, config, clock, wake)
         self._controls = Controls(config)
         self._is_direct = "oldest" not in block
-        self._idle_ns = 1000 * (block["max_sequence_idle_microseconds"] or _DEFAULT_IDLE_US)
+        self._idle_ns = 1000 * block["max_sequence_idle_microseconds"]
         self._clock = clock
         self._wake = wake
         self._sequences: dict[SequenceId, _Sequence] = {}
@@ -57,19 +59,20 @@ class SequenceScheduler:
         if sequence.idle_alarm:
             sequence.idle_alarm.cancel()
         sequence.is_open = not _flag(call, "sequence_end")
-        sequence.open_calls.add(call.id)
+        sequence.newest_round += _flag(call, "sequence_start")
+        sequence.rounds[call.id] = sequence.newest_round
         sequence.waiting.append(self._batcher.describe(call))
 
     def remove(self, call: OpenCall) -> None:
         sequence = self._sequences.get(_id_of(call))
-        if sequence is None or call.id not in sequence.open_calls:
+        if sequence is None or call.id not in sequence.rounds:
             return
-        sequence.open_calls.remove(call.id)
-        if not call.is_answered:
-            self._break(sequence, "one of its requests was cancelled", ErrorCode.CANCELLED, after_id=call.id)
-        elif not sequence.open_calls:
-            due_ns = self._clock.now_ns() + self._idle_ns
-            sequence.idle_alarm = self._clock.set_alarm(due_ns, partial(self._expire, sequence))
+        if call.is_answered:
+            del sequence.rounds[call.id]
+        else:
+            cause = "one of its requests was cancelled"
+            _end_round(sequence, sequence.rounds[call.id], cause, ErrorCode.CANCELLED)
+        self._settle(sequence)
 
     def take(self, seat: int) -> Sequence[OpenCall]:
         if seat not in self._slots:
@@ -91,7 +94,8 @@ class SequenceScheduler:
             self._backlog.move_to_end(sequence.id, last=False)
         cause = "the model instance that held its state was replaced"
         for sequence in displaced:
-            self._break(sequence, cause, ErrorCode.INTERNAL)
+            _end_round(sequence, sequence.running_round, cause, ErrorCode.INTERNAL)
+            self._settle(sequence)
         self._fill_slots()
 
     def _check(self, call: OpenCall) -> SequenceId:
@@ -120,21 +124,16 @@ class SequenceScheduler:
         """Its first waiting request is about to run. Returns its slot."""
         assert sequence.place
         _, slot = sequence.place
-        sequence.waiting.popleft()
-        if not (sequence.waiting or sequence.is_open):
-            self._drop(sequence)
+        sequence.running_round = sequence.rounds[sequence.waiting.popleft().call.id]
+        self._settle(sequence)
         return slot
 
-    def _break(self, sequence: _Sequence, cause: str, code: ErrorCode, after_id: int = -1) -> None:
-        """Fail its waiting requests, short of a later one that starts afresh under the same id."""
-        waiting = sequence.waiting
-        while waiting and not (waiting[0].call.id > after_id and _flag(waiting[0].call, "sequence_start")):
-            waiting.popleft().call.end(
-                HandrailError(f"The sequence {sequence.id!r} has ended: {cause}.", code)
-            )
-        sequence.open_calls = {candidate.call.id for candidate in waiting}
-        if not waiting:
+    def _settle(self, sequence: _Sequence) -> None:
+        if not (sequence.waiting or sequence.is_open):
             self._drop(sequence)
+        elif not sequence.rounds:
+            due_ns = self._clock.now_ns() + self._idle_ns
+            sequence.idle_alarm = self._clock.set_alarm(due_ns, partial(self._expire, sequence))
 
     def _expire(self, sequence: _Sequence) -> None:
         self._drop(sequence)
@@ -155,6 +154,15 @@ class SequenceScheduler:
         blank = OpenCall(next(self._blank_ids), request, Progress(rows=0), on_end=lambda _: None)
         blank.is_answered = blank.has_ended = True  # nobody waits for its reply
         return blank
+
+
+def _end_round(sequence: _Sequence, number: int, cause: str, code: ErrorCode) -> None:
+    for call in (candidate.call for candidate in sequence.waiting):
+        if sequence.rounds[call.id] == number:
+            call.end(HandrailError(f"The sequence {sequence.id!r} has ended: {cause}.", code))
+    sequence.rounds = {call_id: other for call_id, other in sequence.rounds.items() if other != number}
+    sequence.waiting = deque(each for each in sequence.waiting if each.call.id in sequence.rounds)
+    sequence.is_open &= number != sequence.newest_round
 
 
 def _read_strategy(block: Config, max_batch_size: int) -> tuple[int, BatchRules]:

@@ -1,0 +1,95 @@
+"""Triton's schedulers on a clock that moves only when told, with no workers."""
+
+import itertools
+import json
+from dataclasses import dataclass
+
+from handrail.core.errors import HandrailError
+from handrail.core.frames import Reply
+from handrail.core.requests import TensorRequest
+from handrail.core.tensors import zeros
+from handrail.hosting.calls import OpenCall, Progress
+from handrail.hosting.triton.config import parse_config
+from handrail.hosting.triton.scheduling import scheduler_for
+
+
+@dataclass
+class FakeAlarm:
+    due_ns: int
+    ring: object
+    is_set: bool = True
+
+    def cancel(self):
+        self.is_set = False
+
+
+class FakeClock:
+    def __init__(self):
+        self._now_ns = 0
+        self.alarms = []
+
+    def now_ns(self):
+        return self._now_ns
+
+    def set_alarm(self, due_ns, ring):
+        self.alarms.append(alarm := FakeAlarm(due_ns, ring))
+        return alarm
+
+    def advance(self, microseconds):
+        self._now_ns += 1000 * microseconds
+        for alarm in sorted(self.alarms, key=lambda alarm: alarm.due_ns):
+            if alarm.is_set and alarm.due_ns <= self._now_ns:
+                alarm.cancel()
+                alarm.ring()
+        self.alarms = [alarm for alarm in self.alarms if alarm.is_set]
+
+
+class Bench:
+    """Plays the supervisor. Calls are numbered from 0."""
+
+    def __init__(self, max_batch_size=4, ragged=False, **blocks):
+        inputs = [{"name": "X", "allow_ragged_batch": ragged}, {"name": "R", "optional": True}]
+        config = parse_config(json.dumps({"max_batch_size": max_batch_size, "input": inputs, **blocks}), "m")
+        self.clock = FakeClock()
+        self.wakes = 0
+        self.calls = {}
+        self.scheduler = scheduler_for(config, self.clock, self._wake)
+        self._ids = itertools.count()
+
+    def add(self, rows=1, width=1, names="X", **parameters):
+        inputs = tuple(zeros(name, "INT32", (rows, width)) for name in names)
+        request, progress = TensorRequest(inputs, parameters=parameters), Progress(rows, self.clock.now_ns())
+        call = OpenCall(next(self._ids), request, progress, lambda _: None)
+        self.scheduler.add(call)
+        self.calls[call.id] = call
+        return call.id
+
+    def take(self, seat=0):
+        return [call.id for call in self.scheduler.take(seat)]
+
+    def run(self, seat=0):
+        """Take a batch, and answer it."""
+        for call_id in (batch := self.take(seat)):
+            self.calls[call_id].deliver(Reply(call_id, None, final=True))
+            self.close(call_id)
+        return batch
+
+    def run_all(self, seat=0):
+        return list(iter(lambda: self.run(seat), []))
+
+    def close(self, call_id):
+        self.calls[call_id].end()
+        self.scheduler.remove(self.calls[call_id])
+
+    def error_of(self, call_id):
+        """Of a call that has ended."""
+        assert self.calls[call_id].has_ended
+        try:
+            self.calls[call_id].next_event().send(None)
+        except HandrailError as error:
+            return error
+        except StopIteration:
+            return None
+
+    def _wake(self):
+        self.wakes += 1
