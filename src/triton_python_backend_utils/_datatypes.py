@@ -14,7 +14,7 @@ TYPE_CODES = {name: code for code, name in enumerate([*_NUMBERS, BYTES, BF16], s
 
 # By way of `.str`: on Linux the letter "q" alone gives np.longlong, which is not np.int64.
 DTYPES = {name: np.dtype(np.dtype(f"<{ELEMENT_FORMATS[name]}").str) for name in _NUMBERS}
-DATATYPES = {(dtype.kind, dtype.itemsize): name for name, dtype in DTYPES.items()}
+DATATYPES: dict[tuple[str, int], str] = {(one.kind, one.itemsize): name for name, one in DTYPES.items()}
 STRING_KINDS = "OSUT"  # objects, fixed-width bytes, fixed-width text, and NumPy 2's variable-width text
 
 TRITON_STRING_TO_NUMPY: dict[str, type] = {

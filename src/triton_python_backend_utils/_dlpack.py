@@ -82,7 +82,8 @@ def to_array(source: Any) -> tuple[NDArray[Any], str]:
     array = np.from_dlpack(_Offer(capsule))  # type: ignore[arg-type]
     # NumPy makes whatever comes from a capsule read-only, and models edit their arrays in place.
     layout = {**array.__array_interface__, "data": (array.ctypes.data, False)}
-    writable = np.asarray(SimpleNamespace(__array_interface__=layout, owner=array)) if array.size else array
+    holder = SimpleNamespace(__array_interface__=layout, owner=array)
+    writable = np.asarray(holder) if array.size else array.copy()
     return writable.view(DTYPES.get(datatype, array.dtype)), datatype
 
 

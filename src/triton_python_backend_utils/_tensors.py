@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core import tensors as wire
+from handrail.core.codec import Buffer
 from triton_python_backend_utils import _dlpack
 from triton_python_backend_utils._datatypes import DATATYPES, DTYPES, STRING_KINDS, TYPE_CODES, pack_array
 from triton_python_backend_utils._errors import TritonModelException
@@ -18,7 +19,7 @@ class Tensor:
         if not isinstance(array, np.ndarray):
             raise TypeError(f"Tensor takes a name and a NumPy array, not {type(array).__name__}.")
         self._name = _checked_name(name)
-        self._strings: wire.Buffer | None = None  # packed when the tensor is made, as in Triton
+        self._strings: Buffer | None = None  # packed when the tensor is made, as in Triton
         if array.dtype.kind in STRING_KINDS:
             self._array, self._datatype, self._strings = array, wire.BYTES, pack_array(array)
         elif datatype := DATATYPES.get((array.dtype.kind, array.dtype.itemsize)):
@@ -116,7 +117,7 @@ def from_wire(source: wire.Tensor) -> Tensor:
     return _assemble(source.name, source.datatype, numbers if numbers.flags.behaved else numbers.copy())
 
 
-def _assemble(name: str, datatype: str, array: NDArray[Any], strings: wire.Buffer | None = None) -> Tensor:
+def _assemble(name: str, datatype: str, array: NDArray[Any], strings: Buffer | None = None) -> Tensor:
     """A tensor of parts that need none of the constructor's checking and packing."""
     tensor = Tensor.__new__(Tensor)
     tensor._name, tensor._datatype, tensor._array, tensor._strings = name, datatype, array, strings

@@ -1,6 +1,7 @@
 """What a `model.py` sees of the server, and what its client sees when it misbehaves."""
 
 import json
+import re
 
 import httpx
 import pytest
@@ -14,7 +15,7 @@ CONFIG = """
 """
 
 ACTOR = """
-    import asyncio, json, os, sys, threading, time
+    import asyncio, json, logging, os, sys, threading, time
     import numpy as np
     import triton_python_backend_utils as pb_utils
     import beside_config, beside_model
@@ -62,6 +63,14 @@ ACTOR = """
         def later(self, request):
             sender = request.get_response_sender()
             threading.Timer(0.05, lambda: (sender.send(say("late")), sender.send(flags=FINAL))).start()
+
+        def speak(self, request):
+            logging.disable()
+            pb_utils.Logger.log_verbose("whispered")
+            pb_utils.Logger.log_info("said")
+            pb_utils.Logger.log("two\\nlines", pb_utils.Logger.WARNING)
+            logging.disable(logging.NOTSET)
+            return [say(None)]
 
         def poll(self, request):
             print("polling")
@@ -157,7 +166,7 @@ def test_a_returned_error_keeps_its_text_and_sets_the_status(server, code, statu
         ("evaluate ['text']", "InferenceResponses, not str"),
         ("evaluate request.get_response_sender().send(flags=FINAL)", "exactly one response"),
         ("evaluate request.get_response_sender().send()", "needs a response"),
-        ("evaluate request.exec()", "does not support calls between models"),
+        ("evaluate request.set_release_flags(2)", "does not support rescheduling"),
     ],
 )
 def test_a_failure_in_execute_is_500_and_the_instance_goes_on(server, repository, action, cause):
@@ -184,7 +193,22 @@ def test_a_dead_model_is_restarted_and_finalize_runs_at_shutdown(repository):
         wait_until(lambda: server.client.get("/v2/health/ready").status_code == 200)
         assert act(server, "inspect").status_code == 200
         server.process.terminate()
-        server.wait_for_log(r"model\.py:\d+: finalized")
+        server.wait_for_log(r"I\d{4} [\d:.]+ \d+ model\.py:\d+\] finalized")
+
+
+def test_the_log_flags_choose_the_levels_the_format_and_the_file(repository, tmp_path):
+    flags = ["--log-verbose=1", "--log-info=false", "--log-format=ISO8601", f"--log-file={tmp_path}/log"]
+    with serve(repository, *flags) as server:
+        act(server, "speak")
+    lines = re.sub(r"(?m)^[\d-]+T[\d:]+Z (.) \d+ model\.py:\d+\]", r"\1", (tmp_path / "log").read_text())
+    assert "I whispered\nW two\n    lines\n" in lines
+    assert "said" not in lines
+
+
+def test_verbose_lines_are_off_by_default(server):
+    act(server, "speak")
+    server.wait_for_log(r"\] said\n.*\] two\n")
+    assert "whispered" not in server.log
 
 
 def test_a_loading_model_is_live_but_not_ready(tmp_path):
@@ -218,11 +242,7 @@ def test_run_prints_only_the_answer(repository, target):
     [
         ("", "defines no class TritonPythonModel"),
         ("class TritonPythonModel: ...", "no method execute"),
-        (
-            "class TritonPythonModel:\n def auto_complete_config(c): ...",
-            "TritonPythonModel.auto_complete_config",
-        ),
-        ("import triton_python_backend_utils as u\nu.MetricFamily", "does not support custom metrics"),
+        ("class TritonPythonModel:\n def auto_complete_config(c): ...", "a ModelConfig, not NoneType"),
         ("class TritonPythonModel:\n execute = 0\n def initialize(s, a): 1 / 0", "ZeroDivisionError"),
     ],
 )

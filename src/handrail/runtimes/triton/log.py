@@ -5,6 +5,7 @@ It bypasses `logging`, which models and their libraries reconfigure or switch of
 
 import os
 import sys
+from contextlib import suppress
 from datetime import datetime, timezone
 from types import FrameType
 
@@ -26,8 +27,9 @@ class ModelLog:
         # Indented, so that no text of a client's can pass for a line of its own.
         text = "\n    ".join(message.splitlines())
         line = f"{opening} {os.getpid()} {place}] {text}\n".encode(errors="backslashreplace")
-        while line:
-            line = line[os.write(self._descriptor, line) :]
+        with suppress(OSError):  # a full disk must not fail a request
+            while line:
+                line = line[os.write(self._descriptor, line) :]
 
 
 def open_log(options: LogOptions) -> ModelLog:
