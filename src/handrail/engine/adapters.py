@@ -37,23 +37,30 @@ ACCEPTED_VALUES: dict[str, tuple[object, ...]] = {
 
 def build_adapter(config: Config, tensors: Mapping[str, Tensor], network: Network) -> Adapter:
     _check_options(config)
-    parts: dict[Projection, list[LowRankPart]] = defaultdict(list)
-    digest = sha256()
+    matrices = {}
     for stored_name, pair in sorted(_pair_matrices(tensors, network).items()):
         name = network.current_name(f"{stored_name}.").removesuffix(".")
-        if name.startswith(tuple(network.inventory.unused_prefixes)):
+        if network.inventory.is_unused(name):
             continue
         if (projection := network.inventory.projections.get(name)) is None:
             raise HandrailError(f"it changes '{stored_name}', which is no linear layer of this model")
         rank, scale = _rank_and_scale(config, (name, stored_name))
-        outputs = projection.outputs[name]
         down = _read(tensors, pair["A"], (rank, projection.inputs))
-        up = _read(tensors, pair["B"], (len(outputs), rank)) * scale
-        parts[projection].append(LowRankPart(outputs.start, down, up))
-        for piece in (f"{name} {rank}".encode(), down.numpy().data, up.numpy().data):
-            digest.update(piece)
-    if not parts:
+        matrices[name] = down, _read(tensors, pair["B"], (len(projection.outputs[name]), rank)) * scale
+    if not matrices:
         raise HandrailError("it changes no layer that this model uses")
+    return assemble_adapter(matrices, network)
+
+
+def assemble_adapter(matrices: Mapping[str, tuple[Tensor, Tensor]], network: Network) -> Adapter:
+    """For each layer, the `down` and `up` of a `LowRankPart`, contiguous and on the CPU."""
+    parts: dict[Projection, list[LowRankPart]] = defaultdict(list)
+    digest = sha256()
+    for name, (down, up) in matrices.items():
+        projection = network.inventory.projections[name]
+        parts[projection].append(LowRankPart(projection.outputs[name].start, down, up))
+        for piece in (f"{name} {len(down)}".encode(), down.numpy().data, up.numpy().data):
+            digest.update(piece)
     return Adapter(digest.digest(), {one: one.linear.prepare_update(own) for one, own in parts.items()})
 
 

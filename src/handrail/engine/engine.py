@@ -34,8 +34,11 @@ class TooLongError(HandrailError):
 
 
 class Chooser(Protocol):
-    def choose(self, logits: Tensor, history: list[int]) -> int:
-        """logits: float32 [vocabulary], on the CPU."""
+    def choose(self, logits: Tensor, history: list[int]) -> int | None:
+        """logits: float32 [vocabulary], on the CPU.
+
+        None pauses the sequence until a token is appended to it. The same logits may come again meanwhile.
+        """
 
 
 Scorer = Callable[[Tensor], None]  # is given the logits of a prompt's rows in order, all but the last
@@ -88,7 +91,7 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Returns the sequences that gained a token. If it raises, remove every sequence."""
+        """Returns the sequences whose choosers were asked. If it raises, remove every sequence."""
         plan = self._scheduler.plan()
         try:
             advanced = self._compute(plan.spans) if plan.spans else []
@@ -125,7 +128,8 @@ class Engine:
                 hidden[list(last_rows.values())], self._adapted(dict.fromkeys(last_rows, 1))
             )
             for sequence, row in zip(last_rows, logits, strict=True):
-                sequence.tokens.append(self._work[sequence].chooser.choose(row, sequence.tokens))
+                if (token := self._work[sequence].chooser.choose(row, sequence.tokens)) is not None:
+                    sequence.tokens.append(token)
         return list(last_rows)
 
     def _embed(self, spans: dict[Sequence, Span]) -> Tensor:

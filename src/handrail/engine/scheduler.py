@@ -39,17 +39,20 @@ class Scheduler:
         # Both are in order of arrival, and every running sequence came before every waiting one.
         self._running: list[Sequence] = []
         self._waiting: deque[Sequence] = deque()
+        self._set_aside: dict[Sequence, int] = {}  # with the number of tokens at which each paused
         self._is_turn_of_oldest = False
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self._running if sequence in self._running else self._waiting).remove(sequence)
+        if self._set_aside.pop(sequence, None) is None:
+            (self._running if sequence in self._running else self._waiting).remove(sequence)
         self.pool.release(sequence.blocks)
 
     def plan(self) -> Plan:
-        """The plan counts as done. Append a token to each sequence that it completes before the next."""
+        """The plan counts as done. A sequence that it completes is paused until a token is appended to it."""
+        self._recall()
         self._make_room()
         self._admit()
         spans = {}
@@ -60,7 +63,22 @@ class Scheduler:
             if length := min(sequence.computable - sequence.computed, spare + 1):
                 spans[sequence] = self._advance(sequence, length)
                 spare -= length - 1
-        return Plan(self._choose_tile_owner(), spans)
+        plan = Plan(self._choose_tile_owner(), spans)
+        if self._waiting and not spans and plan.tile_owner is None:
+            self._set_paused_aside()
+        return plan
+
+    def _set_paused_aside(self) -> None:
+        """They hold the room that the waiting need, and may themselves be waiting for one of those."""
+        while self._running:
+            paused = self._running.pop()
+            self._rewind(paused)
+            self._set_aside[paused] = len(paused.tokens)
+
+    def _recall(self) -> None:
+        for sequence in [one for one, length in self._set_aside.items() if len(one.tokens) > length]:
+            del self._set_aside[sequence]
+            self._waiting.append(sequence)
 
     def _choose_tile_owner(self) -> Sequence | None:
         """A tile costs as much as hundreds of tokens, so running streams wait for only one at a time.

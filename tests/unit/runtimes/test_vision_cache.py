@@ -5,6 +5,7 @@ import queue
 import threading
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -18,7 +19,6 @@ from handrail.engine.models.smolvlm import SmolVlmEncoder
 from handrail.engine.visual import Visual
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.pictures.cache import VisionCache
-from handrail.runtimes.generate.pictures.tilers import Tiled
 from handrail.runtimes.generate.runtime import load_generator
 from tests.support.checkpoints import save_adapter, save_tiny_smolvlm
 from tests.support.clips import make_clip
@@ -127,7 +127,7 @@ def test_the_stalest_visual_goes_when_the_memory_is_full():
     cache = VisionCache(most_bytes=8)
 
     def use(digest):
-        visual = cache.find_or_make(digest, lambda: Tiled("", [], torch.arange(1)))
+        visual = cache.find_or_make(digest, partial(Visual, digest, [], torch.arange(1)))
         visual.embeddings = torch.zeros(1, 1)
         cache.keep([visual])
 

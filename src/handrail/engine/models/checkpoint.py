@@ -12,7 +12,6 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.models.bitsandbytes import read_matrix
 from handrail.engine.models.projection import Projection
 from handrail.engine.ops.interface import Matrix, Ops, Prologue, Role
-from handrail.engine.ops.matrices import stack_matrices
 
 Config = Mapping[str, Any]  # config.json, with transformers' defaults filled in
 
@@ -54,6 +53,9 @@ class Inventory:
     projections: dict[str, Projection] = field(default_factory=dict)  # by each of their layers' names
     unused_prefixes: list[str] = field(default_factory=list)  # of layers that no result depends on
 
+    def is_unused(self, layer: str) -> bool:
+        return layer.startswith(tuple(self.unused_prefixes))
+
 
 @dataclass(frozen=True, slots=True)
 class Parameters:
@@ -83,26 +85,26 @@ class Parameters:
         biases = (
             torch.cat([self.vector(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
         )
-        return self._register(stack_matrices(weights), biases, prologue, outputs)
+        return self._register(weights, biases, prologue, outputs)
 
     def output_layer(self, embeddings: Tensor, prologue: Prologue, *, tied: bool) -> Projection:
         own = replace(self, role=Role.OUTPUT)
         vocabulary_size, width = embeddings.shape
         # As in transformers, an output layer that the checkpoint holds is used whatever the config says.
         if tied and "lm_head.weight" not in self.tensors:
-            return own._register(embeddings, None, prologue, {"lm_head": vocabulary_size})
+            return own._register([embeddings], None, prologue, {"lm_head": vocabulary_size})
         return own.project(width, prologue, bias=False, lm_head=vocabulary_size)
 
     def leave_unused(self, name: str) -> None:
         self.inventory.unused_prefixes.append(f"{self.prefix}{name}.")
 
     def _register(
-        self, weight: Matrix, bias: Tensor | None, prologue: Prologue, sizes: dict[str, int]
+        self, weights: list[Matrix], bias: Tensor | None, prologue: Prologue, sizes: dict[str, int]
     ) -> Projection:
         ends = zip(sizes.items(), accumulate(sizes.values()), strict=True)
         outputs = {self.prefix + name: range(end - size, end) for (name, size), end in ends}
-        linear = self.ops.linear(weight, bias, prologue, self.role)
-        projection = Projection(linear, self.role, weight.shape[1], outputs)
+        linear = self.ops.joint_linear(weights, bias, prologue, self.role)
+        projection = Projection(linear, self.role, weights[0].shape[1], outputs)
         self.inventory.projections.update(dict.fromkeys(outputs, projection))
         return projection
 

@@ -33,6 +33,7 @@ class LlavaEncoder:
             raise unsupported("vision tower", vision["model_type"])
         if not isinstance(layer, int):
             raise unsupported("vision_feature_layer", layer)
+        require(config["text_config"], logits_scaling=1.0)
         depth = layer % (vision["num_hidden_layers"] + 1)  # 0 is the embeddings, and -1 the last layer
         is_clip = vision["model_type"] == "clip_vision_model"
         self._tower = VisionTransformer(vision, own / "vision_tower", depth, is_clip=is_clip)

@@ -17,16 +17,16 @@ class Rotary:
         plain = 1 / options["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size)  # radians a token
         match options["rope_type"]:
             case "default":
-                self._frequencies: Tensor = plain
+                self.frequencies: Tensor = plain
             case "linear":
-                self._frequencies = plain / options["factor"]
+                self.frequencies = plain / options["factor"]
             case "llama3":
-                self._frequencies = _blend(plain, options["factor"], _llama3_slowing(options, plain))
+                self.frequencies = _blend(plain, options["factor"], _llama3_slowing(options, plain))
             case "yarn":
                 require(options, mscale=0, mscale_all_dim=0, truncate=True)
                 trained = options["original_max_position_embeddings"]
                 factor = options["factor"] or self.context_tokens / trained
-                self._frequencies = _blend(plain, factor, _yarn_slowing(options, head_size))
+                self.frequencies = _blend(plain, factor, _yarn_slowing(options, head_size))
                 self._gain = options.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
                 self.context_tokens = max(self.context_tokens, int(trained * factor))
             case other:
@@ -34,7 +34,7 @@ class Rotary:
 
     def __call__(self, positions: list[int]) -> Tensor:
         """[positions, head size]: cosines, then sines."""
-        angles = torch.tensor(positions)[:, None] * self._frequencies
+        angles = torch.tensor(positions)[:, None] * self.frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self._gain
 
 

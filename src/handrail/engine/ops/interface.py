@@ -118,6 +118,11 @@ class Ops(Protocol):
     ) -> Linear:
         """weight: [outputs, inputs], of any floating type or in four bits. Arguments may be on any device."""
 
+    def joint_linear(
+        self, weights: Sequence[Matrix], bias: Tensor | None, prologue: Prologue, role: Role
+    ) -> Linear:
+        """One layer with the outputs of several matrices, in order."""
+
     def token_bytes(self, heads: Heads) -> int:
         """What one token takes in one layer of a KV cache."""
 

@@ -27,7 +27,7 @@ from handrail.engine.ops.interface import (
     Role,
     RowUpdate,
 )
-from handrail.engine.ops.matrices import Matrix
+from handrail.engine.ops.matrices import Matrix, stack_matrices
 from handrail.engine.ops.packing import PANEL, pack, pack_update
 from handrail.engine.ops.quantise import choose_storage
 
@@ -78,6 +78,11 @@ class NativeOps:
         offsets = None if bias is None else _floats(bias)
         kernel = _bind(_kernels.linear, *self._processor, *matrix, offsets, *_describe(prologue))
         return NativeLinear(kernel, inputs, outputs)
+
+    def joint_linear(
+        self, weights: Sequence[Matrix], bias: Tensor | None, prologue: Prologue, role: Role
+    ) -> Linear:
+        return self.linear(stack_matrices(weights), bias, prologue, role)
 
     def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> "NativeKvCache":
         if heads.size > _MAX_HEAD_SIZE:

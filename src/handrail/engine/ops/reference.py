@@ -54,6 +54,7 @@ class TorchOps:
     device: torch.device = _CPU
     dtype: torch.dtype = torch.float32
     uses_bitsandbytes: bool = False  # to multiply by NF4 and FP4 matrices
+    borrows: bool = False  # another owner keeps the matrices alive, so exact ones are never copied
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.device, self.dtype)
@@ -68,6 +69,17 @@ class TorchOps:
         product = self._make_product(weight, None if bias is None else self.place(bias), storage)
         return TorchLinear(product, place_prologue(prologue, self.device, self.dtype), self.device)
 
+    def joint_linear(
+        self, weights: Sequence[Matrix], bias: Tensor | None, prologue: Prologue, role: Role
+    ) -> TorchLinear:
+        if not (self.borrows and self.weights is Weights.EXACT and len(weights) > 1):
+            return self.linear(stack_matrices(weights), bias, prologue, role)
+        sizes = [weight.shape[0] for weight in weights]
+        biases = [None] * len(weights) if bias is None else self.place(bias).split(sizes)
+        products = [self._make_product(*pair, Weights.EXACT) for pair in zip(weights, biases, strict=True)]
+        placed = place_prologue(prologue, self.device, self.dtype)
+        return TorchLinear(partial(_side_by_side, products), placed, self.device)
+
     def kv_cache(
         self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int
     ) -> paged.TorchKvCache:
@@ -79,6 +91,8 @@ class TorchOps:
     def _make_product(self, weight: Matrix, bias: Tensor | None, storage: Weights) -> _Product:
         if storage is Weights.EXACT and isinstance(weight, Tensor):
             return partial(functional.linear, weight=self.place(weight), bias=bias)
+        if storage is Weights.EXACT and isinstance(weight, FourBitMatrix) and self.uses_bitsandbytes:
+            return _bitsandbytes_product(weight.to(self.device), bias, self.dtype)
         inputs = weight.shape[1]
         pieces = (piece.to(self.device) for piece in weight.split(max(1, PIECE_WEIGHTS // inputs)))
         if storage is Weights.INT8:
@@ -95,6 +109,10 @@ class TorchOps:
         whole = stack_matrices([to_four_bits(piece, code, _BITSANDBYTES_BLOCK) for piece in pieces])
         assert isinstance(whole, FourBitMatrix)
         return _bitsandbytes_product(whole, bias, self.dtype)
+
+
+def _side_by_side(products: Sequence[_Product], rows: Tensor) -> Tensor:
+    return torch.cat([product(rows) for product in products], dim=1)
 
 
 def _restore_and_multiply(

@@ -9,21 +9,37 @@ from handrail.core.errors import HandrailError
 from handrail.core.requests import GenerationRequest, Media
 from handrail.engine.engine import Engine, Prompt, TooLongError
 from handrail.engine.models.projection import Adapter
+from handrail.engine.visual import Visual
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.downloads import Downloads, IsCancelled, slot
-from handrail.runtimes.generate.pictures.cache import VisionCache, WordedVisual, digest_of
-from handrail.runtimes.generate.pictures.tilers import Tiler
+from handrail.runtimes.generate.pictures.cache import VisionCache, digest_of
+from handrail.runtimes.generate.pictures.tilers import Tiled, Tiler
 from handrail.runtimes.generate.tokens import TextEncoder, media_of
 
 # Pixels are far larger than the files they come from, so only so many requests hold them at once.
 _REQUESTS_WITH_PIXELS = 4
 
 
+class WordedVisual(Visual):
+    def __init__(self, digest: bytes, tiled: Tiled) -> None:
+        super().__init__(digest, tiled.tiles, tiled.layout)
+        self.text = tiled.text
+
+
+def _tile(tiler: Tiler, media: Media, digest: bytes, is_cancelled: IsCancelled) -> WordedVisual:
+    return WordedVisual(digest, tiler.tile(media, is_cancelled))
+
+
 class PromptBuilder:
     """Any thread may use it."""
 
     def __init__(
-        self, text: TextEncoder, engine: Engine, decoders: Decoders, seen: VisionCache, downloads: Downloads
+        self,
+        text: TextEncoder,
+        engine: Engine,
+        decoders: Decoders,
+        seen: VisionCache[WordedVisual],
+        downloads: Downloads,
     ) -> None:
         encoder = engine.network.encoder
         self._text = text
@@ -75,7 +91,9 @@ class PromptBuilder:
             digest = digest_of(item, scope)
             if (visual := self._seen.find(digest)) is None:
                 take_slot_once()
-                visual = self._seen.find_or_make(digest, partial(self._tiler.tile, item, is_cancelled))
+                visual = self._seen.find_or_make(
+                    digest, partial(_tile, self._tiler, item, digest, is_cancelled)
+                )
             visuals.append(visual)
             if sum(len(visual.layout) for visual in visuals) >= self._context_tokens:
                 raise TooLongError(

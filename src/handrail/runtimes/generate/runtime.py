@@ -30,7 +30,7 @@ from handrail.runtimes.generate.budget import divide_cache
 from handrail.runtimes.generate.checkpoint import StoredTensors, read_config, read_json
 from handrail.runtimes.generate.downloads import Downloads
 from handrail.runtimes.generate.pictures.cache import VisionCache
-from handrail.runtimes.generate.prompts import PromptBuilder
+from handrail.runtimes.generate.prompts import PromptBuilder, WordedVisual
 from handrail.runtimes.generate.replies import Replies
 from handrail.runtimes.generate.replies.defaults import unimplemented_options
 from handrail.runtimes.generate.stepper import Job, Stepper, fail_unexpectedly
@@ -123,7 +123,7 @@ class Generator:
 
 def _load_engine(
     folder: Path, config: Config, options: EngineOptions
-) -> tuple[Engine, VisionCache, dict[str, str]]:
+) -> tuple[Engine, VisionCache[WordedVisual], dict[str, str]]:
     if missing := unimplemented_options(folder):
         raise _BeyondEngineError(f"the engine does not implement this model's {', '.join(missing)}")
     ops = choose_ops(options.weights, options.device, stored_quantised=check_quantisation(config))

@@ -4,17 +4,13 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from hashlib import sha256
+from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from handrail.core.requests import Media
 from handrail.engine.visual import Visual
-from handrail.runtimes.generate.pictures.tilers import Tiled
 
-
-class WordedVisual(Visual):
-    def __init__(self, digest: bytes, tiled: Tiled) -> None:
-        super().__init__(digest, tiled.tiles, tiled.layout)
-        self.text = tiled.text
+_Seen = TypeVar("_Seen", bound=Visual)
 
 
 def digest_of(media: Media, scope: bytes) -> bytes:
@@ -22,26 +18,26 @@ def digest_of(media: Media, scope: bytes) -> bytes:
     return sha256(sha256(media.data).digest() + settings.encode()).digest()
 
 
-class VisionCache:
+class VisionCache(Generic[_Seen]):
     """Any thread may use it. A visual that is in some prompt is shared even before it is encoded."""
 
     def __init__(self, most_bytes: int) -> None:
         self._spare_bytes = most_bytes
         self._lock = threading.Lock()
-        self._alive: WeakValueDictionary[bytes, WordedVisual] = WeakValueDictionary()
+        self._alive: WeakValueDictionary[bytes, _Seen] = WeakValueDictionary()
         self._kept: OrderedDict[Visual, int] = OrderedDict()  # with their sizes, the stalest first
         self._makers: WeakValueDictionary[bytes, threading.Semaphore] = WeakValueDictionary()
 
-    def find(self, digest: bytes) -> WordedVisual | None:
+    def find(self, digest: bytes) -> _Seen | None:
         with self._lock:
             return self._alive.get(digest)
 
-    def find_or_make(self, digest: bytes, tile: Callable[[], Tiled]) -> WordedVisual:
+    def find_or_make(self, digest: bytes, make: Callable[[], _Seen]) -> _Seen:
         """Of several threads that miss together, one makes the visual; if it fails, the next tries."""
         with self._lock:
             turn = self._makers.setdefault(digest, threading.Semaphore())
         with turn:
-            visual = self.find(digest) or WordedVisual(digest, tile())
+            visual = self.find(digest) or make()
             with self._lock:
                 self._alive[digest] = visual
             return visual
