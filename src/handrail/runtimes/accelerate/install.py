@@ -1,17 +1,161 @@
-"""Arranges for transformers' `generate` to be replaced when the user's code imports it."""
+"""Arranges for transformers' `generate` to be replaced when the user's code imports it.
+
+Nothing here imports torch: the engine is imported when there is a model for it.
+"""
+
+import functools
+import gc
+import logging
+import re
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from handrail.core.runtime import Front
 from handrail.core.specs import Acceleration
+from handrail.core.upstream import GenerateCalled
+from handrail.runtimes.accelerate.reasons import UnfitError, reason_for
+from handrail.runtimes.aliases import Function, classes_defined_in, patch_on_import, wrap_method
 from handrail.runtimes.turns import Turns
+
+if TYPE_CHECKING:
+    from handrail.runtimes.accelerate.dispatch import Dispatcher
+
+logger = logging.getLogger("handrail")
+
+_GENERATION = "transformers.generation.utils"
+_OLDEST_TRANSFORMERS, _NEXT_TRANSFORMERS = (5, 27), (6, 0)
 
 
 class Accelerator:
-    def __init__(self) -> None:
+    def __init__(self, acceleration: Acceleration, front: Front, turns: Turns) -> None:
         self.details: dict[str, str] = {}
+        self._acceleration = acceleration
+        self._front = front
+        self._turns = turns
+        self._lock = threading.RLock()
+        self._dispatcher: Dispatcher | str | None = None  # a text says why there can be none
+        self._told: set[str] = set()
+        self._thread = threading.local()
 
     def prepare(self) -> None:
         """Pack the models that exist by now, so that the first request does not wait for that."""
+        outcomes = [f"{type(model).__name__} {self._pack(model)}" for model in _find_models()]
+        self.details["accelerate"] = "; ".join(outcomes) or "no model with generate() is loaded yet"
+
+    def patch(self, module: ModuleType) -> None:
+        """Is given each module of transformers and PEFT."""
+        if module.__name__ == _GENERATION:
+            wrap_method(module.GenerationMixin, "generate", self._accelerated)
+        elif module.__name__ == "transformers.modeling_utils":
+            module.PreTrainedModel._apply = self._with_release(module.PreTrainedModel._apply)
+        elif module.__name__.startswith("peft.tuners."):
+            for cls in classes_defined_in(module):
+                if hasattr(cls, "get_base_layer"):
+                    wrap_method(cls, "merge", _counted_as_edit)
+                    wrap_method(cls, "unmerge", _counted_as_edit)
+
+    def _accelerated(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # transformers calls generate() itself, for an assistant or to heal tokens.
+            if getattr(self._thread, "is_falling_back", False):
+                return original(model, *args, **kwargs)
+            run = self._plan(original, model, args, kwargs)
+            self._front.tell(GenerateCalled(on_engine=run is not None))
+            if run is not None:
+                return run()
+            self._thread.is_falling_back = True
+            try:
+                return original(model, *args, **kwargs)
+            finally:
+                self._thread.is_falling_back = False
+
+        return generate
+
+    def _plan(
+        self, original: Function, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[], Any] | None:
+        try:
+            with self._lock:
+                return self._find_dispatcher().plan(original, model, args, kwargs)
+        except Exception as error:
+            self._tell(model, reason_for(error))
+            return None
+
+    def _pack(self, model: Any) -> str:
+        try:
+            with self._lock:
+                return f"on the engine: {self._find_dispatcher().pack(model)}"
+        except Exception as error:
+            return f"on transformers: {reason_for(error)}"
+
+    def _tell(self, model: Any, reason: str) -> None:
+        notice = f"--accelerate: {type(model).__name__}.generate() runs on transformers: {reason}."
+        with self._lock:
+            if notice not in self._told:
+                self._told.add(notice)
+                logger.warning("%s", notice)
+
+    def _find_dispatcher(self) -> "Dispatcher":
+        if self._dispatcher is None:
+            self._dispatcher = _load_dispatcher(self._acceleration, self._turns)
+        if isinstance(self._dispatcher, str):
+            raise UnfitError(self._dispatcher)
+        return self._dispatcher
+
+    def _with_release(self, apply: Function) -> Function:
+        """Code moves a model to free the memory that it was in, so the engine must let go at once."""
+
+        @functools.wraps(apply)
+        def applied(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = apply(model, *args, **kwargs)
+            if self._dispatcher is not None and not isinstance(self._dispatcher, str):
+                with self._lock:
+                    self._dispatcher.release_if_moved(model)
+            return result
+
+        return applied
 
 
 def install_accelerator(acceleration: Acceleration, front: Front, turns: Turns) -> Accelerator:
-    return Accelerator()
+    accelerator = Accelerator(acceleration, front, turns)
+    patch_on_import(["peft", "transformers"], accelerator.patch)
+    return accelerator
+
+
+def _load_dispatcher(acceleration: Acceleration, turns: Turns) -> "Dispatcher | str":
+    version = sys.modules["transformers"].__version__
+    if not _OLDEST_TRANSFORMERS <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _NEXT_TRANSFORMERS:
+        return f"the engine needs transformers 5.27 or a later 5.x, and this environment has {version}"
+    try:
+        from handrail.runtimes.accelerate.dispatch import Dispatcher
+    except Exception as error:
+        return f"the engine cannot be imported in this environment ({type(error).__name__}: {error})"
+    return Dispatcher(acceleration, turns)
+
+
+def _find_models() -> list[Any]:
+    if (generation := sys.modules.get(_GENERATION)) is None:
+        return []
+    gc.collect()
+    # Not isinstance(), which would wake a library's lazy objects.
+    return [one for one in gc.get_objects() if generation.GenerationMixin in type(one).__mro__]
+
+
+def _counted_as_edit(merge: Function) -> Function:
+    """PEFT merges through `.data`, which torch does not count, and may then remove every trace of itself."""
+
+    @functools.wraps(merge)
+    def counted(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return merge(layer, *args, **kwargs)
+        finally:
+            graph = sys.modules["torch"].autograd.graph
+            for weight in layer.get_base_layer().parameters() if hasattr(graph, "increment_version") else ():
+                if not weight.is_inference():
+                    graph.increment_version(weight)
+
+    return counted

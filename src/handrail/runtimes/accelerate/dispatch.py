@@ -1,0 +1,109 @@
+"""Decides whether the engine can reproduce a call, and runs it there."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from handrail.core.specs import Acceleration
+from handrail.runtimes.accelerate.decoding import Decoding
+from handrail.runtimes.accelerate.imprints import Imprint
+from handrail.runtimes.accelerate.mirror import Mirror, Reflection
+from handrail.runtimes.accelerate.prompts import build_prompts
+from handrail.runtimes.accelerate.reasons import UnfitError
+from handrail.runtimes.accelerate.rehearsal import read_arguments, rehearse
+from handrail.runtimes.accelerate.relay import Job, dismiss_team
+from handrail.runtimes.accelerate.survey import Survey, take_survey
+from handrail.runtimes.accelerate.yielding import Yielder, may_yield
+from handrail.runtimes.aliases import Function
+from handrail.runtimes.turns import Turns
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    mirror: Mirror
+    imprint: Imprint
+    job: Job
+    streamer: Any
+    yielder: Yielder | None
+
+    @torch.no_grad()
+    def __call__(self) -> Tensor:
+        job, decoding, relay = self.job, self.job.decoding, self.mirror.relay
+        if self.streamer is not None:
+            self.streamer.put(decoding.tokens.cpu())
+        with relay.entered(job):
+            while not decoding.is_finished:
+                with self.yielder.away() if self.yielder else nullcontext():
+                    relay.wait(job)
+                if decoding.calls_back:
+                    decoding.judge()
+        if self.yielder and not self.mirror.is_private and not self.imprint.is_intact:
+            raise RuntimeError("Another request edited the model's weights while generate() was using them.")
+        self.mirror.seen.keep(visual for prompt in job.prompts for visual in prompt.visuals)
+        if self.streamer is not None:
+            self.streamer.end()
+        return decoding.tokens.clone()  # no longer an inference tensor, unless the caller's are
+
+
+class Dispatcher:
+    """One thread at a time may use it, and any number may run the calls that it has planned."""
+
+    def __init__(self, acceleration: Acceleration, turns: Turns) -> None:
+        self._acceleration = acceleration
+        self._turns = turns
+        self._reflections: WeakKeyDictionary[Any, Reflection] = WeakKeyDictionary()
+
+    @torch.no_grad()
+    def pack(self, model: Any) -> str:
+        """Returns how the engine holds it."""
+        _check_torch_modes()
+        try:
+            return self._reflect(model, take_survey(model)).mirror.description
+        finally:
+            dismiss_team()
+
+    @torch.no_grad()
+    def plan(
+        self, generate: Function, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[], Tensor]:
+        """Whatever it raises, `generate` can still be called as if this had not been."""
+        _check_torch_modes()
+        arguments = read_arguments(generate, model, args, kwargs)
+        survey = take_survey(model)
+        reflection = self._reflect(model, survey)
+        mirror = reflection.mirror
+        script = rehearse(generate, model, arguments)
+        adapters = mirror.adapters.for_rows(survey.lora_layers, len(script.tokens))
+        prompts = build_prompts(script, mirror, model.config, adapters)
+        # PEFT keeps `adapter_names=` hooked to the model until the call returns, where others would find it.
+        is_hooked = any(layer.names_by_row is not None for layer in survey.lora_layers.values())
+        yielder = (
+            Yielder(self._turns, script.tokens.device) if may_yield(self._turns) and not is_hooked else None
+        )
+        streamer = arguments.get("streamer")
+        decoding = Decoding(script, streamer, yielder.generator if yielder else None)
+        return _Run(mirror, reflection.imprint, Job(prompts, decoding), streamer, yielder)
+
+    def release_if_moved(self, model: Any) -> None:
+        if (reflection := self._reflections.get(model)) and not reflection.imprint.meets(model.parameters()):
+            del self._reflections[model]
+
+    def _reflect(self, model: Any, survey: Survey) -> Reflection:
+        if model not in self._reflections or not self._reflections[model].shows(survey):
+            self._reflections.pop(model, None)  # first, so that there are never two copies
+            self._reflections[model] = Reflection(model, survey, self._acceleration)
+        return self._reflections[model]
+
+
+def _check_torch_modes() -> None:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
+        raise UnfitError("the call is being compiled or traced")
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        raise UnfitError("autocast is on")
+    if torch.get_default_dtype() is not torch.float32 or torch.get_default_device().type != "cpu":
+        raise UnfitError("torch's default type or device has been changed")

@@ -1,0 +1,96 @@
+"""A live model's tensors as the engine reads a checkpoint's, and the operations that suit them."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from handrail.core import memory
+from handrail.core.specs import Weights
+from handrail.engine.ops import choose_ops
+from handrail.engine.ops.interface import Ops
+from handrail.engine.ops.reference import TorchOps
+from handrail.runtimes.accelerate.reasons import UnfitError
+from handrail.runtimes.accelerate.survey import Survey
+
+_BYTES_A_WEIGHT = {Weights.INT8: 8.5 / 8, Weights.INT4: 4.5 / 8, Weights.NF4: 4.5 / 8}
+
+
+class LiveTensors(Mapping[str, Tensor]):
+    """It holds no module, so it does not keep the model alive."""
+
+    def __init__(self, survey: Survey, *, copies: bool) -> None:
+        self._copies = copies
+        self._tensors = {name: tensor.data for name, tensor in survey.tensors.items()}
+        self._rearranged: dict[str, Any] = {}
+        for name, state in survey.quant_states.items():
+            if getattr(state, "packing_format_for_cpu", False):
+                state = self._rearranged[name] = _with_plain_scales(state)
+            self._tensors.update({f"{name}.{key}": one for key, one in state.as_dict(packed=True).items()})
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self._tensors[name]
+        if name in self._rearranged:
+            return _plain_codes(tensor, self._rearranged[name])
+        if self._copies and name.endswith("embed_tokens.weight"):
+            halved = tensor.to(torch.bfloat16, copy=True)
+            if all(map(torch.equal, halved.split(4096), tensor.split(4096))):
+                return halved
+        return tensor.clone() if self._copies else tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+def find_device(survey: Survey) -> torch.device:
+    device, *others = {tensor.device for tensor in survey.tensors.values()}
+    if others:
+        raise UnfitError("its weights are on more than one device")
+    if device.type not in ("cpu", "cuda"):
+        raise UnfitError(f"its weights are on the device '{device.type}'")
+    return device
+
+
+def choose_live_ops(weights: Weights, device: torch.device, dtype: torch.dtype, *, is_quantised: bool) -> Ops:
+    """Where torch does the multiplying, it is by the model's own tensors and in their type."""
+    ops = choose_ops(weights, str(device), stored_quantised=is_quantised)
+    if not isinstance(ops, TorchOps):
+        return ops
+    description = ops.description
+    if device.type == "cuda":
+        description = f"torch ({device}, {str(dtype).removeprefix('torch.')})"
+    return TorchOps(ops.weights, description, device, dtype, ops.uses_bitsandbytes, borrows=True)
+
+
+def check_room(survey: Survey, weights: Weights) -> None:
+    """A CPU's packed copy must not get the worker killed."""
+    needed = 0.0
+    for name, tensor in survey.tensors.items():
+        if name in survey.quant_states:
+            needed += 2 * tensor.nbytes * _BYTES_A_WEIGHT.get(weights, 5 / 8)
+        elif not name.endswith("embed_tokens.weight"):
+            exact_bytes = 2 if tensor.dtype is torch.bfloat16 else 4
+            needed += tensor.numel() * _BYTES_A_WEIGHT.get(weights, exact_bytes)
+    if needed > memory.memory_limit_bytes() * memory.SHARE_FOR_WEIGHTS - memory.resident_bytes():
+        raise UnfitError(f"there is no room for a packed copy of {needed / 2**20:,.0f} MiB")
+
+
+def _with_plain_scales(state: Any) -> Any:
+    """On a CPU with AVX-512, bitsandbytes rearranges a layer for its own kernel when it first runs it."""
+    state = copy.copy(state)
+    state.absmax, state.original_nested = state.absmax.T.float().flatten(), False
+    return state
+
+
+def _plain_codes(codes: Tensor, state: Any) -> Tensor:
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse
+
+    return _convert_weight_packed_for_cpu_inverse(codes, copy.copy(state))[0]
