@@ -1,5 +1,6 @@
 """One server, a repository of small models, and the clients that people point at Triton."""
 
+import asyncio
 import json
 import math
 import struct
@@ -7,6 +8,7 @@ import struct
 import numpy as np
 import pytest
 import tritonclient.http as triton
+import tritonclient.http.aio as triton_aio
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.support.servers import serve, write_files
@@ -225,18 +227,56 @@ def test_an_unknown_model_or_version_is_404(server, path):
     assert server.client.get(f"/v2/models/{path}/config").status_code == 404
 
 
+def test_a_raw_binary_request_needs_a_model_with_one_input(server):
+    headers = {"Inference-Header-Content-Length": "0"}
+    response = server.client.post("/v2/models/scale/infer", content=bytes(8), headers=headers)
+    assert (response.status_code, "one input" in response.json()["error"]) == (400, True)
+
+
+@pytest.mark.parametrize("rows", [1, 1000])
+@pytest.mark.parametrize(("sent", "returned"), [("gzip", "deflate"), ("deflate", "gzip")])
+def test_compression_in_both_directions(client, sent, returned, rows):
+    array = np.arange(rows * 100, dtype=np.int32).reshape(rows, 100)
+    algorithms = {"request_compression_algorithm": sent, "response_compression_algorithm": returned}
+    result = client.infer("mirror", [tensor("INT32", array)], **algorithms)
+    np.testing.assert_array_equal(result.as_numpy("INT32"), array, strict=True)
+
+
+@pytest.mark.parametrize(("accepted", "used"), [("deflate", "deflate"), ("gzip, br", "gzip"), ("br", None)])
+def test_an_answer_is_compressed_whenever_the_client_allows_it(server, accepted, used):
+    body, headers = {"inputs": [ROWS, FACTOR]}, {"Accept-Encoding": accepted}
+    response = server.client.post("/v2/models/scale/infer", json=body, headers=headers)
+    assert (response.headers.get("content-encoding"), response.json()["model_name"]) == (used, "scale")
+
+
+def test_the_asyncio_client_gets_each_concurrent_request_its_own_answer(server):
+    arrays = [np.full((2, size), size, np.int64) for size in range(1, 33)]
+
+    async def call_all():
+        async with triton_aio.InferenceServerClient(server.url.removeprefix("http://")) as client:
+            assert await client.is_model_ready("mirror")
+            with pytest.raises(InferenceServerException, match="unknown model"):
+                await client.get_model_metadata("absent")
+            return await asyncio.gather(*(client.infer("mirror", [tensor("INT64", one)]) for one in arrays))
+
+    for result, array in zip(asyncio.run(call_all()), arrays, strict=True):
+        np.testing.assert_array_equal(result.as_numpy("INT64"), array, strict=True)
+
+
+def test_a_client_may_clean_up_shared_memory_that_it_never_had(client):
+    client.unregister_system_shared_memory()
+    client.unregister_cuda_shared_memory("region")
+    assert client.get_system_shared_memory_status("region") == client.get_cuda_shared_memory_status() == []
+    assert not {"system_shared_memory", "trace", "logging"} & set(client.get_server_metadata()["extensions"])
+
+
 @pytest.mark.parametrize(
     ("call", "feature"),
     [
-        (lambda client: client.get_inference_statistics("mirror"), "statistics"),
-        (lambda client: client.get_system_shared_memory_status(), "shared memory"),
-        (lambda client: client.infer("mirror", [], request_compression_algorithm="gzip"), "gzip"),
-        (
-            lambda client: client.infer(
-                "mirror", [], "", [triton.InferRequestedOutput("FP32", class_count=1)]
-            ),
-            "classification",
-        ),
+        (lambda client: client.register_system_shared_memory("region", "/key", 8), "system shared memory"),
+        (lambda client: client.get_log_settings(), "logging"),
+        (lambda client: client.get_trace_settings(), "trace"),
+        (lambda client: client.update_trace_settings("mirror", {"trace_rate": "1"}), "trace"),
     ],
 )
 def test_a_missing_extension_is_refused_by_name(client, call, feature):
@@ -245,5 +285,5 @@ def test_a_missing_extension_is_refused_by_name(client, call, feature):
 
 
 def test_loading_on_request_is_refused_as_triton_does_by_default(client):
-    with pytest.raises(InferenceServerException, match=r"\[503\] Handrail does not support loading"):
+    with pytest.raises(InferenceServerException, match=r"\[503\] .*--model-control-mode"):
         client.load_model("mirror")
