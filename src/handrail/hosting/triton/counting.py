@@ -1,12 +1,4 @@
-"""Records how a request went in its model's statistics, exactly once.
-
-with Outcome(statistics) as outcome:
-    request = signature.admit(request)
-    outcome.begin(signature.count_rows(request))
-    async for event in responses:
-        outcome.note(event)
-        yield event
-"""
+"""Records how a request went in its model's statistics, exactly once."""
 
 import time
 from types import TracebackType
@@ -26,6 +18,8 @@ class RejectionError(HandrailError):
 
 
 class Outcome:
+    """A `with` block around the whole of one request, from its check to its last response."""
+
     def __init__(self, statistics: Statistics) -> None:
         self.progress = Progress()
         self._statistics = statistics

@@ -24,6 +24,7 @@ from handrail.hosting.triton.counting import Outcome
 from handrail.hosting.triton.scheduling import preserves_ordering, scheduler_for
 from handrail.hosting.triton.scheduling.clock import LoopClock
 from handrail.hosting.triton.scheduling.ordering import ResponseLine
+from handrail.hosting.triton.streams import require_stream
 from handrail.hosting.triton.warmup import read_warm_ups
 
 _HAS_READINESS_HOOK = "is_ready"  # among a worker's details
@@ -75,12 +76,8 @@ class TritonModel(SupervisedModel):
                 self._close(call)
 
     def _admit(self, request: TensorRequest) -> TensorRequest:
-        if self.info.is_decoupled and not request.takes_stream:
-            raise HandrailError(
-                f"The model '{self.info.name}' is decoupled, so it needs a streaming call: "
-                "a gRPC stream, generate_stream, or exec(decoupled=True).",
-                ErrorCode.UNSUPPORTED,
-            )
+        if self.info.is_decoupled:
+            require_stream(request, f"The model '{self.info.name}' is decoupled")
         return self._signature.admit(request)
 
     def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:
