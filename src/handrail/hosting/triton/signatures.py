@@ -7,10 +7,10 @@ from pathlib import Path
 
 from handrail.core.errors import HandrailError
 from handrail.core.signature import ANY_SIZE, Signature, TensorSpec
-from handrail.core.tensors import BYTES, ELEMENT_FORMATS
+from handrail.core.tensors import BYTES, ELEMENT_BYTES
 from handrail.hosting.triton.config import Config
 
-_DATATYPES = {"TYPE_STRING": BYTES} | {f"TYPE_{name}": name for name in ELEMENT_FORMATS}
+_DATATYPES = {"TYPE_STRING": BYTES} | {f"TYPE_{name}": name for name in ELEMENT_BYTES}
 
 
 def signature_of(config: Config) -> Signature:
