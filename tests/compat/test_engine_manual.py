@@ -20,7 +20,11 @@ def test_the_command_prints_what_the_page_shows(page):
     assert run_handrail(*shlex.split(command)).stdout == output
 
 
-def test_the_page_lists_every_flag_and_no_other(page):
+def test_the_pages_list_every_flag_and_no_other(page, pytestconfig):
+    triton_page = (pytestconfig.rootpath / "docs/triton-repository.md").read_text(encoding="utf-8")
+    accepted, _, refused = triton_page.partition("### Refused")
     options = [option for one in typer.main.get_command(commands).commands.values() for option in one.params]
     flags = {flag for option in options for flag in option.opts if flag.startswith("--")}
-    assert set(re.findall(r"`(--[a-z-]+)", page)) == flags
+    documented = set(re.findall(r"`(--[a-z-]+)", page + accepted))
+    assert documented <= flags
+    assert flags - documented <= set(re.findall(r"`(--[a-z-]+)", refused))  # they take only "off"

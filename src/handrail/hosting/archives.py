@@ -26,7 +26,7 @@ async def unpack(archive: Path, folder: Path) -> None:
 
 
 def _unpack(archive: Path, folder: Path, abandoned: threading.Event) -> None:
-    folder.mkdir()
+    folder.mkdir(parents=True)
     try:
         with tarfile.open(archive) as packed:
             for member in _checked(packed, os.path.realpath(folder)):

@@ -51,8 +51,9 @@ async def unpacked(archive: Path) -> Path:
     facts = archive.stat()
     key = sha256(repr((str(archive.resolve()), facts.st_size, facts.st_mtime_ns)).encode()).hexdigest()[:24]
     folder = _cache_folder() / f"packed-{key}"
-    await _make_once(folder, lambda _: unpack(archive, folder))
-    return folder
+    content = folder / "content"  # apart from the marker, which no file of the archive may pass for
+    await _make_once(folder, lambda _: unpack(archive, content))
+    return content
 
 
 async def _make_once(folder: Path, make: Callable[[int], Awaitable[None]]) -> None:

@@ -4,16 +4,22 @@ import re
 import pytest
 
 from handrail.core.errors import HandrailError
+from handrail.hosting.triton.hooks import may_define_hook
 from handrail.hosting.triton.repository import plan_triton_models
 from tests.support.servers import write_files
 
 CODE = "class TritonPythonModel: ..."
 INPUT = 'input { name: "X" data_type: TYPE_FP32 dims: [-1, 4] }\n'
+LABELLED = 'output { name: "Y" data_type: TYPE_FP32 dims: 2 label_filename: "%s" }'
 
 
 def plan(folder, config, versions=("1",)):
     files = {f"net/{version}/model.py": CODE for version in versions}
     return plan_triton_models(write_files(folder, files | {"net/config.pbtxt": config}), None)
+
+
+def config_for(folder, config):
+    return json.loads(plan(folder, config)[0].info.config_json)
 
 
 def test_the_config_gets_tritons_defaults_and_numbers_stay_numbers(tmp_path):
@@ -23,7 +29,62 @@ def test_the_config_gets_tritons_defaults_and_numbers_stay_numbers(tmp_path):
     assert config["version_policy"] == {"latest": {"num_versions": 1}}
     assert (config["input"][0]["dims"], config["input"][0]["optional"]) == ([-1, 4], False)
     assert not {"dynamic_batching", "model_transaction_policy"} & config.keys()
-    assert (planned.spec.instance_name, planned.spec.instance_kind) == ("net_0_0", "MODEL")
+    assert [(group["name"], group["kind"], group["count"]) for group in config["instance_group"]] == [
+        ("net_0", "KIND_MODEL", 1)
+    ]
+
+
+def test_the_schedulers_get_their_defaults(tmp_path):
+    batching = config_for(tmp_path, "max_batch_size: 8 dynamic_batching {}")["dynamic_batching"]
+    assert (batching["preferred_batch_size"], batching["max_queue_delay_microseconds"]) == ([8], 0)
+    assert config_for(tmp_path, "dynamic_batching {}")["dynamic_batching"]["preferred_batch_size"] == []
+    sequences = config_for(tmp_path, "max_batch_size: 2 sequence_batching { oldest {} }")["sequence_batching"]
+    assert sequences["max_sequence_idle_microseconds"] == 1_000_000
+    assert sequences["oldest"]["preferred_batch_size"] == [2]
+
+
+def test_an_ensemble_has_no_backend_and_needs_no_files(tmp_path):
+    (planned,) = plan(tmp_path, 'platform: "ensemble" ensemble_scheduling {}', versions=())
+    config = json.loads(planned.info.config_json)
+    assert (planned.info.is_ensemble, planned.info.version) == (True, 1)
+    assert (config["backend"], config["default_model_filename"], config["instance_group"]) == ("", "", [])
+    assert config["model_transaction_policy"] == {"decoupled": False}
+    assert "optimization" not in config
+
+
+def test_labels_are_read_from_the_models_folder(tmp_path):
+    write_files(tmp_path, {"net/labels.txt": "\ufeffcat\r\nžába\r\n"})
+    (planned,) = plan(tmp_path, LABELLED % "labels.txt")
+    assert planned.info.signature.outputs["Y"].labels == ("cat", "žába")
+
+
+def test_a_model_needs_no_config(tmp_path):
+    (planned,) = plan_triton_models(write_files(tmp_path, {"net/3/model.py": CODE}), None)
+    assert (planned.info.name, planned.info.version, planned.info.signature.inputs) == ("net", 3, {})
+
+
+def test_an_empty_config_will_do_for_a_model_that_completes_it(tmp_path):
+    files = {"config.pbtxt": "", "1/model.py": f"{CODE}\ndef auto_complete_config(): ..."}
+    assert plan_triton_models(write_files(tmp_path, files), None)
+
+
+@pytest.mark.parametrize(
+    ("source", "is_possible"),
+    [
+        (CODE, False),
+        ("class TritonPythonModel(object): ...\nprint('loaded')", False),
+        ("class TritonPythonModel:\n  def auto_complete_config(config): ...", True),
+        ("class TritonPythonModel(Base): ...", True),
+        ("class TritonPythonModel(metaclass=Meta): ...", True),
+        (f"@wrapped\n{CODE}", True),
+        (f"{CODE}\nextend(TritonPythonModel)", True),
+        (f"{CODE}\nfrom other import *", True),
+        ("from other import TritonPythonModel", True),
+        (f"type Alias[T] = = T\n{CODE}", True),
+    ],
+)
+def test_a_hook_is_ruled_out_only_where_the_source_shows_it(tmp_path, source, is_possible):
+    assert may_define_hook(write_files(tmp_path, {"model.py": source}) / "model.py") is is_possible
 
 
 @pytest.mark.parametrize(
@@ -75,15 +136,18 @@ def test_versions_compare_as_numbers(tmp_path, policy, served):
         ('default_model_filename: "net.py"', "1/net.py is missing"),
         ('backend: "onnxruntime"', 'support backend "onnxruntime"'),
         ('platform: "tensorrt_plan"', 'support platform "tensorrt_plan"'),
-        ('platform: "ensemble" ensemble_scheduling {}', "ensemble_scheduling"),
-        ("dynamic_batching {}", "support dynamic_batching"),
-        ("sequence_batching {}", "support sequence_batching"),
-        ("model_warmup {} response_cache { enable: true }", "support model_warmup, response_cache.enable"),
-        ("model_transaction_policy { decoupled: True }", "support model_transaction_policy.decoupled"),
-        ("instance_group [{}, {}]", "count above 1"),
-        ("instance_group { kind: KIND_GPU }", "support instance_group.kind KIND_GPU"),
-        ('parameters { key: "EXECUTION_ENV_PATH" value {} }', "EXECUTION_ENV_PATH"),
-        (INPUT.replace("FP32", "BF16"), "support TYPE_BF16"),
+        ('backend: "vllm"', 'support backend "vllm"'),
+        ('default_model_filename: "../../x.py"', "must name a file inside the model's folder"),
+        (LABELLED % "absent.txt", "cannot read the label_filename 'absent.txt'"),
+        (LABELLED % "../secret.txt", "must name a file inside the model's folder"),
+        ('platform: "ensemble"', "needs ensemble_scheduling"),
+        ('backend: "python" ensemble_scheduling {}', "and no backend"),
+        ("ensemble_scheduling {} instance_group {}", "cannot have instance_group"),
+        ("batch_input {} response_cache { enable: true }", "support batch_input, response_cache.enable"),
+        ("sequence_batching { state {} }", "support sequence_batching.state"),
+        ("instance_group { passive: true }", "support instance_group.passive"),
+        ("instance_group { kind: KIND_CPU gpus: 0 }", "cannot list gpus"),
+        ("model_repository_agents { agents {} }", "support model_repository_agents.agents"),
     ],
 )
 def test_a_config_that_cannot_be_served_says_why(tmp_path, config, cause):
@@ -100,9 +164,9 @@ def test_every_refused_model_of_a_repository_is_named(tmp_path):
     with pytest.raises(HandrailError) as refusal:
         plan(tmp_path, INPUT)
     first, second, advice = refusal.value.message.splitlines()
-    assert "needs a config.pbtxt" in first
+    assert 'support backend "onnxruntime"' in first
     assert "no version folder" in second
-    assert "give their folders" in advice
+    assert "--exit-on-error=false" in advice
 
 
 @pytest.mark.parametrize("target", ["", "model.py"])

@@ -40,6 +40,11 @@ def parse_config(text: str, name: str, *, renames: bool = False) -> Config:
     return _complete(message, name, renames)
 
 
+def is_blank(file: Path) -> bool:
+    """Whether the file exists, and has nothing but comments."""
+    return file.is_file() and all(line.lstrip()[:1] in ("", "#") for line in _read_text(file).split("\n"))
+
+
 def is_ensemble(config: Config) -> bool:
     return "ensemble_scheduling" in config
 

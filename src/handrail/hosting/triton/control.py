@@ -3,11 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 from handrail.core.custom_metrics import CustomMetrics
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.model import Catalog, Model, ModelInfo, ModelKind, ModelsByName, ModelState
+from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelsByName, ModelState
 from handrail.core.repository import ControlMode, ControlOptions, IndexEntry, TensorModel
 from handrail.hosting.instance import SHUTTING_DOWN
 from handrail.hosting.triton.entries import Entry, index_entry
@@ -45,18 +44,16 @@ class ModelRepository:
         return iter(self._served)
 
     def versions(self, name: str) -> list[TensorModel]:
-        if (entry := self._roster.entries.get(name)) and not entry.served:
-            with suppress(HandrailError):
-                return self._served.versions(name)
-            raise _absence(entry)
-        return self._served.versions(name)
+        try:
+            return self._served.versions(name)
+        except HandrailError:
+            if entry := self._roster.entries.get(name):
+                raise _absence(entry) from None
+            raise
 
     def find(self, name: str, version: int | None = None) -> TensorModel:
-        try:
-            return self._served.find(name, version)
-        except HandrailError:
-            self.versions(name)  # may know a better reason
-            raise
+        highest = self.versions(name)[-1]
+        return highest if version is None else self._served.find(name, version)
 
     def index(self) -> list[IndexEntry]:
         sources, rows = self._planner.scan(), {}
@@ -77,6 +74,7 @@ class ModelRepository:
     async def load(self, name: str, config_json: str | None = None) -> None:
         self._check_controllable(name)
         orders = await asyncio.to_thread(self._plan_load, name, config_json, self._sent_configs())
+        self._check_controllable(name)  # a signal may have come meanwhile
         if fault := orders[-1].fault:
             raise HandrailError(fault, ErrorCode.INTERNAL)
         self._roster.entry(name).is_requested = True
@@ -169,6 +167,8 @@ class ModelRepository:
                     logger.error(failure)
 
     def _plan_changes(self, seen: dict[str, Fingerprint]) -> tuple[list[str], list[Order]]:
+        for location in self._planner.locations:
+            location.path.stat()  # a volume that is away for a moment must not unload every model
         sources = self._planner.scan()
         changed = [name for name in sources if seen.get(name) != self._planner.files_of(sources[name])]
         return [name for name in seen if name not in sources], self._planner.plan(changed, sources, {})
@@ -180,11 +180,14 @@ class ModelRepository:
         known = [model for model in entry.pending if model.has_final_config]
         lingering = [version.model for version in entry.lingering]
         self._served.put(entry.name, entry.models or lingering or known)
-        self._catalog.put(entry.name, entry.models or entry.pending or self._failed(entry))
+        self._catalog.put(entry.name, entry.models or self._stand_ins(entry))
 
-    def _failed(self, entry: Entry) -> list[Model]:
-        if not (entry.failure and self._control.has_strict_readiness):
-            return []
+    def _stand_ins(self, entry: Entry) -> list[PendingModel]:
+        """What keeps the server from being ready while no version serves."""
+        if not self._control.has_strict_readiness:
+            return [] if self._has_started else entry.pending
+        if entry.pending or not entry.failure:
+            return entry.pending
         model = PendingModel(ModelInfo(entry.name, ModelKind.TRITON), self.find)
         model.settle(entry.failure)
         return [model]

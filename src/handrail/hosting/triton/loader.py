@@ -1,6 +1,7 @@
 """Turns the plan of one version into a running model, and ends it again."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,8 @@ from handrail.hosting.triton.fingerprints import Fingerprint, of_version
 from handrail.hosting.triton.model import TritonModel
 from handrail.hosting.triton.repository import config_of, with_config
 from handrail.hosting.triton.services import RepositoryServices
+
+logger = logging.getLogger("handrail")
 
 _IDLE_CHECK_S = 0.05
 
@@ -49,8 +52,9 @@ class Loader:
             plan = self._check_ensemble(plan)
         if current and (current.plan, current.files) == (plan, files):
             return current
-        model = Ensemble(plan.info, self._repository) if plan.info.is_ensemble else await self._start(plan)
-        return Version(model, plan, files)
+        if plan.info.is_ensemble:
+            return Version(Ensemble(plan.info, self._repository), plan, files)
+        return Version(await self._start(*await self._prepare(plan)), plan, files)
 
     async def retire(self, model: TensorModel) -> None:
         """Let its open requests end, and then stop it."""
@@ -74,13 +78,19 @@ class Loader:
         except HandrailError as error:
             raise HandrailError(f"'{plan.info.name}' failed to load: {error}.") from error
 
-    async def _start(self, plan: ModelPlan) -> TritonModel:
+    async def _prepare(self, plan: ModelPlan) -> tuple[ModelPlan, WorkerOptions]:
+        """Settles the model's Python and its final config."""
         assert isinstance(plan.spec, TritonSpec)
         plan = replace(plan, spec=replace(plan.spec, log=self._options.log))
         options = self._options.worker_options(plan)
         options = replace(options, python=options.python or await execution_python(plan))
         if self.needs_completion(plan):
             plan = await complete(plan, options, self._options.devices)
+        if (signature := plan.info.signature) and not (signature.inputs or signature.outputs):
+            logger.warning("'%s' declares no tensors; `handrail check` drafts a config.", plan.info.name)
+        return plan, options
+
+    async def _start(self, plan: ModelPlan, options: WorkerOptions) -> TritonModel:
         model = TritonModel(plan, options, RepositoryServices(self._repository))
         self._running.add(model)
         started = asyncio.Event()

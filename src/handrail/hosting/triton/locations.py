@@ -57,7 +57,7 @@ class Location:
             return [_folder_source(path)]
         if not self.is_repository and any((path / name).is_file() for name in _OTHER_TARGET_FILES):
             return []
-        models = [Source(folder.name, folder) for folder in _subfolders(path) if self._is_model(folder)]
+        models = [_folder_source(folder) for folder in _subfolders(path) if self._is_model(folder)]
         return models or ([_folder_source(path)] if _has_code(path) else [])
 
     def _is_model(self, folder: Path) -> bool:
@@ -71,7 +71,7 @@ def versions_in(folder: Path) -> list[int]:
 
 def _subfolders(folder: Path) -> list[Path]:
     try:
-        children = [child for child in folder.iterdir() if not child.name.startswith(".")]
+        children = [child for child in folder.iterdir() if child.name.isprintable() and child.name[0] != "."]
     except OSError:  # it has just been deleted, or is a volume's lost+found, which only root may read
         return []
     return sorted(child for child in children if os.access(child, os.X_OK) and child.is_dir())

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelInfo
 from handrail.hosting.plan import ModelPlan
+from handrail.hosting.triton.config import CONFIG_FILE, read_config
 from handrail.hosting.triton.devices import Devices
 from handrail.hosting.triton.ensemble_steps import member_names
 from handrail.hosting.triton.fingerprints import Fingerprint, fingerprint
@@ -39,6 +41,8 @@ class Planner:
         for location in self.locations:
             for source in location.scan():
                 sources.setdefault(source.name, []).append(source)
+        for location in self.locations:
+            self._add_members(location.path, sources)
         return sources
 
     def files_of(self, sources: list[Source]) -> Fingerprint:
@@ -66,6 +70,18 @@ class Planner:
         for name in names:
             add(name, ())
         return list(orders.values())
+
+    def _add_members(self, folder: Path, sources: Sources) -> None:
+        """An ensemble whose folder alone was given finds the members that it lacks beside itself."""
+        try:
+            members = member_names(read_config(folder / CONFIG_FILE, folder.name))
+        except HandrailError:  # planning reports it, if the folder is a model's
+            return
+        if missing := [name for name in members if name not in sources and name not in self.other_names]:
+            for source in Location(folder.parent, is_repository=True).scan():
+                if source.name in missing and source.name not in sources:
+                    sources[source.name] = [source]
+                    self._add_members(source.folder, sources)
 
     def _order(self, name: str, sources: list[Source], config_json: str | None) -> Order:
         order = Order(name, files=self.files_of(sources), config_json=config_json)

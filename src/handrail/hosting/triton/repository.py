@@ -12,12 +12,15 @@ from handrail.hosting.plan import ModelPlan
 from handrail.hosting.triton.config import (
     CONFIG_FILE,
     Config,
+    is_blank,
     is_decoupled,
     is_ensemble,
     parse_config,
     read_config,
 )
 from handrail.hosting.triton.devices import Devices
+from handrail.hosting.triton.execution_env import check_sent_environment
+from handrail.hosting.triton.hooks import may_define_hook
 from handrail.hosting.triton.locations import Location, Source, versions_in
 from handrail.hosting.triton.signatures import file_inside, signature_of, with_labels
 from handrail.hosting.triton.support import check_model_files, check_supported
@@ -47,6 +50,8 @@ def plan_model(source: Source, devices: Devices, config_json: str | None = None)
         config = _choose_config(source, config_json)
         check_supported(config)
         files = _find_code(source, config)
+        if config_json is None and is_blank(source.folder / CONFIG_FILE) and not _may_complete(files):
+            raise HandrailError(f"{CONFIG_FILE} is empty; it must declare the model's inputs and outputs")
         config = devices.place(config)
         return [_plan(config, source.folder, file, version) for version, file in files.items()]
     except (HandrailError, OSError) as error:
@@ -75,14 +80,11 @@ def config_of(info: ModelInfo) -> Config:
 
 
 def _choose_config(source: Source, config_json: str | None) -> Config:
-    if config_json is not None:
-        config = parse_config(config_json, source.name, renames=source.is_renamed)
-    elif os.path.lexists(source.folder / CONFIG_FILE):
-        config = read_config(source.folder / CONFIG_FILE, source.name, renames=source.is_renamed)
-    elif source.file and source.file.parent == source.folder and not _has_hook(source.file):
-        raise HandrailError(f"it needs a {CONFIG_FILE} that declares its inputs and outputs")
+    if config_json is None:
+        config = _own_config(source)
     else:
-        config = parse_config("{}", source.name)
+        config = parse_config(config_json, source.name, renames=source.is_renamed)
+        check_sent_environment(config, lambda: _own_config(source))
     if config["name"] != source.name:
         raise HandrailError(
             f"its config names it '{config['name']}', unlike its folder; "
@@ -91,8 +93,17 @@ def _choose_config(source: Source, config_json: str | None) -> Config:
     return config
 
 
-def _has_hook(file: Path) -> bool:
-    return b"auto_complete_config" in file.read_bytes()
+def _own_config(source: Source) -> Config:
+    file = source.folder / CONFIG_FILE
+    if os.path.lexists(file):
+        return read_config(file, source.name, renames=source.is_renamed)
+    if source.file and source.file.parent == source.folder and not may_define_hook(source.file):
+        raise HandrailError(f"it needs a {CONFIG_FILE} that declares its inputs and outputs")
+    return parse_config("{}", source.name)
+
+
+def _may_complete(files: dict[int, Path | None]) -> bool:
+    return any(file and may_define_hook(file) for file in files.values())
 
 
 def _find_code(source: Source, config: Config) -> dict[int, Path | None]:

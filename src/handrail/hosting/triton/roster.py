@@ -6,7 +6,7 @@ step. Loads and retirements are tasks of the roster's, so they outlive a client 
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from handrail.core.errors import HandrailError, internal_error
@@ -23,6 +23,7 @@ logger = logging.getLogger("handrail")
 
 _T = TypeVar("_T")
 Outcome = asyncio.Task[str | None]  # of a load: why it failed
+Retirement = asyncio.Task[None]
 
 
 class Roster:
@@ -53,14 +54,13 @@ class Roster:
                 ]
                 self._publish(entry)
 
-    def load(self, orders: list[Order], *, keeps_old: bool = True) -> dict[str, Outcome]:
+    def load(self, orders: list[Order]) -> dict[str, Outcome]:
         """Members must come before their ensembles. Other ensembles that use these models follow them."""
         self.expect(orders)
         outcomes: dict[str, Outcome] = {}
-        names = {order.name for order in orders}
         for order in orders:
-            members = {name: outcomes[name] for name in order.members if name in outcomes}
-            outcomes[order.name] = self.spawn(self._load(order, members, names, keeps_old))
+            members = [outcomes[name] for name in order.members if name in outcomes]
+            outcomes[order.name] = self.spawn(self._load(order, members, round_names=outcomes.keys()))
         return outcomes
 
     async def unload(self, entry: Entry, *, with_members: bool = False) -> None:
@@ -90,31 +90,40 @@ class Roster:
         self._dismiss_pending()
         self._loader.kill()
 
-    async def _load(
-        self, order: Order, members: dict[str, Outcome], round_names: set[str], keeps_old: bool
-    ) -> str | None:
+    async def _load(self, order: Order, members: list[Outcome], round_names: Collection[str]) -> str | None:
         entry = self.entry(order.name)
-        failures = [failure for outcome in members.values() if (failure := await asyncio.shield(outcome))]
+        causes = [failure for outcome in members if (failure := await asyncio.shield(outcome))]
         async with entry.lock:
             try:
-                if failures or order.fault:
+                if order.fault or causes:
                     raise HandrailError(
-                        order.fault or f"'{order.name}' needs a model that failed: {failures[0]}"
+                        order.fault or f"'{order.name}' needs a model that failed: {causes[0]}"
                     )
-                versions = await self._load_versions(entry, order)
-            except Exception as error:
-                failure = _describe(error)
-                if not keeps_old:
-                    self._withdraw(entry, failure)
-                entry.fail(order, failure)
-                self._settle(entry, failure)
-                return failure
-            entry.order = order
-            retirements = self._retire(entry, entry.serve(versions))
+                retirements = await self._replace(entry, order)
+            except HandrailError as error:
+                entry.fail(order, error.message)
+                self._settle(entry, error.message)
+                return error.message
             self._settle(entry)
-        await self._follow(entry, round_names)
+        await self._recheck_users(entry, but=round_names)
         await self._await_if_idle(retirements)
         return None
+
+    async def _replace(self, entry: Entry, order: Order) -> list[Retirement]:
+        entry.loading = {plan.info.version for plan in order.plans}
+        try:
+            versions = await self._load_versions(entry, order)
+        except HandrailError:
+            raise
+        except Exception as error:
+            logger.exception("'%s' could not be loaded.", entry.name)
+            raise internal_error() from error
+        finally:
+            entry.loading = set()
+        entry.order = order
+        displaced = entry.serve(versions)
+        self._publish(entry)
+        return self._retire(entry, displaced)
 
     async def _load_versions(self, entry: Entry, order: Order) -> dict[int, Version]:
         """All of them or none."""
@@ -124,24 +133,31 @@ class Roster:
             number = plan.info.version
             versions[number] = await self._loader.load(plan, order.files, entry.served.get(number))
 
-        entry.loading = {plan.info.version for plan in order.plans}
         try:
             await run_together(map(load, order.plans))
         except Exception:
             unused = [new.model for number, new in versions.items() if entry.served.get(number) is not new]
             await run_together(self._loader.retire(model) for model in unused)
             raise
-        finally:
-            entry.loading = set()
         return versions
 
-    async def _follow(self, member: Entry, round_names: set[str]) -> None:
-        """Check the other ensembles against the member as it now is."""
-        users = (user for user in self._users_of(member) if user.name not in round_names)
-        orders = [user.order for user in users if user.order and self._has_members(user)]
-        for outcome in self.load(orders, keeps_old=False).values():
-            if failure := await asyncio.shield(outcome):
-                logger.error(failure)
+    async def _recheck_users(self, member: Entry, but: Collection[str]) -> None:
+        """Hold the ensembles against the member as it now is. One that no longer fits stops serving."""
+        for user in self._users_of(member):
+            if user.name in but:
+                continue
+            async with user.lock:
+                if not ((order := user.order) and self._has_members(user)):
+                    continue
+                try:
+                    await self._replace(user, order)
+                except HandrailError as error:
+                    logger.error(error.message)
+                    self._withdraw(user, error.message)
+                    user.fail(order, error.message)
+                    self._publish(user)
+                    continue
+            await self._recheck_users(user, but={*but, member.name})
 
     def _has_members(self, ensemble: Entry) -> bool:
         """One that has lost a member comes back when the last of them does."""
@@ -157,9 +173,7 @@ class Roster:
         )
         return next((entry for entry in unasked if not self._users_of(entry)), None)
 
-    def _withdraw(
-        self, entry: Entry, reason: str, after: Iterable[asyncio.Task[None]] = ()
-    ) -> list[asyncio.Task[None]]:
+    def _withdraw(self, entry: Entry, reason: str, after: Iterable[Retirement] = ()) -> list[Retirement]:
         """The ensembles that use it go first, and their open requests may still reach it."""
         displaced, earlier = entry.serve({}, reason), list(after)
         for user in self._users_of(entry):
@@ -171,8 +185,8 @@ class Roster:
         return earlier + self._retire(entry, displaced, earlier)
 
     def _retire(
-        self, entry: Entry, versions: list[Version], after: Iterable[asyncio.Task[None]] = ()
-    ) -> list[asyncio.Task[None]]:
+        self, entry: Entry, versions: list[Version], after: Iterable[Retirement] = ()
+    ) -> list[Retirement]:
         async def retire(version: Version) -> None:
             for retirement in after:
                 await asyncio.shield(retirement)
@@ -183,7 +197,7 @@ class Roster:
 
         return [self.spawn(retire(version)) for version in versions]
 
-    async def _await_if_idle(self, retirements: list[asyncio.Task[None]]) -> None:
+    async def _await_if_idle(self, retirements: list[Retirement]) -> None:
         retiring = (version.model for entry in self.entries.values() for version in entry.retiring)
         if retirements and not any(map(is_busy, retiring)):
             await asyncio.wait(retirements)
@@ -197,10 +211,3 @@ class Roster:
     def _dismiss_pending(self) -> None:
         for entry in self.entries.values():
             self._settle(entry, SHUTTING_DOWN)
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, HandrailError):
-        return error.message
-    logger.error("A model could not be loaded.", exc_info=error)
-    return internal_error().message
