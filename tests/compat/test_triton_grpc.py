@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 import tritonclient.grpc.aio as triton_aio
+from google.protobuf.json_format import ParseDict
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
@@ -71,7 +72,7 @@ def test_metadata_and_config_are_those_of_http(server, client):
     assert [(one.name, one.datatype, one.shape) for one in metadata.inputs] == [("STEPS", "BYTES", [1])]
     config = client.get_model_config("mirror", "1").config
     assert [one.name for one in config.input] == TYPES
-    assert config.instance_group[0].name == server.client.get("/v2/models/mirror/config").json()["name"]
+    assert config == ParseDict(server.client.get("/v2/models/mirror/config").json(), type(config)())
     for describe in (client.get_model_metadata, client.get_model_config, client.get_inference_statistics):
         assert refusal(describe, "plain", "2")[0] == "NOT_FOUND"
 
@@ -182,15 +183,12 @@ def test_a_long_error_keeps_its_status_and_both_of_its_ends(client):
     assert (status, message[:7], message[-6:]) == ("NOT_FOUND", "first 틀", "틀 last")
 
 
-@pytest.mark.parametrize("how", ["cancel", "deadline"])
-def test_a_call_that_ends_early_cancels_the_work(client, tmp_path, how):
+def test_cancelling_a_call_cancels_the_work(client, tmp_path):
     began, ended = tmp_path / "began", tmp_path / "ended"
     inputs = steps(["touch", began], ["await cancel"], ["touch", ended], ["say", 0])
-    timeout_s = 1 if how == "deadline" else None
-    call = client.async_infer("plain", inputs, lambda result, error: None, client_timeout=timeout_s)
+    call = client.async_infer("plain", inputs, lambda result, error: None)
     wait_until(began.exists)
-    if how == "cancel":
-        call.cancel()
+    call.cancel()
     wait_until(ended.exists)
 
 

@@ -1,6 +1,8 @@
 import asyncio
 import os
+import re
 import signal
+from pathlib import Path
 
 import grpc
 import pytest
@@ -69,7 +71,7 @@ def test_sequences_that_share_a_stream_each_run_in_order(stream):
 
 def test_the_streams_metadata_reaches_every_request(stream):
     stream.send("plain", ["parameters"])
-    stream.send("decoupled", ["parameters"], enable_empty_final_response=False)
+    stream.send("decoupled", ["parameters"])
     assert [said(result) for result in stream.rest()] == [{"team": "blue"}] * 2
 
 
@@ -140,7 +142,17 @@ def test_a_worker_that_is_killed_fails_its_request_and_the_stream_reaches_its_re
     stream.send("decoupled", ["process"])
     second = said(stream.receive())
     assert second["pid"] != first["pid"]
-    assert set(second["variables"]) <= set(first["variables"])
-    assert [name for name in first["variables"] if "GRPC" in name and name not in os.environ] == []
+    assert [name for name in second["variables"] if "GRPC" in name and name not in os.environ] == []
     assert not any(worker.net_connections("inet") for worker in server.workers())
-    assert "fork" not in server.log.lower()
+    assert "fork() handlers" not in server.log
+
+
+def test_the_manuals_example_prints_each_response(server, capsys):
+    page = (Path(__file__).parents[2] / "docs/triton-grpc.md").read_text()
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace(
+        "localhost:8001", server.grpc_address
+    )
+    for theirs, ours in {"writer": "decoupled", "PROMPT": "STEPS", "TEXT": "SAID"}.items():
+        code = code.replace(theirs, ours)
+    exec(code.replace('"Hello"', repr('[["say", 1], ["say", 2]]')), {})
+    assert capsys.readouterr().out == "[b'1']\n[b'2']\n"

@@ -43,6 +43,11 @@ def test_one_port_cannot_serve_twice(tmp_path):
     assert result.stderr == f"error: Port {port} is in use; choose another with --grpc-port.\n"
 
 
+def test_a_server_that_no_request_could_reach_is_refused():
+    result = run_handrail("serve", "./missing", "--allow-http=false", "--allow-grpc=false")
+    assert result.stderr.startswith("error: --allow-http and --allow-grpc are both false")
+
+
 def test_without_a_triton_model_grpc_is_not_even_loaded(tmp_path):
     with serve(write_unruly_handler(tmp_path / "unruly")) as server:
         assert (server.grpc_address, server.metrics_url, len(listening(server))) == (None, None, 1)

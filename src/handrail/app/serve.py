@@ -32,9 +32,8 @@ class _Ports:
     def url(self) -> str:
         if self.http:
             return f"http://{self.http.address}"
-        if self.grpc:
-            return f"grpc://{self.grpc.address}"
-        raise HandrailError("Neither HTTP nor gRPC is served, so no request could arrive.")
+        assert self.grpc
+        return f"grpc://{self.grpc.address}"
 
 
 def serve(
@@ -45,6 +44,8 @@ def serve(
     on_ready: Announce,
     on_listening: Callable[[str], None],
 ) -> None:
+    if not (listeners.http or listeners.grpc):
+        raise HandrailError("--allow-http and --allow-grpc are both false, so no request could arrive.")
     bind_grpc = partial(_bind, listeners.grpc, "--grpc-address", "--grpc-port")
     ports = _Ports(
         _bind(listeners.http, "--host", "--port"),
@@ -54,18 +55,17 @@ def serve(
     fleet = plan_fleet(settings)
     if listeners.grpc_is_optional and (not ports.http or _serves_triton(fleet)):
         ports = replace(ports, grpc=bind_grpc())
-    listener, url = _build_listener(ports, fleet, listeners), ports.url
+    listener = _build_listener(ports, fleet, listeners)
 
     def announce_loading() -> None:
         if ports.grpc:
             on_listening(f"gRPC is at {ports.grpc.address}.")
         if ports.metrics:
             on_listening(f"Metrics are at http://{ports.metrics.address}/metrics.")
-        on_loading(fleet.catalog, url)
+        on_loading(fleet.catalog, ports.url)
 
-    uvloop.run(
-        _serve(fleet, listener, listeners.drain_s, announce_loading, lambda: on_ready(fleet.catalog, url))
-    )
+    announce_ready = partial(on_ready, fleet.catalog, ports.url)
+    uvloop.run(_serve(fleet, listener, listeners.drain_s, announce_loading, announce_ready))
 
 
 def _bind(address: Address | None, host_flag: str, number_flag: str) -> Port | None:

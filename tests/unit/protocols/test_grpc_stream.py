@@ -37,19 +37,38 @@ class Client:
         self.received += 1
 
 
+async def settled_stream(client):
+    repository = SimpleNamespace(find=lambda name, version: Model())
+    running = asyncio.create_task(stream.InferStream(repository, client, None, ends_on_error=False).run())
+    for _ in range(100):  # nothing here waits on a clock, so these turns of the loop settle it
+        await asyncio.sleep(0)
+    return running
+
+
 @pytest.mark.parametrize(("id_bytes", "held"), [(1, stream.MAX_OPEN_REQUESTS), (2**18, 4)])
 def test_a_client_that_does_not_read_is_held_back_until_it_does(monkeypatch, id_bytes, held):
     monkeypatch.setattr(stream, "MAX_HELD_BYTES", 2**20)
     request = message_class("ModelInferRequest")(model_name="model", id="a" * id_bytes).SerializeToString()
-    client, repository = Client(request, 3 * held), SimpleNamespace(find=lambda name, version: Model())
+    client = Client(request, 3 * held)
 
     async def converse():
-        running = asyncio.create_task(stream.InferStream(repository, client, None, ends_on_error=False).run())
-        for _ in range(100):  # nothing here waits on a clock, so these turns of the loop settle it
-            await asyncio.sleep(0)
+        running = await settled_stream(client)
         assert (client.sent, client.received) == (held, 0)
         client.reads.set()
         await running
 
     asyncio.run(converse())
     assert client.received == 3 * held
+
+
+def test_a_full_stream_can_be_cancelled():
+    client = Client(message_class("ModelInferRequest")(model_name="model").SerializeToString(), 10**6)
+
+    async def converse():
+        running = await settled_stream(client)
+        running.cancel()
+        await asyncio.wait([running])
+        assert running.cancelled()
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    asyncio.run(converse())

@@ -24,20 +24,27 @@ from handrail.schemas.messages import message_class
 
 # At either bound the stream is read no further, and HTTP/2's flow control holds the client back.
 MAX_OPEN_REQUESTS = 1024
-MAX_HELD_BYTES = 256 * 2**20  # of those requests, and of the responses that wait to be written
+MAX_HELD_BYTES = 128 * 2**20  # of those requests, and of the responses that wait to be written
 
 _Request = message_class("ModelInferRequest")
-_Response = message_class("ModelStreamInferResponse")
+_Response: Any = message_class("ModelStreamInferResponse")
 _FINAL = "triton_final_response"
 
 
-@dataclass(frozen=True, slots=True)
-class _Asked:
-    """What a response with no outputs says of its request. The model is named only if it exists."""
+@dataclass(slots=True)
+class _Exchange:
+    """One request's place on the stream, and what a response with no outputs says of it."""
 
+    request: bytes  # until it is read
     id: str = ""
-    model_name: str = ""
+    model_name: str = ""  # only of a model that exists
     model_version: str = ""
+    turn: asyncio.Event | None = None  # is set when it may write; None: at any time
+    next_turn: asyncio.Event | None = None  # that of the request which waits for this one
+
+    async def wait_for_turn(self) -> None:
+        if self.turn:
+            await self.turn.wait()
 
 
 class _StreamEndedError(Exception):
@@ -52,10 +59,9 @@ class InferStream:
         self._context = context
         self._forwarding = forwarding
         self._ends_on_error = ends_on_error
-        self._tasks = asyncio.TaskGroup()
         self._reading: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()  # gRPC takes one write at a time
-        self._last_in_order: asyncio.Task[None] | None = None
+        self._next_turn: asyncio.Event | None = None
         self._status: HandrailError | None = None  # to end the call with, in place of OK
         self._open_requests = 0
         self._held_bytes = 0
@@ -64,8 +70,8 @@ class InferStream:
     async def run(self) -> None:
         """gRPC cancels this when the client cancels or goes, and that closes every request's events."""
         try:
-            async with self._tasks:
-                self._reading = self._tasks.create_task(self._read())
+            async with asyncio.TaskGroup() as tasks:
+                self._reading = tasks.create_task(self._read(tasks))
         except* _StreamEndedError:
             pass
         if self._status:
@@ -76,101 +82,93 @@ class InferStream:
         if self._reading and self._reading.cancel():
             self._status = self._status or shutting_down()
 
-    async def _read(self) -> None:
+    async def _read(self, tasks: asyncio.TaskGroup) -> None:
         while isinstance(data := await self._context.read(), bytes):
             self._open_requests += 1
             self._held_bytes += len(data)
-            self._begin(data)
+            tasks.create_task(self._answer(_Exchange(data)))
             while self._open_requests >= MAX_OPEN_REQUESTS or self._held_bytes >= MAX_HELD_BYTES:
                 self._request_ended.clear()
                 await self._request_ended.wait()
 
-    def _begin(self, data: bytes) -> None:
-        asked, earlier, size, is_in_order = _Asked(), self._last_in_order, len(data), True
+    async def _answer(self, exchange: _Exchange) -> None:
+        """Tasks start in the order they were made, and this one first waits inside the model."""
+        request_bytes = len(exchange.request)
         try:
-            message = decode(_Request, data)
-            asked = _Asked(message.id)
-            model = self._repository.find(message.model_name, parse_version(message.model_version))
-            asked = _Asked(message.id, message.model_name, message.model_version)
-            if model.info.is_decoupled or model.info.kind is ModelKind.ENGINE:
-                earlier, is_in_order = None, False
-            call = parse_infer(message, self._forwarding, takes_stream=True)
-            answering = self._answer(model, call, asked, earlier)
+            last = await self._relay(exchange, *self._open(exchange))
+        except _StreamEndedError:
+            raise
         except Exception as error:
-            answering = self._fail(fit_to_show(error), asked, earlier, is_final=True)
-        task = self._tasks.create_task(answering)
-        task.add_done_callback(lambda _: self._release(size))
-        if is_in_order:
-            self._last_in_order = task
-
-    def _release(self, request_bytes: int) -> None:
+            last = await self._render_error(exchange, fit_to_show(error), is_final=True)
+        await (self._write(exchange, last) if last else exchange.wait_for_turn())
+        if exchange.next_turn:
+            exchange.next_turn.set()
         self._open_requests -= 1
         self._held_bytes -= request_bytes
         self._request_ended.set()
 
-    async def _answer(
-        self, model: TensorModel, call: InferCall, asked: _Asked, earlier: asyncio.Task[None] | None
-    ) -> None:
-        """The last response is written after the events have ended, so no model waits for a slow reader."""
-        last = _without_outputs(asked, is_final=True) if call.wants_empty_final else None
+    def _open(self, exchange: _Exchange) -> tuple[TensorModel, InferCall]:
+        is_in_order = True
         try:
-            async with aclosing(model.submit(call.request)) as events:
-                async for event in events:
-                    match event:
-                        case TensorResult(is_last=True):
-                            last = _result(model, call, event)
-                        case TensorResult():
-                            await self._write(_result(model, call, event), earlier)
-                        case TensorFault(message, code):
-                            await self._fail(HandrailError(message, code), asked, earlier, is_final=False)
-        except _StreamEndedError:
-            raise
-        except Exception as error:
-            await self._fail(fit_to_show(error), asked, earlier, is_final=True)
-        else:
-            await (self._write(last, earlier) if last else _wait_for(earlier))
+            message, exchange.request = decode(_Request, exchange.request), b""
+            exchange.id = message.id
+            model = self._repository.find(message.model_name, parse_version(message.model_version))
+            exchange.model_name, exchange.model_version = message.model_name, message.model_version
+            is_in_order = not (model.info.is_decoupled or model.info.kind is ModelKind.ENGINE)
+            return model, parse_infer(message, self._forwarding, takes_stream=True)
+        finally:
+            if is_in_order:
+                exchange.turn = self._next_turn
+                exchange.next_turn = self._next_turn = asyncio.Event()
 
-    async def _fail(
-        self, error: HandrailError, asked: _Asked, earlier: asyncio.Task[None] | None, *, is_final: bool
-    ) -> None:
+    async def _relay(self, exchange: _Exchange, model: TensorModel, call: InferCall) -> bytes | None:
+        """Writes every response but the last, which it returns, so that no model waits for a slow reader."""
+        last = _without_outputs(exchange, is_final=True) if call.wants_empty_final else None
+        async with aclosing(model.submit(call.request)) as events:
+            async for event in events:
+                match event:
+                    case TensorResult(is_last=True):
+                        last = _render_result(model, call, event)
+                    case TensorResult():
+                        await self._write(exchange, _render_result(model, call, event))
+                    case TensorFault(message, code):
+                        fault = HandrailError(message, code)
+                        await self._write(exchange, await self._render_error(exchange, fault, is_final=False))
+        return last
+
+    async def _render_error(self, exchange: _Exchange, error: HandrailError, *, is_final: bool) -> bytes:
+        """Or end the stream with it, if the client asked for that."""
         if self._ends_on_error:
-            await _wait_for(earlier)
-            async with self._writing:
-                self._status = error
-                raise _StreamEndedError
+            await exchange.wait_for_turn()
+            await self._writing.acquire()  # for good: nothing may follow
+            self._status = error
+            raise _StreamEndedError
         # Clients tell an error from a result by whether this is empty.
         message = printable(error.message) or "The model gave an error with no message."
-        await self._write(_without_outputs(asked, is_final=is_final, error_message=message), earlier)
+        return _without_outputs(exchange, is_final=is_final, error_message=message)
 
-    async def _write(self, data: bytes, earlier: asyncio.Task[None] | None) -> None:
+    async def _write(self, exchange: _Exchange, data: bytes) -> None:
         self._held_bytes += len(data)
-        try:
-            await _wait_for(earlier)
-            async with self._writing:
+        await exchange.wait_for_turn()
+        async with self._writing:
+            try:
                 await self._context.write(data)
-        except aio.InternalError as error:  # the client has gone
-            self._status = None
-            raise _StreamEndedError from error
-        finally:
-            self._held_bytes -= len(data)
+            except aio.InternalError as error:  # the client has gone
+                self._status = None
+                raise _StreamEndedError from error
+        self._held_bytes -= len(data)
 
 
-async def _wait_for(task: asyncio.Task[None] | None) -> None:
-    """If that request ended the stream, this raises too, so that nothing is written after its error."""
-    if task:
-        await task
-
-
-def _result(model: TensorModel, call: InferCall, result: TensorResult) -> bytes:
-    response: Any = _Response()
+def _render_result(model: TensorModel, call: InferCall, result: TensorResult) -> bytes:
+    response = _Response()
     render_infer(response.infer_response, model, call, result)
     response.infer_response.parameters[_FINAL].bool_param = result.is_last
     return encode(response)
 
 
-def _without_outputs(asked: _Asked, *, is_final: bool, error_message: str = "") -> bytes:
-    fields: dict[str, object] = {"id": asked.id}
-    if asked.model_name:
-        fields |= {"model_name": asked.model_name, "model_version": asked.model_version}
+def _without_outputs(exchange: _Exchange, *, is_final: bool, error_message: str = "") -> bytes:
+    fields: dict[str, object] = {"id": exchange.id}
+    if exchange.model_name:
+        fields |= {"model_name": exchange.model_name, "model_version": exchange.model_version}
         fields["parameters"] = {_FINAL: {"bool_param": is_final}}
     return encode(_Response(error_message=error_message, infer_response=fields))
