@@ -1,0 +1,191 @@
+"""Calls that are open together, from the user's threads or under --overlap, keep to their own answers."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import torch
+
+from handrail.engine.engine import Engine
+from handrail.engine.ops.reference import TorchOps
+from handrail.runtimes.accelerate import weights
+from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, Recorder, left_padded, spy
+from tests.support.checkpoints import save_adapter, tiny_llama
+from tests.support.servers import wait_until
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    return Bench(monkeypatch, overlaps=True)
+
+
+@pytest.fixture
+def model():
+    return tiny_llama(eos_token_id=None, pad_token_id=0)
+
+
+def in_threads(calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return [future.result(120) for future in [pool.submit(call) for call in calls]]
+
+
+def overlap(bench, monkeypatch, requests):
+    """Runs them in order, each with the turn. The engine starts once all have had it and given it up."""
+    begun, step = [], Engine.step
+
+    def held_back(engine):
+        wait_until(lambda: (len(begun) == len(requests) and bench.turns._holder is None) or begun[-1] is None)
+        begun.append(None)
+        return step(engine)
+
+    def in_turn(index):
+        wait_until(lambda: len(begun) >= index)
+        with bench.turns.held():
+            begun.append(index)
+            return requests[index]()
+
+    with monkeypatch.context() as patches:
+        patches.setattr(Engine, "step", held_back)
+        return in_threads([partial(in_turn, index) for index in range(len(requests))])
+
+
+def alone(bench, requests):
+    with bench.unpatched():
+        return [request() for request in requests]
+
+
+def test_sixteen_seeded_requests_share_steps_and_get_their_own_tokens(bench, model, monkeypatch):
+    def request(seed):
+        torch.manual_seed(seed)
+        first = model.generate(PROMPT + seed, **NEW_TOKENS, do_sample=bool(seed % 4))
+        second = model.generate(**left_padded(first[0].tolist()), **NEW_TOKENS, do_sample=True)
+        return second.tolist(), torch.rand(()).item()
+
+    requests, steps = [partial(request, seed) for seed in range(16)], spy(monkeypatch, Engine, "step")
+    assert overlap(bench, monkeypatch, requests) == alone(bench, requests)
+    assert bench.places == ["engine"] * 32
+    assert max(len(advanced) for _, advanced in steps) == 16
+
+
+def test_unseeded_requests_differ(bench, model, monkeypatch):
+    def request():
+        return str(model.generate(PROMPT, max_new_tokens=24, do_sample=True, temperature=9.0).tolist())
+
+    answers = overlap(bench, monkeypatch, [request] * 4) + overlap(bench, monkeypatch, [request] * 4)
+    assert len(set(answers)) == 8
+
+
+def test_callbacks_run_on_their_thread_with_the_turn_held(bench, model, monkeypatch):
+    def request(length, expects_turn=True):
+        caller, streamer = threading.get_ident(), Recorder()
+
+        def stop(tokens, scores):
+            assert (threading.get_ident(), bench.turns.can_yield) == (caller, expects_turn)
+            return tokens.shape[1] == length
+
+        torch.manual_seed(length)
+        model.generate(PROMPT, **NEW_TOKENS, do_sample=True, stopping_criteria=[stop], streamer=streamer)
+        return streamer.seen
+
+    found = overlap(bench, monkeypatch, [partial(request, length) for length in range(10, 16)])
+    assert found == alone(bench, [partial(request, length, False) for length in range(10, 16)])
+    assert set(bench.places) == {"engine"}
+
+
+def negate_weights(model):
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.mul_(-1.5)
+
+
+def test_a_request_keeps_the_prompt_adapter_and_weights_that_it_began_with(
+    bench, model, monkeypatch, tmp_path
+):
+    adapted, prompt = save_adapter(model, tmp_path), PROMPT.clone()
+
+    def ask():
+        return adapted.generate(prompt, **NEW_TOKENS).tolist()
+
+    def edit_and_ask():
+        negate_weights(adapted)
+        prompt.add_(1)
+        return ask()
+
+    before = alone(bench, [ask])
+    assert overlap(bench, monkeypatch, [ask, edit_and_ask]) == before + alone(bench, [ask])
+    assert bench.places == ["engine"] * 2
+
+
+def test_an_edit_to_tensors_that_a_gpu_shares_fails_the_call(model, monkeypatch):
+    monkeypatch.setattr(weights, "choose_ops", lambda kind, *_, **__: TorchOps(kind))
+    bench = Bench(monkeypatch, overlaps=False)  # which on a CPU, too, makes no private copies
+    requests = [partial(model.generate, PROMPT, **NEW_TOKENS), partial(negate_weights, model)]
+    with pytest.raises(RuntimeError, match="Another request edited the model's weights"):
+        overlap(bench, monkeypatch, requests)
+
+
+def test_the_turn_is_kept_in_a_fallback_in_an_event_loop_and_with_adapter_names(bench, model, tmp_path):
+    yields, yielded = [], bench.turns.yielded
+
+    @contextmanager
+    def counted():
+        yields.append(1)
+        with yielded():
+            yield
+
+    async def in_a_loop():
+        bench.generate(model)
+
+    def generate_within(tokens, scores):
+        model.generate(PROMPT, max_new_tokens=1)
+        return scores
+
+    bench.turns.yielded = counted
+    with bench.turns.held():
+        bench.generate(model, "transformers", logits_processor=[generate_within])
+        asyncio.run(in_a_loop())
+        bench.generate(save_adapter(model, tmp_path), adapter_names=["default"])
+        assert not yields
+        bench.generate(model)
+    assert yields == [1]
+
+
+@pytest.mark.parametrize("cache_bytes", [None, 100_000], ids=["roomy", "cramped"])
+def test_the_users_own_threads_generate_at_once(monkeypatch, model, cache_bytes):
+    def ask(first):
+        streamer = Recorder() if first % 2 else None
+        batch = left_padded(list(range(first, first + 25)), [first])
+        return model.generate(**batch, max_new_tokens=20, streamer=streamer).tolist()
+
+    bench, calls = Bench(monkeypatch, cache_bytes=cache_bytes), [partial(ask, first) for first in range(1, 9)]
+    assert in_threads(calls) == alone(bench, calls)
+    assert bench.places == ["engine"] * 8
+
+
+def test_a_callback_may_generate_although_its_own_call_fills_the_cache(monkeypatch, model):
+    def call():
+        def consult(tokens, scores):
+            inner.append(model.generate(tokens.flip(1), max_new_tokens=3).tolist())
+            return False
+
+        inner, prompt = [], torch.arange(1, 71)[None]
+        return model.generate(prompt, max_new_tokens=4, stopping_criteria=[consult]).tolist(), inner
+
+    Bench(monkeypatch, cache_bytes=70_000).agree(call)
+
+
+def test_a_failed_step_ends_every_open_call_and_the_next_one_works(bench, model, monkeypatch):
+    def ask():
+        with pytest.raises((MemoryError, RuntimeError), match="no memory"):
+            model.generate(PROMPT, **NEW_TOKENS)
+
+    def fail(*arguments):
+        raise MemoryError("no memory")
+
+    with monkeypatch.context() as patches:
+        patches.setattr(Engine, "_compute", fail)
+        overlap(bench, monkeypatch, [ask] * 3)
+    bench.generate(model)
