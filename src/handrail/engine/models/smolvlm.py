@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from handrail.engine.models.checkpoint import Config, Parameters
+from handrail.engine.models.checkpoint import Config, Parameters, unsupported
 from handrail.engine.models.projection import Adapted
 from handrail.engine.models.vision import PlainNorm, VisionTransformer
 
@@ -14,6 +14,8 @@ class SmolVlmEncoder:
     def __init__(self, config: Config, own: Parameters) -> None:
         vision = config["vision_config"]
         self._tower = VisionTransformer(vision, own / "vision_model", vision["num_hidden_layers"])
+        if not _has_ordered_positions(self._tower.side):
+            raise unsupported("number of patches across a tile", self._tower.side)
         self._norm = PlainNorm(vision, own / "vision_model.post_layernorm")
         self._square: int = config["scale_factor"]
         self._side = self._tower.side // self._square
@@ -30,3 +32,9 @@ class SmolVlmEncoder:
 
     def layout(self, tile_count: int, height: int, width: int) -> Tensor:
         return torch.arange(tile_count * self.tile_tokens)
+
+
+def _has_ordered_positions(side: int) -> bool:
+    """transformers finds a patch's position by fractions, and for a few sizes their rounding repeats some."""
+    fractions, bounds = torch.arange(side) * (1 / torch.tensor(side)), torch.arange(1 / side, 1, 1 / side)
+    return torch.equal(torch.bucketize(fractions, bounds, right=True), torch.arange(side))
