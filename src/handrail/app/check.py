@@ -9,8 +9,11 @@ from handrail.hosting.targets import find_aliases
 __all__ = ["Finding", "Report", "check"]
 
 
-def check(target: str, aliases: dict[str, str], *, compat: bool) -> Report:
+def check(target: str, aliases: dict[str, str], *, compat: bool, accelerate: bool, overlap: bool) -> Report:
+    if overlap and not accelerate:
+        raise HandrailError("--overlap needs --accelerate.")
     try:
-        return check_target(target, Conditions(this_machine(), find_aliases(aliases), compat))
+        conditions = Conditions(this_machine(), find_aliases(aliases), compat, accelerate, overlap)
+        return check_target(target, conditions)
     except OSError as error:
         raise HandrailError(f"Cannot read '{error.filename or target}': {error.strerror}.") from error

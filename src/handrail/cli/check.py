@@ -17,15 +17,22 @@ def check(
     target: Annotated[str, typer.Argument(metavar="TARGET", help=flags.TARGET_HELP)],
     alias: flags.Alias = None,
     compat: flags.Compat = False,
+    accelerate: flags.Accelerate = False,
+    overlap: flags.Overlap = False,
 ) -> None:
     """Say what will fail here, without running the code."""
     from handrail.app.check import check
 
-    report = check(target, flags.pairs("--alias", alias), compat=compat)
+    report = check(
+        target, flags.pairs("--alias", alias), compat=compat, accelerate=accelerate, overlap=overlap
+    )
     for fact in report.facts:
         _say(fact)
     for finding in report.findings:
         _show(finding)
+    for draft in report.drafts:
+        for line in ("", f"# A draft of {_near(draft.file)}, from the code.", *draft.text.splitlines(), ""):
+            _say(line)
     counts = Counter(finding.severity.value for finding in report.findings)
     tally = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in sorted(counts.items()))
     verdict = "This will fail here." if report.will_fail else "Nothing found will stop it here."
@@ -33,8 +40,12 @@ def check(
     raise typer.Exit(int(report.will_fail))
 
 
+def _near(file: Path) -> Path:
+    return file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
+
+
 def _show(finding: "Finding") -> None:
-    file = finding.file.relative_to(Path.cwd()) if finding.file.is_relative_to(Path.cwd()) else finding.file
+    file = _near(finding.file)
     place = f"{file}:{finding.line}" if finding.line else file
     _say(f"{place}: {finding.severity.value}: {finding.problem} [{finding.kind.value}]")
     if finding.remedy:

@@ -1,5 +1,6 @@
 """What a check reports."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -30,6 +31,11 @@ class Kind(Enum):
     HELD_LOCK = "held-lock"
     HIDDEN_CODE = "hidden-code"
     ACCELERATE = "accelerate"
+    TENSOR_NAME = "tensor-name"
+    BATCHING = "batching"
+    DECOUPLED = "decoupled"
+    MISSING_MODEL = "missing-model"
+    TRITON_API = "triton-api"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +49,26 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
+class Draft:
+    """A config for a Triton model that has none."""
+
+    file: Path  # where it belongs
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class Report:
     facts: tuple[str, ...]  # how each model will be served
     findings: tuple[Finding, ...]
+    drafts: tuple[Draft, ...] = ()
+
+    @classmethod
+    def joined(cls, reports: Sequence["Report"]) -> "Report":
+        return cls(
+            tuple(fact for report in reports for fact in report.facts),
+            tuple(dict.fromkeys(finding for report in reports for finding in report.findings)),
+            tuple(draft for report in reports for draft in report.drafts),
+        )
 
     @property
     def will_fail(self) -> bool:

@@ -1,7 +1,7 @@
 """Which code runs for a request, and which of its variables hold what the client sent."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from handrail.hosting.check.program import Function, Program, Variable, bindings, last_name, parameters
 
@@ -13,10 +13,10 @@ _CHANGING_METHODS = {
 
 class Flow:
     def __init__(
-        self, program: Program, entry: Function | None, functions: list[ast.AST] | None = None
+        self, program: Program, entry: Function | None, functions: Sequence[ast.AST] | None = None
     ) -> None:
         self._program = program
-        self.functions = program.reach([entry] if entry else []) if functions is None else functions
+        self.functions = program.reach([entry] if entry else []) if functions is None else list(functions)
         self._held: set[Variable] = set()
         if entry:
             names = [*parameters(entry)[:1], *filter(None, [entry.args.vararg])]

@@ -27,6 +27,8 @@ class Conditions:
     machine: Machine
     aliases: Mapping[str, str] = field(default_factory=dict)  # Hub id -> folder
     compat: bool = False
+    accelerate: bool = False
+    overlap: bool = False
 
 
 def this_machine() -> Machine:

@@ -141,6 +141,17 @@ class Program:
         variable = self.variable(node)
         return self.assignments.get(variable, []) if variable else []
 
+    def passed(self, node: ast.AST) -> list[tuple[ast.Call, ast.expr]]:
+        """For a parameter: each call of its function, with what that gives it."""
+        function, name = self.variable(node) or (None, "")
+        if not isinstance(function, Function):
+            return []
+        names = [one.arg for one in parameters(function)]
+        if name not in (*names, *(one.arg for one in function.args.kwonlyargs)):
+            return []
+        position = names.index(name) if name in names else None
+        return [(call, value) for call in self.callers(function) if (value := argument(call, position, name))]
+
     def finding(self, node: ast.AST, kind: Kind, severity: Severity, problem: str, remedy: str) -> Finding:
         return Finding(kind, severity, self._files[node], getattr(node, "lineno", 1), problem, remedy)
 

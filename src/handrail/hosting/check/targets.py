@@ -5,14 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, PipelineSpec, TritonSpec
+from handrail.core.specs import EngineOptions, EngineSpec, PipelineSpec
+from handrail.hosting.check.acceleration import check_served_code
 from handrail.hosting.check.checkpoints import check_checkpoint
-from handrail.hosting.check.code import TRITON_CLASS, Code, check_code
 from handrail.hosting.check.findings import Finding, Kind, Report, Severity
 from handrail.hosting.check.machine import Conditions
+from handrail.hosting.check.triton.models import check_models
 from handrail.hosting.hub import cached_folder
 from handrail.hosting.plan import ModelPlan
-from handrail.hosting.targets import base_of, find_locally, needs_base, plan_target, split_name
+from handrail.hosting.targets import base_of, find_locally, identify_target, needs_base, split_name
+from handrail.hosting.triton.config import MODEL_FILE
+from handrail.hosting.triton.locations import Location, Source
 
 _SMALL_FILES = (
     *("*.py", "*.pbtxt", "*requirements*.txt", "*constraints*.txt", "README.md"),
@@ -27,41 +30,45 @@ def check_target(target: str, conditions: Conditions) -> Report:
         copies = _Copies(Path(scratch), conditions)
         path = copies.locate(location)
         try:
-            aliases = copies.locate_base(path)
-            planned = f"{name}={path}" if name else str(path)
-            plans = plan_target(planned, EngineOptions(), aliases, conditions.machine.variables)
+            found = _identify(name, path, copies.locate_base(path), conditions)
         except HandrailError as error:
-            reports = [_unservable(path, error, conditions)]
+            report = Report((), (Finding(Kind.TARGET, Severity.ERROR, path, None, error.message, ""),))
         else:
-            reports = [_check_plan(plan, copies.hub_ids, conditions) for plan in plans]
-        findings = dict.fromkeys(copies.rename(one) for report in reports for one in report.findings)
-    return Report(tuple(fact for report in reports for fact in report.facts), tuple(findings))
+            if isinstance(found, ModelPlan):
+                report = _check_plan(found, copies.hub_ids, conditions)
+            else:
+                report = check_models(found, conditions, copies.hub_ids.get(path))
+        findings = tuple(map(copies.rename, report.findings))
+        return Report(
+            report.facts, findings, tuple(replace(one, file=copies.shown(one.file)) for one in report.drafts)
+        )
+
+
+def _identify(
+    name: str | None, path: Path, aliases: dict[str, str], conditions: Conditions
+) -> ModelPlan | list[Source]:
+    target = f"{name}={path}" if name else str(path)
+    try:
+        found = identify_target(target, EngineOptions(), aliases, conditions.machine.variables)
+    except HandrailError:
+        # A folder with only a model.py lacks just the config, which can be drafted.
+        if (path / MODEL_FILE).is_file() and (
+            sources := Location(path / MODEL_FILE, name or path.name).scan()
+        ):
+            return sources
+        raise
+    return found.scan() if isinstance(found, Location) else found
 
 
 def _check_plan(plan: ModelPlan, hub_ids: dict[Path, str], conditions: Conditions) -> Report:
-    spec, folder = plan.spec, plan.code_folder
+    spec = plan.spec
     if isinstance(spec, EngineSpec | PipelineSpec):
-        if conditions.compat:
-            raise HandrailError("--compat applies to handlers and Triton models, and there is none here.")
+        for flag, is_given in (("--compat", conditions.compat), ("--accelerate", conditions.accelerate)):
+            if is_given:
+                raise HandrailError(f"{flag} applies to handlers and Triton models, and there is none here.")
         return check_checkpoint(plan.info.name, spec, hub_ids.get(Path(spec.folder)), conditions.machine)
-    assert folder
-    assert isinstance(spec, HandlerSpec | TritonSpec)
-    is_handler = isinstance(spec, HandlerSpec)
-    code = Code(Path(spec.file), getattr(spec, "class_name", TRITON_CLASS), folder, hub_ids.get(folder))
-    way = "a handler" if is_handler else f"version {plan.info.version} of a Triton model"
-    return Report((f"{plan.info.name} will be served as {way}.",), tuple(check_code(code, conditions)))
-
-
-def _unservable(path: Path, error: HandrailError, conditions: Conditions) -> Report:
-    """A Triton model's code is still worth reading when its configuration is at fault."""
-    findings = [Finding(Kind.TARGET, Severity.ERROR, path, None, error.message, "")]
-    if path.is_file():
-        is_triton = path.suffix == ".py" and TRITON_CLASS.encode() in path.read_bytes()
-        codes = [Code(path, TRITON_CLASS, path.parent)] if is_triton else []
-    else:
-        files = sorted([*path.glob("[0-9]*/model.py"), *path.glob("*/[0-9]*/model.py")])
-        codes = [Code(file, TRITON_CLASS, file.parents[1]) for file in files]
-    return Report((), (*findings, *(one for code in codes for one in check_code(code, conditions))))
+    findings = check_served_code(spec, hub_ids.get(Path(spec.model_folder)), conditions)
+    return Report((f"{plan.info.name} will be served as a handler.",), tuple(findings))
 
 
 class _Copies:
@@ -87,12 +94,15 @@ class _Copies:
         return self._aliases
 
     def rename(self, finding: Finding) -> Finding:
-        """A copy's files are shown under the repository's id."""
+        problem = finding.problem
         for folder, hub_id in self.hub_ids.items():
-            if finding.file.is_relative_to(folder):
-                file = hub_id / finding.file.relative_to(folder)
-                return replace(finding, file=file, problem=finding.problem.replace(str(folder), hub_id))
-        return finding
+            problem = problem.replace(str(folder), hub_id)
+        return replace(finding, file=self.shown(finding.file), problem=problem)
+
+    def shown(self, file: Path) -> Path:
+        """A copy's files are shown under the repository's id."""
+        copies = (folder for folder in self.hub_ids if file.is_relative_to(folder))
+        return next((self.hub_ids[folder] / file.relative_to(folder) for folder in copies), file)
 
     def _fetch(self, hub_id: str) -> Path:
         from huggingface_hub import HfApi, snapshot_download

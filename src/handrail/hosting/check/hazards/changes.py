@@ -21,6 +21,7 @@ _LAYER_METHODS = (
     "set_scale",
     "scale_layer",
 )  # an adapter's, on a shared object
+_FILLING = ("append", "extend", "insert", "add", "update", "setdefault", "put", "__setitem__")
 _IN_PLACE = re.compile(
     r"append(left)?|extend(left)?|insert|remove|discard|pop(left|item)?|clear|update|setdefault|sort|reverse"
     r"|put(_nowait)?|get_nowait|write(lines)?|truncate|seek|fill|move_to_end|load_state_dict|train"
@@ -54,10 +55,22 @@ def find_changes(
     for node in nodes:
         if isinstance(node, ast.Call):
             yield from _by_call(subject, phases, sharing, node)
+        elif isinstance(node, ast.Attribute) and is_kept_method(subject, phases, node):
+            yield from [Change(node, node.value)] if sharing.is_shared(node.value) else ()
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and _is_written(
             subject, sharing, node
         ):
             yield Change(node, node)
+
+
+def is_kept_method(subject: Subject, phases: Phases, node: ast.Attribute) -> bool:
+    """`seen.append`, not called here but handed on to be called from anywhere."""
+    is_called = getattr(subject.program.parents[node], "func", None) is node
+    is_changing = node.attr in _FILLING or bool(_ADAPTER_METHODS.fullmatch(node.attr))
+    is_foreign = not (
+        phases.named(node) or subject.program.is_library(node) or subject.program.assigned(node)
+    )
+    return is_changing and is_foreign and not is_called
 
 
 def _is_written(subject: Subject, sharing: Sharing, target: ast.Name | ast.Attribute | ast.Subscript) -> bool:
@@ -66,9 +79,12 @@ def _is_written(subject: Subject, sharing: Sharing, target: ast.Name | ast.Attri
     program, statement = subject.program, subject.program.parents[target]
     if isinstance(statement, ast.AnnAssign) and not statement.value:
         return False
-    is_in_place = isinstance(statement, ast.AugAssign) and not sharing.is_immutable(statement.value)
-    if is_in_place and sharing.is_shared(target):
-        return True
+    if isinstance(statement, ast.AugAssign) and sharing.is_shared(target):
+        # Adding a number or a string makes a new object, except to an array.
+        origins = (origin for value in program.assigned(target) for origin in program.assigned(value))
+        is_array = any(program.dotted(origin).startswith(("torch.", "numpy.")) for origin in origins)
+        if is_array or not sharing.is_immutable(statement.value):
+            return True
     if not isinstance(target, ast.Name):
         return sharing.is_shared(target.value)
     owner, _ = program.variable(target) or (None, "")
@@ -86,7 +102,7 @@ def _by_call(subject: Subject, phases: Phases, sharing: Sharing, call: ast.Call)
         yield Change(call, receiver if receiver and dotted.count(".") > 1 else callee)
     elif dotted in _CHANGING_FIRST and call.args and sharing.is_shared(call.args[0]):
         yield Change(call, call.args[0])
-    elif (sink := argument(call, None, "out", "file")) and sharing.is_shared(sink):
+    elif (sink := argument(call, 1 if name == "dump" else None, "out", "file")) and sharing.is_shared(sink):
         yield from () if program.is_library(sink) or name == "open" else [Change(call, sink)]
     elif receiver and not (is_ours or program.is_library(receiver)) and sharing.is_shared(receiver):
         is_for_effect = isinstance(program.parents[call], ast.Expr) and not _HARMLESS.fullmatch(name)

@@ -73,8 +73,8 @@ def _is_unique(subject: Subject, phases: Phases, node: ast.AST, seen: set[ast.AS
     if isinstance(node, ast.IfExp):
         return all(_is_unique(subject, phases, one, set(seen)) for one in (node.body, node.orelse))
     if sources := _sources(subject, phases, node):
-        # `path = path + ".wav"` adds nothing, and `path = None` is no path.
-        sources = [one for one in sources if one not in seen and getattr(one, "value", one) is not None]
+        # `path = path + ".wav"` adds nothing, and None or [] is no path.
+        sources = [one for one in sources if one not in seen and ast.unparse(one) not in ("None", "[]")]
         return bool(sources) and all(_is_unique(subject, phases, one, set(seen)) for one in sources)
     return any(_is_unique(subject, phases, part, seen) for part in ast.iter_child_nodes(node))
 
@@ -84,12 +84,12 @@ def _sources(subject: Subject, phases: Phases, node: ast.AST) -> list[ast.expr]:
     program = subject.program
     if isinstance(node, ast.Call):
         return [one.value for one in program.nodes(ast.Return, phases.called(node.func)) if one.value]
-    function, name = variable = program.variable(node) or (None, "")
+    function, _ = variable = program.variable(node) or (None, "")
     if not isinstance(function, Function):
         return []
     pairs = (pair for statement in program.nodes(ast.AST, [function]) for pair in bindings(statement))
     found = [value for target, value in pairs if program.variable(target) == variable]
-    names = [one.arg for one in function.args.args if one.arg not in ("self", "cls")]
-    if name in names:
-        found += filter(None, (argument(call, names.index(name), name) for call in program.callers(function)))
-    return found
+    for call in program.nodes(ast.Call, [function]):
+        if isinstance(call.func, ast.Attribute) and call.func.attr == "append":
+            found += call.args if program.variable(call.func.value) == variable else ()
+    return [*found, *(value for _, value in program.passed(node))]

@@ -36,7 +36,10 @@ def _guarded_blocks(subject: Subject, node: ast.AST) -> Iterator[tuple[str, list
     if not isinstance(node, ast.If):
         return
     tests = node.test.values if isinstance(node.test, ast.BoolOp) else [node.test]
-    for guard, is_empty in filter(None, map(_asks_if_empty, tests)):
+    questions = list(map(_asks_if_empty, tests))
+    if isinstance(getattr(node.test, "op", None), ast.Or) and not all(one and one[1] for one in questions):
+        return
+    for guard, is_empty in filter(None, questions):
         function = subject.program.parents[node]
         if is_empty:
             yield guard, node.body

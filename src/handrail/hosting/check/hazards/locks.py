@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from handrail.hosting.check.findings import Finding, Kind, Severity
 from handrail.hosting.check.hazards.generating import may_generate
 from handrail.hosting.check.hazards.phases import Phases, methods_of
-from handrail.hosting.check.program import Function, last_name
+from handrail.hosting.check.program import last_name
 from handrail.hosting.check.subject import Subject
 
 _CLASSES = re.compile(r"\w*Lock|(Bounded)?Semaphore|Condition|allocate_lock")
@@ -39,11 +39,11 @@ def _holdings(subject: Subject, phases: Phases) -> Iterator[tuple[ast.expr, list
             lock = node.args[0] if node.func.attr == "enter_context" and node.args else node.func.value
             if node.func.attr in _TAKING[:3] or _is_lock(subject, phases, lock):
                 yield lock, _until_released(subject, node, lock)
-    for function in (one for one in phases.functions if isinstance(one, Function)):
+    for function in phases.functions:
         for decorator in function.decorator_list:
             parts = [part for part in ast.walk(decorator) if isinstance(part, ast.Name | ast.Attribute)]
             is_ours = any(map(phases.named, parts))  # and so is read for what it does
-            if not is_ours and any(_is_lock(subject, phases, part) for part in parts):
+            if not is_ours and any(_is_known_lock(subject, part) for part in parts):
                 yield decorator, phases.body(function)
 
 
@@ -53,15 +53,18 @@ def _is_lock(subject: Subject, phases: Phases, node: ast.expr) -> bool:
         # A class or a generator that takes a lock is found where it does so.
         returns = program.nodes(ast.Return, [one for one in own if not methods_of([one])])
         return any(_NAMES.search(ast.unparse(one)) for one in returns)
-    holder = subject.flow.holder(node.func if isinstance(node, ast.Call) else node)
-    sources = [node, *program.assigned(holder)]
-    sources += [origin for value in sources[1:] for origin in program.assigned(value)]
-    made = (last_name(part) for source in sources for part in ast.walk(source))
-    if isinstance(node, ast.Call) and last_name(node) == "open":
-        return False
+    # What is entered and was made out of sight may be one too.
     is_variable = isinstance(node, ast.Name | ast.Attribute) and not program.is_library(node)
-    is_passed_in = is_variable and len(sources) == 1 and not phases.named(node)
-    return is_passed_in or any(map(_CLASSES.fullmatch, made)) or bool(_NAMES.search(last_name(node)))
+    is_passed_in = is_variable and not program.assigned(subject.flow.holder(node))
+    return is_passed_in or _is_known_lock(subject, node)
+
+
+def _is_known_lock(subject: Subject, node: ast.expr) -> bool:
+    program = subject.program
+    values = program.assigned(subject.flow.holder(node.func if isinstance(node, ast.Call) else node))
+    sources = [node, *values, *(origin for value in values for origin in program.assigned(value))]
+    made = (last_name(part) for source in sources for part in ast.walk(source))
+    return any(map(_CLASSES.fullmatch, made)) or bool(_NAMES.search(last_name(node)))
 
 
 def _until_released(subject: Subject, taking: ast.Call, lock: ast.expr) -> list[ast.AST] | None:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from handrail.hosting.check.findings import Finding, Kind, Severity
-from handrail.hosting.check.hazards.changes import find_changes
+from handrail.hosting.check.hazards.changes import Change, find_changes, is_kept_method
 from handrail.hosting.check.hazards.phases import Phases
 from handrail.hosting.check.hazards.sharing import Sharing
 from handrail.hosting.check.program import last_name
@@ -15,7 +15,11 @@ _STATEFUL = {"streamer": 0, "past_key_values": 0, "stopping_criteria": 1, "logit
 
 
 def find_shared_changes(subject: Subject, phases: Phases, sharing: Sharing) -> Iterator[Finding]:
-    for change in find_changes(subject, phases, sharing, phases.answering):
+    early = (
+        node for node in phases.loading if isinstance(node, ast.Attribute) and node not in phases.answering
+    )
+    kept = [Change(node, node.value) for node in early if is_kept_method(subject, phases, node)]
+    for change in (*find_changes(subject, phases, sharing, phases.answering), *kept):
         if change.is_adapter_switch:
             kind = Kind.ADAPTER_SWITCH
             problem = f"{last_name(change.node)}() changes the adapter for every request that is under way."

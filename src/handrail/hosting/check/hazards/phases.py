@@ -34,8 +34,8 @@ class Phases:
         start = self._program.nodes(ast.AST, [*self._program.sources.trees.values(), *hooks])
         self.loading = self.follow([*start, *decorators, *first_uses])
         self.answering = self._find_answering()
-        self.functions: list[ast.AST] = [one for one in self._all_functions() if one.args in self.answering]
-        cached = [one for one in self.functions if isinstance(one, Function) and is_cached(one)]
+        self.functions = [one for one in self._all_functions() if one.args in self.answering]
+        cached = [one for one in self.functions if is_cached(one)]
         self.loading |= self.follow(self._program.nodes(ast.AST, cached))
 
     def follow(self, nodes: Iterable[ast.AST], skipped: Collection[ast.AST] = ()) -> dict[ast.AST, None]:
@@ -142,7 +142,8 @@ class Phases:
         yield from self._implicit(self._subject.lineage)
         for function in self._all_functions():
             is_decorated = any(self.named(node) for node in self._decorating(function))
-            if is_decorated and not self.loads(function) and function.name != "finalize":
+            is_named = function is self._subject.entry or function.name in (*LOADING_HOOKS, "finalize")
+            if is_decorated and not (is_named or self._program.callers(function)):
                 yield function
 
     def _inherited(self, node: ast.Attribute) -> list[Function]:

@@ -8,7 +8,7 @@ import ast
 from collections.abc import Iterable, Iterator
 
 from handrail.hosting.check.hazards.phases import Phases, is_cached
-from handrail.hosting.check.program import Function, Variable, bindings, last_name, parameters
+from handrail.hosting.check.program import Function, Variable, bindings, last_name
 from handrail.hosting.check.subject import Subject
 
 OWN = 6
@@ -35,7 +35,7 @@ def _inside(distance: int) -> int:
     return distance if distance == OWN else max(distance - 1, 0)
 
 
-def given(call: ast.Call) -> list[ast.expr]:
+def _given(call: ast.Call) -> list[ast.expr]:
     return [*call.args, *(keyword.value for keyword in call.keywords)]
 
 
@@ -46,7 +46,8 @@ class Sharing:
         made = (one for node in phases.loading if self._makes(node) for one in phases.named(node))
         classes = [one for one in made if isinstance(one, ast.ClassDef)]
         self._lasting = {*subject.lineage, *(one for cls in classes for one in phases.ancestry(cls))}
-        self._seed()
+        for function in phases.functions:
+            self._seed(function)
         before = None
         while before != self._distances:
             before = dict(self._distances)
@@ -102,12 +103,9 @@ class Sharing:
             return found
         program, callee = self._program, call.func
         held = [part for value in program.assigned(callee) for part in ast.walk(value)]
-        is_local = isinstance(callee, ast.Name) and isinstance(
-            (program.variable(callee) or [None])[0], Function
-        )
-        is_indirect = (
-            is_local or isinstance(callee, ast.Subscript | ast.Call) or any(map(self._phases.named, held))
-        )
+        scope, _ = program.variable(callee) or (None, "")
+        is_computed = isinstance(scope, Function) or isinstance(callee, ast.Subscript | ast.Call)
+        is_indirect = is_computed or any(map(self._phases.named, held))
         return [one for one in self._phases.escaped if is_indirect and not _is_operator(one)]
 
     def _least(self, nodes: Iterable[ast.AST]) -> int:
@@ -139,7 +137,8 @@ class Sharing:
         name, callee = last_name(call), call.func
         is_method = isinstance(callee, ast.Attribute) and not self._program.is_library(callee)
         source = self._least([callee.value] if is_method and isinstance(callee, ast.Attribute) else call.args)
-        if name in _TAKING:
+        makers = self._program.assigned(callee.value) if isinstance(callee, ast.Attribute) else []
+        if name in _TAKING and not any(last_name(one).endswith(("Session", "Client")) for one in makers):
             return min(_inside(source), self._least(call.args[1:]))
         if name in _SAME or (is_method and name.startswith("get_") and not self._phases.named(callee)):
             return source
@@ -158,37 +157,35 @@ class Sharing:
         parent = self._program.parents.get(node)
         return isinstance(parent, ast.Call | ast.Attribute) or node in getattr(parent, "decorator_list", ())
 
-    def _seed(self) -> None:
-        for function in (one for one in self._phases.functions if isinstance(one, Function)):
-            owner, arguments = self._program.parents[function], function.args
-            positional = [*arguments.posonlyargs, *arguments.args]
-            is_static = "staticmethod" in map(last_name, function.decorator_list)
-            is_wrapper = isinstance(owner, Function) and self._wraps_a_method(owner)
-            is_bound = (
-                owner in self._lasting and not is_static and function.name != "__init__"
-            ) or is_wrapper
-            if positional and (
-                is_bound or (positional[0].arg == "self" and not isinstance(owner, ast.ClassDef))
-            ):
-                self._lower((function, positional[0].arg), 0)
-            elif is_wrapper and arguments.vararg:
-                self._lower((function, arguments.vararg.arg), 1)
-            defaults = [*zip(positional[::-1], arguments.defaults[::-1], strict=False)]
-            for parameter, default in [
-                *defaults,
-                *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
-            ]:
-                if default and not self.is_immutable(default) and not isinstance(default, ast.Tuple):
-                    self._lower((function, parameter.arg), 0)
-            for member in owner.body if isinstance(owner, ast.ClassDef) else ():
-                for target, value in bindings(member):
-                    if isinstance(value, ast.List | ast.Dict | ast.Set) and owner not in self._lasting:
-                        self._lower((None, last_name(target)), 0)
+    def _seed(self, function: Function) -> None:
+        """Mark what it has that is shared whoever calls it: `self`, defaults and its class's attributes."""
+        owner, arguments = self._program.parents[function], function.args
+        positional = [*arguments.posonlyargs, *arguments.args]
+        is_wrapper = isinstance(owner, Function) and self._wraps_a_method(owner)
+        is_bound = owner in self._lasting and self._is_method(function) and function.name != "__init__"
+        for first in positional[:1]:
+            if is_bound or is_wrapper or (first.arg == "self" and not isinstance(owner, ast.ClassDef)):
+                self._lower((function, first.arg), 0)
+        if is_wrapper and arguments.vararg and not positional:
+            self._lower((function, arguments.vararg.arg), 1)
+        defaults = zip(positional[::-1], arguments.defaults[::-1], strict=False)
+        keyword_defaults = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+        for parameter, default in (*defaults, *keyword_defaults):
+            if default and not self.is_immutable(default) and not isinstance(default, ast.Tuple):
+                self._lower((function, parameter.arg), 0)
+        members = owner.body if isinstance(owner, ast.ClassDef) and owner not in self._lasting else ()
+        for target, value in (pair for member in members for pair in bindings(member)):
+            if not self.is_immutable(value) and last_name(value).lower() != "field":
+                self._lower((None, last_name(target)), 0)
+
+    def _is_method(self, function: Function) -> bool:
+        is_static = "staticmethod" in map(last_name, function.decorator_list)
+        return isinstance(self._program.parents[function], ast.ClassDef) and not is_static
 
     def _wraps_a_method(self, function: Function) -> bool:
         makers = {function, *(one for one, _ in self._program.ancestors(function))}
         methods = (one for one in self._phases.functions if self._program.parents[one] in self._lasting)
-        decorators = (node for one in methods for node in getattr(one, "decorator_list", ()))
+        decorators = (node for one in methods for node in one.decorator_list)
         return any(
             makers.intersection(self._phases.named(getattr(node, "func", node))) for node in decorators
         )
@@ -220,9 +217,9 @@ class Sharing:
                 self._lower((function, name), distance)
         # partial(f, x), Thread(target=f, args=(x,)) and map(f, xs)
         handed = [
-            one for node in given(call) for one in self._phases.named(node) if isinstance(one, Function)
+            one for node in _given(call) for one in self._phases.named(node) if isinstance(one, Function)
         ]
-        others = [node for node in given(call) if not self._phases.named(node)]
+        others = [node for node in _given(call) if not self._phases.named(node)]
         for function in handed:
             items = [
                 item for node in others for item in (node.elts if isinstance(node, ast.Tuple) else [node])
@@ -236,9 +233,8 @@ class Sharing:
                 self._store(call.func.value, max(self.distance(call.args[0]), 1))
 
     def _bound(self, call: ast.Call, function: Function) -> Iterator[tuple[str, int]]:
-        names = [one.arg for one in parameters(function)]
-        if isinstance(call.func, ast.Name) and not isinstance(self._program.parents[function], ast.ClassDef):
-            names = [one.arg for one in (*function.args.posonlyargs, *function.args.args)]
+        names = [one.arg for one in (*function.args.posonlyargs, *function.args.args)]
+        names = names[1:] if self._is_method(function) else names
         known = {*names, *(one.arg for one in function.args.kwonlyargs)}
         for position, node in enumerate(call.args):
             takers = names[position:] if isinstance(node, ast.Starred) else names[position : position + 1]
@@ -248,6 +244,10 @@ class Sharing:
         for keyword in call.keywords:
             if keyword.arg in known:
                 yield keyword.arg, self.distance(keyword.value)
+            elif keyword.arg is None:
+                for name in known:
+                    entries = self._subject.values.entries(keyword.value, name)
+                    yield name, self._least(entries)
             elif function.args.kwarg:
                 yield function.args.kwarg.arg, _around(self.distance(keyword.value))
 
@@ -267,8 +267,8 @@ class Sharing:
 def _is_scalar(node: ast.AST) -> bool:
     if isinstance(node, ast.BinOp):
         return _is_scalar(node.left) and _is_scalar(node.right)
-    is_converted = isinstance(node, ast.Call)
-    return isinstance(node, ast.Constant | ast.JoinedStr) or (is_converted and last_name(node) in _SCALARS)
+    is_converted = isinstance(node, ast.Call) and last_name(node) in _SCALARS
+    return is_converted or isinstance(node, ast.Constant | ast.JoinedStr)
 
 
 def _is_operator(function: Function) -> bool:

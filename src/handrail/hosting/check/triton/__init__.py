@@ -1,0 +1,1 @@
+"""What `handrail check` knows of Triton: repositories, configs, and code held against its config."""
