@@ -7,13 +7,15 @@ import site
 import sysconfig
 import tarfile
 import venv
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
 import pytest
 import tritonclient.grpc as triton_grpc
 
-from tests.support.servers import run_handrail, serve, wait_until, write_files
+from tests.support.servers import has_ended, run_handrail, serve, wait_until, write_files
 from tests.support.triton_repositories import (
     answerers,
     index,
@@ -99,6 +101,20 @@ def test_poll_mode_follows_the_files(tmp_path):
         wait_until(lambda: index(server, "deleted") == [("1", "UNAVAILABLE", "unloaded")])
         assert (answerers(server, "steady"), readiness(server)) == (steady, [200, 200])
         assert server.client.post("/v2/repository/models/steady/load").status_code == 503
+
+
+def test_an_edit_reloads_a_model_and_a_signal_ends_a_load_that_hangs(tmp_path):
+    write_model(tmp_path / "edited", "'old'")
+    write_model(tmp_path / "stuck", "print('stuck in', os.getpid(), '.') or time.sleep(600)")
+    with serve(tmp_path, "--model-control-mode=explicit", "--load-model=edited", "--reload") as server:
+        write_model(tmp_path / "edited", "'newer'")
+        wait_until(lambda: "newer" in answerers(server, "edited"))
+        with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
+            connection.request("POST", "/v2/repository/models/stuck/load")
+            pid = int(server.wait_for_log(r"stuck in (\d+) \.")[1])
+            assert (index(server, "stuck"), readiness(server)) == ([("1", "LOADING")], [400, 503])
+        server.process.terminate()
+        assert (server.process.wait(60), has_ended(pid), "Traceback" in server.log) == (0, True, False)
 
 
 def test_each_model_runs_in_its_own_environment(tmp_path):
