@@ -1,6 +1,5 @@
 """The rules of `handrail check`. In each sample, a comment marks every line that must have a finding."""
 
-import re
 import textwrap
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ import pytest
 from handrail.hosting.check.code import Code, check_code
 from handrail.hosting.check.findings import Kind, Severity
 from handrail.hosting.check.machine import Conditions, Machine
+from tests.support.marks import assert_as_marked
 from tests.support.servers import write_files
 
 HERE = Conditions(Machine(memory_bytes=20 * 2**30))
@@ -33,16 +33,7 @@ def check(tmp_path):
         files = {"handler.py": source, **(others or {})}
         write_files(tmp_path, files)
         findings = check_code(Code(tmp_path / "handler.py", "EndpointHandler", tmp_path), conditions)
-        marked = [
-            (name, number, *mark)
-            for name, text in files.items()
-            for number, line in enumerate(text.splitlines(), 1)
-            for mark in re.findall(r"# (error|warning|note) ([\w-]+)", line)
-        ]
-        found = [
-            (str(f.file.relative_to(tmp_path)), f.line, f.severity.value, f.kind.value) for f in findings
-        ]
-        assert sorted(found) == sorted(marked), findings
+        assert_as_marked(files, tmp_path, findings)
         return findings
 
     return check

@@ -1,6 +1,5 @@
 """`handrail check` on Triton repositories. A comment marks every line that must have a finding."""
 
-import re
 import textwrap
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ import tritonclient.http as triton
 from handrail.hosting.check.machine import Conditions, Machine
 from handrail.hosting.check.targets import check_target
 from handrail.hosting.triton.config import is_decoupled, read_config
+from tests.support.marks import assert_as_marked
 from tests.support.servers import run_handrail, serve, write_files
 
 HERE = Conditions(Machine(2**30))
@@ -47,17 +47,7 @@ def ensemble(step, key="X"):
 def check(tmp_path):
     def check(files, conditions=HERE):
         report = check_target(str(write_files(tmp_path, files)), conditions)
-        marked = [
-            (name, number, *mark)
-            for name, text in files.items()
-            for number, line in enumerate(text.splitlines(), 1)
-            for mark in re.findall(r"# (error|warning|note) ([\w-]+)", line)
-        ]
-        found = [
-            (str(f.file.relative_to(tmp_path)), f.line, f.severity.value, f.kind.value)
-            for f in report.findings
-        ]
-        assert sorted(found) == sorted(marked), report.findings
+        assert_as_marked(files, tmp_path, report.findings)
         return report
 
     return check
@@ -176,6 +166,12 @@ def test_the_flags_of_acceleration(tmp_path):
     assert found(accelerate=True, overlap=True) == [("error", "shared-state")]
     assert run_handrail("check", tmp_path, "--accelerate", "--overlap").returncode == 1
     assert "--overlap needs --accelerate" in run_handrail("check", tmp_path, "--overlap").stderr
+
+
+def test_overlap_leaves_alone_a_model_that_does_not_generate(tmp_path):
+    write_files(tmp_path, files("m", code=model("self.count = 1")))
+    report = check_target(str(tmp_path), replace(HERE, accelerate=True, overlap=True))
+    assert [one.kind.value for one in report.findings] == ["accelerate"]
 
 
 @pytest.fixture

@@ -18,13 +18,15 @@ def check_served_code(
 ) -> list[Finding]:
     code = Code.of(spec, hub_id)
     findings = check_code(code, conditions, extra_rules)
-    if conditions.overlap:
+    would_gain = calls_generate(spec)
+    # The flag covers a whole repository, and leaves alone those of its models that do not generate.
+    if conditions.overlap and (would_gain or isinstance(spec, HandlerSpec)):
         hazards = overlap_hazards(spec)
         told = {(one.file, one.line, one.kind) for one in hazards}
         findings = code.in_order(
             [*(one for one in findings if (one.file, one.line, one.kind) not in told), *hazards]
         )
-    if (would_gain := calls_generate(spec)) == conditions.accelerate:
+    if would_gain == conditions.accelerate:
         return findings
     if would_gain:
         problem = "This code calls generate(), which the engine can run faster."
