@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from types import MappingProxyType
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import ModelInfo, ModelKind
@@ -13,36 +12,21 @@ from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, Pipeline
 from handrail.hosting.hub import download_repository
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.tasks import choose_task
-from handrail.hosting.triton.devices import Devices
 from handrail.hosting.triton.locations import Location
-from handrail.hosting.triton.repository import plan_triton_models
 
 _HANDLER_CLASSES = {"handler.py": "EndpointHandler", "pipeline.py": "PreTrainedPipeline"}
 _ADAPTER_CONFIG = "adapter_config.json"
 _CHECKPOINT_FILES = ("config.json", "modules.json", "model_index.json")
-_NO_VARIABLES: Mapping[str, str] = MappingProxyType({})
 _NAMED_TARGET = re.compile(r"([^/=]+)=(.+)", re.DOTALL)
-
-
-def plan_target(
-    target: str,
-    options: EngineOptions,
-    aliases: dict[str, str],
-    variables: Mapping[str, str] = _NO_VARIABLES,
-    *,
-    compat: bool = False,
-) -> list[ModelPlan]:
-    """The models of `TARGET` or `NAME=TARGET`. A Hub repository is downloaded first."""
-    found = identify_target(target, options, aliases, variables)
-    if isinstance(found, Location):
-        return plan_triton_models(found.path, found.given_name, Devices(variables, falls_back=compat))
-    return [found]
 
 
 def identify_target(
     target: str, options: EngineOptions, aliases: dict[str, str], variables: Mapping[str, str]
 ) -> ModelPlan | Location:
-    """Triton models are only located, as they may come and go while the server runs."""
+    """What `TARGET` or `NAME=TARGET` holds. A Hub repository is downloaded first.
+
+    Triton models are only located, as they may come and go while the server runs.
+    """
     given_name, location = split_name(target)
     handler_file = variables.get("HF_DEFAULT_PIPELINE_NAME")
     path = _locate(location, aliases, whole=bool(handler_file))

@@ -2,7 +2,7 @@ import pytest
 
 from handrail.core.errors import HandrailError
 from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, Weights
-from handrail.hosting.targets import plan_target
+from handrail.hosting.targets import identify_target
 from tests.support.servers import write_files
 
 
@@ -22,7 +22,7 @@ def _files(tmp_path, monkeypatch):
 
 
 def plan(target, aliases=None):
-    (only,) = plan_target(target, EngineOptions(Weights.EXACT), aliases or {})
+    only = identify_target(target, EngineOptions(Weights.EXACT), aliases or {}, {})
     return only.info.name, only.spec
 
 

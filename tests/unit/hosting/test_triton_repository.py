@@ -4,13 +4,20 @@ import re
 import pytest
 
 from handrail.core.errors import HandrailError
+from handrail.hosting.triton.devices import Devices
 from handrail.hosting.triton.hooks import may_define_hook
-from handrail.hosting.triton.repository import plan_triton_models
+from handrail.hosting.triton.locations import Location
+from handrail.hosting.triton.repository import plan_model
 from tests.support.servers import write_files
 
 CODE = "class TritonPythonModel: ..."
 INPUT = 'input { name: "X" data_type: TYPE_FP32 dims: [-1, 4] }\n'
+NO_GPU = Devices({"CUDA_VISIBLE_DEVICES": ""})
 LABELLED = 'output { name: "Y" data_type: TYPE_FP32 dims: 2 label_filename: "%s" }'
+
+
+def plan_triton_models(path, given_name):
+    return [one for source in Location(path, given_name).scan() for one in plan_model(source, NO_GPU)]
 
 
 def plan(folder, config, versions=("1",)):
@@ -159,14 +166,16 @@ def test_features_that_are_switched_off_are_accepted(tmp_path):
     assert plan(tmp_path, "model_transaction_policy { decoupled: false } response_cache { enable: false }")
 
 
-def test_every_refused_model_of_a_repository_is_named(tmp_path):
-    write_files(tmp_path, {"a/1/model.onnx": "", "b/config.pbtxt": INPUT, "notes/plan.txt": ""})
-    with pytest.raises(HandrailError) as refusal:
-        plan(tmp_path, INPUT)
-    first, second, advice = refusal.value.message.splitlines()
-    assert 'support backend "onnxruntime"' in first
-    assert "no version folder" in second
-    assert "--exit-on-error=false" in advice
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"net/1/model.onnx": "", "notes/plan.txt": ""}, 'support backend "onnxruntime"'),
+        ({"net/config.pbtxt": INPUT}, "no version folder"),
+    ],
+)
+def test_a_model_whose_files_cannot_be_served_is_named(tmp_path, files, cause):
+    with pytest.raises(HandrailError, match=f"/net' cannot be served: .*{cause}"):
+        plan_triton_models(write_files(tmp_path, files), None)
 
 
 @pytest.mark.parametrize("target", ["", "model.py"])

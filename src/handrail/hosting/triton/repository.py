@@ -21,27 +21,11 @@ from handrail.hosting.triton.config import (
 from handrail.hosting.triton.devices import Devices
 from handrail.hosting.triton.execution_env import check_sent_environment
 from handrail.hosting.triton.hooks import may_define_hook
-from handrail.hosting.triton.locations import Location, Source, versions_in
+from handrail.hosting.triton.locations import Source, versions_in
 from handrail.hosting.triton.signatures import file_inside, signature_of, with_labels
 from handrail.hosting.triton.support import check_model_files, check_supported
 
 SERVE_THE_REST = "To serve the other models, add --exit-on-error=false."
-
-
-def plan_triton_models(path: Path, given_name: str | None, devices: Devices | None = None) -> list[ModelPlan]:
-    """The models of a repository, of one model's folder or of a bare file. Empty if it is none of these.
-
-    One model that cannot be served fails them all, and the error gives the reason for every such model.
-    """
-    plans, problems, devices = [], [], devices or Devices()
-    for source in Location(path, given_name).scan():
-        try:
-            plans += plan_model(source, devices)
-        except HandrailError as error:
-            problems.append(error.message)
-    if problems:
-        raise HandrailError("\n".join([*problems, SERVE_THE_REST] if plans else problems))
-    return plans
 
 
 def plan_model(source: Source, devices: Devices, config_json: str | None = None) -> list[ModelPlan]:
