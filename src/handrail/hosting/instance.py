@@ -10,6 +10,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.frames import Failure, Load, Loaded, Stop
 from handrail.core.model import ModelState
 from handrail.core.upstream import Services
+from handrail.hosting.acceleration import vet_overlap
 from handrail.hosting.calls import OpenCall
 from handrail.hosting.conversation import Conversation, WarmUp
 from handrail.hosting.process import WorkerOptions, spawn_worker
@@ -111,12 +112,15 @@ class Instance:
         host = self._host
         failed = f"'{host.options.name}' failed to load"
         try:
+            load = host.load_frame()
+            if load.acceleration and load.acceleration.overlaps:
+                load = await asyncio.to_thread(vet_overlap, load)
             worker = await spawn_worker(host.options)
         except (HandrailError, OSError) as error:
             raise HandrailError(f"{failed}: {error}", ErrorCode.UNAVAILABLE) from error
         conversation = Conversation(worker, host.services, host.generate_calls, host.on_free)
         try:
-            answer = await conversation.load(host.load_frame(), host.warm_ups)
+            answer = await conversation.load(load, host.warm_ups)
         except asyncio.CancelledError:
             conversation.hang_up()
             await worker.end(grace_s=0)

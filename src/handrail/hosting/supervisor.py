@@ -14,6 +14,7 @@ from handrail.core.model import Activity, ModelState
 from handrail.core.requests import Request
 from handrail.core.specs import RuntimeSpec
 from handrail.core.upstream import Services
+from handrail.hosting.acceleration import suggest_acceleration
 from handrail.hosting.calls import OpenCall, OpenCalls, Progress
 from handrail.hosting.conversation import WarmUp
 from handrail.hosting.instance import SHUTTING_DOWN, Host, Instance
@@ -70,7 +71,10 @@ class SupervisedModel:
         return Activity(is_waiting.count(False), is_waiting.count(True), self._generate_calls)
 
     async def start(self) -> None:
-        await run_together(instance.start() for instance in self._serving)
+        jobs = [instance.start() for instance in self._serving]
+        if not self.options.acceleration:
+            jobs.append(asyncio.to_thread(suggest_acceleration, self.info.name, self.spec))
+        await run_together(jobs)
 
     async def reload(self) -> None:
         """Requests wait while new copies load, and go to the old ones after all if that fails.
