@@ -10,6 +10,7 @@ import transformers
 
 from handrail.core.specs import Weights
 from handrail.engine.engine import Engine
+from handrail.engine.models.decoder import Decoder
 from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, Recorder, left_padded, spy
 from tests.support.checkpoints import tiny_decoder, tiny_llama
 
@@ -186,6 +187,21 @@ def test_weights_apply_and_the_summary_says_so(monkeypatch):
     with bench.unpatched():
         assert not torch.equal(rounded, model.generate(**BATCH, **NEW_TOKENS))
     assert (bench.places, built) == (["engine"], [])
+
+
+def test_rounded_weights_sample_from_their_own_distribution_and_keep_to_a_seed(monkeypatch, model):
+    def shares():
+        torch.manual_seed(0)
+        options = {"do_sample": True, "top_k": 6, "num_return_sequences": 250}
+        drawn = [model.generate(PROMPT, max_new_tokens=1, **options)[:, -1] for _ in range(8)]
+        return torch.cat(drawn).bincount(minlength=99) / 2000
+
+    Bench(monkeypatch, Weights.INT8)
+    logits, found = spy(monkeypatch, Decoder, "logits"), shares()
+    assert torch.equal(found, shares())
+    best = logits[0][1][0].topk(6)
+    assert set(found.nonzero()[:, 0].tolist()) == set(best.indices.tolist())
+    torch.testing.assert_close(found[best.indices], best.values.softmax(0), atol=0.03, rtol=0)
 
 
 def test_another_version_of_transformers_falls_back_with_a_notice(bench, model, monkeypatch, caplog):

@@ -1,11 +1,13 @@
 """Calls that are open together, from the user's threads or under --overlap, keep to their own answers."""
 
 import asyncio
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
@@ -175,6 +177,15 @@ def test_a_callback_may_generate_although_its_own_call_fills_the_cache(monkeypat
         return model.generate(prompt, max_new_tokens=4, stopping_criteria=[consult]).tolist(), inner
 
     Bench(monkeypatch, cache_bytes=70_000).agree(call)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or torch.get_num_threads() < 2, reason="needs GNU OpenMP's teams")
+def test_a_call_leaves_no_openmp_team_to_slow_another_threads(bench, model):
+    model.generate(PROMPT, **NEW_TOKENS)
+    torch.ones(2**20).sum()
+    with_team = {thread.id for thread in psutil.Process().threads()}
+    model.generate(PROMPT, **NEW_TOKENS)
+    wait_until(lambda: with_team - {thread.id for thread in psutil.Process().threads()}, timeout_s=10)
 
 
 def test_a_failed_step_ends_every_open_call_and_the_next_one_works(bench, model, monkeypatch):

@@ -19,7 +19,9 @@ _OWN_CRITERIA = (
 class Decoding:
     """`choose` and `judge` alternate until `is_finished`. Only `judge` can reach the user's code."""
 
-    def __init__(self, script: Script, streamer: Any, generator: torch.Generator | None) -> None:
+    def __init__(
+        self, script: Script, streamer: Any, generator: torch.Generator | None, *, is_exact: bool
+    ) -> None:
         self.tokens = script.tokens.clone()
         self.is_finished = False
         self.calls_back = streamer is not None or any(
@@ -28,6 +30,7 @@ class Decoding:
         self._script = script
         self._streamer = streamer
         self._generator = generator
+        self._is_exact = is_exact
         self._is_open = torch.ones(len(self.tokens), dtype=torch.bool, device=self.tokens.device)
         # Without an end token there is no padding, and a row that was stopped runs on beside the others.
         self._pads = any(hasattr(one, "eos_token_id") for one in script.criteria)
@@ -35,12 +38,9 @@ class Decoding:
 
     @torch.inference_mode()
     def choose(self, logits: Tensor) -> list[int]:
-        """logits: [rows, vocabulary]. Padded rows draw too, so that a seed gives transformers' tokens."""
+        """logits: [rows, vocabulary]."""
         scores = self._process(logits.to(self.tokens.device))
-        if self._script.config.do_sample:
-            chosen = torch.multinomial(scores.softmax(-1), 1, generator=self._generator)[:, 0]
-        else:
-            chosen = scores.argmax(-1)
+        chosen = self._draw(scores) if self._script.config.do_sample else scores.argmax(-1)
         if self.padded_rows:
             chosen = torch.where(self._is_open, chosen, self._script.config._pad_token_tensor)
         self.tokens = torch.cat([self.tokens, chosen[:, None]], dim=1)
@@ -63,9 +63,21 @@ class Decoding:
         for processor in self._script.processors:
             if is_sparse and type(processor) is transformers.TopPLogitsWarper:
                 # It sorts all that it is given, and a whole vocabulary takes milliseconds.
-                left = (scores != -torch.inf).any(0).nonzero()[:, 0]
+                left = _candidates(scores)
                 scores[:, left] = processor(self.tokens, scores[:, left])
             else:
                 scores = processor(self.tokens, scores)
             is_sparse = type(processor) is transformers.TopKLogitsWarper
         return scores
+
+    def _draw(self, scores: Tensor) -> Tensor:
+        """transformers spends a random number on every score. Only exact weights are worth doing the same."""
+        if self._is_exact:
+            return torch.multinomial(scores.softmax(-1), 1, generator=self._generator)[:, 0]
+        left = _candidates(scores)
+        return left[torch.multinomial(scores[:, left].softmax(-1), 1, generator=self._generator)[:, 0]]
+
+
+def _candidates(scores: Tensor) -> Tensor:
+    """The tokens that some row may still choose."""
+    return (scores.amax(0) != -torch.inf).nonzero()[:, 0]

@@ -12,11 +12,12 @@ from torch import Tensor
 from handrail.core.specs import Acceleration
 from handrail.runtimes.accelerate.decoding import Decoding
 from handrail.runtimes.accelerate.imprints import Imprint
+from handrail.runtimes.accelerate.leftovers import trim_heap
 from handrail.runtimes.accelerate.mirror import Mirror, Reflection
 from handrail.runtimes.accelerate.prompts import build_prompts
 from handrail.runtimes.accelerate.reasons import UnfitError
 from handrail.runtimes.accelerate.rehearsal import read_arguments, rehearse
-from handrail.runtimes.accelerate.relay import Job, dismiss_team
+from handrail.runtimes.accelerate.relay import Job
 from handrail.runtimes.accelerate.survey import Survey, take_survey
 from handrail.runtimes.accelerate.yielding import Yielder, may_yield
 from handrail.runtimes.aliases import Function
@@ -62,10 +63,7 @@ class Dispatcher:
     def pack(self, model: Any) -> str:
         """Returns how the engine holds it."""
         _check_torch_modes()
-        try:
-            return self._reflect(model, take_survey(model)).mirror.description
-        finally:
-            dismiss_team()
+        return self._reflect(model, take_survey(model)).mirror.description
 
     @torch.no_grad()
     def plan(
@@ -86,7 +84,9 @@ class Dispatcher:
             Yielder(self._turns, script.tokens.device) if may_yield(self._turns) and not is_hooked else None
         )
         streamer = arguments.get("streamer")
-        decoding = Decoding(script, streamer, yielder.generator if yielder else None)
+        decoding = Decoding(
+            script, streamer, yielder.generator if yielder else None, is_exact=mirror.is_exact
+        )
         return _Run(mirror, reflection.imprint, Job(prompts, decoding), streamer, yielder)
 
     def release_if_moved(self, model: Any) -> None:
@@ -97,11 +97,12 @@ class Dispatcher:
         if model not in self._reflections or not self._reflections[model].shows(survey):
             self._reflections.pop(model, None)  # first, so that there are never two copies
             self._reflections[model] = Reflection(model, survey, self._acceleration)
+            trim_heap()
         return self._reflections[model]
 
 
 def _check_torch_modes() -> None:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
         raise UnfitError("the call is being compiled or traced")
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         raise UnfitError("autocast is on")

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from handrail.core.runtime import Front
 from handrail.core.specs import Acceleration
 from handrail.core.upstream import GenerateCalled
+from handrail.runtimes.accelerate.leftovers import dismiss_team
 from handrail.runtimes.accelerate.reasons import UnfitError, reason_for
 from handrail.runtimes.aliases import Function, classes_defined_in, patch_on_import, wrap_method
 from handrail.runtimes.turns import Turns
@@ -44,6 +45,7 @@ class Accelerator:
         """Pack the models that exist by now, so that the first request does not wait for that."""
         outcomes = [f"{type(model).__name__} {self._pack(model)}" for model in _find_models()]
         self.details["accelerate"] = "; ".join(outcomes) or "no model with generate() is loaded yet"
+        dismiss_team()
 
     def patch(self, module: ModuleType) -> None:
         """Is given each module of transformers and PEFT."""

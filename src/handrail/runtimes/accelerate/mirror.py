@@ -44,6 +44,7 @@ class Mirror:
         self.relay = Relay(self.engine)
         self.adapters = LiveAdapters(network)
         self.seen: VisionCache[Visual] = VisionCache(vision_bytes)
+        self.is_exact = ops.weights is Weights.EXACT
         self.description = f"{ops.weights.value} weights, {ops.description}"
 
 

@@ -111,13 +111,14 @@ def read_arguments(
             raise UnfitError(f"the engine does not take '{name}'")
     if kwargs.get("cache_implementation") not in _CACHES:
         raise UnfitError("the engine does not implement 'cache_implementation'")
-    return {name: value for name, value in bound.items() if name not in ("self", "kwargs")} | bound.get(
-        "kwargs", {}
-    )
+    others: dict[str, Any] = bound.pop("kwargs", {})
+    del bound["self"]
+    return bound | others
 
 
 def rehearse(generate: Function, model: Any, arguments: dict[str, Any]) -> Script:
-    stand_in: Any = object.__new__(_stand_in_class(type(model)))
+    kind: type = type(model)
+    stand_in: Any = object.__new__(_stand_in_class(kind))
     vars(stand_in).update(vars(model))
     try:
         script: Script = generate(stand_in, **{**arguments, "streamer": None})

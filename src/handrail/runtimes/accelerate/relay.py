@@ -4,7 +4,6 @@ One waiting thread drives, and hands over when its own call needs it. So a lone 
 thread, and nothing runs while no call is open. Only the driver touches the engine and a job's rows.
 """
 
-import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,19 +14,7 @@ from torch import Tensor
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.sequence import Sequence
 from handrail.runtimes.accelerate.decoding import Decoding
-
-_PAUSE_OPENMP = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)  # torch has loaded it
-_SOFTLY = 1
-
-
-def dismiss_team() -> None:
-    """End this thread's OpenMP team; the next kernel starts another.
-
-    Once the teams of all threads outnumber the cores, OpenMP puts them to sleep between kernels, which slows
-    decoding severalfold.
-    """
-    if _PAUSE_OPENMP is not None:
-        _PAUSE_OPENMP(_SOFTLY)
+from handrail.runtimes.accelerate.leftovers import dismiss_team
 
 
 class _Row:

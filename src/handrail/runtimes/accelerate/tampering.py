@@ -35,7 +35,8 @@ def check_class(kind: Any) -> None:
 
 def check_module(name: str, module: nn.Module) -> list[str] | None:
     """Returns the adapter for each row, if PEFT has hooked `adapter_names=` to the module."""
-    kind, adapter_names = type(module), None
+    kind: type = type(module)
+    adapter_names = None
     for key in _overridable_names(kind).intersection(vars(module)):
         if callable(value := vars(module)[key]):
             is_restored = getattr(value, "__func__", None) is getattr(kind, key) and value.__self__ is module
