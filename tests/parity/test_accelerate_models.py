@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import sys
 import weakref
 
 import peft
@@ -24,11 +23,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 @pytest.fixture
 def bench(monkeypatch):
-    bench = Bench(monkeypatch)
-    for name in ("merge", "unmerge"):
-        monkeypatch.setattr(peft.tuners.lora.Linear, name, getattr(peft.tuners.lora.Linear, name))
-    bench.accelerator.patch(sys.modules["peft.tuners.lora.layer"])
-    return bench
+    return Bench(monkeypatch)
 
 
 def llama(**options):
@@ -94,6 +89,22 @@ def test_weights_made_in_inference_mode_are_followed(bench):
         before = bench.generate(model)
         model.lm_head.weight.neg_()
         assert bench.generate(model) != before
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_half_precision_model_is_computed_in_float32_on_a_cpu(bench, dtype):
+    model = llama().to(dtype)
+    found = model.generate(PROMPT, **NEW_TOKENS).tolist()
+    assert bench.places == ["engine"]
+    assert found == bench.generate(model.float())
+
+
+def test_compiling_around_generate_does_not_keep_it_from_the_engine(bench):
+    model = llama()
+    expected = bench.generate(model)
+    assert torch.compile(model, backend="eager").generate(PROMPT, **NEW_TOKENS).tolist() == expected
+    assert torch.compile(model.generate, backend="eager")(PROMPT, **NEW_TOKENS).tolist() == expected
+    assert bench.places == ["engine"] * 3
 
 
 def test_a_model_is_packed_again_only_when_it_has_changed(bench, monkeypatch):

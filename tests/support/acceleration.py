@@ -1,13 +1,14 @@
 """An accelerator inside the test's own process, beside the `generate` that it replaces."""
 
-import sys
 from contextlib import contextmanager
 
 import torch
 import transformers
+from peft.tuners.lora import bnb, layer
 
 from handrail.core.specs import Acceleration, EngineOptions, Weights
 from handrail.runtimes.accelerate.install import Accelerator
+from handrail.runtimes.aliases import classes_defined_in
 from handrail.runtimes.turns import Turns
 
 PROMPT = torch.tensor([[5, 17, 33, 8, 61, 40, 12]])
@@ -27,8 +28,11 @@ class Bench:
         # Setting each to itself makes pytest undo the patches.
         monkeypatch.setattr(transformers.GenerationMixin, "generate", self._original)
         monkeypatch.setattr(transformers.PreTrainedModel, "_apply", torch.nn.Module._apply)
-        for name in ("transformers.generation.utils", "transformers.modeling_utils"):
-            self.accelerator.patch(sys.modules[name])
+        for cls in (cls for module in (layer, bnb) for cls in classes_defined_in(module)):
+            for name in vars(cls).keys() & {"merge", "unmerge"}:
+                monkeypatch.setattr(cls, name, vars(cls)[name])
+        for module in (transformers.generation.utils, transformers.modeling_utils, layer, bnb):
+            self.accelerator.patch(module)
 
     def tell(self, notice):
         self.places.append("engine" if notice.on_engine else "transformers")

@@ -22,7 +22,7 @@ class Decoding:
     def __init__(
         self, script: Script, streamer: Any, generator: torch.Generator | None, *, is_exact: bool
     ) -> None:
-        self.tokens = script.tokens.clone()
+        self.tokens = script.tokens
         self.is_finished = False
         self.calls_back = streamer is not None or any(
             type(one) not in _OWN_CRITERIA for one in script.criteria

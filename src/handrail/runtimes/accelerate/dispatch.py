@@ -102,8 +102,8 @@ class Dispatcher:
 
 
 def _check_torch_modes() -> None:
-    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
-        raise UnfitError("the call is being compiled or traced")
+    if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+        raise UnfitError("the call is being traced")
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         raise UnfitError("autocast is on")
     if torch.get_default_dtype() is not torch.float32 or torch.get_default_device().type != "cpu":

@@ -9,7 +9,6 @@ import logging
 import re
 import sys
 import threading
-from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -60,15 +59,17 @@ class Accelerator:
                     wrap_method(cls, "unmerge", _counted_as_edit)
 
     def _accelerated(self, original: Function) -> Function:
+        # A torch.compile() around generate() must not trace the engine.
+        compiler = getattr(sys.modules["torch"], "compiler", None)
+        offer = compiler.disable(self._offer) if compiler else self._offer
+
         @functools.wraps(original)
         def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             # transformers calls generate() itself, for an assistant or to heal tokens.
             if getattr(self._thread, "is_falling_back", False):
                 return original(model, *args, **kwargs)
-            run = self._plan(original, model, args, kwargs)
-            self._front.tell(GenerateCalled(on_engine=run is not None))
-            if run is not None:
-                return run()
+            if (result := offer(original, model, args, kwargs)) is not None:
+                return result
             self._thread.is_falling_back = True
             try:
                 return original(model, *args, **kwargs)
@@ -77,15 +78,16 @@ class Accelerator:
 
         return generate
 
-    def _plan(
-        self, original: Function, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Callable[[], Any] | None:
+    def _offer(self, original: Function, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The engine's result, or None if it does not take the call."""
+        run = None
         try:
             with self._lock:
-                return self._find_dispatcher().plan(original, model, args, kwargs)
+                run = self._find_dispatcher().plan(original, model, args, kwargs)
         except Exception as error:
             self._tell(model, reason_for(error))
-            return None
+        self._front.tell(GenerateCalled(on_engine=run is not None))
+        return None if run is None else run()
 
     def _pack(self, model: Any) -> str:
         try:

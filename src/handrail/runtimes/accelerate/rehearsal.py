@@ -4,6 +4,7 @@ So defaults, lengths, masks, logits processors and stopping criteria are transfo
 on a stand-in for the model and without the streamer, and leaves no trace.
 """
 
+import copy
 import functools
 import inspect
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ _KNOWN_OPTIONS = {
     *("use_cache", "max_cache_len", "compile_config", "disable_compile", "early_stopping", "length_penalty"),
     *("_from_model_config", "_commit_hash", "transformers_version"),
 }
+_COPIED_ARGUMENTS = {"inputs", "input_ids", *_KNOWN_OPTIONS}
 _STEPS = (
     "_validate_model_kwargs",
     "_validate_generation_mode",
@@ -121,7 +123,9 @@ def rehearse(generate: Function, model: Any, arguments: dict[str, Any]) -> Scrip
     stand_in: Any = object.__new__(_stand_in_class(kind))
     vars(stand_in).update(vars(model))
     try:
-        script: Script = generate(stand_in, **{**arguments, "streamer": None})
+        # Processors hold on to these, and with --overlap the user's code runs on meanwhile.
+        copies = {name: copy.deepcopy(arguments[name]) for name in arguments.keys() & _COPIED_ARGUMENTS}
+        script: Script = generate(stand_in, **{**arguments, **copies, "streamer": None})
     except UnfitError:
         raise
     except Exception:
