@@ -10,6 +10,10 @@ from starlette.types import ASGIApp
 
 from handrail.server.port import Port
 
+# Longer than load balancers and connection pools keep theirs, which is up to ten minutes. If the server
+# closes first, a request that is already on its way is lost.
+_KEEP_ALIVE_S = 650
+
 
 class Listener(Protocol):
     async def open(self) -> None:
@@ -59,6 +63,7 @@ class HttpListener:
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
         )
         self._server = _Server(config)
 
