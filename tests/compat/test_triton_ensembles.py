@@ -107,7 +107,8 @@ def server(tmp_path_factory):
     example = re.search(r"```protobuf\n(.*?)```", MANUAL, re.DOTALL)[1].replace('"chat"', '"tiny"')
     files |= {"models/ask/1/.keep": "", "models/ask/config.pbtxt": example}
     folder = write_files(tmp_path_factory.mktemp("ensembles"), files)
-    with serve(folder / "models", folder / "upper", save_tiny_smolvlm(folder / "tiny")) as server:
+    flags = [f"--{protocol}-header-forward-pattern=^mark$" for protocol in ("http", "grpc")]
+    with serve(folder / "models", folder / "upper", save_tiny_smolvlm(folder / "tiny"), *flags) as server:
         yield server
 
 
@@ -116,8 +117,8 @@ def infer(request, server):
     module = getattr(tritonclient, request.param)
     address = server.grpc_address if request.param == "grpc" else server.url.removeprefix("http://")
     with module.InferenceServerClient(address) as client:
-        yield lambda model, parameters=None, **given: client.infer(
-            model, inputs(module, given), parameters=parameters
+        yield lambda model, parameters=None, headers=None, **given: client.infer(
+            model, inputs(module, given), parameters=parameters, headers=headers
         )
 
 
@@ -164,6 +165,14 @@ def test_an_ensemble_of_python_models_passes_on_parameters_and_errors(infer):
     ) as caught:
         infer("louder", IN="hush")
     assert caught.value.status() in ("503", "StatusCode.UNAVAILABLE")
+
+
+def test_a_forwarded_header_reaches_only_the_models_that_can_read_it(infer, server):
+    assert text(infer("louder", headers={"mark": "?"}, IN="a")) == "a??"
+    assert text(infer("upper", headers={"mark": "?"}, json_input='{"inputs": "a"}'), "json_output") == '"A"'
+    body = {"text_input": "Once", "max_tokens": 4}
+    reply = server.client.post("/v2/models/tiny/generate", json=body, headers={"mark": "?"})
+    assert reply.json()["text_output"] == completion(server, "Once")
 
 
 def test_a_decoupled_member_makes_the_ensemble_a_stream(server):

@@ -45,7 +45,9 @@ class InferCall:
     wants_empty_final: bool
 
 
-def parse_infer(message: Any, forwarding: Forwarding | None, *, takes_stream: bool) -> InferCall:
+def parse_infer(
+    message: Any, model: TensorModel, forwarding: Forwarding | None, *, takes_stream: bool
+) -> InferCall:
     if any("shared_memory_region" in tensor.parameters for tensor in (*message.inputs, *message.outputs)):
         raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)
     parameters = read_parameters(message.parameters)
@@ -54,7 +56,7 @@ def parse_infer(message: Any, forwarding: Forwarding | None, *, takes_stream: bo
     names = tuple(output.name for output in message.outputs)
     request = TensorRequest(_read_inputs(message), names, message.id, parameters, takes_stream)
     if forwarding:
-        request = forward_headers(request, forwarding.headers, forwarding.pattern)
+        request = forward_headers(request, model.info, forwarding.headers, forwarding.pattern)
     return InferCall(request, _read_class_counts(message.outputs), wants_empty_final)
 
 

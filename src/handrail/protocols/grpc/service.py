@@ -108,7 +108,7 @@ class InferenceService:
 
     async def _infer(self, request: Any, response: Any, context: Context) -> None:
         model = self._find(request.model_name, request.model_version)
-        call = parse_infer(request, self._forwarding(context), takes_stream=False)
+        call = parse_infer(request, model, self._forwarding(context), takes_stream=False)
         render_infer(response, model, call, await ask(model, call.request, TensorResult))
 
     async def _stream_infer(self, requests: object, context: Context) -> None:

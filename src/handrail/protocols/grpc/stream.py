@@ -115,7 +115,7 @@ class InferStream:
             model = self._repository.find(message.model_name, parse_version(message.model_version))
             exchange.model_name, exchange.model_version = message.model_name, message.model_version
             is_in_order = not (model.info.is_decoupled or model.info.kind is ModelKind.ENGINE)
-            return model, parse_infer(message, self._forwarding, takes_stream=True)
+            return model, parse_infer(message, model, self._forwarding, takes_stream=True)
         finally:
             if is_in_order:
                 exchange.turn = self._next_turn

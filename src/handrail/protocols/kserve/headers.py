@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from handrail.core.errors import HandrailError
+from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.requests import TensorRequest
 from handrail.core.signature import RESERVED_PARAMETERS
 
@@ -20,9 +21,11 @@ def compile_header_pattern(pattern: str | None) -> re.Pattern[str] | None:
 
 
 def forward_headers(
-    request: TensorRequest, headers: Iterable[tuple[str, str]], pattern: re.Pattern[str]
+    request: TensorRequest, info: ModelInfo, headers: Iterable[tuple[str, str]], pattern: re.Pattern[str]
 ) -> TensorRequest:
     """A header replaces a parameter of its name, so that a body cannot overrule what a gateway set."""
+    if info.kind is not ModelKind.TRITON:  # the others cannot read one, and refuse what they do not know
+        return request
     forwarded = {name: value for name, value in headers if pattern.search(name) and not _is_reserved(name)}
     return replace(request, parameters=request.parameters | forwarded) if forwarded else request
 

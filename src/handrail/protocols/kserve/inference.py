@@ -59,7 +59,7 @@ class Inference:
         else:
             call = await _convert(json_bytes, bodies.parse_infer, body, json_bytes)
             model = self._find(request)
-        result = await ask(model, self._with_headers(call.request, request), TensorResult)
+        result = await ask(model, self._with_headers(model, call.request, request), TensorResult)
         if call.class_counts:
             scored_bytes = sum(len(tensor.data) for tensor in result.outputs)
             result = await _convert(scored_bytes, classify, result, call.class_counts, signature_of(model))
@@ -95,15 +95,16 @@ class Inference:
     async def _read_generate(self, request: Request) -> tuple[TensorModel, TensorRequest]:
         body = await read_body(request, self._max_body_bytes)
         call = await _convert(len(body), parse_generate, body, signature_of(self._find(request)))
-        return self._find(request), self._with_headers(call, request)
+        model = self._find(request)
+        return model, self._with_headers(model, call, request)
 
     def _find(self, request: Request) -> TensorModel:
         """Called after the last wait before `submit`, since a reload may replace a model during any."""
         return self._repository.find(*addressed_version(request))
 
-    def _with_headers(self, call: TensorRequest, request: Request) -> TensorRequest:
+    def _with_headers(self, model: TensorModel, call: TensorRequest, request: Request) -> TensorRequest:
         pattern = self._header_pattern
-        return forward_headers(call, request.headers.items(), pattern) if pattern else call
+        return forward_headers(call, model.info, request.headers.items(), pattern) if pattern else call
 
 
 async def _convert(size_bytes: int, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
