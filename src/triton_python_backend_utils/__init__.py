@@ -3,9 +3,10 @@
 Names, arguments and their order are Triton's.
 """
 
-# Triton's module leaks these three, and some models reach them through it.
+# Triton's module leaks json, struct and np, and some models reach them through it.
 import json
 import struct
+import sys
 
 import numpy as np
 
@@ -84,6 +85,9 @@ __all__ = [
     "unload_model",
     "using_decoupled_model_transaction_policy",
 ]
+
+# Triton's name for the half of this module that is native code. Models import their classes from it too.
+sys.modules["c_python_backend_utils"] = sys.modules[__name__]
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:

@@ -12,15 +12,15 @@ _UNSET_VALUES: Entry = {"data_type": "TYPE_INVALID", "dims": []}
 class ModelConfig:
     """An edit may add to what config.pbtxt says. One that contradicts it is a ValueError."""
 
-    def __init__(self, model_config_json: str) -> None:
-        self._config: Entry = json.loads(model_config_json)
+    def __init__(self, model_config: str) -> None:
+        self._model_config: Entry = json.loads(model_config)  # Triton's name for it, which models reach for
 
     def __str__(self) -> str:
-        return json.dumps(self._config)
+        return json.dumps(self._model_config)
 
     def as_dict(self) -> Entry:
         """Not a copy: changes to it take effect."""
-        return self._config
+        return self._model_config
 
     def add_input(self, input: Entry) -> None:  # noqa: A002
         self._add("input", input, (*_REQUIRED_KEYS, "optional"))
@@ -29,21 +29,21 @@ class ModelConfig:
         self._add("output", output, _REQUIRED_KEYS)
 
     def set_max_batch_size(self, max_batch_size: int) -> None:
-        if (present := self._config.get("max_batch_size", 0)) > max_batch_size:
+        if (present := self._model_config.get("max_batch_size", 0)) > max_batch_size:
             raise ValueError(
                 f"The config has max_batch_size {present}, which cannot fall to {max_batch_size}."
             )
-        self._config["max_batch_size"] = max_batch_size
+        self._model_config["max_batch_size"] = max_batch_size
 
     def set_dynamic_batching(self) -> None:
         for scheduler in ("sequence_batching", "ensemble_scheduling"):
-            if scheduler in self._config:
+            if scheduler in self._model_config:
                 raise ValueError(f"The config has {scheduler}, which rules out dynamic_batching.")
-        self._config.setdefault("dynamic_batching", {})
+        self._model_config.setdefault("dynamic_batching", {})
 
     def set_model_transaction_policy(self, transaction_policy_dict: Entry) -> None:
         _check_keys("The transaction policy", transaction_policy_dict, ("decoupled",))
-        policy = self._config.setdefault("model_transaction_policy", {})
+        policy = self._model_config.setdefault("model_transaction_policy", {})
         _complete("The transaction policy", policy, transaction_policy_dict)
 
     def _add(self, role: str, entry: Entry, allowed_keys: tuple[str, ...]) -> None:
@@ -51,10 +51,10 @@ class ModelConfig:
         if missing := [key for key in _REQUIRED_KEYS if key not in entry]:
             raise ValueError(f"An {role} needs {', '.join(missing)}.")
         given = {**entry, "dims": list(entry["dims"])}
-        if present := _entry_named(self._config, role, entry["name"]):
+        if present := _entry_named(self._model_config, role, entry["name"]):
             _complete(f"The {role} '{entry['name']}'", present, given)
         else:
-            self._config.setdefault(role, []).append(given)
+            self._model_config.setdefault(role, []).append(given)
 
 
 def get_input_config_by_name(model_config: Entry, name: str) -> Entry | None:

@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+from triton_python_backend_utils._text import as_text
+
 
 class TritonModelException(Exception):  # noqa: N818
     def message(self) -> str:
@@ -31,10 +33,8 @@ class TritonError:
     ALREADY_EXISTS = Code.ALREADY_EXISTS
     CANCELLED = Code.CANCELLED
 
-    def __init__(self, message: str, code: int = Code.INTERNAL) -> None:
-        if not isinstance(message, str):
-            raise TypeError(f"The message of a TritonError must be a str, not {type(message).__name__}.")
-        self._message = message
+    def __init__(self, message: str | bytes, code: int = Code.INTERNAL) -> None:
+        self._message = as_text(message, "The message of a TritonError")
         self._code = Code(code)
 
     def message(self) -> str:

@@ -15,6 +15,7 @@ from triton_python_backend_utils._host import Stage, front_for
 from triton_python_backend_utils._parameters import as_json, checked_parameters
 from triton_python_backend_utils._senders import InferenceResponseSender, RecordingSender
 from triton_python_backend_utils._tensors import Tensor, checked_tensors, to_wire
+from triton_python_backend_utils._text import as_text
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
@@ -42,11 +43,11 @@ class InferenceTrace:
 class InferenceRequest:
     def __init__(
         self,
-        request_id: str = "",
+        request_id: str | bytes = "",
         correlation_id: int | str = 0,
         inputs: Iterable[Tensor] | None = None,
-        requested_output_names: Iterable[str] | None = None,
-        model_name: str | None = None,
+        requested_output_names: Iterable[str | bytes] | None = None,
+        model_name: str | bytes | None = None,
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
@@ -56,14 +57,12 @@ class InferenceRequest:
     ) -> None:
         if inputs is None or requested_output_names is None or model_name is None:
             raise TypeError("InferenceRequest needs inputs, requested_output_names and model_name.")
-        if isinstance(requested_output_names, str):
+        if isinstance(requested_output_names, str | bytes):
             raise TypeError("requested_output_names must be a list of names, not one str.")
-        self._output_names = tuple(dict.fromkeys(requested_output_names))
-        for text in (request_id, model_name, *self._output_names):
-            if not isinstance(text, str):
-                raise TypeError(f"A request's id, model name and output names are each a str, not {text!r}.")
-        self._request_id = request_id
-        self._model_name = model_name
+        output_names = (as_text(name, "An output's name") for name in requested_output_names)
+        self._output_names = tuple(dict.fromkeys(output_names))
+        self._request_id = as_text(request_id, "request_id")
+        self._model_name = as_text(model_name, "model_name")
         # index() turns NumPy's integers into Python's.
         self._correlation_id = (
             correlation_id if isinstance(correlation_id, str) else operator.index(correlation_id)

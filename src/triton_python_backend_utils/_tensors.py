@@ -10,12 +10,13 @@ from handrail.core.codec import Buffer
 from triton_python_backend_utils import _dlpack
 from triton_python_backend_utils._datatypes import DATATYPES, DTYPES, STRING_KINDS, TYPE_CODES, pack_array
 from triton_python_backend_utils._errors import TritonModelException
+from triton_python_backend_utils._text import as_text
 
 _STORED_DTYPES = {**DTYPES, wire.BF16: DTYPES["UINT16"]}  # NumPy lacks BF16, so it keeps the bits
 
 
 class Tensor:
-    def __init__(self, name: str, array: NDArray[Any]) -> None:
+    def __init__(self, name: str | bytes, array: NDArray[Any]) -> None:
         if not isinstance(array, np.ndarray):
             raise TypeError(f"Tensor takes a name and a NumPy array, not {type(array).__name__}.")
         self._name = _checked_name(name)
@@ -25,10 +26,12 @@ class Tensor:
         elif datatype := DATATYPES.get((array.dtype.kind, array.dtype.itemsize)):
             self._array, self._datatype = np.asarray(array, DTYPES[datatype], order="C"), datatype
         else:
-            raise TritonModelException(f"The tensor '{name}' has dtype {array.dtype}, which Triton lacks.")
+            raise TritonModelException(
+                f"The tensor '{self._name}' has dtype {array.dtype}, which Triton lacks."
+            )
 
     @staticmethod
-    def from_dlpack(name: str, dlpack: object) -> "Tensor":
+    def from_dlpack(name: str | bytes, dlpack: object) -> "Tensor":
         """Takes a capsule, or an object with `__dlpack__`."""
         if isinstance(dlpack, np.ndarray):
             return Tensor(name, dlpack)
@@ -74,7 +77,7 @@ class Tensor:
 class _DeviceTensor(Tensor):
     """Stays in GPU memory, as a framework's array, until it is sent."""
 
-    def __init__(self, name: str, device_array: Any) -> None:
+    def __init__(self, name: str | bytes, device_array: Any) -> None:
         self._name = _checked_name(name)
         self._array = device_array
         self._datatype = _dlpack.datatype_of(device_array.__dlpack__())
@@ -124,9 +127,7 @@ def _assemble(name: str, datatype: str, array: NDArray[Any], strings: Buffer | N
     return tensor
 
 
-def _checked_name(name: str) -> str:
-    if not isinstance(name, str):
-        raise TypeError(f"A tensor's name must be a str, not {type(name).__name__}.")
-    if not name:
+def _checked_name(name: str | bytes) -> str:
+    if not (text := as_text(name, "A tensor's name")):
         raise TritonModelException("A tensor's name must not be empty.")
-    return name
+    return text

@@ -110,8 +110,8 @@ STREAMER = """
             request.get_response_sender().send(say("opened"), FINAL)
             self.gate.set()
 
-        async def stumble(self):
-            raise KeyError("lost")
+        async def stumble(self, error):
+            raise error
 """
 
 
@@ -168,7 +168,8 @@ def test_a_decoupled_model_sends_any_number_of_responses(server, action, respons
     [
         ("1 / 0", "ZeroDivisionError"),
         ("[say(1)]", "must return None"),
-        ("self.stumble()", "KeyError: 'lost'"),
+        ("self.stumble(KeyError('lost'))", "KeyError: 'lost'"),
+        ("self.stumble(KeyboardInterrupt())", "KeyboardInterrupt"),
     ],
 )
 def test_a_failure_in_a_decoupled_execute_ends_the_request(server, action, cause):
@@ -205,6 +206,12 @@ def test_a_call_carries_the_requests_fields_there_and_the_parameters_back(server
     called = f"ask('callee', {action!r}, model_version=1, {options}).exec()"
     seen = evaluate(server, "caller", f"[read(response := {called}), response.parameters()]")
     assert seen == [[["r", 7, 3, 9, '{"k":true}']], '{"n":2}']
+
+
+def test_a_models_name_may_come_straight_from_a_bytes_tensor(server):
+    name = "np.array([b'callee'], object)[0]"
+    called = f"pb_utils.is_model_ready({name}, b'1'), read(ask({name}, '[say(1)]').exec())"
+    assert evaluate(server, "caller", f"[{called}]") == [True, [1]]
 
 
 def test_a_model_may_pass_on_its_inputs_and_return_anothers_response(server):

@@ -161,6 +161,7 @@ def test_a_returned_error_keeps_its_text_and_sets_the_status(server, code, statu
         ("evaluate {}['text']", "KeyError: 'text' (model.py, line "),
         ("evaluate sys.exit('gave up')", "SystemExit: gave up"),
         ("exit_on_loop", "SystemExit: gave up"),
+        ("evaluate exec('raise asyncio.CancelledError')", "CancelledError"),
         ("evaluate (say(1),)", "a list, not tuple"),
         ("evaluate []", "one response for each request"),
         ("evaluate ['text']", "InferenceResponses, not str"),
@@ -209,6 +210,20 @@ def test_verbose_lines_are_off_by_default(server):
     act(server, "speak")
     server.wait_for_log(r"\] said\n.*\] two\n")
     assert "whispered" not in server.log
+
+
+def test_a_model_sets_up_logging_as_it_likes(server):
+    setup = "log.basicConfig(level=log.DEBUG, format='<%(message)s>')"
+    act(server, f"evaluate [say([log := __import__('logging'), {setup}, log.debug('mine')] and 1)]")
+    server.wait_for_log("<mine>", timeout_s=30)
+    act(server, "evaluate {}['logged once']")
+    server.wait_for_log("KeyError: 'logged once'", timeout_s=30)
+    assert "<The model" not in server.log
+
+
+def test_a_version_that_is_no_number_is_an_unknown_path(server):
+    statuses = [server.client.get(f"/v2/models/actor/versions/{one}/ready").status_code for one in "39x"]
+    assert statuses == [200, 400, 404]
 
 
 def test_a_loading_model_is_live_but_not_ready(tmp_path):

@@ -15,7 +15,7 @@ from handrail.core.upstream import ChangeSeries, MetricKind, Series
 
 MAX_SERIES = 10_000
 
-_SERVER_PREFIXES = ("nv_inference_", "handrail_", "inf_")
+_SERVER_PREFIXES = ("nv_inference_", "handrail_", "inf_batch_current_size", "inf_queue_size")
 _FAMILY_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _SURROGATE = re.compile("[\ud800-\udfff]")

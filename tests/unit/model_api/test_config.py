@@ -61,3 +61,10 @@ def test_a_conflict_is_refused_and_changes_nothing(fields, method, arguments, ca
     with pytest.raises(ValueError, match=cause):
         getattr(config, method)(*arguments)
     assert config.as_dict() == config_with(**fields).as_dict()
+
+
+def test_a_model_may_edit_the_dict_under_tritons_private_name():
+    config = pb_utils.ModelConfig(model_config="{}")
+    config.set_dynamic_batching()
+    config._model_config["dynamic_batching"]["priority_levels"] = 3
+    assert config.as_dict() == {"dynamic_batching": {"priority_levels": 3}}

@@ -86,7 +86,7 @@ def test_config_types_map_to_numpys_own_classes():
         (lambda: pb_utils.InferenceResponse(error="no"), TypeError, "TritonError"),
         (lambda: pb_utils.InferenceResponse(parameters={"k": []}), pb_utils.TritonModelException, "'k'"),
         (lambda: pb_utils.InferenceRequest(inputs=[], model_name="net"), TypeError, "requested_output_names"),
-        (lambda: a_request(request_id=7), TypeError, "not 7"),
+        (lambda: a_request(request_id=7), TypeError, "request_id must be a str or bytes, not int"),
         (lambda: a_request(timeout=0.5), TypeError, "float"),
         (lambda: a_request().exec(), pb_utils.TritonModelException, r"exec\(\) needs a server"),
         (lambda: a_request().set_release_flags(2), pb_utils.TritonModelException, "support rescheduling"),
@@ -101,6 +101,21 @@ def test_config_types_map_to_numpys_own_classes():
 def test_a_mistake_is_reported_where_it_is_made(mistake, error, cause):
     with pytest.raises(error, match=cause):
         mistake()
+
+
+def test_bytes_stand_for_text():
+    request = pb_utils.InferenceRequest(
+        b"r", inputs=[], requested_output_names=[b"Y", "Y"], model_name=b"net"
+    )
+    assert (request.request_id(), request.requested_output_names()) == ("r", {"Y"})
+    assert pb_utils.Tensor("é".encode(), np.ones(1)).name() == "é"
+    assert pb_utils.TritonError(b"bad \xff").message() == r"bad \xff"
+
+
+def test_the_native_module_needs_no_server_either():
+    from c_python_backend_utils import Tensor
+
+    assert Tensor is pb_utils.Tensor
 
 
 def test_type_codes_are_tritons():

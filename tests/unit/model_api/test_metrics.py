@@ -37,3 +37,8 @@ def test_values_are_shared_by_labels_within_a_family():
 def test_a_mistake_is_named(mistake, cause):
     with pytest.raises(TritonModelException, match=cause):
         mistake()
+
+
+def test_a_name_may_start_with_inf():
+    family = MetricFamily("inf_seconds", "Time in inference.", MetricFamily.GAUGE)
+    assert family.Metric().value() == 0

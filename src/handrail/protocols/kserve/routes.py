@@ -69,8 +69,9 @@ class _Endpoints:
         return Response()
 
     async def model_ready(self, request: Request) -> Response:
+        name, version = addressed_version(request)
         try:
-            model = self._repository.find(*addressed_version(request))
+            model = self._repository.find(name, version)
         except HandrailError as error:
             return error_response(error.message, 400)
         if await model.is_ready():

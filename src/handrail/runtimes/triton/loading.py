@@ -15,7 +15,7 @@ import triton_python_backend_utils as pb_utils
 from handrail.core.errors import HandrailError, internal_error
 from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import TritonSpec
-from handrail.runtimes.triton.log import enabled_levels, open_log
+from handrail.runtimes.triton.log import enabled_levels, open_log, release_root_logger
 from handrail.runtimes.triton.runtime import TritonRuntime
 from triton_python_backend_utils import _host
 from triton_python_backend_utils._host import Host, Stage
@@ -36,6 +36,7 @@ class CompletedConfig:
 
 
 def load_triton_model(spec: TritonSpec, front: Front) -> Runtime:
+    release_root_logger()
     host = _install_host(spec, front)
     model_class = _import_class(spec)
     if spec.only_completes_config:
@@ -58,7 +59,6 @@ def _install_host(spec: TritonSpec, front: Front) -> Host:
     host = Host(front, str(Path(spec.file).parent), enabled_levels(spec.log), open_log(spec.log).write, stage)
     _host.current = host
     os.register_at_fork(after_in_child=lambda: setattr(host, "stage", Stage.FORKED))
-    sys.modules["c_python_backend_utils"] = pb_utils  # in Triton, the half of it that is native code
     return host
 
 

@@ -3,6 +3,7 @@
 It bypasses `logging`, which models and their libraries reconfigure or switch off.
 """
 
+import logging
 import os
 import sys
 from contextlib import suppress
@@ -40,6 +41,15 @@ def open_log(options: LogOptions) -> ModelLog:
     except OSError as error:
         raise HandrailError(f"Cannot write the log file {options.file}: {error.strerror}.") from error
     return ModelLog(descriptor, options.iso8601)
+
+
+def release_root_logger() -> None:
+    """Triton leaves it alone, and a model's `logging.basicConfig` does nothing once it has a handler."""
+    root, own = logging.getLogger(), logging.getLogger("handrail")
+    own.handlers, root.handlers = root.handlers, []
+    own.propagate = False
+    own.setLevel(root.level)
+    root.setLevel(logging.WARNING)
 
 
 def enabled_levels(options: LogOptions) -> frozenset[int]:

@@ -22,6 +22,9 @@ from triton_python_backend_utils._host import Host, Stage
 
 logger = logging.getLogger("handrail")
 
+# Whatever a model raises fails its requests, and the instance goes on.
+_MODEL_FAILURES = (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError)
+
 
 class TritonRuntime:
     def __init__(self, model: Any, spec: TritonSpec, host: Host) -> None:
@@ -42,7 +45,7 @@ class TritonRuntime:
         try:
             if requests:
                 self._answer(requests)
-        except (Exception, SystemExit) as error:
+        except _MODEL_FAILURES as error:
             self._fail(requests, error)
 
     def is_ready(self) -> bool:
@@ -50,7 +53,7 @@ class TritonRuntime:
             answer = self._side_loop.resolve(self._model.is_ready())
             if not isinstance(answer, bool | np.bool_):
                 raise TypeError(f"is_ready() must return a bool, not {type(answer).__name__}")
-        except (Exception, SystemExit):
+        except _MODEL_FAILURES:
             logger.exception("The model '%s' failed in is_ready().", self._spec.name)
             return False
         return bool(answer)
@@ -60,7 +63,7 @@ class TritonRuntime:
         try:
             if hasattr(self._model, "finalize"):
                 self._model.finalize()
-        except Exception:
+        except _MODEL_FAILURES:
             logger.exception("The model '%s' failed in finalize().", self._spec.name)
 
     def _answer(self, requests: list[ServedRequest]) -> None:
@@ -77,7 +80,7 @@ class TritonRuntime:
         """Nothing else waits for a decoupled model's coroutine, so that its batches overlap."""
         try:
             _check_nothing_returned(await execution)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except _MODEL_FAILURES as error:
             self._fail(requests, error)
 
     def _fail(self, requests: list[ServedRequest], error: BaseException) -> None:
