@@ -7,6 +7,8 @@ import bitsandbytes
 import pytest
 import torch
 import transformers
+from bitsandbytes.backends.default.ops import _dequantize_4bit_compute
+from bitsandbytes.backends.utils import _get_4bit_code
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
@@ -30,6 +32,20 @@ from tests.support.engines import (
 
 # Rows of whole groups, so that the matrices stay in four bits. Blocks of 64 run across the rows of 96.
 ALIGNED = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 16}
+
+
+@pytest.fixture(autouse=True)
+def generic_bitsandbytes(monkeypatch):
+    """Its AVX-512 kernel takes the wrong scale for a block that runs across rows, so that is no oracle."""
+
+    @torch.compiler.set_stance("force_eager")  # or each shape takes seconds to compile
+    def restore(codes, scales, block_size, kind, shape, dtype):
+        levels = _get_4bit_code(kind, codes.device)
+        return _dequantize_4bit_compute(
+            codes.view(torch.uint8).flatten(), scales, levels, block_size, shape, dtype
+        )
+
+    monkeypatch.setattr(torch.ops.bitsandbytes.dequantize_4bit, "default", restore)
 
 
 def load_with_bitsandbytes(model_class, folder, **options):
