@@ -21,6 +21,21 @@ def meaning(sequence, position):
     return hash((sequence.scope, tuple(sequence.tokens[: position + 1]), seen))
 
 
+def test_a_paused_sequence_steps_aside_for_one_that_waits_and_returns_with_its_next_token():
+    scheduler = Scheduler(Capacity(block_count=1))
+    paused, waiting = Sequence([1, 2]), Sequence([3])
+    scheduler.add(paused)
+    assert [list(scheduler.plan().spans) for _ in range(3)] == [[paused], [], []]
+    assert paused.computed == 2
+    scheduler.add(waiting)
+    assert [list(scheduler.plan().spans) for _ in range(3)] == [[], [waiting], []]
+    paused.tokens.append(4)
+    assert [list(scheduler.plan().spans) for _ in range(2)] == [[], [paused]]
+    scheduler.remove(waiting)
+    scheduler.remove(paused)
+    assert scheduler.pool.free_count == 1
+
+
 class Simulation:
     """Stands in for the engine: it notes what each slot of the cache holds, and invents the outputs."""
 
