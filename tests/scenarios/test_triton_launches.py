@@ -1,12 +1,14 @@
 """What a server does with a repository from its start: modes, failures, ports and environments."""
 
 import json
+import os
 import re
 import shutil
 import site
 import sysconfig
 import tarfile
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
@@ -16,6 +18,7 @@ import pytest
 import tritonclient.grpc as triton_grpc
 
 from tests.support.servers import has_ended, run_handrail, serve, wait_until, write_files
+from tests.support.triton_actors import actor, evaluate
 from tests.support.triton_repositories import (
     answerers,
     index,
@@ -81,6 +84,43 @@ def test_explicit_mode_starts_what_is_named_beside_a_handler(tmp_path):
         assert (index(server, "broken")[0][1], readiness(server)) == ("UNAVAILABLE", [200, 200])
         assert "stays loaded" in server.client.post("/v2/repository/models/greeter/unload").text
         assert server.client.post("/", json={"inputs": ""}).json() == "handled"
+
+
+def test_while_the_start_goes_on_clients_may_load_and_calls_between_models_wait(tmp_path):
+    (gate := tmp_path / "gate").touch()
+    held = f"""
+        class TritonPythonModel(Actor):  # with a base, it may have a hook, so its tensors are not yet known
+            def initialize(self, args):
+                while os.path.exists("{gate}"):
+                    time.sleep(0.01)
+    """
+    write_files(tmp_path, actor("caller") | actor("held", held))
+    write_model(tmp_path / "later")
+    call = """pb_utils.InferenceRequest(
+        model_name="held", requested_output_names=[], inputs=[pb_utils.Tensor("ACT", np.array(["[say(1)]"]))]
+    ).exec().has_error()"""
+    flags = ["--model-control-mode=explicit", "--load-model=caller", "--load-model=held"]
+    with ThreadPoolExecutor() as threads, serve(tmp_path, *flags, wait=False) as server:
+        assert server.client.post("/v2/repository/models/later/load").status_code == 200
+        assert server.client.post("/v2/repository/models/caller/unload").status_code == 503
+        wait_until(lambda: index(server, "caller") == [("1", "READY")])
+        has_error = threads.submit(evaluate, server, "caller", call)
+        wait_until(lambda: has_error.done() or "inf_queue_size 1" in server.client.get("/metrics").text)
+        gate.unlink()
+        assert has_error.result() is False
+
+
+def test_a_load_runs_an_edit_that_pythons_bytecode_check_would_miss(tmp_path):
+    code = write_model(tmp_path / "net", "'old'") / "1/model.py"
+    flags = ["--model-control-mode=explicit", "--load-model=net"]
+    with serve(tmp_path, *flags, "--env=PYTHONDONTWRITEBYTECODE=", "--env=PYTHONPYCACHEPREFIX=") as server:
+        second_ns = code.stat().st_mtime_ns // 10**9 * 10**9
+        write_model(tmp_path / "net", "'new'")
+        (bytecode,) = code.parent.glob("__pycache__/model.*.pyc")
+        for file, offset_ns in ((bytecode, 10**8), (code, 2 * 10**8)):
+            os.utime(file, ns=(second_ns, second_ns + offset_ns))
+        server.client.post("/v2/repository/models/net/load")
+        assert [*answerers(server, "net")] == ["new"]
 
 
 def test_poll_mode_follows_the_files(tmp_path):

@@ -6,6 +6,8 @@ from handrail.core.limits import MAX_BODY_BYTES
 from handrail.core.repository import ControlOptions
 from handrail.core.specs import EngineOptions, LogOptions
 
+EXIT_TIMEOUT_S = 30
+
 
 @dataclass(frozen=True, slots=True)
 class CodeOptions:
@@ -25,6 +27,7 @@ class TritonOptions:
     repositories: tuple[str, ...] = ()
     control: ControlOptions = field(default_factory=ControlOptions)
     log: LogOptions = field(default_factory=LogOptions)
+    finalize_s: float = EXIT_TIMEOUT_S
     given_flags: tuple[str, ...] = ()  # those that mean nothing without a Triton model
 
 
@@ -46,7 +49,7 @@ class Listeners:
     max_body_bytes: int = MAX_BODY_BYTES
     http_header_pattern: str | None = None  # headers whose names match become parameters of a TensorRequest
     grpc_header_pattern: str | None = None
-    drain_s: float = 30.0  # for the requests in flight at the first signal
+    drain_s: float = EXIT_TIMEOUT_S  # for the requests in flight at the first signal
 
 
 @dataclass(frozen=True, slots=True)

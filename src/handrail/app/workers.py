@@ -43,6 +43,7 @@ class Workers:
             python=self.python if folder else None,
             code_folder=folder,
             has_private_tmp=has_private_tmp,
+            clean_up_s=self.settings.triton.finalize_s if plan.info.kind is ModelKind.TRITON else 0,
         )
 
 

@@ -39,7 +39,7 @@ _FOR_LISTENERS = (
     ("--http-max-input-size", "BYTES", "The largest HTTP body. Default: 64 MiB."),
     ("--http-header-forward-pattern", "REGEX", "HTTP headers that become request parameters."),
     ("--grpc-header-forward-pattern", "REGEX", "The same for gRPC's metadata."),
-    ("--exit-timeout-secs", "N", "How long open requests get after a signal. Default: 30."),
+    ("--exit-timeout-secs", "N", "For open requests after a signal, and for finalize(). Default: 30."),
 )
 # These tune parts of Triton that Handrail does not have.
 _MEANINGLESS = (
@@ -70,7 +70,8 @@ _MAY_BE_OFF = (
     *("--grpc-use-ssl", "--grpc-use-ssl-mutual", "--rate-limit", "--model-namespacing"),
     *("--allow-client-shm", "--allow-sagemaker", "--allow-vertex-ai"),
 )
-_OTHER_NAMES = {"--model-repository": ["--model-store"]}
+# Triton takes any unambiguous beginning of a flag, and this one is common in launch lines.
+_OTHER_NAMES = {"--model-repository": ["--model-store", "--model-repo"]}
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 

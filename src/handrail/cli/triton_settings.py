@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TypeVar
 
-from handrail.app.settings import Address, Listeners, TritonOptions
+from handrail.app.settings import EXIT_TIMEOUT_S, Address, Listeners, TritonOptions
 from handrail.cli.triton_flags import TritonFlags
 from handrail.core.errors import HandrailError
 from handrail.core.limits import MAX_BODY_BYTES
@@ -20,7 +20,8 @@ _DAY_S = 86400
 
 
 def triton_options(flags: TritonFlags) -> TritonOptions:
-    return TritonOptions(flags.texts("--model-repository"), _control(flags), _log(flags), flags.for_models)
+    repositories = flags.texts("--model-repository")
+    return TritonOptions(repositories, _control(flags), _log(flags), _exit_timeout_s(flags), flags.for_models)
 
 
 def listeners(flags: TritonFlags, host: str | None, port: int | None) -> Listeners:
@@ -48,7 +49,7 @@ def listeners(flags: TritonFlags, host: str | None, port: int | None) -> Listene
         max_body_bytes=flags.number("--http-max-input-size", least=1) or MAX_BODY_BYTES,
         http_header_pattern=_pattern(flags, "--http-header-forward-pattern"),
         grpc_header_pattern=_pattern(flags, "--grpc-header-forward-pattern"),
-        drain_s=_first(flags.number("--exit-timeout-secs", most=_DAY_S), default=30),
+        drain_s=_exit_timeout_s(flags),
     )
 
 
@@ -63,6 +64,10 @@ def loopback_notice(flags: TritonFlags, host: str | None, chosen: Listeners) -> 
 
 def _first(*values: _T | None, default: _T) -> _T:
     return next((value for value in values if value is not None), default)
+
+
+def _exit_timeout_s(flags: TritonFlags) -> int:
+    return _first(flags.number("--exit-timeout-secs", most=_DAY_S), default=EXIT_TIMEOUT_S)
 
 
 def _beside(flags: TritonFlags, service: str, host: str, base_port: int, offset: int) -> Address:

@@ -66,6 +66,9 @@ class Repository(Protocol):
 
     def find(self, name: str, version: int | None = None) -> TensorModel: ...
 
+    async def wait_for_load(self, name: str) -> None:
+        """Return at once unless the model is loading with no version in service. The load may fail."""
+
     def index(self) -> list[IndexEntry]:
         """Also the models that failed, were unloaded or were never loaded; by name, then version."""
 

@@ -14,7 +14,7 @@ from handrail.core.requests import Request
 # Of the responses that one caller has yet to read. Making the worker wait instead would hold up every other
 # caller, as they share its socket.
 MAX_UNREAD_BYTES = 256 * 2**20
-_RESPONSE_OVERHEAD_BYTES = 1024
+OVERHEAD_BYTES = 1024  # what each response counts beside its data
 
 
 @dataclass(slots=True)
@@ -79,8 +79,8 @@ class OpenCall:
 
 def _weigh(event: Event | None) -> int:
     if isinstance(event, TensorResult):
-        return _RESPONSE_OVERHEAD_BYTES + sum(len(tensor.data) for tensor in event.outputs)
-    return _RESPONSE_OVERHEAD_BYTES + len(event.message) if isinstance(event, TensorFault) else 0
+        return OVERHEAD_BYTES + sum(len(tensor.data) for tensor in event.outputs)
+    return OVERHEAD_BYTES + len(event.message) if isinstance(event, TensorFault) else 0
 
 
 class OpenCalls:

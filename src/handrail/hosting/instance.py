@@ -87,9 +87,7 @@ class Instance:
         """Let the worker finish its batch and close its runtime, within a grace period."""
         was_ready, self.state = self.state is ModelState.READY, ModelState.STOPPED
         if was_ready and self._supervision:
-            self._loaded.worker.send(Stop())
-            # Supervision reads replies until the worker has sent its last, and then returns.
-            await asyncio.wait([self._supervision], timeout=_STOP_GRACE_S)
+            await self._ask_to_stop(self._supervision)
         else:
             self.kill()
         if self._conversation:
@@ -107,6 +105,19 @@ class Instance:
             self._conversation.fail_calls(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
         if self._supervision and not self._supervision.cancelling():
             self._supervision.cancel()
+
+    async def _ask_to_stop(self, supervision: asyncio.Task[None]) -> None:
+        """Supervision reads replies until the worker has sent its last, and then returns."""
+        options = self._host.options
+        self._loaded.worker.send(Stop())
+        await asyncio.wait([supervision], timeout=_STOP_GRACE_S)
+        if options.clean_up_s > _STOP_GRACE_S and not self._loaded.is_in_batch:
+            await asyncio.wait([supervision], timeout=options.clean_up_s - _STOP_GRACE_S)
+        if not supervision.done():
+            work = "a request" if self._loaded.is_in_batch else "its clean-up"
+            logger.warning(
+                "The worker of '%s' has not finished %s in time, and is ended.", options.name, work
+            )
 
     async def _load(self) -> None:
         host = self._host

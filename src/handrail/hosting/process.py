@@ -37,6 +37,7 @@ class WorkerOptions:
     python: str | None = None  # None: that of the code's requirements.txt, or else the server's
     code_folder: Path | None = None
     has_private_tmp: bool = False
+    clean_up_s: float = 0.0  # for the model's own clean-up, if that is more than every worker gets to stop
 
 
 class WorkerProcess:

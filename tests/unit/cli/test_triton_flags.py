@@ -30,6 +30,7 @@ def launch(monkeypatch):
     ("line", "ports"),
     [
         ("--model-repository=m", (8000, 8001, 8002)),
+        ("--model-repo=m", (8000, 8001, 8002)),
         ("--model-store m --port 9000", (9000, 9001, 9002)),
         ("--model-store m --http-port 9000", (9000, 8001, 8002)),
         ("--model-store m --port 0", (0, 0, 0)),
@@ -78,6 +79,7 @@ def test_a_whole_launch_line_carries_over(launch, tmp_path):
     )
     assert (settings.targets, settings.triton.repositories) == ((), ("a", "b"))
     assert settings.triton.control == ControlOptions(ControlMode.EXPLICIT, ("x", "y"), 3, False, False, False)
+    assert settings.triton.finalize_s == 5
     assert settings.triton.log == LogOptions(True, False, True, True, True, f"{tmp_path}/log")
     assert (listeners.drain_s, listeners.max_body_bytes, listeners.http_header_pattern) == (5, 100, "x-.*")
 

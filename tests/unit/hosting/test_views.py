@@ -166,6 +166,9 @@ def test_in_an_ensemble_a_view_takes_only_the_parameters_that_it_knows():
     request = TensorRequest((strings("a", "Hi"),), parameters={"max_tokens": 3, "for_another_step": 1})
     assert [values(result) for result in asyncio.run(collect(ensemble, request))] == [{"z": b"Hello"}]
     assert model.requests[0].max_new_tokens == 3
+    request = TensorRequest(request.inputs, parameters={"stream": True}, takes_stream=True)
+    with pytest.raises(HandrailError, match="'stream', but of an ensemble's steps only a decoupled"):
+        asyncio.run(collect(ensemble, request))
 
 
 def test_a_handler_takes_and_gives_json_and_its_errors_keep_their_codes():

@@ -1,10 +1,12 @@
 """Reads config.pbtxt into Triton's JSON form, and fills in what Triton fills in."""
 
 import codecs
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format, text_format
+from google.protobuf.message import Message
 
 from handrail.core.errors import HandrailError
 from handrail.schemas.messages import message_class, to_plain
@@ -74,6 +76,7 @@ def _describe(error: text_format.ParseError) -> str:
 
 
 def _complete(message: Any, name: str, renames: bool) -> Config:
+    _check_enums(message)
     if renames or not message.name:
         message.name = name
     if not message.version_policy.WhichOneof("policy_choice"):
@@ -85,6 +88,19 @@ def _complete(message: Any, name: str, renames: bool) -> Config:
         _fill_scheduler(message)
         _fill_groups(message)
     return to_plain(message)
+
+
+def _check_enums(message: Any) -> None:
+    """Protobuf takes any number in place of a name."""
+    for field, value in message.ListFields():
+        if field.enum_type and value not in field.enum_type.values_by_number:
+            raise HandrailError(f"{field.name} is {value}, which is no {field.enum_type.name}")
+        if isinstance(value, Message):
+            _check_enums(value)
+        elif field.message_type:
+            for item in value.values() if isinstance(value, Mapping) else value:
+                if isinstance(item, Message):
+                    _check_enums(item)
 
 
 def _fill_ensemble(message: Any) -> None:

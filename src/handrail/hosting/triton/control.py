@@ -39,6 +39,7 @@ class ModelRepository:
         self._roster = Roster(self._loader, self._publish, self.find)
         self._first_orders: list[Order] = []
         self._has_started = False
+        self._is_stopping = False
 
     def __iter__(self) -> Iterator[TensorModel]:
         return iter(self._served)
@@ -54,6 +55,10 @@ class ModelRepository:
     def find(self, name: str, version: int | None = None) -> TensorModel:
         highest = self.versions(name)[-1]
         return highest if version is None else self._served.find(name, version)
+
+    async def wait_for_load(self, name: str) -> None:
+        if (entry := self._roster.entries.get(name)) and entry.pending:
+            await entry.pending[0].wait()
 
     def index(self) -> list[IndexEntry]:
         sources, rows = self._planner.scan(), {}
@@ -84,6 +89,8 @@ class ModelRepository:
 
     async def unload(self, name: str, *, with_dependents: bool = False) -> None:
         self._check_controllable(name)
+        if not self._has_started:  # an ensemble that lost a member now would fail the start
+            raise HandrailError("Nothing can be unloaded while the server starts.", ErrorCode.UNAVAILABLE)
         if entry := self._roster.entries.get(name):
             await self._roster.unload(entry, with_members=with_dependents)
 
@@ -112,7 +119,7 @@ class ModelRepository:
             self._roster.spawn(self._poll())
 
     async def stop(self) -> None:
-        self._has_started = False
+        self._has_started, self._is_stopping = False, True
         await self._roster.stop()
 
     def kill(self) -> None:
@@ -134,8 +141,8 @@ class ModelRepository:
         if self._control.mode is not ControlMode.EXPLICIT:
             message = "Loading and unloading need --model-control-mode=explicit."
             raise HandrailError(message, ErrorCode.UNAVAILABLE)
-        if not self._has_started:
-            raise HandrailError("The server is starting or stopping.", ErrorCode.UNAVAILABLE)
+        if self._is_stopping:
+            raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
         if name in self._views:
             raise HandrailError(f"'{name}' is no Triton model, so it stays loaded as it is.")
 

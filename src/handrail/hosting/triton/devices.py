@@ -51,8 +51,6 @@ class Devices:
             if listed:
                 raise HandrailError(f"{subject} is {kind}, so it cannot list gpus")
             return group
-        if kind not in ("KIND_AUTO", "KIND_GPU"):
-            raise HandrailError(f"{subject} has the unknown kind {kind}")
         visible = range(self.gpu_count)
         missing = [gpu for gpu in listed if gpu not in visible]
         if visible and not missing:

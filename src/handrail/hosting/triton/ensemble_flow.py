@@ -11,9 +11,7 @@ from typing import NamedTuple
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.tensors import Tensor
-from handrail.hosting.calls import MAX_UNREAD_BYTES
-
-_VALUE_OVERHEAD_BYTES = 1024
+from handrail.hosting.calls import MAX_UNREAD_BYTES, OVERHEAD_BYTES
 
 
 class Value(NamedTuple):
@@ -22,7 +20,7 @@ class Value(NamedTuple):
 
     @property
     def held_bytes(self) -> int:
-        return len(self.tensor.data) + _VALUE_OVERHEAD_BYTES
+        return len(self.tensor.data) + OVERHEAD_BYTES
 
 
 Row = dict[str, Value]

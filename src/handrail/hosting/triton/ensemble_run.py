@@ -16,6 +16,7 @@ from handrail.core.signature import Signature
 from handrail.hosting.triton.ensemble_flow import Flow, Reader, Row, Value
 from handrail.hosting.triton.ensemble_ports import input_port, output_port
 from handrail.hosting.triton.ensemble_steps import Step
+from handrail.hosting.triton.streams import NeedsStreamError
 
 _NO_SEQUENCE: Parameters = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
 
@@ -150,6 +151,9 @@ class _Stage:
             # Nothing is awaited between this and `_leave`, so that its readers can tell that it is the last.
             if last:
                 self._pass_on(last, model.info)
+        except NeedsStreamError as error:  # however the client called
+            message = f"{error.cause}, but of an ensemble's steps only a decoupled Triton model can stream."
+            raise self._run.blame(self._step, message, error.code) from error
         except HandrailError as error:
             raise self._run.blame(self._step, error.message, error.code) from error
 

@@ -1,5 +1,6 @@
 """Tells whether a model's files have changed, from their sizes and times."""
 
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,6 +25,17 @@ def of_version(files: Fingerprint, version: int) -> Fingerprint:
         return top == str(version) or not VERSION.fullmatch(top)
 
     return frozenset(file for file in files if belongs(file[0]))
+
+
+def drop_stale_bytecode(folder: Path, files: Fingerprint) -> None:
+    """Python goes by whole seconds, so it would miss a quick edit that keeps a file's size."""
+    for name, _, edited_ns in files:
+        if name.endswith(".py"):
+            source = folder / name
+            with suppress(OSError):  # the folder may be read-only
+                for bytecode in source.with_name("__pycache__").glob(f"{glob.escape(source.stem)}.*.pyc"):
+                    if bytecode.stat().st_mtime_ns <= edited_ns:
+                        bytecode.unlink()
 
 
 def _walk(folder: Path, prefix: str, seen: set[tuple[int, int]]) -> Iterator[tuple[str, int, int]]:

@@ -16,7 +16,7 @@ from handrail.hosting.triton.ensemble import Ensemble
 from handrail.hosting.triton.ensemble_steps import check_ensemble
 from handrail.hosting.triton.entries import Version
 from handrail.hosting.triton.execution_env import execution_python
-from handrail.hosting.triton.fingerprints import Fingerprint, of_version
+from handrail.hosting.triton.fingerprints import Fingerprint, drop_stale_bytecode, of_version
 from handrail.hosting.triton.model import TritonModel
 from handrail.hosting.triton.repository import config_of, with_config
 from handrail.hosting.triton.services import RepositoryServices
@@ -54,6 +54,8 @@ class Loader:
             return current
         if plan.info.is_ensemble:
             return Version(Ensemble(plan.info, self._repository), plan, files)
+        assert plan.code_folder
+        await asyncio.to_thread(drop_stale_bytecode, plan.code_folder, files)
         return Version(await self._start(*await self._prepare(plan)), plan, files)
 
     async def retire(self, model: TensorModel) -> None:

@@ -40,12 +40,15 @@ class PendingModel:
     async def is_ready(self) -> bool:
         return False
 
-    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+    async def wait(self) -> None:
         self._waiting += 1
         try:
             await self._settled.wait()
         finally:
             self._waiting -= 1
+
+    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+        await self.wait()
         if self._failure:
             raise HandrailError(self._failure, ErrorCode.UNAVAILABLE)
         async with aclosing(self._find(self.info.name, self.info.version).submit(request)) as events:

@@ -24,6 +24,8 @@ class RepositoryServices:
     async def answer(self, question: Question) -> AsyncGenerator[Event, None]:
         match question:
             case CallModel(name, version, request):
+                # The caller may be ready first, and unlike a client it does not know to try again.
+                await self._repository.wait_for_load(name)
                 async with aclosing(self._repository.find(name, version).submit(request)) as events:
                     async for event in events:
                         yield event

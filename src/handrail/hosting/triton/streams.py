@@ -4,10 +4,13 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import TensorRequest
 
 
+class NeedsStreamError(HandrailError):
+    def __init__(self, cause: str) -> None:
+        ways = "a gRPC stream, generate_stream, or exec(decoupled=True)"
+        super().__init__(f"{cause}, so it needs a streaming call: {ways}.", ErrorCode.UNSUPPORTED)
+        self.cause = cause
+
+
 def require_stream(request: TensorRequest, cause: str) -> None:
     if not request.takes_stream:
-        raise HandrailError(
-            f"{cause}, so it needs a streaming call: "
-            "a gRPC stream, generate_stream, or exec(decoupled=True).",
-            ErrorCode.UNSUPPORTED,
-        )
+        raise NeedsStreamError(cause)
