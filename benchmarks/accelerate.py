@@ -43,7 +43,10 @@ def save_adapter(base: str, folder: Path) -> None:
 
 
 def prompts() -> Iterator[str]:
-    return (f"{animal}: write a long essay on their {topic}." for topic, animal in product(_TOPICS, _ANIMALS))
+    return (
+        f"{animal} and their {topic}: tell me a long story about them."
+        for topic, animal in product(_TOPICS, _ANIMALS)
+    )
 
 
 def write(client: httpx.Client, prompt: str) -> str:
@@ -63,7 +66,8 @@ def write_together(
         started = time.perf_counter()
         replies = list(pool.map(partial(write, client), chosen))
         seconds = time.perf_counter() - started
-    tokens = sum(map(length, replies))
+    if not (tokens := sum(map(length, replies))):
+        sys.exit("The model wrote nothing, so there is no speed to measure.")
     return Sample(seconds * NEW_TOKENS / tokens, f"{tokens} tokens, {tokens / seconds:.1f} a second")
 
 
