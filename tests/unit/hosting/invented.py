@@ -10,8 +10,8 @@ from handrail.core.model import ModelInfo, ModelKind, ModelsByName, ModelState
 from handrail.core.requests import TensorRequest
 from handrail.core.tensors import Tensor
 from handrail.hosting.triton.config import is_decoupled, parse_config
-from handrail.hosting.triton.ensemble import Ensemble
-from handrail.hosting.triton.ensemble_steps import check_ensemble
+from handrail.hosting.triton.ensemble.model import Ensemble
+from handrail.hosting.triton.ensemble.steps import check_ensemble
 from handrail.hosting.triton.signatures import signature_of
 
 

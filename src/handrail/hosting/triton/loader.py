@@ -12,8 +12,8 @@ from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
 from handrail.hosting.triton.completion import complete, may_have_hook
 from handrail.hosting.triton.devices import Devices
-from handrail.hosting.triton.ensemble import Ensemble
-from handrail.hosting.triton.ensemble_steps import check_ensemble
+from handrail.hosting.triton.ensemble.model import Ensemble
+from handrail.hosting.triton.ensemble.steps import check_ensemble
 from handrail.hosting.triton.entries import Version
 from handrail.hosting.triton.execution_env import execution_python
 from handrail.hosting.triton.fingerprints import Fingerprint, drop_stale_bytecode, of_version

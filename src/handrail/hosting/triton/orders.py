@@ -9,7 +9,7 @@ from handrail.core.model import ModelInfo
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.triton.config import CONFIG_FILE, read_config
 from handrail.hosting.triton.devices import Devices
-from handrail.hosting.triton.ensemble_steps import member_names
+from handrail.hosting.triton.ensemble.steps import member_names
 from handrail.hosting.triton.fingerprints import Fingerprint, fingerprint
 from handrail.hosting.triton.locations import Location, Source
 from handrail.hosting.triton.repository import config_of, plan_model

@@ -14,7 +14,7 @@ from handrail.hosting.check.triton.api import suggest
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.triton.completion import may_have_hook
 from handrail.hosting.triton.config import CONFIG_FILE
-from handrail.hosting.triton.ensemble_steps import check_ensemble, member_names
+from handrail.hosting.triton.ensemble.steps import check_ensemble, member_names
 from handrail.hosting.triton.execution_env import PARAMETER, execution_env_path
 from handrail.hosting.triton.locations import Source
 from handrail.hosting.triton.repository import config_of

@@ -14,7 +14,7 @@ from handrail.core.statistics import Statistics
 from handrail.core.tensors import BYTES, Tensor, pack_strings
 from handrail.hosting.triton.config import Config, parse_config
 from handrail.hosting.triton.counting import Outcome
-from handrail.hosting.triton.ensemble_ports import input_port
+from handrail.hosting.triton.ensemble.ports import input_port
 from handrail.hosting.triton.signatures import signature_of
 
 _BACKEND = "handrail"

@@ -11,7 +11,7 @@ from handrail.core.model import ModelInfo
 from handrail.core.repository import Repository
 from handrail.core.signature import Signature
 from handrail.hosting.triton.config import Config
-from handrail.hosting.triton.ensemble_ports import Port, input_port, output_port
+from handrail.hosting.triton.ensemble.ports import Port, input_port, output_port
 from handrail.hosting.triton.signatures import signature_of
 
 _LATEST = -1

@@ -13,9 +13,9 @@ from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.signature import Signature
-from handrail.hosting.triton.ensemble_flow import Flow, Reader, Row, Value
-from handrail.hosting.triton.ensemble_ports import input_port, output_port
-from handrail.hosting.triton.ensemble_steps import Step
+from handrail.hosting.triton.ensemble.flow import Flow, Reader, Row, Value
+from handrail.hosting.triton.ensemble.ports import input_port, output_port
+from handrail.hosting.triton.ensemble.steps import Step
 from handrail.hosting.triton.streams import NeedsStreamError
 
 _NO_SEQUENCE: Parameters = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}

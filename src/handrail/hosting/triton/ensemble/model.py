@@ -15,8 +15,8 @@ from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import Request, TensorRequest
 from handrail.core.statistics import Statistics
 from handrail.hosting.triton.counting import Outcome
-from handrail.hosting.triton.ensemble_run import Run
-from handrail.hosting.triton.ensemble_steps import read_steps, steps_for
+from handrail.hosting.triton.ensemble.run import Run
+from handrail.hosting.triton.ensemble.steps import read_steps, steps_for
 from handrail.hosting.triton.streams import require_stream
 
 

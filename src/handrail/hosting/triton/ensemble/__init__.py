@@ -1,0 +1,1 @@
+"""Models that join other models by their tensors."""
