@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from handrail.app.settings import Settings
+from handrail.core.cores import usable_cores
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
 from handrail.core.specs import Acceleration, HandlerSpec
@@ -57,9 +58,9 @@ def plan_workers(
 
 def _variables(settings: Settings, copies: int) -> dict[str, str]:
     defaults = {}
-    if copies > 1:  # or each copy's torch would take every core
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        defaults["OMP_NUM_THREADS"] = str(max(cores // copies, 1))
+    threads = max(usable_cores() // copies, 1)
+    if threads != os.cpu_count():  # with the whole machine, torch does better: it counts physical cores
+        defaults["OMP_NUM_THREADS"] = str(threads)
     if token := settings.environment.get("HF_HUB_TOKEN", os.environ.get("HF_HUB_TOKEN")):
         defaults["HF_TOKEN"] = token  # in place of the login that Hugging Face's container makes
     if settings.code.reload:  # bytecode looks fresh after a second edit of the same size within a second

@@ -2,7 +2,9 @@
 
 import os
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from handrail.core.cgroups import cgroup_folders
 
 SHARE_FOR_WEIGHTS = 0.9  # a model also needs room to run
 
@@ -10,16 +12,10 @@ SHARE_FOR_WEIGHTS = 0.9  # a model also needs room to run
 def memory_limit_bytes(root: Path = Path("/")) -> int:
     """The machine's memory, or the lowest limit of a cgroup that holds this process."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            # A container sees its own group at the top, under whatever name the host gives it.
-            for level in (path := PurePosixPath(group.lstrip("/")), *path.parents):
-                with suppress(OSError, ValueError):  # no limit is written as "max"
-                    limits.append(int((root / "sys/fs/cgroup" / controllers / level / name).read_text()))
+    for folder in cgroup_folders("memory", root):
+        for name in ("memory.max", "memory.limit_in_bytes"):  # version 2, version 1
+            with suppress(OSError, ValueError):  # no limit is written as "max"
+                limits.append(int((folder / name).read_text()))
     return min(limits)
 
 

@@ -5,7 +5,6 @@ without an index. Facts and frame numbers follow torchcodec's exact mode, becaus
 prompts from those.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
@@ -17,6 +16,7 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from handrail.core.codec import Buffer
+from handrail.core.cores import usable_cores
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_DECODER_THREADS, MAX_VIDEO_DURATION_S
 from handrail.media.containers import check_frame_size, open_track, read_packets
@@ -42,7 +42,7 @@ class VideoReader:
     def __init__(self, container: InputContainer, stream: av.VideoStream) -> None:
         self._codec = stream.codec_context
         self._codec.thread_type = "AUTO"
-        self._codec.thread_count = min(os.cpu_count() or 1, MAX_DECODER_THREADS)
+        self._codec.thread_count = min(usable_cores(), MAX_DECODER_THREADS)
         self._reformatter = VideoReformatter()
         self._packets = read_packets(container, stream)
         self._timeline = Timeline(self._stamp_packets())
