@@ -1,7 +1,6 @@
 """The commands and their flags. Each imports what it runs only when it is chosen, to keep help quick."""
 
 import logging
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,10 +8,10 @@ from typing import Annotated
 import typer
 
 from handrail.app.settings import CodeOptions, Settings
-from handrail.cli import check, flags, summary, triton_settings
+from handrail.cli import bench, check, flags, summary, triton_settings
+from handrail.cli.bodies import read_body, read_file
 from handrail.cli.triton_flags import TritonFlags, WithTritonFlags
 from handrail.core.errors import HandrailError
-from handrail.core.json_input import as_utf8
 from handrail.core.requests import Media, Modality
 from handrail.core.specs import Weights
 
@@ -105,7 +104,7 @@ def run(
     if data is not None:
         if prompt is not None or image or video or max_new_tokens:
             raise HandrailError("--data is the whole request; leave out the flags that build one.")
-        request = _body(data)
+        request = read_body(data)
     elif prompt is not None:
         images, videos = _media(Modality.IMAGE, image), _media(Modality.VIDEO, video)
         request = Question(_text(prompt), images, videos, max_new_tokens)
@@ -124,6 +123,7 @@ def run(
 
 
 commands.command()(check.check)
+commands.command()(bench.bench)
 
 
 def main() -> None:
@@ -148,18 +148,5 @@ def _text(prompt: str) -> str:
         raise HandrailError("--prompt is not valid UTF-8.") from error
 
 
-def _body(data: str) -> bytes:
-    if not data.startswith("@"):
-        return data.encode(errors="surrogateescape")
-    return as_utf8(_read(Path(data[1:])))
-
-
 def _media(modality: Modality, files: list[Path] | None) -> tuple[Media, ...]:
-    return tuple(Media(modality, _read(file)) for file in files or ())
-
-
-def _read(file: Path) -> bytes:
-    try:
-        return Path(os.path.expanduser(file)).read_bytes()  # noqa: PTH111 (pathlib raises on ~nobody)
-    except OSError as error:
-        raise HandrailError(f"Cannot read '{file}': {error.strerror}.") from error
+    return tuple(Media(modality, read_file(file)) for file in files or ())
