@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict, astuple
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -13,6 +13,7 @@ from typer import Argument, Option
 from handrail.app.bench import options
 from handrail.app.bench.options import Load, Work
 from handrail.cli.bodies import read_body
+from handrail.cli.terminal import escape, print_line
 from handrail.core.errors import HandrailError
 
 if TYPE_CHECKING:
@@ -62,13 +63,13 @@ def bench(
     try:
         target, report = measure(url, work, load, partial(_announce, work, load))
     except HandrailError as error:
-        raise HandrailError(_escape(error.message)) from error
+        raise HandrailError(escape(error.message)) from error
     if as_json:
         chosen = {"protocol": target.protocol, "url": target.url, "model": target.model, "clients": clients}
         print(json.dumps(chosen | asdict(report), indent=2))
     else:
         for line in render(report):
-            _say(line, sys.stdout)
+            print_line(line)
     raise typer.Exit(_INTERRUPTED if report.interrupted else int(bool(report.failures)))
 
 
@@ -110,22 +111,13 @@ def _table(report: "Report") -> Iterator[str]:
 
 
 def _announce(work: Work, load: Load, target: "Target") -> None:
-    _say(f"Measuring {target.model or 'the server'} at {target.url} ({target.protocol}).", sys.stderr)
+    print_line(f"Measuring {target.model or 'the server'} at {target.url} ({target.protocol}).", sys.stderr)
     bounds = [f"{load.seconds:g} s"] if load.seconds else []
     bounds += [_counted(load.requests, "request")] if load.requests else []
-    _say(f"{_counted(load.clients, 'client')}, for {' or '.join(bounds)}, after a warm-up.", sys.stderr)
+    print_line(f"{_counted(load.clients, 'client')}, for {' or '.join(bounds)}, after a warm-up.", sys.stderr)
     if work.data is not None:
-        _say("Every request has the same body, so the server's caches may help.", sys.stderr)
+        print_line("Every request has the same body, so the server's caches may help.", sys.stderr)
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _escape(text: str) -> str:
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
-
-
-def _say(line: str, stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
-    print(_escape(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

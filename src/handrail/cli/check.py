@@ -1,6 +1,5 @@
 """`handrail check`. Its output is plain text, as it quotes the user's code."""
 
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from handrail.cli import flags
+from handrail.cli.terminal import print_line
 
 if TYPE_CHECKING:
     from handrail.app.check import Finding
@@ -27,16 +27,16 @@ def check(
         target, flags.pairs("--alias", alias), compat=compat, accelerate=accelerate, overlap=overlap
     )
     for fact in report.facts:
-        _say(fact)
+        print_line(fact)
     for finding in report.findings:
         _show(finding)
     for draft in report.drafts:
         for line in ("", f"# A draft of {_near(draft.file)}, from the code.", *draft.text.splitlines(), ""):
-            _say(line)
+            print_line(line)
     counts = Counter(finding.severity.value for finding in report.findings)
     tally = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in sorted(counts.items()))
     verdict = "This will fail here." if report.will_fail else "Nothing found will stop it here."
-    _say(f"{tally}. {verdict}" if counts else "It is clean: no faults were found.")
+    print_line(f"{tally}. {verdict}" if counts else "It is clean: no faults were found.")
     raise typer.Exit(int(report.will_fail))
 
 
@@ -47,13 +47,6 @@ def _near(file: Path) -> Path:
 def _show(finding: "Finding") -> None:
     file = _near(finding.file)
     place = f"{file}:{finding.line}" if finding.line else file
-    _say(f"{place}: {finding.severity.value}: {finding.problem} [{finding.kind.value}]")
+    print_line(f"{place}: {finding.severity.value}: {finding.problem} [{finding.kind.value}]")
     if finding.remedy:
-        _say(f"    {finding.remedy}")
-
-
-def _say(line: str) -> None:
-    """A string in a stranger's code must not steer the terminal, or pass for a line of ours."""
-    text = "".join(one if one.isprintable() else ascii(one)[1:-1] for one in line)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+        print_line(f"    {finding.remedy}")
