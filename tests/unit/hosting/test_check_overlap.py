@@ -53,7 +53,7 @@ def check(spec, tmp_path):
 
 
 STATE = "self.seen = []\nself.options = {'stop': []}\nself.count = 0\nself.system = 'Be brief.'"
-GLOBALS = "SEEN = {}\nTOTAL = 0\nlog = logging.getLogger()"
+GLOBALS = "SEEN = {}\nTOTAL = 0\nlog = logging.getLogger()\nimport peft"
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,10 @@ GLOBALS = "SEEN = {}\nTOTAL = 0\nlog = logging.getLogger()"
         "self.model.set_adapter(data)  # adapter-switch",
         "with self.model.disable_adapter(): pass  # adapter-switch",
         "merged = self.model.merge_and_unload()  # adapter-switch",
+        "model = peft.PeftModel.from_pretrained(self.model, data)  # adapter-switch",
+        "peft.set_peft_model_state_dict(model=self.model, peft_model_state_dict=data)  # adapter-switch",
+        "with peft.helpers.rescale_adapter_scale(self.model, data): pass  # adapter-switch",
+        "torch.nn.init.zeros_(self.model.bias)  # shared-state",
         "for layer in self.model.modules():\n    layer.merge()  # adapter-switch",
         "list(map(self.seen.append, data))  # shared-state",
         "json.dump(data, self.file)  # shared-state",
@@ -112,6 +116,7 @@ def test_changes_to_shared_objects(check, call):
         "inputs = self.tokenizer(data).to(self.model.device)\ninputs.pop('type')\ninputs['ids'][0] = 1",
         "self.model.eval()\ntorch.manual_seed(1)\ntorch.cuda.empty_cache()\nx = torch.add(1, 2)",
         "streamer = tf.TextStreamer(self.tokenizer)\nself.model.generate(data, streamer=streamer)",
+        "model = peft.PeftModel.from_pretrained(tf.load(), self.path)\npeft.get_model_status(self.model)",
         "found = []\ndef keep(x):\n    found.append(x)\nkeep(data)",
         "n = 0\ndef step():\n    nonlocal n\n    n += 1\nstep()",
         f"with torch.no_grad(), torch.autocast('cpu'):\n    {GENERATE}",
@@ -200,6 +205,10 @@ def test_the_models_other_files_are_followed(check):
     "source",
     [
         lazy(call="if self.pipe is None:\n    self.pipe = tf.pipeline()\n    self.pipe.model.top_k = 1"),
+        lazy(
+            top="import peft",
+            call="if not self.pipe:\n    self.pipe = tf.load()\n    self.pipe = peft.PeftModel(self.pipe)",
+        ),
         lazy(call="if not hasattr(self, 'other'):\n    self.other = tf.load()"),
         lazy(call="if self.tokenizer.pad is None:\n    self.tokenizer.pad = self.tokenizer.eos"),
         lazy(
@@ -249,6 +258,21 @@ def test_streamers_and_stopping_criteria(check, source):
 
 
 @pytest.mark.parametrize(
+    "body",
+    [
+        "return ids[0, -1] in self.ids",
+        "self.ids.append(ids)  # shared-state",
+        "self.last = 1  # shared-state",
+    ],
+)
+def test_a_lasting_stopping_criterion_of_the_models_own_is_judged_by_its_code(check, body):
+    top = "class Stop(tf.StoppingCriteria):\n    def __init__(self):\n        self.ids = [2]\n"
+    top += f"    def __call__(self, ids, scores):\n        {body}"
+    load = "self.stop = tf.StoppingCriteriaList([Stop()])\ntf.pipeline(stopping_criteria=self.stop)"
+    check(handler("self.model.generate(stopping_criteria=self.stop)", load, top=top))
+
+
+@pytest.mark.parametrize(
     "source",
     [
         locked(call=f"with self.gate:  # held-lock\n    {GENERATE}"),
@@ -291,6 +315,10 @@ def test_locks(check, source):
         "path = '/tmp/in.mp4'  # fixed-path\nopen(path, 'wb').write(data)\nos.remove(path)",
         "open(os.path.join(self.folder, 'in.wav'), 'wb')  # fixed-path",
         "data['image'].save(f'/tmp/{data}.png')  # fixed-path",
+        "import shutil\nshutil.copy2(data, 'in.mp4')  # fixed-path",
+        "import cv2\nwriter = cv2.VideoWriter('out.mp4', 1)  # fixed-path",
+        "import zipfile\nzipfile.ZipFile(data).extractall(self.folder)  # fixed-path",
+        "import gdown\ngdown.download(data, output='in.mp4')  # fixed-path",
         "open('history', 'a')  # fixed-path",
         "import subprocess\nsubprocess.run(['ffmpeg', '-i', data, 'out.wav'])  # fixed-path",
         "path = f'{self.folder}/{uuid.uuid4()}.png'\ndata.save(path)\nos.remove(path)",

@@ -14,6 +14,11 @@ _ADAPTER_METHODS = re.compile(
     r"(set|load|add|add_weighted|delete|enable|disable|merge|unmerge|set_active)_adapter(s|_layers)?"
     r"|merge_and_unload|hotswap_adapter|(un)?load_lora_weights|(un)?fuse_lora|(en|dis)able_lora"
 )
+# These change the model that they are given, although some return another.
+_ADAPTER_FUNCTIONS = re.compile(
+    r"peft\.(\w+\.)*(Peft\w*Model\w*(\.from_pretrained)?|get_peft_model|inject_adapter_in_model"
+    r"|set_peft_model_state_dict|rescale_adapter_scale)"
+)
 _LAYER_METHODS = (
     "merge",
     "unmerge",
@@ -100,7 +105,10 @@ def _by_call(subject: Subject, phases: Phases, sharing: Sharing, call: ast.Call)
         yield Change(call, receiver or callee, is_adapter_switch=True)
     elif _PROCESS_WIDE.fullmatch(dotted := program.dotted(call)):
         yield Change(call, receiver if receiver and dotted.count(".") > 1 else callee)
-    elif dotted in _CHANGING_FIRST and call.args and sharing.is_shared(call.args[0]):
+    elif _ADAPTER_FUNCTIONS.fullmatch(dotted):
+        if (model := argument(call, 0, "model")) and sharing.is_shared(model):
+            yield Change(call, model, is_adapter_switch=True)
+    elif _changes_first(dotted) and call.args and sharing.is_shared(call.args[0]):
         yield Change(call, call.args[0])
     elif (sink := argument(call, 1 if name == "dump" else None, "out", "file")) and sharing.is_shared(sink):
         yield from () if program.is_library(sink) or name == "open" else [Change(call, sink)]
@@ -111,6 +119,10 @@ def _by_call(subject: Subject, phases: Phases, sharing: Sharing, call: ast.Call)
             yield Change(call, receiver, is_adapter_switch=True)
         elif (is_for_effect and not is_callable) or _IN_PLACE.fullmatch(name):
             yield Change(call, receiver)
+
+
+def _changes_first(dotted: str) -> bool:
+    return dotted in _CHANGING_FIRST or (dotted.startswith("torch.") and dotted.endswith("_"))
 
 
 def _is_own_object(subject: Subject, phases: Phases, node: ast.expr) -> bool:

@@ -14,12 +14,15 @@ from handrail.hosting.check.subject import Subject
 _UNIQUE = re.compile(
     r"mk[sd]temp|mktemp|\w*Temporary(File|Directory)|uuid[14]|token_\w+|urandom|(Bytes|String)IO"
 )
-_DESTINATIONS = {
-    **dict.fromkeys(
-        ("os.remove", "os.unlink", "shutil.rmtree", "torchaudio.save", "scipy.io.wavfile.write"), 0
-    ),
-    **dict.fromkeys(("os.rename", "os.replace", "shutil.move", "shutil.copy", "shutil.copyfile"), 1),
-}
+_CHANGING_FIRST = (
+    *("os.remove", "os.unlink", "shutil.rmtree", "torchaudio.save", "scipy.io.wavfile.write"),
+    *("cv2.VideoWriter", "imageio.mimsave", "imageio.mimwrite", "imageio.get_writer"),
+)
+_CHANGING_SECOND = (
+    *("os.rename", "os.replace", "os.link", "os.symlink", "shutil.move", "shutil.copy", "shutil.copy2"),
+    *("shutil.copyfile", "shutil.copytree", "shutil.unpack_archive", "gdown.download", "wget.download"),
+)
+_DESTINATIONS = {**dict.fromkeys(_CHANGING_FIRST, 0), **dict.fromkeys(_CHANGING_SECOND, 1)}
 _MEDIA_FILE = re.compile(r"[\w./-]+\.(wav|mp[34]|flac|ogg|webm|avi|mkv|png|jpe?g|pdf|txt|json)\b")
 _REMEDY = "Use tempfile.NamedTemporaryFile() or TemporaryDirectory() inside the request."
 
@@ -44,7 +47,9 @@ def _changed_paths(subject: Subject, phases: Phases, call: ast.Call) -> list[ast
     name, dotted = last_name(call), subject.program.dotted(call)
     receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
     if dotted in _DESTINATIONS:
-        path = argument(call, _DESTINATIONS[dotted])
+        path = argument(call, _DESTINATIONS[dotted], "dst", "extract_dir", "filename", "out", "output")
+    elif name == "extractall":
+        path = argument(call, 0, "path")
     elif dotted.startswith("subprocess.") or dotted == "os.system":
         commands = [
             *call.args[:1],

@@ -12,6 +12,7 @@ from handrail.hosting.check.subject import Subject
 
 # Arguments of generate() that keep state, each with how deep in its value that state lies.
 _STATEFUL = {"streamer": 0, "past_key_values": 0, "stopping_criteria": 1, "logits_processor": 1}
+_LISTS = ("StoppingCriteriaList", "LogitsProcessorList")
 
 
 def find_shared_changes(subject: Subject, phases: Phases, sharing: Sharing) -> Iterator[Finding]:
@@ -23,7 +24,7 @@ def find_shared_changes(subject: Subject, phases: Phases, sharing: Sharing) -> I
         if change.is_adapter_switch:
             kind = Kind.ADAPTER_SWITCH
             problem = f"{last_name(change.node)}() changes the adapter for every request that is under way."
-            remedy = "Settle the adapter at load, or serve the base model with --lora for each adapter."
+            remedy = "Load the adapters at the start, and choose with generate(adapter_names=[...])."
         else:
             kind, verb = Kind.SHARED_STATE, "changes" if change.node is change.changed else "may change"
             problem = f"A request {verb} {ast.unparse(change.changed)}, which other requests share."
@@ -41,10 +42,25 @@ def find_shared_arguments(subject: Subject, phases: Phases, sharing: Sharing) ->
                 is_shared = sharing.distance(value) <= _STATEFUL[name]
             else:  # kept in a table of options or in a pipeline, unless this is a warm-up
                 is_shared = last_name(program.parents[node]) != "generate"
-            if is_shared:
+            if is_shared and not (_STATEFUL[name] and _is_own_code(subject, phases, value, set())):
                 problem = f"All requests share one {name} object, which would see their tokens mixed."
                 remedy = "Make a new one for each request."
                 yield program.finding(value, Kind.SHARED_STATE, Severity.ERROR, problem, remedy)
+
+
+def _is_own_code(subject: Subject, phases: Phases, node: ast.expr, seen: set[ast.expr]) -> bool:
+    """Whether it holds only objects of the model's own classes, whose changes to themselves are found."""
+    match node:
+        case ast.List(elts=parts) | ast.Tuple(elts=parts):
+            pass
+        case ast.Call(args=parts) if last_name(node) in _LISTS:
+            pass
+        case ast.Call(func=maker):
+            made = phases.named(maker)
+            return bool(made) and all(isinstance(one, ast.ClassDef) for one in made)
+        case _:
+            parts = [] if node in seen else list(subject.program.assigned(node))
+    return bool(parts) and all(_is_own_code(subject, phases, part, seen | {node}) for part in parts)
 
 
 def _named_values(node: ast.AST) -> Iterator[tuple[object, ast.expr]]:
