@@ -15,6 +15,8 @@ from threading import Thread
 
 import httpx
 
+_FEATURES = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp", "i8mm")
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -67,8 +69,15 @@ def compare(peer: Callable[[], Sample], ours: Callable[[], Sample], rounds: int,
     return theirs / own >= target
 
 
+def describe_processor() -> str:
+    file = Path("/proc/cpuinfo")
+    facts = file.read_text() if file.exists() else ""
+    named = re.search(r"model name\s*: (.*)", facts)
+    features = ", ".join(flag for flag in _FEATURES if flag in facts.split()) or "no vector extensions known"
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return f"{named[1] if named else platform.machine()} ({features}), {cpus} CPUs"
+
+
 def _describe_machine() -> str:
-    facts = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
-    return f"{named[1] if named else platform.machine()}, {os.cpu_count()} CPUs; {libraries}"
+    return f"{describe_processor()}; {libraries}"

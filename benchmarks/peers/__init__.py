@@ -1,0 +1,1 @@
+"""Handrail beside other servers and engines, on the same work."""

@@ -1,0 +1,1 @@
+"""Programs that each hold one engine, in its own environment, and time it from inside."""

@@ -1,0 +1,121 @@
+"""The vision tower for one frame, and whole questions about a video."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from benchmarks.harness import served
+from benchmarks.peers.models import VISION_MODEL, checkpoint
+from benchmarks.peers.processes import LLAMA, NOT_INSTALLED, OPENVINO, TRANSFORMERS, Drivers
+from benchmarks.peers.rows import OURS, SECONDS, Cost, Group, Inputs, Lineup, Reading, Row, Side, SideError
+from benchmarks.video import request_about
+
+QUESTIONS = ("Describe this video.", "Where does this take place?")
+HANDLER = "the handler"
+LEAST_COSINE = 0.98
+
+TOWER = Row("tower", "vision tower, one frame", SECONDS, 1.3)
+FIRST = Row("video-first", "video, the whole request", SECONDS, 2.2)
+SECOND = Row("video-second", "video, a second question", SECONDS, 12)
+
+
+def groups() -> Iterator[Group]:
+    yield Group([TOWER], _open_towers)
+    yield Group([FIRST, SECOND], _open_video)
+
+
+def _open_towers(inputs: Inputs, stack: ExitStack) -> Callable[[Row], Lineup]:
+    """Peers may use 8-bit or 16-bit weights, whichever is faster. Handrail uses int8."""
+    drivers, folder = Drivers(inputs.peers, stack), checkpoint(VISION_MODEL)
+    config = json.loads((folder / "config.json").read_bytes())["vision_config"]
+    first_seen: dict[int, list[float]] = {}
+
+    def side(name: str, setting: str, **options: object) -> Side:
+        def measure(seed: int) -> Reading:
+            answer = drivers.ask(name, "see", seed=seed, side=config["image_size"], **options)
+            cosine = _cosine(answer["embeddings"], first_seen.setdefault(seed, answer["embeddings"]))
+            if not cosine >= LEAST_COSINE:
+                raise SideError(f"its embeddings have a cosine of {cosine:.3f} to the first side's")
+            return Reading(answer["seconds"], f"cosine {cosine:.4f}", answer["version"])
+
+        return Side(name, setting, measure, warm_up=measure)
+
+    sides = [side(OURS, "", model=folder, weights="int8"), side(TRANSFORMERS, "float32", model=folder)]
+    sides += [side(name, setting, **options) for name, setting, options in _peer_towers(inputs.peers)]
+    absent = sorted({LLAMA, OPENVINO} - {one.name for one in sides})
+    return lambda row: Lineup(sides, dict.fromkeys(absent, NOT_INSTALLED), _tower_cost(config))
+
+
+def _peer_towers(peers: Path) -> Iterator[tuple[str, str, dict[str, object]]]:
+    for kind, flash in product(("Q8_0", "BF16"), (True, False)):
+        if (tower := peers / f"llama.cpp/models/mmproj-{kind}.gguf").exists():
+            model = tower.with_name(f"{VISION_MODEL}-Q8_0.gguf")
+            setting = f"{kind}, flash attention {'on' if flash else 'off'}"
+            yield LLAMA, setting, {"model": model, "tower": tower, "flash_attention": flash}
+    for width, precision in product(("int8", "16bit"), ("default", "f32")):
+        if (model := peers / f"openvino/models/{VISION_MODEL}/{width}").exists():
+            yield OPENVINO, f"{width}, {precision} precision", {"model": model, "precision": precision}
+
+
+def _cosine(first: list[float], second: list[float]) -> float:
+    if len(first) != len(second):
+        raise SideError(f"it gave {len(first)} numbers for a frame, not {len(second)}")
+    return float(numpy.dot(first, second) / numpy.linalg.norm(first) / numpy.linalg.norm(second))
+
+
+def _tower_cost(config: dict[str, Any]) -> Cost:
+    from transformers import SmolVLMVisionConfig  # config.json leaves out what equals the default
+
+    tower = SmolVLMVisionConfig.from_dict(config).to_dict()
+    rows, hidden = (tower["image_size"] // tower["patch_size"]) ** 2, tower["hidden_size"]
+    depth = tower["num_hidden_layers"]
+    weights = depth * hidden * (4 * hidden + 2 * tower["intermediate_size"])
+    return Cost(weights * 8.5 / 8, 2 * rows * weights, 4 * depth * rows**2 * hidden)
+
+
+def _open_video(inputs: Inputs, stack: ExitStack) -> Callable[[Row], Lineup]:
+    """The handler is warm and pays for no server. Handrail is started anew, so its caches are cold."""
+    if (clip := inputs.clip) is None or inputs.video_handler is None:
+        return lambda row: Lineup([], dict.fromkeys((OURS, HANDLER), "give --clip and --video-handler"))
+    drivers = Drivers(inputs.peers, stack)
+    unasked = [QUESTIONS[1]]
+
+    def call_handler(question: str) -> Reading:
+        request = request_about(clip, question)
+        answer = drivers.ask(TRANSFORMERS, "handle", folder=inputs.video_handler, request=request)
+        return _reading(answer["seconds"], answer["reply"])
+
+    def warm_up_once(seed: int) -> None:
+        while unasked:
+            call_handler(unasked.pop())
+
+    def line_up(row: Row) -> Lineup:
+        asked = QUESTIONS[:1] if row == FIRST else QUESTIONS
+        ours = Side(OURS, "", partial(_ask_new_server, clip, asked))
+        return Lineup([ours, Side(HANDLER, "", lambda seed: call_handler(asked[-1]), warm_up_once)])
+
+    return line_up
+
+
+def _ask_new_server(clip: Path, questions: tuple[str, ...], seed: int) -> Reading:
+    """The last question is the one that is timed."""
+    with served(str(checkpoint(VISION_MODEL))) as client:
+        for question in questions:
+            request = request_about(clip, question)
+            started = time.perf_counter()
+            answer = client.post("/", json=request).raise_for_status().json()
+            seconds = time.perf_counter() - started
+    return _reading(seconds, answer["generated_text"])
+
+
+def _reading(seconds: float, reply: str) -> Reading:
+    if not reply.strip():
+        raise SideError("its reply is empty")
+    return Reading(seconds, f"{len(reply.split())} words: {reply.strip()!r}")
