@@ -3,6 +3,7 @@
 The analysis is slow to import, so these import it themselves, and are called on a thread.
 """
 
+import json
 import logging
 import sys
 from dataclasses import replace
@@ -17,17 +18,23 @@ def vet_overlap(load: Load) -> Load:
     from handrail.hosting.check.overlap import calls_generate, overlap_hazards
 
     spec = load.spec
-    assert load.acceleration
     assert isinstance(spec, HandlerSpec | TritonSpec)
+    if isinstance(spec, TritonSpec) and "sequence_batching" in json.loads(spec.config_json):
+        # A sequence's next request is sent as soon as the instance is free.
+        return _left_alone(load, f"'{spec.name}' must run a sequence's requests in order")
     if not (hazards := overlap_hazards(spec)):
         return load
     if isinstance(spec, TritonSpec) and not calls_generate(spec):
         # The flag covers a whole repository, whose other models may keep what state they like.
-        notice = "'%s' shares state and shows no call of generate(), so --overlap leaves it alone."
-        logging.getLogger("handrail").warning(notice, spec.name)
-        return replace(load, acceleration=replace(load.acceleration, overlaps=False))
+        return _left_alone(load, f"'{spec.name}' shares state and shows no call of generate()")
     lines = (f"{one.file}:{one.line or 1}: {one.problem} {one.remedy}" for one in hazards)
     raise HandrailError("\n".join(["it is not safe under --overlap; --accelerate alone is.", *lines]))
+
+
+def _left_alone(load: Load, cause: str) -> Load:
+    assert load.acceleration
+    logging.getLogger("handrail").warning("%s, so --overlap leaves it alone.", cause)
+    return replace(load, acceleration=replace(load.acceleration, overlaps=False))
 
 
 def suggest_acceleration(name: str, spec: RuntimeSpec) -> None:
