@@ -4,7 +4,8 @@ import contextvars
 import logging
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from handrail.core.errors import internal_error
@@ -41,12 +42,14 @@ class OverlappingRuntime:
             self._slots.acquire()
         self._runtime.close()
 
-    def _run(self, calls: Sequence[Call], apply_settings: Callable[[], None], began: threading.Event) -> None:
+    def _run(
+        self, calls: Sequence[Call], settings: AbstractContextManager[None], began: threading.Event
+    ) -> None:
         with self._turns.held():
             began.set()
             try:
-                apply_settings()
-                self._runtime.execute(calls)
+                with settings:
+                    self._runtime.execute(calls)
             except BaseException:  # even sys.exit(), which here would end only this thread
                 logging.getLogger("handrail").exception("A request failed.")
                 for call in calls:
@@ -55,19 +58,27 @@ class OverlappingRuntime:
                 self._slots.release()
 
 
-def _torch_settings() -> Callable[[], None]:
+def _torch_settings() -> AbstractContextManager[None]:
     """torch keeps these for each thread, and constructors set them once for all requests."""
     torch: Any = sys.modules.get("torch")
     if torch is None:
-        return lambda: None
+        return nullcontext()
     has_gradients, default_device = torch.is_grad_enabled(), torch.empty(0).device
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    modes = [torch.inference_mode()] if torch.is_inference_mode_enabled() else []
+    if hasattr(torch, "get_autocast_dtype"):  # since torch 2.4
+        modes += [torch.autocast(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
 
-    def apply() -> None:
-        torch.set_grad_enabled(has_gradients)
-        if gpu is not None:
-            torch.cuda.set_device(gpu)
-        if default_device.type != "cpu":
-            torch.set_default_device(default_device)
+    @contextmanager
+    def applied() -> Iterator[None]:
+        with ExitStack() as entered:
+            for mode in modes:
+                entered.enter_context(mode)
+            torch.set_grad_enabled(has_gradients)
+            if gpu is not None:
+                torch.cuda.set_device(gpu)
+            if default_device.type != "cpu":
+                torch.set_default_device(default_device)
+            yield
 
-    return apply
+    return applied()

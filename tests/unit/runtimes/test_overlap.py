@@ -74,6 +74,19 @@ def test_a_request_has_the_gradient_mode_that_the_constructor_left(has_gradients
     assert found == [has_gradients]
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu", torch.float16)])
+def test_a_request_has_the_modes_that_the_constructor_entered(mode):
+    def look(*_):
+        result = torch.ones(2, 2) @ torch.ones(2, 2)
+        found.append((result.dtype, result.is_inference()))
+
+    found = []
+    with mode():
+        look()
+        overlapping(look)[1](0)
+    assert found[0] == found[1] != (torch.float32, False)
+
+
 def test_a_request_that_exits_fails_alone():
     def answer(turns, request):
         if request == 0:
