@@ -1,5 +1,6 @@
 """Under --accelerate, generate() returns and raises what transformers does, whatever its arguments."""
 
+import signal
 import subprocess
 import sys
 import threading
@@ -88,6 +89,27 @@ def test_an_error_in_a_callback_ends_only_its_call(bench, model, monkeypatch):
     with pytest.raises(KeyError, match="mine"):
         model.generate(**BATCH, **NEW_TOKENS, stopping_criteria=[fail])
     assert len(added) == len(removed) == 3
+    bench.generate(model)
+
+
+@pytest.mark.parametrize(
+    ("owner", "step"), [(Engine, "__init__"), (Engine, "check"), (transformers.GenerationConfig, "validate")]
+)
+def test_a_handlers_own_time_limit_is_not_taken_for_a_reason_to_fall_back(
+    bench, model, monkeypatch, owner, step
+):
+    def expire(*_):
+        patches.undo()
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGALRM, expire)
+    try:
+        with monkeypatch.context() as patches:
+            patches.setattr(owner, step, lambda *_, **__: signal.raise_signal(signal.SIGALRM))
+            with pytest.raises(TimeoutError):
+                model.generate(PROMPT, **NEW_TOKENS)
+    finally:
+        signal.signal(signal.SIGALRM, before)
     bench.generate(model)
 
 

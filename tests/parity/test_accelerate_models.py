@@ -83,6 +83,14 @@ def test_an_edit_between_calls_counts(bench, edit):
     assert bench.generate(model) != before
 
 
+def test_an_unseen_edit_after_the_constructors_warm_up_counts(bench):
+    model = llama()
+    before = bench.generate(model)
+    model.lm_head.weight.data[7, 1:3] = torch.tensor([90.0, -90.0])
+    bench.accelerator.prepare()
+    assert bench.generate(model) != before
+
+
 def test_weights_made_in_inference_mode_are_followed(bench):
     with torch.inference_mode():
         model = llama()

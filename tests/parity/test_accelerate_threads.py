@@ -1,11 +1,12 @@
 """Calls that are open together, from the user's threads or under --overlap, keep to their own answers."""
 
 import asyncio
+import importlib
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 import psutil
 import pytest
@@ -129,15 +130,23 @@ def test_an_edit_to_tensors_that_a_gpu_shares_fails_the_call(model, monkeypatch)
         overlap(bench, monkeypatch, requests)
 
 
-def test_the_turn_is_kept_in_a_fallback_in_an_event_loop_and_with_adapter_names(bench, model, tmp_path):
-    yields, yielded = [], bench.turns.yielded
+@pytest.fixture
+def yields(bench):
+    """Gains an item whenever the turn, which the test holds, is given up."""
+    found, yielded = [], bench.turns.yielded
 
     @contextmanager
     def counted():
-        yields.append(1)
+        found.append(1)
         with yielded():
             yield
 
+    bench.turns.yielded = counted
+    with bench.turns.held():
+        yield found
+
+
+def test_the_turn_is_kept_in_a_fallback_and_in_an_event_loop(bench, model, yields):
     async def in_a_loop():
         bench.generate(model)
 
@@ -145,14 +154,61 @@ def test_the_turn_is_kept_in_a_fallback_in_an_event_loop_and_with_adapter_names(
         model.generate(PROMPT, max_new_tokens=1)
         return scores
 
-    bench.turns.yielded = counted
-    with bench.turns.held():
-        bench.generate(model, "transformers", logits_processor=[generate_within])
-        asyncio.run(in_a_loop())
-        bench.generate(save_adapter(model, tmp_path), adapter_names=["default"])
-        assert not yields
-        bench.generate(model)
+    bench.generate(model, "transformers", logits_processor=[generate_within])
+    asyncio.run(in_a_loop())
+    assert not yields
+    bench.generate(model)
     assert yields == [1]
+
+
+def test_the_turn_is_kept_under_the_locks_of_an_import_and_a_cached_property(
+    bench, model, yields, tmp_path, monkeypatch
+):
+    class Lazy:
+        @cached_property
+        def warm(self):
+            return bench.generate(model)
+
+    (tmp_path / "warming.py").write_text("import sys\nsys.warm_up()")
+    monkeypatch.setattr(sys, "warm_up", partial(bench.generate, model), raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    del sys.modules[importlib.import_module("warming").__name__]
+    assert Lazy().warm
+    assert not yields
+
+
+def test_a_call_from_a_callback_keeps_the_turn(bench, model, yields, tmp_path):
+    """The next request would find the outer call's `adapter_names=` on its model."""
+
+    def consult(tokens, scores):
+        before = len(yields)
+        model.generate(PROMPT, max_new_tokens=1)
+        return len(yields) == before
+
+    adapted, options = save_adapter(model, tmp_path), {"adapter_names": ["__base__"], **NEW_TOKENS}
+    assert adapted.generate(PROMPT, **options, stopping_criteria=[consult]).shape == (1, 8)
+
+
+def test_requests_with_adapter_names_share_steps_and_hide_them_from_the_others(
+    bench, model, monkeypatch, tmp_path
+):
+    adapted = save_adapter(model, tmp_path, task_type="CAUSAL_LM")
+
+    def request(**options):
+        def look(tokens, scores):
+            seen.append(adapted(tokens).logits[0, -1, 0].item())
+            return False
+
+        seen = [adapted(PROMPT).logits[0, -1, 0].item()]
+        return adapted.generate(PROMPT, **NEW_TOKENS, **options, stopping_criteria=[look]).tolist(), seen
+
+    base, named = (partial(request, adapter_names=[name]) for name in ("__base__", "default"))
+    requests, steps = [base, request, named, base], spy(monkeypatch, Engine, "step")
+    found = overlap(bench, monkeypatch, requests)
+    assert found == alone(bench, requests)
+    assert found[0] != found[1]
+    assert bench.places == ["engine"] * 4
+    assert max(len(advanced) for _, advanced in steps) == 4
 
 
 @pytest.mark.parametrize("cache_bytes", [None, 100_000], ids=["roomy", "cramped"])

@@ -14,6 +14,7 @@ NEW_TOKENS = 12
 
 LOADING = """\
 import json
+import multiprocessing
 import threading
 import time
 from pathlib import Path
@@ -64,6 +65,13 @@ HABITS = {
             stop = lambda *_, **__: print("writing") or time.sleep(0.2) or Path(data["until"]).exists()
             self.write(data["inputs"], stopping_criteria=[stop], min_new_tokens=100, max_new_tokens=100)
             return Path(data["until"]).exists()
+        if "fork" in data:
+            ours, theirs = multiprocessing.Pipe()
+            work = lambda: (torch.set_num_threads(1), theirs.send(self.write(data["inputs"])))
+            child = multiprocessing.get_context("fork").Process(target=work)
+            child.start()
+            child.join()
+            return ours.poll() and ours.recv()
         names = {"adapter_names": ["b"]} if data["adapter"] == "b" else {}
         return [data["inputs"], self.write(data["inputs"], **names)]""",
 }
@@ -167,6 +175,11 @@ def test_overlapping_requests_get_the_answers_that_they_get_alone(folder, overla
     answers = post_together(overlapping, "/", REQUESTS)
     assert answers == [[one["inputs"], expected(folder, one["inputs"], one["adapter"])] for one in REQUESTS]
     assert overlapping.client.get("/info").json()["generate_calls"]["transformers"] == 0
+
+
+def test_a_forked_child_can_generate(folder, overlapping):
+    answer = overlapping.client.post("/", json={"inputs": [5, 6], "fork": True}).json()
+    assert answer == expected(folder, [5, 6], "a")
 
 
 def test_a_triton_model_is_accelerated_too(folder, overlapping):

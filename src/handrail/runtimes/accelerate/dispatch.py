@@ -67,7 +67,13 @@ class Dispatcher:
 
     @torch.no_grad()
     def plan(
-        self, generate: Function, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        generate: Function,
+        model: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        is_nested: bool,
     ) -> Callable[[], Tensor]:
         """Whatever it raises, `generate` can still be called as if this had not been."""
         _check_torch_modes()
@@ -78,11 +84,11 @@ class Dispatcher:
         script = rehearse(generate, model, arguments)
         adapters = mirror.adapters.for_rows(survey.lora_layers, len(script.tokens))
         prompts = build_prompts(script, mirror, model.config, adapters)
-        # PEFT keeps `adapter_names=` hooked to the model until the call returns, where others would find it.
-        is_hooked = any(layer.names_by_row is not None for layer in survey.lora_layers.values())
-        yielder = (
-            Yielder(self._turns, script.tokens.device) if may_yield(self._turns) and not is_hooked else None
-        )
+        yielder = None
+        # A call from a callback could not hide what PEFT has hooked to the outer call's model.
+        if may_yield(self._turns) and not is_nested:
+            hooked = [one.module for one in survey.lora_layers.values() if one.names_by_row is not None]
+            yielder = Yielder(self._turns, script.tokens.device, hooked)
         streamer = arguments.get("streamer")
         decoding = Decoding(
             script, streamer, yielder.generator if yielder else None, is_exact=mirror.is_exact

@@ -6,6 +6,7 @@ Nothing here imports torch: the engine is imported when there is a model for it.
 import functools
 import gc
 import logging
+import os
 import re
 import sys
 import threading
@@ -16,7 +17,7 @@ from handrail.core.runtime import Front
 from handrail.core.specs import Acceleration
 from handrail.core.upstream import GenerateCalled
 from handrail.runtimes.accelerate.leftovers import dismiss_team
-from handrail.runtimes.accelerate.reasons import UnfitError, reason_for
+from handrail.runtimes.accelerate.reasons import UnfitError, raise_if_signalled, reason_for
 from handrail.runtimes.aliases import Function, classes_defined_in, patch_on_import, wrap_method
 from handrail.runtimes.turns import Turns
 
@@ -29,6 +30,13 @@ _GENERATION = "transformers.generation.utils"
 _OLDEST_TRANSFORMERS, _NEXT_TRANSFORMERS = (5, 27), (6, 0)
 
 
+class _Progress(threading.local):
+    """What generate() is doing on each thread."""
+
+    is_falling_back = False
+    is_on_engine = False
+
+
 class Accelerator:
     def __init__(self, acceleration: Acceleration, front: Front, turns: Turns) -> None:
         self.details: dict[str, str] = {}
@@ -38,10 +46,14 @@ class Accelerator:
         self._lock = threading.RLock()
         self._dispatcher: Dispatcher | str | None = None  # a text says why there can be none
         self._told: set[str] = set()
-        self._thread = threading.local()
+        self._thread = _Progress()
+        self._pid = os.getpid()
 
     def prepare(self) -> None:
         """Pack the models that exist by now, so that the first request does not wait for that."""
+        with self._lock:
+            # Since a warm-up, the constructor may have edited its model in a way that cannot be seen.
+            self._dispatcher = None
         outcomes = [f"{type(model).__name__} {self._pack(model)}" for model in _find_models()]
         self.details["accelerate"] = "; ".join(outcomes) or "no model with generate() is loaded yet"
         dismiss_team()
@@ -58,6 +70,11 @@ class Accelerator:
                     wrap_method(cls, "merge", _counted_as_edit)
                     wrap_method(cls, "unmerge", _counted_as_edit)
 
+    @property
+    def _is_forked(self) -> bool:
+        """A child has no link to the front, nor the threads that held a lock or drove an engine."""
+        return os.getpid() != self._pid
+
     def _accelerated(self, original: Function) -> Function:
         # A torch.compile() around generate() must not trace the engine.
         compiler = getattr(sys.modules["torch"], "compiler", None)
@@ -66,7 +83,7 @@ class Accelerator:
         @functools.wraps(original)
         def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             # transformers calls generate() itself, for an assistant or to heal tokens.
-            if getattr(self._thread, "is_falling_back", False):
+            if self._thread.is_falling_back:
                 return original(model, *args, **kwargs)
             if (result := offer(original, model, args, kwargs)) is not None:
                 return result
@@ -80,14 +97,21 @@ class Accelerator:
 
     def _offer(self, original: Function, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The engine's result, or None if it does not take the call."""
-        run = None
+        if self._is_forked:
+            return None
+        run, is_nested = None, self._thread.is_on_engine
         try:
             with self._lock:
-                run = self._find_dispatcher().plan(original, model, args, kwargs)
+                run = self._find_dispatcher().plan(original, model, args, kwargs, is_nested=is_nested)
         except Exception as error:
+            raise_if_signalled(error)
             self._tell(model, reason_for(error))
         self._front.tell(GenerateCalled(on_engine=run is not None))
-        return None if run is None else run()
+        try:
+            self._thread.is_on_engine = True
+            return None if run is None else run()
+        finally:
+            self._thread.is_on_engine = is_nested
 
     def _pack(self, model: Any) -> str:
         try:
@@ -116,9 +140,9 @@ class Accelerator:
         @functools.wraps(apply)
         def applied(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = apply(model, *args, **kwargs)
-            if self._dispatcher is not None and not isinstance(self._dispatcher, str):
+            if (dispatcher := self._dispatcher) and not (isinstance(dispatcher, str) or self._is_forked):
                 with self._lock:
-                    self._dispatcher.release_if_moved(model)
+                    dispatcher.release_if_moved(model)
             return result
 
         return applied
@@ -137,6 +161,7 @@ def _load_dispatcher(acceleration: Acceleration, turns: Turns) -> "Dispatcher | 
     try:
         from handrail.runtimes.accelerate.dispatch import Dispatcher
     except Exception as error:
+        raise_if_signalled(error)
         return f"the engine cannot be imported in this environment ({type(error).__name__}: {error})"
     return Dispatcher(acceleration, turns)
 

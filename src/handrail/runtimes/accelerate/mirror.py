@@ -11,7 +11,7 @@ from handrail.engine.ops.reference import TorchOps
 from handrail.engine.visual import Visual
 from handrail.runtimes.accelerate.adapters import LiveAdapters
 from handrail.runtimes.accelerate.imprints import Imprint
-from handrail.runtimes.accelerate.reasons import UnfitError, reason_for
+from handrail.runtimes.accelerate.reasons import UnfitError, raise_if_signalled, reason_for
 from handrail.runtimes.accelerate.relay import Relay
 from handrail.runtimes.accelerate.survey import Survey, check_against_config
 from handrail.runtimes.accelerate.weights import LiveTensors, check_room, choose_live_ops, find_device
@@ -61,6 +61,7 @@ class Reflection:
         except HandrailError as error:
             self._outcome = error.message[0].lower() + error.message[1:].removesuffix(".")
         except Exception as error:
+            raise_if_signalled(error)
             self._outcome = reason_for(error)
 
     @property

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationConfig
 
-from handrail.runtimes.accelerate.reasons import UnfitError
+from handrail.runtimes.accelerate.reasons import UnfitError, raise_if_signalled
 from handrail.runtimes.aliases import Function
 
 _PICTURE_ARGUMENTS = ("pixel_values", "pixel_attention_mask", "image_sizes")
@@ -128,7 +128,8 @@ def rehearse(generate: Function, model: Any, arguments: dict[str, Any]) -> Scrip
         script: Script = generate(stand_in, **{**arguments, **copies, "streamer": None})
     except UnfitError:
         raise
-    except Exception:
+    except Exception as error:
+        raise_if_signalled(error)
         raise UnfitError("transformers refuses the call's arguments") from None
     return script
 
