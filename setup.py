@@ -1,6 +1,7 @@
 """Builds the CPU kernels. They are optional: without a compiler, Handrail computes with torch."""
 
-import platform
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -9,10 +10,24 @@ from setuptools.command.build_ext import build_ext
 KERNELS = ["kernels/linear.c", "kernels/attention.c"]
 # The compiler fuses no multiply and add by itself: it would do so differently for different tile sizes.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra"]
+DEBUG = ["-Og", "-g"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 X86_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": [*AVX512, "-mavx512vnni"]}
-IS_X86 = platform.machine() == "x86_64"
+# On ARM, GCC orders instructions before it shares out registers, and then runs out of them.
+ARM_SETS = {"neon_dot": ["-march=armv8.2-a+dotprod", "-fno-schedule-insns"]}
+
+
+def instruction_sets(compiler: object) -> dict[str, list[str]]:
+    """Each set's flags, for the machine that the compiler builds for. kernels/sets.h asks it the same."""
+    macros = []
+    with suppress(OSError, AttributeError, subprocess.CalledProcessError):  # compiling will say what is wrong
+        macros = subprocess.check_output([*compiler.compiler_so, "-dM", "-E", "-"], input=b"").split()
+    if b"__x86_64__" in macros:
+        return {"portable": [], **X86_SETS}
+    if b"__aarch64__" in macros and b"__linux__" in macros:
+        return {"portable": [], **ARM_SETS}
+    return {"portable": []}
 
 
 class BuildKernels(build_ext):
@@ -21,12 +36,12 @@ class BuildKernels(build_ext):
     def build_extension(self, extension: Extension) -> None:
         extension.extra_objects = [
             compiled
-            for name, flags in {"portable": [], **(X86_SETS if IS_X86 else {})}.items()
+            for name, flags in instruction_sets(self.compiler).items()
             for compiled in self.compiler.compile(
                 KERNELS,
                 output_dir=str(Path(self.build_temp, name)),
                 macros=[("INSTRUCTION_SET", name)],
-                extra_postargs=FLAGS + flags,
+                extra_postargs=FLAGS + flags + (DEBUG if self.debug else []),
             )
         ]
         super().build_extension(extension)
@@ -38,10 +53,7 @@ setup(
             "handrail.engine.ops._kernels",
             sources=["kernels/module.c"],
             depends=[*KERNELS, *sorted(map(str, Path("kernels").glob("*.h")))],
-            define_macros=[
-                ("Py_LIMITED_API", "0x030B0000"),
-                *([("HAVE_X86_KERNELS", "1")] if IS_X86 else []),
-            ],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=FLAGS,
             extra_link_args=["-fopenmp"],
             libraries=["m"],

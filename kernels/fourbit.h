@@ -14,13 +14,13 @@ typedef uint8_t ByteTable __attribute__((vector_size(LEVELS)));
 typedef struct {
     float floats[LEVELS];
     ByteTable planes[sizeof(float)]; /* the first byte of each float, then the second, and so on */
-    ByteTable bytes;                 /* 127 times the level, plus 128 */
+    ByteTable bytes;                 /* 127 times the level, plus BYTE_OFFSET */
 } Levels;
 
 static void tabulate(const float *levels, Levels *to) {
     memcpy(to->floats, levels, sizeof to->floats);
     for (int code = 0; code < LEVELS; code++) {
-        to->bytes[code] = lrintf(127 * levels[code]) + 128;
+        to->bytes[code] = lrintf(127 * levels[code]) + BYTE_OFFSET;
         EACH(plane, (int)sizeof(float)) to->planes[plane][code] = ((const uint8_t *)(levels + code))[plane];
     }
 }
@@ -44,6 +44,8 @@ INLINE Words look_up_bytes(ByteTable table, Words codes) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)codes);
 #elif defined(__AVX2__)
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)codes);
+#elif defined(NEON)
+    return (Words)vqtbl1q_u8(table, (uint8x16_t)codes);
 #elif __has_builtin(__builtin_shuffle)
     return (Words)__builtin_shuffle(table, (ByteTable)codes);
 #else
@@ -69,6 +71,17 @@ INLINE void look_up_floats(const Levels *levels, Words codes, Floats found[4]) {
         found[2 * half] = (Floats)_mm256_unpacklo_epi16(low[half], high[half]);
         found[2 * half + 1] = (Floats)_mm256_unpackhi_epi16(low[half], high[half]);
     }
+#elif defined(NEON)
+    /* As for AVX2. */
+    const ByteTable transpose = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    uint8x16_t transposed = vqtbl1q_u8((uint8x16_t)codes, transpose), planes[4];
+    EACH(plane, 4) planes[plane] = vqtbl1q_u8(levels->planes[plane], transposed);
+    uint8x16_t low[] = {vzip1q_u8(planes[0], planes[1]), vzip2q_u8(planes[0], planes[1])};
+    uint8x16_t high[] = {vzip1q_u8(planes[2], planes[3]), vzip2q_u8(planes[2], planes[3])};
+    EACH(half, 2) {
+        found[2 * half] = (Floats)vzip1q_u16((uint16x8_t)low[half], (uint16x8_t)high[half]);
+        found[2 * half + 1] = (Floats)vzip2q_u16((uint16x8_t)low[half], (uint16x8_t)high[half]);
+    }
 #else
     EACH(at, 4) {
         float lanes[LANES];
@@ -91,8 +104,8 @@ INLINE void add_int4(Format format, int rows, int vectors, Tile sums, const Int8
         }
         EACH(row, rows) EACH(vector, vectors) {
             Ints *dot = &dots[row][vector];
-            int32_t four = inputs[row].values[step];
-            *dot = format == INT4 ? dot_step(*dot, weights[vector], four) : wide_dot_step(*dot, weights[vector], four);
+            *dot = format == INT4 ? dot_step(*dot, weights[vector], inputs[row].values, step)
+                                  : wide_dot_step(*dot, weights[vector], inputs[row].values, step);
         }
     }
     prefetch_ahead(group->scales);

@@ -28,7 +28,7 @@ typedef struct {
 } Bfloat16Weights;
 
 typedef struct {
-    uint8_t values[GROUP / 4][PANEL][4]; /* plus 128: the byte instructions take one unsigned operand */
+    uint8_t values[GROUP / 4][PANEL][4]; /* plus 128: x86's byte instructions take one unsigned operand */
     uint16_t scales[PANEL];              /* bfloat16 */
 } Int8Weights;
 

@@ -3,42 +3,11 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "kernels.h"
+#include "sets.h"
 
-typedef struct {
-    const char *name;
-    LinearKernel *linear;
-    AttentionKernel *attention;
-} InstructionSet;
-
-#define DECLARE(name) \
-    LinearKernel linear_##name; \
-    AttentionKernel attention_##name; \
-    static const InstructionSet name = {#name, linear_##name, attention_##name};
-
-DECLARE(portable)
-#ifdef HAVE_X86_KERNELS
-DECLARE(avx2)
-DECLARE(avx512)
-DECLARE(avx512_vnni)
-#endif
-
-/* Those that this CPU runs, the fastest first. Written once, on import. */
-static const InstructionSet *usable[4];
+/* Written once, on import. */
+static const InstructionSet *usable[MAX_SETS];
 static int usable_count;
-
-static void find_usable_sets(void) {
-    usable_count = 0;
-#ifdef HAVE_X86_KERNELS
-    bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-    if (has_avx512 && __builtin_cpu_supports("avx512vnni")) usable[usable_count++] = &avx512_vnni;
-    if (has_avx512) usable[usable_count++] = &avx512;
-    if (has_avx2) usable[usable_count++] = &avx2;
-#endif
-    usable[usable_count++] = &portable;
-}
 
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     PyObject *names = PyTuple_New(usable_count);
@@ -231,6 +200,6 @@ static PyMethodDef methods[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
-    find_usable_sets();
+    usable_count = find_usable_sets(usable);
     return PyModuleDef_Init(&definition);
 }

@@ -64,6 +64,15 @@ INLINE Floats transform(const LinearTask *task, const float *row, Moments moment
     }
 }
 
+/* Unlike a cast, this is defined for a NaN. */
+INLINE int16_t to_int16(float whole) {
+    union {
+        float number;
+        uint32_t bits;
+    } rounded = {whole + ROUNDER};
+    return (int16_t)rounded.bits;
+}
+
 /* The scale is the smallest at which 16-bit arithmetic is safe (see `dot_step`):
  * - no value, and no sum of a pair, passes 127, so 255 times it does not saturate;
  * - the front and the back each have a length of at most 179, or 181 once rounded. The weights keep the
@@ -88,6 +97,7 @@ INLINE void quantise(const Floats values[GROUP_VECTORS], Format format, Int8Inpu
         sums += rounded - ROUNDER;
     }
     Quad sum = sum_quads(sums);
-    int32_t front = (int16_t)(int32_t)(sum[0] + sum[1]), back = (int16_t)(int32_t)(sum[2] + sum[3]);
-    to->opening = format == BYTE_CODED ? -128 * (front + back) : dot_opening(format == INT4 ? 8 : 128, front, back);
+    int32_t front = to_int16(sum[0] + sum[1]), back = to_int16(sum[2] + sum[3]);
+    to->opening = format == BYTE_CODED ? -BYTE_OFFSET * (front + back)
+                                       : dot_opening(format == INT4 ? 8 : BYTE_OFFSET, front, back);
 }

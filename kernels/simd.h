@@ -17,12 +17,17 @@ enum { LANES = 16, FLOAT_TILE_ROWS = 12, INT8_TILE_ROWS = 6 };
 enum { LANES = 8, FLOAT_TILE_ROWS = 6, INT8_TILE_ROWS = 4 };
 #define X86(name) _mm256_##name
 #define X86_INTS(vector) ((__m256i)(vector))
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+enum { LANES = 4, FLOAT_TILE_ROWS = 8, INT8_TILE_ROWS = 4 };
+#define NEON
 #else
 enum { LANES = 4, FLOAT_TILE_ROWS = 4, INT8_TILE_ROWS = 4 };
 #endif
 
-#ifdef X86
+#if defined(X86)
 #include <immintrin.h>
+#elif defined(NEON)
+#include <arm_neon.h>
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -73,10 +78,14 @@ INLINE Floats keep_first(Floats vector, int32_t count, float filler) {
 
 INLINE Floats magnitude(Floats vector) { return (Floats)((Ints)vector & INT32_MAX); }
 
-#ifdef X86
+#if defined(X86)
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return X86(fmadd_ps)(a, b, c); }
 INLINE Floats maximum(Floats a, Floats b) { return X86(max_ps)(a, b); }
 INLINE Floats minimum(Floats a, Floats b) { return X86(min_ps)(a, b); }
+#elif defined(NEON)
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
+INLINE Floats minimum(Floats a, Floats b) { return vminq_f32(a, b); }
 #else
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats maximum(Floats a, Floats b) { return choose(a > b, a, b); }
@@ -90,6 +99,8 @@ INLINE Floats load_bfloat16(const uint16_t *from) {
     return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
 #elif defined(__AVX2__)
     return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+#elif defined(NEON)
+    return (Floats)vshll_n_u16(halves, 16);
 #else
     return (Floats)(__builtin_convertvector(halves, Words) << 16);
 #endif
@@ -118,6 +129,8 @@ INLINE float sum_lanes(Floats vector) {
 INLINE float largest_lane(Floats vector) {
 #if defined(__AVX512BW__)
     return _mm512_reduce_max_ps(vector);
+#elif defined(NEON)
+    return vmaxvq_f32(vector);
 #else
     UNROLLED for (int half = LANES / 2; half > 0; half /= 2) {
         Floats upper = vector;
@@ -144,7 +157,16 @@ INLINE Floats exponential(Floats x) {
     return choose(x < -80, splat(0), (Floats)((Words)series + ((Words)rounded << 23)));
 }
 
-/* An int8 dot product over one group. Each lane takes four unsigned weights and four signed inputs a step.
+/* What `dot_step` needs added to a signed weight. Int8Weights are stored with 128. */
+#ifdef NEON
+enum { BYTE_OFFSET = 0 };
+#else
+enum { BYTE_OFFSET = 128 };
+#endif
+
+INLINE Words load_int8(const uint8_t *from) { return (Words)load(from) ^ (128 - BYTE_OFFSET) * 0x01010101u; }
+
+/* An int8 dot product over one group. Each lane takes four weights and the four signed inputs[step].
  * It opens with `dot_opening`, which cancels the offset added to each weight. "Front" is the first two of
  * every four inputs, "back" the other two. The wide step takes weights of any length, and always sums in 32 bits. */
 #if defined(X86) && !defined(__AVX512VNNI__)
@@ -154,16 +176,20 @@ INLINE int32_t dot_opening(int32_t offset, int32_t front_sum, int32_t back_sum) 
     return (int32_t)((uint16_t)(-offset * front_sum) | (uint32_t)(-offset * back_sum) << 16);
 }
 
-INLINE Ints dot_step(Ints sums, Words weights, int32_t inputs) {
-    sums = (Ints)X86(add_epi16)(X86_INTS(sums), X86(maddubs_epi16)(X86_INTS(weights), X86(set1_epi32)(inputs)));
+INLINE Ints pair_products(Words weights, int32_t four) {
+    return (Ints)X86(maddubs_epi16)(X86_INTS(weights), X86(set1_epi32)(four));
+}
+
+INLINE Ints dot_step(Ints sums, Words weights, const int32_t *inputs, int step) {
+    sums = (Ints)X86(add_epi16)(X86_INTS(sums), X86_INTS(pair_products(weights, inputs[step])));
     __asm__("" : "+v"(sums)); /* or the compiler regroups the additions and runs out of registers */
     return sums;
 }
 
 INLINE Ints dot_total(Ints sums) { return (Ints)X86(madd_epi16)(X86_INTS(sums), X86(set1_epi16)(1)); }
 
-INLINE Ints wide_dot_step(Ints sums, Words weights, int32_t inputs) {
-    sums += dot_total((Ints)X86(maddubs_epi16)(X86_INTS(weights), X86(set1_epi32)(inputs)));
+INLINE Ints wide_dot_step(Ints sums, Words weights, const int32_t *inputs, int step) {
+    sums += dot_total(pair_products(weights, inputs[step]));
     __asm__("" : "+v"(sums));
     return sums;
 }
@@ -172,17 +198,29 @@ INLINE int32_t dot_opening(int32_t offset, int32_t front_sum, int32_t back_sum) 
     return -offset * (front_sum + back_sum);
 }
 
-INLINE Ints dot_step(Ints sums, Words weights, int32_t inputs) {
-#ifdef __AVX512VNNI__
+INLINE Ints dot_step(Ints sums, Words weights, const int32_t *inputs, int step) {
+#if defined(__AVX512VNNI__)
     /* Not the intrinsic: around it, GCC copies every sum to another register and back. */
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(splat_int(inputs)));
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(splat_int(inputs[step])));
+#elif defined(NEON)
+    /* One load serves four steps. The intrinsic takes its lane only as a literal. */
+    int8x16_t sixteen = (int8x16_t)load(inputs + step / 4 * 4);
+    switch (step % 4) {
+    case 0: return vdotq_laneq_s32(sums, (int8x16_t)weights, sixteen, 0);
+    case 1: return vdotq_laneq_s32(sums, (int8x16_t)weights, sixteen, 1);
+    case 2: return vdotq_laneq_s32(sums, (int8x16_t)weights, sixteen, 2);
+    case 3: return vdotq_laneq_s32(sums, (int8x16_t)weights, sixteen, 3);
+    }
 #else
     UNROLLED for (int shift = 0; shift < 32; shift += 8)
-        sums += (Ints)(weights >> shift & 255) * (int32_t)(int8_t)(inputs >> shift);
+        sums += (Ints)(weights >> shift & 255) * (int32_t)(int8_t)(inputs[step] >> shift);
 #endif
     return sums;
 }
 
 INLINE Ints dot_total(Ints sums) { return sums; }
-INLINE Ints wide_dot_step(Ints sums, Words weights, int32_t inputs) { return dot_step(sums, weights, inputs); }
+
+INLINE Ints wide_dot_step(Ints sums, Words weights, const int32_t *inputs, int step) {
+    return dot_step(sums, weights, inputs, step);
+}
 #endif

@@ -87,11 +87,11 @@ INLINE void add_int8(int rows, int vectors, Tile sums, const Int8Inputs *inputs,
         Words weights[PANEL_VECTORS];
         EACH(vector, vectors) {
             const uint8_t *from = group->values[step][column + vector * LANES];
-            weights[vector] = (Words)load(from);
+            weights[vector] = load_int8(from);
             if (vector * LANES % 16 == 0) prefetch_ahead(from);
         }
         EACH(row, rows) EACH(vector, vectors)
-            dots[row][vector] = dot_step(dots[row][vector], weights[vector], inputs[row].values[step]);
+            dots[row][vector] = dot_step(dots[row][vector], weights[vector], inputs[row].values, step);
     }
     prefetch_ahead(group->scales);
     EACH(vector, vectors) {

@@ -1,0 +1,117 @@
+/* Runs the kernels for a Python on another architecture (see emulated_kernels.py).
+ *
+ * It prints the usable instruction sets, then answers calls until its input ends. A call is the arguments
+ * that kernels/module.c takes, in their order; the answer is the buffers that the kernel writes. */
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "sets.h"
+
+typedef struct {
+    void *bytes; /* NULL for None */
+    int64_t size;
+} Buffer;
+
+static void *held[256];
+static int held_count;
+
+static void receive(void *to, int64_t size) {
+    if (fread(to, 1, size, stdin) != (size_t)size) exit(0);
+}
+
+static int64_t integer(void) {
+    int64_t value;
+    receive(&value, sizeof value);
+    return value;
+}
+
+static float real(void) {
+    double value;
+    receive(&value, sizeof value);
+    return value;
+}
+
+static void *hold(int64_t size) { return held[held_count++] = malloc(size); }
+
+static Buffer buffer(void) {
+    Buffer read = {NULL, integer()};
+    if (read.size >= 0) receive(read.bytes = hold(read.size), read.size);
+    return read;
+}
+
+static void answer(Buffer written) { fwrite(written.bytes, 1, written.size, stdout); }
+
+static void read_update(int64_t inputs, Update *update) {
+    Buffer parts = buffer(), down = buffer(), up = buffer();
+    *update = (Update){.strips = down.size / sizeof(float[STRIP]) / inputs, .down = down.bytes, .up = up.bytes,
+                       .part_count = parts.size / sizeof(UpdatePart), .parts = parts.bytes};
+    update->first_row = integer();
+    update->end_row = integer();
+}
+
+static void linear(const InstructionSet *set, int threads) {
+    LinearTask task = {.format = integer()};
+    task.inputs = integer();
+    task.outputs = integer();
+    task.weights = buffer().bytes;
+    task.levels = buffer().bytes;
+    task.bias = buffer().bytes;
+    task.prologue = integer();
+    task.epsilon = real();
+    task.norm_weight = buffer().bytes;
+    task.norm_bias = buffer().bytes;
+    task.source = buffer().bytes;
+    task.residual = buffer().bytes;
+    Buffer result = buffer();
+    task.result = result.bytes;
+    task.rows = result.size / sizeof(float) / task.outputs;
+    task.update_count = integer();
+    Update *updates = hold(task.update_count * sizeof *updates);
+    for (int64_t index = 0; index < task.update_count; index++) read_update(task.inputs, updates + index);
+    task.updates = updates;
+    if (!set->linear(&task, threads)) abort();
+    answer(result);
+}
+
+static HeadNorm head_norm(void) {
+    const float *weight = buffer().bytes;
+    return (HeadNorm){weight, real()};
+}
+
+static void attention(const InstructionSet *set, int threads) {
+    AttentionTask task = {.heads = integer()};
+    task.kv_heads = integer();
+    task.head_size = integer();
+    task.causal = integer();
+    Buffer spans = buffer();
+    task.spans = spans.bytes;
+    task.span_count = spans.size / sizeof(Span);
+    task.block_table = buffer().bytes;
+    task.rotary = buffer().bytes;
+    Buffer keys = buffer(), values = buffer();
+    task.keys = keys.bytes;
+    task.values = values.bytes;
+    task.window = integer();
+    task.query_norm = head_norm();
+    task.key_norm = head_norm();
+    task.qkv = buffer().bytes;
+    Buffer result = buffer();
+    task.result = result.bytes;
+    set->attention(&task, threads);
+    answer(keys);
+    answer(values);
+    answer(result);
+}
+
+int main(void) {
+    const InstructionSet *usable[MAX_SETS];
+    int count = find_usable_sets(usable);
+    for (int index = 0; index < count; index++) printf("%s%c", usable[index]->name, index + 1 < count ? ' ' : '\n');
+    while (fflush(stdout) == 0) {
+        bool is_attention = integer();
+        const InstructionSet *set = usable[integer()];
+        (is_attention ? attention : linear)(set, integer());
+        while (held_count) free(held[--held_count]);
+    }
+}
