@@ -256,3 +256,15 @@ def test_a_failed_step_ends_every_open_call_and_the_next_one_works(bench, model,
         patches.setattr(Engine, "_compute", fail)
         overlap(bench, monkeypatch, [ask] * 3)
     bench.generate(model)
+
+
+def test_a_call_survives_a_change_of_the_default_type(bench, model):
+    """`from_pretrained` changes it for the whole process while it loads a model in half precision."""
+    expected = bench.generate(model)
+    streamer = Recorder()
+    streamer.put = lambda tokens: torch.set_default_dtype(torch.bfloat16)
+    try:
+        found = model.generate(input_ids=PROMPT, streamer=streamer, **NEW_TOKENS)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert (found.tolist(), bench.places[-1]) == (expected, "engine")

@@ -45,7 +45,7 @@ class NativeLinear:
     def __call__(
         self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
     ) -> Tensor:
-        result = torch.empty(rows.shape[0], self._outputs)
+        result = torch.empty(rows.shape[0], self._outputs, dtype=torch.float32)
         self._kernel(
             rows.numpy(), None if residual is None else residual.numpy(), result.numpy(), tuple(updates)
         )
@@ -106,8 +106,10 @@ class NativeKvCache:
         self._kernel = kernel
         self._width = heads.query_count * heads.size
         blocks = (len(layers), block_count, heads.kv_count)
-        keys = torch.empty(*blocks, heads.size, BLOCK_TOKENS).numpy()
-        values = torch.empty(*blocks, BLOCK_TOKENS, heads.size + -heads.size % PANEL).numpy()
+        keys = torch.empty(*blocks, heads.size, BLOCK_TOKENS, dtype=torch.float32).numpy()
+        values = torch.empty(
+            *blocks, BLOCK_TOKENS, heads.size + -heads.size % PANEL, dtype=torch.float32
+        ).numpy()
         self._layers = [(keys[at], values[at], *_describe_layer(layer)) for at, layer in enumerate(layers)]
 
     def attention(self, spans: Sequence[Span], rotary: Tensor | None, *, causal: bool = True) -> Attention:
@@ -119,7 +121,7 @@ class NativeKvCache:
         kernel = partial(self._kernel, causal, np.array(layout, np.int32), np.array(table, np.int32), angles)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            result = torch.empty(qkv.shape[0], self._width)
+            result = torch.empty(qkv.shape[0], self._width, dtype=torch.float32)
             kernel(*self._layers[layer], qkv.numpy(), result.numpy())
             return result
 
