@@ -67,10 +67,10 @@ def parse_options() -> argparse.Namespace:
 
 
 def open_results(file: Path) -> Results:
-    saved = read_results(file) if file.exists() else None
-    if saved and saved.machine != describe_processor():
+    saved = read_results(file) if file.exists() else Results(describe_processor(), None, {})
+    if saved.machine != describe_processor():
         sys.exit(f"{file} is from another machine ({saved.machine}); name another with --results.")
-    return Results(describe_processor(), measure_ceilings(), saved.outcomes if saved else {})
+    return replace(saved, ceilings=measure_ceilings(saved.ceilings))
 
 
 def measure(options: argparse.Namespace, results: Results) -> None:

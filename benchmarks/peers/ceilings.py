@@ -3,20 +3,22 @@
 import os
 import subprocess
 import sys
+from dataclasses import astuple
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.peers.rows import Cost
 
 
-def measure_ceilings() -> Cost | None:
-    """What fits in one second, of each kind alone."""
+def measure_ceilings(earlier: Cost | None) -> Cost | None:
+    """What fits in one second, of each kind alone. Other work can only lower it, so the best is kept."""
     source, compiler = Path(__file__).with_suffix(".c"), os.environ.get("CC", "cc")
     with TemporaryDirectory() as folder:
         probe = Path(folder, "probe")
         try:
             subprocess.run([compiler, "-O3", "-march=native", "-fopenmp", source, "-o", probe], check=True)
-            return Cost(*map(float, subprocess.check_output([probe]).split()))
+            rates = map(float, subprocess.check_output([probe]).split())
         except (OSError, subprocess.CalledProcessError) as error:
             print(f"The machine's ceilings were not measured: {error}", file=sys.stderr)
-            return None
+            return earlier
+    return Cost(*(map(max, rates, astuple(earlier)) if earlier else rates))

@@ -11,8 +11,8 @@ WIN, LOSS, INK, FAINT = "#2a78b8", "#d1603d", "#24292f", "#d0d7de"
 
 
 def as_svg(results: Results) -> str:
-    bars = [(one, one.ratio) for one in results.outcomes.values()]
-    marks = [1.0, 2.0, *(mark for one, ratio in bars for mark in (ratio, one.row.required) if mark)]
+    bars = results.outcomes.values()
+    marks = [1.0, 2.0, *(mark for one in bars for mark in (one.ratio, one.row.required) if mark)]
     powers = range(floor(log2(min(marks))), ceil(log2(max(marks))) + 1)
     bottom = TOP + PITCH * len(bars)
     parts = [
@@ -26,7 +26,7 @@ def as_svg(results: Results) -> str:
         x = _place(2.0**power, powers)
         parts.append(f'<path d="M{x:.1f} {TOP}V{bottom}" stroke="{FAINT if power else INK}"/>')
         parts.append(_text(x, TOP - 6, f"{2.0**power:g}x", 'text-anchor="middle"'))
-    for index, (outcome, _) in enumerate(bars):
+    for index, outcome in enumerate(bars):
         parts += _bar(outcome, TOP + PITCH * index, powers)
     return "\n".join([*parts, "</svg>\n"])
 

@@ -133,7 +133,7 @@ def _measure(entry: Entry, work: Work, seed: int) -> Reading:
     if (counts := [len(stream) for stream in times]) != [work.new_tokens] * work.streams:
         raise SideError(f"it wrote {counts} tokens, not {work.new_tokens} for each of {work.streams} prompts")
     rate = work.prompt_tokens / times[0][0] if work.new_tokens == 1 else _decoding_rate(times)
-    return Reading(rate, answer.get("note", ""), answer["version"])
+    return Reading(rate, answer.get("note", ""), "" if entry.name == UNADAPTED else answer["version"])
 
 
 def _decoding_rate(times: list[list[float]]) -> float:

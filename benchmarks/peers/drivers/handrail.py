@@ -74,4 +74,4 @@ def see(model: str, weights: str, seed: int, side: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    serve(f"{__version__}, torch {torch.__version__}", generate, see)
+    serve(__version__, generate, see)

@@ -32,9 +32,11 @@ class Streams:
 
 
 def random_frame(seed: int, side: int) -> NDArray[numpy.uint8]:
-    """[side, side, 3], in blocks of one colour, since a tower's output for pure noise is ill-conditioned."""
-    colours = numpy.random.default_rng(seed).integers(0, 256, (8, 8, 3), dtype=numpy.uint8)
-    return colours.repeat(side // 8, 0).repeat(side // 8, 1)
+    """[side, side, 3] of smooth waves, which survive the resampling that llama.cpp gives every picture."""
+    across, down, phase = numpy.random.default_rng(seed).uniform(10, 40, (3, 3))
+    y, x = numpy.mgrid[:side, :side][..., None] / side
+    waves: NDArray[numpy.float64] = numpy.sin(across * x + phase) * numpy.cos(down * y + phase)
+    return (128 + 120 * waves).astype(numpy.uint8)
 
 
 def normalise(frame: NDArray[numpy.uint8]) -> NDArray[numpy.float32]:

@@ -57,4 +57,4 @@ def handle(folder: str, request: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    serve(transformers.__version__, generate, see, handle)
+    serve(f"{transformers.__version__} on torch {torch.__version__}", generate, see, handle)
