@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from benchmarks.peers.drivers.jobs import THREADS
 from benchmarks.peers.rows import OURS, SideError
+from handrail.core.cores import ENGINE_VARIABLES
 
 LLAMA, OPENVINO, TRANSFORMERS = "llama.cpp", "OpenVINO", "transformers"
 NOT_INSTALLED = "not installed; see benchmarks/install_peers.sh"
@@ -88,6 +89,6 @@ class Drivers:
             f"benchmarks.peers.drivers.{name.lower().removesuffix('.cpp')}",
         ]
         if name != LLAMA:
-            return command, {}
+            return command, ENGINE_VARIABLES if name == OURS else {}  # as its server sets them
         libraries = dict.fromkeys(("LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB"), str(home / "build/bin"))
         return command, {"PYTHONPATH": str(home / "source"), **libraries}

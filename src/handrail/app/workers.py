@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from handrail.app.settings import Settings
-from handrail.core.cores import usable_cores
+from handrail.core.cores import ENGINE_VARIABLES, usable_cores
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
 from handrail.core.specs import Acceleration, HandlerSpec
@@ -34,9 +34,10 @@ class Workers:
         if has_private_tmp and folder and folder.resolve() == TMP:
             raise HandrailError(f"Each copy of '{plan.info.name}' gets its own /tmp; move it to a folder.")
         is_accelerated = code.accelerate and folder is not None
+        has_engine = is_accelerated or plan.info.kind is ModelKind.ENGINE
         return WorkerOptions(
             name=plan.info.name,
-            environment=_variables(self.settings, copies),
+            environment=_variables(self.settings, copies, has_engine=has_engine),
             aliases=self.aliases,
             print_to_stderr=self.print_to_stderr,
             compat=code.compat and folder is not None,
@@ -56,8 +57,10 @@ def plan_workers(
     return Workers(settings, aliases, python, uses, print_to_stderr)
 
 
-def _variables(settings: Settings, copies: int) -> dict[str, str]:
+def _variables(settings: Settings, copies: int, *, has_engine: bool) -> dict[str, str]:
     defaults = {}
+    if has_engine and "OMP_WAIT_POLICY" not in {*os.environ, *settings.environment}:
+        defaults |= ENGINE_VARIABLES
     threads = max(usable_cores() // copies, 1)
     if threads != os.cpu_count():  # with the whole machine, torch does better: it counts physical cores
         defaults["OMP_NUM_THREADS"] = str(threads)

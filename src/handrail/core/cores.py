@@ -6,6 +6,10 @@ from pathlib import Path
 
 from handrail.core.cgroups import cgroup_folders
 
+# For a process that runs the engine. An idle OpenMP thread spins 300,000 times by default, and beside one
+# busy process it then takes the core from the thread that it waits for, at every kernel.
+ENGINE_VARIABLES = {"GOMP_SPINCOUNT": "300"}
+
 _QUOTA_FILES = [("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")]  # version 2, version 1
 
 
