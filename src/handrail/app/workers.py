@@ -58,7 +58,7 @@ def plan_workers(
 
 
 def _variables(settings: Settings, copies: int, *, has_engine: bool) -> dict[str, str]:
-    defaults = {}
+    defaults: dict[str, str] = {}
     if has_engine and "OMP_WAIT_POLICY" not in {*os.environ, *settings.environment}:
         defaults |= ENGINE_VARIABLES
     threads = max(usable_cores() // copies, 1)
