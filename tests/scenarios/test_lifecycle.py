@@ -137,7 +137,11 @@ def test_a_signal_ends_a_load_in_progress(folder, restarting):
 
 def test_an_interrupt_ends_run_without_waiting_for_the_call(folder):
     command = [HANDRAIL, "run", folder, "--prompt", "hold"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell starts its background jobs with SIGINT ignored, and their children inherit that.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, inherited)
+    with process:
         try:
             wait_until((folder / "holding").exists)
         finally:
