@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from handrail.core.limits import MAX_BODY_BYTES
+from handrail.core.access import AccessOptions
+from handrail.core.limits import MAX_BODY_BYTES, QueueLimits
 from handrail.core.repository import ControlOptions
 from handrail.core.specs import EngineOptions, LogOptions
 
@@ -50,6 +51,8 @@ class Listeners:
     http_header_pattern: str | None = None  # headers whose names match become parameters of a TensorRequest
     grpc_header_pattern: str | None = None
     drain_s: float = EXIT_TIMEOUT_S  # for the requests in flight at the first signal
+    access: AccessOptions = field(default_factory=AccessOptions)
+    logs_requests: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,3 +65,4 @@ class Settings:
     allows_adapter_changes: bool = False
     code: CodeOptions = field(default_factory=CodeOptions)
     triton: TritonOptions = field(default_factory=TritonOptions)
+    queue: QueueLimits = field(default_factory=QueueLimits)

@@ -46,6 +46,7 @@ class Workers:
             code_folder=folder,
             has_private_tmp=has_private_tmp,
             clean_up_s=self.settings.triton.finalize_s if plan.info.kind is ModelKind.TRITON else 0,
+            queue=self.settings.queue,
         )
 
 

@@ -54,6 +54,10 @@ Overlap = Annotated[
         rich_help_panel=_CODE,
     ),
 ]
+Timeout = Annotated[
+    float, Option(min=0, metavar="SECONDS", help="How long a worker may take over a request; 0 is for ever.")
+]
+MaxQueue = Annotated[int, Option(min=0, metavar="N", help="Requests that may wait for each model.")]
 WeightsFlag = Annotated[
     Weights,
     Option(help="How weights are held: exact keeps the checkpoint's values.", rich_help_panel=_ENGINE),

@@ -1,17 +1,19 @@
 """The commands and their flags. Each imports what it runs only when it is chosen, to keep help quick."""
 
-import logging
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from handrail.app.settings import CodeOptions, Settings
-from handrail.cli import bench, check, flags, summary, triton_settings
+from handrail.cli import access_flags, bench, check, flags, summary, triton_settings
 from handrail.cli.bodies import read_body, read_file
+from handrail.cli.logs import start_logging
 from handrail.cli.triton_flags import TritonFlags, WithTritonFlags
 from handrail.core.errors import HandrailError
+from handrail.core.limits import QueueLimits
 from handrail.core.requests import Media, Modality
 from handrail.core.specs import Weights
 
@@ -48,12 +50,23 @@ def serve(
     reload: flags.Reload = False,
     accelerate: flags.Accelerate = False,
     overlap: flags.Overlap = False,
+    timeout: flags.Timeout = QueueLimits().timeout_s,
+    max_queue: flags.MaxQueue = QueueLimits().max_waiting,
+    api_key: access_flags.ApiKey = None,
+    tls_cert: access_flags.TlsCert = None,
+    tls_key: access_flags.TlsKey = None,
+    cors_origin: access_flags.CorsOrigin = None,
+    allowed_host: access_flags.AllowedHost = None,
+    access_log: access_flags.AccessLog = False,
 ) -> None:
     """Serve models. With no TARGET or repository, HF_MODEL_DIR or HF_MODEL_ID names one."""
     from handrail.app.serve import serve
 
     triton = TritonFlags(context)
-    listeners = triton_settings.listeners(triton, host, port)
+    access = access_flags.access_options(api_key, tls_cert, tls_key, cors_origin, allowed_host)
+    listeners = replace(
+        triton_settings.listeners(triton, host, port), access=access, logs_requests=access_log
+    )
     settings = Settings(
         tuple(targets or ()),
         flags.engine_options(weights, device, cache_memory, media_host, media_root),
@@ -63,6 +76,7 @@ def serve(
         allow_lora_changes,
         CodeOptions(python, compat, workers, shared_tmp, reload, accelerate, overlap),
         triton_settings.triton_options(triton),
+        QueueLimits(timeout, max_queue),
     )
     if notice := triton_settings.loopback_notice(triton, host, listeners):
         summary.say(notice)
@@ -127,7 +141,7 @@ commands.command()(bench.bench)
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    start_logging()
     try:
         commands()
     except HandrailError as error:

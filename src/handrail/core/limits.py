@@ -1,5 +1,16 @@
 """Bounds on what one request may cost."""
 
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class QueueLimits:
+    """Of one model."""
+
+    timeout_s: float = 600.0  # for a request, from when a worker takes it; 0: none
+    max_waiting: int = 1024
+
+
 MAX_BODY_BYTES = 64 * 2**20
 MAX_MEDIA_ITEMS = 32
 MAX_STOP_STRINGS = 16

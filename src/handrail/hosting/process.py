@@ -16,6 +16,7 @@ from pathlib import Path
 
 from handrail.core import codec
 from handrail.core.frames import FromWorker, ToWorker
+from handrail.core.limits import QueueLimits
 from handrail.core.specs import Acceleration
 from handrail.hosting.environments import python_for
 from handrail.hosting.output import LabelledOutput
@@ -38,6 +39,7 @@ class WorkerOptions:
     code_folder: Path | None = None
     has_private_tmp: bool = False
     clean_up_s: float = 0.0  # for the model's own clean-up, if that is more than every worker gets to stop
+    queue: QueueLimits = field(default_factory=QueueLimits)
 
 
 class WorkerProcess:

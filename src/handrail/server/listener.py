@@ -1,6 +1,7 @@
 """What answers on a port, and the kind that speaks HTTP."""
 
 import asyncio
+import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
@@ -52,7 +53,7 @@ class ListenerGroup:
 
 
 class HttpListener:
-    def __init__(self, port: Port, application: ASGIApp) -> None:
+    def __init__(self, port: Port, application: ASGIApp, tls: ssl.SSLContext | None = None) -> None:
         self._port = port
         config = uvicorn.Config(
             application,
@@ -65,6 +66,8 @@ class HttpListener:
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
+        config.load()
+        config.ssl = tls
         self._server = _Server(config)
 
     async def open(self) -> None:
