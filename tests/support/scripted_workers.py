@@ -24,6 +24,10 @@ class ScriptedWorker:
         else:
             self.received.put_nowait(frame)
 
+    async def relay(self, handle):
+        while (frame := await self.receive()) is not None:
+            handle(frame)
+
     def kill(self):
         self.say(None)
 

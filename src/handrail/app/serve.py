@@ -1,6 +1,8 @@
 """Serves a fleet on its ports until a signal says to stop."""
 
 import asyncio
+import ipaddress
+import logging
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,12 +12,16 @@ import uvloop
 
 from handrail.app.fleet import Fleet, plan_fleet
 from handrail.app.settings import Address, Listeners, Settings
+from handrail.core.access import ANY_ORIGIN, AccessOptions
 from handrail.core.errors import HandrailError
+from handrail.core.limits import RequestLimits
 from handrail.core.model import Catalog, ModelKind
 from handrail.server.application import build_application
+from handrail.server.gate import Gate
 from handrail.server.grpc_listener import GrpcListener
 from handrail.server.listener import HttpListener, Listener, ListenerGroup
 from handrail.server.port import Port
+from handrail.server.tls import Tls, load_tls
 
 Announce = Callable[[Catalog, str], None]  # is given the models and the server's URL
 
@@ -27,13 +33,21 @@ class _Ports:
     http: Port | None
     grpc: Port | None
     metrics: Port | None
+    tls: Tls | None
+
+    @property
+    def addresses(self) -> list[str]:
+        return [port.numeric_address for port in (self.http, self.grpc, self.metrics) if port]
 
     @property
     def url(self) -> str:
         if self.http:
-            return f"http://{self.http.address}"
+            return self.url_of("http", self.http)
         assert self.grpc
-        return f"grpc://{self.grpc.address}"
+        return self.url_of("grpc", self.grpc)
+
+    def url_of(self, protocol: str, port: Port) -> str:
+        return f"{protocol}{'s' if self.tls else ''}://{port.address}"
 
 
 def serve(
@@ -46,26 +60,45 @@ def serve(
 ) -> None:
     if not (listeners.http or listeners.grpc):
         raise HandrailError("--allow-http and --allow-grpc are both false, so no request could arrive.")
+    tls = load_tls(listeners.access.tls) if listeners.access.tls else None
     bind_grpc = partial(_bind, listeners.grpc, "--grpc-address", "--grpc-port")
     ports = _Ports(
         _bind(listeners.http, "--host", "--port"),
         None if listeners.grpc_is_optional else bind_grpc(),
         _bind(listeners.metrics, "--metrics-address", "--metrics-port"),
+        tls,
     )
     fleet = plan_fleet(settings)
     if listeners.grpc_is_optional and (not ports.http or _serves_triton(fleet)):
         ports = replace(ports, grpc=bind_grpc())
-    listener = _build_listener(ports, fleet, listeners)
+    warn_if_exposed(ports.addresses, listeners.access)
+    listener = _build_listener(ports, fleet, listeners, settings.limits)
 
     def announce_loading() -> None:
         if ports.grpc:
             on_listening(f"gRPC is at {ports.grpc.address}.")
         if ports.metrics:
-            on_listening(f"Metrics are at http://{ports.metrics.address}/metrics.")
+            on_listening(f"Metrics are at {ports.url_of('http', ports.metrics)}/metrics.")
         on_loading(fleet.catalog, ports.url)
 
-    announce_ready = partial(on_ready, fleet.catalog, ports.url)
+    def announce_ready() -> None:
+        on_ready(fleet.catalog, ports.url)
+        if listeners.access.api_keys:
+            on_listening("Every request but a health probe needs the header 'Authorization: Bearer KEY'.")
+
     uvloop.run(_serve(fleet, listener, listeners.drain_s, announce_loading, announce_ready))
+
+
+def warn_if_exposed(addresses: list[str], access: AccessOptions) -> None:
+    """Each address is a numeric HOST:PORT."""
+    if access.api_keys:
+        return
+    logger = logging.getLogger("handrail")
+    hosts = {address: ipaddress.ip_address(address.rpartition(":")[0].strip("[]")) for address in addresses}
+    if exposed := [address for address, host in hosts.items() if not host.is_loopback]:
+        logger.warning("Anyone who can reach %s can use this server; set --api-key.", " or ".join(exposed))
+    if ANY_ORIGIN in access.cors_origins:
+        logger.warning("With --cors-origin '*', any web page can use this server; set --api-key.")
 
 
 def _bind(address: Address | None, host_flag: str, number_flag: str) -> Port | None:
@@ -80,21 +113,34 @@ def _serves_triton(fleet: Fleet) -> bool:
     return any(model.info.kind is ModelKind.TRITON for model in fleet.catalog)
 
 
-def _build_listener(ports: _Ports, fleet: Fleet, options: Listeners) -> Listener:
+def _build_listener(ports: _Ports, fleet: Fleet, options: Listeners, limits: RequestLimits) -> Listener:
     application = build_application(
         fleet.catalog,
         fleet.repository,
-        max_body_bytes=options.max_body_bytes,
+        limits=limits,
         header_pattern=options.http_header_pattern,
         allows_metrics=options.allows_metrics,
     )
+    access, logs_requests, metrics = options.access, options.logs_requests, application.metrics
+    gate = partial(Gate, access=access, counts=metrics.http, logs_requests=logs_requests)
+    context = ports.tls.context if ports.tls else None
     members: list[Listener] = []
     if ports.http:
-        members.append(HttpListener(ports.http, application.everything))
+        members.append(HttpListener(ports.http, gate(application.everything), context))
     if ports.metrics:
-        members.append(HttpListener(ports.metrics, application.metrics_only))
+        members.append(HttpListener(ports.metrics, gate(application.metrics_only), context))
     if ports.grpc:  # last, as it alone would have to be stopped if a later one failed to open
-        members.append(GrpcListener(ports.grpc, fleet.repository, options.grpc_header_pattern))
+        members.append(
+            GrpcListener(
+                ports.grpc,
+                fleet.repository,
+                options.grpc_header_pattern,
+                metrics.grpc,
+                api_keys=access.api_keys,
+                tls=ports.tls,
+                logs_requests=logs_requests,
+            )
+        )
     return ListenerGroup(members)
 
 

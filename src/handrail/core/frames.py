@@ -1,9 +1,13 @@
-"""The conversation between the front process and a worker, over one socket pair.
+"""The conversation between the front process and a worker.
 
-The front sends Load, and the worker answers Loaded or Failure. Then each Batch is acknowledged by one
-BatchTaken, and the front holds the next batch until then: that is how user code gets one call at a time.
+The front sends Load, and the worker answers Loaded or Failure. The worker then runs each Batch in turn, and
+acknowledges it with one BatchTaken before it reads the next: that is how user code gets one call at a time.
 Replies carry their call's id, so they may come in any order, before or after BatchTaken.
 A worker's own questions go the other way: each Ask gets Replies with its id.
+
+Three sockets carry this, each in one direction. The worker's main thread reads Orders itself, which saves a
+hand-over between threads, while another thread stays free for Interruptions. The third socket is for the
+worker's frames, so that a failed write to a dying worker cannot lose its last words.
 """
 
 from dataclasses import dataclass
@@ -29,6 +33,7 @@ class Load:
 @dataclass(frozen=True, slots=True)
 class Batch:
     requests: dict[int, Request]  # by call id
+    is_early: bool = False  # sent while another ran; if it is cancelled before its turn, it is not run
 
 
 @record
@@ -40,7 +45,7 @@ class Cancel:
 @record
 @dataclass(frozen=True, slots=True)
 class Stop:
-    """Finish the running batch, close the runtime and exit."""
+    """Finish the batches that were sent, close the runtime and exit."""
 
 
 @record
@@ -92,5 +97,7 @@ class Withdraw:
 
 
 Notice = ChangeSeries | GenerateCalled
-ToWorker = Load | Batch | Cancel | Probe | Reply | Stop
+Order = Load | Batch | Stop
+Interruption = Cancel | Probe | Reply
+ToWorker = Order | Interruption
 FromWorker = Loaded | Failure | Reply | BatchTaken | Readiness | Ask | Withdraw | Notice

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -43,12 +44,16 @@ class OpenCall:
         self.is_answered = False  # by the worker, in full: a caller that leaves now cancels nothing
         self.has_ended = False
         self._on_end = on_end
-        self._unread: asyncio.Queue[Event | HandrailError | None] = asyncio.Queue()
+        self._unread: deque[Event | HandrailError | None] = deque()
+        self._arrival: asyncio.Future[None] | None = None
         self._unread_bytes = 0
 
     async def next_event(self) -> Event | None:
         """None after the last."""
-        item = await self._unread.get()
+        if not self._unread:
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        item = self._unread.popleft()
         if isinstance(item, HandrailError):
             raise item
         self._unread_bytes -= _weigh(item)
@@ -66,20 +71,25 @@ class OpenCall:
         else:
             if reply.content is not None:
                 self._unread_bytes += _weigh(reply.content)
-                self._unread.put_nowait(reply.content)
+                self._put(reply.content)
             if reply.final:
                 self.end()
 
     def end(self, error: HandrailError | None = None) -> None:
         if not self.has_ended:
             self.has_ended = True
-            self._unread.put_nowait(error)
+            self._put(error)
             self._on_end(self)
+
+    def _put(self, item: Event | HandrailError | None) -> None:
+        self._unread.append(item)
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
 
 
 def _weigh(event: Event | None) -> int:
     if isinstance(event, TensorResult):
-        return OVERHEAD_BYTES + sum(len(tensor.data) for tensor in event.outputs)
+        return OVERHEAD_BYTES + sum([len(tensor.data) for tensor in event.outputs])
     return OVERHEAD_BYTES + len(event.message) if isinstance(event, TensorFault) else 0
 
 

@@ -1,6 +1,8 @@
 """The front's side of the exchange of frames with one worker, from its Load to its end."""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -26,6 +28,10 @@ from handrail.hosting.calls import Execution, OpenCall
 from handrail.hosting.process import WorkerProcess
 
 PROBE_TIMEOUT_S = 5.0
+
+# A worker whose batches are this quick would spend most of its time waiting for the next one.
+_QUICK_BATCH_NS = 5 * 10**6
+_MAX_EARLY_CALLS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +60,17 @@ class Conversation:
         self._on_free = on_free
         self._held: dict[int, OpenCall] = {}  # the calls that the worker has not ended, wanted or not
         self._cancelled: set[int] = set()  # those of them that it has been told to give up
+        self._early: deque[OpenCall] = deque()  # those of them that wait in its socket, a batch each
+        self._batch_began_ns = 0
+        self._is_quick = False
         self._probe: asyncio.Future[bool] | None = None
         self._warm_up_id = 0  # counts down, apart from the ids of real calls
         self._progress = asyncio.Event()
+
+    @property
+    def takes_early(self) -> bool:
+        """Whether a call is better sent now, to wait behind the running batch."""
+        return self._is_quick and len(self._early) < _MAX_EARLY_CALLS
 
     async def load(self, load: Load, warm_ups: Sequence[WarmUp]) -> Loaded | Failure | None:
         """None if the worker has gone."""
@@ -72,15 +86,23 @@ class Conversation:
 
     async def relay(self) -> None:
         """Returns when the worker has gone."""
-        while (frame := await self.worker.receive()) is not None:
-            self._handle(frame)
+        await self.worker.relay(self._handle)
 
     def send_batch(self, calls: Sequence[OpenCall]) -> None:
-        self.is_in_batch = True
-        execution = Execution(sum(call.progress.rows for call in calls))
+        requests = {}
         for call in calls:
-            self._held[call.id], call.progress.execution = call, execution
-        self.worker.send(Batch({call.id: call.request for call in calls}))
+            self._held[call.id], requests[call.id] = call, call.request
+        self.worker.send(Batch(requests, is_early=self.is_in_batch))
+        if self.is_in_batch:
+            assert len(calls) == 1
+            self._early.append(calls[0])
+        else:
+            self._begin(calls)
+
+    def recall_early(self) -> list[OpenCall]:
+        """Of a worker that has gone: the calls that it never began, and that are still wanted."""
+        calls, self._early = self._early, deque()
+        return [self._held.pop(call.id) for call in calls if not call.has_ended]
 
     def cancel(self, call: OpenCall) -> None:
         if call.id in self._held and call.id not in self._cancelled:
@@ -109,8 +131,21 @@ class Conversation:
     def fail_calls(self, message: str, code: ErrorCode) -> None:
         for call in self._held.values():
             call.end(HandrailError(message, code))
-        self._held, self.is_in_batch = {}, False
+        self._held, self._early, self.is_in_batch = {}, deque(), False
         self._progress.set()
+
+    def _begin(self, calls: Sequence[OpenCall]) -> None:
+        execution = Execution(0)
+        for call in calls:
+            execution.rows += call.progress.rows
+            call.progress.execution = execution
+        self.is_in_batch, self._batch_began_ns = True, execution.started_ns
+
+    def _end_batch(self) -> None:
+        self.is_in_batch, self._is_quick = False, time.monotonic_ns() - self._batch_began_ns < _QUICK_BATCH_NS
+        if self._early:
+            self._begin([self._early.popleft()])
+        self._on_free()
 
     async def _rehearse(self, warm_up: WarmUp) -> BatchTaken | Failure | None:
         self._warm_up_id -= len(warm_up.requests)
@@ -133,8 +168,7 @@ class Conversation:
         if isinstance(frame, Reply):
             self._route(frame)
         elif isinstance(frame, BatchTaken):
-            self.is_in_batch = False
-            self._on_free()
+            self._end_batch()
         elif isinstance(frame, Ask | Withdraw | ChangeSeries) and self._asks:
             self._asks.handle(frame)
         elif isinstance(frame, Readiness):

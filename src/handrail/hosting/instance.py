@@ -36,7 +36,7 @@ class Host:
     warm_ups: Sequence[WarmUp]
     load_frame: Callable[[], Load]
     on_free: Callable[[], None]  # whenever the instance can take a batch
-    on_death: Callable[["Instance"], None]
+    on_death: Callable[["Instance", Sequence[OpenCall]], None]  # with the calls that it had not begun
     on_failed_restart: Callable[[], None]
 
 
@@ -52,6 +52,10 @@ class Instance:
     @property
     def is_free(self) -> bool:
         return self.state is ModelState.READY and not (self._is_paused or self._loaded.is_in_batch)
+
+    @property
+    def takes_early(self) -> bool:
+        return self.state is ModelState.READY and not self._is_paused and self._loaded.takes_early
 
     @property
     def _loaded(self) -> Conversation:
@@ -162,7 +166,7 @@ class Instance:
     async def _bury(self) -> None:
         self.state = ModelState.RESTARTING
         self._loaded.hang_up()
-        self._host.on_death(self)
+        self._host.on_death(self, self._loaded.recall_early())
         ending = await self._loaded.worker.end(_EXIT_GRACE_S)
         message = f"The worker of '{self._host.options.name}' {ending} and is being restarted."
         logger.error(message)

@@ -1,11 +1,10 @@
-"""One worker process, and the front's end of the socket to it."""
+"""One worker process, from its start to its end."""
 
 import asyncio
 import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,10 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from handrail.core import codec
-from handrail.core.frames import FromWorker, ToWorker
 from handrail.core.limits import QueueLimits
 from handrail.core.specs import Acceleration
+from handrail.hosting.channel import Channel
 from handrail.hosting.environments import python_for
 from handrail.hosting.output import LabelledOutput
 from handrail.hosting.temporary import TMP, paths_to_keep
@@ -44,41 +42,15 @@ class WorkerOptions:
 
 class WorkerProcess:
     def __init__(
-        self,
-        pid: int,
-        status: asyncio.Task[int],
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        clean_up: Callable[[], None],
+        self, pid: int, status: asyncio.Task[int], channel: Channel, clean_up: Callable[[], None]
     ) -> None:
+        self.send, self.flush = channel.send, channel.flush
+        self.receive, self.relay = channel.receive, channel.relay
         self._pid = pid
         self._status = status
-        self._reader = reader
-        self._writer = writer
+        self._channel = channel
         self._clean_up = clean_up
         self._killed = False
-
-    def send(self, frame: ToWorker) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(codec.encode(frame))
-
-    async def flush(self) -> None:
-        """Wait while the worker is far behind in its reading."""
-        with suppress(OSError):
-            if not self._writer.is_closing():
-                await self._writer.drain()
-
-    async def receive(self) -> FromWorker | None:
-        """None when the worker has gone."""
-        try:
-            outline_bytes, buffer_bytes = codec.PREFIX.unpack(
-                await self._reader.readexactly(codec.PREFIX.size)
-            )
-            outline = await self._reader.readexactly(outline_bytes)
-            frame: FromWorker = codec.decode(outline, await self._reader.readexactly(buffer_bytes))
-        except (asyncio.IncompleteReadError, OSError):
-            return None
-        return frame
 
     def kill(self) -> None:
         """End the worker and every process that it started."""
@@ -93,7 +65,7 @@ class WorkerProcess:
             exited, _ = await asyncio.wait([self._status], timeout=grace_s)
         finally:
             self.kill()
-            self._writer.close()
+            self._channel.close()
         status = await asyncio.shield(self._status)
         await asyncio.to_thread(self._clean_up)
         if not exited:
@@ -106,36 +78,36 @@ class WorkerProcess:
 async def spawn_worker(options: WorkerOptions) -> WorkerProcess:
     variables = {**os.environ, **options.environment}
     python = await _choose_python(options, variables)
-    ours, theirs = socket.socketpair()
-    reader, writer = await asyncio.open_unix_connection(sock=ours, limit=2**20)
     private_tmp = _plan_private_tmp(options, python, variables) if options.has_private_tmp else None
     output = LabelledOutput(options.name, all_to_stderr=options.print_to_stderr)
+    channel = Channel()
     try:
+        await channel.open()
         process = await asyncio.create_subprocess_exec(
             # -u: prints reach the log at once.
-            *(python, "-u", _BOOT_SCRIPT, str(theirs.fileno()), json.dumps(private_tmp)),
+            *(python, "-u", _BOOT_SCRIPT, json.dumps(channel.worker_descriptors), json.dumps(private_tmp)),
             stdin=subprocess.DEVNULL,
             stdout=output.stdout,
             stderr=output.stderr,
             env=variables | ({"TMPDIR": str(TMP)} if private_tmp else {}),
-            pass_fds=[theirs.fileno()],
+            pass_fds=channel.worker_descriptors,
             # A group of its own: Ctrl-C reaches only the front, and the worker's children die with it.
             start_new_session=True,
         )
     except BaseException:
-        writer.close()
+        channel.close()
         _delete(private_tmp)
         raise
     finally:
-        theirs.close()
+        channel.close_worker_ends()
         output.start()
 
     def clean_up() -> None:
         output.drain()
         _delete(private_tmp)
 
-    status = asyncio.create_task(_wait_for_exit(process, ours))
-    return WorkerProcess(process.pid, status, reader, writer, clean_up)
+    status = asyncio.create_task(_wait_for_exit(process, channel))
+    return WorkerProcess(process.pid, status, channel, clean_up)
 
 
 async def _choose_python(options: WorkerOptions, variables: dict[str, str]) -> str:
@@ -159,9 +131,7 @@ def _delete(private_tmp: _PrivateTmp | None) -> None:
         shutil.rmtree(private_tmp[0], ignore_errors=True)
 
 
-async def _wait_for_exit(process: asyncio.subprocess.Process, connection: socket.socket) -> int:
+async def _wait_for_exit(process: asyncio.subprocess.Process, channel: Channel) -> int:
     status = await process.wait()
-    # Reading must end now, even if a process that the worker forked still holds the other end.
-    with suppress(OSError):
-        connection.shutdown(socket.SHUT_RD)
+    channel.stop_reading()
     return status

@@ -38,3 +38,7 @@ class OneAtATime:
 
     def vacate(self, seat: int) -> None:
         """Any copy will do for any call."""
+
+    def put_back(self, calls: Sequence[OpenCall]) -> None:
+        """They were taken, in this order, and never begun."""
+        self._waiting = OrderedDict((call.id, call) for call in [*calls, *self._waiting.values()])

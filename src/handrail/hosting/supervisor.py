@@ -1,6 +1,7 @@
 """A model as one scheduler in front of its copies.
 
-Requests wait here, not in a worker, so a death fails only the ones that the worker held.
+Requests wait here, so a death fails only the ones that the worker had begun. The one copy of a quick model
+is sent some early; if it dies first, they come back.
 """
 
 import asyncio
@@ -47,6 +48,8 @@ class SupervisedModel:
         self.spec = plan.spec  # what the next worker will load
         self.options = options
         self._scheduler = scheduler or OneAtATime()
+        # With any choice of copy, order or batch, a call that is sent early might have done better elsewhere.
+        self._sends_early = copies == 1 and isinstance(self._scheduler, OneAtATime)
         self._services = services
         self._warm_ups: list[WarmUp] = []
         self._calls = OpenCalls()
@@ -164,13 +167,17 @@ class SupervisedModel:
 
     def _dispatch(self) -> None:
         for seat, instance in enumerate(self._serving):
-            if instance.is_free and (calls := self._scheduler.take(seat)):
+            while (instance.is_free or (self._sends_early and instance.takes_early)) and (
+                calls := self._scheduler.take(seat)
+            ):
                 self._hand_over(calls, instance)
 
     def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:
         instance.take(calls)
 
-    def _vacate(self, instance: Instance) -> None:
+    def _vacate(self, instance: Instance, unbegun: Sequence[OpenCall]) -> None:
+        if isinstance(self._scheduler, OneAtATime):
+            self._scheduler.put_back(unbegun)
         if instance in self._serving:
             self._scheduler.vacate(self._serving.index(instance))
             self._dispatch()

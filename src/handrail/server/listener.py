@@ -1,19 +1,16 @@
 """What answers on a port, and the kind that speaks HTTP."""
 
 import asyncio
+import socket
 import ssl
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
-import uvicorn
 from starlette.types import ASGIApp
 
+from handrail.server.http.connection import Connection, Patience
 from handrail.server.port import Port
-
-# Longer than load balancers and connection pools keep theirs, which is up to ten minutes. If the server
-# closes first, a request that is already on its way is lost.
-_KEEP_ALIVE_S = 650
 
 
 class Listener(Protocol):
@@ -53,39 +50,39 @@ class ListenerGroup:
 
 
 class HttpListener:
-    def __init__(self, port: Port, application: ASGIApp, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(
+        self,
+        port: Port,
+        application: ASGIApp,
+        tls: ssl.SSLContext | None = None,
+        patience: Patience | None = None,
+    ) -> None:
         self._port = port
-        config = uvicorn.Config(
-            application,
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-        )
-        config.load()
-        config.ssl = tls
-        self._server = _Server(config)
+        self._tls = tls
+        self._connections: set[Connection] = set()
+        self._connect = partial(Connection, application, patience or Patience(), self._connections)
+        self._draining = asyncio.Event()
 
     async def open(self) -> None:
         self._port.listen()
 
     async def serve(self) -> None:
-        await self._server.serve([self._port.socket])
+        server = await asyncio.get_running_loop().create_server(
+            self._connect, sock=self._port.socket, ssl=self._tls, backlog=socket.SOMAXCONN
+        )
+        try:
+            await self._draining.wait()
+        finally:
+            server.close()
+        while self._connections:  # more may finish their handshakes meanwhile
+            for connection in (draining := list(self._connections)):
+                connection.drain()
+            for connection in draining:
+                await connection.gone.wait()
 
     def drain(self) -> None:
-        self._server.should_exit = True
+        self._draining.set()
 
     def abort(self) -> None:
-        for connection in list(self._server.server_state.connections):
-            connection.transport.abort()
-
-
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again after draining, before the workers have been stopped."""
-        yield
+        for connection in list(self._connections):
+            connection.abort()

@@ -19,17 +19,17 @@ class _OwnPackages:
 
 
 def _main() -> None:
-    descriptor, private_tmp = int(sys.argv[1]), json.loads(sys.argv[2])
+    descriptors, private_tmp = map(json.loads, sys.argv[1:])
     sys.argv[:] = [""]  # so that a parser in the user's code finds no arguments
     if sys.path and Path(sys.path[0]) == _HERE:
         del sys.path[0]
     if private_tmp:
         from handrail.worker.private_tmp import enter_private_tmp
 
-        enter_private_tmp(descriptor, *private_tmp)
+        enter_private_tmp(descriptors, *private_tmp)
     from handrail.worker.loop import main
 
-    main(descriptor)
+    main(descriptors)
 
 
 sys.meta_path.insert(0, _OwnPackages())  # also in the children that multiprocessing spawns

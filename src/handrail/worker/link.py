@@ -1,70 +1,82 @@
-"""The worker's end of the socket to the front process."""
+"""The worker's ends of the sockets to the front process."""
 
 import itertools
 import os
-import queue
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NoReturn
+from io import BufferedIOBase
+from typing import Any, NoReturn
 
 from handrail.core import codec
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Readiness
 from handrail.core.frames import (
     Ask,
     Batch,
+    BatchTaken,
     Cancel,
     FromWorker,
     Load,
     Notice,
     Probe,
     Reply,
-    Stop,
-    ToWorker,
     Withdraw,
 )
+from handrail.core.requests import Request
 from handrail.core.runtime import Call
 from handrail.core.upstream import Question
 
+_BATCH_TAKEN = codec.encode(BatchTaken())
+_REMEMBERED_CANCELS = 4096  # well above the calls that can be on their way here at once
+
 
 class Link:
-    """A thread reads frames, so a cancellation or the front's death is noticed while user code runs."""
+    """A thread reads interruptions, so a cancellation or the front's death is seen while user code runs."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-        self._incoming = connection.makefile("rb")
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        self._sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+        orders, interruptions, self._outgoing = self._sockets
+        self._orders, self._interruptions = orders.makefile("rb"), interruptions.makefile("rb")
         self._send_lock = threading.Lock()
         self._open_calls: dict[int, Call] = {}
-        self._batches: queue.SimpleQueue[list[Call] | None] = queue.SimpleQueue()
+        self._cancelled_ids: OrderedDict[int, None] = OrderedDict()  # a Cancel may overtake its Batch
         self._open_asks: dict[int, Callable[[Reply], None]] = {}
         self._ask_ids = itertools.count()
         self._is_ready: Callable[[], bool] = lambda: True
 
     def open(self) -> Load:
-        load = self._receive()
+        for connection in self._sockets:
+            connection.set_inheritable(False)
+        load = _receive(self._orders)
         assert isinstance(load, Load)
         os.register_at_fork(after_in_child=self._disown)
-        threading.Thread(target=self._read_frames, name="handrail-link", daemon=True).start()
+        threading.Thread(target=self._read_interruptions, name="handrail-link", daemon=True).start()
         return load
 
     def close(self) -> None:
         """Say that nothing more will come. The front then ends this process, if it does not exit."""
         with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_WR)
+            self._outgoing.shutdown(socket.SHUT_WR)
 
     def next_batch(self) -> list[Call] | None:
         """None when it is time to stop."""
-        return self._batches.get()
+        while isinstance(batch := _receive(self._orders), Batch):
+            calls = [self._open_call(call_id, request) for call_id, request in batch.requests.items()]
+            if not (batch.is_early and calls[0].cancelled):
+                return calls
+            calls[0].fail(HandrailError("The request was cancelled.", ErrorCode.CANCELLED))
+            self.end_batch()
+        return None
+
+    def end_batch(self) -> None:
+        self._write([_BATCH_TAKEN])
 
     def send(self, frame: FromWorker) -> None:
-        packet = codec.encode(frame)
-        try:
-            with self._send_lock:
-                self._connection.sendall(packet)
-        except OSError:
-            _exit_with_children()
+        self._write(codec.encode_parts(frame))
 
     def tell(self, notice: Notice) -> None:
         self.send(notice)
@@ -78,44 +90,61 @@ class Link:
     def answer_probes(self, is_ready: Callable[[], bool]) -> None:
         self._is_ready = is_ready
 
+    def _write(self, parts: Sequence[codec.Buffer]) -> None:
+        try:
+            with self._send_lock:
+                for part in parts:
+                    self._outgoing.sendall(part)
+        except OSError:
+            _exit_with_children()
+
     def _disown(self) -> None:
         """A forked child that returns from the user's code must exit, not answer a second time."""
         self._send_lock = threading.Lock()
-        if (descriptor := self._connection.detach()) >= 0:
-            os.close(descriptor)
+        for connection in self._sockets:
+            if (descriptor := connection.detach()) >= 0:
+                os.close(descriptor)
+
+    def _open_call(self, call_id: int, request: Request) -> Call:
+        """This and `_cancel` each write before they read, so one of them always sees the other."""
+        call = self._open_calls[call_id] = Call(call_id, request, self._deliver)
+        if call_id in self._cancelled_ids:
+            call.cancelled = True
+        return call
+
+    def _cancel(self, call_id: int) -> None:
+        self._cancelled_ids[call_id] = None
+        if call := self._open_calls.get(call_id):
+            call.cancelled = True
+        if len(self._cancelled_ids) > _REMEMBERED_CANCELS:
+            self._cancelled_ids.popitem(last=False)
 
     def _deliver(self, reply: Reply) -> None:
         self.send(reply)
         if reply.final:
             del self._open_calls[reply.call_id]
 
-    def _receive(self) -> ToWorker:
-        try:
-            frame: ToWorker = codec.read_packet(self._incoming)
-        except (EOFError, OSError):
-            _exit_with_children()
-        return frame
-
-    def _read_frames(self) -> None:
+    def _read_interruptions(self) -> None:
         while True:
-            match self._receive():
-                case Batch(requests):
-                    calls = {key: Call(key, request, self._deliver) for key, request in requests.items()}
-                    self._open_calls.update(calls)
-                    self._batches.put(list(calls.values()))
-                case Cancel(call_id) if call := self._open_calls.get(call_id):
-                    call.cancelled = True
+            match _receive(self._interruptions):
+                case Cancel(call_id):
+                    self._cancel(call_id)
                 case Reply(ask_id, final=final) as reply:
                     (self._open_asks.pop(ask_id) if final else self._open_asks[ask_id])(reply)
                 case Probe():
                     threading.Thread(
                         target=self._report_readiness, name="handrail-probe", daemon=True
                     ).start()
-                case Stop():
-                    self._batches.put(None)
 
     def _report_readiness(self) -> None:
         self.send(Readiness(self._is_ready()))
+
+
+def _receive(stream: BufferedIOBase) -> Any:
+    try:
+        return codec.read_packet(stream)
+    except (EOFError, OSError):
+        _exit_with_children()
 
 
 def _exit_with_children() -> NoReturn:

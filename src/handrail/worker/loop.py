@@ -2,14 +2,12 @@
 
 import io
 import logging
-import os
-import socket
 import sys
 import traceback
 from typing import NoReturn
 
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
-from handrail.core.frames import BatchTaken, Failure, Load, Loaded
+from handrail.core.frames import Failure, Load, Loaded
 from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import Acceleration, HandlerSpec, RuntimeSpec, TritonSpec
 from handrail.runtimes import load_runtime
@@ -25,14 +23,13 @@ logger = logging.getLogger("handrail")
 _IMPORT_REMEDY = "Name the package in the model's requirements.txt, in a version that fits the others there."
 
 
-def main(descriptor: int) -> NoReturn:
-    os.set_inheritable(descriptor, False)
+def main(descriptors: list[int]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A print that the log's encoding cannot hold must not fail a request.
         sys.stdout.reconfigure(errors="backslashreplace")
     # Hugging Face's container sets up the root logger in this way, and handlers count on it.
     logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(asctime)s %(levelname)s %(message)s")
-    link = Link(socket.socket(fileno=descriptor))
+    link = Link(descriptors)
     try:
         sys.exit(_serve(link))
     finally:
@@ -49,7 +46,7 @@ def _serve(link: Link) -> int:
     link.send(Loaded(details))
     while (calls := link.next_batch()) is not None:
         _execute(runtime, calls)
-        link.send(BatchTaken())
+        link.end_batch()
     runtime.close()
     return 0
 

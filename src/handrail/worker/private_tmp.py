@@ -15,15 +15,14 @@ _MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1, 0x20, 0x1000, 0x4
 _LOCKED_FLAGS = 0x2 | 0x4 | 0x8  # nosuid, nodev and noexec, which statvfs numbers as mount does
 
 
-def enter_private_tmp(descriptor: int, folder: str, kept: dict[str, str]) -> None:
+def enter_private_tmp(descriptors: list[int], folder: str, kept: dict[str, str]) -> None:
     """`folder` becomes /tmp, and the `kept` paths of the old one show through; or the worker fails."""
     try:
         _replace_tmp(Path(folder), kept)
     except OSError as error:
         cause = f"copies need a private /tmp, and this system gives no mount namespace ({error.strerror})"
         remedy = "Run one copy, or pass --shared-tmp if the handler writes no fixed temporary path."
-        with socket.socket(fileno=descriptor) as front, front.makefile("rb") as frames:
-            codec.read_packet(frames)
+        with socket.socket(fileno=descriptors[-1]) as front:
             front.sendall(codec.encode(Failure(f"{cause}. {remedy}", ErrorCode.UNSUPPORTED)))
         sys.exit(1)
 

@@ -57,5 +57,5 @@ def test_a_packet_cut_anywhere_is_the_end_of_the_stream():
 def test_only_records_are_written_or_built():
     with pytest.raises(TypeError):
         codec.encode(object())
-    with pytest.raises(KeyError):
-        codec.decode(b'{"Path": ["file"]}', b"")
+    with pytest.raises(codec.CorruptPacketError):
+        codec.decode(b'["Path", "file"]', b"")

@@ -9,6 +9,7 @@ import pytest
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
+from handrail.core.limits import RequestLimits
 from handrail.core.statistics import Duration
 from handrail.core.tensors import Tensor, unpack_strings
 from handrail.protocols.kserve.classes import classify
@@ -77,7 +78,9 @@ def test_a_body_that_cannot_be_decompressed(encoding, body, status, cause):
 
 @pytest.mark.parametrize(("headers", "pack"), [({}, bytes), ({"content-encoding": "gzip"}, gzip.compress)])
 def test_the_body_limit_holds_to_the_byte(headers, pack):
-    with client_of(InventedRepository(InventedModel(NUMBERS)), max_body_bytes=1000) as client:
+    with client_of(
+        InventedRepository(InventedModel(NUMBERS)), limits=RequestLimits(max_body_bytes=1000)
+    ) as client:
         fits, overflows = (
             client.post("/v2/models/net/infer", headers=headers, content=pack(REQUEST.ljust(size)))
             for size in (1000, 1001)

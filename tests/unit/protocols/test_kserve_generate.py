@@ -130,12 +130,10 @@ def test_a_stream_of_nothing_is_empty():
 def test_a_hang_up_closes_a_silent_model_stream(action, script):
     model = InventedModel(TEXT, script)
     body = b'{"inputs": []}' if action == "infer" else b"{}"
-    incoming, sent = [{"type": "http.request", "body": body}], []
+    sent = []
 
     async def receive():
-        while not incoming and not (model.open_streams and len(sent) == 2 * (len(script) - 1)):
-            await asyncio.sleep(0)
-        return incoming.pop() if incoming else {"type": "http.disconnect"}
+        return {"type": "http.request", "body": body}
 
     async def send(message):
         sent.append(message)
@@ -143,7 +141,11 @@ def test_a_hang_up_closes_a_silent_model_stream(action, script):
     async def call():
         scope = {"type": "http", "method": "POST", "path": f"/v2/models/net/{action}", "headers": []}
         application = build_application(Catalog([]), InventedRepository(model))
-        ended, _ = await asyncio.wait([asyncio.create_task(application(scope, receive, send))], timeout=30)
+        answering = asyncio.create_task(application(scope, receive, send))
+        while not (answering.done() or (model.open_streams and len(sent) == 2 * (len(script) - 1))):
+            await asyncio.sleep(0)
+        assert answering.cancel()  # as the connection does
+        ended, _ = await asyncio.wait([answering], timeout=30)
         assert (len(ended), len(model.requests), model.open_streams) == (1, 1, 0)
 
     asyncio.run(call())

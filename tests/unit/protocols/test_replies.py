@@ -52,19 +52,20 @@ def test_a_refusal_comes_before_any_event_and_cancels_the_others():
 )
 def test_a_hang_up_cancels_every_generation(path, body, count):
     model = ScriptedModel([Accepted(), token("a"), Text("a"), FOREVER])
-    incoming = [{"type": "http.request", "body": json.dumps(body).encode()}]
 
     async def receive():
-        while not incoming and model.open_streams < count:
-            await asyncio.sleep(0)
-        return incoming.pop() if incoming else {"type": "http.disconnect"}
+        return {"type": "http.request", "body": json.dumps(body).encode()}
 
     async def send(message):
         await asyncio.sleep(0)
 
     async def hang_up():
         scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
-        await asyncio.wait_for(build_application(Catalog([model]))(scope, receive, send), 30)
+        answering = asyncio.create_task(build_application(Catalog([model]))(scope, receive, send))
+        while model.open_streams < count and not answering.done():
+            await asyncio.sleep(0)
+        assert answering.cancel()  # as the connection does
+        await asyncio.wait([answering], timeout=30)
         return len(model.requests), model.open_streams
 
     assert asyncio.run(hang_up()) == (count, 0)

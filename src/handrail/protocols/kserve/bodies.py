@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import TensorResult
+from handrail.core.limits import DEFAULT_LIMITS
 from handrail.core.model import ModelInfo
 from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.signature import ANY_SIZE, Signature, TensorSpec
@@ -73,8 +74,8 @@ def count_json_bytes(body: bytes, json_length: str | None) -> int | None:
     return int(json_length) or None
 
 
-def parse_infer(body: bytes, json_bytes: int) -> InferCall:
-    document = parse_document(body[:json_bytes], _Document)
+def parse_infer(body: bytes, json_bytes: int, max_depth: int = DEFAULT_LIMITS.max_json_depth) -> InferCall:
+    document = parse_document(body[:json_bytes], _Document, max_depth)
     tensors: list[_Input | _Output] = [*document.inputs, *document.outputs]
     if any(tensor.parameters.shared_memory_region is not None for tensor in tensors):
         raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)

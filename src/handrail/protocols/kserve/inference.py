@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import ParamSpec, TypeVar
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
@@ -28,42 +28,53 @@ logger = logging.getLogger("handrail")
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
+_JSON_LENGTH_HEADER = bodies.JSON_LENGTH_HEADER.lower().encode()
 _MAX_INLINE_BYTES = 2**18  # converting or compressing this much takes a few milliseconds
 
 
 def addressed_version(request: Request) -> tuple[str, int | None]:
-    return request.path_params.get("name", ""), parse_version(request.path_params.get("version", ""))
+    parameters = request.scope["path_params"]
+    return parameters.get("name", ""), parse_version(
+        parameters["version"]
+    ) if "version" in parameters else None
 
 
-async def read_body(request: Request, max_body_bytes: int) -> bytes:
-    body = await request.body()
-    encoding = request.headers.get("content-encoding", "").lower()
-    if encoding in ("", "identity"):
+async def read_body(request: Request) -> bytes:
+    message = await request.receive()
+    pieces = [message.get("body", b"")]
+    while message.get("more_body"):
+        message = await request.receive()
+        pieces.append(message.get("body", b""))
+    if message["type"] != "http.request":
+        raise ClientDisconnect
+    body, encoding = b"".join(pieces), _header(request, b"content-encoding")
+    if not encoding or (encoding := encoding.lower()) == "identity":
         return body
     # Always in a thread, since a compressed body's size says little about the work.
-    return await asyncio.to_thread(decompress, body, encoding, max_body_bytes)
+    return await asyncio.to_thread(decompress, body, encoding, request.scope["limits"].max_body_bytes)
 
 
 class Inference:
-    def __init__(self, repository: Repository, max_body_bytes: int, header_pattern: str | None) -> None:
+    def __init__(self, repository: Repository, header_pattern: str | None) -> None:
         self._repository = repository
-        self._max_body_bytes = max_body_bytes
         self._header_pattern = compile_header_pattern(header_pattern)
 
     async def infer(self, request: Request) -> Response:
-        body = await read_body(request, self._max_body_bytes)
-        json_bytes = bodies.count_json_bytes(body, request.headers.get(bodies.JSON_LENGTH_HEADER))
+        body, max_depth = await read_body(request), request.scope["limits"].max_json_depth
+        json_bytes = bodies.count_json_bytes(body, _header(request, _JSON_LENGTH_HEADER))
         model = self._find(request)  # an unknown model is reported before a broken body
         if json_bytes is None:
             call = bodies.parse_raw(body, signature_of(model))
+        elif json_bytes <= _MAX_INLINE_BYTES:
+            call = bodies.parse_infer(body, json_bytes, max_depth)
         else:
-            call = await _convert(json_bytes, bodies.parse_infer, body, json_bytes)
+            call = await asyncio.to_thread(bodies.parse_infer, body, json_bytes, max_depth)
             model = self._find(request)
         result = await ask(model, self._with_headers(model, call.request, request), TensorResult)
         if call.class_counts:
             scored_bytes = sum(len(tensor.data) for tensor in result.outputs)
             result = await _convert(scored_bytes, classify, result, call.class_counts, signature_of(model))
-        text_bytes = sum(len(tensor.data) for tensor in result.outputs if not call.wants_binary(tensor))
+        text_bytes = sum([len(tensor.data) for tensor in result.outputs if not call.wants_binary(tensor)])
         response = await _convert(text_bytes, bodies.render_infer, model.info, call, result)
         return await _compressed(response, request)
 
@@ -93,8 +104,8 @@ class Inference:
         return EventStream(_relay(model, call, opening, events), events)
 
     async def _read_generate(self, request: Request) -> tuple[TensorModel, TensorRequest]:
-        body = await read_body(request, self._max_body_bytes)
-        call = await _convert(len(body), parse_generate, body, signature_of(self._find(request)))
+        body, max_depth = await read_body(request), request.scope["limits"].max_json_depth
+        call = await _convert(len(body), parse_generate, body, signature_of(self._find(request)), max_depth)
         model = self._find(request)
         return model, self._with_headers(model, call, request)
 
@@ -107,6 +118,14 @@ class Inference:
         return forward_headers(call, model.info, request.headers.items(), pattern) if pattern else call
 
 
+def _header(request: Request, name: bytes) -> str | None:
+    """Starlette's lookup raises and catches an error for each header that is absent."""
+    for key, value in request.scope["headers"]:
+        if key == name:
+            return str(value, "latin-1")
+    return None
+
+
 async def _convert(size_bytes: int, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
     """Large work goes to a thread, so that other clients are served meanwhile. Small work saves the trip."""
     if size_bytes <= _MAX_INLINE_BYTES:
@@ -115,7 +134,7 @@ async def _convert(size_bytes: int, work: Callable[_P, _T], *args: _P.args, **kw
 
 
 async def _compressed(response: Response, request: Request) -> Response:
-    accepted = request.headers.get("accept-encoding")
+    accepted = _header(request, b"accept-encoding")
     if accepted and (encoding := choose_encoding(accepted)):
         response.body = await _convert(len(response.body), compress, bytes(response.body), encoding)
         response.headers.update({"content-encoding": encoding, "content-length": str(len(response.body))})

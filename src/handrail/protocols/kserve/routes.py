@@ -1,6 +1,6 @@
 """Everything under `/v2`. Clients take any status but 200 for a failure, and read its `error` key."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -15,6 +15,8 @@ from handrail.protocols.kserve.control import load_model, unload_model
 from handrail.protocols.kserve.inference import Inference, addressed_version, read_body
 from handrail.protocols.kserve.json_text import parse_document
 
+_T = TypeVar("_T")
+
 _STATUSES = {ErrorCode.USER_CODE: 500, ErrorCode.UNSUPPORTED: 501}  # where Triton differs from the others
 
 
@@ -26,10 +28,9 @@ class _Change(msgspec.Struct):
     parameters: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-def kserve_routes(repository: Repository, max_body_bytes: int, header_pattern: str | None) -> list[Route]:
-    """Routes are tried in this order, so the busiest come first."""
-    inference = Inference(repository, max_body_bytes, header_pattern)
-    api = _Endpoints(repository, max_body_bytes)
+def kserve_routes(repository: Repository, header_pattern: str | None) -> list[Route]:
+    inference = Inference(repository, header_pattern)
+    api = _Endpoints(repository)
     return [
         *_model_routes("/infer", inference.infer, "POST"),
         *_model_routes("/generate", inference.generate, "POST"),
@@ -54,9 +55,8 @@ def kserve_routes(repository: Repository, max_body_bytes: int, header_pattern: s
 
 
 class _Endpoints:
-    def __init__(self, repository: Repository, max_body_bytes: int) -> None:
+    def __init__(self, repository: Repository) -> None:
         self._repository = repository
-        self._max_body_bytes = max_body_bytes
 
     async def server_metadata(self, request: Request) -> Response:
         return json_response(documents.server_metadata())
@@ -93,21 +93,22 @@ class _Endpoints:
             return error_response(error.message, 400)
 
     async def index(self, request: Request) -> Response:
-        query = parse_document(await self._optional_body(request), _IndexQuery)
+        query = await _read_optional(request, _IndexQuery)
         return json_response(documents.repository_index(self._repository, ready_only=query.ready))
 
     async def load(self, request: Request) -> Response:
-        change = parse_document(await self._optional_body(request), _Change)
+        change = await _read_optional(request, _Change)
         await load_model(self._repository, request.path_params["name"], change.parameters)
         return Response()
 
     async def unload(self, request: Request) -> Response:
-        change = parse_document(await self._optional_body(request), _Change)
+        change = await _read_optional(request, _Change)
         await unload_model(self._repository, request.path_params["name"], change.parameters)
         return Response()
 
-    async def _optional_body(self, request: Request) -> bytes:
-        return await read_body(request, self._max_body_bytes) or b"{}"
+
+async def _read_optional(request: Request, shape: type[_T]) -> _T:
+    return parse_document(await read_body(request) or b"{}", shape, request.scope["limits"].max_json_depth)
 
 
 def _shared_memory_routes(root: str, feature: str) -> list[Route]:
