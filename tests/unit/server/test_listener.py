@@ -1,32 +1,288 @@
+"""The HTTP listener, through real sockets on loopback."""
+
 import asyncio
+import random
+import re
 import time
+from contextlib import asynccontextmanager
 
+import pytest
+import uvloop
 from starlette.responses import Response
+from starlette.routing import Route
 
+from handrail.core.limits import RequestLimits
+from handrail.protocols.http import EventStream, guarded, render_error
+from handrail.server import bodies
+from handrail.server.bodies import LimitBodies
+from handrail.server.http.connection import Patience
+from handrail.server.http.parsing import MAX_BODY_CHUNKS, MAX_HEAD_BYTES
 from handrail.server.listener import HttpListener
 from handrail.server.port import Port
+from handrail.server.routing import Router
+
+MAX_BODY_BYTES = 2**22
+IMPATIENT = Patience(stall_s=0.2)
+CHUNKED = b"POST /echo HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+def post(body, *headers, path=b"/echo"):
+    return b"\r\n".join([b"POST %b HTTP/1.1" % path, b"Content-Length: %d" % len(body), *headers, b"", body])
+
+
+class Client:
+    def __init__(self, reader, writer):
+        self.reader, self.writer, self.send = reader, writer, writer.write
+
+    async def head(self):
+        return await self.reader.readuntil(b"\r\n\r\n")
+
+    async def answer(self):
+        head = await self.head()
+        length = int(re.search(rb"content-length: (\d+)", head)[1])
+        return int(head.split()[1]), await self.reader.readexactly(length)
+
+
+class Site:
+    def __init__(self):
+        self.began, self.ended, self.release = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.streamed = 0
+        self.clients = []
+
+    async def echo(self, request):
+        return Response(await request.body())
+
+    async def wait(self, request):
+        await request.body()
+        self.began.set()
+        try:
+            await self.release.wait()
+        finally:
+            self.ended.set()
+        return Response(b"released")
+
+    async def split(self, request):
+        return Response(headers={"note": (await request.body()).decode()})
+
+    async def flood(self, request):
+        async def items():
+            try:
+                for self.streamed in range(2000):
+                    yield bytes(2**16)
+            finally:
+                self.ended.set()
+
+        return EventStream(items())
+
+    async def connect(self, first=b""):
+        self.clients.append(client := Client(*await asyncio.open_connection(*self.address)))
+        client.send(first)
+        return client
+
+
+@asynccontextmanager
+async def served(patience, deadline_s):
+    site = Site()
+    endpoints = (site.echo, site.wait, site.split, site.flood)
+    routes = [Route(f"/{one.__name__}", guarded(one, render_error), methods=["POST"]) for one in endpoints]
+    port = Port("127.0.0.1", 0, host_flag="--host", number_flag="--port")
+    port.bind()
+    application = LimitBodies(Router(routes), RequestLimits(max_body_bytes=MAX_BODY_BYTES))
+    site.listener, site.address = HttpListener(port, application, None, patience), port.socket.getsockname()
+    await site.listener.open()
+    site.serving = asyncio.create_task(site.listener.serve())
+    async with asyncio.timeout(deadline_s):
+        try:
+            yield site
+            if not site.serving.done():
+                assert await (await site.connect(post(b"healthy"))).answer() == (200, b"healthy")
+        finally:
+            for client in site.clients:
+                client.writer.transport.abort()
+            site.listener.drain()
+            await site.serving
+
+
+def on_site(patience=None, run=uvloop.run, deadline_s=30):
+    """Runs the test's coroutine beside a listener, which must still be well afterwards."""
+
+    def decorate(scenario):
+        async def beside_listener():
+            async with served(patience, deadline_s) as site:
+                await scenario(site)
+
+        run(beside_listener())
+
+    return decorate
 
 
 def test_an_idle_connection_outlasts_a_load_balancers():
-    async def status_of_a_request(reader, writer):
-        writer.write(b"GET / HTTP/1.1\r\nHost: here\r\n\r\n")
-        return (await reader.readuntil(b"\r\n\r\n")).split()[1]
+    @on_site(run=asyncio.run, deadline_s=630)
+    async def _(site):
+        client = await site.connect(post(b"a"))
+        assert await client.answer() == (200, b"a")
+        asyncio.get_running_loop().time = lambda: time.monotonic() + 600
+        await asyncio.sleep(0.001)  # a timer that is due after every one that the jump has passed
+        client.send(post(b"b"))
+        assert await client.answer() == (200, b"b")
 
-    async def ask_twice():
-        port = Port("127.0.0.1", 0, host_flag="--host", number_flag="--port")
-        port.bind()
-        listener = HttpListener(port, Response())
-        await listener.open()
-        serving = asyncio.create_task(listener.serve())
-        reader, writer = await asyncio.open_connection(*port.socket.getsockname())
-        try:
-            first = await status_of_a_request(reader, writer)
-            asyncio.get_running_loop().time = lambda: time.monotonic() + 600
-            await asyncio.sleep(0.001)  # a timer that is due after every one that the jump has passed
-            return first, await status_of_a_request(reader, writer)
-        finally:
-            writer.close()
-            listener.drain()
-            await serving
 
-    assert asyncio.run(ask_twice()) == (b"200", b"200")
+def test_pipelined_requests_are_answered_in_order_however_they_are_cut():
+    dice = random.Random(0)
+    contents = [dice.randbytes(dice.choice([0, 1, 100, 70_000, 1_500_000])) for _ in range(30)]
+    forms = [
+        post,
+        lambda body: (
+            CHUNKED + (b"%x;note\r\n%b\r\n" % (len(body), body) if body else b"") + b"0\r\nA: b\r\n\r\n"
+        ),
+        lambda body: post(
+            body, b"Connection: Upgrade, HTTP2-Settings", b"Upgrade: h2c", b"HTTP2-Settings: A"
+        ),
+        lambda body: post(body, path=b"http://here/%65cho?query"),
+    ]
+    stream = b"".join(dice.choice(forms)(content) for content in contents)
+
+    async def send_in_pieces(client):
+        start = 0
+        while start < len(stream):
+            client.send(stream[start : (start := start + dice.choice([1, 7, 50, 90_000]))])
+            await asyncio.sleep(0)
+
+    @on_site()
+    async def _(site):
+        sending = asyncio.create_task(send_in_pieces(client := await site.connect()))
+        assert [await client.answer() for _ in contents] == [(200, content) for content in contents]
+        await sending
+
+
+def padded_head(size):
+    return post(b"", b"a: " + b"a" * (size - len(post(b"", b"a: "))))
+
+
+@pytest.mark.parametrize(
+    ("sent", "status", "words"),
+    [
+        (padded_head(MAX_HEAD_BYTES), 200, b""),
+        (padded_head(MAX_HEAD_BYTES + 1), 431, b"65,536 bytes"),
+        (b"POST /" + b"a" * 10 * MAX_HEAD_BYTES, 431, b"65,536 bytes"),
+        (CHUNKED + b"0\r\nendless: " + b"a" * 10 * MAX_HEAD_BYTES, 431, b"65,536 bytes"),
+        (CHUNKED + b"1\r\na\r\n" * MAX_BODY_CHUNKS + b"0\r\n\r\n", 200, b"a" * MAX_BODY_CHUNKS),
+        (CHUNKED + b"1\r\na\r\n" * (MAX_BODY_CHUNKS + 1) + b"0\r\n\r\n", 413, b"chunks"),
+        (post(bytes(MAX_BODY_BYTES)), 200, bytes(MAX_BODY_BYTES)),
+        (post(bytes(MAX_BODY_BYTES + 1))[:100], 413, b"limit"),
+        (CHUNKED + b"%x\r\n%b" % (MAX_BODY_BYTES + 1, bytes(MAX_BODY_BYTES + 1)), 413, b"limit"),
+        (CHUNKED + b"zz\r\n", 400, b"not valid HTTP"),
+        (post(b"a", b"Transfer-Encoding: chunked"), 400, b"not valid HTTP"),
+        (post(b"a", b"Content-Length: 2"), 400, b"not valid HTTP"),
+        (b"\x16\x03\x01\x02\x00", 400, b"not valid HTTP"),
+        (b"CONNECT here:1 HTTP/1.1\r\n\r\n", 405, b"not a proxy"),
+        (b"GET /echo HTTP/1.1\r\n\r\n", 405, b"Method Not Allowed: GET /echo"),
+        (post(b"a\r\nb: c", path=b"/split"), 500, b"the server's log"),
+    ],
+    ids=lambda value: str(value) if isinstance(value, int) else "",
+)
+def test_a_request_at_a_limit_is_served_and_one_past_it_is_told_why_not(sent, status, words):
+    @on_site()
+    async def _(site):
+        answered, body = await (await site.connect(sent)).answer()
+        assert (answered, words in body) == (status, True)
+
+
+def test_a_refused_body_is_skipped_and_the_connection_goes_on():
+    @on_site()
+    async def _(site):
+        client = await site.connect(post(bytes(2 * MAX_BODY_BYTES)) + post(b"next"))
+        assert [(await client.answer())[0], await client.answer()] == [413, (200, b"next")]
+
+
+def test_a_body_that_is_held_back_is_asked_for_only_if_it_is_wanted():
+    @on_site()
+    async def _(site):
+        client = await site.connect(post(b"a", b"Expect: 100-continue")[:-1])
+        assert await client.head() == b"HTTP/1.1 100 Continue\r\n\r\n"
+        client.send(b"a" + post(b"b", b"Expect: 100-continue", path=b"/none")[:-1])
+        assert [await client.answer(), (await client.answer())[0]] == [(200, b"a"), 404]
+        assert await client.reader.read() == b""
+
+
+def test_head_has_no_body_and_http_1_0_has_no_chunks():
+    @on_site()
+    async def _(site):
+        client = await site.connect(b"HEAD /none HTTP/1.1\r\n\r\nPOST /flood HTTP/1.0\r\n\r\n")
+        assert (await client.head()).startswith(b"HTTP/1.1 404")
+        assert (await client.head()).startswith(b"HTTP/1.1 200")
+        assert await client.reader.readexactly(6) == b"data: "
+
+
+def test_a_request_before_garbage_is_still_answered():
+    @on_site()
+    async def _(site):
+        client = await site.connect(post(b"a") + b"\x00")
+        assert (await client.answer(), await client.reader.read()) == ((200, b"a"), b"")
+
+
+def test_a_hang_up_cancels_the_request():
+    @on_site()
+    async def _(site):
+        client = await site.connect(post(b"", path=b"/wait"))
+        await site.began.wait()
+        client.writer.close()
+        await site.ended.wait()
+
+
+@pytest.mark.parametrize("sent", [b"POST /echo HTTP/1.1\r\nA: ", post(bytes(10_000))[:100]])
+def test_a_sender_that_trickles_is_cut_off(sent):
+    @on_site(IMPATIENT)
+    async def _(site):
+        client = await site.connect(sent)
+        answering = asyncio.create_task(client.answer())
+        while not (await asyncio.wait([answering], timeout=0.02))[0]:
+            client.send(b"a")
+        assert answering.result()[0] == 408
+
+
+def test_a_slow_model_is_not_taken_for_a_slow_client():
+    @on_site(IMPATIENT)
+    async def _(site):
+        patient = await site.connect(post(b"", path=b"/wait"))
+        await site.began.wait()
+        assert (await (await site.connect(b"POST")).answer())[0] == 408
+        site.release.set()
+        assert await patient.answer() == (200, b"released")
+
+
+def test_a_reader_that_stops_holds_its_stream_back_and_is_cut_off():
+    @on_site(IMPATIENT)
+    async def _(site):
+        await site.connect(post(b"", path=b"/flood"))
+        await site.ended.wait()
+        assert site.streamed < 500
+
+
+def test_open_bodies_share_one_budget(monkeypatch):
+    monkeypatch.setattr(bodies, "MIN_OPEN_BYTES", 0)
+    monkeypatch.setattr(bodies, "MAX_OPEN_BODIES", 1)
+
+    @on_site()
+    async def _(site):
+        holder = await site.connect(post(bytes(MAX_BODY_BYTES), path=b"/wait"))
+        await site.began.wait()
+        other = await site.connect(post(bytes(100_000)) + post(b"small"))
+        assert [(await other.answer())[0], await other.answer()] == [503, (200, b"small")]
+        site.release.set()
+        await holder.answer()
+        other.send(post(bytes(100_000)))
+        assert (await other.answer())[0] == 200
+
+
+def test_a_drain_closes_idle_connections_and_finishes_open_requests():
+    @on_site()
+    async def _(site):
+        idle, busy = await site.connect(post(b"")), await site.connect(post(b"", path=b"/wait"))
+        await idle.answer()
+        await site.began.wait()
+        site.listener.drain()
+        assert (await idle.reader.read(), site.serving.done()) == (b"", False)
+        site.release.set()
+        assert await busy.answer() == (200, b"released")
+        await site.serving
