@@ -55,7 +55,9 @@ class Server:
     def __init__(self, process, log_file):
         self.process = process
         self._log_file = log_file
-        announced = self.wait_for_log(r"(http://\S+)/health|grpc://\S+", timeout_s=900)  # after any download
+        announced = self.wait_for_log(
+            r"(https?://\S+)/health|grpcs?://\S+", timeout_s=900
+        )  # after any download
         self.url = announced[1] or announced[0]
         self.client = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
 

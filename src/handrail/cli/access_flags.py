@@ -1,20 +1,25 @@
 """The flags that say who may use a server, and what it logs."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from handrail.core.access import AccessOptions, TlsFiles
+from handrail.core.access import ANY_ORIGIN, AccessOptions, TlsFiles
 from handrail.core.errors import HandrailError
 
+KEY_VARIABLE = "HANDRAIL_API_KEY"
+
 _PANEL = "Access and logs"
+_HOST = r"[a-z0-9_-]+(?:\.[a-z0-9_-]+)*"
+_ORIGIN = re.compile(rf"([a-z][a-z0-9+.-]*)://({_HOST}|\[[0-9a-f:.]+\])(:[0-9]{{1,5}})?/?")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 ApiKey = Annotated[
     list[str] | None,
-    Option(
-        metavar="KEY", envvar="HANDRAIL_API_KEY", help="Ask for this key. Repeatable.", rich_help_panel=_PANEL
-    ),
+    Option(metavar="KEY", envvar=KEY_VARIABLE, help="Ask for this key. Repeatable.", rich_help_panel=_PANEL),
 ]
 TlsCert = Annotated[
     Path | None, Option(metavar="FILE", help="Serve over TLS, with this certificate.", rich_help_panel=_PANEL)
@@ -27,7 +32,9 @@ CorsOrigin = Annotated[
 AllowedHost = Annotated[
     list[str] | None,
     Option(
-        metavar="NAME", help="Another name of a keyless local server. Repeatable.", rich_help_panel=_PANEL
+        metavar="NAME",
+        help="A name by which browsers reach a keyless server. Repeatable.",
+        rich_help_panel=_PANEL,
     ),
 ]
 AccessLog = Annotated[
@@ -45,4 +52,34 @@ def access_options(
     if (certificate is None) != (key is None):
         raise HandrailError("--tls-cert and --tls-key go together.")
     tls = TlsFiles(str(certificate), str(key)) if certificate else None
-    return AccessOptions(tuple(keys or ()), tls, tuple(origins or ()), tuple(hosts or ()))
+    return AccessOptions(
+        take_keys(keys), tls, tuple(map(_origin, origins or ())), tuple(map(_host, hosts or ()))
+    )
+
+
+def take_keys(keys: list[str] | None) -> tuple[str, ...]:
+    """Also removes the variable, which every child process would inherit. No message quotes a key."""
+    if os.environ.pop(KEY_VARIABLE, None) is not None and not keys:
+        raise HandrailError(f"{KEY_VARIABLE} is empty; give it a key, or unset it.")
+    for key in keys or ():
+        if not key:
+            raise HandrailError("--api-key is empty; give a key, or leave the flag out.")
+        if not re.fullmatch("[!-~]+", key):
+            raise HandrailError("An API key is printable ASCII with no spaces, as it travels in a header.")
+    return tuple(keys or ())
+
+
+def _origin(text: str) -> str:
+    """As a browser would spell it."""
+    if text == ANY_ORIGIN:
+        return text
+    if not (match := _ORIGIN.fullmatch(text.lower())):
+        raise HandrailError(f"--cors-origin takes * or SCHEME://HOST[:PORT], and '{text}' is neither.")
+    scheme, host, port = match.groups("")
+    return f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}"
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(_HOST, text.lower()):
+        raise HandrailError(f"--allowed-host takes a name with no scheme or port, and '{text}' is not one.")
+    return text.lower()

@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from handrail.app.bench import options
 from handrail.app.bench.options import Load, Work
+from handrail.cli.access_flags import KEY_VARIABLE, take_keys
 from handrail.cli.bodies import read_body
 from handrail.cli.terminal import escape, print_line
 from handrail.core.errors import HandrailError
@@ -41,6 +42,7 @@ _NewTokens = Annotated[
     int | None, Option(min=1, help="The length of an answer.", show_default=str(options.DEFAULT_NEW_TOKENS))
 ]
 _Data = Annotated[str | None, Option(metavar="JSON|@FILE", help="A whole request body, to send every time.")]
+_ApiKey = Annotated[list[str] | None, Option(metavar="KEY", envvar=KEY_VARIABLE, help="The server's key.")]
 _Json = Annotated[bool, Option("--json", help="Print the figures as JSON.")]
 
 
@@ -53,6 +55,7 @@ def bench(
     prompt_tokens: _PromptTokens = None,
     max_new_tokens: _NewTokens = None,
     data: _Data = None,
+    api_key: _ApiKey = None,
     as_json: _Json = False,
 ) -> None:
     """Measure a running server's latency and throughput."""
@@ -60,8 +63,9 @@ def bench(
 
     work = Work(model, prompt_tokens, max_new_tokens, None if data is None else read_body(data))
     load = options.plan_load(clients, requests, seconds)
+    key = next(reversed(take_keys(api_key)), None)  # the variable may list several, and any will do
     try:
-        target, report = measure(url, work, load, partial(_announce, work, load))
+        target, report = measure(url, work, load, partial(_announce, work, load), key)
     except HandrailError as error:
         raise HandrailError(escape(error.message)) from error
     if as_json:

@@ -5,6 +5,7 @@ import shlex
 import sys
 from urllib.parse import quote
 
+from handrail.core.logs import defuse
 from handrail.core.model import Catalog, Model, ModelKind, ModelState
 
 _FILE_BY_TASK = {
@@ -51,7 +52,7 @@ def _loaded(catalog: Catalog) -> list[Model]:
 
 
 def _is_http(url: str) -> bool:
-    return url.startswith("http:")
+    return url.startswith("http")
 
 
 def _example(model: Model, url: str) -> str:
@@ -80,4 +81,4 @@ def _post(url: str, body: object) -> str:
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(defuse(text), file=sys.stderr, flush=True)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from handrail.cli.logs import switch_to_json
 from handrail.core.errors import HandrailError
 
 # A flag, the kind of its value, and its help.
@@ -23,7 +24,7 @@ _FOR_MODELS = (
     ("--log-info", "BOOL", "Write their info lines. Default: true."),
     ("--log-warning", "BOOL", "Write their warnings. Default: true."),
     ("--log-error", "BOOL", "Write their errors. Default: true."),
-    ("--log-format", "FORMAT", "default or ISO8601."),
+    ("--log-format", "FORMAT", "default, ISO8601, or json, which covers the whole log of any server."),
     ("--log-file", "FILE", "Write those lines here."),
 )
 _FOR_LISTENERS = (
@@ -50,10 +51,11 @@ _MEANINGLESS = (
 )
 # Each is refused, with any flag whose name it begins, unless its value switches the feature off.
 _REFUSED = {
-    "TLS; put a proxy that has it in front": (
-        *("--grpc-use-ssl", "--grpc-server-cert", "--grpc-server-key", "--grpc-root-cert"),
+    "client certificates; put a proxy that has them in front": ("--grpc-use-ssl-mutual", "--grpc-root-cert"),
+    "TLS for gRPC alone; --tls-cert and --tls-key put it on every port": (
+        *("--grpc-use-ssl", "--grpc-server-cert", "--grpc-server-key"),
     ),
-    "restricted routes; put a proxy that has them in front": (
+    "keys for single routes; --api-key covers them all": (
         *("--http-restricted-api", "--grpc-restricted-protocol"),
     ),
     "response cache": ("--cache-config", "--cache-directory", "--response-cache-byte-size"),
@@ -90,7 +92,12 @@ class TritonFlags:
     @property
     def for_models(self) -> tuple[str, ...]:
         """Those given that mean nothing without a Triton model."""
-        return tuple(flag for flag in (*(row[0] for row in _FOR_MODELS), *_MEANINGLESS) if flag in self)
+        given = (flag for flag in (*(row[0] for row in _FOR_MODELS), *_MEANINGLESS) if flag in self)
+        return tuple(flag for flag in given if flag != "--log-format" or self.log_format != "json")
+
+    @property
+    def log_format(self) -> str:
+        return self.choice("--log-format", ("default", "ISO8601", "json"))
 
     def texts(self, flag: str) -> tuple[str, ...]:
         return tuple(self._given.get(flag, ()))
@@ -131,6 +138,12 @@ class WithTritonFlags(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, list(_screen(args)))
+
+    def invoke(self, ctx: Any) -> Any:
+        """The log's form is settled before the command can write to it."""
+        if TritonFlags(ctx).log_format == "json":
+            switch_to_json()
+        return super().invoke(ctx)
 
 
 def _declare() -> list[Any]:

@@ -7,7 +7,6 @@ from typing import TypeVar
 from handrail.app.settings import EXIT_TIMEOUT_S, Address, Listeners, TritonOptions
 from handrail.cli.triton_flags import TritonFlags
 from handrail.core.errors import HandrailError
-from handrail.core.limits import MAX_BODY_BYTES
 from handrail.core.repository import ControlMode, ControlOptions
 from handrail.core.specs import LogOptions
 
@@ -46,7 +45,6 @@ def listeners(flags: TritonFlags, host: str | None, port: int | None) -> Listene
         metrics=metrics if allows_metrics and has_metrics_port else None,
         grpc_is_optional=not (flags.for_models or any(flag in flags for flag in grpc_flags)),
         allows_metrics=allows_metrics,
-        max_body_bytes=flags.number("--http-max-input-size", least=1) or MAX_BODY_BYTES,
         http_header_pattern=_pattern(flags, "--http-header-forward-pattern"),
         grpc_header_pattern=_pattern(flags, "--grpc-header-forward-pattern"),
         drain_s=_exit_timeout_s(flags),
@@ -116,7 +114,7 @@ def _log(flags: TritonFlags) -> LogOptions:
         info=flags.switch("--log-info", default=True),
         warning=flags.switch("--log-warning", default=True),
         error=flags.switch("--log-error", default=True),
-        iso8601=flags.choice("--log-format", ("default", "ISO8601")) == "ISO8601",
+        iso8601=flags.log_format == "ISO8601",
         file=_log_file(name) if (name := flags.text("--log-file")) else None,
     )
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+ANY_ORIGIN = "*"
+
 
 @dataclass(frozen=True, slots=True)
 class TlsFiles:
@@ -11,9 +13,9 @@ class TlsFiles:
 
 @dataclass(frozen=True, slots=True)
 class AccessOptions:
-    api_keys: tuple[str, ...] = field(
-        default=(), repr=False
-    )  # any of them will do; none: no key is asked for
+    """Origins and hosts are in lower case, as browsers send them."""
+
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # any will do; with none, none is asked for
     tls: TlsFiles | None = None
     cors_origins: tuple[str, ...] = ()
-    allowed_hosts: tuple[str, ...] = ()  # names under which a keyless server on loopback may be called
+    allowed_hosts: tuple[str, ...] = ()  # public names under which a browser may call a keyless server

@@ -5,14 +5,23 @@ import re
 import select
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from functools import partial
 
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")  # a progress bar ends its lines with a carriage return
+from handrail.core.logs import defuse, json_line, logs_json, write_whole
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")  # a progress bar ends its lines with a carriage return
+_DECORATION = re.compile(r"\x1b\[[0-9;]*[mA]")  # colours, and the step up of nested progress bars
+_TRACEBACK = r"Traceback \(most recent call last\):\n(?: .*\n)+.*\n"
+# A line, perhaps opened as by the worker's own logging or by Triton's, with the traceback that follows it.
+_ENTRY = re.compile(
+    r"(?:[\d-]{10} [\d:,]{12} (?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) |(?=(?P<letter>[WE])\d{4} \d))?"
+    rf"(?P<message>(?!{_TRACEBACK})[^\r\n]*[\r\n]+|(?={_TRACEBACK}))(?P<traceback>{_TRACEBACK})?"
+)
+_LEVELS = {"W": "WARNING", "E": "ERROR"}
 _LONGEST_LINE_BYTES = 2**16
 _UNFINISHED_LINE_WAIT_MS = 500
 _DRAIN_S = 1.0
-
-_writing = threading.Lock()  # a long line is several writes, and must not be cut by another child's
 
 
 class LabelledOutput:
@@ -20,11 +29,11 @@ class LabelledOutput:
 
     def __init__(self, label: str, *, all_to_stderr: bool) -> None:
         (printed, self.stdout), (errors, self.stderr) = os.pipe(), os.pipe()
-        prefix = f"[{label}] ".encode(errors="backslashreplace")
+        render = partial(_as_json if logs_json() else _as_text, label)
         # Threads, as a log that nobody reads must hold up the child and not the event loop.
         self._threads = [
-            threading.Thread(target=_copy, args=(source, destination, prefix), name="output", daemon=True)
-            for source, destination in ((printed, 2 if all_to_stderr else 1), (errors, 2))
+            threading.Thread(target=_copy, args=(source, destination, render), name="output", daemon=True)
+            for source, destination in ((printed, 2 if all_to_stderr or logs_json() else 1), (errors, 2))
         ]
 
     def start(self) -> None:
@@ -40,7 +49,7 @@ class LabelledOutput:
             thread.join(max(deadline - time.monotonic(), 0))
 
 
-def _copy(source: int, destination: int, prefix: bytes) -> None:
+def _copy(source: int, destination: int, render: Callable[[str], str]) -> None:
     arrivals, unfinished = select.poll(), b""
     arrivals.register(source, select.POLLIN)
     while True:
@@ -48,17 +57,27 @@ def _copy(source: int, destination: int, prefix: bytes) -> None:
         chunk = b"" if is_quiet else os.read(source, _LONGEST_LINE_BYTES)
         text = unfinished + chunk
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
-        lines, unfinished = _LINE.findall(text, 0, end), text[end:]
+        lines, unfinished = text[:end], text[end:]
         if unfinished and (not chunk or len(unfinished) >= _LONGEST_LINE_BYTES):
-            lines, unfinished = [*lines, unfinished + b"\n"], b""
-        _write(destination, b"".join(line if line == b"\r" else prefix + line for line in lines))
+            lines, unfinished = lines + unfinished + b"\n", b""
+        write_whole(destination, render(_DECORATION.sub("", lines.decode(errors="backslashreplace"))))
         if not (chunk or is_quiet):
             os.close(source)
             return
 
 
-def _write(destination: int, data: bytes) -> None:
-    with _writing, suppress(OSError):  # a closed log must not fail the child's prints
-        while data:
-            select.select([], [destination], [])  # the descriptor may have been made non-blocking
-            data = data[os.write(destination, data) :]
+def _as_text(label: str, lines: str) -> str:
+    return defuse("".join(line if line == "\r" else f"[{label}] {line}" for line in _LINE.findall(lines)))
+
+
+def _as_json(label: str, lines: str) -> str:
+    objects = []
+    for entry in _ENTRY.finditer(lines):
+        message, traceback = entry["message"].rstrip(), (entry["traceback"] or "").rstrip()
+        level = entry["level"] or _LEVELS.get(entry["letter"], "ERROR" if traceback else "INFO")
+        if traceback:
+            summary = message or traceback.rpartition("\n")[2]
+            objects.append(json_line(level, summary, model=label, traceback=traceback))
+        elif message:
+            objects.append(json_line(level, message, model=label))
+    return "".join(objects)

@@ -8,28 +8,49 @@ from contextlib import contextmanager
 from handrail.core.repository import Repository
 from handrail.protocols.kserve.headers import compile_header_pattern
 from handrail.server.port import Port
+from handrail.server.records import RequestCounts
+from handrail.server.tls import Tls
 
-_FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 _FOR_EVER_S = 1e9  # gRPC's grace cannot be left out; `abort` is what ends it
 
 
 class GrpcListener:
-    def __init__(self, port: Port, repository: Repository, header_pattern: str | None) -> None:
+    def __init__(
+        self,
+        port: Port,
+        repository: Repository,
+        header_pattern: str | None,
+        counts: RequestCounts,
+        *,
+        api_keys: tuple[str, ...],
+        tls: Tls | None,
+        logs_requests: bool,
+    ) -> None:
         self._port = port
         self._repository = repository
         self._header_pattern = compile_header_pattern(header_pattern)
+        self._counts = counts
+        self._api_keys = api_keys
+        self._tls = tls
+        self._logs_requests = logs_requests
         self._draining = asyncio.Event()
         self._aborting = asyncio.Event()
 
     async def open(self) -> None:
-        """Call this before any worker is started, which would inherit the variable that it sets."""
-        with _without_fork_support():
+        """Call this before any worker is started, which would inherit the variables that it sets."""
+        with _grpc_variables():
             from grpc import aio
 
             from handrail.protocols.grpc.service import InferenceService
             from handrail.protocols.grpc.wire import MAX_MESSAGE_BYTES
+            from handrail.server.grpc_gate import GrpcGate
 
-            self._service = InferenceService(self._repository, self._header_pattern)
+            self._service = InferenceService(
+                self._repository, self._header_pattern, hides_key=bool(self._api_keys)
+            )
+            gate = GrpcGate(
+                self._service.handlers(), self._api_keys, self._counts, logs_requests=self._logs_requests
+            )
             options = {
                 "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
                 "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
@@ -40,7 +61,7 @@ class GrpcListener:
                 "grpc.server.max_pending_requests": 2**16,
                 "grpc.server.max_pending_requests_hard_limit": 2**16,
             }
-            self._server = aio.server(handlers=self._service.handlers(), options=list(options.items()))
+            self._server = aio.server(handlers=[gate], options=list(options.items()))
         self._take_over_port()
         await self._server.start()
 
@@ -61,27 +82,33 @@ class GrpcListener:
 
     def _take_over_port(self) -> None:
         """gRPC takes no open socket, and would only log why it cannot listen. Ours finds that out first."""
+        from grpc import ssl_server_credentials
+
         self._port.listen()
         address = self._port.numeric_address
         self._port.socket.close()
         try:
-            self._server.add_insecure_port(address)
+            if tls := self._tls:
+                self._server.add_secure_port(address, ssl_server_credentials([(tls.key, tls.certificate)]))
+            else:
+                self._server.add_insecure_port(address)
         except RuntimeError as error:
             raise self._port.in_use_error() from error
 
 
 @contextmanager
-def _without_fork_support() -> Iterator[None]:
-    """gRPC's fork handlers would wait for its threads, and print, each time that a worker is started.
+def _grpc_variables() -> Iterator[None]:
+    """gRPC reads these once, as it starts.
 
-    A worker runs a new program at once, and needs none of them. gRPC reads the variable once, as it starts.
+    Its fork handlers would wait for its threads, and print, each time that a worker is started, though a
+    worker runs a new program at once. Its own log bypasses ours, and has a line for each failed handshake.
     """
-    before = os.environ.get(_FORK_SUPPORT)
-    os.environ[_FORK_SUPPORT] = "0"
+    ours = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": os.environ.get("GRPC_VERBOSITY", "NONE")}
+    before = {name: os.environ[name] for name in ours if name in os.environ}
+    os.environ.update(ours)
     try:
         yield
     finally:
-        if before is None:
-            del os.environ[_FORK_SUPPORT]
-        else:
-            os.environ[_FORK_SUPPORT] = before
+        for name in ours:
+            del os.environ[name]
+        os.environ.update(before)

@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from handrail.core.model import Catalog, ModelKind
 from handrail.core.repository import Repository
+from handrail.server.records import RequestCounts
 from handrail.server.triton_metrics import render_triton_metrics
 
 _TEXT_FORMAT = "text/plain; version=0.0.4"
@@ -19,7 +20,10 @@ class Metrics:
     def __init__(self, catalog: Catalog, repository: Repository | None) -> None:
         self._repository = repository
         self._registry = CollectorRegistry()
-        self._registry.register(_GenerateCalls(catalog))
+        self.http = RequestCounts("http", ("method", "route"))
+        self.grpc = RequestCounts("grpc", ("method",))
+        for collector in (self.http, self.grpc, _GenerateCalls(catalog)):
+            self._registry.register(collector)
         # Inference Endpoints' own two, which have no labels there and so are summed over the models here.
         running = Gauge("inf_batch_current_size", "Requests that workers hold.", registry=self._registry)
         running.set_function(lambda: sum(model.activity.running for model in catalog))

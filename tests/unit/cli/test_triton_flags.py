@@ -81,7 +81,11 @@ def test_a_whole_launch_line_carries_over(launch, tmp_path):
     assert settings.triton.control == ControlOptions(ControlMode.EXPLICIT, ("x", "y"), 3, False, False, False)
     assert settings.triton.finalize_s == 5
     assert settings.triton.log == LogOptions(True, False, True, True, True, f"{tmp_path}/log")
-    assert (listeners.drain_s, listeners.max_body_bytes, listeners.http_header_pattern) == (5, 100, "x-.*")
+    assert (listeners.drain_s, settings.limits.max_body_bytes, listeners.http_header_pattern) == (
+        5,
+        100,
+        "x-.*",
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,8 +106,8 @@ def test_the_spellings_that_switch_auto_complete_off(launch, line, completes):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--grpc-use-ssl=1", "--grpc-use-ssl is not supported"),
-        ("--grpc-use-ssl-mutual true", "--grpc-use-ssl-mutual is not supported"),
+        ("--grpc-use-ssl=1", "--tls-cert and --tls-key put it on every port"),
+        ("--grpc-use-ssl-mutual true", "no client certificates"),
         ("--grpc-server-cert a.pem", "--grpc-server-cert is not supported"),
         ("--http-restricted-api=model-repository:key=value", "--http-restricted-api is not supported"),
         ("--grpc-restricted-protocol x", "--grpc-restricted-protocol is not supported"),
@@ -113,6 +117,8 @@ def test_the_spellings_that_switch_auto_complete_off(launch, line, completes):
         ("--exit-on-error=maybe", "takes true or false"),
         ("--grpc-port 70000", "from 0 to 65535"),
         ("--http-max-input-size=0", "whole number from 1"),
+        ("--http-max-input-size=1000 --max-body-size=1KiB", "they disagree"),
+        ("--max-body-size=0", "--max-body-size takes a size"),
         ("--port 1 --http-port 2", "they disagree"),
         ("--model-control-mode manual", "one of none, poll, explicit"),
         ("--load-model x", "needs --model-control-mode=explicit"),

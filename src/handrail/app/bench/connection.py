@@ -36,6 +36,7 @@ def frame_request(address: Address, method: str, path: str, body: bytes = b"", h
     """`headers` are whole lines. With none, the body is JSON."""
     headers = headers or "Content-Type: application/json\r\n"
     opening = f"{method} {path}{address.query} HTTP/1.1\r\nHost: {address.authority}\r\n"
+    opening += "".join(f"{name}: {value}\r\n" for name, value in address.metadata)
     return f"{opening}{headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 

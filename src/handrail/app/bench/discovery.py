@@ -134,6 +134,8 @@ class _Server:
 
     async def _ask(self, method: str, path: str, body: bytes = b"") -> Any:
         answer = await self._connection.exchange(frame_request(self._address, method, path, body))
+        if answer.status == 401:
+            raise HandrailError(f"{self._address.origin} answers 401; give its key with --api-key.")
         return parse(answer.body) if answer.status == 200 else None
 
 

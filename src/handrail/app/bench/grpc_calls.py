@@ -1,15 +1,17 @@
 """KServe over gRPC: one call for each request, or one stream for each client."""
 
 import asyncio
+import ssl
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import msgspec
 from google.protobuf.message import DecodeError, Message
-from grpc import StatusCode, aio
+from grpc import ChannelCredentials, StatusCode, aio, ssl_channel_credentials
 
 from handrail.app.bench.address import Address
 from handrail.app.bench.options import Work
@@ -75,23 +77,33 @@ async def find_grpc_target(address: Address, work: Work) -> Target:
 async def _find_config(address: Address, name: str | None) -> Config:
     async with _channel(address) as channel:
         if not name:
-            if not (models := (await _ask(channel, "RepositoryIndex", ready=True)).models):
+            if not (models := (await _ask(channel, address, "RepositoryIndex", ready=True)).models):
                 raise HandrailError("The server has no model that is ready.")
             name = models[0].name
-        return read_config(to_plain((await _ask(channel, "ModelConfig", name=name)).config))
+        return read_config(to_plain((await _ask(channel, address, "ModelConfig", name=name)).config))
 
 
-async def _ask(channel: aio.Channel, method: str, **fields: object) -> Any:
+async def _ask(channel: aio.Channel, address: Address, method: str, **fields: object) -> Any:
     request = message_class(f"{method}Request")(**fields).SerializeToString()
     call: Any = channel.unary_unary(f"{_SERVICE}/{method}")
     try:
-        return _decode(f"{method}Response", await call(request))
+        return _decode(f"{method}Response", await call(request, metadata=address.metadata))
     except aio.AioRpcError as error:
         raise _failure(error.code(), error.details()) from error
 
 
 def _channel(address: Address) -> aio.Channel:
-    return aio.insecure_channel(f"dns:///{address.authority}", _CHANNEL_OPTIONS)
+    target = f"dns:///{address.authority}"
+    if address.scheme == "grpcs":
+        return aio.secure_channel(target, _credentials(), _CHANNEL_OPTIONS)
+    return aio.insecure_channel(target, _CHANNEL_OPTIONS)
+
+
+@cache
+def _credentials() -> ChannelCredentials:
+    """The authorities that HTTPS trusts, so that SSL_CERT_FILE serves both."""
+    file = ssl.get_default_verify_paths().cafile
+    return ssl_channel_credentials(Path(file).read_bytes() if file else None)
 
 
 def _repeat(request: bytes, number: int) -> bytes:
@@ -168,12 +180,13 @@ class _UnaryClient:
     def __init__(self, address: Address, request: _Request) -> None:
         self._request = request
         self._channel = _channel(address)
+        self._metadata = address.metadata
         self._infer: Any = self._channel.unary_unary(f"{_SERVICE}/{_UNARY}")
 
     async def send(self, number: int) -> Sample:
         request, sample = self._request(number), Sample()
         try:
-            data = await self._infer(request)
+            data = await self._infer(request, metadata=self._metadata)
         except aio.AioRpcError as error:
             raise _failure(error.code(), error.details()) from error
         sample.ended_s = perf_counter()
@@ -188,10 +201,13 @@ class _StreamClient:
     def __init__(self, address: Address, request: _Request) -> None:
         self._request = request
         self._channel = _channel(address)
+        self._metadata = address.metadata
         self._call: Any = None
 
     async def send(self, number: int) -> Sample:
-        call: Any = self._call or self._channel.stream_stream(f"{_SERVICE}/{_STREAM}")()
+        call: Any = self._call or self._channel.stream_stream(f"{_SERVICE}/{_STREAM}")(
+            metadata=self._metadata
+        )
         self._call = None
         try:
             sample = await _exchange(call, self._request(number))

@@ -17,8 +17,10 @@ from handrail.core.json_input import parse_json
 _DISCOVERY_TIMEOUT_S = 30
 
 
-def measure(url: str, work: Work, load: Load, on_target: Callable[[Target], None]) -> tuple[Target, Report]:
-    address = parse_address(url)
+def measure(
+    url: str, work: Work, load: Load, on_target: Callable[[Target], None], api_key: str | None = None
+) -> tuple[Target, Report]:
+    address = parse_address(url, api_key)
     if work.data is not None:
         parse_json(work.data, allow_nan=True)
 
@@ -33,7 +35,7 @@ def measure(url: str, work: Work, load: Load, on_target: Callable[[Target], None
 async def _find_target(address: Address, work: Work) -> Target:
     try:
         async with asyncio.timeout(_DISCOVERY_TIMEOUT_S):
-            if address.scheme != "grpc":
+            if address.scheme.startswith("http"):
                 return await find_http_target(address, work)
             from handrail.app.bench.grpc_calls import find_grpc_target  # gRPC is slow to import
 

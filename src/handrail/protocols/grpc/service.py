@@ -35,9 +35,12 @@ _REFUSED_METHODS = {
 
 
 class InferenceService:
-    def __init__(self, repository: Repository, header_pattern: re.Pattern[str] | None) -> None:
+    def __init__(
+        self, repository: Repository, header_pattern: re.Pattern[str] | None, *, hides_key: bool = False
+    ) -> None:
         self._repository = repository
         self._header_pattern = header_pattern
+        self._hidden_header = "authorization" if hides_key else None
         self._streams: set[InferStream] = set()
         self._is_draining = False
 
@@ -147,7 +150,10 @@ class InferenceService:
         return self._repository.find(name, parse_version(version))
 
     def _forwarding(self, context: Context) -> Forwarding | None:
-        return Forwarding(_headers(context), self._header_pattern) if self._header_pattern else None
+        if self._header_pattern is None:
+            return None
+        shown = [(name, value) for name, value in _headers(context) if name != self._hidden_header]
+        return Forwarding(shown, self._header_pattern)
 
 
 async def _no_regions(request: Any, response: Any, context: Context) -> None:

@@ -1,0 +1,119 @@
+"""Which requests are let in: those with a key, or without keys, those that no foreign web page sent."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Sequence
+
+from handrail.core.access import ANY_ORIGIN, AccessOptions
+
+Headers = dict[bytes, bytes]
+HeaderList = list[tuple[bytes, bytes]]
+
+NO_KEY = "This server needs an API key; send it in the header 'Authorization: Bearer KEY'."
+WRONG_KEY = "The API key is wrong."
+_FOREIGN_PAGE = "A web page from another origin may not call this server; --cors-origin lets one in."
+_FOREIGN_HOST = "A browser may not call this server by that host name; --allowed-host adds a name."
+
+_PROBES = frozenset({"/", "/health", "/ping", "/v2/health/live", "/v2/health/ready"})
+_STATIC_FILES: frozenset[str] = frozenset()  # paths of files that a browser loads before it can send a key
+
+_HOST_NAME = re.compile(rb"(?:[a-z][a-z0-9+.-]*://)?(?:\[([^\]]*)\]|([^:]*))(?::\d*)?")
+_HEADER_NAMES = re.compile(rb"[\w!#$%&'*+.^`|~, -]+")
+
+
+def is_open(method: str, path: str) -> bool:
+    """Whether anyone at all may make this request."""
+    return method in ("GET", "HEAD") and (path in _PROBES or path in _STATIC_FILES)
+
+
+class Keys:
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    def objection(self, authorization: bytes) -> str | None:
+        """Digests are compared, and all of them, so that the time shows neither a length nor a prefix."""
+        scheme, _, key = authorization.partition(b" ")
+        if scheme.lower() != b"bearer":
+            return NO_KEY
+        digest = hashlib.sha256(key.strip()).digest()
+        return None if sum(hmac.compare_digest(digest, known) for known in self._digests) else WRONG_KEY
+
+
+class Origins:
+    """The rules for browsers. A page can neither set nor remove Origin, Host or Sec-Fetch-*."""
+
+    def __init__(self, access: AccessOptions) -> None:
+        self._allows_any = ANY_ORIGIN in access.cors_origins
+        self._origins = {origin.encode() for origin in access.cors_origins}
+        self._hosts = {host.encode() for host in access.allowed_hosts}
+
+    def allows(self, headers: Headers) -> bool:
+        return b"origin" in headers and (self._allows_any or headers[b"origin"] in self._origins)
+
+    def cors_headers(self, headers: Headers) -> HeaderList:
+        if not self.allows(headers):
+            return [(b"vary", b"origin")]
+        return [
+            (b"vary", b"origin"),
+            (b"access-control-allow-origin", b"*" if self._allows_any else headers[b"origin"]),
+            (b"access-control-expose-headers", b"*"),
+        ]
+
+    def objection(self, method: str, headers: Headers) -> str | None:
+        """To a browser's request, on a server with no key."""
+        if self.allows(headers):
+            return None
+        if not self._is_own_name(_host_name(headers.get(b"host", b""))):
+            return _FOREIGN_HOST
+        is_link = method == "GET" and headers.get(b"sec-fetch-dest") == b"document"
+        return None if is_link or self._is_same_origin(headers) else _FOREIGN_PAGE
+
+    def _is_own_name(self, name: bytes) -> bool:
+        """A stranger can point a name of theirs at this machine, and their page is then of its origin.
+
+        They cannot own an address, a name with no dot, or one under .localhost.
+        """
+        return name in self._hosts or b"." not in name or name.endswith(b".localhost") or _is_address(name)
+
+    def _is_same_origin(self, headers: Headers) -> bool:
+        """The browser's own word holds even behind a proxy, but is given only over TLS and on loopback."""
+        if site := headers.get(b"sec-fetch-site"):
+            return site in (b"same-origin", b"none")
+        origin = headers.get(b"origin")
+        if origin is None:
+            return True
+        return origin.partition(b"://")[2] == headers.get(b"host") or _host_name(origin) in self._hosts
+
+
+def is_from_browser(headers: Headers) -> bool:
+    """Every POST of a page has an Origin. Its GETs may have only the browser's name."""
+    return (
+        b"origin" in headers
+        or b"sec-fetch-site" in headers
+        or headers.get(b"user-agent", b"").startswith(b"Mozilla/")
+    )
+
+
+def preflight_headers(headers: Headers) -> dict[str, str]:
+    """The names are given back, as a wildcard does not cover Authorization."""
+    names = headers.get(b"access-control-request-headers", b"")
+    return {
+        "access-control-allow-methods": "GET, HEAD, POST",
+        "access-control-allow-headers": names.decode() if _HEADER_NAMES.fullmatch(names) else "authorization",
+        "access-control-max-age": "600",
+    }
+
+
+def _host_name(host_or_origin: bytes) -> bytes:
+    match = _HOST_NAME.fullmatch(host_or_origin.lower())
+    return (match[1] or match[2] or b"") if match else host_or_origin
+
+
+def _is_address(name: bytes) -> bool:
+    try:
+        ipaddress.ip_address(name.decode())
+    except ValueError:
+        return False
+    return True
