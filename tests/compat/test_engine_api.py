@@ -11,7 +11,7 @@ import pytest
 import transformers
 from PIL import Image
 
-from handrail.core.limits import MAX_BODY_BYTES
+from handrail.core.limits import DEFAULT_LIMITS
 from tests.support.checkpoints import process_video_chat, save_tiny_smolvlm
 from tests.support.clips import make_clip, make_picture
 from tests.support.servers import serve, wait_until
@@ -136,9 +136,9 @@ def test_a_9_mb_picture_is_answered_and_a_body_past_the_limit_is_told_the_limit(
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (1500, 2000, 3), np.uint8)).save(file, "PNG")
     assert file.tell() > 9_000_000
     body = json.dumps({"messages": user([image(file.getvalue())]), "max_tokens": 1})
-    refused = server.client.post(CHAT, content=body.ljust(MAX_BODY_BYTES + 1))
+    refused = server.client.post(CHAT, content=body.ljust(DEFAULT_LIMITS.max_body_bytes + 1))
     assert (refused.status_code, "64 MiB" in refused.json()["error"]["message"]) == (413, True)
-    assert server.client.post(CHAT, content=body.ljust(MAX_BODY_BYTES)).status_code == 200
+    assert server.client.post(CHAT, content=body.ljust(DEFAULT_LIMITS.max_body_bytes)).status_code == 200
 
 
 def test_text_is_continued_without_a_template(server):

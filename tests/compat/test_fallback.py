@@ -321,7 +321,7 @@ def test_nf4_gives_the_text_of_bitsandbytes(tmp_path, load):
         ({}, {"device": "cuda:99"}, "'cuda:99' is not available"),
         ({"n_layer": 3}, {}, "'transformer.h.2.* is missing"),
         ({"n_positions": 50}, {}, "'transformer.wpe.weight'.* does not fit"),
-        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, {}, "needs remote code"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, {}, "--trust-remote-code"),
         ({"architectures": ["GPT2ForSequenceClassification"]}, {}, "not generate text.*handler.py"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, {}, "not generate text"),
         ({"model_type": "bert", "architectures": None}, {}, "not generate text"),
@@ -394,3 +394,63 @@ def test_a_config_cannot_choose_the_attention_kernel(tmp_path, load):
     model = save_tiny(tmp_path)
     edit_json(tmp_path / "config.json", attn_implementation="no_such_kernel")
     assert ask(load(tmp_path)).text == reference(model)
+
+
+def test_the_limits_of_a_request_hold_here_too(tmp_path, load):
+    lowered = limits.RequestLimits(max_image_pixels=64 * 48, max_frames=2, max_total_tokens=300)
+    runtime = load(checkpoints.save_tiny_smolvlm(tmp_path), limits=lowered)
+    assert "300 tokens, which must also hold the reply (--max-total-tokens)" in (
+        ask(runtime, TokenIds((5,) * 300)).failure.message
+    )
+    assert ask(runtime, TokenIds((5,) * 299))[-1].generated_tokens == 1
+    larger, largest = (Media(Modality.IMAGE, make_picture((64, height))) for height in (49, 48))
+    assert "--max-pixels" in ask(runtime, MarkedText("<image>", (larger,))).failure.message
+    assert ask(runtime, MarkedText("<image>", (largest,)), 1).failure is None
+    for options in ({}, {"fps": 10.0}):
+        clip = Media(Modality.VIDEO, make_clip(40), **options)
+        assert ask(runtime, MarkedText("<video>", (clip,)), 1, echo_prompt=True).text.count("Frame from") == 2
+
+
+REMOTE_CODE = """
+import transformers
+
+class Config(transformers.GPT2Config):
+    model_type = "own"
+
+class Model(transformers.GPT2LMHeadModel):
+    config_class = Config
+
+class Tokenizer(transformers.T5Tokenizer):
+    pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        (
+            "config.json",
+            {
+                "model_type": "own",
+                "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"},
+            },
+        ),
+        (
+            "tokenizer_config.json",
+            {"tokenizer_class": "Tokenizer", "auto_map": {"AutoTokenizer": [None, "own.Tokenizer"]}},
+        ),
+    ],
+)
+def test_remote_code_runs_only_when_it_is_trusted(tmp_path, load, monkeypatch, file, changes):
+    folder, mark = tmp_path / file.removesuffix(".json"), tmp_path / "ran"
+    expected = reference(save_tiny(folder))
+    (folder / "own.py").write_text(f"{REMOTE_CODE}\nopen({str(mark)!r}, 'w').close()")
+    edit_json(folder / file, **changes)
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.delenv("HF_TRUST_REMOTE_CODE", raising=False)
+    with pytest.raises(HandrailError, match=r"^This checkpoint needs remote code.*--trust-remote-code.$"):
+        load(folder)
+    assert not mark.exists()
+    monkeypatch.setenv("HF_TRUST_REMOTE_CODE", "1")
+    assert ask(load(folder)).text == expected
+    assert mark.exists()

@@ -7,7 +7,7 @@ from huggingface_hub import InferenceClient
 from huggingface_hub.errors import BadRequestError
 
 import handrail
-from handrail.core.limits import MAX_BODY_BYTES
+from handrail.core.limits import DEFAULT_LIMITS
 from tests.support.servers import run_handrail, serve, write_files
 
 FILES = {
@@ -113,10 +113,10 @@ def test_a_body_may_reach_the_limit_but_not_pass_it(server, chunked):
         body = b'{"inputs": 1}'.ljust(size)
         return server.client.post("/", content=iter([body]) if chunked else body)
 
-    response = post(MAX_BODY_BYTES + 1)
+    response = post(DEFAULT_LIMITS.max_body_bytes + 1)
     assert response.status_code == 413
     assert "64 MiB" in response.json()["error"]
-    assert post(MAX_BODY_BYTES).json() == {"inputs": 1}
+    assert post(DEFAULT_LIMITS.max_body_bytes).json() == {"inputs": 1}
 
 
 def test_inference_client_gets_text_and_the_handlers_own_error(server):

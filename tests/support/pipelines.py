@@ -13,6 +13,7 @@ from PIL import Image
 
 from handrail.core.errors import HandrailError
 from handrail.core.frames import Failure
+from handrail.core.limits import DEFAULT_LIMITS
 from handrail.core.requests import HandlerRequest
 from handrail.core.runtime import Call
 from handrail.core.specs import PipelineSpec
@@ -48,12 +49,12 @@ def tokenizer():
     return hf.BertTokenizer(vocab=WORDS, model_max_length=64)
 
 
-def load(folder, task=None, device="cpu"):
-    return load_runtime(PipelineSpec(str(folder), choose_task(folder, task), device), front=None)
+def load(folder, task=None, device="cpu", limits=DEFAULT_LIMITS):
+    return load_runtime(PipelineSpec(str(folder), choose_task(folder, task), device, limits), front=None)
 
 
-def ask(folder, inputs, task=None, **parameters):
-    runtime, replies = load(folder, task), []
+def ask(folder, inputs, task=None, limits=DEFAULT_LIMITS, **parameters):
+    runtime, replies = load(folder, task, limits=limits), []
     body = json.dumps({"inputs": inputs, "parameters": parameters}).encode()
     runtime.execute([Call(0, HandlerRequest(body), replies.append)])
     runtime.close()

@@ -4,12 +4,14 @@ import asyncio
 import os
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from handrail.app.settings import Settings
 from handrail.app.workers import plan_workers
 from handrail.core.errors import HandrailError
+from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.model import Catalog, Model, ModelKind
-from handrail.core.specs import EngineOptions
+from handrail.core.specs import EngineOptions, TritonSpec
 from handrail.hosting.adapters import AdaptedModel, attach_adapters
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.supervisor import SupervisedModel, run_together
@@ -20,6 +22,8 @@ from handrail.hosting.triton.loader import LoadOptions
 from handrail.hosting.triton.locations import Location
 from handrail.hosting.triton.orders import name_clash
 from handrail.hosting.variables import target_from_variables
+
+_FlagGroup = tuple[str, bool, Mapping[str, object]]  # a kind of model, whether it is served, its flags
 
 
 class Fleet:
@@ -65,7 +69,7 @@ def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:
     aliases = find_aliases(settings.aliases)
     found = _identify_targets(settings, aliases)
     locations = [one for one in found if isinstance(one, Location)]
-    plans = [one for one in found if isinstance(one, ModelPlan)]
+    plans = [_with_limits(one, settings.limits) for one in found if isinstance(one, ModelPlan)]
     names = _names_in_order(found)
     _check_names([plan.info.name for plan in plans], names)
     _refuse_idle_flags(settings, plans, has_triton=bool(locations))
@@ -92,6 +96,11 @@ def _identify_targets(settings: Settings, aliases: dict[str, str]) -> list[Model
     targets = settings.targets or (() if repositories else (target_from_variables(variables, aliases),))
     found = [identify_target(target, settings.engine, aliases, variables) for target in targets]
     return [*found, *repositories]
+
+
+def _with_limits(plan: ModelPlan, limits: RequestLimits) -> ModelPlan:
+    assert not isinstance(plan.spec, TritonSpec)
+    return replace(plan, spec=replace(plan.spec, limits=limits))
 
 
 def _names_in_order(found: list[ModelPlan | Location]) -> list[str]:
@@ -129,7 +138,7 @@ def _refuse_idle_flags(settings: Settings, plans: list[ModelPlan], *, has_triton
     }
     for_code = {"--python": code.python is not None, "--compat": code.compat, "--reload": code.reload}
     for_code["--accelerate"] = code.accelerate
-    groups: list[tuple[str, bool, Mapping[str, object]]] = [
+    groups: list[_FlagGroup] = [
         ("checkpoints that generate", ModelKind.ENGINE in kinds or code.accelerate, for_weights),
         ("checkpoints that generate", ModelKind.ENGINE in kinds, for_the_engine),
         (
@@ -140,8 +149,28 @@ def _refuse_idle_flags(settings: Settings, plans: list[ModelPlan], *, has_triton
         ("handlers and Triton models", has_triton or any(plan.code_folder for plan in plans), for_code),
         ("handlers and pipelines", ModelKind.HANDLER in kinds, {"--workers": code.workers > 1}),
         ("Triton models", has_triton, dict.fromkeys(settings.triton.given_flags, True)),
+        *_limit_groups(settings.limits, plans),
     ]
     for subject, is_served, flags in groups:
         for flag, is_given in flags.items():
             if is_given and not is_served:
                 raise HandrailError(f"{flag} applies to {subject}, and there is none here.")
+
+
+def _limit_groups(limits: RequestLimits, plans: list[ModelPlan]) -> list[_FlagGroup]:
+    for_images = {
+        "--max-pixels": limits.max_image_pixels != DEFAULT_LIMITS.max_image_pixels,
+        "--max-media-items": limits.max_media_items != DEFAULT_LIMITS.max_media_items,
+    }
+    for_checkpoints = {
+        "--max-frames": limits.max_frames != DEFAULT_LIMITS.max_frames,
+        "--max-clip-seconds": limits.max_video_s != DEFAULT_LIMITS.max_video_s,
+        "--max-total-tokens": limits.max_total_tokens,
+    }
+    for_grammars = {"--max-schema-size": limits.max_schema_characters != DEFAULT_LIMITS.max_schema_characters}
+    generates = any(plan.info.kind is ModelKind.ENGINE for plan in plans)
+    return [
+        ("checkpoints and handlers", bool(plans), for_images),
+        ("checkpoints", not all(plan.code_folder for plan in plans), for_checkpoints),
+        ("checkpoints that generate", generates, for_grammars),
+    ]

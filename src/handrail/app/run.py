@@ -13,6 +13,7 @@ from handrail.app.settings import Settings
 from handrail.core.errors import HandrailError
 from handrail.core.events import HandlerItem, HandlerResult, Text
 from handrail.core.json_input import parse_json
+from handrail.core.limits import RequestLimits
 from handrail.core.model import Catalog, Model, ModelKind
 from handrail.core.requests import GenerationRequest, HandlerRequest, Media, Message
 from handrail.hosting.triton.orders import members_of
@@ -36,11 +37,12 @@ def run(
 ) -> None:
     """Send a question or a raw JSON body. The answer goes to `write`, piece by piece."""
     if isinstance(request, bytes):
-        parse_json(request, allow_nan=True)  # a typing mistake should not cost a model's load
+        # A typing mistake should not cost a model's load.
+        parse_json(request, settings.limits.max_json_depth, allow_nan=True)
     fleet = plan_fleet(settings, print_to_stderr=True)
     name = _choose_model(fleet.catalog)
     prepared = _prepare(fleet.catalog.find(name), request) if isinstance(request, Question) else request
-    uvloop.run(_run(fleet, name, prepared, write, on_ready))
+    uvloop.run(_run(fleet, name, prepared, settings.limits, write, on_ready))
 
 
 def _choose_model(catalog: Catalog) -> str:
@@ -69,6 +71,7 @@ async def _run(
     fleet: Fleet,
     name: str,
     request: GenerationRequest | bytes,
+    limits: RequestLimits,
     write: Write,
     on_ready: Callable[[Catalog], None],
 ) -> None:
@@ -81,7 +84,8 @@ async def _run(
             return
         if isinstance(request, bytes):
             path = f"/v2/models/{model.info.name}/infer" if model.info.kind is ModelKind.TRITON else "/"
-            write(await post_directly(build_application(fleet.catalog, fleet.repository), path, request))
+            application = build_application(fleet.catalog, fleet.repository, limits=limits)
+            write(await post_directly(application, path, request))
             return
         async with aclosing(model.submit(request)) as events:
             async for event in events:

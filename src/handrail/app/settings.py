@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from handrail.core.access import AccessOptions
-from handrail.core.limits import MAX_BODY_BYTES, QueueLimits
+from handrail.core.limits import QueueLimits, RequestLimits
 from handrail.core.repository import ControlOptions
 from handrail.core.specs import EngineOptions, LogOptions
 
@@ -47,7 +47,6 @@ class Listeners:
     metrics: Address | None = None  # a port for /metrics alone
     grpc_is_optional: bool = False  # open that port only if Triton models are served
     allows_metrics: bool = True
-    max_body_bytes: int = MAX_BODY_BYTES
     http_header_pattern: str | None = None  # headers whose names match become parameters of a TensorRequest
     grpc_header_pattern: str | None = None
     drain_s: float = EXIT_TIMEOUT_S  # for the requests in flight at the first signal
@@ -66,3 +65,4 @@ class Settings:
     code: CodeOptions = field(default_factory=CodeOptions)
     triton: TritonOptions = field(default_factory=TritonOptions)
     queue: QueueLimits = field(default_factory=QueueLimits)
+    limits: RequestLimits = field(default_factory=RequestLimits)

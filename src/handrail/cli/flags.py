@@ -66,6 +66,14 @@ Task = Annotated[
     str | None,
     Option(help="The pipeline's task, if the files do not tell. Sets HF_TASK.", rich_help_panel=_ENGINE),
 ]
+TrustRemoteCode = Annotated[
+    bool,
+    Option(
+        "--trust-remote-code",
+        help="Run the Python that a checkpoint names. Sets HF_TRUST_REMOTE_CODE.",
+        rich_help_panel=_ENGINE,
+    ),
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.", rich_help_panel=_ENGINE)]
 CacheMemory = Annotated[
     str | None,
@@ -111,23 +119,28 @@ def pairs(flag: str, values: list[str] | None) -> dict[str, str]:
     return found
 
 
-def environment(env: list[str] | None, task: str | None) -> dict[str, str]:
-    return pairs("--env", [*(env or ()), *([] if task is None else [f"HF_TASK={task}"])])
+def environment(env: list[str] | None, task: str | None, trust_remote_code: bool) -> dict[str, str]:
+    implied = [] if task is None else [f"HF_TASK={task}"]
+    implied += ["HF_TRUST_REMOTE_CODE=1"] if trust_remote_code else []
+    return pairs("--env", [*(env or ()), *implied])
 
 
 def engine_options(
     weights: Weights, device: str, cache_memory: str | None, hosts: list[str] | None, root: str | None
 ) -> EngineOptions:
     fetching = FetchPolicy(tuple(hosts or ()), None if root is None else _folder(root))
-    return EngineOptions(weights, device, None if cache_memory is None else _bytes(cache_memory), fetching)
+    cache_bytes = None if cache_memory is None else size_in_bytes("--cache-memory", cache_memory)
+    return EngineOptions(weights, device, cache_bytes, fetching)
 
 
-def _bytes(size: str) -> int:
-    """A unit is required: a bare 4 could mean bytes or gigabytes."""
+def size_in_bytes(flag: str, size: str, *, allows_bare: bool = False) -> int:
+    """Without `allows_bare` a unit is required: of memory, a bare 4 could mean bytes or gigabytes."""
+    if allows_bare and re.fullmatch(r"[1-9][0-9]{0,17}", size):
+        return int(size)
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([kmgt])(i?)b", size.strip().lower())
     count = match and int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
     if not count:
-        raise HandrailError(f"--cache-memory takes a size such as 512MiB or 4GB, and '{size}' is not that.")
+        raise HandrailError(f"{flag} takes a size such as 512MiB or 4GB, and '{size}' is not that.")
     return count
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from handrail.app.settings import CodeOptions, Settings
-from handrail.cli import access_flags, bench, check, flags, summary, triton_settings
+from handrail.cli import access_flags, bench, check, flags, limit_flags, summary, triton_settings
 from handrail.cli.bodies import read_body, read_file
 from handrail.cli.logs import start_logging
 from handrail.cli.triton_flags import TritonFlags, WithTritonFlags
@@ -16,6 +16,8 @@ from handrail.core.errors import HandrailError
 from handrail.core.limits import QueueLimits
 from handrail.core.requests import Media, Modality
 from handrail.core.specs import Weights
+
+_QUEUE = QueueLimits()
 
 commands = typer.Typer(
     help="Serve Hugging Face handlers, Triton Python models and generative checkpoints.",
@@ -50,14 +52,23 @@ def serve(
     reload: flags.Reload = False,
     accelerate: flags.Accelerate = False,
     overlap: flags.Overlap = False,
-    timeout: flags.Timeout = QueueLimits().timeout_s,
-    max_queue: flags.MaxQueue = QueueLimits().max_waiting,
+    timeout: flags.Timeout = _QUEUE.timeout_s,
+    max_queue: flags.MaxQueue = _QUEUE.max_waiting,
     api_key: access_flags.ApiKey = None,
     tls_cert: access_flags.TlsCert = None,
     tls_key: access_flags.TlsKey = None,
     cors_origin: access_flags.CorsOrigin = None,
     allowed_host: access_flags.AllowedHost = None,
     access_log: access_flags.AccessLog = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    max_body_size: limit_flags.MaxBodySize = None,
+    max_json_depth: limit_flags.MaxJsonDepth = None,
+    max_pixels: limit_flags.MaxPixels = None,
+    max_frames: limit_flags.MaxFrames = None,
+    max_clip_seconds: limit_flags.MaxClipSeconds = None,
+    max_media_items: limit_flags.MaxMediaItems = None,
+    max_total_tokens: limit_flags.MaxTotalTokens = None,
+    max_schema_size: limit_flags.MaxSchemaSize = None,
 ) -> None:
     """Serve models. With no TARGET or repository, HF_MODEL_DIR or HF_MODEL_ID names one."""
     from handrail.app.serve import serve
@@ -67,16 +78,28 @@ def serve(
     listeners = replace(
         triton_settings.listeners(triton, host, port), access=access, logs_requests=access_log
     )
+    limits = limit_flags.request_limits(
+        max_body_size,
+        max_json_depth,
+        max_pixels,
+        max_frames,
+        max_clip_seconds,
+        max_media_items,
+        max_total_tokens,
+        max_schema_size,
+        http_max_input_size=triton.number("--http-max-input-size", least=1),
+    )
     settings = Settings(
         tuple(targets or ()),
         flags.engine_options(weights, device, cache_memory, media_host, media_root),
-        flags.environment(env, task),
+        flags.environment(env, task, trust_remote_code),
         flags.pairs("--alias", alias),
         flags.pairs("--lora", lora),
         allow_lora_changes,
         CodeOptions(python, compat, workers, shared_tmp, reload, accelerate, overlap),
         triton_settings.triton_options(triton),
         QueueLimits(timeout, max_queue),
+        limits,
     )
     if notice := triton_settings.loopback_notice(triton, host, listeners):
         summary.say(notice)
@@ -110,6 +133,15 @@ def run(
     python: flags.Python = None,
     compat: flags.Compat = False,
     accelerate: flags.Accelerate = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    max_body_size: limit_flags.MaxBodySize = None,
+    max_json_depth: limit_flags.MaxJsonDepth = None,
+    max_pixels: limit_flags.MaxPixels = None,
+    max_frames: limit_flags.MaxFrames = None,
+    max_clip_seconds: limit_flags.MaxClipSeconds = None,
+    max_media_items: limit_flags.MaxMediaItems = None,
+    max_total_tokens: limit_flags.MaxTotalTokens = None,
+    max_schema_size: limit_flags.MaxSchemaSize = None,
 ) -> None:
     """Answer one request, with no port."""
     from handrail.app.run import Question, run
@@ -125,12 +157,23 @@ def run(
     else:
         raise HandrailError("Say what to send, with --prompt or --data.")
     engine = flags.engine_options(weights, device, cache_memory, media_host, media_root)
+    limits = limit_flags.request_limits(
+        max_body_size,
+        max_json_depth,
+        max_pixels,
+        max_frames,
+        max_clip_seconds,
+        max_media_items,
+        max_total_tokens,
+        max_schema_size,
+    )
     settings = Settings(
         (target,),
         engine,
-        flags.environment(env, task),
+        flags.environment(env, task, trust_remote_code),
         flags.pairs("--alias", alias),
         code=CodeOptions(python, compat, accelerate=accelerate),
+        limits=limits,
     )
     run(settings, request, _write, summary.show_models)
     _write("\n")

@@ -6,7 +6,8 @@ from typing import TypedDict
 
 from handrail.core.base64_input import decode_base64
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.requests import Media, Modality, Sampling
+from handrail.core.limits import RequestLimits, past_limit
+from handrail.core.requests import GenerationRequest, MarkedText, Media, Modality, Sampling
 
 
 class Range(TypedDict, total=False):
@@ -52,3 +53,31 @@ def read_media(modality: Modality, source: str) -> Media:
         return Media(modality, decode_base64(source))
     except ValueError as error:
         raise HandrailError(f"The {modality.value} is neither a URL nor valid base64.") from error
+
+
+def media_of(request: GenerationRequest) -> list[Media]:
+    if isinstance(request.prompt, MarkedText):
+        return list(request.prompt.media)
+    messages = request.prompt if isinstance(request.prompt, tuple) else ()
+    return [part for message in messages for part in message.parts if isinstance(part, Media)]
+
+
+def check_limits(request: GenerationRequest, limits: RequestLimits) -> None:
+    """Those that need neither a tokenizer nor a decoder."""
+    media = media_of(request)
+    if len(media) > limits.max_media_items:
+        found = f"The request has {len(media):,} images and videos"
+        raise past_limit(found, limits.max_media_items, "--max-media-items", ErrorCode.INVALID)
+    if (frames := max((item.max_frames or 0 for item in media), default=0)) > limits.max_frames:
+        found = f"A video's 'max_frames' is {frames:,}"
+        raise past_limit(found, limits.max_frames, "--max-frames", ErrorCode.INVALID)
+    grammar = request.grammar.source if request.grammar else ""
+    tools = request.tools.definitions_json if request.tools else ""
+    arguments = "" if request.template_arguments_json == "{}" else request.template_arguments_json
+    for subject, size in (
+        ("The schema, regex and tools", len(grammar) + len(tools)),
+        ("The template's arguments", len(arguments)),
+    ):
+        if size > limits.max_schema_characters:
+            found = f"{subject} have {size:,} characters"
+            raise past_limit(found, limits.max_schema_characters, "--max-schema-size", ErrorCode.INVALID)

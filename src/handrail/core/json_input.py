@@ -3,15 +3,24 @@
 import codecs
 import json
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any, NoReturn
 
 from handrail.core.codec import Buffer
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import DEFAULT_LIMITS, past_limit
+
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: one level down, one level up
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
 
-def parse_json(body: Buffer, *, allow_nan: bool = False) -> Any:
+def parse_json(
+    body: Buffer, max_depth: int = DEFAULT_LIMITS.max_json_depth, *, allow_nan: bool = False
+) -> Any:
     if not len(body):
         raise HandrailError("The body is empty; it must be JSON.")
+    body = as_utf8(bytes(body))
+    check_depth(body, max_depth)
     try:
         return json.loads(str(body, "utf-8-sig"), parse_constant=None if allow_nan else _refuse_constant)
     except UnicodeDecodeError as error:
@@ -20,6 +29,23 @@ def parse_json(body: Buffer, *, allow_nan: bool = False) -> Any:
         raise HandrailError("The body's JSON is nested too deeply.") from error
     except ValueError as error:
         raise HandrailError(f"The body is not valid JSON: {error}.") from error
+
+
+def check_depth(text: bytes, max_depth: int) -> None:
+    if is_too_deep(text, max_depth):
+        found = "The body's JSON is nested too deeply"
+        raise past_limit(found, max_depth, "--max-json-depth", ErrorCode.INVALID, unit="levels")
+
+
+def is_too_deep(text: bytes, max_depth: int) -> bool:
+    """Counts the brackets outside strings, so that nothing is built for a document that is refused."""
+    if text.count(b"[") + text.count(b"{") <= max_depth:
+        return False
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Quotes with no bracket between them can go in pairs, which keeps the split short.
+    structure = unescaped.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    steps = memoryview(b"".join(structure.split(b'"')[::2])).cast("b")
+    return max_depth + 1 in accumulate(steps)
 
 
 def as_utf8(body: bytes) -> bytes:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from handrail.core.codec import record
+from handrail.core.errors import ErrorCode, HandrailError
+
 
 @dataclass(frozen=True, slots=True)
 class QueueLimits:
@@ -11,24 +14,55 @@ class QueueLimits:
     max_waiting: int = 1024
 
 
-MAX_BODY_BYTES = 64 * 2**20
-MAX_MEDIA_ITEMS = 32
+@record
+@dataclass(frozen=True, slots=True)
+class RequestLimits:
+    """Those that have a flag."""
+
+    max_body_bytes: int = 64 * 2**20
+    max_json_depth: int = 100
+    max_image_pixels: int = 64_000_000  # admits the 48 and 50 megapixel photos of phones
+    max_frame_pixels: int = 4096 * 4096
+    max_frames: int = 1024  # sampled from one video
+    max_video_s: int = 2 * 3600
+    max_audio_s: int = 30 * 60  # of all the files in a request
+    max_media_items: int = 32
+    max_total_tokens: int | None = None  # of a prompt and its reply; None: the model's context
+    max_schema_characters: int = 2**17  # of a schema or regex with the tools, or of a template's arguments
+
+    @property
+    def max_video_packets(self) -> int:
+        """A short limit on length must still admit slow motion, so only a long one moves this."""
+        return 60 * max(self.max_video_s, DEFAULT_LIMITS.max_video_s)
+
+    @property
+    def decoder_memory_bytes(self) -> int:
+        return max(MAX_DECODER_MEMORY_BYTES, 32 * self.max_image_pixels)
+
+
+DEFAULT_LIMITS = RequestLimits()
+
+
+def past_limit(
+    found: str, limit: int, flag: str, code: ErrorCode = ErrorCode.TOO_LARGE, *, unit: str = ""
+) -> HandrailError:
+    """`found` is the start of a sentence that says what the request has."""
+    most = f"{limit:,} {unit}".strip()
+    return HandrailError(f"{found}; the limit is {most} ({flag}).", code)
+
+
 MAX_STOP_STRINGS = 16
 
 # One image or video.
 MAX_MEDIA_BYTES = 256 * 2**20
-MAX_IMAGE_PIXELS = 64_000_000  # admits the 48 and 50 megapixel photos of phones
 MAX_ASPECT_RATIO = 200
-MAX_FRAME_PIXELS = 4096 * 4096
-MAX_VIDEO_DURATION_S = 2 * 3600
-MAX_VIDEO_FRAMES = 60 * MAX_VIDEO_DURATION_S
-MAX_SAMPLED_FRAMES = 1024
 MAX_SAMPLED_BYTES = 2 * 2**30  # as RGB; admits 64 frames of 4K
+MAX_DECODED_BYTES = 4 * 2**30  # as RGB, of all the images and videos in a request
 
 # The processes that decode them.
 MAX_DECODERS = 4
 MAX_DECODER_THREADS = 4  # each holds a stack and frames of its own, and the model needs the cores too
-MAX_DECODER_MEMORY_BYTES = 2 * 2**30
+MAX_DECODER_MEMORY_BYTES = 2 * 2**30  # with the default limit on pixels
 DECODE_TIMEOUT_S = 120.0
 
 # Media given by URL.
@@ -47,8 +81,7 @@ MAX_PROMPT_IDS = 2**20
 MAX_TOP_TOKENS = 20
 MAX_BIASED_TOKENS = 1024
 MAX_TOOLS = 128
-MAX_DOCUMENT_CHARACTERS = 2**17  # a schema, a pattern, all the tools, or the arguments of a template
-MAX_DOCUMENT_DEPTH = 64
+MAX_DOCUMENT_DEPTH = 64  # of a schema, the tools, or the arguments of a template
 
 # One request to a model that runs on transformers, which holds all of its input at once.
 MAX_FALLBACK_PIXEL_BYTES = 512 * 2**20  # as RGB
@@ -57,4 +90,4 @@ MAX_FALLBACK_PROMPT_LOGITS = 2**29
 # One request to a pipeline.
 MAX_PIPELINE_TEXTS = 2048
 MAX_PIPELINE_CHARACTERS = 2**22  # of all its texts
-MAX_AUDIO_DURATION_S = 30 * 60  # of all its files
+MAX_PIPELINE_QUESTIONS = 32

@@ -5,6 +5,7 @@ from enum import Enum
 from pathlib import Path
 
 from handrail.core.codec import record
+from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 
 
 @record
@@ -13,6 +14,7 @@ class HandlerSpec:
     file: str
     class_name: str
     folder: str = ""  # the model's, if the file is not directly in it
+    limits: RequestLimits = DEFAULT_LIMITS
 
     @property
     def model_folder(self) -> str:
@@ -25,6 +27,7 @@ class PipelineSpec:
     folder: str
     task: str
     device: str = "auto"
+    limits: RequestLimits = DEFAULT_LIMITS
 
 
 @record
@@ -91,6 +94,7 @@ class EngineSpec:
     options: EngineOptions = EngineOptions()
     adapters: dict[str, str] = field(default_factory=dict)  # name -> folder
     default_adapter: str | None = None  # the folder of the one for requests that name none
+    limits: RequestLimits = DEFAULT_LIMITS
 
 
 @record

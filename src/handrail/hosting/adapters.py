@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done, Event
+from handrail.core.generation_input import check_limits
 from handrail.core.model import RESERVED_NAMES, Activity, ModelInfo, ModelState, ask
-from handrail.core.requests import LoadAdapter, Request, UnloadAdapter
+from handrail.core.requests import GenerationRequest, LoadAdapter, Request, TokenizeRequest, UnloadAdapter
 from handrail.core.specs import EngineSpec
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.supervisor import SupervisedModel
@@ -42,7 +44,7 @@ def _find_owner(adapter: str, base: str, specs: dict[str, EngineSpec], aliases: 
 
 
 class AdaptedModel:
-    """A checkpoint's worker, with the right to change its adapters while it runs."""
+    """A checkpoint's worker, behind the checks of a request's limits and of the right to change adapters."""
 
     def __init__(self, model: SupervisedModel, aliases: dict[str, str], *, allows_changes: bool) -> None:
         self._model = model
@@ -69,12 +71,20 @@ class AdaptedModel:
     def submit(self, request: Request) -> AsyncGenerator[Event, None]:
         if isinstance(request, LoadAdapter | UnloadAdapter):
             return self._change(request)
-        return self._model.submit(request)
+        return self._ask(request)
 
     @property
     def _spec(self) -> EngineSpec:
         assert isinstance(self._model.spec, EngineSpec)
         return self._model.spec
+
+    async def _ask(self, request: Request) -> AsyncGenerator[Event, None]:
+        generation = request.generation if isinstance(request, TokenizeRequest) else request
+        assert isinstance(generation, GenerationRequest)
+        check_limits(generation, self._spec.limits)
+        async with aclosing(self._model.submit(request)) as events:
+            async for event in events:
+                yield event
 
     async def _change(self, request: LoadAdapter | UnloadAdapter) -> AsyncGenerator[Event, None]:
         if not self._allows_changes:

@@ -1,6 +1,7 @@
 """A decoding process: does one job at a time for the worker that started it."""
 
 import io
+import json
 import os
 import resource
 import signal
@@ -10,54 +11,55 @@ import threading
 import warnings
 from contextlib import suppress
 
-from PIL import AvifImagePlugin
+from PIL import AvifImagePlugin, Image
 
 from handrail.core import codec
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.frames import Failure
-from handrail.core.limits import MAX_DECODER_MEMORY_BYTES, MAX_DECODER_THREADS
+from handrail.core.limits import MAX_DECODER_THREADS, RequestLimits
 from handrail.media.images import read_image
 from handrail.media.records import OpenVideo, ReadFrames, ReadImage
 from handrail.media.videos import open_video
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int, limits: RequestLimits) -> None:
     # Ctrl-C in a terminal reaches the whole process group; when to stop is the parent's decision.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Pillow warns of oddities in a client's file, which are of no use in the server's log.
     warnings.simplefilter("ignore")
-    _limit_resources()
+    _limit_resources(limits)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     connection = socket.socket(fileno=descriptor)
     with connection, connection.makefile("rb") as incoming, suppress(EOFError, ConnectionError):
         while True:
             try:
-                _do_next_job(incoming, connection)
+                _do_next_job(incoming, connection, limits)
             except HandrailError as error:
                 connection.sendall(codec.encode(Failure(error.message, error.code)))
             except MemoryError:
-                message = f"Decoding the file takes more than {MAX_DECODER_MEMORY_BYTES >> 20} MiB of memory."
+                message = f"Decoding the file takes over {limits.decoder_memory_bytes >> 20} MiB of memory."
                 connection.sendall(codec.encode(Failure(message, ErrorCode.TOO_LARGE)))
 
 
-def _do_next_job(incoming: io.BufferedIOBase, connection: socket.socket) -> None:
+def _do_next_job(incoming: io.BufferedIOBase, connection: socket.socket, limits: RequestLimits) -> None:
     match codec.read_packet(incoming):
         case ReadImage(data):
-            connection.sendall(codec.encode(read_image(data)))
+            connection.sendall(codec.encode(read_image(data, limits.max_image_pixels)))
         case OpenVideo(data):
-            with open_video(data) as video:
+            with open_video(data, limits) as video:
                 connection.sendall(codec.encode(video.facts))
                 while isinstance(job := codec.read_packet(incoming), ReadFrames):
                     for picture in video.read(job.indices):
                         connection.sendall(codec.encode(picture))
 
 
-def _limit_resources() -> None:
+def _limit_resources(limits: RequestLimits) -> None:
     AvifImagePlugin.DEFAULT_MAX_THREADS = MAX_DECODER_THREADS
+    Image.MAX_IMAGE_PIXELS = limits.max_image_pixels  # Pillow refuses twice this, in parts of a file too
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold a client's file
     # This fails where a lower limit is already in force, and on macOS.
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_AS, (MAX_DECODER_MEMORY_BYTES, MAX_DECODER_MEMORY_BYTES))
+        resource.setrlimit(resource.RLIMIT_AS, (limits.decoder_memory_bytes, limits.decoder_memory_bytes))
 
 
 def _exit_with_parent() -> None:
@@ -70,4 +72,4 @@ def _exit_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), RequestLimits(*json.loads(sys.argv[2])))

@@ -10,7 +10,7 @@ from av.stream import Discard
 
 from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_FRAME_PIXELS, MAX_VIDEO_FRAMES
+from handrail.core.limits import DEFAULT_LIMITS, past_limit
 
 # FFmpeg's names. None of these containers refers to other files, as hls, dash and concat do.
 _CONTAINERS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "ogg", "gif")
@@ -18,9 +18,6 @@ _DECODERS = (
     *("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "mpeg1video"),
     *("h263", "flv", "mjpeg", "prores", "theora", "gif"),
 )
-# FFmpeg compares this with a frame's size after padding it, so it is a backstop with room to spare. It holds
-# when a frame is larger than the header said.
-_DECODER_OPTIONS = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}
 _CONTAINER_OPTIONS = {
     "format_whitelist": ",".join(_CONTAINERS),
     "codec_whitelist": ",".join(_DECODERS),  # opening a file already decodes some of it
@@ -29,12 +26,12 @@ _CONTAINER_OPTIONS = {
 
 
 @contextmanager
-def open_track(data: Buffer) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+def open_track(data: Buffer, max_pixels: int) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     try:
         container = av.open(
             io.BytesIO(data),
             "r",
-            options=_DECODER_OPTIONS,
+            options=_decoder_options(max_pixels),
             container_options=_CONTAINER_OPTIONS,
             metadata_errors="replace",
         )
@@ -46,31 +43,38 @@ def open_track(data: Buffer) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             "(MP4, MOV, WebM, MKV, AVI, MPEG, FLV, Ogg or GIF), or it is cut short."
         ) from None
     with container:
-        yield container, _choose_stream(container)
+        yield container, _choose_stream(container, max_pixels)
 
 
-def read_packets(container: InputContainer, stream: av.VideoStream) -> list["av.Packet[av.VideoStream]"]:
+def read_packets(
+    container: InputContainer, stream: av.VideoStream, most: int
+) -> list["av.Packet[av.VideoStream]"]:
     packets = []
     for packet in container.demux(stream):
         # An empty packet would tell the decoder that the video has ended.
         if packet.size:
             packets.append(packet)
-        if len(packets) > MAX_VIDEO_FRAMES:
-            raise HandrailError(
-                f"The video has too many frames: the limit is {MAX_VIDEO_FRAMES:,}.", ErrorCode.TOO_LARGE
-            )
+        if len(packets) > most:
+            raise HandrailError(f"The video has too many frames: the limit is {most:,}.", ErrorCode.TOO_LARGE)
     return packets
 
 
-def check_frame_size(width: int, height: int) -> None:
-    if width * height > MAX_FRAME_PIXELS:
-        raise HandrailError(
-            f"The video's frames have too many pixels ({width}x{height}): the limit is {MAX_FRAME_PIXELS:,}.",
-            ErrorCode.TOO_LARGE,
+def check_frame_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise past_limit(
+            f"The video's frames have too many pixels ({width}x{height})", max_pixels, "--max-pixels"
         )
 
 
-def _choose_stream(container: InputContainer) -> av.VideoStream:
+def _decoder_options(max_pixels: int) -> dict[str, str]:
+    """A backstop for a frame that is larger than the header said.
+
+    FFmpeg compares it with the size after padding, and its refusal reads as damage, so it has room to spare.
+    """
+    return {"max_pixels": str(min(2 * max(max_pixels, DEFAULT_LIMITS.max_frame_pixels), 2**31 - 1))}
+
+
+def _choose_stream(container: InputContainer, max_pixels: int) -> av.VideoStream:
     stream = container.streams.best("video")
     # A song's cover counts as a video stream.
     if not isinstance(stream, av.VideoStream) or stream.disposition & av.stream.Disposition.attached_pic:
@@ -78,8 +82,8 @@ def _choose_stream(container: InputContainer) -> av.VideoStream:
     name = stream.codec_context.name if stream.codec_context else "unknown"
     if name not in _DECODERS:
         raise HandrailError(f"The video's codec ({name}) is not supported: use H.264, HEVC, VP9 or AV1.")
-    check_frame_size(stream.codec_context.width, stream.codec_context.height)
-    stream.codec_context.options = dict(_DECODER_OPTIONS)
+    check_frame_size(stream.codec_context.width, stream.codec_context.height, max_pixels)
+    stream.codec_context.options = _decoder_options(max_pixels)
     for other in container.streams:
         if other is not stream:
             other.discard = Discard.all

@@ -10,9 +10,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import repeat
 
-from handrail.core import limits
 from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import (
+    DECODE_TIMEOUT_S,
+    DEFAULT_LIMITS,
+    MAX_DECODERS,
+    MAX_MEDIA_BYTES,
+    MAX_SAMPLED_BYTES,
+    RequestLimits,
+    past_limit,
+)
 from handrail.media.process import POLL_S, DecoderProcess, Patience, spawn_decoder
 from handrail.media.records import CloseVideo, OpenVideo, Picture, ReadFrames, ReadImage, VideoFacts
 
@@ -20,8 +28,9 @@ from handrail.media.records import CloseVideo, OpenVideo, Picture, ReadFrames, R
 class Video:
     """An open video, for one thread, until its `with` block ends."""
 
-    def __init__(self, facts: VideoFacts, child: DecoderProcess, patience: Patience) -> None:
+    def __init__(self, facts: VideoFacts, child: DecoderProcess, patience: Patience, max_frames: int) -> None:
         self.facts = facts
+        self._max_frames = max_frames
         self._child = child
         self._patience = patience
         self._reading: object = None  # marks the one iterator that may take answers from the child
@@ -67,8 +76,9 @@ class Video:
 
     def _check_cost(self, count: int) -> None:
         width, height = self.facts.width, self.facts.height
-        most = min(limits.MAX_SAMPLED_FRAMES, limits.MAX_SAMPLED_BYTES // (3 * width * height))
-        if count > most:
+        if count > self._max_frames:
+            raise past_limit(f"Too many frames were asked for ({count:,})", self._max_frames, "--max-frames")
+        if count > (most := MAX_SAMPLED_BYTES // (3 * width * height)):
             raise HandrailError(
                 f"Too many frames were asked for ({count:,}): the limit at {width}x{height} is {most:,}.",
                 ErrorCode.TOO_LARGE,
@@ -79,8 +89,12 @@ class Decoders:
     """Any thread may call any method. An open video holds a child, so close one before opening the next."""
 
     def __init__(
-        self, max_children: int = limits.MAX_DECODERS, timeout_s: float = limits.DECODE_TIMEOUT_S
+        self,
+        limits: RequestLimits = DEFAULT_LIMITS,
+        max_children: int = MAX_DECODERS,
+        timeout_s: float = DECODE_TIMEOUT_S,
     ) -> None:
+        self.limits = limits
         self._max_children = max_children
         self._timeout_s = timeout_s
         self._changed = threading.Condition()
@@ -92,7 +106,7 @@ class Decoders:
         """Start one child in the background, so that the first request does not wait for its imports."""
         with self._changed:
             if not (self._closed or self._idle or self._lent):
-                self._idle.append(spawn_decoder())
+                self._idle.append(spawn_decoder(self.limits))
 
     def read_image(self, data: Buffer, is_cancelled: Callable[[], bool]) -> Picture:
         _check_size(data, "image")
@@ -107,7 +121,7 @@ class Decoders:
         patience = Patience(is_cancelled, self._timeout_s)
         with self._borrow(patience) as child:
             child.send(OpenVideo(data), 1, patience)
-            video = Video(child.receive(VideoFacts, patience), child, patience)
+            video = Video(child.receive(VideoFacts, patience), child, patience, self.limits.max_frames)
             try:
                 yield video
             finally:
@@ -151,7 +165,7 @@ class Decoders:
                 self._changed.wait(POLL_S)
             while self._idle and not self._idle[-1].is_reusable:
                 self._idle.pop().close()
-            child = self._idle.pop() if self._idle else spawn_decoder()
+            child = self._idle.pop() if self._idle else spawn_decoder(self.limits)
             self._lent.add(child)
             return child
 
@@ -168,7 +182,7 @@ class Decoders:
             if not (self._closed or self._idle):
                 # If this fails, the next request tries again and reports why.
                 with suppress(HandrailError):
-                    self._idle.append(spawn_decoder())
+                    self._idle.append(spawn_decoder(self.limits))
 
     def _check_open(self) -> None:
         if self._closed:
@@ -178,7 +192,7 @@ class Decoders:
 def _check_size(data: Buffer, noun: str) -> None:
     if not data:
         raise HandrailError(f"The {noun} is empty.")
-    if len(data) > limits.MAX_MEDIA_BYTES:
+    if len(data) > MAX_MEDIA_BYTES:
         raise HandrailError(
-            f"The {noun} is larger than the limit of {limits.MAX_MEDIA_BYTES >> 20} MiB.", ErrorCode.TOO_LARGE
+            f"The {noun} is larger than the limit of {MAX_MEDIA_BYTES >> 20} MiB.", ErrorCode.TOO_LARGE
         )

@@ -1,23 +1,24 @@
 """One decoding process, and the worker's end of the socket to it. No wait here is unbounded."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import TypeVar
 
 from handrail.core import codec
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.frames import Failure
-from handrail.core.limits import MAX_IMAGE_PIXELS
+from handrail.core.limits import RequestLimits
 from handrail.media.records import Job
 
 POLL_S = 0.02  # how soon a cancellation is noticed
 
-_MAX_ANSWER_BYTES = 3 * MAX_IMAGE_PIXELS + 2**16
+_MAX_OUTLINE_BYTES = 2**16
 _SOCKET_BUFFER_BYTES = 2**22  # lets the child decode ahead while the caller works on a frame
 _T = TypeVar("_T")
 
@@ -43,9 +44,10 @@ class Patience:
 class DecoderProcess:
     """Used by one thread at a time, except that any thread may `kill` it."""
 
-    def __init__(self, process: subprocess.Popen[bytes], connection: socket.socket) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], connection: socket.socket, max_pixels: int) -> None:
         self._process = process
         self._connection = connection
+        self._max_answer_bytes = 3 * max_pixels + _MAX_OUTLINE_BYTES
         self._sound = True  # False: a packet was broken off, or the child ran into a limit
         self.answers_due = 0
 
@@ -59,7 +61,7 @@ class DecoderProcess:
 
     def receive(self, kind: type[_T], patience: Patience) -> _T:
         outline_bytes, buffer_bytes = codec.PREFIX.unpack(self._read(codec.PREFIX.size, patience))
-        if outline_bytes + buffer_bytes > _MAX_ANSWER_BYTES:
+        if outline_bytes + buffer_bytes > self._max_answer_bytes:
             raise self._crashed()
         answer = codec.decode(bytes(self._read(outline_bytes, patience)), self._read(buffer_bytes, patience))
         if isinstance(answer, Failure):
@@ -108,7 +110,7 @@ class DecoderProcess:
         return HandrailError("The decoder crashed on this file, which may be damaged.")
 
 
-def spawn_decoder() -> DecoderProcess:
+def spawn_decoder(limits: RequestLimits) -> DecoderProcess:
     """Returns at once; the first job waits in the socket while the child imports its libraries."""
     ours, theirs = socket.socketpair()
     with theirs:
@@ -116,7 +118,14 @@ def spawn_decoder() -> DecoderProcess:
         try:
             process = subprocess.Popen(
                 # -P: files in the working directory must not shadow modules.
-                [sys.executable, "-P", "-m", "handrail.media", str(theirs.fileno())],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "handrail.media",
+                    str(theirs.fileno()),
+                    json.dumps(astuple(limits)),
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 # glibc reserves 64 MiB of addresses for each thread's arena, all counted against the limit.
@@ -129,4 +138,4 @@ def spawn_decoder() -> DecoderProcess:
                 f"No decoder could be started: {error.strerror}.", ErrorCode.UNAVAILABLE
             ) from error
     ours.settimeout(POLL_S)
-    return DecoderProcess(process, ours)
+    return DecoderProcess(process, ours, max(limits.max_image_pixels, limits.max_frame_pixels))

@@ -17,8 +17,8 @@ from PIL import Image
 
 from handrail.core.codec import Buffer
 from handrail.core.cores import usable_cores
-from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_DECODER_THREADS, MAX_VIDEO_DURATION_S
+from handrail.core.errors import HandrailError
+from handrail.core.limits import MAX_DECODER_THREADS, RequestLimits, past_limit
 from handrail.media.containers import check_frame_size, open_track, read_packets
 from handrail.media.records import Picture, VideoFacts
 from handrail.media.timeline import Stamp, Timeline
@@ -28,10 +28,10 @@ _TURNS = (None, Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Tra
 
 
 @contextmanager
-def open_video(data: Buffer) -> Iterator["VideoReader"]:
+def open_video(data: Buffer, limits: RequestLimits) -> Iterator["VideoReader"]:
     try:
-        with open_track(data) as (container, stream):
-            yield VideoReader(container, stream)
+        with open_track(data, limits.max_frame_pixels) as (container, stream):
+            yield VideoReader(container, stream, limits)
     except MemoryError:
         raise
     except av.FFmpegError:
@@ -39,12 +39,12 @@ def open_video(data: Buffer) -> Iterator["VideoReader"]:
 
 
 class VideoReader:
-    def __init__(self, container: InputContainer, stream: av.VideoStream) -> None:
+    def __init__(self, container: InputContainer, stream: av.VideoStream, limits: RequestLimits) -> None:
         self._codec = stream.codec_context
         self._codec.thread_type = "AUTO"
         self._codec.thread_count = min(usable_cores(), MAX_DECODER_THREADS)
         self._reformatter = VideoReformatter()
-        self._packets = read_packets(container, stream)
+        self._packets = read_packets(container, stream, limits.max_video_packets)
         self._timeline = Timeline(self._stamp_packets())
         if not self._timeline:
             raise HandrailError("The video has no frames.")
@@ -55,10 +55,13 @@ class VideoReader:
             or (container.format.name == "avi" and self._codec.has_b_frames)
         )
         duration_s = self._measure_duration(stream)
+        if round(duration_s, 3) > limits.max_video_s:
+            found = f"The video is too long ({round(duration_s, 3):,.10g} s)"
+            raise past_limit(found, limits.max_video_s, "--max-clip-seconds", unit="s")
 
         # The rotation is known only from a decoded frame. Samplers ask for this one, so it is kept.
         self._first = next(self._find_frames([0]))
-        check_frame_size(self._first.width, self._first.height)
+        check_frame_size(self._first.width, self._first.height, limits.max_frame_pixels)
         self._quarter_turns = round(self._first.rotation / 90) % 4
         size = (self._first.width, self._first.height)
         width, height = reversed(size) if self._quarter_turns % 2 else size
@@ -90,13 +93,7 @@ class VideoReader:
         end = timeline.pts(last) + (self._packets[timeline.position(last)].duration or 0)
         # In this order the rounding is torchcodec's. Samplers truncate products of it, so a last bit counts.
         start_s, end_s = (float(pts) * tick.numerator / tick.denominator for pts in (timeline.pts(0), end))
-        duration_s = end_s - start_s or len(timeline) / float(stream.guessed_rate or 1)
-        if duration_s > MAX_VIDEO_DURATION_S:
-            raise HandrailError(
-                f"The video is too long ({duration_s:,.0f} s): the limit is {MAX_VIDEO_DURATION_S:,} s.",
-                ErrorCode.TOO_LARGE,
-            )
-        return duration_s
+        return end_s - start_s or len(timeline) / float(stream.guessed_rate or 1)
 
     def _find_frames(self, indices: Sequence[int]) -> Iterator[av.VideoFrame]:
         found = 0

@@ -6,7 +6,7 @@ from PIL import ExifTags, Image
 from transformers.image_utils import load_image
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_IMAGE_PIXELS
+from handrail.core.limits import DEFAULT_LIMITS
 from tests.support.clips import draw_frame, make_clip, make_picture
 
 
@@ -82,13 +82,15 @@ def test_a_bad_file_is_refused_and_the_next_is_read(decoders, data, message):
 
 
 def test_the_largest_image_fits_in_the_childs_memory(decoders):
-    picture = decoders.read_image(save(Image.new("1", (8000, MAX_IMAGE_PIXELS // 8000)), "PNG"), never)
-    assert len(picture.rgb) == 3 * MAX_IMAGE_PIXELS
+    picture = decoders.read_image(
+        save(Image.new("1", (8000, DEFAULT_LIMITS.max_image_pixels // 8000)), "PNG"), never
+    )
+    assert len(picture.rgb) == 3 * DEFAULT_LIMITS.max_image_pixels
 
 
-@pytest.mark.parametrize("size", [(8000, MAX_IMAGE_PIXELS // 8000 + 1), (14000, 14000)])
+@pytest.mark.parametrize("size", [(8000, DEFAULT_LIMITS.max_image_pixels // 8000 + 1), (14000, 14000)])
 def test_too_many_pixels_are_refused_from_the_header_alone(decoders, size):
     header = save(Image.new("1", size), "PNG")[:100]
-    with pytest.raises(HandrailError, match="too many pixels: the limit is 64,000,000") as caught:
+    with pytest.raises(HandrailError, match="too many pixels; the limit is 64,000,000") as caught:
         decoders.read_image(header, never)
     assert caught.value.code is ErrorCode.TOO_LARGE

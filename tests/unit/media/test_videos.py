@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_SAMPLED_FRAMES, MAX_VIDEO_DURATION_S
-from handrail.media import containers, videos
+from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
+from handrail.media import videos
 from handrail.media.records import VideoFacts
 from tests.support.clips import draw_frame, make_clip, make_picture
 
@@ -216,22 +216,25 @@ def test_frames_may_have_4096_by_4096_pixels_and_no_more(decoders):
 
 
 def test_duration_is_limited(decoders):
-    longest, too_long = (make_clip(2, 1, ticks=[0, MAX_VIDEO_DURATION_S + extra]) for extra in (-1, 0))
-    assert read_facts(decoders, longest).duration_s == MAX_VIDEO_DURATION_S
+    longest, too_long = (make_clip(2, 1, ticks=[0, DEFAULT_LIMITS.max_video_s + extra]) for extra in (-1, 0))
+    assert read_facts(decoders, longest).duration_s == DEFAULT_LIMITS.max_video_s
     with pytest.raises(HandrailError, match=r"too long \(7,201 s\)"):
         read_facts(decoders, too_long)
 
 
 def test_frame_count_is_limited(monkeypatch):
-    monkeypatch.setattr(containers, "MAX_VIDEO_FRAMES", 9)
-    with videos.open_video(make_clip(9)) as video:
+    monkeypatch.setattr(RequestLimits, "max_video_packets", 9)
+    with videos.open_video(make_clip(9), DEFAULT_LIMITS) as video:
         assert video.facts.frame_count == 9
-    with pytest.raises(HandrailError, match="too many frames"), videos.open_video(make_clip(10)):
+    with (
+        pytest.raises(HandrailError, match="too many frames"),
+        videos.open_video(make_clip(10), DEFAULT_LIMITS),
+    ):
         pass
 
 
 def test_the_sample_is_limited(decoders):
     with decoders.open_video(make_clip(1), never) as video:
         with pytest.raises(HandrailError, match="Too many frames"):
-            video.frames([0] * (MAX_SAMPLED_FRAMES + 1))
-        assert len(list(video.frames([0] * MAX_SAMPLED_FRAMES))) == MAX_SAMPLED_FRAMES
+            video.frames([0] * (DEFAULT_LIMITS.max_frames + 1))
+        assert len(list(video.frames([0] * DEFAULT_LIMITS.max_frames))) == DEFAULT_LIMITS.max_frames

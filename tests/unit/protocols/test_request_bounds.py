@@ -31,10 +31,6 @@ def nested(depth):
     return {"items": nested(depth - 1)} if depth > 1 else {"type": "string"}
 
 
-def sized(characters):
-    return {"title": "a" * (characters - len('{"title":""}'))}
-
-
 def tool(name="f", **fields):
     return {"type": "function", "function": {"name": name, **fields}}
 
@@ -47,7 +43,6 @@ def video(**options):
     return {"type": "video_url", "video_url": {"url": "AAAA", **options}}
 
 
-TOOL_CHARACTERS = len(json.dumps([tool(description="")], separators=(",", ":")))
 BOUNDS = {
     "n": (limits.MAX_CHOICES, lambda size: chat(n=size)),
     "best_of": (limits.MAX_CHOICES, lambda size: generate(best_of=size, do_sample=True)),
@@ -62,24 +57,12 @@ BOUNDS = {
     "bias": (100, lambda size: chat(logit_bias={"1": size})),
     "penalty": (2, lambda size: chat(presence_penalty=size)),
     "tools": (limits.MAX_TOOLS, lambda size: chat(tools=[tool(f"f{at}") for at in range(size)])),
-    "tool text": (
-        limits.MAX_DOCUMENT_CHARACTERS,
-        lambda size: chat(tools=[tool(description="a" * (size - TOOL_CHARACTERS))]),
-    ),
     "tool depth": (limits.MAX_DOCUMENT_DEPTH, lambda size: chat(tools=[tool(parameters=nested(size - 3))])),
-    "schema text": (limits.MAX_DOCUMENT_CHARACTERS, lambda size: schema(sized(size))),
     "schema depth": (limits.MAX_DOCUMENT_DEPTH, lambda size: schema(nested(size))),
     "quoted schema depth": (
         limits.MAX_DOCUMENT_DEPTH,
         lambda size: generate(grammar={"type": "json", "value": json.dumps(nested(size))}),
     ),
-    "pattern": (
-        limits.MAX_DOCUMENT_CHARACTERS,
-        lambda size: generate(grammar={"type": "regex", "value": "a" * size}),
-    ),
-    "template text": (limits.MAX_DOCUMENT_CHARACTERS, lambda size: chat(chat_template_kwargs=sized(size))),
-    "media": (limits.MAX_MEDIA_ITEMS, lambda size: parts(*[video()] * size)),
-    "frames": (limits.MAX_SAMPLED_FRAMES, lambda size: parts(video(max_frames=size))),
 }
 
 
@@ -127,7 +110,7 @@ REFUSED = [
     (generate(best_of=2, temperature=0), "needs sampling"),
     (generate(best_of=2, do_sample=True, seed=1), "no 'seed'"),
     (generate(grammar={"type": "json", "value": "{"}), "not valid JSON"),
-    (generate(grammar={"type": "json", "value": "[" * 100_000}), "nested too deeply"),
+    (generate(grammar={"type": "json", "value": "[" * 100_000}), "nested more than 64"),
     (generate(max_new_tokens=0), "max_new_tokens"),
     (("/generate", {"inputs": ""}), "inputs"),
     (("/generate", {"inputs": "a", "stream": True}), "'stream'"),

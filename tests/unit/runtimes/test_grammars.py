@@ -155,8 +155,6 @@ def chained(total_depth):
 @pytest.mark.parametrize(
     ("make", "limit", "complaint"),
     [
-        (lambda size: regex("a" * size), grammars.MAX_DOCUMENT_CHARACTERS, "too long"),
-        (lambda size: schema({"title": "a" * (size - 12)}), grammars.MAX_DOCUMENT_CHARACTERS, "too long"),
         (lambda size: schema(nested(size)), grammars.MAX_SCHEMA_DEPTH, "nested too deeply"),
         (lambda size: schema({"examples": [0] * (size - 2)}), grammars.MAX_SCHEMA_VALUES, "too large"),
         (lambda size: schema(chained(size)), grammars.MAX_REFERENCE_DEPTH, "too many references"),

@@ -1,4 +1,5 @@
 import io
+import json
 import struct
 import sys
 import zlib
@@ -9,9 +10,8 @@ import pytest
 from PIL import Image
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_IMAGE_PIXELS, MAX_MEDIA_ITEMS
+from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.requests import HandlerRequest
-from handrail.runtimes.handler import images
 from handrail.runtimes.handler.bodies import parse_body
 from handrail.runtimes.handler.forms import MAX_FIELDS
 from handrail.runtimes.handler.signatures import detect_media_type
@@ -32,13 +32,13 @@ def encoded(image, name, **options):
 PNG = encoded(Image.new("RGBA", (3, 2), (1, 2, 3, 0)), "PNG")
 
 
-def parse(body, content_type="", task="", **query):
-    return parse_body(HandlerRequest(memoryview(body), content_type, query=query), task)
+def parse(body, content_type="", task="", limits=DEFAULT_LIMITS, **query):
+    return parse_body(HandlerRequest(memoryview(body), content_type, query=query), task, limits)
 
 
-def parse_form(**contents):
+def parse_form(limits=DEFAULT_LIMITS, **contents):
     request = httpx.Request("POST", "http://127.0.0.1/", **contents)
-    return parse(request.read(), request.headers["content-type"])["inputs"]
+    return parse(request.read(), request.headers["content-type"], limits=limits)["inputs"]
 
 
 def part(headers):
@@ -173,7 +173,7 @@ def test_a_preamble_padding_and_a_line_that_only_starts_like_the_boundary_are_al
         (b"words", BINARY, "image-to-text", "none of these formats: PNG"),
         (encoded(Image.new("RGB", (1, 1)), "EPS"), "image/png", "", "none of these formats"),
         (PNG[:45], "", "", "cannot be decoded"),
-        (b'{"inputs": "YW\\nJj", "parameters": {}}', "", ASR, "plain base64"),
+        (b'{"inputs": "/tmp/a.wav", "parameters": {}}', "", ASR, "paths are not read"),
         (b"--b--", "multipart/form-data", "", "names no boundary"),
         (b"--b\r\ncontent-disposition: form-data; name=a\r\n\r\n1", PARTS, "", "closing boundary"),
         (part(b"content-type: text/plain"), PARTS, "", "has no name"),
@@ -198,25 +198,35 @@ def test_a_bad_body_is_told_why(body, label, task, reason):
         parse(body, label, task)
 
 
+@pytest.mark.parametrize("text", ["+/8=", "+/\r\n8=\n", "-_8", "data:audio/webm;codecs=opus;base64,+/8="])
+def test_base64_audio_is_read_however_it_is_spelled(text):
+    assert parse(json.dumps({"inputs": text, "parameters": {}}).encode(), task=ASR)["inputs"] == b"\xfb\xff"
+
+
 def assert_too_large(reason, **contents):
     with pytest.raises(HandrailError, match=reason) as caught:
         parse_form(**contents)
     assert caught.value.code is ErrorCode.TOO_LARGE
 
 
-@pytest.mark.parametrize("height", [MAX_IMAGE_PIXELS // 8000 + 1, 12_000, 1_000_000])
+@pytest.mark.parametrize("height", [DEFAULT_LIMITS.max_image_pixels // 8000 + 1, 12_000, 1_000_000])
 def test_too_many_pixels_are_refused_from_the_header_alone(height):
     header = b"IHDR" + struct.pack(">II", 8000, height) + PNG[24:29]
     claim = PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
-    assert_too_large("64,000,000 pixels", content=claim, headers={"content-type": "image/png"})
+    assert_too_large(
+        "pixels in all; the limit is 64,000,000 ", content=claim, headers={"content-type": "image/png"}
+    )
 
 
-def test_the_images_of_a_form_share_the_limits(monkeypatch):
-    assert len(parse_form(files=[("a", PNG)] * MAX_MEDIA_ITEMS)["a"]) == MAX_MEDIA_ITEMS
-    assert_too_large("32 images", files=[("a", PNG)] * (MAX_MEDIA_ITEMS + 1))
-    monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 12)
-    assert len(parse_form(files=[("a", PNG)] * 2)["a"]) == 2
-    assert_too_large("12 pixels", files=[("a", PNG)] * 3)
+def test_the_images_of_a_form_share_the_limits():
+    assert (
+        len(parse_form(files=[("a", PNG)] * DEFAULT_LIMITS.max_media_items)["a"])
+        == DEFAULT_LIMITS.max_media_items
+    )
+    assert_too_large("images; the limit is 32 ", files=[("a", PNG)] * (DEFAULT_LIMITS.max_media_items + 1))
+    limits = RequestLimits(max_image_pixels=12)
+    assert len(parse_form(limits=limits, files=[("a", PNG)] * 2)["a"]) == 2
+    assert_too_large("pixels in all; the limit is 12 ", limits=limits, files=[("a", PNG)] * 3)
 
 
 @pytest.mark.parametrize("kind", ["data", "files"])

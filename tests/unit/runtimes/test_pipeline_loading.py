@@ -51,7 +51,7 @@ def test_remote_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch, task):
     )
     monkeypatch.setattr(hf.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     for value, message in (
-        ("off", "^This checkpoint needs remote code.*HF_TRUST_REMOTE_CODE=1.$"),
+        ("off", "^This checkpoint needs remote code.*--trust-remote-code.$"),
         ("2", "yes"),
     ):
         monkeypatch.setenv("HF_TRUST_REMOTE_CODE", value)

@@ -12,6 +12,7 @@ import transformers as hf
 from PIL import Image
 
 from handrail.core.errors import HandrailError
+from handrail.core.limits import RequestLimits
 from handrail.runtimes.pipeline.samples import decode_in_child
 from tests.support.pipelines import (
     IMAGE,
@@ -88,8 +89,12 @@ def test_image_features_and_the_limits_on_images(tmp_path):
     folder = save(tmp_path, hf.ViTModel, hf.ViTConfig(**VISION), hf.ViTImageProcessor(size=SIZE))
     assert ask(folder, png(), pool=True) == direct(folder, "image-feature-extraction", IMAGE, pool=True)
     assert len(ask(folder, [png(Image.new("RGB", (200, 1)))] * 32)) == 32
-    with pytest.raises(HandrailError, match="up to 32 files"):
+    with pytest.raises(HandrailError, match=r"files; the limit is 32 \(--max-media-items"):
         ask(folder, [png()] * 33)
+    limits = RequestLimits(max_image_pixels=2 * 16 * 16)
+    assert len(ask(folder, [png()] * 2, limits=limits)) == 2
+    with pytest.raises(HandrailError, match="--max-pixels"):
+        ask(folder, [png(), png(), png(Image.new("RGB", (1, 1)))], limits=limits)
     with pytest.raises(HandrailError, match="200 times"):
         ask(folder, png(Image.new("RGB", (201, 1))))
 
@@ -166,6 +171,16 @@ def test_video_classification(tmp_path):
     scores = hf.VideoMAEForVideoClassification.from_pretrained(folder)(**pixels).logits[0].softmax(0)
     answer = ask(folder, base64.b64encode(clip.read_bytes()).decode())
     assert [one["score"] for one in answer] == close_to(sorted(scores.tolist(), reverse=True))
+    with pytest.raises(HandrailError, match="--max-frames"):
+        ask(folder, base64.b64encode(clip.read_bytes()).decode(), limits=RequestLimits(max_frames=1))
+
+
+def test_a_text_may_reach_the_limit_on_tokens_but_not_pass_it(tmp_path):
+    folder, limits = bert(tmp_path, hf.BertModel), RequestLimits(max_total_tokens=5)
+    for task in ("feature-extraction", "sentence-embeddings"):
+        assert ask(folder, "a b c", task, limits, truncate=False)
+        with pytest.raises(HandrailError, match=r"at most 5.*--max-total-tokens"):
+            ask(folder, "a b c a", task, limits, truncate=False)
 
 
 def test_audio_classification(tmp_path):
@@ -173,6 +188,10 @@ def test_audio_classification(tmp_path):
     folder = save(tmp_path, hf.Wav2Vec2ForSequenceClassification, config, hf.Wav2Vec2FeatureExtractor())
     expected = direct(folder, "audio-classification", (TONE / 32768).astype("float32"))
     assert ask(folder, f"data:audio/wav;base64,{base64.b64encode(sound()).decode()}") == close_to(expected)
+    seconds, limits = [base64.b64encode(sound()).decode()] * 2, RequestLimits(max_audio_s=1)
+    assert ask(folder, seconds[:1], limits=limits)
+    with pytest.raises(HandrailError, match=r"the limit is 1 s \(--max-clip-seconds"):
+        ask(folder, seconds, limits=limits)
 
 
 def test_speech_comes_as_a_wav_file(tmp_path):
@@ -205,8 +224,7 @@ def test_compressed_audio_is_decoded_and_resampled(kind):
 
 def test_audio_is_bounded_and_cannot_name_other_files(tmp_path):
     assert len(decode_in_child(sound(), 16000, 16000)) == 4 * 16000
-    with pytest.raises(HandrailError, match="30 minutes"):
-        decode_in_child(sound(), 16000, 15999)
+    assert decode_in_child(sound(), 16000, 15999) is None
     (file := tmp_path / "private.wav").write_bytes(sound())
     with pytest.raises(HandrailError, match="not audio in a supported format"):
         decode_in_child(f"ffconcat version 1.0\nfile '{file}'\n".encode(), 16000, 16000)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
+from starlette.requests import Request
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.generation_input import (
@@ -17,14 +18,14 @@ from handrail.core.generation_input import (
     TEMPERATURE,
     TOKEN_COUNT,
 )
-from handrail.core.json_input import parse_json
+from handrail.core.json_input import as_utf8, is_too_deep, parse_json
 from handrail.core.limits import (
     MAX_CHOICES,
-    MAX_DOCUMENT_CHARACTERS,
     MAX_DOCUMENT_DEPTH,
     MAX_STOP_STRINGS,
     MAX_TOP_TOKENS,
 )
+from handrail.protocols.bodies import read_body
 
 _T = TypeVar("_T")
 
@@ -48,9 +49,10 @@ class Strict(msgspec.Struct, forbid_unknown_fields=True):
     """A part of a request in which an option we do not know is an error."""
 
 
-def parse_body(body: bytes) -> dict[str, Any]:
-    """A JSON object in which every string can be encoded again."""
-    data = parse_json(body)
+async def read_object(request: Request) -> dict[str, Any]:
+    """The body, as a JSON object in which every string can be encoded again."""
+    body = as_utf8(await read_body(request))
+    data = parse_json(body, request.scope["limits"].max_json_depth)
     if not isinstance(data, dict):
         raise HandrailError("The body must be a JSON object.")
     if _SURROGATE_ESCAPE.search(body):
@@ -58,8 +60,6 @@ def parse_body(body: bytes) -> dict[str, Any]:
             msgspec.json.encode(data)
         except UnicodeError as error:
             raise HandrailError("The body holds half of a surrogate pair, which is no character.") from error
-        except RecursionError as error:
-            raise HandrailError("The body's JSON is nested too deeply.") from error
     return data
 
 
@@ -89,27 +89,16 @@ def either(first: _T | None, second: _T | None, names: str) -> _T | None:
     return second if first is None else first
 
 
-def check_length(text: str, what: str) -> str:
-    if len(text) > MAX_DOCUMENT_CHARACTERS:
-        raise HandrailError(f"{what} has {len(text)} characters; the limit is {MAX_DOCUMENT_CHARACTERS}.")
+def check_document_depth(text: str, what: str) -> str:
+    if is_too_deep(text.encode(errors="surrogatepass"), MAX_DOCUMENT_DEPTH):
+        raise HandrailError(f"{what} is nested more than {MAX_DOCUMENT_DEPTH} levels deep.")
     return text
 
 
 def dump_document(document: object, what: str) -> str:
-    """JSON of the client's own design, bounded so that the worker may compile or render it."""
-    level = [document]
-    for _ in range(MAX_DOCUMENT_DEPTH):
-        level = [child for node in level for child in _children(node)]
-    if any(isinstance(node, dict | list) for node in level):
-        raise HandrailError(f"{what} is nested more than {MAX_DOCUMENT_DEPTH} levels deep.")
+    """JSON of the client's own design, shallow enough for the worker to compile or render."""
     try:
         text = json.dumps(document, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except ValueError as error:
         raise HandrailError(f"{what} holds a number that is not finite.") from error
-    return check_length(text, what)
-
-
-def _children(node: object) -> list[object]:
-    if isinstance(node, dict):
-        return list(node.values())
-    return node if isinstance(node, list) else []
+    return check_document_depth(text, what)

@@ -5,7 +5,7 @@ from typing import Any
 
 from handrail.core.errors import HandrailError
 from handrail.core.requests import Grammar, GrammarKind
-from handrail.protocols.generation.fields import Strict, check_length, convert, dump_document
+from handrail.protocols.generation.fields import Strict, check_document_depth, convert, dump_document
 
 _Schema = dict[str, Any]
 
@@ -45,7 +45,7 @@ def to_grammar(given: Format | None) -> Grammar | None:
     if given is None or isinstance(given, _Text):
         return None
     if isinstance(given, _Regex):
-        return Grammar(GrammarKind.REGEX, check_length(given.value, "The pattern"))
+        return Grammar(GrammarKind.REGEX, given.value)
     schema = _schema_of(given) if isinstance(given, _JsonSchema) else given.value
     if isinstance(schema, str):
         schema = _parse(schema)
@@ -65,9 +65,7 @@ def _schema_of(given: _JsonSchema) -> _Schema | str:
 
 def _parse(text: str) -> _Schema:
     try:
-        schema = json.loads(check_length(text, "The schema"))
-    except RecursionError as error:
-        raise HandrailError("The schema is nested too deeply.") from error
+        schema = json.loads(check_document_depth(text, "The schema"))
     except ValueError as error:
         raise HandrailError(f"The schema is not valid JSON: {error}.") from error
     if not isinstance(schema, dict):

@@ -14,6 +14,7 @@ from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.events import Event, HandlerItem, HandlerResult
 from handrail.core.model import Model
 from handrail.core.requests import HandlerRequest
+from handrail.protocols.bodies import read_body
 from handrail.protocols.http import EventStream, printable
 
 logger = logging.getLogger("handrail")
@@ -26,7 +27,7 @@ _ITEM_OVERHEAD_BYTES = 64  # what holding an item costs besides its text
 
 async def call_handler(model: Model, request: Request, count_error: CountError) -> Response:
     call = HandlerRequest(
-        body=await request.body(),
+        body=await read_body(request),
         content_type=request.headers.get("content-type", ""),
         accept=", ".join(request.headers.getlist("accept")),
         query=dict(request.query_params),

@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, Model, ModelKind
-from handrail.protocols.generation.fields import parse_body
+from handrail.protocols.generation.fields import read_object
 from handrail.protocols.generation.names import addressed_model, require_checkpoint, with_model_prefix
 from handrail.protocols.hf.handlers import CountError, call_handler
 from handrail.protocols.hf.questions import answer_question
@@ -66,7 +66,7 @@ async def _call_tgi(catalog: Catalog, answer: _Answer, request: Request) -> Resp
 async def _read_body(request: Request) -> Json:
     if request.query_params:
         raise HandrailError("The engine reads options from 'parameters' in the body, not from the URL.")
-    data = parse_body(await request.body())
+    data = await read_object(request)
     # These speak to the proxy in front of a hosted endpoint. Here a request waits for its model anyway.
     if isinstance(options := data.get("options"), dict) and options.keys() <= {"wait_for_model", "use_cache"}:
         del data["options"]

@@ -7,6 +7,7 @@ import msgspec
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
+from handrail.core.limits import DEFAULT_LIMITS
 from handrail.core.model import ModelInfo
 from handrail.core.requests import TensorRequest
 from handrail.core.signature import ANY_SIZE, Signature, TensorSpec
@@ -17,9 +18,11 @@ from handrail.protocols.kserve.json_text import encode_json, parse_document
 from handrail.protocols.kserve.values import encode_values, pack_values
 
 
-def parse_generate(body: bytes, signature: Signature) -> TensorRequest:
+def parse_generate(
+    body: bytes, signature: Signature, max_depth: int = DEFAULT_LIMITS.max_json_depth
+) -> TensorRequest:
     """A key that names an input, at the top or under `parameters`, is that input; others are parameters."""
-    fields = parse_document(body, Json)
+    fields = parse_document(body, Json, max_depth)
     request_id = fields.get("id", "")
     if not isinstance(request_id, str) and "id" not in signature.inputs:
         raise HandrailError("The request's 'id' must be a string.")

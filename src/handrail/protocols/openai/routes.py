@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from handrail.core.model import Catalog
-from handrail.protocols.generation.fields import parse_body
+from handrail.protocols.generation.fields import read_object
 from handrail.protocols.generation.names import checkpoints_for, with_model_prefix
 from handrail.protocols.http import Endpoint, guarded
 from handrail.protocols.openai.answers import render_error
@@ -19,10 +19,10 @@ from handrail.protocols.openai.models import ModelEndpoints
 
 def openai_routes(catalog: Catalog) -> list[Route]:
     async def chat(request: Request) -> Response:
-        return await answer_chat(checkpoints_for(catalog, request), parse_body(await request.body()))
+        return await answer_chat(checkpoints_for(catalog, request), await read_object(request))
 
     async def complete(request: Request) -> Response:
-        return await answer_completion(checkpoints_for(catalog, request), parse_body(await request.body()))
+        return await answer_completion(checkpoints_for(catalog, request), await read_object(request))
 
     models = ModelEndpoints(catalog)
     table: list[tuple[str, tuple[str, ...], Endpoint]] = [

@@ -1,16 +1,18 @@
-"""Reads a checkpoint's folder: config, weights and tokenizer. No code in the folder is ever run."""
+"""Reads a checkpoint's folder: config, weights and tokenizer."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig
 
 from handrail.core.errors import HandrailError
+from handrail.runtimes.generate.remote_code import needs_remote_code, refuse_if_untrusted, trusts_remote_code
 
 
 @contextmanager
@@ -21,6 +23,7 @@ def reading(what: str, folder: Path) -> Iterator[None]:
     except (HandrailError, ImportError):
         raise
     except Exception as error:
+        refuse_if_untrusted(error)
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise HandrailError(f"The {what} in {folder} cannot be read: {cause}.") from error
 
@@ -32,7 +35,16 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def read_config(folder: Path) -> dict[str, Any]:
     with reading("config.json", folder):
-        return dict(AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
+        return dict(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
+
+
+def check_preprocessors(folder: Path) -> None:
+    """Denied a checkpoint's own tokenizer or processor, transformers would quietly use that of its family."""
+    for name in ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json"):
+        named = read_json(folder / name).get("auto_map") if (folder / name).exists() else None
+        classes = set(re.findall(r"\.(\w+?)(?:Fast)?'", str(named)))  # each is 'module.Class'
+        if not all(hasattr(transformers, one) for one in classes) and not trusts_remote_code():
+            raise needs_remote_code()
 
 
 def read_template(folder: Path) -> str | None:

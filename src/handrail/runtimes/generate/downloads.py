@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.generation_input import media_of
 from handrail.core.requests import Family, GenerationRequest, Media
 from handrail.core.specs import FetchPolicy
 from handrail.media.fetching import Fetcher
 from handrail.media.network import Network
-from handrail.runtimes.generate.tokens import media_of
 
 _REQUESTS_WITH_DOWNLOADS = 16
 _FAMILY_WAIT_S = 30.0  # its members come at once, unless their client leaves meanwhile

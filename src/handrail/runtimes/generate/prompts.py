@@ -6,15 +6,18 @@ from contextlib import ExitStack
 from functools import cache, partial
 
 from handrail.core.errors import HandrailError
+from handrail.core.generation_input import media_of
+from handrail.core.limits import MAX_DECODED_BYTES
 from handrail.core.requests import GenerationRequest, Media
 from handrail.engine.engine import Engine, Prompt, TooLongError
 from handrail.engine.models.projection import Adapter
 from handrail.engine.visual import Visual
+from handrail.media.budget import PixelBudget
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.downloads import Downloads, IsCancelled, slot
 from handrail.runtimes.generate.pictures.cache import VisionCache, digest_of
 from handrail.runtimes.generate.pictures.tilers import Tiled, Tiler
-from handrail.runtimes.generate.tokens import TextEncoder, media_of
+from handrail.runtimes.generate.tokens import TextEncoder
 
 # Pixels are far larger than the files they come from, so only so many requests hold them at once.
 _REQUESTS_WITH_PIXELS = 4
@@ -26,8 +29,10 @@ class WordedVisual(Visual):
         self.text = tiled.text
 
 
-def _tile(tiler: Tiler, media: Media, digest: bytes, is_cancelled: IsCancelled) -> WordedVisual:
-    return WordedVisual(digest, tiler.tile(media, is_cancelled))
+def _tile(
+    tiler: Tiler, media: Media, digest: bytes, budget: PixelBudget, is_cancelled: IsCancelled
+) -> WordedVisual:
+    return WordedVisual(digest, tiler.tile(media, budget, is_cancelled))
 
 
 class PromptBuilder:
@@ -43,8 +48,9 @@ class PromptBuilder:
     ) -> None:
         encoder = engine.network.encoder
         self._text = text
-        self._context_tokens = engine.context_tokens
-        self._tiler = Tiler(text.processor, encoder, decoders, engine.context_tokens) if encoder else None
+        self._context_tokens = text.context_tokens
+        self._limits = decoders.limits
+        self._tiler = Tiler(text.processor, encoder, decoders, text.context_tokens) if encoder else None
         self._seen = seen
         self._downloads = downloads
         self._pixel_slots = threading.BoundedSemaphore(_REQUESTS_WITH_PIXELS)
@@ -86,13 +92,14 @@ class PromptBuilder:
     ) -> list[WordedVisual]:
         assert self._tiler is not None
         take_slot_once = cache(lambda: held.enter_context(slot(self._pixel_slots, is_cancelled)))
+        budget = PixelBudget(MAX_DECODED_BYTES, self._limits)
         visuals: list[WordedVisual] = []
         for item in media:
             digest = digest_of(item, scope)
             if (visual := self._seen.find(digest)) is None:
                 take_slot_once()
                 visual = self._seen.find_or_make(
-                    digest, partial(_tile, self._tiler, item, digest, is_cancelled)
+                    digest, partial(_tile, self._tiler, item, digest, budget, is_cancelled)
                 )
             visuals.append(visual)
             if sum(len(visual.layout) for visual in visuals) >= self._context_tokens:

@@ -19,7 +19,7 @@ from handrail.core.events import Done
 from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeRequest, UnloadAdapter
 from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineOptions, EngineSpec
-from handrail.engine.engine import Engine, TooLongError, capacity_within
+from handrail.engine.engine import Engine, TooLongError, capacity_within, check_length
 from handrail.engine.models import build_network, check_architecture
 from handrail.engine.models.bitsandbytes import check_quantisation
 from handrail.engine.models.checkpoint import Config
@@ -31,6 +31,7 @@ from handrail.runtimes.generate.checkpoint import StoredTensors, read_config, re
 from handrail.runtimes.generate.downloads import Downloads
 from handrail.runtimes.generate.pictures.cache import VisionCache
 from handrail.runtimes.generate.prompts import PromptBuilder, WordedVisual
+from handrail.runtimes.generate.remote_code import trusts_remote_code
 from handrail.runtimes.generate.replies import Replies
 from handrail.runtimes.generate.replies.defaults import unimplemented_options
 from handrail.runtimes.generate.stepper import Job, Stepper, fail_unexpectedly
@@ -58,11 +59,15 @@ class Generator:
         folder = Path(spec.folder)
         downloads = Downloads(spec.options.fetching)
         with _within_the_engine():
-            check_architecture(read_json(folder / "config.json"))
+            check_architecture(stored := read_json(folder / "config.json"))
+            if "AutoModel" in str(stored.get("auto_map")) and trusts_remote_code():
+                raise _BeyondEngineError("its model is remote code")
             config = read_config(folder)
             self._engine, seen, self.details = _load_engine(folder, config, spec.options)
-        network, context_tokens = self._engine.network, self._engine.context_tokens
-        self._decoders = Decoders()
+        network = self._engine.network
+        context_tokens, self._remedy = _measure_context(self._engine, spec.limits.max_total_tokens)
+        self.details["context"] = f"{context_tokens} tokens{self._remedy}"
+        self._decoders = Decoders(spec.limits)
         self._text = TextEncoder(
             folder, context_tokens, sees=network.encoder is not None, adapter=spec.default_adapter
         )
@@ -106,7 +111,7 @@ class Generator:
                     assert isinstance(request, GenerationRequest)
                     self._submit(call, request)
         except TooLongError as error:
-            call.fail(HandrailError(f"{error.message.removesuffix('.')}{_cache_remedy(self._engine)}."))
+            call.fail(HandrailError(f"{error.message.removesuffix('.')}{self._remedy}."))
         except HandrailError as error:
             call.fail(error)
         except Exception:
@@ -116,6 +121,7 @@ class Generator:
         with ExitStack() as held:
             adapter = self._adapters.find(request.adapter)
             prompt = self._prompts.build(request, adapter, lambda: call.cancelled, held)
+            check_length(len(prompt.tokens), self._text.context_tokens)
             self._engine.check(prompt.tokens)
             job = Job(prompt, self._replies.open(call, request, prompt.tokens))
             self._stepper.submit(job, held.pop_all().close)
@@ -130,17 +136,15 @@ def _load_engine(
     network = build_network(config, StoredTensors(folder), ops)
     kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, ops)
     engine = Engine(network, ops, capacity_within(kv_bytes, network, ops))
-    details = {
-        "weights": ops.weights.value,
-        "ops": ops.description,
-        "context": f"{engine.context_tokens} tokens{_cache_remedy(engine)}",
-    }
-    return engine, VisionCache(vision_bytes), details
+    return engine, VisionCache(vision_bytes), {"weights": ops.weights.value, "ops": ops.description}
 
 
-def _cache_remedy(engine: Engine) -> str:
-    whole = engine.network.decoder.context_tokens
-    return f" (a larger --cache-memory allows up to {whole})" if engine.context_tokens < whole else ""
+def _measure_context(engine: Engine, max_total_tokens: int | None) -> tuple[int, str]:
+    """With the words that name the flag, if one makes it shorter than the model's own."""
+    held, whole = engine.context_tokens, engine.network.decoder.context_tokens
+    if max_total_tokens and max_total_tokens < held:
+        return max_total_tokens, " (--max-total-tokens)"
+    return held, f" (a larger --cache-memory allows up to {whole})" if held < whole else ""
 
 
 def load_generator(spec: EngineSpec) -> Runtime:

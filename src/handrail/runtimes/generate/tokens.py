@@ -8,18 +8,14 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import Tokenized
-from handrail.core.requests import GenerationRequest, MarkedText, Media, TokenIds
+from handrail.core.generation_input import media_of
+from handrail.core.requests import GenerationRequest, MarkedText, TokenIds
+from handrail.engine.engine import TooLongError
 from handrail.runtimes.generate.chats import ChatTemplate
-from handrail.runtimes.generate.checkpoint import read_template, reading
+from handrail.runtimes.generate.checkpoint import check_preprocessors, read_template, reading
+from handrail.runtimes.generate.remote_code import trusts_remote_code
 
 _MARKDOWN_IMAGE = re.compile(r"!\[\]\((data|https?):")  # how TGI's clients put one in a string
-
-
-def media_of(request: GenerationRequest) -> list[Media]:
-    if isinstance(request.prompt, MarkedText):
-        return list(request.prompt.media)
-    messages = request.prompt if isinstance(request.prompt, tuple) else ()
-    return [part for message in messages for part in message.parts if isinstance(part, Media)]
 
 
 class TextEncoder:
@@ -28,14 +24,15 @@ class TextEncoder:
     def __init__(self, folder: Path, context_tokens: int, *, sees: bool, adapter: str | None = None) -> None:
         """The folder of a default `adapter` may hold the chat template that it was trained with."""
         loader: Any = AutoProcessor if sees else AutoTokenizer
+        check_preprocessors(folder)
         with reading("tokenizer or processor", folder):
-            self.processor = loader.from_pretrained(folder, trust_remote_code=False)
+            self.processor = loader.from_pretrained(folder, trust_remote_code=trusts_remote_code())
         self.tokenizer = self.processor.tokenizer if sees else self.processor
         if adapter and (template := read_template(Path(adapter))):
             self.processor.chat_template = self.tokenizer.chat_template = template
         self._template = ChatTemplate(self.processor, sees=sees)
         self._sees = sees
-        self._context_tokens = context_tokens
+        self.context_tokens = context_tokens
         self._most_characters = context_tokens * max(map(len, self.tokenizer.get_vocab()))
         # The first call clears any truncation or padding that was saved, and must not race with another.
         self.tokenizer.encode("")
@@ -79,7 +76,7 @@ class TextEncoder:
     def _split(self, request: GenerationRequest, text: str, **options: bool) -> Any:
         # Tokenising megabytes would take minutes, only to find them too long.
         if len(text) > self._most_characters:
-            context = f"the context of {self._context_tokens} tokens"
-            raise HandrailError(f"The prompt has {len(text)} characters, far more than fit in {context}.")
+            context = f"the context of {self.context_tokens} tokens"
+            raise TooLongError(f"The prompt has {len(text)} characters, far more than fit in {context}.")
         adds_special = self.adds_special_tokens(request, text)
         return self.tokenizer(text, add_special_tokens=adds_special, verbose=False, **options)

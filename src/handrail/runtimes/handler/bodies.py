@@ -1,12 +1,13 @@
 """Turns a request into the one argument that a handler is called with."""
 
-import base64
 import re
 from contextlib import suppress
 from typing import Any
 
+from handrail.core.base64_input import decode_base64
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.json_input import as_utf8, parse_json
+from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.requests import HandlerRequest
 from handrail.runtimes.handler.forms import read_label, read_multipart, read_text, read_urlencoded
 from handrail.runtimes.handler.images import ImageReader
@@ -18,8 +19,10 @@ _JSON_START = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff\x00)?(?:\s\x00?){0
 _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 
 
-def parse_body(request: HandlerRequest, task: str = "") -> dict[str, Any]:
-    data = _read(bytes(request.body), request.content_type, task)
+def parse_body(
+    request: HandlerRequest, task: str = "", limits: RequestLimits = DEFAULT_LIMITS
+) -> dict[str, Any]:
+    data = _read(bytes(request.body), request.content_type, task, limits)
     # Before the query is looked at: its parameters do not bring this rule into play.
     if task in _BASE64_TASKS and "parameters" in data and isinstance(data.get("inputs"), str):
         data["inputs"] = _decode_audio(data["inputs"], task)
@@ -28,38 +31,38 @@ def parse_body(request: HandlerRequest, task: str = "") -> dict[str, Any]:
     return data
 
 
-def _read(body: bytes, content_type: str, task: str) -> dict[str, Any]:
+def _read(body: bytes, content_type: str, task: str, limits: RequestLimits) -> dict[str, Any]:
     media_type = content_type.partition(";")[0].strip().lower()
     if media_type.startswith("image/"):
-        return {"inputs": ImageReader().read(body)}
+        return {"inputs": ImageReader(limits).read(body)}
     if media_type.startswith(("audio/", "video/")):
         return {"inputs": body}
     if media_type.startswith("multipart/"):
-        return {"inputs": read_multipart(body, read_label(content_type))}
+        return {"inputs": read_multipart(body, read_label(content_type), ImageReader(limits))}
     if not body:
         raise HandrailError("The body is empty.")
     if media_type.endswith(("/json", "+json")):
-        return _read_json(body)
+        return _read_json(body, limits.max_json_depth)
     # Clients label JSON as whatever their default is: curl as a form, and a browser's fetch as text.
     if _JSON_START.match(body):
         if media_type in ("", _FORM):
-            return _read_json(body)
+            return _read_json(body, limits.max_json_depth)
         with suppress(HandrailError):
-            return _read_json(body)
+            return _read_json(body, limits.max_json_depth)
     if media_type.startswith("text/"):
         return {"inputs": read_text(body, read_label(content_type), "The body")}
     if media_type == _FORM and not detect_media_type(body):
         return {"inputs": read_urlencoded(body, read_label(content_type))}
-    return {"inputs": _read_file(body, media_type, task)}
+    return {"inputs": _read_file(body, media_type, task, limits)}
 
 
-def _read_file(body: bytes, media_type: str, task: str) -> Any:
+def _read_file(body: bytes, media_type: str, task: str, limits: RequestLimits) -> Any:
     """A body whose label, if it has one, does not say what it is."""
     if "audio" in task or "speech" in task:
         return body
     detected = detect_media_type(body)
     if detected.startswith("image/") if detected else "image" in task:
-        return ImageReader().read(body)
+        return ImageReader(limits).read(body)
     if not (detected or media_type):
         message = (
             "The body has no Content-Type, and is not a JSON object or a known image, audio or video file."
@@ -68,9 +71,9 @@ def _read_file(body: bytes, media_type: str, task: str) -> Any:
     return body
 
 
-def _read_json(body: bytes) -> dict[str, Any]:
+def _read_json(body: bytes, max_depth: int) -> dict[str, Any]:
     body = as_utf8(body)
-    data = parse_json(body)
+    data = parse_json(body, max_depth)
     if not isinstance(data, dict) or not ("inputs" in data or "instances" in data):
         raise HandrailError("The body must be a JSON object with the key 'inputs'.")
     if b"0" * 19 in body.translate(_DIGITS_TO_ZEROS):  # spares nearly every body the walk
@@ -95,9 +98,9 @@ def _round_wide_integers(data: dict[str, Any]) -> None:
 
 def _decode_audio(text: str, task: str) -> bytes:
     try:
-        return base64.b64decode(text, validate=True)
+        return decode_base64(text)
     except ValueError as error:
-        message = f"For {task}, 'inputs' must be plain base64: no URL, 'data:' prefix or line breaks."
+        message = f"For {task}, 'inputs' must be base64 or a data URL; URLs and paths are not read."
         raise HandrailError(message) from error
 
 

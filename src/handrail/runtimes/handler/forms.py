@@ -50,10 +50,9 @@ def read_urlencoded(body: bytes, label: Message) -> dict[str, Any]:
         raise HandrailError(f"The form is not valid {charset} text.") from error
 
 
-def read_multipart(body: bytes, label: Message) -> dict[str, Any]:
+def read_multipart(body: bytes, label: Message, images: ImageReader) -> dict[str, Any]:
     if not (boundary := label.get_boundary()):
         raise HandrailError("The multipart Content-Type names no boundary.")
-    images = ImageReader()
     return _by_name(_read_part(part, images) for part in _split(body, boundary.encode(errors="replace")))
 
 

@@ -7,7 +7,6 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import astuple
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -39,7 +38,7 @@ def import_handler(spec: HandlerSpec) -> ModuleType:
 
 
 def build_handler(spec: HandlerSpec) -> Callable[[Any], Any]:
-    os.environ[HANDLER_VARIABLE] = json.dumps(astuple(spec))
+    os.environ[HANDLER_VARIABLE] = json.dumps([spec.file, spec.class_name, spec.folder])
     file, folder, module = spec.file, Path(spec.model_folder), import_handler(spec)
     if not hasattr(module, spec.class_name):
         raise HandrailError(f"{file} defines no class {spec.class_name}.")

@@ -9,6 +9,7 @@ from typing import Any
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import HandlerResult
+from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.requests import HandlerRequest
 from handrail.core.runtime import Call
 from handrail.core.specs import HandlerSpec
@@ -20,9 +21,16 @@ from handrail.runtimes.handler.streams import relay, relay_async
 
 
 class HandlerRuntime:
-    def __init__(self, handler: Callable[[Any], Any], *, task: str | None = None) -> None:
+    def __init__(
+        self,
+        handler: Callable[[Any], Any],
+        limits: RequestLimits = DEFAULT_LIMITS,
+        *,
+        task: str | None = None,
+    ) -> None:
         self.details: dict[str, str] = {}
         self._handler = handler
+        self._limits = limits
         self._task = os.environ.get("HF_TASK", "") if task is None else task
         self._default_content_type = os.environ.get("DEFAULT_CONTENT_TYPE", "")
         self._default_accept = os.environ.get("DEFAULT_ACCEPT", "")
@@ -44,7 +52,7 @@ class HandlerRuntime:
         """None after a stream."""
         assert isinstance(call.request, HandlerRequest)
         request = self._with_defaults(call.request)
-        data = parse_body(request, self._task)
+        data = parse_body(request, self._task, self._limits)
         with reporting_exceptions():
             result = self._handler(data)
             if inspect.isawaitable(result):
@@ -78,4 +86,4 @@ class HandlerRuntime:
 
 
 def load_handler(spec: HandlerSpec) -> HandlerRuntime:
-    return HandlerRuntime(build_handler(spec))
+    return HandlerRuntime(build_handler(spec), spec.limits)

@@ -1,6 +1,5 @@
 """How a pipeline's checkpoint is loaded: no pickles, no untrusted code, no random weights."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,11 +8,10 @@ from typing import Any
 
 import torch
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
+from handrail.core.limits import RequestLimits
 from handrail.runtimes.generate.checkpoint import StoredTensors, read_json
-
-_TRUST = "HF_TRUST_REMOTE_CODE"
-_YES, _NO = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
+from handrail.runtimes.generate.remote_code import refuse_if_untrusted
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +20,7 @@ class Checkpoint:
     task: str
     device: torch.device
     trusts_code: bool
+    limits: RequestLimits
 
     def model_options(self) -> dict[str, Any]:
         options = {"dtype": torch.float32 if self.device.type == "cpu" else "auto", "use_safetensors": True}
@@ -37,11 +36,8 @@ class Checkpoint:
         except HandrailError:
             raise
         except Exception as error:
-            text = str(error).strip()
-            if not self.trusts_code and "trust_remote_code" in text:
-                message = f"This checkpoint needs remote code. If you trust it, set {_TRUST}=1."
-                raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
-            cause = text.partition("\n")[0].rstrip(". ")
+            refuse_if_untrusted(error)
+            cause = str(error).strip().partition("\n")[0].rstrip(". ")
             raise HandrailError(f"{self.folder} cannot be loaded for {self.task}: {cause}.") from error
 
     def check_trained(self, model: Any, report: Mapping[str, Any]) -> None:
@@ -54,13 +50,6 @@ class Checkpoint:
                 f"This checkpoint was not trained for {self.task}: "
                 f"its weight '{unfit[0]}' is missing, or does not fit config.json."
             )
-
-
-def read_trust() -> bool:
-    value = os.environ.get(_TRUST) or "0"
-    if value.lower() not in (*_YES, *_NO):
-        raise HandrailError(f"{_TRUST} is '{value}'; it must be one of {', '.join((*_YES, *_NO))}.")
-    return value.lower() in _YES
 
 
 def check_safetensors(folder: Path) -> None:

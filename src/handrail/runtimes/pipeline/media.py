@@ -1,6 +1,5 @@
 """Turns a request's files into pixels and samples. transformers would take a string for a URL or a path."""
 
-import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,20 +8,22 @@ import numpy
 from PIL import Image
 
 from handrail.core.base64_input import decode_base64
-from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_AUDIO_DURATION_S, MAX_IMAGE_PIXELS, MAX_MEDIA_ITEMS
+from handrail.core.errors import HandrailError
+from handrail.core.limits import MAX_DECODED_BYTES, past_limit
+from handrail.media.budget import PixelBudget
 from handrail.media.decoders import Decoders, Video
 from handrail.media.records import Picture
 from handrail.media.shapes import check_aspect_ratio
+from handrail.runtimes.handler.images import too_many_pixels
 from handrail.runtimes.pipeline.samples import decode_in_child
-
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
 class MediaReader:
     """For one request, whose files share the limits."""
 
     def __init__(self, decoders: Decoders, is_cancelled: Callable[[], bool]) -> None:
+        self.limits = decoders.limits
+        self.frame_budget = PixelBudget(MAX_DECODED_BYTES, self.limits)
         self._decoders = decoders
         self._is_cancelled = is_cancelled
         self._count = 0
@@ -34,14 +35,16 @@ class MediaReader:
             value = to_image(self._decoders.read_image(self._read(value, "image"), self._is_cancelled))
         check_aspect_ratio(value.width, value.height)
         self._pixels += value.width * value.height
-        if self._pixels > MAX_IMAGE_PIXELS:
-            message = f"The images of a request may have up to {MAX_IMAGE_PIXELS:,} pixels in all."
-            raise HandrailError(message, ErrorCode.TOO_LARGE)
+        if self._pixels > self.limits.max_image_pixels:
+            raise too_many_pixels(self.limits)
         return value
 
     def sound(self, value: object, rate_hz: int) -> Any:
-        left_s = MAX_AUDIO_DURATION_S - self._duration_s
+        left_s = self.limits.max_audio_s - self._duration_s
         data = decode_in_child(self._read(value, "audio"), rate_hz, int(left_s * rate_hz))
+        if data is None:
+            found = "The request's audio is too long in all"
+            raise past_limit(found, self.limits.max_audio_s, "--max-clip-seconds", unit="s")
         samples = numpy.frombuffer(bytearray(data), numpy.float32)
         if not numpy.isfinite(samples).all():
             raise HandrailError("The audio holds samples that are not finite.")
@@ -53,16 +56,17 @@ class MediaReader:
 
     def _read(self, value: object, noun: str) -> bytes:
         self._count += 1
-        if self._count > MAX_MEDIA_ITEMS:
-            raise HandrailError(f"A request may hold up to {MAX_MEDIA_ITEMS} files.", ErrorCode.TOO_LARGE)
+        if self._count > self.limits.max_media_items:
+            raise past_limit(
+                "The request has too many files", self.limits.max_media_items, "--max-media-items"
+            )
         if isinstance(value, bytes):
             return value
         advice = f"Send the {noun} as the body, as base64 or as a data URL; URLs and paths are not read."
         if not isinstance(value, str):
             raise HandrailError(advice)
-        text = value[header.end() :] if (header := _DATA_URL.match(value)) else value
         try:
-            return decode_base64(text)
+            return decode_base64(value)
         except ValueError as error:
             raise HandrailError(advice) from error
 

@@ -73,6 +73,7 @@ def _watch(pipeline: Any, query: Query) -> Any:
         with query.media.video(item) as video:
             total = video.facts.frame_count
             indices = [min(i * step, total - 1) if step else i * total // count for i in range(count)]
+            query.media.frame_budget.spend(video.facts.width, video.facts.height, count)
             frames = [to_image(picture) for picture in video.frames(indices)]
         unsampled = {"do_sample_frames": False} if pipeline.video_processor else {}
         pixels = processor(frames, return_tensors="pt", **unsampled).to(pipeline.dtype)

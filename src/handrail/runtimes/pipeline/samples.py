@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import chain
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import DECODE_TIMEOUT_S, MAX_AUDIO_DURATION_S, MAX_DECODER_MEMORY_BYTES
+from handrail.core.limits import DECODE_TIMEOUT_S, MAX_DECODER_MEMORY_BYTES
 
 _SAMPLE_BYTES = 4
 _TOO_LONG = 3  # the child's exit status
@@ -27,7 +27,8 @@ _CONTAINER_OPTIONS = {
 }
 
 
-def decode_in_child(data: bytes, rate_hz: int, max_samples: int) -> bytes:
+def decode_in_child(data: bytes, rate_hz: int, max_samples: int) -> bytes | None:
+    """None: it has more samples than that."""
     # -P: files in the working directory must not shadow modules.
     command = [sys.executable, "-P", "-m", __name__, str(rate_hz), str(max_samples)]
     try:
@@ -36,8 +37,7 @@ def decode_in_child(data: bytes, rate_hz: int, max_samples: int) -> bytes:
         message = f"Decoding the audio took more than {DECODE_TIMEOUT_S:g} s."
         raise HandrailError(message, ErrorCode.TOO_LARGE) from error
     if child.returncode == _TOO_LONG:
-        message = f"The audio of a request may last up to {MAX_AUDIO_DURATION_S // 60} minutes in all."
-        raise HandrailError(message, ErrorCode.TOO_LARGE)
+        return None
     if child.returncode:
         raise HandrailError(
             "The file is not audio in a supported format "

@@ -13,6 +13,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Embeddings
 from handrail.core.model import EMBEDDING_TASKS
 from handrail.core.requests import EmbeddingRequest
+from handrail.runtimes.generate.checkpoint import check_preprocessors
 from handrail.runtimes.pipeline.checkpoint import Checkpoint, check_safetensors
 from handrail.runtimes.pipeline.queries import (
     Count,
@@ -32,6 +33,7 @@ def load_sentence_model(checkpoint: Checkpoint) -> Any:
     encoders = [folder for folder, kind in folders if kind == "Transformer"]
     for folder in encoders:
         check_safetensors(folder)
+        check_preprocessors(folder)
     for folder, kind in folders:
         for pickle in [] if kind == "Transformer" else folder.rglob("pytorch_model.bin"):
             check_safetensors(pickle.parent)  # the library reads a pickle only where there is nothing else
@@ -49,6 +51,14 @@ def load_sentence_model(checkpoint: Checkpoint) -> Any:
     if encoders:
         _check_trained(checkpoint, model.transformers_model, encoders[0])
     return model
+
+
+def shorten_context(model: Any, max_tokens: int | None) -> bool:
+    """Whether that is less than the model reads. A static embedding has no context."""
+    if max_tokens is None or not callable(model.tokenizer) or max_tokens >= model.max_seq_length:
+        return False
+    model.max_seq_length = max_tokens
+    return True
 
 
 def embed(model: Any, request: EmbeddingRequest) -> Embeddings:

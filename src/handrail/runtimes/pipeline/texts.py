@@ -6,7 +6,8 @@ import torch
 from msgspec import Meta
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_MEDIA_ITEMS, MAX_PIPELINE_TEXTS
+from handrail.core.limits import MAX_PIPELINE_QUESTIONS, MAX_PIPELINE_TEXTS
+from handrail.engine.engine import TooLongError
 from handrail.runtimes.pipeline.media import each
 from handrail.runtimes.pipeline.queries import (
     Count,
@@ -37,7 +38,15 @@ _TRUNCATION = "; set the parameter 'truncation' to cut it"
 
 def check_fit(count: int, limit: int | None, remedy: str = "") -> None:
     if limit and count > limit:
-        raise HandrailError(f"A text has {count} tokens, and the model reads at most {limit}{remedy}.")
+        raise TooLongError(f"A text has {count} tokens, and the model reads at most {limit}{remedy}.")
+
+
+def shorten_context(pipeline: Any, max_tokens: int | None) -> bool:
+    """Whether that is less than the model reads."""
+    if max_tokens is None or max_tokens >= (_limit_of(pipeline) or _NO_LIMIT):
+        return False
+    pipeline.tokenizer.model_max_length = max_tokens
+    return True
 
 
 def _limit_of(pipeline: Any) -> int | None:
@@ -123,8 +132,10 @@ def _ask_table(pipeline: Any, query: Query) -> Any:
 def _decide(pipeline: Any, query: Query) -> Any:
     if "questions" not in query.options:
         raise HandrailError("'inputs' must be an object with 'state' and 'questions'.")
-    if len(query.options["questions"]) > MAX_MEDIA_ITEMS:
-        raise HandrailError(f"A request may ask up to {MAX_MEDIA_ITEMS} questions.", ErrorCode.TOO_LARGE)
+    if len(query.options["questions"]) > MAX_PIPELINE_QUESTIONS:
+        raise HandrailError(
+            f"A request may ask up to {MAX_PIPELINE_QUESTIONS} questions.", ErrorCode.TOO_LARGE
+        )
     _fit(pipeline, read_texts(f"{query.inputs}{query.options['questions']}"), False)
     assets = {name: query.media.image(value) for name, value in query.options.get("assets", {}).items()}
     return pipeline({"state": query.inputs, "questions": query.options["questions"], "assets": assets})

@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from handrail.core import generation_input as bounds
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_MEDIA_ITEMS, MAX_STOP_STRINGS
+from handrail.core.limits import MAX_STOP_STRINGS
 from handrail.core.requests import TensorRequest
 from handrail.core.tensors import BYTES, ELEMENT_FORMATS, Tensor, unpack_strings
 
@@ -52,7 +52,7 @@ OPTIONS = {
     "n": Option("INT32", int),
     "ignore_eos": _SWITCH,
     "exclude_input_in_output": _SWITCH,
-    "image": Option(BYTES, Annotated[list[str], Meta(max_length=MAX_MEDIA_ITEMS)], is_list=True),
+    "image": Option(BYTES, list[str], is_list=True),
     "lora_name": Option(BYTES, str),
     "apply_chat_template": _SWITCH,
     "return_finish_reason": _SWITCH,

@@ -4,9 +4,9 @@ from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Tokenized
+from handrail.core.generation_input import media_of
 from handrail.core.model import Model, ask
 from handrail.core.requests import TokenizeRequest
-from handrail.protocols.generation.media import count_media
 from handrail.protocols.generation.names import select
 from handrail.protocols.hf.tgi.requests import parse_text
 from handrail.protocols.http import Json, json_response
@@ -21,7 +21,7 @@ async def tokenize(model: Model, data: Json) -> Response:
 async def chat_tokenize(model: Model, data: Json) -> Response:
     body = parse_chat(data)
     generation = chat_generation(body, select([model], body.model).adapter)
-    if isinstance(generation.prompt, tuple) and count_media(generation.prompt):
+    if media_of(generation):
         raise HandrailError("Only a chat with no images or videos can be tokenized.", ErrorCode.UNSUPPORTED)
     tokenized = await ask(model, TokenizeRequest(generation), Tokenized)
     return json_response({"tokenize_response": _tokens(tokenized), "templated_text": tokenized.text})

@@ -8,13 +8,21 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.engine.engine import TooLongError
 from handrail.runtimes.generate.checkpoint import read_json, reading
+from handrail.runtimes.generate.remote_code import needs_remote_code, trusts_remote_code
 
 # In this order, because a model that sees is often listed as a text model too.
 _FAMILIES: tuple[tuple[Any, bool], ...] = (
     (modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, True),
     (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, False),
     (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING, False),
+)
+# The keys of a config's auto_map, in the same order.
+_REMOTE_FAMILIES = (
+    ("AutoModelForImageTextToText", True),
+    ("AutoModelForSeq2SeqLM", False),
+    ("AutoModelForCausalLM", False),
 )
 _GENERATIVE_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length", "seq_length")
@@ -27,6 +35,7 @@ class Architecture:
     config: Any
     model_class: Any
     sees: bool
+    is_remote: bool = False  # then `model_class` is the Auto class that finds the checkpoint's own
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +43,14 @@ class Context:
     prompt_tokens: int
     reply_tokens: int  # with the prompt, unless that is separate
     separate_prompt: bool  # an encoder reads it
+    remedy: str = ""  # names the flag, if one makes it shorter than the model's own
 
     def check(self, prompt_tokens: int) -> None:
         if not prompt_tokens:
             raise HandrailError("The prompt is empty.")
         if prompt_tokens + (not self.separate_prompt) > self.prompt_tokens:
             holds = "" if self.separate_prompt else ", which must also hold the reply"
-            raise HandrailError(
+            raise TooLongError(
                 f"The prompt has {prompt_tokens} tokens, too many for the context of "
                 f"{self.prompt_tokens} tokens{holds}."
             )
@@ -49,7 +59,10 @@ class Context:
 def read_architecture(folder: Path) -> Architecture:
     _check_known(read_json(folder / "config.json"))
     with reading("config.json", folder):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_remote_code())
+    for auto_class, sees in _REMOTE_FAMILIES if trusts_remote_code() else ():
+        if auto_class in getattr(config, "auto_map", ()):
+            return Architecture(config, getattr(transformers, auto_class), sees, is_remote=True)
     for mapping, sees in _FAMILIES:
         if type(config) in mapping and _was_saved_as(config, model_class := mapping[type(config)]):
             if model_class.main_input_name == "input_ids":
@@ -60,7 +73,7 @@ def read_architecture(folder: Path) -> Architecture:
     raise HandrailError(message, ErrorCode.UNSUPPORTED)
 
 
-def measure_context(folder: Path, config: Any) -> Context:
+def measure_context(folder: Path, config: Any, max_total_tokens: int | None) -> Context:
     """The tokenizer's limit stands in where positions are relative, as the length it was trained on."""
     file = folder / "tokenizer_config.json"
     trained = read_json(file).get("model_max_length") if file.exists() else None
@@ -73,16 +86,20 @@ def measure_context(folder: Path, config: Any) -> Context:
         stated = (getattr(text, name, None) for name in (f"max_{side}_position_embeddings", *_CONTEXT_NAMES))
         return next((count for count in stated if isinstance(count, int) and count > 0), default)
 
-    return Context(limit("encoder"), limit("decoder"), bool(config.is_encoder_decoder))
+    prompt_tokens, reply_tokens = limit("encoder"), limit("decoder")
+    most = max_total_tokens or _NO_LIMIT
+    remedy = " (--max-total-tokens)" if most < prompt_tokens else ""
+    return Context(min(prompt_tokens, most), min(reply_tokens, most), bool(config.is_encoder_decoder), remedy)
 
 
 def _check_known(stored: dict[str, Any]) -> None:
     if (kind := str(stored.get("model_type"))) in transformers.CONFIG_MAPPING:
         return
-    cause = f"transformers {transformers.__version__} does not know the model type '{kind}'"
-    if "auto_map" in stored:
-        cause = "This checkpoint needs remote code, which HF_TRUST_REMOTE_CODE allows only in pipelines"
-    raise HandrailError(f"{cause}; serve it with a handler.py.", ErrorCode.UNSUPPORTED)
+    if "auto_map" not in stored:
+        cause = f"transformers {transformers.__version__} does not know the model type '{kind}'"
+        raise HandrailError(f"{cause}; serve it with a handler.py.", ErrorCode.UNSUPPORTED)
+    if not trusts_remote_code():
+        raise needs_remote_code()
 
 
 def _was_saved_as(config: Any, model_class: Any) -> bool:

@@ -43,10 +43,12 @@ def load_model(folder: Path, architecture: Architecture, options: EngineOptions)
             experts_implementation=None,
             ignore_mismatched_sizes=True,  # they are reported below
             output_loading_info=True,
+            trust_remote_code=architecture.is_remote,
             **quantising,
         )
     if unfit := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
         raise HandrailError(f"The weight '{unfit[0]}' in {folder} is missing, or does not fit config.json.")
+    vars(model).pop("generate", None)  # a repository's own would pass over the request's options
     return model.eval(), weights
 
 

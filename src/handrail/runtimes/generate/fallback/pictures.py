@@ -14,28 +14,14 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from handrail.core import limits
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
 from handrail.core.requests import Media, Modality
+from handrail.media.budget import PixelBudget
 from handrail.media.decoders import Decoders
 from handrail.media.shapes import check_aspect_ratio
 
 # What each family of processors calls cutting an image into tiles.
 _TILING_SWITCHES = ("crop_to_patches", "do_image_splitting", "do_pan_and_scan")
-
-
-class _PixelBudget:
-    def __init__(self) -> None:
-        self._spent_bytes = 0
-
-    def spend(self, width: int, height: int, count: int = 1) -> None:
-        check_aspect_ratio(width, height)
-        self._spent_bytes += 3 * width * height * count
-        if self._spent_bytes > limits.MAX_FALLBACK_PIXEL_BYTES:
-            raise HandrailError(
-                f"The images and frames hold more than {limits.MAX_FALLBACK_PIXEL_BYTES >> 20} MiB of "
-                "pixels; send fewer or smaller ones, or lower max_frames.",
-                ErrorCode.TOO_LARGE,
-            )
 
 
 class Pictures:
@@ -75,13 +61,14 @@ class Pictures:
             raise HandrailError(f"The model's processor refused the prompt: {cause}.") from error
 
     def _decode(self, media: list[Media], is_cancelled: Callable[[], bool]) -> dict[str, Any]:
-        budget = _PixelBudget()
+        budget = PixelBudget(limits.MAX_FALLBACK_PIXEL_BYTES, self._decoders.limits)
         images, videos = [], []
         for item in media:
             if item.modality is Modality.VIDEO:
                 videos.append(self._read_video(item, budget, is_cancelled))
                 continue
             picture = self._decoders.read_image(item.data, is_cancelled)
+            check_aspect_ratio(picture.width, picture.height)
             budget.spend(picture.width, picture.height)
             images.append(Image.frombytes("RGB", (picture.width, picture.height), picture.rgb))
         arguments: dict[str, Any] = {}
@@ -98,7 +85,7 @@ class Pictures:
         return arguments
 
     def _read_video(
-        self, media: Media, budget: _PixelBudget, is_cancelled: Callable[[], bool]
+        self, media: Media, budget: PixelBudget, is_cancelled: Callable[[], bool]
     ) -> tuple[torch.Tensor, VideoMetadata]:
         with self._decoders.open_video(media.data, is_cancelled) as video:
             facts = video.facts
@@ -106,8 +93,9 @@ class Pictures:
                 facts.frame_count, facts.fps, facts.width, facts.height, facts.duration_s
             )
             metadata.frames_indices = indices = _choose_frames(
-                self._processor.video_processor, metadata, media
+                self._processor.video_processor, metadata, media, self._decoders.limits.max_frames
             )
+            check_aspect_ratio(facts.width, facts.height)
             budget.spend(facts.width, facts.height, len(indices))
             frames = np.empty((len(indices), facts.height, facts.width, 3), np.uint8)
             for frame, picture in zip(frames, video.frames(indices), strict=True):
@@ -127,15 +115,16 @@ class Pictures:
         return options if is_fixed and small.shape[:-3].numel() == 1 else None
 
 
-def _choose_frames(sampler: Any, metadata: Any, media: Media) -> list[int]:
+def _choose_frames(sampler: Any, metadata: Any, media: Media, most: int) -> list[int]:
     """Samplers disagree on what a rate and a count mean together, so one is asked only for its default."""
     total = metadata.total_num_frames
     if media.fps is None and media.max_frames is None:
         # It fails if it has no default, or if the clip is shorter than it expects.
         with suppress(TypeError, ValueError, ZeroDivisionError):
-            if chosen := sorted(min(int(index), total - 1) for index in sampler.sample_frames(metadata)):
+            chosen = sorted(min(int(index), total - 1) for index in sampler.sample_frames(metadata))
+            if 0 < len(chosen) <= most:
                 return chosen
     rate = media.fps or getattr(sampler, "fps", None)
     cap = media.max_frames or getattr(sampler, "max_frames", None) or getattr(sampler, "num_frames", None)
-    count = round(min(rate * metadata.duration if rate else total, cap or total, total))
+    count = round(min(rate * metadata.duration if rate else total, cap or total, total, most))
     return [int(index) for index in np.linspace(0, total - 1, max(count, 1))]

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from handrail.core.errors import HandrailError
+from handrail.core.generation_input import media_of
 from handrail.core.requests import GenerationRequest
 from handrail.core.specs import FetchPolicy
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.downloads import Downloads, slot
 from handrail.runtimes.generate.fallback.architecture import Context
 from handrail.runtimes.generate.fallback.pictures import Pictures
-from handrail.runtimes.generate.tokens import TextEncoder, media_of
+from handrail.runtimes.generate.tokens import TextEncoder
 
 _REQUESTS_WITH_PIXELS = 2  # one that runs, and the next
 

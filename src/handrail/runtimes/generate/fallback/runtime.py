@@ -12,6 +12,7 @@ from handrail.core.events import Done
 from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeRequest, UnloadAdapter
 from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineSpec
+from handrail.engine.engine import TooLongError
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.fallback.adapters import Adapters
 from handrail.runtimes.generate.fallback.architecture import measure_context, read_architecture
@@ -43,13 +44,14 @@ class Fallback:
         folder = Path(spec.folder)
         architecture = read_architecture(folder)
         check_options(spec.options, reason)
-        context = measure_context(folder, architecture.config)
+        context = measure_context(folder, architecture.config, spec.limits.max_total_tokens)
+        self._remedy = context.remedy
         self._text = TextEncoder(
             folder, context.prompt_tokens, sees=architecture.sees, adapter=spec.default_adapter
         )
         self._model, weights = load_model(folder, architecture, spec.options)
         self._settings = Settings(self._model)
-        self._decoders = Decoders() if architecture.sees else None
+        self._decoders = Decoders(spec.limits) if architecture.sees else None
         embedding_count = len(self._model.get_input_embeddings().weight)
         self._prompts = Prompts(self._text, context, embedding_count, self._decoders, spec.options.fetching)
         self._replies = Replies(
@@ -69,7 +71,7 @@ class Fallback:
         self.details = {
             "weights": weights,
             "ops": f"transformers, as {reason}",
-            "context": f"{context.prompt_tokens} tokens",
+            "context": f"{context.prompt_tokens} tokens{context.remedy}",
         }
 
     def execute(self, calls: Sequence[Call]) -> None:
@@ -96,6 +98,8 @@ class Fallback:
                 case request:
                     assert isinstance(request, GenerationRequest)
                     self._generate(call, request)
+        except TooLongError as error:
+            call.fail(HandrailError(f"{error.message.removesuffix('.')}{self._remedy}."))
         except HandrailError as error:
             call.fail(error)
         except Exception:

@@ -15,6 +15,7 @@ from transformers.video_utils import VideoMetadata
 from handrail.core.requests import Media, Modality
 from handrail.engine.engine import TooLongError
 from handrail.engine.models import TileEncoder
+from handrail.media.budget import PixelBudget
 from handrail.media.decoders import Decoders
 from handrail.media.records import Picture
 from handrail.media.shapes import check_aspect_ratio
@@ -39,10 +40,11 @@ class Tiler:
         if hasattr(processor, "video_processor"):
             self.markers[Modality.VIDEO] = processor.video_token
 
-    def tile(self, media: Media, is_cancelled: Callable[[], bool]) -> Tiled:
+    def tile(self, media: Media, budget: PixelBudget, is_cancelled: Callable[[], bool]) -> Tiled:
         if media.modality is Modality.VIDEO:
-            return self._tile_video(media, is_cancelled)
+            return self._tile_video(media, budget, is_cancelled)
         picture = self._decoders.read_image(media.data, is_cancelled)
+        budget.spend(picture.width, picture.height)
         if hasattr(self._processor, "fake_image_token"):
             return self._tile_as_smolvlm(picture, media.one_tile)
         return self._tile_as_llava(picture, media.one_tile)
@@ -64,16 +66,19 @@ class Tiler:
         layout = self._encoder.layout(len(tiles), picture.height, picture.width)
         return Tiled(self._processor.image_token * len(layout), tiles, layout)
 
-    def _tile_video(self, media: Media, is_cancelled: Callable[[], bool]) -> Tiled:
+    def _tile_video(self, media: Media, budget: PixelBudget, is_cancelled: Callable[[], bool]) -> Tiled:
         with self._decoders.open_video(media.data, is_cancelled) as video:
             facts = video.facts
             metadata = VideoMetadata(
                 facts.frame_count, facts.fps, facts.width, facts.height, facts.duration_s
             )
-            chosen = self._processor.video_processor.sample_frames(metadata, media.max_frames, media.fps)
+            sampler = self._processor.video_processor
+            most = media.max_frames or min(sampler.num_frames, self._decoders.limits.max_frames)
+            chosen = sampler.sample_frames(metadata, most, media.fps)
             if len(chosen) * self._encoder.tile_tokens >= self._context_tokens:
                 overflow = f"{len(chosen)} frames overflow the context of {self._context_tokens} tokens"
                 raise TooLongError(f"The video needs a lower max_frames: its {overflow}.")
+            budget.spend(facts.width, facts.height, len(chosen))
             metadata.frames_indices = chosen.tolist()
             tiles = [self._tile_frame(frame) for frame in video.frames(metadata.frames_indices)]
         text = self._processor.replace_video_token({"video_metadata": [metadata]}, 0)

@@ -1,7 +1,8 @@
 """Writes what a request demands of its reply as one grammar, in llguidance's dialect of Lark.
 
-llguidance bounds most of its own effort. The limits here cover the rest: its time is quadratic in the number
-of properties, and a long chain of references overflows its stack, which would kill the worker.
+The front bounds a grammar's length, and llguidance most of its own effort. The limits here cover the rest:
+its time is quadratic in the number of properties, and a long chain of references overflows its stack, which
+would kill the worker.
 """
 
 import json
@@ -11,7 +12,6 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_DOCUMENT_CHARACTERS
 from handrail.core.requests import Grammar, GrammarKind
 from handrail.runtimes.generate.replies.reasoning import THINK_CLOSE, THINK_GAP, THINK_OPEN, Thinking
 from handrail.runtimes.generate.replies.tools import Toolbox
@@ -33,7 +33,7 @@ class GrammarWriter:
     def __init__(self, special_id: Callable[[str], int | None]) -> None:
         self._special_id = special_id
         self._rules: list[str] = []
-        self._characters = self._values = self._reference_depth = 0
+        self._values = self._reference_depth = 0
 
     def write(self, grammar: Grammar | None, toolbox: Toolbox | None, thinking: Thinking) -> str:
         if toolbox is None:
@@ -55,7 +55,6 @@ class GrammarWriter:
 
     def _answer(self, grammar: Grammar) -> str:
         if grammar.kind is GrammarKind.REGEX:
-            self._count_characters(grammar.source)
             if (len(grammar.source) - len(grammar.source.rstrip("\\"))) % 2:
                 raise HandrailError("The regex ends in an incomplete escape.")  # which `regex_to_lark` hides
             return self._rule(f"/{regex_to_lark(grammar.source or '(?:)', 'd')}/")
@@ -102,7 +101,6 @@ class GrammarWriter:
             raise HandrailError("A JSON schema must be an object.")
         self._measure(schema, 1)
         options = _JSON_OPTIONS if schema is True else schema | _JSON_OPTIONS
-        self._count_characters(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
         return self._rule(f"%json {json.dumps(options)}")
 
     def _marker(self, marker: str) -> str:
@@ -121,13 +119,6 @@ class GrammarWriter:
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
-
-    def _count_characters(self, source: str) -> None:
-        self._characters += len(source)
-        if self._characters > MAX_DOCUMENT_CHARACTERS:
-            raise HandrailError(
-                f"The grammar is too long; the limit is {MAX_DOCUMENT_CHARACTERS} characters."
-            )
 
     def _measure(self, node: Any, depth: int) -> None:
         self._values += 1
