@@ -34,6 +34,7 @@ from handrail.core.requests import (
 from handrail.core.runtime import Call
 from handrail.core.specs import EngineOptions, EngineSpec, Weights
 from handrail.runtimes.generate.fallback import load_fallback
+from handrail.runtimes.generate.runtime import load_generator
 from tests.support import checkpoints
 from tests.support.clips import make_clip, make_picture
 from tests.support.replies import Heard
@@ -454,3 +455,22 @@ def test_remote_code_runs_only_when_it_is_trusted(tmp_path, load, monkeypatch, f
     monkeypatch.setenv("HF_TRUST_REMOTE_CODE", "1")
     assert ask(load(folder)).text == expected
     assert mark.exists()
+
+
+def test_the_engine_never_stands_in_for_a_familys_remote_variant(tmp_path, monkeypatch):
+    checkpoints.tiny_llama().save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text(
+        "import transformers\nclass OwnForCausalLM(transformers.LlamaForCausalLM): ..."
+    )
+    auto_map = {"AutoModelForCausalLM": "own.OwnForCausalLM"}
+    edit_json(tmp_path / "config.json", architectures=["OwnForCausalLM"], auto_map=auto_map)
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setenv("HF_TRUST_REMOTE_CODE", "0")
+    with pytest.raises(HandrailError, match="--trust-remote-code"):
+        load_generator(EngineSpec(str(tmp_path)))
+    monkeypatch.setenv("HF_TRUST_REMOTE_CODE", "1")
+    # transformers remembers a remote class for its config, which would reach the tests that follow.
+    monkeypatch.setattr(transformers.AutoModelForCausalLM._model_mapping, "_extra_content", {})
+    with closing(load_generator(EngineSpec(str(tmp_path)))) as runtime:
+        assert runtime.details["ops"] == "transformers, as its model is remote code"

@@ -24,8 +24,12 @@ LIMITS = {
     "--max-schema-size": 200,
 }
 HANDLER = """
+import os
+
 class EndpointHandler:
     def __call__(self, data):
+        if data["inputs"] == "trust":
+            return os.environ["HF_TRUST_REMOTE_CODE"]
         return ascii(data["inputs"]) if isinstance(data["inputs"], str) else "seen"
 """
 CHAT, COMPLETE, HANDLE = "/v1/chat/completions", "/v1/completions", "/models/echo"
@@ -47,7 +51,9 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("models") / "mes modèles"
     checkpoint = save_tiny_smolvlm(root / "smol")
     handler = write_files(root / "echo", {"handler.py": HANDLER})
-    with serve(checkpoint, handler, *(f"{flag}={value}" for flag, value in LIMITS.items())) as server:
+    with serve(
+        checkpoint, handler, "--trust-remote-code", *(f"{flag}={value}" for flag, value in LIMITS.items())
+    ) as server:
         yield server
 
 
@@ -180,6 +186,10 @@ def test_a_request_that_names_no_frame_count_gets_at_most_the_limit(server):
     parameters = ONE_TOKEN | {"return_full_text": True}
     body = {"inputs": [{"role": "user", "content": content}], "parameters": parameters}
     assert server.client.post("/", json=body).json()["generated_text"].count("Frame from") == 3
+
+
+def test_the_flag_for_remote_code_sets_the_variable_that_workers_read(server):
+    assert server.client.post(HANDLE, json={"inputs": "trust"}).json() == "1"
 
 
 def without_times(response):

@@ -38,13 +38,21 @@ def read_config(folder: Path) -> dict[str, Any]:
         return dict(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
 
 
-def check_preprocessors(folder: Path) -> None:
-    """Denied a checkpoint's own tokenizer or processor, transformers would quietly use that of its family."""
-    for name in ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json"):
-        named = read_json(folder / name).get("auto_map") if (folder / name).exists() else None
-        classes = set(re.findall(r"\.(\w+?)(?:Fast)?'", str(named)))  # each is 'module.Class'
-        if not all(hasattr(transformers, one) for one in classes) and not trusts_remote_code():
-            raise needs_remote_code()
+def check_remote_code(folder: Path) -> None:
+    """Denied a checkpoint's own class, transformers would quietly use that of its family instead."""
+    needed: set[str] = set()
+    for name in ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"):
+        stored = read_json(folder / name) if (folder / name).exists() else {}
+        classes = set(re.findall(r"\.(\w+?)(?:Fast)?'", str(stored.get("auto_map"))))  # from 'module.Class'
+        # A config also lists classes for tasks that the checkpoint was not saved for.
+        needed |= {one for one in classes if name != "config.json" or one in str(stored.get("architectures"))}
+    # Code that transformers has since adopted is not needed, though it may spell MPT as Mpt.
+    if (
+        needed
+        and not trusts_remote_code()
+        and {*map(str.lower, needed)} - {*map(str.lower, dir(transformers))}
+    ):
+        raise needs_remote_code()
 
 
 def read_template(folder: Path) -> str | None:

@@ -27,7 +27,7 @@ from handrail.engine.ops import choose_ops
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.adapters import AdapterShelf
 from handrail.runtimes.generate.budget import divide_cache
-from handrail.runtimes.generate.checkpoint import StoredTensors, read_config, read_json
+from handrail.runtimes.generate.checkpoint import StoredTensors, check_remote_code, read_config, read_json
 from handrail.runtimes.generate.downloads import Downloads
 from handrail.runtimes.generate.pictures.cache import VisionCache
 from handrail.runtimes.generate.prompts import PromptBuilder, WordedVisual
@@ -58,6 +58,7 @@ class Generator:
     def __init__(self, spec: EngineSpec) -> None:
         folder = Path(spec.folder)
         downloads = Downloads(spec.options.fetching)
+        check_remote_code(folder)
         with _within_the_engine():
             check_architecture(stored := read_json(folder / "config.json"))
             if "AutoModel" in str(stored.get("auto_map")) and trusts_remote_code():

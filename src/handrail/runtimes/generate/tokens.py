@@ -12,7 +12,7 @@ from handrail.core.generation_input import media_of
 from handrail.core.requests import GenerationRequest, MarkedText, TokenIds
 from handrail.engine.engine import TooLongError
 from handrail.runtimes.generate.chats import ChatTemplate
-from handrail.runtimes.generate.checkpoint import check_preprocessors, read_template, reading
+from handrail.runtimes.generate.checkpoint import read_template, reading
 from handrail.runtimes.generate.remote_code import trusts_remote_code
 
 _MARKDOWN_IMAGE = re.compile(r"!\[\]\((data|https?):")  # how TGI's clients put one in a string
@@ -24,7 +24,6 @@ class TextEncoder:
     def __init__(self, folder: Path, context_tokens: int, *, sees: bool, adapter: str | None = None) -> None:
         """The folder of a default `adapter` may hold the chat template that it was trained with."""
         loader: Any = AutoProcessor if sees else AutoTokenizer
-        check_preprocessors(folder)
         with reading("tokenizer or processor", folder):
             self.processor = loader.from_pretrained(folder, trust_remote_code=trusts_remote_code())
         self.tokenizer = self.processor.tokenizer if sees else self.processor

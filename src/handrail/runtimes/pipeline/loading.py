@@ -8,7 +8,7 @@ import transformers
 from transformers.pipelines import SUPPORTED_TASKS
 
 from handrail.core.errors import HandrailError
-from handrail.runtimes.generate.checkpoint import check_preprocessors
+from handrail.runtimes.generate.checkpoint import check_remote_code
 from handrail.runtimes.pipeline.checkpoint import Checkpoint, check_safetensors
 
 _PARTS = ("tokenizer", "feature_extractor", "image_processor", "video_processor", "processor")
@@ -27,7 +27,7 @@ class Captioner:
 
 def load_transformers_pipeline(checkpoint: Checkpoint) -> Any:
     check_safetensors(checkpoint.folder)
-    check_preprocessors(checkpoint.folder)
+    check_remote_code(checkpoint.folder)
     library: Any = transformers
     folder, trust = str(checkpoint.folder), {"trust_remote_code": checkpoint.trusts_code}
     config = library.AutoConfig.from_pretrained(folder, **trust)

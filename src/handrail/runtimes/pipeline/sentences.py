@@ -13,7 +13,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Embeddings
 from handrail.core.model import EMBEDDING_TASKS
 from handrail.core.requests import EmbeddingRequest
-from handrail.runtimes.generate.checkpoint import check_preprocessors
+from handrail.runtimes.generate.checkpoint import check_remote_code
 from handrail.runtimes.pipeline.checkpoint import Checkpoint, check_safetensors
 from handrail.runtimes.pipeline.queries import (
     Count,
@@ -33,7 +33,7 @@ def load_sentence_model(checkpoint: Checkpoint) -> Any:
     encoders = [folder for folder, kind in folders if kind == "Transformer"]
     for folder in encoders:
         check_safetensors(folder)
-        check_preprocessors(folder)
+        check_remote_code(folder)
     for folder, kind in folders:
         for pickle in [] if kind == "Transformer" else folder.rglob("pytorch_model.bin"):
             check_safetensors(pickle.parent)  # the library reads a pickle only where there is nothing else

@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.engine import TooLongError
-from handrail.runtimes.generate.checkpoint import read_json, reading
+from handrail.runtimes.generate.checkpoint import check_remote_code, read_json, reading
 from handrail.runtimes.generate.remote_code import needs_remote_code, trusts_remote_code
 
 # In this order, because a model that sees is often listed as a text model too.
@@ -57,6 +57,7 @@ class Context:
 
 
 def read_architecture(folder: Path) -> Architecture:
+    check_remote_code(folder)
     _check_known(read_json(folder / "config.json"))
     with reading("config.json", folder):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_remote_code())
