@@ -40,7 +40,7 @@ def numpy_to_triton_type(data_type: object) -> int | None:
 
 def pack_array(array: NDArray[Any]) -> bytes:
     items = array.ravel().tolist()
-    return pack_strings(item if isinstance(item, bytes) else str(item).encode() for item in items)
+    return pack_strings([item if isinstance(item, bytes) else str(item).encode() for item in items])
 
 
 def serialize_byte_tensor(input_tensor: NDArray[Any]) -> bytes | tuple[()] | None:

@@ -51,6 +51,10 @@ class EndpointHandler:
         _wait_while(lambda: not (self.folder / "release").exists())
         return getattr(self, then)()
 
+    def hang_holding_the_gil(self):
+        (self.folder / "holding").touch()
+        ctypes.PyDLL(None).sleep(120)
+
     def echo_through_self(self, text):
         self.calls_in_progress += 1
         self.text, seen = text, self.calls_in_progress

@@ -9,23 +9,29 @@ import dataclasses
 import io
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any, TypeVar
 
 Buffer = bytes | bytearray | memoryview
 PREFIX = struct.Struct("<QQ")  # bytes of outline, bytes of buffers
-MAX_PACKET_BYTES = 2**36
+MAX_PACKET_BYTES = 2**33
 
 _T = TypeVar("_T", bound=type)
 _SCALARS = frozenset([str, int, float, bool, type(None)])
-_LARGEST_JOINED_BYTES = 2**16  # above this, a copy costs more than another write
-_write_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
-_read_json = json.JSONDecoder().raw_decode
+LARGEST_JOINED_BYTES = 2**16  # above this, a copy costs more than another write
+# The C halves of json.dumps and json.loads, which would be set up anew for each packet.
+_json: Any = json
+_write_json = _json.encoder.c_make_encoder(
+    None, None, _json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
+)
+_read_json = _json.JSONDecoder().scan_once
 
 # Filled while modules are imported, and constant from then on.
 _types_by_name: dict[str, type] = {}
 _fields_by_type: dict[type, tuple[str, ...]] = {}
+_flatteners: dict[type, Callable[[Any, list[Buffer]], list[Any] | None]] = {}
+_restorers: dict[str, Callable[[list[Any], memoryview], Any]] = {}
 
 
 class CorruptPacketError(Exception):
@@ -41,31 +47,55 @@ def record(cls: _T) -> _T:
     return cls
 
 
+def add_shortcut(
+    cls: type,
+    tag: str,
+    flatten: Callable[[Any, list[Buffer]], list[Any] | None],
+    restore: Callable[[list[Any], memoryview], Any],
+) -> None:
+    """A flat outline, beginning with `tag`, for whole packets of a busy type. `flatten` may decline."""
+    _flatteners[cls], _restorers[tag] = flatten, restore
+
+
 def encode(value: object) -> bytes:
     return b"".join(encode_parts(value))
 
 
 def encode_parts(value: object) -> list[Buffer]:
     """A packet in pieces. Large buffers are among them uncopied, and must not change until they are sent."""
-    buffers: list[memoryview] = []
-    outline = _write_json(_flatten(value, buffers)).encode()
+    buffers: list[Buffer] = []
+    shortcut = _flatteners.get(type(value))
+    outline = "".join(
+        _write_json((shortcut and shortcut(value, buffers)) or _flatten(value, buffers), 0)
+    ).encode()
     buffer_bytes = sum(map(len, buffers))
-    parts: list[Buffer] = [PREFIX.pack(len(outline), buffer_bytes) + outline, *buffers]
-    return parts if buffer_bytes > _LARGEST_JOINED_BYTES else [b"".join(parts)]
+    parts = [PREFIX.pack(len(outline), buffer_bytes) + outline, *buffers]
+    return parts if buffer_bytes > LARGEST_JOINED_BYTES else [b"".join(parts)]
 
 
 def decode(outline: Buffer, buffers: Buffer) -> Any:
     try:
-        node, _ = _read_json(str(outline, "ascii"))
-        return _restore(node, [memoryview(buffers)]) if type(node) is list else node
-    except (ValueError, TypeError, LookupError, RecursionError) as error:
+        node, _ = _read_json(str(outline, "ascii"), 0)
+        if type(node) is not list:
+            return node
+        if shortcut := _restorers.get(node[0]):
+            return shortcut(node, memoryview(buffers))
+        return _restore(node, [memoryview(buffers)])
+    except (ValueError, TypeError, LookupError, RecursionError, StopIteration) as error:
         raise CorruptPacketError from error
 
 
 def read_packet(stream: io.BufferedIOBase) -> Any:
     """Block until the next value has arrived. Its buffers are writable. EOFError: the peer has gone."""
-    outline_bytes, buffer_bytes = _read_prefix(_read_exactly(stream, PREFIX.size))
-    return decode(_read_exactly(stream, outline_bytes), _read_exactly(stream, buffer_bytes))
+    if len(prefix := stream.read(PREFIX.size)) < PREFIX.size:
+        raise EOFError
+    outline_bytes, buffer_bytes = PREFIX.unpack(prefix)
+    if outline_bytes + buffer_bytes > MAX_PACKET_BYTES:
+        raise CorruptPacketError
+    outline, buffers = stream.read(outline_bytes), bytearray(buffer_bytes)  # apart, so that these are aligned
+    if len(outline) < outline_bytes or stream.readinto(buffers) < buffer_bytes:
+        raise EOFError
+    return decode(outline, buffers)
 
 
 class PacketSplitter:
@@ -80,32 +110,21 @@ class PacketSplitter:
         self._missing_bytes -= len(data)
         if self._missing_bytes > 0:
             return
-        rest = memoryview(b"".join(self._pieces))
-        while len(rest) >= (end := PREFIX.size):
-            outline_bytes, buffer_bytes = _read_prefix(rest)
-            middle = PREFIX.size + outline_bytes
-            if len(rest) < (end := middle + buffer_bytes):
+        whole = memoryview(b"".join(self._pieces))
+        start, size = 0, len(whole)
+        while (end := start + PREFIX.size) <= size:
+            outline_bytes, buffer_bytes = PREFIX.unpack_from(whole, start)
+            if outline_bytes + buffer_bytes > MAX_PACKET_BYTES:
+                raise CorruptPacketError
+            middle = end + outline_bytes
+            if (end := middle + buffer_bytes) > size:
                 break
-            yield decode(rest[PREFIX.size : middle], rest[middle:end])
-            rest = rest[end:]
-        self._pieces, self._missing_bytes = [bytes(rest)] if rest else [], end - len(rest)
+            yield decode(whole[start + PREFIX.size : middle], whole[middle:end])
+            start = end
+        self._pieces, self._missing_bytes = [bytes(whole[start:])] if start < size else [], end - size
 
 
-def _read_prefix(data: Buffer) -> tuple[int, int]:
-    outline_bytes, buffer_bytes = PREFIX.unpack_from(data)
-    if outline_bytes + buffer_bytes > MAX_PACKET_BYTES:
-        raise CorruptPacketError
-    return outline_bytes, buffer_bytes
-
-
-def _read_exactly(stream: io.BufferedIOBase, size: int) -> bytearray:
-    data = bytearray(size)
-    if size and stream.readinto(data) != size:
-        raise EOFError
-    return data
-
-
-def _flatten(value: Any, buffers: list[memoryview]) -> Any:
+def _flatten(value: Any, buffers: list[Buffer]) -> Any:
     """Anything but a scalar becomes a list that begins with its tag."""
     if (fields := _fields_by_type.get(type(value))) is not None:
         node = [type(value).__name__]

@@ -12,6 +12,8 @@ class ErrorCode(Enum):
     TOO_LARGE = "too_large"
     UNSUPPORTED = "unsupported"
     UNAVAILABLE = "unavailable"  # the same request may succeed later
+    OVERLOADED = "overloaded"  # so may this one: a queue is full
+    TIMED_OUT = "timed_out"
     USER_CODE = "user_code"  # a handler or model raised; the message is its own
     INTERNAL = "internal"
     # Only Triton models report these three.

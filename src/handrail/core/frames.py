@@ -17,7 +17,7 @@ from handrail.core.errors import ErrorCode
 from handrail.core.events import Event, Readiness
 from handrail.core.requests import Request
 from handrail.core.specs import Acceleration, RuntimeSpec
-from handrail.core.upstream import ChangeSeries, GenerateCalled, Question
+from handrail.core.upstream import ChangeSeries, GenerateCalled, Question, Usage
 
 
 @record
@@ -96,7 +96,7 @@ class Withdraw:
     ask_id: int
 
 
-Notice = ChangeSeries | GenerateCalled
+Notice = ChangeSeries | GenerateCalled | Usage
 Order = Load | Batch | Stop
 Interruption = Cancel | Probe | Reply
 ToWorker = Order | Interruption

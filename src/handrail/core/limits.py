@@ -10,8 +10,8 @@ from handrail.core.errors import ErrorCode, HandrailError
 class QueueLimits:
     """Of one model."""
 
-    timeout_s: float = 600.0  # for a request, from when a worker takes it; 0: none
-    max_waiting: int = 1024
+    timeout_s: float = 1800.0  # for a request, from when a worker takes it; 0: none
+    max_waiting: int = 4096  # open requests, beyond one for each copy
 
 
 @record

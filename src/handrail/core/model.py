@@ -1,7 +1,6 @@
 """The seam between the protocols and whatever runs a model."""
 
 from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Generic, Protocol, TypeVar
@@ -54,6 +53,11 @@ class Activity:
     running: int  # requests that a worker has
     waiting: int
     generate_calls: dict[str, int] = field(default_factory=dict)  # under --accelerate, by what ran them
+    usage: dict[str, float] = field(default_factory=dict)  # as the living workers last reported it, summed
+    restarts: int = 0
+    timeouts: int = 0
+    begun: int = 0  # requests that have left the queue for a worker
+    waited_s: float = 0.0  # by those, in all
 
 
 class Model(Protocol):
@@ -76,8 +80,11 @@ class Model(Protocol):
 
 async def ask(model: Model, request: Request, expected: type[_E]) -> _E:
     """Return the one event of a unary reply."""
-    async with aclosing(model.submit(request)) as events:
+    events = model.submit(request)
+    try:
         event = await anext(events, None)
+    finally:
+        await events.aclose()
     if not isinstance(event, expected):
         raise HandrailError(f"The model '{model.info.name}' ended without an answer.", ErrorCode.INTERNAL)
     return event

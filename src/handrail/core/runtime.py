@@ -22,6 +22,9 @@ class Call:
         self.request = request
         self.cancelled = False  # the client has gone; the call must still be ended
         self.ended = False
+        # Set when `execute` will return before any more of the user's code runs. The last reply may then wait
+        # for that, which saves a write and a wake-up.
+        self.ends_with_batch = False
         self._id = call_id
         self._deliver = deliver
         self._lock = threading.Lock()

@@ -6,8 +6,10 @@ Triton passes on whatever type and shape a model produced, and working models re
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from operator import attrgetter
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
@@ -28,6 +30,9 @@ RESERVED_PARAMETERS: dict[str, tuple[type, ...]] = {
 
 _MAX_SHAPE_PRODUCT = 2**48
 
+_Layout = tuple[str, str, tuple[int, ...]]  # an input's name, datatype and shape
+_layout_of = attrgetter("name", "datatype", "shape")
+
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
@@ -39,7 +44,7 @@ class TensorSpec:
     labels: tuple[str, ...] = ()  # of an output's classes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Signature:
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
@@ -47,19 +52,24 @@ class Signature:
 
     def admit(self, request: TensorRequest) -> TensorRequest:
         """Check a client's request. Returns it as the model is to see it, with its outputs spelled out."""
-        given = [tensor.name for tensor in request.inputs]
-        _check_names("input", given, self.inputs)
-        _check_names("output", request.output_names, self.outputs)
-        if missing := [name for name, spec in self.inputs.items() if not spec.optional and name not in given]:
-            raise HandrailError(f"The request lacks a required input: {', '.join(missing)}.")
-        _check_parameters(request.parameters)
-        inputs = tuple(_admit_input(tensor, self.inputs[tensor.name]) for tensor in request.inputs)
-        if self.max_batch_size and inputs:
-            self._check_batch(inputs)
-        return replace(request, inputs=inputs, output_names=request.output_names or tuple(self.outputs))
+        inputs = request.inputs
+        due_bytes = self._check_layout(tuple(map(_layout_of, inputs)), request.output_names)
+        if request.parameters:
+            _check_parameters(request.parameters)
+        for tensor, size in zip(inputs, due_bytes, strict=True):
+            if size is not None and len(tensor.data) != size:
+                subject = f"The input '{tensor.name}' has {len(tensor.data)} bytes"
+                raise HandrailError(f"{subject}; shape {list(tensor.shape)} needs {size}.")
+        if self._reshapes:
+            pairs = ((tensor, self.inputs[tensor.name]) for tensor in inputs)
+            inputs = tuple(_reshape(tensor, spec.shape, spec.model_shape) for tensor, spec in pairs)
+        names = request.output_names or tuple(self.outputs)
+        return TensorRequest(inputs, names, request.request_id, request.parameters, request.takes_stream)
 
     def present(self, result: TensorResult) -> TensorResult:
         """A model's result as its client is to see it."""
+        if not self._reshapes:
+            return result
         pairs = ((tensor, self.outputs[tensor.name]) for tensor in result.outputs)
         outputs = tuple(_reshape(tensor, spec.model_shape, spec.shape) for tensor, spec in pairs)
         return replace(result, outputs=outputs)
@@ -68,10 +78,33 @@ class Signature:
         """Of a request that has been admitted."""
         return request.inputs[0].shape[0] if self.max_batch_size and request.inputs else 1
 
-    def _check_batch(self, inputs: Sequence[Tensor]) -> None:
-        rows = inputs[0].shape[0]
-        if any(tensor.shape[0] != rows for tensor in inputs):
-            sizes = ", ".join(f"'{tensor.name}' has {tensor.shape[0]}" for tensor in inputs)
+    @cached_property
+    def _reshapes(self) -> bool:
+        return any(spec.shape != spec.model_shape for spec in (*self.inputs.values(), *self.outputs.values()))
+
+    @cached_property
+    def _check_layout(self) -> Callable[[tuple[_Layout, ...], tuple[str, ...]], list[int | None]]:
+        """A client mostly sends the same names and shapes again, so those that passed are remembered."""
+        return lru_cache(maxsize=256)(self._check_new_layout)
+
+    def _check_new_layout(
+        self, inputs: tuple[_Layout, ...], output_names: tuple[str, ...]
+    ) -> list[int | None]:
+        """Returns the bytes that each input must have, if its datatype tells."""
+        given = [name for name, _, _ in inputs]
+        _check_names("input", given, self.inputs)
+        _check_names("output", output_names, self.outputs)
+        if missing := [name for name, spec in self.inputs.items() if not spec.optional and name not in given]:
+            raise HandrailError(f"The request lacks a required input: {', '.join(missing)}.")
+        due_bytes = [_check_input(self.inputs[name], datatype, shape) for name, datatype, shape in inputs]
+        if self.max_batch_size and inputs:
+            self._check_batch({name: shape[0] for name, _, shape in inputs})
+        return due_bytes
+
+    def _check_batch(self, rows_by_input: dict[str, int]) -> None:
+        rows, *others = set(rows_by_input.values())
+        if others:
+            sizes = ", ".join(f"'{name}' has {count}" for name, count in rows_by_input.items())
             raise HandrailError(f"All inputs must have one batch size, but {sizes}.")
         if not 1 <= rows <= self.max_batch_size:
             raise HandrailError(f"The batch size is {rows}; the model takes 1 to {self.max_batch_size}.")
@@ -97,20 +130,16 @@ def _check_parameters(parameters: Parameters) -> None:
             raise HandrailError(f"The parameter '{name}' must be {expected}.")
 
 
-def _admit_input(tensor: Tensor, spec: TensorSpec) -> Tensor:
-    subject, shape = f"The input '{tensor.name}'", list(tensor.shape)
-    if tensor.datatype != spec.datatype:
-        raise HandrailError(f"{subject} has datatype {tensor.datatype}; the model takes {spec.datatype}.")
-    if not _fits(tensor.shape, spec.shape):
-        raise HandrailError(f"{subject} has shape {shape}; the model takes {list(spec.shape)}.")
+def _check_input(spec: TensorSpec, datatype: str, shape: tuple[int, ...]) -> int | None:
+    subject = f"The input '{spec.name}'"
+    if datatype != spec.datatype:
+        raise HandrailError(f"{subject} has datatype {datatype}; the model takes {spec.datatype}.")
+    if not _fits(shape, spec.shape):
+        raise HandrailError(f"{subject} has shape {list(shape)}; the model takes {list(spec.shape)}.")
     # With a zero in the shape, the byte count puts no bound on the other sizes.
     if math.prod(filter(None, shape)) > _MAX_SHAPE_PRODUCT:
-        raise HandrailError(f"{subject} has shape {shape}, which is too large.")
-    if tensor.datatype != BYTES:
-        due_bytes = tensor.element_count * ELEMENT_BYTES[tensor.datatype]
-        if len(tensor.data) != due_bytes:
-            raise HandrailError(f"{subject} has {len(tensor.data)} bytes; shape {shape} needs {due_bytes}.")
-    return _reshape(tensor, spec.shape, spec.model_shape)
+        raise HandrailError(f"{subject} has shape {list(shape)}, which is too large.")
+    return None if datatype == BYTES else math.prod(shape) * ELEMENT_BYTES[datatype]
 
 
 def _fits(shape: tuple[int, ...], pattern: tuple[int, ...]) -> bool:

@@ -52,19 +52,22 @@ def zeros(name: str, datatype: str, shape: tuple[int, ...]) -> Tensor:
 
 
 def pack_strings(elements: Iterable[bytes]) -> bytes:
-    return b"".join(part for element in elements for part in (_LENGTH.pack(len(element)), element))
+    parts: list[bytes] = []
+    for element in elements:
+        parts += (_LENGTH.pack(len(element)), element)
+    return b"".join(parts)
 
 
 def unpack_strings(tensor: Tensor) -> list[bytes]:
     """The elements of a BYTES tensor. This walk is also the check of its lengths against its shape."""
-    data, count = bytes(tensor.data), tensor.element_count
+    data = bytes(tensor.data)
     elements: list[bytes] = []
-    end = 0
-    while len(elements) < count and end + _LENGTH.size <= len(data):
-        start = end + _LENGTH.size
+    missing, end, size = math.prod(tensor.shape), 0, len(data)
+    while missing and (start := end + 4) <= size:
         end = start + _LENGTH.unpack_from(data, end)[0]
         elements.append(data[start:end])
-    if len(elements) != count or end != len(data):
+        missing -= 1
+    if missing or end != size:
         raise HandrailError(
             f"The {len(data)} bytes of '{tensor.name}' do not fill the shape {list(tensor.shape)} "
             "with BYTES elements, each a 4-byte little-endian length and then that many bytes."

@@ -82,6 +82,14 @@ class GenerateCalled:
     on_engine: bool
 
 
+@record
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A runtime's own figures, by name, for the metrics. They replace those that it sent before."""
+
+    values: dict[str, float]
+
+
 Question = CallModel | LoadModel | UnloadModel | IsModelReady | Series
 
 

@@ -34,6 +34,17 @@ class Progress:
     execution: Execution | None = None  # None while it waits
 
 
+@dataclass(slots=True)
+class Tally:
+    """Counts over all the workers that a model has had."""
+
+    generate_calls: dict[str, int]
+    restarts: int = 0
+    timeouts: int = 0
+    begun: int = 0
+    waited_ns: int = 0
+
+
 class OpenCall:
     def __init__(
         self, call_id: int, request: Request, progress: Progress, on_end: Callable[["OpenCall"], None]
@@ -44,52 +55,53 @@ class OpenCall:
         self.is_answered = False  # by the worker, in full: a caller that leaves now cancels nothing
         self.has_ended = False
         self._on_end = on_end
-        self._unread: deque[Event | HandrailError | None] = deque()
-        self._arrival: asyncio.Future[None] | None = None
+        self._unread: deque[tuple[Event | HandrailError | None, int]] = deque()  # each with its weight
         self._unread_bytes = 0
+        self._arrival: asyncio.Future[None] | None = None
 
     async def next_event(self) -> Event | None:
         """None after the last."""
         if not self._unread:
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
-        item = self._unread.popleft()
+        item, weight_bytes = self._unread.popleft()
         if isinstance(item, HandrailError):
             raise item
-        self._unread_bytes -= _weigh(item)
+        self._unread_bytes -= weight_bytes
         return item
 
     def deliver(self, reply: Reply) -> None:
         if self.has_ended:
             return
-        self.is_answered |= reply.final
-        if isinstance(reply.content, Failure):
-            self.end(HandrailError(reply.content.message, reply.content.code))
-        elif self._unread_bytes > MAX_UNREAD_BYTES and not reply.final:
+        self.is_answered, content = reply.final, reply.content
+        if isinstance(content, Failure):
+            self.end(HandrailError(content.message, content.code))
+        elif reply.final:
+            if content is not None:
+                self._unread.append((content, 0))
+            self.end()
+        elif self._unread_bytes > MAX_UNREAD_BYTES:
             message = f"The model is more than {MAX_UNREAD_BYTES >> 20} MiB of responses ahead of its caller."
             self.end(HandrailError(message, ErrorCode.UNAVAILABLE))
-        else:
-            if reply.content is not None:
-                self._unread_bytes += _weigh(reply.content)
-                self._put(reply.content)
-            if reply.final:
-                self.end()
+        elif content is not None:
+            self._put(content, _weigh(content))
 
     def end(self, error: HandrailError | None = None) -> None:
         if not self.has_ended:
             self.has_ended = True
-            self._put(error)
+            self._put(error, 0)
             self._on_end(self)
 
-    def _put(self, item: Event | HandrailError | None) -> None:
-        self._unread.append(item)
+    def _put(self, item: Event | HandrailError | None, weight_bytes: int) -> None:
+        self._unread.append((item, weight_bytes))
+        self._unread_bytes += weight_bytes
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
 
-def _weigh(event: Event | None) -> int:
+def _weigh(event: Event) -> int:
     if isinstance(event, TensorResult):
-        return OVERHEAD_BYTES + sum([len(tensor.data) for tensor in event.outputs])
+        return OVERHEAD_BYTES + sum(len(tensor.data) for tensor in event.outputs)
     return OVERHEAD_BYTES + len(event.message) if isinstance(event, TensorFault) else 0
 
 
@@ -100,6 +112,9 @@ class OpenCalls:
         self._calls: dict[int, OpenCall] = {}
         self._ids = itertools.count()
         self._emptied = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._calls)
 
     def __iter__(self) -> Iterator[OpenCall]:
         return iter(list(self._calls.values()))

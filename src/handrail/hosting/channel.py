@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from handrail.core import codec
+from handrail.core import codec, tensor_packets  # noqa: F401
 from handrail.core.frames import FromWorker, Order, ToWorker
 
 logger = logging.getLogger("handrail")

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -22,10 +22,11 @@ from handrail.core.frames import (
     Withdraw,
 )
 from handrail.core.requests import Request
-from handrail.core.upstream import ChangeSeries, GenerateCalled, Services
+from handrail.core.upstream import ChangeSeries, GenerateCalled, Services, Usage
 from handrail.hosting.asks import OpenAsks
-from handrail.hosting.calls import Execution, OpenCall
-from handrail.hosting.process import WorkerProcess
+from handrail.hosting.calls import Execution, OpenCall, Tally
+from handrail.hosting.deadlines import Deadlines
+from handrail.hosting.process import WorkerOptions, WorkerProcess
 
 PROBE_TIMEOUT_S = 5.0
 
@@ -49,28 +50,36 @@ class Conversation:
     def __init__(
         self,
         worker: WorkerProcess,
+        options: WorkerOptions,
         services: Services | None,
-        generate_calls: dict[str, int],
+        tally: Tally,
         on_free: Callable[[], None],
     ) -> None:
         self.worker = worker
         self.is_in_batch = False
+        self.takes_early = False  # a call is better sent now, to wait behind the running batch
+        self.is_given_up = False
+        self.usage: dict[str, float] = {}
+        self._options = options
         self._asks = OpenAsks(worker, services) if services else None
-        self._generate_calls = generate_calls
+        self._tally = tally
         self._on_free = on_free
+        self._deadlines = Deadlines(options.queue.timeout_s, self)
         self._held: dict[int, OpenCall] = {}  # the calls that the worker has not ended, wanted or not
         self._cancelled: set[int] = set()  # those of them that it has been told to give up
         self._early: deque[OpenCall] = deque()  # those of them that wait in its socket, a batch each
         self._batch_began_ns = 0
-        self._is_quick = False
         self._probe: asyncio.Future[bool] | None = None
         self._warm_up_id = 0  # counts down, apart from the ids of real calls
-        self._progress = asyncio.Event()
+        self._idleness: asyncio.Event | None = None
 
     @property
-    def takes_early(self) -> bool:
-        """Whether a call is better sent now, to wait behind the running batch."""
-        return self._is_quick and len(self._early) < _MAX_EARLY_CALLS
+    def batch_began_ns(self) -> int | None:
+        return self._batch_began_ns if self.is_in_batch else None
+
+    @property
+    def held_calls(self) -> Iterable[OpenCall]:
+        return self._held.values()
 
     async def load(self, load: Load, warm_ups: Sequence[WarmUp]) -> Loaded | Failure | None:
         """None if the worker has gone."""
@@ -96,6 +105,7 @@ class Conversation:
         if self.is_in_batch:
             assert len(calls) == 1
             self._early.append(calls[0])
+            self.takes_early = len(self._early) < _MAX_EARLY_CALLS
         else:
             self._begin(calls)
 
@@ -109,6 +119,18 @@ class Conversation:
             self._cancelled.add(call.id)
             self.worker.send(Cancel(call.id))
 
+    def expire(self, call: OpenCall) -> None:
+        if not call.has_ended:
+            self._tally.timeouts += 1
+            name, timeout_s = self._options.name, self._options.queue.timeout_s
+            message = f"'{name}' did not finish the request within {timeout_s:g} s (--timeout)."
+            call.end(HandrailError(message, ErrorCode.TIMED_OUT))
+        self.cancel(call)
+
+    def give_up(self) -> None:
+        self.is_given_up = True
+        self.worker.kill()
+
     async def probe(self) -> bool:
         """Checks that overlap share one question, so a model that never answers gathers no threads."""
         if self._probe is None or self._probe.done():
@@ -118,12 +140,15 @@ class Conversation:
         return any(answer.result() for answer in answered)
 
     async def wait_until_idle(self) -> None:
+        self._idleness = self._idleness or asyncio.Event()
         while self._held or self.is_in_batch:
-            self._progress.clear()
-            await self._progress.wait()
+            self._idleness.clear()
+            await self._idleness.wait()
 
     def hang_up(self) -> None:
         """Nothing more will be read from the worker."""
+        self.usage = {}
+        self._deadlines.stop()
         if self._asks:
             self._asks.cancel_all()
         self._answer_probe(is_ready=False)
@@ -132,17 +157,22 @@ class Conversation:
         for call in self._held.values():
             call.end(HandrailError(message, code))
         self._held, self._early, self.is_in_batch = {}, deque(), False
-        self._progress.set()
+        if self._idleness:
+            self._idleness.set()
 
     def _begin(self, calls: Sequence[OpenCall]) -> None:
-        execution = Execution(0)
+        execution = Execution(0, time.monotonic_ns())
         for call in calls:
             execution.rows += call.progress.rows
             call.progress.execution = execution
+            self._tally.begun += 1
+            self._tally.waited_ns += execution.started_ns - call.progress.arrived_ns
         self.is_in_batch, self._batch_began_ns = True, execution.started_ns
+        self._deadlines.start()
 
     def _end_batch(self) -> None:
-        self.is_in_batch, self._is_quick = False, time.monotonic_ns() - self._batch_began_ns < _QUICK_BATCH_NS
+        self.is_in_batch = False
+        self.takes_early = time.monotonic_ns() - self._batch_began_ns < _QUICK_BATCH_NS
         if self._early:
             self._begin([self._early.popleft()])
         self._on_free()
@@ -174,8 +204,11 @@ class Conversation:
         elif isinstance(frame, Readiness):
             self._answer_probe(is_ready=frame.is_ready)
         elif isinstance(frame, GenerateCalled):
-            self._generate_calls["engine" if frame.on_engine else "transformers"] += 1
-        self._progress.set()
+            self._tally.generate_calls["engine" if frame.on_engine else "transformers"] += 1
+        elif isinstance(frame, Usage):
+            self.usage = frame.values
+        if self._idleness:
+            self._idleness.set()
 
     def _route(self, reply: Reply) -> None:
         if call := self._held.get(reply.call_id):

@@ -11,7 +11,7 @@ from handrail.core.frames import Failure, Load, Loaded, Stop
 from handrail.core.model import ModelState
 from handrail.core.upstream import Services
 from handrail.hosting.acceleration import vet_overlap
-from handrail.hosting.calls import OpenCall
+from handrail.hosting.calls import OpenCall, Tally
 from handrail.hosting.conversation import Conversation, WarmUp
 from handrail.hosting.process import WorkerOptions, spawn_worker
 
@@ -32,7 +32,7 @@ class Host:
 
     options: WorkerOptions
     services: Services | None
-    generate_calls: dict[str, int]
+    tally: Tally
     warm_ups: Sequence[WarmUp]
     load_frame: Callable[[], Load]
     on_free: Callable[[], None]  # whenever the instance can take a batch
@@ -50,12 +50,15 @@ class Instance:
         self._is_paused = False
 
     @property
-    def is_free(self) -> bool:
-        return self.state is ModelState.READY and not (self._is_paused or self._loaded.is_in_batch)
+    def usage(self) -> dict[str, float]:
+        return self._conversation.usage if self._conversation else {}
 
-    @property
-    def takes_early(self) -> bool:
-        return self.state is ModelState.READY and not self._is_paused and self._loaded.takes_early
+    def has_room(self, *, early: bool) -> bool:
+        """For a batch, or with `early` for one call behind the running batch."""
+        talk = self._conversation
+        if not talk or self.state is not ModelState.READY or self._is_paused or talk.is_given_up:
+            return False
+        return not talk.is_in_batch or (early and talk.takes_early)
 
     @property
     def _loaded(self) -> Conversation:
@@ -133,7 +136,7 @@ class Instance:
             worker = await spawn_worker(host.options)
         except (HandrailError, OSError) as error:
             raise HandrailError(f"{failed}: {error}", ErrorCode.UNAVAILABLE) from error
-        conversation = Conversation(worker, host.services, host.generate_calls, host.on_free)
+        conversation = Conversation(worker, host.options, host.services, host.tally, host.on_free)
         try:
             answer = await conversation.load(load, host.warm_ups)
         except asyncio.CancelledError:
@@ -167,7 +170,10 @@ class Instance:
         self.state = ModelState.RESTARTING
         self._loaded.hang_up()
         self._host.on_death(self, self._loaded.recall_early())
+        self._host.tally.restarts += 1
         ending = await self._loaded.worker.end(_EXIT_GRACE_S)
+        if self._loaded.is_given_up:
+            ending = "kept a request past --timeout,"
         message = f"The worker of '{self._host.options.name}' {ending} and is being restarted."
         logger.error(message)
         self._loaded.fail_calls(message, ErrorCode.INTERNAL)

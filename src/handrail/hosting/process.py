@@ -17,6 +17,7 @@ from handrail.core.limits import QueueLimits
 from handrail.core.specs import Acceleration
 from handrail.hosting.channel import Channel
 from handrail.hosting.environments import python_for
+from handrail.hosting.lifeline import Lifeline
 from handrail.hosting.output import LabelledOutput
 from handrail.hosting.temporary import TMP, paths_to_keep
 
@@ -80,7 +81,7 @@ async def spawn_worker(options: WorkerOptions) -> WorkerProcess:
     python = await _choose_python(options, variables)
     private_tmp = _plan_private_tmp(options, python, variables) if options.has_private_tmp else None
     output = LabelledOutput(options.name, all_to_stderr=options.print_to_stderr)
-    channel = Channel()
+    channel, lifeline = Channel(), Lifeline()
     try:
         await channel.open()
         process = await asyncio.create_subprocess_exec(
@@ -90,19 +91,22 @@ async def spawn_worker(options: WorkerOptions) -> WorkerProcess:
             stdout=output.stdout,
             stderr=output.stderr,
             env=variables | ({"TMPDIR": str(TMP)} if private_tmp else {}),
-            pass_fds=channel.worker_descriptors,
+            pass_fds=[*channel.worker_descriptors, lifeline.worker_end],
             # A group of its own: Ctrl-C reaches only the front, and the worker's children die with it.
             start_new_session=True,
         )
     except BaseException:
         channel.close()
+        lifeline.close()
         _delete(private_tmp)
         raise
     finally:
         channel.close_worker_ends()
         output.start()
+    lifeline.tie(process.pid)
 
     def clean_up() -> None:
+        lifeline.close()
         output.drain()
         _delete(private_tmp)
 

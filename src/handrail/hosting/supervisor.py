@@ -5,6 +5,7 @@ is sent some early; if it dies first, they come back.
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from handrail.core.requests import Request
 from handrail.core.specs import RuntimeSpec
 from handrail.core.upstream import Services
 from handrail.hosting.acceleration import suggest_acceleration
-from handrail.hosting.calls import OpenCall, OpenCalls, Progress
+from handrail.hosting.calls import OpenCall, OpenCalls, Progress, Tally
 from handrail.hosting.conversation import WarmUp
 from handrail.hosting.instance import SHUTTING_DOWN, Host, Instance
 from handrail.hosting.plan import ModelPlan
@@ -53,7 +54,7 @@ class SupervisedModel:
         self._services = services
         self._warm_ups: list[WarmUp] = []
         self._calls = OpenCalls()
-        self._generate_calls = {"engine": 0, "transformers": 0} if options.acceleration else {}
+        self._tally = Tally({"engine": 0, "transformers": 0} if options.acceleration else {})
         self._is_stopped = False
         self._instances: set[Instance] = set()  # also those on their way in or out
         self._serving = [self._add_instance(seat) for seat in range(copies)]
@@ -71,7 +72,15 @@ class SupervisedModel:
     @property
     def activity(self) -> Activity:
         is_waiting = [call.progress.execution is None for call in self._calls]
-        return Activity(is_waiting.count(False), is_waiting.count(True), self._generate_calls)
+        usage: defaultdict[str, float] = defaultdict(float)
+        for instance in self._serving:
+            for name, value in instance.usage.items():
+                usage[name] += value
+        tally = self._tally
+        counts = (tally.restarts, tally.timeouts, tally.begun, tally.waited_ns / 1e9)
+        return Activity(
+            is_waiting.count(False), is_waiting.count(True), tally.generate_calls, dict(usage), *counts
+        )
 
     async def start(self) -> None:
         jobs = [instance.start() for instance in self._serving]
@@ -124,6 +133,9 @@ class SupervisedModel:
     def _open(self, request: Request, progress: Progress) -> OpenCall:
         if self._is_stopped:
             raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+        if len(self._calls) >= len(self._serving) + (max_waiting := self.options.queue.max_waiting):
+            message = f"The queue of '{self.info.name}' is full; the limit is {max_waiting:,} (--max-queue)."
+            raise HandrailError(message, ErrorCode.OVERLOADED)
         call = self._calls.open(request, progress)
         try:
             self._scheduler.add(call)
@@ -149,7 +161,7 @@ class SupervisedModel:
         host = Host(
             options,
             self._services,
-            self._generate_calls,
+            self._tally,
             self._warm_ups,
             load_frame=lambda: Load(
                 self._spec_for(seat), options.aliases, options.compat, options.acceleration
@@ -167,9 +179,7 @@ class SupervisedModel:
 
     def _dispatch(self) -> None:
         for seat, instance in enumerate(self._serving):
-            while (instance.is_free or (self._sends_early and instance.takes_early)) and (
-                calls := self._scheduler.take(seat)
-            ):
+            while instance.has_room(early=self._sends_early) and (calls := self._scheduler.take(seat)):
                 self._hand_over(calls, instance)
 
     def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:

@@ -17,11 +17,15 @@ logger = logging.getLogger("handrail")
 Endpoint = Callable[[Request], Awaitable[Response]]
 Json = dict[str, Any]
 
+WORTH_A_RETRY = (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED)
+
 _STATUSES = {
     ErrorCode.NOT_FOUND: 404,
     ErrorCode.TOO_LARGE: 413,
     ErrorCode.INTERNAL: 500,
     ErrorCode.UNAVAILABLE: 503,
+    ErrorCode.OVERLOADED: 503,
+    ErrorCode.TIMED_OUT: 504,
 }
 
 
@@ -34,8 +38,18 @@ def body_too_large(max_bytes: int, subject: str = "body") -> HandrailError:
     return HandrailError(f"The {subject} is larger than the limit of {limit}.", ErrorCode.TOO_LARGE)
 
 
+class PlainResponse(Response):
+    """Starlette's constructor weighs many cases, and is a large part of a small request."""
+
+    background = None
+
+    def __init__(self, body: bytes, content_type: bytes, status: int = 200) -> None:
+        self.body, self.status_code = body, status
+        self.raw_headers = [(b"content-length", b"%d" % len(body)), (b"content-type", content_type)]
+
+
 def json_response(content: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
+    return PlainResponse(msgspec.json.encode(content), b"application/json", status)
 
 
 def printable(message: str) -> str:
@@ -58,7 +72,10 @@ def guarded(endpoint: Endpoint, render: Callable[[HandrailError], Response]) -> 
         try:
             return await endpoint(request)
         except HandrailError as error:
-            return render(error)
+            response = render(error)
+            if error.code in WORTH_A_RETRY:
+                response.headers["retry-after"] = "1"
+            return response
         except ClientDisconnect:
             return render(HandrailError("The connection closed before the body was complete."))
         except Exception:

@@ -35,7 +35,7 @@ class LimitBodies:
                 raise body_too_large(max_bytes)
             if self._free_bytes < 0 and received_bytes > _SMALL_BYTES:
                 raise HandrailError(
-                    "The server holds too many large requests at present.", ErrorCode.UNAVAILABLE
+                    "The server holds too many large requests at present.", ErrorCode.OVERLOADED
                 )
             return message
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from io import BufferedIOBase
 from typing import Any, NoReturn
 
-from handrail.core import codec
+from handrail.core import codec, tensor_packets  # noqa: F401
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Readiness
 from handrail.core.frames import (
@@ -42,6 +42,8 @@ class Link:
         orders, interruptions, self._outgoing = self._sockets
         self._orders, self._interruptions = orders.makefile("rb"), interruptions.makefile("rb")
         self._send_lock = threading.Lock()
+        self._main_thread_id = threading.get_ident()
+        self._delayed: list[codec.Buffer] = []  # replies that leave with BatchTaken
         self._open_calls: dict[int, Call] = {}
         self._cancelled_ids: OrderedDict[int, None] = OrderedDict()  # a Cancel may overtake its Batch
         self._open_asks: dict[int, Callable[[Reply], None]] = {}
@@ -73,7 +75,8 @@ class Link:
         return None
 
     def end_batch(self) -> None:
-        self._write([_BATCH_TAKEN])
+        parts, self._delayed = [*self._delayed, _BATCH_TAKEN], []
+        self._write(parts if sum(map(len, parts)) > codec.LARGEST_JOINED_BYTES else [b"".join(parts)])
 
     def send(self, frame: FromWorker) -> None:
         self._write(codec.encode_parts(frame))
@@ -120,9 +123,12 @@ class Link:
             self._cancelled_ids.popitem(last=False)
 
     def _deliver(self, reply: Reply) -> None:
-        self.send(reply)
-        if reply.final:
-            del self._open_calls[reply.call_id]
+        parts = codec.encode_parts(reply)
+        may_wait = reply.final and self._open_calls.pop(reply.call_id).ends_with_batch
+        if may_wait and threading.get_ident() == self._main_thread_id:
+            self._delayed += parts
+        else:
+            self._write(parts)
 
     def _read_interruptions(self) -> None:
         while True:

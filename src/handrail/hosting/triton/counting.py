@@ -69,9 +69,10 @@ class Outcome:
             statistics.batches.setdefault(execution.rows, Duration()).add(now_ns - execution.started_ns)
 
     def _reason(self, error: BaseException | None) -> FailureReason:
-        if isinstance(error, RejectionError):
+        code = error.code if isinstance(error, HandrailError) else None
+        if isinstance(error, RejectionError) or code is ErrorCode.OVERLOADED:
             return FailureReason.REJECTED
-        if isinstance(error, HandrailError) and error.code is ErrorCode.CANCELLED:
+        if code is ErrorCode.CANCELLED:
             return FailureReason.CANCELED
         if self._has_fault:
             return FailureReason.BACKEND

@@ -17,6 +17,8 @@ _STATUSES = {
     ErrorCode.TOO_LARGE: StatusCode.RESOURCE_EXHAUSTED,
     ErrorCode.UNSUPPORTED: StatusCode.UNIMPLEMENTED,
     ErrorCode.UNAVAILABLE: StatusCode.UNAVAILABLE,
+    ErrorCode.OVERLOADED: StatusCode.UNAVAILABLE,
+    ErrorCode.TIMED_OUT: StatusCode.DEADLINE_EXCEEDED,
     ErrorCode.UNKNOWN: StatusCode.UNKNOWN,
     ErrorCode.ALREADY_EXISTS: StatusCode.ALREADY_EXISTS,
     ErrorCode.CANCELLED: StatusCode.CANCELLED,

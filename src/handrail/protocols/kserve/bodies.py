@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import msgspec
@@ -15,6 +14,7 @@ from handrail.core.model import ModelInfo
 from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.signature import ANY_SIZE, Signature, TensorSpec
 from handrail.core.tensors import BYTES, ELEMENT_BYTES, Tensor, pack_strings
+from handrail.protocols.http import PlainResponse
 from handrail.protocols.kserve.json_text import encode_json, parse_document
 from handrail.protocols.kserve.values import encode_values, pack_values
 
@@ -54,12 +54,13 @@ class _Document(msgspec.Struct):
     parameters: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
-class InferCall:
+class InferCall(msgspec.Struct, frozen=True):
     request: TensorRequest
     binary_by_default: bool
-    binary_by_name: dict[str, bool] = field(default_factory=dict)  # the outputs that chose for themselves
-    class_counts: dict[str, int] = field(default_factory=dict)
+    binary_by_name: dict[str, bool] = msgspec.field(
+        default_factory=dict
+    )  # the outputs that chose for themselves
+    class_counts: dict[str, int] = msgspec.field(default_factory=dict)
 
     def wants_binary(self, output: Tensor) -> bool:
         return self.binary_by_name.get(output.name, self.binary_by_default)
@@ -76,16 +77,16 @@ def count_json_bytes(body: bytes, json_length: str | None) -> int | None:
 
 def parse_infer(body: bytes, json_bytes: int, max_depth: int = DEFAULT_LIMITS.max_json_depth) -> InferCall:
     document = parse_document(body[:json_bytes], _Document, max_depth)
-    tensors: list[_Input | _Output] = [*document.inputs, *document.outputs]
-    if any(tensor.parameters.shared_memory_region is not None for tensor in tensors):
-        raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)
+    outputs, parameters = document.outputs, document.parameters
+    tensor: _Input | _Output
+    for tensor in (*document.inputs, *outputs):
+        if tensor.parameters.shared_memory_region is not None:
+            raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)
     inputs = _read_inputs(document.inputs, memoryview(body)[json_bytes:])
-    names = tuple(output.name for output in document.outputs)
-    call = InferCall(
-        TensorRequest(inputs, names, document.id, check_parameters(document.parameters)),
-        binary_by_default=document.parameters.get("binary_data_output") is True,
-    )
-    for output in document.outputs:
+    names = tuple([output.name for output in outputs]) if outputs else ()
+    request = TensorRequest(inputs, names, document.id, parameters and check_parameters(parameters))
+    call = InferCall(request, parameters.get("binary_data_output") is True)
+    for output in outputs:
         if output.parameters.binary_data is not None:
             call.binary_by_name[output.name] = output.parameters.binary_data
         if output.parameters.classification:
@@ -125,11 +126,13 @@ def render_infer(info: ModelInfo, call: InferCall, result: TensorResult) -> Resp
     document = identify(info, call.request)
     if result.parameters:
         document["parameters"] = msgspec.Raw(encode_json(result.parameters))
-    head = msgspec.json.encode(document | {"outputs": outputs})
+    document["outputs"] = outputs
+    head = msgspec.json.encode(document)
     if not tail:
-        return Response(head, media_type="application/json")
-    headers = {JSON_LENGTH_HEADER: str(len(head))}
-    return Response(b"".join([head, *tail]), headers=headers, media_type="application/octet-stream")
+        return PlainResponse(head, b"application/json")
+    response = PlainResponse(b"".join([head, *tail]), b"application/octet-stream")
+    response.headers[JSON_LENGTH_HEADER] = str(len(head))
+    return response
 
 
 def identify(info: ModelInfo, request: TensorRequest) -> dict[str, object]:
@@ -139,24 +142,30 @@ def identify(info: ModelInfo, request: TensorRequest) -> dict[str, object]:
 
 
 def _read_inputs(entries: list[_Input], tail: memoryview) -> tuple[Tensor, ...]:
-    declared_bytes = sum(entry.parameters.binary_data_size or 0 for entry in entries)
+    declared_bytes = 0
+    for entry in entries:
+        declared_bytes += entry.parameters.binary_data_size or 0
     if declared_bytes != len(tail):
         raise HandrailError(
             f"The inputs' binary_data_size comes to {declared_bytes} bytes, but {len(tail)} follow the JSON."
         )
     tensors = []
     for entry in entries:
-        subject, size = f"The input '{entry.name}'", entry.parameters.binary_data_size
+        size = entry.parameters.binary_data_size
         if entry.datatype != BYTES and entry.datatype not in ELEMENT_BYTES:
             known = ", ".join([*ELEMENT_BYTES, BYTES])
-            raise HandrailError(f"{subject} has datatype '{entry.datatype}', which is none of {known}.")
+            raise HandrailError(
+                f"The input '{entry.name}' has datatype '{entry.datatype}', which is none of {known}."
+            )
         if size is None and entry.data is not None:
             tensors.append(pack_values(entry.name, entry.datatype, entry.shape, entry.data))
         elif size is not None and entry.data is None:
             tensors.append(Tensor(entry.name, entry.datatype, entry.shape, tail[:size]))
             tail = tail[size:]
         else:
-            raise HandrailError(f"{subject} needs either 'data' or the parameter binary_data_size.")
+            raise HandrailError(
+                f"The input '{entry.name}' needs either 'data' or the parameter binary_data_size."
+            )
     return tuple(tensors)
 
 

@@ -15,7 +15,7 @@ from handrail.core.events import Event, TensorFault, TensorResult
 from handrail.core.model import ask
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import TensorRequest
-from handrail.protocols.http import EventStream, error_response, printable
+from handrail.protocols.http import WORTH_A_RETRY, EventStream, error_response, printable
 from handrail.protocols.kserve import bodies
 from handrail.protocols.kserve.classes import classify
 from handrail.protocols.kserve.compression import choose_encoding, compress, decompress
@@ -40,18 +40,20 @@ def addressed_version(request: Request) -> tuple[str, int | None]:
 
 
 async def read_body(request: Request) -> bytes:
-    message = await request.receive()
-    pieces = [message.get("body", b"")]
-    while message.get("more_body"):
-        message = await request.receive()
-        pieces.append(message.get("body", b""))
+    receive, pieces = request.receive, []
+    while (message := await receive()).get("more_body"):
+        pieces.append(message["body"])
     if message["type"] != "http.request":
         raise ClientDisconnect
-    body, encoding = b"".join(pieces), _header(request, b"content-encoding")
-    if not encoding or (encoding := encoding.lower()) == "identity":
+    body = b"".join([*pieces, message.get("body", b"")])
+    if (encoding := dict(request.scope["headers"]).get(b"content-encoding", b"").lower()) in (
+        b"",
+        b"identity",
+    ):
         return body
     # Always in a thread, since a compressed body's size says little about the work.
-    return await asyncio.to_thread(decompress, body, encoding, request.scope["limits"].max_body_bytes)
+    max_bytes = request.scope["limits"].max_body_bytes
+    return await asyncio.to_thread(decompress, body, encoding.decode("latin-1"), max_bytes)
 
 
 class Inference:
@@ -60,8 +62,12 @@ class Inference:
         self._header_pattern = compile_header_pattern(header_pattern)
 
     async def infer(self, request: Request) -> Response:
-        body, max_depth = await read_body(request), request.scope["limits"].max_json_depth
-        json_bytes = bodies.count_json_bytes(body, _header(request, _JSON_LENGTH_HEADER))
+        """The busiest route, so a small and plain request skips every call that it can."""
+        body, headers = await read_body(request), dict(request.scope["headers"])
+        declared, max_depth = headers.get(_JSON_LENGTH_HEADER), request.scope["limits"].max_json_depth
+        json_bytes = (
+            len(body) if declared is None else bodies.count_json_bytes(body, declared.decode("latin-1"))
+        )
         model = self._find(request)  # an unknown model is reported before a broken body
         if json_bytes is None:
             call = bodies.parse_raw(body, signature_of(model))
@@ -71,12 +77,14 @@ class Inference:
             call = await asyncio.to_thread(bodies.parse_infer, body, json_bytes, max_depth)
             model = self._find(request)
         result = await ask(model, self._with_headers(model, call.request, request), TensorResult)
-        if call.class_counts:
-            scored_bytes = sum(len(tensor.data) for tensor in result.outputs)
-            result = await _convert(scored_bytes, classify, result, call.class_counts, signature_of(model))
-        text_bytes = sum([len(tensor.data) for tensor in result.outputs if not call.wants_binary(tensor)])
-        response = await _convert(text_bytes, bodies.render_infer, model.info, call, result)
-        return await _compressed(response, request)
+        size_bytes = 0
+        for tensor in result.outputs:
+            size_bytes += len(tensor.data)
+        if size_bytes <= _MAX_INLINE_BYTES and not call.class_counts:
+            response = bodies.render_infer(model.info, call, result)
+        else:
+            response = await _render_large(model, call, result, size_bytes)
+        return await _compressed(response, request) if b"accept-encoding" in headers else response
 
     async def generate(self, request: Request) -> Response:
         model, call = await self._read_generate(request)
@@ -98,7 +106,7 @@ class Inference:
         except BaseException as error:
             await events.aclose()
             # Triton gives 400 whatever the model's code. A full queue or a restart is still worth a retry.
-            if isinstance(error, HandrailError) and error.code is not ErrorCode.UNAVAILABLE:
+            if isinstance(error, HandrailError) and error.code not in (*WORTH_A_RETRY, ErrorCode.TIMED_OUT):
                 return error_response(error.message, 400)
             raise
         return EventStream(_relay(model, call, opening, events), events)
@@ -118,12 +126,13 @@ class Inference:
         return forward_headers(call, model.info, request.headers.items(), pattern) if pattern else call
 
 
-def _header(request: Request, name: bytes) -> str | None:
-    """Starlette's lookup raises and catches an error for each header that is absent."""
-    for key, value in request.scope["headers"]:
-        if key == name:
-            return str(value, "latin-1")
-    return None
+async def _render_large(
+    model: TensorModel, call: bodies.InferCall, result: TensorResult, size_bytes: int
+) -> Response:
+    if call.class_counts:
+        result = await _convert(size_bytes, classify, result, call.class_counts, signature_of(model))
+    text_bytes = sum(len(tensor.data) for tensor in result.outputs if not call.wants_binary(tensor))
+    return await _convert(text_bytes, bodies.render_infer, model.info, call, result)
 
 
 async def _convert(size_bytes: int, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -134,7 +143,7 @@ async def _convert(size_bytes: int, work: Callable[_P, _T], *args: _P.args, **kw
 
 
 async def _compressed(response: Response, request: Request) -> Response:
-    accepted = _header(request, b"accept-encoding")
+    accepted = request.headers.get("accept-encoding")
     if accepted and (encoding := choose_encoding(accepted)):
         response.body = await _convert(len(response.body), compress, bytes(response.body), encoding)
         response.headers.update({"content-encoding": encoding, "content-length": str(len(response.body))})

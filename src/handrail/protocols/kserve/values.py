@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+import msgspec
+
 from handrail.core.errors import HandrailError
 from handrail.core.tensors import (
     BF16,
@@ -41,10 +43,13 @@ def pack_values(name: str, datatype: str, shape: tuple[int, ...], values: list[A
     if datatype in _BINARY_ONLY:
         message = f"The input '{name}' is {datatype}, which JSON cannot carry; send it as binary data."
         raise HandrailError(message)
-    while values and all(type(value) is list for value in values):
+    while values and type(values[0]) is list and all(type(value) is list for value in values):
         values = list(chain.from_iterable(values))
-    starts = range(0, len(values), _SLICE_ELEMENTS)
-    data = b"".join([_pack(name, datatype, values[start : start + _SLICE_ELEMENTS]) for start in starts])
+    if len(values) <= _SLICE_ELEMENTS:
+        data = _pack(name, datatype, values)
+    else:
+        starts = range(0, len(values), _SLICE_ELEMENTS)
+        data = b"".join([_pack(name, datatype, values[start : start + _SLICE_ELEMENTS]) for start in starts])
     if len(values) != (count := math.prod(shape)):
         raise HandrailError(
             f"The input '{name}' has {len(values)} values; shape {list(shape)} needs {count}."
@@ -58,6 +63,8 @@ def encode_values(tensor: Tensor) -> bytes:
     if tensor.datatype in _BINARY_ONLY:
         raise HandrailError(f"The output '{tensor.name}' is {tensor.datatype}, {advice}")
     try:
+        if tensor.datatype == BYTES and len(tensor.data) <= _SLICE_ELEMENTS:
+            return msgspec.json.encode(list(map(bytes.decode, unpack_strings(tensor))))[1:-1]
         return b",".join([encode_json(values)[1:-1] for values in _unpack(tensor)])
     except UnicodeDecodeError as error:
         raise HandrailError(f"The output '{tensor.name}' has bytes that are not UTF-8, {advice}") from error

@@ -9,7 +9,7 @@ from typing import Protocol
 import msgspec
 from starlette.responses import Response
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, Finished, FinishReason, Token
 from handrail.core.requests import GenerationRequest
 from handrail.protocols.generation.names import Selection
@@ -66,7 +66,7 @@ def spelling(token: Token) -> str:
 
 
 def render_error(error: HandrailError) -> Response:
-    return json_response(_error(error), status_of(error))
+    return json_response(_error(error), 429 if error.code is ErrorCode.OVERLOADED else status_of(error))
 
 
 async def _stream(

@@ -70,7 +70,9 @@ class TritonRuntime:
         # A copy, as the model may sort or empty the list that it is given.
         returned = self._model.execute(list(requests))
         if not self._is_decoupled:
-            _send_responses(requests, self._side_loop.resolve(returned))
+            _send_responses(
+                requests, returned if type(returned) is list else self._side_loop.resolve(returned)
+            )
         elif inspect.isawaitable(returned):
             self._side_loop.start(self._watch(requests, returned))
         else:
@@ -110,6 +112,7 @@ def _send_responses(requests: list[ServedRequest], returned: object) -> None:
         return
     for request, response in zip(requests, _checked_responses(returned, len(requests)), strict=True):
         if response is not None:
+            request.sender.call.ends_with_batch = True
             request.sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
 

@@ -11,6 +11,7 @@ from typing import Protocol
 from starlette.types import Message, Scope
 
 from handrail.protocols.http import error_response
+from handrail.server.records import choose_request_id
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus}
 _MAX_UNREAD_BYTES = 2**20  # of a body that the application has not asked for yet
@@ -86,7 +87,8 @@ class Exchange:
         self.keeps_alive = False
         if not self.has_begun_response:
             response = error_response(message, status)
-            self._head = self._render_head(status, response.raw_headers)
+            request_id = (b"x-request-id", choose_request_id(None))
+            self._head = self._render_head(status, [*response.raw_headers, request_id])
             self._write(bytes(response.body), is_last=True)
 
     def _write(self, body: bytes, *, is_last: bool) -> None:

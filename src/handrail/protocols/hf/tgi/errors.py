@@ -10,6 +10,8 @@ _KINDS = {
     ErrorCode.TOO_LARGE: (413, "validation"),
     ErrorCode.INTERNAL: (424, "generation"),
     ErrorCode.UNAVAILABLE: (429, "overloaded"),
+    ErrorCode.OVERLOADED: (429, "overloaded"),
+    ErrorCode.TIMED_OUT: (504, "incomplete_generation"),
 }
 
 
