@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.checkpoints import save_tiny_smolvlm
 from tests.support.clips import make_clip, make_picture
-from tests.support.servers import serve, wait_until, write_files
+from tests.support.servers import run_handrail, serve, wait_until, write_files
 
 LIMITS = {
     "--max-body-size": 2**20,
@@ -256,3 +256,17 @@ def test_bad_files_and_a_killed_decoder_leave_another_users_stream_alone(server)
     ]
     assert server.client.post(**chat(image(picture))).status_code == 200
     assert server.workers() == workers
+
+
+@pytest.mark.parametrize("value", ["NaN", "Infinity"])
+def test_a_number_that_is_not_finite_is_refused_in_a_tensor_too(server, value):
+    body = f'{{"text_input": "a", "temperature": {value}}}'
+    refused = server.client.post("/v2/models/smol/generate", content=body)
+    assert (refused.status_code, "temperature" in refused.text) == (400, True)
+
+
+def test_a_limit_that_no_model_would_read_stops_the_start(tmp_path):
+    result = run_handrail(
+        "serve", write_files(tmp_path, {"handler.py": HANDLER}), "--port=0", "--max-frames=3"
+    )
+    assert "--max-frames applies to checkpoints" in result.stderr

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from handrail.core.errors import HandrailError
 
+_CODING = re.compile(rb"(.*\n)?#.*coding[:=]")  # pip reads such a file in the encoding that it states
 _COMMENT = re.compile(r"(^|\s)#.*")
 _INCLUSION = re.compile(r"(-r|-c|--requirement|--constraint)[\s=]*[\"']?([^\"']+)[\"']?")
 _PREFIX = re.compile(r"""^((-\w|--[\w-]+)[\s=]*|[\w.-]+(\[.*\])?\s*@\s*)?["']?(file:(//)?)?""")
@@ -49,4 +50,9 @@ def _read(file: Path) -> str:
     except OSError as error:
         raise HandrailError(f"{file} cannot be read: {error.strerror}.") from error
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes files
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    try:
+        is_lenient = is_utf16 or _CODING.match(data)
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace" if is_lenient else "strict")
+    except UnicodeDecodeError as error:  # pip would end in a traceback
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise HandrailError(f"{file}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from error

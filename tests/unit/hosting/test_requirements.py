@@ -1,5 +1,6 @@
 import pytest
 
+from handrail.core.errors import HandrailError
 from handrail.hosting.requirements import describe_requirements
 from tests.support.servers import write_files
 
@@ -44,3 +45,17 @@ def test_a_local_package_keeps_two_models_apart(tmp_path, line):
 def test_other_requirements_are_shared(tmp_path, line):
     first, second = descriptions(tmp_path, line)
     assert first == second == [line]
+
+
+def test_a_file_is_read_as_windows_saves_it_or_its_encoding_is_named(tmp_path):
+    file, text = tmp_path / "requirements.txt", "own==1\r\n# café\r\n"
+    for data in (
+        text.encode("utf-8-sig"),
+        text.encode("utf-16"),
+        f"# coding: cp1252\n{text}".encode("cp1252"),
+    ):
+        file.write_bytes(data)
+        assert describe_requirements(file) == ["own==1"]
+    file.write_bytes(text.encode("cp1252"))
+    with pytest.raises(HandrailError, match="line 2: the text is not UTF-8"):
+        describe_requirements(file)

@@ -154,7 +154,7 @@ def test_only_the_frames_that_the_sample_needs_are_decoded(monkeypatch):
 
     monkeypatch.setattr(videos.VideoReader, "_decode", count)
     layout = "keyint=21:scenecut=0:bframes=3:b-adapt=0:b-pyramid=none"
-    with videos.open_video(make_clip(210, codec_options={"x264-params": layout})) as video:
+    with videos.open_video(make_clip(210, codec_options={"x264-params": layout}), DEFAULT_LIMITS) as video:
         assert len(list(video.read([0, 115]))) == 2
     assert decoded == [0, 105, 109, 113, 115]
 
@@ -200,7 +200,10 @@ def test_damage_found_while_reading_frames_fails_that_video_for_good(decoders):
 def test_a_playlist_cannot_name_a_local_file(tmp_path, monkeypatch, playlist):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "part.ts").write_bytes(make_clip(9, container="mpegts"))
-    with pytest.raises(HandrailError, match="not a video"), videos.open_video(playlist.encode()):
+    with (
+        pytest.raises(HandrailError, match="not a video"),
+        videos.open_video(playlist.encode(), DEFAULT_LIMITS),
+    ):
         pass
 
 

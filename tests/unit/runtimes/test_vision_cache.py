@@ -134,3 +134,10 @@ def test_the_stalest_visual_goes_when_the_memory_is_full():
     for digest in (b"a", b"b", b"a", b"c"):
         use(digest)
     assert [digest for digest in (b"a", b"b", b"c") if cache.find(digest)] == [b"a", b"c"]
+
+
+def test_the_files_of_a_request_share_a_budget_of_pixels(generator, monkeypatch):
+    monkeypatch.setattr("handrail.runtimes.generate.prompts.MAX_DECODED_BYTES", 3 * 64 * 48 * 3)
+    _, replies = start(generator, clip(1), clip(3), cache_salt="past")
+    assert "send fewer or smaller ones" in replies.get(timeout=60).content.message
+    ask(generator, clip(1), clip(2), cache_salt="within")
