@@ -140,6 +140,7 @@ class _Build:
         variables = {
             name: value for name, value in self.variables.items() if name not in ("PIP_TARGET", "PIP_PREFIX")
         }
+        variables["PYTHONUTF8"] = "1"  # or pip reads requirements.txt in the locale's encoding
         try:
             process = await asyncio.create_subprocess_exec(
                 *command,

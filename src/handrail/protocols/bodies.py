@@ -2,15 +2,24 @@
 
 import asyncio
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from handrail.protocols.kserve.compression import decompress
 
 
 async def read_body(request: Request) -> bytes:
-    body = await request.body()
-    encoding = request.headers.get("content-encoding", "").lower()
-    if encoding in ("", "identity"):
+    """Call it once for a request."""
+    receive, pieces = request.receive, []
+    while (message := await receive()).get("more_body"):
+        pieces.append(message["body"])
+    if message["type"] != "http.request":
+        raise ClientDisconnect
+    body = b"".join([*pieces, message.get("body", b"")])
+    if (encoding := dict(request.scope["headers"]).get(b"content-encoding", b"").lower()) in (
+        b"",
+        b"identity",
+    ):
         return body
     # Always in a thread, since a compressed body's size says little about the work.
-    return await asyncio.to_thread(decompress, body, encoding, request.scope["limits"].max_body_bytes)
+    max_bytes = request.scope["limits"].max_body_bytes
+    return await asyncio.to_thread(decompress, body, encoding.decode("latin-1"), max_bytes)

@@ -35,7 +35,9 @@ def status_of(error: HandrailError) -> int:
 
 def body_too_large(max_bytes: int, subject: str = "body") -> HandrailError:
     limit = f"{max_bytes} bytes" if max_bytes % 2**20 else f"{max_bytes // 2**20} MiB"
-    return HandrailError(f"The {subject} is larger than the limit of {limit}.", ErrorCode.TOO_LARGE)
+    return HandrailError(
+        f"The {subject} is larger than the limit of {limit} (--max-body-size).", ErrorCode.TOO_LARGE
+    )
 
 
 class PlainResponse(Response):

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import ParamSpec, TypeVar
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
@@ -15,10 +15,11 @@ from handrail.core.events import Event, TensorFault, TensorResult
 from handrail.core.model import ask
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import TensorRequest
+from handrail.protocols.bodies import read_body
 from handrail.protocols.http import WORTH_A_RETRY, EventStream, error_response, printable
 from handrail.protocols.kserve import bodies
 from handrail.protocols.kserve.classes import classify
-from handrail.protocols.kserve.compression import choose_encoding, compress, decompress
+from handrail.protocols.kserve.compression import choose_encoding, compress
 from handrail.protocols.kserve.documents import parse_version, signature_of
 from handrail.protocols.kserve.flat_bodies import parse_generate, render_generate
 from handrail.protocols.kserve.headers import compile_header_pattern, forward_headers
@@ -37,23 +38,6 @@ def addressed_version(request: Request) -> tuple[str, int | None]:
     return parameters.get("name", ""), parse_version(
         parameters["version"]
     ) if "version" in parameters else None
-
-
-async def read_body(request: Request) -> bytes:
-    receive, pieces = request.receive, []
-    while (message := await receive()).get("more_body"):
-        pieces.append(message["body"])
-    if message["type"] != "http.request":
-        raise ClientDisconnect
-    body = b"".join([*pieces, message.get("body", b"")])
-    if (encoding := dict(request.scope["headers"]).get(b"content-encoding", b"").lower()) in (
-        b"",
-        b"identity",
-    ):
-        return body
-    # Always in a thread, since a compressed body's size says little about the work.
-    max_bytes = request.scope["limits"].max_body_bytes
-    return await asyncio.to_thread(decompress, body, encoding.decode("latin-1"), max_bytes)
 
 
 class Inference:

@@ -9,10 +9,11 @@ from starlette.routing import Route
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.repository import Repository
+from handrail.protocols.bodies import read_body
 from handrail.protocols.http import Endpoint, error_response, guarded, json_response, status_of
 from handrail.protocols.kserve import documents
 from handrail.protocols.kserve.control import load_model, unload_model
-from handrail.protocols.kserve.inference import Inference, addressed_version, read_body
+from handrail.protocols.kserve.inference import Inference, addressed_version
 from handrail.protocols.kserve.json_text import parse_document
 
 _T = TypeVar("_T")
