@@ -17,8 +17,6 @@ logger = logging.getLogger("handrail")
 Endpoint = Callable[[Request], Awaitable[Response]]
 Json = dict[str, Any]
 
-WORTH_A_RETRY = (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED)
-
 _STATUSES = {
     ErrorCode.NOT_FOUND: 404,
     ErrorCode.TOO_LARGE: 413,
@@ -51,7 +49,10 @@ class PlainResponse(Response):
 
 
 def json_response(content: object, status: int = 200) -> Response:
-    return PlainResponse(msgspec.json.encode(content), b"application/json", status)
+    response = PlainResponse(msgspec.json.encode(content), b"application/json", status)
+    if status in (429, 503):
+        response.headers["retry-after"] = "1"
+    return response
 
 
 def printable(message: str) -> str:
@@ -74,10 +75,7 @@ def guarded(endpoint: Endpoint, render: Callable[[HandrailError], Response]) -> 
         try:
             return await endpoint(request)
         except HandrailError as error:
-            response = render(error)
-            if error.code in WORTH_A_RETRY:
-                response.headers["retry-after"] = "1"
-            return response
+            return render(error)
         except ClientDisconnect:
             return render(HandrailError("The connection closed before the body was complete."))
         except Exception:

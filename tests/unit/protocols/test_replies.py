@@ -5,13 +5,13 @@ import json
 
 import pytest
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Accepted, Text
 from handrail.core.model import Catalog
 from handrail.core.requests import GenerationRequest, Sampling
 from handrail.protocols.generation.replies import collect, merge, repeat
 from handrail.server.application import build_application
-from tests.unit.protocols.scripted import FOREVER, USER, ScriptedModel, finished, token
+from tests.unit.protocols.scripted import FOREVER, USER, ScriptedModel, finished, post, token
 
 PAIR = [GenerationRequest("a"), GenerationRequest("b")]
 
@@ -69,3 +69,19 @@ def test_a_hang_up_cancels_every_generation(path, body, count):
         return len(model.requests), model.open_streams
 
     assert asyncio.run(hang_up()) == (count, 0)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": USER}),
+        ("/v1/chat/completions", {"messages": USER, "stream": True}),
+        ("/generate", {"inputs": "a"}),
+    ],
+)
+@pytest.mark.parametrize(
+    ("code", "status", "retry_after"), [(ErrorCode.OVERLOADED, 429, "1"), (ErrorCode.TIMED_OUT, 504, None)]
+)
+def test_a_full_queue_invites_a_retry_and_a_deadline_does_not(path, body, code, status, retry_after):
+    response = post(ScriptedModel([HandrailError("Not now.", code)]), path, body)
+    assert (response.status_code, response.headers.get("retry-after")) == (status, retry_after)

@@ -16,7 +16,7 @@ from handrail.core.model import ask
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import TensorRequest
 from handrail.protocols.bodies import read_body
-from handrail.protocols.http import WORTH_A_RETRY, EventStream, error_response, printable
+from handrail.protocols.http import EventStream, error_response, printable
 from handrail.protocols.kserve import bodies
 from handrail.protocols.kserve.classes import classify
 from handrail.protocols.kserve.compression import choose_encoding, compress
@@ -30,6 +30,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _JSON_LENGTH_HEADER = bodies.JSON_LENGTH_HEADER.lower().encode()
+_PASSING_TROUBLES = (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.TIMED_OUT)
 _MAX_INLINE_BYTES = 2**18  # converting or compressing this much takes a few milliseconds
 
 
@@ -90,7 +91,7 @@ class Inference:
         except BaseException as error:
             await events.aclose()
             # Triton gives 400 whatever the model's code. A full queue or a restart is still worth a retry.
-            if isinstance(error, HandrailError) and error.code not in (*WORTH_A_RETRY, ErrorCode.TIMED_OUT):
+            if isinstance(error, HandrailError) and error.code not in _PASSING_TROUBLES:
                 return error_response(error.message, 400)
             raise
         return EventStream(_relay(model, call, opening, events), events)
