@@ -3,7 +3,6 @@
 The analysis is slow to import, so these import it themselves, and are called on a thread.
 """
 
-import json
 import logging
 import sys
 from dataclasses import replace
@@ -15,12 +14,11 @@ from handrail.core.specs import HandlerSpec, RuntimeSpec, TritonSpec
 
 def vet_overlap(load: Load) -> Load:
     """Due before every worker's load, as the code may have been edited since the last."""
-    from handrail.hosting.check.overlap import calls_generate, overlap_hazards
+    from handrail.hosting.check.overlap import calls_generate, overlap_hazards, runs_sequences
 
     spec = load.spec
     assert isinstance(spec, HandlerSpec | TritonSpec)
-    if isinstance(spec, TritonSpec) and "sequence_batching" in json.loads(spec.config_json):
-        # A sequence's next request is sent as soon as the instance is free.
+    if isinstance(spec, TritonSpec) and runs_sequences(spec):
         return _left_alone(load, f"'{spec.name}' must run a sequence's requests in order")
     if not (hazards := overlap_hazards(spec)):
         return load

@@ -168,6 +168,13 @@ def test_the_flags_of_acceleration(tmp_path):
     assert "--overlap needs --accelerate" in run_handrail("check", tmp_path, "--overlap").stderr
 
 
+def test_overlap_leaves_alone_a_model_that_runs_sequences(tmp_path):
+    code = model("self.last = requests\nself.model.generate()", "import transformers")
+    write_files(tmp_path, files("m", "sequence_batching {}", code))
+    report = check_target(str(tmp_path), replace(HERE, accelerate=True, overlap=True))
+    assert [one.severity.value for one in report.findings] == ["warning"]
+
+
 def test_overlap_leaves_alone_a_model_that_does_not_generate(tmp_path):
     write_files(tmp_path, files("m", code=model("self.count = 1")))
     report = check_target(str(tmp_path), replace(HERE, accelerate=True, overlap=True))

@@ -7,7 +7,7 @@ from handrail.core.specs import HandlerSpec, TritonSpec
 from handrail.hosting.check.code import Code, Rule, check_code
 from handrail.hosting.check.findings import Finding, Kind, Severity
 from handrail.hosting.check.machine import Conditions
-from handrail.hosting.check.overlap import calls_generate, overlap_hazards
+from handrail.hosting.check.overlap import calls_generate, overlap_hazards, runs_sequences
 
 
 def check_served_code(
@@ -20,7 +20,7 @@ def check_served_code(
     findings = check_code(code, conditions, extra_rules)
     would_gain = calls_generate(spec)
     # The flag covers a whole repository, and leaves alone those of its models that do not generate.
-    if conditions.overlap and (would_gain or isinstance(spec, HandlerSpec)):
+    if conditions.overlap and (would_gain or isinstance(spec, HandlerSpec)) and not runs_sequences(spec):
         hazards = overlap_hazards(spec)
         told = {(one.file, one.line, one.kind) for one in hazards}
         findings = code.in_order(

@@ -3,6 +3,7 @@
 There, a request that waits inside generate() lets another run the same code.
 """
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -31,6 +32,11 @@ def calls_generate(spec: HandlerSpec | TritonSpec) -> bool:
         )
     except Exception:  # this is only for a hint, which must never keep a server from starting
         return False
+
+
+def runs_sequences(spec: HandlerSpec | TritonSpec) -> bool:
+    """Such a model never overlaps: a sequence's next request is sent as soon as its instance is free."""
+    return isinstance(spec, TritonSpec) and "sequence_batching" in json.loads(spec.config_json or "{}")
 
 
 def overlap_hazards(spec: HandlerSpec | TritonSpec) -> list[Finding]:
