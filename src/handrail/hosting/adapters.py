@@ -5,13 +5,22 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
+from time import monotonic
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Done, Event
+from handrail.core.events import Done, Event, Finished, Reasoning, Text, Token
 from handrail.core.generation_input import check_limits
 from handrail.core.model import RESERVED_NAMES, Activity, ModelInfo, ModelState, ask
-from handrail.core.requests import GenerationRequest, LoadAdapter, Request, TokenizeRequest, UnloadAdapter
+from handrail.core.requests import (
+    GenerationRequest,
+    LoadAdapter,
+    Request,
+    TokenizeRequest,
+    ToolCall,
+    UnloadAdapter,
+)
 from handrail.core.specs import EngineSpec
+from handrail.core.usage import GenerationCounts
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.supervisor import SupervisedModel
 from handrail.hosting.targets import base_of, find_path, locate_adapter
@@ -44,13 +53,17 @@ def _find_owner(adapter: str, base: str, specs: dict[str, EngineSpec], aliases: 
 
 
 class AdaptedModel:
-    """A checkpoint's worker, behind the checks of a request's limits and of the right to change adapters."""
+    """A checkpoint's worker, behind the checks of a request's limits and of the right to change adapters.
+
+    Every protocol's generations pass through here, so this is where they are counted.
+    """
 
     def __init__(self, model: SupervisedModel, aliases: dict[str, str], *, allows_changes: bool) -> None:
         self._model = model
         self._aliases = aliases
         self._allows_changes = allows_changes
         self._changing = asyncio.Lock()
+        self._counts = GenerationCounts()
 
     @property
     def info(self) -> ModelInfo:
@@ -66,7 +79,8 @@ class AdaptedModel:
 
     @property
     def activity(self) -> Activity:
-        return self._model.activity
+        activity = self._model.activity
+        return replace(activity, usage=activity.usage | self._counts.values)
 
     def submit(self, request: Request) -> AsyncGenerator[Event, None]:
         if isinstance(request, LoadAdapter | UnloadAdapter):
@@ -82,8 +96,21 @@ class AdaptedModel:
         generation = request.generation if isinstance(request, TokenizeRequest) else request
         assert isinstance(generation, GenerationRequest)
         check_limits(generation, self._spec.limits)
+        arrived_s, awaits_token = monotonic(), True
+        echoes = generation.echo_prompt  # then the first Text is the prompt's
         async with aclosing(self._model.submit(request)) as events:
             async for event in events:
+                if echoes and isinstance(event, Text):
+                    echoes = False
+                elif awaits_token and isinstance(event, Token | Text | Reasoning | ToolCall | Finished):
+                    awaits_token = False
+                    self._counts.count_first_token(monotonic() - arrived_s)
+                if isinstance(event, Finished):
+                    self._counts.count_tokens(
+                        prompt=event.prompt_tokens,
+                        cached=event.cached_tokens,
+                        generated=event.generated_tokens,
+                    )
                 yield event
 
     async def _change(self, request: LoadAdapter | UnloadAdapter) -> AsyncGenerator[Event, None]:

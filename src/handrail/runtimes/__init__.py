@@ -21,7 +21,7 @@ def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
             except ModuleNotFoundError as error:
                 message = f"The engine needs the package '{error.name}': install Handrail's 'engine' extra."
                 raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
-            return load_generator(spec)
+            return load_generator(spec, front)
         case PipelineSpec():
             try:
                 from handrail.runtimes.pipeline.runtime import load_pipeline

@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from handrail.core.model import Catalog, ModelKind
 from handrail.core.repository import Repository
+from handrail.server.model_metrics import ModelMetrics
 from handrail.server.records import RequestCounts
 from handrail.server.triton_metrics import render_triton_metrics
 
@@ -22,7 +23,7 @@ class Metrics:
         self._registry = CollectorRegistry()
         self.http = RequestCounts("http", ("method", "route"))
         self.grpc = RequestCounts("grpc", ("method",))
-        for collector in (self.http, self.grpc, _GenerateCalls(catalog)):
+        for collector in (self.http, self.grpc, ModelMetrics(catalog), _GenerateCalls(catalog)):
             self._registry.register(collector)
         # Inference Endpoints' own two, which have no labels there and so are summed over the models here.
         running = Gauge("inf_batch_current_size", "Requests that workers hold.", registry=self._registry)

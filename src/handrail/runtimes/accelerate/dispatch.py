@@ -21,6 +21,7 @@ from handrail.runtimes.accelerate.relay import Job
 from handrail.runtimes.accelerate.survey import Survey, take_survey
 from handrail.runtimes.accelerate.yielding import Yielder, may_yield
 from handrail.runtimes.aliases import Function
+from handrail.runtimes.meter import Meter
 from handrail.runtimes.turns import Turns
 
 
@@ -54,9 +55,10 @@ class _Run:
 class Dispatcher:
     """One thread at a time may use it, and any number may run the calls that it has planned."""
 
-    def __init__(self, acceleration: Acceleration, turns: Turns) -> None:
+    def __init__(self, acceleration: Acceleration, turns: Turns, meter: Meter) -> None:
         self._acceleration = acceleration
         self._turns = turns
+        self._meter = meter
         self._reflections: WeakKeyDictionary[Any, Reflection] = WeakKeyDictionary()
 
     @torch.no_grad()
@@ -102,7 +104,7 @@ class Dispatcher:
     def _reflect(self, model: Any, survey: Survey) -> Reflection:
         if model not in self._reflections or not self._reflections[model].shows(survey):
             self._reflections.pop(model, None)  # first, so that there are never two copies
-            self._reflections[model] = Reflection(model, survey, self._acceleration)
+            self._reflections[model] = Reflection(model, survey, self._acceleration, self._meter)
             trim_heap()
         return self._reflections[model]
 

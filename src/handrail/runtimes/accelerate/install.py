@@ -19,6 +19,7 @@ from handrail.core.upstream import GenerateCalled
 from handrail.runtimes.accelerate.leftovers import dismiss_team
 from handrail.runtimes.accelerate.reasons import UnfitError, raise_if_signalled, reason_for
 from handrail.runtimes.aliases import Function, classes_defined_in, patch_on_import, wrap_method
+from handrail.runtimes.meter import Meter
 from handrail.runtimes.turns import Turns
 
 if TYPE_CHECKING:
@@ -38,11 +39,14 @@ class _Progress(threading.local):
 
 
 class Accelerator:
-    def __init__(self, acceleration: Acceleration, front: Front, turns: Turns) -> None:
+    def __init__(
+        self, acceleration: Acceleration, front: Front, turns: Turns, meter: Meter | None = None
+    ) -> None:
         self.details: dict[str, str] = {}
         self._acceleration = acceleration
         self._front = front
         self._turns = turns
+        self._meter = meter or Meter()
         self._lock = threading.RLock()
         self._dispatcher: Dispatcher | str | None = None  # a text says why there can be none
         self._told: set[str] = set()
@@ -129,7 +133,7 @@ class Accelerator:
 
     def _find_dispatcher(self) -> "Dispatcher":
         if self._dispatcher is None:
-            self._dispatcher = _load_dispatcher(self._acceleration, self._turns)
+            self._dispatcher = _load_dispatcher(self._acceleration, self._turns, self._meter)
         if isinstance(self._dispatcher, str):
             raise UnfitError(self._dispatcher)
         return self._dispatcher
@@ -149,12 +153,12 @@ class Accelerator:
 
 
 def install_accelerator(acceleration: Acceleration, front: Front, turns: Turns) -> Accelerator:
-    accelerator = Accelerator(acceleration, front, turns)
+    accelerator = Accelerator(acceleration, front, turns, Meter(front.tell))
     patch_on_import(["peft", "transformers"], accelerator.patch)
     return accelerator
 
 
-def _load_dispatcher(acceleration: Acceleration, turns: Turns) -> "Dispatcher | str":
+def _load_dispatcher(acceleration: Acceleration, turns: Turns, meter: Meter) -> "Dispatcher | str":
     version = sys.modules["transformers"].__version__
     if not _OLDEST_TRANSFORMERS <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _NEXT_TRANSFORMERS:
         return f"the engine needs transformers 5.27 or a later 5.x, and this environment has {version}"
@@ -163,7 +167,7 @@ def _load_dispatcher(acceleration: Acceleration, turns: Turns) -> "Dispatcher | 
     except Exception as error:
         raise_if_signalled(error)
         return f"the engine cannot be imported in this environment ({type(error).__name__}: {error})"
-    return Dispatcher(acceleration, turns)
+    return Dispatcher(acceleration, turns, meter)
 
 
 def _find_models() -> list[Any]:

@@ -17,6 +17,7 @@ from handrail.runtimes.accelerate.survey import Survey, check_against_config
 from handrail.runtimes.accelerate.weights import LiveTensors, check_room, choose_live_ops, find_device
 from handrail.runtimes.generate.budget import divide_cache
 from handrail.runtimes.generate.pictures.cache import VisionCache
+from handrail.runtimes.meter import Meter
 
 _RUNNING_ROWS = 256  # all the rows of a call run together, and a handler's batch may be large
 
@@ -24,7 +25,7 @@ _RUNNING_ROWS = 256  # all the rows of a call run together, and a handler's batc
 class Mirror:
     """A call keeps the mirror that it began with. No mirror keeps its model alive."""
 
-    def __init__(self, model: Any, survey: Survey, acceleration: Acceleration) -> None:
+    def __init__(self, model: Any, survey: Survey, acceleration: Acceleration, meter: Meter) -> None:
         device, options = find_device(survey), acceleration.options
         check_against_config(model, survey.outline)
         self.dtype = model.get_input_embeddings().weight.dtype
@@ -41,7 +42,7 @@ class Mirror:
         kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, ops)
         self.capacity = replace(capacity_within(kv_bytes, network, ops), running_sequences=_RUNNING_ROWS)
         self.engine = Engine(network, ops, self.capacity)
-        self.relay = Relay(self.engine)
+        self.relay = Relay(self.engine, meter)
         self.adapters = LiveAdapters(network)
         self.seen: VisionCache[Visual] = VisionCache(vision_bytes)
         self.is_exact = ops.weights is Weights.EXACT
@@ -51,13 +52,13 @@ class Mirror:
 class Reflection:
     """A state of a model, and its mirror or the reason why it has none."""
 
-    def __init__(self, model: Any, survey: Survey, acceleration: Acceleration) -> None:
+    def __init__(self, model: Any, survey: Survey, acceleration: Acceleration, meter: Meter) -> None:
         find_device(survey)
         self._outline = survey.outline
         self.imprint = Imprint(survey.watched)
         self._outcome: Mirror | str
         try:
-            self._outcome = Mirror(model, survey, acceleration)
+            self._outcome = Mirror(model, survey, acceleration, meter)
         except HandrailError as error:
             self._outcome = error.message[0].lower() + error.message[1:].removesuffix(".")
         except Exception as error:

@@ -7,6 +7,7 @@ thread, and nothing runs while no call is open. Only the driver touches the engi
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import monotonic
 
 import torch
 from torch import Tensor
@@ -15,10 +16,13 @@ from handrail.engine.engine import Engine, Prompt
 from handrail.engine.sequence import Sequence
 from handrail.runtimes.accelerate.decoding import Decoding
 from handrail.runtimes.accelerate.leftovers import dismiss_team
+from handrail.runtimes.meter import Meter
 
 
 class _Row:
     def __init__(self, engine: Engine, prompt: Prompt) -> None:
+        self.cached_tokens = 0
+        self.generated_tokens = 0
         self._mailbox = _Mailbox()
         self.sequence: Sequence | None = engine.add(prompt, self._mailbox)
 
@@ -29,6 +33,13 @@ class _Row:
     def take_logits(self) -> Tensor:
         self._mailbox.is_fresh = False
         return self._mailbox.logits
+
+    def append(self, token: int) -> None:
+        if self.sequence is not None:
+            if not self.generated_tokens:
+                self.cached_tokens = self.sequence.skipped
+            self.sequence.tokens.append(token)
+            self.generated_tokens += 1
 
     def leave(self, engine: Engine) -> None:
         if self.sequence is not None:
@@ -54,14 +65,19 @@ class Job:
         self.error: BaseException | None = None
         self.is_due = True  # it is the caller's move: to begin, to judge a token, or to leave
         self.is_withdrawn = False
+        self.arrived_s = monotonic()
 
 
 class Relay:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, meter: Meter) -> None:
         self._engine = engine
+        self._meter = meter
         self._changed = threading.Condition()
         self._is_driven = False
         self._jobs: list[Job] = []
+        with meter.generations():  # from zero, so that a rate sees the first
+            pass
+        meter.watch(engine)
 
     @contextmanager
     def entered(self, job: Job) -> Iterator[None]:
@@ -121,7 +137,9 @@ class Relay:
     def _attend(self, job: Job) -> None:
         try:
             if not job.rows:
-                job.rows.extend(_Row(self._engine, prompt) for prompt in job.prompts)
+                for prompt in job.prompts:
+                    job.rows.append(_Row(self._engine, prompt))
+                    self._meter.count_visuals(prompt)
             else:
                 self._advance(job)
         except Exception as error:
@@ -133,10 +151,12 @@ class Relay:
         if not all(row.is_ready for row in job.rows):
             return
         tokens = job.decoding.choose(torch.stack([row.take_logits() for row in job.rows]))
+        if not job.rows[0].generated_tokens:
+            with self._meter.generations() as counts:
+                counts.count_first_token(monotonic() - job.arrived_s)
         # The engine goes on with them while the caller judges, so a callback does not cost its call a step.
         for row, token in zip(job.rows, tokens, strict=True):
-            if row.sequence is not None:
-                row.sequence.tokens.append(token)
+            row.append(token)
         if job.decoding.calls_back:
             self._wake(job)
             return
@@ -160,3 +180,10 @@ class Relay:
             self._jobs.remove(job)
             for row in job.rows:
                 row.leave(self._engine)
+            with self._meter.generations() as counts:
+                counts.count_tokens(
+                    prompt=sum(len(prompt.tokens) for prompt in job.prompts),
+                    cached=sum(row.cached_tokens for row in job.rows),
+                    generated=sum(row.generated_tokens for row in job.rows),
+                )
+        self._meter.report(is_idle=not self._jobs)

@@ -17,7 +17,7 @@ from pathlib import Path
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done
 from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeRequest, UnloadAdapter
-from handrail.core.runtime import Call, Runtime
+from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import EngineOptions, EngineSpec
 from handrail.engine.engine import Engine, TooLongError, capacity_within, check_length
 from handrail.engine.models import build_network, check_architecture
@@ -36,6 +36,7 @@ from handrail.runtimes.generate.replies import Replies
 from handrail.runtimes.generate.replies.defaults import unimplemented_options
 from handrail.runtimes.generate.stepper import Job, Stepper, fail_unexpectedly
 from handrail.runtimes.generate.tokens import TextEncoder
+from handrail.runtimes.meter import Meter
 
 
 class _BeyondEngineError(Exception):
@@ -55,7 +56,7 @@ def _within_the_engine() -> Iterator[None]:
 class Generator:
     """Build it on the thread that will call `run`."""
 
-    def __init__(self, spec: EngineSpec) -> None:
+    def __init__(self, spec: EngineSpec, meter: Meter) -> None:
         folder = Path(spec.folder)
         downloads = Downloads(spec.options.fetching)
         check_remote_code(folder)
@@ -77,7 +78,7 @@ class Generator:
             self._adapters.load(name, adapter_folder)
         self._prompts = PromptBuilder(self._text, self._engine, self._decoders, seen, downloads)
         self._replies = Replies(folder, config, self._text.tokenizer, context_tokens)
-        self._stepper = Stepper(self._engine)
+        self._stepper = Stepper(self._engine, meter)
         self._stopped = threading.Event()
 
     def run(self) -> None:
@@ -148,9 +149,9 @@ def _measure_context(engine: Engine, max_total_tokens: int | None) -> tuple[int,
     return held, f" (a larger --cache-memory allows up to {whole})" if held < whole else ""
 
 
-def load_generator(spec: EngineSpec) -> Runtime:
+def load_generator(spec: EngineSpec, front: Front | None = None) -> Runtime:
     try:
-        return _start_engine(spec)
+        return _start_engine(spec, Meter(front.tell if front else None))
     except _BeyondEngineError as error:
         reason = str(error)
     gc.collect()  # the error's frames hold whatever had been loaded
@@ -159,15 +160,15 @@ def load_generator(spec: EngineSpec) -> Runtime:
     return load_fallback(spec, reason)
 
 
-def _start_engine(spec: EngineSpec) -> Generator:
+def _start_engine(spec: EngineSpec, meter: Meter) -> Generator:
     loaded: Future[Generator] = Future()
-    threading.Thread(target=_load_and_run, args=(spec, loaded), name="engine", daemon=True).start()
+    threading.Thread(target=_load_and_run, args=(spec, meter, loaded), name="engine", daemon=True).start()
     return loaded.result()
 
 
-def _load_and_run(spec: EngineSpec, loaded: Future[Generator]) -> None:
+def _load_and_run(spec: EngineSpec, meter: Meter, loaded: Future[Generator]) -> None:
     try:
-        generator = Generator(spec)
+        generator = Generator(spec, meter)
     except Exception as error:
         loaded.set_exception(error)
         return
