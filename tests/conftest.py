@@ -3,8 +3,14 @@
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
+
+_UNHURRIED = settings(database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.register_profile("quick", _UNHURRIED, derandomize=True, max_examples=100)
+settings.register_profile("long", _UNHURRIED, derandomize=False, max_examples=3000, print_blob=True)
+settings.load_profile("quick")  # unless --hypothesis-profile names the other
 
 
 @pytest.fixture(scope="session")

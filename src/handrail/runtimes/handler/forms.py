@@ -20,7 +20,18 @@ def read_label(content_type: str) -> Message:
     """A Content-Type in the form that gives its parameters."""
     label = Message()
     label["content-type"] = content_type
+    _check_parameters(label)
     return label
+
+
+def _check_parameters(headers: Message) -> None:
+    """The email package raises on some `name*=` parameters: by their charset, or by their numbering."""
+    for header in ("content-type", "content-disposition"):
+        try:
+            for _, value in headers.get_params([], header):
+                collapse_rfc2231_value(value)
+        except (ValueError, TypeError) as error:
+            raise HandrailError(f"A parameter of the {header.title()} is wrongly encoded.") from error
 
 
 def read_text(data: bytes, label: Message, subject: str) -> str:
@@ -75,6 +86,7 @@ def _read_part(part: bytes, images: ImageReader) -> tuple[str, Any]:
     if (end := part.find(b"\r\n\r\n", 0, _MAX_PART_HEADER_BYTES)) < 0:
         raise HandrailError(f"A part's headers must end within {_MAX_PART_HEADER_BYTES} bytes.")
     headers, data = HeaderParser().parsestr(part[2:end].decode(errors="replace")), part[end + 4 :]
+    _check_parameters(headers)
     if not (parameter := headers.get_param("name", header="content-disposition")):
         raise HandrailError("A part of the form has no name in its Content-Disposition.")
     name = collapse_rfc2231_value(parameter)
