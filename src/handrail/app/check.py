@@ -1,19 +1,67 @@
-"""Checks a target against this machine, without loading it."""
+"""Checks targets against this machine, without loading them."""
 
+from contextlib import suppress
+from dataclasses import replace
+
+from handrail.app.members import Member, identify, naming_origin, refuse_idle, refuse_own_idle
+from handrail.app.settings import Settings, Subject, Target
 from handrail.core.errors import HandrailError
 from handrail.hosting.check.findings import Finding, Report
-from handrail.hosting.check.machine import Conditions, this_machine
+from handrail.hosting.check.machine import Conditions, Machine, this_machine
 from handrail.hosting.check.targets import check_target
-from handrail.hosting.targets import find_aliases
+from handrail.hosting.targets import find_aliases, find_locally, needs_base, split_name
 
 __all__ = ["Finding", "Report", "check"]
 
 
-def check(target: str, aliases: dict[str, str], *, compat: bool, accelerate: bool, overlap: bool) -> Report:
-    if overlap and not accelerate:
-        raise HandrailError("--overlap needs --accelerate.")
+def check(settings: Settings) -> Report:
+    targets = [*settings.targets, *(Target(path, settings.shared) for path in settings.triton.repositories)]
+    if not targets:
+        raise HandrailError("The file names no model to check.")
+    if not any(target.settings.code.accelerate for target in targets):
+        refuse_idle((one for one in settings.demands if one.subject is Subject.ACCELERATED), [])
+    machine = this_machine()
+    reports = [_check(target, machine, has_company=len(targets) > 1) for target in targets]
+    if any(target.origin for target in targets):
+        members = [member for member in map(_identify_if_local, targets, reports) if member]
+        if len(members) == len(targets):
+            refuse_idle(settings.demands, members)
+    return Report(
+        tuple(fact for report in reports for fact in report.facts),
+        tuple(finding for report in reports for finding in report.findings),
+        tuple(draft for report in reports for draft in report.drafts),
+    )
+
+
+def _check(target: Target, machine: Machine, *, has_company: bool) -> Report:
+    own, code = target.settings, target.settings.code
+    machine = replace(machine, variables={**machine.variables, **own.environment})
+    with naming_origin(target):
+        try:
+            plain = Conditions(machine, find_aliases(own.aliases), False, False, False)
+            overlap = code.overlap and code.accelerate
+            conditions = replace(plain, compat=code.compat, accelerate=code.accelerate, overlap=overlap)
+            if has_company and conditions != plain:
+                # A checkpoint refuses these settings, which may be meant for the file's other models.
+                with suppress(HandrailError):
+                    return check_target(target.text, conditions)
+                conditions = plain
+            return check_target(target.text, conditions)
+        except OSError as error:
+            name = error.filename or target.text
+            raise HandrailError(f"Cannot read '{name}': {error.strerror}.") from error
+
+
+def _identify_if_local(target: Target, report: Report) -> Member | None:
+    """Refuses the target's own idle settings. Identifying one on the Hub would download its weights."""
+    path = find_locally(split_name(target.text)[1], target.settings.aliases)
+    if not path or needs_base(path):
+        return None
     try:
-        conditions = Conditions(this_machine(), find_aliases(aliases), compat, accelerate, overlap)
-        return check_target(target, conditions)
-    except OSError as error:
-        raise HandrailError(f"Cannot read '{error.filename or target}': {error.strerror}.") from error
+        member = identify(target)
+    except HandrailError:
+        if report.will_fail:  # it has the cause, with a remedy
+            return None
+        raise
+    refuse_own_idle(member)
+    return member

@@ -1,6 +1,7 @@
 """What the user chose."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from handrail.core.access import AccessOptions
 from handrail.core.limits import QueueLimits, RequestLimits
@@ -29,7 +30,6 @@ class TritonOptions:
     control: ControlOptions = field(default_factory=ControlOptions)
     log: LogOptions = field(default_factory=LogOptions)
     finalize_s: float = EXIT_TIMEOUT_S
-    given_flags: tuple[str, ...] = ()  # those that mean nothing without a Triton model
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,15 +54,56 @@ class Listeners:
     logs_requests: bool = False
 
 
+class Subject(Enum):
+    """The models for which a setting means something."""
+
+    CHECKPOINTS = auto()
+    GENERATORS = auto()  # the checkpoints that generate
+    ENGINE_USERS = auto()  # those, and accelerated code
+    HANDLERS = auto()  # with pipelines
+    NOT_TRITON = auto()
+    TRITON = auto()
+    CODE = auto()  # handlers and Triton models
+    ACCELERATED = auto()
+
+
 @dataclass(frozen=True, slots=True)
-class Settings:
-    targets: tuple[str, ...]
+class Demand:
+    """A setting that was given, and that is refused unless it reaches a model of its subject."""
+
+    label: str  # as the user wrote it, and where
+    subject: Subject
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSettings:
     engine: EngineOptions = field(default_factory=EngineOptions)
     environment: dict[str, str] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # Hub id -> folder
-    adapters: dict[str, str] = field(default_factory=dict)  # name -> folder or Hub id
     allows_adapter_changes: bool = False
     code: CodeOptions = field(default_factory=CodeOptions)
-    triton: TritonOptions = field(default_factory=TritonOptions)
     queue: QueueLimits = field(default_factory=QueueLimits)
     limits: RequestLimits = field(default_factory=RequestLimits)
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    text: str  # [NAME=]TARGET
+    settings: ModelSettings = field(default_factory=ModelSettings)
+    adapters: dict[str, str] = field(default_factory=dict)  # name -> folder or Hub id
+    demands: tuple[Demand, ...] = ()  # of the settings that were given for it alone
+    origin: str | None = None  # its place in a settings file, for messages
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    targets: tuple[Target, ...]
+    shared: ModelSettings = field(default_factory=ModelSettings)  # for the models that no target names
+    adapters: dict[str, str] = field(default_factory=dict)  # each goes to the checkpoint that is its base
+    triton: TritonOptions = field(default_factory=TritonOptions)
+    demands: tuple[Demand, ...] = ()
+
+    @property
+    def limits(self) -> RequestLimits:
+        """Those on a body are the same for every model."""
+        return self.shared.limits

@@ -5,12 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from handrail.app.settings import Settings
+from handrail.app.settings import ModelSettings
 from handrail.core.cores import ENGINE_VARIABLES, usable_cores
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
 from handrail.core.specs import Acceleration, HandlerSpec
-from handrail.hosting.environments import find_python
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
 from handrail.hosting.temporary import TMP
@@ -18,17 +17,13 @@ from handrail.hosting.temporary import TMP
 
 @dataclass(frozen=True, slots=True)
 class Workers:
-    settings: Settings
-    aliases: dict[str, str]
-    python: str | None
     handler_uses: Counter[Path]  # one handler served under two names has two copies too
+    finalize_s: float
     print_to_stderr: bool
 
-    def copies(self, plan: ModelPlan) -> int:
-        return self.settings.code.workers if plan.info.kind is ModelKind.HANDLER else 1
-
-    def options(self, plan: ModelPlan) -> WorkerOptions:
-        code, copies, folder = self.settings.code, self.copies(plan), plan.code_folder
+    def options(self, plan: ModelPlan, settings: ModelSettings) -> WorkerOptions:
+        """The aliases and the Python in `settings` have been located."""
+        code, copies, folder = settings.code, count_copies(plan, settings), plan.code_folder
         uses = self.handler_uses[Path(plan.spec.file).resolve()] if isinstance(plan.spec, HandlerSpec) else 0
         has_private_tmp = copies * uses > 1 and not code.shared_tmp
         if has_private_tmp and folder and folder.resolve() == TMP:
@@ -37,28 +32,29 @@ class Workers:
         has_engine = is_accelerated or plan.info.kind is ModelKind.ENGINE
         return WorkerOptions(
             name=plan.info.name,
-            environment=_variables(self.settings, copies, has_engine=has_engine),
-            aliases=self.aliases,
+            environment=_variables(settings, copies, has_engine=has_engine),
+            aliases=settings.aliases,
             print_to_stderr=self.print_to_stderr,
             compat=code.compat and folder is not None,
-            acceleration=Acceleration(self.settings.engine, code.overlap) if is_accelerated else None,
-            python=self.python if folder else None,
+            acceleration=Acceleration(settings.engine, code.overlap) if is_accelerated else None,
+            python=code.python if folder else None,
             code_folder=folder,
             has_private_tmp=has_private_tmp,
-            clean_up_s=self.settings.triton.finalize_s if plan.info.kind is ModelKind.TRITON else 0,
-            queue=self.settings.queue,
+            clean_up_s=self.finalize_s if plan.info.kind is ModelKind.TRITON else 0,
+            queue=settings.queue,
         )
 
 
-def plan_workers(
-    plans: list[ModelPlan], settings: Settings, aliases: dict[str, str], *, print_to_stderr: bool
-) -> Workers:
-    python = None if settings.code.python is None else find_python(settings.code.python)
+def plan_workers(plans: list[ModelPlan], finalize_s: float, *, print_to_stderr: bool) -> Workers:
     uses = Counter(Path(plan.spec.file).resolve() for plan in plans if isinstance(plan.spec, HandlerSpec))
-    return Workers(settings, aliases, python, uses, print_to_stderr)
+    return Workers(uses, finalize_s, print_to_stderr)
 
 
-def _variables(settings: Settings, copies: int, *, has_engine: bool) -> dict[str, str]:
+def count_copies(plan: ModelPlan, settings: ModelSettings) -> int:
+    return settings.code.workers if plan.info.kind is ModelKind.HANDLER else 1
+
+
+def _variables(settings: ModelSettings, copies: int, *, has_engine: bool) -> dict[str, str]:
     defaults: dict[str, str] = {}
     if has_engine and "OMP_WAIT_POLICY" not in {*os.environ, *settings.environment}:
         defaults |= ENGINE_VARIABLES

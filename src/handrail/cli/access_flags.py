@@ -2,71 +2,29 @@
 
 import os
 import re
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Sequence
+from functools import partial
 
-from typer import Option
-
+from handrail.cli import kinds
+from handrail.cli.flag import Flag, Shape, Values
+from handrail.cli.kinds import Kind
 from handrail.core.access import ANY_ORIGIN, AccessOptions, TlsFiles
 from handrail.core.errors import HandrailError
 
 KEY_VARIABLE = "HANDRAIL_API_KEY"
 
-_PANEL = "Access and logs"
 _HOST = r"[a-z0-9_-]+(?:\.[a-z0-9_-]+)*"
 _ORIGIN = re.compile(rf"([a-z][a-z0-9+.-]*)://({_HOST}|\[[0-9a-f:.]+\])(:[0-9]{{1,5}})?/?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
-ApiKey = Annotated[
-    list[str] | None,
-    Option(metavar="KEY", envvar=KEY_VARIABLE, help="Ask for this key. Repeatable.", rich_help_panel=_PANEL),
-]
-TlsCert = Annotated[
-    Path | None, Option(metavar="FILE", help="Serve over TLS, with this certificate.", rich_help_panel=_PANEL)
-]
-TlsKey = Annotated[Path | None, Option(metavar="FILE", help="The certificate's key.", rich_help_panel=_PANEL)]
-CorsOrigin = Annotated[
-    list[str] | None,
-    Option(metavar="ORIGIN", help="Let this origin's web pages call. Repeatable.", rich_help_panel=_PANEL),
-]
-AllowedHost = Annotated[
-    list[str] | None,
-    Option(
-        metavar="NAME",
-        help="A name by which browsers reach a keyless server. Repeatable.",
-        rich_help_panel=_PANEL,
-    ),
-]
-AccessLog = Annotated[
-    bool, Option("--access-log", help="Log a line for each request.", rich_help_panel=_PANEL)
-]
 
-
-def access_options(
-    keys: list[str] | None,
-    certificate: Path | None,
-    key: Path | None,
-    origins: list[str] | None,
-    hosts: list[str] | None,
-) -> AccessOptions:
-    if (certificate is None) != (key is None):
-        raise HandrailError("--tls-cert and --tls-key go together.")
-    tls = TlsFiles(str(certificate), str(key)) if certificate else None
-    return AccessOptions(
-        take_keys(keys), tls, tuple(map(_origin, origins or ())), tuple(map(_host, hosts or ()))
-    )
-
-
-def take_keys(keys: list[str] | None) -> tuple[str, ...]:
-    """Also removes the variable, which every child process would inherit. No message quotes a key."""
-    if os.environ.pop(KEY_VARIABLE, None) is not None and not keys:
-        raise HandrailError(f"{KEY_VARIABLE} is empty; give it a key, or unset it.")
-    for key in keys or ():
-        if not key:
-            raise HandrailError("--api-key is empty; give a key, or leave the flag out.")
-        if not re.fullmatch("[!-~]+", key):
-            raise HandrailError("An API key is printable ASCII with no spaces, as it travels in a header.")
-    return tuple(keys or ())
+def check_key(key: str) -> str:
+    """No message quotes a key."""
+    if not key:
+        raise HandrailError("--api-key is empty; give a key, or leave it out.")
+    if not re.fullmatch("[!-~]+", key):
+        raise HandrailError("An API key is printable ASCII with no spaces, as it travels in a header.")
+    return key
 
 
 def _origin(text: str) -> str:
@@ -74,12 +32,54 @@ def _origin(text: str) -> str:
     if text == ANY_ORIGIN:
         return text
     if not (match := _ORIGIN.fullmatch(text.lower())):
-        raise HandrailError(f"--cors-origin takes * or SCHEME://HOST[:PORT], and '{text}' is neither.")
+        raise ValueError(text)
     scheme, host, port = match.groups("")
     return f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}"
 
 
 def _host(text: str) -> str:
     if not re.fullmatch(_HOST, text.lower()):
-        raise HandrailError(f"--allowed-host takes a name with no scheme or port, and '{text}' is not one.")
+        raise ValueError(text)
     return text.lower()
+
+
+_access = partial(Flag, panel="Access and logs")
+
+FLAGS = (
+    _access(
+        "--api-key",
+        Kind("KEY", "a string", check_key),
+        "Ask for this key.",
+        shape=Shape.LIST,
+        variable=KEY_VARIABLE,
+    ),
+    _access("--tls-cert", kinds.FILE, "Serve over TLS, with this certificate."),
+    _access("--tls-key", kinds.FILE, "The certificate's key."),
+    _access(
+        "--cors-origin",
+        Kind("ORIGIN", "* or SCHEME://HOST[:PORT]", _origin),
+        "Let this origin's web pages call.",
+        shape=Shape.LIST,
+    ),
+    _access(
+        "--allowed-host",
+        Kind("NAME", "a name with no scheme or port", _host),
+        "A name by which browsers reach a keyless server.",
+        shape=Shape.LIST,
+    ),
+    _access("--access-log", kinds.SWITCH, "Log a line for each request."),
+)
+
+
+def access_options(values: Values) -> AccessOptions:
+    certificate, key = values["--tls-cert"], values["--tls-key"]
+    if (certificate is None) != (key is None):
+        raise HandrailError("--tls-cert and --tls-key go together.")
+    tls = None if certificate is None else TlsFiles(certificate, key)
+    return AccessOptions(values["--api-key"], tls, values["--cors-origin"], values["--allowed-host"])
+
+
+def remove_key_variable(keys: Sequence[str]) -> None:
+    """Every child process would inherit it. `keys` are those that it, or the flag, gave."""
+    if os.environ.pop(KEY_VARIABLE, None) is not None and not keys:
+        raise HandrailError(f"{KEY_VARIABLE} is empty; give it a key, or unset it.")

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from handrail.app.bench import options
 from handrail.app.bench.options import Load, Work
-from handrail.cli.access_flags import KEY_VARIABLE, take_keys
+from handrail.cli.access_flags import KEY_VARIABLE, check_key, remove_key_variable
 from handrail.cli.bodies import read_body
 from handrail.cli.terminal import escape, print_line
 from handrail.core.errors import HandrailError
@@ -63,7 +63,8 @@ def bench(
 
     work = Work(model, prompt_tokens, max_new_tokens, None if data is None else read_body(data))
     load = options.plan_load(clients, requests, seconds)
-    key = next(reversed(take_keys(api_key)), None)  # the variable may list several, and any will do
+    remove_key_variable(api_key or ())
+    key = check_key(api_key[-1]) if api_key else None  # the variable may list several, and any will do
     try:
         target, report = measure(url, work, load, partial(_announce, work, load), key)
     except HandrailError as error:

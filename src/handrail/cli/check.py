@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from handrail.cli import flags
+from handrail.cli.choices import read_choices
+from handrail.cli.flags import TARGET_HELP, read_flags
+from handrail.cli.server_settings import listeners
 from handrail.cli.terminal import print_line
 
 if TYPE_CHECKING:
@@ -14,18 +16,14 @@ if TYPE_CHECKING:
 
 
 def check(
-    target: Annotated[str, typer.Argument(metavar="TARGET", help=flags.TARGET_HELP)],
-    alias: flags.Alias = None,
-    compat: flags.Compat = False,
-    accelerate: flags.Accelerate = False,
-    overlap: flags.Overlap = False,
+    context: typer.Context, target: Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)]
 ) -> None:
     """Say what will fail here, without running the code."""
     from handrail.app.check import check
 
-    report = check(
-        target, flags.pairs("--alias", alias), compat=compat, accelerate=accelerate, overlap=overlap
-    )
+    choices = read_choices([target], read_flags(context))
+    listeners(choices.shared)  # refuses a file's settings that contradict each other
+    report = check(choices.settings())
     for fact in report.facts:
         print_line(fact)
     for finding in report.findings:

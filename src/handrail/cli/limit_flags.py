@@ -1,81 +1,92 @@
 """The flags that bound one request."""
 
-from typing import Annotated, Any
+from functools import partial
 
-from typer import Option
-
-from handrail.cli.flags import size_in_bytes
+from handrail.app.settings import Subject
+from handrail.cli import kinds
+from handrail.cli.flag import SERVE_RUN, Flag, Values
 from handrail.core.errors import HandrailError
-from handrail.core.limits import RequestLimits
+from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 
-_PANEL = "Limits on a request"
-_DEFAULTS = RequestLimits()
 _DEEPEST_JSON = 500  # parsers recurse, and Python allows them 1000 calls
+_LARGEST = 2**31 - 1
+_COUNT = kinds.whole(1, _LARGEST)
 
+_of_server = partial(Flag, panel="Limits on a request", commands=SERVE_RUN)
+_of_model = partial(_of_server, is_per_model=True)
 
-def _count(help_text: str, default: object, least: int = 1, most: int = 2**31 - 1) -> Any:
-    return Option(
-        min=least, max=most, metavar="N", help=help_text, show_default=str(default), rich_help_panel=_PANEL
-    )
-
-
-MaxBodySize = Annotated[
-    str | None,
-    Option(
-        metavar="SIZE",
-        help="An HTTP body, before and after decompression.",
-        show_default=f"{_DEFAULTS.max_body_bytes >> 20}MiB",
-        rich_help_panel=_PANEL,
+FLAGS = (
+    _of_server(
+        "--max-body-size",
+        kinds.SIZE_OR_BYTES,
+        "An HTTP body, before and after decompression.",
+        shown_default=f"{DEFAULT_LIMITS.max_body_bytes >> 20}MiB",
     ),
-]
-MaxJsonDepth = Annotated[
-    int | None, _count("Levels of nesting in JSON.", _DEFAULTS.max_json_depth, most=_DEEPEST_JSON)
-]
-MaxPixels = Annotated[
-    int | None,
-    _count(
+    _of_server(
+        "--max-json-depth",
+        kinds.whole(1, _DEEPEST_JSON),
+        "Levels of nesting in JSON.",
+        default=DEFAULT_LIMITS.max_json_depth,
+    ),
+    _of_model(
+        "--max-pixels",
+        _COUNT,
         "Pixels in an image or a video's frame.",
-        f"{_DEFAULTS.max_image_pixels}; in a frame, {_DEFAULTS.max_frame_pixels}",
+        shown_default=f"{DEFAULT_LIMITS.max_image_pixels}; in a frame, {DEFAULT_LIMITS.max_frame_pixels}",
+        subject=Subject.NOT_TRITON,
     ),
-]
-MaxFrames = Annotated[int | None, _count("Frames sampled from a video.", _DEFAULTS.max_frames)]
-MaxClipSeconds = Annotated[
-    int | None,
-    _count("The length of video or audio.", f"{_DEFAULTS.max_video_s}; of audio, {_DEFAULTS.max_audio_s}"),
-]
-MaxMediaItems = Annotated[int | None, _count("Images, videos and audio files.", _DEFAULTS.max_media_items)]
-MaxTotalTokens = Annotated[
-    int | None, _count("Tokens in a prompt and its reply.", "the model's context", least=2)
-]
-MaxSchemaSize = Annotated[
-    int | None, _count("Characters in a schema or regex, with the tools.", _DEFAULTS.max_schema_characters)
-]
+    _of_model(
+        "--max-frames",
+        _COUNT,
+        "Frames sampled from a video.",
+        default=DEFAULT_LIMITS.max_frames,
+        subject=Subject.CHECKPOINTS,
+    ),
+    _of_model(
+        "--max-clip-seconds",
+        _COUNT,
+        "The length of video or audio.",
+        shown_default=f"{DEFAULT_LIMITS.max_video_s}; of audio, {DEFAULT_LIMITS.max_audio_s}",
+        subject=Subject.CHECKPOINTS,
+    ),
+    _of_model(
+        "--max-media-items",
+        _COUNT,
+        "Images, videos and audio files.",
+        default=DEFAULT_LIMITS.max_media_items,
+        subject=Subject.NOT_TRITON,
+    ),
+    _of_model(
+        "--max-total-tokens",
+        kinds.whole(2, _LARGEST),
+        "Tokens in a prompt and its reply.",
+        shown_default="the model's context",
+        subject=Subject.CHECKPOINTS,
+    ),
+    _of_model(
+        "--max-schema-size",
+        _COUNT,
+        "Characters in a schema or regex, with the tools.",
+        default=DEFAULT_LIMITS.max_schema_characters,
+        subject=Subject.GENERATORS,
+    ),
+)
 
 
-def request_limits(
-    body_size: str | None,
-    json_depth: int | None,
-    pixels: int | None,
-    frames: int | None,
-    clip_seconds: int | None,
-    media_items: int | None,
-    total_tokens: int | None,
-    schema_size: int | None,
-    *,
-    http_max_input_size: int | None = None,
-) -> RequestLimits:
-    body_bytes = None if body_size is None else size_in_bytes("--max-body-size", body_size, allows_bare=True)
-    if body_bytes and http_max_input_size and body_bytes != http_max_input_size:
+def request_limits(values: Values) -> RequestLimits:
+    body_bytes, input_bytes = values["--max-body-size"], values["--http-max-input-size"]
+    if body_bytes and input_bytes and body_bytes != input_bytes:
         raise HandrailError("--max-body-size and --http-max-input-size mean the same, and they disagree.")
+    pixels, clip_s = values["--max-pixels"], values["--max-clip-seconds"]
     return RequestLimits(
-        max_body_bytes=body_bytes or http_max_input_size or _DEFAULTS.max_body_bytes,
-        max_json_depth=json_depth or _DEFAULTS.max_json_depth,
-        max_image_pixels=pixels or _DEFAULTS.max_image_pixels,
-        max_frame_pixels=pixels or _DEFAULTS.max_frame_pixels,
-        max_frames=frames or _DEFAULTS.max_frames,
-        max_video_s=clip_seconds or _DEFAULTS.max_video_s,
-        max_audio_s=clip_seconds or _DEFAULTS.max_audio_s,
-        max_media_items=media_items or _DEFAULTS.max_media_items,
-        max_total_tokens=total_tokens,
-        max_schema_characters=schema_size or _DEFAULTS.max_schema_characters,
+        max_body_bytes=body_bytes or input_bytes or DEFAULT_LIMITS.max_body_bytes,
+        max_json_depth=values["--max-json-depth"],
+        max_image_pixels=pixels or DEFAULT_LIMITS.max_image_pixels,
+        max_frame_pixels=pixels or DEFAULT_LIMITS.max_frame_pixels,
+        max_frames=values["--max-frames"],
+        max_video_s=clip_s or DEFAULT_LIMITS.max_video_s,
+        max_audio_s=clip_s or DEFAULT_LIMITS.max_audio_s,
+        max_media_items=values["--max-media-items"],
+        max_total_tokens=values["--max-total-tokens"],
+        max_schema_characters=values["--max-schema-size"],
     )

@@ -6,14 +6,16 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from handrail.app.serve import warn_if_exposed
-from handrail.cli.access_flags import access_options
+from handrail.cli.access_flags import access_options, remove_key_variable
+from handrail.cli.flags import FLAGS, Given
 from handrail.core.access import AccessOptions, TlsFiles
 from handrail.core.errors import HandrailError
 from handrail.server.tls import load_tls
 
 
-def options(keys=None, origins=None, hosts=None):
-    return access_options(keys, None, None, origins, hosts)
+def options(keys=(), origins=(), hosts=()):
+    texts = {"--api-key": keys, "--cors-origin": origins, "--allowed-host": hosts}
+    return access_options(Given({flag: FLAGS[flag].read(given, flag) for flag, given in texts.items()}))
 
 
 @pytest.mark.parametrize(
@@ -36,7 +38,7 @@ def test_a_value_that_could_never_match_is_refused(given, cause):
 def test_an_empty_variable_does_not_open_the_server(monkeypatch):
     monkeypatch.setenv("HANDRAIL_API_KEY", "")
     with pytest.raises(HandrailError, match="HANDRAIL_API_KEY is empty"):
-        options()
+        remove_key_variable(())
 
 
 def test_origins_and_hosts_are_spelt_as_a_browser_would():

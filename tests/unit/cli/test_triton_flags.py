@@ -1,29 +1,15 @@
 """What a `tritonserver` launch line becomes. Nothing is started."""
 
 import re
-import shlex
 
 import pytest
-from typer.testing import CliRunner
 
 from handrail.app.settings import Address
-from handrail.cli.main import commands
 from handrail.core.errors import HandrailError
 from handrail.core.repository import ControlMode, ControlOptions
 from handrail.core.specs import LogOptions
 
 HERE, ANY = "127.0.0.1", "0.0.0.0"
-
-
-@pytest.fixture
-def launch(monkeypatch):
-    def launch(line):
-        calls = []
-        monkeypatch.setattr("handrail.app.serve.serve", lambda *given, **_: calls.append(given))
-        result = CliRunner().invoke(commands, ["serve", *shlex.split(line)], catch_exceptions=False)
-        return (*calls[0], result.output) if calls else result
-
-    return launch
 
 
 @pytest.mark.parametrize(
@@ -100,7 +86,8 @@ def test_a_whole_launch_line_carries_over(launch, tmp_path):
 )
 def test_the_spellings_that_switch_auto_complete_off(launch, line, completes):
     settings, _, _ = launch(line)
-    assert (settings.targets, settings.triton.control.completes_config) == (("m",), completes)
+    assert [target.text for target in settings.targets] == ["m"]
+    assert settings.triton.control.completes_config == completes
 
 
 @pytest.mark.parametrize(
@@ -132,7 +119,11 @@ def test_a_flag_that_cannot_be_honoured_is_refused(launch, flags, cause):
         launch(f"--model-repository=m {flags}")
 
 
-def test_a_misspelt_flag_is_an_error(launch):
-    result = launch("--model-repositry=m")
+@pytest.mark.parametrize(
+    ("flag", "nearest"), [("--model-repositry", "--model-repository"), ("--wieghts", "--weights")]
+)
+def test_a_misspelt_flag_is_refused_with_the_nearest(launch, flag, nearest):
+    result = launch(f"{flag}=m")
     assert result.exit_code == 2
     assert "No such option" in result.output
+    assert nearest in result.output

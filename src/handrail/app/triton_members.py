@@ -1,0 +1,48 @@
+"""Which target's settings a Triton model has. It is looked up at each load, as such models come and go."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from handrail.app.members import Member
+from handrail.app.settings import ModelSettings
+from handrail.hosting.triton.config import Config
+from handrail.hosting.triton.devices import Devices
+from handrail.hosting.triton.locations import Location
+from handrail.hosting.triton.orders import Planner
+
+
+@dataclass(frozen=True)
+class _DevicesByModel(Devices):
+    """A model's `env` may hide GPUs, and its `compat` may do without them."""
+
+    of_model: Callable[[str], Devices] = field(kw_only=True)
+
+    def place(self, config: Config) -> Config:
+        return self.of_model(config["name"]).place(config)
+
+
+class TritonMembers:
+    def __init__(self, members: list[Member]) -> None:
+        located = [(one.found, one.target.settings) for one in members if isinstance(one.found, Location)]
+        self.locations = [location for location, _ in located]
+        self._settings = [settings for _, settings in located]
+        self._devices = [Devices(one.environment, falls_back=one.code.compat) for one in self._settings]
+        self.devices: Devices = _DevicesByModel(of_model=self._devices_of)
+
+    def settings_of(self, name: str) -> ModelSettings:
+        return self._settings[self._owner(name)]
+
+    def _devices_of(self, name: str) -> Devices:
+        return self._devices[self._owner(name)]
+
+    def _owner(self, name: str) -> int:
+        """The target that holds the model, or else the ensemble that brought it in."""
+        if all(settings == self._settings[0] for settings in self._settings):
+            return 0
+        for index, location in enumerate(self.locations):
+            if any(source.name == name for source in location.scan()):
+                return index
+        for index, location in enumerate(self.locations):
+            if name in Planner((location,), self.devices, (), tracks_files=False).scan():
+                return index
+        return 0  # its folder has just gone, so the load will fail whatever the settings

@@ -1,0 +1,90 @@
+"""Lays the command line over a settings file. A flag beats a model's own setting, and that the top level."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from handrail.app.settings import Demand, Settings, Subject, Target
+from handrail.cli.flag import Flag, Shape
+from handrail.cli.flags import FLAGS, Given
+from handrail.cli.model_flags import model_settings
+from handrail.cli.server_settings import triton_options
+from handrail.cli.settings_file import Entry, SettingsFile, is_settings_file, read_settings_file
+from handrail.cli.triton_flags import needs_triton_model
+from handrail.core.errors import HandrailError
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    flags: Given
+    file: SettingsFile  # its entries include the command line's other targets
+
+    @property
+    def shared(self) -> Given:
+        """The server's values, and those of a model that has none of its own."""
+        return _merge(self.file.values, self.flags)
+
+    def only_for(self, command: str) -> "Choices":
+        """Without the file's settings for which the command has no flag."""
+
+        def kept(values: Given) -> Given:
+            return Given({name: value for name, value in values.items() if command in FLAGS[name].commands})
+
+        entries = tuple(replace(entry, values=kept(entry.values)) for entry in self.file.entries)
+        return Choices(self.flags, SettingsFile(self.file.name, kept(self.file.values), entries))
+
+    def settings(self) -> Settings:
+        shared = self.shared
+        shared_settings = model_settings(shared)
+        targets = tuple(map(self._target, self.file.entries))
+        owned = {name for target in targets for name in target.adapters}
+        adapters = {name: source for name, source in shared["--lora"].items() if name not in owned}
+        demands = tuple(
+            Demand(flag.name if flag.name in self.flags else f"{self.file.name}: {flag.key}", flag.subject)
+            for flag in FLAGS.values()
+            if flag.subject and _asks_for_something(flag, shared)
+        )
+        return Settings(targets, shared_settings, adapters, triton_options(shared), demands)
+
+    def _target(self, entry: Entry) -> Target:
+        values = _merge(self.file.values, entry.values, self.flags)
+        adapters = {name: values["--lora"][name] for name in entry.values["--lora"]}
+        own_flags = (FLAGS[name] for name in entry.values)
+        demands = tuple(_own_demand(flag, flag.subject, entry) for flag in own_flags if flag.subject)
+        try:
+            return Target(entry.target, model_settings(values), adapters, demands, entry.origin)
+        except HandrailError as error:
+            raise HandrailError(f"{entry.origin}: {error.message}") from error
+
+
+def read_choices(targets: Sequence[str], flags: Given) -> Choices:
+    names = [target for target in targets if is_settings_file(target)]
+    if len(names) > 1:
+        raise HandrailError(f"Give one settings file; '{names[0]}' and '{names[1]}' are two.")
+    file = read_settings_file(names[0]) if names else SettingsFile("", Given(), ())
+    entries: list[Entry] = []
+    for target in targets:
+        entries += file.entries if target in names else [Entry(target, Given())]
+    return Choices(flags, replace(file, entries=tuple(entries)))
+
+
+def _merge(*layers: Given) -> Given:
+    """A later layer wins. Tables are merged name by name, and anything else is replaced."""
+    merged = Given()
+    for layer in layers:
+        for name in layer:
+            merged.pop(FLAGS[name].stands_for or "", None)
+        for name, value in layer.items():
+            merged[name] = merged[name] | value if FLAGS[name].shape is Shape.PAIRS else value
+    return merged
+
+
+def _asks_for_something(flag: Flag, values: Given) -> bool:
+    if flag.subject is Subject.TRITON:
+        return needs_triton_model(flag, values)
+    return bool(values[flag.name] != Given()[flag.name])
+
+
+def _own_demand(flag: Flag, subject: Subject, entry: Entry) -> Demand:
+    """Code that opts out of acceleration may opt out of overlap too."""
+    is_opting_out = subject is Subject.ACCELERATED and not entry.values[flag.name]
+    return Demand(flag.key, Subject.CODE if is_opting_out else subject)

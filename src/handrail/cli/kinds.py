@@ -1,0 +1,88 @@
+"""The kinds of value that flags take. One parser reads a value from the command line and from a file."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+class Place(Enum):
+    """What a value locates, for a settings file to anchor it to its own folder."""
+
+    PATH = auto()
+    PATH_OR_NAME = auto()  # a Hub id or a command, unless there is such a path
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    metavar: str  # empty: the flag takes no value
+    expected: str  # ends the sentence "--flag takes ..."
+    parse: Callable[[str], object] = str  # raises ValueError, or a HandrailError with a message of its own
+    toml_types: tuple[type, ...] = (str,)
+    place: Place | None = None
+
+
+def text(metavar: str, place: Place | None = None) -> Kind:
+    return Kind(metavar, "a string", place=place)
+
+
+def whole(least: int = 0, most: int | None = None, metavar: str = "N") -> Kind:
+    def parse(given: str) -> int:
+        if not least <= int(given) <= (most or 2**62):
+            raise ValueError(given)
+        return int(given)
+
+    return Kind(metavar, f"a whole number from {least}{f' to {most}' if most else ''}", parse, (int,))
+
+
+def choice(*choices: str) -> Kind:
+    def parse(given: str) -> str:
+        return choices[[one.lower() for one in choices].index(given.lower())]
+
+    return Kind("|".join(choices), f"one of {', '.join(choices)}", parse)
+
+
+def boolean(given: str) -> bool:
+    if given.lower() not in BOOLEANS:
+        raise ValueError(given)
+    return BOOLEANS[given.lower()]
+
+
+def _seconds(given: str) -> float:
+    if not 0 <= float(given) < math.inf:
+        raise ValueError(given)
+    return float(given)
+
+
+def _size(given: str) -> int:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([kmgt])(i?)b", given.strip().lower())
+    count = match and int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+    if not count:
+        raise ValueError(given)
+    return count
+
+
+def _size_or_bytes(given: str) -> int:
+    return int(given) if re.fullmatch(r"[1-9][0-9]{0,17}", given) else _size(given)
+
+
+def _pattern(given: str) -> str:
+    try:
+        return re.compile(given).pattern
+    except (re.error, OverflowError) as error:
+        raise ValueError(given) from error
+
+
+SWITCH = Kind("", "true or false", boolean, (bool,))
+BOOLEAN = Kind("BOOL", "true or false", boolean, (bool,))
+PORT = whole(0, 65535, "PORT")
+SECONDS = Kind("SECONDS", "a number of seconds from 0", _seconds, (int, float))
+# Of memory, a bare 4 could mean bytes or gigabytes, so it needs a unit.
+SIZE = Kind("SIZE", "a size such as 512MiB or 4GB", _size)
+SIZE_OR_BYTES = Kind("SIZE", SIZE.expected, _size_or_bytes, (str, int))
+PATTERN = Kind("REGEX", "a regular expression", _pattern)
+FILE = text("FILE", Place.PATH)
+FOLDER = text("FOLDER", Place.PATH)

@@ -1,0 +1,44 @@
+"""`handrail serve`."""
+
+from typing import Annotated
+
+import typer
+
+from handrail.cli import server_settings, summary
+from handrail.cli.access_flags import remove_key_variable
+from handrail.cli.choices import read_choices
+from handrail.cli.flag import Values
+from handrail.cli.flags import TARGET_HELP, read_flags
+from handrail.cli.logs import switch_to_json
+from handrail.core.logs import logs_json
+
+
+def serve(
+    context: typer.Context,
+    targets: Annotated[list[str] | None, typer.Argument(metavar="[NAME=]TARGET...", help=TARGET_HELP)] = None,
+) -> None:
+    """Serve models. With no TARGET or repository, HF_MODEL_DIR or HF_MODEL_ID names one."""
+    flags = read_flags(context)
+    _choose_log_format(flags)  # first, so that it covers a fault in the file
+    remove_key_variable(flags["--api-key"])
+    choices = read_choices(targets or (), flags)
+    _choose_log_format(choices.shared)
+    listeners, settings = server_settings.listeners(choices.shared), choices.settings()
+    server_settings.create_log_file(settings.triton.log)
+    if notice := server_settings.loopback_notice(choices.shared, listeners):
+        summary.say(notice)
+
+    from handrail.app.serve import serve
+
+    serve(
+        settings,
+        listeners,
+        on_loading=summary.show_loading,
+        on_ready=summary.show_ready,
+        on_listening=summary.say,
+    )
+
+
+def _choose_log_format(values: Values) -> None:
+    if values["--log-format"] == "json" and not logs_json():
+        switch_to_json()

@@ -1,0 +1,205 @@
+"""Reads a `.toml` TARGET. Its keys are the flags, so it names none itself.
+
+Users keep these files: whatever a version of the format has accepted, it must go on accepting.
+"""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from handrail.cli.bodies import read_file
+from handrail.cli.flag import Flag, Shape
+from handrail.cli.flags import FLAGS, Given
+from handrail.cli.kinds import Place
+from handrail.cli.terminal import escape
+from handrail.core.errors import HandrailError
+from handrail.core.json_input import as_utf8
+
+VERSION = 1
+
+_FILE_KEYS = ("version", "models")
+_MODEL_KEYS = ("target", "name")
+_NAME = re.compile(r"[^/=\x00-\x1f\x7f-\x9f]+")
+_TYPE_NAMES = {
+    str: "a string",
+    int: "a whole number",
+    float: "a decimal number",
+    bool: "a boolean",
+    list: "an array",
+    dict: "a table",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One of `[[models]]`."""
+
+    target: str  # [NAME=]TARGET, as the command line would have it
+    values: Given
+    origin: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SettingsFile:
+    name: str
+    values: Given
+    entries: tuple[Entry, ...]
+
+
+def is_settings_file(target: str) -> bool:
+    return target.lower().endswith(".toml") and not os.path.isdir(target)  # noqa: PTH112 (pathlib raises)
+
+
+def read_settings_file(name: str) -> SettingsFile:
+    if re.match("[^/=]+=", name) and not os.path.exists(name):  # noqa: PTH110
+        raise HandrailError(f"'{name}' gives a settings file a name; give each model a name in the file.")
+    document, folder = _parse(name), _absolute(name, Path.cwd()).parent
+    with _within(name):
+        _check_version(document.pop("version", VERSION))
+        tables = document.pop("models", [])
+        if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
+            raise HandrailError("each model starts with the line [[models]], followed by its target.")
+        values = _read_table(document, folder, is_model=False)
+    entries = (_entry(table, folder, f"{name}, model {number}") for number, table in enumerate(tables, 1))
+    return SettingsFile(name, values, tuple(entries))
+
+
+def _parse(name: str) -> dict[str, Any]:
+    try:
+        text = as_utf8(read_file(Path(name))).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise HandrailError(f"{name}, line {line}: the text is not UTF-8; save it as that.") from error
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause, _, place = str(error).partition(" (at ")
+        if place.startswith("end"):
+            place = f"line {text.rstrip().count(chr(10)) + 1}"
+        where = f"{name}, {place.rstrip(')')}" if place else name
+        raise HandrailError(f"{where}: this is not valid TOML: {escape(cause)}.") from error
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except HandrailError as error:
+        raise HandrailError(f"{place}: {escape(error.message)}") from error
+
+
+def _check_version(version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise HandrailError(
+            f"version is that of the file's format, a whole number; write version = {VERSION}."
+        )
+    if version > VERSION:
+        raise HandrailError(
+            f"its format is version {version}, and this Handrail reads up to {VERSION}; upgrade Handrail."
+        )
+
+
+def _entry(table: dict[str, Any], folder: Path, origin: str) -> Entry:
+    target, name = table.pop("target", None), table.pop("name", None)
+    if isinstance(known_as := name or target, str):
+        origin += f" ('{escape(known_as)}')"
+    with _within(origin):
+        values = _read_table(table, folder, is_model=True)
+        if not (isinstance(target, str) and target and "\0" not in target):
+            raise HandrailError('it needs a target, as in target = "./folder" or a Hub id.')
+        if not (name is None or (isinstance(name, str) and _NAME.fullmatch(name))):
+            raise HandrailError(
+                "name takes a string that is not empty, with no '/', '=' or control character."
+            )
+        target = _anchor(_as_argument(target), Place.PATH_OR_NAME, folder)
+        if is_settings_file(target):
+            raise HandrailError("a settings file cannot name another.")
+        if re.match("[^/=]+=", target):
+            raise HandrailError("target takes no NAME=; the model's name goes in name.")
+    return Entry(target if name is None else f"{name}={target}", values, origin)
+
+
+def _read_table(table: dict[str, Any], folder: Path, *, is_model: bool) -> Given:
+    values = Given()
+    for key, value in table.items():
+        flag = _find_flag(key, is_model=is_model)
+        values[flag.name] = flag.read(_texts(flag, value, folder), key)
+    return values
+
+
+def _find_flag(key: str, *, is_model: bool) -> Flag:
+    settings: dict[str, Flag] = {flag.key: flag for flag in FLAGS.values() if flag.help}
+    flag = settings.get(key)
+    if flag and flag.stands_for:
+        raise HandrailError(f"in a file, {key} is written {FLAGS[flag.stands_for].key}.")
+    if is_model and (key in _FILE_KEYS or (flag and not flag.is_per_model)):
+        raise HandrailError(f"{key} is for the whole server; move it above the first [[models]].")
+    if key in _MODEL_KEYS:
+        raise HandrailError(f"{key} is for one model; put it under a line [[models]].")
+    if flag:
+        return flag
+    known = [name for name, one in settings.items() if not one.stands_for]
+    known += _MODEL_KEYS if is_model else _FILE_KEYS
+    nearest = difflib.get_close_matches(key.lower().replace("_", "-"), known, n=1)
+    hint = f"did you mean '{nearest[0]}'?" if nearest else "the settings are the flags of `handrail serve`."
+    raise HandrailError(f"there is no setting '{key}'; {hint}")
+
+
+def _texts(flag: Flag, value: object, folder: Path) -> list[str]:
+    """The value as the command line would give it."""
+    if flag.shape is Shape.LIST and isinstance(value, list):
+        return [_text(flag, item, flag.key, folder) for item in value]
+    if flag.shape is not Shape.PAIRS:
+        return [_text(flag, value, flag.key, folder)]
+    if not isinstance(value, dict):
+        name, _, meaning = flag.kind.metavar.partition("=")
+        raise HandrailError(f'{flag.key} takes a table, as in {flag.key} = {{ "{name}" = "{meaning}" }}.')
+    if not all(re.fullmatch("[^=\0]+", name) for name in value):
+        raise HandrailError(f"a name in {flag.key} is empty, or holds '=' or a null character.")
+    return [
+        f"{_as_argument(name)}={_text(flag, item, f'{flag.key}.{name}', folder)}"
+        for name, item in value.items()
+    ]
+
+
+def _text(flag: Flag, value: object, label: str, folder: Path) -> str:
+    """A value of the wrong type is not quoted, as it may be a key or a token."""
+    kind = flag.kind
+    if type(value) not in kind.toml_types:
+        quotes = ", in quotes" if str in kind.toml_types else ""
+        found = _TYPE_NAMES.get(type(value), "a date or time")
+        raise HandrailError(f"{label} takes {kind.expected}{quotes}, and this is {found}.")
+    if "\0" in (text := _as_argument(str(value))):
+        raise HandrailError(f"{label} holds a null character.")
+    if kind.place and not text:
+        raise HandrailError(f"{label} is empty.")
+    return _anchor(text, kind.place, folder) if kind.place else text
+
+
+def _as_argument(text: str) -> str:
+    """Under an ASCII locale, other text can reach a path or a variable only in this form."""
+    return os.fsdecode(text.encode())
+
+
+def _anchor(text: str, place: Place, folder: Path) -> str:
+    """A file means the same from any working folder."""
+    if re.match(r"\w+://", text):  # whatever reads the value says why it takes no URL
+        return text
+    path = _absolute(text, folder)
+    looks_like_path = text.startswith((".", "/", "~")) or text.endswith((".py", "/"))
+    if place is Place.PATH or looks_like_path or os.path.exists(path):  # noqa: PTH110
+        return str(path)
+    if os.path.exists(text):  # noqa: PTH110
+        raise HandrailError(f"'{text}' is in the working folder, but paths start from the file's, {folder}.")
+    return text
+
+
+def _absolute(text: str, folder: Path) -> Path:
+    """Links are kept: they make an interpreter an environment's, and give a model its name."""
+    return Path(os.path.normpath(folder / os.path.expanduser(text)))  # noqa: PTH111
