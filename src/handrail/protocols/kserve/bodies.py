@@ -78,8 +78,8 @@ def count_json_bytes(body: bytes, json_length: str | None) -> int | None:
 def parse_infer(body: bytes, json_bytes: int, max_depth: int = DEFAULT_LIMITS.max_json_depth) -> InferCall:
     document = parse_document(body[:json_bytes], _Document, max_depth)
     outputs, parameters = document.outputs, document.parameters
-    tensor: _Input | _Output
-    for tensor in (*document.inputs, *outputs):
+    tensors: list[_Input | _Output] = [*document.inputs, *outputs]
+    for tensor in tensors:
         if tensor.parameters.shared_memory_region is not None:
             raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)
     inputs = _read_inputs(document.inputs, memoryview(body)[json_bytes:])

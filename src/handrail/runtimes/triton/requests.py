@@ -54,7 +54,8 @@ class CallSender(pb_utils.InferenceResponseSender):
 
 
 class ServedRequest(pb_utils.InferenceRequest):
-    _model_version, _correlation_id, _flags, _timeout_us = -1, 0, 0, 0
+    _correlation_id: int | str = 0
+    _model_version, _flags, _timeout_us = -1, 0, 0
 
     def __init__(self, call: Call, model_name: str, is_decoupled: bool) -> None:
         """HandrailError: the lengths inside a BYTES input are wrong."""
