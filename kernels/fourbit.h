@@ -34,9 +34,7 @@ INLINE void put_evens_first(Floats values[GROUP / LANES]) {
 
 /* One code in each byte. */
 INLINE Words codes_of_step(const Codes codes, int step, int column) {
-    const uint8_t *from = codes[step / 2][column];
-    if (step % 2 == 0 && column % 16 == 0) prefetch_ahead(from);
-    return (Words)load(from) >> (step % 2 ? 0 : 4) & 0x0f0f0f0f;
+    return (Words)load(codes[step / 2][column]) >> (step % 2 ? 0 : 4) & 0x0f0f0f0f;
 }
 
 INLINE Words look_up_bytes(ByteTable table, Words codes) {
@@ -108,7 +106,6 @@ INLINE void add_int4(Format format, int rows, int vectors, Tile sums, const Int8
                                   : wide_dot_step(*dot, weights[vector], inputs[row].values, step);
         }
     }
-    prefetch_ahead(group->scales);
     EACH(vector, vectors) {
         Floats scales = load_bfloat16(group->scales + column + vector * LANES);
         if (format == BYTE_CODED) scales *= 1.f / 127;
@@ -123,11 +120,10 @@ INLINE void add_int4(Format format, int rows, int vectors, Tile sums, const Int8
 /* The weights of one step's four inputs, for one vector of columns. */
 INLINE void restore_step(const CodedWeights *group, const Levels *levels, int step, int column, Floats weights[4]) {
     look_up_floats(levels, codes_of_step(group->codes, step, column), weights);
-    if (step == 0 && column % 16 == 0) prefetch_ahead(group->scales + column);
     EACH(at, 4) weights[at] *= load(group->scales + column);
 }
 
-/* inputs: [rows][GROUP]. Sums exactly as `add_float32` does over what `restore_panel` writes. */
+/* inputs: [rows][GROUP]. Sums exactly as `add_float32` does over what `restore_coded` writes. */
 INLINE void add_coded(int rows, int vectors, Tile sums, const float *inputs, const CodedWeights *group,
                       const Levels *levels, int column) {
     EACH(step, GROUP / 4) EACH(vector, vectors) {
@@ -140,13 +136,10 @@ INLINE void add_coded(int rows, int vectors, Tile sums, const float *inputs, con
     }
 }
 
-/* For many rows, it is cheaper to look a panel up once. */
-static void restore_panel(const CodedWeights *panel, int64_t groups, const Levels *levels, Float32Weights *to) {
-    for (int64_t group = 0; group < groups; group++) {
-        EACH(step, GROUP / 4) EACH(vector, PANEL_VECTORS) {
-            Floats weights[4];
-            restore_step(panel + group, levels, step, vector * LANES, weights);
-            EACH(at, 4) store(to[group].values[step * 4 + at] + vector * LANES, weights[at]);
-        }
+INLINE void restore_coded(const CodedWeights *group, const Levels *levels, Float32Weights *to) {
+    EACH(step, GROUP / 4) EACH(vector, PANEL_VECTORS) {
+        Floats weights[4];
+        restore_step(group, levels, step, vector * LANES, weights);
+        EACH(at, 4) store(to->values[step * 4 + at] + vector * LANES, weights[at]);
     }
 }

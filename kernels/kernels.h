@@ -12,13 +12,17 @@ enum {
     GROUP = 32,         /* the inputs that share one scale */
     STRIP = 16,         /* the ranks of an adapter whose weights are stored together */
     LEVELS = 16,        /* the values that a 4-bit code may stand for */
+    STREAMS = 4,        /* the places from which a matrix is read at once */
     MAX_HEAD_SIZE = 256,
+    CACHE_LINE = 64,
 };
 
 static inline int64_t count_of(int64_t total, int64_t size) { return (total + size - 1) / size; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
 
-/* A packed matrix is [panels][groups] of one of these, padded with zeros. */
+/* A packed matrix is [panels][groups] of one of these packs, padded with zeros. They are dealt in turn to STREAMS
+ * arrays that lie end to end: the CPU's prefetcher draws more from memory for several streams than for one. */
 typedef struct {
     float values[GROUP][PANEL];
 } Float32Weights;
@@ -64,6 +68,10 @@ static inline int64_t packed_bytes(Format format) {
     }
 }
 
+static inline int64_t stream_bytes(Format format, int64_t inputs, int64_t outputs) {
+    return count_of(count_of(outputs, PANEL) * count_of(inputs, GROUP), STREAMS) * packed_bytes(format);
+}
+
 static inline bool has_levels(Format format) { return format == BYTE_CODED || format == FLOAT_CODED; }
 static inline bool is_four_bit(Format format) { return format == INT4 || has_levels(format); }
 static inline bool takes_int8_rows(Format format) { return format == INT8 || format == INT4 || format == BYTE_CODED; }
@@ -79,7 +87,7 @@ typedef struct {
 
 /* One adapter's change to some consecutive rows: row x down x up. */
 typedef struct {
-    int64_t first_row, end_row, strips, part_count;
+    int64_t first_row, end_row, strips, lines, part_count;
     const UpdatePart *parts;
     const float *down; /* [strips][inputs][STRIP] */
     const float *up;   /* [lines][PANEL] */
@@ -96,7 +104,7 @@ typedef struct {
     const float *bias;     /* [outputs], or NULL */
     const float *source;   /* [rows][inputs]; for SILU_GATE [rows][2][inputs], the gate first */
     const float *residual; /* [rows][outputs], or NULL */
-    float *result;         /* [rows][outputs] */
+    float *result;         /* [rows][outputs]; it may be the residual */
     int64_t update_count;
     const Update *updates; /* no two share a row */
 } LinearTask;
@@ -127,9 +135,19 @@ typedef struct {
     float *result;       /* [rows][heads][head_size] */
 } AttentionTask;
 
-/* False when there was no memory for the prepared rows. */
-typedef bool LinearKernel(const LinearTask *task, int threads);
-typedef void AttentionKernel(const AttentionTask *task, int threads);
+typedef struct {
+    bool is_attention;
+    union {
+        LinearTask linear;
+        AttentionTask attention;
+    };
+} Task;
+
+/* Every thread of a team calls a kernel, and returns once the result is whole. */
+typedef struct Worker Worker;
+typedef void LinearKernel(const LinearTask *task, Worker *worker);
+typedef void AttentionKernel(const AttentionTask *task, Worker *worker);
+typedef int64_t ScratchBytes(const LinearTask *task, int threads);
 
 #define JOIN_NAMES(name, suffix) name##_##suffix
 #define KERNEL_FOR(name, instruction_set) JOIN_NAMES(name, instruction_set)

@@ -1,89 +1,95 @@
-/* Adapters. A row is first shrunk to its adapter's rank, and then expanded into the sums of each panel. */
+/* Adapters. A row is first shrunk to its adapter's rank, and then expanded into the result.
+ *
+ * Both do little arithmetic for what they read. So they follow the main product, which prefetches for them. */
 #pragma once
 
-#include <omp.h>
-#include <stdlib.h>
-
+#include "team.h"
 #include "tiles.h"
 
-/* One for each row of a task that has updates. */
+/* For a task that has updates. A row holds its inputs after the prologue, never rounded, and then its ranks. */
 typedef struct {
-    const Update *update; /* or NULL */
-    float *plain;         /* the row after the prologue, never rounded: [inputs, rounded up to whole groups] */
-    float *shrunk;        /* [the update's strips * STRIP] */
-} AdaptedRow;
+    float *floats; /* [rows][stride] */
+    int64_t first_rank, stride;
+} AdaptedRows;
 
-INLINE int64_t plain_size(const LinearTask *task) { return count_of(task->inputs, GROUP) * GROUP; }
-
-INLINE int64_t adapted_stride(const LinearTask *task, const Update *update) {
-    return plain_size(task) + update->strips * STRIP;
+static AdaptedRows lay_out_adapted_rows(const LinearTask *task) {
+    int64_t strips = 0, inputs = count_of(task->inputs, GROUP) * GROUP;
+    for (const Update *update = task->updates; update < task->updates + task->update_count; update++)
+        strips = greater(strips, update->strips);
+    return (AdaptedRows){NULL, inputs, task->update_count ? inputs + strips * STRIP : 0};
 }
 
-/* One allocation holds the records and what they point to. The rows of an update lie together. */
-static AdaptedRow *allocate_adapted_rows(const LinearTask *task) {
-    const Update *end = task->updates + task->update_count;
-    int64_t floats = 0;
-    for (const Update *update = task->updates; update < end; update++)
-        floats += (update->end_row - update->first_row) * adapted_stride(task, update);
-    AdaptedRow *rows = malloc(task->rows * sizeof *rows + floats * sizeof(float));
-    if (!rows) return NULL;
-    memset(rows, 0, task->rows * sizeof *rows);
-    float *next = (float *)(rows + task->rows);
-    for (const Update *update = task->updates; update < end; update++) {
-        for (int64_t row = update->first_row; row < update->end_row; row++) {
-            rows[row] = (AdaptedRow){update, next, next + plain_size(task)};
-            next += adapted_stride(task, update);
-        }
-    }
-    return rows;
+/* One of so many parts of the updates' matrices, to be prefetched in so many rounds. */
+static Upcoming part_of_updates(const LinearTask *task, int64_t part, int64_t parts, int64_t rounds) {
+    int64_t matrices = 2 * task->update_count, slices = count_of(parts, matrices);
+    const Update *update = task->updates + part % matrices / 2;
+    int64_t floats = part % 2 ? update->lines * PANEL : update->strips * task->inputs * STRIP;
+    const float *matrix = part % 2 ? update->up : update->down;
+    return (Upcoming){(const char *)(matrix + floats * (part / matrices) / slices),
+                      count_of(floats * sizeof(float), slices * rounds)};
 }
 
-INLINE void shrink_rows(int rows, const LinearTask *task, const AdaptedRow *first, int64_t strip) {
+INLINE void shrink_rows(int rows, const AdaptedRows *adapted, float *first, const float *down, int64_t inputs,
+                        int64_t strip) {
     const int vectors = STRIP / LANES;
-    const float *down = first->update->down + strip * task->inputs * STRIP;
+    float *ranks = first + adapted->first_rank + strip * STRIP;
     Tile sums;
     clear_tile(rows, vectors, sums);
-    add_float32(rows, vectors, sums, first->plain, adapted_stride(task, first->update), down, STRIP, task->inputs);
-    EACH(row, rows) EACH(vector, vectors) store(first[row].shrunk + strip * STRIP + vector * LANES, sums[row][vector]);
+    add_float32(rows, vectors, sums, first, adapted->stride, down, STRIP, inputs);
+    EACH(row, rows) EACH(vector, vectors) store(ranks + row * adapted->stride + vector * LANES, sums[row][vector]);
 }
 
-/* Every thread calls this. The pieces are dealt out in turn, across updates, as one update may have only one. */
-static void shrink(const LinearTask *task, const AdaptedRow *adapted) {
-    int thread = omp_get_thread_num(), threads = omp_get_num_threads(), turn = 0;
-    for (const Update *update = task->updates; update < task->updates + task->update_count; update++) {
-        for (int64_t row = update->first_row; row < update->end_row; row += FLOAT_TILE_ROWS) {
-            for (int64_t strip = 0; strip < update->strips; strip++, turn = (turn + 1) % threads) {
-                if (turn != thread) continue;
-#define SHRINK(rows) shrink_rows(rows, task, adapted + row, strip)
-                WITH_CONSTANT_ROWS(smaller(FLOAT_TILE_ROWS, update->end_row - row), FLOAT_TILE_ROWS, SHRINK)
+/* A piece is one strip for one tile of rows. */
+INLINE int64_t piece_count(const Update *update) {
+    return count_of(update->end_row - update->first_row, FLOAT_TILE_ROWS) * update->strips;
+}
+
+static void shrink(const LinearTask *task, const AdaptedRows *adapted, Worker *worker) {
+    int64_t pieces = 0;
+    for (int64_t index = 0; index < task->update_count; index++) pieces += piece_count(task->updates + index);
+    SHARE_OUT(piece, pieces, worker) {
+        const Update *update = task->updates;
+        while (piece >= piece_count(update)) piece -= piece_count(update++);
+        int64_t row = update->first_row + piece / update->strips * FLOAT_TILE_ROWS, strip = piece % update->strips;
+        const float *down = update->down + strip * task->inputs * STRIP;
+#define SHRINK(rows) shrink_rows(rows, adapted, adapted->floats + row * adapted->stride, down, task->inputs, strip)
+        WITH_CONSTANT_ROWS(smaller(FLOAT_TILE_ROWS, update->end_row - row), FLOAT_TILE_ROWS, SHRINK)
+    }
+}
+
+/* up: [rank][PANEL] */
+INLINE void expand_rows(int rows, const LinearTask *task, const float *ranks, int64_t stride, const float *up,
+                        int64_t rank, int64_t first_row, int64_t panel) {
+    const int vectors = VECTORS_FOR(rows);
+    for (int column = 0; column < PANEL; column += vectors * LANES) {
+        Tile sums;
+        clear_tile(rows, vectors, sums);
+        add_float32(rows, vectors, sums, ranks, stride, up + column, PANEL, rank);
+        EACH(vector, vectors) {
+            int64_t output = panel * PANEL + column + vector * LANES, left = task->outputs - output;
+            EACH(row, rows) {
+                float *result = task->result + (first_row + row) * task->outputs + output;
+                store_first(result, load_first(result, left) + sums[row][vector], left);
             }
         }
     }
 }
 
-/* up: [rank][PANEL]; result: [rows][PANEL] */
-INLINE void expand_rows(int rows, const float *shrunk, int64_t stride, const float *up, int64_t rank, float *result) {
-    const int vectors = VECTORS_FOR(rows);
-    for (int column = 0; column < PANEL; column += vectors * LANES) {
-        Tile sums;
-        EACH(row, rows) EACH(vector, vectors) sums[row][vector] = load(result + row * PANEL + column + vector * LANES);
-        add_float32(rows, vectors, sums, shrunk, stride, up + column, PANEL, rank);
-        EACH(row, rows) EACH(vector, vectors) store(result + row * PANEL + column + vector * LANES, sums[row][vector]);
+static void expand_panel(const LinearTask *task, const AdaptedRows *adapted, const Update *update, int64_t panel) {
+    for (const UpdatePart *part = update->parts; part < update->parts + update->part_count; part++) {
+        if (panel < part->first_panel || panel >= part->end_panel) continue;
+        const float *up = update->up + (part->first_line + (panel - part->first_panel) * part->rank) * PANEL;
+        for (int64_t row = update->first_row; row < update->end_row; row += FLOAT_TILE_ROWS) {
+            const float *ranks = adapted->floats + row * adapted->stride + adapted->first_rank + part->first_rank;
+#define EXPAND(rows) expand_rows(rows, task, ranks, adapted->stride, up, part->rank, row, panel)
+            WITH_CONSTANT_ROWS(smaller(FLOAT_TILE_ROWS, update->end_row - row), FLOAT_TILE_ROWS, EXPAND)
+        }
     }
 }
 
-/* Adds to sums [count][PANEL] what the updates of these rows give for one panel. */
-static void expand(const LinearTask *task, const AdaptedRow *adapted, int64_t count, int64_t panel, float *sums) {
-    for (int64_t row = 0, run; row < count; row += run) {
-        const Update *update = adapted[row].update;
-        for (run = 1; row + run < count && adapted[row + run].update == update;) run++;
-        for (int64_t index = 0; update && index < update->part_count; index++) {
-            const UpdatePart *part = update->parts + index;
-            if (panel < part->first_panel || panel >= part->end_panel) continue;
-            const float *up = update->up + (part->first_line + (panel - part->first_panel) * part->rank) * PANEL;
-            const float *shrunk = adapted[row].shrunk + part->first_rank;
-#define EXPAND(rows) expand_rows(rows, shrunk, adapted_stride(task, update), up, part->rank, sums + row * PANEL)
-            WITH_CONSTANT_ROWS(run, FLOAT_TILE_ROWS, EXPAND)
-        }
-    }
+static void add_updates(const LinearTask *task, const AdaptedRows *adapted, Worker *worker) {
+    shrink(task, adapted, worker);
+    SHARE_OUT(panel, count_of(task->outputs, PANEL), worker)
+        for (int64_t index = 0; index < task->update_count; index++)
+            expand_panel(task, adapted, task->updates + index, panel);
 }

@@ -22,19 +22,19 @@ static bool within(int64_t value, int64_t first, int64_t end) { return first <= 
 static bool holds(const Py_buffer *buffer, int64_t floats) { return buffer->len == floats * (int64_t)sizeof(float); }
 static bool absent_or_holds(const Py_buffer *buffer, int64_t floats) { return !buffer->buf || holds(buffer, floats); }
 
-enum { MAX_FEATURES = 1 << 24, MAX_HEADS = 1 << 12 }; /* far above any model; no product of sizes overflows */
+/* Far above any model or machine; no product of sizes overflows. */
+enum { MAX_FEATURES = 1 << 24, MAX_HEADS = 1 << 12, MAX_THREADS = 1 << 16 };
 
-static PyObject *finish(Py_buffer *buffers, int count) {
-    for (int index = 0; index < count; index++) PyBuffer_Release(buffers + index);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+static bool refuse(const char *reason) {
+    PyErr_SetString(PyExc_ValueError, reason);
+    return false;
 }
 
 enum { WEIGHTS, LEVEL_TABLE, BIAS, NORM_WEIGHT, NORM_BIAS, SOURCE, RESIDUAL, PRODUCT, LINEAR_BUFFERS };
 
 static bool linear_fits(const LinearTask *task, const Py_buffer *buffers) {
     bool normed = task->prologue == RMS_NORM || task->prologue == LAYER_NORM;
-    int64_t packs = count_of(task->outputs, PANEL) * count_of(task->inputs, GROUP);
-    return buffers[WEIGHTS].len == packs * packed_bytes(task->format) &&
+    return buffers[WEIGHTS].len == STREAMS * stream_bytes(task->format, task->inputs, task->outputs) &&
            holds(buffers + LEVEL_TABLE, has_levels(task->format) ? LEVELS : 0) &&
            absent_or_holds(buffers + BIAS, task->outputs) &&
            holds(buffers + NORM_WEIGHT, normed ? task->inputs : 0) &&
@@ -47,11 +47,11 @@ static bool linear_fits(const LinearTask *task, const Py_buffer *buffers) {
 enum { PARTS, DOWN, UP, UPDATE_BUFFERS };
 
 static bool update_fits(const LinearTask *task, const Update *update, const Py_buffer *buffers) {
-    int64_t lines = buffers[UP].len / sizeof(float[PANEL]);
     for (const UpdatePart *part = update->parts; part < update->parts + update->part_count; part++) {
+        int64_t panels = (int64_t)part->end_panel - part->first_panel;
         if (!within(part->first_panel, 0, part->end_panel) || part->end_panel > count_of(task->outputs, PANEL) ||
             part->first_rank < 0 || !within(part->rank, 0, update->strips * STRIP - part->first_rank + 1) ||
-            !within(part->first_line, 0, lines - (int64_t)(part->end_panel - part->first_panel) * part->rank + 1))
+            !within(part->first_line, 0, update->lines - panels * part->rank + 1))
             return false;
     }
     for (const Update *earlier = task->updates; earlier < update; earlier++)
@@ -68,69 +68,57 @@ static bool read_update(PyObject *entry, const LinearTask *task, Update *update,
     *update = (Update){
         .first_row = first_row, .end_row = end_row, .strips = buffers[DOWN].len / sizeof(float[STRIP]) / task->inputs,
         .part_count = buffers[PARTS].len / sizeof(UpdatePart), .parts = buffers[PARTS].buf,
-        .down = buffers[DOWN].buf, .up = buffers[UP].buf,
+        .lines = buffers[UP].len / sizeof(float[PANEL]), .down = buffers[DOWN].buf, .up = buffers[UP].buf,
     };
-    if (update_fits(task, update, buffers)) return true;
-    PyErr_SetString(PyExc_ValueError, "linear: the updates do not fit the sizes given");
-    return false;
+    return update_fits(task, update, buffers) || refuse("linear: the updates do not fit the sizes given");
 }
 
-static void multiply(int set, int threads, const LinearTask *task) {
-    if (task->rows == 0) return;
-    bool done;
-    Py_BEGIN_ALLOW_THREADS
-    done = usable[set]->linear(task, threads);
-    Py_END_ALLOW_THREADS
-    if (!done) PyErr_NoMemory();
+/* What a task points into, until it has run. */
+typedef struct {
+    Py_buffer *buffers;
+    Py_ssize_t buffer_count;
+    Update *updates;
+} Held;
+
+static bool hold(Held *held, int own_buffers, Py_ssize_t update_count) {
+    Py_ssize_t count = own_buffers + update_count * UPDATE_BUFFERS;
+    if (!(held->buffers = PyMem_Calloc(1, count * sizeof(Py_buffer) + update_count * sizeof(Update))))
+        return PyErr_NoMemory();
+    held->buffer_count = count;
+    held->updates = (Update *)(held->buffers + count);
+    return true;
 }
 
-static void multiply_with_updates(int set, int threads, LinearTask *task, PyObject *entries) {
-    Py_ssize_t count = PyTuple_Size(entries), read = 0;
-    Update *updates = PyMem_Calloc(count, sizeof *updates);
-    Py_buffer *buffers = PyMem_Calloc(count * UPDATE_BUFFERS, sizeof *buffers);
-    task->updates = updates;
-    task->update_count = count;
-    if (updates && buffers) {
-        while (read < count &&
-               read_update(PyTuple_GetItem(entries, read), task, updates + read, buffers + read * UPDATE_BUFFERS))
-            read++;
-        if (read == count) multiply(set, threads, task);
-        for (Py_ssize_t index = 0; index < count * UPDATE_BUFFERS; index++) PyBuffer_Release(buffers + index);
-    } else {
-        PyErr_NoMemory();
-    }
-    PyMem_Free(buffers);
-    PyMem_Free(updates);
+static void release(Held *held) {
+    for (Py_ssize_t index = 0; index < held->buffer_count; index++) PyBuffer_Release(held->buffers + index);
+    PyMem_Free(held->buffers);
 }
 
-static PyObject *linear(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    int set, threads, format, inputs, outputs, prologue;
+static bool read_linear(PyObject *arguments, PyObject *updates, LinearTask *task, Held *held) {
+    int format, inputs, outputs, prologue;
     float epsilon;
-    Py_buffer buffers[LINEAR_BUFFERS];
-    PyObject *updates;
-    if (!PyArg_ParseTuple(arguments, "iiiiiy*z*z*ifz*z*y*z*w*O!", &set, &threads, &format, &inputs, &outputs,
-                          buffers + WEIGHTS, buffers + LEVEL_TABLE, buffers + BIAS, &prologue, &epsilon,
-                          buffers + NORM_WEIGHT, buffers + NORM_BIAS, buffers + SOURCE, buffers + RESIDUAL,
-                          buffers + PRODUCT, &PyTuple_Type, &updates))
-        return NULL;
-    bool valid = within(set, 0, usable_count) && threads > 0 && within(format, 0, FORMAT_COUNT) &&
-                 within(prologue, 0, PROLOGUE_COUNT) && within(inputs, 1, MAX_FEATURES) &&
-                 within(outputs, 1, MAX_FEATURES);
-    LinearTask task = {
+    if (!hold(held, LINEAR_BUFFERS, PyTuple_Size(updates))) return false;
+    Py_buffer *buffers = held->buffers;
+    if (!PyArg_ParseTuple(arguments, "iiiy*z*z*ifz*z*y*z*w*", &format, &inputs, &outputs, buffers + WEIGHTS,
+                          buffers + LEVEL_TABLE, buffers + BIAS, &prologue, &epsilon, buffers + NORM_WEIGHT,
+                          buffers + NORM_BIAS, buffers + SOURCE, buffers + RESIDUAL, buffers + PRODUCT))
+        return false;
+    bool valid = within(format, 0, FORMAT_COUNT) && within(prologue, 0, PROLOGUE_COUNT) &&
+                 within(inputs, 1, MAX_FEATURES) && within(outputs, 1, MAX_FEATURES);
+    *task = (LinearTask){
         .rows = valid ? buffers[PRODUCT].len / sizeof(float) / outputs : 0, .inputs = inputs, .outputs = outputs,
         .format = format, .prologue = prologue, .epsilon = epsilon,
         .norm_weight = buffers[NORM_WEIGHT].buf, .norm_bias = buffers[NORM_BIAS].buf,
         .weights = buffers[WEIGHTS].buf, .levels = buffers[LEVEL_TABLE].buf, .bias = buffers[BIAS].buf,
         .source = buffers[SOURCE].buf, .residual = buffers[RESIDUAL].buf, .result = buffers[PRODUCT].buf,
+        .update_count = PyTuple_Size(updates), .updates = held->updates,
     };
-    if (!valid || !linear_fits(&task, buffers)) {
-        PyErr_SetString(PyExc_ValueError, "linear: the buffers do not fit the sizes given");
-    } else if (PyTuple_Size(updates) > 0) {
-        multiply_with_updates(set, threads, &task, updates);
-    } else {
-        multiply(set, threads, &task);
+    if (!valid || !linear_fits(task, buffers)) return refuse("linear: the buffers do not fit the sizes given");
+    for (Py_ssize_t index = 0; index < task->update_count; index++) {
+        Py_buffer *own = buffers + LINEAR_BUFFERS + index * UPDATE_BUFFERS;
+        if (!read_update(PyTuple_GetItem(updates, index), task, held->updates + index, own)) return false;
     }
-    return finish(buffers, LINEAR_BUFFERS);
+    return true;
 }
 
 enum { SPANS, BLOCK_TABLE, ROTARY, KEYS, VALUES, QUERY_NORM, KEY_NORM, QKV, MIXED, ATTENTION_BUFFERS };
@@ -163,37 +151,66 @@ static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) 
            spans_fit(task, rows, buffers[BLOCK_TABLE].len / sizeof(int32_t), blocks);
 }
 
-static PyObject *attention(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    int set, threads, heads, kv_heads, head_size, causal;
+static bool read_attention(PyObject *arguments, AttentionTask *task, Held *held) {
+    int heads, kv_heads, head_size, causal;
     long long window;
     float query_epsilon, key_epsilon;
-    Py_buffer buffers[ATTENTION_BUFFERS];
-    if (!PyArg_ParseTuple(arguments, "iiiiipy*y*z*w*w*Lz*fz*fy*w*", &set, &threads, &heads, &kv_heads, &head_size,
-                          &causal, buffers + SPANS, buffers + BLOCK_TABLE, buffers + ROTARY, buffers + KEYS,
-                          buffers + VALUES, &window, buffers + QUERY_NORM, &query_epsilon, buffers + KEY_NORM,
-                          &key_epsilon, buffers + QKV, buffers + MIXED))
-        return NULL;
-    AttentionTask task = {
+    if (!hold(held, ATTENTION_BUFFERS, 0)) return false;
+    Py_buffer *buffers = held->buffers;
+    if (!PyArg_ParseTuple(arguments, "iiipy*y*z*w*w*Lz*fz*fy*w*", &heads, &kv_heads, &head_size, &causal,
+                          buffers + SPANS, buffers + BLOCK_TABLE, buffers + ROTARY, buffers + KEYS, buffers + VALUES,
+                          &window, buffers + QUERY_NORM, &query_epsilon, buffers + KEY_NORM, &key_epsilon,
+                          buffers + QKV, buffers + MIXED))
+        return false;
+    *task = (AttentionTask){
         .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .causal = causal, .window = window,
         .query_norm = {buffers[QUERY_NORM].buf, query_epsilon}, .key_norm = {buffers[KEY_NORM].buf, key_epsilon},
         .span_count = buffers[SPANS].len / sizeof(Span), .spans = buffers[SPANS].buf,
         .block_table = buffers[BLOCK_TABLE].buf, .rotary = buffers[ROTARY].buf, .qkv = buffers[QKV].buf,
         .keys = buffers[KEYS].buf, .values = buffers[VALUES].buf, .result = buffers[MIXED].buf,
     };
-    if (!within(set, 0, usable_count) || threads < 1 || !attention_fits(&task, buffers)) {
-        PyErr_SetString(PyExc_ValueError, "attention: the buffers do not fit the sizes given");
-    } else {
-        Py_BEGIN_ALLOW_THREADS
-        usable[set]->attention(&task, threads);
-        Py_END_ALLOW_THREADS
-    }
-    return finish(buffers, ATTENTION_BUFFERS);
+    return attention_fits(task, buffers) || refuse("attention: the buffers do not fit the sizes given");
+}
+
+/* call: (arguments, updates) for a linear layer, (arguments,) for attention */
+static bool read_task(PyObject *call, Task *task, Held *held) {
+    PyObject *arguments, *updates = NULL;
+    if (!PyArg_ParseTuple(call, "O!|O!", &PyTuple_Type, &arguments, &PyTuple_Type, &updates)) return false;
+    task->is_attention = updates == NULL;
+    return task->is_attention ? read_attention(arguments, &task->attention, held)
+                              : read_linear(arguments, updates, &task->linear, held);
+}
+
+static bool read_and_run(int set, int threads, PyObject *calls, Task *tasks, Held *held) {
+    Py_ssize_t count = PyTuple_Size(calls);
+    for (Py_ssize_t index = 0; index < count; index++)
+        if (!read_task(PyTuple_GetItem(calls, index), tasks + index, held + index)) return false;
+    bool done;
+    Py_BEGIN_ALLOW_THREADS
+    done = run_tasks(usable[set], tasks, count, threads);
+    Py_END_ALLOW_THREADS
+    return done || PyErr_NoMemory();
+}
+
+static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int set, threads;
+    PyObject *calls;
+    if (!PyArg_ParseTuple(arguments, "iiO!", &set, &threads, &PyTuple_Type, &calls)) return NULL;
+    if (!within(set, 0, usable_count) || !within(threads, 1, MAX_THREADS))
+        return PyErr_Format(PyExc_ValueError, "there is no instruction set %d with %d threads", set, threads);
+    Py_ssize_t count = PyTuple_Size(calls);
+    Task *tasks = PyMem_Calloc(count, sizeof *tasks);
+    Held *held = PyMem_Calloc(count, sizeof *held);
+    bool done = tasks && held ? read_and_run(set, threads, calls, tasks, held) : PyErr_NoMemory() != NULL;
+    for (Py_ssize_t index = 0; held && index < count; index++) release(held + index);
+    PyMem_Free(held);
+    PyMem_Free(tasks);
+    return done ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
-    {"linear", linear, METH_VARARGS, NULL},
-    {"attention", attention, METH_VARARGS, NULL},
+    {"run", run, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

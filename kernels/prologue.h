@@ -41,11 +41,11 @@ INLINE Floats normal_below(Floats x) {
     return choose(x < 0, tail, 1 - tail);
 }
 
-/* One vector of the transformed row; zero past its end. */
-INLINE Floats transform(const LinearTask *task, const float *row, Moments moments, int64_t at) {
-    int64_t left = task->inputs - at;
+/* One vector of the transformed row; zero from lane `left` on. */
+INLINE Floats transform_vector(Prologue prologue, const LinearTask *task, const float *row, Moments moments,
+                               int64_t at, int64_t left) {
     Floats x = load_first(row + at, left);
-    switch (task->prologue) {
+    switch (prologue) {
     case RMS_NORM:
         return x * moments.inverse_deviation * load_first(task->norm_weight + at, left);
     case LAYER_NORM:
@@ -64,6 +64,22 @@ INLINE Floats transform(const LinearTask *task, const float *row, Moments moment
     }
 }
 
+/* So many groups of the transformed row, from input `first` on; zero past its end. */
+static void transform(const LinearTask *task, const float *row, Moments moments, int64_t first, int64_t groups,
+                      Floats *restrict to) {
+    int64_t at = first, end = first + groups * GROUP, whole_end = smaller(end, task->inputs / LANES * LANES);
+#define WHOLE_VECTORS(prologue) \
+    case prologue: \
+        for (; at < whole_end; at += LANES) *to++ = transform_vector(prologue, task, row, moments, at, LANES); \
+        break;
+    switch (task->prologue) {
+        WHOLE_VECTORS(AS_IS) WHOLE_VECTORS(RMS_NORM) WHOLE_VECTORS(LAYER_NORM) WHOLE_VECTORS(GELU_TANH)
+        WHOLE_VECTORS(SILU_GATE) WHOLE_VECTORS(GELU) WHOLE_VECTORS(QUICK_GELU)
+    case PROLOGUE_COUNT: break;
+    }
+    for (; at < end; at += LANES) *to++ = transform_vector(task->prologue, task, row, moments, at, task->inputs - at);
+}
+
 /* Unlike a cast, this is defined for a NaN. */
 INLINE int16_t to_int16(float whole) {
     union {
@@ -78,8 +94,8 @@ INLINE int16_t to_int16(float whole) {
  * - the front and the back each have a length of at most 179, or 181 once rounded. The weights keep the
  *   same bound, so their dot product is at most 181 * 181 < 2^15.
  * Every instruction set rounds in this way, which keeps a model's accuracy the same on all of them. */
-INLINE void quantise(const Floats values[GROUP_VECTORS], Format format, Int8Inputs *to) {
-    Floats peaks = splat(0), squares = splat(0), sums = splat(0);
+INLINE float choose_scale(const Floats values[GROUP_VECTORS]) {
+    Floats peaks = splat(0), squares = splat(0);
     EACH(vector, GROUP_VECTORS) {
         Floats x = values[vector], pairs = x + (Floats)((WordPairs)x >> 32);
         peaks = maximum(peaks, maximum(magnitude(x), magnitude(pairs)));
@@ -88,14 +104,19 @@ INLINE void quantise(const Floats values[GROUP_VECTORS], Format format, Int8Inpu
     Quad square = sum_quads(squares);
     float length = sqrtf(larger(square[0] + square[1], square[2] + square[3]));
     /* Below this floor the squares would underflow. A NaN passes through, as the last operand. */
-    to->scale = larger(larger(1e-18f, largest_lane(peaks) * (1.f / 127)), length * (1.f / 179));
-    Floats inverse = splat(1 / to->scale);
+    return larger(larger(1e-18f, largest_lane(peaks) * (1.f / 127)), length * (1.f / 179));
+}
+
+INLINE void quantise(const Floats values[GROUP_VECTORS], float scale, Format format, Int8Inputs *to) {
+    Floats inverse = splat(1 / scale), sums = splat(0);
+    Ints numbers[GROUP_VECTORS];
     EACH(vector, GROUP_VECTORS) {
         Floats rounded = multiply_add(values[vector], inverse, splat(ROUNDER));
-        Bytes bytes = __builtin_convertvector((Ints)rounded, Bytes);
-        memcpy(to->values + vector * LANES / 4, &bytes, sizeof bytes);
+        numbers[vector] = (Ints)((Words)rounded - (Words)splat(ROUNDER));
         sums += rounded - ROUNDER;
     }
+    store_bytes(to->values, numbers);
+    to->scale = scale;
     Quad sum = sum_quads(sums);
     int32_t front = to_int16(sum[0] + sum[1]), back = to_int16(sum[2] + sum[3]);
     to->opening = format == BYTE_CODED ? -BYTE_OFFSET * (front + back)

@@ -1,18 +1,24 @@
-/* The instruction sets that setup.py compiles the kernels for, and which of them this CPU runs. */
+/* The instruction sets that setup.py compiles the kernels for, which of them this CPU runs, and how. */
 #pragma once
 
-#include "kernels.h"
+#include <omp.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "team.h"
 
 typedef struct {
     const char *name;
     LinearKernel *linear;
     AttentionKernel *attention;
+    ScratchBytes *scratch_bytes;
 } InstructionSet;
 
 #define DECLARE(name) \
     LinearKernel linear_##name; \
     AttentionKernel attention_##name; \
-    static const InstructionSet name = {#name, linear_##name, attention_##name};
+    ScratchBytes scratch_bytes_##name; \
+    static const InstructionSet name = {#name, linear_##name, attention_##name, scratch_bytes_##name};
 
 DECLARE(portable)
 #if defined(__x86_64__)
@@ -41,4 +47,27 @@ static int find_usable_sets(const InstructionSet *usable[MAX_SETS]) {
 #endif
     usable[count++] = &portable;
     return count;
+}
+
+/* One task after another, waking the threads only once. False if there was no memory to work in. */
+static bool run_tasks(const InstructionSet *set, const Task *tasks, int64_t count, int threads) {
+    int64_t counter_bytes = (threads + 1) * sizeof(Counter), scratch_bytes = 0;
+    for (const Task *task = tasks; task < tasks + count; task++)
+        if (!task->is_attention) scratch_bytes = greater(scratch_bytes, set->scratch_bytes(&task->linear, threads));
+    Counter *counters = aligned_alloc(CACHE_LINE, counter_bytes + scratch_bytes);
+    if (!counters) return false;
+    memset(counters, 0, counter_bytes);
+#pragma omp parallel num_threads(threads)
+    {
+        Worker worker = {.index = omp_get_thread_num(), .count = omp_get_num_threads(), .taken = counters,
+                         .done = counters + threads, .scratch = (char *)counters + counter_bytes};
+        for (const Task *task = tasks; task < tasks + count; task++) {
+            if (task->is_attention)
+                set->attention(&task->attention, &worker);
+            else
+                set->linear(&task->linear, &worker);
+        }
+    }
+    free(counters);
+    return true;
 }

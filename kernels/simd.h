@@ -14,7 +14,7 @@ enum { LANES = 16, FLOAT_TILE_ROWS = 12, INT8_TILE_ROWS = 6 };
 #define X86(name) _mm512_##name
 #define X86_INTS(vector) ((__m512i)(vector))
 #elif defined(__AVX2__)
-enum { LANES = 8, FLOAT_TILE_ROWS = 6, INT8_TILE_ROWS = 4 };
+enum { LANES = 8, FLOAT_TILE_ROWS = 6, INT8_TILE_ROWS = 6 };
 #define X86(name) _mm256_##name
 #define X86_INTS(vector) ((__m256i)(vector))
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
@@ -106,6 +106,21 @@ INLINE Floats load_bfloat16(const uint16_t *from) {
 #endif
 }
 
+/* A group's whole numbers, which must fit, as bytes. */
+INLINE void store_bytes(void *to, const Ints numbers[GROUP / LANES]) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+    /* The compiler would move them one at a time. Packing works within each half of a vector. */
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)numbers[0], (__m256i)numbers[1]),
+                                       _mm256_packs_epi32((__m256i)numbers[2], (__m256i)numbers[3]));
+    store(to, (Floats)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+#else
+    UNROLLED for (int vector = 0; vector < GROUP / LANES; vector++) {
+        Bytes bytes = __builtin_convertvector(numbers[vector], Bytes);
+        memcpy((char *)to + vector * LANES, &bytes, sizeof bytes);
+    }
+#endif
+}
+
 INLINE float larger(float a, float b) { return a > b ? a : b; }
 
 typedef union {
@@ -170,7 +185,7 @@ INLINE Words load_int8(const uint8_t *from) { return (Words)load(from) ^ (128 - 
  * It opens with `dot_opening`, which cancels the offset added to each weight. "Front" is the first two of
  * every four inputs, "back" the other two. The wide step takes weights of any length, and always sums in 32 bits. */
 #if defined(X86) && !defined(__AVX512VNNI__)
-/* Front and back are summed apart in 16 bits and may wrap on the way: `quantise` sees that no step
+/* Front and back are summed apart in 16 bits and may wrap on the way: `choose_scale` sees that no step
  * saturates and that both true sums fit. This saves widening after every step. */
 INLINE int32_t dot_opening(int32_t offset, int32_t front_sum, int32_t back_sum) {
     return (int32_t)((uint16_t)(-offset * front_sum) | (uint32_t)(-offset * back_sum) << 16);

@@ -33,8 +33,17 @@ typedef struct {
     int32_t opening;
 } Int8Inputs;
 
-/* Weights are read once and in order, but the CPU's own prefetcher stops at every page. */
-INLINE void prefetch_ahead(const void *weights) { __builtin_prefetch((const char *)weights + 4096, 0, 2); }
+/* Memory for a loop to prefetch, `step` bytes in each round. The CPU's own prefetcher rests while data that is at
+ * hand is used again, and a burst of prefetches would stall. */
+typedef struct {
+    const char *next;
+    int64_t step;
+} Upcoming;
+
+INLINE void prefetch_step(Upcoming *upcoming) {
+    for (int64_t at = 0; at < upcoming->step; at += CACHE_LINE) __builtin_prefetch(upcoming->next + at, 0, 2);
+    upcoming->next += upcoming->step;
+}
 
 INLINE void clear_tile(int rows, int vectors, Tile sums) {
     EACH(row, rows) EACH(vector, vectors) sums[row][vector] = splat(0);
@@ -51,12 +60,9 @@ INLINE void add_outer_product(int rows, int vectors, Tile sums, const float *inp
 /* sums += inputs [rows][depth] times matrix [depth][vectors * LANES]; strides are those of the first axes. */
 INLINE void add_float32(int rows, int vectors, Tile sums, const float *inputs, int64_t input_stride,
                         const float *matrix, int64_t matrix_stride, int64_t depth) {
-    for (int64_t step = 0; step < depth; step++, matrix += matrix_stride) {
+    _Pragma("GCC unroll 4") for (int64_t step = 0; step < depth; step++) {
         Floats weights[PANEL_VECTORS];
-        EACH(vector, vectors) {
-            weights[vector] = load(matrix + vector * LANES);
-            if (vector * LANES % 16 == 0) prefetch_ahead(matrix + vector * LANES);
-        }
+        EACH(vector, vectors) weights[vector] = load(matrix + step * matrix_stride + vector * LANES);
         add_outer_product(rows, vectors, sums, inputs + step, input_stride, weights);
     }
 }
@@ -68,10 +74,8 @@ INLINE void add_bfloat16(int rows, int vectors, Tile sums, const float *inputs, 
         EACH(half, 2) {
             Floats weights[PANEL_VECTORS];
             EACH(vector, vectors) {
-                const uint16_t *from = group->values[pair][column + vector * LANES];
-                Words both = (Words)load(from);
+                Words both = (Words)load(group->values[pair][column + vector * LANES]);
                 weights[vector] = (Floats)(half == 0 ? both << 16 : both & 0xffff0000);
-                if (half == 0 && vector * LANES % 16 == 0) prefetch_ahead(from);
             }
             add_outer_product(rows, vectors, sums, inputs + 2 * pair + half, GROUP, weights);
         }
@@ -85,15 +89,10 @@ INLINE void add_int8(int rows, int vectors, Tile sums, const Int8Inputs *inputs,
     EACH(row, rows) EACH(vector, vectors) dots[row][vector] = splat_int(inputs[row].opening);
     EACH(step, GROUP / 4) {
         Words weights[PANEL_VECTORS];
-        EACH(vector, vectors) {
-            const uint8_t *from = group->values[step][column + vector * LANES];
-            weights[vector] = load_int8(from);
-            if (vector * LANES % 16 == 0) prefetch_ahead(from);
-        }
+        EACH(vector, vectors) weights[vector] = load_int8(group->values[step][column + vector * LANES]);
         EACH(row, rows) EACH(vector, vectors)
             dots[row][vector] = dot_step(dots[row][vector], weights[vector], inputs[row].values, step);
     }
-    prefetch_ahead(group->scales);
     EACH(vector, vectors) {
         Floats scales = load_bfloat16(group->scales + column + vector * LANES);
         EACH(row, rows) {

@@ -55,14 +55,15 @@ class EmulatedKernels:
     def instruction_sets(self):
         return self._sets
 
-    def linear(self, *arguments):
-        *plain, result, updates = arguments
-        flat = [value for buffers, *rows in updates for value in (*buffers, *rows)]
-        self._call([0, *plain, result, len(updates), *flat], written=[result])
-
-    def attention(self, *arguments):
-        keys, values, result = arguments[9], arguments[10], arguments[-1]
-        self._call([1, *arguments], written=[keys, values, result])
+    def run(self, instruction_set, threads, calls):
+        for arguments, *linear_only in calls:
+            if linear_only:
+                [updates] = linear_only
+                flat = [value for buffers, *rows in updates for value in (*buffers, *rows)]
+                self._call([0, instruction_set, threads, *arguments, len(updates), *flat], [arguments[-1]])
+            else:
+                keys, values, result = arguments[7], arguments[8], arguments[-1]
+                self._call([1, instruction_set, threads, *arguments], [keys, values, result])
 
     def _call(self, arguments, written):
         self._process.stdin.writelines(map(_encode, arguments))

@@ -45,6 +45,7 @@ static void answer(Buffer written) { fwrite(written.bytes, 1, written.size, stdo
 static void read_update(int64_t inputs, Update *update) {
     Buffer parts = buffer(), down = buffer(), up = buffer();
     *update = (Update){.strips = down.size / sizeof(float[STRIP]) / inputs, .down = down.bytes, .up = up.bytes,
+                       .lines = up.size / sizeof(float[PANEL]),
                        .part_count = parts.size / sizeof(UpdatePart), .parts = parts.bytes};
     update->first_row = integer();
     update->end_row = integer();
@@ -70,7 +71,7 @@ static void linear(const InstructionSet *set, int threads) {
     Update *updates = hold(task.update_count * sizeof *updates);
     for (int64_t index = 0; index < task.update_count; index++) read_update(task.inputs, updates + index);
     task.updates = updates;
-    if (!set->linear(&task, threads)) abort();
+    if (!run_tasks(set, &(Task){.linear = task}, 1, threads)) abort();
     answer(result);
 }
 
@@ -98,7 +99,7 @@ static void attention(const InstructionSet *set, int threads) {
     task.qkv = buffer().bytes;
     Buffer result = buffer();
     task.result = result.bytes;
-    set->attention(&task, threads);
+    if (!run_tasks(set, &(Task){.is_attention = true, .attention = task}, 1, threads)) abort();
     answer(keys);
     answer(values);
     answer(result);

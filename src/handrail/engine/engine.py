@@ -124,9 +124,8 @@ class Engine:
             if span.end == len(sequence.tokens):
                 last_rows[sequence] = end - 1
         if last_rows:
-            logits = decoder.logits(
-                hidden[list(last_rows.values())], self._adapted(dict.fromkeys(last_rows, 1))
-            )
+            wanted = hidden if len(last_rows) == len(positions) else hidden[list(last_rows.values())]
+            logits = decoder.logits(wanted, self._adapted(dict.fromkeys(last_rows, 1)))
             for sequence, row in zip(last_rows, logits, strict=True):
                 if (token := self._work[sequence].chooser.choose(row, sequence.tokens)) is not None:
                     sequence.tokens.append(token)

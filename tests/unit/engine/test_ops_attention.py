@@ -73,8 +73,10 @@ def test_paged_attention_matches_torch_however_it_is_cut_up(native, heads, windo
 @pytest.mark.parametrize("length", [1, 33, 300])
 def test_attention_to_all_rows_matches_torch(native, heads, length):
     qkv, _ = make_sequence(heads, length)
-    expected = TorchOps(Weights.EXACT).attend_all(heads, qkv)
-    torch.testing.assert_close(native().attend_all(heads, qkv), expected, atol=5e-5, rtol=1e-5)
+    expected = TorchOps(Weights.EXACT).full_attention(heads, len(qkv))(0, qkv)
+    torch.testing.assert_close(
+        native().full_attention(heads, len(qkv))(0, qkv), expected, atol=5e-5, rtol=1e-5
+    )
 
 
 def test_blocks_before_the_window_are_not_read(native):
@@ -89,7 +91,7 @@ def test_huge_scores_pick_one_value(native):
     heads = Heads(1, 1, 8)
     qkv = make_sequence(heads, 600)[0] * torch.tensor([1e4] * 16 + [1] * 8)
     best = (qkv[:, :8] @ qkv[:, 8:16].T).argmax(1)
-    torch.testing.assert_close(native().attend_all(heads, qkv), qkv[best, 16:])
+    torch.testing.assert_close(native().full_attention(heads, len(qkv))(0, qkv), qkv[best, 16:])
 
 
 def test_spans_that_do_not_fit_are_refused(native):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
-from handrail.engine.models.projection import Adapted
+from handrail.engine.models.projection import Adapted, gather_updates
 from handrail.engine.models.rotary import Rotary
-from handrail.engine.ops.interface import Activation, Attention, AttentionLayer, Heads, RmsNorm
+from handrail.engine.ops.interface import Activation, Attention, AttentionLayer, Heads, Layer, RmsNorm
 
 DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -46,21 +46,20 @@ def _windows_by_layer(config: Config) -> list[int | None]:
     return [windows[kind] for kind in config["layer_types"]]
 
 
-class DecoderLayer:
-    def __init__(self, config: Config, variant: _Variant, heads: Heads, own: Parameters) -> None:
-        width, inner = config["hidden_size"], config["intermediate_size"]
-        queries, kv = heads.query_count * heads.size, heads.kv_count * heads.size
-        attention, mlp = own / "self_attn", own / "mlp"
-        first_norm = _norm(config, own / "input_layernorm", width)
-        second_norm = _norm(config, own / "post_attention_layernorm", width)
-        self.qkv = attention.project(
+def _read_layer(config: Config, variant: _Variant, heads: Heads, own: Parameters) -> Layer:
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    queries, kv = heads.query_count * heads.size, heads.kv_count * heads.size
+    attention, mlp = own / "self_attn", own / "mlp"
+    first_norm = _norm(config, own / "input_layernorm", width)
+    second_norm = _norm(config, own / "post_attention_layernorm", width)
+    return Layer(
+        attention.project(
             width, first_norm, bias=variant.qkv_bias, q_proj=queries, k_proj=kv, v_proj=kv
-        )
-        self.merge = attention.project(queries, bias=variant.merge_bias, o_proj=width)
-        self.gate_up = mlp.project(width, second_norm, bias=variant.mlp_bias, gate_proj=inner, up_proj=inner)
-        self.down = mlp.project(inner, Activation.SILU_GATE, bias=variant.mlp_bias, down_proj=width)
-        names = ("q_norm", "k_norm") if variant.head_norms else ()
-        self.head_norms = [_norm(config, attention / name, heads.size) for name in names]
+        ).linear,
+        attention.project(queries, bias=variant.merge_bias, o_proj=width).linear,
+        mlp.project(width, second_norm, bias=variant.mlp_bias, gate_proj=inner, up_proj=inner).linear,
+        mlp.project(inner, Activation.SILU_GATE, bias=variant.mlp_bias, down_proj=width).linear,
+    )
 
 
 class Decoder:
@@ -73,28 +72,24 @@ class Decoder:
         self.rotary = Rotary(config, head_size)
         self.context_tokens = self.rotary.context_tokens
         self.vocabulary_size: int = config["vocab_size"]
-        self._place = own.ops.place
+        self._ops = own.ops
         self._embeddings = own.read("embed_tokens.weight", self.vocabulary_size, width)
-        self.layers = [
-            DecoderLayer(config, variant, self.heads, own / f"layers.{index}")
-            for index in range(config["num_hidden_layers"])
-        ]
+        # The largest matrix is read while there is still room for it in floats.
+        self._output = root.output_layer(self._embeddings, _norm(config, own / "norm", width), tied=tied)
+        layers = [own / f"layers.{index}" for index in range(config["num_hidden_layers"])]
+        self.layers = [_read_layer(config, variant, self.heads, layer) for layer in layers]
+        norms = ("self_attn.q_norm", "self_attn.k_norm") if variant.head_norms else ()
         self.attention_layers = [
-            AttentionLayer(window, *layer.head_norms)
-            for window, layer in zip(variant.windows, self.layers, strict=True)
+            AttentionLayer(window, *(_norm(config, layer / name, head_size) for name in norms))
+            for window, layer in zip(variant.windows, layers, strict=True)
         ]
-        norm = _norm(config, own / "norm", width)
-        self._output = root.output_layer(self._embeddings, norm, tied=tied)
 
     def embed(self, tokens: list[int]) -> Tensor:
-        return self._place(self._embeddings[torch.tensor(tokens)])
+        return self._ops.place(self._embeddings[torch.tensor(tokens)])
 
     def __call__(self, hidden: Tensor, attend: Attention, adapted: Adapted = ()) -> Tensor:
         """hidden: [rows, width]. Pass the rows that need them on to `logits`."""
-        for index, layer in enumerate(self.layers):
-            hidden = layer.merge(attend(index, layer.qkv(hidden, adapted)), adapted, hidden)
-            hidden = layer.down(layer.gate_up(hidden, adapted), adapted, hidden)
-        return hidden
+        return self._ops.run_layers(self.layers, hidden, attend, gather_updates(adapted, len(hidden)))
 
     def logits(self, hidden: Tensor, adapted: Adapted = ()) -> Tensor:
         return self._output(hidden, adapted).float().cpu()

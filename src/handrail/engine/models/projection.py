@@ -1,11 +1,12 @@
 """The linear layers that LoRA adapters can change, each for its own rows of a batch."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from handrail.engine.ops.interface import Linear, Role, RowUpdate
+from handrail.engine.ops.interface import Linear, Role, RowUpdate, Updates
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,6 +33,14 @@ def all_rows(adapter: Adapter | None) -> Adapted:
     return () if adapter is None else (AdaptedRows(adapter),)
 
 
+def gather_updates(adapted: Adapted, row_count: int) -> Updates:
+    updates = defaultdict(list)
+    for one in adapted:
+        for projection, low_rank in one.adapter.updates.items():
+            updates[projection.linear].append(RowUpdate(low_rank, one.first, one.end or row_count))
+    return updates
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Projection:
     """One or more of a checkpoint's linear layers over the same input, computed as one."""
@@ -41,12 +50,10 @@ class Projection:
     inputs: int
     outputs: dict[str, range]  # by the layer's name in the checkpoint
 
-    def __call__(self, rows: Tensor, adapted: Adapted = (), residual: Tensor | None = None) -> Tensor:
-        if not adapted:
-            return self.linear(rows, residual)
+    def __call__(self, rows: Tensor, adapted: Adapted = ()) -> Tensor:
         updates = [
             RowUpdate(low_rank, one.first, one.end or rows.shape[0])
             for one in adapted
             if (low_rank := one.adapter.updates.get(self)) is not None
         ]
-        return self.linear(rows, residual, updates)
+        return self.linear(rows, None, updates)

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,9 +34,9 @@ class Rotary:
                 raise unsupported("rope_type", other)
 
     def __call__(self, positions: list[int]) -> Tensor:
-        """[positions, head size]: cosines, then sines."""
-        angles = torch.tensor(positions)[:, None] * self.frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * self._gain
+        """[positions, head size]: cosines, then sines. In NumPy, whose calls cost less than torch's."""
+        angles = np.array(positions, np.float32)[:, None] * self.frequencies.numpy()
+        return torch.from_numpy(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self._gain)
 
 
 def _blend(plain: Tensor, factor: float, slowing: Tensor) -> Tensor:

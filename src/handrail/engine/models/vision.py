@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
-from handrail.engine.models.projection import Adapted
-from handrail.engine.ops.interface import Activation, Heads, LayerNorm, Role
+from handrail.engine.models.projection import Adapted, gather_updates
+from handrail.engine.ops.interface import Activation, Heads, Layer, LayerNorm, Role
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
@@ -21,15 +21,16 @@ def read_activation(config: Config, option: str) -> Activation:
     return _ACTIVATIONS[config[option]]
 
 
-class VisionLayer:
-    def __init__(self, config: Config, own: Parameters) -> None:
-        width, inner = config["hidden_size"], config["intermediate_size"]
-        attention, mlp = own / "self_attn", own / "mlp"
-        first_norm, second_norm = _norm(config, own / "layer_norm1"), _norm(config, own / "layer_norm2")
-        self.qkv = attention.project(width, first_norm, bias=True, q_proj=width, k_proj=width, v_proj=width)
-        self.merge = attention.project(width, bias=True, out_proj=width)
-        self.up = mlp.project(width, second_norm, bias=True, fc1=inner)
-        self.down = mlp.project(inner, read_activation(config, "hidden_act"), bias=True, fc2=width)
+def _read_layer(config: Config, own: Parameters) -> Layer:
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    attention, mlp = own / "self_attn", own / "mlp"
+    first_norm, second_norm = _norm(config, own / "layer_norm1"), _norm(config, own / "layer_norm2")
+    return Layer(
+        attention.project(width, first_norm, bias=True, q_proj=width, k_proj=width, v_proj=width).linear,
+        attention.project(width, bias=True, out_proj=width).linear,
+        mlp.project(width, second_norm, bias=True, fc1=inner).linear,
+        mlp.project(inner, read_activation(config, "hidden_act"), bias=True, fc2=width).linear,
+    )
 
 
 class PlainNorm:
@@ -71,7 +72,7 @@ class VisionTransformer:
         if is_clip:
             class_row = own.ops.place(embeddings.vector("class_embedding", width) + positions[:1])
             self._opening = class_row, PlainNorm(config, own / "pre_layrnorm")  # sic
-        self._layers = [VisionLayer(config, own / f"encoder.layers.{index}") for index in range(depth)]
+        self._layers = [_read_layer(config, own / f"encoder.layers.{index}") for index in range(depth)]
         for index in range(depth, config["num_hidden_layers"]):
             own.leave_unused(f"encoder.layers.{index}")
 
@@ -84,12 +85,8 @@ class VisionTransformer:
         if self._opening is not None:
             class_row, norm = self._opening
             hidden = norm(torch.cat([class_row, hidden]))
-        for layer in self._layers:
-            hidden = layer.merge(
-                self._ops.attend_all(self._heads, layer.qkv(hidden, adapted)), adapted, hidden
-            )
-            hidden = layer.down(layer.up(hidden, adapted), adapted, hidden)
-        return hidden
+        attend = self._ops.full_attention(self._heads, self.row_count)
+        return self._ops.run_layers(self._layers, hidden, attend, gather_updates(adapted, self.row_count))
 
 
 def _norm(config: Config, own: Parameters) -> LayerNorm:

@@ -3,7 +3,7 @@
 Activations are contiguous rows, of the type and on the device that `Ops.place` gives.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, Protocol
@@ -89,16 +89,32 @@ class Linear(Protocol):
         """One adapter's change to this layer, in the form that is quickest to apply."""
 
 
+class Layer(NamedTuple):
+    """hidden += merge(attention(qkv(hidden))), and then hidden += down(up(hidden))."""
+
+    qkv: Linear
+    merge: Linear
+    up: Linear
+    down: Linear
+
+
+Updates = Mapping[Linear, Sequence[RowUpdate]]
+
+
 class Attention(Protocol):
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
-        """Store the rows' keys and values, and attend causally. Shapes are those of `Ops.attend_all`."""
+        """Store the rows' keys and values, and attend.
+
+        [rows, (queries + 2 * kv) * size] -> [rows, queries * size]
+        """
 
 
 class KvCache(Protocol):
     def attention(self, spans: Sequence[Span], rotary: Tensor) -> Attention:
-        """For one step, whose rows are the spans in order. rotary: [rows, size], cosines and then sines.
+        """Causal, for one step whose rows are the spans in order.
 
-        A span may read a block that another span of the same step fills.
+        rotary: [rows, size], cosines and then sines. A span may read a block that another span of the
+        same step fills.
         """
 
 
@@ -129,5 +145,10 @@ class Ops(Protocol):
     def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> KvCache:
         """On a CPU, its memory is reserved but not touched until a block is used."""
 
-    def attend_all(self, heads: Heads, qkv: Tensor) -> Tensor:
-        """Every row sees every row: [rows, (queries + 2 * kv) * size] -> [rows, queries * size]."""
+    def full_attention(self, heads: Heads, row_count: int) -> Attention:
+        """Every row sees every row, and nothing is kept."""
+
+    def run_layers(
+        self, layers: Sequence[Layer], hidden: Tensor, attend: Attention, updates: Updates
+    ) -> Tensor:
+        """One after another, and as one operation: the kernels never return to Python in between."""

@@ -1,13 +1,13 @@
 """The operations on our own CPU kernels. All that can be is bound at load, as a step makes many calls."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch  # before the kernels, so that they find its OpenMP library and share its threads
-from numpy.typing import NDArray
 from torch import Tensor
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -19,6 +19,7 @@ from handrail.engine.ops.interface import (
     Attention,
     AttentionLayer,
     Heads,
+    Layer,
     LayerNorm,
     Linear,
     LowRankPart,
@@ -26,41 +27,67 @@ from handrail.engine.ops.interface import (
     RmsNorm,
     Role,
     RowUpdate,
+    Updates,
 )
 from handrail.engine.ops.matrices import Matrix, stack_matrices
+from handrail.engine.ops.memory import Arena
 from handrail.engine.ops.packing import PANEL, pack, pack_update
 from handrail.engine.ops.quantise import choose_storage
 
-_Array = NDArray[Any]
+_Arguments = tuple[object, ...]
+_Call = tuple[_Arguments, ...]  # `read_task` in kernels/module.c reads it
+_Run = Callable[[tuple[_Call, ...]], None]
 _MAX_HEAD_SIZE = 256
 _ENDLESS_WINDOW = 2**62
 
 
+@dataclass(frozen=True, slots=True, eq=False)
 class NativeLinear:
-    def __init__(self, kernel: Callable[..., None], inputs: int, outputs: int) -> None:
-        self._kernel = kernel
-        self._inputs = inputs
-        self._outputs = outputs
+    run: _Run
+    arguments: _Arguments
+    inputs: int
+    outputs: int
 
     def __call__(
         self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
     ) -> Tensor:
-        result = torch.empty(rows.shape[0], self._outputs, dtype=torch.float32)
-        self._kernel(
-            rows.numpy(), None if residual is None else residual.numpy(), result.numpy(), tuple(updates)
-        )
+        result = _empty(len(rows), self.outputs)
+        added = None if residual is None else residual.numpy()
+        self.run((self.describe(rows.numpy(), added, result.numpy(), updates),))
         return result
 
+    def describe(
+        self, source: object, residual: object, result: object, updates: Sequence[RowUpdate]
+    ) -> _Call:
+        return (*self.arguments, source, residual, result), tuple(updates)
+
     def prepare_update(self, parts: Sequence[LowRankPart]) -> object:
-        # A memoryview hands out its buffer much sooner than an array does.
-        return tuple(tensor.numpy().data for tensor in pack_update(parts, self._inputs))
+        return tuple(map(_view, pack_update(parts, self.inputs)))
+
+
+@dataclass(frozen=True, slots=True)
+class NativeAttention:
+    run: _Run
+    step: _Arguments
+    layers: Sequence[_Arguments]
+    width: int
+
+    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
+        result = _empty(len(qkv), self.width)
+        self.run((self.describe(layer, qkv.numpy(), result.numpy()),))
+        return result
+
+    def describe(self, layer: int, qkv: object, result: object) -> _Call:
+        # Where nothing is kept, all layers use the memory of one.
+        return ((*self.step, *self.layers[layer % len(self.layers)], qkv, result),)
 
 
 class NativeOps:
     def __init__(self, weights: Weights, instruction_set: str, threads: int) -> None:
         self.weights = weights
         self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
-        self._processor = (_kernels.instruction_sets().index(instruction_set), threads)
+        self._run = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set), threads)
+        self._arena = Arena()
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to("cpu", torch.float32)
@@ -72,12 +99,9 @@ class NativeOps:
         self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> Linear:
         outputs, inputs = weight.shape
-        packed = pack(weight, choose_storage(weight, self.weights, role))
-        levels = None if packed.levels is None else packed.levels.numpy()
-        matrix = (packed.format, inputs, outputs, packed.data.numpy(), levels)
-        offsets = None if bias is None else _floats(bias)
-        kernel = _bind(_kernels.linear, *self._processor, *matrix, offsets, *_describe(prologue))
-        return NativeLinear(kernel, inputs, outputs)
+        packed = pack(weight, choose_storage(weight, self.weights, role), self._arena.allocate)
+        matrix = (packed.format, inputs, outputs, _view(packed.data), _floats(packed.levels))
+        return NativeLinear(self._run, (*matrix, _floats(bias), *_describe(prologue)), inputs, outputs)
 
     def joint_linear(
         self, weights: Sequence[Matrix], bias: Tensor | None, prologue: Prologue, role: Role
@@ -90,54 +114,71 @@ class NativeOps:
                 f"Attention heads of size {heads.size} are not supported; the limit is {_MAX_HEAD_SIZE}."
             )
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
-        kernel = partial(_kernels.attention, *self._processor, heads.query_count, heads.kv_count, heads.size)
-        return NativeKvCache(kernel, heads, layers, block_count)
+        return NativeKvCache(self._run, heads, layers, block_count)
 
-    def attend_all(self, heads: Heads, qkv: Tensor) -> Tensor:
-        blocks = range(blocks_for(len(qkv)))
+    def full_attention(self, heads: Heads, row_count: int) -> Attention:
+        blocks = range(blocks_for(row_count))
         cache = self.kv_cache(heads, [AttentionLayer()], len(blocks))
-        return cache.attention([Span(0, len(qkv), blocks)], None, causal=False)(0, qkv)
+        return cache.attention([Span(0, row_count, blocks)], None, causal=False)
+
+    def run_layers(
+        self, layers: Sequence[Layer], hidden: Tensor, attend: Attention, updates: Updates
+    ) -> Tensor:
+        assert isinstance(attend, NativeAttention)
+        if not (own := cast(Sequence[Sequence[NativeLinear]], layers)):
+            return hidden
+        result = hidden.clone()
+        widths = (own[0][0].outputs, attend.width, own[0][2].outputs)
+        rows, (heads, mixed, inner) = _view(result), (_view(_empty(len(hidden), width)) for width in widths)
+        calls: list[_Call] = []
+        for index, (qkv, merge, up, down) in enumerate(own):
+            calls += (
+                qkv.describe(rows, None, heads, updates.get(qkv, ())),
+                attend.describe(index, heads, mixed),
+                merge.describe(mixed, rows, rows, updates.get(merge, ())),
+                up.describe(rows, None, inner, updates.get(up, ())),
+                down.describe(inner, rows, rows, updates.get(down, ())),
+            )
+        self._run(tuple(calls))
+        return result
 
 
 class NativeKvCache:
-    def __init__(
-        self, kernel: Callable[..., None], heads: Heads, layers: Sequence[AttentionLayer], block_count: int
-    ) -> None:
-        self._kernel = kernel
-        self._width = heads.query_count * heads.size
+    def __init__(self, run: _Run, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> None:
+        self._run = run
+        self._heads = heads
         blocks = (len(layers), block_count, heads.kv_count)
-        keys = torch.empty(*blocks, heads.size, BLOCK_TOKENS, dtype=torch.float32).numpy()
-        values = torch.empty(
-            *blocks, BLOCK_TOKENS, heads.size + -heads.size % PANEL, dtype=torch.float32
-        ).numpy()
-        self._layers = [(keys[at], values[at], *_describe_layer(layer)) for at, layer in enumerate(layers)]
+        keys = _empty(*blocks, heads.size, BLOCK_TOKENS)
+        values = _empty(*blocks, BLOCK_TOKENS, heads.size + -heads.size % PANEL)
+        self._layers = [
+            (_view(keys[at]), _view(values[at]), *_describe_layer(layer)) for at, layer in enumerate(layers)
+        ]
 
     def attention(self, spans: Sequence[Span], rotary: Tensor | None, *, causal: bool = True) -> Attention:
         first_rows = accumulate((span.length for span in spans), initial=0)
         first_blocks = accumulate((len(span.blocks) for span in spans), initial=0)
         layout = [(next(first_rows), span.length, span.start, next(first_blocks)) for span in spans]
         table = [block for span in spans for block in span.blocks]
-        angles = None if rotary is None else rotary.numpy()
-        kernel = partial(self._kernel, causal, np.array(layout, np.int32), np.array(table, np.int32), angles)
-
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            result = torch.empty(qkv.shape[0], self._width, dtype=torch.float32)
-            kernel(*self._layers[layer], qkv.numpy(), result.numpy())
-            return result
-
-        return attend
+        places = (np.array(numbers, np.int32).data for numbers in (layout, table))
+        heads, angles = self._heads, None if rotary is None else _view(rotary)
+        step = (heads.query_count, heads.kv_count, heads.size, causal, *places, angles)
+        return NativeAttention(self._run, step, self._layers, heads.query_count * heads.size)
 
 
-def _bind(kernel: Callable[..., None], *arguments: object) -> Callable[..., None]:
-    """mypy misreads unpacked tuples in a direct call of `partial`."""
-    return partial(kernel, *arguments)
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32)
 
 
-def _floats(vector: Tensor) -> _Array:
-    return vector.detach().to("cpu", torch.float32).contiguous().numpy()
+def _view(tensor: Tensor) -> memoryview:
+    """It hands out its buffer much sooner than an array does."""
+    return tensor.numpy().data
 
 
-def _describe(prologue: Prologue) -> tuple[int, float, _Array | None, _Array | None]:
+def _floats(vector: Tensor | None) -> memoryview | None:
+    return None if vector is None else _view(vector.detach().to("cpu", torch.float32).contiguous())
+
+
+def _describe(prologue: Prologue) -> tuple[int, float, memoryview | None, memoryview | None]:
     """The number of the `Prologue` in kernels/kernels.h, then the norm's epsilon, weight and bias."""
     match prologue:
         case None:

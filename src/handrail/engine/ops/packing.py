@@ -1,9 +1,10 @@
 """Lays a matrix out in the order in which the kernels read it. kernels/kernels.h defines the layouts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import chain
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -12,10 +13,12 @@ from torch.nn import functional
 from handrail.core.specs import Weights
 from handrail.engine.ops.interface import LowRankPart
 from handrail.engine.ops.matrices import Code, FourBitMatrix, Matrix, as_floats
+from handrail.engine.ops.memory import reserve
 from handrail.engine.ops.quantise import GROUP, quantise, to_four_bits
 
 PANEL = 32
 _STRIP = 16
+_STREAMS = 4
 # Packing so many outputs at a time keeps the temporaries small, and in the cache.
 _OUTPUTS_AT_ONCE = 8 * PANEL
 _CPU = torch.device("cpu")
@@ -33,16 +36,17 @@ class Format(IntEnum):
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     format: Format
-    data: Tensor  # uint8 [panels, groups, bytes]
+    data: Tensor  # uint8 [streams, packs, bytes]
     levels: Tensor | None  # of the two coded formats
 
 
-def pack(weight: Matrix, storage: Weights) -> PackedMatrix:
+def pack(weight: Matrix, storage: Weights, allocate: Callable[[int], Tensor] = reserve) -> PackedMatrix:
     layout, code = _choose_format(weight, storage)
-    parts = (_pack_part(part.to(_CPU), layout, code) for part in weight.split(_OUTPUTS_AT_ONCE))
-    first = next(parts)
-    data = first.new_empty(-(-weight.shape[0] // PANEL), *first.shape[1:])
-    for place, part in zip(data.split(len(first)), chain([first], parts), strict=True):
+    parts = (_deal(_pack_part(part.to(_CPU), layout, code)) for part in weight.split(_OUTPUTS_AT_ONCE))
+    first, (outputs, inputs) = next(parts), weight.shape
+    packs = ceil(ceil(outputs / PANEL) * ceil(inputs / GROUP) / _STREAMS)
+    data = allocate(_STREAMS * packs * first.shape[2]).view(_STREAMS, packs, -1)
+    for place, part in zip(data.split(first.shape[1], dim=1), chain([first], parts), strict=True):
         place.copy_(part)
     return PackedMatrix(layout, data, None if code is None or layout is Format.INT4 else code.levels)
 
@@ -99,6 +103,14 @@ def _pack_codes(matrix: FourBitMatrix, layout: Format) -> Tensor:
     return torch.cat(
         [_interleave(codes.view(torch.int32), GROUP // 8, run=1), _interleave(scales, 1, run=1)], dim=2
     )
+
+
+def _deal(part: Tensor) -> Tensor:
+    """[panels, groups, bytes] -> [streams, packs, bytes]"""
+    packs = part.flatten(0, 1)
+    if padding := -len(packs) % _STREAMS:
+        packs = functional.pad(packs, (0, 0, 0, padding))
+    return packs.view(-1, _STREAMS, part.shape[2]).transpose(0, 1)
 
 
 def _interleave(matrix: Tensor, group: int, run: int) -> Tensor:

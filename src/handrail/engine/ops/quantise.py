@@ -12,7 +12,7 @@ from handrail.engine.ops.matrices import Code, FourBitMatrix, Matrix, as_floats
 
 GROUP = 32
 # The kernels sum each half of a group in 16 bits, which is safe while the half's length is within this
-# bound; `quantise` in kernels/prologue.h has the argument.
+# bound; `choose_scale` in kernels/prologue.h has the argument.
 _MAX_HALF_LENGTH = 179
 # The nearest level is read from a table with so many entries for a unit: a search is far slower.
 _TABLE_STEPS = 2048

@@ -10,7 +10,17 @@ from torch.nn import functional
 
 from handrail.core.specs import Weights
 from handrail.engine.ops import paged
-from handrail.engine.ops.interface import AttentionLayer, Heads, LowRankPart, Prologue, Role, RowUpdate
+from handrail.engine.ops.interface import (
+    Attention,
+    AttentionLayer,
+    Heads,
+    Layer,
+    LowRankPart,
+    Prologue,
+    Role,
+    RowUpdate,
+    Updates,
+)
 from handrail.engine.ops.matrices import Code, FourBitMatrix, Matrix, as_floats, stack_matrices
 from handrail.engine.ops.prologues import apply_prologue, place_prologue
 from handrail.engine.ops.quantise import GROUP, Int8Matrix, choose_storage, quantise, to_four_bits
@@ -23,7 +33,7 @@ _CPU = torch.device("cpu")
 _Product = Callable[[Tensor], Tensor]  # rows @ weight.T + bias
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class TorchLinear:
     product: _Product
     prologue: Prologue
@@ -85,8 +95,17 @@ class TorchOps:
     ) -> paged.TorchKvCache:
         return paged.TorchKvCache(heads, layers, block_count, self.device, self.dtype)
 
-    def attend_all(self, heads: Heads, qkv: Tensor) -> Tensor:
-        return paged.attend_all(heads, qkv)
+    def full_attention(self, heads: Heads, row_count: int) -> Attention:
+        return lambda layer, qkv: paged.attend_all(heads, qkv)
+
+    def run_layers(
+        self, layers: Sequence[Layer], hidden: Tensor, attend: Attention, updates: Updates
+    ) -> Tensor:
+        for index, (qkv, merge, up, down) in enumerate(layers):
+            mixed = attend(index, qkv(hidden, None, updates.get(qkv, ())))
+            hidden = merge(mixed, hidden, updates.get(merge, ()))
+            hidden = down(up(hidden, None, updates.get(up, ())), hidden, updates.get(down, ()))
+        return hidden
 
     def _make_product(self, weight: Matrix, bias: Tensor | None, storage: Weights) -> _Product:
         if storage is Weights.EXACT and isinstance(weight, Tensor):

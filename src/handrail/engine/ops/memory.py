@@ -1,0 +1,34 @@
+"""Memory in huge pages. A step reads every weight once, so with small pages it misses the TLB on each."""
+
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2**21
+_REGION_BYTES = 2**26
+_CACHE_LINE = 64
+
+
+class Arena:
+    """Lays arrays end to end, as many are smaller than a page. A region is freed with its last array."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def allocate(self, size: int) -> Tensor:
+        """uint8 [size]"""
+        if size > len(self._free):
+            self._free = reserve(max(size, _REGION_BYTES))
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return taken
+
+
+def reserve(size: int) -> Tensor:
+    """uint8 [size], which takes up memory only as it is written."""
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only Linux has them, and not every build of it
+        region.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    return whole[-whole.data_ptr() % _HUGE_PAGE :][:size]
