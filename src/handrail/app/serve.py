@@ -139,6 +139,7 @@ def _build_listener(ports: _Ports, fleet: Fleet, options: Listeners, limits: Req
                 api_keys=access.api_keys,
                 tls=ports.tls,
                 logs_requests=logs_requests,
+                max_message_bytes=limits.max_body_bytes,
             )
         )
     return ListenerGroup(members)

@@ -1,12 +1,14 @@
 """The gRPC port. The library is imported only when that is opened, as most servers never need it."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from handrail.core.repository import Repository
 from handrail.protocols.kserve.headers import compile_header_pattern
+from handrail.server.bodies import MAX_OPEN_BODIES, MIN_OPEN_BYTES
 from handrail.server.port import Port
 from handrail.server.records import RequestCounts
 from handrail.server.tls import Tls
@@ -25,6 +27,7 @@ class GrpcListener:
         api_keys: tuple[str, ...],
         tls: Tls | None,
         logs_requests: bool,
+        max_message_bytes: int,
     ) -> None:
         self._port = port
         self._repository = repository
@@ -33,6 +36,7 @@ class GrpcListener:
         self._api_keys = api_keys
         self._tls = tls
         self._logs_requests = logs_requests
+        self._max_message_bytes = max_message_bytes
         self._draining = asyncio.Event()
         self._aborting = asyncio.Event()
 
@@ -41,18 +45,21 @@ class GrpcListener:
         with _grpc_variables():
             from grpc import aio
 
+            from handrail.protocols.grpc.memory import Allowance
             from handrail.protocols.grpc.service import InferenceService
             from handrail.protocols.grpc.wire import MAX_MESSAGE_BYTES
             from handrail.server.grpc_gate import GrpcGate
 
+            allowance = Allowance(max(MAX_OPEN_BODIES * self._max_message_bytes, MIN_OPEN_BYTES))
             self._service = InferenceService(
-                self._repository, self._header_pattern, hides_key=bool(self._api_keys)
+                self._repository, self._header_pattern, allowance, hides_key=bool(self._api_keys)
             )
             gate = GrpcGate(
                 self._service.handlers(), self._api_keys, self._counts, logs_requests=self._logs_requests
             )
             options = {
-                "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+                # gRPC refuses a longer one at its first bytes, and its message gives this number.
+                "grpc.max_receive_message_length": min(self._max_message_bytes, MAX_MESSAGE_BYTES),
                 "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
                 "grpc.so_reuseport": 0,  # or a second server would silently get half of the connections
                 "grpc.keepalive_permit_without_calls": 1,  # with the next: a client may ping as it likes
@@ -62,6 +69,7 @@ class GrpcListener:
                 "grpc.server.max_pending_requests_hard_limit": 2**16,
             }
             self._server = aio.server(handlers=[gate], options=list(options.items()))
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self._take_over_port()
         await self._server.start()
 
@@ -94,6 +102,11 @@ class GrpcListener:
                 self._server.add_insecure_port(address)
         except RuntimeError as error:
             raise self._port.in_use_error() from error
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when it tries to end a call just before it hears that the call was cancelled."""
+    return not (record.exc_info and str(record.exc_info[1]).startswith('Failed "execute_batch"'))
 
 
 @contextmanager

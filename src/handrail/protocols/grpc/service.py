@@ -15,6 +15,7 @@ from handrail.core.events import TensorResult
 from handrail.core.model import ask
 from handrail.core.repository import Repository, TensorModel
 from handrail.protocols.grpc.infer import Forwarding, parse_infer, read_parameters, render_infer
+from handrail.protocols.grpc.memory import SMALL_BYTES, Allowance, Holding
 from handrail.protocols.grpc.statuses import Context, abort, fit_to_show, shutting_down
 from handrail.protocols.grpc.stream import InferStream
 from handrail.protocols.grpc.wire import decode, encode
@@ -36,10 +37,16 @@ _REFUSED_METHODS = {
 
 class InferenceService:
     def __init__(
-        self, repository: Repository, header_pattern: re.Pattern[str] | None, *, hides_key: bool = False
+        self,
+        repository: Repository,
+        header_pattern: re.Pattern[str] | None,
+        allowance: Allowance,
+        *,
+        hides_key: bool = False,
     ) -> None:
         self._repository = repository
         self._header_pattern = header_pattern
+        self._allowance = allowance
         self._hidden_header = "authorization" if hides_key else None
         self._streams: set[InferStream] = set()
         self._is_draining = False
@@ -64,10 +71,13 @@ class InferenceService:
             "CudaSharedMemoryStatus": _no_regions,
             "CudaSharedMemoryUnregister": _no_regions,
         }
-        handlers = {name: _unary(inference.methods_by_name[name], method) for name, method in methods.items()}
+        handlers = {
+            name: _unary(inference.methods_by_name[name], method, self._allowance)
+            for name, method in methods.items()
+        }
         handlers |= {name: _refusal(name, feature) for name, feature in _REFUSED_METHODS.items()}
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream_infer)
-        check = _unary(health.methods_by_name["Check"], self._check_health)
+        check = _unary(health.methods_by_name["Check"], self._check_health, self._allowance)
         return [
             grpc.method_handlers_generic_handler(inference.full_name, handlers),
             grpc.method_handlers_generic_handler(health.full_name, {"Check": check}),
@@ -118,8 +128,9 @@ class InferenceService:
         if self._is_draining:
             await abort(context, shutting_down())
         ends_on_error = ("triton_grpc_error", "true") in _headers(context)
+        holding = Holding(self._allowance, context)
         stream = InferStream(
-            self._repository, context, self._forwarding(context), ends_on_error=ends_on_error
+            self._repository, context, self._forwarding(context), holding, ends_on_error=ends_on_error
         )
         self._streams.add(stream)
         try:
@@ -160,15 +171,19 @@ async def _no_regions(request: Any, response: Any, context: Context) -> None:
     """None can be registered, and many clients list or unregister them out of habit."""
 
 
-def _unary(descriptor: MethodDescriptor, method: _Method) -> "_Handler[bytes, bytes]":
+def _unary(descriptor: MethodDescriptor, method: _Method, allowance: Allowance) -> "_Handler[bytes, bytes]":
     request_class = message_factory.GetMessageClass(descriptor.input_type)
     response_class = message_factory.GetMessageClass(descriptor.output_type)
 
     async def answer(data: bytes, context: Context) -> bytes:
         try:
+            if holding := (Holding(allowance, context) if len(data) > SMALL_BYTES else None):
+                holding.take(len(data))
             response = response_class()
             await method(decode(request_class, data), response, context)
-            return encode(response)
+            if len(encoded := encode(response)) > SMALL_BYTES:
+                (holding or Holding(allowance, context)).trade(len(encoded))
+            return encoded
         except Exception as error:
             await abort(context, fit_to_show(error))
 

@@ -16,6 +16,7 @@ from handrail.core.events import TensorFault, TensorResult
 from handrail.core.model import ModelKind
 from handrail.core.repository import Repository, TensorModel
 from handrail.protocols.grpc.infer import Forwarding, InferCall, parse_infer, render_infer
+from handrail.protocols.grpc.memory import Holding
 from handrail.protocols.grpc.statuses import Context, abort, fit_to_show, shutting_down
 from handrail.protocols.grpc.wire import decode, encode
 from handrail.protocols.http import printable
@@ -53,7 +54,13 @@ class _StreamEndedError(Exception):
 
 class InferStream:
     def __init__(
-        self, repository: Repository, context: Context, forwarding: Forwarding | None, *, ends_on_error: bool
+        self,
+        repository: Repository,
+        context: Context,
+        forwarding: Forwarding | None,
+        holding: Holding,
+        *,
+        ends_on_error: bool,
     ) -> None:
         self._repository = repository
         self._context = context
@@ -63,8 +70,9 @@ class InferStream:
         self._writing = asyncio.Lock()  # gRPC takes one write at a time
         self._next_turn: asyncio.Event | None = None
         self._status: HandrailError | None = None  # to end the call with, in place of OK
+        self._has_sent_metadata = self._has_client_gone = False
         self._open_requests = 0
-        self._held_bytes = 0
+        self._holding = holding
         self._request_ended = asyncio.Event()
 
     async def run(self) -> None:
@@ -74,6 +82,8 @@ class InferStream:
                 self._reading = tasks.create_task(self._read(tasks))
         except* _StreamEndedError:
             pass
+        if self._has_client_gone:
+            raise asyncio.CancelledError  # as gRPC is about to; on a return it would try to send a status
         if self._status:
             await abort(self._context, self._status)
 
@@ -85,11 +95,24 @@ class InferStream:
     async def _read(self, tasks: asyncio.TaskGroup) -> None:
         while isinstance(data := await self._context.read(), bytes):
             self._open_requests += 1
-            self._held_bytes += len(data)
+            self._hold(data)
             tasks.create_task(self._answer(_Exchange(data)))
-            while self._open_requests >= MAX_OPEN_REQUESTS or self._held_bytes >= MAX_HELD_BYTES:
+            while self._is_full:
                 self._request_ended.clear()
                 await self._request_ended.wait()
+
+    @property
+    def _is_full(self) -> bool:
+        is_heavy = self._holding.held_bytes >= MAX_HELD_BYTES or self._holding.is_scarce
+        return is_heavy or self._open_requests >= MAX_OPEN_REQUESTS
+
+    def _hold(self, data: bytes) -> None:
+        """Or end the stream: an error for one request would only be more for a slow reader to hold up."""
+        try:
+            self._holding.take(len(data))
+        except HandrailError as error:
+            self._status = error
+            raise _StreamEndedError from error
 
     async def _answer(self, exchange: _Exchange) -> None:
         """Tasks start in the order they were made, and this one first waits inside the model."""
@@ -104,7 +127,7 @@ class InferStream:
         if exchange.next_turn:
             exchange.next_turn.set()
         self._open_requests -= 1
-        self._held_bytes -= request_bytes
+        self._holding.release(request_bytes)
         self._request_ended.set()
 
     def _open(self, exchange: _Exchange) -> tuple[TensorModel, InferCall]:
@@ -148,15 +171,19 @@ class InferStream:
         return _without_outputs(exchange, is_final=is_final, error_message=message)
 
     async def _write(self, exchange: _Exchange, data: bytes) -> None:
-        self._held_bytes += len(data)
+        self._hold(data)
         await exchange.wait_for_turn()
         async with self._writing:
             try:
+                if not self._has_sent_metadata:
+                    # Left to a first write that is then cancelled, gRPC would send it again with the status.
+                    self._has_sent_metadata = True
+                    await self._context.send_initial_metadata(())
                 await self._context.write(data)
-            except aio.InternalError as error:  # the client has gone
-                self._status = None
+            except aio.InternalError as error:
+                self._has_client_gone = True
                 raise _StreamEndedError from error
-        self._held_bytes -= len(data)
+        self._holding.release(len(data))
 
 
 def _render_result(model: TensorModel, call: InferCall, result: TensorResult) -> bytes:
