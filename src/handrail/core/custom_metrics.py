@@ -7,7 +7,7 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from handrail.core.errors import HandrailError
@@ -26,6 +26,7 @@ class SeriesState:
     series: Series
     bucket_counts: list[int]  # of a histogram: not cumulative, and the last has no upper bound
     value: float = 0.0  # of a histogram: the sum
+    owners: set[object] = field(default_factory=set)  # the loaded models that have declared it
 
 
 class CustomMetrics:
@@ -55,6 +56,16 @@ class CustomMetrics:
         state.value = change.amount if change.replaces else state.value + change.amount
         if state.series.kind is MetricKind.HISTOGRAM:
             state.bucket_counts[bisect_left(state.series.buckets, change.amount)] += 1
+
+    def release(self, owner: object) -> None:
+        """A series goes with its last owner, and a family with its last series."""
+        for key, state in list(self._states.items()):
+            if owner in state.owners:
+                state.owners.remove(owner)
+                if not state.owners:
+                    del self._states[key]
+        left = {family for family, _ in self._states}
+        self._families = {name: series for name, series in self._families.items() if series.family in left}
 
     def _admit(self, series: Series) -> None:
         check_family(series.family, series.description)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 from handrail.core.custom_metrics import CustomMetrics
 from handrail.core.errors import ErrorCode, HandrailError
@@ -10,10 +11,12 @@ from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelsByName, Mod
 from handrail.core.repository import ControlMode, ControlOptions, IndexEntry, TensorModel
 from handrail.hosting.instance import SHUTTING_DOWN
 from handrail.hosting.triton.entries import Entry, index_entry
+from handrail.hosting.triton.execution_env import execution_env_path
 from handrail.hosting.triton.fingerprints import Fingerprint
 from handrail.hosting.triton.loader import Loader, LoadOptions
 from handrail.hosting.triton.locations import Location
 from handrail.hosting.triton.orders import Order, Planner, Sources
+from handrail.hosting.triton.paths import PrivateFolders
 from handrail.hosting.triton.pending import PendingModel
 from handrail.hosting.triton.repository import SERVE_THE_REST
 from handrail.hosting.triton.roster import Outcome, Roster
@@ -36,7 +39,9 @@ class ModelRepository:
         tracks_files = control.mode is not ControlMode.NONE
         self._planner = Planner(tuple(locations), options.devices, self._views.keys(), tracks_files)
         self._loader = Loader(options, self)
-        self._roster = Roster(self._loader, self._publish, self.find)
+        self._private = PrivateFolders()
+        self._private.add([Path(options.log.file).parent] if options.log.file else [])
+        self._roster = Roster(self._loader, self._publish, self.find, self._private.hide)
         self._first_orders: list[Order] = []
         self._has_started = False
         self._is_stopping = False
@@ -81,11 +86,12 @@ class ModelRepository:
         orders = await asyncio.to_thread(self._plan_load, name, config_json, self._sent_configs())
         self._check_controllable(name)  # a signal may have come meanwhile
         if fault := orders[-1].fault:
-            raise HandrailError(fault, ErrorCode.INTERNAL)
+            logger.error(fault)
+            raise HandrailError(self._private.hide(fault), ErrorCode.INTERNAL)
         self._roster.entry(name).is_requested = True
         if failure := await _wait_for(self._roster.load(orders)[name]):
             logger.error(failure)
-            raise HandrailError(failure)
+            raise HandrailError(self._private.hide(failure))
 
     async def unload(self, name: str, *, with_dependents: bool = False) -> None:
         self._check_controllable(name)
@@ -98,7 +104,7 @@ class ModelRepository:
         """Read the configs of the models that load at the start. Nothing is started."""
         sources = self._planner.scan()
         names = self._startup_names(sources)
-        orders = self._planner.plan(names, sources, {})
+        orders = self._plan(names, sources, {})
         faults = [order.fault for order in orders if order.fault]
         if faults and self._control.exits_on_error:
             has_others = len(faults) < len(orders) + len(self._views)
@@ -151,10 +157,23 @@ class ModelRepository:
         entries = self._roster.entries.values()
         return {entry.name: entry.order.config_json for entry in entries if entry.order and entry.served}
 
+    def _plan(self, names: list[str], sources: Sources, configs: Mapping[str, str | None]) -> list[Order]:
+        """Also notes the folders that the failures of these loads may name."""
+        orders = self._planner.plan(names, sources, configs)
+        folders = [source.folder for order in orders for source in sources[order.name]]
+        plans = (plan for order in orders for plan in order.plans)
+        outside = (
+            path
+            for plan in plans
+            if (path := execution_env_path(plan)) and not path.is_relative_to(plan.code_folder or "")
+        )
+        self._private.add(path.absolute().parent for path in (*folders, *outside))
+        return orders
+
     def _plan_load(self, name: str, config_json: str | None, configs: dict[str, str | None]) -> list[Order]:
         if name not in (sources := self._planner.scan()):
             raise HandrailError(f"No repository has a model named '{name}'.", ErrorCode.INTERNAL)
-        return self._planner.plan([name], sources, configs | {name: config_json})
+        return self._plan([name], sources, configs | {name: config_json})
 
     async def _poll(self) -> None:
         seen = {order.name: order.files for order in self._first_orders}
@@ -178,7 +197,7 @@ class ModelRepository:
             location.path.stat()  # a volume that is away for a moment must not unload every model
         sources = self._planner.scan()
         changed = [name for name in sources if seen.get(name) != self._planner.files_of(sources[name])]
-        return [name for name in seen if name not in sources], self._planner.plan(changed, sources, {})
+        return [name for name in seen if name not in sources], self._plan(changed, sources, {})
 
     def _publish(self, entry: Entry) -> None:
         if entry.name in self._views:  # a folder that took its name has only been refused

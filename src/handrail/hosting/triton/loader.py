@@ -39,11 +39,14 @@ class Loader:
     def __init__(self, options: LoadOptions, repository: Repository) -> None:
         self._options = options
         self._repository = repository
-        self._running: set[TritonModel] = set()
+        self._running: dict[TritonModel, RepositoryServices] = {}
         self._watchers: dict[TritonModel, asyncio.Task[None]] = {}
 
     def needs_completion(self, plan: ModelPlan) -> bool:
         return self._options.completes_config and may_have_hook(plan)
+
+    def max_waiting(self, plan: ModelPlan) -> int:
+        return self._options.worker_options(plan).queue.max_waiting
 
     async def load(self, plan: ModelPlan, files: Fingerprint, current: Version | None) -> Version:
         """Returns `current` if it was loaded from the same plan and files."""
@@ -93,8 +96,9 @@ class Loader:
         return plan, options
 
     async def _start(self, plan: ModelPlan, options: WorkerOptions) -> TritonModel:
-        model = TritonModel(plan, options, RepositoryServices(self._repository))
-        self._running.add(model)
+        services = RepositoryServices(self._repository)
+        model = TritonModel(plan, options, services)
+        self._running[model] = services
         started = asyncio.Event()
         if self._options.reloads_on_edit and (folder := options.code_folder):
             from handrail.hosting.reloading import reload_on_edit
@@ -117,7 +121,8 @@ class Loader:
         for watcher in watchers:
             watcher.cancel()
         await asyncio.gather(model.stop(), *([asyncio.wait(watchers)] if watchers else []))
-        self._running.discard(model)
+        if services := self._running.pop(model, None):
+            services.close()
 
 
 def is_busy(model: TensorModel) -> bool:

@@ -15,7 +15,12 @@ class PendingModel:
     """Requests wait here, and then go to the model or fail with the reason why there is none."""
 
     def __init__(
-        self, info: ModelInfo, find: Callable[[str, int], Model], *, has_final_config: bool = False
+        self,
+        info: ModelInfo,
+        find: Callable[[str, int], Model],
+        *,
+        has_final_config: bool = False,
+        max_waiting: int = 0,
     ) -> None:
         self.info = info
         self.has_final_config = has_final_config
@@ -23,6 +28,7 @@ class PendingModel:
         self.details: dict[str, str] = {}
         self.statistics = Statistics()
         self._find = find
+        self._max_waiting = max_waiting
         self._failure: str | None = None
         self._settled = asyncio.Event()
         self._waiting = 0
@@ -48,6 +54,10 @@ class PendingModel:
             self._waiting -= 1
 
     async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+        if self._waiting >= self._max_waiting and not self._settled.is_set():
+            limit = f"the limit is {self._max_waiting:,} (--max-queue)"
+            message = f"The queue of '{self.info.name}', which is still loading, is full; {limit}."
+            raise HandrailError(message, ErrorCode.OVERLOADED)
         await self.wait()
         if self._failure:
             raise HandrailError(self._failure, ErrorCode.UNAVAILABLE)

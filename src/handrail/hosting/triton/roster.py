@@ -27,15 +27,23 @@ Retirement = asyncio.Task[None]
 
 
 class Roster:
-    """`publish` is called with each entry whose served, pending or lingering models have changed."""
+    """`publish` is called with each entry whose served, pending or lingering models have changed.
+
+    The reasons that entries and pending models keep are for clients, and go through `hide`. Outcomes do not.
+    """
 
     def __init__(
-        self, loader: Loader, publish: Callable[[Entry], None], find: Callable[[str, int], Model]
+        self,
+        loader: Loader,
+        publish: Callable[[Entry], None],
+        find: Callable[[str, int], Model],
+        hide: Callable[[str], str],
     ) -> None:
         self.entries: dict[str, Entry] = {}
         self._loader = loader
         self._publish = publish
         self._find = find
+        self._hide = hide
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def entry(self, name: str) -> Entry:
@@ -48,7 +56,10 @@ class Roster:
             if not (entry.served or entry.pending):
                 entry.pending = [
                     PendingModel(
-                        plan.info, self._find, has_final_config=not self._loader.needs_completion(plan)
+                        plan.info,
+                        self._find,
+                        has_final_config=not self._loader.needs_completion(plan),
+                        max_waiting=self._loader.max_waiting(plan),
                     )
                     for plan in order.plans
                 ]
@@ -101,8 +112,8 @@ class Roster:
                     )
                 retirements = await self._replace(entry, order)
             except HandrailError as error:
-                entry.fail(order, error.message)
-                self._settle(entry, error.message)
+                entry.fail(order, reason := self._hide(error.message))
+                self._settle(entry, reason)
                 return error.message
             self._settle(entry)
         await self._recheck_users(entry, but=round_names)
@@ -153,8 +164,8 @@ class Roster:
                     await self._replace(user, order)
                 except HandrailError as error:
                     logger.error(error.message)
-                    self._withdraw(user, error.message)
-                    user.fail(order, error.message)
+                    self._withdraw(user, reason := self._hide(error.message))
+                    user.fail(order, reason)
                     self._publish(user)
                     continue
             await self._recheck_users(user, but={*but, member.name})

@@ -18,6 +18,8 @@ from handrail.core.upstream import (
 
 
 class RepositoryServices:
+    """For one loaded version of a model."""
+
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
 
@@ -38,10 +40,16 @@ class RepositoryServices:
             case IsModelReady(name, version):
                 yield Readiness(await self._is_ready(name, version))
             case Series():
-                yield Reading(self._repository.custom_metrics.declare(question).value)
+                state = self._repository.custom_metrics.declare(question)
+                state.owners.add(self)
+                yield Reading(state.value)
 
     def change(self, change: ChangeSeries) -> None:
         self._repository.custom_metrics.change(change)
+
+    def close(self) -> None:
+        """Its workers have gone."""
+        self._repository.custom_metrics.release(self)
 
     async def _is_ready(self, name: str, version: int | None) -> bool:
         try:
