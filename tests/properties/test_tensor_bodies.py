@@ -177,7 +177,7 @@ def test_a_spoilt_grpc_message_is_answered_or_refused(inputs, data):
     assert infer_by_grpc(typed).id == "a"
     messages = [data.draw(changed_bytes(message)) for message in (typed, grpc_request(inputs))]
     fields = data.draw(mutations.changed_documents(TYPED))
-    with suppress(TypeError, ValueError, AttributeError, OverflowError):  # protobuf cannot write every change
+    with suppress(Exception):  # protobuf cannot write every change
         messages.append(GrpcRequest(**fields).SerializeToString())
     for message in messages:
         with suppress(HandrailError):

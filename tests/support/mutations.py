@@ -140,5 +140,5 @@ def assert_answered_or_refused(reply):
     """A stream's fault comes under 200, so the sentence for a fault of ours is looked for too."""
     assert b"the server's log has the cause" not in reply.content
     if reply.status_code != 200:
-        assert 400 <= reply.status_code < 500, reply.text
+        assert reply.status_code in (*range(400, 500), 501), reply.text  # KServe's for what is unsupported
         assert reply.json()["error"]
