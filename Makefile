@@ -12,8 +12,9 @@ setup: $(INSTALLED)
 serve: $(INSTALLED)
 	.venv/bin/handrail serve $(MODEL) --port $(PORT)
 
+# Two files at a time. OpenMP's threads must then not spin for long, as they would on the other file's core.
 test: $(INSTALLED)
-	.venv/bin/pytest
+	GOMP_SPINCOUNT=300 .venv/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	.venv/bin/ruff check .

@@ -16,6 +16,7 @@ from handrail.core.access import ANY_ORIGIN, AccessOptions
 from handrail.core.errors import HandrailError
 from handrail.core.limits import RequestLimits
 from handrail.core.model import Catalog, ModelKind
+from handrail.server.allocator import reuse_large_buffers
 from handrail.server.application import build_application
 from handrail.server.gate import Gate
 from handrail.server.grpc_listener import GrpcListener
@@ -86,6 +87,7 @@ def serve(
         if listeners.access.api_keys:
             on_listening("Every request but a health probe needs the header 'Authorization: Bearer KEY'.")
 
+    reuse_large_buffers()
     uvloop.run(_serve(fleet, listener, listeners.drain_s, announce_loading, announce_ready))
 
 

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from handrail.core.errors import HandrailError
+from handrail.hosting.triton.config import read_config
 from handrail.hosting.triton.devices import Devices
 from handrail.hosting.triton.hooks import may_define_hook
 from handrail.hosting.triton.locations import Location
@@ -200,3 +201,16 @@ def test_a_given_name_replaces_the_configs_but_fits_only_one_model(tmp_path):
 def test_a_handler_with_a_triton_export_inside_is_not_a_repository(tmp_path):
     write_files(tmp_path, {"handler.py": "", "model.py": ""})
     assert plan(tmp_path, INPUT) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "nearest"),
+    [
+        ("max_bach_size: 4", "max_batch_size"),
+        ("sequence_batching { oldest { max_candidates: 1 } }", "max_candidate_sequences"),
+    ],
+)
+def test_a_misspelt_field_is_refused_with_the_nearest_name(tmp_path, text, nearest):
+    (tmp_path / "config.pbtxt").write_text(text)
+    with pytest.raises(HandrailError, match=f'line 1.*did you mean "{nearest}"'):
+        read_config(tmp_path / "config.pbtxt", "m")

@@ -1,7 +1,9 @@
 """Reads config.pbtxt into Triton's JSON form, and fills in what Triton fills in."""
 
 import codecs
+import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ Config = dict[str, Any]
 CONFIG_FILE = "config.pbtxt"
 MODEL_FILE = "model.py"
 
+_UNKNOWN_FIELD = re.compile(r'Message type "inference\.([\w.]+)" has no field named "(\w+)"$')
 _SEQUENCE_IDLE_US = 1_000_000
 
 
@@ -72,6 +75,9 @@ def _read_text(file: Path) -> str:
 def _describe(error: text_format.ParseError) -> str:
     line, column = error.GetLine(), error.GetColumn()
     cause = str(error).removeprefix(f"{line}:{column} : ").rstrip(".")
+    if unknown := _UNKNOWN_FIELD.search(cause):
+        known = message_class(unknown[1]).DESCRIPTOR.fields_by_name
+        cause += "".join(f' (did you mean "{name}"?)' for name in get_close_matches(unknown[2], known, n=1))
     return f", line {line}, column {column}: {cause}" if line else f": {cause}"
 
 
