@@ -18,6 +18,7 @@ from tests.support.servers import serve, wait_until
 def server(tmp_path_factory):
     folder = write_models(tmp_path_factory.mktemp("models"), "mirror", "plain", "decoupled")
     flags = ["--model-control-mode=explicit", "--load-model=mirror", "--load-model=plain"]
+    flags.append("--max-body-size=80MiB")
     with serve(f"--model-repository={folder}", *flags, "--grpc-header-forward-pattern=^X-Team") as server:
         yield server
         assert "Traceback" not in server.log
@@ -129,7 +130,7 @@ def test_bytes_that_are_no_message_are_refused(channel):
     assert refusal(method, b"\xff") == ("INVALID_ARGUMENT", "The message is not a valid ModelInferRequest.")
 
 
-def test_a_message_may_be_larger_than_the_limits_of_grpc_and_of_http(client):
+def test_a_message_may_be_larger_than_the_defaults_of_grpc_and_of_handrail(client):
     array = np.arange(9 * 2**20)
     np.testing.assert_array_equal(
         client.infer("mirror", [tensor("INT64", array)]).as_numpy("INT64_OUT"), array

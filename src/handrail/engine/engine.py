@@ -63,6 +63,14 @@ class Engine:
         self._scheduler = Scheduler(capacity)
         self._work: dict[Sequence, _Work] = {}
 
+    @property
+    def free_blocks(self) -> int:
+        return self._scheduler.pool.free_count
+
+    @property
+    def waiting_sequences(self) -> int:
+        return self._scheduler.waiting_count
+
     def check(self, tokens: list[int]) -> None:
         """Any thread may call this."""
         if not tokens:

@@ -42,6 +42,10 @@ class Scheduler:
         self._set_aside: dict[Sequence, int] = {}  # with the number of tokens at which each paused
         self._is_turn_of_oldest = False
 
+    @property
+    def waiting_count(self) -> int:
+        return len(self._waiting)
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 

@@ -31,7 +31,7 @@ class Meter:
     def watch(self, engine: "Engine") -> None:
         """A new engine, for as long as it lives."""
         with self._lock:
-            self._block_counts[engine] = engine._scheduler.pool.free_count
+            self._block_counts[engine] = engine.free_blocks
         self.report(is_idle=True)
 
     def count_visuals(self, prompt: "Prompt") -> None:
@@ -60,8 +60,8 @@ class Meter:
         engines, block_count = list(self._block_counts), sum(self._block_counts.values())
         return {
             usage.KV_BLOCKS: block_count,
-            usage.KV_BLOCKS_USED: block_count - sum(engine._scheduler.pool.free_count for engine in engines),
-            usage.WAITING_SEQUENCES: sum(len(engine._scheduler._waiting) for engine in engines),
+            usage.KV_BLOCKS_USED: block_count - sum(engine.free_blocks for engine in engines),
+            usage.WAITING_SEQUENCES: sum(engine.waiting_sequences for engine in engines),
             **self._visuals,
             **(self._generations.values if self._generations else {}),
         }

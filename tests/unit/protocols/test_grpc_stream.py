@@ -10,6 +10,7 @@ from handrail.core.events import TensorResult
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.signature import Signature
 from handrail.protocols.grpc import stream
+from handrail.protocols.grpc.memory import Allowance, Holding
 from handrail.schemas.messages import message_class
 
 
@@ -26,6 +27,12 @@ class Client:
         self.sent = self.received = 0
         self.reads = asyncio.Event()
 
+    def add_done_callback(self, callback):
+        pass
+
+    async def send_initial_metadata(self, metadata):
+        pass
+
     async def read(self):
         if self.sent == self.count:
             return aio.EOF
@@ -39,7 +46,10 @@ class Client:
 
 async def settled_stream(client):
     repository = SimpleNamespace(find=lambda name, version: Model())
-    running = asyncio.create_task(stream.InferStream(repository, client, None, ends_on_error=False).run())
+    holding = Holding(Allowance(2**30), client)
+    running = asyncio.create_task(
+        stream.InferStream(repository, client, None, holding, ends_on_error=False).run()
+    )
     for _ in range(100):  # nothing here waits on a clock, so these turns of the loop settle it
         await asyncio.sleep(0)
     return running
