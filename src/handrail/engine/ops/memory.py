@@ -2,27 +2,36 @@
 
 import mmap
 from contextlib import suppress
+from threading import Lock
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2**21
-_REGION_BYTES = 2**26
 _CACHE_LINE = 64
 
 
 class Arena:
     """Lays arrays end to end, as many are smaller than a page. A region is freed with its last array."""
 
-    def __init__(self) -> None:
+    def __init__(self, region_bytes: int) -> None:
+        self._region_bytes = region_bytes
         self._free = torch.empty(0, dtype=torch.uint8)
+        self._lock = Lock()
 
     def allocate(self, size: int) -> Tensor:
         """uint8 [size]"""
-        if size > len(self._free):
-            self._free = reserve(max(size, _REGION_BYTES))
-        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        with self._lock:
+            if size > len(self._free):
+                self._free = reserve(max(size, self._region_bytes))
+            taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         return taken
+
+    def copy(self, tensor: Tensor) -> memoryview:
+        """The tensor's bytes."""
+        place = self.allocate(tensor.nbytes).numpy()
+        place[:] = tensor.detach().numpy().ravel().view("uint8")
+        return place.data
 
 
 def reserve(size: int) -> Tensor:

@@ -44,6 +44,7 @@ _ENDLESS_WINDOW = 2**62
 @dataclass(frozen=True, slots=True, eq=False)
 class NativeLinear:
     run: _Run
+    update_arena: Arena
     arguments: _Arguments
     inputs: int
     outputs: int
@@ -62,7 +63,7 @@ class NativeLinear:
         return (*self.arguments, source, residual, result), tuple(updates)
 
     def prepare_update(self, parts: Sequence[LowRankPart]) -> object:
-        return tuple(map(_view, pack_update(parts, self.inputs)))
+        return tuple(map(self.update_arena.copy, pack_update(parts, self.inputs)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +88,8 @@ class NativeOps:
         self.weights = weights
         self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
         self._run = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set), threads)
-        self._arena = Arena()
+        self._weight_arena = Arena(2**26)
+        self._update_arena = Arena(2**23)  # adapters come and go, and one keeps all of a region
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to("cpu", torch.float32)
@@ -99,9 +101,10 @@ class NativeOps:
         self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> Linear:
         outputs, inputs = weight.shape
-        packed = pack(weight, choose_storage(weight, self.weights, role), self._arena.allocate)
+        packed = pack(weight, choose_storage(weight, self.weights, role), self._weight_arena.allocate)
         matrix = (packed.format, inputs, outputs, _view(packed.data), _floats(packed.levels))
-        return NativeLinear(self._run, (*matrix, _floats(bias), *_describe(prologue)), inputs, outputs)
+        arguments = (*matrix, _floats(bias), *_describe(prologue))
+        return NativeLinear(self._run, self._update_arena, arguments, inputs, outputs)
 
     def joint_linear(
         self, weights: Sequence[Matrix], bias: Tensor | None, prologue: Prologue, role: Role
