@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from handrail.app.members import Member, find_members, naming_origin
-from handrail.app.settings import ModelSettings, Settings
+from handrail.app.settings import ModelSettings, Settings, TritonOptions
 from handrail.app.triton_members import TritonMembers
-from handrail.app.workers import count_copies, plan_workers
+from handrail.app.workers import Workers, count_copies, plan_workers
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, Model, ModelKind
 from handrail.core.specs import TritonSpec
@@ -61,6 +62,14 @@ class Fleet:
 
 def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:
     """Find and download the models. Nothing is started."""
+    members = plan_members(settings)
+    plans = [member.found for member in members if isinstance(member.found, ModelPlan)]
+    workers = plan_workers(plans, settings.triton.finalize_s, print_to_stderr=print_to_stderr)
+    return build_fleet(members, settings.triton, workers, reloads=settings.shared.code.reload)
+
+
+def plan_members(settings: Settings) -> list[Member]:
+    """Their names have been checked, and their plans have their limits and adapters."""
     members = find_members(settings)
     fixed = [member for member in members if isinstance(member.found, ModelPlan)]
     names = _names_in_order([member.found for member in members])
@@ -68,14 +77,26 @@ def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:
     _check_names([plan.info.name for plan in plans], names)
     _check_adapter_names([name for member in fixed for name in member.target.adapters], names)
     plans = attach_adapters(plans, settings.adapters, find_aliases(settings.shared.aliases))
-    triton, reloads = settings.triton, settings.shared.code.reload
-    workers = plan_workers(plans, triton.finalize_s, print_to_stderr=print_to_stderr)
+    final = iter(plans)
+    return [replace(one, found=next(final)) if isinstance(one.found, ModelPlan) else one for one in members]
+
+
+def build_fleet(
+    members: list[Member],
+    triton: TritonOptions,
+    workers: Workers,
+    *,
+    reloads: bool = False,
+    neighbours: Iterable[Model] = (),
+) -> Fleet:
+    """`neighbours` run elsewhere, and are here for the Triton models to call."""
     models, served = [], {}
-    for plan, own in zip(plans, (member.target.settings for member in fixed), strict=True):
-        models.append(SupervisedModel(plan, workers.options(plan, own), count_copies(plan, own)))
-        served[plan.info.name] = [_with_adapters(models[-1], own)]
-    catalog = Catalog()
-    for name in names:
+    for plan, own in ((member.found, member.target.settings) for member in members):
+        if isinstance(plan, ModelPlan):
+            models.append(SupervisedModel(plan, workers.options(plan, own), count_copies(plan, own)))
+            served[plan.info.name] = [_with_adapters(models[-1], own)]
+    catalog = Catalog(neighbours)
+    for name in _names_in_order([member.found for member in members]):
         catalog.put(name, served.get(name, ()))
     located = TritonMembers(members)
     options = LoadOptions(

@@ -10,10 +10,11 @@ from functools import partial
 
 import uvloop
 
-from handrail.app.fleet import Fleet, plan_fleet
+from handrail.app.fleet import plan_fleet
 from handrail.app.settings import Address, Listeners, Settings
 from handrail.core.access import ANY_ORIGIN, AccessOptions
 from handrail.core.errors import HandrailError
+from handrail.core.fleet import AnyFleet
 from handrail.core.limits import RequestLimits
 from handrail.core.model import Catalog, ModelKind
 from handrail.server.allocator import reuse_large_buffers
@@ -69,7 +70,7 @@ def serve(
         _bind(listeners.metrics, "--metrics-address", "--metrics-port"),
         tls,
     )
-    fleet = plan_fleet(settings)
+    fleet = _plan(settings, listeners)
     if listeners.grpc_is_optional and (not ports.http or _serves_triton(fleet)):
         ports = replace(ports, grpc=bind_grpc())
     warn_if_exposed(ports.addresses, listeners.access)
@@ -103,6 +104,15 @@ def warn_if_exposed(addresses: list[str], access: AccessOptions) -> None:
         logger.warning("With --cors-origin '*', any web page can use this server; set --api-key.")
 
 
+def _plan(settings: Settings, listeners: Listeners) -> AnyFleet:
+    if settings.ray is None:
+        return plan_fleet(settings)
+
+    from handrail.app.cluster import plan_cluster_fleet
+
+    return plan_cluster_fleet(settings, listeners)
+
+
 def _bind(address: Address | None, host_flag: str, number_flag: str) -> Port | None:
     if address is None:
         return None
@@ -111,11 +121,11 @@ def _bind(address: Address | None, host_flag: str, number_flag: str) -> Port | N
     return port
 
 
-def _serves_triton(fleet: Fleet) -> bool:
+def _serves_triton(fleet: AnyFleet) -> bool:
     return any(model.info.kind is ModelKind.TRITON for model in fleet.catalog)
 
 
-def _build_listener(ports: _Ports, fleet: Fleet, options: Listeners, limits: RequestLimits) -> Listener:
+def _build_listener(ports: _Ports, fleet: AnyFleet, options: Listeners, limits: RequestLimits) -> Listener:
     application = build_application(
         fleet.catalog,
         fleet.repository,
@@ -148,7 +158,7 @@ def _build_listener(ports: _Ports, fleet: Fleet, options: Listeners, limits: Req
 
 
 async def _serve(
-    fleet: Fleet,
+    fleet: AnyFleet,
     listener: Listener,
     drain_s: float,
     on_loading: Callable[[], None],

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from handrail.core.access import AccessOptions
 from handrail.core.limits import QueueLimits, RequestLimits
 from handrail.core.repository import ControlOptions
+from handrail.core.scaling import Scaling
 from handrail.core.specs import EngineOptions, LogOptions
 
 EXIT_TIMEOUT_S = 30
@@ -84,6 +85,7 @@ class ModelSettings:
     code: CodeOptions = field(default_factory=CodeOptions)
     queue: QueueLimits = field(default_factory=QueueLimits)
     limits: RequestLimits = field(default_factory=RequestLimits)
+    scaling: Scaling = field(default_factory=Scaling)  # on a cluster
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +104,7 @@ class Settings:
     adapters: dict[str, str] = field(default_factory=dict)  # each goes to the checkpoint that is its base
     triton: TritonOptions = field(default_factory=TritonOptions)
     demands: tuple[Demand, ...] = ()
+    ray: str | None = None  # the address of a cluster, or "local"
 
     @property
     def limits(self) -> RequestLimits:

@@ -43,7 +43,7 @@ class Choices:
             for flag in FLAGS.values()
             if flag.subject and _asks_for_something(flag, shared)
         )
-        return Settings(targets, shared_settings, adapters, triton_options(shared), demands)
+        return Settings(targets, shared_settings, adapters, triton_options(shared), demands, shared["--ray"])
 
     def _target(self, entry: Entry) -> Target:
         values = _merge(self.file.values, entry.values, self.flags)

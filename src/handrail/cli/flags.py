@@ -7,7 +7,15 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from handrail.cli import access_flags, kinds, limit_flags, model_flags, server_settings, triton_flags
+from handrail.cli import (
+    access_flags,
+    cluster_flags,
+    kinds,
+    limit_flags,
+    model_flags,
+    server_settings,
+    triton_flags,
+)
 from handrail.cli.flag import Flag, Shape
 
 TARGET_HELP = (
@@ -18,7 +26,7 @@ TARGET_HELP = (
 FLAGS = MappingProxyType(
     {
         flag.name: flag
-        for group in (server_settings, model_flags, access_flags, limit_flags, triton_flags)
+        for group in (server_settings, model_flags, access_flags, limit_flags, cluster_flags, triton_flags)
         for flag in group.FLAGS
     }
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from handrail.app.settings import CodeOptions, ModelSettings, Subject
 from handrail.cli import kinds
+from handrail.cli.cluster_flags import scaling
 from handrail.cli.flag import SERVE_RUN, Flag, Shape, Values
 from handrail.cli.kinds import SWITCH, Place
 from handrail.cli.limit_flags import request_limits
@@ -143,6 +144,7 @@ def model_settings(values: Values) -> ModelSettings:
         ),
         QueueLimits(values["--timeout"], values["--max-queue"]),
         request_limits(values),
+        scaling(values),
     )
 
 

@@ -6,10 +6,12 @@ import typer
 
 from handrail.cli import server_settings, summary
 from handrail.cli.access_flags import remove_key_variable
-from handrail.cli.choices import read_choices
+from handrail.cli.choices import Choices, read_choices
+from handrail.cli.cluster_flags import given_scaling_flag
 from handrail.cli.flag import Values
 from handrail.cli.flags import TARGET_HELP, read_flags
 from handrail.cli.logs import switch_to_json
+from handrail.core.errors import HandrailError
 from handrail.core.logs import logs_json
 
 
@@ -24,6 +26,7 @@ def serve(
     choices = read_choices(targets or (), flags)
     _choose_log_format(choices.shared)
     listeners, settings = server_settings.listeners(choices.shared), choices.settings()
+    _refuse_idle_scaling(choices)
     server_settings.create_log_file(settings.triton.log)
     if notice := server_settings.loopback_notice(choices.shared, listeners):
         summary.say(notice)
@@ -37,6 +40,12 @@ def serve(
         on_ready=summary.show_ready,
         on_listening=summary.say,
     )
+
+
+def _refuse_idle_scaling(choices: Choices) -> None:
+    for values in (choices.shared, *(entry.values for entry in choices.file.entries)):
+        if (flag := given_scaling_flag(values)) and not choices.shared["--ray"]:
+            raise HandrailError(f"{flag} needs --ray.")
 
 
 def _choose_log_format(values: Values) -> None:

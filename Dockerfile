@@ -1,0 +1,35 @@
+# For a CPU:  docker build -t handrail:cpu .
+# For CUDA:   docker build -t handrail:cuda --build-arg TORCH=cuda .
+# The CUDA libraries come in torch's wheels, so both have one base, and the host needs only the driver.
+ARG PYTHON=python:3.11-slim-bookworm
+
+FROM ${PYTHON} AS build
+ARG TORCH=cpu
+RUN apt-get update && apt-get install --yes --no-install-recommends build-essential
+RUN python -m venv /opt/handrail
+ENV PATH=/opt/handrail/bin:$PATH PIP_NO_CACHE_DIR=1
+RUN case "$TORCH" in \
+      cpu) pip install --index-url https://download.pytorch.org/whl/cpu torch torchvision torchcodec ;; \
+      cuda) pip install torch torchvision torchcodec ;; \
+      *) echo "TORCH is cpu or cuda, not '$TORCH'." >&2; exit 1 ;; \
+    esac
+COPY . /source
+RUN pip install '/source[engine,ray]'
+
+FROM ${PYTHON}
+# Video handlers decode with FFmpeg's libraries, the kernels use OpenMP, and KubeRay's probes call wget.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ffmpeg libgomp1 wget \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 handrail \
+    && install -d -o handrail -g handrail /home/handrail/.cache \
+    && echo 'PATH=/opt/handrail/bin:$PATH' > /etc/profile.d/handrail.sh # KubeRay starts a login shell
+COPY --from=build /opt/handrail /opt/handrail
+ENV PATH=/opt/handrail/bin:$PATH RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+WORKDIR /home/handrail
+# With this file, a Ray head does not ask the clouds' metadata addresses where it runs.
+RUN echo '{}' > ray_bootstrap_config.yaml
+EXPOSE 8000 8001
+ENTRYPOINT ["handrail"]
+CMD ["serve", "--host", "0.0.0.0"]

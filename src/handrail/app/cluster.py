@@ -1,0 +1,50 @@
+"""Serving on Ray. Ray is imported only here, and only once the models are known to be sound."""
+
+import logging
+import re
+import secrets
+import socket
+
+from handrail.app.layout import plan_layout
+from handrail.app.settings import Listeners, Settings
+from handrail.cluster.connection import LOCAL, connect, require_ray
+from handrail.core.errors import HandrailError
+from handrail.core.fleet import AnyFleet
+
+
+def plan_cluster_fleet(settings: Settings, listeners: Listeners) -> AnyFleet:
+    """Find and download the models, and join the cluster. Nothing is deployed."""
+    assert settings.ray
+    require_ray()
+    layout = plan_layout(settings)
+    variables = connect(settings.ray)
+
+    from handrail.cluster.fleet import ClusterFleet, find_shortage
+
+    if shortage := find_shortage(layout):
+        if settings.ray == LOCAL:
+            raise HandrailError(shortage)
+        logging.getLogger("handrail").warning("%s They will wait for more nodes.", shortage)
+    return ClusterFleet(layout, _prefix(listeners), variables)
+
+
+def _prefix(listeners: Listeners) -> str:
+    """This process holds its port, so no other living command has the same. Its successor will."""
+    address = listeners.http or listeners.grpc
+    assert address
+    words = f"handrail {socket.gethostname()} {address.host} {address.port or secrets.token_hex(4)} "
+    return re.sub("[^A-Za-z0-9.]+", "-", words)
+
+
+def build_serve_application(settings: Settings, listeners: Listeners) -> object:
+    layout = plan_layout(settings)
+
+    from handrail.cluster.ingress import IngressOptions, bind_application
+
+    options = IngressOptions(
+        listeners.access,
+        settings.limits,
+        listeners.http_header_pattern,
+        listeners.allows_metrics,
+    )
+    return bind_application(layout, options)

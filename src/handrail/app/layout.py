@@ -1,0 +1,144 @@
+"""Divides the models among deployments, and refuses what cannot work on a cluster. Ray is not needed yet."""
+
+import os
+from collections import Counter
+from dataclasses import replace
+
+from handrail.app.fleet import plan_members
+from handrail.app.members import Member, naming_origin
+from handrail.app.replicas import Recipe
+from handrail.app.settings import ModelSettings, Settings
+from handrail.app.triton_members import TritonMembers
+from handrail.app.workers import count_copies
+from handrail.cluster.units import Layout, Offer, Unit, deployment_name
+from handrail.core.errors import HandrailError
+from handrail.core.model import ModelInfo, ModelKind
+from handrail.core.repository import ControlMode
+from handrail.core.scaling import Scaling
+from handrail.core.specs import EngineSpec, HandlerSpec
+from handrail.hosting.plan import ModelPlan
+from handrail.hosting.triton.config import Config
+from handrail.hosting.triton.devices import Devices
+from handrail.hosting.triton.orders import Planner
+from handrail.hosting.triton.repository import config_of
+
+# The requests that are taken to keep a replica busy if they share the engine's batch.
+_BATCHED_REQUESTS = 8
+# These say what a model is, so its workers must have the command's and not only their node's.
+_MODEL_VARIABLES = ("HF_TASK", "HF_DEFAULT_PIPELINE_NAME", "HF_TRUST_REMOTE_CODE")
+
+
+class _Unplaced(Devices):
+    """The GPUs that count are those of the replicas' nodes."""
+
+    def place(self, config: Config) -> Config:
+        return config
+
+
+def plan_layout(settings: Settings) -> Layout:
+    """Find and download the models."""
+    _refuse_changes(settings)
+    members = [_with_variables(member) for member in plan_members(settings)]
+    fixed = [(one, one.found) for one in members if isinstance(one.found, ModelPlan)]
+    sharers: Counter[str] = Counter()
+    for member, plan in fixed:
+        sharers[_handler_file(plan)] += _scaling(member).most
+    units: list[Unit] = []
+    for member, plan in fixed:
+        recipe = Recipe((member,), settings.triton, _scaling(member), sharers[_handler_file(plan)])
+        with naming_origin(member.target):
+            units.append(_fixed_unit(plan, member.target.settings, recipe, units))
+    if located := [member for member in members if not isinstance(member.found, ModelPlan)]:
+        units.append(_triton_unit(located, settings, units))
+    names: list[str] = []
+    for found in (member.found for member in members):
+        names += [found.info.name] if isinstance(found, ModelPlan) else [one.name for one in found.scan()]
+    names += [offer.info.name for unit in units for offer in unit.offers]
+    return Layout(tuple(units), tuple(dict.fromkeys(names)), settings.triton.control.has_strict_readiness)
+
+
+def _refuse_changes(settings: Settings) -> None:
+    control = settings.triton.control
+    changes_adapters = any(one.allows_adapter_changes for one in _all_settings(settings))
+    for is_asked, flag, reason in (
+        (settings.shared.code.reload, "--reload", "other nodes run copies of the code"),
+        (changes_adapters, "--allow-lora-changes", "a change would reach only one replica"),
+        (
+            control.mode is not ControlMode.NONE,
+            f"--model-control-mode={control.mode.value}",
+            "a load would reach only one replica",
+        ),
+        (not control.exits_on_error, "--exit-on-error=false", "replicas could serve different models"),
+        (settings.triton.log.file, "--log-file", "Ray keeps the log of each replica"),
+    ):
+        if is_asked:
+            raise HandrailError(f"{flag} cannot be used on a Ray cluster: {reason}.")
+
+
+def _all_settings(settings: Settings) -> list[ModelSettings]:
+    return [settings.shared, *(target.settings for target in settings.targets)]
+
+
+def _with_variables(member: Member) -> Member:
+    own = member.target.settings
+    variables = {name: os.environ[name] for name in _MODEL_VARIABLES if name in os.environ} | own.environment
+    return replace(member, target=replace(member.target, settings=replace(own, environment=variables)))
+
+
+def _scaling(member: Member) -> Scaling:
+    return member.target.settings.scaling
+
+
+def _handler_file(plan: ModelPlan) -> str:
+    return os.path.realpath(plan.spec.file) if isinstance(plan.spec, HandlerSpec) else ""
+
+
+def _fixed_unit(plan: ModelPlan, own: ModelSettings, recipe: Recipe, earlier: list[Unit]) -> Unit:
+    if plan.code_folder is None and own.engine.device.startswith("cuda") and not recipe.scaling.gpus:
+        raise HandrailError(f"--device {own.engine.device} needs --gpus on a Ray cluster.")
+    engine = plan.spec if isinstance(plan.spec, EngineSpec) else None
+    copies = count_copies(plan, own)
+    is_batched = engine is not None or (own.code.overlap and plan.code_folder is not None)
+    return Unit(
+        deployment_name(plan.info.name, [unit.name for unit in earlier]),
+        (Offer(plan.info, own.queue, engine),),
+        recipe.scaling,
+        copies,
+        copies * (_BATCHED_REQUESTS if is_batched else 1),
+        recipe,
+        adapters=engine.adapters if engine else {},
+    )
+
+
+def _triton_unit(members: list[Member], settings: Settings, earlier: list[Unit]) -> Unit:
+    scaling, located = _scaling(members[0]), TritonMembers(members)
+    if any(_scaling(member) != scaling for member in members):
+        raise HandrailError("Triton models are one deployment, so their replicas, cpus and gpus must agree.")
+    other_names = [offer.info.name for unit in earlier for offer in unit.offers]
+    planner = Planner(tuple(located.locations), _Unplaced(), other_names, tracks_files=False)
+    sources = planner.scan()
+    orders = planner.plan(sources, sources, {})
+    if faults := [order.fault for order in orders if order.fault]:
+        raise HandrailError("\n".join(faults))
+    if not orders:
+        raise HandrailError("The repository holds no model, and none can be loaded later on a Ray cluster.")
+    configs = {order.name: config_of(order.plans[0].info) for order in orders}
+    stateful = [name for name, config in configs.items() if "sequence_batching" in config]
+    if stateful and scaling.least != scaling.most:
+        cause = f"'{stateful[0]}' has sequence_batching, and scaling down would lose its sequences"
+        raise HandrailError(f"--replicas needs one number here: {cause}.")
+    return Unit(
+        deployment_name("triton", [unit.name for unit in earlier]),
+        tuple(Offer(ModelInfo(name, ModelKind.TRITON), located.settings_of(name).queue) for name in sources),
+        scaling,
+        copies=1,
+        concurrency=max(map(_rows_at_once, configs.values())),
+        build=Recipe(tuple(members), settings.triton, scaling, sharers=1),
+        has_sequences=bool(stateful),
+    )
+
+
+def _rows_at_once(config: Config) -> int:
+    instances = sum(group["count"] for group in config.get("instance_group", ()))
+    is_batched = "dynamic_batching" in config or "sequence_batching" in config
+    return int(max(instances, 1) * max(config["max_batch_size"] if is_batched else 1, 1))

@@ -1,0 +1,83 @@
+"""The flags that spread the models over a Ray cluster."""
+
+import math
+import re
+from functools import partial
+
+from handrail.cli.flag import Flag, Values
+from handrail.cli.kinds import Kind
+from handrail.core.scaling import Scaling
+
+_MAX_REPLICAS = 10_000
+_SMALLEST_SHARE = 0.0001  # of a resource, in Ray
+
+
+def _address(given: str) -> str:
+    match = re.fullmatch(r"local|auto|(?:[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", given)
+    if not match or int(match[1] or 1) not in range(1, 65536):
+        raise ValueError(given)
+    return given
+
+
+def _replicas(given: str) -> tuple[int, int]:
+    least, colon, most = given.partition(":")
+    counts = int(least), int(most if colon else least)
+    if not (0 <= counts[0] <= counts[1] and 1 <= counts[1] <= _MAX_REPLICAS):
+        raise ValueError(given)
+    return counts
+
+
+def _cpus(given: str) -> float:
+    if not (float(given) == 0 or _SMALLEST_SHARE <= float(given) < math.inf):
+        raise ValueError(given)
+    return float(given)
+
+
+def _gpus(given: str) -> float:
+    if (count := _cpus(given)) > 1 and not count.is_integer():
+        raise ValueError(given)
+    return count
+
+
+_cluster = partial(Flag, panel="Ray cluster")
+
+_SCALING_FLAGS = (
+    _cluster(
+        "--replicas",
+        Kind("N|MIN:MAX", "a number from 1, or a range such as 0:4", _replicas, (int, str)),
+        "Replicas of each model; within a range, they follow the load.",
+        shown_default="1",
+        is_per_model=True,
+    ),
+    _cluster(
+        "--cpus",
+        Kind("X", "a number such as 0.5 or 4", _cpus, (int, float)),
+        "The cores that each replica reserves.",
+        default=1,
+        is_per_model=True,
+    ),
+    _cluster(
+        "--gpus",
+        Kind("X", "a whole number, or a fraction below 1", _gpus, (int, float)),
+        "The GPUs that each replica reserves.",
+        default=0,
+        is_per_model=True,
+    ),
+)
+FLAGS = (
+    _cluster(
+        "--ray",
+        Kind("ADDRESS", "local, auto, or the HOST:PORT of a cluster's head", _address),
+        "Run the models on this Ray cluster; local starts one.",
+    ),
+    *_SCALING_FLAGS,
+)
+
+
+def given_scaling_flag(values: Values) -> str | None:
+    return next((flag.name for flag in _SCALING_FLAGS if flag.name in values), None)
+
+
+def scaling(values: Values) -> Scaling:
+    least, most = values["--replicas"] or (1, 1)
+    return Scaling(least, most, values["--cpus"], values["--gpus"])

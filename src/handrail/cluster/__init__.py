@@ -1,0 +1,1 @@
+"""The same server on Ray Serve. Nothing outside this package imports Ray."""

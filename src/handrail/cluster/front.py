@@ -1,0 +1,124 @@
+"""What an ingress holds: a catalog and a repository of deployments, and a watch on their health."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from typing import cast
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.schema import DeploymentStatusOverview
+
+from handrail.cluster.link import Link, Place
+from handrail.cluster.packets import Call
+from handrail.cluster.remote import RemoteModel, RemoteTritonModel
+from handrail.cluster.repository import ClusterRepository
+from handrail.cluster.units import Layout
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.model import Catalog, Model, ModelState
+from handrail.hosting.adapters import AdaptedModel
+from handrail.hosting.instance import SHUTTING_DOWN
+from handrail.hosting.supervisor import SupervisedModel, run_together
+
+logger = logging.getLogger("handrail")
+
+_LOADING_POLL_S = 0.25
+_POLL_S = 2.0
+_OUR_ERROR = f"{HandrailError.__module__}.{HandrailError.__name__}: "
+
+
+class Front:
+    def __init__(self, layout: Layout, places: Mapping[str, Place]) -> None:
+        self._links = [Link(unit, places[unit.name]) for unit in layout.units]
+        self._models = {
+            offer.info.name: RemoteModel(link, offer) for link in self._links for offer in link.unit.offers
+        }
+        self.catalog = Catalog(_checked(self._models[name]) for name in layout.names)
+        self.repository = ClusterRepository(self.catalog, has_strict_readiness=layout.has_strict_readiness)
+        self._watch: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """The deployments have been asked for. Returns when all have loaded, or raises the first failure."""
+        while False in [_has_loaded(link, status) for link, status in await self._read_statuses()]:
+            await asyncio.sleep(_LOADING_POLL_S)
+        triton_models: list[RemoteTritonModel] = []
+        await run_together(self._meet(link, triton_models) for link in self._links)
+        self.repository.publish(triton_models)
+        for link in self._links:
+            link.state = ModelState.READY
+        self._watch = asyncio.create_task(self._keep_watch())
+
+    def close(self) -> None:
+        if self._watch:
+            self._watch.cancel()
+        for link in self._links:
+            link.state = ModelState.STOPPED
+            link.close(SHUTTING_DOWN)
+
+    async def _meet(self, link: Link, triton_models: list[RemoteTritonModel]) -> None:
+        link.open()
+        offers = {offer.info.name: offer for offer in link.unit.offers}
+        try:
+            description = await link.handle.describe.remote()
+        except (RayError, RayServeException) as error:
+            raise HandrailError(f"A replica of {link.unit.label} was lost as it started.") from error
+        for info, details in description:
+            model = self._models[info.name]
+            if link.unit.is_triton:
+                triton_models.append(model := RemoteTritonModel(link, replace(offers[info.name], info=info)))
+            model.reported = details
+        for adapter in link.unit.adapters:  # each loads on one replica now, so that a bad one stops the start
+            async with aclosing(link.send(Call(link.unit.offers[0].info.name, 1, None, adapter))) as events:
+                await anext(events)
+
+    async def _read_statuses(self) -> list[tuple[Link, DeploymentStatusOverview | None]]:
+        applications = (await asyncio.to_thread(serve.status)).applications
+        statuses = []
+        for link in self._links:
+            application = applications.get(link.place.application or "")
+            status = application.deployments.get(link.place.deployment) if application else None
+            link.replicas = status.replica_states.get("RUNNING", 0) if status else 0  # type: ignore[call-overload]
+            statuses.append((link, status))
+        return statuses
+
+    async def _keep_watch(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            try:
+                for link, status in await self._read_statuses():
+                    _follow(link, status)
+            except (RayError, RayServeException) as error:  # replicas serve on while the controller restarts
+                logger.warning("Ray Serve did not give its status: %s", type(error).__name__)
+
+
+def _checked(model: RemoteModel) -> Model:
+    """Generations are held to their limits, and counted, before they leave the ingress."""
+    return AdaptedModel(cast(SupervisedModel, model), {}, allows_changes=False) if model.spec else model
+
+
+def _has_loaded(link: Link, status: DeploymentStatusOverview | None) -> bool:
+    if status and status.status == "DEPLOY_FAILED":
+        _, is_ours, cause = status.message.rpartition(_OUR_ERROR)
+        message = cause.strip() if is_ours else f"{link.unit.label} failed to start: {cause.strip()}"
+        raise HandrailError(message, ErrorCode.UNAVAILABLE)
+    if status is None or status.status == "UPDATING":
+        return False
+    return bool(link.replicas) or status.status != "UNHEALTHY"
+
+
+def _follow(link: Link, status: DeploymentStatusOverview | None) -> None:
+    """With no replica, requests wait for one, but not for ever."""
+    is_failing = status is None or status.status in ("UNHEALTHY", "DEPLOY_FAILED")
+    may_rest = not (link.unit.scaling.least or is_failing)
+    link.state = ModelState.READY if link.replicas or may_rest else ModelState.RESTARTING
+    if link.replicas or (status and status.replica_states.get("STOPPING")):  # type: ignore[call-overload]
+        return
+    if status is None or (is_failing and "failed to start" in status.message):
+        link.fail(f"No replica of {link.unit.label} can start; Ray Serve's log has the cause.")
+    elif timeout_s := link.unit.timeout_s:
+        message = f"No replica of {link.unit.label} started within {timeout_s:g} s (--timeout)."
+        link.fail(message, older_than_ns=time.monotonic_ns() - int(timeout_s * 1e9))

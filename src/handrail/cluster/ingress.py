@@ -1,0 +1,75 @@
+"""The routes, keys and limits as a deployment behind Serve's proxy, for `serve deploy` and KubeRay."""
+
+import os
+from dataclasses import dataclass, replace
+
+from ray import serve
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from handrail.cluster.deployments import NO_LIMIT, QUIET_LOGS, bind_units
+from handrail.cluster.front import Front
+from handrail.cluster.link import Place
+from handrail.cluster.ports import keep_to_loopback
+from handrail.cluster.units import INGRESS, KEY_VARIABLE, Layout
+from handrail.core.access import AccessOptions
+from handrail.core.limits import RequestLimits
+from handrail.server.application import build_application
+from handrail.server.gate import Gate
+
+
+@dataclass(frozen=True, slots=True)
+class IngressOptions:
+    access: AccessOptions
+    limits: RequestLimits
+    header_pattern: str | None
+    allows_metrics: bool
+
+
+class Ingress:
+    async def __init__(self, layout: Layout, options: IngressOptions, *handles: object) -> None:  # type: ignore[misc]
+        """Serve deploys only what an ingress is given, hence `handles`."""
+        keep_to_loopback()
+        application = serve.get_replica_context().app_name
+        self._options = options
+        self._front = Front(layout, {unit.name: Place(unit.name, application) for unit in layout.units})
+        await self._front.start()
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        options, front = self._options, self._front
+        application = build_application(
+            front.catalog,
+            front.repository,
+            limits=options.limits,
+            header_pattern=options.header_pattern,
+            allows_metrics=options.allows_metrics,
+        )
+        # A key that is set on this node, but not where the application was built, must not be overlooked.
+        keys = options.access.api_keys or tuple(os.environ.get(KEY_VARIABLE, "").split())
+        access, counts = replace(options.access, api_keys=keys), application.metrics.http
+        return _BehindProxy(Gate(application, access, counts))
+
+
+class _BehindProxy:
+    """Serve insists on the lifespan protocol, and leaves the application's prefix in each path."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": f"{(await receive())['type']}.complete"})
+            return
+        path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+        await self._app({**scope, "path": path or "/", "root_path": ""}, receive, send)
+
+
+def bind_application(layout: Layout, options: IngressOptions) -> serve.Application:
+    units = bind_units(layout, {unit.name: Place(unit.name) for unit in layout.units}, {})
+    deployment = serve.deployment(
+        name=INGRESS,
+        max_ongoing_requests=NO_LIMIT,
+        ray_actor_options={"num_cpus": 0},
+        logging_config=QUIET_LOGS,
+    )
+    return deployment(serve.ingress()(Ingress)).bind(layout, options, *units.values())

@@ -1,0 +1,21 @@
+"""What a replica is sent. It answers with packets that each hold a tuple of `Reply`."""
+
+from dataclasses import dataclass
+
+from handrail.core.codec import record
+from handrail.core.requests import Request, TensorRequest
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Call:
+    model: str
+    version: int
+    request: Request | None  # None: asks whether the model is ready
+    adapter: str = ""  # to be loaded first
+
+
+def sequence_of(request: Request | None) -> str:
+    """Empty if the request is in none. 7 and "7" are two sequences."""
+    sequence_id = request.parameters.get("sequence_id") if isinstance(request, TensorRequest) else None
+    return ascii(sequence_id) if sequence_id else ""

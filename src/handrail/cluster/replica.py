@@ -1,0 +1,135 @@
+"""One replica of a unit: the supervised workers of a single machine, behind a Ray actor."""
+
+import asyncio
+import io
+import logging
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ray import serve
+
+from handrail import __version__
+from handrail.cluster.folders import locate
+from handrail.cluster.link import Link, Place
+from handrail.cluster.packets import Call, sequence_of
+from handrail.cluster.ports import keep_to_loopback
+from handrail.cluster.remote import RemoteModel
+from handrail.cluster.units import KEY_VARIABLE, Unit
+from handrail.core import codec
+from handrail.core.errors import HandrailError, internal_error
+from handrail.core.events import Done, Event, Readiness
+from handrail.core.fleet import AnyFleet
+from handrail.core.frames import Failure, Reply
+from handrail.core.model import ModelInfo, ask
+from handrail.core.requests import LoadAdapter
+
+REPLICA_VARIABLES = {
+    # A replica's loop never blocks. Without a second one, a reply crosses no thread and no unbounded queue.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # or gRPC starts again in each worker, between its fork and its exec
+}
+_MAX_REPLIES_IN_PACKET = 256
+
+Description = list[tuple[ModelInfo, dict[str, str]]]  # each version of each model, with its details
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    unit: Unit
+    origin: str  # the node that has the unit's folders
+    neighbours: tuple[tuple[Unit, Place], ...]
+    version: str
+
+
+class Replica:
+    async def __init__(self, assignment: Assignment) -> None:  # type: ignore[misc]
+        self._fleet: AnyFleet | None = None
+        if assignment.version != __version__:
+            raise HandrailError(f"A node has Handrail {__version__}, and needs {assignment.version}.")
+        keep_to_loopback()
+        for name in (KEY_VARIABLE, *REPLICA_VARIABLES):  # the workers would inherit them
+            os.environ.pop(name, None)
+        self._unit = unit = assignment.unit
+        self._locate = partial(locate, assignment.origin)
+        neighbours = [
+            RemoteModel(Link(other, place, is_watched=False), offer)
+            for other, place in assignment.neighbours
+            for offer in other.offers
+        ]
+        self._fleet = await asyncio.to_thread(unit.build, self._locate, neighbours)
+        try:
+            await self._fleet.start()
+        except BaseException:
+            await self._fleet.stop()
+            raise
+
+    async def __del__(self) -> None:
+        """Serve calls this when the replica's last request has ended."""
+        if fleet := self._fleet:
+            self._fleet = None
+            await fleet.stop()
+
+    async def describe(self) -> Description:
+        assert self._fleet
+        catalog = self._fleet.catalog
+        models = (model for offer in self._unit.offers for model in catalog.versions(offer.info.name))
+        return [(model.info, model.details) for model in models]
+
+    async def call(self, packet: bytes) -> AsyncGenerator[bytes, None]:
+        """Each packet holds all the replies that are ready, as a yield costs far more than a reply."""
+        call: Call = codec.read_packet(io.BytesIO(packet))
+        replies: asyncio.Queue[Reply] = asyncio.Queue(_MAX_REPLIES_IN_PACKET)
+        answering = asyncio.create_task(self._answer(call, replies))
+        try:
+            if sequence_of(call.request):
+                await asyncio.sleep(0)  # it has now joined its queue, so the sequence's next may be sent
+                yield codec.encode(())
+            while True:
+                ready = [await replies.get(), *(replies.get_nowait() for _ in range(replies.qsize()))]
+                yield codec.encode(ready)
+                if ready[-1].final:
+                    return
+        finally:
+            answering.cancel()
+
+    async def _answer(self, call: Call, replies: asyncio.Queue[Reply]) -> None:
+        failure = None
+        try:
+            async with aclosing(self._events(call)) as events:
+                async for event in events:
+                    await replies.put(Reply(0, event, final=False))
+        except HandrailError as error:
+            failure = Failure(error.message, error.code)
+        except Exception:
+            logging.getLogger("handrail").exception("A request failed inside Handrail.")
+            failure = Failure(internal_error().message, internal_error().code)
+        await replies.put(Reply(0, failure, final=True))
+
+    async def _events(self, call: Call) -> AsyncGenerator[Event, None]:
+        assert self._fleet
+        if call.adapter:
+            await self._load_adapter(call.adapter)
+        if call.request is None:
+            yield Readiness(await self._fleet.repository.find(call.model, call.version).is_ready())
+            return
+        async with aclosing(
+            self._fleet.catalog.find(call.model, call.version).submit(call.request)
+        ) as events:
+            async for event in events:
+                yield event
+
+    @serve.multiplexed(max_num_models_per_replica=-1)  # type: ignore[untyped-decorator]
+    async def _load_adapter(self, name: str) -> None:
+        """Serve calls this once for each name, and from then on prefers this replica for that adapter."""
+        assert self._fleet
+        model = self._fleet.catalog.first()
+        folder = await asyncio.to_thread(self._locate, Path(self._unit.adapters[name]))
+        try:
+            await ask(model, LoadAdapter(name, str(folder)), Done)
+        except HandrailError:
+            if name not in model.info.adapters:  # it is, if a load outlived the client that began it
+                raise
