@@ -125,6 +125,11 @@ def test_a_faulty_input_is_named(channel, changes, raw, cause):
     assert cause in message
 
 
+@pytest.mark.parametrize(("count", "cause"), [(2**14, "no output ''"), (2**14 + 1, "more than 16,384")])
+def test_a_flood_of_outputs_is_refused_before_they_are_read(channel, count, cause):
+    assert cause in refusal(infer, channel, outputs=[{}] * count)[1]
+
+
 def test_bytes_that_are_no_message_are_refused(channel):
     method = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
     assert refusal(method, b"\xff") == ("INVALID_ARGUMENT", "The message is not a valid ModelInferRequest.")

@@ -1,10 +1,15 @@
 """Bounds on the bodies of requests: on each, and on all that are open together."""
 
+import asyncio
+
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import RequestLimits
+from handrail.protocols.bodies import read_body
 from handrail.protocols.http import body_too_large
+from handrail.protocols.kserve.compression import decompress
 
 MAX_OPEN_BODIES = 16  # of the largest size, or more of a smaller one
 MIN_OPEN_BYTES = 256 * 2**20
@@ -12,20 +17,24 @@ _SMALL_BYTES = 2**16  # let through even then, so that uploads that stall cannot
 
 
 class LimitBodies:
-    """Makes reading too much raise, so that each protocol refuses it in its own shape."""
+    """Makes reading too much raise, so that each protocol refuses it in its own shape.
+
+    A compressed body passes through twice: as it came, and then as its content.
+    """
 
     def __init__(self, app: ASGIApp, limits: RequestLimits) -> None:
         self._app = app
         self._limits = limits
         self._free_bytes = max(MAX_OPEN_BODIES * limits.max_body_bytes, MIN_OPEN_BYTES)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["limits"] = self._limits
+    async def __call__(self, scope: Scope, receive: Receive, send: Send, is_decoded: bool = False) -> None:
+        scope["limits"], headers = self._limits, dict(scope["headers"])
         max_bytes, received_bytes = self._limits.max_body_bytes, 0
 
         async def receive_within_limits() -> Message:
             nonlocal received_bytes
-            if not received_bytes and int(dict(scope["headers"]).get(b"content-length", 0)) > max_bytes:
+            # `int` would raise on a length with thousands of leading zeros, which HTTP allows.
+            if not received_bytes and float(headers.get(b"content-length", 0)) > max_bytes:
                 raise body_too_large(max_bytes)
             message = await receive()
             size = len(message.get("body", b""))
@@ -40,6 +49,23 @@ class LimitBodies:
             return message
 
         try:
-            await self._app(scope, receive_within_limits, send)
+            if b"content-encoding" in headers and not is_decoded:
+                await self._decode(scope, receive_within_limits, send, headers[b"content-encoding"])
+            else:
+                await self._app(scope, receive_within_limits, send)
         finally:
             self._free_bytes += received_bytes
+
+    async def _decode(self, scope: Scope, receive: Receive, send: Send, header: bytes) -> None:
+        encoding, max_bytes = header.decode("latin-1").strip().lower(), self._limits.max_body_bytes
+
+        async def receive_content() -> Message:
+            # Always in a thread, since a compressed body's size says little about the work.
+            body = await read_body(Request(scope, receive))
+            content = await asyncio.to_thread(decompress, body, encoding, max_bytes)
+            return {"type": "http.request", "body": content}
+
+        if encoding in ("", "identity"):
+            await self._app(scope, receive, send)
+        else:
+            await self(scope, receive_content, send, is_decoded=True)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from handrail.core.repository import Repository
 from handrail.protocols.kserve.headers import compile_header_pattern
 from handrail.server.bodies import MAX_OPEN_BODIES, MIN_OPEN_BYTES
+from handrail.server.http.connection import Patience
 from handrail.server.port import Port
 from handrail.server.records import RequestCounts
 from handrail.server.tls import Tls
@@ -28,6 +29,7 @@ class GrpcListener:
         tls: Tls | None,
         logs_requests: bool,
         max_message_bytes: int,
+        patience: Patience | None = None,
     ) -> None:
         self._port = port
         self._repository = repository
@@ -37,6 +39,7 @@ class GrpcListener:
         self._tls = tls
         self._logs_requests = logs_requests
         self._max_message_bytes = max_message_bytes
+        self._patience = patience or Patience()
         self._draining = asyncio.Event()
         self._aborting = asyncio.Event()
 
@@ -47,7 +50,6 @@ class GrpcListener:
 
             from handrail.protocols.grpc.memory import Allowance
             from handrail.protocols.grpc.service import InferenceService
-            from handrail.protocols.grpc.wire import MAX_MESSAGE_BYTES
             from handrail.server.grpc_gate import GrpcGate
 
             allowance = Allowance(max(MAX_OPEN_BODIES * self._max_message_bytes, MIN_OPEN_BYTES))
@@ -57,18 +59,7 @@ class GrpcListener:
             gate = GrpcGate(
                 self._service.handlers(), self._api_keys, self._counts, logs_requests=self._logs_requests
             )
-            options = {
-                # gRPC refuses a longer one at its first bytes, and its message gives this number.
-                "grpc.max_receive_message_length": min(self._max_message_bytes, MAX_MESSAGE_BYTES),
-                "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
-                "grpc.so_reuseport": 0,  # or a second server would silently get half of the connections
-                "grpc.keepalive_permit_without_calls": 1,  # with the next: a client may ping as it likes
-                "grpc.http2.max_ping_strikes": 0,
-                # A burst of calls queues here while the loop is busy, and gRPC cancels those over these.
-                "grpc.server.max_pending_requests": 2**16,
-                "grpc.server.max_pending_requests_hard_limit": 2**16,
-            }
-            self._server = aio.server(handlers=[gate], options=list(options.items()))
+            self._server = aio.server(handlers=[gate], options=list(self._options().items()))
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self._take_over_port()
         await self._server.start()
@@ -87,6 +78,27 @@ class GrpcListener:
 
     def abort(self) -> None:
         self._aborting.set()
+
+    def _options(self) -> dict[str, int]:
+        from handrail.protocols.grpc.wire import MAX_MESSAGE_BYTES
+
+        stall_ms = int(1000 * self._patience.stall_s)
+        return {
+            # gRPC refuses a longer one at its first bytes, and its message gives this number.
+            "grpc.max_receive_message_length": min(self._max_message_bytes, MAX_MESSAGE_BYTES),
+            "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
+            "grpc.so_reuseport": 0,  # or a second server would silently get half of the connections
+            "grpc.keepalive_permit_without_calls": 1,  # with the next: a client may ping as it likes
+            "grpc.http2.max_ping_strikes": 0,
+            # A client that has frozen or vanished is cut off, and what its calls hold is freed.
+            "grpc.server_handshake_timeout_ms": stall_ms,
+            "grpc.keepalive_time_ms": stall_ms,
+            "grpc.keepalive_timeout_ms": stall_ms,
+            "grpc.http2.ping_timeout_ms": stall_ms,
+            # A burst of calls queues here while the loop is busy, and gRPC cancels those over these.
+            "grpc.server.max_pending_requests": 2**16,
+            "grpc.server.max_pending_requests_hard_limit": 2**16,
+        }
 
     def _take_over_port(self) -> None:
         """gRPC takes no open socket, and would only log why it cannot listen. Ours finds that out first."""

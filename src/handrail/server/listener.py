@@ -10,6 +10,7 @@ from typing import Protocol
 from starlette.types import ASGIApp
 
 from handrail.server.http.connection import Connection, Patience
+from handrail.server.http.pacing import paced
 from handrail.server.port import Port
 
 
@@ -60,6 +61,7 @@ class HttpListener:
         self._port = port
         self._tls = tls
         self._connections: set[Connection] = set()
+        application = paced(application) if tls else application
         self._connect = partial(Connection, application, patience or Patience(), self._connections)
         self._draining = asyncio.Event()
 

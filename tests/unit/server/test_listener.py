@@ -1,12 +1,16 @@
 """The HTTP listener, through real sockets on loopback."""
 
 import asyncio
+import gzip
 import random
 import re
+import socket
+import ssl
 import time
 from contextlib import asynccontextmanager
 
 import pytest
+import trustme
 import uvloop
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,10 +19,12 @@ from handrail.core.limits import RequestLimits
 from handrail.protocols.http import EventStream, guarded, render_error
 from handrail.server import bodies
 from handrail.server.bodies import LimitBodies
+from handrail.server.grpc_listener import GrpcListener
 from handrail.server.http.connection import Patience
 from handrail.server.http.parsing import MAX_BODY_CHUNKS, MAX_HEAD_BYTES
 from handrail.server.listener import HttpListener
 from handrail.server.port import Port
+from handrail.server.records import RequestCounts
 from handrail.server.routing import Router
 
 MAX_BODY_BYTES = 2**22
@@ -74,21 +80,43 @@ class Site:
 
         return EventStream(items())
 
+    async def large(self, request):
+        async def respond(scope, receive, send):
+            try:
+                await Response(bytes(2**25))(scope, receive, send)
+            except asyncio.CancelledError:
+                self.ended.set()
+                raise
+
+        return respond
+
     async def connect(self, first=b""):
-        self.clients.append(client := Client(*await asyncio.open_connection(*self.address)))
+        self.clients.append(client := Client(*await asyncio.open_connection(*self.address, ssl=self.trust)))
         client.send(first)
         return client
 
 
+def tls_contexts():
+    authority, server, client = (
+        trustme.CA(),
+        ssl.create_default_context(ssl.Purpose.CLIENT_AUTH),
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+    )
+    authority.issue_cert("127.0.0.1").configure_cert(server)
+    authority.configure_trust(client)
+    return server, client
+
+
 @asynccontextmanager
-async def served(patience, deadline_s):
+async def served(patience, deadline_s, has_tls):
     site = Site()
-    endpoints = (site.echo, site.wait, site.split, site.flood)
+    tls, site.trust = tls_contexts() if has_tls else (None, None)
+    endpoints = (site.echo, site.wait, site.split, site.flood, site.large)
     routes = [Route(f"/{one.__name__}", guarded(one, render_error), methods=["POST"]) for one in endpoints]
     port = Port("127.0.0.1", 0, host_flag="--host", number_flag="--port")
     port.bind()
     application = LimitBodies(Router(routes), RequestLimits(max_body_bytes=MAX_BODY_BYTES))
-    site.listener, site.address = HttpListener(port, application, None, patience), port.socket.getsockname()
+    site.listener, site.address = HttpListener(port, application, tls, patience), port.socket.getsockname()
     await site.listener.open()
     site.serving = asyncio.create_task(site.listener.serve())
     async with asyncio.timeout(deadline_s):
@@ -103,12 +131,12 @@ async def served(patience, deadline_s):
             await site.serving
 
 
-def on_site(patience=None, run=uvloop.run, deadline_s=30):
+def on_site(patience=None, run=uvloop.run, deadline_s=30, has_tls=False):
     """Runs the test's coroutine beside a listener, which must still be well afterwards."""
 
     def decorate(scenario):
         async def beside_listener():
-            async with served(patience, deadline_s) as site:
+            async with served(patience, deadline_s, has_tls) as site:
                 await scenario(site)
 
         run(beside_listener())
@@ -171,6 +199,7 @@ def padded_head(size):
         (post(bytes(MAX_BODY_BYTES)), 200, bytes(MAX_BODY_BYTES)),
         (post(bytes(MAX_BODY_BYTES + 1))[:100], 413, b"limit"),
         (CHUNKED + b"%x\r\n%b" % (MAX_BODY_BYTES + 1, bytes(MAX_BODY_BYTES + 1)), 413, b"limit"),
+        (post(b"a").replace(b": 1", b": " + b"0" * 5000 + b"1"), 200, b"a"),
         (CHUNKED + b"zz\r\n", 400, b"not valid HTTP"),
         (post(b"a", b"Transfer-Encoding: chunked"), 400, b"not valid HTTP"),
         (post(b"a", b"Content-Length: 2"), 400, b"not valid HTTP"),
@@ -259,13 +288,61 @@ def test_a_reader_that_stops_holds_its_stream_back_and_is_cut_off():
         assert site.streamed < 500
 
 
-def test_open_bodies_share_one_budget(monkeypatch):
+def test_a_reader_that_stops_in_a_large_answer_is_cut_off_under_tls_too():
+    @on_site(IMPATIENT, has_tls=True)
+    async def _(site):
+        await site.connect(post(b"", path=b"/large"))
+        await site.ended.wait()
+
+
+def test_under_tls_a_large_answer_comes_whole_and_an_idle_client_does_not_hold_up_a_drain():
+    content = random.Random(0).randbytes(MAX_BODY_BYTES)
+
+    @on_site(has_tls=True, deadline_s=20)  # TLS gives a farewell 30 s
+    async def _(site):
+        for headers in ([b"Connection: close"], []):
+            client = await site.connect(post(content, *headers))
+            assert await client.answer() == (200, content)
+        client.writer.transport.pause_reading()
+        site.listener.drain()
+        await site.serving
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0\0\0\0\4\1\0\0\0\0"]
+)
+def test_a_grpc_client_that_freezes_is_cut_off(sent):
+    def read_to_the_end(address):
+        with socket.create_connection(address, timeout=20) as connection:
+            connection.sendall(sent)
+            while connection.recv(4096):
+                pass
+
+    async def scenario():
+        port = Port("127.0.0.1", 0, host_flag="--host", number_flag="--port")
+        port.bind()
+        address, options = port.socket.getsockname(), {"api_keys": (), "tls": None, "logs_requests": False}
+        listener = GrpcListener(
+            port, None, None, RequestCounts("grpc", ()), max_message_bytes=1, patience=IMPATIENT, **options
+        )
+        await listener.open()
+        try:
+            await asyncio.to_thread(read_to_the_end, address)
+        finally:
+            listener.drain()
+            await listener.serve()
+
+    uvloop.run(scenario())
+
+
+@pytest.mark.parametrize(("pack", "headers"), [(bytes, []), (gzip.compress, [b"Content-Encoding: gzip"])])
+def test_open_bodies_share_one_budget(monkeypatch, pack, headers):
     monkeypatch.setattr(bodies, "MIN_OPEN_BYTES", 0)
     monkeypatch.setattr(bodies, "MAX_OPEN_BODIES", 1)
 
     @on_site()
     async def _(site):
-        holder = await site.connect(post(bytes(MAX_BODY_BYTES), path=b"/wait"))
+        holder = await site.connect(post(pack(bytes(MAX_BODY_BYTES - 2**15)), *headers, path=b"/wait"))
         await site.began.wait()
         other = await site.connect(post(bytes(100_000)) + post(b"small"))
         assert [(await other.answer())[0], await other.answer()] == [503, (200, b"small")]

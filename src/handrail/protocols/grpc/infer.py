@@ -28,6 +28,7 @@ _CONTENTS_FIELDS = {
     BYTES: "bytes_contents",
 }
 _MAX_RANK = 32
+_MAX_ENTRIES = 2**14  # an empty one takes two bytes, so a message could hold millions
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,16 +49,20 @@ class InferCall:
 def parse_infer(
     message: Any, model: TensorModel, forwarding: Forwarding | None, *, takes_stream: bool
 ) -> InferCall:
-    if any("shared_memory_region" in tensor.parameters for tensor in (*message.inputs, *message.outputs)):
-        raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)
+    inputs, outputs = message.inputs, message.outputs
+    if len(inputs) + len(outputs) > _MAX_ENTRIES:
+        raise HandrailError(f"The request names more than {_MAX_ENTRIES:,} inputs and outputs.")
+    for tensor in (*inputs, *outputs):
+        if "shared_memory_region" in tensor.parameters:
+            raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)
     parameters = read_parameters(message.parameters)
     if not isinstance(wants_empty_final := parameters.pop(_EMPTY_FINAL, False), bool):
         raise HandrailError(f"The parameter '{_EMPTY_FINAL}' must be a bool.")
-    names = tuple(output.name for output in message.outputs)
+    names = tuple(output.name for output in outputs)
     request = TensorRequest(_read_inputs(message), names, message.id, parameters, takes_stream)
     if forwarding:
         request = forward_headers(request, model.info, forwarding.headers, forwarding.pattern)
-    return InferCall(request, _read_class_counts(message.outputs), wants_empty_final)
+    return InferCall(request, _read_class_counts(outputs), wants_empty_final)
 
 
 def render_infer(response: Any, model: TensorModel, call: InferCall, result: TensorResult) -> None:

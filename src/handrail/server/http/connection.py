@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import os
+import socket
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Scope
@@ -53,7 +56,7 @@ class Connection(asyncio.Protocol):
         if self._waiting:
             self._waiting[0].keeps_alive = False
         else:
-            self._transport.close()
+            self._hang_up()
 
     def abort(self) -> None:
         self._transport.abort()
@@ -174,6 +177,17 @@ class Connection(asyncio.Protocol):
             self._transport.write_eof()
         else:
             self._transport.close()
+
+    def _hang_up(self) -> None:
+        """TLS would wait half a minute for the client's own farewell, which an idle one never sends."""
+        transport = self._transport
+        if transport.is_closing():
+            return
+        if transport.get_extra_info("sslcontext") and not transport.get_write_buffer_size():
+            descriptor = transport.get_extra_info("socket").fileno()  # uvloop's own has no `shutdown`
+            with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as twin:
+                twin.shutdown(socket.SHUT_RD)
+        transport.close()
 
     def _give_up(self) -> None:
         """Cancelling a request's task closes its stream, and so stops the work."""
