@@ -75,6 +75,8 @@ def test_a_hang_in_native_code_fails_its_request_alone(folder):
         assert queued.result().json() == server.workers()[0].pid != pid
         assert has_ended(pid)
         assert "kept a request past --timeout" in server.log
+        counts = [metric(server, f"handrail_{name}_total") for name in ("timeouts", "worker_restarts")]
+        assert counts == [1, 1]
 
 
 def test_a_stream_past_its_deadline_is_cancelled_and_its_worker_ended_only_if_it_goes_on(tmp_path):
@@ -90,6 +92,7 @@ def test_a_stream_past_its_deadline_is_cancelled_and_its_worker_ended_only_if_it
         wait_until(lambda: has_ended(pid))
         assert stream(heeds=True) != pid
         assert server.log.count("is being restarted") == 1
+        assert metric(server, "handrail_timeouts_total") == 3
 
 
 def test_a_full_queue_refuses_at_once_on_every_protocol(folder):

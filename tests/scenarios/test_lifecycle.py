@@ -59,6 +59,26 @@ def test_a_handler_that_cannot_load_ends_the_server_with_the_cause(tmp_path, sou
     assert cause in last_line
 
 
+BROKEN_HANDLER = {"handler.py": "class EndpointHandler:\n def __init__(self, path): 1 / 0"}
+BROKEN_TRITON_MODEL = {
+    "config.pbtxt": 'backend: "python" instance_group { kind: KIND_CPU count: %d }',
+    "1/model.py": "class TritonPythonModel:\n def initialize(self, args): 1 / 0\n def execute(self, _): ...",
+}
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+@pytest.mark.parametrize("is_handler", [True, False])
+def test_a_failed_load_shows_the_users_traceback_once(tmp_path, is_handler, copies):
+    if is_handler:
+        files, flags = BROKEN_HANDLER, ["--workers", copies, *["--shared-tmp"] * (copies > 1)]
+    else:
+        config = BROKEN_TRITON_MODEL["config.pbtxt"] % copies
+        files, flags = BROKEN_TRITON_MODEL | {"config.pbtxt": config}, []
+    result = run_handrail("serve", write_files(tmp_path / "broken", files), "--port", "0", *flags)
+    log = result.stdout + result.stderr
+    assert (result.returncode, log.count("Traceback"), log.count('.py", line 2, in')) == (1, 1, 1), log
+
+
 def test_one_failed_load_ends_the_other_workers(folder, tmp_path):
     broken = write_unruly_handler(tmp_path / "broken")
     write_files(broken, {"hold_load": "", "break_load": ""})

@@ -59,6 +59,7 @@ class Loaded:
 class Failure:
     message: str
     code: ErrorCode
+    traceback: str = ""  # of a load; the front logs it, once for all the copies that fail alike
 
 
 @record

@@ -3,19 +3,15 @@
 import asyncio
 import itertools
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Event, TensorFault, TensorResult
+from handrail.core.events import Event, HandlerItem, TensorFault, TensorResult
 from handrail.core.frames import Failure, Reply
 from handrail.core.requests import Request
-
-# Of the responses that one caller has yet to read. Making the worker wait instead would hold up every other
-# caller, as they share its socket.
-MAX_UNREAD_BYTES = 256 * 2**20
-OVERHEAD_BYTES = 1024  # what each response counts beside its data
+from handrail.hosting.backlog import MAX_UNREAD_BYTES, OVERHEAD_BYTES, Backlog
 
 
 @dataclass(slots=True)
@@ -43,20 +39,28 @@ class Tally:
     timeouts: int = 0
     begun: int = 0
     waited_ns: int = 0
+    logged_traceback: str = ""  # of the last load, if that failed
+    usage: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # of past ones
 
 
 class OpenCall:
     def __init__(
-        self, call_id: int, request: Request, progress: Progress, on_end: Callable[["OpenCall"], None]
+        self,
+        call_id: int,
+        request: Request,
+        progress: Progress,
+        on_end: Callable[["OpenCall"], None],
+        backlog: Backlog | None = None,
     ) -> None:
         self.id = call_id
         self.request = request
         self.progress = progress
         self.is_answered = False  # by the worker, in full: a caller that leaves now cancels nothing
         self.has_ended = False
+        self.has_streamed = False  # and so is in the backlog, until that is told to forget it
         self._on_end = on_end
+        self._backlog = backlog or Backlog()
         self._unread: deque[tuple[Event | HandrailError | None, int]] = deque()  # each with its weight
-        self._unread_bytes = 0
         self._arrival: asyncio.Future[None] | None = None
 
     async def next_event(self) -> Event | None:
@@ -67,7 +71,8 @@ class OpenCall:
         item, weight_bytes = self._unread.popleft()
         if isinstance(item, HandrailError):
             raise item
-        self._unread_bytes -= weight_bytes
+        if weight_bytes:
+            self._backlog.remove(self, weight_bytes)
         return item
 
     def deliver(self, reply: Reply) -> None:
@@ -76,15 +81,12 @@ class OpenCall:
         self.is_answered, content = reply.final, reply.content
         if isinstance(content, Failure):
             self.end(HandrailError(content.message, content.code))
-        elif reply.final:
+        elif reply.final and not self.has_streamed:
             if content is not None:
                 self._unread.append((content, 0))
             self.end()
-        elif self._unread_bytes > MAX_UNREAD_BYTES:
-            message = f"The model is more than {MAX_UNREAD_BYTES >> 20} MiB of responses ahead of its caller."
-            self.end(HandrailError(message, ErrorCode.UNAVAILABLE))
-        elif content is not None:
-            self._put(content, _weigh(content))
+        else:
+            self._stream(content, is_final=reply.final)
 
     def end(self, error: HandrailError | None = None) -> None:
         if not self.has_ended:
@@ -92,9 +94,23 @@ class OpenCall:
             self._put(error, 0)
             self._on_end(self)
 
+    def drop(self, error: HandrailError) -> None:
+        self.end()
+        self._unread = deque([(error, 0)])
+
+    def _stream(self, event: Event | None, *, is_final: bool) -> None:
+        if not is_final and self._backlog.is_too_far_behind(self):
+            message = f"The model is more than {MAX_UNREAD_BYTES >> 20} MiB of responses ahead of its caller."
+            self.end(HandrailError(message, ErrorCode.UNAVAILABLE))
+        elif event is not None:
+            self.has_streamed = True
+            self._put(event, weight_bytes := _weigh(event))
+            self._backlog.add(self, weight_bytes)
+        if is_final:
+            self.end()
+
     def _put(self, item: Event | HandrailError | None, weight_bytes: int) -> None:
         self._unread.append((item, weight_bytes))
-        self._unread_bytes += weight_bytes
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
@@ -102,6 +118,9 @@ class OpenCall:
 def _weigh(event: Event) -> int:
     if isinstance(event, TensorResult):
         return OVERHEAD_BYTES + sum(len(tensor.data) for tensor in event.outputs)
+    if isinstance(event, HandlerItem):
+        return OVERHEAD_BYTES + len(event.body)
+    # Any other is a piece of a generation, which its limit on tokens bounds.
     return OVERHEAD_BYTES + len(event.message) if isinstance(event, TensorFault) else 0
 
 
@@ -109,6 +128,7 @@ class OpenCalls:
     """The calls of one model that have not ended, oldest first."""
 
     def __init__(self) -> None:
+        self.backlog = Backlog()
         self._calls: dict[int, OpenCall] = {}
         self._ids = itertools.count()
         self._emptied = asyncio.Event()
@@ -120,7 +140,7 @@ class OpenCalls:
         return iter(list(self._calls.values()))
 
     def open(self, request: Request, progress: Progress) -> OpenCall:
-        call = OpenCall(next(self._ids), request, progress, self._discard)
+        call = OpenCall(next(self._ids), request, progress, self._discard, self.backlog)
         self._calls[call.id] = call
         return call
 

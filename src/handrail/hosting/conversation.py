@@ -23,6 +23,7 @@ from handrail.core.frames import (
 )
 from handrail.core.requests import Request
 from handrail.core.upstream import ChangeSeries, GenerateCalled, Services, Usage
+from handrail.core.usage import LEVELS
 from handrail.hosting.asks import OpenAsks
 from handrail.hosting.calls import Execution, OpenCall, Tally
 from handrail.hosting.deadlines import Deadlines
@@ -147,6 +148,8 @@ class Conversation:
 
     def hang_up(self) -> None:
         """Nothing more will be read from the worker."""
+        for name in self.usage.keys() - LEVELS:
+            self._tally.usage[name] += self.usage[name]
         self.usage = {}
         self._deadlines.stop()
         if self._asks:

@@ -13,6 +13,7 @@ from handrail.core.upstream import Services
 from handrail.hosting.acceleration import vet_overlap
 from handrail.hosting.calls import OpenCall, Tally
 from handrail.hosting.conversation import Conversation, WarmUp
+from handrail.hosting.output import print_as
 from handrail.hosting.process import WorkerOptions, spawn_worker
 
 logger = logging.getLogger("handrail")
@@ -149,10 +150,17 @@ class Instance:
             conversation.hang_up()
             worker.send(Stop())  # it may have loaded, and only its warm-up failed
             ending = await worker.end(_EXIT_GRACE_S)
+            self._log_traceback(answer.traceback if answer else "")
             cause = answer.message if isinstance(answer, Failure) else f"its worker {ending}."
             raise HandrailError(f"{failed}: {cause}", ErrorCode.UNAVAILABLE)
         self._conversation, self.state, self.details = conversation, ModelState.READY, answer.details
+        host.tally.logged_traceback = ""
         host.on_free()
+
+    def _log_traceback(self, traceback: str) -> None:
+        if traceback not in ("", self._host.tally.logged_traceback):
+            self._host.tally.logged_traceback = traceback
+            print_as(self._host.options.name, traceback)
 
     async def _supervise(self) -> None:
         delay_s = 0.0

@@ -49,6 +49,11 @@ class LabelledOutput:
             thread.join(max(deadline - time.monotonic(), 0))
 
 
+def print_as(label: str, lines: str) -> None:
+    """As if that model's child had written them to its standard error."""
+    write_whole(2, (_as_json if logs_json() else _as_text)(label, lines))
+
+
 def _copy(source: int, destination: int, render: Callable[[str], str]) -> None:
     arrivals, unfinished = select.poll(), b""
     arrivals.register(source, select.POLLIN)

@@ -5,7 +5,6 @@ is sent some early; if it dies first, they come back.
 """
 
 import asyncio
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
 from typing import Any
 
@@ -72,8 +71,8 @@ class SupervisedModel:
     @property
     def activity(self) -> Activity:
         is_waiting = [call.progress.execution is None for call in self._calls]
-        usage: defaultdict[str, float] = defaultdict(float)
-        for instance in self._serving:
+        usage = self._tally.usage.copy()
+        for instance in self._instances:
             for name, value in instance.usage.items():
                 usage[name] += value
         tally = self._tally
@@ -148,6 +147,8 @@ class SupervisedModel:
     def _close(self, call: OpenCall) -> None:
         call.end()
         self._scheduler.remove(call)
+        if call.has_streamed:
+            self._calls.backlog.forget(call)
         if not call.is_answered:
             for instance in self._serving:
                 instance.cancel(call)

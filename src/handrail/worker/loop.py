@@ -64,13 +64,12 @@ def _load(load: Load, front: Front) -> tuple[Runtime, dict[str, str]] | Failure:
     except HandrailError as error:
         return Failure(error.message, error.code)
     except Exception as error:
-        traceback.print_exc()
         message = f"{type(error).__name__}: {error}"
         if isinstance(load.spec, HandlerSpec | TritonSpec) and (hint := take_suggestion(_with_causes(error))):
             message = f"{message}\n{hint}"
         elif isinstance(load.spec, HandlerSpec | TritonSpec) and isinstance(error, ImportError):
             message = f"{message}. {_IMPORT_REMEDY}"
-        return Failure(message, ErrorCode.USER_CODE)
+        return Failure(message, ErrorCode.USER_CODE, traceback.format_exc())
 
 
 def _load_accelerated(

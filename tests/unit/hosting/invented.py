@@ -98,10 +98,12 @@ class Models(ModelsByName):
         )
         return model
 
-    def ensemble(self, steps, inputs=("a",), outputs=("z",), name="chain", max_inflight=0, **fields):
+    def ensemble(
+        self, steps, inputs=("a",), outputs=("z",), name="chain", max_inflight=0, max_waiting=4096, **fields
+    ):
         scheduling = {"ensemble_scheduling": {"step": steps, "max_inflight_requests": max_inflight}}
         config = check_ensemble(_config(name, inputs, outputs, scheduling | fields), self)
-        self.put(name, [Ensemble(_info(config), self)])
+        self.put(name, [Ensemble(_info(config), self, max_waiting)])
         return self.find(name)
 
 

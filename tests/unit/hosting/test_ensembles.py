@@ -10,6 +10,7 @@ from handrail.core.events import TensorFault, TensorResult
 from handrail.core.model import ModelState
 from handrail.core.statistics import FailureReason
 from handrail.core.tensors import Tensor
+from handrail.hosting import backlog
 from tests.unit.hosting.invented import Models, collect, number, numbers, request, step
 
 MEBIBYTE = bytes(2**20)
@@ -289,3 +290,25 @@ def test_a_stream_that_runs_far_ahead_of_the_next_step_fails_rather_than_fill_th
     with pytest.raises(HandrailError, match="step 'count': More than 256 MiB") as caught:
         answers(models.ensemble(COUNT_THEN_WORK), request(a=1, fields=STREAM))
     assert caught.value.code is ErrorCode.UNAVAILABLE
+
+
+def test_unread_streams_share_one_bound_and_keep_their_places_in_the_queue(models, monkeypatch):
+    monkeypatch.setattr(backlog, "MAX_BACKLOG_BYTES", 10_000)
+    ensemble = models.ensemble([step("count", {"x": "a"}, {"y": "z"})], max_waiting=2)
+
+    async def left_unread(count):
+        await anext(events := ensemble.submit(request(a=count, fields=STREAM)))
+        return events
+
+    async def scenario():
+        for _ in range(3):  # a caller that leaves gives its room back
+            await (await left_unread(9)).aclose()
+        near, far, late = [await left_unread(count) for count in (3, 7, 4)]
+        with pytest.raises(HandrailError, match=r"the limit is 2 \(--max-queue\)") as refusal:
+            await left_unread(1)
+        assert refusal.value.code is ErrorCode.OVERLOADED
+        with pytest.raises(HandrailError, match="and this one the most"):
+            await anext(far)
+        assert [len([one async for one in events]) for events in (near, late)] == [2, 3]
+
+    run(scenario())

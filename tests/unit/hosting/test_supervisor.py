@@ -5,12 +5,12 @@ import asyncio
 import pytest
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Text
+from handrail.core.events import HandlerItem, Text
 from handrail.core.frames import BatchTaken, Cancel, Reply
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.requests import HandlerRequest
 from handrail.core.specs import HandlerSpec
-from handrail.hosting import supervisor
+from handrail.hosting import backlog, supervisor
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
 from tests.support.scripted_workers import script_workers
@@ -93,3 +93,16 @@ async def test_stopping_fails_open_and_later_calls_and_restarts_nothing(model, w
     errors = await asyncio.gather(*calls, submit(model, b"late"), return_exceptions=True)
     assert [error.code for error in errors] == [ErrorCode.UNAVAILABLE] * 3
     assert workers.empty()
+
+
+@supervised
+async def test_a_handlers_items_count_as_unread_too(model, workers):
+    worker, item = await workers.get(), HandlerItem(bytes(backlog.MAX_UNREAD_BYTES // 2))
+    first = asyncio.create_task(anext(events := model.submit(HandlerRequest(b""))))
+    call_id, _ = await worker.take()
+    for _ in range(4):
+        worker.say(Reply(call_id, item, final=False))
+    worker.say(Reply(call_id, None, final=True))
+    await first
+    with pytest.raises(HandrailError, match="ahead of its caller"):
+        [event async for event in events]

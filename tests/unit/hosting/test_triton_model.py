@@ -7,6 +7,7 @@ from functools import wraps
 
 import pytest
 
+from handrail.core import usage
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Readiness, Reading, TensorFault, TensorResult
 from handrail.core.frames import Ask, BatchTaken, Cancel, Failure, Loaded, Probe, Reply, Withdraw
@@ -15,8 +16,8 @@ from handrail.core.requests import TensorRequest
 from handrail.core.specs import TritonSpec
 from handrail.core.statistics import FailureReason
 from handrail.core.tensors import zeros
-from handrail.core.upstream import IsModelReady
-from handrail.hosting import calls, conversation
+from handrail.core.upstream import IsModelReady, Usage
+from handrail.hosting import backlog, conversation
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
 from handrail.hosting.triton.config import is_decoupled, parse_config
@@ -128,7 +129,7 @@ async def test_a_decoupled_model_needs_a_stream_and_an_error_in_one_counts_as_a_
 
 @in_loop
 async def test_a_stream_that_outruns_its_reader_is_cancelled_once_and_ends_in_an_error(monkeypatch):
-    monkeypatch.setattr(calls, "MAX_UNREAD_BYTES", 10_000)
+    monkeypatch.setattr(backlog, "MAX_UNREAD_BYTES", 10_000)
     async with started(monkeypatch, **DECOUPLED) as (model, worker):
         first = asyncio.create_task(anext(events := stream(model)))
         call_id, _ = await worker.take()
@@ -144,6 +145,39 @@ async def test_a_stream_that_outruns_its_reader_is_cancelled_once_and_ends_in_an
         with pytest.raises(HandrailError, match="ahead of its caller"):
             await anext(events)
         assert worker.received.empty()
+
+
+@in_loop
+async def test_unread_streams_share_one_bound_and_the_furthest_behind_loses(monkeypatch):
+    monkeypatch.setattr(backlog, "MAX_BACKLOG_BYTES", 10_000)
+
+    async def left_unread(count):
+        first = asyncio.create_task(anext(events := stream(model)))
+        call_id, _ = await worker.take()
+        for reply in [Reply(call_id, PART, final=False)] * count + [Reply(call_id, RESULT, final=True)]:
+            worker.say(reply)
+        worker.say(BatchTaken())
+        await first
+        return events
+
+    async with started(monkeypatch, **DECOUPLED) as (model, worker):
+        for _ in range(3):  # a caller that leaves gives its room back
+            await (await left_unread(8)).aclose()
+        near, far, late = [await left_unread(count) for count in (2, 6, 3)]
+        with pytest.raises(HandrailError, match="and this one the most"):
+            await anext(far)
+        assert (await collect(near), await collect(late)) == ([PART, RESULT], [PART, PART, RESULT])
+
+
+@in_loop
+async def test_a_dead_copys_counts_stay_in_the_totals_and_its_levels_go(monkeypatch):
+    async with started(monkeypatch, count=2) as (model, *workers):
+        for worker in workers:
+            worker.say(Usage({usage.VISION_HITS: 3, usage.KV_BLOCKS: 10}))
+        workers[0].kill()
+        while not model.activity.restarts:
+            await asyncio.sleep(0)
+        assert model.activity.usage == {usage.VISION_HITS: 6, usage.KV_BLOCKS: 10}
 
 
 @in_loop

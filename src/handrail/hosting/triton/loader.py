@@ -56,7 +56,7 @@ class Loader:
         if current and (current.plan, current.files) == (plan, files):
             return current
         if plan.info.is_ensemble:
-            return Version(Ensemble(plan.info, self._repository), plan, files)
+            return Version(Ensemble(plan.info, self._repository, self.max_waiting(plan)), plan, files)
         assert plan.code_folder
         await asyncio.to_thread(drop_stale_bytecode, plan.code_folder, files)
         return Version(await self._start(*await self._prepare(plan)), plan, files)

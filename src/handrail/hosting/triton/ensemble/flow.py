@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.tensors import Tensor
-from handrail.hosting.calls import MAX_UNREAD_BYTES, OVERHEAD_BYTES
+from handrail.hosting.backlog import MAX_UNREAD_BYTES, OVERHEAD_BYTES, Backlog
 
 
 class Value(NamedTuple):
@@ -27,11 +27,12 @@ Row = dict[str, Value]
 
 
 class Reader:
-    def __init__(self, names: Iterable[str], streamed: Collection[str]) -> None:
+    def __init__(self, names: Iterable[str], streamed: Collection[str], backlog: Backlog) -> None:
         self._pending: dict[str, deque[Value]] = {name: deque() for name in names}
         self._open = set(self._pending)
         self._streamed = [name for name in self._pending if name in streamed]
-        self._backlog_bytes = 0
+        self._backlog = backlog
+        self._error: HandrailError | None = None
         self._changed = asyncio.Event()
 
     @property
@@ -44,13 +45,21 @@ class Reader:
         return not any(name in self._open or self._pending[name] for name in self._streamed)
 
     def put(self, name: str, value: Value) -> None:
-        if name in self._streamed:
-            # A stream is taken from its model at once, so the model's own limit never applies.
-            if self._backlog_bytes > MAX_UNREAD_BYTES:
-                message = f"More than {MAX_UNREAD_BYTES >> 20} MiB of its responses are waiting to be read."
-                raise HandrailError(message, ErrorCode.UNAVAILABLE)
-            self._backlog_bytes += value.held_bytes
+        if self._error:
+            raise self._error
+        # A stream is taken from its model at once, so the model's own limits never apply.
+        if (is_streamed := name in self._streamed) and self._backlog.is_too_far_behind(self):
+            message = f"More than {MAX_UNREAD_BYTES >> 20} MiB of its responses are waiting to be read."
+            raise HandrailError(message, ErrorCode.UNAVAILABLE)
         self._pending[name].append(value)
+        self._changed.set()
+        if is_streamed:
+            self._backlog.add(self, value.held_bytes)
+
+    def drop(self, error: HandrailError) -> None:
+        self._error = error
+        for values in self._pending.values():
+            values.clear()
         self._changed.set()
 
     def end(self, name: str) -> None:
@@ -60,33 +69,36 @@ class Reader:
     async def rows(self) -> AsyncIterator[Row]:
         """A row lacks the tensors that ended without a value for it."""
         while True:
-            while not all(self._pending[name] for name in self._open):
+            while not (self._error or all(self._pending[name] for name in self._open)):
                 self._changed.clear()
                 await self._changed.wait()
+            if self._error:
+                raise self._error
             if self.is_streamed and self.is_spent:
                 return
             yield {name: self._take(name) for name, values in self._pending.items() if values}
-            if self.is_spent:
+            if self.is_spent and not self._error:
                 return
 
     def _take(self, name: str) -> Value:
         if name not in self._streamed:
             return self._pending[name][0]
         value = self._pending[name].popleft()
-        self._backlog_bytes -= value.held_bytes
+        self._backlog.remove(self, value.held_bytes)
         return value
 
 
 class Flow:
     """Every reader is made before the first value is put."""
 
-    def __init__(self) -> None:
+    def __init__(self, backlog: Backlog) -> None:
         self.streamed: set[str] = set()
+        self._backlog = backlog
         self._readers: defaultdict[str, list[Reader]] = defaultdict(list)
 
     def reader(self, names: Iterable[str]) -> Reader:
         distinct = dict.fromkeys(names)
-        reader = Reader(distinct, self.streamed)
+        reader = Reader(distinct, self.streamed, self._backlog)
         for name in distinct:
             self._readers[name].append(reader)
         return reader
@@ -99,3 +111,9 @@ class Flow:
         for name in names:
             for reader in self._readers[name]:
                 reader.end(name)
+
+    def close(self) -> None:
+        """Nothing more is put or read."""
+        for name in self.streamed:
+            for reader in self._readers[name]:
+                self._backlog.forget(reader)

@@ -8,12 +8,13 @@ import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.model import Activity, ModelInfo, ModelState
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import Request, TensorRequest
 from handrail.core.statistics import Statistics
+from handrail.hosting.backlog import Backlog
 from handrail.hosting.triton.counting import Outcome
 from handrail.hosting.triton.ensemble.run import Run
 from handrail.hosting.triton.ensemble.steps import read_steps, steps_for
@@ -23,7 +24,7 @@ from handrail.hosting.triton.streams import require_stream
 class Ensemble:
     """`info.config_json` holds what `check_ensemble` returned."""
 
-    def __init__(self, info: ModelInfo, repository: Repository) -> None:
+    def __init__(self, info: ModelInfo, repository: Repository, max_waiting: int) -> None:
         assert info.signature is not None
         assert info.config_json is not None
         config = json.loads(info.config_json)
@@ -34,6 +35,8 @@ class Ensemble:
         self._repository = repository
         self._steps = read_steps(config)
         self._max_inflight: int = config["ensemble_scheduling"].get("max_inflight_requests", 0)
+        self._max_waiting = max_waiting
+        self._backlog = Backlog()
         self._running = 0
 
     @property
@@ -58,7 +61,7 @@ class Ensemble:
             with Outcome(self.statistics) as outcome:
                 request = self._admit(request)
                 outcome.begin(self._signature.count_rows(request))
-                run = Run(self.info, request, self._repository)
+                run = Run(self.info, request, self._repository, self._backlog)
                 steps = steps_for(request.output_names, self._steps)
                 async with aclosing(run.respond(steps, self._max_inflight)) as results:
                     async for result in results:
@@ -68,6 +71,10 @@ class Ensemble:
             self._running -= 1
 
     def _admit(self, request: TensorRequest) -> TensorRequest:
+        # A request whose steps have ended is in no member's queue, but stays open until it has been read.
+        if self._running > self._max_waiting + 1:
+            limit = f"the limit is {self._max_waiting:,} (--max-queue)"
+            raise HandrailError(f"The queue of '{self.info.name}' is full; {limit}.", ErrorCode.OVERLOADED)
         if self.info.is_decoupled:
             require_stream(request, f"The ensemble '{self.info.name}' has a decoupled model in it")
         return self._signature.admit(request)

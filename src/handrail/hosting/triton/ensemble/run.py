@@ -13,6 +13,7 @@ from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.signature import Signature
+from handrail.hosting.backlog import Backlog
 from handrail.hosting.triton.ensemble.flow import Flow, Reader, Row, Value
 from handrail.hosting.triton.ensemble.ports import input_port, output_port
 from handrail.hosting.triton.ensemble.steps import Step
@@ -29,10 +30,12 @@ Work = Coroutine[Any, Any, None]
 class Run:
     """`request` has been admitted. The first error of any step ends the run, and cancels the other steps."""
 
-    def __init__(self, ensemble: ModelInfo, request: TensorRequest, repository: Repository) -> None:
+    def __init__(
+        self, ensemble: ModelInfo, request: TensorRequest, repository: Repository, backlog: Backlog
+    ) -> None:
         self.ensemble = ensemble
         self.request = request
-        self.flow = Flow()
+        self.flow = Flow(backlog)
         self._repository = repository
         self._tasks: set[asyncio.Task[None]] = set()
         self._error: BaseException | None = None
@@ -56,6 +59,7 @@ class Run:
                 raise self._error
         finally:
             self._cancel_tasks()
+            self.flow.close()
             if self._tasks:
                 await asyncio.wait(self._tasks)
 
