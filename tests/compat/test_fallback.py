@@ -348,7 +348,7 @@ def test_a_pickle_is_never_loaded(tmp_path, load):
         load(tmp_path)
 
 
-def test_images_and_video_give_transformers_text(tmp_path, load, monkeypatch):
+def test_images_and_video_give_transformers_text(tmp_path, load, monkeypatch, caplog):
     runtime = load(checkpoints.save_tiny_smolvlm(tmp_path))
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)
     processor = transformers.AutoProcessor.from_pretrained(tmp_path)
@@ -374,6 +374,7 @@ def test_images_and_video_give_transformers_text(tmp_path, load, monkeypatch):
         check(Media(Modality.VIDEO, clip, **own), frames, **sampling)
     media = (Media(Modality.IMAGE, picture),)
     assert "refused the prompt" in ask(runtime, MarkedText("<image><image>", media)).failure.message
+    assert "refused" not in caplog.text
     inward = (Media(Modality.IMAGE, b"", (tmp_path / "clip.mp4").as_uri()),)
     assert "--media-root" in ask(runtime, MarkedText("<image>", inward)).failure.message
     monkeypatch.setattr(limits, "MAX_FALLBACK_PIXEL_BYTES", 3 * 64 * 48)

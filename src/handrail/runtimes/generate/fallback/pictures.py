@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -56,7 +55,7 @@ class Pictures:
                     )
                 )
         except ValueError as error:
-            logging.getLogger("handrail").warning("The processor refused a prompt: %s", error)
+            # Not logged, as it may quote the prompt.
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise HandrailError(f"The model's processor refused the prompt: {cause}.") from error
 
