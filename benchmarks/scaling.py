@@ -7,10 +7,11 @@ import argparse
 import base64
 import io
 import sys
-import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from statistics import median
 
 import av
 import httpx
@@ -33,6 +34,7 @@ class Load:
     send: Callable[[httpx.Client, int], object]
     work: Callable[[int], float] = float
     weights: str = "auto"
+    repeats: int = 1  # of which the median counts
 
 
 def make_clip(frame_count: int) -> bytes:
@@ -66,8 +68,9 @@ def send_together(client: httpx.Client, count: int) -> None:
 
 
 LOADS = {
-    # With exact weights all operations are in float32, so that their number measures the work.
-    "prompt": Load(TEXT_MODELS["135m"], 256, send_prompt, prompt_work, "exact"),
+    # Attention stays in float32, so only with exact weights do all operations cost the same.
+    "prompt": Load(TEXT_MODELS["135m"], 256, send_prompt, prompt_work, repeats=5),
+    "prompt-exact": Load(TEXT_MODELS["135m"], 256, send_prompt, prompt_work, "exact", repeats=5),
     "frames": Load(VISION_MODEL, 5, send_clip),
     "clients": Load(TEXT_MODELS["135m"], 16, send_together),
 }
@@ -78,9 +81,10 @@ def measure(load: Load, size: int) -> tuple[float, int, int]:
     with served(str(checkpoint(load.model)), "--weights", load.weights) as client:
         load.send(client, 1)
         with watching(child_processes()) as readings:
-            started = time.perf_counter()
-            load.send(client, size)
-            return time.perf_counter() - started, readings[0], max(readings)
+            seconds = timeit.repeat(
+                lambda: load.send(client, size), "gc.enable()", repeat=load.repeats, number=1
+            )
+            return median(seconds), readings[0], max(readings)
 
 
 def main() -> None:

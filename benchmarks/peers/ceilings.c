@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 // Each MULTIPLY adds the products of all the bytes of a vector to `sum`.
 #if defined(__AVX512VNNI__)
@@ -30,7 +31,7 @@
 #endif
 
 typedef int Vector __attribute__((vector_size(BYTES)));
-enum { SUMS = 12, REPEATS = 10000000, TRIALS = 5, MOST_STREAMS = 8, VECTORS = (1 << 30) / BYTES };
+enum { SUMS = 12, REPEATS = 10000000, TRIALS = 5, MOST_STREAMS = 8, HUGE_PAGE = 1 << 21, VECTORS = (1 << 30) / BYTES };
 
 // Enough independent sums to hide each instruction's latency.
 #define ARITHMETIC(name, INSTRUCTION, operations)                                               \
@@ -65,8 +66,11 @@ static double reading_rate(const Vector *memory, long streams) {
 static double larger(double a, double b) { return a > b ? a : b; }
 
 int main(void) {
-    Vector *memory = aligned_alloc(BYTES, sizeof(Vector) * VECTORS);
+    Vector *memory = aligned_alloc(HUGE_PAGE, sizeof(Vector) * VECTORS);
     if (!memory) return 1;
+#ifdef MADV_HUGEPAGE
+    madvise(memory, sizeof(Vector) * VECTORS, MADV_HUGEPAGE);  // as the engine holds its weights
+#endif
     memset(memory, 1, sizeof(Vector) * VECTORS);
     double bytes = 0, integers = 0, floats = 0;
     for (int trial = 0; trial < TRIALS; trial++) {
