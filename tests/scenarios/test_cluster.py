@@ -13,7 +13,7 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -28,7 +28,7 @@ from huggingface_hub import InferenceClient
 
 from tests.support.checkpoints import save_adapter, save_tiny_smolvlm
 from tests.support.clusters import BIN, kill_tree, two_nodes
-from tests.support.servers import has_ended, run_handrail, serve, wait_until, write_files
+from tests.support.servers import HANDRAIL, Server, has_ended, run_handrail, serve, wait_until, write_files
 from tests.support.triton_repositories import TENSORS, answerers, request_body, write_ensemble, write_model
 
 KEY = "open-sesame"
@@ -69,6 +69,16 @@ HANDLER = """
                     yield "x" * (2**22 if order == "flood" else 1)
             finally:
                 (self.signals / order).touch()
+"""
+FRAGILE = """
+    import os
+
+    class EndpointHandler:
+        def __init__(self, path):
+            assert not os.path.exists(os.environ["BROKEN"])
+
+        def __call__(self, data):
+            return os.getpid()
 """
 COUNTER = """
     import os
@@ -154,7 +164,7 @@ def deployed(cluster, tmp_path_factory, signals):
     }
     (folder / "serve.yaml").write_text(yaml.safe_dump(config))
     command = [BIN / "serve", "run", "--non-blocking", f"--address={cluster.address}", "serve.yaml"]
-    subprocess.run(command, cwd=folder, env={**os.environ, **cluster.variables}, check=True, timeout=120)
+    subprocess.run(command, cwd=folder, env={**os.environ, **cluster.variables}, check=True, timeout=300)
     with httpx.Client(base_url=f"http://127.0.0.1:{port}/shop", timeout=60, trust_env=False) as client:
         yield client
 
@@ -318,6 +328,38 @@ def test_a_failed_load_stops_the_start(cluster, deployed, tmp_path):
     assert "ZeroDivisionError" in last_line
 
 
+def test_a_successor_clears_a_killed_command_and_gives_503_if_no_replica_starts(cluster, deployed, tmp_path):
+    folder = write_files(tmp_path / "fragile", {"handler.py": FRAGILE})
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = [f"--port={port}", f"--ray={cluster.address}", "--cpus=0.1", f"--env=BROKEN={tmp_path}/broken"]
+
+    @contextmanager
+    def command(name):
+        words, log_file = [HANDRAIL, "serve", f"{name}={folder}", *flags], tmp_path / f"{name}.log"
+        with log_file.open("wb") as log:
+            process = subprocess.Popen(words, stdout=log, stderr=log, env={**os.environ, **cluster.variables})
+        try:
+            with (server := Server(process, log_file)).client:
+                server.wait_for_log("Ready at")
+                yield server
+        finally:
+            process.terminate()
+            process.wait(120)
+
+    with command("killed") as server:
+        orphan = ask(server).json()
+        server.process.kill()
+    with command("successor") as server:
+        wait_until(lambda: has_ended(orphan))
+        worker = psutil.Process(ask(server).json())
+        (tmp_path / "broken").touch()
+        next(one for one in worker.parents() if "ServeReplica" in " ".join(one.cmdline())).kill()
+        reply = wait_until(lambda: (one := ask(server)).status_code == 503 and one, 180)
+        assert reply.json()["error"].startswith("No replica of 'successor' can start")
+        assert server.client.get("/health").status_code == 503
+
+
 def test_service_goes_on_when_a_node_is_killed_under_load(spread, cluster, signals):
     nodes = {number: extend(spread, number, "a", sequence_start=True)[1] for number in range(100, 140)}
     assert set(nodes.values()) == {"head", "second"}
@@ -325,7 +367,7 @@ def test_service_goes_on_when_a_node_is_killed_under_load(spread, cluster, signa
 
     def load():
         while not is_done.is_set():
-            replies.append(spread.client.post("/", json={"inputs": "stall on second"}, timeout=60))
+            replies.append(spread.client.post("/", json={"inputs": "stall on second"}, timeout=180))
             is_done.wait(0.1)
 
     with ThreadPoolExecutor(4) as pool:
@@ -333,7 +375,7 @@ def test_service_goes_on_when_a_node_is_killed_under_load(spread, cluster, signa
         try:
             wait_until((signals / "stalled").exists)
             kill_tree(cluster.second)
-            wait_until(lambda: len({one.json()["pid"] for one in replies if one.is_success}) == 2)
+            wait_until(lambda: len({one.json()["pid"] for one in replies if one.is_success}) == 2, 180)
         finally:
             is_done.set()
         for client in clients:
@@ -346,7 +388,7 @@ def test_service_goes_on_when_a_node_is_killed_under_load(spread, cluster, signa
     assert all(one.json()["scratch"] == one.json()["pid"] for one in replies if one.is_success)
     assert chat(spread, "tiny")
     pids = set()
-    wait_until(lambda: pids.add(answerers(spread, "first")["first"]) or len(pids) == 2)
+    wait_until(lambda: pids.add(answerers(spread, "first")["first"]) or len(pids) == 2, 180)
     for number, node in nodes.items():
         reply = extend(spread, number, "b")
         assert reply[0] == "ab" if node == "head" else "needs sequence_start" in reply.text

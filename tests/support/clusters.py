@@ -1,4 +1,4 @@
-"""A real Ray cluster of two nodes, on loopback, with no dashboard. The tests' process never imports Ray."""
+"""A real Ray cluster of two nodes, on loopback, with no dashboard. The tests' process never joins it."""
 
 import os
 import secrets
@@ -94,7 +94,9 @@ def two_nodes(hidden_from_second):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_enable_worker_prestart": "0",
+            "RAY_worker_niceness": "0",  # or the tests beside these starve Ray's actors
             "RAY_health_check_period_ms": "1000",  # a dead node is noticed in 5 s, and not 15
+            "RAY_SERVE_MULTIPLEXED_MODEL_ID_MATCHING_TIMEOUT_S": "120",  # however busy this machine is
             "RAY_TMPDIR": name,
             "TMPDIR": name,
             "XDG_CACHE_HOME": f"{name}/cache",

@@ -46,5 +46,6 @@ def build_serve_application(settings: Settings, listeners: Listeners) -> object:
         settings.limits,
         listeners.http_header_pattern,
         listeners.allows_metrics,
+        listeners.drain_s,
     )
     return bind_application(layout, options)

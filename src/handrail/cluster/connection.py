@@ -16,6 +16,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 LOCAL = "local"
 
 _CONNECT_TIMEOUT_S = 10
+_LONGEST_TMP_BYTES = 16  # Ray's sockets lie 86 bytes below it, and a socket's path holds 103
 
 
 def require_ray() -> None:
@@ -27,7 +28,8 @@ def connect(address: str) -> dict[str, str]:
     """Until this process exits. Returns the variables that replicas need beyond those of their nodes."""
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
     if address == LOCAL:
-        home = tempfile.mkdtemp(prefix="handrail-")
+        is_short = len(tempfile.gettempdirb()) <= _LONGEST_TMP_BYTES
+        home = tempfile.mkdtemp(prefix="handrail-", dir=None if is_short else "/tmp")
         atexit.register(shutil.rmtree, home, ignore_errors=True)
         return _start(Path(home))
     _join(address)
@@ -45,8 +47,10 @@ def _start(home: Path) -> dict[str, str]:
     token.write_text(secrets.token_hex(32))
     if "RAY_AUTH_TOKEN" not in os.environ:
         os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
+    os.environ.setdefault("RAY_TMPDIR", str(home))  # or each run's logs would stay in /tmp/ray
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps every port on loopback
     os.environ["RAY_enable_worker_prestart"] = "0"  # noqa: SIM112 (an idle process for each core, of no use)
+    os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, a busy machine starves the models
     os.environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(home)}
     try:
         _init(LOCAL, include_dashboard=False)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import cast
 
 from ray import serve
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import DeploymentStatusOverview
 
@@ -28,6 +28,7 @@ logger = logging.getLogger("handrail")
 
 _LOADING_POLL_S = 0.25
 _POLL_S = 2.0
+_SERVING_STATES = ("RUNNING", "PENDING_MIGRATION", "RECOVERING", "UPDATING")
 _OUR_ERROR = f"{HandrailError.__module__}.{HandrailError.__name__}: "
 
 
@@ -76,12 +77,16 @@ class Front:
                 await anext(events)
 
     async def _read_statuses(self) -> list[tuple[Link, DeploymentStatusOverview | None]]:
-        applications = (await asyncio.to_thread(serve.status)).applications
+        try:
+            applications = (await asyncio.to_thread(serve.status)).applications
+        except ActorDiedError:  # Serve has been shut down; a controller that crashes is restarted
+            applications = {}
         statuses = []
         for link in self._links:
             application = applications.get(link.place.application or "")
             status = application.deployments.get(link.place.deployment) if application else None
-            link.replicas = status.replica_states.get("RUNNING", 0) if status else 0  # type: ignore[call-overload]
+            counts = status.replica_states if status else {}
+            link.replicas = sum(count for state, count in counts.items() if state in _SERVING_STATES)
             statuses.append((link, status))
         return statuses
 
@@ -91,7 +96,7 @@ class Front:
             try:
                 for link, status in await self._read_statuses():
                     _follow(link, status)
-            except (RayError, RayServeException) as error:  # replicas serve on while the controller restarts
+            except Exception as error:  # replicas serve on while the controller restarts
                 logger.warning("Ray Serve did not give its status: %s", type(error).__name__)
 
 

@@ -23,6 +23,7 @@ class IngressOptions:
     limits: RequestLimits
     header_pattern: str | None
     allows_metrics: bool
+    drain_s: float
 
 
 class Ingress:
@@ -70,6 +71,7 @@ def bind_application(layout: Layout, options: IngressOptions) -> serve.Applicati
         name=INGRESS,
         max_ongoing_requests=NO_LIMIT,
         ray_actor_options={"num_cpus": 0},
+        graceful_shutdown_timeout_s=options.drain_s,
         logging_config=QUIET_LOGS,
     )
     return deployment(serve.ingress()(Ingress)).bind(layout, options, *units.values())

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import logging
+import time
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -20,9 +21,13 @@ from handrail.core import codec
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.events import Event
 from handrail.core.model import ModelState
+from handrail.hosting.backlog import Backlog
 from handrail.hosting.calls import OpenCall, Progress
 
 logger = logging.getLogger("handrail")
+
+_SILENCE_POLL_S = 1.0
+_SILENCE_GRACE_S = 120  # beyond --timeout, for a replica to replace a stuck worker
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +45,9 @@ class Link:
         self.replicas = 0 if is_watched else unit.scaling.most
         self._is_deployed = asyncio.Event()
         self._refusal: str | None = None
+        self._backlog = Backlog()
+        self._heard_ns = 0  # when a replica last sent anything
+        self._silence_watch: asyncio.Task[None] | None = None
         self._relays: dict[asyncio.Task[None], OpenCall] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by sequence
         if not is_watched:
@@ -51,6 +59,7 @@ class Link:
 
     def open(self) -> None:
         """Calls wait until the deployment exists."""
+        self._heard_ns = time.monotonic_ns()
         self._is_deployed.set()
 
     def close(self, reason: str) -> None:
@@ -66,16 +75,30 @@ class Link:
         if self._refusal:
             raise HandrailError(self._refusal, ErrorCode.UNAVAILABLE)
         # Ray would keep any amount for a slow reader. An OpenCall takes it all at once, and has a limit.
-        unread = OpenCall(0, call.request, Progress(), lambda _: None)  # type: ignore[arg-type]
+        unread = OpenCall(0, call.request, Progress(), lambda _: None, self._backlog)  # type: ignore[arg-type]
         relay = asyncio.create_task(self._relay(call, unread))
         self._relays[relay] = unread
         relay.add_done_callback(self._relays.pop)
+        if self.unit.timeout_s and (self._silence_watch is None or self._silence_watch.done()):
+            self._silence_watch = asyncio.create_task(self._watch_silence())
         try:
             while (event := await unread.next_event()) is not None:
                 yield event
         finally:
             if not unread.is_answered:
                 relay.cancel()
+            unread.end()  # so that nothing more joins the backlog
+            self._backlog.forget(unread)
+
+    async def _watch_silence(self) -> None:
+        """A replica ends each request by --timeout, but Ray waits for ever for a replica to take one."""
+        await self._is_deployed.wait()
+        limit_s = self.unit.timeout_s + _SILENCE_GRACE_S
+        reason = f"No replica of {self.unit.label} has answered for {limit_s:g} s."
+        while self._relays:
+            await asyncio.sleep(_SILENCE_POLL_S)
+            if self._heard_ns < (cutoff_ns := time.monotonic_ns() - int(limit_s * 1e9)):
+                self.fail(reason, older_than_ns=cutoff_ns)
 
     @cached_property
     def _caller(self) -> Any:
@@ -106,6 +129,7 @@ class Link:
             packets = caller.remote(codec.encode(call))
             try:
                 async for packet in packets:
+                    self._heard_ns = time.monotonic_ns()
                     turn.close()
                     for reply in codec.read_packet(io.BytesIO(packet)):
                         unread.deliver(reply)

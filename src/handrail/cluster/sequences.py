@@ -21,10 +21,12 @@ class SequenceRouter(ConsistentHashRouter):
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
         ranks = await super().choose_replicas(candidate_replicas, pending_request)
-        if not (ranks and pending_request and (sequence := pending_request.metadata.session_id)):
+        if not (candidate_replicas and pending_request and (sequence := pending_request.metadata.session_id)):
             return [random.sample(candidate_replicas, len(candidate_replicas))]  # of equals, the first wins
         home_id = self._homes.pop(sequence, None)
-        home = next((one for one in candidate_replicas if one.replica_id == home_id), ranks[0][0])
+        # A dead replica stays on the ring until the controller notices, and its share has no ranks.
+        fresh = ranks[0][0] if ranks else random.choice(candidate_replicas)
+        home = next((one for one in candidate_replicas if one.replica_id == home_id), fresh)
         self._homes[sequence] = home.replica_id
         if len(self._homes) > _MAX_REMEMBERED:
             self._homes.popitem(last=False)
