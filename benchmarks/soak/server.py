@@ -14,6 +14,7 @@ import httpx
 import psutil  # type: ignore[import-untyped]
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.memory import private_bytes
 from benchmarks.soak.models import write_models
 from benchmarks.soak.verdict import Holdings, Snapshot
 
@@ -76,7 +77,7 @@ class Server:
         processes = {"front": self._front, **self._kept}
         return Snapshot(
             {
-                name: Holdings(one.memory_info().rss, one.num_fds())
+                name: Holdings(private_bytes([one]), one.num_fds())
                 for name, one in processes.items()
                 if one.is_running()
             },

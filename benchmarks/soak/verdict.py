@@ -34,7 +34,7 @@ class Outcomes:
 
 @dataclass(frozen=True, slots=True)
 class Holdings:
-    resident_bytes: int
+    private_bytes: int
     descriptors: int
 
 
@@ -72,7 +72,7 @@ class Findings:
             if (after := late.processes.get(name)) is None:
                 yield f"the {name} process died"
                 continue
-            if after.resident_bytes - before.resident_bytes > MAX_GROWTH_BYTES:
+            if after.private_bytes - before.private_bytes > MAX_GROWTH_BYTES:
                 yield f"the {name} process's memory grew by more than {MAX_GROWTH_BYTES >> 20} MiB"
             if after.descriptors > before.descriptors:
                 yield f"the {name} process has more descriptors"
@@ -93,7 +93,7 @@ class Findings:
         yield "At rest, early -> late:"
         for name, after in late.processes.items():
             before = early.processes[name]
-            memory = f"{before.resident_bytes / 2**20:6.1f} -> {after.resident_bytes / 2**20:6.1f} MiB"
+            memory = f"{before.private_bytes / 2**20:6.1f} -> {after.private_bytes / 2**20:6.1f} MiB"
             yield f"    {name:10} {memory}   {before.descriptors:3} -> {after.descriptors:3} descriptors"
         yield f"    KV blocks held: {early.kv_blocks_used} -> {late.kv_blocks_used}"
         yield f"    open requests: {early.open_requests} -> {late.open_requests}"
