@@ -241,8 +241,9 @@ def test_an_engine_that_cannot_be_imported_falls_back_with_a_notice(bench, model
 def test_code_that_does_not_use_torch_does_not_import_it():
     code = """if True:
         import sys
+        from types import SimpleNamespace
         from handrail.runtimes.accelerate.install import Acceleration, Turns, install_accelerator
-        install_accelerator(Acceleration(), None, Turns()).prepare()
+        install_accelerator(Acceleration(), SimpleNamespace(tell=print), Turns()).prepare()
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)
