@@ -1,18 +1,14 @@
-# For a CPU:  docker build -t handrail:cpu .
-# For CUDA:   docker build -t handrail:cuda --build-arg TORCH=cuda .
+# For CUDA:   docker build -t handrail:cuda .
+# For a CPU:  docker build -t handrail:cpu --build-arg TORCH_INDEX=URL .   (PyTorch's index of CPU-only wheels)
 # The CUDA libraries come in torch's wheels, so both have one base, and the host needs only the driver.
 ARG PYTHON=python:3.11-slim-bookworm
 
 FROM ${PYTHON} AS build
-ARG TORCH=cpu
+ARG TORCH_INDEX
 RUN apt-get update && apt-get install --yes --no-install-recommends build-essential
 RUN python -m venv /opt/handrail
 ENV PATH=/opt/handrail/bin:$PATH PIP_NO_CACHE_DIR=1
-RUN case "$TORCH" in \
-      cpu) pip install --index-url https://download.pytorch.org/whl/cpu torch torchvision torchcodec ;; \
-      cuda) pip install torch torchvision torchcodec ;; \
-      *) echo "TORCH is cpu or cuda, not '$TORCH'." >&2; exit 1 ;; \
-    esac
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision torchcodec
 COPY . /source
 RUN pip install '/source[engine,ray]'
 
