@@ -24,6 +24,7 @@ from handrail.engine.models import build_network, check_architecture
 from handrail.engine.models.bitsandbytes import check_quantisation
 from handrail.engine.models.checkpoint import Config
 from handrail.engine.ops import choose_ops
+from handrail.engine.ops.devices import find_device
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.adapters import AdapterShelf
 from handrail.runtimes.generate.budget import divide_cache
@@ -73,6 +74,9 @@ class Generator:
         self._text = TextEncoder(
             folder, context_tokens, sees=network.encoder is not None, adapter=spec.default_adapter
         )
+        if not self._text.processor.chat_template:
+            self.details["chat"] = "no template"
+        self.details["reads"] = _name_inputs(self._text.processor)
         self._adapters = AdapterShelf(network, spec.default_adapter, self._text.processor.chat_template)
         for name, adapter_folder in spec.adapters.items():
             self._adapters.load(name, adapter_folder)
@@ -141,6 +145,12 @@ def _load_engine(
     return engine, VisionCache(vision_bytes), {"weights": ops.weights.value, "ops": ops.description}
 
 
+def _name_inputs(processor: object) -> str:
+    """The playground offers uploads by these words."""
+    parts = {"images": "image_processor", "video": "video_processor"}
+    return ", ".join(["text", *(name for name, part in parts.items() if hasattr(processor, part))])
+
+
 def _measure_context(engine: Engine, max_total_tokens: int | None) -> tuple[int, str]:
     """With the words that name the flag, if one makes it shorter than the model's own."""
     held, whole = engine.context_tokens, engine.network.decoder.context_tokens
@@ -150,6 +160,12 @@ def _measure_context(engine: Engine, max_total_tokens: int | None) -> tuple[int,
 
 
 def load_generator(spec: EngineSpec, front: Front | None = None) -> Runtime:
+    runtime = _load_engine_or_fallback(spec, front)
+    runtime.details["device"] = str(find_device(spec.options.device))
+    return runtime
+
+
+def _load_engine_or_fallback(spec: EngineSpec, front: Front | None) -> Runtime:
     try:
         return _start_engine(spec, Meter(front.tell if front else None))
     except _BeyondEngineError as error:
