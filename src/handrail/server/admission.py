@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from handrail.core.access import ANY_ORIGIN, AccessOptions
+from handrail.server.playground.files import FILE_PATHS
 
 Headers = dict[bytes, bytes]
 HeaderList = list[tuple[bytes, bytes]]
@@ -17,7 +18,7 @@ _FOREIGN_PAGE = "A web page from another origin may not call this server; --cors
 _FOREIGN_HOST = "A browser may not call this server by that host name; --allowed-host adds a name."
 
 _PROBES = frozenset({"/", "/health", "/ping", "/v2/health/live", "/v2/health/ready"})
-_STATIC_FILES: frozenset[str] = frozenset()  # paths of files that a browser loads before it can send a key
+_STATIC_FILES = FILE_PATHS  # which a browser loads before it can send a key
 
 _HOST_NAME = re.compile(rb"(?:[a-z][a-z0-9+.-]*://)?(?:\[([^\]]*)\]|([^:]*))(?::\d*)?")
 _HEADER_NAMES = re.compile(rb"[\w!#$%&'*+.^`|~, -]+")

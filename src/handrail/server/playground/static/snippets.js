@@ -1,0 +1,101 @@
+// A request as a shell command and as a Python program. Files appear by name, and the key as its variable.
+
+import { formatJson, Numeral } from "./json.js";
+import { Embedded, filesOf, headersOf, JSON_LENGTH_HEADER, jsonPieces } from "./request.js";
+
+const LONGEST_ARGUMENT = 8000; // characters; the system limits a program's arguments, but not a builtin's
+const PYTHON_WORDS = new Map([
+  ["true", "True"],
+  ["false", "False"],
+  ["null", "None"],
+  ["NaN", 'float("nan")'],
+  ["Infinity", 'float("inf")'],
+  ["-Infinity", 'float("-inf")'],
+]);
+
+const quote = (text) => (/^[\w@%+:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+const escapes = (bytes, prefix, base, width) =>
+  Array.from(bytes, (byte) => prefix + byte.toString(base).padStart(width, "0")).join("");
+
+export function curlSnippet(request, url, hasKey) {
+  const { feed, data } = shellBody(request);
+  const lines = [
+    `curl ${request.expects === "events" ? "-N " : ""}${quote(url)}`,
+    hasKey && '-H "Authorization: Bearer $HANDRAIL_API_KEY"',
+    ...Object.entries(headersOf(request)).map(([name, value]) => `-H ${quote(`${name}: ${value}`)}`),
+    request.expects === "file" && "--output answer.bin",
+    data,
+  ];
+  return (feed ? `${feed} |\n` : "") + lines.filter(Boolean).join(" \\\n  ");
+}
+
+/** curl's argument, and the command that is to be piped to it, if any. */
+function shellBody({ json, tail = [], file }) {
+  if (file) return { data: `--data-binary @- < ${quote(file.name)}` };
+  const pieces = jsonPieces(json);
+  const word = pieces
+    .map((piece) => (piece instanceof File ? `"$(base64 < ${quote(piece.name)} | tr -d '\\n')"` : quote(piece)))
+    .join("");
+  if (pieces.length === 1 && !tail.length && word.length < LONGEST_ARGUMENT) return { data: `-d ${word}` };
+  const printers = tail.map((part) =>
+    part instanceof File ? `cat < ${quote(part.name)}` : `printf '${escapes(part, "\\", 8, 3)}'`,
+  );
+  const head = `printf %s ${word}`;
+  return { feed: tail.length ? `{\n${[head, ...printers].join("\n")}\n}` : head, data: "--data-binary @-" };
+}
+
+export function pythonSnippet(request, url, hasKey) {
+  const { json, tail = [], file, expects } = request;
+  const embeds = !file && jsonPieces(json).length > 1;
+  const imports = [
+    embeds && "import base64",
+    (!file || expects === "events") && "import json",
+    hasKey && "import os",
+    (filesOf(request).length || expects === "file") && "from pathlib import Path",
+  ];
+  const headers = Object.entries(headersOf(request)).map(
+    ([name, value]) => `"${name}": ${name === JSON_LENGTH_HEADER ? "str(len(head))" : JSON.stringify(value)},`,
+  );
+  if (hasKey) headers.unshift('"Authorization": "Bearer " + os.environ["HANDRAIL_API_KEY"],');
+  const statements = [
+    !file && `body = ${formatJson(json, spellPython, "    ")}`,
+    tail.length && "head = json.dumps(body).encode()",
+    `headers = {\n    ${headers.join("\n    ")}\n}`,
+    "response = requests.post(",
+    `    ${JSON.stringify(url)},`,
+    "    headers=headers,",
+    `    data=${pythonBody(request)},`,
+    expects === "events" && "    stream=True,",
+    ")",
+    "if not response.ok:\n    raise SystemExit(response.text)",
+    pythonEnding(expects),
+  ];
+  const lines = (parts) => parts.filter(Boolean).join("\n");
+  const encoder = "\ndef encoded(name):\n    return base64.b64encode(Path(name).read_bytes()).decode()\n";
+  return [lines(imports), "import requests", embeds && encoder, lines(statements)].filter(Boolean).join("\n\n");
+}
+
+function spellPython(leaf) {
+  if (leaf instanceof Embedded) {
+    return `${leaf.prefix && `${JSON.stringify(leaf.prefix)} + `}encoded(${JSON.stringify(leaf.file.name)})`;
+  }
+  const text = leaf instanceof Numeral ? leaf.text : JSON.stringify(leaf);
+  return PYTHON_WORDS.get(text) ?? text;
+}
+
+function pythonBody({ tail = [], file }) {
+  const bytesOf = (part) =>
+    part instanceof File ? `Path(${JSON.stringify(part.name)}).read_bytes()` : `b"${escapes(part, "\\x", 16, 2)}"`;
+  if (file) return bytesOf(file);
+  return tail.length ? ["head", ...tail.map(bytesOf)].join(" + ") : "json.dumps(body)";
+}
+
+function pythonEnding(expects) {
+  if (expects === "file") return 'Path("answer.bin").write_bytes(response.content)';
+  if (expects === "text") return "print(response.text)";
+  return [
+    "for line in response.iter_lines(chunk_size=None):",
+    '    if line and line != b"data: [DONE]":',
+    '        print(json.loads(line.removeprefix(b"data: ")))',
+  ].join("\n");
+}

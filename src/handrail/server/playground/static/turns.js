@@ -1,0 +1,93 @@
+// A chat's questions and replies on the page, with the speed of each reply as the browser saw it.
+
+import { fill, h } from "./dom.js";
+import { mediaElement } from "./media.js";
+import { countText, durationText } from "./units.js";
+
+const NEAR_END_PX = 48;
+
+export function questionElement({ text, files }) {
+  const figures = files.map((file) => {
+    const figure = h("figure", {}, h("figcaption.hint", {}, file.name));
+    mediaElement(file, file.name).then((media) => media && figure.prepend(media), () => {});
+    return figure;
+  });
+  const media = figures.length && h("div.attached", {}, figures);
+  return h("article.question", { "aria-label": "You" }, media, text && h("p.text", {}, text));
+}
+
+export class Reply {
+  text = "";
+  #began = performance.now();
+  #firstAt = null;
+  #lastAt = null;
+  #pieces = 0; // a piece is one token, or the few that make up a character
+  #usage = null;
+  #finishReason = null;
+  #answer = h("p.text");
+  #thought = h("p.text");
+  #thinking = h("details.thinking", { hidden: true, open: true }, h("summary", {}, "Thinking"), this.#thought);
+  #figures = h("p.figures");
+
+  constructor(log, waiting, adapter) {
+    this.log = log;
+    this.waiting = waiting;
+    this.adapter = adapter;
+    const parts = [waiting.element, this.#thinking, this.#answer, this.#figures];
+    this.element = h("article.reply", { "aria-label": "Model" }, parts);
+  }
+
+  get isComplete() {
+    return this.#finishReason !== null;
+  }
+
+  add({ choices: [choice], usage }) {
+    this.#usage = usage ?? this.#usage;
+    if (!choice) return;
+    const { content, reasoning_content: reasoning } = choice.delta;
+    this.#lastAt = performance.now();
+    this.#firstAt ??= this.#lastAt;
+    this.#finishReason = choice.finish_reason ?? null;
+    this.#pieces += Boolean(content || reasoning);
+    this.text += content ?? "";
+    this.#keepingEndInView(() => {
+      this.waiting.stop();
+      this.element.ariaBusy = true; // or a screen reader would read every piece
+      if (content) this.#answer.append(content);
+      if (reasoning) this.#thought.append(reasoning);
+      this.#thinking.hidden = !this.#thought.firstChild;
+      this.#showFigures();
+    });
+  }
+
+  end({ isStopped, failure } = {}) {
+    this.#keepingEndInView(() => {
+      this.waiting.stop();
+      this.element.ariaBusy = false;
+      this.#showFigures(isStopped ? "Stopped" : this.#finishReason === "length" && "Reached the token limit");
+      if (failure) this.element.append(h("p.error", { role: "alert" }, failure));
+    });
+  }
+
+  #showFigures(remark) {
+    const tokens = this.#usage?.completion_tokens ?? this.#pieces;
+    const seconds = (this.#lastAt - this.#firstAt) / 1000;
+    const figure = (value, unit) => h("span", {}, h("b", {}, value), ` ${unit}`);
+    fill(
+      this.#figures,
+      this.#firstAt && figure(durationText(this.#firstAt - this.#began), "to first token"),
+      tokens > 1 && seconds > 0 && figure(((tokens - 1) / seconds).toFixed(1), "tokens/s"),
+      this.#usage && h("span", {}, `${countText(this.#usage.prompt_tokens, "token")} in, ${tokens} out`),
+      this.adapter && h("span", {}, `Adapter ${this.adapter}`),
+      remark && h("span", {}, remark),
+    );
+  }
+
+  /** Unless the reader has scrolled back. */
+  #keepingEndInView(change) {
+    const { log } = this;
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX;
+    change();
+    if (isAtEnd) log.scrollTop = log.scrollHeight;
+  }
+}
