@@ -1,14 +1,12 @@
 """Answers one request with no port, through the same worker as a server."""
 
-import asyncio
 import json
-from collections.abc import Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, closing
 from dataclasses import dataclass
 
-import uvloop
-
 from handrail.app.fleet import Fleet, plan_fleet
+from handrail.app.session import Session, main_names
 from handrail.app.settings import Settings
 from handrail.core.errors import HandrailError
 from handrail.core.events import HandlerItem, HandlerResult, Text
@@ -16,7 +14,6 @@ from handrail.core.json_input import parse_json
 from handrail.core.limits import RequestLimits
 from handrail.core.model import Catalog, Model, ModelKind
 from handrail.core.requests import GenerationRequest, HandlerRequest, Media, Message
-from handrail.hosting.triton.orders import members_of
 from handrail.server.application import build_application
 from handrail.server.direct import post_directly
 
@@ -42,13 +39,16 @@ def run(
     fleet = plan_fleet(settings, print_to_stderr=True)
     name = _choose_model(fleet.catalog)
     prepared = _prepare(fleet.catalog.find(name), request) if isinstance(request, Question) else request
-    uvloop.run(_run(fleet, name, prepared, settings.limits, write, on_ready))
+    with closing(Session(fleet)) as session:
+        session.start()
+        on_ready(fleet.catalog)
+        for piece in session.relay(lambda: _answer(fleet, name, prepared, settings.limits)):
+            write(piece)
 
 
 def _choose_model(catalog: Catalog) -> str:
     """The only one, or the ensemble that all the others belong to."""
-    members = {name for model in catalog for name in members_of(model.info)}
-    names = list(dict.fromkeys(model.info.name for model in catalog if model.info.name not in members))
+    names = main_names(catalog)
     if len(names) > 1:
         raise HandrailError(f"This repository has several models ({', '.join(names)}); give one's folder.")
     return names[0]
@@ -67,46 +67,34 @@ def _prepare(model: Model, question: Question) -> GenerationRequest | bytes:
     return json.dumps(body).encode()
 
 
-async def _run(
-    fleet: Fleet,
-    name: str,
-    request: GenerationRequest | bytes,
-    limits: RequestLimits,
-    write: Write,
-    on_ready: Callable[[Catalog], None],
-) -> None:
-    try:
-        await fleet.start()
-        on_ready(fleet.catalog)
-        model = fleet.catalog.find(name)
-        if isinstance(request, bytes) and model.info.kind is ModelKind.HANDLER:
-            await _call_handler(model, request, write)
-            return
-        if isinstance(request, bytes):
-            path = f"/v2/models/{model.info.name}/infer" if model.info.kind is ModelKind.TRITON else "/"
-            application = build_application(fleet.catalog, fleet.repository, limits=limits)
-            write(await post_directly(application, path, request))
-            return
+async def _answer(
+    fleet: Fleet, name: str, request: GenerationRequest | bytes, limits: RequestLimits
+) -> AsyncGenerator[str, None]:
+    model = fleet.catalog.find(name)
+    if isinstance(request, GenerationRequest):
         async with aclosing(model.submit(request)) as events:
             async for event in events:
                 if isinstance(event, Text):
-                    write(event.text)
-    except asyncio.CancelledError:
-        fleet.kill()  # Ctrl-C: nobody is waiting for the call in progress
-        raise
-    finally:
-        await fleet.stop()
+                    yield event.text
+    elif model.info.kind is ModelKind.HANDLER:
+        async with aclosing(_call_handler(model, request)) as lines:
+            async for line in lines:
+                yield line
+    else:
+        path = f"/v2/models/{name}/infer" if model.info.kind is ModelKind.TRITON else "/"
+        application = build_application(fleet.catalog, fleet.repository, limits=limits)
+        yield await post_directly(application, path, request)
 
 
-async def _call_handler(model: Model, body: bytes, write: Write) -> None:
+async def _call_handler(model: Model, body: bytes) -> AsyncGenerator[str, None]:
     """Asking for JSON makes base64 of images and bytes, so all can be printed. Each item has a line."""
     separator = ""
     async with aclosing(model.submit(HandlerRequest(body, "application/json", "application/json"))) as events:
         try:
             async for event in events:
                 assert isinstance(event, HandlerResult | HandlerItem)
-                write(separator + str(event.body, "utf-8"))
+                yield separator + str(event.body, "utf-8")
                 separator = "\n"
         except HandrailError:
-            write(separator)
+            yield separator
             raise

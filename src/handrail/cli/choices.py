@@ -1,7 +1,8 @@
 """Lays the command line over a settings file. A flag beats a model's own setting, and that the top level."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from handrail.app.settings import Demand, Settings, Subject, Target
 from handrail.cli.flag import Flag, Shape
@@ -17,6 +18,7 @@ from handrail.core.errors import HandrailError
 class Choices:
     flags: Given
     file: SettingsFile  # its entries include the command line's other targets
+    spell: Callable[[Flag], str] = attrgetter("name")  # how one of `flags` was written, for messages
 
     @property
     def shared(self) -> Given:
@@ -25,12 +27,16 @@ class Choices:
 
     def only_for(self, command: str) -> "Choices":
         """Without the file's settings for which the command has no flag."""
+        return self.keeping(lambda flag: command in flag.commands)
+
+    def keeping(self, applies: Callable[[Flag], bool]) -> "Choices":
+        """Without the file's other settings."""
 
         def kept(values: Given) -> Given:
-            return Given({name: value for name, value in values.items() if command in FLAGS[name].commands})
+            return Given({name: value for name, value in values.items() if applies(FLAGS[name])})
 
         entries = tuple(replace(entry, values=kept(entry.values)) for entry in self.file.entries)
-        return Choices(self.flags, SettingsFile(self.file.name, kept(self.file.values), entries))
+        return replace(self, file=SettingsFile(self.file.name, kept(self.file.values), entries))
 
     def settings(self) -> Settings:
         shared = self.shared
@@ -39,11 +45,14 @@ class Choices:
         owned = {name for target in targets for name in target.adapters}
         adapters = {name: source for name, source in shared["--lora"].items() if name not in owned}
         demands = tuple(
-            Demand(flag.name if flag.name in self.flags else f"{self.file.name}: {flag.key}", flag.subject)
+            Demand(self._label(flag), flag.subject)
             for flag in FLAGS.values()
             if flag.subject and _asks_for_something(flag, shared)
         )
         return Settings(targets, shared_settings, adapters, triton_options(shared), demands, shared["--ray"])
+
+    def _label(self, flag: Flag) -> str:
+        return self.spell(flag) if flag.name in self.flags else f"{self.file.name}: {flag.key}"
 
     def _target(self, entry: Entry) -> Target:
         values = _merge(self.file.values, entry.values, self.flags)

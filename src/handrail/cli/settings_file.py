@@ -10,6 +10,7 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import date, datetime, time
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ _TYPE_NAMES = {
     bool: "a boolean",
     list: "an array",
     dict: "a table",
+    **dict.fromkeys((date, datetime, time), "a date or time"),
 }
 
 
@@ -129,8 +131,13 @@ def _read_table(table: dict[str, Any], folder: Path, *, is_model: bool) -> Given
     values = Given()
     for key, value in table.items():
         flag = _find_flag(key, is_model=is_model)
-        values[flag.name] = flag.read(_texts(flag, value, folder), key)
+        values[flag.name] = read_value(flag, value, key, folder)
     return values
+
+
+def read_value(flag: Flag, value: object, key: str, folder: Path) -> object:
+    """Of one of TOML's types. `key` names it in messages, and paths start from `folder`."""
+    return flag.read(_texts(flag, value, key, folder), key)
 
 
 def _find_flag(key: str, *, is_model: bool) -> Flag:
@@ -151,20 +158,19 @@ def _find_flag(key: str, *, is_model: bool) -> Flag:
     raise HandrailError(f"there is no setting '{key}'; {hint}")
 
 
-def _texts(flag: Flag, value: object, folder: Path) -> list[str]:
+def _texts(flag: Flag, value: object, key: str, folder: Path) -> list[str]:
     """The value as the command line would give it."""
     if flag.shape is Shape.LIST and isinstance(value, list):
-        return [_text(flag, item, flag.key, folder) for item in value]
+        return [_text(flag, item, key, folder) for item in value]
     if flag.shape is not Shape.PAIRS:
-        return [_text(flag, value, flag.key, folder)]
+        return [_text(flag, value, key, folder)]
     if not isinstance(value, dict):
         name, _, meaning = flag.kind.metavar.partition("=")
-        raise HandrailError(f'{flag.key} takes a table, as in {flag.key} = {{ "{name}" = "{meaning}" }}.')
+        raise HandrailError(f'{key} takes a table, as in {key} = {{ "{name}" = "{meaning}" }}.')
     if not all(re.fullmatch("[^=\0]+", name) for name in value):
-        raise HandrailError(f"a name in {flag.key} is empty, or holds '=' or a null character.")
+        raise HandrailError(f"a name in {key} is empty, or holds '=' or a null character.")
     return [
-        f"{_as_argument(name)}={_text(flag, item, f'{flag.key}.{name}', folder)}"
-        for name, item in value.items()
+        f"{_as_argument(name)}={_text(flag, item, f'{key}.{name}', folder)}" for name, item in value.items()
     ]
 
 
@@ -173,7 +179,7 @@ def _text(flag: Flag, value: object, label: str, folder: Path) -> str:
     kind = flag.kind
     if type(value) not in kind.toml_types:
         quotes = ", in quotes" if str in kind.toml_types else ""
-        found = _TYPE_NAMES.get(type(value), "a date or time")
+        found = _TYPE_NAMES.get(type(value), f"of type {type(value).__name__}")
         raise HandrailError(f"{label} takes {kind.expected}{quotes}, and this is {found}.")
     if "\0" in (text := _as_argument(str(value))):
         raise HandrailError(f"{label} holds a null character.")

@@ -1,0 +1,187 @@
+"""Runs a fleet on an event loop in a thread of its own, for callers that are not coroutines.
+
+It leaves the caller's process as it found it. So the loop is not uvloop's, which would take over SIGCHLD.
+"""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import AsyncGenerator, Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from handrail.app.fleet import Fleet
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Event
+from handrail.core.model import Catalog, ModelInfo
+from handrail.core.requests import Request
+from handrail.hosting.triton.orders import members_of
+
+_T = TypeVar("_T")
+
+_CLOSED = "The model has been closed."
+
+
+def main_names(catalog: Catalog) -> list[str]:
+    """Of the models that are no ensemble's members."""
+    members = {name for model in catalog for name in members_of(model.info)}
+    return list(dict.fromkeys(model.info.name for model in catalog if model.info.name not in members))
+
+
+class Session:
+    """Its public methods are for any thread but its own."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.catalog = fleet.catalog
+        self._fleet = fleet
+        self._process_id = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        # A daemon, as Python waits for other threads before it runs the hook that would end this one.
+        self._thread = threading.Thread(target=self._run, name="handrail", daemon=True)
+        self._stopping = asyncio.Event()
+        self._started: Future[None] = Future()
+        self._ended = threading.Event()  # an interrupted `join` can take a running thread for ended
+        self._admitting = threading.Lock()  # nothing may be handed to a loop that will not run it
+        self._is_closed = False
+        self._relays: set[Future[None]] = set()
+        self._was_interrupted = False  # its last wait was, so a worker may be busy for nobody
+
+    def start(self) -> None:
+        """Return when every model can answer. After a failure or Ctrl-C, no worker is left."""
+        atexit.register(self.close)
+        self._thread.start()
+        try:
+            self._started.result()
+        except BaseException as error:
+            self._was_interrupted = isinstance(error, KeyboardInterrupt)
+            self.close()
+            raise
+
+    def submit(self, info: ModelInfo, request: Request) -> Generator[Event, None, None]:
+        return self.relay(lambda: self.catalog.find(info.name, info.version).submit(request))
+
+    def relay(self, begin: Callable[[], AsyncGenerator[_T, None]]) -> Generator[_T, None, None]:
+        """What a generator yields on the loop. Closing this one, or Ctrl-C, cancels it."""
+        arrivals: SimpleQueue[tuple[_T] | None] = SimpleQueue()
+        room = asyncio.Semaphore()
+        self.check_open()  # a forked child may have the lock, with no thread to release it
+        with self._admitting:
+            self.check_open()
+            copying = asyncio.run_coroutine_threadsafe(_copy(begin, arrivals, room), self._loop)
+            self._relays.add(copying)
+        self._was_interrupted = False
+        try:
+            copying.add_done_callback(lambda _: arrivals.put(None))
+            while arrival := arrivals.get():
+                self._call_soon(room.release)
+                yield arrival[0]
+            if copying.cancelled():
+                raise HandrailError(_CLOSED, ErrorCode.UNAVAILABLE)
+            copying.result()
+        except KeyboardInterrupt:
+            self._was_interrupted = True
+            raise
+        finally:
+            self._relays.discard(copying)
+            copying.cancel()
+
+    def check_open(self) -> None:
+        if os.getpid() != self._process_id:
+            raise HandrailError("The model belongs to the process that loaded it; load it again in this one.")
+        if self._is_closed:
+            raise HandrailError(_CLOSED, ErrorCode.UNAVAILABLE)
+
+    def describe(self) -> str:
+        def facts(kind: str, details: dict[str, str]) -> str:
+            return "; ".join([kind, *(f"{name}: {value}" for name, value in details.items())])
+
+        models = (f"{one.info.name} ({facts(one.info.kind.value, one.details)})" for one in self.catalog)
+        return "(closed)" if self._is_closed else ", ".join(models)
+
+    def ask_to_stop(self) -> None:
+        """Takes no lock and does not wait, so the garbage collector may call it."""
+        self._call_soon(self._stopping.set)
+
+    def close(self) -> None:
+        if os.getpid() != self._process_id:
+            return
+        self.ask_to_stop()
+        try:
+            self._ended.wait()
+        except KeyboardInterrupt:
+            self._call_soon(self._fleet.kill)
+            raise
+
+    def _call_soon(self, callback: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(callback)
+
+    def _run(self) -> None:
+        self._loop.set_default_executor(_Threads(thread_name_prefix="handrail"))
+        try:
+            self._loop.run_until_complete(self._serve())
+            self._loop.run_until_complete(self._loop.shutdown_asyncgens())
+        finally:
+            self._loop.close()
+            atexit.unregister(self.close)
+            self._ended.set()
+
+    async def _serve(self) -> None:
+        starting = asyncio.create_task(self._start_fleet())
+        await self._stopping.wait()
+        with self._admitting:
+            self._is_closed = True
+        for copying in self._relays.copy():
+            copying.cancel()
+        try:
+            if starting.cancel():
+                await asyncio.wait([starting])
+            if self._was_interrupted:
+                self._fleet.kill()
+            await self._fleet.stop()
+        finally:
+            await _cancel_other_tasks()
+
+    async def _start_fleet(self) -> None:
+        try:
+            await self._fleet.start()
+        except Exception as error:
+            self._started.set_exception(error)
+        else:
+            self._started.set_result(None)
+
+
+async def _copy(
+    begin: Callable[[], AsyncGenerator[_T, None]],
+    arrivals: SimpleQueue[tuple[_T] | None],
+    room: asyncio.Semaphore,
+) -> None:
+    """Keeps only just ahead of the reader, so that the model's bound on unread responses still holds."""
+    async with aclosing(begin()) as items:
+        async for item in items:
+            arrivals.put((item,))
+            await room.acquire()
+
+
+async def _cancel_other_tasks() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+class _Threads(ThreadPoolExecutor):
+    """A pool refuses work once the main thread has ended, and workers have yet to be stopped then."""
+
+    def submit(self, work: Callable[..., _T], /, *arguments: Any, **options: Any) -> Future[_T]:
+        with suppress(RuntimeError):
+            return super().submit(work, *arguments, **options)
+        outcome: Future[_T] = Future()
+        try:
+            outcome.set_result(work(*arguments, **options))
+        except Exception as error:
+            outcome.set_exception(error)
+        return outcome

@@ -1,0 +1,1 @@
+"""The arguments and results of `handrail.Model`, translated to and from core."""
