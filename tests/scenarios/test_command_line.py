@@ -1,15 +1,17 @@
 """Each flag is honoured, or refused in one sentence."""
 
 import json
+import os
 import re
 import shlex
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.support.servers import run_handrail, serve, write_files
+from tests.support.servers import HANDRAIL, run_handrail, serve, write_files
 from tests.support.unruly import tell, write_unruly_handler
 
 ECHO = """
@@ -42,6 +44,9 @@ def assert_refused(result, reason):
         ("serve empty", "'empty' is nothing that Handrail can serve"),
         ("serve ./missing", "'./missing' does not exist"),
         ("serve nobody/nothing", "'nobody/nothing' is not a file or a folder"),
+        ("serve ./eccho", "Did you mean './echo'?"),
+        ("serve eccho", "unset HF_HUB_OFFLINE. Did you mean 'echo'?"),
+        ("run echo --data {} --json", "--json goes with --prompt"),
         ("serve echo ./echo", "2 models are named 'echo'"),
         ("serve echo --weights int8", "--weights applies to checkpoints"),
         ("serve echo --env KEY", "--env takes a name, '=' and a value"),
@@ -103,11 +108,28 @@ def test_env_adds_to_the_environment_of_every_worker_including_a_restarted_one(t
             tell(server, "hard_exit")
 
 
-def test_the_request_that_is_printed_at_the_start_works():
-    with serve("echo") as server:
-        _, url, *options = shlex.split(server.wait_for_log(r"curl .*\n")[0])
-        body = options[options.index("-d") + 1]
-        assert server.client.post(url, content=body).json() == json.loads(body)
+def test_a_full_disk_and_a_closed_pipe_end_without_a_traceback():
+    reader, closed_pipe = os.pipe()
+    os.close(reader)
+    with os.fdopen(closed_pipe, "wb") as pipe, Path("/dev/full").open("wb") as full:
+        closed, filled = (
+            subprocess.run([HANDRAIL, "check", "echo"], stdout=output, stderr=subprocess.PIPE, text=True)
+            for output in (pipe, full)
+        )
+    assert (closed.returncode, closed.stderr) == (1, "")
+    filled.stdout = ""
+    assert_refused(filled, "No space left on device")
+
+
+def test_check_prints_its_findings_as_json(tmp_path):
+    write_files(tmp_path, {"echo/handler.py": "x = ("})
+    result = run_handrail("check", "echo", "--json")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["will_fail"], report["drafts"]) == (1, True, [])
+    assert report["facts"] == ["echo will be served as a handler."]
+    (finding,) = report["findings"]
+    assert all((finding.pop("problem"), finding.pop("remedy")))
+    assert finding == {"file": "echo/handler.py", "line": 1, "severity": "error", "kind": "syntax"}
 
 
 def test_a_file_in_the_working_directory_does_not_shadow_a_workers_modules(tmp_path):
@@ -116,7 +138,7 @@ def test_a_file_in_the_working_directory_does_not_shadow_a_workers_modules(tmp_p
 
 
 def test_the_front_process_loads_no_model_library():
-    code = "import sys, handrail.cli.main, handrail.app.run, handrail.app.serve; print(*sys.modules)"
+    code = "import sys, handrail.cli.commands, handrail.app.run, handrail.app.serve; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "starlette" in modules
     assert not re.search(r"\b(torch|transformers)\b", modules)

@@ -10,6 +10,7 @@ from handrail.app.settings import Listeners, Settings
 from handrail.cluster.connection import LOCAL, connect, require_ray
 from handrail.core.errors import HandrailError
 from handrail.core.fleet import AnyFleet
+from handrail.core.progress import step
 
 
 def plan_cluster_fleet(settings: Settings, listeners: Listeners) -> AnyFleet:
@@ -17,7 +18,8 @@ def plan_cluster_fleet(settings: Settings, listeners: Listeners) -> AnyFleet:
     assert settings.ray
     require_ray()
     layout = plan_layout(settings)
-    variables = connect(settings.ray)
+    with step("Starting Ray" if settings.ray == LOCAL else "Joining the Ray cluster"):
+        variables = connect(settings.ray)
 
     from handrail.cluster.fleet import ClusterFleet, find_shortage
 

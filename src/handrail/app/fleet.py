@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 
 from handrail.app.members import Member, find_members, naming_origin
@@ -11,6 +11,7 @@ from handrail.app.triton_members import TritonMembers
 from handrail.app.workers import Workers, count_copies, plan_workers
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, Model, ModelKind
+from handrail.core.progress import step
 from handrail.core.specs import TritonSpec
 from handrail.hosting.adapters import AdaptedModel, attach_adapters
 from handrail.hosting.plan import ModelPlan
@@ -45,7 +46,8 @@ class Fleet:
                 for model in self._models
                 if (folder := model.options.code_folder)
             ]
-        await run_together([*(model.start() for model in self._models), self.repository.start()])
+        fixed_starts = (_shown(model.info.name, model.start) for model in self._models)
+        await run_together([*fixed_starts, _shown("Triton models", self.repository.start)])
         started.set()
 
     async def stop(self) -> None:
@@ -58,6 +60,11 @@ class Fleet:
         for model in self._models:
             model.kill()
         self.repository.kill()
+
+
+async def _shown(name: str, start: Callable[[], Awaitable[None]]) -> None:
+    with step(f"Loading {name}"):
+        await start()
 
 
 def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:

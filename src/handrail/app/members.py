@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
-from handrail.app.settings import Demand, Settings, Subject, Target
+from handrail.app.extras import lacks_engine, refuse_if_engine_needed
+from handrail.app.settings import Demand, ModelSettings, Settings, Subject, Target
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
 from handrail.hosting.environments import find_python
 from handrail.hosting.plan import ModelPlan
-from handrail.hosting.targets import find_aliases, identify_target, locate_repository
+from handrail.hosting.targets import find_aliases, identify_target, locate_repository, split_name
 from handrail.hosting.triton.locations import Location
 from handrail.hosting.variables import target_from_variables
 
@@ -53,9 +54,12 @@ def find_members(settings: Settings) -> list[Member]:
     shared = settings.shared
     repositories = dict.fromkeys(map(locate_repository, settings.triton.repositories))
     targets = settings.targets
+    runs_here = settings.ray in (None, "local")  # other nodes have packages of their own
     if not (targets or repositories):
-        text = target_from_variables({**os.environ, **shared.environment}, find_aliases(shared.aliases))
-        targets = (Target(text, shared),)
+        targets = (Target(_named_by_variables(shared, runs_here=runs_here), shared),)
+    for target in (*targets, *(Target(str(one.path), shared) for one in repositories)):
+        if runs_here and lacks_engine(target.settings):
+            _vet_for_base_install(target)
     members = []
     for target in targets:
         members.append(identify(target))
@@ -96,6 +100,26 @@ def naming_origin(target: Target) -> Iterator[None]:
         if target.origin is None:
             raise
         raise HandrailError(f"{target.origin}: {error.message}", error.code) from error
+
+
+def _named_by_variables(shared: ModelSettings, *, runs_here: bool) -> str:
+    variables, aliases = {**os.environ, **shared.environment}, find_aliases(shared.aliases)
+    hub_id = variables.get("HF_MODEL_ID")
+    # Given an alias for the id, this downloads nothing, and returns the id only if no folder goes before it.
+    if (
+        hub_id
+        and runs_here
+        and lacks_engine(shared)
+        and target_from_variables(variables, {hub_id: ""}) == hub_id
+    ):
+        _vet_for_base_install(Target(hub_id, shared))
+    return target_from_variables(variables, aliases)
+
+
+def _vet_for_base_install(target: Target) -> None:
+    with naming_origin(target):
+        own = _with_aliases(target).settings
+        refuse_if_engine_needed(split_name(target.text)[1], own, {**os.environ, **own.environment})
 
 
 def _with_aliases(target: Target) -> Target:

@@ -11,7 +11,7 @@ from functools import partial
 import uvloop
 
 from handrail.app.fleet import plan_fleet
-from handrail.app.settings import Address, Listeners, Settings
+from handrail.app.settings import Address, Listeners, Settings, Urls
 from handrail.core.access import ANY_ORIGIN, AccessOptions
 from handrail.core.errors import HandrailError
 from handrail.core.fleet import AnyFleet
@@ -25,7 +25,7 @@ from handrail.server.listener import HttpListener, Listener, ListenerGroup
 from handrail.server.port import Port
 from handrail.server.tls import Tls, load_tls
 
-Announce = Callable[[Catalog, str], None]  # is given the models and the server's URL
+Announce = Callable[[Catalog, Urls], None]
 
 _FLUSH_S = 1.0  # for the errors of the requests in flight to be written, once the workers have gone
 
@@ -41,25 +41,15 @@ class _Ports:
     def addresses(self) -> list[str]:
         return [port.numeric_address for port in (self.http, self.grpc, self.metrics) if port]
 
-    @property
-    def url(self) -> str:
-        if self.http:
-            return self.url_of("http", self.http)
-        assert self.grpc
-        return self.url_of("grpc", self.grpc)
+    def urls(self, *, allows_metrics: bool) -> Urls:
+        def url_of(protocol: str, port: Port | None, path: str = "") -> str | None:
+            return f"{protocol}{'s' if self.tls else ''}://{port.address}{path}" if port else None
 
-    def url_of(self, protocol: str, port: Port) -> str:
-        return f"{protocol}{'s' if self.tls else ''}://{port.address}"
+        metrics = url_of("http", self.metrics or self.http, "/metrics") if allows_metrics else None
+        return Urls(url_of("http", self.http), url_of("grpc", self.grpc), metrics)
 
 
-def serve(
-    settings: Settings,
-    listeners: Listeners,
-    *,
-    on_loading: Announce,
-    on_ready: Announce,
-    on_listening: Callable[[str], None],
-) -> None:
+def serve(settings: Settings, listeners: Listeners, *, on_loading: Announce, on_ready: Announce) -> None:
     if not (listeners.http or listeners.grpc):
         raise HandrailError("--allow-http and --allow-grpc are both false, so no request could arrive.")
     tls = load_tls(listeners.access.tls) if listeners.access.tls else None
@@ -75,19 +65,8 @@ def serve(
         ports = replace(ports, grpc=bind_grpc())
     warn_if_exposed(ports.addresses, listeners.access)
     listener = _build_listener(ports, fleet, listeners, settings.limits)
-
-    def announce_loading() -> None:
-        if ports.grpc:
-            on_listening(f"gRPC is at {ports.grpc.address}.")
-        if ports.metrics:
-            on_listening(f"Metrics are at {ports.url_of('http', ports.metrics)}/metrics.")
-        on_loading(fleet.catalog, ports.url)
-
-    def announce_ready() -> None:
-        on_ready(fleet.catalog, ports.url)
-        if listeners.access.api_keys:
-            on_listening("Every request but a health probe needs the header 'Authorization: Bearer KEY'.")
-
+    urls = ports.urls(allows_metrics=listeners.allows_metrics)
+    announce_loading, announce_ready = (partial(one, fleet.catalog, urls) for one in (on_loading, on_ready))
     reuse_large_buffers()
     uvloop.run(_serve(fleet, listener, listeners.drain_s, announce_loading, announce_ready))
 

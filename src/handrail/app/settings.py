@@ -55,6 +55,15 @@ class Listeners:
     logs_requests: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Urls:
+    """Where a running server answers. None: it does not."""
+
+    http: str | None
+    grpc: str | None
+    metrics: str | None  # with its path
+
+
 class Subject(Enum):
     """The models for which a setting means something."""
 

@@ -21,27 +21,53 @@ if TYPE_CHECKING:
     from handrail.app.bench.figures import Report
     from handrail.app.bench.targets import Target
 
+EXAMPLES = """
+    handrail bench http://127.0.0.1:8000
+    handrail bench http://127.0.0.1:8000/v1/chat/completions --clients 16
+    handrail bench grpc://127.0.0.1:8001 --model echo --requests 5000 --json
+"""
+
 _INTERRUPTED = 130
 
+_work = partial(Option, rich_help_panel="What is sent")
+_load = partial(Option, rich_help_panel="How much")
+
 _Url = Annotated[str, Argument(metavar="URL", help="A server, one of its routes, or grpc://HOST:PORT.")]
-_Model = Annotated[str | None, Option(metavar="NAME", help="A model or adapter.", show_default="the first")]
-_Clients = Annotated[int, Option(min=1, max=4096, help="Requests open at once, each on its own connection.")]
-_Requests = Annotated[int | None, Option(min=1, help="Stop after so many requests.")]
+_Model = Annotated[str | None, _work(metavar="NAME", help="A model or adapter.", show_default="the first")]
+_Clients = Annotated[
+    int,
+    _load(
+        metavar="N",
+        min=1,
+        max=4096,
+        help="Requests open at once, each on its own connection.",
+        show_default="1",
+    ),
+]
+_Requests = Annotated[int | None, _load(metavar="N", min=1, help="Stop after so many requests.")]
 _Seconds = Annotated[
     float | None,
-    Option(
+    _load(
+        metavar="S",
         help="Start no request after so long.",
         show_default=f"{options.DEFAULT_SECONDS:g}, without --requests",
     ),
 ]
 _PromptTokens = Annotated[
     int | None,
-    Option(min=1, max=2**20, help="The length of a prompt.", show_default=str(options.DEFAULT_PROMPT_TOKENS)),
+    _work(
+        metavar="N",
+        min=1,
+        max=2**20,
+        help="The length of a prompt.",
+        show_default=str(options.DEFAULT_PROMPT_TOKENS),
+    ),
 ]
 _NewTokens = Annotated[
-    int | None, Option(min=1, help="The length of an answer.", show_default=str(options.DEFAULT_NEW_TOKENS))
+    int | None,
+    _work(metavar="N", min=1, help="The length of an answer.", show_default=str(options.DEFAULT_NEW_TOKENS)),
 ]
-_Data = Annotated[str | None, Option(metavar="JSON|@FILE", help="A whole request body, to send every time.")]
+_Data = Annotated[str | None, _work(metavar="JSON|@FILE", help="A whole request body, to send every time.")]
 _ApiKey = Annotated[list[str] | None, Option(metavar="KEY", envvar=KEY_VARIABLE, help="The server's key.")]
 _Json = Annotated[bool, Option("--json", help="Print the figures as JSON.")]
 
@@ -71,7 +97,7 @@ def bench(
         raise HandrailError(escape(error.message)) from error
     if as_json:
         chosen = {"protocol": target.protocol, "url": target.url, "model": target.model, "clients": clients}
-        print(json.dumps(chosen | asdict(report), indent=2))
+        print(json.dumps(chosen | asdict(report), indent=2), flush=True)
     else:
         for line in render(report):
             print_line(line)

@@ -1,5 +1,6 @@
 """`handrail check`. Its output is plain text, as it quotes the user's code."""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,21 +10,55 @@ import typer
 from handrail.cli.choices import read_choices
 from handrail.cli.flags import TARGET_HELP, read_flags
 from handrail.cli.server_settings import listeners
+from handrail.cli.status import showing_progress
 from handrail.cli.terminal import print_line
 
 if TYPE_CHECKING:
-    from handrail.app.check import Finding
+    from handrail.app.check import Finding, Report
+
+EXAMPLES = """
+    handrail check ./my-handler
+    handrail check ./my-handler --accelerate --overlap
+    handrail check HuggingFaceTB/SmolLM2-135M-Instruct --json
+"""
 
 
 def check(
-    context: typer.Context, target: Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)]
+    context: typer.Context,
+    target: Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Say what will fail here, without running the code."""
     from handrail.app.check import check
 
     choices = read_choices([target], read_flags(context))
     listeners(choices.shared)  # refuses a file's settings that contradict each other
-    report = check(choices.settings())
+    with showing_progress("Checking"):
+        report = check(choices.settings())
+    if as_json:
+        print(json.dumps(_as_object(report), indent=2), flush=True)
+    else:
+        _show_report(report)
+    raise typer.Exit(int(report.will_fail))
+
+
+def _as_object(report: "Report") -> dict[str, object]:
+    findings = [
+        {
+            "file": str(_near(one.file)),
+            "line": one.line or None,
+            "severity": one.severity.value,
+            "kind": one.kind.value,
+            "problem": one.problem,
+            "remedy": one.remedy,
+        }
+        for one in report.findings
+    ]
+    drafts = [{"file": str(_near(draft.file)), "text": draft.text} for draft in report.drafts]
+    return {"will_fail": report.will_fail, "facts": report.facts, "findings": findings, "drafts": drafts}
+
+
+def _show_report(report: "Report") -> None:
     for fact in report.facts:
         print_line(fact)
     for finding in report.findings:
@@ -35,7 +70,6 @@ def check(
     tally = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in sorted(counts.items()))
     verdict = "This will fail here." if report.will_fail else "Nothing found will stop it here."
     print_line(f"{tally}. {verdict}" if counts else "It is clean: no faults were found.")
-    raise typer.Exit(int(report.will_fail))
 
 
 def _near(file: Path) -> Path:

@@ -5,7 +5,6 @@ from types import MappingProxyType
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from handrail.cli import (
     access_flags,
@@ -17,6 +16,7 @@ from handrail.cli import (
     triton_flags,
 )
 from handrail.cli.flag import Flag, Shape
+from handrail.cli.help import Command
 
 TARGET_HELP = (
     "A folder, .py file or Hub id that holds a handler, Triton models, a checkpoint or an adapter; "
@@ -42,7 +42,7 @@ class Given(dict[str, Any]):
         return False if flag.kind is kinds.SWITCH else flag.default
 
 
-class WithFlags(TyperCommand):
+class WithFlags(Command):
     """A command that has its flags from the table, beside its function's own. `read_flags` gives them."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -81,9 +81,10 @@ def _parameter(flag: Flag) -> Parameter:
         callback=keep,
         expose_value=False,
         envvar=flag.variable,
-        metavar=flag.kind.metavar or " ",
+        metavar=flag.kind.metavar,
         help=flag.help if flag.shape is Shape.ONE else f"{flag.help} Repeatable.",
-        show_default=flag.shown_default or (flag.default is not None and str(flag.default).lower()),
+        show_default=flag.shown_default
+        or (flag.default is not None and str(flag.default).lower().removesuffix(".0")),
         hidden=not flag.help,
         rich_help_panel=flag.panel,
     )

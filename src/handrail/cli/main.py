@@ -1,29 +1,43 @@
-"""The commands. Each imports what it runs only when it is chosen, to keep help quick."""
+"""The command's entry point, and how it ends. It imports late, so that an early Ctrl-C ends quietly too."""
 
+import errno
+import os
+import signal
 import sys
-
-import typer
-
-from handrail.cli import bench, check, run, serve
-from handrail.cli.flags import WithFlags
-from handrail.cli.logs import start_logging
-from handrail.core.errors import HandrailError
-
-commands = typer.Typer(
-    help="Serve Hugging Face handlers, Triton Python models and generative checkpoints.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-commands.command(cls=WithFlags)(serve.serve)
-commands.command(cls=WithFlags)(run.run)
-commands.command(cls=WithFlags)(check.check)
-commands.command()(bench.bench)
+from contextlib import suppress
 
 
 def main() -> None:
+    try:
+        sys.exit(_run())
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python may still wait for a download's threads
+
+
+def _run() -> str | None:
+    """Returns the line that says why it failed."""
+    from handrail.cli.commands import commands
+    from handrail.cli.logs import start_logging
+    from handrail.core.errors import HandrailError
+    from handrail.core.logs import defuse
+
     start_logging()
     try:
-        commands()
+        commands(prog_name="handrail")
     except HandrailError as error:
-        sys.exit(f"error: {error.message}")
+        return f"error: {defuse(error.message)}"
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _drop_unwritten_output()
+        what = f"'{error.filename}'" if error.filename else "The output"
+        return f"error: {what} cannot be written: {error.strerror}. Free some space, or write elsewhere."
+    return None
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try again as it exits, and complain."""
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

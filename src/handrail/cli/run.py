@@ -1,9 +1,11 @@
 """`handrail run`."""
 
+import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,37 +15,79 @@ from handrail.cli.access_flags import KEY_VARIABLE
 from handrail.cli.bodies import read_body, read_file
 from handrail.cli.choices import read_choices
 from handrail.cli.flags import TARGET_HELP, Given, read_flags
+from handrail.cli.status import showing_progress
 from handrail.core.errors import HandrailError
+from handrail.core.model import Catalog, ModelKind
 from handrail.core.requests import Media, Modality
+
+if TYPE_CHECKING:
+    from handrail.app.run import Question
+
+EXAMPLES = """
+    handrail run HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Name a river."
+    handrail run ./checkpoint --video clip.mp4 --prompt "What happens?"
+    handrail run ./my-handler --data '{"inputs": "Hello"}'
+    handrail run ./models/echo --data @request.json
+"""
+
+_option = partial(typer.Option, rich_help_panel="The request")
+
+_Prompt = Annotated[str | None, _option(metavar="TEXT", help="What to ask.")]
+_Images = Annotated[list[Path] | None, _option(metavar="FILE", help="A picture to ask about. Repeatable.")]
+_Videos = Annotated[list[Path] | None, _option(metavar="FILE", help="A clip to ask about. Repeatable.")]
+_NewTokens = Annotated[int | None, _option(metavar="N", min=1, help="The longest answer, in tokens.")]
+_Json = Annotated[bool, _option("--json", help="Print the answer to --prompt as JSON.")]
+_Data = Annotated[
+    str | None, _option(metavar="JSON|@FILE", help="A whole request body, in place of the above.")
+]
 
 
 def run(
     context: typer.Context,
     target: Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)],
-    prompt: Annotated[str | None, typer.Option(help="What to ask.")] = None,
-    image: Annotated[list[Path] | None, typer.Option(help="A picture to ask about. Repeatable.")] = None,
-    video: Annotated[list[Path] | None, typer.Option(help="A clip to ask about. Repeatable.")] = None,
-    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer, in tokens.")] = None,
-    data: Annotated[
-        str | None, typer.Option(metavar="JSON|@FILE", help="A whole request body, in place of the above.")
-    ] = None,
+    prompt: _Prompt = None,
+    image: _Images = None,
+    video: _Videos = None,
+    max_new_tokens: _NewTokens = None,
+    as_json: _Json = False,
+    data: _Data = None,
 ) -> None:
-    """Answer one request, with no port."""
-    from handrail.app.run import Question, run
+    """Answer one request on standard output, with no port."""
+    from handrail.app.run import Question
 
     os.environ.pop(KEY_VARIABLE, None)  # the worker would inherit it
     request: Question | bytes
     if data is not None:
         if prompt is not None or image or video or max_new_tokens:
             raise HandrailError("--data is the whole request; leave out the flags that build one.")
+        if as_json:
+            raise HandrailError(
+                "--json goes with --prompt; the answer to --data is already the model's own JSON."
+            )
         request = read_body(data)
     elif prompt is not None:
         images, videos = _media(Modality.IMAGE, image), _media(Modality.VIDEO, video)
         request = Question(_text(prompt), images, videos, max_new_tokens)
     else:
         raise HandrailError("Say what to send, with --prompt or --data.")
-    run(_settings(target, read_flags(context)), request, _write, summary.show_models)
-    _write("\n")
+    _answer(_settings(target, read_flags(context)), request, as_json=as_json)
+
+
+def _answer(settings: Settings, request: "Question | bytes", *, as_json: bool) -> None:
+    from handrail.app.run import run
+
+    held: list[str] | None = None  # a checkpoint's text, until it is whole; a handler answers in JSON anyway
+
+    def on_ready(catalog: Catalog) -> None:
+        nonlocal held
+        end_progress()
+        summary.show_models(catalog)
+        if as_json and catalog.first().info.kind is ModelKind.ENGINE:
+            held = []
+
+    with showing_progress() as end_progress:
+        run(settings, request, lambda text: _write(text) if held is None else held.append(text), on_ready)
+    _write("\n" if held is None else json.dumps({"generated_text": "".join(held)}) + "\n")
 
 
 def _settings(target: str, flags: Given) -> Settings:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from handrail.app.settings import Urls
 from handrail.cli import server_settings, summary
 from handrail.cli.access_flags import remove_key_variable
 from handrail.cli.choices import Choices, read_choices
@@ -11,15 +12,28 @@ from handrail.cli.cluster_flags import given_scaling_flag
 from handrail.cli.flag import Values
 from handrail.cli.flags import TARGET_HELP, read_flags
 from handrail.cli.logs import switch_to_json
+from handrail.cli.status import showing_progress
 from handrail.core.errors import HandrailError
 from handrail.core.logs import logs_json
+from handrail.core.model import Catalog
+
+EXAMPLES = """
+    handrail serve HuggingFaceTB/SmolLM2-135M-Instruct --weights int8
+    handrail serve ./my-handler --accelerate --port 8080
+    handrail serve chat=./checkpoint --lora legal=./adapter
+    handrail serve --model-repository ./models
+    handrail serve models.toml
+"""
 
 
 def serve(
     context: typer.Context,
     targets: Annotated[list[str] | None, typer.Argument(metavar="[NAME=]TARGET...", help=TARGET_HELP)] = None,
 ) -> None:
-    """Serve models. With no TARGET or repository, HF_MODEL_DIR or HF_MODEL_ID names one."""
+    """Serve models over HTTP and gRPC, with a playground at /ui.
+
+    With no TARGET or repository, HF_MODEL_DIR or HF_MODEL_ID names one.
+    """
     flags = read_flags(context)
     _choose_log_format(flags)  # first, so that it covers a fault in the file
     remove_key_variable(flags["--api-key"])
@@ -33,13 +47,13 @@ def serve(
 
     from handrail.app.serve import serve
 
-    serve(
-        settings,
-        listeners,
-        on_loading=summary.show_loading,
-        on_ready=summary.show_ready,
-        on_listening=summary.say,
-    )
+    with showing_progress() as end_progress:
+
+        def on_ready(catalog: Catalog, urls: Urls) -> None:
+            end_progress()
+            summary.show_ready(catalog, urls, len(listeners.access.api_keys))
+
+        serve(settings, listeners, on_loading=summary.show_loading, on_ready=on_ready)
 
 
 def _refuse_idle_scaling(choices: Choices) -> None:

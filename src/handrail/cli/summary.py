@@ -1,84 +1,86 @@
 """What the commands say about their models. It goes to standard error, to keep answers apart."""
 
-import json
-import shlex
+import re
 import sys
-from urllib.parse import quote
+from contextlib import suppress
 
-from handrail.core.logs import defuse
-from handrail.core.model import Catalog, Model, ModelKind, ModelState
+from handrail.app.settings import Urls
+from handrail.cli.access_flags import KEY_VARIABLE
+from handrail.cli.sample_requests import sample_request
+from handrail.cli.terminal import bold, escape, is_terminal
+from handrail.core.logs import defuse, json_line, logs_json, write_whole
+from handrail.core.model import Catalog, Model, ModelState
 
-_FILE_BY_TASK = {
-    **dict.fromkeys(("audio-classification", "automatic-speech-recognition"), "sound.wav"),
-    **dict.fromkeys(("depth-estimation", "image-classification", "image-feature-extraction"), "picture.jpg"),
-    **dict.fromkeys(("image-segmentation", "image-to-text", "object-detection"), "picture.jpg"),
-    "video-classification": "clip.mp4",
-}
-_SENTENCE = {"inputs": "I love Paris."}
-_BODY_BY_TASK: dict[str, object] = {
-    **dict.fromkeys(("feature-extraction", "sentence-embeddings", "sentence-similarity"), _SENTENCE),
-    **dict.fromkeys(("text-classification", "token-classification"), _SENTENCE),
-    "text-ranking": {"inputs": {"query": "France", "texts": ["Rome", "Paris"]}},
-    "zero-shot-classification": {**_SENTENCE, "parameters": {"candidate_labels": ["travel", "sport"]}},
-}
+_LINE_WIDTH = 80
+_LOOPBACKS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
-def show_loading(catalog: Catalog, url: str) -> None:
+def show_loading(catalog: Catalog, urls: Urls) -> None:
+    if urls.grpc:
+        say(f"gRPC is at {urls.grpc.partition('://')[2]}.")
+    if urls.metrics and not urls.metrics.startswith(f"{urls.http}/"):
+        say(f"Metrics are at {urls.metrics}.")
     names = ", ".join(dict.fromkeys(model.info.name for model in catalog))
-    probe = f"{url}/health answers 200" if _is_http(url) else f"{url} reports ready"
+    probe = f"{urls.http}/health answers 200" if urls.http else f"{urls.grpc} reports ready"
     say(f"Loading {names or 'no model'}; {probe} when that is done.")
 
 
 def show_models(catalog: Catalog) -> None:
     for model in _loaded(catalog):
-        facts = ["ensemble" if model.info.is_ensemble else model.info.kind.value]
-        facts += [f"{name}: {value}" for name, value in model.details.items()]
-        facts += [f"adapters: {', '.join(model.info.adapters)}"] if model.info.adapters else []
-        say(f"{model.info.name} ({'; '.join(facts)})")
+        _print(_describe(model))
 
 
-def show_ready(catalog: Catalog, url: str) -> None:
-    show_models(catalog)
-    if not _is_http(url):
-        say(f"Ready at {url}.")
-    elif models := _loaded(catalog):
-        say(f"Ready at {url}. Try:\n\n  {_example(models[0], url)}\n")
-    else:
-        say(f"Ready at {url}. No model is loaded; try:\n\n  curl -X POST {url}/v2/repository/index\n")
+def show_ready(catalog: Catalog, urls: Urls, key_count: int) -> None:
+    """Scripts wait for the line that begins "Ready at", so all that they may look for comes before it."""
+    rows = {"HTTP": urls.http, "gRPC": urls.grpc, "Metrics": urls.metrics}
+    rows["Playground"] = urls.http and f"{_reachable(urls.http)}/ui"
+    known = {name: url for name, url in rows.items() if url}
+    ready = f"Ready at {urls.http or urls.grpc}."
+    advice = _advise(catalog, urls, key_count)
+    if logs_json():
+        show_models(catalog)
+        fields = {name.lower(): url for name, url in known.items()}
+        write_whole(2, json_line("INFO", f"{ready}{advice}".strip(), urls=fields))
+        return
+    table = [f"{name:12}{url}" for name, url in known.items()]
+    models = "\n".join(map(_describe, _loaded(catalog)))
+    parts = filter(None, [models, "\n".join(table), bold(ready, sys.stderr) + defuse(advice)])
+    _print("\n" + "\n\n".join(parts) if is_terminal(sys.stderr) else "\n".join(parts))
+
+
+def say(text: str) -> None:
+    _print(defuse(text))
+
+
+def _advise(catalog: Catalog, urls: Urls, key_count: int) -> str:
+    if not urls.http:
+        return " Calls need the metadata 'authorization: Bearer KEY'." if key_count else ""
+    opening = f"With your key in {KEY_VARIABLE}, try" if key_count else "Try"
+    remark = "" if _loaded(catalog) else " No model is loaded."
+    return f"{remark} {opening}:\n\n  {sample_request(catalog, _reachable(urls.http), key_count)}\n"
+
+
+def _describe(model: Model) -> str:
+    """One line in a log. On a terminal, a table if that line would wrap."""
+    info = model.info
+    kind = "ensemble" if info.is_ensemble else "pipeline" if info.task else info.kind.value
+    facts = model.details | ({"adapters": ", ".join(info.adapters)} if info.adapters else {})
+    name, title = escape(info.name), bold(escape(info.name), sys.stderr)
+    brief = escape("; ".join([kind, *(f"{label}: {value}" for label, value in facts.items())]))
+    if len(f"{name} ({brief})") <= _LINE_WIDTH or not is_terminal(sys.stderr):
+        return f"{title} ({brief})"
+    return "\n".join([f"{title} ({kind})", *(escape(f"  {key:9} {value}") for key, value in facts.items())])
 
 
 def _loaded(catalog: Catalog) -> list[Model]:
     return [model for model in catalog if model.state is not ModelState.FAILED]
 
 
-def _is_http(url: str) -> bool:
-    return url.startswith("http")
+def _reachable(url: str) -> str:
+    """Browsers refuse the address that means "every address"."""
+    return re.sub(r"(?<=//).*(?=:)", lambda host: _LOOPBACKS.get(host[0], host[0]), url)
 
 
-def _example(model: Model, url: str) -> str:
-    match model.info.kind:
-        case ModelKind.HANDLER if model.info.task:
-            return _pipeline_example(model.info.task, f"{url}/")
-        case ModelKind.HANDLER:
-            return _post(f"{url}/", {"inputs": "Hello"})
-        case ModelKind.TRITON:
-            return shlex.join(["curl", f"{url}/v2/models/{quote(model.info.name)}"])
-        case ModelKind.ENGINE:
-            messages = [{"role": "user", "content": "What is the capital of France?"}]
-            return _post(f"{url}/v1/chat/completions", {"messages": messages, "max_tokens": 64})
-
-
-def _pipeline_example(task: str, url: str) -> str:
-    if file := _FILE_BY_TASK.get(task):
-        return shlex.join(["curl", url, "--data-binary", f"@{file}"])
-    if body := _BODY_BY_TASK.get(task):
-        return _post(url, body)
-    return f"docs/pipelines.md gives the request for {task}."
-
-
-def _post(url: str, body: object) -> str:
-    return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
-
-
-def say(text: str) -> None:
-    print(defuse(text), file=sys.stderr, flush=True)
+def _print(text: str) -> None:
+    with suppress(OSError):  # a closed log must not stop the server
+        print(text, file=sys.stderr, flush=True)

@@ -23,6 +23,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from handrail.core.errors import HandrailError
+from handrail.core.progress import step
 from handrail.hosting.archives import unpack
 from handrail.hosting.output import LabelledOutput
 from handrail.hosting.requirements import describe_requirements
@@ -42,7 +43,8 @@ async def python_for(requirements: Path, label: str, variables: Mapping[str, str
     inherited = sorted(path.name for folder in _server_folders() for path in Path(folder).glob("*-info"))
     key = sha256(repr((lines, sys.executable, sys.version, inherited)).encode()).hexdigest()[:24]
     folder = _cache_folder() / key
-    await _make_once(folder, lambda lock: _Build(folder, requirements, label, variables, lock).run())
+    with step(f"Installing the requirements of {label}"):
+        await _make_once(folder, lambda lock: _Build(folder, requirements, label, variables, lock).run())
     return str(folder / "bin/python")
 
 
@@ -52,7 +54,8 @@ async def unpacked(archive: Path) -> Path:
     key = sha256(repr((str(archive.resolve()), facts.st_size, facts.st_mtime_ns)).encode()).hexdigest()[:24]
     folder = _cache_folder() / f"packed-{key}"
     content = folder / "content"  # apart from the marker, which no file of the archive may pass for
-    await _make_once(folder, lambda _: unpack(archive, content))
+    with step(f"Unpacking {archive.name}"):
+        await _make_once(folder, lambda _: unpack(archive, content))
     return content
 
 
@@ -132,10 +135,11 @@ class _Build:
 
     async def _install(self, *arguments: str) -> None:
         options = ["--no-input", "--disable-pip-version-check", "--no-user", "--no-warn-script-location"]
+        options.append("--progress-bar=off")
         await self._call(str(self.folder / "bin/python"), "-P", "-m", "pip", "install", *options, *arguments)
 
     async def _call(self, *command: str) -> None:
-        output = LabelledOutput(self.label, all_to_stderr=True)
+        output = LabelledOutput(self.label, all_to_stderr=True, noise="Requirement already satisfied")
         # These would send the packages to some other place than the environment.
         variables = {
             name: value for name, value in self.variables.items() if name not in ("PIP_TARGET", "PIP_PREFIX")

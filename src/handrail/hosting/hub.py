@@ -1,11 +1,9 @@
-"""Fetches a repository from the Hugging Face Hub into the usual cache, with progress."""
+"""Fetches a repository from the Hugging Face Hub into the usual cache."""
 
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-from handrail.core.errors import ErrorCode, HandrailError
 
 _CODE_FILES = {"handler.py", "pipeline.py"}
 _CHECKPOINT_SUFFIXES = (
@@ -26,40 +24,43 @@ _CHECKPOINT_FOLDERS = re.compile(r"(additional_chat_templates|\d+_\w+)/")
 def download_repository(
     repo_id: str, revision: str | None = None, token: str | None = None, *, whole: bool = False
 ) -> Path:
-    # Imported here: it is slow to load, and local targets do not need it.
-    from huggingface_hub import HfApi, errors, snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
+    # Imported here: they are slow to load, and local targets do not need them.
+    from huggingface_hub import HfApi, snapshot_download
 
-    class LateProgress(tqdm):
-        """Shows nothing for files that are already in the cache."""
-
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options, delay=0.5)  # type: ignore[no-untyped-call]
+    from handrail.hosting.hub_errors import explain_download, explain_lookup
+    from handrail.hosting.hub_progress import follow_download
 
     try:
         files = HfApi().list_repo_files(repo_id, revision=revision, token=token)
-    except errors.GatedRepoError as error:
-        raise _gated(repo_id) from error
-    except errors.HFValidationError as error:
-        raise HandrailError(
-            f"'{repo_id}' is not a file, a folder or a Hub id.", ErrorCode.NOT_FOUND
-        ) from error
     except Exception as error:  # which types mean "no network" depends on the Hub client's HTTP library
-        return _find_cached(repo_id, revision, error)
+        if cached := cached_folder(repo_id, revision):
+            return cached
+        raise explain_lookup(repo_id, revision, token, error) from error
+    patterns = None if whole else _files_to_fetch(files)
+    download = partial(snapshot_download, repo_id, allow_patterns=patterns, revision=revision, token=token)
     try:
-        options: dict[str, Any] = {"revision": revision, "token": token, "tqdm_class": LateProgress}
-        return Path(
-            snapshot_download(repo_id, allow_patterns=None if whole else _files_to_fetch(files), **options)
-        )
-    except errors.GatedRepoError as error:
-        raise _gated(repo_id) from error
+        return Path(follow_download(repo_id, lambda bars: download(tqdm_class=bars)))
     except Exception as error:
-        raise HandrailError(f"Downloading '{repo_id}' failed: {_first_line(error)}") from error
+        raise explain_download(repo_id, token, error) from error
+
+
+def list_repository(repo_id: str) -> list[str]:
+    """Empty if the Hub does not tell and nothing is cached; a download says why."""
+    from huggingface_hub import HfApi
+
+    try:
+        return HfApi().list_repo_files(repo_id)
+    except Exception:
+        return [file.name for file in cached.iterdir()] if (cached := cached_folder(repo_id)) else []
+
+
+def holds_code(files: list[str]) -> bool:
+    return any(file in _CODE_FILES or file.endswith("config.pbtxt") for file in files)
 
 
 def _files_to_fetch(files: list[str]) -> list[str] | None:
     """Code may read any file of its own; a checkpoint often carries exports that are of no use here."""
-    if _CODE_FILES.intersection(files) or any(file.endswith("config.pbtxt") for file in files):
+    if holds_code(files):
         return None
     return [
         file
@@ -78,29 +79,3 @@ def cached_folder(repo_id: str, revision: str | None = None) -> Path | None:
             if isinstance(cached := try_to_load_from_cache(repo_id, file, revision=revision), str):
                 return Path(cached).parent
     return None
-
-
-def _find_cached(repo_id: str, revision: str | None, cause: Exception) -> Path:
-    from huggingface_hub import errors
-
-    if cached := cached_folder(repo_id, revision):
-        return cached
-    if isinstance(cause, errors.RevisionNotFoundError):
-        reason = f"the Hub has no revision '{revision}' of it"
-    elif isinstance(cause, errors.RepositoryNotFoundError):
-        reason = "the Hub has no such model (a private one needs HF_TOKEN)"
-    elif isinstance(cause, errors.HfHubHTTPError):
-        reason = f"the Hub answered with status {cause.response.status_code}"
-    else:
-        reason = f"the Hub cannot be reached ({_first_line(cause)})"
-    raise HandrailError(
-        f"'{repo_id}' is not a file or a folder, and {reason}.", ErrorCode.NOT_FOUND
-    ) from cause
-
-
-def _gated(repo_id: str) -> HandrailError:
-    return HandrailError(f"'{repo_id}' is gated: accept its terms on the Hub, then set HF_TOKEN.")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__

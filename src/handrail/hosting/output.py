@@ -9,9 +9,12 @@ from collections.abc import Callable
 from functools import partial
 
 from handrail.core.logs import defuse, json_line, logs_json, write_whole
+from handrail.core.progress import Step, watched_steps
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")  # a progress bar ends its lines with a carriage return
 _DECORATION = re.compile(r"\x1b\[[0-9;]*[mA]")  # colours, and the step up of nested progress bars
+# As tqdm draws it, with a total or without. Whatever is printed next may follow on the same line.
+_BAR = re.compile(r".{0,200}?(?:\d%\|[^|]*\| [^[]*\[\d+:\d\d|\[\d+:\d\d, +[\d.?]+ ?\w*/\w)[^]]*\] *")
 _TRACEBACK = r"Traceback \(most recent call last\):\n(?: .*\n)+.*\n"
 # A line, perhaps opened as by the worker's own logging or by Triton's, with the traceback that follows it.
 _ENTRY = re.compile(
@@ -27,9 +30,10 @@ _DRAIN_S = 1.0
 class LabelledOutput:
     """Give the child `stdout` and `stderr`, and `start` this once the child exists or has failed to."""
 
-    def __init__(self, label: str, *, all_to_stderr: bool) -> None:
+    def __init__(self, label: str, *, all_to_stderr: bool, noise: str | None = None) -> None:
+        """Lines that begin with `noise` are left out."""
         (printed, self.stdout), (errors, self.stderr) = os.pipe(), os.pipe()
-        render = partial(_as_json if logs_json() else _as_text, label)
+        render = partial(_render, label, noise, watched_steps() or [])
         # Threads, as a log that nobody reads must hold up the child and not the event loop.
         self._threads = [
             threading.Thread(target=_copy, args=(source, destination, render), name="output", daemon=True)
@@ -54,7 +58,7 @@ def print_as(label: str, lines: str) -> None:
     write_whole(2, (_as_json if logs_json() else _as_text)(label, lines))
 
 
-def _copy(source: int, destination: int, render: Callable[[str], str]) -> None:
+def _copy(source: int, destination: int, render: Callable[[str, int], str]) -> None:
     arrivals, unfinished = select.poll(), b""
     arrivals.register(source, select.POLLIN)
     while True:
@@ -65,10 +69,34 @@ def _copy(source: int, destination: int, render: Callable[[str], str]) -> None:
         lines, unfinished = text[:end], text[end:]
         if unfinished and (not chunk or len(unfinished) >= _LONGEST_LINE_BYTES):
             lines, unfinished = lines + unfinished + b"\n", b""
-        write_whole(destination, render(_DECORATION.sub("", lines.decode(errors="backslashreplace"))))
+        plain = _DECORATION.sub("", lines.decode(errors="backslashreplace"))
+        write_whole(destination, render(plain, destination))
         if not (chunk or is_quiet):
             os.close(source)
             return
+
+
+def _render(label: str, noise: str | None, steps: list[Step], lines: str, destination: int) -> str:
+    if noise:
+        lines = "".join(line for line in _LINE.findall(lines) if not line.startswith(noise))
+    if logs_json():
+        return _as_json(label, _without_bars(lines, steps))
+    return _as_text(label, lines if os.isatty(destination) else _without_bars(lines, steps))
+
+
+def _without_bars(lines: str, steps: list[Step]) -> str:
+    """For a reader that cannot draw a line again. A command that shows its steps gets the bars instead."""
+    if "\r" not in lines and "[" not in lines:
+        return lines
+    kept = []
+    for line in _LINE.findall(lines):
+        if bar := _BAR.match(line):
+            line = line[bar.end() :]
+            for latest in steps[-1:]:
+                latest.note = bar[0].strip()
+        if line.strip() or not (bar or line.endswith("\r")):
+            kept.append(line.rstrip("\r\n") + "\n")
+    return "".join(kept)
 
 
 def _as_text(label: str, lines: str) -> str:

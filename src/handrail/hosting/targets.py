@@ -113,13 +113,27 @@ def find_locally(location: str, aliases: dict[str, str]) -> Path | None:
     if path := find_path(aliases.get(location, location)):
         return path
     if not location or location.startswith(("/", ".", "~")) or location.endswith((".py", "/")):
-        raise HandrailError(f"'{location}' does not exist.", ErrorCode.NOT_FOUND)
+        raise HandrailError(f"'{location}' does not exist.{_suggest_path(location)}", ErrorCode.NOT_FOUND)
     return None
+
+
+def holds_checkpoint(files: list[str]) -> bool:
+    """Or an adapter, which needs one."""
+    return not {*_CHECKPOINT_FILES, _ADAPTER_CONFIG}.isdisjoint(files)
 
 
 def needs_base(path: Path) -> bool:
     """Training scripts often leave the base model's config beside an adapter, so this goes by the weights."""
     return (path / _ADAPTER_CONFIG).is_file() and not any(path.glob("model*.safetensors"))
+
+
+def _suggest_path(text: str) -> str:
+    from difflib import get_close_matches
+
+    folder, name = os.path.split(text.rstrip("/"))
+    path = find_path(folder or ".")
+    close = get_close_matches(name, [one.name for one in path.glob("*")], n=1, cutoff=0.8) if path else []
+    return f" Did you mean '{folder}{'/' if folder.rstrip('/') else ''}{close[0]}'?" if close else ""
 
 
 def _locate(location: str, aliases: dict[str, str], *, whole: bool = False) -> Path:

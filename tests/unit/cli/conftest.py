@@ -3,7 +3,7 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
-from handrail.cli.main import commands
+from handrail.cli.commands import commands
 
 
 @pytest.fixture

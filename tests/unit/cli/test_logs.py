@@ -52,6 +52,16 @@ def test_every_source_of_lines_becomes_json():
     assert "ZeroDivisionError" in crash["traceback"]
 
 
+def test_a_log_gets_no_progress_bars_but_keeps_what_was_printed_after_one():
+    log = log_of(r"""
+        output = LabelledOutput("m", all_to_stderr=False)
+        bars = b"\rA:  50%|#  | 1/2 [00:01<00:01,  1.00it/s]careful\n\r3it [00:01,  2.00it/s]\n"
+        os.write(output.stderr, bars + b"1 of 2\r[10:30] done\n")
+        output.start(), output.drain()
+    """)
+    assert log == "[m] careful\n[m] 1 of 2\n[m] [10:30] done\n"
+
+
 def test_request_lines_that_nobody_reads_hold_up_nothing():
     script = "for _ in range(11_000): logging.getLogger(REQUEST_LOGGER).info('x' * 100)"
     with subprocess.Popen(command(script), stderr=subprocess.PIPE) as process:

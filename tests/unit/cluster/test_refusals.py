@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from handrail.app.cluster import plan_cluster_fleet
+from handrail.cli.commands import commands
 from handrail.cli.deploy import application
-from handrail.cli.main import commands
 from handrail.core.errors import HandrailError
 from tests.support.servers import write_files
 from tests.support.triton_repositories import write_model

@@ -1,6 +1,9 @@
 """Downloads, with the Hub client's network calls replaced."""
 
+import errno
+import os
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 import huggingface_hub
@@ -105,3 +108,17 @@ def test_a_handler_under_another_name_has_its_repository_fetched_whole(hub):
     hub.listing, hub.patterns = ["own.py", "data/table.bin"], "not called"
     target_from_variables({"HF_MODEL_ID": "owner/model", "HF_DEFAULT_PIPELINE_NAME": "own.py"}, {})
     assert hub.patterns is None
+
+
+@pytest.mark.parametrize(
+    ("failure", "reason"),
+    [
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "is full. Free some space, or set HF_HUB_CACHE"),
+        (RuntimeError("I/O error: No space left on device (os error 28)"), "is full"),
+        (OSError(errno.EROFS, "Read-only file system"), "cannot be written"),
+    ],
+)
+def test_a_cache_that_takes_no_more_is_named(hub, monkeypatch, failure, reason):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(side_effect=failure))
+    with pytest.raises(HandrailError, match=reason):
+        download_repository("owner/model")

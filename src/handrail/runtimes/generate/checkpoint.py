@@ -64,6 +64,14 @@ def read_template(folder: Path) -> str | None:
     return template if isinstance(template, str) else None
 
 
+def has_template(folder: Path) -> bool:
+    """In any of the places and forms that transformers reads."""
+    configs = [folder / "tokenizer_config.json", folder / "processor_config.json"]
+    return any(folder.glob("*chat_template*")) or any(
+        read_json(file).get("chat_template") for file in configs if file.exists()
+    )
+
+
 class StoredTensors(Mapping[str, Tensor]):
     """Opens a file for each tensor, so that loading never holds a second copy of the model."""
 

@@ -28,7 +28,13 @@ from handrail.engine.ops.devices import find_device
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.adapters import AdapterShelf
 from handrail.runtimes.generate.budget import divide_cache
-from handrail.runtimes.generate.checkpoint import StoredTensors, check_remote_code, read_config, read_json
+from handrail.runtimes.generate.checkpoint import (
+    StoredTensors,
+    check_remote_code,
+    has_template,
+    read_config,
+    read_json,
+)
 from handrail.runtimes.generate.downloads import Downloads
 from handrail.runtimes.generate.pictures.cache import VisionCache
 from handrail.runtimes.generate.prompts import PromptBuilder, WordedVisual
@@ -74,8 +80,6 @@ class Generator:
         self._text = TextEncoder(
             folder, context_tokens, sees=network.encoder is not None, adapter=spec.default_adapter
         )
-        if not self._text.processor.chat_template:
-            self.details["chat"] = "no template"
         self.details["reads"] = _name_inputs(self._text.processor)
         self._adapters = AdapterShelf(network, spec.default_adapter, self._text.processor.chat_template)
         for name, adapter_folder in spec.adapters.items():
@@ -162,6 +166,8 @@ def _measure_context(engine: Engine, max_total_tokens: int | None) -> tuple[int,
 def load_generator(spec: EngineSpec, front: Front | None = None) -> Runtime:
     runtime = _load_engine_or_fallback(spec, front)
     runtime.details["device"] = str(find_device(spec.options.device))
+    if not any(has_template(Path(folder)) for folder in (spec.folder, spec.default_adapter) if folder):
+        runtime.details["chat"] = "no template"
     return runtime
 
 
