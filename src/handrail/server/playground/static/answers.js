@@ -30,7 +30,8 @@ export async function describeValue(value, gallery) {
   return text;
 }
 
-export const saveLink = (blob, name) => h("p.hint", {}, downloadLink(blob, name, `Save (${sizeText(blob.size)})`));
+export const saveLink = (blob, name) =>
+  h("p.hint", {}, downloadLink(blob, name, `Save (${sizeText(blob.size)})`));
 
 export async function showJson(response, element) {
   const [blob, gallery] = [await response.blob(), h("div.gallery")];
@@ -42,12 +43,17 @@ export async function showFile(response, element) {
   const blob = await response.blob();
   const media = await mediaElement(blob, "The answer");
   const extension = (media && /\/(?:x-)?(\w+)$/.exec(blob.type)?.[1]) || "bin";
-  element.append(h("div.gallery", {}, media), h("p.hint", {}, blob.type), saveLink(blob, `answer.${extension}`));
+  element.append(
+    h("div.gallery", {}, media),
+    h("p.hint", {}, blob.type),
+    saveLink(blob, `answer.${extension}`),
+  );
 }
 
 /** The text of an event that is a piece of a reply, in the shapes that TGI and Triton made usual. */
 function pieceOf(event) {
-  const piece = event instanceof Map ? (event.get("token")?.get?.("text") ?? event.get("text_output")) : event;
+  const piece =
+    event instanceof Map ? (event.get("token")?.get?.("text") ?? event.get("text_output")) : event;
   return typeof piece === "string" && !decodeImage(piece) ? piece : "";
 }
 
@@ -62,7 +68,10 @@ export async function showEvents(response, element) {
     if (pieceOf(event)) joined.append(pieceOf(event));
     events.append(h("div", {}, highlight(await describeValue(event, gallery))));
     if (++count > MAX_EVENTS) events.firstChild.remove();
-    setText(tally, countText(count, "event") + (count > MAX_EVENTS ? `; the last ${MAX_EVENTS} are shown` : ""));
+    setText(
+      tally,
+      countText(count, "event") + (count > MAX_EVENTS ? `; the last ${MAX_EVENTS} are shown` : ""),
+    );
   }
   if (!count) setText(tally, "The stream ended with no events.");
   if (typeof failure === "string") throw new Error(failure);

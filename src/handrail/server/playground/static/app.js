@@ -1,5 +1,6 @@
 // Polls the server, and shows the view of the model that the URL's fragment names.
-// A view has an `element` and `update(versions)`. It lives as long as its model, so a chat survives a switch.
+// A view has `element`, `model` and `update(versions)`.
+// It lives as long as its model, so a chat survives a switch.
 
 import { ChatView } from "./chat.js";
 import { fill, notify, setText } from "./dom.js";
@@ -30,7 +31,9 @@ class App {
       await this.#refresh();
       await new Promise((resolve) => setTimeout(resolve, POLL_MS));
       while (document.hidden) {
-        await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+        await new Promise((resolve) =>
+          document.addEventListener("visibilitychange", resolve, { once: true }),
+        );
       }
     }
   }
@@ -53,7 +56,6 @@ class App {
     this.#list.show(this.#versionsByName, chosen);
     setText(byId("name"), chosen ?? "Playground");
     document.title = chosen ? `${chosen} · Handrail` : "Handrail";
-    showFacts(byId("facts"), model);
     if (model && !this.#views.has(chosen)) {
       this.#views.set(chosen, new VIEWS[model.kind](this.#server, model));
       byId("views").append(this.#views.get(chosen).element);
@@ -63,6 +65,7 @@ class App {
       if (this.#versionsByName.has(name)) view.update(this.#versionsByName.get(name));
       else this.#drop(name, view);
     }
+    showFacts(byId("facts"), this.#views.get(chosen)?.model);
   }
 
   #drop(name, view) {

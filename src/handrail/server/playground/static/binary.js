@@ -47,7 +47,7 @@ export function packFile(file) {
 /** Each element as text, or as a Blob if it is not UTF-8. */
 function unpackStrings(buffer) {
   const [view, decoder, elements] = [new DataView(buffer), new TextDecoder("utf-8", { fatal: true }), []];
-  for (let offset = 0; offset < buffer.byteLength; ) {
+  for (let offset = 0; offset < buffer.byteLength;) {
     const start = offset + LENGTH_BYTES;
     offset = start + view.getUint32(offset, true);
     try {
@@ -76,6 +76,11 @@ export async function readOutputs(body, headers) {
     const { name, datatype, shape, data, parameters } = Object.fromEntries(output);
     const start = offset;
     offset += Number(parameters?.get("binary_data_size") ?? 0);
-    return { name, datatype, shape: shape.map(Number), elements: data ?? unpack(buffer.slice(start, offset), datatype) };
+    return {
+      name,
+      datatype,
+      shape: shape.map(Number),
+      elements: data ?? unpack(buffer.slice(start, offset), datatype),
+    };
   });
 }

@@ -10,7 +10,14 @@ const valueOf = (input) => (input.value === "" || input.disabled ? undefined : i
 export class ChatSettings {
   #adapter = h("select");
   #system = h("textarea", { rows: 1, placeholder: "none" });
-  #detail = h("select", {}, options([["auto", "Full"], ["low", "Low (faster)"]]));
+  #detail = h(
+    "select",
+    {},
+    options([
+      ["auto", "Full"],
+      ["low", "Low (faster)"],
+    ]),
+  );
   #frames = number({ min: 1 });
   #sampling = {
     temperature: number({ min: 0, step: "any" }),
@@ -39,7 +46,8 @@ export class ChatSettings {
 
   /** Fits the fields to the model. Returns whether that changed anything. */
   offer({ name, adapters, details }, takes) {
-    const isOnCpu = Boolean(details.device?.startsWith("cpu"));
+    // Only the engine reports what it reads. Other models may have no way to honour low detail.
+    const isOnCpu = Boolean(details.reads && details.device?.startsWith("cpu"));
     const offered = JSON.stringify([adapters, takes, isOnCpu]);
     if (offered === this.#offered) return false;
     this.#offered = offered;
@@ -47,6 +55,7 @@ export class ChatSettings {
     fill(this.#adapter, options([[name, "None"], ...adapters.map((adapter) => [adapter, adapter])]));
     this.#adapter.value = adapters.includes(chosen) ? chosen : name;
     this.#adapter.closest(".wide").hidden = !adapters.length;
+    this.#system.closest(".wide").hidden = !takes.chat;
     this.#detail.parentElement.hidden = !takes.images;
     this.#frames.parentElement.hidden = this.#frames.disabled = !takes.video;
     if (isOnCpu && !this.#isTunedForCpu) {
@@ -63,7 +72,9 @@ export class ChatSettings {
       system: this.#system.value,
       image: this.#detail.value === "low" ? { detail: "low" } : {},
       video: { max_frames: valueOf(this.#frames) },
-      sampling: Object.fromEntries(Object.entries(this.#sampling).map(([name, input]) => [name, valueOf(input)])),
+      sampling: Object.fromEntries(
+        Object.entries(this.#sampling).map(([name, input]) => [name, valueOf(input)]),
+      ),
     };
   }
 }

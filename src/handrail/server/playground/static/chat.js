@@ -1,4 +1,5 @@
-// The view of a checkpoint that generates: a chat over OpenAI's route.
+// The view of a checkpoint that generates: a chat over OpenAI's routes.
+// One with no chat template continues each message instead, with no history.
 
 import { ChatSettings } from "./chat-settings.js";
 import { CodePanel } from "./code.js";
@@ -11,6 +12,8 @@ import { acceptFiles } from "./uploads.js";
 import { startWaiting } from "./waiting.js";
 
 const FIRST_EXAMPLE = { role: "user", text: "Hello!", files: [] };
+
+const hasTemplate = (model) => model.details.chat !== "no template";
 
 export class ChatView {
   #turns = []; // of { role, text, files }
@@ -30,7 +33,12 @@ export class ChatView {
     this.model = model;
     this.#code = new CodePanel(server, () => this.#describe());
     this.#settings.element.oninput = () => this.#code.refresh();
-    const chat = panel("Chat", button(".quiet", "New chat", () => this.#clear()), this.#log, this.#composer.element);
+    const chat = panel(
+      "Chat",
+      button(".quiet", "New chat", () => this.#clear()),
+      this.#log,
+      this.#composer.element,
+    );
     chat.classList.add("chat");
     acceptFiles(chat, (files) => this.#composer.attach(files));
     this.element = h("div.view", {}, chat, h("div.column", {}, this.#settings.element, this.#code.element));
@@ -40,7 +48,8 @@ export class ChatView {
     this.model = model;
     // Only the engine reports what it reads. Any other model is offered everything, and may refuse.
     const reads = model.details.reads ?? "text, images, video";
-    const takes = { images: reads.includes("images"), video: reads.includes("video") };
+    const chat = hasTemplate(model);
+    const takes = { chat, images: chat && reads.includes("images"), video: chat && reads.includes("video") };
     this.#composer.offer(takes);
     if (this.#settings.offer(model, takes)) this.#code.refresh();
   }
@@ -53,9 +62,11 @@ export class ChatView {
     const { model, system, image, video, sampling } = this.#settings.read();
     const messages = (turns.length ? turns : [FIRST_EXAMPLE]).map((turn) => messageOf(turn, image, video));
     if (system) messages.unshift({ role: "system", content: system });
+    const isChat = hasTemplate(this.model);
+    const input = isChat ? { messages } : { prompt: messages.at(-1).content };
     return {
-      path: "v1/chat/completions",
-      json: { model, messages, ...sampling, stream: true, stream_options: { include_usage: true } },
+      path: isChat ? "v1/chat/completions" : "v1/completions",
+      json: { model, ...input, ...sampling, stream: true, stream_options: { include_usage: true } },
       expects: "events",
     };
   }
@@ -66,7 +77,11 @@ export class ChatView {
     const request = this.#describe();
     const stopper = (this.#stopper = new AbortController());
     const waiting = startWaiting(() => this.model, workOf(question));
-    const reply = new Reply(this.#log, waiting, request.json.model === this.model.name ? "" : request.json.model);
+    const reply = new Reply(
+      this.#log,
+      waiting,
+      request.json.model === this.model.name ? "" : request.json.model,
+    );
     turns.push(question);
     this.#composer.begin();
     this.#log.append(questionElement(question), reply.element);
@@ -115,7 +130,10 @@ function messageOf({ role, text, files }, imageOptions, videoOptions) {
   if (!files.length) return { role, content: text };
   const part = (type, file, options) => ({
     type,
-    [type]: { url: new Embedded(file, `data:${file.type || "application/octet-stream"};base64,`), ...options },
+    [type]: {
+      url: new Embedded(file, `data:${file.type || "application/octet-stream"};base64,`),
+      ...options,
+    },
   });
   const content = [
     ...files.filter((file) => !isClip(file)).map((file) => part("image_url", file, imageOptions)),

@@ -14,7 +14,9 @@ export function highlight(text) {
   const parts = text.slice(0, MAX_SHOWN_CHARACTERS).split(/((?<!\\)"[\w .-]{1,80}"(?=: ))/);
   const nodes = parts.map((part, index) => (index % 2 ? h("span.key", {}, part) : part));
   const left = text.length - MAX_SHOWN_CHARACTERS;
-  return left > 0 ? [...nodes, h("span.cut", {}, `… and ${left.toLocaleString("en")} more characters`)] : nodes;
+  return left > 0
+    ? [...nodes, h("span.cut", {}, `… and ${left.toLocaleString("en")} more characters`)]
+    : nodes;
 }
 
 export class CodePanel {

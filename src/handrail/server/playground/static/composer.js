@@ -40,7 +40,8 @@ export class Composer {
     const what = takes.video ? "an image or a clip" : "an image";
     this.#picker.element.hidden = !takes.images;
     this.#picker.input.accept = takes.video ? "image/*,video/*,.mkv,.flv,.ts" : "image/*";
-    this.#text.placeholder = takes.images ? `Ask something, or drop in ${what}` : "Ask something";
+    const invitation = takes.chat ? "Ask something" : "Begin a text for the model to continue";
+    this.#text.placeholder = takes.images ? `${invitation}, or drop in ${what}` : invitation;
   }
 
   attach(files) {
@@ -99,7 +100,10 @@ export class Composer {
       this.#showFiles();
       this.focus();
     };
-    fill(this.#chips, this.#files.map((file) => fileChip(file, () => remove(file))));
+    fill(
+      this.#chips,
+      this.#files.map((file) => fileChip(file, () => remove(file))),
+    );
     this.chat.changed();
   }
 }

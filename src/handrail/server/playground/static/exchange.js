@@ -30,13 +30,16 @@ export class Exchange {
       event.preventDefault();
       if (!this.#stopper) this.#send();
     };
-    const main = h("div.column", {}, this.form, panel("Answer", this.#status, this.#answer));
-    this.element = h("div.view", {}, main, h("div.column", {}, this.code.element));
+    const answer = panel("Answer", this.#status, this.#answer);
+    this.element = h("div.view.exchange", {}, this.form, answer, this.code.element);
   }
 
   async #send() {
     const { signal } = (this.#stopper = new AbortController());
-    const [began, waiting] = [performance.now(), startWaiting(() => this.view.model, "Waiting for the answer")];
+    const [began, waiting] = [
+      performance.now(),
+      startWaiting(() => this.view.model, "Waiting for the answer"),
+    ];
     fill(this.#answer, waiting.element);
     setText(this.#action, "Stop");
     setText(this.#status, "");

@@ -30,12 +30,18 @@ export class HandlerView {
     const attach = filePicker("", "Attach a file", take, { multiple: true }).element;
     const attachHint = h("span.hint", {}, 'It goes as base64 wherever the JSON says "@" and its name.');
     const choose = filePicker("", "Choose a file", take).element;
-    const dropZone = h("div.drop-zone", {}, choose, h("span.hint", {}, "or drop it here. It is the whole body."));
+    const dropZone = h(
+      "div.drop-zone",
+      {},
+      choose,
+      h("span.hint", {}, "or drop it here. It is the whole body."),
+    );
     this.pages = {
       JSON: h("div.stack", {}, this.#editor, h("div.row", {}, attach, attachHint)),
-      File: h("div.stack", {}, dropZone, field("Parameters, as a query string", this.#query)),
+      File: dropZone,
     };
-    const fields = h("div.stack.padded", {}, this.pages.JSON, this.pages.File, this.#chips);
+    const query = field("Parameters, as a query string", this.#query);
+    const fields = h("div.stack.padded", {}, this.pages.JSON, this.pages.File, this.#chips, query);
     this.exchange = new Exchange(server, this, this.#mode.element, fields);
     this.element = this.exchange.element;
     acceptFiles(this.exchange.form, take);
@@ -64,12 +70,14 @@ export class HandlerView {
     const unused = new Set(this.#embedded);
     const json = mapStrings(parseJson(this.#editor.value), (text) => {
       const file = this.#embedded.find((one) => referenceTo(one) === text);
-      if (!file && text === FILE_PLACEHOLDER) throw new Error(`Attach a file to take the place of "${text}".`);
+      if (!file && text === FILE_PLACEHOLDER)
+        throw new Error(`Attach a file to take the place of "${text}".`);
       unused.delete(file);
       return file ? new Embedded(file) : text;
     });
     const [file] = unused;
-    if (file) throw new Error(`Write ${JSON.stringify(referenceTo(file))} where that file goes, or remove it.`);
+    if (file)
+      throw new Error(`Write ${JSON.stringify(referenceTo(file))} where that file goes, or remove it.`);
     return json;
   }
 
@@ -101,8 +109,12 @@ export class HandlerView {
 
   #refresh() {
     for (const [mode, page] of Object.entries(this.pages)) page.hidden = mode !== this.#mode.value;
+    this.#query.parentElement.hidden = this.#mode.value !== "File";
     const files = this.#mode.value === "JSON" ? this.#embedded : [this.#file].filter(Boolean);
-    fill(this.#chips, files.map((file) => fileChip(file, () => this.#remove(file))));
+    fill(
+      this.#chips,
+      files.map((file) => fileChip(file, () => this.#remove(file))),
+    );
     this.exchange.code.refresh();
   }
 }

@@ -47,6 +47,8 @@ export class ApiKey {
   #keep(value) {
     this.value = value;
     this.#forget.hidden = !value;
-    withStorage((storage) => (value ? storage.setItem(STORAGE_NAME, value) : storage.removeItem(STORAGE_NAME)));
+    withStorage((storage) =>
+      value ? storage.setItem(STORAGE_NAME, value) : storage.removeItem(STORAGE_NAME),
+    );
   }
 }

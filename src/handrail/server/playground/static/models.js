@@ -33,13 +33,18 @@ export class ModelList {
     const names = [...versionsByName.keys()];
     if (JSON.stringify(names) !== JSON.stringify([...this.#rows.keys()])) {
       this.#rows = new Map(names.map((name) => [name, this.#makeRow(name)]));
-      fill(this.element, [...this.#rows.values()].map(({ link }) => h("li", {}, link)));
+      fill(
+        this.element,
+        [...this.#rows.values()].map(({ link }) => h("li", {}, link)),
+      );
     }
     for (const [name, versions] of versionsByName) {
       const [{ link, status }, model] = [this.#rows.get(name), versions.at(-1)];
       const load = loadOf(versions);
       const isReady = model.state === "ready";
-      link.setAttribute("aria-current", name === chosen);
+      if (name === chosen && link.ariaCurrent !== "true")
+        link.scrollIntoView({ block: "nearest", inline: "nearest" });
+      link.ariaCurrent = name === chosen;
       link.dataset.state = isReady && load ? "busy" : model.state;
       setText(status, [kindOf(model), !(isReady && load) && model.state, load].filter(Boolean).join(" · "));
     }
@@ -54,5 +59,8 @@ export class ModelList {
 export function showFacts(list, model) {
   const facts = Object.entries(model?.details ?? {});
   if (list.textContent === facts.flat().join("")) return;
-  fill(list, facts.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+  fill(
+    list,
+    facts.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))),
+  );
 }

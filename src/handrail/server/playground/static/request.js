@@ -21,7 +21,8 @@ export class Embedded {
 export function jsonPieces(json) {
   const files = [];
   // JSON never holds a bare NUL, so one can mark each place.
-  const spell = (leaf) => (leaf instanceof Embedded ? (files.push(leaf.file), `"${leaf.prefix}\0"`) : spellJson(leaf));
+  const spell = (leaf) =>
+    leaf instanceof Embedded ? (files.push(leaf.file), `"${leaf.prefix}\0"`) : spellJson(leaf);
   return formatJson(json, spell)
     .split("\0")
     .flatMap((text, index) => (index < files.length ? [text, files[index]] : [text]));

@@ -7,13 +7,24 @@ const LABELLED_FILE = { inputs: FILE_PLACEHOLDER, parameters: { candidate_labels
 const BODIES = new Map([
   ["fill-mask", { inputs: "Paris is the [MASK] of France." }],
   ["zero-shot-classification", { inputs: SENTENCE, parameters: { candidate_labels: ["travel", "sport"] } }],
-  ["sentence-similarity", { inputs: { source_sentence: "A cat sleeps.", sentences: ["A kitten naps.", "Rates rose."] } }],
+  [
+    "sentence-similarity",
+    { inputs: { source_sentence: "A cat sleeps.", sentences: ["A kitten naps.", "Rates rose."] } },
+  ],
   ["text-ranking", { inputs: { query: "The capital of France", texts: ["Rome", "Paris"] } }],
   [
     "table-question-answering",
-    { inputs: { table: { city: ["Paris", "Rome"], river: ["Seine", "Tiber"] }, query: "Which river is in Rome?" } },
+    {
+      inputs: {
+        table: { city: ["Paris", "Rome"], river: ["Seine", "Tiber"] },
+        query: "Which river is in Rome?",
+      },
+    },
   ],
-  ["decision", { inputs: { state: SENTENCE, questions: { glad: { type: "noul", instructions: "Is Ada glad?" } } } }],
+  [
+    "decision",
+    { inputs: { state: SENTENCE, questions: { glad: { type: "noul", instructions: "Is Ada glad?" } } } },
+  ],
   ["document-question-answering", { inputs: { image: FILE_PLACEHOLDER, question: "What is the total?" } }],
   ["keypoint-matching", { inputs: [FILE_PLACEHOLDER, FILE_PLACEHOLDER] }],
   ["zero-shot-audio-classification", LABELLED_FILE],

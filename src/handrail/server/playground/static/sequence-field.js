@@ -14,9 +14,17 @@ export class SequenceField {
   /** `batching` is the config's sequence_batching. */
   constructor(batching) {
     const controls = (batching.control_input ?? []).flatMap((input) => input.control);
-    this.hasTextIds = controls.some((one) => one.kind === "CONTROL_SEQUENCE_CORRID" && one.data_type === "TYPE_STRING");
+    this.hasTextIds = controls.some(
+      (one) => one.kind === "CONTROL_SEQUENCE_CORRID" && one.data_type === "TYPE_STRING",
+    );
     const idle = durationText((Number(batching.max_sequence_idle_microseconds) || DEFAULT_IDLE_US) / 1000);
-    const row = h("div.row.baseline", {}, field("Sequence id", this.#id), this.#start.element, this.#end.element);
+    const row = h(
+      "div.row.baseline",
+      {},
+      field("Sequence id", this.#id),
+      this.#start.element,
+      this.#end.element,
+    );
     const hint = h("p.hint", {}, `The server ends a sequence that is idle for ${idle}.`);
     this.element = h("fieldset.tensor", {}, h("legend", {}, h("b", {}, "Sequence")), row, hint);
   }

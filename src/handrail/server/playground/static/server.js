@@ -30,7 +30,7 @@ export class Server {
     return state;
   }
 
-  /** A browser that is refused in mid-upload may report only a broken connection, so sizes are checked here. */
+  /** A browser that is refused in mid-upload may report only a broken connection, hence the check. */
   async send(request, signal) {
     const size = bodyBytes(request);
     if (size > this.#maxBodyBytes) {

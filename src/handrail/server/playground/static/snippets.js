@@ -1,4 +1,5 @@
-// A request as a shell command and as a Python program. Files appear by name, and the key as its variable.
+// A request as a command for bash or zsh, and as a Python program.
+// Files appear by name, and the key as its variable.
 
 import { formatJson, Numeral } from "./json.js";
 import { Embedded, filesOf, headersOf, JSON_LENGTH_HEADER, jsonPieces } from "./request.js";
@@ -18,30 +19,29 @@ const escapes = (bytes, prefix, base, width) =>
   Array.from(bytes, (byte) => prefix + byte.toString(base).padStart(width, "0")).join("");
 
 export function curlSnippet(request, url, hasKey) {
-  const { feed, data } = shellBody(request);
   const lines = [
     `curl ${request.expects === "events" ? "-N " : ""}${quote(url)}`,
     hasKey && '-H "Authorization: Bearer $HANDRAIL_API_KEY"',
     ...Object.entries(headersOf(request)).map(([name, value]) => `-H ${quote(`${name}: ${value}`)}`),
     request.expects === "file" && "--output answer.bin",
-    data,
+    curlBody(request),
   ];
-  return (feed ? `${feed} |\n` : "") + lines.filter(Boolean).join(" \\\n  ");
+  return lines.filter(Boolean).join(" \\\n  ");
 }
 
-/** curl's argument, and the command that is to be piped to it, if any. */
-function shellBody({ json, tail = [], file }) {
-  if (file) return { data: `--data-binary @- < ${quote(file.name)}` };
+function curlBody({ json, tail = [], file }) {
+  if (file) return `--data-binary ${quote(`@${file.name === "-" ? "./-" : file.name}`)}`;
   const pieces = jsonPieces(json);
   const word = pieces
-    .map((piece) => (piece instanceof File ? `"$(base64 < ${quote(piece.name)} | tr -d '\\n')"` : quote(piece)))
+    .map((piece) =>
+      piece instanceof File ? `"$(base64 < ${quote(piece.name)} | tr -d '\\n')"` : quote(piece),
+    )
     .join("");
-  if (pieces.length === 1 && !tail.length && word.length < LONGEST_ARGUMENT) return { data: `-d ${word}` };
+  if (pieces.length === 1 && !tail.length && word.length < LONGEST_ARGUMENT) return `-d ${word}`;
   const printers = tail.map((part) =>
     part instanceof File ? `cat < ${quote(part.name)}` : `printf '${escapes(part, "\\", 8, 3)}'`,
   );
-  const head = `printf %s ${word}`;
-  return { feed: tail.length ? `{\n${[head, ...printers].join("\n")}\n}` : head, data: "--data-binary @-" };
+  return `--data-binary @<(${[`printf %s ${word}`, ...printers].join("\n")})`;
 }
 
 export function pythonSnippet(request, url, hasKey) {
@@ -54,7 +54,8 @@ export function pythonSnippet(request, url, hasKey) {
     (filesOf(request).length || expects === "file") && "from pathlib import Path",
   ];
   const headers = Object.entries(headersOf(request)).map(
-    ([name, value]) => `"${name}": ${name === JSON_LENGTH_HEADER ? "str(len(head))" : JSON.stringify(value)},`,
+    ([name, value]) =>
+      `"${name}": ${name === JSON_LENGTH_HEADER ? "str(len(head))" : JSON.stringify(value)},`,
   );
   if (hasKey) headers.unshift('"Authorization": "Bearer " + os.environ["HANDRAIL_API_KEY"],');
   const statements = [
@@ -72,7 +73,9 @@ export function pythonSnippet(request, url, hasKey) {
   ];
   const lines = (parts) => parts.filter(Boolean).join("\n");
   const encoder = "\ndef encoded(name):\n    return base64.b64encode(Path(name).read_bytes()).decode()\n";
-  return [lines(imports), "import requests", embeds && encoder, lines(statements)].filter(Boolean).join("\n\n");
+  return [lines(imports), "import requests", embeds && encoder, lines(statements)]
+    .filter(Boolean)
+    .join("\n\n");
 }
 
 function spellPython(leaf) {
@@ -85,7 +88,9 @@ function spellPython(leaf) {
 
 function pythonBody({ tail = [], file }) {
   const bytesOf = (part) =>
-    part instanceof File ? `Path(${JSON.stringify(part.name)}).read_bytes()` : `b"${escapes(part, "\\x", 16, 2)}"`;
+    part instanceof File
+      ? `Path(${JSON.stringify(part.name)}).read_bytes()`
+      : `b"${escapes(part, "\\x", 16, 2)}"`;
   if (file) return bytesOf(file);
   return tail.length ? ["head", ...tail.map(bytesOf)].join(" + ") : "json.dumps(body)";
 }

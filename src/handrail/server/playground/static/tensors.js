@@ -11,7 +11,8 @@ export const shapeText = (shape) => `[${shape.join(", ")}]`;
 
 export function parseShape(text) {
   const sizes = text.split(/[\s,x×[\]]+/).filter(Boolean);
-  if (!sizes.every((size) => /^\d{1,15}$/.test(size))) throw new Error("A shape is whole numbers, as in 1, 3.");
+  if (!sizes.every((size) => /^\d{1,15}$/.test(size)))
+    throw new Error("A shape is whole numbers, as in 1, 3.");
   return sizes.length ? sizes.map(Number) : null;
 }
 
@@ -48,7 +49,9 @@ export function arrange(value, pattern, statedShape) {
 export function nest(elements, shape) {
   if (shape.length < 2 || !elements.length) return elements;
   const step = elements.length / shape[0];
-  return Array.from({ length: shape[0] }, (_, row) => nest(elements.slice(row * step, (row + 1) * step), shape.slice(1)));
+  return Array.from({ length: shape[0] }, (_, row) =>
+    nest(elements.slice(row * step, (row + 1) * step), shape.slice(1)),
+  );
 }
 
 /** What the form starts with. */
@@ -57,5 +60,7 @@ export function sampleValues({ datatype, shape }) {
   const count = product(shape.filter((size) => size !== ANY_SIZE));
   const length = count === 1 && shape.length > 1 && shape.at(-1) === ANY_SIZE ? 3 : count;
   const spell = (number) => new Numeral(datatype.includes("INT") ? String(number) : number.toFixed(1));
-  return length > 1 && length <= 16 ? shapeText(Array.from({ length }, (_, index) => spell(index + 1))) : `${spell(1)}`;
+  return length > 1 && length <= 16
+    ? shapeText(Array.from({ length }, (_, index) => spell(index + 1)))
+    : `${spell(1)}`;
 }

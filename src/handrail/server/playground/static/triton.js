@@ -62,14 +62,22 @@ export class TritonView {
       const fitsShape = elements.length === shape.reduce((total, size) => total * size, 1);
       const gallery = h("div.gallery");
       const text = await describeValue(fitsShape ? nest(elements, shape) : elements, gallery);
-      element.append(h("div.output", {}, h("h3", {}, tensorTitle(output)), gallery, codeBlock(name, highlight(text))));
+      element.append(
+        h("div.output", {}, h("h3", {}, tensorTitle(output)), gallery, codeBlock(name, highlight(text))),
+      );
     }
     element.append(saveLink(body, request.expects === "file" ? "answer.bin" : "answer.json"));
   }
 
   #makeForm(tensors) {
     this.#formFor = JSON.stringify(tensors);
-    const { inputs = [], outputs = [], max_batch_size: rows, is_decoupled, sequence_batching } = tensors ?? {};
+    const {
+      inputs = [],
+      outputs = [],
+      max_batch_size: rows,
+      is_decoupled,
+      sequence_batching,
+    } = tensors ?? {};
     this.#fields = inputs.map((spec) => new TensorField(spec, () => this.exchange.code.refresh()));
     this.#sequence = sequence_batching ? new SequenceField(sequence_batching) : null;
     this.#wantsBytes.element.hidden = is_decoupled || !outputs.some((spec) => spec.datatype === "BYTES");
@@ -79,7 +87,12 @@ export class TritonView {
       is_decoupled && "The model is decoupled, so its responses are streamed.",
     ];
     const hint = h("p.hint", {}, hints.filter(Boolean).join(" "));
-    fill(this.#inputs, hint, this.#fields.map((one) => one.element), this.#sequence?.element);
+    fill(
+      this.#inputs,
+      hint,
+      this.#fields.map((one) => one.element),
+      this.#sequence?.element,
+    );
   }
 
   #readParameters() {
@@ -99,7 +112,10 @@ function inferRequest(path, inputs, outputs, parameters, wantsBytes) {
     ...(binary ? { parameters: { binary_data_size: new Blob(binary).size } } : { data: elements }),
   });
   const isBinary = ({ datatype }) => isHalf(datatype) || (wantsBytes && datatype === "BYTES");
-  const wishOf = (spec) => ({ name: spec.name, parameters: isBinary(spec) ? { binary_data: true } : undefined });
+  const wishOf = (spec) => ({
+    name: spec.name,
+    parameters: isBinary(spec) ? { binary_data: true } : undefined,
+  });
   const wishes = outputs.some(isBinary) ? outputs.map(wishOf) : undefined;
   return {
     path: `${path}/infer`,

@@ -9,7 +9,10 @@ const NEAR_END_PX = 48;
 export function questionElement({ text, files }) {
   const figures = files.map((file) => {
     const figure = h("figure", {}, h("figcaption.hint", {}, file.name));
-    mediaElement(file, file.name).then((media) => media && figure.prepend(media), () => {});
+    mediaElement(file, file.name).then(
+      (media) => media && figure.prepend(media),
+      () => {},
+    );
     return figure;
   });
   const media = figures.length && h("div.attached", {}, figures);
@@ -26,7 +29,12 @@ export class Reply {
   #finishReason = null;
   #answer = h("p.text");
   #thought = h("p.text");
-  #thinking = h("details.thinking", { hidden: true, open: true }, h("summary", {}, "Thinking"), this.#thought);
+  #thinking = h(
+    "details.thinking",
+    { hidden: true, open: true },
+    h("summary", {}, "Thinking"),
+    this.#thought,
+  );
   #figures = h("p.figures");
 
   constructor(log, waiting, adapter) {
@@ -44,7 +52,7 @@ export class Reply {
   add({ choices: [choice], usage }) {
     this.#usage = usage ?? this.#usage;
     if (!choice) return;
-    const { content, reasoning_content: reasoning } = choice.delta;
+    const { content, reasoning_content: reasoning } = choice.delta ?? { content: choice.text };
     this.#lastAt = performance.now();
     this.#firstAt ??= this.#lastAt;
     this.#finishReason = choice.finish_reason ?? null;

@@ -11,7 +11,15 @@ export function filePicker(selector, label, take, { multiple = false } = {}) {
     input.value = ""; // so that the same file can be picked again
     if (files.length) take(files);
   };
-  return { input, element: h("span.picker", {}, button(selector, label, () => input.click()), input) };
+  return {
+    input,
+    element: h(
+      "span.picker",
+      {},
+      button(selector, label, () => input.click()),
+      input,
+    ),
+  };
 }
 
 export function acceptFiles(zone, take) {
@@ -21,7 +29,9 @@ export function acceptFiles(zone, take) {
     event.preventDefault();
     take([...transfer.files]);
   };
-  zone.ondragover = (event) => zone.classList.toggle("dropping", event.dataTransfer.types.includes("Files")) || true;
+  zone.ondragover = (event) => {
+    if (event.dataTransfer.types.includes("Files")) zone.classList.add("dropping");
+  };
   zone.ondragleave = () => zone.classList.remove("dropping");
   zone.ondrop = (event) => receive(event, event.dataTransfer);
   // Office programs put a picture of copied text beside the text itself.
@@ -41,7 +51,17 @@ export function withUnusedName(file, others) {
 
 export function fileChip(file, remove) {
   const thumbnail = h("span.thumbnail");
-  mediaElement(file, "", { controls: false }).then((media) => media && thumbnail.append(media), () => {});
+  mediaElement(file, "", { controls: false }).then(
+    (media) => media && thumbnail.append(media),
+    () => {},
+  );
   const remover = button(".quiet", "×", remove, { "aria-label": `Remove ${file.name}` });
-  return h("li.chip", {}, thumbnail, h("span.name", {}, file.name), h("span.hint", {}, sizeText(file.size)), remover);
+  return h(
+    "li.chip",
+    {},
+    thumbnail,
+    h("span.name", {}, file.name),
+    h("span.hint", {}, sizeText(file.size)),
+    remover,
+  );
 }

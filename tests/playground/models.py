@@ -1,0 +1,112 @@
+"""A handler and Triton models for the playground to drive. Most answer with what they were sent."""
+
+from tests.support.servers import write_files
+
+HANDLER = """
+    import base64, hashlib, os, time
+
+    class EndpointHandler:
+        def __call__(self, data):
+            inputs = data["inputs"]
+            match inputs:
+                case {"raise": message}:
+                    raise ValueError(message)
+                case {"stream": words}:
+                    return self.stream(words, inputs.get("gate"))
+                case {"bytes": encoded}:
+                    return base64.b64decode(encoded)
+                case bytes():
+                    return {**data, "inputs": hashlib.sha256(inputs).hexdigest()}
+            return data
+
+        def stream(self, words, gate):
+            for word in words:
+                if word == "fail":
+                    raise ValueError("out of words")
+                yield {"token": {"text": word}}
+                while gate and os.path.exists(gate):
+                    time.sleep(0.01)
+"""
+_ECHO = """
+    import json
+    import numpy as np
+    import triton_python_backend_utils as pb_utils
+
+    class TritonPythonModel:
+        def initialize(self, args):
+            self.version = args["model_version"]
+
+        def execute(self, requests):
+            return [pb_utils.InferenceResponse(self.answer(request)) for request in requests]
+
+        def answer(self, request):
+            echoes = [pb_utils.Tensor(f"{one.name()}_OUT", one.as_numpy()) for one in request.inputs()]
+            return [*echoes, pb_utils.Tensor("VERSION", np.array([[int(self.version)]], np.int32))]
+"""
+_WORDS = """
+    import numpy as np
+    import triton_python_backend_utils as pb_utils
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            for request in requests:
+                sender = request.get_response_sender()
+                for word in request.inputs()[0].as_numpy()[0].split():
+                    output = pb_utils.Tensor("text_output", np.array([word + b"|"], object))
+                    sender.send(pb_utils.InferenceResponse([output]))
+                sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+_TOTAL = """
+    import numpy as np
+    import triton_python_backend_utils as pb_utils
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            (request,) = requests
+            if request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START:
+                self.total = 0
+            self.total += request.inputs()[0].as_numpy()
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("TOTAL", self.total)])]
+"""
+
+
+def _echo_config(*tensors):
+    lines = ["max_batch_size: 4", 'output { name: "VERSION" data_type: TYPE_INT32 dims: 1 }']
+    for name, datatype, dims, optional in tensors:
+        lines.append(
+            f'input {{ name: "{name}" data_type: TYPE_{datatype} dims: {dims} optional: {optional} }}'
+        )
+        lines.append(f'output {{ name: "{name}_OUT" data_type: TYPE_{datatype} dims: {dims} }}')
+    return "\n".join(lines)
+
+
+_REPOSITORY = {
+    "echo/config.pbtxt": _echo_config(
+        ("IDS", "INT64", "[-1]", False), ("TEXT", "STRING", "[1]", False), ("SCALE", "FP32", "[2]", True)
+    )
+    + " version_policy { all {} }",
+    "echo/1/model.py": _ECHO,
+    "echo/2/model.py": _ECHO,
+    "binary/config.pbtxt": _echo_config(("HALF", "FP16", "[2]", False), ("FILE", "STRING", "[1]", False)),
+    "binary/1/model.py": _ECHO,
+    "words/config.pbtxt": """
+        input { name: "text_input" data_type: TYPE_STRING dims: 1 }
+        output { name: "text_output" data_type: TYPE_STRING dims: 1 }
+        model_transaction_policy { decoupled: true }
+    """,
+    "words/1/model.py": _WORDS,
+    "total/config.pbtxt": """
+        input { name: "STEP" data_type: TYPE_INT32 dims: 1 }
+        output { name: "TOTAL" data_type: TYPE_INT32 dims: 1 }
+        sequence_batching { max_sequence_idle_microseconds: 60000000 }
+    """,
+    "total/1/model.py": _TOTAL,
+}
+
+
+def write_handler(folder):
+    return write_files(folder / "mirror", {"handler.py": HANDLER})
+
+
+def write_repository(folder):
+    return write_files(folder / "repository", _REPOSITORY)

@@ -1,0 +1,174 @@
+"""The playground's chat, on a tiny checkpoint that sees."""
+
+import ast
+import base64
+import json
+import re
+
+import pytest
+import transformers
+from playwright.sync_api import expect
+
+from tests.playground.pages import AWKWARD, MARKUP
+from tests.support.checkpoints import save_adapter, save_tiny_smolvlm, tiny_llama
+from tests.support.clips import make_clip, make_picture
+from tests.support.servers import serve, wait_until, write_files
+
+SETTINGS = """
+    [[models]]
+    target = "./tiny"
+    lora = { pirate = "./pirate" }
+
+    [[models]]
+    target = "./base"
+"""
+GIVE_FILE = """(element, [type, name, mediaType, base64]) => {
+    const transfer = new DataTransfer();
+    const bytes = Uint8Array.from(atob(base64), (one) => one.charCodeAt(0));
+    transfer.items.add(new File([bytes], name, { type: mediaType }));
+    const init = { bubbles: true, cancelable: true, dataTransfer: transfer, clipboardData: transfer };
+    element.dispatchEvent(new (type === "drop" ? DragEvent : ClipboardEvent)(type, init));
+}"""
+
+
+@pytest.fixture(scope="module")
+def server(browser, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    tiny = save_tiny_smolvlm(folder / "tiny")
+    save_adapter(transformers.AutoModelForImageTextToText.from_pretrained(tiny), folder / "pirate")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    tokenizer.chat_template = None
+    for part in (tokenizer, tiny_llama(vocab_size=len(tokenizer))):
+        part.save_pretrained(folder / "base")
+    with serve(write_files(folder, {"models.toml": SETTINGS}) / "models.toml") as running:
+        yield running
+
+
+@pytest.fixture
+def chat(tab):
+    tab.open("tiny")
+    tab.view.get_by_label("Max tokens").fill("6")
+    return tab
+
+
+def give(tab, event, name, media_type, content):
+    arguments = [event, name, media_type, base64.b64encode(content).decode()]
+    tab.view.get_by_label("Message").evaluate(GIVE_FILE, arguments)
+
+
+def ask(tab, text):
+    """The text of the reply."""
+    replies = tab.view.get_by_role("article", name="Model")
+    tab.view.get_by_label("Message").fill(text)
+    reply = replies.nth(replies.count())
+    tab.page.keyboard.press("Enter")
+    expect(reply).to_contain_text("Reached the token limit")
+    return reply.locator("> .text").text_content()
+
+
+def answer_to(server, model, messages):
+    body = {"model": model, "messages": messages, "max_tokens": 6}
+    return server.client.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"]
+
+
+def test_a_chat_has_history_an_adapter_and_timings(chat, server):
+    messages = [{"role": "user", "content": MARKUP}]
+    first = ask(chat, MARKUP)
+    assert first == answer_to(server, "tiny", messages)
+    expect(chat.view.get_by_role("article", name="You")).to_have_text(MARKUP)
+    expect(chat.view.locator(".figures")).to_have_text(re.compile(r"s to first token[\d.]+ tokens/s.* 6 out"))
+
+    chat.view.get_by_label("Adapter").select_option("pirate")
+    messages += [{"role": "assistant", "content": first}, {"role": "user", "content": "And?"}]
+    assert ask(chat, "And?") == answer_to(server, "pirate", messages) != answer_to(server, "tiny", messages)
+
+    chat.press("New chat")
+    assert ask(chat, "And?") == answer_to(server, "pirate", messages[-1:])
+
+
+def test_files_are_picked_dropped_and_pasted_and_the_snippets_repeat_the_request(chat, tmp_path):
+    picture = tmp_path / "it's $(a) cat.png"
+    files = {picture.name: make_picture(), "image.png": make_picture((40, 40)), "walk.mp4": make_clip(20)}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    chat.pick("Attach", picture)
+    give(chat, "paste", "image.png", "image/png", files["image.png"])
+    give(chat, "drop", "walk.mp4", "video/mp4", files["walk.mp4"])
+    give(chat, "drop", "notes.txt", "text/plain", b"notes")
+    expect(chat.view.get_by_role("alert")).to_have_text("notes.txt is neither an image nor a clip.")
+    reply = ask(chat, AWKWARD)
+
+    assert chat.snippet("curl").count('"detail": "low"') == 2  # as the server has only a CPU
+    from_curl, from_python = (output.decode().split("\n") for output in chat.run_snippets(tmp_path))
+    for chunks in (
+        [json.loads(line[6:]) for line in from_curl if line.startswith("data: {")],
+        [ast.literal_eval(line) for line in from_python if line],
+    ):
+        assert "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks[:-1]) == reply
+        expect(chat.view.locator(".figures")).to_contain_text(
+            f"{chunks[-1]['usage']['prompt_tokens']} tokens in"
+        )
+
+
+def test_it_says_what_it_waits_for_and_stop_gives_the_question_back(chat, server):
+    workers = server.workers()
+    give(chat, "drop", "cat.png", "image/png", make_picture())
+    chat.view.get_by_label("Message").fill("What is it?")
+    try:
+        for worker in workers:
+            worker.suspend()
+        chat.press("Send")
+        expect(chat.view.get_by_role("status")).to_have_text("Reading the image")
+        expect(chat.page.get_by_role("link", name="tiny")).to_contain_text("1 running")
+        chat.press("Stop")
+        expect(chat.view.locator(".figures")).to_have_text("Stopped")
+        wait_until(lambda: "inf_batch_current_size 0.0" in server.client.get("/metrics").text)
+    finally:
+        for worker in workers:
+            worker.resume()
+    expect(chat.view.get_by_label("Message")).to_have_value("What is it?")
+    expect(chat.view.get_by_role("button", name="Remove cat.png")).to_be_visible()
+
+
+def test_a_refusal_is_shown_in_the_servers_words(chat):
+    chat.view.get_by_label("Message").fill("word " * 600)
+    chat.press("Send")
+    expect(chat.view.get_by_role("alert")).to_contain_text(re.compile(r"512.*\(HTTP 4\d\d\)"))
+    chat.excuse("status of 400")
+
+
+def test_markup_in_a_reply_stays_text(chat):
+    """The tiny model writes nothing chosen, so a grammar is added to the request on its way."""
+
+    def constrain(route):
+        forced = {
+            "max_tokens": 200,
+            "response_format": {"type": "regex", "value": MARKUP.replace(".", r"\.")},
+        }
+        messages = [{"role": "user", "content": "Go"}]
+        route.continue_(post_data={"messages": messages, "stream": True, **forced})
+
+    chat.page.route("**/v1/chat/completions", constrain)
+    chat.view.get_by_label("Message").fill("Go")
+    chat.press("Send")
+    expect(chat.view.locator(".reply > .text")).to_have_text(MARKUP)
+    expect(chat.view.locator(".reply > .text *")).to_have_count(0)
+
+
+def test_a_model_with_no_template_continues_text_and_takes_no_files(tab, server):
+    tab.open("base")
+    tab.view.get_by_label("Max tokens").fill("6")
+    give(tab, "drop", "cat.png", "image/png", make_picture())
+    expect(tab.view.get_by_role("alert")).to_have_text("This model reads only text.")
+    expected = server.client.post(
+        "/v1/completions", json={"model": "base", "prompt": "Once", "max_tokens": 6}
+    )
+    assert ask(tab, "Once") == expected.json()["choices"][0]["text"]
+
+
+def test_the_chat_fits_a_narrow_screen(chat):
+    chat.page.set_viewport_size({"width": 360, "height": 640})
+    give(chat, "drop", f"{'long' * 30}.png", "image/png", make_picture((900, 200)))
+    ask(chat, "w" * 100)
+    assert chat.page.evaluate("document.documentElement.scrollWidth") == 360
+    assert chat.view.get_by_role("log").evaluate("log => log.scrollWidth === log.clientWidth")

@@ -1,0 +1,145 @@
+"""How the playground is served: its headers, the key, a proxy's prefix, and its polling of the models' states."""
+
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.playground.models import write_handler
+from tests.playground.pages import open_tab
+from tests.support.servers import serve, write_files
+
+KEY = "open-sesame"
+WITH_KEY = {"authorization": f"Bearer {KEY}"}
+SET_HIDDEN = """(hidden) => {
+    Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
+    document.dispatchEvent(new Event("visibilitychange"));
+}"""
+SLOW_TO_LOAD = """
+    import os, time
+
+    class EndpointHandler:
+        def __init__(self, path):
+            while os.path.exists(f"{path}/gate"):
+                time.sleep(0.01)
+
+        def __call__(self, data):
+            return data
+"""
+COUNT_CALLS = "window.calls = 0; const plain = fetch; window.fetch = (...all) => (calls++, plain(...all));"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(write_handler(tmp_path_factory.mktemp("serving")), "--api-key", KEY) as running:
+        yield running
+
+
+@contextmanager
+def behind_prefix(server, prefix):
+    class Proxy(BaseHTTPRequestHandler):
+        def forward(self):
+            if not self.path.startswith(f"{prefix}/"):
+                return self.send_error(404)
+            body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            path = self.path.removeprefix(prefix)
+            reply = server.client.request(self.command, path, headers=dict(self.headers), content=body)
+            self.send_response_only(reply.status_code)
+            for header in reply.headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            return self.wfile.write(reply.content)
+
+        do_GET = do_POST = forward  # noqa: N815
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_port}{prefix}"
+        finally:
+            proxy.shutdown()
+
+
+def give_key(tab, key=KEY):
+    expect(tab.page.get_by_label("API key", exact=True)).to_be_focused()
+    tab.page.keyboard.insert_text(key)
+    tab.page.keyboard.press("Enter")
+
+
+def sign_in(tab):
+    give_key(tab)
+    expect(tab.page.get_by_role("heading", level=1)).to_have_text("mirror")
+    tab.excuse("status of 401")
+
+
+def test_only_the_files_are_open_and_they_carry_the_policy(server):
+    for path in ("/ui", "/ui/app.js", "/ui/layout.css", "/ui/icon.svg"):
+        reply = server.client.get(path)
+        assert reply.status_code == 200
+        assert reply.headers["x-content-type-options"] == "nosniff"
+        policy = reply.headers["content-security-policy"]
+        assert {"default-src 'none'", "frame-ancestors 'none'"} <= set(policy.split("; "))
+        assert "unsafe" not in policy
+    for path, status in (("/ui/state", 200), ("/ui/none.js", 404), ("/ui/..%2Ffiles.py", 404)):
+        assert server.client.get(path).status_code == 401
+        assert server.client.get(path, headers=WITH_KEY).status_code == status
+
+
+def test_the_key_is_asked_for_kept_for_the_tab_and_left_out_of_the_snippets(tab, tmp_path):
+    page = tab.page
+    tab.open()
+    give_key(tab, "wrong")
+    expect(page.get_by_role("alert")).to_have_text("The API key is wrong.")
+    sign_in(tab)
+    page.reload()
+    tab.send()
+    assert KEY not in tab.snippet("curl") + tab.snippet("Python") + page.content() + " ".join(tab.urls)
+    assert tab.snippet_answers(tmp_path, HANDRAIL_API_KEY=KEY) == [{"inputs": "Hello!"}] * 2
+    assert page.context.storage_state() == {"cookies": [], "origins": []}
+    page.get_by_role("button", name="Forget the API key").click()
+    expect(page.get_by_role("dialog")).to_be_visible()
+    tab.excuse("status of 401")
+
+
+def test_it_works_behind_a_prefix(browser, server):
+    with behind_prefix(server, "/team/models") as root, open_tab(browser, root) as tab:
+        tab.page.goto(f"{root}/ui/")
+        sign_in(tab)
+        tab.send()
+        assert f"{root}/models/mirror" in tab.snippet("curl")
+
+
+def test_a_hidden_tab_does_not_poll_and_polls_are_not_counted(tab, server):
+    page = tab.page
+    page.clock.install()
+    page.add_init_script(COUNT_CALLS)
+    tab.open()
+    sign_in(tab)
+    tab.send()
+    page.evaluate(SET_HIDDEN, True)
+    calls = page.evaluate("calls")
+    page.clock.run_for(10_000)
+    assert page.evaluate("calls") == calls
+    with page.expect_response("**/ui/state"):
+        page.evaluate(SET_HIDDEN, False)
+    metrics = server.client.get("/metrics", headers=WITH_KEY).text
+    assert 'route="/models/{name}"' in metrics
+    assert 'route="/ui' not in metrics
+
+
+def test_a_model_with_markup_in_its_name_is_followed_from_loading_to_the_servers_end(browser, tmp_path):
+    name = "<b>it's #1?"
+    folder = write_files(tmp_path / name, {"handler.py": SLOW_TO_LOAD, "gate": ""})
+    with serve(folder, wait=False) as server, open_tab(browser, server.url) as tab:
+        tab.open()
+        expect(tab.page.get_by_role("navigation")).to_have_text(f"{name}Handler · loading")
+        tab.press("Send")
+        expect(tab.answer).to_contain_text("Waiting for the model to load")
+        (folder / "gate").unlink()
+        expect(tab.answer).to_contain_text("HTTP 200")
+        assert tab.snippet_answers(tmp_path) == [{"inputs": "Hello!"}] * 2
+        server.process.terminate()
+        expect(tab.page.get_by_role("alert")).to_have_text("The server cannot be reached.")
+        tab.excuse("net::ERR_")
