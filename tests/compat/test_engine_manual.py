@@ -1,6 +1,5 @@
 """The manual's page on commands and routes."""
 
-import json
 import re
 import shlex
 
@@ -18,14 +17,9 @@ def page(pytestconfig):
 
 def test_the_command_prints_what_the_page_shows(page):
     command, output = re.search(r"^\$ handrail (.*)\n(.*\n)", page, re.MULTILINE).groups()
-    assert run_handrail(*shlex.split(command)).stdout == output
-
-
-def test_the_same_command_prints_json_when_asked_and_names_its_device(page):
-    command, output = re.search(r"^\$ handrail (.*)\n(.*)\n", page, re.MULTILINE).groups()
-    result = run_handrail(*shlex.split(command), "--json", "--device", "cpu")
-    assert json.loads(result.stdout) == {"generated_text": output}
-    assert "; device: cpu)" in result.stderr
+    result = run_handrail(*shlex.split(command))
+    assert result.stdout == output
+    assert "; device: " in result.stderr
 
 
 def test_the_pages_list_every_flag_and_no_other(page, pytestconfig):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 
 import pytest
@@ -56,6 +57,14 @@ def test_a_terminal_has_a_status_line_that_leaves_every_other_line_whole(chatty)
         f"Playground  {url}/ui",
         f"Ready at {url}. Try:",
     ]
+
+
+def test_run_shows_its_load_and_ctrl_c_leaves_a_clean_terminal(chatty):
+    (chatty / "first").unlink()
+    with on_terminal("run", chatty, "--prompt", "hi") as terminal:
+        terminal.wait_for(r"Loading chatty  \d+ s  first:")
+        terminal.process.send_signal(signal.SIGINT)
+        assert (terminal.process.wait(60), terminal.screen) == (130, [""])
 
 
 @pytest.mark.parametrize("keys", ["", "secret-1 secret-2"])

@@ -11,7 +11,7 @@ from handrail.app.triton_members import TritonMembers
 from handrail.app.workers import Workers, count_copies, plan_workers
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, Model, ModelKind
-from handrail.core.progress import step
+from handrail.core.progress import step, watched_steps, watching
 from handrail.core.specs import TritonSpec
 from handrail.hosting.adapters import AdaptedModel, attach_adapters
 from handrail.hosting.plan import ModelPlan
@@ -32,6 +32,7 @@ class Fleet:
         self._models = models
         self._reloads = reloads
         self._watchers: list[asyncio.Task[None]] = []
+        self._steps = watched_steps()
         self.catalog = catalog
         self.repository = repository
 
@@ -47,7 +48,8 @@ class Fleet:
                 if (folder := model.options.code_folder)
             ]
         fixed_starts = (_shown(model.info.name, model.start) for model in self._models)
-        await run_together([*fixed_starts, _shown("Triton models", self.repository.start)])
+        with watching(self._steps):
+            await run_together([*fixed_starts, _shown("Triton models", self.repository.start)])
         started.set()
 
     async def stop(self) -> None:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 
 from handrail.cli.terminal import escape, is_terminal
-from handrail.core.progress import Step, step, watch_steps
+from handrail.core.progress import Step, step, watching
 
 _ERASE = b"\r\x1b[K"
 _FRAME_S = 0.1
@@ -27,7 +27,8 @@ _MARGIN = 4  # for the ^C that the terminal echoes
 @contextmanager
 def showing_progress(title: str = "Starting") -> Iterator[Callable[[], None]]:
     """Yields the function that ends the display early."""
-    with watch_steps() as steps, step(title), ExitStack() as display:
+    steps: list[Step] = []
+    with watching(steps), step(title), ExitStack() as display:
         if is_terminal(sys.stderr):
             display.enter_context(_StatusLine(steps).shown())
         yield display.close

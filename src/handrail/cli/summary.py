@@ -83,4 +83,5 @@ def _reachable(url: str) -> str:
 
 def _print(text: str) -> None:
     with suppress(OSError):  # a closed log must not stop the server
-        print(text, file=sys.stderr, flush=True)
+        if sys.stderr:  # given None, print would write among the answers
+            print(text, file=sys.stderr, flush=True)

@@ -19,26 +19,28 @@ class Step:
 
 
 # The steps under way, oldest first. Tasks inherit the list from the command that watches it.
-_watched: ContextVar[list[Step]] = ContextVar("watched")
+_watched: ContextVar[list[Step] | None] = ContextVar("watched", default=None)
 
 
 @contextmanager
-def watch_steps() -> Iterator[list[Step]]:
-    steps: list[Step] = []
+def watching(steps: list[Step] | None) -> Iterator[None]:
     token = _watched.set(steps)
     try:
-        yield steps
+        yield
     finally:
         _watched.reset(token)
 
 
 def watched_steps() -> list[Step] | None:
-    return _watched.get(None)
+    """A thread does not inherit these, so it is handed them, and calls `watching` itself."""
+    return _watched.get()
 
 
 @contextmanager
 def step(title: str) -> Iterator[Step]:
-    steps, current = _watched.get([]), Step(title)
+    steps, current = watched_steps(), Step(title)
+    if steps is None:
+        steps = []
     steps.append(current)
     try:
         yield current
