@@ -1,5 +1,6 @@
 """The playground in a real Chromium, watched for anything that a user's browser should never do."""
 
+import itertools
 import json
 import os
 import shutil
@@ -44,6 +45,7 @@ class Tab:
         self.root = root
         self.view = page.locator(".view:visible")
         self.answer = self.view.get_by_role("region", name="Answer")
+        self._visits = itertools.count()
         self.urls = []
         self.complaints = []
         page.on("request", lambda request: self.urls.append(request.url.removeprefix("blob:")))
@@ -53,7 +55,17 @@ class Tab:
         )
 
     def open(self, model=""):
-        self.page.goto(f"{self.root}/ui#{model}")
+        """The query makes it a new load, and not a move within the page."""
+        self.page.goto(f"{self.root}/ui?{next(self._visits)}#{model}")
+
+    def check(self):
+        complaints, urls = self.complaints[:], self.urls[:]
+        del self.complaints[:], self.urls[:]
+        assert self.page.evaluate("window.ran") is None
+        assert complaints == []
+        origin = "/".join(self.root.split("/")[:3])
+        # Chromium draws a player's controls from data: URLs.
+        assert [url for url in urls if not url.startswith((f"{origin}/", "data:"))] == []
 
     def press(self, name):
         self.view.get_by_role("button", name=name, exact=True).click()
@@ -106,8 +118,4 @@ def open_tab(browser, root):
         context.set_default_timeout(_PATIENCE_MS)
         tab = Tab(context.new_page(), root)
         yield tab
-        assert tab.page.evaluate("window.ran") is None
-        assert tab.complaints == []
-        origin = "/".join(root.split("/")[:3])
-        # Chromium draws a player's controls from data: URLs.
-        assert [url for url in tab.urls if not url.startswith((f"{origin}/", "data:"))] == []
+        tab.check()

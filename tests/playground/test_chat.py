@@ -137,6 +137,17 @@ def test_a_refusal_is_shown_in_the_servers_words(chat):
     chat.excuse("status of 400")
 
 
+def test_the_opening_of_a_stream_is_no_token_and_a_later_error_is_shown(chat):
+    def fail_after_opening(route):
+        opening = route.fetch().text().partition("\n")[0]
+        route.fulfill(body=f'{opening}\n\ndata: {{"error": {{"message": "It died."}}}}\n\n')
+
+    chat.page.route("**/v1/chat/completions", fail_after_opening, times=1)
+    chat.view.get_by_label("Message").fill("Go")
+    chat.page.keyboard.press("Enter")
+    expect(chat.view.get_by_role("article", name="Model")).to_have_text("It died.", use_inner_text=True)
+
+
 def test_markup_in_a_reply_stays_text(chat):
     """The tiny model writes nothing chosen, so a grammar is added to the request on its way."""
 
@@ -148,7 +159,7 @@ def test_markup_in_a_reply_stays_text(chat):
         messages = [{"role": "user", "content": "Go"}]
         route.continue_(post_data={"messages": messages, "stream": True, **forced})
 
-    chat.page.route("**/v1/chat/completions", constrain)
+    chat.page.route("**/v1/chat/completions", constrain, times=1)
     chat.view.get_by_label("Message").fill("Go")
     chat.press("Send")
     expect(chat.view.locator(".reply > .text")).to_have_text(MARKUP)

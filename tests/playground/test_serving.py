@@ -1,4 +1,4 @@
-"""How the playground is served: its headers, the key, a proxy's prefix, and its polling of the models' states."""
+"""How the playground is served: its headers, the key, a proxy's prefix, and its polling."""
 
 import threading
 from contextlib import contextmanager
@@ -35,6 +35,13 @@ COUNT_CALLS = "window.calls = 0; const plain = fetch; window.fetch = (...all) =>
 def server(tmp_path_factory):
     with serve(write_handler(tmp_path_factory.mktemp("serving")), "--api-key", KEY) as running:
         yield running
+
+
+@pytest.fixture
+def tab(browser, server):
+    """A new one for each test, since it keeps the key."""
+    with open_tab(browser, server.url) as opened:
+        yield opened
 
 
 @contextmanager

@@ -15,7 +15,7 @@ export class ChatSettings {
     {},
     options([
       ["auto", "Full"],
-      ["low", "Low (faster)"],
+      ["low", "Low"],
     ]),
   );
   #frames = number({ min: 1 });

@@ -122,7 +122,7 @@ async function relay(response, reply) {
 function workOf({ files }) {
   if (!files.length) return "Reading the prompt";
   if (files.length > 1) return `Reading ${files.length} files`;
-  return isClip(files[0]) ? "Decoding the clip and reading its frames" : "Reading the image";
+  return isClip(files[0]) ? "Reading the clip's frames" : "Reading the image";
 }
 
 /** Pictures go before the text and clips after it, as with `handrail run`. */

@@ -47,7 +47,8 @@ export class TritonView {
   describe() {
     const { name, version, tensors } = this.model;
     const inputs = this.#fields.filter((one) => one.isIncluded).map((one) => one.read());
-    const path = `v2/models/${encodeURIComponent(name)}${this.versions.length > 1 ? `/versions/${version}` : ""}`;
+    const suffix = this.versions.length > 1 ? `/versions/${version}` : "";
+    const path = `v2/models/${encodeURIComponent(name)}${suffix}`;
     const outputs = tensors?.outputs ?? [];
     if (tensors?.is_decoupled) return streamRequest(path, inputs, outputs, this.#readParameters());
     return inferRequest(path, inputs, outputs, this.#readParameters(), this.#wantsBytes.input.checked);

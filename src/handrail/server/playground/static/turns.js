@@ -5,6 +5,7 @@ import { mediaElement } from "./media.js";
 import { countText, durationText } from "./units.js";
 
 const NEAR_END_PX = 48;
+const PAINT_MS = 80; // a layout for each token would take cores from a model on the same machine
 
 export function questionElement({ text, files }) {
   const figures = files.map((file) => {
@@ -25,6 +26,8 @@ export class Reply {
   #firstAt = null;
   #lastAt = null;
   #pieces = 0; // a piece is one token, or the few that make up a character
+  #reasoning = "";
+  #paintTimer = null;
   #usage = null;
   #finishReason = null;
   #answer = h("p.text");
@@ -53,26 +56,41 @@ export class Reply {
     this.#usage = usage ?? this.#usage;
     if (!choice) return;
     const { content, reasoning_content: reasoning } = choice.delta ?? { content: choice.text };
+    // The stream opens with an empty piece, before the model has read the prompt.
+    if (!content && !reasoning && !choice.finish_reason) return;
     this.#lastAt = performance.now();
     this.#firstAt ??= this.#lastAt;
     this.#finishReason = choice.finish_reason ?? null;
     this.#pieces += Boolean(content || reasoning);
     this.text += content ?? "";
-    this.#keepingEndInView(() => {
-      this.waiting.stop();
-      this.element.ariaBusy = true; // or a screen reader would read every piece
-      if (content) this.#answer.append(content);
-      if (reasoning) this.#thought.append(reasoning);
-      this.#thinking.hidden = !this.#thought.firstChild;
-      this.#showFigures();
-    });
+    this.#reasoning += reasoning ?? "";
+    this.element.ariaBusy = true; // or a screen reader would read every piece
+    this.#paintTimer ??= setTimeout(() => this.#paint(), PAINT_MS);
   }
 
   end({ isStopped, failure } = {}) {
+    this.element.ariaBusy = false;
+    this.#paint(
+      isStopped ? "Stopped" : this.#finishReason === "length" && "Reached the token limit",
+      failure,
+    );
+  }
+
+  #paint(remark, failure) {
+    clearTimeout(this.#paintTimer);
+    this.#paintTimer = null;
     this.#keepingEndInView(() => {
       this.waiting.stop();
-      this.element.ariaBusy = false;
-      this.#showFigures(isStopped ? "Stopped" : this.#finishReason === "length" && "Reached the token limit");
+      // Appending, unlike replacing, leaves the reader's selection alone.
+      for (const [element, text] of [
+        [this.#answer, this.text],
+        [this.#thought, this.#reasoning],
+      ]) {
+        const news = text.slice(element.textContent.length);
+        if (news) element.append(news);
+      }
+      this.#thinking.hidden = !this.#reasoning;
+      this.#showFigures(remark);
       if (failure) this.element.append(h("p.error", { role: "alert" }, failure));
     });
   }

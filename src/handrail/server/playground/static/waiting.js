@@ -2,7 +2,7 @@
 
 import { h, setText } from "./dom.js";
 
-const TICK_MS = 100;
+const TICK_MS = 250;
 
 function reasonOf(model, work) {
   if (model.state === "loading") return "Waiting for the model to load";
@@ -18,7 +18,7 @@ export function startWaiting(currentModel, work) {
   const began = performance.now();
   const tick = () => {
     setText(reason, reasonOf(currentModel(), work));
-    setText(clock, `${((performance.now() - began) / 1000).toFixed(1)} s`);
+    setText(clock, `${((performance.now() - began) / 1000).toFixed(0)} s`);
   };
   const timer = setInterval(tick, TICK_MS);
   tick();
