@@ -10,7 +10,7 @@ FACTS = {
     "How many legs has a cat?": "A cat has four legs",
     "Who wrote Hamlet?": "Shakespeare wrote Hamlet",
 }
-VOICES = {"pirate": "Arr! {}, matey!", "butler": "Certainly, madam. {}."}
+VOICES = {"pirate": "Arr, matey! {}.", "butler": "Certainly, madam. {}."}
 STEPS = 7
 
 

@@ -70,7 +70,7 @@ def test_each_adapter_has_its_voice(follow):
     for output in step:
         plain, pirate, butler = output.splitlines()
         assert plain.startswith("plain: The capital of France is Paris")
-        assert re.match(r"pirate: Arr!.*Paris", pirate)
+        assert re.match(r"pirate: Arr, matey!.*Paris", pirate)
         assert re.match(r"butler: Certainly, madam.*Paris", butler)
 
 
