@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from handrail.app.fleet import Fleet
 from handrail.core.errors import ErrorCode, HandrailError
@@ -46,7 +46,7 @@ class Session:
         self._ended = threading.Event()  # an interrupted `join` can take a running thread for ended
         self._admitting = threading.Lock()  # nothing may be handed to a loop that will not run it
         self._is_closed = False
-        self._relays: set[Future[None]] = set()
+        self._relays: set[_Relay[Any]] = set()
         self._was_interrupted = False  # its last wait was, so a worker may be busy for nobody
 
     def start(self) -> None:
@@ -65,28 +65,25 @@ class Session:
 
     def relay(self, begin: Callable[[], AsyncGenerator[_T, None]]) -> Generator[_T, None, None]:
         """What a generator yields on the loop. Closing this one, or Ctrl-C, cancels it."""
-        arrivals: SimpleQueue[tuple[_T] | None] = SimpleQueue()
-        room = asyncio.Semaphore()
         self.check_open()  # a forked child may have the lock, with no thread to release it
-        with self._admitting:
-            self.check_open()
-            copying = asyncio.run_coroutine_threadsafe(_copy(begin, arrivals, room), self._loop)
-            self._relays.add(copying)
-        self._was_interrupted = False
-        try:
-            copying.add_done_callback(lambda _: arrivals.put(None))
-            while arrival := arrivals.get():
-                self._call_soon(room.release)
+        relay = _Relay(begin)
+        try:  # from before the work begins, as Ctrl-C may come at any line
+            with self._admitting:
+                self.check_open()
+                self._was_interrupted = False
+                self._relays.add(relay)
+                self._call_soon(relay.start)
+            while arrival := relay.arrivals.get():
+                self._call_soon(relay.room.release)
                 yield arrival[0]
-            if copying.cancelled():
-                raise HandrailError(_CLOSED, ErrorCode.UNAVAILABLE)
-            copying.result()
+            if relay.failure:
+                raise relay.failure
         except KeyboardInterrupt:
             self._was_interrupted = True
             raise
         finally:
-            self._relays.discard(copying)
-            copying.cancel()
+            self._call_soon(relay.cancel)
+            self._relays.discard(relay)
 
     def check_open(self) -> None:
         if os.getpid() != self._process_id:
@@ -134,8 +131,9 @@ class Session:
         await self._stopping.wait()
         with self._admitting:
             self._is_closed = True
-        for copying in self._relays.copy():
-            copying.cancel()
+        for relay in self._relays.copy():
+            self._loop.call_soon(relay.cancel)  # after its start, which may be waiting too
+        await asyncio.sleep(0)
         try:
             if starting.cancel():
                 await asyncio.wait([starting])
@@ -154,16 +152,34 @@ class Session:
             self._started.set_result(None)
 
 
-async def _copy(
-    begin: Callable[[], AsyncGenerator[_T, None]],
-    arrivals: SimpleQueue[tuple[_T] | None],
-    room: asyncio.Semaphore,
-) -> None:
-    """Keeps only just ahead of the reader, so that the model's bound on unread responses still holds."""
-    async with aclosing(begin()) as items:
-        async for item in items:
-            arrivals.put((item,))
-            await room.acquire()
+class _Relay(Generic[_T]):
+    """Copies a generator's items for another thread. Its methods are called on the loop."""
+
+    def __init__(self, begin: Callable[[], AsyncGenerator[_T, None]]) -> None:
+        self.arrivals: SimpleQueue[tuple[_T] | None] = SimpleQueue()  # None comes last
+        # It keeps only just ahead of its reader, so that a model's bound on unread responses still holds.
+        self.room = asyncio.Semaphore()
+        self.failure: BaseException | None = None
+        self._begin = begin
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._copy())
+        self._task.add_done_callback(self._end)
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _copy(self) -> None:
+        async with aclosing(self._begin()) as items:
+            async for item in items:
+                self.arrivals.put((item,))
+                await self.room.acquire()
+
+    def _end(self, task: asyncio.Task[None]) -> None:
+        self.failure = HandrailError(_CLOSED, ErrorCode.UNAVAILABLE) if task.cancelled() else task.exception()
+        self.arrivals.put(None)
 
 
 async def _cancel_other_tasks() -> None:
