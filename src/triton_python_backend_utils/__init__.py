@@ -106,4 +106,7 @@ def get_model_dir() -> str:
 
 
 def _tensor_named(name: str, tensors: list[Tensor]) -> Tensor | None:
-    return next((tensor for tensor in tensors if tensor.name() == name), None)
+    for tensor in tensors:
+        if tensor.name() == name:
+            return tensor
+    return None

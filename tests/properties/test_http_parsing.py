@@ -80,3 +80,15 @@ def test_spoilt_requests_are_read_or_refused(pipeline, data):
     if refusal:
         assert 400 <= refusal.status < 500
         assert "callback" not in refusal.message  # how httptools reports an exception of ours
+
+
+@given(requests(), st.data())
+def test_a_repeated_head_is_read_as_a_new_one_would_be(request, data):
+    """Each piece comes alone, as a whole request would. The others are spoilt, or have other last bytes."""
+    text = (
+        data.draw(st.sampled_from([b"", b"\r\n"])) + request[1] + data.draw(st.sampled_from([b"", b"\r\n"]))
+    )
+    refilled = st.binary(min_size=1, max_size=9).map(lambda end: text[: -len(end)] + end)
+    pieces = [text, *data.draw(st.lists(st.just(text) | refilled | changed_bytes(text), max_size=4))]
+    (apart, refusal), (together, due_refusal) = read(pieces), read([b"".join(pieces)])
+    assert (apart, bool(refusal)) == (together, bool(due_refusal))

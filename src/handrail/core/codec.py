@@ -32,6 +32,7 @@ _types_by_name: dict[str, type] = {}
 _fields_by_type: dict[type, tuple[str, ...]] = {}
 _flatteners: dict[type, Callable[[Any, list[Buffer]], list[Any] | None]] = {}
 _restorers: dict[str, Callable[[list[Any], memoryview], Any]] = {}
+_bare_records: dict[bytes, object] = {}  # those with no fields, by outline
 
 
 class CorruptPacketError(Exception):
@@ -39,11 +40,16 @@ class CorruptPacketError(Exception):
 
 
 def record(cls: _T) -> _T:
-    """Let a dataclass or an enum cross a process boundary."""
+    """Let a dataclass or an enum cross a process boundary.
+
+    No record is ever changed. Those made for every call are left unfrozen only as that is far quicker.
+    """
     assert cls.__name__ not in _types_by_name, f"two records are named {cls.__name__}"
     _types_by_name[cls.__name__] = cls
     is_enum = issubclass(cls, Enum)
     _fields_by_type[cls] = ("value",) if is_enum else tuple(field.name for field in dataclasses.fields(cls))
+    if not _fields_by_type[cls]:
+        _bare_records[f'["{cls.__name__}"]'.encode()] = cls()
     return cls
 
 
@@ -65,17 +71,19 @@ def encode_parts(value: object) -> list[Buffer]:
     """A packet in pieces. Large buffers are among them uncopied, and must not change until they are sent."""
     buffers: list[Buffer] = []
     shortcut = _flatteners.get(type(value))
-    outline = "".join(
-        _write_json((shortcut and shortcut(value, buffers)) or _flatten(value, buffers), 0)
-    ).encode()
-    buffer_bytes = sum(map(len, buffers))
+    node = (shortcut and shortcut(value, buffers)) or _flatten(value, buffers)
+    outline, buffer_bytes = "".join(_write_json(node, 0)).encode(), 0
+    for buffer in buffers:
+        buffer_bytes += len(buffer)
     parts = [PREFIX.pack(len(outline), buffer_bytes) + outline, *buffers]
     return parts if buffer_bytes > LARGEST_JOINED_BYTES else [b"".join(parts)]
 
 
 def decode(outline: Buffer, buffers: Buffer) -> Any:
+    if bare := _bare_records.get(outline := bytes(outline)):
+        return bare
     try:
-        node, _ = _read_json(str(outline, "ascii"), 0)
+        node, _ = _read_json(outline.decode("ascii"), 0)
         if type(node) is not list:
             return node
         if shortcut := _restorers.get(node[0]):
@@ -106,11 +114,13 @@ class PacketSplitter:
         self._missing_bytes = PREFIX.size
 
     def feed(self, data: bytes) -> Iterator[Any]:
-        self._pieces.append(data)
-        self._missing_bytes -= len(data)
-        if self._missing_bytes > 0:
-            return
-        whole = memoryview(b"".join(self._pieces))
+        if self._pieces:
+            self._pieces.append(data)
+            self._missing_bytes -= len(data)
+            if self._missing_bytes > 0:
+                return
+            data = b"".join(self._pieces)
+        whole = memoryview(data)
         start, size = 0, len(whole)
         while (end := start + PREFIX.size) <= size:
             outline_bytes, buffer_bytes = PREFIX.unpack_from(whole, start)
@@ -119,7 +129,7 @@ class PacketSplitter:
             middle = end + outline_bytes
             if (end := middle + buffer_bytes) > size:
                 break
-            yield decode(whole[start + PREFIX.size : middle], whole[middle:end])
+            yield decode(data[start + PREFIX.size : middle], whole[middle:end])
             start = end
         self._pieces, self._missing_bytes = [bytes(whole[start:])] if start < size else [], end - size
 

@@ -10,7 +10,7 @@ from handrail.core.tensors import Tensor
 
 
 @record
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class HandlerResult:
     body: Buffer
     content_type: str
@@ -27,7 +27,7 @@ class HandlerItem:
 
 
 @record
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TensorResult:
     """A stream that ends without one that `is_last` was closed by the final flag alone."""
 

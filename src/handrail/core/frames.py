@@ -30,7 +30,7 @@ class Load:
 
 
 @record
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Batch:
     requests: dict[int, Request]  # by call id
     is_early: bool = False  # sent while another ran; if it is cancelled before its turn, it is not run
@@ -63,7 +63,7 @@ class Failure:
 
 
 @record
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reply:
     call_id: int
     content: Event | Failure | None

@@ -1,6 +1,7 @@
 """The seam between the protocols and whatever runs a model."""
 
 from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Generic, Protocol, TypeVar
@@ -78,13 +79,21 @@ class Model(Protocol):
         """Answer with events, or raise one HandrailError. Closing the stream cancels the work."""
 
 
+class LocalModel:
+    """A model that is answered by its own workers. Its caller need not be a Task; see `core.eager`."""
+
+    async def first_event(self, request: Request) -> Event | None:
+        """What `submit` would yield first, at less cost. Any work that is left is cancelled."""
+        raise NotImplementedError
+
+
 async def ask(model: Model, request: Request, expected: type[_E]) -> _E:
     """Return the one event of a unary reply."""
-    events = model.submit(request)
-    try:
-        event = await anext(events, None)
-    finally:
-        await events.aclose()
+    if isinstance(model, LocalModel):
+        event = await model.first_event(request)
+    else:
+        async with aclosing(model.submit(request)) as events:
+            event = await anext(events, None)
     if not isinstance(event, expected):
         raise HandrailError(f"The model '{model.info.name}' ended without an answer.", ErrorCode.INTERNAL)
     return event

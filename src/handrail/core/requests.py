@@ -10,7 +10,7 @@ Parameters = dict[str, str | int | float | bool]
 
 
 @record
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class HandlerRequest:
     """An HTTP body as it came. The worker parses it, because the objects belong to the user's environment."""
 
@@ -21,7 +21,7 @@ class HandlerRequest:
 
 
 @record
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TensorRequest:
     inputs: tuple[Tensor, ...]
     output_names: tuple[str, ...] = ()  # empty: all of them

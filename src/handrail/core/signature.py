@@ -53,11 +53,11 @@ class Signature:
     def admit(self, request: TensorRequest) -> TensorRequest:
         """Check a client's request. Returns it as the model is to see it, with its outputs spelled out."""
         inputs = request.inputs
-        due_bytes = self._check_layout(tuple(map(_layout_of, inputs)), request.output_names)
+        due_bytes = self._check_layout(request.output_names, *map(_layout_of, inputs))
         if request.parameters:
             _check_parameters(request.parameters)
-        for tensor, size in zip(inputs, due_bytes, strict=True):
-            if size is not None and len(tensor.data) != size:
+        for tensor in inputs:
+            if (size := due_bytes[tensor.name]) is not None and len(tensor.data) != size:
                 subject = f"The input '{tensor.name}' has {len(tensor.data)} bytes"
                 raise HandrailError(f"{subject}; shape {list(tensor.shape)} needs {size}.")
         if self._reshapes:
@@ -83,20 +83,20 @@ class Signature:
         return any(spec.shape != spec.model_shape for spec in (*self.inputs.values(), *self.outputs.values()))
 
     @cached_property
-    def _check_layout(self) -> Callable[[tuple[_Layout, ...], tuple[str, ...]], list[int | None]]:
+    def _check_layout(self) -> Callable[..., dict[str, int | None]]:
         """A client mostly sends the same names and shapes again, so those that passed are remembered."""
         return lru_cache(maxsize=256)(self._check_new_layout)
 
-    def _check_new_layout(
-        self, inputs: tuple[_Layout, ...], output_names: tuple[str, ...]
-    ) -> list[int | None]:
+    def _check_new_layout(self, output_names: tuple[str, ...], *inputs: _Layout) -> dict[str, int | None]:
         """Returns the bytes that each input must have, if its datatype tells."""
         given = [name for name, _, _ in inputs]
         _check_names("input", given, self.inputs)
         _check_names("output", output_names, self.outputs)
         if missing := [name for name, spec in self.inputs.items() if not spec.optional and name not in given]:
             raise HandrailError(f"The request lacks a required input: {', '.join(missing)}.")
-        due_bytes = [_check_input(self.inputs[name], datatype, shape) for name, datatype, shape in inputs]
+        due_bytes = {
+            name: _check_input(self.inputs[name], datatype, shape) for name, datatype, shape in inputs
+        }
         if self.max_batch_size and inputs:
             self._check_batch({name: shape[0] for name, _, shape in inputs})
         return due_bytes

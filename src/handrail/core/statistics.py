@@ -1,6 +1,6 @@
 """What one version of a tensor model has done, as Triton counts it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -31,7 +31,7 @@ class Statistics:
     queue: Duration = field(default_factory=Duration)  # this and the next: of the requests that succeeded
     compute: Duration = field(default_factory=Duration)
     failures: Counter[FailureReason] = field(default_factory=Counter)
-    batches: dict[int, Duration] = field(default_factory=dict)  # by rows
+    batches: dict[int, Duration] = field(default_factory=lambda: defaultdict(Duration))  # by rows
 
     @property
     def execution_count(self) -> int:

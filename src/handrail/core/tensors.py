@@ -34,7 +34,7 @@ _LENGTH = struct.Struct("<I")
 
 
 @record
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Tensor:
     name: str
     datatype: str  # KServe's spelling: "FP32", "BYTES"

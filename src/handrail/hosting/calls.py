@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from handrail.core.eager import Wakeup
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, HandlerItem, TensorFault, TensorResult
 from handrail.core.frames import Failure, Reply
@@ -61,12 +62,12 @@ class OpenCall:
         self._on_end = on_end
         self._backlog = backlog or Backlog()
         self._unread: deque[tuple[Event | HandrailError | None, int]] = deque()  # each with its weight
-        self._arrival: asyncio.Future[None] | None = None
+        self._arrival: Wakeup | None = None
 
     async def next_event(self) -> Event | None:
         """None after the last."""
         if not self._unread:
-            self._arrival = asyncio.get_running_loop().create_future()
+            self._arrival = Wakeup()
             await self._arrival
         item, weight_bytes = self._unread.popleft()
         if isinstance(item, HandrailError):
@@ -75,7 +76,8 @@ class OpenCall:
             self._backlog.remove(self, weight_bytes)
         return item
 
-    def deliver(self, reply: Reply) -> None:
+    def deliver(self, reply: Reply, *, at_once: bool = False) -> None:
+        """With `at_once`, the caller of a unary call may go on and answer its client before this returns."""
         if self.has_ended:
             return
         self.is_answered, content = reply.final, reply.content
@@ -84,7 +86,12 @@ class OpenCall:
         elif reply.final and not self.has_streamed:
             if content is not None:
                 self._unread.append((content, 0))
-            self.end()
+            if at_once and (arrival := self._arrival):
+                self._arrival = None  # or `end` would leave the waking to the loop
+                self.end()
+                arrival.ring()
+            else:
+                self.end()
         else:
             self._stream(content, is_final=reply.final)
 

@@ -215,11 +215,12 @@ class Conversation:
 
     def _route(self, reply: Reply) -> None:
         if call := self._held.get(reply.call_id):
-            call.deliver(reply)
             if reply.final:
                 del self._held[call.id]
                 self._cancelled.discard(call.id)
-            elif call.has_ended and not call.is_answered:  # its caller fell too far behind
+            # Many replies are better all read and then all answered: the CPU's caches stay warm for each job.
+            call.deliver(reply, at_once=not self._held)
+            if call.has_ended and not call.is_answered:  # its caller fell too far behind
                 self.cancel(call)
 
     def _answer_probe(self, *, is_ready: bool) -> None:

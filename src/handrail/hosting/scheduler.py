@@ -10,6 +10,9 @@ from handrail.hosting.calls import OpenCall
 class Scheduler(Protocol):
     """A seat is a copy's place in its model, counted from 0. The processes that fill it come and go."""
 
+    # Whether a call may be taken before its copy is free. With any choice of order or batch, it may not.
+    allows_early: bool = False
+
     def add(self, call: OpenCall) -> None:
         """Raises a HandrailError to turn the call away."""
 
@@ -22,8 +25,14 @@ class Scheduler(Protocol):
     def vacate(self, seat: int) -> None:
         """The process in that seat has gone, with all that it remembered."""
 
+    def put_back(self, calls: Sequence[OpenCall]) -> None:
+        """They were taken early, in this order, and never begun."""
+        assert not calls
 
-class OneAtATime:
+
+class OneAtATime(Scheduler):
+    allows_early = True
+
     def __init__(self) -> None:
         self._waiting: OrderedDict[int, OpenCall] = OrderedDict()
 
@@ -40,5 +49,4 @@ class OneAtATime:
         """Any copy will do for any call."""
 
     def put_back(self, calls: Sequence[OpenCall]) -> None:
-        """They were taken, in this order, and never begun."""
         self._waiting = OrderedDict((call.id, call) for call in [*calls, *self._waiting.values()])

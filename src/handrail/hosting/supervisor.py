@@ -11,7 +11,7 @@ from typing import Any
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.frames import Load
-from handrail.core.model import Activity, ModelState
+from handrail.core.model import Activity, LocalModel, ModelState
 from handrail.core.requests import Request
 from handrail.core.specs import RuntimeSpec
 from handrail.core.upstream import Services
@@ -34,7 +34,7 @@ async def run_together(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
         raise failures.exceptions[0] from None
 
 
-class SupervisedModel:
+class SupervisedModel(LocalModel):
     def __init__(
         self,
         plan: ModelPlan,
@@ -48,8 +48,8 @@ class SupervisedModel:
         self.spec = plan.spec  # what the next worker will load
         self.options = options
         self._scheduler = scheduler or OneAtATime()
-        # With any choice of copy, order or batch, a call that is sent early might have done better elsewhere.
-        self._sends_early = copies == 1 and isinstance(self._scheduler, OneAtATime)
+        # With a choice of copy, a call that is sent early might have done better elsewhere.
+        self._sends_early = copies == 1 and self._scheduler.allows_early
         self._services = services
         self._warm_ups: list[WarmUp] = []
         self._calls = OpenCalls()
@@ -129,6 +129,13 @@ class SupervisedModel:
         finally:
             self._close(call)
 
+    async def first_event(self, request: Request) -> Event | None:
+        call = self._open(request, Progress())
+        try:
+            return await call.next_event()
+        finally:
+            self._close(call)
+
     def _open(self, request: Request, progress: Progress) -> OpenCall:
         if self._is_stopped:
             raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
@@ -187,8 +194,7 @@ class SupervisedModel:
         instance.take(calls)
 
     def _vacate(self, instance: Instance, unbegun: Sequence[OpenCall]) -> None:
-        if isinstance(self._scheduler, OneAtATime):
-            self._scheduler.put_back(unbegun)
+        self._scheduler.put_back(unbegun)
         if instance in self._serving:
             self._scheduler.vacate(self._serving.index(instance))
             self._dispatch()

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
@@ -38,14 +39,20 @@ def body_too_large(max_bytes: int, subject: str = "body") -> HandrailError:
     )
 
 
-class PlainResponse(Response):
-    """Starlette's constructor weighs many cases, and is a large part of a small request."""
+class EagerRoute(Route):
+    """Its endpoint may be run with no Task, and calls `become_task` itself before it needs one."""
 
-    background = None
+
+class PlainResponse(Response):
+    """Starlette's own weighs many cases, and is a large part of a small request."""
 
     def __init__(self, body: bytes, content_type: bytes, status: int = 200) -> None:
         self.body, self.status_code = body, status
         self.raw_headers = [(b"content-length", b"%d" % len(body)), (b"content-type", content_type)]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body})
 
 
 def json_response(content: object, status: int = 200) -> Response:

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import RequestLimits
-from handrail.protocols.bodies import read_body
+from handrail.protocols.bodies import WHOLE_BODY, read_body
 from handrail.protocols.http import body_too_large
 from handrail.protocols.kserve.compression import decompress
 
@@ -25,10 +25,22 @@ class LimitBodies:
     def __init__(self, app: ASGIApp, limits: RequestLimits) -> None:
         self._app = app
         self._limits = limits
+        self._harmless_bytes = min(limits.max_body_bytes, _SMALL_BYTES)  # neither bound can refuse so few
         self._free_bytes = max(MAX_OPEN_BODIES * limits.max_body_bytes, MIN_OPEN_BYTES)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send, is_decoded: bool = False) -> None:
-        scope["limits"], headers = self._limits, dict(scope["headers"])
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["limits"], body = self._limits, scope.get(WHOLE_BODY)
+        if body is None or len(body) > self._harmless_bytes or b"content-encoding" in dict(scope["headers"]):
+            scope.pop(WHOLE_BODY, None)
+            return await self._watch(scope, receive, send)
+        self._free_bytes -= len(body)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._free_bytes += len(body)
+
+    async def _watch(self, scope: Scope, receive: Receive, send: Send, is_decoded: bool = False) -> None:
+        headers = dict(scope["headers"])
         max_bytes, received_bytes = self._limits.max_body_bytes, 0
 
         async def receive_within_limits() -> Message:
@@ -68,4 +80,4 @@ class LimitBodies:
         if encoding in ("", "identity"):
             await self._app(scope, receive, send)
         else:
-            await self(scope, receive_content, send, is_decoded=True)
+            await self._watch(scope, receive_content, send, is_decoded=True)

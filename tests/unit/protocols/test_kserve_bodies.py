@@ -73,7 +73,7 @@ def test_a_broken_body_says_what_is_wrong(data, cause):
 @pytest.mark.parametrize("length", ["-1", "many", "9999", ""])
 def test_a_wrong_json_length_is_refused(length):
     with pytest.raises(HandrailError, match="must count"):
-        count_json_bytes(body(), length)
+        count_json_bytes(body(), length.encode())
 
 
 @pytest.mark.parametrize(

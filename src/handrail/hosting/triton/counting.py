@@ -6,7 +6,7 @@ from typing import Self
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, TensorFault, TensorResult
-from handrail.core.statistics import Duration, FailureReason, Statistics
+from handrail.core.statistics import FailureReason, Statistics
 from handrail.hosting.calls import Execution, Progress
 
 
@@ -66,7 +66,7 @@ class Outcome:
         statistics.compute.add(now_ns - execution.started_ns)
         if not execution.is_counted:
             execution.is_counted = True
-            statistics.batches.setdefault(execution.rows, Duration()).add(now_ns - execution.started_ns)
+            statistics.batches[execution.rows].add(now_ns - execution.started_ns)
 
     def _reason(self, error: BaseException | None) -> FailureReason:
         code = error.code if isinstance(error, HandrailError) else None

@@ -14,7 +14,7 @@ from handrail.core.requests import Request, TensorRequest
 from handrail.core.specs import TritonSpec
 from handrail.core.statistics import Statistics
 from handrail.core.upstream import Services
-from handrail.hosting.calls import OpenCall
+from handrail.hosting.calls import OpenCall, Progress
 from handrail.hosting.instance import Instance
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
@@ -60,25 +60,40 @@ class TritonModel(SupervisedModel):
         return bool(running) and all(await asyncio.gather(*probes))
 
     async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
-        assert isinstance(request, TensorRequest)
         with Outcome(self.statistics) as outcome:
-            request = self._admit(request)
-            outcome.progress.rows = self._signature.count_rows(request)
-            call = self._open(request, outcome.progress)
-            next_event = self._line.next_event if self._line else OpenCall.next_event
+            call = self._admit(request, outcome.progress)
             try:
-                while (event := await next_event(call)) is not None:
-                    outcome.note(event)
-                    yield self._signature.present(event) if isinstance(event, TensorResult) else event
+                while (event := await self._next_event(call, outcome)) is not None:
+                    yield event
             finally:
-                if self._line:
-                    self._line.leave(call)
                 self._close(call)
 
-    def _admit(self, request: TensorRequest) -> TensorRequest:
+    async def first_event(self, request: Request) -> Event | None:
+        with Outcome(self.statistics) as outcome:
+            call = self._admit(request, outcome.progress)
+            try:
+                return await self._next_event(call, outcome)
+            finally:
+                self._close(call)
+
+    def _admit(self, request: Request, progress: Progress) -> OpenCall:
+        assert isinstance(request, TensorRequest)
         if self.info.is_decoupled:
             require_stream(request, f"The model '{self.info.name}' is decoupled")
-        return self._signature.admit(request)
+        request = self._signature.admit(request)
+        progress.rows = self._signature.count_rows(request)
+        return self._open(request, progress)
+
+    async def _next_event(self, call: OpenCall, outcome: Outcome) -> Event | None:
+        event = await (self._line.next_event(call) if self._line else call.next_event())
+        if event is not None:
+            outcome.note(event)
+        return self._signature.present(event) if isinstance(event, TensorResult) else event
+
+    def _close(self, call: OpenCall) -> None:
+        if self._line:
+            self._line.leave(call)
+        super()._close(call)
 
     def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:
         super()._hand_over(calls, instance)

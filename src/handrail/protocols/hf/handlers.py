@@ -30,7 +30,7 @@ async def call_handler(model: Model, request: Request, count_error: CountError) 
         body=await read_body(request),
         content_type=request.headers.get("content-type", ""),
         accept=", ".join(request.headers.getlist("accept")),
-        query=dict(request.query_params),
+        query=dict(request.query_params) if request.scope["query_string"] else {},
     )
     events = _counting_errors(model, call, count_error)
     first = await anext(events, None)  # a generator that fails before its first item still gets a status

@@ -7,8 +7,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from handrail.core.eager import become_task
 from handrail.core.errors import HandrailError
-from handrail.core.model import Catalog, Model, ModelKind
+from handrail.core.model import Catalog, LocalModel, Model, ModelKind
 from handrail.protocols.generation.fields import read_object
 from handrail.protocols.generation.names import addressed_model, require_checkpoint, with_model_prefix
 from handrail.protocols.hf.handlers import CountError, call_handler
@@ -18,7 +19,7 @@ from handrail.protocols.hf.tgi.generate import generate, generate_stream
 from handrail.protocols.hf.tgi.requests import is_text
 from handrail.protocols.hf.tgi.tokenize import chat_tokenize, tokenize
 from handrail.protocols.hf.tgi.vertex import predict_instances
-from handrail.protocols.http import Endpoint, Json, guarded, render_error
+from handrail.protocols.http import EagerRoute, Endpoint, Json, guarded, render_error
 from handrail.protocols.openai import answers as openai_answers
 from handrail.protocols.openai.chat import answer_chat
 from handrail.protocols.openai.completions import answer_completion
@@ -36,20 +37,26 @@ _TGI_ANSWERS: dict[str, _Answer] = {
 
 def hf_routes(catalog: Catalog, count_error: CountError) -> list[Route]:
     roots = ("/models/{name}", *with_model_prefix("/"), *with_model_prefix("/predict"))
-    table: list[tuple[tuple[str, ...], Endpoint]] = [
-        (roots, partial(_predict, catalog, count_error, _answer_inputs)),
-        (with_model_prefix("/invocations"), partial(_predict, catalog, count_error, _answer_invocation)),
-        *((with_model_prefix(path), partial(_call_tgi, catalog, one)) for path, one in _TGI_ANSWERS.items()),
+    predict = partial(_predict, catalog, count_error)
+    table: list[tuple[type[Route], tuple[str, ...], Endpoint]] = [
+        (EagerRoute, roots, partial(predict, _answer_inputs)),
+        (EagerRoute, with_model_prefix("/invocations"), partial(predict, _answer_invocation)),
+        *(
+            (Route, with_model_prefix(path), partial(_call_tgi, catalog, one))
+            for path, one in _TGI_ANSWERS.items()
+        ),
     ]
     return [
-        Route(path, guarded(endpoint, render_error), methods=["POST"])
-        for paths, endpoint in table
+        kind(path, guarded(endpoint, render_error), methods=["POST"])
+        for kind, paths, endpoint in table
         for path in paths
     ]
 
 
 async def _predict(catalog: Catalog, count_error: CountError, answer: _Answer, request: Request) -> Response:
     model = addressed_model(catalog, request)
+    if not (isinstance(model, LocalModel) and model.info.kind is ModelKind.HANDLER):
+        await become_task()
     if model.info.kind is ModelKind.HANDLER:
         return await call_handler(model, request, count_error)
     return await answer(require_checkpoint(model), await _read_body(request))

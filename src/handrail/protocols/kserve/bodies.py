@@ -66,11 +66,11 @@ class InferCall(msgspec.Struct, frozen=True):
         return self.binary_by_name.get(output.name, self.binary_by_default)
 
 
-def count_json_bytes(body: bytes, json_length: str | None) -> int | None:
+def count_json_bytes(body: bytes, json_length: bytes | None) -> int | None:
     """What the header says of the body. None: it is a raw binary request, with no JSON."""
     if json_length is None:
         return len(body)
-    if not re.fullmatch("[0-9]{1,18}", json_length) or int(json_length) > len(body):
+    if not re.fullmatch(b"[0-9]{1,18}", json_length) or int(json_length) > len(body):
         raise HandrailError(f"{JSON_LENGTH_HEADER} must count the JSON's bytes, of {len(body)} in the body.")
     return int(json_length) or None
 
@@ -121,7 +121,7 @@ def render_infer(info: ModelInfo, call: InferCall, result: TensorResult) -> Resp
             output["parameters"] = {"binary_data_size": len(tensor.data)}
             tail.append(tensor.data)
         else:
-            output["data"] = msgspec.Raw(b"[%s]" % encode_values(tensor))
+            output["data"] = msgspec.Raw(encode_values(tensor))
         outputs.append(output)
     document = identify(info, call.request)
     if result.parameters:

@@ -47,7 +47,7 @@ def render_generate(info: ModelInfo, request: TensorRequest, result: TensorResul
     fields |= identify(info, request)
     for tensor in result.outputs:
         values = encode_values(tensor)
-        fields[tensor.name] = msgspec.Raw(values if tensor.element_count == 1 else b"[%s]" % values)
+        fields[tensor.name] = msgspec.Raw(values[1:-1] if tensor.element_count == 1 else values)
     return msgspec.json.encode(dict(sorted(fields.items())))
 
 

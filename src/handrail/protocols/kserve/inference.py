@@ -10,9 +10,10 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from handrail.core.eager import become_task
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.events import Event, TensorFault, TensorResult
-from handrail.core.model import ask
+from handrail.core.model import LocalModel, ask
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import TensorRequest
 from handrail.protocols.bodies import read_body
@@ -50,10 +51,11 @@ class Inference:
         """The busiest route, so a small and plain request skips every call that it can."""
         body, headers = await read_body(request), dict(request.scope["headers"])
         declared, max_depth = headers.get(_JSON_LENGTH_HEADER), request.scope["limits"].max_json_depth
-        json_bytes = (
-            len(body) if declared is None else bodies.count_json_bytes(body, declared.decode("latin-1"))
-        )
+        json_bytes = bodies.count_json_bytes(body, declared)
         model = self._find(request)  # an unknown model is reported before a broken body
+        if len(body) > _MAX_INLINE_BYTES or not isinstance(model, LocalModel):
+            await become_task()
+            model = self._find(request)
         if json_bytes is None:
             call = bodies.parse_raw(body, signature_of(model))
         elif json_bytes <= _MAX_INLINE_BYTES:

@@ -10,7 +10,7 @@ from starlette.routing import Route
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.repository import Repository
 from handrail.protocols.bodies import read_body
-from handrail.protocols.http import Endpoint, error_response, guarded, json_response, status_of
+from handrail.protocols.http import EagerRoute, Endpoint, error_response, guarded, json_response, status_of
 from handrail.protocols.kserve import documents
 from handrail.protocols.kserve.control import load_model, unload_model
 from handrail.protocols.kserve.inference import Inference, addressed_version
@@ -33,7 +33,7 @@ def kserve_routes(repository: Repository, header_pattern: str | None) -> list[Ro
     inference = Inference(repository, header_pattern)
     api = _Endpoints(repository)
     return [
-        *_model_routes("/infer", inference.infer, "POST"),
+        *_model_routes("/infer", inference.infer, "POST", kind=EagerRoute),
         *_model_routes("/generate", inference.generate, "POST"),
         *_model_routes("/generate_stream", inference.generate_stream, "POST"),
         _route("/v2/health/live", _succeed, "GET"),
@@ -137,13 +137,13 @@ def _refusal(feature: str) -> Endpoint:
     return refuse
 
 
-def _model_routes(suffix: str, endpoint: Endpoint, *methods: str) -> list[Route]:
+def _model_routes(suffix: str, endpoint: Endpoint, *methods: str, kind: type[Route] = Route) -> list[Route]:
     paths = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
-    return [_route(path + suffix, endpoint, *methods) for path in paths]
+    return [_route(path + suffix, endpoint, *methods, kind=kind) for path in paths]
 
 
-def _route(path: str, endpoint: Endpoint, *methods: str) -> Route:
-    return Route(path, guarded(endpoint, _render_error), methods=list(methods))
+def _route(path: str, endpoint: Endpoint, *methods: str, kind: type[Route] = Route) -> Route:
+    return kind(path, guarded(endpoint, _render_error), methods=list(methods))
 
 
 def _render_error(error: HandrailError) -> Response:

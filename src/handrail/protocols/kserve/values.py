@@ -58,21 +58,23 @@ def pack_values(name: str, datatype: str, shape: tuple[int, ...], values: list[A
 
 
 def encode_values(tensor: Tensor) -> bytes:
-    """The JSON of every element, with commas between them and no brackets round them."""
+    """Every element, in one flat JSON list."""
     advice = "which JSON cannot carry; ask for it as binary data."
     if tensor.datatype in _BINARY_ONLY:
         raise HandrailError(f"The output '{tensor.name}' is {tensor.datatype}, {advice}")
     try:
-        if tensor.datatype == BYTES and len(tensor.data) <= _SLICE_ELEMENTS:
-            return msgspec.json.encode(list(map(bytes.decode, unpack_strings(tensor))))[1:-1]
-        return b",".join([encode_json(values)[1:-1] for values in _unpack(tensor)])
+        if len(tensor.data) > _SLICE_ELEMENTS:
+            return b"[%s]" % b",".join([encode_json(values)[1:-1] for values in _unpack(tensor)])
+        if tensor.datatype == BYTES:
+            return msgspec.json.encode([*map(bytes.decode, unpack_strings(tensor))])
+        return encode_json(_unpack_numbers(tensor, 0, tensor.element_count))
     except UnicodeDecodeError as error:
         raise HandrailError(f"The output '{tensor.name}' has bytes that are not UTF-8, {advice}") from error
 
 
 def _pack(name: str, datatype: str, values: list[Any]) -> bytes:
-    if foreign := set(map(type, values)) - _JSON_TYPES.get(datatype, {int}):
-        found = min(_JSON_TYPE_NAMES[kind] for kind in foreign)
+    if not (allowed := _JSON_TYPES.get(datatype) or {int}).issuperset(map(type, values)):
+        found = min(_JSON_TYPE_NAMES[kind] for kind in set(map(type, values)) - allowed)
         raise HandrailError(f"The input '{name}' is {datatype}, but its data holds {found}.")
     try:
         if datatype == BYTES:
@@ -91,7 +93,10 @@ def _unpack(tensor: Tensor) -> Iterator[Sequence[object]]:
         for start in range(0, count, _SLICE_ELEMENTS):
             yield [element.decode() for element in elements[start : start + _SLICE_ELEMENTS]]
         return
-    letter = ELEMENT_FORMATS[tensor.datatype]
     for start in range(0, count, _SLICE_ELEMENTS):
-        offset = start * ELEMENT_BYTES[tensor.datatype]
-        yield struct.unpack_from(f"<{min(count - start, _SLICE_ELEMENTS)}{letter}", tensor.data, offset)
+        yield _unpack_numbers(tensor, start, min(count - start, _SLICE_ELEMENTS))
+
+
+def _unpack_numbers(tensor: Tensor, start: int, count: int) -> Sequence[object]:
+    offset = start * ELEMENT_BYTES[tensor.datatype]
+    return struct.unpack_from(f"<{count}{ELEMENT_FORMATS[tensor.datatype]}", tensor.data, offset)

@@ -39,7 +39,9 @@ class HandlerRuntime:
     def execute(self, calls: Sequence[Call]) -> None:
         for call in calls:
             try:
-                call.finish(self._answer(call))
+                result = self._answer(call)
+                call.ends_with_batch = call is calls[-1]
+                call.finish(result)
             except HandrailError as error:
                 call.fail(error)
 
@@ -61,7 +63,8 @@ class HandlerRuntime:
                 self._stream(result, call)
                 return None
         holds_error = report_returned_error(result)
-        return replace(render_result(result, request.accept), holds_error=holds_error)
+        rendered = render_result(result, request.accept)
+        return replace(rendered, holds_error=True) if holds_error else rendered
 
     def _with_defaults(self, request: HandlerRequest) -> HandlerRequest:
         if self._default_content_type and not request.content_type:

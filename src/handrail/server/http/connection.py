@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Scope
 
+from handrail.core.codec import LARGEST_JOINED_BYTES
+from handrail.core.eager import EagerRun, become_task
 from handrail.core.errors import internal_error
 from handrail.server.http.exchange import Exchange
 from handrail.server.http.parsing import RefusalError, RequestParser
@@ -17,7 +19,6 @@ from handrail.server.http.parsing import RefusalError, RequestParser
 logger = logging.getLogger("handrail")
 
 _MAX_PIPELINED = 64
-_LARGEST_JOINED_BYTES = 2**16  # above this, a copy costs more than another write
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,7 @@ class Patience:
 
 
 class Connection(asyncio.Protocol):
-    """It is among `open_ones` until it is closed and its request's task has ended."""
+    """It is among `open_ones` until it is closed and its request has ended."""
 
     _transport: asyncio.Transport
 
@@ -46,8 +47,8 @@ class Connection(asyncio.Protocol):
         self._parser: RequestParser | None = None  # None: whatever else comes is dropped
         self._incoming: Exchange | None = None  # its body is being read
         self._waiting: deque[Exchange] = deque()  # the first is being answered
-        self._task: asyncio.Task[None] | None = None
-        self._is_in_request = self._is_paused = False
+        self._run: EagerRun | None = None
+        self._is_in_request = self._is_paused = self._is_lost = False
         self._read_since = self._written_since = self._loop.time()
         self._bytes_read_since = self._unwritten_bytes = 0
 
@@ -79,6 +80,10 @@ class Connection(asyncio.Protocol):
                 self._parser.feed(data)
         except RefusalError as refusal:
             self._refuse(refusal)
+        if self._waiting and self._run:
+            self._waiting[0].wake()
+        elif self._waiting:
+            self._answer_next()
         if self._incoming or self._is_paused or len(self._waiting) > 1:
             self.read_on()
 
@@ -91,10 +96,9 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._timer.cancel()
+        self._is_lost = True
         self._give_up()
-        if self._task:
-            self._task.add_done_callback(self._leave)
-        else:
+        if not self._run:
             self._leave()
 
     # What the parser calls.
@@ -107,8 +111,6 @@ class Connection(asyncio.Protocol):
             raise RefusalError(429, "Too many requests wait on this connection.")
         self._incoming = Exchange(scope, self, keeps_alive=keeps_alive)
         self._waiting.append(self._incoming)
-        if not self._task:
-            self._task = self._loop.create_task(self._answer(self._incoming))
 
     def take_body(self, piece: bytes) -> None:
         assert self._incoming
@@ -119,7 +121,7 @@ class Connection(asyncio.Protocol):
 
     def end_request(self) -> None:
         assert self._incoming
-        self._incoming.end_body()
+        self._incoming.has_whole_body = True
         self._incoming, self._is_in_request = None, False
 
     # What an exchange calls.
@@ -127,7 +129,7 @@ class Connection(asyncio.Protocol):
     def write(self, head: bytes, body: bytes) -> None:
         if self._transport.is_closing():
             return
-        if len(body) <= _LARGEST_JOINED_BYTES:
+        if len(body) <= LARGEST_JOINED_BYTES:
             self._transport.write(head + body)
         else:
             self._transport.write(head)
@@ -140,15 +142,24 @@ class Connection(asyncio.Protocol):
             self._is_paused, self._read_since = must_wait, self._loop.time()
             (self._transport.pause_reading if must_wait else self._transport.resume_reading)()
 
-    async def _answer(self, exchange: Exchange) -> None:
+    def _answer_next(self, *, is_pipelined: bool = False) -> None:
+        self._run = EagerRun(self._answer(self._waiting[0], is_pipelined))
+        self._run.advance()
+
+    async def _answer(self, exchange: Exchange, is_pipelined: bool) -> None:
         try:
+            if is_pipelined:  # other clients get their turn first
+                await become_task()
+            exchange.offer_body()
             await self._application(exchange.scope, exchange.receive, exchange.send)
         except Exception:
             logger.exception("A request failed inside Handrail.")
             exchange.refuse(500, internal_error().message)
         finally:
-            self._task = None
-            if self._waiting:  # else it was given up
+            self._run = None
+            if self._is_lost:
+                self._leave()
+            elif self._waiting:  # else it was given up
                 self._go_on(self._waiting.popleft())
 
     def _go_on(self, last: Exchange) -> None:
@@ -156,7 +167,7 @@ class Connection(asyncio.Protocol):
         if not (last.is_answered and last.keeps_alive):
             self._close(has_unread_input=self._is_in_request or self._is_paused)
         elif self._waiting:
-            self._task = self._loop.create_task(self._answer(self._waiting[0]))
+            self._answer_next(is_pipelined=True)
         if self._is_paused:
             self.read_on()
 
@@ -190,11 +201,11 @@ class Connection(asyncio.Protocol):
         transport.close()
 
     def _give_up(self) -> None:
-        """Cancelling a request's task closes its stream, and so stops the work."""
+        """Cancelling a request closes its stream, and so stops the work."""
         self._parser = self._incoming = None
         self._waiting.clear()
-        if self._task and not self._task.cancelling():
-            self._task.cancel()
+        if self._run:
+            self._run.cancel()
 
     def _watch(self) -> None:
         """One slow timer for every deadline, as setting one for each request costs more."""
@@ -211,6 +222,6 @@ class Connection(asyncio.Protocol):
         elif self._parser and self._is_in_request and quiet_s >= patience.stall_s:
             self._refuse(RefusalError(408, f"The request stalled for {patience.stall_s:g} s."))
 
-    def _leave(self, _: object = None) -> None:
+    def _leave(self) -> None:
         self._open_ones.discard(self)
         self.gone.set()

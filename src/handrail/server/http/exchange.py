@@ -10,6 +10,8 @@ from typing import Protocol
 
 from starlette.types import Message, Scope
 
+from handrail.core.eager import Wakeup
+from handrail.protocols.bodies import WHOLE_BODY
 from handrail.protocols.http import error_response
 from handrail.server.records import choose_request_id
 
@@ -39,7 +41,7 @@ class Exchange:
         self._unread_bytes = 0
         self._is_read = False
         self._has_asked_for_body = False
-        self._arrival: asyncio.Future[None] | None = None
+        self._arrival: Wakeup | None = None
         self._head = b""
         self._is_chunked = False
 
@@ -52,19 +54,24 @@ class Exchange:
         if not self.is_answered:
             self._unread.append(piece)
             self._unread_bytes += len(piece)
-            self._wake()
 
-    def end_body(self) -> None:
-        self.has_whole_body = True
-        self._wake()
+    def offer_body(self) -> None:
+        """Comes before the application begins."""
+        if self.has_whole_body and len(self._unread) == 1:
+            self.scope[WHOLE_BODY] = self._unread[0]
+
+    def wake(self) -> None:
+        """Let the application read what has come."""
+        if self._arrival:
+            self._arrival.ring()
 
     async def receive(self) -> Message:
-        """A client that goes is not reported here: its task is cancelled."""
+        """A client that goes is not reported here: its request is cancelled."""
         while self._is_read or not (self._unread or self.has_whole_body):
             if self._is_holding_back() and not self.has_begun_response:
                 self._wire.write(b"HTTP/1.1 100 Continue\r\n\r\n", b"")
             self._has_asked_for_body = True
-            self._arrival = asyncio.get_running_loop().create_future()
+            self._arrival = Wakeup()
             await self._arrival
         body, self._unread, self._unread_bytes = b"".join(self._unread), [], 0
         self._is_read = self.has_whole_body
@@ -116,10 +123,6 @@ class Exchange:
     def _is_holding_back(self) -> bool:
         expectation = dict(self.scope["headers"]).get(b"expect", b"")
         return expectation.lower() == b"100-continue" and not self._has_asked_for_body
-
-    def _wake(self) -> None:
-        if self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
 
 
 @lru_cache(maxsize=1)

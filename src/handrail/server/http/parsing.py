@@ -1,5 +1,6 @@
 """Turns the bytes of a connection into requests, and refuses those that are malformed or endless."""
 
+from dataclasses import dataclass
 from typing import Protocol
 from urllib.parse import unquote
 
@@ -27,8 +28,20 @@ class Recipient(Protocol):
     def end_request(self) -> None: ...
 
 
+@dataclass(slots=True)
+class _KnownHead:
+    """The head of a request that came whole and alone, with what was made of it."""
+
+    text: bytes
+    request_bytes: int  # with its body
+    scope: Scope
+
+
 class RequestParser:
-    """The methods named `on_` are httptools' callbacks."""
+    """The methods named `on_` are httptools' callbacks.
+
+    A client mostly repeats its head byte for byte, and such a one is not parsed again.
+    """
 
     def __init__(self, recipient: Recipient, connection_scope: Scope) -> None:
         self._recipient = recipient
@@ -36,11 +49,37 @@ class RequestParser:
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
-        self._chunks = 0
+        self._chunks = self._body_bytes = 0
         self._is_in_body = False
         self._undelivered_bytes = 0  # read since the last head or piece of body; httptools may hold them all
+        self._begun = self._ended = 0  # requests
+        self._reusable_scope: Scope | None = None  # of the last head, if more may follow it
+        self._known: _KnownHead | None = None
 
     def feed(self, data: bytes) -> None:
+        known, begun = self._known, self._begun
+        if known and len(data) == known.request_bytes and data.startswith(known.text):
+            self._repeat(known, data)
+            return
+        self._known, was_between_requests = None, begun == self._ended
+        self._parse(data)
+        if was_between_requests and self._begun == self._ended == begun + 1:
+            self._remember(data)
+
+    def _remember(self, request: bytes) -> None:
+        """Only if nothing but the body follows the head, so that any bytes in that place are a body."""
+        head_bytes = len(request) - self._body_bytes
+        if self._reusable_scope and not self._chunks and request.find(b"\r\n\r\n") + 4 == head_bytes:
+            self._known = _KnownHead(request[:head_bytes], len(request), self._reusable_scope)
+
+    def _repeat(self, known: _KnownHead, data: bytes) -> None:
+        self._recipient.begin_request()
+        self._recipient.take_head({**known.scope}, keeps_alive=True)
+        if body := data[len(known.text) :]:
+            self._recipient.take_body(body)
+        self._recipient.end_request()
+
+    def _parse(self, data: bytes) -> None:
         self._undelivered_bytes += len(data)
         while data:
             try:
@@ -56,7 +95,8 @@ class RequestParser:
             raise _head_too_large()
 
     def on_message_begin(self) -> None:
-        self._url, self._headers, self._chunks = b"", [], 0
+        self._url, self._headers, self._chunks, self._body_bytes = b"", [], 0, 0
+        self._begun += 1
         self._recipient.begin_request()
 
     def on_url(self, piece: bytes) -> None:
@@ -74,6 +114,7 @@ class RequestParser:
             self._is_in_body = True
             scope = self._make_scope()
             keeps_alive = self._parser.should_keep_alive() and scope["http_version"] == "1.1"
+            self._reusable_scope = {**scope} if keeps_alive else None
             self._recipient.take_head(scope, keeps_alive=keeps_alive)
 
     def on_chunk_header(self) -> None:
@@ -83,9 +124,11 @@ class RequestParser:
 
     def on_body(self, piece: bytes) -> None:
         self._undelivered_bytes = 0
+        self._body_bytes += len(piece)
         self._recipient.take_body(piece)
 
     def on_message_complete(self) -> None:
+        self._ended += 1
         if self._is_in_body:
             self._is_in_body = False
             self._recipient.end_request()

@@ -8,6 +8,7 @@ from functools import partial
 from handrail.core.errors import HandrailError
 from handrail.core.requests import TensorRequest
 from handrail.hosting.calls import OpenCall
+from handrail.hosting.scheduler import Scheduler
 from handrail.hosting.triton.config import Config
 from handrail.hosting.triton.counting import RejectionError
 from handrail.hosting.triton.scheduling.batches import Batcher, Candidate, read_batch_rules
@@ -26,7 +27,7 @@ class _Level:
         return len(self.timely) + len(self.delayed)
 
 
-class DynamicScheduler:
+class DynamicScheduler(Scheduler):
     def __init__(self, config: Config, clock: Clock, wake: Callable[[], None]) -> None:
         self._name = config["name"]
         self._block: Config = config["dynamic_batching"]

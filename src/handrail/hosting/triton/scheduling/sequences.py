@@ -14,6 +14,7 @@ from functools import partial
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import TensorRequest
 from handrail.hosting.calls import OpenCall, Progress
+from handrail.hosting.scheduler import Scheduler
 from handrail.hosting.triton.config import Config
 from handrail.hosting.triton.scheduling.batches import Batcher, BatchRules, Candidate, read_batch_rules
 from handrail.hosting.triton.scheduling.clock import Alarm, Clock
@@ -34,7 +35,7 @@ class _Sequence:
     idle_alarm: Alarm | None = None
 
 
-class SequenceScheduler:
+class SequenceScheduler(Scheduler):
     def __init__(self, config: Config, clock: Clock, wake: Callable[[], None]) -> None:
         block = config["sequence_batching"]
         self._name = config["name"]
