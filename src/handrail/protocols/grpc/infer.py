@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import TensorResult
 from handrail.core.repository import TensorModel
@@ -67,14 +68,22 @@ def parse_infer(
 
 def render_infer(response: Any, model: TensorModel, call: InferCall, result: TensorResult) -> None:
     """Fills in a ModelInferResponse. To return one would copy its tensors again, into a stream's message."""
+    response.raw_output_contents.extend(map(bytes, render_without_data(response, model, call, result)))
+
+
+def render_without_data(
+    response: Any, model: TensorModel, call: InferCall, result: TensorResult
+) -> list[Buffer]:
+    """Returns what belongs in raw_output_contents."""
     response.model_name = model.info.name
     response.model_version = str(model.info.version)
     response.id = call.request.request_id
     for name, value in result.parameters.items():
         _write_parameter(response.parameters[printable(name)], value)
-    for tensor in classify(result, call.class_counts, signature_of(model)).outputs:
+    outputs = classify(result, call.class_counts, signature_of(model)).outputs
+    for tensor in outputs:
         response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-        response.raw_output_contents.append(bytes(tensor.data))
+    return [tensor.data for tensor in outputs]
 
 
 def read_parameters(entries: Mapping[str, Any]) -> Parameters:

@@ -10,11 +10,12 @@ from google.protobuf import json_format, message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
+from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import TensorResult
 from handrail.core.model import ask
 from handrail.core.repository import Repository, TensorModel
-from handrail.protocols.grpc.infer import Forwarding, parse_infer, read_parameters, render_infer
+from handrail.protocols.grpc.infer import Forwarding, parse_infer, read_parameters, render_without_data
 from handrail.protocols.grpc.memory import SMALL_BYTES, Allowance, Holding
 from handrail.protocols.grpc.statuses import Context, abort, fit_to_show, shutting_down
 from handrail.protocols.grpc.stream import InferStream
@@ -25,7 +26,8 @@ from handrail.protocols.kserve.documents import parse_version
 from handrail.schemas.messages import service_descriptor
 
 _Handler = grpc.RpcMethodHandler
-_Method = Callable[[Any, Any, Context], Awaitable[None]]  # is given the request and a response to fill in
+# It is given the request and a response to fill in. ModelInfer also returns its outputs' data.
+_Method = Callable[[Any, Any, Context], Awaitable[list[Buffer] | None]]
 
 _REFUSED_METHODS = {
     "SystemSharedMemoryRegister": "shared memory",
@@ -119,10 +121,10 @@ class InferenceService:
         version = parse_version(request.version)
         _fill(response, documents.model_statistics(self._repository, request.name, version))
 
-    async def _infer(self, request: Any, response: Any, context: Context) -> None:
+    async def _infer(self, request: Any, response: Any, context: Context) -> list[Buffer]:
         model = self._find(request.model_name, request.model_version)
         call = parse_infer(request, model, self._forwarding(context), takes_stream=False)
-        render_infer(response, model, call, await ask(model, call.request, TensorResult))
+        return render_without_data(response, model, call, await ask(model, call.request, TensorResult))
 
     async def _stream_infer(self, requests: object, context: Context) -> None:
         if self._is_draining:
@@ -180,8 +182,8 @@ def _unary(descriptor: MethodDescriptor, method: _Method, allowance: Allowance) 
             if holding := (Holding(allowance, context) if len(data) > SMALL_BYTES else None):
                 holding.take(len(data))
             response = response_class()
-            await method(decode(request_class, data), response, context)
-            if len(encoded := encode(response)) > SMALL_BYTES:
+            raw_outputs = await method(decode(request_class, data), response, context)
+            if len(encoded := encode(response, raw_outputs or ())) > SMALL_BYTES:
                 (holding or Holding(allowance, context)).trade(len(encoded))
             return encoded
         except Exception as error:

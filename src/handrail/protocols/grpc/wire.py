@@ -1,12 +1,15 @@
 """Messages to and from bytes. gRPC could do this itself, but would answer a failure with a traceback."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from google.protobuf.message import DecodeError, EncodeError, Message
 
+from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
 
 MAX_MESSAGE_BYTES = 2**31 - 1  # protobuf's own limit
+_RAW_OUTPUT_TAG = bytes([6 << 3 | 2])  # the field's number, and the wire type of bytes
 
 
 def decode(kind: type[Message], data: bytes) -> Any:
@@ -16,10 +19,18 @@ def decode(kind: type[Message], data: bytes) -> Any:
         raise HandrailError(f"The message is not a valid {kind.DESCRIPTOR.name}.") from error
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Message, raw_outputs: Iterable[Buffer] = ()) -> bytes:
+    """A ModelInferResponse may have its raw_output_contents apart, which protobuf would copy often."""
     try:
-        if len(data := message.SerializeToString()) <= MAX_MESSAGE_BYTES:
-            return data
+        parts: list[Buffer] = [message.SerializeToString()]
+        for data in raw_outputs:
+            parts += (_RAW_OUTPUT_TAG, _varint(len(data)), data)
+        if sum(map(len, parts)) <= MAX_MESSAGE_BYTES:
+            return b"".join(parts)
     except EncodeError:
         pass
     raise HandrailError("The response is larger than gRPC's limit of 2 GiB.", ErrorCode.TOO_LARGE)
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([128 | number % 128]) + _varint(number // 128)
