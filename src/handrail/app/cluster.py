@@ -5,9 +5,10 @@ import re
 import secrets
 import socket
 
+from handrail.app.extras import require_ray
 from handrail.app.layout import plan_layout
 from handrail.app.settings import Listeners, Settings
-from handrail.cluster.connection import LOCAL, connect, require_ray
+from handrail.cluster.connection import LOCAL, connect
 from handrail.core.errors import HandrailError
 from handrail.core.fleet import AnyFleet
 from handrail.core.progress import step

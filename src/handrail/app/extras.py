@@ -1,4 +1,4 @@
-"""Refuses a model that needs the `engine` extra where that is missing, before its weights are fetched."""
+"""Refuses what needs an extra that is missing, before any weights are fetched."""
 
 import json
 import shlex
@@ -29,6 +29,11 @@ def refuse_if_engine_needed(location: str, settings: ModelSettings, variables: M
             raise _missing("--accelerate")
     elif holds_checkpoint(files) and not (path and Location(path).scan()):
         raise _missing(f"'{location}' is a checkpoint, which")
+
+
+def require_ray() -> None:
+    if not (find_spec("ray") and find_spec("fastapi")):
+        raise HandrailError(f"--ray needs the extra of that name: {install_command('ray')}")
 
 
 def install_command(extra: str) -> str:

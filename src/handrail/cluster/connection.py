@@ -8,7 +8,6 @@ import shutil
 import site
 import socket
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -17,11 +16,6 @@ LOCAL = "local"
 
 _CONNECT_TIMEOUT_S = 10
 _LONGEST_TMP_BYTES = 16  # Ray's sockets lie 86 bytes below it, and a socket's path holds 103
-
-
-def require_ray() -> None:
-    if not (find_spec("ray") and find_spec("fastapi")):
-        raise HandrailError('--ray needs the extra of that name: pip install ".[ray]" in a checkout.')
 
 
 def connect(address: str) -> dict[str, str]:

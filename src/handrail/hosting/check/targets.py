@@ -4,7 +4,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
 from handrail.core.specs import EngineOptions, EngineSpec, PipelineSpec
 from handrail.hosting.check.acceleration import check_served_code
 from handrail.hosting.check.checkpoints import check_checkpoint
@@ -108,6 +108,8 @@ class _Copies:
         from huggingface_hub import HfApi, snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
+        from handrail.hosting.hub_errors import explain_lookup
+
         try:
             files = HfApi().list_repo_files(hub_id)
             folder = self._scratch / str(len(self.hub_ids)) / Path(hub_id).name
@@ -118,9 +120,7 @@ class _Copies:
         except Exception as error:  # which types mean "no network" depends on the Hub client's HTTP library
             if cached := cached_folder(hub_id):
                 return cached
-            cause = str(error).partition("\n")[0] or type(error).__name__
-            message = f"'{hub_id}' is not a file or a folder, and the Hub does not give it: {cause}"
-            raise HandrailError(message, ErrorCode.NOT_FOUND) from error
+            raise explain_lookup(hub_id, None, None, error) from error
         # The rest stand as empty files, so that what is looked for by name is found.
         for file in (folder / name for name in files if ".." not in name and not name.startswith("/")):
             file.parent.mkdir(parents=True, exist_ok=True)

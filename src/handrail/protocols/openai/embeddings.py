@@ -1,10 +1,10 @@
 """`/v1/embeddings`."""
 
 import base64
+import struct
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-import numpy
 from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
@@ -38,9 +38,10 @@ async def answer_embeddings(catalog: Catalog, request: Request) -> Response:
     model = _choose([addressed_model(catalog, request)] if "name" in request.path_params else catalog, body)
     texts = (body.input,) if isinstance(body.input, str) else tuple(body.input)
     result = await ask(model, EmbeddingRequest(texts, body.dimensions), Embeddings)
-    rows = numpy.frombuffer(result.vectors, "<f4").reshape(-1, result.dimensions)
+    floats = struct.Struct(f"<{result.dimensions}f")
+    rows = (result.vectors[at : at + floats.size] for at in range(0, len(result.vectors), floats.size))
     as_text = body.encoding_format == "base64"
-    vectors = (base64.b64encode(row.tobytes()).decode() if as_text else row.tolist() for row in rows)
+    vectors = (base64.b64encode(row).decode() if as_text else floats.unpack(row) for row in rows)
     return json_response(
         {
             "object": "list",
