@@ -234,6 +234,13 @@ def test_a_handlers_error_is_its_own(infer):
 def test_the_manuals_requests_are_answered(server):
     ask, handler = re.findall(r"(/v2/\S+) -d '(.*)'", MANUAL)
     answer = server.client.post(ask[0], content=ask[1]).json()["ANSWER"]
-    assert answer == completion(server, "Why is ice slippery?", 8)
+    chat = {
+        "model": "tiny",
+        "messages": [{"role": "user", "content": "Why is ice slippery?"}],
+        "max_tokens": 8,
+    }
+    expected = server.client.post("/v1/chat/completions", json=chat).json()
+    assert answer
+    assert answer == expected["choices"][0]["message"]["content"]
     reply = server.client.post(handler[0].replace("NAME", "upper"), content=handler[1])
     assert reply.json()["json_output"] == '"HELLO"'
