@@ -124,20 +124,29 @@ class Engine:
         lengths = {sequence: span.length for sequence, span in spans.items()}
         positions = [position for span in spans.values() for position in range(span.start, span.end)]
         attend = self._cache.attention(list(spans.values()), decoder.rotary(positions))
-        hidden = decoder(self._embed(spans), attend, self._adapted(lengths))
+        counts = {sequence: self._count_wanted_rows(sequence, span) for sequence, span in spans.items()}
+        ends = zip(accumulate(lengths.values()), counts.values(), strict=True)
+        rows = [row for end, count in ends for row in range(end - count, end)]
+        hidden = decoder.some_rows(self._embed(spans), attend, self._adapted(lengths), rows)
         last_rows = {}
-        for (sequence, span), end in zip(spans.items(), accumulate(lengths.values()), strict=True):
+        for (sequence, span), end in zip(spans.items(), accumulate(counts.values()), strict=True):
             if self._work[sequence].scorer is not None:
                 self._score(self._work[sequence], span, hidden[end - span.length : end])
             if span.end == len(sequence.tokens):
                 last_rows[sequence] = end - 1
         if last_rows:
-            wanted = hidden if len(last_rows) == len(positions) else hidden[list(last_rows.values())]
+            wanted = hidden if len(last_rows) == len(rows) else hidden[list(last_rows.values())]
             logits = decoder.logits(wanted, self._adapted(dict.fromkeys(last_rows, 1)))
             for sequence, row in zip(last_rows, logits, strict=True):
                 if (token := self._work[sequence].chooser.choose(row, sequence.tokens)) is not None:
                     sequence.tokens.append(token)
         return list(last_rows)
+
+    def _count_wanted_rows(self, sequence: Sequence, span: Span) -> int:
+        """Those at the end of the span whose logits are needed."""
+        if self._work[sequence].scorer is not None:
+            return span.length
+        return 1 if span.end == len(sequence.tokens) else 0
 
     def _embed(self, spans: dict[Sequence, Span]) -> Tensor:
         tokens = [

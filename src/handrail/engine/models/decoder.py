@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
-from handrail.engine.models.projection import Adapted, gather_updates
+from handrail.engine.models.projection import Adapted, among_rows, gather_updates
 from handrail.engine.models.rotary import Rotary
 from handrail.engine.ops.interface import Activation, Attention, AttentionLayer, Heads, Layer, RmsNorm
 
@@ -90,6 +90,21 @@ class Decoder:
     def __call__(self, hidden: Tensor, attend: Attention, adapted: Adapted = ()) -> Tensor:
         """hidden: [rows, width]. Pass the rows that need them on to `logits`."""
         return self._ops.run_layers(self.layers, hidden, attend, gather_updates(adapted, len(hidden)))
+
+    def some_rows(self, hidden: Tensor, attend: Attention, adapted: Adapted, wanted: list[int]) -> Tensor:
+        """As `self(...)[wanted]`, for ascending rows. The others end with the last layer's attention."""
+        if len(wanted) == len(hidden):
+            return self(hidden, attend, adapted)
+        *earlier, (qkv, merge, up, down) = self.layers
+        updates = gather_updates(adapted, len(hidden))
+        hidden = self._ops.run_layers(earlier, hidden, attend, updates)
+        mixed = attend(len(earlier), qkv(hidden, None, updates.get(qkv, ())))
+        updates = gather_updates(among_rows(adapted, wanted), len(wanted))
+        hidden = hidden[wanted]
+        if not wanted:
+            return hidden
+        hidden = merge(mixed[wanted], hidden, updates.get(merge, ()))
+        return down(up(hidden, None, updates.get(up, ())), hidden, updates.get(down, ()))
 
     def logits(self, hidden: Tensor, adapted: Adapted = ()) -> Tensor:
         return self._output(hidden, adapted).float().cpu()

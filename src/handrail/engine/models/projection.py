@@ -1,5 +1,6 @@
 """The linear layers that LoRA adapters can change, each for its own rows of a batch."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,6 +32,19 @@ Adapted = Sequence[AdaptedRows]
 
 def all_rows(adapter: Adapter | None) -> Adapted:
     return () if adapter is None else (AdaptedRows(adapter),)
+
+
+def among_rows(adapted: Adapted, kept: Sequence[int]) -> Adapted:
+    """For a batch of which only some rows, in ascending order, are kept."""
+    moved = []
+    for one in adapted:
+        first, end = (
+            bisect_left(kept, one.first),
+            len(kept) if one.end is None else bisect_left(kept, one.end),
+        )
+        if first < end:
+            moved.append(AdaptedRows(one.adapter, first, end))
+    return moved
 
 
 def gather_updates(adapted: Adapted, row_count: int) -> Updates:
