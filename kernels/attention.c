@@ -1,171 +1,198 @@
 /* Attention over paged keys and values: store the new ones, then let every query see its sequence.
  *
- * The queries that share a key head are taken a tile at a time, and meet the keys in chunks with a running
- * softmax. Chunks start at fixed positions and a hidden key adds exactly zero, so a query's result does not
- * depend on its tile. */
+ * The queries that share a key head are taken a band of tiles at a time, and meet the keys in chunks with a
+ * running softmax. Chunks start at fixed positions and a hidden key adds exactly zero, so a query's result does
+ * not depend on its tile. */
 
 #include <float.h>
-#include <math.h>
 
+#include "cache.h"
 #include "team.h"
-#include "tiles.h"
 
-/* A chunk is read from afar once for a band of so many tiles. */
-enum { CHUNK = 4 * PANEL, BAND_TILES = 4, BAND_ROWS = BAND_TILES * FLOAT_TILE_ROWS };
+/* A block is read from afar once for a band, and then stays in the first-level cache for all its tiles. */
+enum { BAND_ROWS = 48, BAND_TILES = BAND_ROWS / FLOAT_TILE_ROWS };
+
+/* Rows that lie a power of two apart would compete for the same places in that cache. */
+enum { HEAD_STRIDE = MAX_HEAD_SIZE + CACHE_LINE / sizeof(float), SCORE_STRIDE = CHUNK + CACHE_LINE / sizeof(float) };
 
 typedef struct {
-    _Alignas(CACHE_LINE) float queries[FLOAT_TILE_ROWS][MAX_HEAD_SIZE];
-    _Alignas(CACHE_LINE) float mixed[FLOAT_TILE_ROWS][MAX_HEAD_SIZE]; /* weighted values, not yet divided by `total` */
-    float peak[FLOAT_TILE_ROWS], total[FLOAT_TILE_ROWS];
-    int64_t first_key[FLOAT_TILE_ROWS], end_key[FLOAT_TILE_ROWS]; /* those that the query sees; neither falls */
+    _Alignas(CACHE_LINE) float queries[FLOAT_TILE_ROWS][HEAD_STRIDE];
+    float mixed[FLOAT_TILE_ROWS][HEAD_STRIDE];   /* weighted values, not yet divided by the total */
+    float scores[FLOAT_TILE_ROWS][SCORE_STRIDE]; /* for this chunk; they turn into weights */
+    Floats totals[FLOAT_TILE_ROWS];              /* of the weights, lane by lane */
+    float peak[FLOAT_TILE_ROWS], fade[FLOAT_TILE_ROWS];                /* `mixed` fades when the peak rises */
+    float query_scale[FLOAT_TILE_ROWS], weight_scale[FLOAT_TILE_ROWS]; /* if they are rounded */
+    int64_t first_key[FLOAT_TILE_ROWS], end_key[FLOAT_TILE_ROWS];      /* those that the query sees; neither falls */
     float *results[FLOAT_TILE_ROWS];
+    int64_t first, end; /* the part of this chunk that the tile meets; it begins with a block */
     int rows;
 } QueryTile;
 
-/* The part of a chunk that a tile meets. It begins with a block. */
 typedef struct {
-    _Alignas(CACHE_LINE) float scores[FLOAT_TILE_ROWS][CHUNK];
-    int64_t first, count;
-    const float *keys[CHUNK / PANEL], *values[CHUNK / PANEL]; /* for each block */
-    bool is_cold; /* it comes from memory, for the sake of one token */
+    int64_t first_key;
+    const float *keys[CHUNK / PANEL + 1], *values[CHUNK / PANEL]; /* the next chunk's first keys too; or NULL */
+    float value_scales[CHUNK];                                    /* if they are rounded; 0 past the band's keys */
 } Chunk;
 
-INLINE int64_t value_stride(const AttentionTask *task) { return count_of(task->head_size, PANEL) * PANEL; }
+/* What is prefetched while a block is scored: the next block's keys and this one's values. */
+typedef struct {
+    Upcoming keys, values;
+    int64_t slice; /* the lines that are multiplied in a round */
+} Errands;
 
-INLINE float *key_block(const AttentionTask *task, int64_t block, int64_t kv_head) {
-    return task->keys + (block * task->kv_heads + kv_head) * task->head_size * PANEL;
+INLINE void add_lines(bool rounded, int rows, int vectors, Tile sums, const float *inputs, int64_t input_stride,
+                      const float *lines, int64_t count) {
+    if (rounded)
+        add_pairs(rows, vectors, sums, inputs, input_stride, lines, PANEL, count);
+    else
+        add_float32(rows, vectors, sums, inputs, input_stride, lines, PANEL, count);
 }
 
-INLINE float *value_block(const AttentionTask *task, int64_t block, int64_t kv_head) {
-    return task->values + (block * task->kv_heads + kv_head) * PANEL * value_stride(task);
-}
+INLINE Floats sum_as_floats(Floats integers) { return __builtin_convertvector((Ints)integers, Floats); }
 
-INLINE const float *head_of(const AttentionTask *task, int64_t row, int64_t head) {
-    return task->qkv + (row * (task->heads + 2 * task->kv_heads) + head) * task->head_size;
-}
-
-static void normalise(HeadNorm norm, const float *from, int64_t size, float *restrict to) {
-    Floats squares = splat(0);
-    for (int64_t at = 0; at < size; at += LANES) {
-        Floats values = load_first(from + at, size - at);
-        squares = multiply_add(values, values, squares);
-    }
-    float inverse = 1 / sqrtf(sum_lanes(squares) / size + norm.epsilon);
-    for (int64_t at = 0; at < size; at++) to[at] = from[at] * inverse * norm.weight[at];
-}
-
-/* A query or a key, after its norm and its rotation. */
-static void rotate(const AttentionTask *task, int64_t row, int64_t head, float factor, float *restrict to) {
-    const float *from = head_of(task, row, head);
-    HeadNorm norm = head < task->heads ? task->query_norm : task->key_norm;
-    float normed[MAX_HEAD_SIZE];
-    if (norm.weight) {
-        normalise(norm, from, task->head_size, normed);
-        from = normed;
-    }
-    if (!task->rotary) {
-        for (int64_t at = 0; at < task->head_size; at++) to[at] = from[at] * factor;
-        return;
-    }
-    int64_t half = task->head_size / 2;
-    const float *cosines = task->rotary + row * task->head_size, *sines = cosines + half;
-    for (int64_t at = 0; at < half; at++) {
-        to[at] = (from[at] * cosines[at] - from[half + at] * sines[at]) * factor;
-        to[half + at] = (from[half + at] * cosines[at] + from[at] * sines[at]) * factor;
-    }
-}
-
-static void store_keys_and_values(const AttentionTask *task, const Span *span, int64_t kv_head, int64_t first) {
-    int64_t size = task->head_size, stride = value_stride(task);
-    for (int64_t index = first; index < smaller(first + PANEL, span->length); index++) {
-        int64_t row = span->first_row + index, position = span->start + index;
-        int64_t block = task->block_table[span->first_block + position / PANEL], slot = position % PANEL;
-        float key[MAX_HEAD_SIZE], *keys = key_block(task, block, kv_head) + slot;
-        rotate(task, row, task->heads + kv_head, 1, key);
-        for (int64_t at = 0; at < size; at++) keys[at * PANEL] = key[at];
-        float *value = value_block(task, block, kv_head) + slot * stride;
-        memcpy(value, head_of(task, row, task->heads + task->kv_heads + kv_head), size * sizeof(float));
-        memset(value + size, 0, (stride - size) * sizeof(float));
-    }
-}
-
-/* While it scores a block of a cold chunk, it prefetches the block's values and the next one's keys. */
-INLINE void score_chunk(int rows, const AttentionTask *task, const QueryTile *tile, Chunk *chunk) {
+INLINE void score_rows(bool rounded, int rows, const AttentionTask *task, QueryTile *tile, const float *keys,
+                       int64_t at, Errands *errands) {
     const int vectors = VECTORS_FOR(rows);
-    int64_t size = task->head_size, slice = chunk->is_cold ? 8 : size, step = slice * vectors * sizeof(Floats);
-    for (int64_t at = 0; at < chunk->count; at += PANEL) {
-        bool is_last = at + PANEL >= chunk->count;
-        Upcoming keys = {(const char *)chunk->keys[at / PANEL + !is_last], is_last ? 0 : step};
-        Upcoming values = {(const char *)chunk->values[at / PANEL], step};
-        for (int column = 0; column < smaller(PANEL, chunk->count - at); column += vectors * LANES) {
-            Tile sums;
-            clear_tile(rows, vectors, sums);
-            for (int64_t first = 0; first < size; first += slice) {
-                if (chunk->is_cold) prefetch_step(&keys), prefetch_step(&values);
-                add_float32(rows, vectors, sums, tile->queries[0] + first, MAX_HEAD_SIZE,
-                            chunk->keys[at / PANEL] + first * PANEL + column, PANEL, smaller(slice, size - first));
-            }
-            EACH(row, rows) EACH(vector, vectors)
-                store(chunk->scores[row] + at + column + vector * LANES, sums[row][vector]);
+    int64_t lines = words_for(task, task->head_size), slice = errands->slice;
+    for (int column = 0; column < PANEL; column += vectors * LANES) {
+        Tile sums;
+        clear_tile(rows, vectors, sums);
+        for (int64_t first = 0; first < lines; first += slice) {
+            prefetch_step(&errands->keys), prefetch_step(&errands->values);
+            add_lines(rounded, rows, vectors, sums, tile->queries[0] + first, HEAD_STRIDE,
+                      keys + first * PANEL + column, smaller(slice, lines - first));
+        }
+        EACH(row, rows) EACH(vector, vectors) {
+            Floats score = sums[row][vector];
+            if (rounded) score = sum_as_floats(score) * load(keys + lines * PANEL + column + vector * LANES);
+            store(tile->scores[row] + at + column + vector * LANES, rounded ? score * tile->query_scale[row] : score);
         }
     }
 }
 
-/* Turns one row's scores into weights, and rescales what it has gathered if they hold a new peak. */
-static void soften(const AttentionTask *task, QueryTile *tile, int row, Chunk *chunk) {
-    float *scores = chunk->scores[row];
-    int64_t first = chunk->first, count = chunk->count;
-    int64_t too_old = smaller(tile->first_key[row] - first, count), visible = tile->end_key[row] - first;
-    for (int64_t at = 0; at < too_old; at++) scores[at] = -INFINITY;
-    Floats peaks = splat(tile->peak[row]), totals = splat(0);
-    for (int64_t at = 0; at < count; at += LANES) {
-        if (at + LANES > visible) store(scores + at, keep_first(load(scores + at), visible - at, -INFINITY));
-        peaks = maximum(peaks, load(scores + at));
-    }
-    float peak = largest_lane(peaks);
-    for (int64_t at = 0; at < count; at += LANES) {
-        Floats weights = exponential(load(scores + at) - peak);
-        store(scores + at, weights);
-        totals += weights;
-    }
-    Floats fade = exponential(splat(tile->peak[row] - peak));
-    for (int64_t at = 0; at < value_stride(task); at += LANES)
-        store(tile->mixed[row] + at, load(tile->mixed[row] + at) * fade);
-    tile->total[row] = tile->total[row] * fade[0] + sum_lanes(totals);
-    tile->peak[row] = peak;
-}
-
-/* Reads no value past `count`: the rest of a block is stale, and zero times NaN is not zero. */
-INLINE void mix_chunk(int rows, const AttentionTask *task, QueryTile *tile, const Chunk *chunk) {
-    const int vectors = VECTORS_FOR(rows);
-    int64_t stride = value_stride(task);
-    for (int64_t column = 0; column < stride; column += vectors * LANES) {
+/* For PANEL of a head's columns. Reads no float past the tile's end: the rest of a block is stale, and zero times
+ * NaN is not zero. */
+INLINE void mix_rows(bool rounded, int rows, QueryTile *tile, const Chunk *chunk, int64_t first_column) {
+    const int vectors = VECTORS_FOR(rows), in_word = rounded ? 2 : 1;
+    for (int column = 0; column < PANEL; column += vectors * LANES) {
         Tile sums;
-        EACH(row, rows) EACH(vector, vectors) sums[row][vector] = load(tile->mixed[row] + column + vector * LANES);
-        for (int64_t at = 0; at < chunk->count; at += PANEL)
-            add_float32(rows, vectors, sums, chunk->scores[0] + at, CHUNK, chunk->values[at / PANEL] + column, stride,
-                        smaller(PANEL, chunk->count - at));
-        EACH(row, rows) EACH(vector, vectors) store(tile->mixed[row] + column + vector * LANES, sums[row][vector]);
+        clear_tile(rows, vectors, sums);
+        for (int64_t at = tile->first; at < tile->end; at += PANEL)
+            add_lines(rounded, rows, vectors, sums, tile->scores[0] + tile->first + (at - tile->first) / in_word,
+                      SCORE_STRIDE, chunk->values[at / PANEL] + first_column / in_word * PANEL + column,
+                      count_of(smaller(PANEL, tile->end - at), in_word));
+        EACH(row, rows) EACH(vector, vectors) {
+            float *mixed = tile->mixed[row] + first_column + column + vector * LANES;
+            Floats sum = rounded ? sum_as_floats(sums[row][vector]) * tile->weight_scale[row] : sums[row][vector];
+            store(mixed, multiply_add(load(mixed), splat(tile->fade[row]), sum));
+        }
     }
 }
 
-/* The chunk of keys from `first` on. Blocks that lie before every query's window are not read. */
-static void meet_keys(const AttentionTask *task, const Span *span, int64_t kv_head, QueryTile *tile, int64_t first) {
-    Chunk chunk;
-    chunk.first = greater(first, tile->first_key[0] / PANEL * PANEL);
-    chunk.count = smaller(first + CHUNK, tile->end_key[tile->rows - 1]) - chunk.first;
-    if (chunk.count <= 0) return;
-    const int32_t *table = task->block_table + span->first_block + chunk.first / PANEL;
-    for (int64_t index = 0; index < count_of(chunk.count, PANEL); index++) {
-        chunk.keys[index] = key_block(task, table[index], kv_head);
-        chunk.values[index] = value_block(task, table[index], kv_head);
+#define WITH_CONSTANT_KIND(call) \
+    if (task->rounded) { \
+        const bool rounded = true; \
+        WITH_CONSTANT_ROWS(tile->rows, FLOAT_TILE_ROWS, call) \
+    } else { \
+        const bool rounded = false; \
+        WITH_CONSTANT_ROWS(tile->rows, FLOAT_TILE_ROWS, call) \
     }
-    chunk.is_cold = span->length == 1;
-#define SCORE(rows) score_chunk(rows, task, tile, &chunk)
-#define MIX(rows) mix_chunk(rows, task, tile, &chunk)
-    WITH_CONSTANT_ROWS(tile->rows, FLOAT_TILE_ROWS, SCORE)
-    for (int row = 0; row < tile->rows; row++) soften(task, tile, row, &chunk);
-    WITH_CONSTANT_ROWS(tile->rows, FLOAT_TILE_ROWS, MIX)
+
+OUT_OF_LINE void score(const AttentionTask *task, QueryTile *tile, const float *keys, int64_t at, Errands *errands) {
+#define SCORE(rows) score_rows(rounded, rows, task, tile, keys, at, errands)
+    WITH_CONSTANT_KIND(SCORE)
+}
+
+OUT_OF_LINE void mix(const AttentionTask *task, QueryTile *tile, const Chunk *chunk, int64_t first_column) {
+#define MIX(rows) mix_rows(rounded, rows, tile, chunk, first_column)
+    WITH_CONSTANT_KIND(MIX)
+}
+
+/* Hides the keys that a row does not see, and finds its new peak. */
+INLINE float find_peak(QueryTile *tile, int row, const Chunk *chunk, int64_t end) {
+    float *scores = tile->scores[row];
+    int64_t too_old = smaller(tile->first_key[row] - chunk->first_key, end);
+    for (int64_t at = tile->first; at < too_old; at++) scores[at] = -INFINITY;
+    for (int64_t at = greater(tile->end_key[row] - chunk->first_key, tile->first); at < end; at++)
+        scores[at] = -INFINITY;
+    Floats peaks = splat(tile->peak[row]);
+    for (int64_t at = tile->first; at < end; at += 2 * LANES)
+        peaks = maximum(peaks, maximum(load(scores + at), load(scores + at + LANES)));
+    return largest_lane(peaks);
+}
+
+/* Turns scores into weights. Each kind of work has a loop of its own, as the CPU can then overlap several rows. */
+INLINE void soften_rows(bool rounded, QueryTile *tile, const Chunk *chunk) {
+    const int64_t first = tile->first, end = count_of(tile->end, PANEL) * PANEL, rows = tile->rows;
+    float peaks[FLOAT_TILE_ROWS];
+    for (int row = 0; row < rows; row++) peaks[row] = find_peak(tile, row, chunk, end);
+    for (int row = 0; row < rows; row++) {
+        Floats peak = splat(peaks[row]), fade = exponential(tile->peak[row] - peak, false);
+        Floats totals = tile->totals[row] * fade;
+        for (int64_t at = first; at < end; at += LANES) {
+            Floats weights = exponential(load(tile->scores[row] + at) - peak, rounded);
+            totals += weights;
+            store(tile->scores[row] + at, rounded ? weights * load(chunk->value_scales + at) : weights);
+        }
+        tile->peak[row] = peaks[row];
+        tile->fade[row] = fade[0];
+        tile->totals[row] = totals;
+    }
+    if (!rounded) return;
+    for (int row = 0; row < rows; row++)
+        tile->weight_scale[row] = scale_to_length(tile->scores[row] + first, end - first, FULL_LENGTH);
+    for (int row = 0; row < rows; row++)
+        round_in_place(tile->scores[row] + first, end - first, tile->weight_scale[row]);
+}
+
+OUT_OF_LINE void soften(const AttentionTask *task, QueryTile *tile, const Chunk *chunk) {
+    if (task->rounded)
+        soften_rows(true, tile, chunk);
+    else
+        soften_rows(false, tile, chunk);
+}
+
+/* A lone tile has too little work to hide a burst of prefetches, so it takes more rounds. */
+static Errands plan_errands(const AttentionTask *task, const Chunk *chunk, int64_t block, const QueryTile *band,
+                            int64_t tiles) {
+    int64_t lines = words_for(task, task->head_size), slice = tiles == 1 ? 8 : lines;
+    int64_t rounds = tiles * count_of(lines, slice) * (PANEL_VECTORS / VECTORS_FOR(band->rows));
+    int64_t key_step = count_of(key_lines(task) * sizeof(float[PANEL]), rounds * CACHE_LINE) * CACHE_LINE;
+    int64_t value_step = count_of(value_lines(task) * sizeof(float[PANEL]), rounds * CACHE_LINE) * CACHE_LINE;
+    const float *next = chunk->keys[block + 1];
+    return (Errands){{(const char *)(next ? next : chunk->keys[block]), next ? key_step : 0},
+                     {(const char *)chunk->values[block], value_step}, slice};
+}
+
+/* The chunk of keys from `first_key` on. Blocks that lie before every query's window are not read. */
+static void meet_keys(const AttentionTask *task, const Span *span, int64_t kv_head, QueryTile *band, int64_t tiles,
+                      int64_t first_key) {
+    QueryTile *last = band + tiles - 1;
+    for (QueryTile *tile = band; tile <= last; tile++) {
+        tile->first = greater(tile->first_key[0] / PANEL * PANEL - first_key, 0);
+        tile->end = smaller(tile->end_key[tile->rows - 1] - first_key, CHUNK);
+    }
+    Chunk chunk = {.first_key = first_key};
+    const int32_t *table = task->block_table + span->first_block + first_key / PANEL;
+    if (first_key + CHUNK < last->end_key[last->rows - 1])
+        chunk.keys[CHUNK / PANEL] = key_block(task, table[CHUNK / PANEL], kv_head);
+    for (int64_t block = band->first / PANEL; block * PANEL < last->end; block++) {
+        chunk.keys[block] = key_block(task, table[block], kv_head);
+        chunk.values[block] = value_block(task, table[block], kv_head);
+    }
+    for (int64_t at = band->first; at < last->end; at += PANEL) {
+        Errands errands = plan_errands(task, &chunk, at / PANEL, band, tiles);
+        for (QueryTile *tile = band; tile <= last; tile++)
+            if (tile->first <= at && at < tile->end) score(task, tile, chunk.keys[at / PANEL], at, &errands);
+    }
+    for (int64_t at = band->first; task->rounded && at < last->end; at += PANEL)
+        memcpy(chunk.value_scales + at, chunk.values[at / PANEL] + (value_lines(task) - 1) * PANEL,
+               smaller(PANEL, last->end - at) * sizeof(float));
+    for (QueryTile *tile = band; tile <= last; tile++)
+        if (tile->first < tile->end) soften(task, tile, &chunk);
+    for (int64_t column = 0; column < task->head_size; column += PANEL)
+        for (QueryTile *tile = band; tile <= last; tile++)
+            if (tile->first < tile->end) mix(task, tile, &chunk, column);
 }
 
 /* A span's queries for one key head are numbered token by token. */
@@ -176,9 +203,10 @@ static void open_tile(const AttentionTask *task, const Span *span, int64_t kv_he
     for (int row = 0; row < tile->rows; row++) {
         int64_t token = (first_query + row) / sharing, head = kv_head * sharing + (first_query + row) % sharing;
         rotate(task, span->first_row + token, head, 1 / sqrtf(task->head_size), tile->queries[row]);
-        memset(tile->mixed[row], 0, value_stride(task) * sizeof(float));
+        tile->query_scale[row] = finish_head(task, tile->queries[row], FULL_LENGTH);
+        memset(tile->mixed[row], 0, padded_size(task) * sizeof(float));
         tile->peak[row] = -FLT_MAX; /* finite, as a chunk may hold no key that this query sees */
-        tile->total[row] = 0;
+        tile->totals[row] = splat(0);
         tile->end_key[row] = span->start + (task->causal ? token + 1 : span->length);
         tile->first_key[row] = greater(tile->end_key[row] - task->window, 0);
         tile->results[row] = task->result + ((span->first_row + token) * task->heads + head) * task->head_size;
@@ -186,18 +214,24 @@ static void open_tile(const AttentionTask *task, const Span *span, int64_t kv_he
 }
 
 static void close_tile(const AttentionTask *task, const QueryTile *tile) {
-    for (int row = 0; row < tile->rows; row++)
+    for (int row = 0; row < tile->rows; row++) {
+        float total = sum_lanes(tile->totals[row]);
         for (int64_t at = 0; at < task->head_size; at += LANES)
-            store_first(tile->results[row] + at, load(tile->mixed[row] + at) / tile->total[row], task->head_size - at);
+            store_first(tile->results[row] + at, load(tile->mixed[row] + at) / total, task->head_size - at);
+    }
 }
 
 static void attend(const AttentionTask *task, const Span *span, int64_t kv_head, int64_t first_query) {
-    int64_t queries = smaller(BAND_ROWS, span->length * (task->heads / task->kv_heads) - first_query);
-    QueryTile band[BAND_TILES], *last = band + (queries - 1) / FLOAT_TILE_ROWS;
-    for (QueryTile *tile = band; tile <= last; tile++)
-        open_tile(task, span, kv_head, first_query + (tile - band) * FLOAT_TILE_ROWS, tile);
+    int64_t sharing = task->heads / task->kv_heads, queries = smaller(BAND_ROWS, span->length * sharing - first_query);
+    int64_t tiles = count_of(queries, FLOAT_TILE_ROWS);
+    QueryTile band[BAND_TILES], *last = band + tiles - 1;
+    for (int64_t query = first_query; query < first_query + queries; query++)
+        prefetch_head(task, span->first_row + query / sharing, kv_head * sharing + query % sharing);
+    open_tile(task, span, kv_head, first_query, band);
+    for (int64_t index = 1; index < tiles; index++)
+        open_tile(task, span, kv_head, first_query + index * FLOAT_TILE_ROWS, band + index);
     for (int64_t first = band->first_key[0] / CHUNK * CHUNK; first < last->end_key[last->rows - 1]; first += CHUNK)
-        for (QueryTile *tile = band; tile <= last; tile++) meet_keys(task, span, kv_head, tile, first);
+        meet_keys(task, span, kv_head, band, tiles, first);
     for (QueryTile *tile = band; tile <= last; tile++) close_tile(task, tile);
 }
 

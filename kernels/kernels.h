@@ -123,6 +123,7 @@ typedef struct {
 
 typedef struct {
     int64_t heads, kv_heads, head_size, span_count;
+    bool rounded; /* keys and values are held, and multiplied, as 16-bit integers */
     bool causal;
     int64_t window; /* a query sees so many keys at most, the latest ones */
     HeadNorm query_norm, key_norm;
@@ -130,10 +131,21 @@ typedef struct {
     const int32_t *block_table;
     const float *rotary; /* [rows][2][head_size / 2]: cosines, then sines; or NULL */
     const float *qkv;    /* [rows][heads + 2 * kv_heads][head_size] */
-    float *keys;         /* [blocks][kv_heads][head_size][PANEL] */
-    float *values;       /* [blocks][kv_heads][PANEL][head_size, rounded up to a multiple of PANEL] */
+    float *keys;         /* [blocks][kv_heads][key_lines][PANEL]; cache.h has the layouts */
+    float *values;       /* [blocks][kv_heads][value_lines][PANEL] */
     float *result;       /* [rows][heads][head_size] */
 } AttentionTask;
+
+/* The 32-bit words that hold so many numbers. */
+static inline int64_t words_for(const AttentionTask *task, int64_t numbers) {
+    return task->rounded ? count_of(numbers, 2) : numbers;
+}
+
+static inline int64_t key_lines(const AttentionTask *task) { return words_for(task, task->head_size) + task->rounded; }
+
+static inline int64_t value_lines(const AttentionTask *task) {
+    return count_of(task->head_size, PANEL) * words_for(task, PANEL) + task->rounded;
+}
 
 typedef struct {
     bool is_attention;
@@ -147,7 +159,7 @@ typedef struct {
 typedef struct Worker Worker;
 typedef void LinearKernel(const LinearTask *task, Worker *worker);
 typedef void AttentionKernel(const AttentionTask *task, Worker *worker);
-typedef int64_t ScratchBytes(const LinearTask *task, int threads);
+typedef int64_t ScratchBytes(const LinearTask *task);
 
 #define JOIN_NAMES(name, suffix) name##_##suffix
 #define KERNEL_FOR(name, instruction_set) JOIN_NAMES(name, instruction_set)

@@ -7,8 +7,11 @@
 /* The prepared rows that meet one panel after another should stay in the second-level cache. */
 enum { ROW_BLOCK_BYTES = 128 * 1024, MIN_ROW_BLOCK_TILES = 4 };
 
-/* Up to so many rows look FLOAT_CODED weights up as they go; more share a restored panel. */
-enum { CODED_ROWS = 2 };
+/* Up to so many rows turn weights into floats as they go; more share a restored panel. */
+enum { CODED_ROWS = 2, BFLOAT16_ROWS = 96 };
+
+/* Restoring a panel costs more than reading rows from afar, so its blocks of rows are large. */
+enum { RESTORED_BLOCK_TILES = 264 / FLOAT_TILE_ROWS, ITEMS_PER_THREAD = 4 };
 
 /* The rows after the prologue: [tiles][groups][tile_rows] of Int8Inputs or float[GROUP]. */
 typedef struct {
@@ -16,7 +19,6 @@ typedef struct {
     int64_t tiles, groups, tile_rows, group_bytes;
     AdaptedRows adapted;
     Levels levels;
-    Float32Weights *restored; /* this thread's panel, or NULL */
 } Prepared;
 
 /* The packs of one panel. */
@@ -64,6 +66,14 @@ static void prepare_row(const LinearTask *task, const Prepared *prepared, int64_
         } else {
             for (int64_t at = 0; at < count; at++) memcpy(to + at * stride, values[at], sizeof *values);
         }
+    }
+}
+
+/* Rows of the result lie too far apart for the CPU to foresee. */
+INLINE void prefetch_results(const LinearTask *task, int64_t first_row, int64_t rows, int64_t panel) {
+    for (int64_t row = first_row; row < first_row + rows; row++) {
+        const char *first = (const char *)(task->result + row * task->outputs + panel * PANEL);
+        EACH(line, (int)sizeof(float[PANEL]) / CACHE_LINE) __builtin_prefetch(first + line * CACHE_LINE, 1);
     }
 }
 
@@ -145,37 +155,83 @@ static Panel find_panel(const LinearTask *task, int64_t first_pack) {
     return panel;
 }
 
-static Panel restore_panel(const Panel *coded, const Prepared *prepared) {
-    Panel panel;
-    EACH(stream, STREAMS) panel.streams[stream] = (char *)(prepared->restored + stream * stream_packs(prepared));
-    for (int64_t group = 0; group < prepared->groups; group++)
-        restore_coded(pack_of(coded, FLOAT_CODED, group), &prepared->levels, (void *)pack_of(&panel, FLOAT32, group));
-    return panel;
+/* Adds a slab's groups to result: [rows][PANEL]. It prefetches `later`, the inputs of the next call. */
+INLINE void add_slab(int rows, const float *inputs, const float *later, const Float32Weights *slab, int64_t groups,
+                     float *result) {
+    enum { GROUP_FLOATS = FLOAT_TILE_ROWS * GROUP, LINE_FLOATS = CACHE_LINE / sizeof(float) };
+    const int vectors = VECTORS_FOR(rows), lines = GROUP_FLOATS / LINE_FLOATS * vectors / PANEL_VECTORS;
+    for (int column = 0; column < PANEL; column += vectors * LANES) {
+        Tile sums;
+        EACH(row, rows) EACH(vector, vectors) sums[row][vector] = load(result + row * PANEL + column + vector * LANES);
+        for (int64_t group = 0; group < groups; group++, later += lines * LINE_FLOATS) {
+            EACH(line, lines) __builtin_prefetch(later + line * LINE_FLOATS);
+            add_float32(rows, vectors, sums, inputs + group * GROUP_FLOATS, GROUP, slab[group].values[0] + column,
+                        PANEL, GROUP);
+        }
+        EACH(row, rows) EACH(vector, vectors) store(result + row * PANEL + column + vector * LANES, sums[row][vector]);
+    }
+}
+
+static void restore(Format format, const void *pack, const Levels *levels, Float32Weights *to) {
+    if (format == BFLOAT16)
+        restore_bfloat16(pack, to);
+    else
+        restore_coded(pack, levels, to);
+}
+
+/* Turns a slab of the panel into floats, and keeps it in the first-level cache while all the tiles go by. */
+OUT_OF_LINE void multiply_restored_panel(const LinearTask *task, const Prepared *prepared, int64_t first_tile,
+                                         int64_t end_tile, int64_t index) {
+    _Alignas(CACHE_LINE) float sums[RESTORED_BLOCK_TILES][FLOAT_TILE_ROWS * PANEL];
+    _Alignas(CACHE_LINE) Float32Weights slab[STREAMS];
+    Panel panel = find_panel(task, index * prepared->groups);
+    int64_t tiles = end_tile - first_tile, stride = tile_bytes(prepared);
+    int64_t step = count_of(packed_bytes(task->format), tiles), group_bytes = sizeof(float[FLOAT_TILE_ROWS][GROUP]);
+    memset(sums, 0, tiles * sizeof *sums);
+    for (int64_t first = 0; first < prepared->groups; first += STREAMS) {
+        int64_t groups = smaller(STREAMS, prepared->groups - first);
+        Upcoming weights[STREAMS];
+        EACH(at, STREAMS) weights[at] = (Upcoming){pack_of(&panel, task->format, first + STREAMS + at), step};
+        for (int64_t at = 0; at < groups; at++)
+            restore(task->format, pack_of(&panel, task->format, first + at), &prepared->levels, slab + at);
+        const char *start = prepared->bytes + first_tile * stride + first * group_bytes;
+        for (int64_t tile = 0; tile < tiles; tile++) {
+            int64_t first_row = (first_tile + tile) * FLOAT_TILE_ROWS;
+            int64_t rows = smaller(FLOAT_TILE_ROWS, task->rows - first_row);
+            const char *inputs = start + tile * stride;
+            const char *later = tile + 1 < tiles ? inputs + stride : start + groups * group_bytes;
+            bool is_last = first + groups == prepared->groups;
+            EACH(at, STREAMS) prefetch_step(weights + at);
+            if (is_last) prefetch_results(task, first_row, rows, index);
+#define ADD_SLAB(rows) add_slab(rows, (const float *)inputs, (const float *)later, slab, groups, sums[tile])
+            WITH_CONSTANT_ROWS(rows, FLOAT_TILE_ROWS, ADD_SLAB)
+            if (is_last) store_panel(task, sums[tile], first_row, rows, index);
+        }
+    }
 }
 
 /* A lone tile keeps memory busy by itself. Of several, each prefetches its part of what comes next. */
 static void multiply_panel(const LinearTask *task, const Prepared *prepared, int64_t first_tile, int64_t end_tile,
                            int64_t index) {
-    Panel packed = find_panel(task, index * prepared->groups);
-    TileProduct *product = prepared->restored ? by_float32 : products[task->format];
-    Panel panel = prepared->restored ? restore_panel(&packed, prepared) : packed;
+    Panel panel = find_panel(task, index * prepared->groups);
     int64_t rounds = stream_packs(prepared) * (PANEL_VECTORS / VECTORS_FOR(prepared->tile_rows));
     int64_t tiles = end_tile - first_tile, span = stream_packs(prepared) * packed_bytes(task->format);
     int64_t parts = count_of(task->outputs, PANEL) * prepared->tiles;
     Errands errands = {0};
-    EACH(at, STREAMS) errands.weights[at] = (Upcoming){packed.streams[at] + span, count_of(span, tiles * rounds)};
+    EACH(at, STREAMS) errands.weights[at] = (Upcoming){panel.streams[at] + span, count_of(span, tiles * rounds)};
     for (int64_t tile = first_tile; tile < end_tile; tile++) {
         int64_t first_row = tile * prepared->tile_rows, rows = smaller(prepared->tile_rows, task->rows - first_row);
         if (task->update_count) errands.updates = part_of_updates(task, index * prepared->tiles + tile, parts, rounds);
         _Alignas(CACHE_LINE) float sums[FLOAT_TILE_ROWS * PANEL];
         const char *inputs = prepared->bytes + tile * tile_bytes(prepared);
-        product(rows, inputs, &panel, prepared, tiles > 1 ? &errands : NULL, sums);
+        if (tiles > 1) prefetch_results(task, first_row, rows, index);
+        products[task->format](rows, inputs, &panel, prepared, tiles > 1 ? &errands : NULL, sums);
         store_panel(task, sums, first_row, rows, index);
     }
 }
 
 /* Returns the bytes of scratch that it takes. With no worker, it only counts them. */
-static int64_t lay_out(const LinearTask *task, int threads, const Worker *worker, Prepared *prepared) {
+static int64_t lay_out(const LinearTask *task, const Worker *worker, Prepared *prepared) {
     *prepared = (Prepared){
         .groups = count_of(task->inputs, GROUP),
         .tile_rows = takes_int8_rows(task->format) ? INT8_TILE_ROWS : FLOAT_TILE_ROWS,
@@ -183,36 +239,44 @@ static int64_t lay_out(const LinearTask *task, int threads, const Worker *worker
         .adapted = lay_out_adapted_rows(task),
     };
     prepared->tiles = count_of(task->rows, prepared->tile_rows);
-    bool restores = task->format == FLOAT_CODED && task->rows > CODED_ROWS;
-    int64_t own_packs = STREAMS * stream_packs(prepared);
-    int64_t restored_bytes = restores ? threads * own_packs * sizeof(Float32Weights) : 0;
     int64_t adapted_bytes = task->rows * prepared->adapted.stride * sizeof(float);
     if (worker) {
-        if (restores) prepared->restored = (Float32Weights *)worker->scratch + worker->index * own_packs;
-        prepared->adapted.floats = (float *)(worker->scratch + restored_bytes);
-        prepared->bytes = worker->scratch + restored_bytes + adapted_bytes;
+        prepared->adapted.floats = (float *)worker->scratch;
+        prepared->bytes = worker->scratch + adapted_bytes;
     }
-    return restored_bytes + adapted_bytes + count_of(prepared->tiles * tile_bytes(prepared), CACHE_LINE) * CACHE_LINE;
+    return adapted_bytes + count_of(prepared->tiles * tile_bytes(prepared), CACHE_LINE) * CACHE_LINE;
 }
 
-int64_t KERNEL(scratch_bytes)(const LinearTask *task, int threads) {
-    return lay_out(task, threads, NULL, &(Prepared){0});
+int64_t KERNEL(scratch_bytes)(const LinearTask *task) {
+    return lay_out(task, NULL, &(Prepared){0});
+}
+
+static bool restores(const LinearTask *task) {
+    return (task->format == FLOAT_CODED && task->rows > CODED_ROWS) ||
+           (task->format == BFLOAT16 && task->rows > BFLOAT16_ROWS);
+}
+
+static int64_t count_row_blocks(const LinearTask *task, const Prepared *prepared, int threads) {
+    int64_t tiles = prepared->tiles;
+    if (!restores(task)) return count_of(tiles, greater(ROW_BLOCK_BYTES / tile_bytes(prepared), MIN_ROW_BLOCK_TILES));
+    int64_t enough_for_all = count_of(ITEMS_PER_THREAD * threads, count_of(task->outputs, PANEL));
+    return greater(count_of(tiles, RESTORED_BLOCK_TILES), smaller(enough_for_all, tiles / MIN_ROW_BLOCK_TILES));
 }
 
 void KERNEL(linear)(const LinearTask *task, Worker *worker) {
     if (task->rows == 0) return;
     Prepared prepared;
-    lay_out(task, worker->count, worker, &prepared);
+    lay_out(task, worker, &prepared);
     if (has_levels(task->format)) tabulate(task->levels, &prepared.levels);
-    int64_t blocks = count_of(prepared.tiles, greater(ROW_BLOCK_BYTES / tile_bytes(&prepared), MIN_ROW_BLOCK_TILES));
-    int64_t panels = count_of(task->outputs, PANEL);
+    int64_t panels = count_of(task->outputs, PANEL), blocks = count_row_blocks(task, &prepared, worker->count);
     SHARE_OUT(tile, prepared.tiles, worker) {
         int64_t end_row = smaller((tile + 1) * prepared.tile_rows, task->rows);
         for (int64_t row = tile * prepared.tile_rows; row < end_row; row++) prepare_row(task, &prepared, row);
     }
     SHARE_OUT(item, blocks * panels, worker) {
         int64_t block = item / panels, tiles = prepared.tiles;
-        multiply_panel(task, &prepared, block * tiles / blocks, (block + 1) * tiles / blocks, item % panels);
+        (restores(task) ? multiply_restored_panel : multiply_panel)(task, &prepared, block * tiles / blocks,
+                                                                    (block + 1) * tiles / blocks, item % panels);
     }
     if (task->update_count) add_updates(task, &prepared.adapted, worker);
 }

@@ -144,26 +144,27 @@ static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) 
         !absent_or_holds(buffers + QUERY_NORM, size) || !absent_or_holds(buffers + KEY_NORM, size))
         return false;
     int64_t rows = buffers[MIXED].len / sizeof(float) / (task->heads * size);
-    int64_t blocks = buffers[KEYS].len / sizeof(float) / (block_slots * size);
+    int64_t blocks = buffers[KEYS].len / sizeof(float) / (block_slots * key_lines(task));
     return holds(buffers + MIXED, rows * task->heads * size) && absent_or_holds(buffers + ROTARY, rows * size) &&
            holds(buffers + QKV, rows * (task->heads + 2 * task->kv_heads) * size) &&
-           holds(buffers + VALUES, blocks * block_slots * count_of(size, PANEL) * PANEL) &&
+           holds(buffers + VALUES, blocks * block_slots * value_lines(task)) &&
            spans_fit(task, rows, buffers[BLOCK_TABLE].len / sizeof(int32_t), blocks);
 }
 
 static bool read_attention(PyObject *arguments, AttentionTask *task, Held *held) {
-    int heads, kv_heads, head_size, causal;
+    int heads, kv_heads, head_size, rounded, causal;
     long long window;
     float query_epsilon, key_epsilon;
     if (!hold(held, ATTENTION_BUFFERS, 0)) return false;
     Py_buffer *buffers = held->buffers;
-    if (!PyArg_ParseTuple(arguments, "iiipy*y*z*w*w*Lz*fz*fy*w*", &heads, &kv_heads, &head_size, &causal,
+    if (!PyArg_ParseTuple(arguments, "iiippy*y*z*w*w*Lz*fz*fy*w*", &heads, &kv_heads, &head_size, &rounded, &causal,
                           buffers + SPANS, buffers + BLOCK_TABLE, buffers + ROTARY, buffers + KEYS, buffers + VALUES,
                           &window, buffers + QUERY_NORM, &query_epsilon, buffers + KEY_NORM, &key_epsilon,
                           buffers + QKV, buffers + MIXED))
         return false;
     *task = (AttentionTask){
-        .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .causal = causal, .window = window,
+        .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .rounded = rounded, .causal = causal,
+        .window = window,
         .query_norm = {buffers[QUERY_NORM].buf, query_epsilon}, .key_norm = {buffers[KEY_NORM].buf, key_epsilon},
         .span_count = buffers[SPANS].len / sizeof(Span), .spans = buffers[SPANS].buf,
         .block_table = buffers[BLOCK_TABLE].buf, .rotary = buffers[ROTARY].buf, .qkv = buffers[QKV].buf,

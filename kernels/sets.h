@@ -53,7 +53,7 @@ static int find_usable_sets(const InstructionSet *usable[MAX_SETS]) {
 static bool run_tasks(const InstructionSet *set, const Task *tasks, int64_t count, int threads) {
     int64_t counter_bytes = (threads + 1) * sizeof(Counter), scratch_bytes = 0;
     for (const Task *task = tasks; task < tasks + count; task++)
-        if (!task->is_attention) scratch_bytes = greater(scratch_bytes, set->scratch_bytes(&task->linear, threads));
+        if (!task->is_attention) scratch_bytes = greater(scratch_bytes, set->scratch_bytes(&task->linear));
     Counter *counters = aligned_alloc(CACHE_LINE, counter_bytes + scratch_bytes);
     if (!counters) return false;
     memset(counters, 0, counter_bytes);

@@ -6,6 +6,8 @@
 #include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
+/* For hot loops that should not share out registers with their callers. */
+#define OUT_OF_LINE static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 /* A tile of results lives in registers: so many rows of two vectors. */
@@ -159,17 +161,49 @@ INLINE float largest_lane(Floats vector) {
 /* Adding this to a small float rounds it to a whole number, which then stands in the lowest bits. */
 #define ROUNDER 0x1.8p23f
 
-/* Good to about two units in the last place. Exactly 0 below -80, which keeps slow subnormals away. */
-INLINE Floats exponential(Floats x) {
-    const float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
-    Floats bounded = minimum(splat(80), x);
-    Floats rounded = multiply_add(bounded, splat(0x1.715476p0f), splat(ROUNDER));
-    Floats twos = rounded - ROUNDER;
-    Floats rest = multiply_add(twos, splat(-ln2_low), multiply_add(twos, splat(-ln2_high), bounded));
-    static const float taylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-    Floats series = splat(1.f / 720);
-    UNROLLED for (int term = 0; term < 6; term++) series = multiply_add(series, rest, splat(taylor[term]));
+/* For x up to 80: 2 to a whole power, times a polynomial for the rest of the power, which is fitted to within
+ * 1e-7, or 1e-4 if it is rough. Exactly 0 below -80, which keeps slow subnormals away. */
+INLINE Floats exponential(Floats x, bool is_rough) {
+    static const float fine[] = {0.00132647274f, 0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
+    static const float rough[] = {0.0550089319f, 0.242210979f, 0.693282929f, 1};
+    const float *fitted = is_rough ? rough : fine;
+    const int terms = is_rough ? 4 : 6;
+    Floats log2_e = splat(0x1.715476p0f), rounded = multiply_add(x, log2_e, splat(ROUNDER));
+    Floats rest = multiply_add(x, log2_e, ROUNDER - rounded), series = splat(fitted[0]);
+    UNROLLED for (int term = 1; term < terms; term++)
+        series = multiply_add(series, rest, splat(fitted[term]));
     return choose(x < -80, splat(0), (Floats)((Words)series + ((Words)rounded << 23)));
+}
+
+/* Two vectors times a factor, each rounded to the nearest 16-bit integer, which must fit. */
+INLINE void store_halves(void *to, Floats first, Floats second, Floats factor) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+    __m256i halves = _mm256_packs_epi32(_mm256_cvtps_epi32(first * factor), _mm256_cvtps_epi32(second * factor));
+    store(to, (Floats)_mm256_permute4x64_epi64(halves, 0xd8));
+#else
+    Halves halves[] = {__builtin_convertvector((Words)multiply_add(first, factor, splat(ROUNDER)), Halves),
+                       __builtin_convertvector((Words)multiply_add(second, factor, splat(ROUNDER)), Halves)};
+    memcpy(to, halves, sizeof halves);
+#endif
+}
+
+/* Each lane of `a` and `b` is two 16-bit integers. Adds both of their products to the lane's sum. */
+INLINE Words add_pair_products(Words sums, Ints a, Ints b) {
+#if defined(__AVX512VNNI__)
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+#elif defined(X86)
+    sums += (Words)X86(madd_epi16)(X86_INTS(a), X86_INTS(b));
+    __asm__("" : "+v"(sums)); /* or the compiler regroups the additions and runs out of registers */
+#else
+    sums += (Words)((a >> 16) * (b >> 16)) + (Words)(((Ints)((Words)a << 16) >> 16) * ((Ints)((Words)b << 16) >> 16));
+#endif
+    return sums;
+}
+
+INLINE Ints splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return splat_int(word);
 }
 
 /* What `dot_step` needs added to a signed weight. Int8Weights are stored with 128. */
@@ -191,12 +225,12 @@ INLINE int32_t dot_opening(int32_t offset, int32_t front_sum, int32_t back_sum) 
     return (int32_t)((uint16_t)(-offset * front_sum) | (uint32_t)(-offset * back_sum) << 16);
 }
 
-INLINE Ints pair_products(Words weights, int32_t four) {
-    return (Ints)X86(maddubs_epi16)(X86_INTS(weights), X86(set1_epi32)(four));
+INLINE Ints pair_products(Words weights, const int32_t *four) {
+    return (Ints)X86(maddubs_epi16)(X86_INTS(weights), X86_INTS(splat_word(four)));
 }
 
 INLINE Ints dot_step(Ints sums, Words weights, const int32_t *inputs, int step) {
-    sums = (Ints)X86(add_epi16)(X86_INTS(sums), X86_INTS(pair_products(weights, inputs[step])));
+    sums = (Ints)X86(add_epi16)(X86_INTS(sums), X86_INTS(pair_products(weights, inputs + step)));
     __asm__("" : "+v"(sums)); /* or the compiler regroups the additions and runs out of registers */
     return sums;
 }
@@ -204,7 +238,7 @@ INLINE Ints dot_step(Ints sums, Words weights, const int32_t *inputs, int step) 
 INLINE Ints dot_total(Ints sums) { return (Ints)X86(madd_epi16)(X86_INTS(sums), X86(set1_epi16)(1)); }
 
 INLINE Ints wide_dot_step(Ints sums, Words weights, const int32_t *inputs, int step) {
-    sums += dot_total(pair_products(weights, inputs[step]));
+    sums += dot_total(pair_products(weights, inputs + step));
     __asm__("" : "+v"(sums));
     return sums;
 }

@@ -67,6 +67,20 @@ INLINE void add_float32(int rows, int vectors, Tile sums, const float *inputs, i
     }
 }
 
+/* As `add_float32`, but every word is a pair of 16-bit integers, and the sums are 32-bit integers. */
+INLINE void add_pairs(int rows, int vectors, Tile sums, const float *inputs, int64_t input_stride, const float *matrix,
+                      int64_t matrix_stride, int64_t depth) {
+    _Pragma("GCC unroll 4") for (int64_t step = 0; step < depth; step++) {
+        Ints weights[PANEL_VECTORS];
+        EACH(vector, vectors) weights[vector] = (Ints)load(matrix + step * matrix_stride + vector * LANES);
+        EACH(row, rows) {
+            Ints input = splat_word(inputs + row * input_stride + step);
+            EACH(vector, vectors)
+                sums[row][vector] = (Floats)add_pair_products((Words)sums[row][vector], weights[vector], input);
+        }
+    }
+}
+
 /* inputs: [rows][GROUP] */
 INLINE void add_bfloat16(int rows, int vectors, Tile sums, const float *inputs, const Bfloat16Weights *group,
                          int column) {
@@ -78,6 +92,17 @@ INLINE void add_bfloat16(int rows, int vectors, Tile sums, const float *inputs, 
                 weights[vector] = (Floats)(half == 0 ? both << 16 : both & 0xffff0000);
             }
             add_outer_product(rows, vectors, sums, inputs + 2 * pair + half, GROUP, weights);
+        }
+    }
+}
+
+/* `add_float32` sums over what this writes exactly as `add_bfloat16` does. */
+INLINE void restore_bfloat16(const Bfloat16Weights *group, Float32Weights *to) {
+    for (int pair = 0; pair < GROUP / 2; pair++) {
+        EACH(vector, PANEL_VECTORS) {
+            Words both = (Words)load(group->values[pair][vector * LANES]);
+            store(to->values[2 * pair] + vector * LANES, (Floats)(both << 16));
+            store(to->values[2 * pair + 1] + vector * LANES, (Floats)(both & 0xffff0000));
         }
     }
 }

@@ -120,7 +120,8 @@ def test_an_adapters_own_template_is_used_or_named(server, smollm2_folder, adapt
     load(server, "own", folder).raise_for_status()
     server.wait_for_log("'own' has another chat template")
     unload(server, "own").raise_for_status()
-    with serve(folder, "--alias", f"owner/base={smollm2_folder}", "--cache-memory", "4MiB") as alone:
+    small_cache = ("--weights", "exact", "--cache-memory", "4MiB")  # exact: tokens are one size on any CPU
+    with serve(folder, "--alias", f"owner/base={smollm2_folder}", *small_cache) as alone:
         body = {"messages": [{"role": "user", "content": "hi"}]}
         assert alone.client.post("/chat_tokenize", json=body).json()["templated_text"] == "Q: hi A:"
         refusal = alone.client.post("/", json={"inputs": "word " * 64, "options": {"wait_for_model": True}})

@@ -62,7 +62,7 @@ class EmulatedKernels:
                 flat = [value for buffers, *rows in updates for value in (*buffers, *rows)]
                 self._call([0, instruction_set, threads, *arguments, len(updates), *flat], [arguments[-1]])
             else:
-                keys, values, result = arguments[7], arguments[8], arguments[-1]
+                keys, values, result = arguments[8], arguments[9], arguments[-1]
                 self._call([1, instruction_set, threads, *arguments], [keys, values, result])
 
     def _call(self, arguments, written):

@@ -101,6 +101,12 @@ def test_a_row_is_the_same_in_any_batch_and_on_any_threads(native, layout):
     assert linear(source)[-1].isnan().all()
 
 
+def test_a_row_is_the_same_when_16_bit_weights_are_widened_for_many(native):
+    weight, bias, prologue, source = make_case(601, 200, 40, "layer")
+    linear = native(Weights.EXACT, 3).linear(weight.bfloat16(), bias, prologue)
+    assert torch.equal(linear(source), torch.cat([linear(few) for few in source.split(29)]))
+
+
 def test_exact_weights_take_16_bits_only_when_that_loses_nothing():
     weight = torch.randn(300, 40).bfloat16().float()
     assert pack(weight, Weights.EXACT).format is Format.BFLOAT16

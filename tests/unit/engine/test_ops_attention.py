@@ -69,6 +69,36 @@ def test_paged_attention_matches_torch_however_it_is_cut_up(native, heads, windo
         )
 
 
+def rounding_ops(native, threads=2):
+    """On every instruction set, and not only on those that choose it."""
+    ops = native(Weights.INT8, threads)
+    ops._rounds_cache = True
+    return ops
+
+
+@pytest.mark.parametrize("heads", HEADS)
+@pytest.mark.parametrize("window", [None, 1, 45])
+def test_a_16_bit_cache_is_close_to_torch_and_the_same_however_it_is_cut_up(native, heads, window):
+    layer, sequences = AttentionLayer(window), [make_sequence(heads, length) for length in (300, 1, 40)]
+    pieces = [(149, 0, 31), (7, 1, 1), (1, 0, 1), (142, 0, 7), (1, 0, 0)]
+    expected = run_attention(TorchOps(Weights.EXACT), heads, sequences, pieces, layer)
+    in_pieces = run_attention(rounding_ops(native), heads, sequences, pieces, layer, poison=True)
+    for sequence, actual, wanted in zip(sequences, in_pieces, expected, strict=True):
+        assert ((actual - wanted).norm(dim=1) < 2e-3 * wanted.norm(dim=1)).all()
+        [whole] = run_attention(rounding_ops(native, 1), heads, [sequence], [[len(actual)]], layer)
+        assert torch.equal(actual, whole)
+
+
+@pytest.mark.parametrize("size", [1, 7, 64])
+@pytest.mark.parametrize("value", [0, -1e-6, 1e6])
+def test_16_bit_sums_survive_equal_tokens_with_one_large_number(native, size, value):
+    """Every query is parallel to every key, and every weight meets the largest value."""
+    qkv = torch.zeros(300, 3, size)
+    qkv[:, :, -1] = value
+    mixed = rounding_ops(native).full_attention(Heads(1, 1, size), len(qkv))(0, qkv.flatten(1))
+    torch.testing.assert_close(mixed, qkv[:, 2], atol=0, rtol=1e-3)
+
+
 @pytest.mark.parametrize("heads", HEADS)
 @pytest.mark.parametrize("length", [1, 33, 300])
 def test_attention_to_all_rows_matches_torch(native, heads, length):

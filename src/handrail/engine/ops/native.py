@@ -88,6 +88,8 @@ class NativeOps:
         self.weights = weights
         self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
         self._run = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set), threads)
+        # Only x86's vectors multiply 16-bit integers faster than floats.
+        self._rounds_cache = weights is not Weights.EXACT and instruction_set.startswith("avx")
         self._weight_arena = Arena(2**26)
         self._update_arena = Arena(2**23)  # adapters come and go, and one keeps all of a region
 
@@ -95,7 +97,7 @@ class NativeOps:
         return tensor.detach().to("cpu", torch.float32)
 
     def token_bytes(self, heads: Heads) -> int:
-        return 2 * heads.kv_count * heads.size * torch.float32.itemsize
+        return heads.kv_count * sum(_cache_lines(heads, self._rounds_cache)) * torch.float32.itemsize
 
     def linear(
         self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
@@ -117,7 +119,7 @@ class NativeOps:
                 f"Attention heads of size {heads.size} are not supported; the limit is {_MAX_HEAD_SIZE}."
             )
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
-        return NativeKvCache(self._run, heads, layers, block_count)
+        return NativeKvCache(self._run, heads, layers, block_count, self._rounds_cache)
 
     def full_attention(self, heads: Heads, row_count: int) -> Attention:
         blocks = range(blocks_for(row_count))
@@ -147,12 +149,14 @@ class NativeOps:
 
 
 class NativeKvCache:
-    def __init__(self, run: _Run, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> None:
+    def __init__(
+        self, run: _Run, heads: Heads, layers: Sequence[AttentionLayer], block_count: int, is_rounded: bool
+    ) -> None:
         self._run = run
         self._heads = heads
+        self._is_rounded = is_rounded
         blocks = (len(layers), block_count, heads.kv_count)
-        keys = _empty(*blocks, heads.size, BLOCK_TOKENS)
-        values = _empty(*blocks, BLOCK_TOKENS, heads.size + -heads.size % PANEL)
+        keys, values = (_empty(*blocks, lines, BLOCK_TOKENS) for lines in _cache_lines(heads, is_rounded))
         self._layers = [
             (_view(keys[at]), _view(values[at]), *_describe_layer(layer)) for at, layer in enumerate(layers)
         ]
@@ -164,8 +168,14 @@ class NativeKvCache:
         table = [block for span in spans for block in span.blocks]
         places = (np.array(numbers, np.int32).data for numbers in (layout, table))
         heads, angles = self._heads, None if rotary is None else _view(rotary)
-        step = (heads.query_count, heads.kv_count, heads.size, causal, *places, angles)
+        step = (heads.query_count, heads.kv_count, heads.size, self._is_rounded, causal, *places, angles)
         return NativeAttention(self._run, step, self._layers, heads.query_count * heads.size)
+
+
+def _cache_lines(heads: Heads, is_rounded: bool) -> tuple[int, int]:
+    """`key_lines` and `value_lines` in kernels/kernels.h: the words of one token's key and of its value."""
+    padded = heads.size + -heads.size % PANEL
+    return ((heads.size + 1) // 2 + 1, padded // 2 + 1) if is_rounded else (heads.size, padded)
 
 
 def _empty(*shape: int) -> Tensor:
