@@ -40,8 +40,13 @@ _ECHO = """
             return [pb_utils.InferenceResponse(self.answer(request)) for request in requests]
 
         def answer(self, request):
-            echoes = [pb_utils.Tensor(f"{one.name()}_OUT", one.as_numpy()) for one in request.inputs()]
+            echoes = map(self.echo, request.inputs())
             return [*echoes, pb_utils.Tensor("VERSION", np.array([[int(self.version)]], np.int32))]
+
+        def echo(self, tensor):
+            if tensor.name() == "BRAIN":  # NumPy has no BF16
+                return pb_utils.Tensor.from_dlpack("BRAIN_OUT", tensor.to_dlpack())
+            return pb_utils.Tensor(f"{tensor.name()}_OUT", tensor.as_numpy())
 """
 _WORDS = """
     import numpy as np
@@ -87,7 +92,9 @@ _REPOSITORY = {
     + " version_policy { all {} }",
     "echo/1/model.py": _ECHO,
     "echo/2/model.py": _ECHO,
-    "binary/config.pbtxt": _echo_config(("HALF", "FP16", "[2]", False), ("FILE", "STRING", "[1]", False)),
+    "binary/config.pbtxt": _echo_config(
+        ("HALF", "FP16", "[2]", False), ("BRAIN", "BF16", "[2]", False), ("FILE", "STRING", "[1]", False)
+    ),
     "binary/1/model.py": _ECHO,
     "words/config.pbtxt": """
         input { name: "text_input" data_type: TYPE_STRING dims: 1 }

@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b>'
 # What a shell or Python would act on, if it were not quoted.
-AWKWARD = 'it\'s "$HOME" `id` $(id) \\n %s! é\N{SNOWMAN}'
+AWKWARD = "it's \"$HOME\" `id` $(id) \\n %s! é\N{SNOWMAN} '\x7f\u202e)"
 
 _NO_BACKGROUND_NETWORKING = (
     "--disable-background-networking",
@@ -101,7 +101,8 @@ class Tab:
         results = []
         for language, program in (("curl", "bash"), ("Python", sys.executable)):
             environment = {**os.environ, "no_proxy": "127.0.0.1", **variables}
-            command = [program, "-c", self.snippet(language)]
+            command = [program, "-c", snippet := self.snippet(language)]
+            assert snippet.replace("\n", "").isprintable()  # a terminal would take the rest for keys
             run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, timeout=60)
             assert run.returncode == 0, run.stderr
             results.append(run.stdout or (folder / "answer.bin").read_bytes())

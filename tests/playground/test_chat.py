@@ -10,7 +10,7 @@ import transformers
 from playwright.sync_api import expect
 
 from tests.playground.pages import AWKWARD, MARKUP
-from tests.support.checkpoints import save_adapter, save_tiny_smolvlm, tiny_llama
+from tests.support.checkpoints import save_adapter, save_tiny_smolvlm, tiny_decoder
 from tests.support.clips import make_clip, make_picture
 from tests.support.servers import serve, wait_until, write_files
 
@@ -29,6 +29,10 @@ GIVE_FILE = """(element, [type, name, mediaType, base64]) => {
     const init = { bubbles: true, cancelable: true, dataTransfer: transfer, clipboardData: transfer };
     element.dispatchEvent(new (type === "drop" ? DragEvent : ClipboardEvent)(type, init));
 }"""
+HIDDEN_BELOW = """async (log) => {
+    for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
+    return log.scrollHeight - log.scrollTop - log.clientHeight;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +42,7 @@ def server(browser, tmp_path_factory):
     save_adapter(transformers.AutoModelForImageTextToText.from_pretrained(tiny), folder / "pirate")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
     tokenizer.chat_template = None
-    for part in (tokenizer, tiny_llama(vocab_size=len(tokenizer))):
+    for part in (tokenizer, tiny_decoder("gpt_neox", vocab_size=len(tokenizer))):
         part.save_pretrained(folder / "base")
     with serve(write_files(folder, {"models.toml": SETTINGS}) / "models.toml") as running:
         yield running
@@ -148,6 +152,20 @@ def test_the_opening_of_a_stream_is_no_token_and_a_later_error_is_shown(chat):
     expect(chat.view.get_by_role("article", name="Model")).to_have_text("It died.", use_inner_text=True)
 
 
+def test_a_question_comes_back_if_thinking_took_every_token(chat):
+    choice = {"delta": {"reasoning_content": MARKUP}, "finish_reason": "length"}
+    body = f"data: {json.dumps({'choices': [choice]})}\n\ndata: [DONE]\n\n"
+    chat.page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body), times=1)
+    message = chat.view.get_by_label("Message")
+    message.fill("Go")
+    for composing in ({"isComposing": True}, {"keyCode": 229}):  # the second is Safari's
+        message.dispatch_event("keydown", {"key": "Enter", **composing})
+    assert chat.view.get_by_role("article").count() == 0
+    assert ask(chat, "Why?") == ""
+    expect(chat.view.locator(".thinking .text")).to_have_text(MARKUP)
+    expect(message).to_have_value("Why?")
+
+
 def test_markup_in_a_reply_stays_text(chat):
     """The tiny model writes nothing chosen, so a grammar is added to the request on its way."""
 
@@ -166,8 +184,9 @@ def test_markup_in_a_reply_stays_text(chat):
     expect(chat.view.locator(".reply > .text *")).to_have_count(0)
 
 
-def test_a_model_with_no_template_continues_text_and_takes_no_files(tab, server):
+def test_a_model_on_transformers_with_no_template_continues_text_and_takes_no_files(tab, server):
     tab.open("base")
+    expect(tab.page.locator("#facts")).to_contain_text("transformers, as")
     tab.view.get_by_label("Max tokens").fill("6")
     give(tab, "drop", "cat.png", "image/png", make_picture())
     expect(tab.view.get_by_role("alert")).to_have_text("This model reads only text.")
@@ -177,9 +196,17 @@ def test_a_model_with_no_template_continues_text_and_takes_no_files(tab, server)
     assert ask(tab, "Once") == expected.json()["choices"][0]["text"]
 
 
-def test_the_chat_fits_a_narrow_screen(chat):
+def test_the_chat_fits_a_narrow_screen_and_keeps_its_end_in_view(chat):
     chat.page.set_viewport_size({"width": 360, "height": 640})
     give(chat, "drop", f"{'long' * 30}.png", "image/png", make_picture((900, 200)))
     ask(chat, "w" * 100)
     assert chat.page.evaluate("document.documentElement.scrollWidth") == 360
     assert chat.view.get_by_role("log").evaluate("log => log.scrollWidth === log.clientWidth")
+    log = chat.view.get_by_role("log")
+    for width in (360, 1280, 320):
+        chat.page.set_viewport_size({"width": width, "height": 640})
+        assert log.evaluate(HIDDEN_BELOW) < 2
+    log.evaluate("log => log.scrollTo(0, 0)")
+    hidden = log.evaluate(HIDDEN_BELOW)
+    chat.view.get_by_label("Message").fill("A taller composer\n" * 4)
+    assert log.evaluate(HIDDEN_BELOW) > hidden > 100  # the reader's place is kept

@@ -2,8 +2,10 @@
 
 import base64
 import hashlib
+import io
 import json
 import struct
+import wave
 
 import pytest
 from playwright.sync_api import expect
@@ -47,7 +49,7 @@ def output(tab, name):
 
 
 def test_json_and_an_attached_file_reach_the_handler_exactly_and_so_do_the_snippets(tab, tmp_path):
-    (file := tmp_path / "a 'b' $c.bin").write_bytes(content := bytes(range(256)) * 40)
+    (file := tmp_path / "-a 'b'\x7f\n$(c).bin").write_bytes(content := bytes(range(256)) * 40)
     inputs = {"text": AWKWARD + MARKUP, "big": BIG, "one": 1.0, "rest": [None, True], "file": "@FILE"}
     tab.open("mirror")
     write_body(tab, inputs)
@@ -58,9 +60,21 @@ def test_json_and_an_attached_file_reach_the_handler_exactly_and_so_do_the_snipp
     assert list(map(repr, answers)) == [repr(expected)] * 3
     assert encode(content)[:40] not in tab.snippet("curl") + tab.snippet("Python")
 
+    editor = tab.view.get_by_label("JSON body")
+    for language in ("curl", "Python"):
+        snippet = tab.snippet(language)
+        tab.view.get_by_role("button", name="Cop").click()
+        expect(tab.view.get_by_role("button", name="Copied")).to_be_focused()
+        body = editor.input_value()
+        editor.fill("")
+        tab.page.keyboard.press("ControlOrMeta+v")
+        expect(editor).to_have_value(snippet)
+        editor.fill(body)
+        tab.page.evaluate("delete Navigator.prototype.clipboard")  # as on plain HTTP beyond loopback
+
 
 def test_a_file_is_the_whole_body(tab, tmp_path):
-    (file := tmp_path / "it's.dat").write_bytes(b"\0\1\r\n\xff")
+    (file := tmp_path / "-it's\x1b.dat").write_bytes(b"\0\1\r\n\xff")
     tab.open("mirror")
     tab.press("File")
     tab.pick("Choose a file", file)
@@ -78,7 +92,7 @@ def test_a_file_is_the_whole_body(tab, tmp_path):
     expect(tab.answer.get_by_role("alert")).to_contain_text("has 2 MiB, and the server takes 1 MiB")
 
 
-def test_only_raster_pictures_are_shown(tab, tmp_path):
+def test_only_raster_pictures_and_sound_are_shown(tab, tmp_path):
     png, jpeg = make_picture((30, 20)), make_picture((50, 20), file_format="JPEG")
     disguised = [f"data:image/{name};base64,{encode(SVG)}" for name in ("svg+xml", "png")]
     tab.open("mirror")
@@ -92,6 +106,13 @@ def test_only_raster_pictures_are_shown(tab, tmp_path):
         tab.send()
         assert widths_of_pictures(tab) == widths
     assert tab.run_snippets(tmp_path) == [png, png]
+
+    with wave.open(sound := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 8000, 0, "NONE", ""))
+        writer.writeframes(bytes(8000))
+    write_body(tab, {"bytes": encode(sound.getvalue())})
+    tab.send()
+    expect(tab.answer.locator("audio")).to_have_js_property("duration", 0.5)
 
 
 def test_a_stream_is_shown_as_it_comes_and_can_be_stopped(tab, tmp_path):
@@ -111,7 +132,9 @@ def test_a_stream_is_shown_as_it_comes_and_can_be_stopped(tab, tmp_path):
 
 
 def test_errors_give_their_cause(tab):
-    tab.open("mirror")
+    tab.open("gone%")
+    expect(tab.page.get_by_role("status")).to_have_text("No model of this name is loaded.")
+    tab.page.get_by_role("link", name="mirror").click()
     tab.view.get_by_label("JSON body").fill('{\n  "inputs": [1,]\n}')
     tab.press("Send")
     expect(tab.answer.get_by_role("alert")).to_contain_text("expected a value at line 2, column 16")
@@ -154,11 +177,13 @@ def test_half_floats_and_files_travel_as_binary_tensors(tab, tmp_path):
     (file := tmp_path / "cat.png").write_bytes(png := make_picture((30, 20)))
     tab.open("binary")
     tensor(tab, "HALF").get_by_label("Values").fill("[1.5, -0.25]")
+    tensor(tab, "BRAIN").get_by_label("Values").fill("[-3, 1.01171875]")  # a tie, which goes to even
     tensor(tab, "FILE").get_by_label("Given as").select_option("file")
     tab.pick("Choose a file", file)
     tab.view.get_by_label("Receive BYTES outputs as binary").check()
     tab.send()
     expect(output(tab, "HALF_OUT")).to_have_text("[[1.5, -0.25]]")
+    expect(output(tab, "BRAIN_OUT")).to_have_text("[[-3, 1.015625]]")
     assert widths_of_pictures(tab) == [30]
     for answer in tab.run_snippets(tmp_path):
         assert struct.pack("<2e", 1.5, -0.25) in answer
@@ -167,9 +192,24 @@ def test_half_floats_and_files_travel_as_binary_tensors(tab, tmp_path):
 
 def test_a_decoupled_model_streams(tab):
     tab.open("words")
-    tab.view.get_by_label("Values").fill("one two")
+    tab.view.get_by_label("Values").fill("one two " * 101)
     tab.send()
-    expect(tab.answer.locator(".text")).to_have_text("one|two|")
+    expect(tab.answer.locator(".text")).to_have_text("one|two|" * 101)
+    expect(tab.answer).to_contain_text("202 events; the last 200 are shown")
+    expect(output(tab, "Events").locator("> div")).to_have_count(200)
+
+
+def test_a_name_that_passes_to_another_kind_of_model_gets_its_form(tab):
+    def rename(route):
+        route.fulfill(body=route.fetch().text().replace('"words"', '"old"').replace('"mirror"', '"words"'))
+
+    tab.open("words")
+    expect(tab.view.get_by_label("Values")).to_be_visible()
+    tab.page.route("**/ui/state", rename)
+    try:
+        expect(tab.view.get_by_label("JSON body")).to_be_visible()
+    finally:
+        tab.page.unroute_all(behavior="wait")
 
 
 def test_a_sequence_goes_on_until_it_is_ended(tab):

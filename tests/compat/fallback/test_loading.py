@@ -71,6 +71,7 @@ def test_nf4_gives_the_text_of_bitsandbytes(tmp_path, load):
         "weights": "nf4",
         "ops": "transformers, as the test says so",
         "context": "40 tokens",
+        "reads": "text",
     }
     assert ask(runtime).text == reference(model) != exact
 

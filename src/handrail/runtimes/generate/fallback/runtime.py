@@ -37,6 +37,11 @@ def load_fallback(spec: EngineSpec, reason: str) -> Runtime:
         raise
 
 
+def _name_inputs(processor: object) -> str:
+    """For a model that sees. The playground offers uploads by these words."""
+    return "text, images, video" if hasattr(processor, "video_processor") else "text, images"
+
+
 class Fallback:
     """Build it on `owner`'s thread, so that a single team of OpenMP threads does all of the model's work."""
 
@@ -72,6 +77,7 @@ class Fallback:
             "weights": weights,
             "ops": f"transformers, as {reason}",
             "context": f"{context.prompt_tokens} tokens{context.remedy}",
+            "reads": _name_inputs(self._text.processor) if architecture.sees else "text",
         }
 
     def execute(self, calls: Sequence[Call]) -> None:

@@ -1,7 +1,7 @@
 // Shows what came back: JSON with the pictures inside it, a stream of events, or a file.
 
 import { highlight } from "./code.js";
-import { h, setText } from "./dom.js";
+import { h, PAINT_MS, setText } from "./dom.js";
 import { formatJson, parseJson, spellJson } from "./json.js";
 import { decodeImage, downloadLink, mediaElement } from "./media.js";
 import { readEvents } from "./server.js";
@@ -60,18 +60,31 @@ function pieceOf(event) {
 export async function showEvents(response, element) {
   const [joined, gallery, events, tally] = [h("p.text"), h("div.gallery"), codeBlock("Events"), h("p.hint")];
   element.append(joined, gallery, events, tally);
+  const [pieces, lines] = [[], []]; // not yet on the page
   let count = 0;
   let failure = null;
-  for await (const data of readEvents(response)) {
-    const event = parseJson(data);
-    failure = event instanceof Map && event.size === 1 ? (event.get("error") ?? failure) : failure;
-    if (pieceOf(event)) joined.append(pieceOf(event));
-    events.append(h("div", {}, highlight(await describeValue(event, gallery))));
-    if (++count > MAX_EVENTS) events.firstChild.remove();
-    setText(
-      tally,
-      countText(count, "event") + (count > MAX_EVENTS ? `; the last ${MAX_EVENTS} are shown` : ""),
-    );
+  const paint = () => {
+    if (!lines.length) return;
+    const text = pieces.splice(0).join("");
+    if (text) joined.append(text);
+    for (const line of lines.splice(0).slice(-MAX_EVENTS)) events.append(h("div", {}, highlight(line)));
+    while (events.childElementCount > MAX_EVENTS) events.firstChild.remove();
+    const remark = count > MAX_EVENTS ? `; the last ${MAX_EVENTS} are shown` : "";
+    setText(tally, countText(count, "event") + remark);
+  };
+  const timer = setInterval(paint, PAINT_MS);
+  try {
+    for await (const data of readEvents(response)) {
+      const event = parseJson(data);
+      failure = event instanceof Map && event.size === 1 ? (event.get("error") ?? failure) : failure;
+      const line = await describeValue(event, gallery);
+      lines.push(line);
+      pieces.push(pieceOf(event));
+      count++;
+    }
+  } finally {
+    clearInterval(timer);
+    paint();
   }
   if (!count) setText(tally, "The stream ended with no events.");
   if (typeof failure === "string") throw new Error(failure);

@@ -6,7 +6,7 @@ import { ChatView } from "./chat.js";
 import { fill, notify, setText } from "./dom.js";
 import { HandlerView } from "./handler.js";
 import { ApiKey } from "./key.js";
-import { fragmentOf, ModelList, showFacts } from "./models.js";
+import { ModelList, showFacts, wantedName } from "./models.js";
 import { Server } from "./server.js";
 import { TritonView } from "./triton.js";
 
@@ -44,15 +44,19 @@ class App {
     if (!state) return;
     notify(byId("trouble"), "");
     setText(byId("version"), state.version);
-    byId("no-model").hidden = state.models.length > 0;
     this.#versionsByName = Map.groupBy(state.models, (model) => model.name);
     this.#show();
   }
 
   #show() {
-    const names = [...this.#versionsByName.keys()];
-    const chosen = names.find((name) => fragmentOf(name) === location.hash) ?? names[0];
+    for (const [name, view] of this.#views) {
+      // After a restart, the name may belong to a model of another sort.
+      const now = this.#versionsByName.get(name)?.at(-1);
+      if (now?.kind !== view.model.kind || now.task !== view.model.task) this.#drop(name, view);
+    }
+    const chosen = wantedName() || [...this.#versionsByName.keys()][0];
     const model = this.#versionsByName.get(chosen)?.at(-1);
+    notify(byId("no-model"), model ? "" : `No model ${chosen ? "of this name " : ""}is loaded.`);
     this.#list.show(this.#versionsByName, chosen);
     setText(byId("name"), chosen ?? "Playground");
     document.title = chosen ? `${chosen} · Handrail` : "Handrail";
@@ -62,8 +66,7 @@ class App {
     }
     for (const [name, view] of this.#views) {
       view.element.hidden = name !== chosen;
-      if (this.#versionsByName.has(name)) view.update(this.#versionsByName.get(name));
-      else this.#drop(name, view);
+      view.update(this.#versionsByName.get(name));
     }
     showFacts(byId("facts"), this.#views.get(chosen)?.model);
   }

@@ -46,8 +46,7 @@ export class ChatSettings {
 
   /** Fits the fields to the model. Returns whether that changed anything. */
   offer({ name, adapters, details }, takes) {
-    // Only the engine reports what it reads. Other models may have no way to honour low detail.
-    const isOnCpu = Boolean(details.reads && details.device?.startsWith("cpu"));
+    const isOnCpu = Boolean(details.device?.startsWith("cpu"));
     const offered = JSON.stringify([adapters, takes, isOnCpu]);
     if (offered === this.#offered) return false;
     this.#offered = offered;
@@ -60,7 +59,8 @@ export class ChatSettings {
     this.#frames.parentElement.hidden = this.#frames.disabled = !takes.video;
     if (isOnCpu && !this.#isTunedForCpu) {
       this.#isTunedForCpu = true;
-      this.#detail.value = "low";
+      // A model that runs on transformers may have no way to honour low detail.
+      if (!details.ops.startsWith("transformers")) this.#detail.value = "low";
       this.#frames.value = FRAMES_ON_A_CPU;
     }
     return true;

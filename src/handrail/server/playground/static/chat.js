@@ -1,10 +1,11 @@
 // The view of a checkpoint that generates: a chat over OpenAI's routes.
 // One with no chat template continues each message instead, with no history.
 
+import { ChatLog } from "./chat-log.js";
 import { ChatSettings } from "./chat-settings.js";
 import { CodePanel } from "./code.js";
 import { Composer, isClip } from "./composer.js";
-import { button, fill, h, panel } from "./dom.js";
+import { button, h, panel } from "./dom.js";
 import { Embedded } from "./request.js";
 import { errorMessage, readEvents } from "./server.js";
 import { questionElement, Reply } from "./turns.js";
@@ -18,7 +19,7 @@ const hasTemplate = (model) => model.details.chat !== "no template";
 export class ChatView {
   #turns = []; // of { role, text, files }
   #stopper = null;
-  #log = h("div.log", { role: "log", "aria-label": "Conversation", tabIndex: 0 });
+  #log = new ChatLog();
   #settings = new ChatSettings();
   #composer = new Composer({
     send: () => this.#send(),
@@ -36,7 +37,7 @@ export class ChatView {
     const chat = panel(
       "Chat",
       button(".quiet", "New chat", () => this.#clear()),
-      this.#log,
+      this.#log.element,
       this.#composer.element,
     );
     chat.classList.add("chat");
@@ -46,7 +47,7 @@ export class ChatView {
 
   update([model]) {
     this.model = model;
-    // Only the engine reports what it reads. Any other model is offered everything, and may refuse.
+    // Until it has loaded, a model is offered everything, and may refuse.
     const reads = model.details.reads ?? "text, images, video";
     const chat = hasTemplate(model);
     const takes = { chat, images: chat && reads.includes("images"), video: chat && reads.includes("video") };
@@ -77,15 +78,10 @@ export class ChatView {
     const request = this.#describe();
     const stopper = (this.#stopper = new AbortController());
     const waiting = startWaiting(() => this.model, workOf(question));
-    const reply = new Reply(
-      this.#log,
-      waiting,
-      request.json.model === this.model.name ? "" : request.json.model,
-    );
+    const reply = new Reply(waiting, request.json.model === this.model.name ? "" : request.json.model);
     turns.push(question);
     this.#composer.begin();
     this.#log.append(questionElement(question), reply.element);
-    this.#log.scrollTop = this.#log.scrollHeight;
     try {
       await relay(await this.server.send(request, stopper.signal), reply);
       reply.end();
@@ -103,7 +99,7 @@ export class ChatView {
   #clear() {
     this.#stopper?.abort();
     this.#turns = [];
-    fill(this.#log);
+    this.#log.clear();
     this.#composer.focus();
     this.#code.refresh();
   }

@@ -24,7 +24,7 @@ export class CodePanel {
   #code = h("pre.code", { tabIndex: 0, role: "group", "aria-label": "Snippet" });
   #problem = h("p.hint.note", { hidden: true });
   #files = h("p.hint.note");
-  #copy = button(".quiet", "Copy", () => this.#copyText());
+  #copy = button(".quiet", "Copy", () => this.#copyText(), { "aria-live": "polite" });
   #text = "";
 
   /** `describe` returns the request as it stands, or throws what is wrong with it. */
@@ -55,6 +55,7 @@ export class CodePanel {
   }
 
   async #copyText() {
+    let isCopied = true;
     try {
       await navigator.clipboard.writeText(this.#text);
     } catch {
@@ -62,11 +63,11 @@ export class CodePanel {
       const source = h("textarea.offscreen", { value: this.#text });
       this.element.append(source);
       source.select();
-      document.execCommand("copy");
+      isCopied = document.execCommand("copy");
       source.remove();
       this.#copy.focus();
     }
-    this.#copy.textContent = "Copied";
+    this.#copy.textContent = isCopied ? "Copied" : "Not copied";
     setTimeout(() => (this.#copy.textContent = "Copy"), COPIED_MS);
   }
 }

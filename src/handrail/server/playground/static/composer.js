@@ -1,6 +1,6 @@
 // Where the next message is written, with its pictures and clips.
 
-import { button, fill, h, notify, setText } from "./dom.js";
+import { button, fill, h, isComposing, notify, setText } from "./dom.js";
 import { fileChip, filePicker, withUnusedName } from "./uploads.js";
 
 // Browsers give some containers no type, or a wrong one.
@@ -26,12 +26,12 @@ export class Composer {
     this.element = h("div.composer", {}, this.#problem, this.#chips, this.#text, actions);
     this.#text.oninput = chat.changed;
     this.#text.onkeydown = (event) => {
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
       event.preventDefault();
       chat.send();
     };
     this.element.onkeydown = (event) => {
-      if (event.key === "Escape" && this.#isBusy) chat.stop();
+      if (event.key === "Escape" && this.#isBusy && !isComposing(event)) chat.stop();
     };
   }
 

@@ -1,5 +1,10 @@
 // Builds elements. Every string becomes a text node, so nothing that a model says can be markup.
 
+export const PAINT_MS = 80; // a layout for each token would take cores from a model on the same machine
+
+/** Whether an input method owns this key. Safari says so only by its code. */
+export const isComposing = (event) => event.isComposing || event.keyCode === 229;
+
 /** `h("p.hint", { hidden: true }, "text")`. A child that is null or false is left out. */
 export function h(selector, properties = {}, ...children) {
   const [tag, ...classes] = selector.split(".");

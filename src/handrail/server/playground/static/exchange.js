@@ -1,7 +1,7 @@
 // What handlers and Triton models share: a form, its Send button, the answer and the code.
 
 import { CodePanel } from "./code.js";
-import { fill, h, panel, setText } from "./dom.js";
+import { fill, h, isComposing, panel, setText } from "./dom.js";
 import { durationText } from "./units.js";
 import { startWaiting } from "./waiting.js";
 
@@ -25,8 +25,11 @@ export class Exchange {
       else this.#send();
     };
     this.form.onkeydown = (event) => {
+      if (isComposing(event)) return;
       if (event.key === "Escape") this.#stopper?.abort();
-      if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+      // Left to the browser, Enter in a one-line field would press Stop.
+      const sends = event.ctrlKey || event.metaKey || event.target.matches("input");
+      if (event.key !== "Enter" || !sends) return;
       event.preventDefault();
       if (!this.#stopper) this.#send();
     };

@@ -5,6 +5,8 @@ const LINE_WIDTH = 56;
 const TOKEN =
   /[ \t\r\n]*("[^"\\]*(?:\\.[^"\\]*)*"|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?|-?\w+|[^ \t\r\n]|$)/y;
 const NUMBER = /^(?:-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?|-?Infinity|NaN)$/;
+// A terminal takes some of these for keys: a pasted DEL would rub out a quote. Others reorder a line.
+export const UNSEEN = /[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu;
 
 export class Numeral {
   constructor(text) {
@@ -90,7 +92,8 @@ function entriesOf(value) {
 }
 
 export function spellJson(leaf) {
-  return leaf instanceof Numeral ? leaf.text : JSON.stringify(leaf);
+  const escape = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  return leaf instanceof Numeral ? leaf.text : JSON.stringify(leaf).replace(UNSEEN, escape);
 }
 
 /** Indented text, in which `spell` writes all but lists and objects. A list of numbers takes one line. */
@@ -98,7 +101,7 @@ export function formatJson(value, spell = spellJson, step = "  ", indent = "") {
   const inner = (one) => formatJson(one, spell, step, indent + step);
   const entries = entriesOf(value);
   if (!entries && !Array.isArray(value)) return spell(value);
-  const items = entries?.map(([key, one]) => `${JSON.stringify(key)}: ${inner(one)}`) ?? value.map(inner);
+  const items = entries?.map(([key, one]) => `${spellJson(key)}: ${inner(one)}`) ?? value.map(inner);
   const [opening, closing] = entries ? "{}" : "[]";
   const line = items.join(", ");
   const isNumbers = !entries && value.every((one) => one instanceof Numeral || typeof one === "number");

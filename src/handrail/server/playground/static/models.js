@@ -2,7 +2,16 @@
 
 import { fill, h, setText } from "./dom.js";
 
-export const fragmentOf = (name) => `#${encodeURIComponent(name).replaceAll("'", "%27")}`;
+const fragmentOf = (name) => `#${encodeURIComponent(name)}`;
+
+/** The name in the URL's fragment, which someone may have typed with no escapes. */
+export function wantedName() {
+  try {
+    return decodeURIComponent(location.hash.slice(1));
+  } catch {
+    return location.hash.slice(1);
+  }
+}
 
 function kindOf(model) {
   if (model.kind === "triton") return model.is_ensemble ? "Triton ensemble" : "Triton";

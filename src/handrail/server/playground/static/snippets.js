@@ -1,7 +1,7 @@
 // A request as a command for bash or zsh, and as a Python program.
 // Files appear by name, and the key as its variable.
 
-import { formatJson, Numeral } from "./json.js";
+import { formatJson, spellJson, UNSEEN } from "./json.js";
 import { Embedded, filesOf, headersOf, JSON_LENGTH_HEADER, jsonPieces } from "./request.js";
 
 const LONGEST_ARGUMENT = 8000; // characters; the system limits a program's arguments, but not a builtin's
@@ -17,6 +17,8 @@ const PYTHON_WORDS = new Map([
 const quote = (text) => (/^[\w@%+:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 const escapes = (bytes, prefix, base, width) =>
   Array.from(bytes, (byte) => prefix + byte.toString(base).padStart(width, "0")).join("");
+const quoteName = (name) =>
+  quote(name).replace(UNSEEN, (one) => `'$'${escapes(new TextEncoder().encode(one), "\\", 8, 3)}''`);
 
 export function curlSnippet(request, url, hasKey) {
   const lines = [
@@ -30,16 +32,16 @@ export function curlSnippet(request, url, hasKey) {
 }
 
 function curlBody({ json, tail = [], file }) {
-  if (file) return `--data-binary ${quote(`@${file.name === "-" ? "./-" : file.name}`)}`;
+  if (file) return `--data-binary ${quoteName(`@${file.name === "-" ? "./-" : file.name}`)}`;
   const pieces = jsonPieces(json);
   const word = pieces
     .map((piece) =>
-      piece instanceof File ? `"$(base64 < ${quote(piece.name)} | tr -d '\\n')"` : quote(piece),
+      piece instanceof File ? `"$(base64 < ${quoteName(piece.name)} | tr -d '\\n')"` : quote(piece),
     )
     .join("");
   if (pieces.length === 1 && !tail.length && word.length < LONGEST_ARGUMENT) return `-d ${word}`;
   const printers = tail.map((part) =>
-    part instanceof File ? `cat < ${quote(part.name)}` : `printf '${escapes(part, "\\", 8, 3)}'`,
+    part instanceof File ? `cat < ${quoteName(part.name)}` : `printf '${escapes(part, "\\", 8, 3)}'`,
   );
   return `--data-binary @<(${[`printf %s ${word}`, ...printers].join("\n")})`;
 }
@@ -80,16 +82,16 @@ export function pythonSnippet(request, url, hasKey) {
 
 function spellPython(leaf) {
   if (leaf instanceof Embedded) {
-    return `${leaf.prefix && `${JSON.stringify(leaf.prefix)} + `}encoded(${JSON.stringify(leaf.file.name)})`;
+    return `${leaf.prefix && `${JSON.stringify(leaf.prefix)} + `}encoded(${spellJson(leaf.file.name)})`;
   }
-  const text = leaf instanceof Numeral ? leaf.text : JSON.stringify(leaf);
+  const text = spellJson(leaf);
   return PYTHON_WORDS.get(text) ?? text;
 }
 
 function pythonBody({ tail = [], file }) {
   const bytesOf = (part) =>
     part instanceof File
-      ? `Path(${JSON.stringify(part.name)}).read_bytes()`
+      ? `Path(${spellJson(part.name)}).read_bytes()`
       : `b"${escapes(part, "\\x", 16, 2)}"`;
   if (file) return bytesOf(file);
   return tail.length ? ["head", ...tail.map(bytesOf)].join(" + ") : "json.dumps(body)";

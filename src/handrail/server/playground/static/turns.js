@@ -1,11 +1,8 @@
 // A chat's questions and replies on the page, with the speed of each reply as the browser saw it.
 
-import { fill, h } from "./dom.js";
+import { fill, h, PAINT_MS } from "./dom.js";
 import { mediaElement } from "./media.js";
 import { countText, durationText } from "./units.js";
-
-const NEAR_END_PX = 48;
-const PAINT_MS = 80; // a layout for each token would take cores from a model on the same machine
 
 export function questionElement({ text, files }) {
   const figures = files.map((file) => {
@@ -40,16 +37,16 @@ export class Reply {
   );
   #figures = h("p.figures");
 
-  constructor(log, waiting, adapter) {
-    this.log = log;
+  constructor(waiting, adapter) {
     this.waiting = waiting;
     this.adapter = adapter;
     const parts = [waiting.element, this.#thinking, this.#answer, this.#figures];
     this.element = h("article.reply", { "aria-label": "Model" }, parts);
   }
 
+  /** Whether the model ended it. One that thinks may reach the token limit before its answer begins. */
   get isComplete() {
-    return this.#finishReason !== null;
+    return this.#finishReason === "stop";
   }
 
   add({ choices: [choice], usage }) {
@@ -79,20 +76,18 @@ export class Reply {
   #paint(remark, failure) {
     clearTimeout(this.#paintTimer);
     this.#paintTimer = null;
-    this.#keepingEndInView(() => {
-      this.waiting.stop();
-      // Appending, unlike replacing, leaves the reader's selection alone.
-      for (const [element, text] of [
-        [this.#answer, this.text],
-        [this.#thought, this.#reasoning],
-      ]) {
-        const news = text.slice(element.textContent.length);
-        if (news) element.append(news);
-      }
-      this.#thinking.hidden = !this.#reasoning;
-      this.#showFigures(remark);
-      if (failure) this.element.append(h("p.error", { role: "alert" }, failure));
-    });
+    this.waiting.stop();
+    // Appending, unlike replacing, leaves the reader's selection alone.
+    for (const [element, text] of [
+      [this.#answer, this.text],
+      [this.#thought, this.#reasoning],
+    ]) {
+      const news = text.slice(element.textContent.length);
+      if (news) element.append(news);
+    }
+    this.#thinking.hidden = !this.#reasoning;
+    this.#showFigures(remark);
+    if (failure) this.element.append(h("p.error", { role: "alert" }, failure));
   }
 
   #showFigures(remark) {
@@ -107,13 +102,5 @@ export class Reply {
       this.adapter && h("span", {}, `Adapter ${this.adapter}`),
       remark && h("span", {}, remark),
     );
-  }
-
-  /** Unless the reader has scrolled back. */
-  #keepingEndInView(change) {
-    const { log } = this;
-    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX;
-    change();
-    if (isAtEnd) log.scrollTop = log.scrollHeight;
   }
 }
