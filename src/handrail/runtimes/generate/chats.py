@@ -47,7 +47,8 @@ class ChatTemplate:
         tools = offered_tools(request)
         if not (source := template_of(self._templater, has_tools=bool(tools))):
             raise HandrailError(
-                "This model has no chat template; send text to continue as 'inputs' to POST /."
+                "This model has no chat template; send text to continue as 'inputs' to POST /, "
+                "or from Python with chat=False."
             )
         try:
             return self._render(source, request.prompt, tools, self._arguments(request))
