@@ -68,7 +68,7 @@ def send_together(client: httpx.Client, count: int) -> None:
 
 
 LOADS = {
-    # Attention stays in float32, so only with exact weights do all operations cost the same.
+    # Attention is not in 8 bits, so only with exact weights do all operations cost the same.
     "prompt": Load(TEXT_MODELS["135m"], 256, send_prompt, prompt_work, repeats=5),
     "prompt-exact": Load(TEXT_MODELS["135m"], 256, send_prompt, prompt_work, "exact", repeats=5),
     "frames": Load(VISION_MODEL, 5, send_clip),

@@ -24,7 +24,11 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """The least that Handrail must read and compute for one token or one frame."""
+    """The least that Handrail must read and compute for one token or one frame.
+
+    With quantised weights, attention counts at the rate of 8-bit products. Its 16-bit ones have that rate
+    with AVX2; elsewhere they are slower, and a share of the ceiling errs low.
+    """
 
     bytes_read: float
     integer_operations: float

@@ -159,4 +159,4 @@ def _cost(folder: Path, width: Width, work: Work) -> Cost:
     attention = 4 * depth * hidden * context
     if width.weights == "exact":
         return Cost(bytes_read, 0, products + attention)
-    return Cost(bytes_read, products, attention)
+    return Cost(bytes_read, products + attention, 0)

@@ -77,7 +77,7 @@ def _tower_cost(config: dict[str, Any]) -> Cost:
     rows, hidden = (tower["image_size"] // tower["patch_size"]) ** 2, tower["hidden_size"]
     depth = tower["num_hidden_layers"]
     weights = depth * hidden * (4 * hidden + 2 * tower["intermediate_size"])
-    return Cost(weights * 8.5 / 8, 2 * rows * weights, 4 * depth * rows**2 * hidden)
+    return Cost(weights * 8.5 / 8, 2 * rows * weights + 4 * depth * rows**2 * hidden, 0)
 
 
 def _open_video(inputs: Inputs, stack: ExitStack) -> Callable[[Row], Lineup]:
