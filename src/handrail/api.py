@@ -87,6 +87,9 @@ def load(target: str | os.PathLike[str], /, **settings: Any) -> Model:
     `settings` are that command's flags, with underscores: `weights="int4"`, `lora={"sql": "./adapter"}`.
     """
     chosen = read_keywords(target, settings)
-    session = Session(plan_fleet(chosen, print_to_stderr=True))
+    fleet = plan_fleet(chosen, print_to_stderr=True)
+    if not list(fleet.catalog):  # a server may start so, as its clients can load models later
+        raise HandrailError("There is no model to load; under explicit control, name some in load_model.")
+    session = Session(fleet)
     session.start()
     return Model(session, chosen.limits)

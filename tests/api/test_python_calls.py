@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 import handrail
+from handrail.protocols.python.values import read_file
 from tests.support.servers import write_files
 from tests.support.triton_repositories import write_ensemble, write_model
 
@@ -135,6 +136,20 @@ def test_lists_take_the_declared_type(site):
     assert {name: array.tolist() for name, array in answer.items()} == expected
 
 
+def test_no_bit_of_a_number_is_lost(site):
+    inputs = {"UINT64": [[2**64 - 1, 1]], "BF16": np.array([[1.5, -2]], ">f4")}
+    answer = site(inputs, model="echo")
+    assert (answer["UINT64"].tolist(), answer["BF16"].tolist()) == ([[2**64 - 1, 1]], [[1.5, -2]])
+
+
+def test_a_photograph_keeps_its_orientation():
+    photograph, exif = io.BytesIO(), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (3, 2)).save(photograph, "JPEG", exif=exif)
+    sent = Image.open(io.BytesIO(read_file(Image.open(photograph))))
+    assert (sent.size, ImageOps.exif_transpose(sent).size) == ((3, 2), (2, 3))
+
+
 def test_a_decoupled_model_streams(site):
     assert [one["N"][0] for one in site({"N": [3]}, model="count")] == [0, 1, 2]
     assert site({"N": [0]}, model="count") == []
@@ -157,6 +172,12 @@ def test_an_ensemble_is_chosen_over_its_members(tmp_path):
         assert "whole (triton" in repr(models)
 
 
+def test_a_load_of_nothing_is_refused(tmp_path):
+    write_model(tmp_path / "unasked")
+    with pytest.raises(handrail.Error, match=r"no model to load.*load_model"):
+        handrail.load(tmp_path, model_control_mode="explicit")
+
+
 @pytest.mark.parametrize(
     ("name", "inputs", "options", "message"),
     [
@@ -172,7 +193,12 @@ def test_an_ensemble_is_chosen_over_its_members(tmp_path):
         ("count", {"M": [1]}, {}, "no input 'M'"),
         ("count", {"N": np.array([1])}, {}, "has datatype INT64; the model takes INT32"),
         ("count", {"N": [1.5]}, {}, "has datatype FP64; the model takes INT32"),
-        ("count", {"N": [2**31]}, {}, "has datatype INT64; the model takes INT32"),
+        ("count", {"N": [2**31]}, {}, "'N' holds a number that does not fit INT32"),
+        ("count", {"N": [2**64]}, {}, "does not fit INT32"),
+        ("count", {"N": [None]}, {}, "holds Python objects; the model takes INT32"),
+        ("echo", {"UINT64": [[-1, 2**63]]}, {}, "does not fit UINT64"),
+        ("echo", {"FP16": [[70_000]]}, {}, "does not fit FP16"),
+        ("echo", {"BF16": [[1e39]]}, {}, "does not fit BF16"),
         ("count", {"N": [1j]}, {}, "has dtype complex128"),
         ("count", {"N": [[1], [1, 2]]}, {}, "'N' is not an array"),
         ("echo", {"STRING": [[1]]}, {}, "holds int where a string is due"),

@@ -51,7 +51,7 @@ def _applies(flag: Flag) -> bool:
 
 
 def _find_flag(keyword: str) -> Flag:
-    flags = {_keyword(flag): flag for flag in FLAGS.values() if flag.help}
+    flags: dict[str, Flag] = {_keyword(flag): flag for flag in FLAGS.values() if flag.help}
     if not (flag := flags.get(keyword)):
         known = [name for name, one in flags.items() if _applies(one) and not one.stands_for]
         nearest = difflib.get_close_matches(keyword.lower(), known, n=1)

@@ -45,33 +45,51 @@ def arrays_of(result: TensorResult) -> dict[str, NDArray[Any]]:
 
 
 def _to_tensor(name: str, value: object, due: str) -> Tensor:
-    """An array keeps its type. Python's own numbers have none, and take the one that is due."""
-    is_typed = hasattr(value, "dtype")
+    """An array keeps its type. Python's own values have none, and take the one that is due."""
     try:
-        array = np.asarray(value, object if due == BYTES and not is_typed else None)
+        array = np.asarray(value) if hasattr(value, "dtype") else _from_python(value, due)
+    except ArithmeticError as error:
+        raise HandrailError(f"The input '{name}' holds a number that does not fit {due}.") from error
     except (ValueError, TypeError, RuntimeError) as error:
         raise HandrailError(f"The input '{name}' is not an array: {error}") from error
+    if array.dtype.kind == "O" and due not in (BYTES, ""):
+        raise HandrailError(f"The input '{name}' holds Python objects; the model takes {due}.")
     if array.dtype.kind in _STRING_KINDS:
         return Tensor(name, BYTES, array.shape, pack_strings(_encode(name, one) for one in array.flat))
-    if not is_typed:
-        array = _fit(array, _DTYPES.get("FP32" if due == BF16 else due, array.dtype))
-    if due == BF16 and array.dtype == np.float32:
-        return Tensor(name, BF16, array.shape, _round_to_bf16(array).tobytes())
+    layout = (array.dtype.kind, array.dtype.itemsize)  # in either byte order
+    if due == BF16 and layout == ("f", 4):
+        return Tensor(name, BF16, array.shape, _round_to_bf16(array.astype(np.float32)).tobytes())
     for datatype, dtype in _DTYPES.items():
-        if (dtype.kind, dtype.itemsize) == (array.dtype.kind, array.dtype.itemsize):
+        if (dtype.kind, dtype.itemsize) == layout:
             return Tensor(name, datatype, array.shape, array.astype(dtype, copy=False).tobytes())
     raise HandrailError(f"The input '{name}' has dtype {array.dtype}, which Triton lacks.")
 
 
-def _fit(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """What would be cut short or wrapped round is left as it is, for the model to refuse."""
-    if not array.size or (dtype.kind == "f" and array.dtype.kind in "iuf"):
+def _from_python(value: object, due: str) -> NDArray[Any]:
+    """Values of another kind, such as fractions for integers, are left for the model to refuse."""
+    if due == BYTES:
+        return np.asarray(value, object)
+    array = np.asarray(value)
+    dtype = _DTYPES.get("FP32" if due == BF16 else due, array.dtype)
+    if not array.size:
         return array.astype(dtype)
-    if dtype.kind in "iu" and array.dtype.kind in "iu":
-        bounds = np.iinfo(dtype)
-        if bounds.min <= int(array.min()) and int(array.max()) <= bounds.max:
+    if dtype.kind == "f" and array.dtype.kind in "iuf":
+        with np.errstate(over="raise"):
             return array.astype(dtype)
+    if dtype.kind in "iu" and (integers := _as_integers(value, array)) is not None:
+        bounds = np.iinfo(dtype)
+        if not bounds.min <= int(integers.min()) <= int(integers.max()) <= bounds.max:
+            raise OverflowError
+        return integers.astype(dtype)
     return array
+
+
+def _as_integers(value: object, array: NDArray[Any]) -> NDArray[Any] | None:
+    """NumPy makes floats or objects of a list of integers if one of them passes int64."""
+    if array.dtype.kind in "iu":
+        return array
+    exact = np.asarray(value, object)
+    return exact if all(type(one) is int for one in exact.flat) else None
 
 
 def _encode(name: str, element: object) -> bytes:

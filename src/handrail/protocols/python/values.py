@@ -13,6 +13,7 @@ from typing import Any
 from handrail.core.errors import HandrailError
 
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+_EXIF_ORIENTATION = 0x0112
 
 
 def check_options(given: Iterable[str], known: Collection[str], taker: str) -> None:
@@ -34,7 +35,7 @@ def read_file(source: object) -> bytes | None:
             cause = error.strerror if isinstance(error, OSError) else error
             raise HandrailError(f"Cannot read '{os.fsdecode(source)[:200]}': {cause}.") from error
     pillow = sys.modules.get("PIL.Image")  # whoever has an image has imported it
-    return _as_png(source) if pillow and isinstance(source, pillow.Image) else None
+    return _as_png(source, pillow.Exif()) if pillow and isinstance(source, pillow.Image) else None
 
 
 def write_json(value: object) -> bytes:
@@ -55,10 +56,15 @@ def _as_json(value: Any) -> object:
     raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
-def _as_png(image: Any) -> bytes:
+def _as_png(image: Any, exif: Any) -> bytes:
+    """It keeps the tag that says which way is up, so that a photograph is read as its file would be."""
     file = io.BytesIO()
     try:
-        (image if image.mode in _PNG_MODES else image.convert("RGB")).save(file, "PNG", compress_level=1)
+        image.load()  # this turns a TIFF, and drops its tag
+        if orientation := image.getexif().get(_EXIF_ORIENTATION):
+            exif[_EXIF_ORIENTATION] = orientation
+        storable = image if image.mode in _PNG_MODES else image.convert("RGB")
+        storable.save(file, "PNG", compress_level=1, exif=exif or None)
     except (OSError, ValueError) as error:
         raise HandrailError(f"The image cannot be read: {error}.") from error
     return file.getvalue()
