@@ -9,8 +9,11 @@ import subprocess
 import pytest
 import trustme
 
+from handrail.cli.status import describe
+from handrail.core.progress import Step
 from tests.support.servers import serve, write_files
 from tests.support.terminals import on_terminal
+from tests.support.triton_repositories import write_ensemble, write_model
 
 # It loads in two stages, each until the test makes a file.
 CHATTY = r"""
@@ -82,6 +85,28 @@ def test_a_log_is_plain_and_its_request_works_as_printed(chatty, tmp_path, keys)
         assert json.loads(answer.stdout) == {"inputs": "Hello"}
         server.wait_for_log(r"\[chatty\] second on stderr\n")
         assert not re.search(r"secret|50%|\x1b", server.log)
+
+
+def test_the_request_for_a_repository_is_an_inference_of_its_ensemble(tmp_path):
+    write_model(tmp_path / "member")
+    write_ensemble(tmp_path / "whole", "member")
+    with serve(tmp_path) as server:
+        command = server.wait_for_log(r"curl .*\n")[0]
+        answer = json.loads(subprocess.run(command, shell=True, capture_output=True, check=True).stdout)
+    assert answer["model_name"] == "whole"
+    assert answer["outputs"][0]["data"][0].startswith("Hello member:")
+
+
+def test_a_name_cannot_start_a_line_or_steer_the_terminal(chatty):
+    with serve(chatty.rename(chatty.with_name("a\nforged\r\x1b[2J"))) as server:
+        server.wait_for_log(r"second on stderr\n")
+        assert not re.search(r"\nforged|\x1b", server.log)
+
+
+def test_a_narrow_status_line_keeps_a_downloads_figures():
+    download = Step("Downloading HuggingFaceTB/SmolLM2-135M-Instruct", 0, 136_000_000, 272_000_000)
+    assert describe(download, 2, 40)[2:] == "Downloading ...struct  136/272 MB  2 s"
+    assert describe(download, 2, 76).endswith("[##########----------] 136/272 MB  2 s")
 
 
 def test_a_json_log_has_no_status_line_even_on_a_terminal_and_gives_the_urls(chatty):

@@ -50,7 +50,7 @@ def _as_object(report: "Report") -> dict[str, object]:
             "severity": one.severity.value,
             "kind": one.kind.value,
             "problem": one.problem,
-            "remedy": one.remedy,
+            "remedy": one.remedy or None,
         }
         for one in report.findings
     ]

@@ -27,12 +27,12 @@ def _run() -> str | None:
     try:
         commands(prog_name="handrail")
     except HandrailError as error:
-        return f"error: {defuse(error.message)}"
+        return f"error: {defuse(error.message)}".replace("\r\n", "\n").replace("\r", "\\r")
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         _drop_unwritten_output()
-        what = f"'{error.filename}'" if error.filename else "The output"
+        what = defuse(f"'{error.filename}'") if error.filename else "The output"
         return f"error: {what} cannot be written: {error.strerror}. Free some space, or write elsewhere."
     return None
 

@@ -21,6 +21,8 @@ _QUIET_S = 0.4  # a quick start shows nothing
 _DRAIN_S = 0.2  # a process that inherited the pipe, as Ray's do, keeps it open
 _SPINNER = "|/-\\"
 _BAR_CELLS = 20
+_NARROWEST_WITH_BAR = 70
+_SHORTEST_TITLE = 15
 _MARGIN = 4  # for the ^C that the terminal echoes
 
 
@@ -38,13 +40,14 @@ def describe(current: Step, now_s: float, width: int) -> str:
     """In at most `width` characters. A long title loses its middle, so that the figures stay."""
     elapsed_s = now_s - current.began_s
     figures = f"{elapsed_s:.0f} s"
-    if total := current.total_bytes:
+    if (total := current.total_bytes) >= 1e6:  # a download's small files come before its size is known
         done = min(current.done_bytes, total)
-        bar = ("#" * (_BAR_CELLS * done // total)).ljust(_BAR_CELLS, "-")
-        figures = f"[{bar}] {done / 1e6:,.0f}/{total / 1e6:,.0f} MB  {figures}"
-    title, room = escape(current.title), max(width - len(figures) - 4, 15)
+        figures = f"{done / 1e6:,.0f}/{total / 1e6:,.0f} MB  {figures}"
+        if width >= _NARROWEST_WITH_BAR:
+            figures = f"[{'#' * (_BAR_CELLS * done // total):-<{_BAR_CELLS}}] {figures}"
+    title, room = escape(current.title), max(width - len(figures) - 4, _SHORTEST_TITLE)
     if len(title) > room:
-        title = f"{title[:12]}...{title[len(title) - room + 15 :]}"
+        title = f"{title[: _SHORTEST_TITLE - 3]}...{title[len(title) - room + _SHORTEST_TITLE :]}"
     line = f"{_SPINNER[int(now_s / _FRAME_S) % len(_SPINNER)]} {title}  {figures}  {escape(current.note)}"
     return line.rstrip()[:width]
 

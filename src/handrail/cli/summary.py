@@ -49,7 +49,7 @@ def show_ready(catalog: Catalog, urls: Urls, key_count: int) -> None:
 
 
 def say(text: str) -> None:
-    _print(defuse(text))
+    _print(escape(text))
 
 
 def _advise(catalog: Catalog, urls: Urls, key_count: int) -> str:

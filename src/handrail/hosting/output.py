@@ -100,7 +100,8 @@ def _without_bars(lines: str, steps: list[Step]) -> str:
 
 
 def _as_text(label: str, lines: str) -> str:
-    return defuse("".join(line if line == "\r" else f"[{label}] {line}" for line in _LINE.findall(lines)))
+    name = label.replace("\n", "\\n").replace("\r", "\\r")  # the line ends, which `defuse` lets through
+    return defuse("".join(line if line == "\r" else f"[{name}] {line}" for line in _LINE.findall(lines)))
 
 
 def _as_json(label: str, lines: str) -> str:
