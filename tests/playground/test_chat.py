@@ -132,6 +132,7 @@ def test_it_says_what_it_waits_for_and_stop_gives_the_question_back(chat, server
             worker.resume()
     expect(chat.view.get_by_label("Message")).to_have_value("What is it?")
     expect(chat.view.get_by_role("button", name="Remove cat.png")).to_be_visible()
+    assert chat.snippet("curl").count("What is it?") == 1  # it has left the history
 
 
 def test_a_refusal_is_shown_in_the_servers_words(chat):
@@ -186,7 +187,7 @@ def test_markup_in_a_reply_stays_text(chat):
 
 def test_a_model_on_transformers_with_no_template_continues_text_and_takes_no_files(tab, server):
     tab.open("base")
-    expect(tab.page.locator("#facts")).to_contain_text("transformers, as")
+    expect(tab.page.locator("#facts")).to_contain_text(re.compile("transformers, as.*readstextdevice"))
     tab.view.get_by_label("Max tokens").fill("6")
     give(tab, "drop", "cat.png", "image/png", make_picture())
     expect(tab.view.get_by_role("alert")).to_have_text("This model reads only text.")

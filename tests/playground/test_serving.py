@@ -1,5 +1,6 @@
 """How the playground is served: its headers, the key, a proxy's prefix, and its polling."""
 
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,7 +10,7 @@ from playwright.sync_api import expect
 
 from tests.playground.models import write_handler
 from tests.playground.pages import open_tab
-from tests.support.servers import serve, write_files
+from tests.support.servers import serve, wait_until, write_files
 
 KEY = "open-sesame"
 WITH_KEY = {"authorization": f"Bearer {KEY}"}
@@ -33,7 +34,9 @@ COUNT_CALLS = "window.calls = 0; const plain = fetch; window.fetch = (...all) =>
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serve(write_handler(tmp_path_factory.mktemp("serving")), "--api-key", KEY) as running:
+    with serve(
+        write_handler(tmp_path_factory.mktemp("serving")), "--api-key", KEY, "--access-log"
+    ) as running:
         yield running
 
 
@@ -118,7 +121,7 @@ def test_it_works_behind_a_prefix(browser, server):
         assert f"{root}/models/mirror" in tab.snippet("curl")
 
 
-def test_a_hidden_tab_does_not_poll_and_polls_are_not_counted(tab, server):
+def test_a_hidden_tab_does_not_poll_and_polls_are_neither_counted_nor_logged(tab, server):
     page = tab.page
     page.clock.install()
     page.add_init_script(COUNT_CALLS)
@@ -131,9 +134,13 @@ def test_a_hidden_tab_does_not_poll_and_polls_are_not_counted(tab, server):
     assert page.evaluate("calls") == calls
     with page.expect_response("**/ui/state"):
         page.evaluate(SET_HIDDEN, False)
+    server.client.get("/ui/missing.js", headers=WITH_KEY)
     metrics = server.client.get("/metrics", headers=WITH_KEY).text
     assert 'route="/models/{name}"' in metrics
-    assert 'route="/ui' not in metrics
+    assert set(re.findall(r'route="(/ui[^"]*)",status="([23]..|404)"', metrics)) == {("/ui/{file}", "404")}
+    wait_until(lambda: "GET /metrics 200" in server.log)
+    assert "GET /ui/missing.js 404" in server.log
+    assert not re.search(r"GET /ui\S* [23]", server.log)
 
 
 def test_a_model_with_markup_in_its_name_is_followed_from_loading_to_the_servers_end(browser, tmp_path):

@@ -15,7 +15,7 @@ from handrail.protocols.kserve.routes import kserve_routes
 from handrail.protocols.openai.routes import openai_routes
 from handrail.server.bodies import LimitBodies
 from handrail.server.metrics import Metrics
-from handrail.server.playground.routes import CountsWithoutPlayground, playground_routes
+from handrail.server.playground.routes import playground_routes
 from handrail.server.routing import Router
 
 
@@ -41,7 +41,6 @@ def build_application(
 ) -> Application:
     """Without a repository there is nothing under /v2."""
     metrics = Metrics(catalog, repository)
-    metrics.http = CountsWithoutPlayground(metrics.http)
     metrics_routes = [Route("/metrics", metrics.report)] if allows_metrics else []
     routes = [
         *(kserve_routes(repository, header_pattern) if repository is not None else []),

@@ -17,6 +17,7 @@ from handrail.core.errors import internal_error
 from handrail.core.logs import open_request
 from handrail.protocols.http import json_response
 from handrail.server.admission import Headers, Keys, Origins, is_from_browser, is_open, preflight_headers
+from handrail.server.playground.routes import PLAYGROUND_PATHS
 from handrail.server.records import UNMATCHED, RequestCounts, choose_request_id, log_request
 
 _CLIENT_LEFT = 499  # as nginx records it
@@ -88,6 +89,8 @@ class Gate:
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         method, route = scope["method"], scope.get("route")
         labels = (method if method in _METHODS else "other", route.path if route else UNMATCHED, status)
+        if labels[1] in PLAYGROUND_PATHS and status < 400:
+            return  # an open tab polls every second, which would fill the log and pass for traffic
         self._counts.count(labels, seconds)
         if self._logs_requests or (status >= 400 and not is_open(method, scope["path"])):
             path = quote(scope["path"][:_MAX_LOGGED_CHARACTERS], errors="replace")
