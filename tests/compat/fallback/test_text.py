@@ -119,6 +119,15 @@ def test_stops_and_end_tokens_behave_as_on_the_engine(tmp_path, load):
     assert ask(runtime, sampling=ending, ignore_eos=True)[-1].generated_tokens == COUNT
 
 
+def test_the_end_token_can_be_ignored_by_a_model_with_no_padding_token(tmp_path, load):
+    save_tiny(tmp_path)
+    for file in ("config.json", "generation_config.json"):
+        edit_json(tmp_path / file, pad_token_id=None)
+    heard = ask(load(tmp_path), sampling=Sampling(logit_bias={1: 100.0}), ignore_eos=True)
+    assert heard.failure is None
+    assert heard[-1].generated_tokens == COUNT
+
+
 def test_a_grammar_holds_even_against_a_token_that_the_config_bans(tmp_path, load):
     vocabulary = tokenizer().get_vocab()
     save_tiny(tmp_path, suppress_tokens=[vocabulary["q"]])
