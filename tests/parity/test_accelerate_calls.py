@@ -194,7 +194,7 @@ def test_bad_arguments_raise_what_transformers_raises(bench, model, options):
 
 
 def test_a_batch_that_the_cache_cannot_hold_falls_back(monkeypatch, model, caplog):
-    bench = Bench(monkeypatch, cache_bytes=50_000)
+    bench = Bench(monkeypatch, cache_bytes=100_000)  # four blocks, whose values the kernels pad to 32
     bench.generate(model)
     bench.generate(model, "transformers", **BATCH)
     assert "--cache-memory" in caplog.text

@@ -52,8 +52,13 @@ def randomise(model):
     return model.eval()
 
 
+def _tiny_text(options):
+    """A copy, as some configs write their own defaults into the `rope_parameters` that they are given."""
+    return copy.deepcopy(TINY_TEXT) | options
+
+
 def tiny_decoder(model_type, **options):
-    config = transformers.AutoConfig.for_model(model_type, **{**TINY_TEXT, "vocab_size": 99, **options})
+    config = transformers.AutoConfig.for_model(model_type, **_tiny_text({"vocab_size": 99, **options}))
     return randomise(transformers.AutoModelForCausalLM.from_config(config))
 
 
@@ -63,7 +68,7 @@ def tiny_llama(**options):
 
 def _tiny_with_vision(model_type, text, vision, **options):
     config = transformers.AutoConfig.for_model(
-        model_type, text_config={**TINY_TEXT, **text}, vision_config={**TINY_VISION, **vision}, **options
+        model_type, text_config=_tiny_text(text), vision_config={**TINY_VISION, **vision}, **options
     )
     return randomise(transformers.AutoModelForImageTextToText.from_config(config))
 
