@@ -79,7 +79,7 @@ class Settings:
         """For `generate`. The request has been completed."""
         if not self.uses_beams:
             # With no end token to pad with, `generate` must be given another, though one reply needs none.
-            endless = {"eos_token_id": [], "pad_token_id": self._stored.pad_token_id or 0}
+            endless: dict[str, Any] = {"eos_token_id": [], "pad_token_id": self._stored.pad_token_id or 0}
             return endless if request.ignore_eos else {}
         names = _SAMPLING if _samples(request.sampling) else ("repetition_penalty",)
         asked = {name: getattr(request.sampling, name) for name in names}
