@@ -92,6 +92,15 @@ class Server:
         return psutil.Process(self.process.pid).children()
 
 
+def stop(process):
+    """One that does not end when asked is killed, and fails the test."""
+    process.terminate()
+    try:
+        process.wait(60)
+    finally:
+        process.kill()
+
+
 @contextmanager
 def serve(*arguments, wait=True, env=None, under=()):
     """Run `handrail serve` on a free port; unless `wait` is false, yield only once it is ready."""
@@ -107,9 +116,7 @@ def serve(*arguments, wait=True, env=None, under=()):
                     server.wait_for_log("Ready at")
                 yield server
         finally:
-            process.terminate()
             try:
-                process.wait(60)
+                stop(process)
             finally:
-                process.kill()
                 print(log_file.read_text(errors="replace"))  # pytest shows it when the test fails

@@ -7,7 +7,7 @@ import select
 import subprocess
 from contextlib import contextmanager, suppress
 
-from tests.support.servers import HANDRAIL, wait_until
+from tests.support.servers import HANDRAIL, stop, wait_until
 
 
 class Terminal:
@@ -43,10 +43,8 @@ def on_terminal(*arguments, env=None):
     try:
         yield terminal
     finally:
-        process.terminate()
         try:
-            process.wait(60)
+            stop(process)
         finally:
-            process.kill()
             print(ascii(terminal.written))  # pytest shows it when the test fails
             os.close(ours)

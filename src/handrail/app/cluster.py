@@ -8,10 +8,11 @@ import socket
 from handrail.app.extras import require_ray
 from handrail.app.layout import plan_layout
 from handrail.app.settings import Listeners, Settings
-from handrail.cluster.connection import LOCAL, connect
+from handrail.cluster.connection import connect
 from handrail.core.errors import HandrailError
 from handrail.core.fleet import AnyFleet
 from handrail.core.progress import step
+from handrail.core.scaling import LOCAL
 
 
 def plan_cluster_fleet(settings: Settings, listeners: Listeners) -> AnyFleet:

@@ -10,6 +10,7 @@ from handrail.app.extras import lacks_engine, refuse_if_engine_needed
 from handrail.app.settings import Demand, ModelSettings, Settings, Subject, Target
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
+from handrail.core.scaling import LOCAL
 from handrail.hosting.environments import find_python
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.targets import find_aliases, identify_target, locate_repository, split_name
@@ -54,7 +55,7 @@ def find_members(settings: Settings) -> list[Member]:
     shared = settings.shared
     repositories = dict.fromkeys(map(locate_repository, settings.triton.repositories))
     targets = settings.targets
-    runs_here = settings.ray in (None, "local")  # other nodes have packages of their own
+    runs_here = settings.ray in (None, LOCAL)  # other nodes have packages of their own
     if not (targets or repositories):
         targets = (Target(_named_by_variables(shared, runs_here=runs_here), shared),)
     for target in (*targets, *(Target(str(one.path), shared) for one in repositories)):

@@ -9,6 +9,7 @@ from handrail.cli.access_flags import KEY_VARIABLE
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, Model, ModelInfo, ModelKind, ModelState
 from handrail.core.signature import Signature
+from handrail.core.tensors import BINARY_ONLY
 
 _FILE_BY_TASK = {
     **dict.fromkeys(("audio-classification", "automatic-speech-recognition"), "sound.wav"),
@@ -16,7 +17,6 @@ _FILE_BY_TASK = {
     **dict.fromkeys(("image-segmentation", "image-to-text", "object-detection"), "picture.jpg"),
     "video-classification": "clip.mp4",
 }
-_BINARY_ONLY = ("FP16", "BF16")
 _MOST_ELEMENTS = 32  # of a request's tensors, to keep it to a few lines
 _SENTENCE = {"inputs": "I love Paris."}
 _BODY_BY_TASK: dict[str, object] = {
@@ -92,7 +92,7 @@ def _inference(info: ModelInfo) -> dict[str, object] | None:
 def _suits_json(signature: Signature) -> bool:
     inputs, outputs = signature.inputs.values(), signature.outputs.values()
     is_short = sum(abs(math.prod(spec.shape)) for spec in inputs) <= _MOST_ELEMENTS  # a free size is -1
-    return is_short and not any(spec.datatype in _BINARY_ONLY for spec in (*inputs, *outputs))
+    return is_short and not any(spec.datatype in BINARY_ONLY for spec in (*inputs, *outputs))
 
 
 def _post(path: str, body: object) -> tuple[str, ...]:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LOCAL = "local"  # in place of an address: a cluster that is started on this machine
+
 
 @dataclass(frozen=True, slots=True)
 class Scaling:

@@ -10,6 +10,7 @@ from handrail.core.errors import HandrailError
 
 BYTES = "BYTES"
 BF16 = "BF16"  # passed on as raw bytes, as neither `struct` nor NumPy can read it
+BINARY_ONLY = ("FP16", BF16)  # KServe's JSON does not carry these
 
 # Every other datatype, with the format of one element. `struct` and NumPy read these letters alike.
 ELEMENT_FORMATS = {

@@ -14,7 +14,7 @@ import msgspec
 
 from handrail.core.errors import HandrailError
 from handrail.core.tensors import (
-    BF16,
+    BINARY_ONLY,
     BYTES,
     ELEMENT_BYTES,
     ELEMENT_FORMATS,
@@ -25,7 +25,6 @@ from handrail.core.tensors import (
 from handrail.protocols.kserve.json_text import encode_json
 
 _SLICE_ELEMENTS = 2**15
-_BINARY_ONLY = ("FP16", BF16)
 _JSON_TYPES: dict[str, set[type]] = {BYTES: {str}, "BOOL": {bool}, "FP32": {int, float}, "FP64": {int, float}}
 _JSON_TYPE_NAMES = {
     bool: "a boolean",
@@ -40,7 +39,7 @@ _JSON_TYPE_NAMES = {
 
 def pack_values(name: str, datatype: str, shape: tuple[int, ...], values: list[Any]) -> Tensor:
     """`values` may be flat or nested; only their number has to agree with the shape."""
-    if datatype in _BINARY_ONLY:
+    if datatype in BINARY_ONLY:
         message = f"The input '{name}' is {datatype}, which JSON cannot carry; send it as binary data."
         raise HandrailError(message)
     while values and type(values[0]) is list and all(type(value) is list for value in values):
@@ -60,7 +59,7 @@ def pack_values(name: str, datatype: str, shape: tuple[int, ...], values: list[A
 def encode_values(tensor: Tensor) -> bytes:
     """Every element, in one flat JSON list."""
     advice = "which JSON cannot carry; ask for it as binary data."
-    if tensor.datatype in _BINARY_ONLY:
+    if tensor.datatype in BINARY_ONLY:
         raise HandrailError(f"The output '{tensor.name}' is {tensor.datatype}, {advice}")
     try:
         if len(tensor.data) > _SLICE_ELEMENTS:
