@@ -91,6 +91,7 @@ class Usage:
 
 
 Question = CallModel | LoadModel | UnloadModel | IsModelReady | Series
+Change = ChangeSeries  # needs no answer, and takes effect before the worker's next frame is read
 
 
 class Services(Protocol):

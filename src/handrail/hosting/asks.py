@@ -14,7 +14,7 @@ logger = logging.getLogger("handrail")
 
 
 class OpenAsks:
-    def __init__(self, worker: WorkerProcess, services: Services) -> None:
+    def __init__(self, worker: WorkerProcess, services: Services, asker: object = None) -> None:
         self._worker = worker
         self._services = services
         self._tasks: dict[int, asyncio.Task[None]] = {}
