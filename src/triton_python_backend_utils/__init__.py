@@ -1,6 +1,6 @@
 """The module that a Triton `model.py` imports. It needs no server, so a model's own tests can use it too.
 
-Names, arguments and their order are Triton's.
+Names, arguments and their order are Triton's. So are the words of its errors, as models match on them.
 """
 
 # Triton's module leaks json, struct and np, and some models reach them through it.

@@ -35,12 +35,12 @@ class Host:
 current: Host | None = None
 
 
-def front_for(feature: str, *stages: Stage) -> Front:
-    """The way to the server, for a feature that works only at those stages."""
+def front_for(feature: str, *stages: Stage, rule: str = "") -> Front:
+    """The way to the server, for a feature that works only at those stages. `rule` opens the refusal."""
     if current is None:
         raise TritonModelException(f"{feature} needs a server; in a test, put a fake in its place.")
     if current.stage not in stages:
-        raise TritonModelException(f"{feature} cannot be used {current.stage.value}.")
+        raise TritonModelException(f"{rule} {feature} cannot be used {current.stage.value}.".lstrip())
     return current.front
 
 

@@ -2,21 +2,30 @@
 
 import logging
 import sys
+from enum import IntEnum
 
 from triton_python_backend_utils import _host
-from triton_python_backend_utils._errors import TritonModelException
+from triton_python_backend_utils._text import as_text
 
 
-class Logger:
+class Level(IntEnum):
     VERBOSE = logging.DEBUG
     INFO = logging.INFO
     WARNING = logging.WARNING
     ERROR = logging.ERROR
 
+
+class Logger:
+    LogLevel = Level
+    VERBOSE = Level.VERBOSE
+    INFO = Level.INFO
+    WARNING = Level.WARNING
+    ERROR = Level.ERROR
+
     @staticmethod
     def log(message: str, level: int = INFO) -> None:
-        if level not in (Logger.VERBOSE, Logger.INFO, Logger.WARNING, Logger.ERROR):
-            raise TritonModelException("A log level is Logger.VERBOSE, INFO, WARNING or ERROR.")
+        if level not in list(Level):
+            raise TypeError("A log level is Logger.VERBOSE, INFO, WARNING or ERROR.")
         _write(level, message)
 
     @staticmethod
@@ -36,7 +45,9 @@ class Logger:
         _write(Logger.ERROR, message)
 
 
-def _write(level: int, message: str) -> None:
+def _write(level: int, message: object) -> None:
+    if message is None or isinstance(message, bytes):
+        message = as_text(message, "A log message")
     if (host := _host.current) is None:
         logging.getLogger("handrail.model").log(level, "%s", message, stacklevel=3)
     elif level in host.log_levels:

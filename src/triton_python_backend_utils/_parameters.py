@@ -12,8 +12,12 @@ def checked_parameters(parameters: Parameters | None) -> Parameters:
     if parameters is None:
         return {}
     if not isinstance(parameters, dict):
-        raise TritonModelException(f"Parameters must be a dict, not {type(parameters).__name__}.")
+        raise TritonModelException(f"Expect a dict of parameters, got {type(parameters)}")
     for name, value in parameters.items():
-        if not (isinstance(name, str) and isinstance(value, str | int | float)):
-            raise TritonModelException(f"The parameter {name!r} must map a str to a str, number or bool.")
+        if not isinstance(name, str):
+            raise TritonModelException(f"Expect parameters keys to have type str, found type {type(name)}")
+        if not isinstance(value, str | int | float):
+            raise TritonModelException(
+                f"Expect parameters values to have type bool/int/str, found type {type(value)} for {name!r}"
+            )
     return dict(parameters)

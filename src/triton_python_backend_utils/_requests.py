@@ -125,7 +125,7 @@ class InferenceRequest:
         return asyncio.wrap_future(self._start("InferenceRequest.async_exec()", decoupled), loop=loop)
 
     def _start(self, feature: str, decoupled: bool) -> Future[Outcome]:
-        front = front_for(feature, Stage.SERVING)
+        front = front_for(feature, Stage.SERVING, rule="BLS is only supported during the 'execute' function.")
         reserved: Parameters = {
             "sequence_id": self._correlation_id,
             "sequence_start": bool(self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),

@@ -11,6 +11,10 @@ from triton_python_backend_utils._tensors import from_wire, to_wire
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
 
+def refusal(cause: str) -> TritonModelException:
+    return TritonModelException(f"Unable to send response. {cause}")
+
+
 class InferenceResponseSender(ABC):
     """Takes responses and then the final flag, from any thread, during `execute` or after it."""
 
@@ -24,16 +28,21 @@ class InferenceResponseSender(ABC):
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         """The response's arrays may be reused as soon as this returns."""
         if flags not in (0, TRITONSERVER_RESPONSE_COMPLETE_FINAL):
-            raise TritonModelException("The only flag of a response is TRITONSERVER_RESPONSE_COMPLETE_FINAL.")
+            raise refusal("Unsupported flag provided.")
         if response is None and not flags:
-            raise TritonModelException("A sender needs a response, the final flag, or both.")
+            raise TritonModelException(
+                "Inference Response object must be provided when the response flags is set to zero."
+            )
         if response is not None and not isinstance(response, InferenceResponse):
             raise TritonModelException(f"A sender takes an InferenceResponse, not {type(response).__name__}.")
         with self._lock:
-            if self._is_closed:
-                raise TritonModelException("This request has had its final response.")
+            self._check_turn(response)
             self._deliver(response, is_final=bool(flags))
             self._is_closed = bool(flags)
+
+    def _check_turn(self, response: InferenceResponse | None) -> None:
+        if self._is_closed:
+            raise refusal("Response sender has been closed.")
 
     @abstractmethod
     def _deliver(self, response: InferenceResponse | None, *, is_final: bool) -> None: ...

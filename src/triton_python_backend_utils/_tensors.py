@@ -54,7 +54,10 @@ class Tensor:
 
     def as_numpy(self) -> NDArray[Any]:
         if self._datatype == wire.BF16:
-            raise TritonModelException(f"The tensor '{self._name}' is BF16, which NumPy lacks; use DLPack.")
+            raise TritonModelException(
+                "Tensor dtype is BF16 and cannot be converted to NumPy. "
+                "Use to_dlpack() and from_dlpack() instead."
+            )
         return self._array
 
     def to_dlpack(self) -> object:
@@ -62,9 +65,7 @@ class Tensor:
 
     def __dlpack__(self, stream: object = None) -> object:
         if self._datatype == wire.BYTES:
-            raise TritonModelException(
-                f"The tensor '{self._name}' is BYTES, which DLPack lacks; use as_numpy()."
-            )
+            raise TritonModelException("DLPack does not have support for string tensors.")
         return _dlpack.to_capsule(self._array, self._datatype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -86,7 +87,7 @@ class _DeviceTensor(Tensor):
         return False
 
     def as_numpy(self) -> NDArray[Any]:
-        raise TritonModelException(f"The tensor '{self._name}' is in GPU memory; use DLPack.")
+        raise TritonModelException("Tensor is stored in GPU and cannot be converted to NumPy.")
 
     def __dlpack__(self, stream: Any = None) -> object:
         return self._array.__dlpack__(stream=stream)
@@ -129,5 +130,5 @@ def _assemble(name: str, datatype: str, array: NDArray[Any], strings: Buffer | N
 
 def _checked_name(name: str | bytes) -> str:
     if not (text := as_text(name, "A tensor's name")):
-        raise TritonModelException("A tensor's name must not be empty.")
+        raise TritonModelException("Tensor name cannot be an empty string.")
     return text

@@ -2,11 +2,12 @@
 
 Every route into a tensor model passes through `admit` and `present`. Outputs are never checked or cast:
 Triton passes on whatever type and shape a model produced, and working models rely on that.
+A refusal opens with Triton's words, as clients match on them.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from operator import attrgetter
@@ -49,6 +50,7 @@ class Signature:
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
     max_batch_size: int  # 0: tensors have no batch dimension
+    model_name: str = ""
 
     def admit(self, request: TensorRequest) -> TensorRequest:
         """Check a client's request. Returns it as the model is to see it, with its outputs spelled out."""
@@ -58,8 +60,10 @@ class Signature:
             _check_parameters(request.parameters)
         for tensor in inputs:
             if (size := due_bytes[tensor.name]) is not None and len(tensor.data) != size:
-                subject = f"The input '{tensor.name}' has {len(tensor.data)} bytes"
-                raise HandrailError(f"{subject}; shape {list(tensor.shape)} needs {size}.")
+                raise HandrailError(
+                    f"input byte size mismatch for input '{tensor.name}' for model '{self.model_name}'. "
+                    f"Expected {size}, got {len(tensor.data)}"
+                )
         if self._reshapes:
             pairs = ((tensor, self.inputs[tensor.name]) for tensor in inputs)
             inputs = tuple(_reshape(tensor, spec.shape, spec.model_shape) for tensor, spec in pairs)
@@ -90,32 +94,79 @@ class Signature:
     def _check_new_layout(self, output_names: tuple[str, ...], *inputs: _Layout) -> dict[str, int | None]:
         """Returns the bytes that each input must have, if its datatype tells."""
         given = [name for name, _, _ in inputs]
-        _check_names("input", given, self.inputs)
-        _check_names("output", output_names, self.outputs)
-        if missing := [name for name, spec in self.inputs.items() if not spec.optional and name not in given]:
-            raise HandrailError(f"The request lacks a required input: {', '.join(missing)}.")
-        due_bytes = {
-            name: _check_input(self.inputs[name], datatype, shape) for name, datatype, shape in inputs
-        }
+        self._check_names("output", output_names, self.outputs)
+        self._check_count(given)
+        self._check_names("input", given, self.inputs)
+        due_bytes = {name: self._check_input(name, datatype, shape) for name, datatype, shape in inputs}
         if self.max_batch_size and inputs:
             self._check_batch({name: shape[0] for name, _, shape in inputs})
         return due_bytes
 
+    def _check_names(self, role: str, names: Sequence[str], declared: Collection[str]) -> None:
+        for name, count in Counter(names).items():
+            if name not in declared:
+                raise HandrailError(self._unexpected(role, name, declared))
+            if count > 1:
+                raise HandrailError(f"{role} '{name}' already exists in request")
+
+    def _check_count(self, given: list[str]) -> None:
+        required = [name for name, spec in self.inputs.items() if not spec.optional]
+        missing = [name for name in required if name not in given]
+        unknown = next((name for name in given if name not in self.inputs), None)
+        has_wrong_count = not len(required) <= len(given) <= len(self.inputs)
+        if not ((missing and unknown is None) or (has_wrong_count and unknown is not None)):
+            return
+        due = f"{len(required)} inputs"
+        if len(required) < len(self.inputs):
+            due = f"number of inputs between {len(required)} and {len(self.inputs)}"
+        text = f"expected {due} but got {len(given)} inputs for model '{self.model_name}'. "
+        if missing:
+            text += (
+                f"Got input(s) {_listed(map(repr, given))}, but missing required input(s) "
+                f"{_listed(map(repr, missing))}. Please provide all required input(s). "
+            )
+        raise HandrailError(
+            text.rstrip() if unknown is None else text + self._unexpected("input", unknown, self.inputs)
+        )
+
+    def _unexpected(self, role: str, name: str, declared: Collection[str]) -> str:
+        known = ", ".join(declared) or "none"
+        return f"unexpected inference {role} '{name}' for model '{self.model_name}'; it has: {known}."
+
+    def _check_input(self, name: str, datatype: str, shape: tuple[int, ...]) -> int | None:
+        spec = self.inputs[name]
+        if datatype != spec.datatype:
+            raise HandrailError(
+                f"inference input '{name}' data-type is '{datatype}', "
+                f"but model '{self.model_name}' expects '{spec.datatype}'"
+            )
+        if not _fits(shape, spec.shape):
+            raise HandrailError(
+                f"unexpected shape for input '{name}' for model '{self.model_name}'. "
+                f"Expected {_listed(spec.shape)}, got {_listed(shape)}"
+            )
+        # With a zero in the shape, the byte count puts no bound on the other sizes.
+        if math.prod(filter(None, shape)) > _MAX_SHAPE_PRODUCT:
+            raise HandrailError(f"The input '{name}' has shape {list(shape)}, which is too large.")
+        return None if datatype == BYTES else math.prod(shape) * ELEMENT_BYTES[datatype]
+
     def _check_batch(self, rows_by_input: dict[str, int]) -> None:
-        rows, *others = set(rows_by_input.values())
-        if others:
-            sizes = ", ".join(f"'{name}' has {count}" for name, count in rows_by_input.items())
-            raise HandrailError(f"All inputs must have one batch size, but {sizes}.")
+        (first, rows), *others = rows_by_input.items()
+        for name, count in others:
+            if count != rows:
+                raise HandrailError(
+                    f"input '{name}' batch size does not match other inputs for '{self.model_name}': "
+                    f"it has {count}, and '{first}' has {rows}."
+                )
         if not 1 <= rows <= self.max_batch_size:
-            raise HandrailError(f"The batch size is {rows}; the model takes 1 to {self.max_batch_size}.")
+            bound = f"<= {self.max_batch_size}" if rows else ">= 1"
+            raise HandrailError(
+                f"inference request batch-size must be {bound} for '{self.model_name}', not {rows}."
+            )
 
 
-def _check_names(role: str, names: Sequence[str], declared: Collection[str]) -> None:
-    for name, count in Counter(names).items():
-        if name not in declared:
-            raise HandrailError(f"The model has no {role} '{name}'; it has: {', '.join(declared) or 'none'}.")
-        if count > 1:
-            raise HandrailError(f"The request names the {role} '{name}' {count} times.")
+def _listed(items: Iterable[object]) -> str:
+    return f"[{','.join(map(str, items))}]"
 
 
 def _check_parameters(parameters: Parameters) -> None:
@@ -128,18 +179,6 @@ def _check_parameters(parameters: Parameters) -> None:
                 "a non-negative int" if kind is int else f"a {kind.__name__}" for kind in types
             )
             raise HandrailError(f"The parameter '{name}' must be {expected}.")
-
-
-def _check_input(spec: TensorSpec, datatype: str, shape: tuple[int, ...]) -> int | None:
-    subject = f"The input '{spec.name}'"
-    if datatype != spec.datatype:
-        raise HandrailError(f"{subject} has datatype {datatype}; the model takes {spec.datatype}.")
-    if not _fits(shape, spec.shape):
-        raise HandrailError(f"{subject} has shape {list(shape)}; the model takes {list(spec.shape)}.")
-    # With a zero in the shape, the byte count puts no bound on the other sizes.
-    if math.prod(filter(None, shape)) > _MAX_SHAPE_PRODUCT:
-        raise HandrailError(f"{subject} has shape {list(shape)}, which is too large.")
-    return None if datatype == BYTES else math.prod(shape) * ELEMENT_BYTES[datatype]
 
 
 def _fits(shape: tuple[int, ...], pattern: tuple[int, ...]) -> bool:

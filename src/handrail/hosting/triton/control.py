@@ -87,11 +87,11 @@ class ModelRepository:
         self._check_controllable(name)  # a signal may have come meanwhile
         if fault := orders[-1].fault:
             logger.error(fault)
-            raise HandrailError(self._private.hide(fault), ErrorCode.INTERNAL)
+            raise _unreadable(name, self._private.hide(fault))
         self._roster.entry(name).is_requested = True
         if failure := await _wait_for(self._roster.load(orders)[name]):
             logger.error(failure)
-            raise HandrailError(self._private.hide(failure))
+            raise HandrailError(f"load failed for model '{name}': {self._private.hide(failure)}")
 
     async def unload(self, name: str, *, with_dependents: bool = False) -> None:
         self._check_controllable(name)
@@ -145,7 +145,10 @@ class ModelRepository:
 
     def _check_controllable(self, name: str) -> None:
         if self._control.mode is not ControlMode.EXPLICIT:
-            message = "Loading and unloading need --model-control-mode=explicit."
+            message = (
+                "explicit model load / unload is not allowed if polling is enabled, "
+                "or in any mode but --model-control-mode=explicit."
+            )
             raise HandrailError(message, ErrorCode.UNAVAILABLE)
         if self._is_stopping:
             raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
@@ -172,7 +175,7 @@ class ModelRepository:
 
     def _plan_load(self, name: str, config_json: str | None, configs: dict[str, str | None]) -> list[Order]:
         if name not in (sources := self._planner.scan()):
-            raise HandrailError(f"No repository has a model named '{name}'.", ErrorCode.INTERNAL)
+            raise _unreadable(name, f"No repository has a model named '{name}'.")
         return self._plan([name], sources, configs | {name: config_json})
 
     async def _poll(self) -> None:
@@ -221,9 +224,20 @@ class ModelRepository:
 
 def _absence(entry: Entry) -> HandrailError:
     if entry.pending:
-        return HandrailError(f"The model '{entry.name}' is still loading.", ErrorCode.UNAVAILABLE)
+        return HandrailError(
+            f"Request for unknown model: '{entry.name}' is not at ready state; it is still loading.",
+            ErrorCode.UNAVAILABLE,
+        )
     cause = "it failed to load, and the index has the reason" if entry.failure else "it is not loaded"
-    return HandrailError(f"Request for unknown model '{entry.name}': {cause}.", ErrorCode.NOT_FOUND)
+    absence = "has no available versions" if entry.reasons else "is not found"
+    return HandrailError(
+        f"Request for unknown model: '{entry.name}' {absence}; {cause}.", ErrorCode.NOT_FOUND
+    )
+
+
+def _unreadable(name: str, cause: str) -> HandrailError:
+    message = f"failed to load '{name}', failed to poll from model repository: {cause}"
+    return HandrailError(message, ErrorCode.INTERNAL)
 
 
 async def _wait_for(outcome: Outcome) -> str | None:

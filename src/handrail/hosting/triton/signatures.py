@@ -16,7 +16,9 @@ _DATATYPES = {"TYPE_STRING": BYTES} | {f"TYPE_{name}": name for name in ELEMENT_
 def signature_of(config: Config) -> Signature:
     if config["max_batch_size"] < 0:
         raise HandrailError("max_batch_size must not be negative")
-    return Signature(_specs(config, "input"), _specs(config, "output"), config["max_batch_size"])
+    return Signature(
+        _specs(config, "input"), _specs(config, "output"), config["max_batch_size"], config["name"]
+    )
 
 
 def with_labels(signature: Signature, config: Config, folder: Path) -> Signature:

@@ -7,7 +7,9 @@ from handrail.core.requests import TensorRequest
 class NeedsStreamError(HandrailError):
     def __init__(self, cause: str) -> None:
         ways = "a gRPC stream, generate_stream, or exec(decoupled=True)"
-        super().__init__(f"{cause}, so it needs a streaming call: {ways}.", ErrorCode.UNSUPPORTED)
+        # The first words are those of Triton's HTTP and gRPC refusals, which clients match on.
+        rule = "This call doesn't support models with decoupled transaction policy."
+        super().__init__(f"{rule} {cause}, so it needs a streaming call: {ways}.", ErrorCode.UNSUPPORTED)
         self.cause = cause
 
 

@@ -6,6 +6,7 @@ from handrail.core.events import TensorFault, TensorResult
 from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.runtime import Call
 from handrail.core.signature import RESERVED_PARAMETERS
+from triton_python_backend_utils._senders import refusal
 from triton_python_backend_utils._tensors import from_wire, to_wire
 
 _ERROR_CODES = {
@@ -26,6 +27,7 @@ class CallSender(pb_utils.InferenceResponseSender):
         self.call = call
         self._output_names = output_names
         self._is_decoupled = is_decoupled
+        self._has_responded = False
 
     def is_cancelled(self) -> bool:
         return self.call.cancelled
@@ -36,10 +38,16 @@ class CallSender(pb_utils.InferenceResponseSender):
             self._is_closed = True
             self.call.fail(error)
 
+    def _check_turn(self, response: pb_utils.InferenceResponse | None) -> None:
+        if not self._is_decoupled:
+            if response is not None and self._has_responded:
+                raise refusal("Non-decoupled model cannot send more than one response.")
+            if response is None and not self._has_responded:
+                raise refusal("Non-decoupled model cannot send complete final before sending a response.")
+        super()._check_turn(response)
+
     def _deliver(self, response: pb_utils.InferenceResponse | None, *, is_final: bool) -> None:
-        if not self._is_decoupled and self.call.ended != (response is None):
-            message = "A model that is not decoupled sends exactly one response to each request."
-            raise pb_utils.TritonModelException(message)
+        self._has_responded = True
         is_last = is_final or not self._is_decoupled
         if response is None:
             self.call.finish()

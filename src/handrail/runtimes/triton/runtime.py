@@ -26,6 +26,10 @@ logger = logging.getLogger("handrail")
 _MODEL_FAILURES = (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError)
 
 
+class _WrongReturnError(Exception):
+    """Its words are Triton's, as clients match on them."""
+
+
 class TritonRuntime:
     def __init__(self, model: Any, spec: TritonSpec, host: Host) -> None:
         self.details = {"version": str(spec.version), "instance": spec.instance_kind}
@@ -76,12 +80,12 @@ class TritonRuntime:
         elif inspect.isawaitable(returned):
             self._side_loop.start(self._watch(requests, returned))
         else:
-            _check_nothing_returned(returned)
+            self._check_nothing_returned(returned)
 
     async def _watch(self, requests: list[ServedRequest], execution: Awaitable[object]) -> None:
         """Nothing else waits for a decoupled model's coroutine, so that its batches overlap."""
         try:
-            _check_nothing_returned(await execution)
+            self._check_nothing_returned(await execution)
         except _MODEL_FAILURES as error:
             self._fail(requests, error)
 
@@ -94,16 +98,19 @@ class TritonRuntime:
 
     def _describe(self, error: BaseException) -> str:
         """The exception and the model's own line. The server's paths stay in the log."""
-        text = f"The model instance '{self._spec.instance_name}' failed: {type(error).__name__}: {error}"
+        cause = error if isinstance(error, _WrongReturnError) else f"{type(error).__name__}: {error}"
+        text = f"Failed to process the request(s) for model '{self._spec.instance_name}', message: {cause}"
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
             if (file := Path(frame.f_code.co_filename)).is_relative_to(self._spec.model_folder):
                 return f"{text} ({file.name}, line {line})"
         return text
 
-
-def _check_nothing_returned(returned: object) -> None:
-    if returned is not None:
-        raise TypeError(f"execute() of a decoupled model must return None, not {type(returned).__name__}")
+    def _check_nothing_returned(self, returned: object) -> None:
+        if returned is not None:
+            raise _WrongReturnError(
+                f"Python model '{self._spec.instance_name}' is using the decoupled mode "
+                "and the execute function must return None."
+            )
 
 
 def _send_responses(requests: list[ServedRequest], returned: object) -> None:
@@ -118,10 +125,16 @@ def _send_responses(requests: list[ServedRequest], returned: object) -> None:
 
 def _checked_responses(returned: object, count: int) -> list[pb_utils.InferenceResponse | None]:
     if not isinstance(returned, list):
-        raise TypeError(f"execute() must return a list, not {type(returned).__name__}")
+        raise _WrongReturnError(f"Expected a list in the execute return, found type '{type(returned)}'.")
     if len(returned) != count:
-        raise ValueError(f"execute() must return one response for each request: {count}, not {len(returned)}")
+        raise _WrongReturnError(
+            "Number of InferenceResponse objects do not match the number of InferenceRequest objects. "
+            f"InferenceRequest(s) size is:{count}, and InferenceResponse(s) size is:{len(returned)}"
+        )
     for item in returned:
         if item is not None and not isinstance(item, pb_utils.InferenceResponse):
-            raise TypeError(f"execute() must return InferenceResponses, not {type(item).__name__}")
+            raise _WrongReturnError(
+                "Expected an 'InferenceResponse' object in the execute function return list, "
+                f"found type '{type(item)}'."
+            )
     return returned

@@ -47,7 +47,7 @@ class DynamicScheduler(Scheduler):
         policy: Config = self._policies.get(priority, self._default_policy)
         level = self._levels.get(priority) or _Level(policy)
         if 0 < policy.get("max_queue_size", 0) <= len(level):
-            raise RejectionError(f"The queue of '{self._name}' is at its maximum size of {len(level)}.")
+            raise RejectionError(f"Exceeds maximum queue size: '{self._name}' takes {len(level)}.")
         self._levels[priority] = level
         level.timely[call.id] = self._batcher.describe(call)
         if timeout_us := _timeout_us(policy, call):
@@ -91,7 +91,9 @@ class DynamicScheduler(Scheduler):
         else:
             self.remove(call)
             call.end(
-                RejectionError(f"The timeout expired after {timeout_us} us in the queue of '{self._name}'.")
+                RejectionError(
+                    f"Request timeout expired after {timeout_us} us in the queue of '{self._name}'."
+                )
             )
         self._wake()
 

@@ -101,13 +101,20 @@ class SequenceScheduler(Scheduler):
 
     def _check(self, call: OpenCall) -> SequenceId:
         if not (sequence_id := _id_of(call)):
-            raise HandrailError(f"The model '{self._name}' needs a sequence_id, other than 0 or ''.")
+            raise HandrailError(
+                f"inference request to model '{self._name}' must specify a non-zero or non-empty "
+                "correlation ID, as its sequence_id."
+            )
         if call.progress.rows != 1:
-            raise HandrailError(f"A request in a sequence has a batch size of 1, not {call.progress.rows}.")
+            raise HandrailError(
+                f"inference request to model '{self._name}' must specify batch-size 1 "
+                f"due to requirements of sequence batcher, not {call.progress.rows}."
+            )
         sequence = self._sequences.get(sequence_id)
         if not (_flag(call, "sequence_start") or (sequence and sequence.is_open)):
             raise HandrailError(
-                f"The sequence {sequence_id!r} of '{self._name}' needs sequence_start: it never started, or "
+                f"inference request for sequence {sequence_id} to model '{self._name}' must specify the "
+                "START flag on the first request of the sequence. It never had sequence_start, or "
                 "it has ended, idled too long, been cancelled, or lost its state in a restart."
             )
         return sequence_id
