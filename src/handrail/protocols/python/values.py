@@ -63,7 +63,10 @@ def _as_png(image: Any, exif: Any) -> bytes:
         image.load()  # this turns a TIFF, and drops its tag
         if orientation := image.getexif().get(_EXIF_ORIENTATION):
             exif[_EXIF_ORIENTATION] = orientation
-        storable = image if image.mode in _PNG_MODES else image.convert("RGB")
+        if image.mode == "La":  # Pillow converts it to nothing else
+            image = image.convert("LA")
+        plain_mode = "RGBA" if image.has_transparency_data else "RGB"
+        storable = image if image.mode in _PNG_MODES else image.convert(plain_mode)
         storable.save(file, "PNG", compress_level=1, exif=exif or None)
     except (OSError, ValueError) as error:
         raise HandrailError(f"The image cannot be read: {error}.") from error
