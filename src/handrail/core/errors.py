@@ -10,6 +10,7 @@ class ErrorCode(Enum):
     INVALID = "invalid"  # the request or the setting is wrong
     NOT_FOUND = "not_found"
     TOO_LARGE = "too_large"
+    TOO_LONG = "context_length_exceeded"  # the prompt; clients know it by this name, and shorten their chat
     UNSUPPORTED = "unsupported"
     UNAVAILABLE = "unavailable"  # the same request may succeed later
     OVERLOADED = "overloaded"  # so may this one: a queue is full

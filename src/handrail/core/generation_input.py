@@ -7,7 +7,7 @@ from typing import TypedDict
 from handrail.core.base64_input import decode_base64
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import RequestLimits, past_limit
-from handrail.core.requests import GenerationRequest, MarkedText, Media, Modality, Sampling
+from handrail.core.requests import ChatEnding, GenerationRequest, MarkedText, Media, Modality, Sampling
 
 
 class Range(TypedDict, total=False):
@@ -24,7 +24,9 @@ PROBABILITY = Range(ge=0, le=1)
 REPETITION_PENALTY = Range(ge=1e-3, le=1e3)
 ADDITIVE_PENALTY = Range(ge=-2, le=2)
 SEED = Range(ge=-(2**63), le=2**63 - 1)
+TOKEN_ID = Range(ge=0, le=2**31 - 1)
 MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 1024
 
 _URL_SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
 _FETCHED_SCHEMES = ("http", "https", "file")
@@ -38,6 +40,27 @@ def imply_sampling(given: Sampling) -> Sampling:
         do_sample=given.temperature is not None or narrows or None,
         top_k=given.top_k and max(given.top_k, 0),
     )
+
+
+def choose_ending(
+    continue_final_message: bool | None, add_generation_prompt: bool | None
+) -> ChatEnding | None:
+    """From the two options of transformers' `apply_chat_template`."""
+    if continue_final_message and add_generation_prompt:
+        raise HandrailError("'continue_final_message' and 'add_generation_prompt' cannot both be true.")
+    if continue_final_message:
+        return ChatEnding.OPEN
+    if add_generation_prompt is False:
+        return ChatEnding.CLOSED
+    return ChatEnding.NEW_TURN if add_generation_prompt or continue_final_message is False else None
+
+
+def ending_of(request: GenerationRequest) -> ChatEnding | None:
+    """None for what is no chat. By default the assistant's text is continued, as in transformers and TGI."""
+    if not isinstance(request.prompt, tuple):
+        return None
+    is_unfinished = any(last.role == "assistant" and not last.tool_calls for last in request.prompt[-1:])
+    return request.chat_ending or (ChatEnding.OPEN if is_unfinished else ChatEnding.NEW_TURN)
 
 
 def read_media(modality: Modality, source: str) -> Media:

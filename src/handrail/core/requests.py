@@ -149,12 +149,22 @@ class Family:
 
 
 @record
+class ChatEnding(Enum):
+    """What the template puts after a chat's last message."""
+
+    NEW_TURN = "new_turn"  # the message is closed, and the assistant's turn is opened
+    OPEN = "open"  # nothing, so the reply continues the message
+    CLOSED = "closed"  # the message is closed, and no turn is opened
+
+
+@record
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
     prompt: str | MarkedText | TokenIds | tuple[Message, ...]  # something to continue, or a chat to answer
     sampling: Sampling = Sampling()
     max_new_tokens: int | None = None  # None: until the context is full
     stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     echo_prompt: bool = False
     adapter: str | None = None  # None: the model as it was given
@@ -164,6 +174,8 @@ class GenerationRequest:
     grammar: Grammar | None = None
     tools: Tools | None = None
     template_arguments_json: str = "{}"  # variables for the chat template, such as enable_thinking
+    chat_ending: ChatEnding | None = None  # None: see `ending_of`
+    reasoning_effort: str | None = None  # "none", or a level such as "low"
     separate_reasoning: bool = False  # send a model's thinking as Reasoning rather than as Text
     top_tokens: int | None = None  # if set, send a Token for each one generated, with so many alternatives
     score_prompt: bool = False  # send PromptScores, with `top_tokens` alternatives
