@@ -81,6 +81,7 @@ static void rotate(const AttentionTask *task, int64_t row, int64_t head, float f
     HeadNorm norm = head < task->heads ? task->query_norm : task->key_norm;
     float normed[MAX_HEAD_SIZE];
     if (norm.weight) {
+        norm.weight += row * norm.row_stride;
         normalise(norm, from, task->head_size, normed);
         from = normed;
     }

@@ -85,12 +85,14 @@ typedef struct {
     int32_t first_line; /* where its [panels][rank][PANEL] begin in `up` */
 } UpdatePart;
 
-/* One adapter's change to some consecutive rows: row x down x up. */
+/* One adapter's change to some consecutive rows: it adds row x down x up. What it leaves alone is NULL. */
 typedef struct {
     int64_t first_row, end_row, strips, lines, part_count;
     const UpdatePart *parts;
     const float *down; /* [strips][inputs][STRIP] */
     const float *up;   /* [lines][PANEL] */
+    const float *affine; /* [2][outputs]: factors for row x weights, then terms that are added to it */
+    const float *norm_weight, *norm_bias; /* [inputs], in place of the task's */
 } Update;
 
 typedef struct {
@@ -119,6 +121,7 @@ typedef struct {
 typedef struct {
     const float *weight; /* [head_size], or NULL for no norm */
     float epsilon;
+    int64_t row_stride; /* 0; or head_size, where adapters give each row a weight of its own */
 } HeadNorm;
 
 typedef struct {

@@ -78,7 +78,8 @@ INLINE void prefetch_results(const LinearTask *task, int64_t first_row, int64_t 
 }
 
 /* sums: [rows][PANEL] */
-static void store_panel(const LinearTask *task, const float *sums, int64_t first_row, int64_t rows, int64_t panel) {
+static void store_panel(const LinearTask *task, float *sums, int64_t first_row, int64_t rows, int64_t panel) {
+    apply_affine(task, sums, first_row, rows, panel);
     EACH(vector, PANEL_VECTORS) {
         int64_t column = panel * PANEL + vector * LANES, left = task->outputs - column;
         Floats bias = task->bias ? load_first(task->bias + column, left) : splat(0);
@@ -271,7 +272,9 @@ void KERNEL(linear)(const LinearTask *task, Worker *worker) {
     int64_t panels = count_of(task->outputs, PANEL), blocks = count_row_blocks(task, &prepared, worker->count);
     SHARE_OUT(tile, prepared.tiles, worker) {
         int64_t end_row = smaller((tile + 1) * prepared.tile_rows, task->rows);
-        for (int64_t row = tile * prepared.tile_rows; row < end_row; row++) prepare_row(task, &prepared, row);
+        LinearTask own;
+        for (int64_t row = tile * prepared.tile_rows; row < end_row; row++)
+            prepare_row(with_adapted_norm(task, row, &own), &prepared, row);
     }
     SHARE_OUT(item, blocks * panels, worker) {
         int64_t block = item / panels, tiles = prepared.tiles;

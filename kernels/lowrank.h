@@ -19,6 +19,31 @@ static AdaptedRows lay_out_adapted_rows(const LinearTask *task) {
     return (AdaptedRows){NULL, inputs, task->update_count ? inputs + strips * STRIP : 0};
 }
 
+/* The task as this row's prologue sees it. `own` holds the result if an adapter has its own norm. */
+static const LinearTask *with_adapted_norm(const LinearTask *task, int64_t row, LinearTask *own) {
+    for (const Update *update = task->updates; update < task->updates + task->update_count; update++) {
+        if (!update->norm_weight || row < update->first_row || row >= update->end_row) continue;
+        *own = *task;
+        own->norm_weight = update->norm_weight, own->norm_bias = update->norm_bias;
+        return own;
+    }
+    return task;
+}
+
+/* sums: [rows][PANEL] of the main product, before the bias and the residual. */
+static void apply_affine(const LinearTask *task, float *sums, int64_t first_row, int64_t rows, int64_t panel) {
+    for (const Update *update = task->updates; update < task->updates + task->update_count; update++) {
+        if (!update->affine) continue;
+        int64_t first = greater(update->first_row, first_row), end = smaller(update->end_row, first_row + rows);
+        for (int64_t row = first; row < end; row++) EACH(vector, PANEL_VECTORS) {
+            int64_t column = panel * PANEL + vector * LANES, left = task->outputs - column;
+            float *sum = sums + (row - first_row) * PANEL + vector * LANES;
+            store(sum, multiply_add(load(sum), load_first(update->affine + column, left),
+                                    load_first(update->affine + task->outputs + column, left)));
+        }
+    }
+}
+
 /* One of so many parts of the updates' matrices, to be prefetched in so many rounds. */
 static Upcoming part_of_updates(const LinearTask *task, int64_t part, int64_t parts, int64_t rounds) {
     int64_t matrices = 2 * task->update_count, slices = count_of(parts, matrices);

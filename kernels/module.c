@@ -44,7 +44,7 @@ static bool linear_fits(const LinearTask *task, const Py_buffer *buffers) {
            holds(buffers + PRODUCT, task->rows * task->outputs);
 }
 
-enum { PARTS, DOWN, UP, UPDATE_BUFFERS };
+enum { PARTS, DOWN, UP, AFFINE, OWN_NORM_WEIGHT, OWN_NORM_BIAS, UPDATE_BUFFERS };
 
 static bool update_fits(const LinearTask *task, const Update *update, const Py_buffer *buffers) {
     for (const UpdatePart *part = update->parts; part < update->parts + update->part_count; part++) {
@@ -57,18 +57,24 @@ static bool update_fits(const LinearTask *task, const Update *update, const Py_b
     for (const Update *earlier = task->updates; earlier < update; earlier++)
         if (earlier->first_row < update->end_row && update->first_row < earlier->end_row) return false;
     return holds(buffers + DOWN, update->strips * task->inputs * STRIP) &&
+           absent_or_holds(buffers + AFFINE, 2 * task->outputs) &&
+           holds(buffers + OWN_NORM_WEIGHT, update->norm_weight && task->norm_weight ? task->inputs : 0) &&
+           holds(buffers + OWN_NORM_BIAS, update->norm_weight && task->norm_bias ? task->inputs : 0) &&
            within(update->first_row, 0, update->end_row + 1) && update->end_row <= task->rows;
 }
 
-/* entry: ((parts, down, up), first_row, end_row) */
+/* entry: ((parts, down, up, affine, norm_weight, norm_bias), first_row, end_row) */
 static bool read_update(PyObject *entry, const LinearTask *task, Update *update, Py_buffer *buffers) {
     int first_row, end_row;
-    if (!PyArg_ParseTuple(entry, "(y*y*y*)ii", buffers + PARTS, buffers + DOWN, buffers + UP, &first_row, &end_row))
+    if (!PyArg_ParseTuple(entry, "(y*y*y*z*z*z*)ii", buffers + PARTS, buffers + DOWN, buffers + UP, buffers + AFFINE,
+                          buffers + OWN_NORM_WEIGHT, buffers + OWN_NORM_BIAS, &first_row, &end_row))
         return false;
     *update = (Update){
         .first_row = first_row, .end_row = end_row, .strips = buffers[DOWN].len / sizeof(float[STRIP]) / task->inputs,
         .part_count = buffers[PARTS].len / sizeof(UpdatePart), .parts = buffers[PARTS].buf,
         .lines = buffers[UP].len / sizeof(float[PANEL]), .down = buffers[DOWN].buf, .up = buffers[UP].buf,
+        .affine = buffers[AFFINE].buf, .norm_weight = buffers[OWN_NORM_WEIGHT].buf,
+        .norm_bias = buffers[OWN_NORM_BIAS].buf,
     };
     return update_fits(task, update, buffers) || refuse("linear: the updates do not fit the sizes given");
 }
@@ -140,12 +146,13 @@ static bool spans_fit(const AttentionTask *task, int64_t rows, int64_t table_siz
 static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) {
     int64_t size = task->head_size, block_slots = task->kv_heads * PANEL;
     if (!within(task->heads, 1, MAX_HEADS) || task->kv_heads < 1 || task->heads % task->kv_heads ||
-        !within(size, 1, MAX_HEAD_SIZE + 1) || (task->rotary && size % 2) || task->window < 1 ||
-        !absent_or_holds(buffers + QUERY_NORM, size) || !absent_or_holds(buffers + KEY_NORM, size))
+        !within(size, 1, MAX_HEAD_SIZE + 1) || (task->rotary && size % 2) || task->window < 1)
         return false;
     int64_t rows = buffers[MIXED].len / sizeof(float) / (task->heads * size);
     int64_t blocks = buffers[KEYS].len / sizeof(float) / (block_slots * key_lines(task));
     return holds(buffers + MIXED, rows * task->heads * size) && absent_or_holds(buffers + ROTARY, rows * size) &&
+           absent_or_holds(buffers + QUERY_NORM, task->query_norm.row_stride ? rows * size : size) &&
+           absent_or_holds(buffers + KEY_NORM, task->key_norm.row_stride ? rows * size : size) &&
            holds(buffers + QKV, rows * (task->heads + 2 * task->kv_heads) * size) &&
            holds(buffers + VALUES, blocks * block_slots * value_lines(task)) &&
            spans_fit(task, rows, buffers[BLOCK_TABLE].len / sizeof(int32_t), blocks);
@@ -165,7 +172,8 @@ static bool read_attention(PyObject *arguments, AttentionTask *task, Held *held)
     *task = (AttentionTask){
         .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .rounded = rounded, .causal = causal,
         .window = window,
-        .query_norm = {buffers[QUERY_NORM].buf, query_epsilon}, .key_norm = {buffers[KEY_NORM].buf, key_epsilon},
+        .query_norm = {buffers[QUERY_NORM].buf, query_epsilon, holds(buffers + QUERY_NORM, head_size) ? 0 : head_size},
+        .key_norm = {buffers[KEY_NORM].buf, key_epsilon, holds(buffers + KEY_NORM, head_size) ? 0 : head_size},
         .span_count = buffers[SPANS].len / sizeof(Span), .spans = buffers[SPANS].buf,
         .block_table = buffers[BLOCK_TABLE].buf, .rotary = buffers[ROTARY].buf, .qkv = buffers[QKV].buf,
         .keys = buffers[KEYS].buf, .values = buffers[VALUES].buf, .result = buffers[MIXED].buf,

@@ -47,6 +47,9 @@ static void read_update(int64_t inputs, Update *update) {
     *update = (Update){.strips = down.size / sizeof(float[STRIP]) / inputs, .down = down.bytes, .up = up.bytes,
                        .lines = up.size / sizeof(float[PANEL]),
                        .part_count = parts.size / sizeof(UpdatePart), .parts = parts.bytes};
+    update->affine = buffer().bytes;
+    update->norm_weight = buffer().bytes;
+    update->norm_bias = buffer().bytes;
     update->first_row = integer();
     update->end_row = integer();
 }
@@ -75,9 +78,9 @@ static void linear(const InstructionSet *set, int threads) {
     answer(result);
 }
 
-static HeadNorm head_norm(void) {
-    const float *weight = buffer().bytes;
-    return (HeadNorm){weight, real()};
+static HeadNorm head_norm(int64_t size) {
+    Buffer weight = buffer();
+    return (HeadNorm){weight.bytes, real(), weight.size == size * (int64_t)sizeof(float) ? 0 : size};
 }
 
 static void attention(const InstructionSet *set, int threads) {
@@ -95,8 +98,8 @@ static void attention(const InstructionSet *set, int threads) {
     task.keys = keys.bytes;
     task.values = values.bytes;
     task.window = integer();
-    task.query_norm = head_norm();
-    task.key_norm = head_norm();
+    task.query_norm = head_norm(task.head_size);
+    task.key_norm = head_norm(task.head_size);
     task.qkv = buffer().bytes;
     Buffer result = buffer();
     task.result = result.bytes;

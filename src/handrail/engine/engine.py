@@ -71,17 +71,17 @@ class Engine:
     def waiting_sequences(self) -> int:
         return self._scheduler.waiting_count
 
-    def check(self, tokens: list[int]) -> None:
+    def check(self, tokens: list[int], adapter: Adapter | None = None) -> None:
         """Any thread may call this."""
         if not tokens:
             raise HandrailError("The prompt is empty.")
         check_length(len(tokens), self.context_tokens)
-        if min(tokens) < 0 or max(tokens) >= self.network.decoder.vocabulary_size:
+        if min(tokens) < 0 or max(tokens) >= self.network.decoder.count_vocabulary(adapter):
             raise HandrailError("The prompt has a token that is outside the model's vocabulary.")
 
     def add(self, prompt: Prompt, chooser: Chooser, scorer: Scorer | None = None) -> Sequence:
         """A prompt that would fail a step is refused here, so that it fails alone."""
-        self.check(prompt.tokens)
+        self.check(prompt.tokens, prompt.adapter)
         places = self._locate_visuals(prompt)
         placements = (
             Placement(one, at[0], at[-1] + 1) for one, at in zip(prompt.visuals, places, strict=True)
@@ -123,11 +123,13 @@ class Engine:
         spans = {one: spans[one] for one in sorted(spans, key=lambda one: id(self._work[one].prompt.adapter))}
         lengths = {sequence: span.length for sequence, span in spans.items()}
         positions = [position for span in spans.values() for position in range(span.start, span.end)]
-        attend = self._cache.attention(list(spans.values()), decoder.rotary(positions))
+        adapted = self._adapted(lengths)
+        head_norms = decoder.adapt_attention(adapted, len(positions))
+        attend = self._cache.attention(list(spans.values()), decoder.rotary(positions), head_norms)
         counts = {sequence: self._count_wanted_rows(sequence, span) for sequence, span in spans.items()}
         ends = zip(accumulate(lengths.values()), counts.values(), strict=True)
         rows = [row for end, count in ends for row in range(end - count, end)]
-        hidden = decoder.some_rows(self._embed(spans), attend, self._adapted(lengths), rows)
+        hidden = decoder.some_rows(self._embed(spans, adapted), attend, adapted, rows)
         last_rows = {}
         for (sequence, span), end in zip(spans.items(), accumulate(counts.values()), strict=True):
             if self._work[sequence].scorer is not None:
@@ -136,7 +138,7 @@ class Engine:
                 last_rows[sequence] = end - 1
         if last_rows:
             wanted = hidden if len(last_rows) == len(rows) else hidden[list(last_rows.values())]
-            logits = decoder.logits(wanted, self._adapted(dict.fromkeys(last_rows, 1)))
+            logits = decoder.logits_by_row(wanted, self._adapted(dict.fromkeys(last_rows, 1)))
             for sequence, row in zip(last_rows, logits, strict=True):
                 if (token := self._work[sequence].chooser.choose(row, sequence.tokens)) is not None:
                     sequence.tokens.append(token)
@@ -148,11 +150,11 @@ class Engine:
             return span.length
         return 1 if span.end == len(sequence.tokens) else 0
 
-    def _embed(self, spans: dict[Sequence, Span]) -> Tensor:
+    def _embed(self, spans: dict[Sequence, Span], adapted: list[AdaptedRows]) -> Tensor:
         tokens = [
             token for sequence, span in spans.items() for token in sequence.tokens[span.start : span.end]
         ]
-        hidden = self.network.decoder.embed(tokens)
+        hidden = self.network.decoder.embed(tokens, adapted)
         first_row = 0
         for sequence, span in spans.items():
             work = self._work[sequence]

@@ -5,9 +5,10 @@ import torch
 
 from handrail.core.specs import Weights
 from handrail.engine.ops import _kernels
-from handrail.engine.ops.interface import LowRankPart, RmsNorm, RowUpdate
-from handrail.engine.ops.matrices import Code
+from handrail.engine.ops.interface import LayerNorm, LowRankPart, RmsNorm, RowUpdate
+from handrail.engine.ops.matrices import Code, as_floats
 from handrail.engine.ops.native import NativeOps
+from handrail.engine.ops.prologues import apply_prologue
 from handrail.engine.ops.quantise import to_four_bits
 from handrail.engine.ops.reference import TorchOps
 
@@ -37,18 +38,23 @@ def make_layer(dtype):
     return weight, torch.randn(OUTPUTS), RmsNorm(torch.randn(INPUTS), 0.1)
 
 
-def make_adapters():
+def make_adapters(*, whole=False):
+    """With `whole`, some also scale and shift the outputs, and some have their own norm."""
     return [
-        [
-            LowRankPart(first, torch.randn(rank, INPUTS) / 8, torch.randn(count, rank) / 4)
-            for first, count, rank in parts
-        ]
-        for parts in ADAPTERS
+        (
+            [
+                LowRankPart(first, torch.randn(rank, INPUTS) / 8, torch.randn(count, rank) / 4)
+                for first, count, rank in parts
+            ],
+            torch.randn(2, OUTPUTS) if whole and index % 2 else None,
+            RmsNorm(torch.randn(INPUTS), 0.1) if whole and index >= 2 else None,
+        )
+        for index, parts in enumerate(ADAPTERS)
     ]
 
 
 def make_updates(linear, adapters):
-    prepared = [linear.prepare_update(parts) for parts in adapters]
+    prepared = [linear.prepare_update(*adapter) for adapter in adapters]
     return [RowUpdate(prepared[adapter], first, end) for adapter, first, end in RUNS]
 
 
@@ -64,9 +70,27 @@ def test_updates_add_what_torch_adds_whatever_the_weights(native, weights, dtype
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, Code.FP4])
+def test_an_update_scales_and_shifts_outputs_and_has_its_own_norm(native, dtype):
+    (weight, bias, norm), adapters = make_layer(dtype), make_adapters(whole=True)
+    rows, residual = torch.randn(131, INPUTS), torch.randn(131, OUTPUTS)
+    expected = apply_prologue(norm, rows) @ as_floats(weight).float().T
+    for adapter, first, end in RUNS:
+        parts, affine, own_norm = adapters[adapter]
+        normed = apply_prologue(own_norm or norm, rows[first:end])
+        product = normed @ as_floats(weight).float().T
+        expected[first:end] = product if affine is None else product * affine[0] + affine[1]
+        for part in parts:
+            expected[first:end, part.first_output :][:, : len(part.up)] += normed @ part.down.T @ part.up.T
+    for ops in (native(), TorchOps(Weights.EXACT)):
+        linear = ops.linear(weight, bias, norm)
+        actual = linear(rows, residual, make_updates(linear, adapters))
+        torch.testing.assert_close(actual, expected + bias + residual, atol=2e-5, rtol=1e-5)
+
+
 @pytest.mark.parametrize(("weights", "dtype"), STORAGE)
 def test_an_updated_row_is_the_same_alone_and_among_others(native, weights, dtype):
-    layer, adapters, rows = make_layer(dtype), make_adapters(), torch.randn(31, INPUTS)
+    layer, adapters, rows = make_layer(dtype), make_adapters(whole=True), torch.randn(31, INPUTS)
     linear, single = native(weights, 3).linear(*layer), native(weights, 1).linear(*layer)
     updates = make_updates(linear, adapters)
     for at, row in enumerate(linear(rows, None, updates[::-1])):
@@ -82,12 +106,14 @@ def test_updates_that_do_not_fit_are_refused(native):
     foreign = (
         native().linear(torch.ones(8, 5)).prepare_update([LowRankPart(0, torch.ones(2, 5), torch.ones(8, 2))])
     )
+    short = linear.prepare_update([], torch.ones(2, 7))
+    normed = linear.prepare_update([], None, LayerNorm(torch.ones(4), torch.ones(4), 0.1))
     for updates in [
         [RowUpdate(good, 0, 4)],
         [RowUpdate(good, -1, 1)],
         [RowUpdate(good, 2, 1)],
         [RowUpdate(good, 0, 2), RowUpdate(good, 1, 3)],
-        *([RowUpdate(bad, 0, 1)] for bad in (too_wide, too_thin, foreign)),
+        *([RowUpdate(bad, 0, 1)] for bad in (too_wide, too_thin, foreign, short, normed)),
     ]:
         with pytest.raises(ValueError, match="do not fit"):
             linear(torch.ones(3, 4), None, updates)

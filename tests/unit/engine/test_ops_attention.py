@@ -69,6 +69,25 @@ def test_paged_attention_matches_torch_however_it_is_cut_up(native, heads, windo
         )
 
 
+def test_each_row_may_have_its_own_norms_over_heads(native):
+    heads, lengths = HEADS[0], (5, 1)
+    layers = [AttentionLayer(None, *(RmsNorm(torch.randn(heads.size), 0.5) for _ in "qk")) for _ in lengths]
+    sequences = [make_sequence(heads, length) for length in lengths]
+    counts = torch.tensor(lengths)
+    by_row = [
+        RmsNorm(torch.stack([norm.weight for norm in norms]).repeat_interleave(counts, dim=0), 0.5)
+        for norms in ([one.query_norm for one in layers], [one.key_norm for one in layers])
+    ]
+    qkv, rotary = map(torch.cat, zip(*sequences, strict=True))
+    for ops in (native(), TorchOps(Weights.EXACT)):
+        cache = ops.kv_cache(heads, layers[1:], 2)
+        attend = cache.attention(
+            [Span(0, 5, [0]), Span(0, 1, [1])], rotary, {0: AttentionLayer(None, *by_row)}
+        )
+        for actual, sequence, layer in zip(attend(0, qkv).split(lengths), sequences, layers, strict=True):
+            torch.testing.assert_close(actual, *run_attention(ops, heads, [sequence], [[len(actual)]], layer))
+
+
 def rounding_ops(native, threads=2):
     """On every instruction set, and not only on those that choose it."""
     ops = native(Weights.INT8, threads)

@@ -1,14 +1,22 @@
 """The text decoder. Llama, Mistral, Qwen2 and Qwen3 differ only in biases, windows and norms over heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
-from handrail.engine.models.projection import Adapted, among_rows, gather_updates
+from handrail.engine.models.projection import Adapted, Adapter, among_rows, gather_updates
 from handrail.engine.models.rotary import Rotary
-from handrail.engine.ops.interface import Activation, Attention, AttentionLayer, Heads, Layer, RmsNorm
+from handrail.engine.ops.interface import (
+    Activation,
+    AdaptedLayers,
+    Attention,
+    AttentionLayer,
+    Heads,
+    Layer,
+    RmsNorm,
+)
 
 DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -79,13 +87,39 @@ class Decoder:
         layers = [own / f"layers.{index}" for index in range(config["num_hidden_layers"])]
         self.layers = [_read_layer(config, variant, self.heads, layer) for layer in layers]
         norms = ("self_attn.q_norm", "self_attn.k_norm") if variant.head_norms else ()
+        self._head_norm_names = [[f"{layer.prefix}{name}.weight" for name in norms] for layer in layers]
         self.attention_layers = [
             AttentionLayer(window, *(_norm(config, layer / name, head_size) for name in norms))
             for window, layer in zip(variant.windows, layers, strict=True)
         ]
 
-    def embed(self, tokens: list[int]) -> Tensor:
-        return self._ops.place(self._embeddings[torch.tensor(tokens)])
+    def count_vocabulary(self, adapter: Adapter | None) -> int:
+        """The tokens that a prompt may hold."""
+        return adapter.embeddings.token_count if adapter and adapter.embeddings else self.vocabulary_size
+
+    def embed(self, tokens: list[int], adapted: Adapted = ()) -> Tensor:
+        ids = torch.tensor(tokens)
+        own = [
+            (one.adapter.embeddings, slice(one.first, one.end)) for one in adapted if one.adapter.embeddings
+        ]
+        # A token beyond the base's is in a row that is overwritten.
+        hidden = self._ops.place(self._embeddings[ids.clamp(max=self.vocabulary_size - 1) if own else ids])
+        for embeddings, rows in own:
+            hidden[rows] = self._ops.place(embeddings(ids[rows]))
+        return hidden
+
+    def adapt_attention(self, adapted: Adapted, row_count: int) -> AdaptedLayers:
+        changing = [one for one in adapted if one.adapter.vectors]
+        layers = {}
+        for index, names in enumerate(self._head_norm_names if changing else ()):
+            if any(name in one.adapter.vectors for name in names for one in changing):
+                layer = self.attention_layers[index]
+                query, key = (
+                    _norm_by_row(norm, name, changing, row_count)
+                    for norm, name in zip((layer.query_norm, layer.key_norm), names, strict=True)
+                )
+                layers[index] = replace(layer, query_norm=query, key_norm=key)
+        return layers
 
     def __call__(self, hidden: Tensor, attend: Attention, adapted: Adapted = ()) -> Tensor:
         """hidden: [rows, width]. Pass the rows that need them on to `logits`."""
@@ -107,7 +141,33 @@ class Decoder:
         return down(up(hidden, None, updates.get(up, ())), hidden, updates.get(down, ()))
 
     def logits(self, hidden: Tensor, adapted: Adapted = ()) -> Tensor:
+        """For rows that have one vocabulary, as those of one adapter have."""
+        if len(adapted) == 1 and (own := adapted[0].adapter.output) is not None:
+            return own(hidden).float().cpu()
         return self._output(hidden, adapted).float().cpu()
+
+    def logits_by_row(self, hidden: Tensor, adapted: Adapted) -> list[Tensor]:
+        """An adapter with an output layer of its own may have another number of tokens."""
+        logits: dict[int, Tensor] = {}
+        for one in adapted:
+            if one.adapter.output is not None:
+                logits.update(
+                    enumerate(one.adapter.output(hidden[one.first : one.end]).float().cpu(), one.first)
+                )
+        if not logits:
+            return list(self.logits(hidden, adapted))
+        if shared := [row for row in range(len(hidden)) if row not in logits]:
+            logits.update(zip(shared, self.logits(hidden[shared], among_rows(adapted, shared)), strict=True))
+        return [logits[row] for row in range(len(hidden))]
+
+
+def _norm_by_row(norm: RmsNorm | None, name: str, adapted: Adapted, row_count: int) -> RmsNorm:
+    assert norm is not None
+    weights = norm.weight.cpu().repeat(row_count, 1)
+    for one in adapted:
+        if name in one.adapter.vectors:
+            weights[one.first : one.end] = one.adapter.vectors[name]
+    return RmsNorm(weights, norm.epsilon)
 
 
 def _norm(config: Config, own: Parameters, size: int) -> RmsNorm:

@@ -3,17 +3,29 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from torch import Tensor
 
 from handrail.engine.ops.interface import Linear, Role, RowUpdate, Updates
 
 
+class Embeddings(Protocol):
+    @property
+    def token_count(self) -> int: ...
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """[rows] -> [rows, width]"""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Adapter:
     digest: bytes  # of what it computes, whatever it is called
     updates: dict["Projection", object]  # from `Linear.prepare_update`
+    embeddings: Embeddings | None = None
+    output: Linear | None = None  # an output layer of its own, which may have another number of tokens
+    vectors: dict[str, Tensor] = field(default_factory=dict)  # by name, those that no projection reads
 
     @property
     def changes_vision(self) -> bool:

@@ -35,7 +35,8 @@ class Activation(Enum):
     SILU_GATE = "silu_gate"  # a row is a gate followed by what it multiplies, so it halves in width
 
 
-Prologue = RmsNorm | LayerNorm | Activation | None
+Norm = RmsNorm | LayerNorm
+Prologue = Norm | Activation | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,10 @@ class AttentionLayer:
     window: int | None = None  # a query sees so many keys at most, its own included
     query_norm: RmsNorm | None = None  # over each head, before the rotation
     key_norm: RmsNorm | None = None
+
+
+# By index, the layers in which adapters have their own norms over heads. Such a weight is [rows, size].
+AdaptedLayers = Mapping[int, AttentionLayer] | None
 
 
 class Role(Enum):
@@ -85,8 +90,14 @@ class Linear(Protocol):
     ) -> Tensor:
         """prologue(rows) @ weight.T + bias + residual. Updates follow the prologue, and do not overlap."""
 
-    def prepare_update(self, parts: Sequence[LowRankPart]) -> object:
-        """One adapter's change to this layer, in the form that is quickest to apply."""
+    def prepare_update(
+        self, parts: Sequence[LowRankPart], affine: Tensor | None = None, norm: Norm | None = None
+    ) -> object:
+        """One adapter's change to this layer, in the form that is quickest to apply.
+
+        affine: float32 [2, outputs]; factors for the product with the layer's own weight, then terms to add.
+        norm: takes the place of the prologue, of which it has the kind and the epsilon.
+        """
 
 
 class Layer(NamedTuple):
@@ -110,7 +121,7 @@ class Attention(Protocol):
 
 
 class KvCache(Protocol):
-    def attention(self, spans: Sequence[Span], rotary: Tensor) -> Attention:
+    def attention(self, spans: Sequence[Span], rotary: Tensor, adapted: AdaptedLayers = None) -> Attention:
         """Causal, for one step whose rows are the spans in order.
 
         rotary: [rows, size], cosines and then sines. A span may read a block that another span of the

@@ -16,6 +16,7 @@ from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.ops import _kernels
 from handrail.engine.ops.interface import (
     Activation,
+    AdaptedLayers,
     Attention,
     AttentionLayer,
     Heads,
@@ -23,6 +24,7 @@ from handrail.engine.ops.interface import (
     LayerNorm,
     Linear,
     LowRankPart,
+    Norm,
     Prologue,
     RmsNorm,
     Role,
@@ -62,8 +64,11 @@ class NativeLinear:
     ) -> _Call:
         return (*self.arguments, source, residual, result), tuple(updates)
 
-    def prepare_update(self, parts: Sequence[LowRankPart]) -> object:
-        return tuple(map(self.update_arena.copy, pack_update(parts, self.inputs)))
+    def prepare_update(
+        self, parts: Sequence[LowRankPart], affine: Tensor | None = None, norm: Norm | None = None
+    ) -> object:
+        packed = map(self.update_arena.copy, pack_update(parts, self.inputs))
+        return (*packed, _floats(affine), *_describe(norm)[2:])
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,7 +166,14 @@ class NativeKvCache:
             (_view(keys[at]), _view(values[at]), *_describe_layer(layer)) for at, layer in enumerate(layers)
         ]
 
-    def attention(self, spans: Sequence[Span], rotary: Tensor | None, *, causal: bool = True) -> Attention:
+    def attention(
+        self,
+        spans: Sequence[Span],
+        rotary: Tensor | None,
+        adapted: AdaptedLayers = None,
+        *,
+        causal: bool = True,
+    ) -> Attention:
         first_rows = accumulate((span.length for span in spans), initial=0)
         first_blocks = accumulate((len(span.blocks) for span in spans), initial=0)
         layout = [(next(first_rows), span.length, span.start, next(first_blocks)) for span in spans]
@@ -169,7 +181,10 @@ class NativeKvCache:
         places = (np.array(numbers, np.int32).data for numbers in (layout, table))
         heads, angles = self._heads, None if rotary is None else _view(rotary)
         step = (heads.query_count, heads.kv_count, heads.size, self._is_rounded, causal, *places, angles)
-        return NativeAttention(self._run, step, self._layers, heads.query_count * heads.size)
+        layers = list(self._layers)
+        for index, layer in (adapted or {}).items():
+            layers[index] = (*layers[index][:2], *_describe_layer(layer))
+        return NativeAttention(self._run, step, layers, heads.query_count * heads.size)
 
 
 def _cache_lines(heads: Heads, is_rounded: bool) -> tuple[int, int]:

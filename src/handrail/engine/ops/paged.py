@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
-from handrail.engine.ops.interface import Attention, AttentionLayer, Heads
+from handrail.engine.ops.interface import AdaptedLayers, Attention, AttentionLayer, Heads, Prologue, RmsNorm
 from handrail.engine.ops.prologues import apply_prologue, place_prologue
 
 # A batch is padded to its longest sequence. It is divided rather than gather more keys than this.
@@ -46,7 +46,7 @@ class TorchKvCache:
         self._keys = torch.empty(shape, device=device, dtype=dtype)
         self._values = torch.empty_like(self._keys)
 
-    def attention(self, spans: Sequence[Span], rotary: Tensor) -> Attention:
+    def attention(self, spans: Sequence[Span], rotary: Tensor, adapted: AdaptedLayers = None) -> Attention:
         rotary = rotary.to(self._keys)
         new_slots = torch.tensor([slot for span in spans for slot in _new_slots(span)], device=rotary.device)
         batches = {
@@ -57,6 +57,8 @@ class TorchKvCache:
         def attend(layer: int, qkv: Tensor) -> Tensor:
             queries, new_keys, new_values = _split_heads(self._heads, qkv)
             query_norm, key_norm = self._norms[layer]
+            if adapted and (own := adapted.get(layer)):
+                query_norm, key_norm = _over_heads(own.query_norm, qkv), _over_heads(own.key_norm, qkv)
             queries = _rotate(apply_prologue(query_norm, queries), rotary)
             keys, values = self._keys[layer], self._values[layer]
             keys[new_slots], values[new_slots] = (
@@ -92,6 +94,10 @@ class TorchKvCache:
 def attend_all(heads: Heads, qkv: Tensor) -> Tensor:
     queries, keys, values = _split_heads(heads, qkv)
     return _attend(queries[None], keys[None], values[None], mask=None)[0]
+
+
+def _over_heads(norm: RmsNorm | None, like: Tensor) -> Prologue:
+    return None if norm is None else RmsNorm(norm.weight.to(like).unsqueeze(-2), norm.epsilon)
 
 
 def _new_slots(span: Span) -> list[int]:

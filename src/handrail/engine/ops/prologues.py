@@ -10,7 +10,7 @@ from handrail.engine.ops.interface import Activation, LayerNorm, Prologue, RmsNo
 def apply_prologue(prologue: Prologue, rows: Tensor) -> Tensor:
     match prologue:
         case RmsNorm(weight, epsilon):
-            return weight * functional.rms_norm(rows.float(), weight.shape, None, epsilon).to(rows.dtype)
+            return weight * functional.rms_norm(rows.float(), rows.shape[-1:], None, epsilon).to(rows.dtype)
         case LayerNorm(weight, bias, epsilon):
             return functional.layer_norm(rows, weight.shape, weight, bias, epsilon)
         case Activation.GELU:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from handrail.engine.ops.interface import (
     Heads,
     Layer,
     LowRankPart,
+    Norm,
     Prologue,
     Role,
     RowUpdate,
@@ -33,28 +35,48 @@ _CPU = torch.device("cpu")
 _Product = Callable[[Tensor], Tensor]  # rows @ weight.T + bias
 
 
+@dataclass(frozen=True, slots=True)
+class _Update:
+    parts: list[LowRankPart]
+    affine: Tensor | None  # for a product that has its bias already
+    norm: Prologue
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class TorchLinear:
     product: _Product
+    bias: Tensor | None  # which the product adds
     prologue: Prologue
     device: torch.device
+    dtype: torch.dtype
 
     def __call__(
         self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
     ) -> Tensor:
-        rows = apply_prologue(self.prologue, rows)
-        result = self.product(rows)
-        for update in updates:
-            assert isinstance(update.low_rank, tuple)
-            chosen = slice(update.first_row, update.end_row)
-            widened = rows[chosen].float()  # as in PEFT, an adapter stays in float32 over half types
-            for part in update.low_rank:
+        changes = [(cast(_Update, update), slice(first, end)) for update, first, end in updates]
+        prepared = apply_prologue(self.prologue, rows)
+        for update, chosen in changes:
+            if update.norm is not None:
+                prepared[chosen] = apply_prologue(update.norm, rows[chosen])
+        result = self.product(prepared)
+        for update, chosen in changes:
+            if update.affine is not None:
+                result[chosen] = result[chosen] * update.affine[0] + update.affine[1]
+            widened = prepared[chosen].float()  # as in PEFT, an adapter stays in float32 over half types
+            for part in update.parts:
                 outputs = slice(part.first_output, part.first_output + len(part.up))
                 result[chosen, outputs] += widened @ part.down.T @ part.up.T
         return result if residual is None else result.add_(residual)
 
-    def prepare_update(self, parts: Sequence[LowRankPart]) -> object:
-        return tuple(replace(one, down=one.down.to(self.device), up=one.up.to(self.device)) for one in parts)
+    def prepare_update(
+        self, parts: Sequence[LowRankPart], affine: Tensor | None = None, norm: Norm | None = None
+    ) -> object:
+        placed = [replace(one, down=one.down.to(self.device), up=one.up.to(self.device)) for one in parts]
+        if affine is not None:
+            affine = affine.to(self.device, copy=True)
+            if self.bias is not None:
+                affine[1] += (1 - affine[0]) * self.bias
+        return _Update(placed, affine, place_prologue(norm, self.device, self.dtype))
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +98,9 @@ class TorchOps:
         self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> TorchLinear:
         storage = choose_storage(weight, self.weights, role)
-        product = self._make_product(weight, None if bias is None else self.place(bias), storage)
-        return TorchLinear(product, place_prologue(prologue, self.device, self.dtype), self.device)
+        bias = None if bias is None else self.place(bias)
+        placed = place_prologue(prologue, self.device, self.dtype)
+        return TorchLinear(self._make_product(weight, bias, storage), bias, placed, self.device, self.dtype)
 
     def joint_linear(
         self, weights: Sequence[Matrix], bias: Tensor | None, prologue: Prologue, role: Role
@@ -85,10 +108,11 @@ class TorchOps:
         if not (self.borrows and self.weights is Weights.EXACT and len(weights) > 1):
             return self.linear(stack_matrices(weights), bias, prologue, role)
         sizes = [weight.shape[0] for weight in weights]
-        biases = [None] * len(weights) if bias is None else self.place(bias).split(sizes)
+        bias = None if bias is None else self.place(bias)
+        biases = [None] * len(weights) if bias is None else bias.split(sizes)
         products = [self._make_product(*pair, Weights.EXACT) for pair in zip(weights, biases, strict=True)]
         placed = place_prologue(prologue, self.device, self.dtype)
-        return TorchLinear(partial(_side_by_side, products), placed, self.device)
+        return TorchLinear(partial(_side_by_side, products), bias, placed, self.device, self.dtype)
 
     def kv_cache(
         self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int
