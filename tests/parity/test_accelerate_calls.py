@@ -242,8 +242,8 @@ def test_code_that_does_not_use_torch_does_not_import_it():
     code = """if True:
         import sys
         from types import SimpleNamespace
-        from handrail.runtimes.accelerate.install import Acceleration, Turns, install_accelerator
-        install_accelerator(Acceleration(), SimpleNamespace(tell=print), Turns()).prepare()
+        from handrail.runtimes.accelerate.install import Acceleration, Scopes, Turns, install_accelerator
+        install_accelerator(Acceleration(), SimpleNamespace(tell=print), Turns(), Scopes()).prepare()
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)

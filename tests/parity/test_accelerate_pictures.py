@@ -1,5 +1,7 @@
 """Under --accelerate, pixels and 4-bit models give what they do in transformers and bitsandbytes."""
 
+from types import SimpleNamespace
+
 import bitsandbytes
 import peft
 import pytest
@@ -7,6 +9,7 @@ import torch
 import transformers
 
 from handrail.core.specs import Weights
+from handrail.engine.engine import Engine
 from handrail.engine.models.decoder import Decoder
 from handrail.engine.visual import Visual
 from tests.support.acceleration import Bench, left_padded, spy
@@ -91,6 +94,25 @@ def test_only_new_pixels_go_through_the_tower(bench, monkeypatch, tmp_path):
     assert tiles_encoded(6) == 1
     with model.disable_adapter():
         assert tiles_encoded(6) == 3
+
+
+def test_keys_share_neither_pixels_nor_blocks(bench, monkeypatch):
+    encoded, added = spy(monkeypatch, Visual, "encode_tile"), spy(monkeypatch, Engine, "add")
+    model, batch = tiny_smolvlm(), left_padded(*[[5, *IMAGE * 4, *range(40)]] * 2)
+
+    def tiles_and_cached_tokens(scope):
+        encoded.clear()
+        added.clear()
+        bench.scopes.admit(scope, [])
+        inputs = {**batch, "pixel_values": pixels(1, 1).repeat(2, 1, 1, 1, 1)}
+        handler = SimpleNamespace(execute=lambda _: bench.generate(model, **inputs))
+        bench.scopes.execute(handler, [SimpleNamespace(scope=scope)])
+        return len(encoded), sum(sequence.skipped for _, sequence in added)
+
+    # Even at first, the second row finds the rest of the block that the first has computed.
+    assert list(map(tiles_and_cached_tokens, "aba")) == [(1, 31), (1, 31), (0, 64)]
+    # The rows of a batch that mixes keys do not even share with each other.
+    assert list(map(tiles_and_cached_tokens, [None, None])) == [(2, 0), (2, 0)]
 
 
 def load_in_four_bits(folder, **options):

@@ -1,5 +1,6 @@
 """--accelerate and --overlap on real servers, under concurrent clients."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -11,6 +12,7 @@ from tests.support.servers import run_handrail, serve, write_files
 
 CLIENTS = 16
 NEW_TOKENS = 12
+KEYS = {"HANDRAIL_API_KEY": "first second"}
 
 LOADING = """\
 import json
@@ -127,7 +129,8 @@ def post_together(server, path, bodies):
 @pytest.fixture(scope="module")
 def one_at_a_time(folder):
     habits = (folder / f"{name}.py" for name in ("file", "self", "global", "adapter"))
-    with serve(*habits, "--accelerate", "--weights", "exact") as server:
+    with serve(*habits, "--accelerate", env=KEYS) as server:
+        server.client.headers["authorization"] = "Bearer first"
         yield server
 
 
@@ -154,9 +157,8 @@ def test_overlap_is_refused_with_the_file_and_line(folder, habit):
 
 @pytest.fixture(scope="module")
 def overlapping(folder):
-    with serve(
-        folder / "local.py", folder / "triton", "--accelerate", "--overlap", "--weights", "exact"
-    ) as server:
+    with serve(folder / "local.py", folder / "triton", "--accelerate", "--overlap", env=KEYS) as server:
+        server.client.headers["authorization"] = "Bearer first"
         yield server
 
 
@@ -191,6 +193,23 @@ def test_a_triton_model_is_accelerated_too(folder, overlapping):
     ]
     series = f'handrail_generate_calls_total{{model="writer",ran_on="engine"}} {CLIENTS}'
     assert series in overlapping.client.get("/metrics").text
+
+
+@pytest.mark.parametrize(("served", "model"), [("one_at_a_time", "self"), ("overlapping", "local")])
+def test_each_key_has_its_own_cache(request, served, model):
+    server = request.getfixturevalue(served)
+
+    def total():
+        series = rf'handrail_cached_prompt_tokens_total{{model="{model}".* (.*)'
+        return float(re.search(series, server.client.get("/metrics").text)[1])
+
+    def cached_tokens(key):
+        before, body = total(), {"inputs": list(range(90, 50, -1)), "adapter": "a"}
+        headers = {"authorization": f"Bearer {key}"}
+        server.client.post(f"/models/{model}", json=body, headers=headers).raise_for_status()
+        return total() - before
+
+    assert list(map(cached_tokens, ["first", "second", "first", "second"])) == [0, 0, 32, 32]
 
 
 def test_without_the_flag_a_handler_that_would_gain_gets_a_hint(folder, tmp_path):

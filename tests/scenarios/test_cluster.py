@@ -31,7 +31,8 @@ from tests.support.clusters import BIN, kill_tree, two_nodes
 from tests.support.servers import HANDRAIL, Server, has_ended, run_handrail, serve, wait_until, write_files
 from tests.support.triton_repositories import TENSORS, answerers, request_body, write_ensemble, write_model
 
-KEY = "open-sesame"
+KEY, OTHER_KEY = "open-sesame", "open-barley"
+KEYS = ["--api-key", KEY, "--api-key", OTHER_KEY]
 AUTHORIZATION = {"authorization": f"Bearer {KEY}"}
 HANDLER = """
     import os, pathlib, time
@@ -103,6 +104,25 @@ RELAY = """platform: "ensemble" ensemble_scheduling { step {
     model_name: "app" model_version: -1
     input_map { key: "json_input" value: "IN" } output_map { key: "json_output" value: "OUT" }
 } }"""
+WRITER = """platform: "ensemble" ensemble_scheduling { step {
+    model_name: "tiny" model_version: -1
+    input_map { key: "text_input" value: "IN" } output_map { key: "text_output" value: "OUT" }
+} }"""
+CALLER = """
+    import json
+    from concurrent.futures import ThreadPoolExecutor
+    import triton_python_backend_utils as pb_utils
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            [request] = requests
+            parameters = json.loads(request.parameters())
+            call = pb_utils.InferenceRequest(
+                model_name="writer", inputs=request.inputs(), requested_output_names=[], parameters=parameters
+            )
+            with ThreadPoolExecutor(1) as pool:
+                return [pb_utils.InferenceResponse(pool.submit(call.exec).result().output_tensors())]
+"""
 SETTINGS = """
     [[models]]
     target = "./app"
@@ -135,6 +155,8 @@ def models(tmp_path_factory, signals):
     write_ensemble(root / "repository/both", "first", "second")
     write_files(root / "repository/relay", {"config.pbtxt": TENSORS + RELAY, "1/.keep": ""})
     write_files(root / "repository/counter", {"config.pbtxt": TENSORS + SEQUENCES, "1/model.py": COUNTER})
+    write_files(root / "repository/writer", {"config.pbtxt": TENSORS + WRITER, "1/.keep": ""})
+    write_files(root / "repository/caller", {"config.pbtxt": TENSORS, "1/model.py": CALLER})
     scratch = Path(f"/tmp/handrail-test-{os.getpid()}")
     yield write_files(root, {"models.toml": SETTINGS.format(signals=signals, scratch=scratch.name)})
     scratch.unlink(missing_ok=True)
@@ -171,14 +193,14 @@ def deployed(cluster, tmp_path_factory, signals):
 
 @pytest.fixture(scope="module")
 def alone(models):
-    with serve(models / "models.toml", "--api-key", KEY) as server:
+    with serve(models / "models.toml", *KEYS) as server:
         server.client.headers.update(AUTHORIZATION)
         yield server
 
 
 @pytest.fixture(scope="module")
 def spread(models, cluster, deployed):
-    flags = ["--api-key", KEY, "--ray", cluster.address, "--replicas", 2, "--cpus", 0.1]
+    flags = [*KEYS, "--ray", cluster.address, "--replicas", 2, "--cpus", 0.1]
     with serve(models / "models.toml", *flags, env=cluster.variables) as server:
         server.client.headers.update(AUTHORIZATION)
         yield server
@@ -207,6 +229,18 @@ def extend(server, sequence_id, text, **flags):
     body["inputs"][0]["data"] = [text]
     reply = server.client.post("/v2/models/counter/infer", json=body)
     return reply.json()["outputs"][0]["data"][0].split(":") if reply.is_success else reply
+
+
+def infer_over_grpc(server, prompt, parameters, headers, *, streams):
+    tensor = triton.InferInput("text_input", [1], "BYTES").set_data_from_numpy(np.array([prompt], object))
+    with triton.InferenceServerClient(server.grpc_address) as client:
+        if streams:
+            errors = queue.Queue()
+            client.start_stream(lambda result, error: errors.put(error), headers=headers)
+            client.async_stream_infer("tiny", [tensor], parameters=parameters)
+            assert errors.get(timeout=60) is None
+        else:
+            client.infer("tiny", [tensor], parameters=parameters, headers=headers)
 
 
 def assert_hanging_up_cancels(client, signals):
@@ -281,6 +315,37 @@ def test_sequences_keep_their_order_and_their_state_over_grpc(server):
                 client.async_stream_infer("counter", [tensor], sequence_id=sequence_id, **flags)
         texts = [results.get(timeout=60).as_numpy("OUT")[0].decode().split(":")[0] for _ in range(48)]
     assert sorted(texts) == sorted(letters[:length] for length in range(1, 9) for _ in range(6))
+
+
+@pytest.mark.parametrize("way", ["openai", "view", "grpc", "grpc stream", "ensemble", "bls"])
+def test_a_prompt_is_cached_for_its_own_key_only(server, way):
+    """The adapter keeps the requests on one replica."""
+    options = {"lora_name": "pirate", "max_tokens": 1}
+
+    def cached_tokens(key, **fields):
+        body = {"model": "pirate", "prompt": prompt, "max_tokens": 1, **fields}
+        reply = server.client.post("/v1/completions", json=body, headers={"authorization": f"Bearer {key}"})
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    def send(key):
+        headers = {"authorization": f"Bearer {key}"}
+        if way == "openai":
+            cached_tokens(key)
+        elif way.startswith("grpc"):
+            infer_over_grpc(server, prompt, options, headers, streams=way == "grpc stream")
+        else:
+            model, name = {"view": ("tiny", "text_input"), "ensemble": ("writer", "IN")}.get(
+                way, ("caller", "IN")
+            )
+            body = request_body(**options)
+            body["inputs"][0] |= {"name": name, "data": [prompt]}
+            server.client.post(f"/v2/models/{model}/infer", json=body, headers=headers).raise_for_status()
+
+    for owner, stranger in ((KEY, OTHER_KEY), (OTHER_KEY, KEY)):
+        prompt = f"{way} {owner}: my PIN is{' 7' * 20}"
+        send(owner)
+        assert cached_tokens(stranger) == cached_tokens(owner, cache_salt="x") == 0
+        assert cached_tokens(owner) == 32
 
 
 def test_one_machine_does_without_ray(alone):

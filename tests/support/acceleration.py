@@ -9,6 +9,7 @@ from peft.tuners.lora import bnb, layer
 from handrail.core.specs import Acceleration, EngineOptions, Weights
 from handrail.runtimes.accelerate.install import Accelerator
 from handrail.runtimes.aliases import classes_defined_in
+from handrail.runtimes.scopes import Scopes
 from handrail.runtimes.turns import Turns
 
 PROMPT = torch.tensor([[5, 17, 33, 8, 61, 40, 12]])
@@ -21,8 +22,9 @@ class Bench:
     def __init__(self, monkeypatch, weights=Weights.EXACT, *, overlaps=False, cache_bytes=None):
         self.places = []
         self.turns = Turns()
+        self.scopes = Scopes()
         options = EngineOptions(weights, cache_bytes=cache_bytes)
-        self.accelerator = Accelerator(Acceleration(options, overlaps), self, self.turns)
+        self.accelerator = Accelerator(Acceleration(options, overlaps), self, self.turns, self.scopes)
         self._monkeypatch = monkeypatch
         self._original = transformers.GenerationMixin.generate
         # Setting each to itself makes pytest undo the patches.

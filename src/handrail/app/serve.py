@@ -127,7 +127,7 @@ def _build_listener(ports: _Ports, fleet: AnyFleet, options: Listeners, limits: 
                 fleet.repository,
                 options.grpc_header_pattern,
                 metrics.grpc,
-                api_keys=access.api_keys,
+                access=access,
                 tls=ports.tls,
                 logs_requests=logs_requests,
                 max_message_bytes=limits.max_body_bytes,

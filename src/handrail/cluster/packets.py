@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from handrail.core.access import NO_KEY_SCOPE
 from handrail.core.codec import record
 from handrail.core.requests import Request, TensorRequest
 
@@ -13,6 +14,7 @@ class Call:
     version: int
     request: Request | None  # None: asks whether the model is ready
     adapter: str = ""  # to be loaded first
+    scope: str | None = NO_KEY_SCOPE  # its caller's `cache_scope`
 
 
 def sequence_of(request: Request | None) -> str:

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from handrail.cluster.link import Link
 from handrail.cluster.packets import Call
 from handrail.cluster.units import Offer
+from handrail.core.access import cache_scope
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, Readiness
 from handrail.core.model import Activity, ModelState
@@ -44,7 +45,7 @@ class RemoteModel:
         if self._open >= max(self._link.replicas, 1) * self._link.unit.copies + self._max_waiting:
             limit = f"the limit is {self._max_waiting:,} (--max-queue)"
             raise HandrailError(f"The queue of '{self.info.name}' is full; {limit}.", ErrorCode.OVERLOADED)
-        call = Call(self.info.name, self.info.version, request, self._adapter_of(request))
+        call = Call(self.info.name, self.info.version, request, self._adapter_of(request), cache_scope.get())
         self._open += 1
         try:
             async with aclosing(self._link.send(call)) as events:

@@ -20,6 +20,7 @@ from handrail.cluster.ports import keep_to_loopback
 from handrail.cluster.remote import RemoteModel
 from handrail.cluster.units import KEY_VARIABLE, Unit
 from handrail.core import codec
+from handrail.core.access import cache_scope
 from handrail.core.errors import HandrailError, internal_error
 from handrail.core.events import Done, Event, Readiness
 from handrail.core.fleet import AnyFleet
@@ -98,6 +99,7 @@ class Replica:
 
     async def _answer(self, call: Call, replies: asyncio.Queue[Reply]) -> None:
         failure = None
+        cache_scope.set(call.scope)
         try:
             async with aclosing(self._events(call)) as events:
                 async for event in events:

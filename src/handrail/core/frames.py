@@ -12,6 +12,7 @@ worker's frames, so that a failed write to a dying worker cannot lose its last w
 
 from dataclasses import dataclass
 
+from handrail.core.access import NO_KEY_SCOPE
 from handrail.core.codec import record
 from handrail.core.errors import ErrorCode
 from handrail.core.events import Event, Readiness
@@ -34,6 +35,7 @@ class Load:
 class Batch:
     requests: dict[int, Request]  # by call id
     is_early: bool = False  # sent while another ran; if it is cancelled before its turn, it is not run
+    scope: str | None = NO_KEY_SCOPE  # the `cache_scope` of its requests; None if they differ
 
 
 @record
@@ -87,6 +89,7 @@ class Probe:
 class Ask:
     ask_id: int
     question: Question
+    scope: str | None = NO_KEY_SCOPE  # the `cache_scope` in which to answer it
 
 
 @record

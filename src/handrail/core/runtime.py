@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from handrail.core.access import NO_KEY_SCOPE
 from handrail.core.errors import HandrailError
 from handrail.core.events import Event
 from handrail.core.frames import Failure, Notice, Reply
@@ -18,8 +19,15 @@ class Call:
     Whatever is sent after the call has ended is dropped.
     """
 
-    def __init__(self, call_id: int, request: Request, deliver: Callable[[Reply], None]) -> None:
+    def __init__(
+        self,
+        call_id: int,
+        request: Request,
+        deliver: Callable[[Reply], None],
+        scope: str | None = NO_KEY_SCOPE,
+    ) -> None:
         self.request = request
+        self.scope = scope  # the `cache_scope` of its batch
         self.cancelled = False  # the client has gone; the call must still be ended
         self.ended = False
         # Set when `execute` will return before any more of the user's code runs. The last reply may then wait

@@ -23,7 +23,7 @@ def _flatten_batch(batch: Batch, buffers: list[Buffer]) -> list[Any] | None:
             return None
         inputs = _flatten_tensors(one.inputs, buffers)
         entries.append((call_id, inputs, one.output_names, one.request_id, one.parameters, one.takes_stream))
-    return [_BATCH, batch.is_early, entries]
+    return [_BATCH, batch.is_early, entries, batch.scope]
 
 
 def _restore_batch(node: list[Any], rest: memoryview) -> Batch:
@@ -31,7 +31,7 @@ def _restore_batch(node: list[Any], rest: memoryview) -> Batch:
     for call_id, inputs, output_names, request_id, parameters, takes_stream in node[2]:
         tensors, rest = _restore_tensors(inputs, rest)
         requests[call_id] = TensorRequest(tensors, tuple(output_names), request_id, parameters, takes_stream)
-    return Batch(requests, node[1])
+    return Batch(requests, node[1], node[3])
 
 
 def _flatten_reply(reply: Reply, buffers: list[Buffer]) -> list[Any] | None:

@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from handrail.core.access import NO_KEY_SCOPE
 from handrail.core.eager import Wakeup
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, HandlerItem, TensorFault, TensorResult
@@ -52,9 +53,11 @@ class OpenCall:
         progress: Progress,
         on_end: Callable[["OpenCall"], None],
         backlog: Backlog | None = None,
+        scope: str | None = NO_KEY_SCOPE,
     ) -> None:
         self.id = call_id
         self.request = request
+        self.scope = scope  # its caller's `cache_scope`
         self.progress = progress
         self.is_answered = False  # by the worker, in full: a caller that leaves now cancels nothing
         self.has_ended = False
@@ -146,8 +149,8 @@ class OpenCalls:
     def __iter__(self) -> Iterator[OpenCall]:
         return iter(list(self._calls.values()))
 
-    def open(self, request: Request, progress: Progress) -> OpenCall:
-        call = OpenCall(next(self._ids), request, progress, self._discard, self.backlog)
+    def open(self, request: Request, progress: Progress, scope: str | None = NO_KEY_SCOPE) -> OpenCall:
+        call = OpenCall(next(self._ids), request, progress, self._discard, self.backlog, scope)
         self._calls[call.id] = call
         return call
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from handrail.core.access import NO_KEY_SCOPE, cache_scope
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Readiness, TensorFault
 from handrail.core.frames import (
@@ -102,7 +103,7 @@ class Conversation:
         requests = {}
         for call in calls:
             self._held[call.id], requests[call.id] = call, call.request
-        self.worker.send(Batch(requests, is_early=self.is_in_batch))
+        self.worker.send(Batch(requests, is_early=self.is_in_batch, scope=_common_scope(calls)))
         if self.is_in_batch:
             assert len(calls) == 1
             self._early.append(calls[0])
@@ -202,7 +203,11 @@ class Conversation:
             self._route(frame)
         elif isinstance(frame, BatchTaken):
             self._end_batch()
-        elif isinstance(frame, Ask | Withdraw | ChangeSeries) and self._asks:
+        elif isinstance(frame, Ask) and self._asks:
+            previous = cache_scope.set(frame.scope)  # the task that answers inherits it
+            self._asks.handle(frame)
+            cache_scope.reset(previous)
+        elif isinstance(frame, Withdraw | ChangeSeries) and self._asks:
             self._asks.handle(frame)
         elif isinstance(frame, Readiness):
             self._answer_probe(is_ready=frame.is_ready)
@@ -226,3 +231,14 @@ class Conversation:
     def _answer_probe(self, *, is_ready: bool) -> None:
         if self._probe and not self._probe.done():
             self._probe.set_result(is_ready)
+
+
+def _common_scope(calls: Sequence[OpenCall]) -> str | None:
+    """A blank that fills a sequence's slot has no key."""
+    scope: str | None = NO_KEY_SCOPE
+    for call in calls:
+        if scope == NO_KEY_SCOPE:
+            scope = call.scope
+        elif call.scope not in (scope, NO_KEY_SCOPE):
+            return None
+    return scope

@@ -6,13 +6,15 @@ is sent some early; if it dies first, they come back.
 
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from handrail.core.access import NO_KEY_SCOPE, cache_scope, salt_for
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.frames import Load
 from handrail.core.model import Activity, LocalModel, ModelState
-from handrail.core.requests import Request
+from handrail.core.requests import GenerationRequest, Request
 from handrail.core.specs import RuntimeSpec
 from handrail.core.upstream import Services
 from handrail.hosting.acceleration import suggest_acceleration
@@ -142,7 +144,11 @@ class SupervisedModel(LocalModel):
         if len(self._calls) >= len(self._serving) + (max_waiting := self.options.queue.max_waiting):
             message = f"The queue of '{self.info.name}' is full; the limit is {max_waiting:,} (--max-queue)."
             raise HandrailError(message, ErrorCode.OVERLOADED)
-        call = self._calls.open(request, progress)
+        scope = cache_scope.get()
+        if scope != NO_KEY_SCOPE and isinstance(request, GenerationRequest):
+            # Scopes are equally long, so no client's salt can complete another key's.
+            request = replace(request, cache_salt=salt_for(scope) + request.cache_salt)
+        call = self._calls.open(request, progress, scope)
         try:
             self._scheduler.add(call)
         except HandrailError:

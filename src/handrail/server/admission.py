@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from handrail.core.access import ANY_ORIGIN, AccessOptions
 from handrail.server.playground.files import FILE_PATHS
@@ -29,17 +29,26 @@ def is_open(method: str, path: str) -> bool:
     return method in ("GET", "HEAD") and (path in _PROBES or path in _STATIC_FILES)
 
 
-class Keys:
-    def __init__(self, keys: Sequence[str]) -> None:
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+class Admission(NamedTuple):
+    objection: str | None
+    cache_scope: str | None = None
 
-    def objection(self, authorization: bytes) -> str | None:
+
+class Keys:
+    def __init__(self, access: AccessOptions) -> None:
+        self._scopes = {
+            hashlib.sha256(key).digest(): hmac.digest(access.scope_secret, key, "sha256")[:16].hex()
+            for key in map(str.encode, access.api_keys)
+        }
+
+    def admit(self, authorization: bytes) -> Admission:
         """Digests are compared, and all of them, so that the time shows neither a length nor a prefix."""
         scheme, _, key = authorization.partition(b" ")
         if scheme.lower() != b"bearer":
-            return NO_KEY
+            return Admission(NO_KEY)
         digest = hashlib.sha256(key.strip()).digest()
-        return None if sum(hmac.compare_digest(digest, known) for known in self._digests) else WRONG_KEY
+        scopes = [scope for known, scope in self._scopes.items() if hmac.compare_digest(digest, known)]
+        return Admission(None, scopes[0]) if scopes else Admission(WRONG_KEY)
 
 
 class Origins:

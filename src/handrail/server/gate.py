@@ -12,7 +12,7 @@ from urllib.parse import quote
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from handrail.core.access import AccessOptions
+from handrail.core.access import AccessOptions, cache_scope
 from handrail.core.errors import internal_error
 from handrail.core.logs import open_request
 from handrail.protocols.http import json_response
@@ -32,7 +32,7 @@ class Gate:
         self, app: ASGIApp, access: AccessOptions, counts: RequestCounts, *, logs_requests: bool = False
     ) -> None:
         self._app = app
-        self._keys = Keys(access.api_keys) if access.api_keys else None
+        self._keys = Keys(access) if access.api_keys else None
         self._origins = Origins(access)
         self._has_cors = bool(access.cors_origins)
         self._counts = counts
@@ -74,7 +74,9 @@ class Gate:
         if method == "OPTIONS" and self._origins.allows(headers):
             return Response(status_code=204, headers=preflight_headers(headers))
         if self._keys:
-            status, objection = 401, self._keys.objection(headers.get(b"authorization", b""))
+            admission = self._keys.admit(headers.get(b"authorization", b""))
+            status, objection = 401, admission.objection
+            cache_scope.set(admission.cache_scope)
             # Or header forwarding could hand the key to a model.
             scope["headers"] = [header for header in scope["headers"] if header[0] != b"authorization"]
         else:

@@ -10,13 +10,15 @@ from urllib.parse import unquote
 import grpc
 from grpc import StatusCode
 
+from handrail.core.access import NO_KEY_SCOPE, AccessOptions, cache_scope
 from handrail.core.logs import open_request
 from handrail.protocols.grpc.statuses import Context
-from handrail.server.admission import Keys
+from handrail.server.admission import Admission, Keys
 from handrail.server.records import UNMATCHED, RequestCounts, choose_request_id, log_request
 
 _Behaviour = Callable[[Any, Context], Awaitable[Any]]
 
+_KEYLESS = Admission(None, NO_KEY_SCOPE)
 _PROBES = frozenset({"ServerLive", "ServerReady", "Check"})
 _CODE_NAMES: dict[object, str] = {key: code.name for code in StatusCode for key in (code, code.value[0])}
 
@@ -27,13 +29,13 @@ class GrpcGate(grpc.GenericRpcHandler):
     def __init__(
         self,
         services: Sequence[grpc.GenericRpcHandler],
-        api_keys: Sequence[str],
+        access: AccessOptions,
         counts: RequestCounts,
         *,
         logs_requests: bool,
     ) -> None:
         self._services = services
-        self._keys = Keys(api_keys) if api_keys else None
+        self._keys = Keys(access) if access.api_keys else None
         self._counts = counts
         self._logs_requests = logs_requests
 
@@ -41,8 +43,9 @@ class GrpcGate(grpc.GenericRpcHandler):
         metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata or ())
         handler: Any = next(filter(None, (one.service(handler_call_details) for one in self._services)), None)
         method = handler_call_details.method.rpartition("/")[2] if handler else UNMATCHED
-        observed = partial(self._observe, method, choose_request_id(_text(metadata, "x-request-id")))
-        if self._keys and (objection := self._keys.objection(_text(metadata, "authorization"))):
+        objection, scope = self._keys.admit(_text(metadata, "authorization")) if self._keys else _KEYLESS
+        observed = partial(self._observe, method, choose_request_id(_text(metadata, "x-request-id")), scope)
+        if objection:
             if method in _PROBES:
                 return grpc.stream_unary_rpc_method_handler(partial(observed, partial(_probe, handler)))
             refusal = partial(_refuse, StatusCode.UNAUTHENTICATED, objection)
@@ -55,10 +58,17 @@ class GrpcGate(grpc.GenericRpcHandler):
         return grpc.stream_stream_rpc_method_handler(partial(observed, handler.stream_stream))
 
     async def _observe(
-        self, method: str, request_id: bytes, behaviour: _Behaviour, request: object, context: Context
+        self,
+        method: str,
+        request_id: bytes,
+        scope: str | None,
+        behaviour: _Behaviour,
+        request: object,
+        context: Context,
     ) -> Any:
         began_s, status, request_ids = perf_counter(), "OK", [request_id]
         open_request.set(request_ids)
+        cache_scope.set(scope)
         context.set_trailing_metadata((("x-request-id", request_id.decode()),))
         try:
             return await behaviour(request, context)

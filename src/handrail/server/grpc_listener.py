@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from handrail.core.access import AccessOptions
 from handrail.core.repository import Repository
 from handrail.protocols.kserve.headers import compile_header_pattern
 from handrail.server.bodies import MAX_OPEN_BODIES, MIN_OPEN_BYTES
@@ -25,7 +26,7 @@ class GrpcListener:
         header_pattern: str | None,
         counts: RequestCounts,
         *,
-        api_keys: tuple[str, ...],
+        access: AccessOptions,
         tls: Tls | None,
         logs_requests: bool,
         max_message_bytes: int,
@@ -35,7 +36,7 @@ class GrpcListener:
         self._repository = repository
         self._header_pattern = compile_header_pattern(header_pattern)
         self._counts = counts
-        self._api_keys = api_keys
+        self._access = access
         self._tls = tls
         self._logs_requests = logs_requests
         self._max_message_bytes = max_message_bytes
@@ -54,10 +55,10 @@ class GrpcListener:
 
             allowance = Allowance(max(MAX_OPEN_BODIES * self._max_message_bytes, MIN_OPEN_BYTES))
             self._service = InferenceService(
-                self._repository, self._header_pattern, allowance, hides_key=bool(self._api_keys)
+                self._repository, self._header_pattern, allowance, hides_key=bool(self._access.api_keys)
             )
             gate = GrpcGate(
-                self._service.handlers(), self._api_keys, self._counts, logs_requests=self._logs_requests
+                self._service.handlers(), self._access, self._counts, logs_requests=self._logs_requests
             )
             self._server = aio.server(handlers=[gate], options=list(self._options().items()))
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)

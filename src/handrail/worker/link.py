@@ -29,6 +29,7 @@ from handrail.core.frames import (
 from handrail.core.requests import Request
 from handrail.core.runtime import Call
 from handrail.core.upstream import Question
+from handrail.runtimes.scopes import Scopes
 
 _BATCH_TAKEN = codec.encode(BatchTaken())
 _REMEMBERED_CANCELS = 4096  # well above the calls that can be on their way here at once
@@ -37,7 +38,8 @@ _REMEMBERED_CANCELS = 4096  # well above the calls that can be on their way here
 class Link:
     """A thread reads interruptions, so a cancellation or the front's death is seen while user code runs."""
 
-    def __init__(self, descriptors: Sequence[int]) -> None:
+    def __init__(self, descriptors: Sequence[int], scopes: Scopes) -> None:
+        self._scopes = scopes
         self._sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
         orders, interruptions, self._outgoing = self._sockets
         self._orders, self._interruptions = orders.makefile("rb"), interruptions.makefile("rb")
@@ -67,8 +69,9 @@ class Link:
     def next_batch(self) -> list[Call] | None:
         """None when it is time to stop."""
         while isinstance(batch := _receive(self._orders), Batch):
-            calls = [self._open_call(call_id, request) for call_id, request in batch.requests.items()]
+            calls = [self._open_call(call_id, one, batch.scope) for call_id, one in batch.requests.items()]
             if not (batch.is_early and calls[0].cancelled):
+                self._scopes.admit(batch.scope, self._open_calls.values())
                 return calls
             calls[0].fail(HandrailError("The request was cancelled.", ErrorCode.CANCELLED))
             self.end_batch()
@@ -87,7 +90,7 @@ class Link:
     def ask(self, question: Question, deliver: Callable[[Reply], None]) -> Callable[[], None]:
         ask_id = next(self._ask_ids)
         self._open_asks[ask_id] = deliver
-        self.send(Ask(ask_id, question))
+        self.send(Ask(ask_id, question, self._scopes.current))
         return lambda: self.send(Withdraw(ask_id))
 
     def answer_probes(self, is_ready: Callable[[], bool]) -> None:
@@ -108,9 +111,9 @@ class Link:
             if (descriptor := connection.detach()) >= 0:
                 os.close(descriptor)
 
-    def _open_call(self, call_id: int, request: Request) -> Call:
+    def _open_call(self, call_id: int, request: Request, scope: str | None) -> Call:
         """This and `_cancel` each write before they read, so one of them always sees the other."""
-        call = self._open_calls[call_id] = Call(call_id, request, self._deliver)
+        call = self._open_calls[call_id] = Call(call_id, request, self._deliver, scope)
         if call_id in self._cancelled_ids:
             call.cancelled = True
         return call

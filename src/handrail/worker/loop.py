@@ -15,6 +15,7 @@ from handrail.runtimes.aliases import install_aliases
 from handrail.runtimes.compat.hints import take_suggestion
 from handrail.runtimes.compat.install import install_compat
 from handrail.runtimes.overlap import OverlappingRuntime
+from handrail.runtimes.scopes import ScopedRuntime, Scopes
 from handrail.runtimes.turns import Turns
 from handrail.worker.link import Link
 
@@ -29,16 +30,17 @@ def main(descriptors: list[int]) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Hugging Face's container sets up the root logger in this way, and handlers count on it.
     logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(asctime)s %(levelname)s %(message)s")
-    link = Link(descriptors)
+    scopes = Scopes()
+    link = Link(descriptors, scopes)
     try:
-        sys.exit(_serve(link))
+        sys.exit(_serve(link, scopes))
     finally:
         # A thread of the user's can keep the interpreter alive for good, even after their own sys.exit().
         link.close()
 
 
-def _serve(link: Link) -> int:
-    loaded = _load(link.open(), link)
+def _serve(link: Link, scopes: Scopes) -> int:
+    loaded = _load(link.open(), link, scopes)
     if isinstance(loaded, Failure):
         link.send(loaded)
         return 1
@@ -51,15 +53,15 @@ def _serve(link: Link) -> int:
     return 0
 
 
-def _load(load: Load, front: Front) -> tuple[Runtime, dict[str, str]] | Failure:
+def _load(load: Load, front: Front, scopes: Scopes) -> tuple[Runtime, dict[str, str]] | Failure:
     try:
         if load.compat:
             install_compat(load.spec)
         # Second, and so outermost: what --compat reads of a model must come from its alias.
         install_aliases(load.aliases)
         if load.acceleration:
-            return _load_accelerated(load.spec, load.acceleration, front)
-        runtime = load_runtime(load.spec, front)
+            return _load_accelerated(load.spec, load.acceleration, front, scopes)
+        runtime = ScopedRuntime(load_runtime(load.spec, front), scopes)
         return runtime, runtime.details
     except HandrailError as error:
         return Failure(error.message, error.code)
@@ -73,13 +75,13 @@ def _load(load: Load, front: Front) -> tuple[Runtime, dict[str, str]] | Failure:
 
 
 def _load_accelerated(
-    spec: RuntimeSpec, acceleration: Acceleration, front: Front
+    spec: RuntimeSpec, acceleration: Acceleration, front: Front, scopes: Scopes
 ) -> tuple[Runtime, dict[str, str]]:
     from handrail.runtimes.accelerate.install import install_accelerator
 
     turns = Turns()
-    accelerator = install_accelerator(acceleration, front, turns)
-    runtime = load_runtime(spec, front)
+    accelerator = install_accelerator(acceleration, front, turns, scopes)
+    runtime = ScopedRuntime(load_runtime(spec, front), scopes)
     accelerator.prepare()
     details = runtime.details | accelerator.details
     return OverlappingRuntime(runtime, turns) if acceleration.overlaps else runtime, details

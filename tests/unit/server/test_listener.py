@@ -15,6 +15,7 @@ import uvloop
 from starlette.responses import Response
 from starlette.routing import Route
 
+from handrail.core.access import AccessOptions
 from handrail.core.limits import RequestLimits
 from handrail.protocols.http import EventStream, guarded, render_error
 from handrail.server import bodies
@@ -321,7 +322,10 @@ def test_a_grpc_client_that_freezes_is_cut_off(sent):
     async def scenario():
         port = Port("127.0.0.1", 0, host_flag="--host", number_flag="--port")
         port.bind()
-        address, options = port.socket.getsockname(), {"api_keys": (), "tls": None, "logs_requests": False}
+        address, options = (
+            port.socket.getsockname(),
+            {"access": AccessOptions(), "tls": None, "logs_requests": False},
+        )
         listener = GrpcListener(
             port, None, None, RequestCounts("grpc", ()), max_message_bytes=1, patience=IMPATIENT, **options
         )

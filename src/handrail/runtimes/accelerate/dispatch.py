@@ -74,6 +74,7 @@ class Dispatcher:
         model: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        scope: str | None,
         *,
         is_nested: bool,
     ) -> Callable[[], Tensor]:
@@ -85,7 +86,7 @@ class Dispatcher:
         mirror = reflection.mirror
         script = rehearse(generate, model, arguments)
         adapters = mirror.adapters.for_rows(survey.lora_layers, len(script.tokens))
-        prompts = build_prompts(script, mirror, model.config, adapters)
+        prompts = build_prompts(script, mirror, model.config, adapters, scope)
         yielder = None
         # A call from a callback could not hide what PEFT has hooked to the outer call's model.
         if may_yield(self._turns) and not is_nested:

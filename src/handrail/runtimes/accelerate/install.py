@@ -20,6 +20,7 @@ from handrail.runtimes.accelerate.leftovers import dismiss_team
 from handrail.runtimes.accelerate.reasons import UnfitError, raise_if_signalled, reason_for
 from handrail.runtimes.aliases import Function, classes_defined_in, patch_on_import, wrap_method
 from handrail.runtimes.meter import Meter
+from handrail.runtimes.scopes import Scopes
 from handrail.runtimes.turns import Turns
 
 if TYPE_CHECKING:
@@ -40,12 +41,18 @@ class _Progress(threading.local):
 
 class Accelerator:
     def __init__(
-        self, acceleration: Acceleration, front: Front, turns: Turns, meter: Meter | None = None
+        self,
+        acceleration: Acceleration,
+        front: Front,
+        turns: Turns,
+        scopes: Scopes,
+        meter: Meter | None = None,
     ) -> None:
         self.details: dict[str, str] = {}
         self._acceleration = acceleration
         self._front = front
         self._turns = turns
+        self._scopes = scopes
         self._meter = meter or Meter()
         self._lock = threading.RLock()
         self._dispatcher: Dispatcher | str | None = None  # a text says why there can be none
@@ -103,10 +110,10 @@ class Accelerator:
         """The engine's result, or None if it does not take the call."""
         if self._is_forked:
             return None
-        run, is_nested = None, self._thread.is_on_engine
+        run, is_nested, scope = None, self._thread.is_on_engine, self._scopes.current
         try:
             with self._lock:
-                run = self._find_dispatcher().plan(original, model, args, kwargs, is_nested=is_nested)
+                run = self._find_dispatcher().plan(original, model, args, kwargs, scope, is_nested=is_nested)
         except Exception as error:
             raise_if_signalled(error)
             self._tell(model, reason_for(error))
@@ -152,8 +159,10 @@ class Accelerator:
         return applied
 
 
-def install_accelerator(acceleration: Acceleration, front: Front, turns: Turns) -> Accelerator:
-    accelerator = Accelerator(acceleration, front, turns, Meter(front.tell))
+def install_accelerator(
+    acceleration: Acceleration, front: Front, turns: Turns, scopes: Scopes
+) -> Accelerator:
+    accelerator = Accelerator(acceleration, front, turns, scopes, Meter(front.tell))
     patch_on_import(["peft", "transformers"], accelerator.patch)
     return accelerator
 

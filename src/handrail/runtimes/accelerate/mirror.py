@@ -45,7 +45,7 @@ class Mirror:
         self.relay = Relay(self.engine, meter)
         self.adapters = LiveAdapters(network)
         self.seen: VisionCache[Visual] = VisionCache(vision_bytes)
-        self.is_exact = ops.weights is Weights.EXACT
+        self.is_exact = ops.weights in (Weights.AUTO, Weights.EXACT)
         self.description = f"{ops.weights.value} weights, {ops.description}"
 
 

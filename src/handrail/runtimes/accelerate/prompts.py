@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from handrail.core.access import salt_for
 from handrail.core.errors import HandrailError
 from handrail.engine.blocks import blocks_for
 from handrail.engine.engine import Prompt
@@ -28,7 +29,7 @@ class _Picture(NamedTuple):
 
 
 def build_prompts(
-    script: Script, mirror: Mirror, config: Any, adapters: list[Adapter | None]
+    script: Script, mirror: Mirror, config: Any, adapters: list[Adapter | None], scope: str | None
 ) -> list[Prompt]:
     rows, encoder = _unpadded_rows(script), mirror.engine.network.encoder
     for tokens in rows:
@@ -37,18 +38,21 @@ def build_prompts(
         except HandrailError:
             raise UnfitError("a prompt is empty, longer than the context or outside the vocabulary") from None
     _check_room(script, mirror, rows)
+    repeats = script.config.num_return_sequences
+    # One for each input, as those of a batch with no scope may be different keys'.
+    salts = [salt_for(scope).encode() for _ in rows[::repeats]]
     if encoder is None:
-        return [Prompt(tokens, (), adapter) for tokens, adapter in zip(rows, adapters, strict=True)]
+        return [Prompt(tokens, (), adapters[row], salts[row // repeats]) for row, tokens in enumerate(rows)]
     pictures = deque(_read_pictures(script.pictures, encoder, config, mirror.dtype))
     if script.pictures and not pictures:
         raise UnfitError(_MISMATCH)
     if len(set(adapters)) > 1 and any(adapter and adapter.changes_vision for adapter in adapters):
         raise UnfitError("adapter_names mixes adapters that change the vision tower")
-    repeats, prompts = script.config.num_return_sequences, []
-    for first in range(0, len(rows), repeats):
+    prompts = []
+    for first, salt in zip(range(0, len(rows), repeats), salts, strict=True):
         own = _take(pictures, rows[first].count(encoder.placeholder))
-        visuals = tuple(_find_visual(picture, adapters[first], mirror) for picture in own)
-        prompts += [Prompt(rows[row], visuals, adapters[row]) for row in range(first, first + repeats)]
+        visuals = tuple(_find_visual(picture, adapters[first], salt, mirror) for picture in own)
+        prompts += [Prompt(rows[row], visuals, adapters[row], salt) for row in range(first, first + repeats)]
     if pictures:
         raise UnfitError(_MISMATCH)
     return prompts
@@ -140,8 +144,9 @@ def _take(pictures: deque[_Picture], placeholders: int) -> Iterator[_Picture]:
         raise UnfitError(_MISMATCH)
 
 
-def _find_visual(picture: _Picture, adapter: Adapter | None, mirror: Mirror) -> Visual:
+def _find_visual(picture: _Picture, adapter: Adapter | None, salt: bytes, mirror: Mirror) -> Visual:
     digest = sha256(adapter.digest if adapter and adapter.changes_vision else bytes(32))
+    digest.update(sha256(salt).digest())
     digest.update(len(picture.tiles).to_bytes(8, "little"))
     for tensor in picture:
         digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)

@@ -61,6 +61,8 @@ def find_device(survey: Survey) -> torch.device:
 
 def choose_live_ops(weights: Weights, device: torch.device, dtype: torch.dtype, *, is_quantised: bool) -> Ops:
     """Where torch does the multiplying, it is by the model's own tensors and in their type."""
+    if weights is Weights.AUTO and dtype not in (torch.bfloat16, torch.float16):
+        weights = Weights.EXACT  # AUTO may compute in 16 bits
     ops = choose_ops(weights, str(device), stored_quantised=is_quantised)
     if not isinstance(ops, TorchOps):
         return ops
@@ -77,8 +79,8 @@ def check_room(survey: Survey, weights: Weights) -> None:
         if name in survey.quant_states:
             needed += 2 * tensor.nbytes * _BYTES_A_WEIGHT.get(weights, 5 / 8)
         elif not name.endswith("embed_tokens.weight"):
-            exact_bytes = 2 if tensor.dtype is torch.bfloat16 else 4
-            needed += tensor.numel() * _BYTES_A_WEIGHT.get(weights, exact_bytes)
+            is_halved = weights is Weights.AUTO or tensor.dtype is torch.bfloat16
+            needed += tensor.numel() * _BYTES_A_WEIGHT.get(weights, 2 if is_halved else 4)
     if needed > memory.memory_limit_bytes() * memory.SHARE_FOR_WEIGHTS - memory.resident_bytes():
         raise UnfitError(f"there is no room for a packed copy of {needed / 2**20:,.0f} MiB")
 
