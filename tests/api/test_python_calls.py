@@ -202,7 +202,7 @@ def test_a_load_of_nothing_is_refused(tmp_path):
         ("count", {"N": [1j]}, {}, "has dtype complex128"),
         ("count", {"N": [[1], [1, 2]]}, {}, "'N' is not an array"),
         ("echo", {"STRING": [[1]]}, {}, "holds int where a string is due"),
-        ("count", {"N": [1]}, {"version": 2}, "has no version 2"),
+        ("count", {"N": [1]}, {"version": 2}, "version 2 is not found"),
         ("count", {"N": [1]}, {"output": ["N"]}, "no option 'output'; did you mean 'outputs'"),
         ("count", {"N": [1]}, {"parameters": {"a": []}}, "The parameter 'a' must be"),
     ],

@@ -18,7 +18,7 @@ from handrail.core.errors import ErrorCode
 from handrail.core.events import Event, Readiness
 from handrail.core.requests import Request
 from handrail.core.specs import Acceleration, RuntimeSpec
-from handrail.core.upstream import ChangeSeries, GenerateCalled, Question, Usage
+from handrail.core.upstream import Change, GenerateCalled, Question, Usage
 
 
 @record
@@ -100,7 +100,7 @@ class Withdraw:
     ask_id: int
 
 
-Notice = ChangeSeries | GenerateCalled | Usage
+Notice = Change | GenerateCalled | Usage
 Order = Load | Batch | Stop
 Interruption = Cancel | Probe | Reply
 ToWorker = Order | Interruption

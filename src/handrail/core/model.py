@@ -121,7 +121,7 @@ class ModelsByName(Generic[_M]):
         """Every served version of a model, lowest first."""
         if not (versions := self._by_name.get(name)):
             served = ", ".join(name for name, models in self._by_name.items() if models) or "none"
-            message = f"Request for unknown model '{name}'; this server has: {served}."
+            message = f"Request for unknown model: '{name}' is not found; this server has: {served}."
             raise HandrailError(message, ErrorCode.NOT_FOUND)
         return versions
 
@@ -130,7 +130,7 @@ class ModelsByName(Generic[_M]):
         for model in reversed(self.versions(name)):
             if version in (None, model.info.version):
                 return model
-        message = f"Request for unknown model version: '{name}' has no version {version}."
+        message = f"Request for unknown model: '{name}' version {version} is not found."
         raise HandrailError(message, ErrorCode.NOT_FOUND)
 
 

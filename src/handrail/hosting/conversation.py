@@ -23,7 +23,7 @@ from handrail.core.frames import (
     Withdraw,
 )
 from handrail.core.requests import Request
-from handrail.core.upstream import ChangeSeries, GenerateCalled, Services, Usage
+from handrail.core.upstream import Change, GenerateCalled, Services, Usage
 from handrail.core.usage import LEVELS
 from handrail.hosting.asks import OpenAsks
 from handrail.hosting.calls import Execution, OpenCall, Tally
@@ -63,7 +63,7 @@ class Conversation:
         self.is_given_up = False
         self.usage: dict[str, float] = {}
         self._options = options
-        self._asks = OpenAsks(worker, services) if services else None
+        self._asks = OpenAsks(worker, services, self) if services else None
         self._tally = tally
         self._on_free = on_free
         self._deadlines = Deadlines(options.queue.timeout_s, self)
@@ -207,7 +207,7 @@ class Conversation:
             previous = cache_scope.set(frame.scope)  # the task that answers inherits it
             self._asks.handle(frame)
             cache_scope.reset(previous)
-        elif isinstance(frame, Withdraw | ChangeSeries) and self._asks:
+        elif isinstance(frame, Withdraw | Change) and self._asks:
             self._asks.handle(frame)
         elif isinstance(frame, Readiness):
             self._answer_probe(is_ready=frame.is_ready)

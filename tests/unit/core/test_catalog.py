@@ -20,7 +20,7 @@ def test_the_first_model_is_the_highest_version_of_the_first_name_given(catalog)
 def test_an_unknown_name_or_version_is_an_error(catalog):
     with pytest.raises(HandrailError, match="this server has: z, a"):
         catalog.find("b")
-    with pytest.raises(HandrailError, match="has no version 3"):
+    with pytest.raises(HandrailError, match="version 3 is not found"):
         catalog.find("z", 3)
 
 

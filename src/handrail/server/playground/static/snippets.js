@@ -102,7 +102,7 @@ function pythonEnding(expects) {
   if (expects === "text") return "print(response.text)";
   return [
     "for line in response.iter_lines(chunk_size=None):",
-    '    if line and line != b"data: [DONE]":',
+    '    if line.startswith(b"data: ") and line != b"data: [DONE]":',
     '        print(json.loads(line.removeprefix(b"data: ")))',
   ].join("\n");
 }
