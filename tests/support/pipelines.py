@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from contextlib import closing
 
 import av
 import numpy
@@ -54,10 +55,15 @@ def load(folder, task=None, device="cpu", limits=DEFAULT_LIMITS):
 
 
 def ask(folder, inputs, task=None, limits=DEFAULT_LIMITS, **parameters):
-    runtime, replies = load(folder, task, limits=limits), []
-    body = json.dumps({"inputs": inputs, "parameters": parameters}).encode()
-    runtime.execute([Call(0, HandlerRequest(body), replies.append)])
-    runtime.close()
+    with closing(load(folder, task, limits=limits)) as runtime:
+        return send(
+            runtime, HandlerRequest(json.dumps({"inputs": inputs, "parameters": parameters}).encode())
+        )
+
+
+def send(runtime, request):
+    replies = []
+    runtime.execute([Call(0, request, replies.append)])
     if isinstance(result := replies[0].content, Failure):
         raise HandrailError(result.message)
     return json.loads(result.body) if result.content_type == "application/json" else result.body

@@ -38,7 +38,7 @@ def _check(target: Target, machine: Machine, *, has_company: bool) -> Report:
     machine = replace(machine, variables={**machine.variables, **own.environment})
     with naming_origin(target):
         try:
-            plain = Conditions(machine, find_aliases(own.aliases), False, False, False)
+            plain = Conditions(machine, find_aliases(own.aliases), weights=own.engine.weights)
             overlap = code.overlap and code.accelerate
             conditions = replace(plain, compat=code.compat, accelerate=code.accelerate, overlap=overlap)
             if has_company and conditions != plain:

@@ -1,10 +1,8 @@
 """Adapters, weights and remote code on transformers, and the checkpoints that are refused."""
 
-import json
 from contextlib import closing
 
 import pytest
-import torch
 import transformers
 
 from handrail.core import events
@@ -51,13 +49,9 @@ def test_an_unfit_adapter_is_refused_and_changes_nothing(tmp_path, load):
         ({"target_modules": ["c_fc"]}, "made for another"),
         ({"target_modules": ["q_proj"]}, "q_proj"),
         ({"init_lora_weights": "pissa"}, "pissa"),
-        (None, "no adapter_model.safetensors"),
     ]:
-        adapted = checkpoints.save_adapter(model, folder, target_modules=["c_attn"], fan_in_fan_out=True)
-        edit_json(folder / "adapter_config.json", **change or {})
-        if change is None:
-            (folder / "adapter_model.safetensors").unlink()
-            adapted.save_pretrained(folder, safe_serialization=False, save_embedding_layers=False)
+        checkpoints.save_adapter(model, folder, target_modules=["c_attn"], fan_in_fan_out=True)
+        edit_json(folder / "adapter_config.json", **change)
         assert cause in send(runtime, LoadAdapter("bad", str(folder))).failure.message
         assert ask(runtime).text == reference(model)
 
@@ -96,18 +90,6 @@ def test_what_cannot_be_served_is_refused_with_the_cause(tmp_path, load, config,
     edit_json(tmp_path / "config.json", **config)
     with pytest.raises(HandrailError, match=cause):
         load(tmp_path, options=EngineOptions(**options))
-
-
-def test_a_pickle_is_never_loaded(tmp_path, load):
-    weights = save_tiny(tmp_path).state_dict()
-    (tmp_path / "model.safetensors").unlink()
-    torch.save(weights, tmp_path / "pytorch_model.bin")
-    with pytest.raises(HandrailError, match=r"no model\.safetensors"):
-        load(tmp_path)
-    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "pytorch_model.bin")}
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
-    with pytest.raises(HandrailError, match=r"pytorch_model\.bin .* cannot be read"):
-        load(tmp_path)
 
 
 def test_a_config_cannot_choose_the_attention_kernel(tmp_path, load):

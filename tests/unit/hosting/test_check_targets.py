@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from handrail.core import memory
+from handrail.core.specs import Weights
 from handrail.hosting.check.checkpoints import ENGINE_MODEL_TYPES
 from handrail.hosting.check.findings import Kind
 from handrail.hosting.check.machine import Conditions, Machine
@@ -57,7 +58,7 @@ def test_bad_arguments_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("config", "way", "enough_bytes"),
     [
-        (LLAMA, "on the engine", 12_000),
+        (LLAMA, "on the engine", 23_000),
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "through transformers", 45_000),
         ({"architectures": ["BertForTokenClassification"]}, "by the token-classification pipeline", 45_000),
     ],
@@ -70,6 +71,15 @@ def test_a_checkpoint_is_told_its_way_and_whether_it_fits(tmp_path, config, way,
     (finding,) = check_target(folder, Conditions(Machine(enough_bytes - 2000))).findings
     assert finding.kind is Kind.MODEL_SIZE
     assert "going by its files" in finding.problem
+
+
+@pytest.mark.parametrize(
+    ("weights", "has_x86_kernels", "form"),
+    [(Weights.AUTO, True, "in 16 bits"), (Weights.AUTO, False, "as fp32"), (Weights.INT8, True, "as int8")],
+)
+def test_a_checkpoint_is_sized_in_the_format_that_it_will_have(tmp_path, weights, has_x86_kernels, form):
+    conditions = Conditions(Machine(2**30, has_x86_kernels=has_x86_kernels), weights=weights)
+    assert f"GiB {form}," in check_target(str(checkpoint(tmp_path, LLAMA)), conditions).facts[1]
 
 
 def test_an_adapter_is_measured_by_its_base(tmp_path):

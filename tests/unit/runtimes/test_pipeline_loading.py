@@ -1,4 +1,4 @@
-"""What a pipeline refuses to load."""
+"""What a pipeline loads, and what it refuses to."""
 
 import json
 
@@ -29,14 +29,9 @@ def test_a_task_that_the_checkpoint_has_no_head_for_is_refused(tmp_path, model_c
 
 
 @pytest.mark.parametrize("task", ["feature-extraction", "sentence-embeddings"])
-def test_pickled_weights_and_missing_devices_are_refused(tmp_path, task):
-    folder = bert(tmp_path, hf.BertModel)
+def test_a_missing_device_is_refused(tmp_path, task):
     with pytest.raises(HandrailError, match="'cuda:99' is not available"):
-        load(folder, task, "cuda:99")
-    torch.save(hf.BertModel.from_pretrained(folder).state_dict(), folder / "pytorch_model.bin")
-    (folder / "model.safetensors").unlink()
-    with pytest.raises(HandrailError, match="no other kind of weights"):
-        load(folder, task)
+        load(bert(tmp_path, hf.BertModel), task, "cuda:99")
 
 
 @pytest.mark.parametrize("task", ["feature-extraction", "sentence-embeddings"])
@@ -66,15 +61,14 @@ def test_every_task_of_transformers_has_a_pipeline_or_generates(tmp_path):
     assert chosen == {None, *texts.TASKS, *pictures.TASKS, *sounds.TASKS} - {"image-to-text"}
 
 
-def test_a_sentence_models_later_modules_must_be_safetensors_too(tmp_path):
+def test_a_sentence_models_later_modules_may_be_pickled(tmp_path):
     model = st.SentenceTransformer(str(bert(tmp_path / "base", hf.BertModel)), local_files_only=True)
     model.append(st.base.modules.Dense(16, 4))
     model.save(str(folder := tmp_path / "dense"), create_model_card=False)
     assert ask(folder, "a") == pytest.approx(model.encode("a"), abs=1e-6)
     torch.save(model[-1].state_dict(), folder / "2_Dense" / "pytorch_model.bin")
     (folder / "2_Dense" / "model.safetensors").unlink()
-    with pytest.raises(HandrailError, match="no other kind of weights"):
-        load(folder)
+    assert ask(folder, "a") == pytest.approx(model.encode("a"), abs=1e-6)
 
 
 def test_a_sentence_model_that_would_fetch_a_text_as_an_image_is_refused(tmp_path):

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from handrail.core.specs import EngineSpec, PipelineSpec
+from handrail.core.specs import EngineSpec, PipelineSpec, Weights
+from handrail.core.weight_files import stored_config
+from handrail.core.weight_sizes import Runner, gibibytes, held_bytes, suggest_format
 from handrail.hosting.check.findings import Finding, Kind, Report, Severity
 from handrail.hosting.check.machine import Machine
 from handrail.hosting.check.packages import is_installed
-from handrail.hosting.check.sizes import gibibytes, measure, read_config
+from handrail.hosting.check.sizes import measure
 
 # The front may not import the engine; a test holds this list to the engine's own.
 ENGINE_MODEL_TYPES = ("idefics3", "llama", "llava", "llava_next", "mistral", "qwen2", "qwen3", "smolvlm")
-_INT8_BYTES = 1.06  # with their scales
-_INT4_BYTES = 0.6
 
 
 def check_checkpoint(
@@ -19,7 +19,7 @@ def check_checkpoint(
 ) -> Report:
     """`hub_id` is set if the spec's folder is a copy without the weights."""
     folder = Path(spec.folder)
-    way, is_on_engine = _way(spec)
+    way, runner = _way(spec)
     facts, findings = [f"{name} will be served {way}."], []
     if not (is_installed("torch") and is_installed("transformers")):
         problem, remedy = "A checkpoint needs torch and transformers.", "Install Handrail's 'engine' extra."
@@ -31,13 +31,10 @@ def check_checkpoint(
         return Report(
             tuple(facts), (*findings, Finding(Kind.TARGET, Severity.ERROR, folder, None, problem, remedy))
         )
-    if size.is_quantised or machine.has_cuda:
-        needed, form = size.stored_bytes, "as they are stored"
-    else:
-        needed, form = (
-            size.parameters * (_INT8_BYTES if is_on_engine else 4),
-            "as int8" if is_on_engine else "as fp32",
-        )
+    weights = spec.options.weights if isinstance(spec, EngineSpec) else Weights.AUTO
+    if weights is Weights.AUTO and not machine.has_x86_kernels:
+        weights = Weights.EXACT
+    needed, form = held_bytes(size, runner, weights, on_gpu=machine.has_cuda)
     need = (
         f"Its weights need about {gibibytes(needed)} {form}, going by {size.evidence}; "
         f"this machine has {gibibytes(machine.memory_bytes)} of memory"
@@ -47,25 +44,19 @@ def check_checkpoint(
     elif machine.holds(needed):
         facts.append(f"{need}, so they fit.")
     else:
-        remedy = "Serve a smaller model."
-        if (
-            isinstance(spec, EngineSpec)
-            and not size.is_quantised
-            and machine.holds(size.parameters * _INT4_BYTES)
-        ):
-            remedy = f"Serve with --weights {'int4' if is_on_engine else 'nf4'}."
+        remedy = suggest_format(size, runner, machine.room_bytes, on_gpu=False)
         findings.append(Finding(Kind.MODEL_SIZE, Severity.ERROR, folder, None, f"{need}.", remedy))
     return Report(tuple(facts), tuple(findings))
 
 
-def _way(spec: EngineSpec | PipelineSpec) -> tuple[str, bool]:
+def _way(spec: EngineSpec | PipelineSpec) -> tuple[str, Runner]:
     if isinstance(spec, PipelineSpec):
-        return f"by the {spec.task} pipeline", False
-    config = read_config(Path(spec.folder))
+        return f"by the {spec.task} pipeline", "pipeline"
+    config = stored_config(Path(spec.folder))
     kind, quantisation = config.get("model_type"), config.get("quantization_config")
     adapted = ", with the adapter as its default" if spec.default_adapter else ""
     if kind not in ENGINE_MODEL_TYPES:
-        return f"through transformers, as the engine lacks the architecture '{kind}'{adapted}", False
+        return f"through transformers, as the engine lacks the architecture '{kind}'{adapted}", "fallback"
     if isinstance(quantisation, dict) and not quantisation.get("load_in_4bit"):
-        return f"through transformers, as the engine lacks its quantisation{adapted}", False
-    return f"on the engine{adapted}", True
+        return f"through transformers, as the engine lacks its quantisation{adapted}", "fallback"
+    return f"on the engine{adapted}", "engine"

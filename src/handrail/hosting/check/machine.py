@@ -2,11 +2,13 @@
 
 import ctypes.util
 import os
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from handrail.core.memory import SHARE_FOR_WEIGHTS, memory_limit_bytes
+from handrail.core.specs import Weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,9 +17,14 @@ class Machine:
     has_cuda: bool = False
     has_ffmpeg: bool = True
     variables: Mapping[str, str] = field(default_factory=dict)
+    has_x86_kernels: bool = True  # they hold any float checkpoint in 16 bits
+
+    @property
+    def room_bytes(self) -> float:
+        return self.memory_bytes * SHARE_FOR_WEIGHTS
 
     def holds(self, weight_bytes: float) -> bool:
-        return weight_bytes <= self.memory_bytes * SHARE_FOR_WEIGHTS
+        return weight_bytes <= self.room_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +36,14 @@ class Conditions:
     compat: bool = False
     accelerate: bool = False
     overlap: bool = False
+    weights: Weights = Weights.AUTO
 
 
 def this_machine() -> Machine:
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
     has_gpu = any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so").exists()
     has_ffmpeg = bool(ctypes.util.find_library("avcodec"))
-    return Machine(memory_limit_bytes(), has_gpu and not is_hidden, has_ffmpeg, dict(os.environ))
+    has_kernels = platform.machine() == "x86_64" and any(
+        Path(__file__).parents[2].glob("engine/ops/_kernels*.so")
+    )
+    return Machine(memory_limit_bytes(), has_gpu and not is_hidden, has_ffmpeg, dict(os.environ), has_kernels)

@@ -5,9 +5,10 @@ import functools
 import re
 from collections.abc import Iterator
 
+from handrail.core.weight_sizes import Size, gibibytes
 from handrail.hosting.check.findings import Finding, Kind, Severity
 from handrail.hosting.check.program import argument, last_name
-from handrail.hosting.check.sizes import Size, gibibytes, measure
+from handrail.hosting.check.sizes import measure
 from handrail.hosting.check.subject import Subject
 from handrail.hosting.check.values import Value
 from handrail.hosting.targets import find_path

@@ -49,7 +49,9 @@ def _identify(
 ) -> ModelPlan | list[Source]:
     target = f"{name}={path}" if name else str(path)
     try:
-        found = identify_target(target, EngineOptions(), aliases, conditions.machine.variables)
+        found = identify_target(
+            target, EngineOptions(conditions.weights), aliases, conditions.machine.variables
+        )
     except HandrailError:
         # A folder with only a model.py lacks just the config, which can be drafted.
         if (path / MODEL_FILE).is_file() and (

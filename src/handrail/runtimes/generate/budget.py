@@ -1,14 +1,36 @@
-"""How much memory a model's caches get when the operator does not say."""
+"""Whether a model's weights fit in memory, and how much its caches get when the operator does not say."""
+
+from pathlib import Path
 
 import torch
 
-from handrail.core.memory import memory_limit_bytes
+from handrail.core.errors import HandrailError
+from handrail.core.memory import SHARE_FOR_WEIGHTS, memory_limit_bytes
+from handrail.core.specs import Weights
+from handrail.core.weight_sizes import Runner, gibibytes, held_bytes, measure_folder, suggest_format
 from handrail.engine.blocks import blocks_for
 from handrail.engine.engine import CACHE_BYTES, block_bytes
 from handrail.engine.models import Network
 from handrail.engine.ops.interface import Ops
 
 _VISION_EIGHTHS = 1  # for a model that sees
+
+
+def check_memory(folder: Path, runner: Runner, weights: Weights, device: torch.device) -> None:
+    """Refuses weights that would not fit, before any is read. A damaged file is left for the load."""
+    if (size := measure_folder(folder)) is None:
+        return
+    on_gpu = device.type != "cpu"
+    needed, form = held_bytes(size, runner, weights, on_gpu=on_gpu)
+    if device.type == "cuda":
+        memory, place = torch.cuda.mem_get_info(device)[0], f"free on {device}"
+    else:
+        memory, place = memory_limit_bytes(), "of memory here"
+    if needed > (room := memory * SHARE_FOR_WEIGHTS):
+        raise HandrailError(
+            f"Its weights need about {gibibytes(needed)} {form}, and may take {SHARE_FOR_WEIGHTS:.0%} of the "
+            f"{gibibytes(memory)} {place}. {suggest_format(size, runner, room, on_gpu=on_gpu)}"
+        )
 
 
 def divide_cache(given_bytes: int | None, network: Network, ops: Ops) -> tuple[int, int]:

@@ -1,17 +1,21 @@
 """Reads a checkpoint's folder: config, weights and tokenizer."""
 
 import json
+import pickle
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from handrail.core.errors import HandrailError
+from handrail.core.weight_files import weight_files
 from handrail.runtimes.generate.remote_code import needs_remote_code, refuse_if_untrusted, trusts_remote_code
 
 
@@ -73,23 +77,23 @@ def has_template(folder: Path) -> bool:
 
 
 class StoredTensors(Mapping[str, Tensor]):
-    """Opens a file for each tensor, so that loading never holds a second copy of the model."""
+    """Reads a tensor when it is asked for, so that loading never holds a second copy of the model.
+
+    The files stay open, so they may be deleted or replaced. One that was overwritten is not read again.
+    """
 
     def __init__(self, folder: Path, stem: str = "model") -> None:
-        self._files: dict[str, Path] = {}
-        for file in _weight_files(folder, stem):
-            with reading(file.name, folder), safe_open(file, "pt") as stored:
-                self._files.update(dict.fromkeys(stored.keys(), file))
+        self._files: dict[str, _WeightsFile] = {}
+        for path in weight_files(folder, stem):
+            with reading(path.name, folder):
+                file = _WeightsFile(path)
+            self._files.update(dict.fromkeys(file.names, file))
 
     def __getitem__(self, name: str) -> Tensor:
         file = self._files[name]
-        try:
-            with safe_open(file, "pt") as stored:
-                # A copy, as a mapped tensor would change with the file.
-                tensor: Tensor = stored.get_tensor(name).clone()
-        except SafetensorError as error:
-            raise HandrailError(f"The weight '{name}' in {file} cannot be read: {error}.") from error
-        return tensor
+        file.check_unchanged()
+        with reading(f"weight '{name}'", file.path):
+            return file.read(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._files
@@ -101,11 +105,36 @@ class StoredTensors(Mapping[str, Tensor]):
         return len(self._files)
 
 
-def _weight_files(folder: Path, stem: str) -> list[Path]:
-    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise HandrailError(f"{folder} has no {single.name}; no other kind of weights is read.")
-    with reading(index.name, folder):
-        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+class _WeightsFile:
+    def __init__(self, path: Path) -> None:
+        self.path, self._opened = path, path.stat()
+        self.read: Callable[[str], Tensor]
+        if path.suffix == ".safetensors":
+            # Not mapped: the system refuses to map a file that is larger than its memory.
+            stored = safe_open(path, "pt", backend="pread")
+            self.names, self.read = list(stored.keys()), stored.get_tensor
+        else:
+            tensors = _unpickle(path)
+            self.names = list(tensors)
+            self.read = lambda name: tensors[name].detach().clone(memory_format=torch.contiguous_format)
+
+    def check_unchanged(self) -> None:
+        with suppress(OSError):
+            now, then = self.path.stat(), self._opened
+            if now.st_ino == then.st_ino and (now.st_size, now.st_mtime_ns) != (
+                then.st_size,
+                then.st_mtime_ns,
+            ):
+                raise HandrailError(
+                    f"{self.path} has changed since the model was loaded; restart the server."
+                )
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:  # torch's own message advises turning the guard off
+        raise ValueError(
+            "it is damaged, or holds objects other than tensors, which could run code"
+        ) from error
+    return {name: value for name, value in stored.items() if isinstance(value, Tensor)}

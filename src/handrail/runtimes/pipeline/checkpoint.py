@@ -1,4 +1,4 @@
-"""How a pipeline's checkpoint is loaded: no pickles, no untrusted code, no random weights."""
+"""How a pipeline's checkpoint is loaded: no untrusted code, no random weights."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +10,9 @@ import torch
 
 from handrail.core.errors import HandrailError
 from handrail.core.limits import RequestLimits
-from handrail.runtimes.generate.checkpoint import StoredTensors, read_json
+from handrail.core.specs import Weights
+from handrail.runtimes.generate.budget import check_memory
+from handrail.runtimes.generate.checkpoint import StoredTensors, check_remote_code
 from handrail.runtimes.generate.remote_code import refuse_if_untrusted
 
 
@@ -23,7 +25,7 @@ class Checkpoint:
     limits: RequestLimits
 
     def model_options(self) -> dict[str, Any]:
-        options = {"dtype": torch.float32 if self.device.type == "cpu" else "auto", "use_safetensors": True}
+        options = {"dtype": torch.float32 if self.device.type == "cpu" else "auto", "weights_only": True}
         # A config may name a kernel on the Hub for these, which is remote code.
         kernels = {"attn_implementation": None, "experts_implementation": None}
         return options if self.trusts_code else {**options, **kernels}
@@ -40,6 +42,12 @@ class Checkpoint:
             cause = str(error).strip().partition("\n")[0].rstrip(". ")
             raise HandrailError(f"{self.folder} cannot be loaded for {self.task}: {cause}.") from error
 
+    def check_files(self, folder: Path) -> None:
+        """`folder` holds a transformers model: the checkpoint's own folder, or that of one of its modules."""
+        check_remote_code(folder)
+        check_memory(folder, "pipeline", Weights.AUTO, self.device)
+        StoredTensors(folder)  # it names a damaged file, which transformers does not
+
     def check_trained(self, model: Any, report: Mapping[str, Any]) -> None:
         """transformers would fill in what the files lack at random, and answer with noise."""
         unfit = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
@@ -50,13 +58,3 @@ class Checkpoint:
                 f"This checkpoint was not trained for {self.task}: "
                 f"its weight '{unfit[0]}' is missing, or does not fit config.json."
             )
-
-
-def check_safetensors(folder: Path) -> None:
-    """Asking for safetensors is not enough: an index, a config or an adapter can name a pickle."""
-    StoredTensors(folder)
-    if (folder / "adapter_config.json").exists():
-        StoredTensors(folder, "adapter_model")
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    if (named := config.get("transformers_weights")) not in (None, "model.safetensors"):
-        raise HandrailError(f"The config.json in {folder} names '{named}'; only model.safetensors is read.")

@@ -8,8 +8,8 @@ import transformers
 from transformers.pipelines import SUPPORTED_TASKS
 
 from handrail.core.errors import HandrailError
-from handrail.runtimes.generate.checkpoint import check_remote_code
-from handrail.runtimes.pipeline.checkpoint import Checkpoint, check_safetensors
+from handrail.runtimes.generate.loaded_weights import unmap_weights
+from handrail.runtimes.pipeline.checkpoint import Checkpoint
 
 _PARTS = ("tokenizer", "feature_extractor", "image_processor", "video_processor", "processor")
 # Their heads have the same names and shapes, so either loads as the other with nothing missing.
@@ -26,8 +26,7 @@ class Captioner:
 
 
 def load_transformers_pipeline(checkpoint: Checkpoint) -> Any:
-    check_safetensors(checkpoint.folder)
-    check_remote_code(checkpoint.folder)
+    checkpoint.check_files(checkpoint.folder)
     library: Any = transformers
     folder, trust = str(checkpoint.folder), {"trust_remote_code": checkpoint.trusts_code}
     config = library.AutoConfig.from_pretrained(folder, **trust)
@@ -66,7 +65,8 @@ def _load_model(checkpoint: Checkpoint, config: Any, classes: Any) -> Any:
     if {name.rpartition("For")[2] for name in (saved, type(model).__name__)} == _LOOKALIKES:
         raise HandrailError(f"This checkpoint was not trained for {checkpoint.task}: it is a {saved}.")
     checkpoint.check_trained(model, report)
-    return model.to(checkpoint.device).eval()
+    unmap_weights(model.to(checkpoint.device))
+    return model.eval()
 
 
 def _saved_class(config: Any) -> str:

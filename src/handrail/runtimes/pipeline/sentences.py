@@ -13,8 +13,8 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Embeddings
 from handrail.core.model import EMBEDDING_TASKS
 from handrail.core.requests import EmbeddingRequest
-from handrail.runtimes.generate.checkpoint import check_remote_code
-from handrail.runtimes.pipeline.checkpoint import Checkpoint, check_safetensors
+from handrail.runtimes.generate.loaded_weights import unmap_weights
+from handrail.runtimes.pipeline.checkpoint import Checkpoint
 from handrail.runtimes.pipeline.queries import (
     Count,
     Options,
@@ -29,14 +29,9 @@ from handrail.runtimes.pipeline.texts import VECTOR_OPTIONS, check_fit
 
 
 def load_sentence_model(checkpoint: Checkpoint) -> Any:
-    folders = _module_folders(checkpoint.folder)
-    encoders = [folder for folder, kind in folders if kind == "Transformer"]
+    encoders = _encoder_folders(checkpoint.folder)
     for folder in encoders:
-        check_safetensors(folder)
-        check_remote_code(folder)
-    for folder, kind in folders:
-        for pickle in [] if kind == "Transformer" else folder.rglob("pytorch_model.bin"):
-            check_safetensors(pickle.parent)  # the library reads a pickle only where there is nothing else
+        checkpoint.check_files(folder)
     library: Any = sentence_transformers
     model = (library.SentenceTransformer if checkpoint.task in EMBEDDING_TASKS else library.CrossEncoder)(
         str(checkpoint.folder),
@@ -50,6 +45,7 @@ def load_sentence_model(checkpoint: Checkpoint) -> Any:
         raise HandrailError(message, ErrorCode.UNSUPPORTED)
     if encoders:
         _check_trained(checkpoint, model.transformers_model, encoders[0])
+    unmap_weights(model)
     return model
 
 
@@ -69,10 +65,12 @@ def embed(model: Any, request: EmbeddingRequest) -> Embeddings:
     return Embeddings(vectors.numpy().astype("<f4").tobytes(), vectors.shape[1], sum(counts))
 
 
-def _module_folders(folder: Path) -> list[tuple[Path, str]]:
+def _encoder_folders(folder: Path) -> list[Path]:
     if not (file := folder / "modules.json").exists():
-        return [(folder, "Transformer")]
-    return [(folder / one["path"], one["type"].rpartition(".")[2]) for one in json.loads(file.read_bytes())]
+        return [folder]
+    return [
+        folder / one["path"] for one in json.loads(file.read_bytes()) if one["type"].endswith(".Transformer")
+    ]
 
 
 def _check_trained(checkpoint: Checkpoint, model: Any, folder: Path) -> None:

@@ -9,8 +9,10 @@ import transformers
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import EngineOptions, Weights
 from handrail.engine.ops.devices import find_device, half_type
+from handrail.runtimes.generate.budget import check_memory
 from handrail.runtimes.generate.checkpoint import StoredTensors, reading
 from handrail.runtimes.generate.fallback.architecture import Architecture
+from handrail.runtimes.generate.loaded_weights import reading_unmapped, unmap_weights
 
 
 def check_options(options: EngineOptions, reason: str) -> None:
@@ -25,19 +27,18 @@ def check_options(options: EngineOptions, reason: str) -> None:
 
 def load_model(folder: Path, architecture: Architecture, options: EngineOptions) -> tuple[Any, str]:
     """The model, and what to call its weights."""
-    StoredTensors(folder)  # an index could name a pickle, which transformers would then load
-    if hasattr(architecture.config, "transformers_weights"):
-        del architecture.config.transformers_weights  # so could this
     device = find_device(options.device)
     weights, quantising = _choose_weights(architecture.config, options.weights, device)
+    check_memory(folder, "fallback", options.weights, device)
+    StoredTensors(folder)  # it names a damaged file, which transformers does not
     transformers.logging.disable_progress_bar()
-    with reading("model", folder):
+    with reading("model", folder), reading_unmapped():
         model, report = architecture.model_class.from_pretrained(
             folder,
             config=architecture.config,
             dtype=torch.float32 if device.type == "cpu" else "auto",
             device_map={"": device},
-            use_safetensors=True,
+            weights_only=True,
             # A config may name a kernel on the Hub for these, which is remote code.
             attn_implementation=None,
             experts_implementation=None,
@@ -48,6 +49,7 @@ def load_model(folder: Path, architecture: Architecture, options: EngineOptions)
         )
     if unfit := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
         raise HandrailError(f"The weight '{unfit[0]}' in {folder} is missing, or does not fit config.json.")
+    unmap_weights(model)
     vars(model).pop("generate", None)  # a repository's own would pass over the request's options
     return model.eval(), weights
 
