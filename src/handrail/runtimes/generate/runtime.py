@@ -121,7 +121,7 @@ class Generator:
                     assert isinstance(request, GenerationRequest)
                     self._submit(call, request)
         except TooLongError as error:
-            call.fail(HandrailError(f"{error.message.removesuffix('.')}{self._remedy}."))
+            call.fail(HandrailError(f"{error.message.removesuffix('.')}{self._remedy}.", ErrorCode.TOO_LONG))
         except HandrailError as error:
             call.fail(error)
         except Exception:
