@@ -226,7 +226,7 @@ def test_a_model_may_pass_on_its_inputs_and_return_anothers_response(server):
     [
         ("ask('absent', '')", "unknown model 'absent'"),
         ("ask('callee', '', model_version=2)", "no version 2"),
-        ("ask('callee', 1.5)", "datatype FP64"),
+        ("ask('callee', 1.5)", "data-type is 'FP64'"),
         ("ask('callee', '1 / 0')", "ZeroDivisionError"),
         ("ask('callee', '[fault(\"its own words\")]')", "its own words"),
         ("ask('streamer', 'self.emit()')", "decoupled"),

@@ -171,12 +171,18 @@ def test_a_chosen_version_and_output_with_mixed_encodings(client):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"inputs": [ROWS]}, "required input: FACTOR"),
-        ({"inputs": [ROWS, FACTOR, ROWS]}, "'ROWS' 2 times"),
-        ({"inputs": [ROWS, FACTOR | {"name": "OTHER"}]}, "no input 'OTHER'"),
-        ({"inputs": [ROWS, FACTOR | {"datatype": "INT64"}]}, "takes INT32"),
-        ({"inputs": [ROWS, FACTOR | {"shape": [2]}]}, "takes [-1, 1]"),
-        ({"inputs": [ROWS, FACTOR | {"shape": [1, 1], "data": [1]}]}, "one batch size"),
+        ({"inputs": [ROWS]}, "expected 2 inputs but got 1 inputs for model 'scale'"),
+        ({"inputs": [ROWS, FACTOR, ROWS]}, "input 'ROWS' already exists"),
+        (
+            {"inputs": [ROWS, FACTOR | {"name": "OTHER"}]},
+            "unexpected inference input 'OTHER' for model 'scale'",
+        ),
+        ({"inputs": [ROWS, FACTOR | {"datatype": "INT64"}]}, "model 'scale' expects 'INT32'"),
+        ({"inputs": [ROWS, FACTOR | {"shape": [2]}]}, "Expected [-1,1], got [2]"),
+        (
+            {"inputs": [ROWS, FACTOR | {"shape": [1, 1], "data": [1]}]},
+            "batch size does not match other inputs",
+        ),
         (
             {
                 "inputs": [
@@ -184,10 +190,10 @@ def test_a_chosen_version_and_output_with_mixed_encodings(client):
                     FACTOR | {"shape": [4, 1], "data": [0] * 4},
                 ]
             },
-            "takes 1 to 3",
+            "batch-size must be <= 3",
         ),
-        ({"outputs": [{"name": "OTHER"}]}, "no output 'OTHER'"),
-        ({"outputs": [{"name": "TOTAL"}] * 2}, "'TOTAL' 2 times"),
+        ({"outputs": [{"name": "OTHER"}]}, "unexpected inference output 'OTHER'"),
+        ({"outputs": [{"name": "TOTAL"}] * 2}, "output 'TOTAL' already exists"),
         ({"parameters": {"triton_private": 1}}, "reserved"),
         ({"parameters": {"timeout": "soon"}}, "'timeout' must be"),
         ({"inputs": None}, "$.inputs"),
@@ -204,7 +210,7 @@ def test_a_request_that_does_not_fit_is_told_why(server, change, cause):
 @pytest.mark.parametrize(
     ("name", "shape", "tail", "cause"),
     [
-        ("FP32", [1, 2], bytes(4), "needs 8"),
+        ("FP32", [1, 2], bytes(4), "Expected 8, got 4"),
         ("FP32", [0, 2**62], b"", "too large"),
         ("FP16", [1, 1], bytes(2), "ask for it as binary"),
         ("STRING", [1, 1], struct.pack("<I", 1) + b"\xff", "not UTF-8"),

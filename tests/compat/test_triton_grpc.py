@@ -106,7 +106,7 @@ def test_typed_contents_are_answered_with_raw_ones(channel):
     [
         ({"contents": {"int_contents": [1]}}, [b"a"], "has contents, beside raw_input_contents"),
         ({}, [b"a", b"b"], "1 inputs, but 2 raw_input_contents"),
-        ({}, [b"ab"], "2 bytes"),
+        ({}, [b"ab"], "Expected 1, got 2"),
         ({"contents": {"int_contents": [300]}}, [], "outside the range of INT8"),
         ({"contents": {"int_contents": [1, 2]}}, [], "2 values"),
         ({"contents": {"fp32_contents": [1]}}, [], "belong in int_contents"),
@@ -114,7 +114,7 @@ def test_typed_contents_are_answered_with_raw_ones(channel):
         ({"datatype": "INT7"}, [b"a"], "INT7"),
         ({"shape": [-1]}, [b"a"], "negative size"),
         ({"shape": [1] * 33}, [b"a"], "more than 32 dimensions"),
-        ({"name": "other"}, [b"a"], "no input 'other'"),
+        ({"name": "other"}, [b"a"], "unexpected inference input 'other'"),
         ({"name": "STRING", "datatype": "BYTES", "contents": {"bytes_contents": [b"", b""]}}, [], "shape"),
     ],
 )
@@ -125,7 +125,9 @@ def test_a_faulty_input_is_named(channel, changes, raw, cause):
     assert cause in message
 
 
-@pytest.mark.parametrize(("count", "cause"), [(2**14, "no output ''"), (2**14 + 1, "more than 16,384")])
+@pytest.mark.parametrize(
+    ("count", "cause"), [(2**14, "unexpected inference output ''"), (2**14 + 1, "more than 16,384")]
+)
 def test_a_flood_of_outputs_is_refused_before_they_are_read(channel, count, cause):
     assert cause in refusal(infer, channel, outputs=[{}] * count)[1]
 

@@ -153,7 +153,7 @@ def test_a_queue_rejects_late_and_surplus_requests_and_drops_cancelled_ones(serv
         leaver.send("queued", [[3]])
         stream.send("queued", [[4]])
         wait_until(lambda: waiting(server, "queued") == 2)
-        with pytest.raises(InferenceServerException, match="maximum size of 2"):
+        with pytest.raises(InferenceServerException, match=r"Exceeds maximum queue size.* 2"):
             other.ask("queued", [[5]])
     wait_until(lambda: waiting(server, "queued") == 1)
     gate.touch()

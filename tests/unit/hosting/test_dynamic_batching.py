@@ -78,7 +78,7 @@ def test_a_cancelled_request_leaves_the_queue_and_takes_its_delay_along():
 
 def test_a_full_queue_turns_requests_away_until_it_has_room():
     bench = add_all(batching(1, default_queue_policy={"max_queue_size": 2}), "rows", [1, 1])
-    with pytest.raises(HandrailError, match="maximum size of 2") as caught:
+    with pytest.raises(HandrailError, match=r"Exceeds maximum queue size.* 2") as caught:
         bench.add()
     assert caught.value.code is ErrorCode.UNAVAILABLE
     bench.run()
@@ -122,7 +122,7 @@ def test_urgent_levels_go_first_and_each_has_its_own_policy():
     policies = {"1": {"max_queue_size": 1}}
     bench = batching(1, priority_levels=3, default_priority_level=2, priority_queue_policy=policies)
     add_all(bench, "priority", [3, 0, 1, 99, 2])
-    with pytest.raises(HandrailError, match="maximum size"):
+    with pytest.raises(HandrailError, match="maximum queue size"):
         bench.add(priority=1)
     assert bench.run_all() == [[2], [1], [3], [4], [0]]
 

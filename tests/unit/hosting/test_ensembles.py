@@ -136,7 +136,10 @@ def test_the_first_error_names_the_ensemble_and_cancels_the_other_branch(models)
     ("steps", "cause"),
     [
         ([step("mute", {"x": "a"}, {"y": "z"})], "no step returned the output 'z'"),
-        ([step("mute", {"x": "a"}, {"y": "b"}), DOUBLE_TWICE[0]], "step 'double': .* required input: x"),
+        (
+            [step("mute", {"x": "a"}, {"y": "b"}), DOUBLE_TWICE[0]],
+            "step 'double': .* missing required input.*'x'",
+        ),
     ],
 )
 def test_a_tensor_that_a_model_leaves_out_is_an_error_and_no_hang(models, steps, cause):
@@ -164,7 +167,7 @@ def test_cancelling_reaches_the_running_step_and_starts_no_other(models):
 def test_statistics_count_requests_and_bad_input(models):
     ensemble = models.ensemble(DOUBLE_TWICE)
     answers(ensemble, request(a=1))
-    with pytest.raises(HandrailError, match="no input 'b'"):
+    with pytest.raises(HandrailError, match="unexpected inference input 'b'"):
         answers(ensemble, request(b=1))
     counted = ensemble.statistics
     assert (counted.success.count, counted.inference_count, counted.execution_count) == (1, 1, 1)

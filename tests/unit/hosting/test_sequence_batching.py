@@ -26,11 +26,11 @@ def control(kind, **fields):
 @pytest.mark.parametrize(
     ("request_fields", "cause"),
     [
-        ({"sequence_start": True}, "needs a sequence_id"),
-        ({"sequence_id": "", "sequence_start": True}, "needs a sequence_id"),
+        ({"sequence_start": True}, "non-zero or non-empty correlation ID"),
+        ({"sequence_id": "", "sequence_start": True}, "non-zero or non-empty correlation ID"),
         ({"sequence_id": "b"}, "needs sequence_start"),
         ({"sequence_id": "a"}, "needs sequence_start"),
-        ({"sequence_id": "b", "sequence_start": True, "rows": 2}, "batch size of 1"),
+        ({"sequence_id": "b", "sequence_start": True, "rows": 2}, "batch-size 1"),
     ],
 )
 def test_a_request_outside_any_open_sequence_is_invalid(request_fields, cause):

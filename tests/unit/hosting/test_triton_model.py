@@ -318,9 +318,9 @@ async def test_a_request_waits_until_the_warm_up_is_over(monkeypatch):
         (warm_up(5, zero_data=True), "batch size is 5"),
         (warm_up(zero_data=True, dims=[-1]), "needs fixed dims"),
         (warm_up(zero_data=True, dims=[2**40]), "over 1 GiB"),
-        (warm_up(zero_data=True, data_type="TYPE_FP32"), "has datatype FP32"),
+        (warm_up(zero_data=True, data_type="TYPE_FP32"), "data-type is 'FP32'"),
         (warm_up(input_data_file="absent"), "Cannot read warmup/absent"),
-        (warm_up(input_data_file="short"), "has 2 bytes"),
+        (warm_up(input_data_file="short"), "Expected 4, got 2"),
         (warm_up(input_data_file="../outside"), "is not inside warmup/"),
     ],
 )

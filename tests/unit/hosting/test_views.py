@@ -131,7 +131,7 @@ def test_pictures_go_to_the_prompts_placeholders_or_into_a_chat():
         ({"sampling_parameters": '{"stop":' + "[" * 100_000}, "must hold a JSON object"),
         ({"sampling_parameters": '{"sampling_parameters": "{}"}'}, "cannot hold itself"),
         (scalar("temperature", "FP32", float("nan")), "Invalid 'temperature'"),
-        (scalar("max_tokens", "INT64", 1), "has datatype INT64"),
+        (scalar("max_tokens", "INT64", 1), "data-type is 'INT64'"),
         (strings("stop", *"x" * 17), "Invalid 'stop'"),
         (strings("stop", "a\udcff"), "Byte 1 of the input 'stop' is not UTF-8"),
         (Tensor("stop", "BYTES", (2,), pack_strings([b"one"])), "do not fill the shape"),

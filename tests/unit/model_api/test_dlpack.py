@@ -78,8 +78,14 @@ def use_twice():
         (use_twice, "unused DLPack capsule"),
         (lambda: pb_utils.Tensor.from_dlpack("X", [1]), "not list"),
         (lambda: pb_utils.Tensor.from_dlpack("X", torch.ones(1, dtype=torch.complex64)), "no datatype"),
-        (lambda: pb_utils.Tensor.from_dlpack("X", torch.ones(1).bfloat16()).as_numpy(), "BF16"),
-        (lambda: pb_utils.Tensor("X", np.array([b"a"])).to_dlpack(), "BYTES"),
+        (
+            lambda: pb_utils.Tensor.from_dlpack("X", torch.ones(1).bfloat16()).as_numpy(),
+            "^Tensor dtype is BF16 and cannot be converted to NumPy",
+        ),
+        (
+            lambda: pb_utils.Tensor("X", np.array([b"a"])).to_dlpack(),
+            "^DLPack does not have support for string tensors.$",
+        ),
     ],
 )
 def test_a_mistake_is_named(mistake, cause):

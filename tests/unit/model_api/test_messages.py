@@ -84,7 +84,11 @@ def test_config_types_map_to_numpys_own_classes():
         (lambda: pb_utils.Tensor("X", np.ones(1, complex)), pb_utils.TritonModelException, "complex128"),
         (lambda: pb_utils.InferenceResponse([None]), pb_utils.TritonModelException, "NoneType"),
         (lambda: pb_utils.InferenceResponse(error="no"), TypeError, "TritonError"),
-        (lambda: pb_utils.InferenceResponse(parameters={"k": []}), pb_utils.TritonModelException, "'k'"),
+        (
+            lambda: pb_utils.InferenceResponse(parameters={"k": []}),
+            pb_utils.TritonModelException,
+            "bool/int/str, found type <class 'list'> for 'k'",
+        ),
         (lambda: pb_utils.InferenceRequest(inputs=[], model_name="net"), TypeError, "requested_output_names"),
         (lambda: a_request(request_id=7), TypeError, "request_id must be a str or bytes, not int"),
         (lambda: a_request(timeout=0.5), TypeError, "float"),
@@ -93,7 +97,8 @@ def test_config_types_map_to_numpys_own_classes():
         (lambda: pb_utils.load_model("net"), pb_utils.TritonModelException, "needs a server"),
         (lambda: pb_utils.load_model("net", files={"f": b""}), pb_utils.TritonModelException, "uploading"),
         (lambda: pb_utils.get_model_dir(), pb_utils.TritonModelException, "being served"),
-        (lambda: pb_utils.Logger.log("text", 99), pb_utils.TritonModelException, "log level"),
+        (lambda: pb_utils.Logger.log("text", 99), TypeError, "log level"),
+        (lambda: pb_utils.Logger.log_info(None), TypeError, "NoneType"),
         (lambda: pb_utils.deserialize_bytes_tensor(b"\5\0\0\0ab"), ValueError, "cut short"),
         (lambda: pb_utils.triton_string_to_numpy("TYPE_BF16"), KeyError, "TYPE_BF16"),
     ],
@@ -159,13 +164,19 @@ def test_a_senders_responses_are_kept_as_they_were_sent():
 
 def test_a_sender_keeps_tritons_rules():
     sender = a_request().get_response_sender()
-    for arguments, cause in [((), "needs a response"), ((None, 2), "only flag"), (("text",), "not str")]:
+    for arguments, cause in [
+        ((), "must be provided"),
+        ((None, 2), "Unsupported flag"),
+        (("text",), "not str"),
+    ]:
         with pytest.raises(pb_utils.TritonModelException, match=cause):
             sender.send(*arguments)
     with pytest.raises(TimeoutError, match="no final flag"):
         sender.responses(timeout_s=0)
     sender.send(flags=FINAL)
-    with pytest.raises(pb_utils.TritonModelException, match="had its final"):
+    with pytest.raises(
+        pb_utils.TritonModelException, match=r"^Unable to send response. Response sender has been closed.$"
+    ):
         sender.send(pb_utils.InferenceResponse())
     assert sender.responses() == []
 

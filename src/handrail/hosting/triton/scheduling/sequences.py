@@ -114,8 +114,8 @@ class SequenceScheduler(Scheduler):
         if not (_flag(call, "sequence_start") or (sequence and sequence.is_open)):
             raise HandrailError(
                 f"inference request for sequence {sequence_id} to model '{self._name}' must specify the "
-                "START flag on the first request of the sequence. It never had sequence_start, or "
-                "it has ended, idled too long, been cancelled, or lost its state in a restart."
+                "START flag on the first request of the sequence. It needs sequence_start: it never "
+                "started, or it has ended, idled too long, been cancelled, or lost its state in a restart."
             )
         return sequence_id
 
