@@ -40,31 +40,47 @@ typedef struct {
     int64_t slice; /* the lines that are multiplied in a round */
 } Errands;
 
-INLINE void add_lines(bool rounded, int rows, int vectors, Tile sums, const float *inputs, int64_t input_stride,
-                      const float *lines, int64_t count) {
-    if (rounded)
-        add_pairs(rows, vectors, sums, inputs, input_stride, lines, PANEL, count);
-    else
-        add_float32(rows, vectors, sums, inputs, input_stride, lines, PANEL, count);
+/* A tile's sums, of which one kind is in use. */
+typedef struct {
+    Tile floats;
+    IntTile integers; /* if the cache is rounded */
+} Sums;
+
+INLINE void clear_sums(int rows, int vectors, Sums *sums) {
+    clear_tile(rows, vectors, sums->floats);
+    EACH(row, rows) EACH(vector, vectors) sums->integers[row][vector] = splat_int(0);
 }
 
-INLINE Floats sum_as_floats(Floats integers) { return __builtin_convertvector((Ints)integers, Floats); }
+/* There is at least one line. */
+INLINE void add_lines(bool rounded, int rows, int vectors, Sums *sums, const float *inputs, int64_t input_stride,
+                      const float *lines, int64_t count) {
+    if (!rounded) {
+        add_float32(rows, vectors, sums->floats, inputs, input_stride, lines, PANEL, count);
+        return;
+    }
+    do add_pairs(rows, vectors, sums->integers, inputs++, input_stride, lines), lines += PANEL;
+    while (--count);
+}
+
+INLINE Floats sum_of(bool rounded, const Sums *sums, int row, int vector) {
+    return rounded ? __builtin_convertvector(sums->integers[row][vector], Floats) : sums->floats[row][vector];
+}
 
 INLINE void score_rows(bool rounded, int rows, const AttentionTask *task, QueryTile *tile, const float *keys,
                        int64_t at, Errands *errands) {
     const int vectors = VECTORS_FOR(rows);
     int64_t lines = words_for(task, task->head_size), slice = errands->slice;
     for (int column = 0; column < PANEL; column += vectors * LANES) {
-        Tile sums;
-        clear_tile(rows, vectors, sums);
+        Sums sums;
+        clear_sums(rows, vectors, &sums);
         for (int64_t first = 0; first < lines; first += slice) {
             prefetch_step(&errands->keys), prefetch_step(&errands->values);
-            add_lines(rounded, rows, vectors, sums, tile->queries[0] + first, HEAD_STRIDE,
+            add_lines(rounded, rows, vectors, &sums, tile->queries[0] + first, HEAD_STRIDE,
                       keys + first * PANEL + column, smaller(slice, lines - first));
         }
         EACH(row, rows) EACH(vector, vectors) {
-            Floats score = sums[row][vector];
-            if (rounded) score = sum_as_floats(score) * load(keys + lines * PANEL + column + vector * LANES);
+            Floats score = sum_of(rounded, &sums, row, vector);
+            if (rounded) score *= load(keys + lines * PANEL + column + vector * LANES);
             store(tile->scores[row] + at + column + vector * LANES, rounded ? score * tile->query_scale[row] : score);
         }
     }
@@ -75,15 +91,16 @@ INLINE void score_rows(bool rounded, int rows, const AttentionTask *task, QueryT
 INLINE void mix_rows(bool rounded, int rows, QueryTile *tile, const Chunk *chunk, int64_t first_column) {
     const int vectors = VECTORS_FOR(rows), in_word = rounded ? 2 : 1;
     for (int column = 0; column < PANEL; column += vectors * LANES) {
-        Tile sums;
-        clear_tile(rows, vectors, sums);
+        Sums sums;
+        clear_sums(rows, vectors, &sums);
         for (int64_t at = tile->first; at < tile->end; at += PANEL)
-            add_lines(rounded, rows, vectors, sums, tile->scores[0] + tile->first + (at - tile->first) / in_word,
+            add_lines(rounded, rows, vectors, &sums, tile->scores[0] + tile->first + (at - tile->first) / in_word,
                       SCORE_STRIDE, chunk->values[at / PANEL] + first_column / in_word * PANEL + column,
                       count_of(smaller(PANEL, tile->end - at), in_word));
         EACH(row, rows) EACH(vector, vectors) {
             float *mixed = tile->mixed[row] + first_column + column + vector * LANES;
-            Floats sum = rounded ? sum_as_floats(sums[row][vector]) * tile->weight_scale[row] : sums[row][vector];
+            Floats sum = sum_of(rounded, &sums, row, vector);
+            if (rounded) sum *= tile->weight_scale[row];
             store(mixed, multiply_add(load(mixed), splat(tile->fade[row]), sum));
         }
     }
@@ -142,7 +159,7 @@ INLINE void soften_rows(bool rounded, QueryTile *tile, const Chunk *chunk) {
     for (int row = 0; row < rows; row++)
         tile->weight_scale[row] = scale_to_length(tile->scores[row] + first, end - first, FULL_LENGTH);
     for (int row = 0; row < rows; row++)
-        round_in_place(tile->scores[row] + first, end - first, tile->weight_scale[row]);
+        round_to_halves(tile->scores[row] + first, tile->scores[row] + first, end - first, tile->weight_scale[row]);
 }
 
 OUT_OF_LINE void soften(const AttentionTask *task, QueryTile *tile, const Chunk *chunk) {

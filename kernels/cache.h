@@ -7,16 +7,14 @@
  * scale for each token. x86 multiplies such pairs twice as fast as floats. */
 #pragma once
 
-#include <math.h>
-
-#include "tiles.h"
+#include "rounding.h"
 
 /* A query meets so many keys between two corrections of its softmax. */
 enum { CHUNK = 4 * PANEL };
 
-/* The lengths to which vectors are scaled for rounding. No sum passes 2^31: a query times a key is at most about
+/* The length to which values are scaled for rounding. No sum passes 2^31: a query times a key is at most about
  * FULL_LENGTH^2, and a chunk's weights times its values FULL_LENGTH * VALUE_LENGTH * sqrt(CHUNK). */
-enum { FULL_LENGTH = 32760, VALUE_LENGTH = 5700 };
+enum { VALUE_LENGTH = 5700 };
 
 INLINE float *key_block(const AttentionTask *task, int64_t block, int64_t kv_head) {
     return task->keys + (block * task->kv_heads + kv_head) * key_lines(task) * PANEL;
@@ -26,25 +24,6 @@ INLINE float *value_block(const AttentionTask *task, int64_t block, int64_t kv_h
     return task->values + (block * task->kv_heads + kv_head) * value_lines(task) * PANEL;
 }
 
-/* What to divide the numbers by. Their size is a multiple of PANEL. */
-INLINE float scale_to_length(const float *numbers, int64_t size, float length) {
-    Floats squares[2] = {0};
-    for (int64_t at = 0; at < size; at += 2 * LANES) {
-        EACH(half, 2) {
-            Floats x = load(numbers + at + half * LANES);
-            squares[half] = multiply_add(x, x, squares[half]);
-        }
-    }
-    /* Below this floor the squares would underflow. A NaN passes through, as the last operand. */
-    return larger(1e-18f, sqrtf(sum_lanes(squares[0] + squares[1])) * (1 / length));
-}
-
-/* From floats to 16-bit integers. */
-INLINE void round_in_place(float *numbers, int64_t size, float scale) {
-    for (int64_t at = 0; at < size; at += 2 * LANES)
-        store_halves(numbers + at / 2, load(numbers + at), load(numbers + at + LANES), splat(1 / scale));
-}
-
 INLINE int64_t padded_size(const AttentionTask *task) { return count_of(task->head_size, PANEL) * PANEL; }
 
 /* Pads a head with zeros, and rounds it if the task does. Returns its scale. */
@@ -52,7 +31,7 @@ static float finish_head(const AttentionTask *task, float *head, float length) {
     for (int64_t at = task->head_size; at < padded_size(task); at++) head[at] = 0;
     if (!task->rounded) return 1;
     float scale = scale_to_length(head, padded_size(task), length);
-    round_in_place(head, padded_size(task), scale);
+    round_to_halves(head, head, padded_size(task), scale);
     return scale;
 }
 

@@ -10,6 +10,7 @@
 enum {
     PANEL = 32,         /* the outputs whose weights are stored together; also the tokens in a KV block */
     GROUP = 32,         /* the inputs that share one scale */
+    SEGMENT = 8,        /* the groups that share one scale, in the formats that have segments */
     STRIP = 16,         /* the ranks of an adapter whose weights are stored together */
     LEVELS = 16,        /* the values that a 4-bit code may stand for */
     STREAMS = 4,        /* the places from which a matrix is read at once */
@@ -36,6 +37,15 @@ typedef struct {
     uint16_t scales[PANEL];              /* bfloat16 */
 } Int8Weights;
 
+/* These two have their scales after the last stream: bfloat16 [panels][segments][PANEL]. */
+typedef struct {
+    int16_t values[GROUP / 2][PANEL][2];
+} Int16Weights;
+
+typedef struct {
+    uint8_t values[GROUP / 4][PANEL][4]; /* plus 128 */
+} RotatedWeights;
+
 typedef uint8_t Codes[GROUP / 8][PANEL][4]; /* the earlier input of a pair is in the high bits */
 
 typedef struct {
@@ -55,6 +65,8 @@ typedef enum {
     INT4,        /* Int4Weights; a code stands for itself less 8 */
     BYTE_CODED,  /* Int4Weights; a code stands for one of the task's levels, to the nearest 1/127 */
     FLOAT_CODED, /* CodedWeights; a code stands for one of the task's levels, and nothing is rounded */
+    INT16,
+    ROTATED_INT8, /* not for x86 without VNNI, whose byte products would saturate */
     FORMAT_COUNT
 } Format;
 
@@ -64,12 +76,21 @@ static inline int64_t packed_bytes(Format format) {
     case BFLOAT16: return sizeof(Bfloat16Weights);
     case INT8: return sizeof(Int8Weights);
     case FLOAT_CODED: return sizeof(CodedWeights);
+    case INT16: return sizeof(Int16Weights);
+    case ROTATED_INT8: return sizeof(RotatedWeights);
     default: return sizeof(Int4Weights);
     }
 }
 
 static inline int64_t stream_bytes(Format format, int64_t inputs, int64_t outputs) {
     return count_of(count_of(outputs, PANEL) * count_of(inputs, GROUP), STREAMS) * packed_bytes(format);
+}
+
+static inline bool has_segments(Format format) { return format == INT16 || format == ROTATED_INT8; }
+
+static inline int64_t matrix_bytes(Format format, int64_t inputs, int64_t outputs) {
+    int64_t segments = has_segments(format) ? count_of(inputs, SEGMENT * GROUP) : 0;
+    return STREAMS * stream_bytes(format, inputs, outputs) + count_of(outputs, PANEL) * segments * sizeof(uint16_t[PANEL]);
 }
 
 static inline bool has_levels(Format format) { return format == BYTE_CODED || format == FLOAT_CODED; }

@@ -2,10 +2,13 @@
 
 #include "fourbit.h"
 #include "lowrank.h"
-#include "prologue.h"
+#include "segments.h"
 
 /* The prepared rows that meet one panel after another should stay in the second-level cache. */
-enum { ROW_BLOCK_BYTES = 128 * 1024, MIN_ROW_BLOCK_TILES = 4 };
+enum { ROW_BLOCK_BYTES = FLOAT_TILE_ROWS > 8 ? 256 * 1024 : 128 * 1024, MIN_ROW_BLOCK_TILES = 4 };
+
+/* How far ahead of itself, in each stream, a lone tile prefetches. */
+enum { LONE_LEAD_BYTES = 4096 };
 
 /* Up to so many rows turn weights into floats as they go; more share a restored panel. */
 enum { CODED_ROWS = 2, BFLOAT16_ROWS = 96 };
@@ -13,10 +16,12 @@ enum { CODED_ROWS = 2, BFLOAT16_ROWS = 96 };
 /* Restoring a panel costs more than reading rows from afar, so its blocks of rows are large. */
 enum { RESTORED_BLOCK_TILES = 264 / FLOAT_TILE_ROWS, ITEMS_PER_THREAD = 4 };
 
-/* The rows after the prologue: [tiles][groups][tile_rows] of Int8Inputs or float[GROUP]. */
+/* The rows after the prologue. A tile is [groups][tile_rows] of Int8Inputs or of GROUP numbers, and then, if the
+ * format has segments, [segments][tile_rows] of SegmentInputs. */
 typedef struct {
     char *bytes;
-    int64_t tiles, groups, tile_rows, group_bytes;
+    int64_t tiles, groups, segments, tile_rows, group_bytes;
+    int64_t filled_rows; /* of each tile but the last. Even tiles are quicker than full ones and a thin one. */
     AdaptedRows adapted;
     Levels levels;
 } Prepared;
@@ -24,6 +29,8 @@ typedef struct {
 /* The packs of one panel. */
 typedef struct {
     const char *streams[STREAMS]; /* where the first groups are; each later group follows the one STREAMS before */
+    const uint16_t *scales;       /* [segments][PANEL], if the format has them */
+    int64_t ahead, stride;        /* with segments, a step prefetches so far past its pack, and moves on so much */
 } Panel;
 
 /* What a tile prefetches. A round is one pack from each stream, for the columns that are in registers. */
@@ -37,29 +44,38 @@ INLINE const void *pack_of(const Panel *panel, Format format, uint64_t group) {
 
 INLINE int64_t stream_packs(const Prepared *prepared) { return count_of(prepared->groups, STREAMS); }
 
-INLINE int64_t tile_bytes(const Prepared *prepared) {
+INLINE int64_t number_bytes(const Prepared *prepared) {
     return prepared->groups * prepared->tile_rows * prepared->group_bytes;
 }
 
-/* Each kind of work has a short loop of its own over a run of groups, as the CPU can then overlap several. */
-static void prepare_row(const LinearTask *task, const Prepared *prepared, int64_t row) {
-    enum { RUN = 16 };
+INLINE int64_t tile_bytes(const Prepared *prepared) {
+    int64_t bytes = number_bytes(prepared) + prepared->segments * prepared->tile_rows * sizeof(SegmentInputs);
+    return count_of(bytes, CACHE_LINE) * CACHE_LINE;
+}
+
+/* Each kind of work has a short loop of its own over a segment, as the CPU can then overlap several groups. */
+OUT_OF_LINE void prepare_row(const LinearTask *task, const Prepared *prepared, int64_t row) {
     const float *source = task->source + row * task->inputs * (task->prologue == SILU_GATE ? 2 : 1);
     Moments moments = measure(task, source);
-    int64_t stride = prepared->tile_rows * prepared->group_bytes;
-    char *to = prepared->bytes + row / prepared->tile_rows * tile_bytes(prepared) +
-               row % prepared->tile_rows * prepared->group_bytes;
-    for (int64_t first = 0; first < prepared->groups; first += RUN, to += RUN * stride) {
-        int64_t count = smaller(RUN, prepared->groups - first);
-        Floats values[RUN][GROUP_VECTORS];
-        float scales[RUN];
+    int64_t stride = prepared->tile_rows * prepared->group_bytes, place = row % prepared->filled_rows;
+    char *tile = prepared->bytes + row / prepared->filled_rows * tile_bytes(prepared);
+    for (int64_t first = 0; first < prepared->groups; first += SEGMENT) {
+        int64_t count = smaller(SEGMENT, prepared->groups - first);
+        char *to = tile + first * stride + place * prepared->group_bytes;
+        Floats values[SEGMENT][GROUP_VECTORS];
         transform(task, source, moments, first * GROUP, count, (Floats *)values);
         if (task->update_count)
             memcpy(prepared->adapted.floats + row * prepared->adapted.stride + first * GROUP, values,
                    count * sizeof *values);
         if (is_four_bit(task->format))
             for (int64_t at = 0; at < count; at++) put_evens_first(values[at]);
-        if (takes_int8_rows(task->format)) {
+        if (has_segments(task->format)) {
+            SegmentInputs *segments = (SegmentInputs *)(tile + number_bytes(prepared));
+            segments[first / SEGMENT * prepared->tile_rows + place] =
+                task->format == INT16 ? round_to_int16(values, count, to, stride)
+                                      : round_to_rotated_int8(values, count, to, stride);
+        } else if (takes_int8_rows(task->format)) {
+            float scales[SEGMENT];
             for (int64_t at = 0; at < count; at++) scales[at] = choose_scale(values[at]);
             for (int64_t at = 0; at < count; at++)
                 quantise(values[at], scales[at], task->format, (Int8Inputs *)(to + at * stride));
@@ -92,18 +108,48 @@ static void store_panel(const LinearTask *task, float *sums, int64_t first_row, 
     }
 }
 
-INLINE void multiply_rows(Format format, int rows, const void *inputs, const Panel *panel, const Prepared *prepared,
-                          Errands *errands, float *result) {
+INLINE void run_errands(Errands *errands, uint64_t group) {
+    if (!errands || group % STREAMS) return;
+    EACH(stream, STREAMS) prefetch_step(errands->weights + stream);
+    prefetch_step(&errands->updates);
+}
+
+INLINE void multiply_segments(Format format, int rows, const void *inputs, const Panel *panel, const Prepared *prepared,
+                              Errands *errands, float *result) {
+    const uint64_t groups = prepared->groups;
+    const int vectors = VECTORS_FOR(rows), words = steps_in_group(format);
+    const int64_t stride = panel->stride;
+    for (int column = 0; column < PANEL; column += vectors * LANES) {
+        const int64_t ahead = panel->ahead + column / (vectors * LANES) * words * stride;
+        const SegmentInputs *segment = (const SegmentInputs *)((const char *)inputs + number_bytes(prepared));
+        for (uint64_t first = 0; first < groups; first += SEGMENT, segment += FLOAT_TILE_ROWS) {
+            if (errands) prefetch_step(&errands->updates), prefetch_step(&errands->updates);
+            IntTile dots;
+            EACH(row, rows) EACH(vector, vectors) dots[row][vector] = splat_int(format == INT16 ? 0 : segment[row].opening);
+            uint64_t group = first, end = smaller(first + SEGMENT, groups);
+            do {
+                const int32_t *own = (const int32_t *)inputs + group * FLOAT_TILE_ROWS * words;
+                const char *pack = pack_of(panel, format, group), *later = pack + ahead;
+                EACH(step, words) {
+                    __builtin_prefetch(later, 0, 2), later += stride;
+                    add_segment_step(format, rows, vectors, dots, own, pack, step, column);
+                }
+            } while (++group < end);
+            const uint16_t *scales = panel->scales + first / SEGMENT * PANEL + column;
+            close_segment(rows, vectors, dots, segment, scales, first == 0, result + column);
+        }
+    }
+}
+
+INLINE void multiply_groups(Format format, int rows, const void *inputs, const Panel *panel, const Prepared *prepared,
+                            Errands *errands, float *result) {
     const uint64_t groups = prepared->groups;
     const int vectors = VECTORS_FOR(rows);
     for (int column = 0; column < PANEL; column += vectors * LANES) {
         Tile sums;
         clear_tile(rows, vectors, sums);
         for (uint64_t group = 0; group < groups; group++) {
-            if (errands && group % STREAMS == 0) {
-                EACH(stream, STREAMS) prefetch_step(errands->weights + stream);
-                prefetch_step(&errands->updates);
-            }
+            run_errands(errands, group);
             const Int8Inputs *bytes = (const Int8Inputs *)inputs + group * INT8_TILE_ROWS;
             const float *floats = (const float *)inputs + group * FLOAT_TILE_ROWS * GROUP;
             const void *weights = pack_of(panel, format, group);
@@ -126,7 +172,9 @@ typedef void TileProduct(int64_t rows, const void *inputs, const Panel *panel, c
                          Errands *errands, float *sums);
 
 /* A function for each format: in one, the compiler would share out registers between all their loops. */
-#define MULTIPLY(rows) multiply_rows(format, rows, inputs, panel, prepared, errands, sums)
+#define MULTIPLY(rows) \
+    (has_segments(format) ? multiply_segments(format, rows, inputs, panel, prepared, errands, sums) \
+                          : multiply_groups(format, rows, inputs, panel, prepared, errands, sums))
 #define TILE_PRODUCT(name, own_format, most_rows) \
     static void name(int64_t rows, const void *inputs, const Panel *panel, const Prepared *prepared, \
                      Errands *errands, float *sums) { \
@@ -140,17 +188,21 @@ TILE_PRODUCT(by_int8, INT8, INT8_TILE_ROWS)
 TILE_PRODUCT(by_int4, INT4, INT8_TILE_ROWS)
 TILE_PRODUCT(by_byte_coded, BYTE_CODED, INT8_TILE_ROWS)
 TILE_PRODUCT(by_float_coded, FLOAT_CODED, CODED_ROWS)
+TILE_PRODUCT(by_int16, INT16, FLOAT_TILE_ROWS)
+TILE_PRODUCT(by_rotated_int8, ROTATED_INT8, FLOAT_TILE_ROWS)
 
 static TileProduct *const products[FORMAT_COUNT] = {
     [FLOAT32] = by_float32, [BFLOAT16] = by_bfloat16,     [INT8] = by_int8,
     [INT4] = by_int4,       [BYTE_CODED] = by_byte_coded, [FLOAT_CODED] = by_float_coded,
+    [INT16] = by_int16,     [ROTATED_INT8] = by_rotated_int8,
 };
 
-static Panel find_panel(const LinearTask *task, int64_t first_pack) {
+static Panel find_panel(const LinearTask *task, const Prepared *prepared, int64_t index) {
     int64_t stream = stream_bytes(task->format, task->inputs, task->outputs), size = packed_bytes(task->format);
-    Panel panel;
+    const uint16_t *scales = (const uint16_t *)((const char *)task->weights + STREAMS * stream);
+    Panel panel = {.scales = scales + index * prepared->segments * PANEL};
     EACH(group, STREAMS) {
-        uint64_t pack = first_pack + group;
+        uint64_t pack = index * prepared->groups + group;
         panel.streams[group] = (const char *)task->weights + pack % STREAMS * stream + pack / STREAMS * size;
     }
     return panel;
@@ -185,7 +237,7 @@ OUT_OF_LINE void multiply_restored_panel(const LinearTask *task, const Prepared 
                                          int64_t end_tile, int64_t index) {
     _Alignas(CACHE_LINE) float sums[RESTORED_BLOCK_TILES][FLOAT_TILE_ROWS * PANEL];
     _Alignas(CACHE_LINE) Float32Weights slab[STREAMS];
-    Panel panel = find_panel(task, index * prepared->groups);
+    Panel panel = find_panel(task, prepared, index);
     int64_t tiles = end_tile - first_tile, stride = tile_bytes(prepared);
     int64_t step = count_of(packed_bytes(task->format), tiles), group_bytes = sizeof(float[FLOAT_TILE_ROWS][GROUP]);
     memset(sums, 0, tiles * sizeof *sums);
@@ -197,8 +249,8 @@ OUT_OF_LINE void multiply_restored_panel(const LinearTask *task, const Prepared 
             restore(task->format, pack_of(&panel, task->format, first + at), &prepared->levels, slab + at);
         const char *start = prepared->bytes + first_tile * stride + first * group_bytes;
         for (int64_t tile = 0; tile < tiles; tile++) {
-            int64_t first_row = (first_tile + tile) * FLOAT_TILE_ROWS;
-            int64_t rows = smaller(FLOAT_TILE_ROWS, task->rows - first_row);
+            int64_t first_row = (first_tile + tile) * prepared->filled_rows;
+            int64_t rows = smaller(prepared->filled_rows, task->rows - first_row);
             const char *inputs = start + tile * stride;
             const char *later = tile + 1 < tiles ? inputs + stride : start + groups * group_bytes;
             bool is_last = first + groups == prepared->groups;
@@ -211,24 +263,32 @@ OUT_OF_LINE void multiply_restored_panel(const LinearTask *task, const Prepared 
     }
 }
 
-/* A lone tile keeps memory busy by itself. Of several, each prefetches its part of what comes next. */
+/* Of several tiles, each prefetches its part of the next panel. */
 static void multiply_panel(const LinearTask *task, const Prepared *prepared, int64_t first_tile, int64_t end_tile,
                            int64_t index) {
-    Panel panel = find_panel(task, index * prepared->groups);
-    int64_t rounds = stream_packs(prepared) * (PANEL_VECTORS / VECTORS_FOR(prepared->tile_rows));
+    Panel panel = find_panel(task, prepared, index);
+    int64_t rounds = stream_packs(prepared) * (PANEL_VECTORS / VECTORS_FOR(prepared->filled_rows));
     int64_t tiles = end_tile - first_tile, span = stream_packs(prepared) * packed_bytes(task->format);
     int64_t parts = count_of(task->outputs, PANEL) * prepared->tiles;
     Errands errands = {0};
     EACH(at, STREAMS) errands.weights[at] = (Upcoming){panel.streams[at] + span, count_of(span, tiles * rounds)};
     for (int64_t tile = first_tile; tile < end_tile; tile++) {
-        int64_t first_row = tile * prepared->tile_rows, rows = smaller(prepared->tile_rows, task->rows - first_row);
+        int64_t first_row = tile * prepared->filled_rows, rows = smaller(prepared->filled_rows, task->rows - first_row);
         if (task->update_count) errands.updates = part_of_updates(task, index * prepared->tiles + tile, parts, rounds);
         _Alignas(CACHE_LINE) float sums[FLOAT_TILE_ROWS * PANEL];
         const char *inputs = prepared->bytes + tile * tile_bytes(prepared);
+        int64_t share = packed_bytes(task->format) / tiles;
+        panel.ahead = tiles == 1 ? LONE_LEAD_BYTES : span + (tile - first_tile) * share;
+        panel.stride = count_of(share, steps_in_group(task->format) * (PANEL_VECTORS / VECTORS_FOR(rows)));
         if (tiles > 1) prefetch_results(task, first_row, rows, index);
         products[task->format](rows, inputs, &panel, prepared, tiles > 1 ? &errands : NULL, sums);
         store_panel(task, sums, first_row, rows, index);
     }
+}
+
+static int64_t prepared_group_bytes(Format format) {
+    if (has_segments(format)) return format == INT16 ? sizeof(int16_t[GROUP]) : sizeof(int8_t[GROUP]);
+    return takes_int8_rows(format) ? sizeof(Int8Inputs) : sizeof(float[GROUP]);
 }
 
 /* Returns the bytes of scratch that it takes. With no worker, it only counts them. */
@@ -236,16 +296,18 @@ static int64_t lay_out(const LinearTask *task, const Worker *worker, Prepared *p
     *prepared = (Prepared){
         .groups = count_of(task->inputs, GROUP),
         .tile_rows = takes_int8_rows(task->format) ? INT8_TILE_ROWS : FLOAT_TILE_ROWS,
-        .group_bytes = takes_int8_rows(task->format) ? sizeof(Int8Inputs) : sizeof(float[GROUP]),
+        .segments = has_segments(task->format) ? count_of(task->inputs, SEGMENT * GROUP) : 0,
+        .group_bytes = prepared_group_bytes(task->format),
         .adapted = lay_out_adapted_rows(task),
     };
     prepared->tiles = count_of(task->rows, prepared->tile_rows);
+    prepared->filled_rows = count_of(task->rows, greater(prepared->tiles, 1));
     int64_t adapted_bytes = task->rows * prepared->adapted.stride * sizeof(float);
     if (worker) {
         prepared->adapted.floats = (float *)worker->scratch;
         prepared->bytes = worker->scratch + adapted_bytes;
     }
-    return adapted_bytes + count_of(prepared->tiles * tile_bytes(prepared), CACHE_LINE) * CACHE_LINE;
+    return adapted_bytes + prepared->tiles * tile_bytes(prepared);
 }
 
 int64_t KERNEL(scratch_bytes)(const LinearTask *task) {
@@ -271,9 +333,9 @@ void KERNEL(linear)(const LinearTask *task, Worker *worker) {
     if (has_levels(task->format)) tabulate(task->levels, &prepared.levels);
     int64_t panels = count_of(task->outputs, PANEL), blocks = count_row_blocks(task, &prepared, worker->count);
     SHARE_OUT(tile, prepared.tiles, worker) {
-        int64_t end_row = smaller((tile + 1) * prepared.tile_rows, task->rows);
+        int64_t end_row = smaller((tile + 1) * prepared.filled_rows, task->rows);
         LinearTask own;
-        for (int64_t row = tile * prepared.tile_rows; row < end_row; row++)
+        for (int64_t row = tile * prepared.filled_rows; row < end_row; row++)
             prepare_row(with_adapted_norm(task, row, &own), &prepared, row);
     }
     SHARE_OUT(item, blocks * panels, worker) {

@@ -34,7 +34,7 @@ enum { WEIGHTS, LEVEL_TABLE, BIAS, NORM_WEIGHT, NORM_BIAS, SOURCE, RESIDUAL, PRO
 
 static bool linear_fits(const LinearTask *task, const Py_buffer *buffers) {
     bool normed = task->prologue == RMS_NORM || task->prologue == LAYER_NORM;
-    return buffers[WEIGHTS].len == STREAMS * stream_bytes(task->format, task->inputs, task->outputs) &&
+    return buffers[WEIGHTS].len == matrix_bytes(task->format, task->inputs, task->outputs) &&
            holds(buffers + LEVEL_TABLE, has_levels(task->format) ? LEVELS : 0) &&
            absent_or_holds(buffers + BIAS, task->outputs) &&
            holds(buffers + NORM_WEIGHT, normed ? task->inputs : 0) &&

@@ -109,7 +109,8 @@ INLINE float choose_scale(const Floats values[GROUP_VECTORS]) {
     return larger(larger(1e-18f, largest_lane(peaks) * (1.f / 127)), length * (1.f / 179));
 }
 
-INLINE void quantise(const Floats values[GROUP_VECTORS], float scale, Format format, Int8Inputs *to) {
+/* Returns the sums of the bytes, lane by lane. */
+INLINE Floats round_to_bytes(const Floats values[GROUP_VECTORS], float scale, void *to) {
     Floats inverse = splat(1 / scale), sums = splat(0);
     Ints numbers[GROUP_VECTORS];
     EACH(vector, GROUP_VECTORS) {
@@ -117,9 +118,13 @@ INLINE void quantise(const Floats values[GROUP_VECTORS], float scale, Format for
         numbers[vector] = (Ints)((Words)rounded - (Words)splat(ROUNDER));
         sums += rounded - ROUNDER;
     }
-    store_bytes(to->values, numbers);
+    store_bytes(to, numbers);
+    return sums;
+}
+
+INLINE void quantise(const Floats values[GROUP_VECTORS], float scale, Format format, Int8Inputs *to) {
     to->scale = scale;
-    Quad sum = sum_quads(sums);
+    Quad sum = sum_quads(round_to_bytes(values, scale, to->values));
     int32_t front = to_int16(sum[0] + sum[1]), back = to_int16(sum[2] + sum[3]);
     to->opening = format == BYTE_CODED ? -BYTE_OFFSET * (front + back)
                                        : dot_opening(format == INT4 ? 8 : BYTE_OFFSET, front, back);

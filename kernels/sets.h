@@ -23,6 +23,7 @@ typedef struct {
 DECLARE(portable)
 #if defined(__x86_64__)
 DECLARE(avx2)
+DECLARE(avx_vnni)
 DECLARE(avx512)
 DECLARE(avx512_vnni)
 #elif defined(__aarch64__) && defined(__linux__)
@@ -30,7 +31,7 @@ DECLARE(avx512_vnni)
 DECLARE(neon_dot)
 #endif
 
-enum { MAX_SETS = 4 };
+enum { MAX_SETS = 5 };
 
 /* Lists them, the fastest first, and returns their number. */
 static int find_usable_sets(const InstructionSet *usable[MAX_SETS]) {
@@ -41,6 +42,7 @@ static int find_usable_sets(const InstructionSet *usable[MAX_SETS]) {
                       __builtin_cpu_supports("avx512vl");
     if (has_avx512 && __builtin_cpu_supports("avx512vnni")) usable[count++] = &avx512_vnni;
     if (has_avx512) usable[count++] = &avx512;
+    if (has_avx2 && __builtin_cpu_supports("avxvnni")) usable[count++] = &avx_vnni;
     if (has_avx2) usable[count++] = &avx2;
 #elif defined(__aarch64__) && defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable[count++] = &neon_dot;

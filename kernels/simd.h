@@ -26,6 +26,13 @@ enum { LANES = 4, FLOAT_TILE_ROWS = 8, INT8_TILE_ROWS = 4 };
 enum { LANES = 4, FLOAT_TILE_ROWS = 4, INT8_TILE_ROWS = 4 };
 #endif
 
+/* What goes before the name of a VNNI instruction, to choose its encoding. */
+#if defined(__AVX512VNNI__)
+#define VNNI ""
+#elif defined(__AVXVNNI__)
+#define VNNI "%{vex%} "
+#endif
+
 #if defined(X86)
 #include <immintrin.h>
 #elif defined(NEON)
@@ -73,9 +80,14 @@ INLINE Floats choose(Ints mask, Floats chosen, Floats otherwise) {
     return (Floats)((mask & (Ints)chosen) | (~mask & (Ints)otherwise));
 }
 
+INLINE Ints lane_numbers(void) {
+    Ints numbers = {0};
+    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
 INLINE Floats keep_first(Floats vector, int32_t count, float filler) {
-    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return choose((Ints)load(numbers) < count, vector, splat(filler));
+    return choose(lane_numbers() < count, vector, splat(filler));
 }
 
 INLINE Floats magnitude(Floats vector) { return (Floats)((Ints)vector & INT32_MAX); }
@@ -143,17 +155,24 @@ INLINE float sum_lanes(Floats vector) {
     return (quad[0] + quad[1]) + (quad[2] + quad[3]);
 }
 
+/* Lane i of the result is lane i ^ distance, which must be a constant. */
+INLINE Floats swap_lanes(Floats vector, int distance) {
+#if __has_builtin(__builtin_shuffle)
+    return __builtin_shuffle(vector, lane_numbers() ^ distance);
+#else
+    Floats swapped = vector;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) swapped[lane] = vector[lane ^ distance];
+    return swapped;
+#endif
+}
+
 INLINE float largest_lane(Floats vector) {
 #if defined(__AVX512BW__)
     return _mm512_reduce_max_ps(vector);
 #elif defined(NEON)
     return vmaxvq_f32(vector);
 #else
-    UNROLLED for (int half = LANES / 2; half > 0; half /= 2) {
-        Floats upper = vector;
-        UNROLLED for (int lane = 0; lane < LANES; lane++) upper[lane] = vector[lane ^ half];
-        vector = maximum(vector, upper);
-    }
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2) vector = maximum(vector, swap_lanes(vector, half));
     return vector[0];
 #endif
 }
@@ -188,14 +207,15 @@ INLINE void store_halves(void *to, Floats first, Floats second, Floats factor) {
 }
 
 /* Each lane of `a` and `b` is two 16-bit integers. Adds both of their products to the lane's sum. */
-INLINE Words add_pair_products(Words sums, Ints a, Ints b) {
-#if defined(__AVX512VNNI__)
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+#if defined(VNNI)
+    __asm__(VNNI "vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 #elif defined(X86)
-    sums += (Words)X86(madd_epi16)(X86_INTS(a), X86_INTS(b));
+    sums = (Ints)X86(add_epi32)(X86_INTS(sums), X86(madd_epi16)(X86_INTS(a), X86_INTS(b)));
     __asm__("" : "+v"(sums)); /* or the compiler regroups the additions and runs out of registers */
 #else
-    sums += (Words)((a >> 16) * (b >> 16)) + (Words)(((Ints)((Words)a << 16) >> 16) * ((Ints)((Words)b << 16) >> 16));
+    Ints low = ((Ints)((Words)a << 16) >> 16) * ((Ints)((Words)b << 16) >> 16);
+    sums = (Ints)((Words)sums + (Words)((a >> 16) * (b >> 16)) + (Words)low); /* stale lanes may wrap */
 #endif
     return sums;
 }
@@ -218,7 +238,7 @@ INLINE Words load_int8(const uint8_t *from) { return (Words)load(from) ^ (128 - 
 /* An int8 dot product over one group. Each lane takes four weights and the four signed inputs[step].
  * It opens with `dot_opening`, which cancels the offset added to each weight. "Front" is the first two of
  * every four inputs, "back" the other two. The wide step takes weights of any length, and always sums in 32 bits. */
-#if defined(X86) && !defined(__AVX512VNNI__)
+#if defined(X86) && !defined(VNNI)
 /* Front and back are summed apart in 16 bits and may wrap on the way: `choose_scale` sees that no step
  * saturates and that both true sums fit. This saves widening after every step. */
 INLINE int32_t dot_opening(int32_t offset, int32_t front_sum, int32_t back_sum) {
@@ -248,9 +268,9 @@ INLINE int32_t dot_opening(int32_t offset, int32_t front_sum, int32_t back_sum) 
 }
 
 INLINE Ints dot_step(Ints sums, Words weights, const int32_t *inputs, int step) {
-#if defined(__AVX512VNNI__)
+#if defined(VNNI)
     /* Not the intrinsic: around it, GCC copies every sum to another register and back. */
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(splat_int(inputs[step])));
+    __asm__(VNNI "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(splat_int(inputs[step])));
 #elif defined(NEON)
     /* One load serves four steps. The intrinsic takes its lane only as a literal. */
     int8x16_t sixteen = (int8x16_t)load(inputs + step / 4 * 4);

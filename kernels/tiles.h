@@ -8,6 +8,8 @@
 enum { PANEL_VECTORS = PANEL / LANES };
 
 typedef Floats Tile[FLOAT_TILE_ROWS][PANEL_VECTORS];
+/* Not a Tile with casts, around which GCC moves the sums between registers and memory. */
+typedef Ints IntTile[FLOAT_TILE_ROWS][PANEL_VECTORS];
 
 /* A lone row has the registers to cross a whole panel, and needs to, to hide the additions' latency. */
 #define VECTORS_FOR(rows) ((rows) * PANEL_VECTORS <= 8 ? PANEL_VECTORS : 2)
@@ -67,17 +69,13 @@ INLINE void add_float32(int rows, int vectors, Tile sums, const float *inputs, i
     }
 }
 
-/* As `add_float32`, but every word is a pair of 16-bit integers, and the sums are 32-bit integers. */
-INLINE void add_pairs(int rows, int vectors, Tile sums, const float *inputs, int64_t input_stride, const float *matrix,
-                      int64_t matrix_stride, int64_t depth) {
-    _Pragma("GCC unroll 4") for (int64_t step = 0; step < depth; step++) {
-        Ints weights[PANEL_VECTORS];
-        EACH(vector, vectors) weights[vector] = (Ints)load(matrix + step * matrix_stride + vector * LANES);
-        EACH(row, rows) {
-            Ints input = splat_word(inputs + row * input_stride + step);
-            EACH(vector, vectors)
-                sums[row][vector] = (Floats)add_pair_products((Words)sums[row][vector], weights[vector], input);
-        }
+/* One step of `add_float32` in which every word is a pair of 16-bit integers. */
+INLINE void add_pairs(int rows, int vectors, IntTile sums, const void *inputs, int64_t input_stride, const void *line) {
+    Ints weights[PANEL_VECTORS];
+    EACH(vector, vectors) weights[vector] = (Ints)load((const int32_t *)line + vector * LANES);
+    EACH(row, rows) {
+        Ints input = splat_word((const int32_t *)inputs + row * input_stride);
+        EACH(vector, vectors) sums[row][vector] = add_pair_products(sums[row][vector], weights[vector], input);
     }
 }
 

@@ -12,7 +12,6 @@ from bitsandbytes.backends.utils import _get_4bit_code
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
-from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.engine import Engine
 from handrail.engine.models import build_network
 from handrail.engine.models.bitsandbytes import check_quantisation, read_matrix
@@ -25,8 +24,10 @@ from tests.support.engines import (
     NEW_TOKENS,
     Picture,
     assert_same_results,
+    engine_logits,
     expected_result,
     make_prompt,
+    mean_divergence,
     words,
 )
 
@@ -57,19 +58,6 @@ def load_with_bitsandbytes(model_class, folder, **options):
         if isinstance(module, bitsandbytes.nn.Linear4bit):
             module.support_avx512bf16_for_cpu = False
     return model
-
-
-def engine_logits(folder, ops, tokens):
-    decoder = build_network(read_config(folder), StoredTensors(folder), ops).decoder
-    blocks = range(blocks_for(len(tokens)))
-    cache = ops.kv_cache(decoder.heads, decoder.attention_layers, len(blocks))
-    attend = cache.attention([Span(0, len(tokens), blocks)], decoder.rotary(list(range(len(tokens)))))
-    return decoder.logits(decoder(decoder.embed(tokens), attend))
-
-
-def mean_divergence(exact_logits, logits):
-    expected, actual = exact_logits.log_softmax(1), logits.log_softmax(1)
-    return float((expected.exp() * (expected - actual)).sum(1).mean())
 
 
 @pytest.fixture(scope="module")

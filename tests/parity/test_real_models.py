@@ -10,12 +10,9 @@ from PIL import Image
 
 from handrail.core.requests import Media, Modality
 from handrail.core.specs import Weights
-from handrail.engine.blocks import Span
-from handrail.engine.models import build_network
 from handrail.engine.ops import choose_ops
 from handrail.hosting.hub import download_repository
 from handrail.media.decoders import Decoders
-from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
 from tests.support.checkpoints import (
     greedy_reference,
     greedy_run,
@@ -24,7 +21,24 @@ from tests.support.checkpoints import (
     smolvlm2_folder,
 )
 from tests.support.clips import make_clip, make_picture
-from tests.support.engines import assert_same_prompt, load_engine, prompt_maker
+from tests.support.engines import (
+    assert_same_prompt,
+    engine_logits,
+    load_engine,
+    mean_divergence,
+    prompt_maker,
+)
+
+QUESTIONS = [
+    "Why is the sky blue?",
+    "Write a haiku about autumn.",
+    "How do I reverse a list in Python?",
+    "Give me three tips for a job interview.",
+    "What happened in 1969?",
+    "Translate 'good morning' into French, and explain it.",
+    "Tell me a story about a lighthouse.",
+    "What is 17 times 23? Show your work.",
+]
 
 
 @pytest.fixture(scope="module")
@@ -67,18 +81,30 @@ def test_smollm2_chats_as_in_transformers(smollm2, smollm2_folder):
 
 
 @torch.inference_mode()
-def test_int8_keeps_the_distribution_of_smollm2(smollm2, smollm2_folder):
+def test_the_default_is_nearer_to_float32_than_bfloat16_is_and_int8_is_close(smollm2, smollm2_folder):
     tokens = transformers.AutoTokenizer.from_pretrained(smollm2_folder).encode(topics["execmodel"])[:512]
-    ops = choose_ops(Weights.INT8)
-    decoder = build_network(read_config(smollm2_folder), StoredTensors(smollm2_folder), ops).decoder
-    cache = ops.kv_cache(decoder.heads, decoder.attention_layers, 16)
-    attend = cache.attention([Span(0, 512, range(16))], decoder.rotary(list(range(512))))
-    actual = decoder.logits(decoder(decoder.embed(tokens), attend)).log_softmax(1)
-    expected = smollm2(torch.tensor([tokens])).logits[0].log_softmax(1)
-    divergence = (expected.exp() * (expected - actual)).sum(1).mean()
-    agreement = (actual.argmax(1) == expected.argmax(1)).float().mean()
-    print(f"mean KL {divergence:.4f}, top-1 agreement {agreement:.3f}")
-    assert 0 < divergence <= 0.01
+    halved = transformers.AutoModelForCausalLM.from_pretrained(smollm2_folder, dtype=torch.bfloat16)
+    exact, bfloat16 = (model(torch.tensor([tokens])).logits[0] for model in (smollm2, halved))
+    theirs = mean_divergence(exact, bfloat16)
+    default, int8 = (
+        mean_divergence(exact, engine_logits(smollm2_folder, choose_ops(weights, "cpu"), tokens))
+        for weights in (Weights.AUTO, Weights.INT8)
+    )
+    print(f"mean KL: auto {default:.2g}, int8 {int8:.2g}, transformers in bfloat16 {theirs:.2g}")
+    assert default <= theirs / 10
+    assert default < int8 <= 0.01
+
+
+def test_the_default_gives_the_greedy_answers_of_transformers(smollm2, smollm2_folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2_folder, padding_side="left")
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    expected = smollm2.generate(**inputs, max_new_tokens=48, do_sample=False, eos_token_id=-1)[:, -48:]
+    engine = load_engine(smollm2_folder, Weights.AUTO)
+    prompts = list(map(prompt_maker(smollm2_folder, engine, Decoders()), QUESTIONS))
+    assert [tokens for tokens, _ in greedy_run(engine, prompts, 48)] == expected.tolist()
 
 
 def test_smolvlm2_answers_about_a_video_as_in_transformers(smolvlm2, processor, exact_engine, build_prompt):

@@ -7,6 +7,7 @@ import torch
 
 from handrail.core.requests import GenerationRequest, Message
 from handrail.core.specs import FetchPolicy, Weights
+from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.models import build_network
 from handrail.engine.ops import choose_ops
@@ -37,6 +38,19 @@ def make_engine(model, ops, capacity=None):
 def load_engine(folder, weights=Weights.EXACT):
     ops = choose_ops(weights, "cpu")
     return Engine(build_network(read_config(folder), StoredTensors(folder), ops), ops)
+
+
+def engine_logits(folder, ops, tokens):
+    decoder = build_network(read_config(folder), StoredTensors(folder), ops).decoder
+    blocks = range(blocks_for(len(tokens)))
+    cache = ops.kv_cache(decoder.heads, decoder.attention_layers, len(blocks))
+    attend = cache.attention([Span(0, len(tokens), blocks)], decoder.rotary(list(range(len(tokens)))))
+    return decoder.logits(decoder(decoder.embed(tokens), attend))
+
+
+def mean_divergence(exact_logits, logits):
+    expected, actual = exact_logits.double().log_softmax(1), logits.double().log_softmax(1)
+    return float((expected.exp() * (expected - actual)).sum(1).mean())
 
 
 def prompt_maker(folder, engine, decoders):

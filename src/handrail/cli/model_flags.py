@@ -52,7 +52,7 @@ FLAGS = (
     _checkpoint(
         "--weights",
         kinds.choice(*(weights.value for weights in Weights)),
-        "How weights are held: exact keeps the checkpoint's values.",
+        "auto and exact keep the checkpoint's values. The others are faster and smaller, but change answers.",
         default=Weights.AUTO.value,
         commands=SERVE_RUN,
         subject=Subject.ENGINE_USERS,

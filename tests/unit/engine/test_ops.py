@@ -12,7 +12,7 @@ from handrail.engine.ops.interface import Activation, LayerNorm, RmsNorm
 from handrail.engine.ops.native import NativeOps
 from handrail.engine.ops.packing import Format, pack
 from handrail.engine.ops.prologues import apply_prologue
-from handrail.engine.ops.quantise import quantise
+from handrail.engine.ops.quantise import quantise, to_int16
 from handrail.engine.ops.reference import TorchOps
 
 SHAPES = [(1, 1, 1), (1, 64, 96), (2, 33, 31), (5, 100, 70), (7, 32, 32), (13, 577, 45), (250, 1700, 300)]
@@ -48,27 +48,39 @@ def test_exact_products_match_torch(native, kind, dtype):
 
 
 @pytest.mark.parametrize("kind", PROLOGUES)
-def test_int8_products_differ_from_torch_only_by_the_rounding_of_their_inputs(native, kind):
+@pytest.mark.parametrize(("weights", "error"), [(Weights.INT8, 0.012), (Weights.AUTO, 0.0003)])
+def test_integer_products_differ_from_exact_ones_only_by_rounding(native, kind, weights, error):
     for rows, inputs, outputs in SHAPES[1:]:
         weight, bias, prologue, source = make_case(rows, inputs, outputs, kind)
-        expected = TorchOps(Weights.INT8).linear(weight, bias, prologue)(source)
-        actual = native(Weights.INT8).linear(weight, bias, prologue)(source)
-        assert (actual - expected).norm() < 0.012 * apply_prologue(prologue, source).std() * (
-            rows * outputs
-        ) ** 0.5
+        held = native(weights).linear(weight)(torch.eye(inputs)).T  # rounding leaves such rows as they are
+        assert (held - weight).norm() < error * weight.norm()
+        expected = TorchOps(Weights.EXACT).linear(held, bias, prologue)(source)
+        actual = native(weights).linear(weight, bias, prologue)(source)
+        size = apply_prologue(prologue, source).square().mean().sqrt()
+        assert (actual - expected).square().mean().sqrt() < error * size
 
 
-def test_int8_sums_survive_the_most_extreme_groups(native):
+@pytest.mark.parametrize(("weights", "error"), [(Weights.INT8, 0.04), (Weights.AUTO, 0.001)])
+def test_integer_sums_survive_the_most_extreme_groups(native, weights, error):
     signs = [[1], [-1], [1, -1], [1, 1, -1, -1], [1, 0], [1, 1, 0, 0], [0, 0, -1, -1], [1, 0, 0, 0]]
     patterns = [torch.tensor(pattern * (32 // len(pattern))).float() for pattern in signs]
     patterns += [sign * (torch.arange(32) < count).float() for count in range(1, 9) for sign in (1, -1)]
     patterns += list(torch.randn(200, 32).sign()) + list(torch.randn(200, 32) ** 5)
-    groups = torch.stack(patterns).repeat(1, 3)
+    groups = torch.cat([torch.stack(patterns).repeat(1, 9), torch.eye(288)[::41]])  # more than one segment
     groups /= groups.norm(dim=1, keepdim=True)
     for scale in (1e-12, 1.0, 1e12):
-        actual = native(Weights.INT8).linear(groups)(groups * scale) / scale
+        actual = native(weights).linear(groups)(groups * scale) / scale
         # These are cosines. A sum that saturated or wrapped would be wrong by a large part of 1.
-        torch.testing.assert_close(actual, groups @ groups.T, atol=0.04, rtol=0)
+        torch.testing.assert_close(actual, groups @ groups.T, atol=error, rtol=0)
+
+
+def test_16_bit_integers_keep_a_checkpoints_values():
+    torch.manual_seed(0)
+    weight = torch.randn(50, 600).bfloat16().float()
+    values, scales = to_int16(weight)
+    restored = (values * scales.float()[..., None]).flatten(1)[:, :600]
+    assert torch.equal(restored[weight.abs() >= 1 / 16], weight[weight.abs() >= 1 / 16])
+    assert (restored - weight).abs().max() <= 2**-12
 
 
 @pytest.mark.parametrize("prologue", Activation)
@@ -88,12 +100,19 @@ def test_gelu_follows_the_error_function(native):
     torch.testing.assert_close(actual, expected, atol=1e-7, rtol=1e-6)
 
 
-@pytest.mark.parametrize("layout", [Format.FLOAT32, Format.BFLOAT16, Format.INT8])
-def test_a_row_is_the_same_in_any_batch_and_on_any_threads(native, layout):
-    weight, bias, prologue, source = make_case(29, 200, 70, "layer")
-    weight = weight.bfloat16() if layout is Format.BFLOAT16 else weight
-    weights = Weights.INT8 if layout is Format.INT8 else Weights.EXACT
-    source[-1] = torch.nan
+@pytest.mark.parametrize(
+    ("weights", "dtype"),
+    [
+        (Weights.EXACT, torch.float32),
+        (Weights.EXACT, torch.bfloat16),
+        (Weights.AUTO, torch.bfloat16),
+        (Weights.INT8, torch.float32),
+    ],
+)
+def test_a_row_is_the_same_in_any_batch_and_on_any_threads(native, weights, dtype):
+    weight, bias, prologue, source = make_case(29, 300, 70, "layer")
+    weight = weight.to(dtype)
+    source[-1, 5] = torch.nan
     alone = torch.cat([native(weights, 1).linear(weight, bias, prologue)(row[None]) for row in source[:-1]])
     linear = native(weights, 3).linear(weight, bias, prologue)
     for rows in range(1, 30):

@@ -19,6 +19,7 @@ RUNS = [(0, 0, 1), (1, 1, 3), (2, 4, 19), (0, 19, 21), (3, 21, 22), (1, 25, 30)]
 STORAGE = [
     (Weights.EXACT, torch.float32),
     (Weights.EXACT, torch.bfloat16),
+    (Weights.AUTO, torch.bfloat16),
     (Weights.INT8, torch.float32),
     (Weights.INT4, torch.float32),
     (Weights.NF4, torch.float32),

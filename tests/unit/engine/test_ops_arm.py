@@ -46,8 +46,8 @@ def test_only_a_cpu_with_dot_products_chooses_them(cpus):
 
 
 test_exact_products = products.test_exact_products_match_torch
-test_int8_products = products.test_int8_products_differ_from_torch_only_by_the_rounding_of_their_inputs
-test_extreme_int8_sums = products.test_int8_sums_survive_the_most_extreme_groups
+test_integer_products = products.test_integer_products_differ_from_exact_ones_only_by_rounding
+test_extreme_integer_sums = products.test_integer_sums_survive_the_most_extreme_groups
 test_extreme_activations = products.test_activations_hold_far_from_zero
 test_gelu = products.test_gelu_follows_the_error_function
 test_batches = products.test_a_row_is_the_same_in_any_batch_and_on_any_threads
@@ -79,7 +79,7 @@ def test_attention_to_all_rows(native, heads):
 def test_a_cpu_without_dot_products_multiplies_every_format(native):
     for dtype in (torch.float32, torch.bfloat16):
         test_exact_products(native, "layer", dtype)
-    test_int8_products(native, "silu_gate")
+    test_integer_products(native, "silu_gate", Weights.INT8, 0.012)
     test_stored_four_bits(native, four_bits.Code.FP4)
     for weights in four_bits.FOUR_BITS:
         test_four_bit_products(native, weights)

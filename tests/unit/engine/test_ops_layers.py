@@ -30,7 +30,7 @@ def make_stack(ops, rows):
 
 
 @pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
-@pytest.mark.parametrize("weights", [Weights.EXACT, Weights.INT8])
+@pytest.mark.parametrize("weights", [Weights.EXACT, Weights.AUTO, Weights.INT8])
 @pytest.mark.parametrize("rows", [1, 75])
 def test_layers_are_the_same_in_one_call_even_with_more_threads_than_cores(instruction_set, weights, rows):
     expected = TorchOps(weights).run_layers(*make_stack(NativeOps(weights, instruction_set, 1), rows))

@@ -9,7 +9,7 @@ from handrail.engine.ops.reference import TorchOps
 
 
 def choose_ops(weights: Weights, device: str = "auto", *, stored_quantised: bool = False) -> Ops:
-    """AUTO is int8 where kernels make it faster, and exact elsewhere and for a quantised checkpoint."""
+    """AUTO stays, and means 16-bit integers, where those are faster. Elsewhere it is exact."""
     place = find_device(device)
     unless_faster = Weights.EXACT if weights is Weights.AUTO else weights
     if place.type != "cpu":
@@ -21,8 +21,19 @@ def choose_ops(weights: Weights, device: str = "auto", *, stored_quantised: bool
     except ImportError:
         remedy = "the faster kernels were not built; reinstall with a C compiler that has OpenMP"
         return TorchOps(unless_faster, f"torch ({remedy})")
-    from handrail.engine.ops.native import NativeOps
+    from handrail.engine.ops.native import NativeOps, has_fast_int16
 
     best = instruction_sets()[0]
-    int8_pays = weights is Weights.AUTO and best != "portable" and not stored_quantised
-    return NativeOps(Weights.INT8 if int8_pays else unless_faster, best, torch.get_num_threads())
+    is_faster = has_fast_int16(best) and not stored_quantised
+    return NativeOps(weights if is_faster else unless_faster, best, torch.get_num_threads())
+
+
+def describe_ops(ops: Ops, *, stored_quantised: bool) -> dict[str, str]:
+    """The lines of the start-up summary."""
+    if ops.weights not in (Weights.AUTO, Weights.EXACT):
+        accuracy = "rounded, so some answers differ from the checkpoint's; --weights auto keeps them"
+    elif stored_quantised or not ops.description.startswith("native"):
+        accuracy = "the checkpoint's own values"
+    else:
+        accuracy = "the checkpoint's own; --weights int8 is faster in half the memory, but changes answers"
+    return {"weights": ops.weights.value, "ops": ops.description, "accuracy": accuracy}

@@ -135,7 +135,7 @@ class Ops(Protocol):
 
     @property
     def weights(self) -> Weights:
-        """How `linear` stores a matrix; never AUTO."""
+        """How `linear` stores a matrix. AUTO stands for 16-bit integers."""
 
     def place(self, tensor: Tensor) -> Tensor:
         """On the device and in the type of activations."""

@@ -93,8 +93,8 @@ class NativeOps:
         self.weights = weights
         self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
         self._run = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set), threads)
-        # Only x86's vectors multiply 16-bit integers faster than floats.
-        self._rounds_cache = weights is not Weights.EXACT and instruction_set.startswith("avx")
+        self._rounds_cache = weights is not Weights.EXACT and has_fast_int16(instruction_set)
+        self._saturates = instruction_set in ("avx2", "avx512")
         self._weight_arena = Arena(2**26)
         self._update_arena = Arena(2**23)  # adapters come and go, and one keeps all of a region
 
@@ -108,7 +108,8 @@ class NativeOps:
         self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> Linear:
         outputs, inputs = weight.shape
-        packed = pack(weight, choose_storage(weight, self.weights, role), self._weight_arena.allocate)
+        storage = choose_storage(weight, self.weights, role)
+        packed = pack(weight, storage, self._weight_arena.allocate, saturates=self._saturates)
         matrix = (packed.format, inputs, outputs, _view(packed.data), _floats(packed.levels))
         arguments = (*matrix, _floats(bias), *_describe(prologue))
         return NativeLinear(self._run, self._update_arena, arguments, inputs, outputs)
@@ -185,6 +186,11 @@ class NativeKvCache:
         for index, layer in (adapted or {}).items():
             layers[index] = (*layers[index][:2], *_describe_layer(layer))
         return NativeAttention(self._run, step, layers, heads.query_count * heads.size)
+
+
+def has_fast_int16(instruction_set: str) -> bool:
+    """Only x86's vectors multiply 16-bit integers faster than floats."""
+    return instruction_set.startswith("avx")
 
 
 def _cache_lines(heads: Heads, is_rounded: bool) -> tuple[int, int]:

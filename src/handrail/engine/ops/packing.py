@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import chain
 from math import ceil
 
 import torch
@@ -14,7 +13,7 @@ from handrail.core.specs import Weights
 from handrail.engine.ops.interface import LowRankPart
 from handrail.engine.ops.matrices import Code, FourBitMatrix, Matrix, as_floats
 from handrail.engine.ops.memory import reserve
-from handrail.engine.ops.quantise import GROUP, quantise, to_four_bits
+from handrail.engine.ops.quantise import GROUP, SEGMENT, quantise, to_four_bits, to_int16, to_rotated_int8
 
 PANEL = 32
 _STRIP = 16
@@ -31,23 +30,49 @@ class Format(IntEnum):
     INT4 = 3
     BYTE_CODED = 4
     FLOAT_CODED = 5
+    INT16 = 6
+    ROTATED_INT8 = 7
+
+
+_PACK_BYTES = {
+    Format.FLOAT32: PANEL * GROUP * 4,
+    Format.BFLOAT16: PANEL * GROUP * 2,
+    Format.INT8: PANEL * (GROUP + 2),
+    Format.INT4: PANEL * (GROUP // 2 + 2),
+    Format.BYTE_CODED: PANEL * (GROUP // 2 + 2),
+    Format.FLOAT_CODED: PANEL * (GROUP // 2 + 4),
+    Format.INT16: PANEL * GROUP * 2,
+    Format.ROTATED_INT8: PANEL * GROUP,
+}
+_SEGMENT_ROUNDINGS = {Format.INT16: to_int16, Format.ROTATED_INT8: to_rotated_int8}
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     format: Format
-    data: Tensor  # uint8 [streams, packs, bytes]
+    data: Tensor  # uint8: [streams, packs, bytes], and then the scales of any segments
     levels: Tensor | None  # of the two coded formats
 
 
-def pack(weight: Matrix, storage: Weights, allocate: Callable[[int], Tensor] = reserve) -> PackedMatrix:
-    layout, code = _choose_format(weight, storage)
-    parts = (_deal(_pack_part(part.to(_CPU), layout, code)) for part in weight.split(_OUTPUTS_AT_ONCE))
-    first, (outputs, inputs) = next(parts), weight.shape
-    packs = ceil(ceil(outputs / PANEL) * ceil(inputs / GROUP) / _STREAMS)
-    data = allocate(_STREAMS * packs * first.shape[2]).view(_STREAMS, packs, -1)
-    for place, part in zip(data.split(first.shape[1], dim=1), chain([first], parts), strict=True):
-        place.copy_(part)
+def pack(
+    weight: Matrix, storage: Weights, allocate: Callable[[int], Tensor] = reserve, *, saturates: bool = False
+) -> PackedMatrix:
+    """`saturates`: the CPU sums pairs of byte products in 16 bits."""
+    layout, code = _choose_format(weight, storage, saturates=saturates)
+    panels, groups = ceil(weight.shape[0] / PANEL), ceil(weight.shape[1] / GROUP)
+    segments = ceil(weight.shape[1] / SEGMENT) if layout in _SEGMENT_ROUNDINGS else 0
+    stream_bytes = ceil(panels * groups / _STREAMS) * _PACK_BYTES[layout]
+    data = allocate(_STREAMS * stream_bytes + panels * segments * PANEL * 2)
+    streams = data[: _STREAMS * stream_bytes].view(_STREAMS, -1, _PACK_BYTES[layout])
+    scales = data[_STREAMS * stream_bytes :].view(panels, segments, PANEL * 2)
+    step = _OUTPUTS_AT_ONCE // PANEL
+    places = zip(streams.split(step * groups // _STREAMS, dim=1), scales.split(step), strict=True)
+    for part, (own_packs, own_scales) in zip(weight.split(_OUTPUTS_AT_ONCE), places, strict=True):
+        if segments:
+            packs, own_scales[:] = _pack_segments(as_floats(part.to(_CPU)), layout)
+        else:
+            packs = _pack_groups(part.to(_CPU), layout, code)
+        own_packs.copy_(_deal(packs))
     return PackedMatrix(layout, data, None if code is None or layout is Format.INT4 else code.levels)
 
 
@@ -68,20 +93,33 @@ def pack_update(parts: Sequence[LowRankPart], inputs: int) -> tuple[Tensor, Tens
     return torch.tensor(table, dtype=torch.int32), strips, torch.cat(ups)
 
 
-def _choose_format(weight: Matrix, storage: Weights) -> tuple[Format, Code | None]:
+def _choose_format(weight: Matrix, storage: Weights, *, saturates: bool) -> tuple[Format, Code | None]:
     if storage is Weights.INT8:
-        return Format.INT8, None
+        return Format.INT8 if saturates else Format.ROTATED_INT8, None
     if storage is Weights.INT4:
         return Format.INT4, Code.INT4
     if storage is Weights.NF4:
         return Format.BYTE_CODED, Code.NF4
     if isinstance(weight, FourBitMatrix):
         return Format.FLOAT_CODED, weight.code
+    if storage is Weights.AUTO:
+        return Format.INT16, None
     fits = all(torch.equal(part.bfloat16().to(part.dtype), part) for part in weight.split(_OUTPUTS_AT_ONCE))
     return Format.BFLOAT16 if fits else Format.FLOAT32, None
 
 
-def _pack_part(weight: Matrix, layout: Format, code: Code | None) -> Tensor:
+def _pack_segments(weight: Tensor, layout: Format) -> tuple[Tensor, Tensor]:
+    """The packs, and the scales."""
+    outputs, inputs = weight.shape
+    values, scales = _SEGMENT_ROUNDINGS[layout](functional.pad(weight, (0, 0, 0, -outputs % PANEL)))
+    values = values.flatten(1)[:, : inputs + -inputs % GROUP]
+    if layout is Format.ROTATED_INT8:
+        values = values.view(torch.uint8) ^ 128
+    words = values.view(torch.int32)
+    return _interleave(words, GROUP * values.itemsize // 4, run=1), _interleave(scales, 1, run=1)
+
+
+def _pack_groups(weight: Matrix, layout: Format, code: Code | None) -> Tensor:
     if code is not None:
         return _pack_codes(to_four_bits(weight, code, GROUP), layout)
     outputs, inputs = weight.shape

@@ -1,6 +1,7 @@
-"""Rounds weights to 8 or 4 bits, with one scale for each group of inputs. It needs no sample of data."""
+"""Rounds weights to 16, 8 or 4 bits, with one scale for each run of inputs. It needs no sample of data."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from handrail.engine.ops.interface import Role
 from handrail.engine.ops.matrices import Code, FourBitMatrix, Matrix, as_floats
 
 GROUP = 32
+SEGMENT = 8 * GROUP
+# A row's segment has a length of 32,768 at most, so with this one their dot product stays below 2**31.
+_MAX_SEGMENT_LENGTH = 65500
 # The kernels sum each half of a group in 16 bits, which is safe while the half's length is within this
 # bound; `choose_scale` in kernels/prologue.h has the argument.
 _MAX_HALF_LENGTH = 179
@@ -41,8 +45,34 @@ def quantise(weight: Tensor) -> Int8Matrix:
     # [outputs, groups, 8, half, 2] -> the length of the longer half
     lengths = groups.square().unflatten(2, (-1, 4)).sum(2).unflatten(2, (2, 2)).sum(3).amax(2).sqrt()
     smallest = torch.maximum(groups.abs().amax(2) / 127, lengths / _MAX_HALF_LENGTH).clamp(min=1e-18)
-    scales = _round_up_to_bfloat16(smallest)
+    scales = _round_up(smallest, kept_bits=7).bfloat16()
     return Int8Matrix((groups / scales.float()[..., None]).round_().to(torch.int8), scales, weight.shape[1])
+
+
+def to_int16(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """int16 [outputs, segments, SEGMENT], and bfloat16 scales [outputs, segments].
+
+    A scale is a power of two, so a 16-bit float keeps its value unless it is tiny beside its neighbours.
+    """
+    segments = _cut(weight, SEGMENT)
+    lengths = torch.linalg.vector_norm(segments, dim=2)
+    smallest = torch.maximum(_peaks(segments) / (2**15 - 1), lengths / _MAX_SEGMENT_LENGTH)
+    scales = _round_up(smallest.clamp_(min=1e-18), kept_bits=0)
+    return (segments / scales[..., None]).round_().to(torch.int16), scales.bfloat16()
+
+
+def to_rotated_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """As `to_int16`, in 8 bits, of the weights that suit rows whose groups were multiplied by `hadamard`."""
+    segments = _cut((_cut(weight, GROUP) @ (hadamard() / GROUP)).flatten(1), SEGMENT)
+    scales = _round_up((_peaks(segments) / 127).clamp_(min=1e-18), kept_bits=7)
+    return segments.div_(scales[..., None]).round_().to(torch.int8), scales.bfloat16()
+
+
+@cache
+def hadamard() -> Tensor:
+    """[GROUP, GROUP] of 1 and -1. Its square is GROUP times the identity."""
+    signs = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
+    return torch.tensor(signs, dtype=torch.float32, device="cpu")
 
 
 def to_four_bits(weight: Matrix, code: Code, block_size: int) -> FourBitMatrix:
@@ -83,5 +113,11 @@ def _cut(weight: Tensor, size: int) -> Tensor:
     return weight.view(len(weight), -1, size)
 
 
-def _round_up_to_bfloat16(positive: Tensor) -> Tensor:
-    return ((positive.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32).bfloat16()
+def _peaks(runs: Tensor) -> Tensor:
+    return torch.maximum(runs.amax(2), -runs.amin(2))
+
+
+def _round_up(positive: Tensor, kept_bits: int) -> Tensor:
+    """To a float32 with so many bits after the leading one; bfloat16 has 7."""
+    dropped = (1 << 23 - kept_bits) - 1
+    return ((positive.view(torch.int32) + dropped) & ~dropped).view(torch.float32)

@@ -23,7 +23,7 @@ from handrail.engine.engine import Engine, TooLongError, capacity_within, check_
 from handrail.engine.models import build_network, check_architecture
 from handrail.engine.models.bitsandbytes import check_quantisation
 from handrail.engine.models.checkpoint import Config
-from handrail.engine.ops import choose_ops
+from handrail.engine.ops import choose_ops, describe_ops
 from handrail.engine.ops.devices import find_device
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.adapters import AdapterShelf
@@ -142,11 +142,12 @@ def _load_engine(
 ) -> tuple[Engine, VisionCache[WordedVisual], dict[str, str]]:
     if missing := unimplemented_options(folder):
         raise _BeyondEngineError(f"the engine does not implement this model's {', '.join(missing)}")
-    ops = choose_ops(options.weights, options.device, stored_quantised=check_quantisation(config))
+    is_quantised = check_quantisation(config)
+    ops = choose_ops(options.weights, options.device, stored_quantised=is_quantised)
     network = build_network(config, StoredTensors(folder), ops)
     kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, ops)
     engine = Engine(network, ops, capacity_within(kv_bytes, network, ops))
-    return engine, VisionCache(vision_bytes), {"weights": ops.weights.value, "ops": ops.description}
+    return engine, VisionCache(vision_bytes), describe_ops(ops, stored_quantised=is_quantised)
 
 
 def _name_inputs(processor: object) -> str:

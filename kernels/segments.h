@@ -1,0 +1,80 @@
+/* The two formats whose scales cover a whole segment: INT16 and ROTATED_INT8. A segment's products are summed as
+ * integers, so the multipliers spend hardly any of their time on scales, and every register holds a sum.
+ *
+ * Eight bits would be too coarse for a segment that has an outlier. So each group of a row is first multiplied by
+ * a Hadamard matrix, which spreads the outlier over the group; the weights were multiplied by its inverse. */
+#pragma once
+
+#include "prologue.h"
+#include "rounding.h"
+
+/* What a row has for each segment, beside its integers. */
+typedef struct {
+    float scale;
+    int32_t opening;
+} SegmentInputs;
+
+INLINE void rotate_group(Floats values[GROUP_VECTORS]) {
+    UNROLLED for (int distance = 1; distance < LANES; distance *= 2) {
+        Floats signs;
+        EACH(lane, LANES) signs[lane] = lane & distance ? -1 : 1;
+        EACH(vector, GROUP_VECTORS)
+            values[vector] = multiply_add(values[vector], signs, swap_lanes(values[vector], distance));
+    }
+    UNROLLED for (int distance = 1; distance < GROUP_VECTORS; distance *= 2) EACH(vector, GROUP_VECTORS) {
+        if (vector & distance) continue;
+        Floats first = values[vector], second = values[vector + distance];
+        values[vector] = first + second, values[vector + distance] = first - second;
+    }
+}
+
+/* It overwrites the values. Each group's bytes go `stride` after the last one's. */
+INLINE SegmentInputs round_to_rotated_int8(Floats (*values)[GROUP_VECTORS], int64_t groups, char *to, int64_t stride) {
+    Floats peaks = splat(0), sums = splat(0);
+    for (int64_t group = 0; group < groups; group++) {
+        rotate_group(values[group]);
+        Floats own = magnitude(values[group][0]);
+        EACH(vector, GROUP_VECTORS - 1) own = maximum(own, magnitude(values[group][vector + 1]));
+        peaks = maximum(peaks, own);
+    }
+    float scale = larger(1e-30f, largest_lane(peaks) * (1.f / 127));
+    for (int64_t group = 0; group < groups; group++) sums += round_to_bytes(values[group], scale, to + group * stride);
+    float sum = sum_lanes(sums);
+    /* The peak may have lost a NaN, but the sum has not. */
+    return (SegmentInputs){scale + 0 * sum, -BYTE_OFFSET * to_int16(sum)};
+}
+
+INLINE SegmentInputs round_to_int16(Floats (*values)[GROUP_VECTORS], int64_t groups, char *to, int64_t stride) {
+    float scale = scale_to_length((const float *)values, groups * GROUP, FULL_LENGTH);
+    for (int64_t group = 0; group < groups; group++)
+        round_to_halves(to + group * stride, (const float *)values[group], GROUP, scale);
+    return (SegmentInputs){scale, 0};
+}
+
+INLINE int steps_in_group(Format format) { return format == INT16 ? GROUP / 2 : GROUP / 4; }
+
+/* One step of a group: a word from each row's inputs, times a line of the pack. */
+INLINE void add_segment_step(Format format, int rows, int vectors, IntTile dots, const int32_t *inputs, const void *pack,
+                             int step, int column) {
+    if (format == INT16) {
+        add_pairs(rows, vectors, dots, inputs + step, GROUP / 2, ((const Int16Weights *)pack)->values[step][column]);
+        return;
+    }
+    Words weights[PANEL_VECTORS];
+    EACH(vector, vectors) weights[vector] = load_int8(((const RotatedWeights *)pack)->values[step][column + vector * LANES]);
+    EACH(row, rows) EACH(vector, vectors)
+        dots[row][vector] = dot_step(dots[row][vector], weights[vector], inputs + row * GROUP / 4, step);
+}
+
+/* Scales a segment's integer sums, and adds them to result: [rows][PANEL]. */
+INLINE void close_segment(int rows, int vectors, IntTile dots, const SegmentInputs *inputs, const uint16_t *scales,
+                          bool is_first, float *result) {
+    EACH(vector, vectors) {
+        Floats scale = load_bfloat16(scales + vector * LANES);
+        EACH(row, rows) {
+            float *sum = result + row * PANEL + vector * LANES;
+            Floats dot = __builtin_convertvector(dots[row][vector], Floats) * scale;
+            store(sum, multiply_add(dot, splat(inputs[row].scale), is_first ? splat(0) : load(sum)));
+        }
+    }
+}
