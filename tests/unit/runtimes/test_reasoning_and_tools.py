@@ -160,6 +160,36 @@ def test_a_strict_function_is_held_to_its_schema_though_the_call_is_optional(mod
     assert json.loads(heard.calls[0][1])["city"] in ("Iğdır", "서울")
 
 
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {"type": "array", "uniqueItems": True},
+        {"propertyNames": {"maxLength": 3}},
+        {"oneOf": [{"type": "array"}, {"minItems": 1}]},
+        {"$ref": "#/nowhere"},
+        {"examples": [0] * 6000},
+    ],
+    ids=lambda schema: list(schema)[-1],
+)
+def test_a_function_that_is_not_strict_may_have_any_schema(model, tags):
+    loose = {"name": "tag", "parameters": {"properties": {"tags": tags}}}
+    script = '<tool_call>\n{"name": "tag", "arguments": {"tags": ["a"]}}\n</tool_call>'
+    for offer in (
+        tools(functions=[FUNCTIONS[0] | {"strict": True}, loose]),
+        tools(functions=[loose], parallel=False),
+        tools(ToolChoice.REQUIRED, functions=[loose]),
+    ):
+        heard = model.answer(question(tools=offer), script, prompt=model.render(HERMES, question()))
+        assert heard.calls == [("tag", '{"tags": ["a"]}')]
+
+
+def test_an_optional_call_is_the_models_own_unless_its_function_is_strict(model):
+    beside_strict = tools(functions=[FUNCTIONS[0], FUNCTIONS[1] | {"strict": True}])
+    for offer in (beside_strict, tools(parallel=False)):
+        heard = model.chat(HERMES, question(tools=offer), TAGGED.replace("서울", "Paris"))
+        assert heard.calls == [("weather", '{"city": "Paris"}')]
+
+
 @pytest.mark.parametrize("choice", [ToolChoice.AUTO, ToolChoice.REQUIRED])
 @pytest.mark.parametrize("separate", [True, False])
 def test_a_call_that_is_only_thought_of_is_not_made(model, choice, separate):
@@ -235,7 +265,7 @@ def test_a_closing_tag_inside_an_argument_does_not_close_the_call(model):
         (HERMES, tools(ToolChoice.REQUIRED, functions=[]), "has no tools"),
         (HERMES, tools(functions=FUNCTIONS * 2), "same name"),
         (HERMES, Tools('[{"name": "time"}]'), "must have a 'function'"),
-        (HERMES, tools(ToolChoice.REQUIRED, functions=[{"name": "a", "parameters": {"not": {}}}]), "schema"),
+        (HERMES, tools(functions=[{"name": "a", "parameters": {"not": {}}, "strict": True}]), "schema"),
     ],
 )
 def test_tools_that_cannot_be_honoured_are_refused(model, template, offer, complaint):

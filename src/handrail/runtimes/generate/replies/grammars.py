@@ -6,10 +6,10 @@ would kill the worker.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import Grammar, GrammarKind
@@ -21,7 +21,8 @@ MAX_SCHEMA_VALUES = 5000
 MAX_REFERENCE_DEPTH = 2048  # summed over every $ref
 
 # These replace any options in the schema itself, which could turn its checks off.
-_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,32}"}}
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,32}"}
+_LENIENT_OPTIONS = _JSON_OPTIONS | {"lenient": True}  # passes over the keywords that it cannot enforce
 _ANY_TEXT = "/(?s:.*)/"
 # Forcing looks ahead through every byte that has no alternative, which a short regex can make millions.
 _HEADER = '%llguidance {"no_forcing": true}'
@@ -33,7 +34,7 @@ class GrammarWriter:
     def __init__(self, special_id: Callable[[str], int | None]) -> None:
         self._special_id = special_id
         self._rules: list[str] = []
-        self._values = self._reference_depth = 0
+        self._demands, self._guides = _SchemaBudget(), _SchemaBudget()
 
     def write(self, grammar: Grammar | None, toolbox: Toolbox | None, thinking: Thinking) -> str:
         if toolbox is None:
@@ -83,8 +84,8 @@ class GrammarWriter:
         form = toolbox.format
         # Each schema stays a document of its own, so that its references still find their targets.
         choices = (
-            f'{json.dumps(form.call_head(name))} {self._json(schema)} "}}"'
-            for name, schema in toolbox.schemas.items()
+            f'{json.dumps(form.call_head(name))} {self._arguments(toolbox, name)} "}}"'
+            for name in toolbox.schemas
         )
         call, closer = self._rule(" | ".join(choices)), self._marker(form.closer)
         if form.listed:
@@ -96,12 +97,29 @@ class GrammarWriter:
         more = f'("\\n" {self._marker(form.opener)} {body})*' if toolbox.parallel else ""
         return f"{opening} {body} {more}"
 
+    def _arguments(self, toolbox: Toolbox, name: str) -> str:
+        """Only a strict function's schema can be refused. Another's guides a forced call, where it can."""
+        schema = toolbox.schemas[name]
+        if name in toolbox.strict:
+            return self._json(schema)
+        if toolbox.required and self._can_guide(schema):
+            return self._rule(_json_rule(schema, _LENIENT_OPTIONS))
+        return self._rule(_json_rule({"type": "object"}, _JSON_OPTIONS))
+
+    def _can_guide(self, schema: dict[str, Any]) -> bool:
+        try:
+            self._guides.add(schema)
+        except HandrailError:
+            return False
+        grammar = f"{_HEADER}\nstart: {_json_rule(schema, _LENIENT_OPTIONS)}"
+        has_failed, _ = LLMatcher.validate_grammar_with_warnings(grammar)
+        return not has_failed
+
     def _json(self, schema: Any) -> str:
         if schema is not True and not isinstance(schema, dict):
             raise HandrailError("A JSON schema must be an object.")
-        self._measure(schema, 1)
-        options = _JSON_OPTIONS if schema is True else schema | _JSON_OPTIONS
-        return self._rule(f"%json {json.dumps(options)}")
+        self._demands.add(schema)
+        return self._rule(_json_rule({} if schema is True else schema, _JSON_OPTIONS))
 
     def _marker(self, marker: str) -> str:
         if (token := self._special_id(marker)) is not None:
@@ -120,7 +138,18 @@ class GrammarWriter:
         self._rules.append(f"{name}{options}: {body}")
         return name
 
-    def _measure(self, node: Any, depth: int) -> None:
+
+def _json_rule(schema: dict[str, Any], options: Mapping[str, object]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+
+
+class _SchemaBudget:
+    """Refuses the schema with which those of one grammar pass a limit."""
+
+    def __init__(self) -> None:
+        self._values = self._reference_depth = 0
+
+    def add(self, node: Any, depth: int = 1) -> None:
         self._values += 1
         if isinstance(node, dict) and "$ref" in node:
             self._reference_depth += depth
@@ -135,4 +164,4 @@ class GrammarWriter:
                     f"The schema is nested too deeply; the limit is {MAX_SCHEMA_DEPTH} levels."
                 )
             for child in node.values() if isinstance(node, dict) else node:
-                self._measure(child, depth + 1)
+                self.add(child, depth + 1)

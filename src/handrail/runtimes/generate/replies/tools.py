@@ -96,6 +96,7 @@ class Toolbox:
 
     format: ToolFormat
     schemas: dict[str, dict[str, Any]]  # of the arguments, by the function's name
+    strict: frozenset[str]  # the functions whose arguments must fit
     required: bool
     parallel: bool
     enforced: bool  # by a grammar; otherwise the model writes freely, and its calls are recognised
@@ -113,9 +114,10 @@ def toolbox_for(request: GenerationRequest, template: str) -> Toolbox | None:
         raise HandrailError(message, ErrorCode.UNSUPPORTED)
     only, required = request.tools.only, request.tools.choice is ToolChoice.REQUIRED
     schemas = {one["name"]: _arguments_schema(one) for one in functions if only in ("", one["name"])}
-    enforced = required or not request.tools.parallel or any(one.get("strict") for one in functions)
+    strict = frozenset(one["name"] for one in functions if one.get("strict"))
+    enforced = required or not request.tools.parallel or bool(strict)
     # Naming a function asks for one call to it.
-    return Toolbox(form, schemas, required, request.tools.parallel and not only, enforced)
+    return Toolbox(form, schemas, strict, required, request.tools.parallel and not only, enforced)
 
 
 def _arguments_schema(function: dict[str, Any]) -> dict[str, Any]:
