@@ -63,6 +63,18 @@ def ending_of(request: GenerationRequest) -> ChatEnding | None:
     return request.chat_ending or (ChatEnding.OPEN if is_unfinished else ChatEnding.NEW_TURN)
 
 
+def continued_text(request: GenerationRequest) -> str:
+    """Of the message that the reply continues, if there is one."""
+    if not isinstance(request.prompt, tuple) or ending_of(request) is not ChatEnding.OPEN:
+        return ""
+    return "".join(part for part in request.prompt[-1].parts if isinstance(part, str))
+
+
+def needs_template(request: GenerationRequest) -> bool:
+    """Whether it has an option that only a chat's template can honour."""
+    return bool(request.template_arguments_json != "{}" or request.chat_ending or request.reasoning_effort)
+
+
 def read_media(modality: Modality, source: str) -> Media:
     """A URL, or base64 with or without a data URL's header, line breaks, padding or URL-safe letters."""
     if scheme := _URL_SCHEME.match(source):

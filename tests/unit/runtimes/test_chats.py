@@ -4,7 +4,15 @@ import pytest
 from transformers import AutoProcessor, AutoTokenizer
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.requests import GenerationRequest, Media, Message, Modality, ToolCall, ToolChoice
+from handrail.core.requests import (
+    ChatEnding,
+    GenerationRequest,
+    Media,
+    Message,
+    Modality,
+    ToolCall,
+    ToolChoice,
+)
 from handrail.runtimes.generate import chats
 from handrail.runtimes.generate.chats import ChatTemplate
 from tests.support.checkpoints import smolvlm2_folder
@@ -47,6 +55,27 @@ def test_every_field_of_a_message_reaches_the_template(render):
         "<|im_start|>tool: 21<|im_end|>\n"
         "<|im_start|>assistant\n"
     )
+
+
+def test_a_message_that_ends_with_calls_is_not_continued(render):
+    assert render(HERMES, GenerationRequest(USED_A_TOOL[:2])).endswith("<|im_end|>\n<|im_start|>assistant")
+    with pytest.raises(HandrailError, match="cannot be continued"):
+        render(HERMES, GenerationRequest(USED_A_TOOL[:2], chat_ending=ChatEnding.OPEN))
+
+
+def test_an_effort_is_a_level_or_a_switch_whichever_the_template_has(render):
+    def rendered(template, effort, **options):
+        return render(template, question(reasoning_effort=effort, **options))
+
+    assert rendered("Reasoning: {{ reasoning_effort }}", "low") == "Reasoning: low"
+    for switch in ("{{ enable_thinking }}", "{{ thinking }}"):
+        assert [rendered(switch, effort) for effort in ("none", "low", None)] == ["False", "True", ""]
+    off = '{"enable_thinking": false}'
+    assert rendered("{{ enable_thinking }}", "low", template_arguments_json=off) == "False"
+    assert rendered(HERMES, "none") == rendered(HERMES, "high") == rendered(HERMES, None)
+    assert rendered(MUST_THINK, "high") == rendered(MUST_THINK, None)
+    with pytest.raises(HandrailError, match="cannot turn thinking off"):
+        rendered(MUST_THINK, "none")
 
 
 def test_empty_fields_are_left_out(render):
@@ -157,9 +186,11 @@ def test_a_vision_template_gets_text_in_the_form_that_it_reads(processor, monkey
         Message("user", (Media(Modality.IMAGE, b""), "What?")),
         Message("assistant", ("A cat.",)),
     )
+    render = ChatTemplate(processor, sees=True).render
     assert (
-        ChatTemplate(processor, sees=True).render(GenerationRequest(chat)) == "Be brief.|<image>What?|A cat.|"
+        render(GenerationRequest(chat, chat_ending=ChatEnding.NEW_TURN)) == "Be brief.|<image>What?|A cat.|"
     )
+    assert render(GenerationRequest(chat)) == "Be brief.|<image>What?|A cat."
 
 
 def test_smolvlm_takes_a_system_message_and_a_video(processor):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from handrail.core.errors import HandrailError
 from handrail.core.events import FinishReason, Text
 from handrail.core.requests import (
+    ChatEnding,
     GenerationRequest,
     Grammar,
     GrammarKind,
@@ -80,6 +81,45 @@ def test_stop_strings_apply_to_the_answer(model):
     request = question(separate_reasoning=True, stop=("\n", "END"))
     heard = model.chat(MAY_THINK, request, "<think>\nEND it\n</think>\n\nThe END is near")
     assert (heard.reasoning, heard.text, heard[-1].stop_string) == ("END it", "The ", "END")
+
+
+@pytest.mark.parametrize(
+    ("stop", "script", "reasoning", "text"),
+    [
+        ("<|im_start|>", "Yes<|im_start|>user", "", "Yes"),
+        ("<|im_start|>", "<think>\nHmm<|im_start|>user", "Hmm", ""),
+        ("\n<|im_start|>user", "A\n<|im_start|>tool B\n<|im_start|>user C", "", "A\ntool B"),
+        ("\n<|im_start|>user", "<think>\nA<|im_start|>B</think>C\n<|im_start|>user D", "AB", "C"),
+        (".<|im_end|>", "One. Two.<|im_end|>", "", "One. Two"),
+        ("</think>", "<think>\nHmm.\n</think>\n\nYes", "Hmm.", ""),
+        ("start", "A<|im_start|>B start", "", "AB "),
+    ],
+)
+def test_a_stop_string_sees_the_special_tokens_that_it_names(model, stop, script, reasoning, text):
+    heard = model.chat(MAY_THINK, question(separate_reasoning=True, stop=(stop,)), script)
+    assert (heard.reasoning, heard.text, heard[-1].reason) == (reasoning, text, FinishReason.STOP_STRING)
+
+
+def test_under_a_grammar_a_stop_token_ends_the_reply_once_it_is_complete(model):
+    request = question(grammar=Grammar(GrammarKind.REGEX, r"\d+"), stop=("<|im_start|>",))
+    assert model.chat(HERMES, request, "12<|im_start|>34").text == "12"
+    assert model.chat(HERMES, request, "<|im_start|>").text.isdigit()
+
+
+@pytest.mark.parametrize(
+    ("start", "script", "reasoning", "text"),
+    [
+        ("Mango,", " and fig", "", " and fig"),
+        ("Mango", "\n\nFig", "", "\n\nFig"),
+        ("<think>\n" + "Well, " * 20 + "so", "\nyes\n</think>\n\nYes", "\nyes", "Yes"),
+        ("<think>\nHmm\n</think>\n\nIt", " is", "", " is"),
+        ("", "<think>\nHmm\n</think>\n\nYes", "Hmm", "Yes"),
+    ],
+)
+def test_a_continued_message_goes_on_as_it_began(model, start, script, reasoning, text):
+    chat = (*question().prompt, Message("assistant", (start,)))
+    heard = model.chat(MAY_THINK, GenerationRequest(chat, separate_reasoning=True), script)
+    assert (heard.reasoning, heard.text) == (reasoning, text)
 
 
 @pytest.mark.parametrize(("template", "opening"), [(MAY_THINK, "<think>\n"), (MUST_THINK, "")])
@@ -274,10 +314,13 @@ def test_tools_that_cannot_be_honoured_are_refused(model, template, offer, compl
 
 
 def test_tools_and_template_arguments_need_a_chat(model):
-    with pytest.raises(HandrailError, match="need a chat"):
-        model.answer(GenerationRequest("Hi", template_arguments_json=THINKING_OFF), "")
-    with pytest.raises(HandrailError, match="need a chat"):
-        model.answer(GenerationRequest("Hi", tools=tools()), "")
+    for options in (
+        {"template_arguments_json": THINKING_OFF},
+        {"tools": tools()},
+        {"chat_ending": ChatEnding.OPEN},
+    ):
+        with pytest.raises(HandrailError, match="need a chat"):
+            model.answer(GenerationRequest("Hi", **options), "")
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>", TIME]

@@ -18,7 +18,8 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import chat_template_utils
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.requests import GenerationRequest, Media, Message, ToolCall
+from handrail.core.generation_input import ending_of
+from handrail.core.requests import ChatEnding, GenerationRequest, Media, Message, ToolCall
 from handrail.runtimes.generate.replies.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from handrail.runtimes.generate.replies.tools import (
     ID_CHARACTERS,
@@ -31,6 +32,7 @@ from handrail.runtimes.generate.replies.tools import (
 MAX_RENDERED_CHARACTERS = 16 * 2**20
 RENDER_TIMEOUT_S = 5.0
 _MOST_ERROR_CHARACTERS = 300
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's and most others'; DeepSeek's and Granite's
 
 
 class ChatTemplate:
@@ -51,7 +53,7 @@ class ChatTemplate:
                 "or from Python with chat=False."
             )
         try:
-            return self._render(source, request.prompt, tools, self._arguments(request))
+            return self._render(source, request, tools)
         except HandrailError:
             raise
         except Exception as error:
@@ -59,16 +61,16 @@ class ChatTemplate:
             cause = str(error)[:_MOST_ERROR_CHARACTERS].rstrip(".")
             raise HandrailError(f"The model's chat template refused the messages: {cause}.") from error
 
-    def _render(
-        self, source: str, messages: tuple[Message, ...], tools: list[Any], arguments: dict[str, Any]
-    ) -> str:
-        variables = _variables_of(source)
+    def _render(self, source: str, request: GenerationRequest, tools: list[Any]) -> str:
+        assert isinstance(request.prompt, tuple)
+        messages, arguments, variables = request.prompt, self._arguments(request), _variables_of(source)
         uses_tools = tools or any(message.tool_calls or message.role == "tool" for message in messages)
         if uses_tools and "tools" not in _variables_of(template_of(self._templater, has_tools=True)):
             raise HandrailError("This model's chat template has no place for tools.", ErrorCode.UNSUPPORTED)
         chat = [self._message(message, source) for message in messages]
         read = {name: value for name, value in arguments.items() if name in variables}
-        options = {"tools": tools or None, "add_generation_prompt": True, **read}
+        effort = _effort_arguments(request.reasoning_effort, variables)
+        options = {"tools": tools or None, **_ending_options(request), **effort, **read}
         # transformers renders without limits, but only it knows what each processor does to a chat first.
         self._rehearse(source, chat, options)
         text = str(self._templater.apply_chat_template(chat, tokenize=False, **options))
@@ -78,6 +80,9 @@ class ChatTemplate:
                 raise HandrailError(
                     f"This model's chat template does not read '{name}'.", ErrorCode.UNSUPPORTED
                 )
+        if request.reasoning_effort == "none" and not effort and _may_think(source, text):
+            message = "This model's chat template cannot turn thinking off, as 'reasoning_effort' asks."
+            raise HandrailError(message, ErrorCode.UNSUPPORTED)
         return text
 
     def _arguments(self, request: GenerationRequest) -> dict[str, Any]:
@@ -156,12 +161,32 @@ class ChatTemplate:
         return all(f"({role} text)" in text for role in roles) and "'type'" not in text
 
 
+def _ending_options(request: GenerationRequest) -> dict[str, bool]:
+    assert isinstance(request.prompt, tuple)
+    if (ending := ending_of(request)) is not ChatEnding.OPEN:
+        return {"add_generation_prompt": ending is ChatEnding.NEW_TURN}
+    last = request.prompt[-1]
+    if last.tool_calls or any(isinstance(part, Media) for part in last.parts[-1:]):
+        raise HandrailError("The last message cannot be continued, as it does not end with text.")
+    return {"add_generation_prompt": False, "continue_final_message": True}
+
+
+def _effort_arguments(effort: str | None, variables: frozenset[str]) -> dict[str, Any]:
+    """A template takes a level, or has a switch, or belongs to a model that has no choice."""
+    known = {"reasoning_effort": effort, **dict.fromkeys(_THINKING_SWITCHES, effort != "none")}
+    return {name: value for name, value in known.items() if effort and name in variables}
+
+
+def _may_think(source: str, text: str) -> bool:
+    return Thinking.after(text) is not Thinking.OVER and (THINK_OPEN in source or THINK_CLOSE in source)
+
+
 def _changes_nothing(name: str, value: Any, source: str, text: str) -> bool:
     """Whether the model does what an argument asks, though its template never reads it."""
     if name == "enable_thinking" and value is True:
         return Thinking.after(text) is Thinking.BEGUN
     if name == "enable_thinking" and value is False:
-        return Thinking.after(text) is Thinking.OVER or not (THINK_OPEN in source or THINK_CLOSE in source)
+        return not _may_think(source, text)
     return value is None
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.generation_input import continued_text, needs_template
 from handrail.core.requests import GenerationRequest
 from handrail.core.runtime import Call
 from handrail.engine.models.checkpoint import Config
@@ -14,6 +15,7 @@ from handrail.runtimes.generate.replies.defaults import read_defaults
 from handrail.runtimes.generate.replies.reasoning import THINK_CLOSE, Thinking
 from handrail.runtimes.generate.replies.reply import Reply, Rules
 from handrail.runtimes.generate.replies.scores import PromptScorer, Scorer
+from handrail.runtimes.generate.replies.stops import read_stops
 from handrail.runtimes.generate.replies.text import Detokeniser
 from handrail.runtimes.generate.replies.tools import template_of, toolbox_for
 from handrail.runtimes.generate.replies.transcript import Transcript
@@ -57,23 +59,29 @@ class Replies:
         if is_constrained and request.ignore_eos:
             raise HandrailError("ignore_eos cannot be honoured under a grammar, which ends the reply itself.")
         thinking = self._thinking(request, context, template, is_constrained=is_constrained)
+        stops = read_stops(request, self._vocabulary.special_ids)
+        constraint = None
+        if is_constrained:
+            constraint = self._constraints.compile(request.grammar, toolbox, thinking, stops.tokens)
         rules = Rules(
             *self._defaults.sampler(request.sampling),
-            self._constraints.compile(request.grammar, toolbox, thinking) if is_constrained else None,
+            constraint,
             frozenset() if request.ignore_eos else self._defaults.end_tokens,
+            stops.tokens,
             self._defaults.token_limit(request.max_new_tokens, len(context), self._context_tokens),
             generates=request.max_new_tokens != 0,
         )
         # After a template's "Assistant:" comes a space that is no part of the answer.
-        drops_space = isinstance(request.prompt, tuple) and not request.echo_prompt
+        begins_message = isinstance(request.prompt, tuple) and not continued_text(request)
+        drops_space = begins_message and not request.echo_prompt
         text = Detokeniser(self._vocabulary, context, drops_space=drops_space, verbatim=is_constrained)
         echo = self._echo(request, prompt)
-        scorer = Scorer(self._vocabulary, rules.end_tokens, request.top_tokens or 0)
+        scorer = Scorer(self._vocabulary, rules.end_tokens | stops.tokens, request.top_tokens or 0)
         return Reply(
             call,
             len(prompt),
             rules,
-            Transcript(request, text, echo, thinking, toolbox, self._vocabulary.special_ids),
+            Transcript(request, text, echo, thinking, toolbox, stops, self._vocabulary.special_ids),
             None if request.top_tokens is None else scorer,
             PromptScorer(scorer, Detokeniser(self._vocabulary), prompt) if request.score_prompt else None,
         )
@@ -85,24 +93,28 @@ class Replies:
         is_chat = isinstance(request.prompt, tuple)
         if not (request.separate_reasoning or (is_chat and (request.grammar or request.tools))):
             return Thinking.OVER
+        if (start := continued_text(request)).strip():
+            return Thinking.within(start)
         state = Thinking.after(self._vocabulary.spell(context[-_THINKING_CONTEXT_TOKENS:]))
         if state is Thinking.POSSIBLE and is_constrained:
             # A grammar leaves room for thinking only if the model is known to think.
-            is_off = json.loads(request.template_arguments_json).get("enable_thinking") is False
+            arguments = json.loads(request.template_arguments_json)
+            is_off = arguments.get("enable_thinking", request.reasoning_effort != "none") is False
             return state if is_chat and THINK_CLOSE in template and not is_off else Thinking.OVER
         return state
 
     def _check(self, request: GenerationRequest) -> None:
-        for token, bias in (request.sampling.logit_bias or {}).items():
-            if not 0 <= token < self._logit_count:
+        biases = request.sampling.logit_bias or {}
+        for name, tokens in (("logit_bias", biases), ("stop_token_ids", request.stop_token_ids)):
+            if strays := [token for token in tokens if not 0 <= token < self._logit_count]:
                 ids = f"this model's ids run from 0 to {self._logit_count - 1}"
-                raise HandrailError(f"logit_bias names the token {token}, but {ids}.")
+                raise HandrailError(f"{name} names the token {strays[0]}, but {ids}.")
+        for token, bias in biases.items():
             if not math.isfinite(bias):
                 raise HandrailError(f"logit_bias must be finite, but is {bias} for the token {token}.")
-        if not isinstance(request.prompt, tuple) and request.template_arguments_json != "{}":
-            raise HandrailError(
-                "Template arguments need a chat; other prompts do not go through the template."
-            )
+        if not isinstance(request.prompt, tuple) and needs_template(request):
+            options = "Template arguments, continue_final_message and add_generation_prompt"
+            raise HandrailError(f"{options} need a chat; other prompts do not go through the template.")
         if request.score_prompt and self._separate_prompt:
             message = "An encoder-decoder model gives no log-probabilities for its prompt."
             raise HandrailError(message, ErrorCode.UNSUPPORTED)

@@ -24,8 +24,9 @@ _ERROR_NOISE = re.compile(r"^at \d+\(\d+\): |\n *\d+ \| .*|\n<non-verbose/>.*|\n
 
 
 class Constraint:
-    def __init__(self, matcher: LLMatcher, end_tokens: frozenset[int]) -> None:
+    def __init__(self, matcher: LLMatcher, end_tokens: frozenset[int], stop_tokens: list[int]) -> None:
         self._matcher = matcher
+        self._stop_tokens = stop_tokens
         self._end_tokens = list(end_tokens)
         self._allowed = self._find_allowed()
 
@@ -51,6 +52,7 @@ class Constraint:
         self._check()
         # An end token may be ordinary text too, which llguidance would allow in the middle.
         allowed[self._end_tokens] = self._matcher.is_accepting()
+        allowed[self._stop_tokens] |= self._matcher.is_accepting()  # it may be how this model ends its turn
         return allowed
 
     def _check(self) -> None:
@@ -73,13 +75,21 @@ class Constraints:
         self._index: LLTokenizer | None = None
         self._lock = threading.Lock()
 
-    def compile(self, grammar: Grammar | None, toolbox: Toolbox | None, thinking: Thinking) -> Constraint:
+    def compile(
+        self,
+        grammar: Grammar | None,
+        toolbox: Toolbox | None,
+        thinking: Thinking,
+        stop_tokens: frozenset[int],
+    ) -> Constraint:
         try:
             source = GrammarWriter(self._special_id).write(grammar, toolbox, thinking)
         except UnicodeError as error:
             raise HandrailError("The grammar is not valid Unicode.") from error
         limits = LLParserLimits(verbose_errors=False)
-        return Constraint(LLMatcher(self._indexed(), source, log_level=0, limits=limits), self._end_tokens)
+        matcher = LLMatcher(self._indexed(), source, log_level=0, limits=limits)
+        known = [token for token in stop_tokens if token < self._vocabulary.size]
+        return Constraint(matcher, self._end_tokens, known)
 
     def _special_id(self, marker: str) -> int | None:
         token = self._vocabulary.added.get(marker)

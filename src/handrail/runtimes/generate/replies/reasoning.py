@@ -21,15 +21,21 @@ class Thinking(Enum):
             return cls.BEGUN
         return cls.OVER if prompt.endswith(THINK_CLOSE) else cls.POSSIBLE
 
+    @classmethod
+    def within(cls, start: str) -> "Thinking":
+        """For a reply that continues a message, of which `start` is the text so far."""
+        return cls.BEGUN if start.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in start else cls.OVER
+
 
 class ThinkingSplitter:
     """Unless `verbatim`, the markers and the line breaks around the thinking are left out."""
 
-    def __init__(self, state: Thinking, *, verbatim: bool) -> None:
+    def __init__(self, state: Thinking, *, verbatim: bool, has_thought: bool = False) -> None:
+        self.has_closed = False
         self._state = state
         self._verbatim = verbatim
         self._held = ""
-        self._has_thought = False
+        self._has_thought = has_thought
         self._gap = 0  # line breaks that may still be part of the gap
 
     def push(self, text: str, *, last: bool = False) -> tuple[str, str]:
@@ -61,7 +67,7 @@ class ThinkingSplitter:
             text = text.lstrip("\n")
         thought, marker, answer = text.partition(THINK_CLOSE)
         if marker:
-            self._state, self._gap = Thinking.OVER, len(THINK_GAP)
+            self._state, self._gap, self.has_closed = Thinking.OVER, len(THINK_GAP), True
             return (thought + marker if self._verbatim else thought.rstrip("\n")), answer
         if not last:
             thought = text[: undecided_from(text, THINK_CLOSE)].rstrip("\n")

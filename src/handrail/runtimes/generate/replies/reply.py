@@ -23,6 +23,7 @@ class Rules:
     seed: int | None
     constraint: Constraint | None
     end_tokens: frozenset[int]
+    stop_tokens: frozenset[int]
     token_limit: int
     generates: bool  # if not, the one token that is chosen is thrown away
 
@@ -94,15 +95,16 @@ class Reply:
 
     def _take(self, token: int) -> FinishReason | None:
         self._generated.append(token)
-        ends = token in self._rules.end_tokens
-        constraint = self._rules.constraint
-        reason = FinishReason.EOS if ends or (constraint and constraint.push(token)) else None
+        reason = FinishReason.STOP_STRING if token in self._rules.stop_tokens else None
+        reason = FinishReason.EOS if token in self._rules.end_tokens else reason
+        ends, constraint = reason is not None, self._rules.constraint
+        if not ends and constraint and constraint.push(token):
+            reason = FinishReason.EOS
         if not reason and len(self._generated) >= self.token_limit:
             reason = FinishReason.LENGTH
         if self._scorer:
             self._queue_token(self._scorer.describe(token, self._score, self._transcript.text))
-        if not ends:
-            self._unsent += self._transcript.push(token)
+        self._unsent += self._transcript.push_end(token) if ends else self._transcript.push(token)
         if reason and self._transcript.stop_string is None:
             self._amend_last_token(self._transcript.text.rest())
             self._unsent += self._transcript.close()
