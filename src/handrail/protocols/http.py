@@ -1,6 +1,8 @@
 """What the HTTP protocols share: errors as responses, JSON bodies and server-sent events."""
 
+import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import Any
@@ -17,6 +19,8 @@ logger = logging.getLogger("handrail")
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 Json = dict[str, Any]
+
+KEEP_ALIVE_S = 15.0  # proxies commonly close a connection that has been silent for 30 or 60
 
 _STATUSES = {
     ErrorCode.NOT_FOUND: 404,
@@ -93,7 +97,7 @@ def guarded(endpoint: Endpoint, render: Callable[[HandrailError], Response]) -> 
 
 
 class EventStream(Response):
-    """Server-sent events, one `data:` line for each item.
+    """Server-sent events, one `data:` line for each item. With `keep_alive`, comments break a silence.
 
     However the response ends, it closes the items and their sources. Closing a generator that never
     started runs none of its code, so the items cannot be relied on to close a source that is at work.
@@ -101,9 +105,17 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, items: AsyncGenerator[bytes, None], *sources: AsyncGenerator[object, None]) -> None:
+    def __init__(
+        self,
+        items: AsyncGenerator[bytes, None],
+        *sources: AsyncGenerator[object, None],
+        keep_alive: bool = False,
+    ) -> None:
         self._items = items
         self._sources = sources
+        self._keeps_alive = keep_alive
+        self._sending = asyncio.Lock()
+        self._sent_at = time.monotonic()
         self.status_code = 200
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
 
@@ -114,6 +126,20 @@ class EventStream(Response):
             await send(
                 {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
             )
+            if self._keeps_alive:
+                closing.callback(asyncio.create_task(self._keep_alive(send)).cancel)
             async for item in self._items:
-                await send({"type": "http.response.body", "body": b"data: %s\n\n" % item, "more_body": True})
+                await self._send(send, b"data: %s\n\n" % item)
         await send({"type": "http.response.body"})
+
+    async def _send(self, send: Send, body: bytes) -> None:
+        async with self._sending:
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            self._sent_at = time.monotonic()
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            if (left_s := self._sent_at + KEEP_ALIVE_S - time.monotonic()) > 0:
+                await asyncio.sleep(left_s)
+            else:
+                await self._send(send, b": keep-alive\n\n")

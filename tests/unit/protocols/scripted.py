@@ -22,7 +22,10 @@ def finished(reason=FinishReason.EOS, **fields):
 
 
 class ScriptedModel:
-    """Plays its scripts in turn, and the last one again from then on. An exception in one is raised."""
+    """Plays its scripts in turn, and the last one again from then on.
+
+    An exception in one is raised, and an asyncio.Event is waited for.
+    """
 
     def __init__(self, *scripts, name="base", kind=ModelKind.ENGINE, adapters=()):
         self.info = ModelInfo(name, kind, adapters=adapters)
@@ -41,7 +44,10 @@ class ScriptedModel:
                 await (asyncio.Event().wait() if step is FOREVER else asyncio.sleep(0))
                 if isinstance(step, Exception):
                     raise step
-                yield step
+                if isinstance(step, asyncio.Event):
+                    await step.wait()
+                else:
+                    yield step
         finally:
             self.open_streams -= 1
 

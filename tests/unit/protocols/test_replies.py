@@ -6,10 +6,12 @@ import json
 import pytest
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Accepted, Text
-from handrail.core.model import Catalog
+from handrail.core.events import Accepted, HandlerItem, Text
+from handrail.core.model import Catalog, ModelKind
 from handrail.core.requests import GenerationRequest, Sampling
+from handrail.protocols import http
 from handrail.protocols.generation.replies import collect, merge, repeat
+from handrail.protocols.openai import answers
 from handrail.server.application import build_application
 from tests.unit.protocols.scripted import FOREVER, USER, ScriptedModel, finished, post, token
 
@@ -69,6 +71,40 @@ def test_a_hang_up_cancels_every_generation(path, body, count):
         return len(model.requests), model.open_streams
 
     assert asyncio.run(hang_up()) == (count, 0)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "before", "after", "last"),
+    [
+        ("/v1/chat/completions", {"messages": USER}, [], [Accepted(), Text("a"), finished()], b"[DONE]"),
+        ("/v1/completions", {"prompt": "a"}, [Accepted()], [Text("a"), finished()], b"[DONE]"),
+        ("/v1/completions", {"prompt": "a"}, [], [HandrailError("Too late.")], b"Too late."),
+        ("/generate_stream", {"inputs": "a"}, [], [Accepted(), token("a"), finished()], b"generated_text"),
+        ("/", {}, [HandlerItem(b"1")], [HandlerItem(b"2")], b"data: 2"),
+    ],
+)
+def test_a_stream_that_waits_is_kept_alive(monkeypatch, path, body, before, after, last):
+    for module in (http, answers):
+        monkeypatch.setattr(module, "KEEP_ALIVE_S", 0.001)
+    sent, kept_alive = [], asyncio.Event()
+    model = ScriptedModel([*before, kept_alive, *after], kind=ModelKind.ENGINE if body else ModelKind.HANDLER)
+
+    async def receive():
+        return {"type": "http.request", "body": json.dumps(body | {"stream": True}).encode()}
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+        if sent.count(b": keep-alive\n\n") == 3:
+            kept_alive.set()
+
+    async def tasks_left():
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
+        await asyncio.wait_for(build_application(Catalog([model]))(scope, receive, send), 30)
+        await asyncio.sleep(0)
+        return len(asyncio.all_tasks()) - 1
+
+    assert asyncio.run(tasks_left()) == 0
+    assert last in b"".join(sent).partition(b": keep-alive")[2]
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,9 @@
 
 import asyncio
 import uuid
+from collections import deque
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -43,23 +44,26 @@ def repeat(generation: GenerationRequest, count: int) -> list[GenerationRequest]
     return [replace(generation, sampling=replace(generation.sampling, seed=seed)) for seed in seeds]
 
 
-async def merge(model: Model, generations: Sequence[GenerationRequest]) -> AsyncGenerator[Numbered, None]:
-    """Yields nothing until all are accepted, so that bad input in any still decides the HTTP status."""
+async def merge(
+    model: Model, generations: Sequence[GenerationRequest], *, accept_within_s: float | None = None
+) -> AsyncGenerator[Numbered, None]:
+    """Yields nothing until all are accepted, so that bad input in any still decides the HTTP status.
+
+    After `accept_within_s` they are taken as accepted, so that a stream can begin and be kept alive.
+    """
     arrivals: asyncio.Queue[Numbered | Exception] = asyncio.Queue(len(generations))
     relays = [asyncio.create_task(_relay(model, *numbered, arrivals)) for numbered in enumerate(generations)]
-    unaccepted = unfinished = len(generations)
-    held: list[Numbered] = []
+    unfinished = len(generations)
     try:
+        held = await _await_acceptance(arrivals, len(generations), accept_within_s)
+        for index in range(len(generations)):
+            yield index, Accepted()
         while unfinished:
-            if isinstance(arrival := await arrivals.get(), Exception):
+            if isinstance(arrival := held.popleft() if held else await arrivals.get(), Exception):
                 raise arrival
-            unaccepted -= isinstance(arrival[1], Accepted)
             unfinished -= isinstance(arrival[1], Finished)
-            held.append(arrival)
-            if not unaccepted:
-                for numbered in held:
-                    yield numbered
-                held.clear()
+            if not isinstance(arrival[1], Accepted):
+                yield arrival
     finally:
         for relay in relays:
             relay.cancel()
@@ -75,6 +79,22 @@ async def collect(model: Model, generations: Sequence[GenerationRequest]) -> lis
             if isinstance(event, Finished):
                 endings[index] = event
     return [Reply(own, endings[index]) for index, own in enumerate(seen)]
+
+
+async def _await_acceptance(
+    arrivals: asyncio.Queue[Numbered | Exception], unaccepted: int, timeout_s: float | None
+) -> deque[Numbered]:
+    """Returns what has arrived meanwhile."""
+    held: deque[Numbered] = deque()
+    arrival = None
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            while unaccepted and not isinstance(arrival := await arrivals.get(), Exception):
+                unaccepted -= isinstance(arrival[1], Accepted)
+                held.append(arrival)
+    if isinstance(arrival, Exception):
+        raise arrival
+    return held
 
 
 async def _relay(

@@ -37,7 +37,7 @@ async def call_handler(model: Model, request: Request, count_error: CountError) 
     if isinstance(first, HandlerResult):
         await events.aclose()
         return Response(bytes(first.body), media_type=first.content_type)
-    return EventStream(_Backlog(first, events).read(), events)
+    return EventStream(_Backlog(first, events).read(), events, keep_alive=True)
 
 
 async def _counting_errors(

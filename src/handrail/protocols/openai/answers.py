@@ -14,7 +14,7 @@ from handrail.core.events import Event, Finished, FinishReason, Token
 from handrail.core.requests import GenerationRequest
 from handrail.protocols.generation.names import Selection
 from handrail.protocols.generation.replies import Numbered, Reply, collect, merge, repeat
-from handrail.protocols.http import EventStream, Json, json_response, printable, status_of
+from handrail.protocols.http import KEEP_ALIVE_S, EventStream, Json, json_response, printable, status_of
 from handrail.protocols.openai.options import Options
 
 
@@ -45,11 +45,12 @@ async def answer(
         "object": style.piece_object if options.stream else style.whole_object,
         "created": int(time.time()),
         "model": selection.name,
+        "system_fingerprint": _fingerprint(selection.model),
     }
     if options.stream:
-        events = merge(selection.model, generations)
+        events = merge(selection.model, generations, accept_within_s=KEEP_ALIVE_S)
         first = await anext(events)  # or the error that decides the status
-        return EventStream(_stream(head, writers, options, first, events), events)
+        return EventStream(_stream(head, writers, options, first, events), events, keep_alive=True)
     replies = await collect(selection.model, generations)
     choices = [{"index": index, **writers[index].whole(reply)} for index, reply in enumerate(replies)]
     usage = _usage([reply.finished for reply in replies], options.n)

@@ -42,7 +42,7 @@ async def generate(model: Model, data: Json, *, at_root: bool = False) -> Respon
 
 
 async def generate_stream(model: Model, data: Json, *, at_root: bool = False) -> Response:
-    return EventStream(_stream(model, data, at_root))
+    return EventStream(_stream(model, data, at_root), keep_alive=True)
 
 
 async def _stream(model: Model, data: Json, at_root: bool) -> AsyncGenerator[bytes, None]:
