@@ -73,6 +73,30 @@ def test_every_form_of_an_image_gives_one_answer(model, folder, expected):
     assert [answer.strip() for answer in answers] == [expected[None].strip()]
 
 
+def test_the_assistants_message_is_continued_and_the_image_joins_the_question(model, folder):
+    processor = transformers.AutoProcessor.from_pretrained(folder / "tiny")
+    question = [
+        {"type": "image", "image": Image.open(io.BytesIO(make_picture()))},
+        {"type": "text", "text": "Hi"},
+    ]
+    chat = [
+        {"role": "user", "content": question},
+        {"role": "assistant", "content": [{"type": "text", "text": "It is"}]},
+    ]
+    inputs = processor.apply_chat_template(
+        chat, continue_final_message=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    base = transformers.AutoModelForImageTextToText.from_pretrained(folder / "tiny")
+    tokens = base.generate(**inputs, **SHORT, do_sample=False)[0, inputs["input_ids"].shape[1] :].tolist()
+
+    def ask(**options):
+        return model([{"role": "user", "content": "Hi"}, chat[1]], images=make_picture(), **SHORT, **options)
+
+    assert ask() == processor.decode(tokens, skip_special_tokens=True) != ask(continue_final_message=False)
+    before = tokens[: tokens.index(tokens[-1])]
+    assert ask(stop_token_ids=tokens[-1:]) == processor.decode(before, skip_special_tokens=True)
+
+
 def test_a_video_reaches_the_model(model, folder):
     content = [{"type": "text", "text": "Hi"}, {"type": "video_url", "video_url": {"url": make_clip(20)}}]
     answer = model("Hi", videos=folder / "clip.mp4", **SHORT)

@@ -10,6 +10,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Accepted, Done, FinishReason, PromptScores, Reasoning, Text
 from handrail.core.model import ModelKind
 from handrail.core.requests import (
+    ChatEnding,
     LoadAdapter,
     Media,
     Message,
@@ -99,6 +100,78 @@ def test_options_at_rest_ask_for_nothing():
     at_rest = {"top_p": 1, "min_p": 0, "tools": [], "tool_choice": "none", "logit_bias": {}, "stop": None}
     request = submitted(**at_rest, response_format={"type": "text"}, logprobs=False, store=False)
     assert (request.sampling.do_sample, request.tools, request.grammar, request.top_tokens) == (None,) * 4
+
+
+def test_hints_and_notes_for_other_providers_change_nothing():
+    def body(notes, detail):
+        function = {"name": "weather", "arguments": "{}", **notes}
+        picture = {"type": "image_url", "image_url": {"url": "AAAA", **detail}, **notes}
+        messages = [
+            {"role": "user", "content": [{"type": "text", "text": "Hi", **notes}, picture], **notes},
+            {"role": "assistant", "tool_calls": [{"id": "a", "function": function, **notes}], **notes},
+        ]
+        return {"messages": messages, "tools": [TOOLS[0] | notes]}
+
+    plain = submitted(**body({}, {}))
+    notes = {"cache_control": {"type": "ephemeral"}, "provider_specific_fields": {"refusal": None}}
+    hints = {
+        "stream_options": {
+            "include_usage": True,
+            "continuous_usage_stats": True,
+            "include_obfuscation": False,
+        },
+        "service_tier": "flex",
+        "verbosity": "low",
+        "store": True,
+        "prompt_cache_retention": "24h",
+        "prediction": {"type": "content", "content": "Hello"},
+        "skip_special_tokens": True,
+    }
+    assert submitted(**body(notes, {"detail": "original", "format": "image/png"}), **hints) == plain
+    nulls = dict.fromkeys(["unheard_of", "refusal", "audio", "index"])
+    assert (
+        submitted(**body(nulls, nulls), stream_options=nulls, response_format={"type": "text", **nulls})
+        == plain
+    )
+
+
+def test_a_null_in_a_schema_is_a_value():
+    schema = {"properties": {"city": {"const": None}}, "default": None}
+    request = submitted(
+        tools=[{"type": "function", "function": {"name": "f", "parameters": schema, "strict": None}}],
+        response_format={"type": "json_schema", "json_schema": {"schema": schema}, "value": None},
+    )
+    [tool] = json.loads(request.tools.definitions_json)
+    assert (tool["function"], json.loads(request.grammar.source)) == (
+        {"name": "f", "parameters": schema},
+        schema,
+    )
+
+
+def test_other_servers_spellings_mean_the_same():
+    call = {"id": "a", "function": {"name": "weather", "arguments": {"city": None}}}
+    messages = [
+        {"role": "user", "content": [{"type": "image_url", "image_url": "YWJj"}]},
+        {"role": "assistant", "reasoning": "Hmm.", "tool_calls": [call], "thinking_blocks": []},
+        {"role": "assistant", "content": None, "refusal": "No."},
+    ]
+    arguments = {"add_generation_prompt": False}
+    request = submitted(messages=messages, chat_template_kwargs=arguments, reasoning_effort="low")
+    assert request.prompt == (
+        Message("user", (Media(Modality.IMAGE, b"abc"),)),
+        Message("assistant", (), reasoning="Hmm.", tool_calls=(ToolCall("a", "weather", '{"city":null}'),)),
+        Message("assistant", ("No.",)),
+    )
+    assert (request.chat_ending, request.reasoning_effort) == (ChatEnding.CLOSED, "low")
+
+
+def test_the_fingerprint_follows_the_format_of_the_weights():
+    def fingerprint(weights):
+        model = ScriptedModel()
+        model.details["weights"] = weights
+        return post(model, CHAT, {"messages": USER}).json()["system_fingerprint"]
+
+    assert fingerprint("exact") == fingerprint("exact") != fingerprint("int8")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from handrail.core import limits
+from handrail.core.generation_input import MAX_STOP_TOKENS
 from tests.unit.protocols.scripted import USER, ScriptedModel, http_client, post
 
 CHAT = "/v1/chat/completions"
@@ -53,6 +54,7 @@ BOUNDS = {
     "logprobs": (limits.MAX_TOP_TOKENS, lambda size: complete(logprobs=size)),
     "top_n_tokens": (limits.MAX_TOP_TOKENS, lambda size: generate(top_n_tokens=size)),
     "stop": (limits.MAX_STOP_STRINGS, lambda size: chat(stop=["a"] * size)),
+    "stop ids": (MAX_STOP_TOKENS, lambda size: chat(stop_token_ids=[1] * size)),
     "biased": (limits.MAX_BIASED_TOKENS, lambda size: chat(logit_bias=dict.fromkeys(range(size), 1))),
     "bias": (100, lambda size: chat(logit_bias={"1": size})),
     "penalty": (2, lambda size: chat(presence_penalty=size)),
@@ -92,6 +94,10 @@ REFUSED = [
     (chat(logit_bias={"-1": 1}), "logit_bias"),
     (chat(max_tokens=1, max_completion_tokens=2), "disagree"),
     (chat(enable_thinking=True, chat_template_kwargs={"enable_thinking": False}), "disagree"),
+    (chat(continue_final_message=True, add_generation_prompt=True), "cannot both"),
+    (chat(chat_template_kwargs={"continue_final_message": "yes"}), "continue_final_message"),
+    (chat(skip_special_tokens=False), "'skip_special_tokens'"),
+    (chat(stream_options={"unheard_of": True}), "unheard_of"),
     (chat(tool_choice="required"), "no 'tools'"),
     (chat(tools=[tool()], tool_choice=tool("g")), "names 'g'"),
     (chat(tools=[tool(), tool()]), "more than one"),

@@ -2,21 +2,25 @@
 
 import json
 import re
+from collections.abc import Callable
+from functools import cache
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, inspect
 from starlette.requests import Request
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.generation_input import (
     ADDITIVE_PENALTY,
     MAX_STOP_CHARACTERS,
+    MAX_STOP_TOKENS,
     PROBABILITY,
     REPETITION_PENALTY,
     SEED,
     TEMPERATURE,
     TOKEN_COUNT,
+    TOKEN_ID,
 )
 from handrail.core.json_input import as_utf8, is_too_deep, parse_json
 from handrail.core.limits import (
@@ -41,12 +45,27 @@ AdditivePenalty = Annotated[float, Meta(**ADDITIVE_PENALTY)]
 Seed = Annotated[int, Meta(**SEED)]
 StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 StopStrings = Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)]
+TokenId = Annotated[int, Meta(**TOKEN_ID)]
+StopTokens = Annotated[tuple[TokenId, ...], Meta(max_length=MAX_STOP_TOKENS)]
 
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+_describe: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True):
     """A part of a request in which an option we do not know is an error."""
+
+
+class Relayed(Strict, kw_only=True):
+    """A message, part, tool or call, which clients and gateways mark with notes for other providers.
+
+    The model is shown none of these. Its prefix cache needs no hints.
+    """
+
+    cache_control: Any = None
+    prompt_cache_breakpoint: Any = None
+    provider_specific_fields: Any = None
+    extra_content: Any = None
 
 
 async def read_object(request: Request) -> dict[str, Any]:
@@ -64,22 +83,37 @@ async def read_object(request: Request) -> dict[str, Any]:
 
 
 def convert(data: object, shape: type[_T]) -> _T:
+    """A field that is null counts as absent, at any depth."""
     try:
-        return msgspec.convert(data, shape, str_keys=True)
+        return msgspec.convert(_without_nulls(data, _describe(shape)), shape, str_keys=True)
     except msgspec.ValidationError as error:
         problem = str(error).replace("Object contains unknown field", "Unsupported field")
         raise HandrailError(f"Invalid request: {problem}.") from error
 
 
+def _without_nulls(data: object, shape: inspect.Type) -> object:
+    """Only among a struct's fields: in a schema or a template's arguments, null is a value."""
+    for kind in shape.types if isinstance(shape, inspect.UnionType) else (shape,):
+        if isinstance(data, list) and isinstance(kind, inspect.CollectionType):
+            return [_without_nulls(one, kind.item_type) if isinstance(one, dict) else one for one in data]
+        if not (isinstance(data, dict) and isinstance(kind, inspect.StructType)):
+            continue
+        if kind.tag is None or kind.tag == data.get(kind.tag_field):
+            given = {name: value for name, value in data.items() if value is not None}
+            fields = {field.encode_name: field.type for field in kind.fields if field.encode_name in given}
+            return given | {name: _without_nulls(given[name], inner) for name, inner in fields.items()}
+    return data
+
+
 def drop_defaults(options: Any, defaults: dict[str, object]) -> Any:
-    """Remove nulls, and options that we lack but that are set to the value at which they do nothing."""
+    """Remove options that we lack, but that are set to the value at which they do nothing."""
     if not isinstance(options, dict):
         return options
     for name, default in defaults.items():
         if options.get(name) not in (None, default):
             supported = msgspec.json.encode(default).decode()
             raise HandrailError(f"'{name}' is supported only as {supported}.", ErrorCode.UNSUPPORTED)
-    return {name: value for name, value in options.items() if value is not None and name not in defaults}
+    return {name: value for name, value in options.items() if name not in defaults}
 
 
 def either(first: _T | None, second: _T | None, names: str) -> _T | None:

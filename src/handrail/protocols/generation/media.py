@@ -10,7 +10,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.generation_input import read_media
 from handrail.core.requests import Media, Message, Modality
 
-Detail = Literal["auto", "low", "high"]
+Detail = Literal["auto", "low", "high", "original"]  # all but "low" get the most that the model can see
 FrameRate = Annotated[float, Meta(gt=0, le=1000)]
 FrameCount = Annotated[int, Meta(ge=1)]
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from handrail.core.generation_input import choose_ending
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, MarkedText, Message, Sampling
 from handrail.protocols.generation.fields import (
@@ -12,6 +13,7 @@ from handrail.protocols.generation.fields import (
     RepetitionPenalty,
     Seed,
     StopStrings,
+    StopTokens,
     Strict,
     Temperature,
     TokenCount,
@@ -38,6 +40,9 @@ class Parameters(Strict):
     frequency_penalty: AdditivePenalty | None = None
     seed: Seed | None = None
     stop: StopStrings | None = None
+    stop_token_ids: StopTokens = ()
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     return_full_text: bool | None = None
     adapter_id: str | None = None
     grammar: Format | None = None
@@ -50,6 +55,8 @@ class Parameters(Strict):
             self._sampling(follows_tgi=isinstance(prompt, str)),
             max_new_tokens=self.max_new_tokens,
             stop=tuple(self.stop or ()),
+            stop_token_ids=self.stop_token_ids,
+            chat_ending=choose_ending(self.continue_final_message, self.add_generation_prompt),
             echo_prompt=echo_by_default if self.return_full_text is None else self.return_full_text,
             adapter=select([model], self.adapter_id).adapter,
             grammar=to_grammar(self.grammar),
@@ -73,9 +80,9 @@ class Parameters(Strict):
 
 
 def drop_idle_parameters(data: Json, also_idle: Json) -> Json:
-    """The body without nulls, and without parameters that we lack where they ask for nothing."""
+    """The body without parameters that we lack where they ask for nothing."""
     parameters = drop_defaults(data.get("parameters"), _NOT_IMPLEMENTED | also_idle)
-    return {**drop_defaults(data, {}), "parameters": {} if parameters is None else parameters}
+    return {**data, "parameters": {} if parameters is None else parameters}
 
 
 def generated_text(reply: Reply) -> str:

@@ -6,7 +6,7 @@ from starlette.routing import Route
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_CHOICES, MAX_GENERATIONS, MAX_STOP_STRINGS, MAX_TOP_TOKENS
-from handrail.core.model import Catalog, ModelKind, ModelState
+from handrail.core.model import Catalog, Model, ModelKind, ModelState
 from handrail.protocols.generation.names import addressed_model, with_model_prefix
 from handrail.protocols.http import guarded, json_response, render_error
 
@@ -16,6 +16,14 @@ _TGI_LIMITS = {
     "max_stop_sequences": MAX_STOP_STRINGS,
     "max_top_n_tokens": MAX_TOP_TOKENS,
 }
+
+
+def _token_limits(model: Model) -> dict[str, int]:
+    """Unknown until the model has loaded. A prompt leaves room for one token."""
+    if "context" not in model.details:
+        return {}
+    context_tokens = int(model.details["context"].split()[0])
+    return {"max_input_tokens": context_tokens - 1, "max_total_tokens": context_tokens}
 
 
 def status_routes(catalog: Catalog, version: str) -> list[Route]:
@@ -29,7 +37,7 @@ def status_routes(catalog: Catalog, version: str) -> list[Route]:
 
     async def info(request: Request) -> Response:
         model = addressed_model(catalog, request)
-        limits = _TGI_LIMITS if model.info.kind is ModelKind.ENGINE else {}
+        limits = _TGI_LIMITS | _token_limits(model) if model.info.kind is ModelKind.ENGINE else {}
         facts = {"model_id": model.info.name, "router": "handrail", "version": version, **limits}
         calls = model.activity.generate_calls
         return json_response(facts | {"generate_calls": calls} if calls else facts)

@@ -1,5 +1,6 @@
 """What surrounds the choices of a chat or a completion: the stream or the whole object, usage, errors."""
 
+import hashlib
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -9,8 +10,10 @@ from typing import Protocol
 import msgspec
 from starlette.responses import Response
 
+from handrail import __version__
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, Finished, FinishReason, Token
+from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest
 from handrail.protocols.generation.names import Selection
 from handrail.protocols.generation.replies import Numbered, Reply, collect, merge, repeat
@@ -70,6 +73,12 @@ def render_error(error: HandrailError) -> Response:
     return json_response(_error(error), 429 if error.code is ErrorCode.OVERLOADED else status_of(error))
 
 
+def _fingerprint(model: Model) -> str:
+    """Changes with what else than the request and the checkpoint may change a reply."""
+    facts = [__version__, *(model.details.get(name) for name in ("weights", "ops", "device"))]
+    return f"fp_{hashlib.sha256(repr(facts).encode()).hexdigest()[:10]}"
+
+
 async def _stream(
     head: Json,
     writers: Sequence[Choice],
@@ -111,6 +120,7 @@ def _usage(endings: Sequence[Finished], per_prompt: int) -> Json:
 
 def _error(error: HandrailError) -> Json:
     kind = "invalid_request_error" if status_of(error) < 500 else "server_error"
-    return {
-        "error": {"message": printable(error.message), "type": kind, "param": None, "code": error.code.value}
-    }
+    # LiteLLM goes by these words, and not by the code.
+    opening = "The prompt is too long. " if error.code is ErrorCode.TOO_LONG else ""
+    message = opening + printable(error.message)
+    return {"error": {"message": message, "type": kind, "param": None, "code": error.code.value}}

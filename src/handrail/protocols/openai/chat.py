@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import field
+from msgspec import Meta, field
 from starlette.responses import Response
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import Accepted, Event, Finished, FinishReason, Reasoning, Text, Token
+from handrail.core.generation_input import choose_ending
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, ToolCall
 from handrail.protocols.generation.fields import (
@@ -25,9 +26,13 @@ from handrail.protocols.generation.names import select
 from handrail.protocols.generation.replies import Reply
 from handrail.protocols.http import Json
 from handrail.protocols.openai.answers import Style, answer, finish_reason, spelling
-from handrail.protocols.openai.messages import ChatMessage, drop_empty_fields, to_message
-from handrail.protocols.openai.options import Options
+from handrail.protocols.openai.messages import ChatMessage, to_message
+from handrail.protocols.openai.options import IDLE_OPTIONS, Options
 from handrail.protocols.openai.tools import Choice, ToolList, to_tools
+
+_Effort = Annotated[str, Meta(pattern=r"^[\w-]{1,32}\Z")]  # each family of models has its own levels
+# These may also stand among the template's arguments, where vLLM's clients put them.
+_ENDING_OPTIONS = ("continue_final_message", "add_generation_prompt")
 
 
 class ChatBody(Options, kw_only=True):
@@ -42,6 +47,10 @@ class ChatBody(Options, kw_only=True):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     enable_thinking: bool | None = None
+    reasoning_effort: _Effort | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    verbosity: str | None = None  # a hint that only OpenAI's own models were trained to take
 
 
 async def answer_chat(models: Sequence[Model], data: Json) -> Response:
@@ -52,9 +61,12 @@ async def answer_chat(models: Sequence[Model], data: Json) -> Response:
 
 
 def parse_chat(data: Json) -> ChatBody:
-    data = drop_defaults(data, {"store": False, "service_tier": "auto", "modalities": ["text"]})
-    if isinstance(data.get("messages"), list):
-        data["messages"] = list(map(drop_empty_fields, data["messages"]))
+    data = drop_defaults(data, IDLE_OPTIONS | {"echo": False, "modalities": ["text"]})
+    if isinstance(arguments := data.get("chat_template_kwargs"), dict):
+        data["chat_template_kwargs"] = others = dict(arguments)
+        for name in _ENDING_OPTIONS:
+            names = f"'{name}' and its value in 'chat_template_kwargs'"
+            data[name] = either(data.get(name), others.pop(name, None), names)
     return convert(data, ChatBody)
 
 
@@ -69,6 +81,8 @@ def chat_generation(body: ChatBody, adapter: str | None) -> GenerationRequest:
         grammar=to_grammar(body.response_format),
         tools=to_tools(body.tools, body.tool_choice, body.parallel_tool_calls),
         template_arguments_json=dump_document(_template_arguments(body), "'chat_template_kwargs'"),
+        chat_ending=choose_ending(body.continue_final_message, body.add_generation_prompt),
+        reasoning_effort=body.reasoning_effort,
         separate_reasoning=True,
         top_tokens=body.top_logprobs if body.logprobs else None,
     )

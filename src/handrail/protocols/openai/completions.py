@@ -12,12 +12,12 @@ from handrail.core.events import Event, Finished, PromptScores, Text, Token
 from handrail.core.limits import MAX_GENERATIONS, MAX_PROMPT_IDS
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, TokenIds
-from handrail.protocols.generation.fields import NonEmpty, TopTokenCount, convert, drop_defaults
+from handrail.protocols.generation.fields import NonEmpty, TokenId, TopTokenCount, convert, drop_defaults
 from handrail.protocols.generation.names import select
 from handrail.protocols.generation.replies import Reply
 from handrail.protocols.http import Json
 from handrail.protocols.openai.answers import Style, answer, finish_reason, spelling
-from handrail.protocols.openai.options import Options, TokenId
+from handrail.protocols.openai.options import IDLE_OPTIONS, Options
 
 _Ids = Annotated[list[TokenId], Meta(min_length=1)]
 
@@ -30,7 +30,7 @@ class _Body(Options, kw_only=True):
 
 
 async def answer_completion(models: Sequence[Model], data: Json) -> Response:
-    body = convert(drop_defaults(data, {"best_of": 1, "suffix": ""}), _Body)
+    body = convert(drop_defaults(data, IDLE_OPTIONS | {"suffix": ""}), _Body)
     if body.max_tokens == 0 and not body.echo:
         raise HandrailError("'max_tokens' may be 0 only with 'echo'.")
     selection = select(models, body.model)

@@ -14,7 +14,7 @@ from handrail.core.events import Embeddings
 from handrail.core.limits import MAX_PIPELINE_TEXTS
 from handrail.core.model import EMBEDDING_TASKS, Catalog, Model, ask
 from handrail.core.requests import EmbeddingRequest
-from handrail.protocols.generation.fields import NonEmpty, Strict, convert, drop_defaults, read_object
+from handrail.protocols.generation.fields import NonEmpty, Strict, convert, read_object
 from handrail.protocols.generation.names import addressed_model, select
 from handrail.protocols.http import json_response
 
@@ -32,7 +32,7 @@ def embeds(model: Model) -> bool:
 
 
 async def answer_embeddings(catalog: Catalog, request: Request) -> Response:
-    data = drop_defaults(await read_object(request), {})
+    data = await read_object(request)
     _refuse_token_ids(data.get("input"))
     body = convert(data, _Body)
     model = _choose([addressed_model(catalog, request)] if "name" in request.path_params else catalog, body)

@@ -11,7 +11,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done
 from handrail.core.model import RESERVED_NAMES, Catalog, Model, ask
 from handrail.core.requests import LoadAdapter, UnloadAdapter
-from handrail.protocols.generation.fields import Strict, convert, drop_defaults, read_object
+from handrail.protocols.generation.fields import Strict, convert, read_object
 from handrail.protocols.generation.names import (
     Selection,
     addressed_model,
@@ -48,7 +48,7 @@ class ModelEndpoints:
         return json_response(self._card(selection))
 
     async def load_adapter(self, request: Request) -> Response:
-        body = convert(drop_defaults(await read_object(request), {}), _Load)
+        body = convert(await read_object(request), _Load)
         base, name = select(checkpoints_for(self._catalog, request), body.model), body.lora_name
         if base.adapter:
             raise HandrailError(f"'model' must name a checkpoint, and '{base.adapter}' is an adapter.")
@@ -64,7 +64,7 @@ class ModelEndpoints:
         return json_response(self._card(Selection(base.model, name)))
 
     async def unload_adapter(self, request: Request) -> Response:
-        name = convert(drop_defaults(await read_object(request), {}), _Unload).lora_name
+        name = convert(await read_object(request), _Unload).lora_name
         owners = [model for model in self._catalog if name in model.info.adapters]
         if not owners:
             loaded = ", ".join(adapter for model in self._catalog for adapter in model.info.adapters)

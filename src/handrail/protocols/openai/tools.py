@@ -2,25 +2,25 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
-from msgspec import Meta
+from msgspec import Meta, field
 
 from handrail.core.errors import HandrailError
 from handrail.core.limits import MAX_TOOLS
 from handrail.core.requests import ToolChoice, Tools
-from handrail.protocols.generation.fields import Strict, dump_document
+from handrail.protocols.generation.fields import Relayed, Strict, dump_document
 
 _FunctionName = Annotated[str, Meta(pattern=r"^[\w.:/-]{1,128}\Z")]
 
 
-class _Function(Strict):
+class _Function(Relayed):
     name: _FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    result: dict[str, Any] | None = field(default=None, name="return")  # from transformers' get_json_schema
 
 
-class _Tool(Strict):
+class _Tool(Relayed):
     type: Literal["function"]
     function: _Function
 
@@ -56,5 +56,12 @@ def to_tools(tools: list[_Tool], choice: Choice, parallel: bool) -> Tools | None
 
 def _definition(tool: _Tool) -> dict[str, object]:
     """A template prints this into the prompt, so it holds only what the client gave."""
-    fields = msgspec.structs.asdict(tool.function).items()
-    return {"type": tool.type, "function": {name: value for name, value in fields if value is not None}}
+    function = tool.function
+    fields = {
+        "name": function.name,
+        "description": function.description,
+        "parameters": function.parameters,
+        "return": function.result,
+        "strict": function.strict,
+    }
+    return {"type": tool.type, "function": {name: one for name, one in fields.items() if one is not None}}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.generation_input import read_media
+from handrail.core.generation_input import needs_template, read_media
 from handrail.core.json_input import parse_json
 from handrail.core.limits import RequestLimits
 from handrail.core.model import ModelInfo
@@ -17,10 +17,11 @@ from handrail.protocols.python.values import check_options, read_file, write_jso
 
 # Those of a chat completion that make sense when the answer is one text.
 _OPENAI_OPTIONS = (
-    *("max_tokens", "stop", "ignore_eos", "response_format", "cache_salt"),
+    *("max_tokens", "stop", "stop_token_ids", "ignore_eos", "response_format", "cache_salt"),
     *("temperature", "top_k", "top_p", "min_p", "seed", "logit_bias"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("chat_template_kwargs", "enable_thinking"),
+    *("chat_template_kwargs", "enable_thinking", "reasoning_effort"),
+    *("continue_final_message", "add_generation_prompt"),
 )
 _URL = re.compile("(https?|file|data):", re.IGNORECASE)
 
@@ -56,8 +57,10 @@ def read_generation(
     if not own.chat:
         return _as_continuation(request, prompt, images + videos)
     assert isinstance(request.prompt, tuple)
-    *earlier, last = request.prompt
-    return replace(request, prompt=(*earlier, _with_media(last, images, videos)))
+    chat = list(request.prompt)
+    asking = max((at for at, message in enumerate(chat) if message.role != "assistant"), default=-1)
+    chat[asking] = _with_media(chat[asking], images, videos)
+    return replace(request, prompt=tuple(chat))
 
 
 def _with_media(message: Message, images: tuple[Media, ...], videos: tuple[Media, ...]) -> Message:
@@ -66,7 +69,7 @@ def _with_media(message: Message, images: tuple[Media, ...], videos: tuple[Media
 
 
 def _as_continuation(request: GenerationRequest, text: object, media: tuple[Media, ...]) -> GenerationRequest:
-    if not isinstance(text, str) or request.template_arguments_json != "{}":
+    if not isinstance(text, str) or needs_template(request):
         raise HandrailError("chat=False continues a string; it takes no messages and no template's options.")
     return replace(request, prompt=MarkedText(text, media) if media else text, separate_reasoning=False)
 
