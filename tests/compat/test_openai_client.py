@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 
+from tests.support import chat_clients
 from tests.support.checkpoints import save_adapter, tiny_llama
 from tests.support.servers import serve
 from tests.support.templates import HERMES, WEATHER
@@ -165,6 +166,81 @@ def test_a_function_is_called_streamed_or_not_and_its_result_goes_back(client):
         chat(client, tools=tools)
 
 
+@pytest.mark.parametrize(
+    ("name", "overflow"),
+    [
+        ("openai", None),
+        ("huggingface_hub", None),
+        ("litellm", "ContextWindowExceededError"),
+        ("langchain", "OpenAIContextOverflowError"),
+    ],
+)
+def test_each_client_streams_a_chat_with_a_tool_round_trip(server, client, pytestconfig, name, overflow):
+    command = [sys.executable, "-m", chat_clients.__name__, name, f"{server.url}/v1", "agent", "required"]
+    got = json.loads(subprocess.check_output(command, cwd=pytestconfig.rootpath, timeout=300))
+    assert got["call"] in (["weather", {"city": "Oslo"}], ["weather", {"city": "Rome"}])
+
+    call = {"id": "1", "function": {"name": "weather", "arguments": json.dumps(got["call"][1])}}
+    result = {"role": "tool", "tool_call_id": "1", "content": chat_clients.RESULT}
+    messages = [chat_clients.QUESTION, {"role": "assistant", "tool_calls": [call]}, result]
+    plain = chat(client, model="agent", messages=messages, tools=chat_clients.TOOLS, max_tokens=30)
+    assert ([got["answer"]], got["prompt_tokens"]) == (texts(plain), plain.usage.prompt_tokens)
+    assert got["overflow"] == overflow
+
+
+def test_the_assistants_last_message_is_continued_as_by_transformers(
+    server, client, tokenizer, smollm2_folder
+):
+    messages = [*user("Name three fruits."), {"role": "assistant", "content": "My three picks are mango,"}]
+    pipeline = transformers.pipeline("text-generation", load_model(smollm2_folder), tokenizer=tokenizer)
+
+    def expected(**options):
+        return pipeline(messages, return_full_text=False, max_new_tokens=6, do_sample=False, **options)[0][
+            "generated_text"
+        ]
+
+    continued, new_turn = expected(), expected(continue_final_message=False)
+    assert continued.startswith(" ")
+    for options, text in [
+        ({}, continued),
+        ({"continue_final_message": True, "add_generation_prompt": False}, continued),
+        ({"continue_final_message": False}, new_turn),
+        ({"add_generation_prompt": True}, new_turn),
+    ]:
+        assert texts(chat(client, messages=messages, extra_body=options)) == [text]
+        body = {"inputs": messages, "parameters": {"max_new_tokens": 6, **options}}
+        assert server.client.post("/", json=body).json() == {"generated_text": text}
+    closed = server.client.post("/chat_tokenize", json={"messages": messages, "add_generation_prompt": False})
+    assert closed.json()["templated_text"] == tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+def test_a_special_token_or_an_id_stops_a_reply(server, client, tokenizer):
+    ended = chat(client, "Hello!", max_tokens=60)
+    stopped = chat(client, "Hello!", max_tokens=60, stop="<|im_end|>", extra_body={"ignore_eos": True})
+    assert (stopped.choices, stopped.usage.completion_tokens) == (
+        ended.choices,
+        ended.usage.completion_tokens,
+    )
+
+    ids = {"stop_token_ids": tokenizer.encode(" five")}
+    [choice] = complete(client, extra_body=ids).choices
+    assert (choice.text, choice.finish_reason) == (" four,", "stop")
+    body = {"inputs": COUNTING, "parameters": {"details": True, **ids}}
+    answer = server.client.post("/generate", json=body).json()
+    assert (answer["generated_text"], answer["details"]["finish_reason"]) == (" four,", "stop_sequence")
+    with pytest.raises(openai.BadRequestError, match=r"stop_token_ids .* 0 to 49151"):
+        complete(client, extra_body={"stop_token_ids": [10**6]})
+
+
+def test_the_token_limits_are_told_and_an_overflow_has_its_code(server, client):
+    info = server.client.get("/models/agent/info").json()
+    longest = complete(client, [5] * info["max_input_tokens"], model="agent")
+    assert longest.usage.total_tokens == info["max_total_tokens"]
+    with pytest.raises(openai.BadRequestError) as refusal:
+        complete(client, [5] * (info["max_input_tokens"] + 1), model="agent")
+    assert refusal.value.code == "context_length_exceeded"
+
+
 def test_thinking_is_returned_apart_from_the_answer(client):
     thinking, plain = (
         chat(client, model="agent", extra_body=options).choices[0].message
@@ -172,6 +248,8 @@ def test_thinking_is_returned_apart_from_the_answer(client):
     )
     assert (bool(thinking.reasoning_content), thinking.content) == (True, "")
     assert (hasattr(plain, "reasoning_content"), bool(plain.content)) == (False, True)
+    efforts = [chat(client, model="agent", reasoning_effort=effort) for effort in ("high", "none")]
+    assert [reply.choices[0].message for reply in efforts] == [thinking, plain]
 
 
 def test_a_repeated_prompt_is_cached_but_only_under_the_same_salt(client):
