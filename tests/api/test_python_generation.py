@@ -98,7 +98,8 @@ def test_the_assistants_message_is_continued_and_the_image_joins_the_question(mo
 
 
 def test_a_video_reaches_the_model(model, folder):
-    content = [{"type": "text", "text": "Hi"}, {"type": "video_url", "video_url": {"url": make_clip(20)}}]
+    clip = (folder / "clip.mp4").read_bytes()
+    content = [{"type": "text", "text": "Hi"}, {"type": "video_url", "video_url": {"url": clip}}]
     answer = model("Hi", videos=folder / "clip.mp4", **SHORT)
     assert answer == model([{"role": "user", "content": content}], **SHORT) != model("Hi", **SHORT)
 
