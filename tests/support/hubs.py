@@ -6,18 +6,25 @@ import threading
 from contextlib import contextmanager, suppress
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 TOKEN = "hf_accepted"
 SLOW = b"slow"  # stands for a gigabyte that takes most of a minute
 
-_COMMIT = "c" * 40
 _PATH = re.compile(r"(?:/api/models)?/([^/]+/[^/?]+)(?:/(tree|resolve|revision)/[^/?]+/?([^?]*))?")
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        repo_id, action, name = match.groups() if (match := _PATH.match(self.path)) else (None, None, None)
-        if (files := self.server.repositories.get(repo_id)) is None:
+        repo_id, action, name = (
+            match.groups() if (match := _PATH.match(unquote(self.path))) else (None, None, None)
+        )
+        self.server.requests.append(self.path)
+        if self.server.is_silent:
+            self.server.closing.wait()
+        elif self.server.refusal or name in self.server.withheld:
+            self._send(self.server.refusal or 403, b"")
+        elif (files := self.server.repositories.get(repo_id)) is None:
             self._send(401, b"", {"X-Error-Code": "RepoNotFound"})
         elif action == "tree":
             rows = [
@@ -26,12 +33,13 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             self._send(200, json.dumps(rows).encode())
         elif action != "resolve":
-            self._send(200, json.dumps({"id": repo_id, "sha": _COMMIT}).encode())
+            siblings = [{"rfilename": path} for path in files]
+            self._send(200, json.dumps({"id": repo_id, "sha": _commit(files), "siblings": siblings}).encode())
         elif "gated" in repo_id and self.headers["Authorization"] != f"Bearer {TOKEN}":
             self._send(403, b"", {"X-Error-Code": "GatedRepo"})
         else:
             self.server.fetched.append(name)
-            self._send(200, files[name], {"ETag": f'"{_hash(files[name])}"', "X-Repo-Commit": _COMMIT})
+            self._send(200, files[name], {"ETag": f'"{_hash(files[name])}"', "X-Repo-Commit": _commit(files)})
 
     do_HEAD = do_GET  # noqa: N815
 
@@ -58,11 +66,16 @@ def _hash(data):
     return sha1(data).hexdigest()
 
 
+def _commit(files):
+    return _hash(repr(files).encode())
+
+
 @contextmanager
 def mock_hub(repositories, home):
     """Those with "gated" in their ids need TOKEN. The server's `env` points a client at it."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories, server.fetched, server.closing = repositories, [], threading.Event()
+        server.requests, server.withheld, server.is_silent, server.refusal = [], set(), False, None
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(home),

@@ -10,7 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 from handrail.app.settings import ModelSettings
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.hosting.hub import holds_code, list_repository
+from handrail.hosting.hub import list_repository
+from handrail.hosting.hub_files import holds_code
 from handrail.hosting.targets import find_locally, holds_checkpoint
 from handrail.hosting.triton.locations import Location
 

@@ -9,7 +9,7 @@ from handrail.core.errors import HandrailError
 
 _INDEX = ".index.json"
 # By the stem of the safetensors file; in order of preference.
-_NAMES = {
+WEIGHTS_NAMES = {
     "model": (
         *("model.safetensors", "model.safetensors.index.json"),
         *("pytorch_model.bin", "pytorch_model.bin.index.json"),
@@ -21,14 +21,15 @@ _NAMES = {
 def find_weights(folder: Path, stem: str = "model") -> Path | None:
     """The one file that holds the weights, or the index of their shards."""
     named = stored_config(folder).get("transformers_weights") if stem == "model" else None
-    names = (named,) if isinstance(named, str) and Path(named).name == named else _NAMES[stem]
+    names = (named,) if isinstance(named, str) and Path(named).name == named else WEIGHTS_NAMES[stem]
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
 def weight_files(folder: Path, stem: str = "model") -> list[Path]:
     """A shard that the index names is listed whether or not it is there."""
     if (file := find_weights(folder, stem)) is None:
-        raise HandrailError(f"{folder} has no {' or '.join(n for n in _NAMES[stem] if _INDEX not in n)}.")
+        names = (name for name in WEIGHTS_NAMES[stem] if not name.endswith(_INDEX))
+        raise HandrailError(f"{folder} has no {' or '.join(names)}.")
     if not file.name.endswith(_INDEX):
         return [file]
     try:

@@ -1,81 +1,94 @@
-"""Fetches a repository from the Hugging Face Hub into the usual cache."""
+"""Fetches a repository from the Hugging Face Hub into the usual cache, or makes do with the copy there.
 
-import re
+The Hub's client is imported late: it is slow to load, and local targets do not need it.
+"""
+
+import glob
+import logging
+import threading
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-_CODE_FILES = {"handler.py", "pipeline.py"}
-_CHECKPOINT_SUFFIXES = (
-    ".codes",
-    ".jinja",
-    ".json",
-    ".model",
-    ".py",
-    ".safetensors",
-    ".spm",
-    ".txt",
-    "README.md",
-)
-# The folders of extra chat templates and of sentence-transformers' modules, such as 1_Pooling.
-_CHECKPOINT_FOLDERS = re.compile(r"(additional_chat_templates|\d+_\w+)/")
+from handrail.hosting.hub_cache import Snapshot, find_snapshot
+from handrail.hosting.hub_files import files_to_fetch
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
+
+CACHED_TIMEOUT_S = 5.0  # with a whole copy at hand, the Hub's answer only tells of updates
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    commit: str
+    files: list[str]
 
 
 def download_repository(
     repo_id: str, revision: str | None = None, token: str | None = None, *, whole: bool = False
 ) -> Path:
-    # Imported here: they are slow to load, and local targets do not need them.
-    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub import HfApi, errors, snapshot_download
 
-    from handrail.hosting.hub_errors import explain_download, explain_lookup
+    from handrail.hosting.hub_errors import explain_download, explain_lookup, first_line
     from handrail.hosting.hub_progress import follow_download
 
+    cached, listing = find_snapshot(repo_id, revision, whole=whole), None
     try:
-        files = HfApi().list_repo_files(repo_id, revision=revision, token=token)
+        listing = look_up(repo_id, revision, token, cached)
+        patterns = list(map(glob.escape, files_to_fetch(listing.files, whole=whole)))
+        download = partial(
+            snapshot_download, repo_id, revision=listing.commit, allow_patterns=patterns, token=token
+        )
+        folder = Path(follow_download(repo_id, lambda bars: download(tqdm_class=bars)))
     except Exception as error:  # which types mean "no network" depends on the Hub client's HTTP library
-        if cached := cached_folder(repo_id, revision):
-            return cached
-        raise explain_lookup(repo_id, revision, token, error) from error
-    patterns = None if whole else _files_to_fetch(files)
-    download = partial(snapshot_download, repo_id, allow_patterns=patterns, revision=revision, token=token)
-    try:
-        return Path(follow_download(repo_id, lambda bars: download(tqdm_class=bars)))
-    except Exception as error:
-        raise explain_download(repo_id, token, error) from error
+        if cached and not cached.missing:
+            if not isinstance(error, errors.OfflineModeIsEnabled):
+                logging.getLogger("handrail").warning(
+                    "Using the cached copy of %s, which could not be updated: %s.", repo_id, first_line(error)
+                )
+            return cached.folder
+        if listing:
+            raise explain_download(repo_id, token, error) from error
+        raise explain_lookup(repo_id, revision, token, error, cached) from error
+    if not cached or cached.folder.name != listing.commit:
+        # The cache's branch moves only now, so that an update that breaks off leaves the older copy in use.
+        with suppress(Exception):
+            HfApi().resolve_revision(repo_id, revision=revision, token=token)
+    return folder
+
+
+def look_up(repo_id: str, revision: str | None, token: str | None, cached: Snapshot | None) -> Listing:
+    """One request with a deadline, where the client's own listing would retry, or wait for ever."""
+    from huggingface_hub import HfApi, constants
+
+    timeout_s = CACHED_TIMEOUT_S if cached and not cached.missing else constants.HF_HUB_ETAG_TIMEOUT
+    answer: Future[ModelInfo] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(HfApi().model_info(repo_id, revision=revision, token=token, timeout=timeout_s))
+        except Exception as error:
+            answer.set_exception(error)
+
+    # On a thread, as a socket's timeout does not cover a name server that is silent.
+    (thread := threading.Thread(target=ask, name="hub", daemon=True)).start()
+    thread.join(timeout_s)
+    if not answer.done():
+        raise TimeoutError(f"no answer in {timeout_s:g} s")
+    info = answer.result()
+    if not info.sha:  # as from a proxy that answers in the Hub's place
+        raise ValueError("the answer names no commit")
+    return Listing(info.sha, [file.rfilename for file in info.siblings or ()])
 
 
 def list_repository(repo_id: str) -> list[str]:
     """Empty if the Hub does not tell and nothing is cached; a download says why."""
-    from huggingface_hub import HfApi
-
+    cached = find_snapshot(repo_id)
     try:
-        return HfApi().list_repo_files(repo_id)
+        return look_up(repo_id, None, None, cached).files
     except Exception:
-        return [file.name for file in cached.iterdir()] if (cached := cached_folder(repo_id)) else []
-
-
-def holds_code(files: list[str]) -> bool:
-    return any(file in _CODE_FILES or file.endswith("config.pbtxt") for file in files)
-
-
-def _files_to_fetch(files: list[str]) -> list[str] | None:
-    """Code may read any file of its own; a checkpoint often carries exports that are of no use here."""
-    if holds_code(files):
-        return None
-    return [
-        file
-        for file in files
-        if ("/" not in file or _CHECKPOINT_FOLDERS.match(file))
-        and file.endswith(_CHECKPOINT_SUFFIXES)
-        and not (file.endswith(".safetensors") and not Path(file).name.startswith(("model", "adapter_model")))
-    ]
-
-
-def cached_folder(repo_id: str, revision: str | None = None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    with suppress(ValueError, OSError):
-        for file in ("config.json", "adapter_config.json", *_CODE_FILES):
-            if isinstance(cached := try_to_load_from_cache(repo_id, file, revision=revision), str):
-                return Path(cached).parent
-    return None
+        return cached.files if cached else []

@@ -9,15 +9,21 @@ from pathlib import Path
 from huggingface_hub import constants, errors, get_token
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.hosting.hub_cache import Snapshot
 
 _MOVE_CACHE = "set HF_HUB_CACHE to a folder elsewhere"
 
 
-def explain_lookup(repo_id: str, revision: str | None, token: str | None, cause: Exception) -> HandrailError:
+def explain_lookup(
+    repo_id: str, revision: str | None, token: str | None, cause: Exception, cached: Snapshot | None
+) -> HandrailError:
     """For a repository that could not even be listed."""
     if isinstance(cause, errors.GatedRepoError):
         return _gated(repo_id, token)
     message = f"'{repo_id}' is not a file or a folder, and "
+    if cached:
+        more = f" and {len(cached.missing) - 1} more" if cached.missing[1:] else ""
+        message = f"The copy of '{repo_id}' in {cached.folder} lacks {cached.missing[0]}{more}, and "
     if isinstance(cause, errors.HFValidationError):
         message = f"'{repo_id}' is not a file, a folder or a Hub id."
     elif isinstance(cause, errors.RevisionNotFoundError):
@@ -34,10 +40,11 @@ def explain_lookup(repo_id: str, revision: str | None, token: str | None, cause:
         remedy = "Check the token in HF_TOKEN" if status in (401, 403) else "Try again later"
         message += f"the Hub answered with status {status}. {remedy}."
     elif isinstance(cause, errors.OfflineModeIsEnabled):
-        message += "it is not in the Hub's cache. To download it, unset HF_HUB_OFFLINE."
+        message += "the Hub is not asked" if cached else "it is not in the Hub's cache"
+        message += ". To download it, unset HF_HUB_OFFLINE."
     else:
-        message += f"the Hub cannot be reached ({_first_line(cause)}). Check the network, or give a folder."
-    return HandrailError(message + _suggest(repo_id), ErrorCode.NOT_FOUND)
+        message += f"the Hub cannot be reached ({first_line(cause)}). Check the network, or give a folder."
+    return HandrailError(message if cached else message + _suggest(repo_id), ErrorCode.NOT_FOUND)
 
 
 def explain_download(repo_id: str, token: str | None, cause: Exception) -> HandrailError:
@@ -51,7 +58,7 @@ def explain_download(repo_id: str, token: str | None, cause: Exception) -> Handr
         )
     if isinstance(cause, OSError) and cause.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
         return HandrailError(f"{failed}: {cache} cannot be written ({cause.strerror}); {_MOVE_CACHE}.")
-    return HandrailError(f"{failed}: {_first_line(cause)}. Try again; the files that are whole are kept.")
+    return HandrailError(f"{failed}: {first_line(cause)}. Try again; the files that are whole are kept.")
 
 
 def _gated(repo_id: str, token: str | None) -> HandrailError:
@@ -77,5 +84,5 @@ def _suggest(text: str) -> str:
     return f" Did you mean '{close[0]}'?" if close else ""
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return str(error).partition("\n")[0].rstrip(".") or type(error).__name__

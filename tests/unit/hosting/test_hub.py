@@ -1,113 +1,195 @@
-"""Downloads, with the Hub client's network calls replaced."""
+"""Downloads by the Hub's own client, from a stand-in on loopback."""
 
 import errno
+import json
 import os
-from types import SimpleNamespace
+import shutil
+import socket
 from unittest.mock import Mock
 
-import httpx
 import huggingface_hub
 import pytest
-from huggingface_hub import errors
+from huggingface_hub import constants
 
 from handrail.core.errors import HandrailError
-from handrail.hosting.hub import download_repository
+from handrail.hosting import hub as hub_module
+from handrail.hosting import hub_progress
+from handrail.hosting.check.machine import Conditions, Machine
+from handrail.hosting.check.targets import check_target
+from handrail.hosting.hub import download_repository, list_repository
 from handrail.hosting.variables import target_from_variables
-from tests.support.servers import write_files
+from tests.support.hubs import TOKEN, mock_hub
+
+MODEL = "owner/model"
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+CHECKPOINT = ["config.json", "generation_config.json", "tokenizer.json", "model.safetensors"]
+SHARDED = ["config.json", "model.safetensors.index.json", *SHARDS]
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    hub = SimpleNamespace(listing=[], patterns=None)
-
-    def list_repo_files(self, repo_id, **options):
-        if isinstance(hub.listing, Exception):
-            raise hub.listing
-        return hub.listing
-
-    def snapshot_download(repo_id, allow_patterns, revision, token, tqdm_class):
-        hub.asked = (repo_id, revision, token)
-        hub.patterns = allow_patterns
-        return str(tmp_path)
-
-    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", list_repo_files)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    return hub
+    with mock_hub({}, tmp_path / "home") as hub:
+        for name, value in hub.env.items():
+            monkeypatch.setenv(name, value)
+        point_at(monkeypatch, hub.env["HF_ENDPOINT"])
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield hub
 
 
-def refusal(error_type, status):
-    return error_type("no", response=httpx.Response(status, request=httpx.Request("GET", "http://localhost")))
+def point_at(monkeypatch, url):
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", url)
 
 
-def test_a_checkpoints_other_exports_are_not_fetched(hub):
-    wanted = [
-        "config.json",
-        "merges.txt",
-        "model.safetensors",
-        "README.md",
-        "modeling_own.py",
-        "1_Pooling/config.json",
-    ]
-    hub.listing = [
-        *wanted,
-        "onnx/config.json",
-        "onnx/model.onnx",
-        "pytorch_model.bin",
-        "consolidated.safetensors",
-    ]
-    download_repository("owner/model")
-    assert hub.patterns == wanted
+def publish(hub, names, version=1, repo_id=MODEL):
+    content = {"weight_map": dict(zip("ab", SHARDS, strict=True)), "version": version}
+    hub.repositories[repo_id] = {name: json.dumps({"name": name, **content}).encode() for name in names}
 
 
-@pytest.mark.parametrize("code", ["handler.py", "echo/config.pbtxt"])
-def test_a_repository_with_code_is_fetched_whole(hub, code):
-    hub.listing, hub.patterns = [code, "data/table.bin"], "not called"
-    download_repository("owner/model")
-    assert hub.patterns is None
+def held(folder):
+    return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
 
 
-def test_a_cached_copy_is_used_when_the_hub_cannot_be_reached(hub, tmp_path):
-    snapshot = tmp_path / "models--owner--model/snapshots/abc"
-    write_files(tmp_path / "models--owner--model", {"refs/main": "abc", "snapshots/abc/config.json": "{}"})
-    hub.listing = ConnectionError()
-    assert download_repository("owner/model") == snapshot
+@pytest.fixture(params=["silent", "closed", 429, 503, "offline"])
+def go_down(request, hub, monkeypatch):
+    def go_down():
+        hub.requests.clear()
+        if request.param == "silent":
+            hub.is_silent = True
+            monkeypatch.setattr(hub_module, "CACHED_TIMEOUT_S", 0.05)
+            monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+        elif request.param == "closed":
+            point_at(monkeypatch, f"http://127.0.0.1:{unheard.getsockname()[1]}")
+        elif request.param == "offline":
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        else:
+            hub.refusal = request.param
+
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield go_down
 
 
 @pytest.mark.parametrize(
-    ("failure", "reason"),
+    ("wanted", "others"),
     [
-        (ConnectionError("no route\nmore"), r"the Hub cannot be reached \(no route\)"),
-        (refusal(errors.RepositoryNotFoundError, 404), "the Hub has no such model"),
-        (refusal(errors.HfHubHTTPError, 503), "the Hub answered with status 503"),
-        (refusal(errors.GatedRepoError, 403), "is gated"),
-        (errors.HFValidationError(), "is not a file, a folder or a Hub id"),
+        (
+            [*CHECKPOINT, "merges.txt", "README.md", "modeling_own.py", "1_Pooling/config.json"],
+            ["onnx/config.json", "onnx/model.onnx", "pytorch_model.bin", "consolidated.safetensors"],
+        ),
+        (["config.json", "pytorch_model.bin"], ["training_args.bin", "tf_model.h5"]),
+        (["pytorch_model.bin.index.json", "pytorch_model-00001-of-00001.bin"], ["optimizer.bin"]),
+        ([*SHARDED, "pytorch_model.bin.index.json"], ["pytorch_model-00001-of-00001.bin"]),
+        (["model.safetensors", "2_Dense/pytorch_model.bin"], ["pytorch_model.bin"]),
+        (["adapter_config.json", "adapter_model.bin", "qwen.tiktoken"], ["checkpoint-500/adapter_model.bin"]),
+        (["handler.py", "data/table[1].bin"], []),
+        (["echo/config.pbtxt", "data/table.bin"], []),
     ],
 )
-def test_a_failure_names_its_cause(hub, failure, reason):
-    hub.listing = failure
+def test_code_comes_whole_and_a_checkpoint_with_one_kind_of_weights(hub, wanted, others):
+    publish(hub, [*wanted, *others])
+    assert held(download_repository(MODEL)) == set(wanted)
+
+
+def test_a_cached_copy_is_used_after_one_try(hub, go_down):
+    publish(hub, files := [*SHARDED, "handler.py"])
+    folder = download_repository(MODEL)
+    go_down()
+    assert download_repository(MODEL) == folder
+    assert len(hub.requests) <= 1
+    assert sorted(list_repository(MODEL)) == sorted(files)
+    assert check_target(MODEL, Conditions(Machine(2**30))).facts == ("model will be served as a handler.",)
+
+
+def test_with_no_copy_the_error_says_what_the_hub_did(hub, go_down):
+    go_down()
+    with pytest.raises(HandrailError, match=r"not a file or a folder, and .*(reached|status \d+|OFFLINE)"):
+        download_repository(MODEL)
+
+
+@pytest.mark.parametrize(
+    ("files", "lost", "is_listed"),
+    [
+        (CHECKPOINT, "model.safetensors", True),
+        (CHECKPOINT, "model.safetensors", False),
+        (CHECKPOINT, "generation_config.json", True),
+        (SHARDED, SHARDS[1], True),
+        (SHARDED, SHARDS[1], False),
+        (["adapter_config.json", "adapter_model.safetensors"], "adapter_model.safetensors", False),
+        (["config.json", "handler.py", "model.safetensors"], "handler.py", True),
+        (["handler.py", "data/table.bin"], "data/table.bin", True),
+    ],
+)
+def test_half_a_copy_is_refused_by_name_and_completed_later(hub, files, lost, is_listed):
+    publish(hub, files)
+    huggingface_hub.snapshot_download(MODEL, ignore_patterns=lost, max_workers=1)
+    if not is_listed:
+        shutil.rmtree(f"{constants.HF_HUB_CACHE}/models--owner--model/trees")
+    hub.refusal = 503
+    with pytest.raises(HandrailError, match=f"lacks {lost}, and the Hub answered with status 503"):
+        download_repository(MODEL)
+    hub.refusal = None
+    assert held(download_repository(MODEL)) == set(files)
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_copy_with_only_what_transformers_reads_is_whole(hub, is_listed):
+    publish(hub, [*SHARDED, "README.md", "trainer_state.json", "pytorch_model.bin.index.json"])
+    for name in SHARDED:
+        huggingface_hub.hf_hub_download(MODEL, name)
+    if is_listed:
+        huggingface_hub.snapshot_download(MODEL, allow_patterns=SHARDS)
+    hub.refusal = 503
+    assert held(download_repository(MODEL)) == set(SHARDED)
+
+
+def test_an_update_that_breaks_off_leaves_the_older_copy_in_use(hub, caplog):
+    publish(hub, CHECKPOINT)
+    older = download_repository(MODEL)
+    publish(hub, CHECKPOINT, version=2)
+    hub.withheld = {"model.safetensors"}
+    assert download_repository(MODEL) == older
+    assert "Using the cached copy of owner/model" in caplog.text
+    hub.refusal = 503
+    assert download_repository(MODEL) == older
+    hub.withheld, hub.refusal = set(), None
+    assert (newer := download_repository(MODEL)) != older
+    hub.refusal = 503
+    assert download_repository(MODEL) == newer
+
+
+@pytest.mark.parametrize(
+    ("repo_id", "reason"),
+    [
+        ("owner/other", "the Hub has no such model"),
+        ("owner/gated", "is gated"),
+        ("a/b/c", "is not a file, a folder or a Hub id"),
+    ],
+)
+def test_a_failure_names_its_cause(hub, repo_id, reason):
+    publish(hub, CHECKPOINT, repo_id="owner/gated")
     with pytest.raises(HandrailError, match=reason):
-        download_repository("owner/model")
+        download_repository(repo_id)
 
 
-def test_the_containers_variables_download_a_revision_into_an_empty_folder_once(
-    hub, tmp_path, tmp_path_factory
-):
-    write_files(tmp_path, {"handler.py": "the code"})
-    folder = tmp_path_factory.mktemp("root") / "repository"
-    variables = {"HF_MODEL_ID": "owner/model", "HF_REVISION": "v2", "HF_HUB_TOKEN": "secret"}
-    assert target_from_variables(variables, {}) == f"model={tmp_path}"
-    assert hub.asked == ("owner/model", "v2", "secret")
+def test_the_containers_variables_download_a_revision_into_an_empty_folder_once(hub, tmp_path):
+    hub.repositories["owner/gated"], folder = {"handler.py": b"the code"}, tmp_path / "repository"
+    variables = {"HF_MODEL_ID": "owner/gated", "HF_REVISION": "v2", "HF_HUB_TOKEN": TOKEN}
+    assert target_from_variables(variables, {}).startswith(f"gated={constants.HF_HUB_CACHE}")
+    assert hub.requests[0].endswith("/revision/v2")
     for _ in range(2):
-        assert target_from_variables(variables | {"HF_MODEL_DIR": str(folder)}, {}) == f"model={folder}"
+        assert target_from_variables(variables | {"HF_MODEL_DIR": str(folder)}, {}) == f"gated={folder}"
         assert (folder / "handler.py").read_text() == "the code"
-        hub.listing = ConnectionError()
+        hub.refusal = 503
 
 
 def test_a_handler_under_another_name_has_its_repository_fetched_whole(hub):
-    hub.listing, hub.patterns = ["own.py", "data/table.bin"], "not called"
-    target_from_variables({"HF_MODEL_ID": "owner/model", "HF_DEFAULT_PIPELINE_NAME": "own.py"}, {})
-    assert hub.patterns is None
+    publish(hub, ["own.py", "data/table.bin"])
+    target_from_variables({"HF_MODEL_ID": MODEL, "HF_DEFAULT_PIPELINE_NAME": "own.py"}, {})
+    assert "data/table.bin" in hub.fetched
 
 
 @pytest.mark.parametrize(
@@ -119,6 +201,7 @@ def test_a_handler_under_another_name_has_its_repository_fetched_whole(hub):
     ],
 )
 def test_a_cache_that_takes_no_more_is_named(hub, monkeypatch, failure, reason):
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(side_effect=failure))
+    publish(hub, CHECKPOINT)
+    monkeypatch.setattr(hub_progress, "follow_download", Mock(side_effect=failure))
     with pytest.raises(HandrailError, match=reason):
-        download_repository("owner/model")
+        download_repository(MODEL)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from handrail.core.weight_sizes import Size, measure_folder, type_bytes
-from handrail.hosting.hub import cached_folder
+from handrail.hosting.hub_cache import find_snapshot
 
 _HUB_TIMEOUT_S = 5
 _NAMED_SIZE = re.compile(r"(?<![a-z\d.])(?:(\d{1,3})x)?(\d{1,4}(?:\.\d+)?)([bm])(?![a-z\d])", re.IGNORECASE)
@@ -15,8 +15,9 @@ def measure(source: str) -> Size | None:
     """For a folder or a Hub id."""
     if Path(source).is_absolute():
         return measure_folder(Path(source))
-    cached = cached_folder(source)
-    return (cached and measure_folder(cached, "its cached files")) or _from_hub(source) or _from_name(source)
+    cached = find_snapshot(source)
+    size = measure_folder(cached.folder, "its cached files") if cached else None
+    return size or _from_hub(source) or _from_name(source)
 
 
 def _from_hub(hub_id: str) -> Size | None:

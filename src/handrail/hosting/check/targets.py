@@ -11,7 +11,8 @@ from handrail.hosting.check.checkpoints import check_checkpoint
 from handrail.hosting.check.findings import Finding, Kind, Report, Severity
 from handrail.hosting.check.machine import Conditions
 from handrail.hosting.check.triton.models import check_models
-from handrail.hosting.hub import cached_folder
+from handrail.hosting.hub import look_up
+from handrail.hosting.hub_cache import find_snapshot
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.targets import base_of, find_locally, identify_target, needs_base, split_name
 from handrail.hosting.triton.config import MODEL_FILE
@@ -29,6 +30,8 @@ def check_target(target: str, conditions: Conditions) -> Report:
     with tempfile.TemporaryDirectory() as scratch:
         copies = _Copies(Path(scratch), conditions)
         path = copies.locate(location)
+        if path in copies.hub_ids:  # a cached copy's folder is named after its commit
+            name = name or Path(location).name
         try:
             found = _identify(name, path, copies.locate_base(path), conditions)
         except HandrailError as error:
@@ -107,22 +110,23 @@ class _Copies:
         return next((self.hub_ids[folder] / file.relative_to(folder) for folder in copies), file)
 
     def _fetch(self, hub_id: str) -> Path:
-        from huggingface_hub import HfApi, snapshot_download
+        from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
         from handrail.hosting.hub_errors import explain_lookup
 
+        cached = find_snapshot(hub_id)
         try:
-            files = HfApi().list_repo_files(hub_id)
+            files = look_up(hub_id, None, None, cached).files
             folder = self._scratch / str(len(self.hub_ids)) / Path(hub_id).name
             with disable_progress_bars():
                 snapshot_download(
                     hub_id, cache_dir=self._scratch, local_dir=folder, allow_patterns=list(_SMALL_FILES)
                 )
         except Exception as error:  # which types mean "no network" depends on the Hub client's HTTP library
-            if cached := cached_folder(hub_id):
-                return cached
-            raise explain_lookup(hub_id, None, None, error) from error
+            if cached and not cached.missing:
+                return cached.folder
+            raise explain_lookup(hub_id, None, None, error, cached) from error
         # The rest stand as empty files, so that what is looked for by name is found.
         for file in (folder / name for name in files if ".." not in name and not name.startswith("/")):
             file.parent.mkdir(parents=True, exist_ok=True)
