@@ -54,7 +54,7 @@ FLAGS = (
         kinds.choice(*(weights.value for weights in Weights)),
         "auto and exact keep the checkpoint's values. The others are faster and smaller, but change answers.",
         default=Weights.AUTO.value,
-        commands=SERVE_RUN,
+        commands=_SERVE_RUN_CHECK,
         subject=Subject.ENGINE_USERS,
     ),
     _checkpoint(
