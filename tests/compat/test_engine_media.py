@@ -70,6 +70,14 @@ def save(picture, file_format="PNG", **options):
     return file.getvalue()
 
 
+def test_a_transparent_picture_is_seen_over_white(server):
+    clear, white, black = (Image.new("RGBA", (70, 40), colour) for colour in (0, "white", "black"))
+    for picture in (clear, white):
+        picture.paste("black", (20, 10, 50, 30))
+    seen, meant, dropped = (ask(server, image(save(one)), model="llava") for one in (clear, white, black))
+    assert seen == meant != dropped
+
+
 @pytest.mark.parametrize("model", ["smol", "llava"])
 @pytest.mark.parametrize(
     ("mode", "file_format"), [("CMYK", "JPEG"), ("I;16", "PNG"), ("P", "GIF"), ("RGBA", "WEBP")]

@@ -1,7 +1,7 @@
 """Small videos and pictures, made in memory."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 
 import av
@@ -37,6 +37,7 @@ def make_clip(
     pixel_format: str | None = None,
     ticks: Sequence[int] | None = None,
     rotation: int = 0,
+    draw: Callable[[int, tuple[int, int]], Image.Image] = draw_frame,
     codec_options: Mapping[str, str] | None = None,
     container_options: Mapping[str, str] | None = None,
 ) -> bytes:
@@ -51,7 +52,8 @@ def make_clip(
         if rotation:
             stream.set_display_rotation(rotation)
         for index in range(frame_count):
-            frame = av.VideoFrame.from_image(draw_frame(index, size))
+            image = draw(index, size)
+            frame = av.VideoFrame.from_ndarray(np.asarray(image), "rgba" if image.mode == "RGBA" else "rgb24")
             frame.pts = ticks[index] if ticks else index
             frame.time_base = 1 / Fraction(fps)
             output.mux(stream.encode(frame))

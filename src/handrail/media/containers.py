@@ -18,6 +18,8 @@ _DECODERS = (
     *("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "mpeg1video"),
     *("h263", "flv", "mjpeg", "prores", "theora", "gif"),
 )
+# WebM keeps a picture's alpha beside it, where FFmpeg's own decoders do not look.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _CONTAINER_OPTIONS = {
     "format_whitelist": ",".join(_CONTAINERS),
     "codec_whitelist": ",".join(_DECODERS),  # opening a file already decodes some of it
@@ -57,6 +59,18 @@ def read_packets(
         if len(packets) > most:
             raise HandrailError(f"The video has too many frames: the limit is {most:,}.", ErrorCode.TOO_LARGE)
     return packets
+
+
+def open_alpha_decoder(stream: av.VideoStream) -> av.VideoCodecContext | None:
+    """For a track that has transparency which its usual decoder would drop."""
+    usual = stream.codec_context
+    tags = {name.lower(): value for name, value in stream.metadata.items()}
+    if tags.get("alpha_mode") != "1" or usual.name not in _ALPHA_DECODERS:
+        return None
+    decoder = av.CodecContext.create(_ALPHA_DECODERS[usual.name], "r")
+    assert isinstance(decoder, av.VideoCodecContext)
+    decoder.options = dict(usual.options)
+    return decoder
 
 
 def check_frame_size(width: int, height: int, max_pixels: int) -> None:

@@ -2,7 +2,7 @@
 
 import io
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageMath, ImageOps, UnidentifiedImageError
 
 from handrail.core.codec import Buffer
 from handrail.core.errors import HandrailError
@@ -19,11 +19,9 @@ def read_image(data: Buffer, max_pixels: int) -> Picture:
             # Only the header has been read so far.
             if image.width * image.height > max_pixels:
                 raise Image.DecompressionBombError
+            _scale_transparent_colour(image)
             ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith("I;16"):  # `convert` would clip, and leave it almost all white
-                levels = image.convert("I").point(lambda level: level / 257 + 0.5)
-                return Picture(image.width, image.height, levels.convert("RGB").tobytes())
-            rgb = image if image.mode == "RGB" else image.convert("RGB")
+            rgb = over_white(_scale_grey(image) if image.mode.startswith("I;16") else image)
             return Picture(rgb.width, rgb.height, rgb.tobytes())
     except UnidentifiedImageError:
         raise HandrailError(
@@ -36,3 +34,37 @@ def read_image(data: Buffer, max_pixels: int) -> Picture:
     except Exception:
         # Each of Pillow's readers fails in its own way: OSError, SyntaxError, ValueError, struct.error.
         raise HandrailError("The image is damaged or cut short.") from None
+
+
+def over_white(image: Image.Image) -> Image.Image:
+    """In RGB, as a page shows it. The colour stored under a transparent pixel is mostly black."""
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    layer = image if image.mode == "RGBA" else image.convert("RGBA")
+    page = Image.new("RGB", image.size, "white")
+    page.paste(layer, mask=layer)
+    return page
+
+
+def _scale_transparent_colour(image: ImageFile.ImageFile) -> None:
+    """A PNG may name one. Pillow scales the pixels to 8 bits, and leaves that colour as it is stored."""
+    if image.format != "PNG" or (colour := image.info.get("transparency")) is None:
+        return
+    match image.tile[0].args:
+        case "L;2":
+            image.info["transparency"] = colour * 85
+        case "L;4":
+            image.info["transparency"] = colour * 17
+        case "RGB;16B":
+            image.info["transparency"] = tuple(level >> 8 for level in colour)
+
+
+def _scale_grey(image: Image.Image) -> Image.Image:
+    """From 16 bits, which `convert` would clip, leaving the picture almost all white."""
+    clear, levels = image.info.pop("transparency", None), image.convert("I")
+    grey = levels.point(lambda level: level / 257 + 0.5).convert("L")
+    if clear is not None:
+        grey.putalpha(
+            ImageMath.lambda_eval(lambda _: (_["levels"] != clear) * 255, levels=levels).convert("L")
+        )
+    return grey

@@ -19,7 +19,8 @@ from handrail.core.codec import Buffer
 from handrail.core.cores import usable_cores
 from handrail.core.errors import HandrailError
 from handrail.core.limits import MAX_DECODER_THREADS, RequestLimits, past_limit
-from handrail.media.containers import check_frame_size, open_track, read_packets
+from handrail.media.containers import check_frame_size, open_alpha_decoder, open_track, read_packets
+from handrail.media.images import over_white
 from handrail.media.records import Picture, VideoFacts
 from handrail.media.timeline import Stamp, Timeline
 
@@ -63,6 +64,9 @@ class VideoReader:
         self._first = next(self._find_frames([0]))
         check_frame_size(self._first.width, self._first.height, limits.max_frame_pixels)
         self._quarter_turns = round(self._first.rotation / 90) % 4
+        if decoder := open_alpha_decoder(stream):  # only now, as it is not told the rotation
+            self._codec = decoder
+            self._first = next(self._find_frames([0]))
         size = (self._first.width, self._first.height)
         width, height = reversed(size) if self._quarter_turns % 2 else size
         count = len(self._timeline)
@@ -140,17 +144,21 @@ class VideoReader:
     def _convert(self, frame: av.VideoFrame) -> Picture:
         # The size may change midway, as in a recorded call. Every picture gets the first one's.
         width, height = self._first.width, self._first.height
+        has_alpha = any(component.is_alpha for component in frame.format.components)
         converted = self._reformatter.reformat(
-            _centre_chroma(frame), width, height, "rgb24", interpolation="BICUBIC", threads=1
+            _centre_chroma(frame),
+            width,
+            height,
+            "rgba" if has_alpha else "rgb24",
+            interpolation="BICUBIC",
+            threads=1,
         )
-        plane, row_bytes = converted.planes[0], 3 * width
-        rgb: Buffer = memoryview(plane)
-        if plane.line_size != row_bytes:
-            starts = range(0, height * plane.line_size, plane.line_size)
-            rgb = b"".join(rgb[start : start + row_bytes] for start in starts)
-        if (turn := _TURNS[self._quarter_turns]) is None:
-            return Picture(width, height, rgb)
-        upright = Image.frombytes("RGB", (width, height), rgb).transpose(turn)
+        plane, turn = converted.planes[0], _TURNS[self._quarter_turns]
+        if not has_alpha and turn is None and plane.line_size == 3 * width:
+            return Picture(width, height, memoryview(plane))
+        mode = "RGBA" if has_alpha else "RGB"
+        image = over_white(Image.frombytes(mode, (width, height), bytes(plane), "raw", mode, plane.line_size))
+        upright = image if turn is None else image.transpose(turn)
         return Picture(upright.width, upright.height, upright.tobytes())
 
 

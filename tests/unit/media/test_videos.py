@@ -4,6 +4,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
@@ -98,6 +99,37 @@ def test_sampled_frames_are_those_of_playing_from_the_start(decoders, name):
         for indices in [everything, everything[::7], *([index] for index in everything)]:
             for index, picture in zip(indices, video.frames(indices), strict=True):
                 np.testing.assert_array_equal(as_array(picture), expected[index])
+
+
+def draw_black_bar(index, size):
+    """On transparent black, and further down in each frame."""
+    image = Image.new("RGBA", size)
+    image.paste("black", (0, 8 * index, size[0], 8 * index + 8))
+    return image
+
+
+def make_gif(count):
+    first, *rest = (draw_black_bar(index, (50, 48)) for index in range(count))
+    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=rest, disposal=2, duration=100)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"container": "webm", "codec": "libvpx-vp9", "codec_options": {"g": "3"}, "rotation": 90},
+        {"container": "webm", "codec": "libvpx", "codec_options": {"auto-alt-ref": "0"}},
+        {"container": "mov", "codec": "prores_ks", "pixel_format": "yuva444p10le"},
+        {},
+    ],
+    ids=["vp9", "vp8", "prores", "gif"],
+)
+def test_what_is_transparent_is_white(decoders, options):
+    clear = {"size": (50, 48), "draw": draw_black_bar, "pixel_format": "yuva420p"}
+    with decoders.open_video(make_clip(6, **clear | options) if options else make_gif(6), never) as video:
+        for index, picture in zip([0, 2, 5], video.frames([0, 2, 5]), strict=True):
+            column = np.rot90(as_array(picture), -options.get("rotation", 0) // 90)[4::8, 25, 0]
+            assert list(column) == pytest.approx([0 if bar == index else 255 for bar in range(6)], abs=16)
 
 
 @pytest.mark.parametrize("name", [*CLIPS, "ten bits"])

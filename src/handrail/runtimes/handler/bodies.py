@@ -9,7 +9,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.json_input import as_utf8, parse_json
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.requests import HandlerRequest
-from handrail.runtimes.handler.forms import read_label, read_multipart, read_text, read_urlencoded
+from handrail.runtimes.handler.forms import ReadImage, read_label, read_multipart, read_text, read_urlencoded
 from handrail.runtimes.handler.images import ImageReader
 from handrail.runtimes.handler.signatures import detect_media_type
 
@@ -20,9 +20,14 @@ _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 
 
 def parse_body(
-    request: HandlerRequest, task: str = "", limits: RequestLimits = DEFAULT_LIMITS
+    request: HandlerRequest,
+    task: str = "",
+    limits: RequestLimits = DEFAULT_LIMITS,
+    *,
+    decodes_images: bool = True,
 ) -> dict[str, Any]:
-    data = _read(bytes(request.body), request.content_type, task, limits)
+    read_image: ReadImage = ImageReader(limits).read if decodes_images else bytes
+    data = _read(bytes(request.body), request.content_type, task, limits, read_image)
     # Before the query is looked at: its parameters do not bring this rule into play.
     if task in _BASE64_TASKS and "parameters" in data and isinstance(data.get("inputs"), str):
         data["inputs"] = _decode_audio(data["inputs"], task)
@@ -31,14 +36,16 @@ def parse_body(
     return data
 
 
-def _read(body: bytes, content_type: str, task: str, limits: RequestLimits) -> dict[str, Any]:
+def _read(
+    body: bytes, content_type: str, task: str, limits: RequestLimits, read_image: ReadImage
+) -> dict[str, Any]:
     media_type = content_type.partition(";")[0].strip().lower()
     if media_type.startswith("image/"):
-        return {"inputs": ImageReader(limits).read(body)}
+        return {"inputs": read_image(body)}
     if media_type.startswith(("audio/", "video/")):
         return {"inputs": body}
     if media_type.startswith("multipart/"):
-        return {"inputs": read_multipart(body, read_label(content_type), ImageReader(limits))}
+        return {"inputs": read_multipart(body, read_label(content_type), read_image)}
     if not body:
         raise HandrailError("The body is empty.")
     if media_type.endswith(("/json", "+json")):
@@ -53,16 +60,16 @@ def _read(body: bytes, content_type: str, task: str, limits: RequestLimits) -> d
         return {"inputs": read_text(body, read_label(content_type), "The body")}
     if media_type == _FORM and not detect_media_type(body):
         return {"inputs": read_urlencoded(body, read_label(content_type))}
-    return {"inputs": _read_file(body, media_type, task, limits)}
+    return {"inputs": _read_file(body, media_type, task, read_image)}
 
 
-def _read_file(body: bytes, media_type: str, task: str, limits: RequestLimits) -> Any:
+def _read_file(body: bytes, media_type: str, task: str, read_image: ReadImage) -> Any:
     """A body whose label, if it has one, does not say what it is."""
     if "audio" in task or "speech" in task:
         return body
     detected = detect_media_type(body)
     if detected.startswith("image/") if detected else "image" in task:
-        return ImageReader(limits).read(body)
+        return read_image(body)
     if not (detected or media_type):
         message = (
             "The body has no Content-Type, and is not a JSON object or a known image, audio or video file."

@@ -1,7 +1,7 @@
 """Reads a form into its fields by name. A name that is repeated gives a list."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from email.message import Message
 from email.parser import HeaderParser
 from email.utils import collapse_rfc2231_value
@@ -9,11 +9,12 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.runtimes.handler.images import ImageReader
 from handrail.runtimes.handler.signatures import detect_media_type
 
 MAX_FIELDS = 1000
 _MAX_PART_HEADER_BYTES = 8192
+
+ReadImage = Callable[[bytes], Any]
 
 
 def read_label(content_type: str) -> Message:
@@ -61,10 +62,10 @@ def read_urlencoded(body: bytes, label: Message) -> dict[str, Any]:
         raise HandrailError(f"The form is not valid {charset} text.") from error
 
 
-def read_multipart(body: bytes, label: Message, images: ImageReader) -> dict[str, Any]:
+def read_multipart(body: bytes, label: Message, read_image: ReadImage) -> dict[str, Any]:
     if not (boundary := label.get_boundary()):
         raise HandrailError("The multipart Content-Type names no boundary.")
-    return _by_name(_read_part(part, images) for part in _split(body, boundary.encode(errors="replace")))
+    return _by_name(_read_part(part, read_image) for part in _split(body, boundary.encode(errors="replace")))
 
 
 def _split(body: bytes, boundary: bytes) -> Iterator[bytes]:
@@ -82,7 +83,7 @@ def _split(body: bytes, boundary: bytes) -> Iterator[bytes]:
     raise HandrailError("The multipart body lacks its closing boundary.")
 
 
-def _read_part(part: bytes, images: ImageReader) -> tuple[str, Any]:
+def _read_part(part: bytes, read_image: ReadImage) -> tuple[str, Any]:
     if (end := part.find(b"\r\n\r\n", 0, _MAX_PART_HEADER_BYTES)) < 0:
         raise HandrailError(f"A part's headers must end within {_MAX_PART_HEADER_BYTES} bytes.")
     headers, data = HeaderParser().parsestr(part[2:end].decode(errors="replace")), part[end + 4 :]
@@ -99,7 +100,7 @@ def _read_part(part: bytes, images: ImageReader) -> tuple[str, Any]:
         return name, read_text(data, headers, f"The field '{name}'")
     if data and (detect_media_type(data) or media_type).startswith("image/"):
         try:
-            return name, images.read(data)
+            return name, read_image(data)
         except HandrailError as error:
             raise HandrailError(f"In the field '{name}': {error.message}", error.code) from error
     return name, data

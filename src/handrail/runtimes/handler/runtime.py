@@ -27,10 +27,12 @@ class HandlerRuntime:
         limits: RequestLimits = DEFAULT_LIMITS,
         *,
         task: str | None = None,
+        decodes_images: bool = True,
     ) -> None:
         self.details: dict[str, str] = {}
         self._handler = handler
         self._limits = limits
+        self._decodes_images = decodes_images
         self._task = os.environ.get("HF_TASK", "") if task is None else task
         self._default_content_type = os.environ.get("DEFAULT_CONTENT_TYPE", "")
         self._default_accept = os.environ.get("DEFAULT_ACCEPT", "")
@@ -54,7 +56,7 @@ class HandlerRuntime:
         """None after a stream."""
         assert isinstance(call.request, HandlerRequest)
         request = self._with_defaults(call.request)
-        data = parse_body(request, self._task, self._limits)
+        data = parse_body(request, self._task, self._limits, decodes_images=self._decodes_images)
         with reporting_exceptions():
             result = self._handler(data)
             if inspect.isawaitable(result):

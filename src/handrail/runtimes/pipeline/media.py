@@ -31,13 +31,11 @@ class MediaReader:
         self._duration_s = 0.0
 
     def image(self, value: object) -> Image.Image:
-        if not isinstance(value, Image.Image):  # one from a form is decoded already
-            value = to_image(self._decoders.read_image(self._read(value, "image"), self._is_cancelled))
-        check_aspect_ratio(value.width, value.height)
-        self._pixels += value.width * value.height
+        image = to_image(self._decoders.read_image(self._read(value, "image"), self._is_cancelled))
+        self._pixels += image.width * image.height
         if self._pixels > self.limits.max_image_pixels:
             raise too_many_pixels(self.limits)
-        return value
+        return image
 
     def sound(self, value: object, rate_hz: int) -> Any:
         left_s = self.limits.max_audio_s - self._duration_s

@@ -1,9 +1,7 @@
 """A pipeline, run as a built-in handler."""
 
-import base64
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +19,6 @@ from handrail.engine.ops.devices import find_device
 from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.remote_code import trusts_remote_code
 from handrail.runtimes.handler.runtime import HandlerRuntime
-from handrail.runtimes.handler.signatures import detect_media_type
 from handrail.runtimes.pipeline import pictures, sounds, texts
 from handrail.runtimes.pipeline.checkpoint import Checkpoint
 from handrail.runtimes.pipeline.loading import load_transformers_pipeline
@@ -47,19 +44,19 @@ class PipelineRuntime:
         self._pipeline = pipeline
         self._embed = embed
         self._is_shortened = is_shortened
-        self._sees = checkpoint.task in pictures.TASKS
         self._decoders = Decoders(checkpoint.limits, max_children=1)
         self._call: Call | None = None
         # Not the task's own name, for which a handler's base64 is decoded before `MediaReader` sees it.
         self._handler = HandlerRuntime(
-            self._answer, checkpoint.limits, task="audio" if checkpoint.task in sounds.TASKS else ""
+            self._answer,
+            checkpoint.limits,
+            task="audio" if checkpoint.task in sounds.TASKS else "",
+            decodes_images=False,
         )
 
     def execute(self, calls: Sequence[Call]) -> None:
         for call in calls:
             if isinstance(call.request, HandlerRequest):
-                if self._sees:
-                    call.request = _keep_image_encoded(call.request)
                 self._call = call
                 self._handler.execute([call])
                 self._call = None
@@ -109,12 +106,3 @@ def load_pipeline(spec: PipelineSpec) -> PipelineRuntime:
     embed = partial(sentences.embed, model) if spec.task in EMBEDDING_TASKS else None
     is_shortened = sentences.shorten_context(model, max_tokens)
     return PipelineRuntime(checkpoint, sentences.TASKS[spec.task], model, embed, is_shortened=is_shortened)
-
-
-def _keep_image_encoded(request: HandlerRequest) -> HandlerRequest:
-    """A handler's image body is decoded in the worker itself; as base64, it reaches the guarded decoder."""
-    label = request.content_type.strip().lower()
-    if not (label.startswith("image/") or (detect_media_type(request.body) or "").startswith("image/")):
-        return request
-    body = b'{"inputs":"%s"}' % base64.b64encode(request.body)
-    return replace(request, body=body, content_type="application/json")
