@@ -109,6 +109,11 @@ def test_sound_and_video_files_are_recognised_and_not_decoded(container, codec, 
         (b"raw samples", "", "audio-classification", b"raw samples"),
         ("\ufeffBMW é".encode(), "text/plain", "", "BMW é"),
         (b"a,\xe9", "text/csv; charset=ISO-8859-1", "", "a,é"),
+        ("\ufeffa,é".encode("utf-16-le"), "text/csv", "", "a,é"),
+        ("\ufeffa,é".encode("utf-16-be"), "text/csv; charset=utf-8", "", "a,é"),
+        ("\ufeffa,é".encode("utf-32-le"), "text/csv", "", "a,é"),
+        ("\ufeffa,é".encode(), "text/csv; charset=ISO-8859-1", "", "a,é"),
+        ("5 €,é".encode("cp1252"), "text/csv; charset=windows-1252", "", "5 €,é"),
         (b'{"text": 1}', "text/plain", "", '{"text": 1}'),
         (b'{"inputs": 1}', "text/plain;charset=UTF-8", "", 1),
         (b'{"inputs": 1}', BINARY, ASR, 1),
@@ -165,7 +170,7 @@ def test_a_preamble_padding_and_a_line_that_only_starts_like_the_boundary_are_al
         (b'{"inputs": NaN}', "", "", "NaN is not a JSON number"),
         (b'{"inputs": %d}' % 10**400, "", "", "too large for a float"),
         (b"a=%FF", FORM, "", "not valid utf-8"),
-        (b"\xff", "text/plain", "", "not valid utf-8"),
+        ("5 €,é".encode("cp1252"), "text/csv", "", "not valid utf-8.*; charset=windows-1252"),
         *(
             (b"a", f"text/plain; charset={name}", "", "unknown charset")
             for name in ("no", "zlib", "punycode")

@@ -1,5 +1,6 @@
 """Reads a form into its fields by name. A name that is repeated gives a list."""
 
+import codecs
 import re
 from collections.abc import Callable, Iterable, Iterator
 from email.message import Message
@@ -13,6 +14,11 @@ from handrail.runtimes.handler.signatures import detect_media_type
 
 MAX_FIELDS = 1000
 _MAX_PART_HEADER_BYTES = 8192
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # first, as UTF-16's mark begins one of these
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8": (codecs.BOM_UTF8,),
+}
 
 ReadImage = Callable[[bytes], Any]
 
@@ -36,14 +42,16 @@ def _check_parameters(headers: Message) -> None:
 
 
 def read_text(data: bytes, label: Message, subject: str) -> str:
-    charset = label.get_content_charset("utf-8")
+    """As in a browser, a byte-order mark outranks the label, which many clients fill in unasked."""
+    marked = (name for name, marks in _BYTE_ORDER_MARKS.items() if data.startswith(marks))
+    charset = next(marked, label.get_content_charset("utf-8"))
     try:
         # These are codecs but not character sets, and take quadratic time.
         if re.search("puny|idna", charset):
             raise LookupError
         return data.decode(charset).removeprefix("\ufeff")
     except UnicodeError as error:
-        raise HandrailError(f"{subject} is not valid {charset} text.") from error
+        raise _wrong_charset(subject, charset) from error
     except (LookupError, ValueError) as error:
         raise HandrailError(f"{subject} has the unknown charset '{charset}'.") from error
 
@@ -59,7 +67,7 @@ def read_urlencoded(body: bytes, label: Message) -> dict[str, Any]:
     try:
         return _by_name(parse_qsl(text, keep_blank_values=True, encoding=charset, errors="strict"))
     except UnicodeError as error:
-        raise HandrailError(f"The form is not valid {charset} text.") from error
+        raise _wrong_charset("The form", charset) from error
 
 
 def read_multipart(body: bytes, label: Message, read_image: ReadImage) -> dict[str, Any]:
@@ -111,6 +119,13 @@ def _by_name(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     for name, value in fields:
         values.setdefault(name, []).append(value)
     return {name: found if len(found) > 1 else found[0] for name, found in values.items()}
+
+
+def _wrong_charset(subject: str, charset: str) -> HandrailError:
+    return HandrailError(
+        f"{subject} is not valid {charset} text. Name its encoding in its Content-Type, "
+        "such as '; charset=windows-1252' for a file that Excel saved."
+    )
 
 
 def _too_many_fields() -> HandrailError:
