@@ -70,7 +70,11 @@ def send(runtime, request):
 
 
 def direct(folder, task, *inputs, **options):
-    return hf.pipeline(task, str(folder), device="cpu")(*inputs, **options)
+    pipeline = hf.pipeline(task, str(folder), device="cpu")
+    # A product's last bit depends on its operands' alignment, which in a mapped file is the file's.
+    for weight in pipeline.model.parameters():
+        weight.data = weight.data.clone()
+    return pipeline(*inputs, **options)
 
 
 def close_to(items):
