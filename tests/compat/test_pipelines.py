@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import InferenceClient
-from PIL import Image, ImageDraw
+from PIL import ExifTags, Image, ImageDraw
 
 from handrail.hosting.hub import download_repository
 from tests.support.servers import serve
@@ -95,26 +95,38 @@ def test_the_end_that_is_cut_off_a_long_text_can_be_chosen(server, client):
 
 
 def test_image_classification(server, client):
-    image, file = Image.new("RGB", (300, 200), "skyblue"), io.BytesIO()
-    ImageDraw.Draw(image).ellipse((90, 40, 210, 160), "orange")
-    image.save(file, "PNG")
+    """The file is transparent around its subject, and lies on its side with a tag that says so."""
+    image, layer, file = Image.new("RGB", (300, 200), "white"), Image.new("RGBA", (300, 200)), io.BytesIO()
+    for one in (image, layer):
+        ImageDraw.Draw(one).ellipse((60, 40, 210, 160), "orange")
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    layer.transpose(Image.Transpose.ROTATE_90).save(file, "PNG", exif=exif)
     url, expected = f"{server.url}/models/objects", direct("image-classification", "objects")(image)
     assert_same(client.image_classification(file.getvalue(), model=url), expected)
     assert_same(client.image_classification(file.getvalue(), model=url, top_k=2), expected[:2])
+    form = server.client.post("/models/objects", files={"image": ("a.png", file.getvalue())}).json()
+    assert form == [pytest.approx(item, abs=1e-4) for item in expected]
     assert_same(server.client.post(url, params={"top_k": 1}, content=file.getvalue()).json(), expected[:1])
     assert_same(server.client.post(url, files={"image": file.getvalue()}).json(), expected)
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng makes the speech")
-def test_speech_recognition(server, client, tmp_path):
+@pytest.mark.parametrize(
+    ("language", "speech", "heard"),
+    [
+        ("en", "Hello world. How are you today?", "how are you"),
+        ("de", "Guten Morgen. Ich muss heute mit dem Zug nach Berlin fahren.", "ich muss heute"),
+    ],
+)
+def test_speech_is_written_in_its_own_language(server, client, tmp_path, language, speech, heard):
     file, url = tmp_path / "speech.wav", f"{server.url}/models/speech"
-    subprocess.run(["espeak-ng", "-s", "130", "-w", file, "Hello world. How are you today?"], check=True)
+    subprocess.run(["espeak-ng", "-v", language, "-s", "130", "-w", file, speech], check=True)
     with wave.open(str(file)) as sound:
         samples = numpy.frombuffer(sound.readframes(sound.getnframes()), "<i2") / 32768
         count = round(len(samples) * 16000 / sound.getframerate())
     samples = numpy.fft.irfft(numpy.fft.rfft(samples), count) * count / len(samples)
-    expected = direct("automatic-speech-recognition", "speech")(samples, language="english")["text"]
-    assert "how are you" in expected.lower()
+    expected = direct("automatic-speech-recognition", "speech")(samples, language=language)["text"]
+    assert heard in expected.lower()
     assert client.automatic_speech_recognition(file.read_bytes(), model=url).text == expected
     options = {"return_timestamps": True, "generation_parameters": {"num_beams": 1}}
     assert (

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import wave
+from contextlib import closing
 
 import numpy
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image
 
 from handrail.core.errors import HandrailError
 from handrail.core.limits import RequestLimits
+from handrail.core.requests import HandlerRequest
 from handrail.runtimes.pipeline.samples import decode_in_child
 from tests.support.pipelines import (
     IMAGE,
@@ -26,8 +28,10 @@ from tests.support.pipelines import (
     bert,
     close_to,
     direct,
+    load,
     png,
     save,
+    send,
     sound,
     tokenizer,
 )
@@ -192,6 +196,36 @@ def test_audio_classification(tmp_path):
     assert ask(folder, seconds[:1], limits=limits)
     with pytest.raises(HandrailError, match=r"the limit is 1 s \(--max-clip-seconds"):
         ask(folder, seconds, limits=limits)
+
+
+def test_whisper_takes_the_requests_language_then_its_configs_and_otherwise_detects(tmp_path):
+    words = ["<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|de|>", "<|translate|>", "<|transcribe|>"]
+    words += ["<|notimestamps|>"]
+    sizes = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    tokens = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "decoder_start_token_id": 1}
+    generation = hf.GenerationConfig(
+        is_multilingual=True,
+        language="en",
+        lang_to_id={"<|en|>": 2, "<|de|>": 3},
+        task_to_id={"translate": 4, "transcribe": 5},
+        no_timestamps_token_id=6,
+        max_length=6,
+        **tokens,
+    )
+    parts = hf.WhisperTokenizer({word: i for i, word in enumerate(words)}, []), hf.WhisperFeatureExtractor()
+    config = hf.WhisperConfig(
+        vocab_size=7, d_model=8, encoder_ffn_dim=8, decoder_ffn_dim=8, **sizes, **tokens
+    )
+    folder = save(tmp_path, hf.WhisperForConditionalGeneration, config, generation, *parts)
+    with closing(load(folder)) as runtime:
+        model, prompts = runtime._pipeline.model, []
+        model.detect_language = lambda **_: torch.tensor([3])
+        model.model.decoder.embed_tokens.register_forward_pre_hook(lambda _, ids: prompts.append(ids[0][0]))
+        for parameters, language in [({"language": "de"}, 3), ({}, 2), ({"language": None}, 3), ({}, 2)]:
+            prompts.clear()
+            body = {"inputs": base64.b64encode(sound()).decode(), "parameters": parameters}
+            send(runtime, HandlerRequest(json.dumps(body).encode()))
+            assert prompts[0].tolist() == [1, language, 5, 6]
 
 
 def test_speech_comes_as_a_wav_file(tmp_path):

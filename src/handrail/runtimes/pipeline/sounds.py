@@ -2,6 +2,9 @@
 
 import io
 import wave
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal
 
 import numpy
@@ -49,15 +52,28 @@ def _transcribe(pipeline: Any, query: Query) -> Any:
             generation.setdefault("temperature", 1.0)
     if "stride_length_s" in options and options["stride_length_s"] > options.get("chunk_length_s", 0) / 3:
         raise HandrailError("'stride_length_s' may be at most a third of 'chunk_length_s'.")
-    return _listen(pipeline, Query(query.inputs, {**options, **generation}, query.media))
+    with _without_default_language(pipeline.model):
+        return _listen(pipeline, Query(query.inputs, {**options, **generation}, query.media))
+
+
+@contextmanager
+def _without_default_language(model: Any) -> Iterator[None]:
+    """Given no language, transformers takes the generation config's, so a request's null would not detect."""
+    config = vars(getattr(model, "generation_config", SimpleNamespace()))
+    default = {"language": config.pop("language")} if "language" in config else {}
+    try:
+        yield
+    finally:
+        config.update(default)
 
 
 def _take_prompt(model: Any, options: Options) -> Options:
-    """A multilingual Whisper writes English unless told otherwise, as on Inference Endpoints."""
+    """A multilingual Whisper detects the language, unless the request or its generation config names one."""
     given: Options = {name: options.pop(name) for name in ("language", "task") if name in options}
     config = getattr(model, "generation_config", None)
     if getattr(config, "is_multilingual", False):
-        return {"language": getattr(config, "language", None) or "english", "task": "transcribe", **given}
+        task = getattr(config, "task", None) or "transcribe"
+        return {"language": getattr(config, "language", None), "task": task, **given}
     if any(given.values()):
         raise HandrailError("Only a multilingual Whisper takes 'language' and 'task'.", ErrorCode.UNSUPPORTED)
     return {}
