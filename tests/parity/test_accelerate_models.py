@@ -63,6 +63,9 @@ EDITS = {
     "one value in place": lambda model: model.model.norm.weight[1:2].fill_(90),
     "one row in place": lambda model: mlp(model).down_proj.weight[7].mul_(-40),
     "all values through .data": lambda model: mlp(model).down_proj.weight.data.neg_(),
+    "one value through .data": lambda model: model.lm_head.weight.data[7, 1:2].fill_(900),
+    "one row through .data": lambda model: model.model.embed_tokens.weight.data[12].neg_(),
+    "one value through NumPy": lambda model: mlp(model).down_proj.weight.detach().numpy()[7, 1:2].fill(900),
     "new data": lambda model: setattr(mlp(model).up_proj.weight, "data", torch.randn(80, 48)),
     "a new layer": lambda model: setattr(mlp(model), "up_proj", nn.Linear(48, 80, bias=False)),
     "a state dict": lambda model: model.load_state_dict(
@@ -83,11 +86,11 @@ def test_an_edit_between_calls_counts(bench, edit):
     assert bench.generate(model) != before
 
 
-def test_an_unseen_edit_after_the_constructors_warm_up_counts(bench):
+def test_an_edit_through_an_alias_from_before_the_first_call_counts(bench):
     model = llama()
+    alias = model.lm_head.weight.detach().numpy()
     before = bench.generate(model)
-    model.lm_head.weight.data[7, 1:3] = torch.tensor([90.0, -90.0])
-    bench.accelerator.prepare()
+    alias[7, 1:3] = [90.0, -90.0]
     assert bench.generate(model) != before
 
 
@@ -95,7 +98,7 @@ def test_weights_made_in_inference_mode_are_followed(bench):
     with torch.inference_mode():
         model = llama()
         before = bench.generate(model)
-        model.lm_head.weight.neg_()
+        model.model.embed_tokens.weight[12].neg_()
         assert bench.generate(model) != before
 
 
@@ -229,7 +232,7 @@ def test_adapters_are_switched_disabled_scaled_and_added_without_packing(bench, 
     for active in (["second"], ["first", "second"]):
         adapted.base_model.set_adapter(active)
         answers.append(bench.generate(adapted))
-    adapted.base_model.model.model.layers[0].self_attn.o_proj.lora_B["second"].weight.data.mul_(-5)
+    adapted.base_model.model.model.layers[0].self_attn.o_proj.lora_B["second"].weight.data[3, 1] = 90
     answers.append(bench.generate(adapted))
     assert len(set(map(str, answers))) == 6
     assert len(built) == 1

@@ -161,4 +161,7 @@ def test_an_adapter_over_four_bits_and_merged_into_them(bench, tmp_path):
     config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], lora_alpha=32, init_lora_weights=False)
     adapted = peft.get_peft_model(model, config).eval()
     assert bench.generate(adapted, **inputs) != plain
-    assert bench.generate(adapted.merge_and_unload(), **inputs) != plain
+    merged = bench.generate(model := adapted.merge_and_unload(), **inputs)
+    assert merged != plain
+    model.model.language_model.layers[0].mlp.up_proj.weight.quant_state.absmax.data[5] *= 900
+    assert bench.generate(model, **inputs) != merged

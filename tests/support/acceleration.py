@@ -4,11 +4,9 @@ from contextlib import contextmanager
 
 import torch
 import transformers
-from peft.tuners.lora import bnb, layer
 
 from handrail.core.specs import Acceleration, EngineOptions, Weights
 from handrail.runtimes.accelerate.install import Accelerator
-from handrail.runtimes.aliases import classes_defined_in
 from handrail.runtimes.scopes import Scopes
 from handrail.runtimes.turns import Turns
 
@@ -30,10 +28,7 @@ class Bench:
         # Setting each to itself makes pytest undo the patches.
         monkeypatch.setattr(transformers.GenerationMixin, "generate", self._original)
         monkeypatch.setattr(transformers.PreTrainedModel, "_apply", torch.nn.Module._apply)
-        for cls in (cls for module in (layer, bnb) for cls in classes_defined_in(module)):
-            for name in vars(cls).keys() & {"merge", "unmerge"}:
-                monkeypatch.setattr(cls, name, vars(cls)[name])
-        for module in (transformers.generation.utils, transformers.modeling_utils, layer, bnb):
+        for module in (transformers.generation.utils, transformers.modeling_utils):
             self.accelerator.patch(module)
 
     def tell(self, notice):

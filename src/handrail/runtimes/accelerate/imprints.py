@@ -1,15 +1,21 @@
-"""Tells whether tensors have changed, without reading them whole."""
+"""Tells whether tensors have changed, by whatever means.
 
-from collections.abc import Iterable, Sequence
+torch does not count an edit through `.data`, NumPy or a storage, so every byte is read. That takes less
+time than one token does on transformers, and on a GPU it waits for the device once.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-_SAMPLED_VALUES = 32
+_WORD_BYTES = 8
+_ROW_WORDS = 1021  # a prime, so that the checksum's rows and columns do not line up with a matrix's
+_CPU_BLOCK_ROWS = 512  # 4 MiB, which the second sum finds in the cache
 
 
 class Imprint:
-    """Addresses and torch's counts of edits, and a sample of values for the edits that torch does not count.
+    """Addresses, torch's counts of edits, and a checksum of the values.
 
     It keeps the tensors' memory alive, so a replacement can never turn up at the same address.
     """
@@ -17,8 +23,10 @@ class Imprint:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._stamps = _stamp(tensors)
         self._aliases = [tensor.detach() for tensor in tensors]  # these share the counts
-        self._probes = [_probe(tensor.data) for tensor in tensors]
-        self._sample = self._read_sample()
+        distinct = dict(zip(self._stamps, tensors, strict=True))  # tied weights come twice
+        self._grids = [_Grid(tensor.data) for tensor in distinct.values()]
+        self._device = tensors[0].device
+        self._checksum = self._read_checksum()
 
     @property
     def is_intact(self) -> bool:
@@ -26,15 +34,45 @@ class Imprint:
         return self.matches(self._aliases)
 
     def matches(self, tensors: Sequence[Tensor]) -> bool:
-        return _stamp(tensors) == self._stamps and torch.equal(self._read_sample(), self._sample)
+        return _stamp(tensors) == self._stamps and torch.equal(self._read_checksum(), self._checksum)
 
     def meets(self, tensors: Iterable[Tensor]) -> bool:
         """Whether any of these is still where one of its tensors was."""
         addresses = {alias.data_ptr() for alias in self._aliases}
         return any(tensor.data_ptr() in addresses for tensor in tensors)
 
-    def _read_sample(self) -> Tensor:
-        return torch.cat(self._probes).view(torch.uint8)  # as bytes, in which NaN equals itself
+    def _read_checksum(self) -> Tensor:
+        return torch.cat([part.to(self._device) for grid in self._grids for part in grid.read()])
+
+
+class _Grid:
+    """A tensor's memory as rows of 64-bit integers, and the bytes before and after those.
+
+    Integer sums are exact. To leave them all as they were, an edit would have to cancel out in every row and
+    in every column, which one value, a swap or a permutation of a matrix's rows does not.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        data = tensor.as_strided([last + 1 if tensor.numel() else 0], [1]).view(torch.uint8)
+        start, row_bytes = -int(data.storage_offset()) % _WORD_BYTES, _ROW_WORDS * _WORD_BYTES
+        rows = max(len(data) - start, 0) // row_bytes
+        end = start + rows * row_bytes
+        self._edges = [edge for edge in (data[:start], data[end:]) if len(edge)]
+        self._blocks: Sequence[Tensor] = ()
+        if rows:
+            words = data[start:end].view(torch.int64).view(rows, _ROW_WORDS)
+            self._blocks = words.split(_CPU_BLOCK_ROWS if tensor.is_cpu else rows)
+
+    def read(self) -> Iterator[Tensor]:
+        """As bytes, in which NaN equals itself."""
+        yield from self._edges
+        columns = None
+        for block in self._blocks:
+            yield block.sum(1).view(torch.uint8)
+            columns = block.sum(0) if columns is None else columns.add_(block.sum(0))
+        if columns is not None:
+            yield columns.view(torch.uint8)
 
 
 def _stamp(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:
@@ -42,11 +80,3 @@ def _stamp(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:
         (one.data_ptr(), None if one.is_inference() else one._version, one.dtype, one.shape, one.stride())
         for one in tensors
     ]
-
-
-def _probe(tensor: Tensor) -> Tensor:
-    while tensor.dim() > 1 and not tensor.is_contiguous():
-        tensor = tensor[0]
-    flat = tensor.view(-1)
-    # An odd step does not keep to a few columns.
-    return flat[:: len(flat) // _SAMPLED_VALUES | 1][:_SAMPLED_VALUES]

@@ -18,7 +18,7 @@ from handrail.core.specs import Acceleration
 from handrail.core.upstream import GenerateCalled
 from handrail.runtimes.accelerate.leftovers import dismiss_team
 from handrail.runtimes.accelerate.reasons import UnfitError, raise_if_signalled, reason_for
-from handrail.runtimes.aliases import Function, classes_defined_in, patch_on_import, wrap_method
+from handrail.runtimes.aliases import Function, patch_on_import, wrap_method
 from handrail.runtimes.meter import Meter
 from handrail.runtimes.scopes import Scopes
 from handrail.runtimes.turns import Turns
@@ -62,24 +62,16 @@ class Accelerator:
 
     def prepare(self) -> None:
         """Pack the models that exist by now, so that the first request does not wait for that."""
-        with self._lock:
-            # Since a warm-up, the constructor may have edited its model in a way that cannot be seen.
-            self._dispatcher = None
         outcomes = [f"{type(model).__name__} {self._pack(model)}" for model in _find_models()]
         self.details["accelerate"] = "; ".join(outcomes) or "no model with generate() is loaded yet"
         dismiss_team()
 
     def patch(self, module: ModuleType) -> None:
-        """Is given each module of transformers and PEFT."""
+        """Is given each module of transformers."""
         if module.__name__ == _GENERATION:
             wrap_method(module.GenerationMixin, "generate", self._accelerated)
         elif module.__name__ == "transformers.modeling_utils":
             module.PreTrainedModel._apply = self._with_release(module.PreTrainedModel._apply)
-        elif module.__name__.startswith("peft.tuners."):
-            for cls in classes_defined_in(module):
-                if hasattr(cls, "get_base_layer"):
-                    wrap_method(cls, "merge", _counted_as_edit)
-                    wrap_method(cls, "unmerge", _counted_as_edit)
 
     @property
     def _is_forked(self) -> bool:
@@ -163,7 +155,7 @@ def install_accelerator(
     acceleration: Acceleration, front: Front, turns: Turns, scopes: Scopes
 ) -> Accelerator:
     accelerator = Accelerator(acceleration, front, turns, scopes, Meter(front.tell))
-    patch_on_import(["peft", "transformers"], accelerator.patch)
+    patch_on_import(["transformers"], accelerator.patch)
     return accelerator
 
 
@@ -185,19 +177,3 @@ def _find_models() -> list[Any]:
     gc.collect()
     # Not isinstance(), which would wake a library's lazy objects.
     return [one for one in gc.get_objects() if generation.GenerationMixin in type(one).__mro__]
-
-
-def _counted_as_edit(merge: Function) -> Function:
-    """PEFT merges through `.data`, which torch does not count, and may then remove every trace of itself."""
-
-    @functools.wraps(merge)
-    def counted(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return merge(layer, *args, **kwargs)
-        finally:
-            graph = sys.modules["torch"].autograd.graph
-            for weight in layer.get_base_layer().parameters() if hasattr(graph, "increment_version") else ():
-                if not weight.is_inference():
-                    graph.increment_version(weight)
-
-    return counted

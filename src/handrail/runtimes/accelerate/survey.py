@@ -60,7 +60,11 @@ class Survey:
 
     @property
     def watched(self) -> list[Tensor]:
-        return [*self.tensors.values(), *(state.absmax for state in self.quant_states.values())]
+        """With the scales and code tables of 4-bit tensors. Scales may be quantised in turn."""
+        states = [*self.quant_states.values()]
+        states += [state.state2 for state in states if state.nested]
+        parts = [part for state in states for part in (state.absmax, state.code, state.offset)]
+        return [*self.tensors.values(), *(part for part in parts if isinstance(part, Tensor))]
 
 
 def take_survey(model: Any) -> Survey:
