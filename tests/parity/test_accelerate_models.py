@@ -14,7 +14,7 @@ from transformers.models.llama import modeling_llama
 from handrail.core import memory
 from handrail.engine.engine import Engine
 from handrail.engine.ops.reference import TorchOps
-from handrail.runtimes.accelerate import weights
+from handrail.runtimes.accelerate import survey, weights
 from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, left_padded, spy
 from tests.support.checkpoints import save_adapter, tiny_llama
 
@@ -162,6 +162,17 @@ TAMPERINGS = {
     "'rotate_half' has been replaced": lambda _, patches: patches.setattr(
         modeling_llama, "rotate_half", negated(modeling_llama.rotate_half)
     ),
+    "'silu' has been replaced in torch.nn.functional": lambda _, patches: patches.setattr(
+        nn.functional, "silu", functools.partial(negated(torch.tanh))
+    ),
+    "'rsqrt' has been replaced in torch": lambda _, patches: patches.setattr(
+        torch, "rsqrt", negated(torch.rsqrt)
+    ),
+    "'sdpa' has been replaced in AttentionInterface": lambda _, patches: patches.setitem(
+        transformers.AttentionInterface._global_mapping,
+        "sdpa",
+        lambda *given, **options: modeling_llama.eager_attention_forward(*given, **options),
+    ),
     "for all modules": lambda _, patches: patches.setitem(
         nn.modules.module._global_forward_hooks, -1, lambda *given: None
     ),
@@ -190,6 +201,8 @@ def test_a_fallback_lasts_as_long_as_its_cause(bench):
     model = llama()
     with torch.autocast("cpu"):
         bench.generate(model, "transformers")
+    with torch.overrides.BaseTorchFunctionMode():
+        bench.generate(model, "transformers")
     with mlp(model).register_forward_pre_hook(lambda module, given: -given[0]):
         bench.generate(model, "transformers")
     bench.generate(model)
@@ -212,6 +225,7 @@ def test_torch_multiplies_by_the_live_tensors(bench, monkeypatch, device):
     bench.generate(model, input_ids=PROMPT.to(device), do_sample=True)
     used, linear = set(), nn.functional.linear
     model.half().float()
+    monkeypatch.setattr(survey, "check_functions", lambda: None)  # it would take the spy for a change
     monkeypatch.setattr(
         nn.functional,
         "linear",

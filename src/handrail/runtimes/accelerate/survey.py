@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from handrail.core.errors import HandrailError
 from handrail.engine.models import check_architecture
 from handrail.runtimes.accelerate.reasons import UnfitError
-from handrail.runtimes.accelerate.tampering import check_class, check_global_hooks, check_module, describe
+from handrail.runtimes.accelerate.tampering import (
+    check_attention,
+    check_class,
+    check_functions,
+    check_global_hooks,
+    check_module,
+    describe,
+)
 
 _LORA_LAYERS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
 _FOUR_BIT_LAYER = ("bitsandbytes.nn.modules", "Linear4bit")
@@ -76,6 +83,7 @@ def take_survey(model: Any) -> Survey:
     if not kind.__module__.startswith("transformers.models."):
         raise UnfitError("its class is not transformers' own")
     check_global_hooks()
+    check_functions()
     survey = Survey(Outline(_without_idle_options(model.config.to_dict())))
     _visit("", model, survey)
     for one in survey.kinds:
@@ -130,6 +138,7 @@ def _read_settings(module: Any) -> dict[str, object]:
     if isinstance(module, transformers.PreTrainedModel):
         if (attention := module.config._attn_implementation) not in _ATTENTIONS:
             raise UnfitError(f"the engine does not know the attention '{attention}'")
+        check_attention(attention)
         return {}
     if isinstance(module, nn.Linear):
         return {}  # its weights say it all

@@ -1,13 +1,15 @@
 """Finds code in a model's path that is not the libraries' own: hooks, and replaced functions."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
-from transformers import GenerationMixin
+from transformers import GenerationMixin, cache_utils, masking_utils, modeling_rope_utils, modeling_utils
+from transformers.integrations import sdpa_attention
 
 from handrail.runtimes.accelerate.reasons import UnfitError
 
@@ -17,6 +19,16 @@ _LIBRARIES = {
 }
 # transformers leaves the first in place once it has collected hidden states. The second is for training.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+# Only those that compute: code often replaces others, such as `torch.load`.
+_OPERATORS = {
+    "torch": (torch, frozenset(dir(torch._C._VariableFunctions))),
+    "torch.Tensor": (torch.Tensor, frozenset(dir(torch._C.TensorBase))),
+}
+_SHARED_CODE = (
+    *(nn.functional, masking_utils, modeling_rope_utils, sdpa_attention),
+    *(cache_utils.Cache, cache_utils.DynamicCache),
+    *(cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer),
+)
 
 
 def check_global_hooks() -> None:
@@ -24,13 +36,30 @@ def check_global_hooks() -> None:
         raise UnfitError("a forward hook is registered for all modules")
 
 
+def check_functions() -> None:
+    """Those outside a model's own file that it computes with."""
+    for owner_name, (owner, names) in _OPERATORS.items():
+        members = vars(owner)
+        _check_members(owner_name, ((name, members[name]) for name in members.keys() & names))
+    for code in _SHARED_CODE:
+        _check_members(code.__name__, vars(code).items())
+    _check_members("ROPE_INIT_FUNCTIONS", modeling_rope_utils.ROPE_INIT_FUNCTIONS.items())
+    # A default device is a mode too, and is checked by its value.
+    for mode in torch.overrides._get_current_function_mode_stack():
+        if type(mode).__module__ != "torch.utils._device":
+            raise UnfitError(f"the torch function mode {type(mode).__name__} is on")
+
+
+def check_attention(name: str) -> None:
+    for registry in (modeling_utils.ALL_ATTENTION_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS):
+        _check_members(type(registry).__name__, [(name, registry.get(name))])
+
+
 def check_class(kind: Any) -> None:
     if not isinstance(kind.forward, FunctionType):
         raise UnfitError(f"{kind.__name__}.forward has been replaced")
-    for name, member in _members(kind):
-        # A wrapper around generate() has run by now.
-        if isinstance(member, FunctionType) and name != "generate" and not _is_from_library(member):
-            raise UnfitError(f"'{name}' has been replaced in {kind.__name__} or its module")
+    # A wrapper around generate() has run by now.
+    _check_members(f"{kind.__name__} or its module", (one for one in _members(kind) if one[0] != "generate"))
 
 
 def check_module(name: str, module: nn.Module) -> list[str] | None:
@@ -54,6 +83,12 @@ def describe(name: str) -> str:
     return f"the module '{name}'" if name else "the model"
 
 
+def _check_members(owner: str, members: Iterable[tuple[str, object]]) -> None:
+    for name, member in members:
+        if callable(member) and not isinstance(member, type) and not _is_from_library(member):
+            raise UnfitError(f"'{name}' has been replaced in {owner}")
+
+
 @cache
 def _overridable_names(kind: type) -> frozenset[str]:
     return frozenset(dir(kind)) - {"generate"}
@@ -74,8 +109,11 @@ def _is_named(hook: object, *names: str) -> bool:
 
 def _is_from_library(function: object) -> bool:
     """By its globals, as `functools.wraps` copies `__module__`."""
-    while isinstance(function, FunctionType):
-        if function.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return False
-        function = getattr(function, "__wrapped__", None)
-    return True
+    if isinstance(function, partial):
+        return _is_from_library(function.func)
+    if isinstance(function, MethodType):
+        return _is_from_library(function.__func__)
+    if not isinstance(function, FunctionType):
+        return type(function).__module__.partition(".")[0] in _LIBRARIES
+    is_own = function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
+    return is_own and _is_from_library(getattr(function, "__wrapped__", None))
