@@ -3,6 +3,7 @@
 import functools
 import gc
 import weakref
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -108,6 +109,30 @@ def test_a_half_precision_model_is_computed_in_float32_on_a_cpu(bench, dtype):
     found = model.generate(PROMPT, **NEW_TOKENS).tolist()
     assert bench.places == ["engine"]
     assert found == bench.generate(model.float())
+
+
+@pytest.mark.parametrize("change", ["weight", "adapter"])
+def test_a_change_by_a_callback_fails_one_call_and_then_falls_back(bench, adapted, change):
+    norm = adapted.base_model.model.model.norm.weight.data
+    original, streamer = norm.clone(), transformers.TextIteratorStreamer(SimpleNamespace(decode=str))
+
+    def criterion(tokens, scores):
+        if change == "weight":
+            norm[1] = 90
+        else:
+            adapted.set_adapter("second", inference_mode=True)
+        return False
+
+    def call(**options):
+        norm.copy_(original)
+        adapted.set_adapter("first", inference_mode=True)
+        return adapted.generate(PROMPT, stopping_criteria=[criterion], **NEW_TOKENS, **options)
+
+    with pytest.raises(RuntimeError, match="changed while generate"):
+        call(streamer=streamer)
+    assert streamer.text_queue.queue[-1] is streamer.stop_signal
+    bench.agree(call, "transformers")
+    bench.generate(adapted)
 
 
 def test_compiling_around_generate_does_not_keep_it_from_the_engine(bench):

@@ -1,15 +1,17 @@
 """Decides whether the engine can reproduce a call, and runs it there."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
 
 from handrail.core.specs import Acceleration
+from handrail.engine.models.projection import Adapter
 from handrail.runtimes.accelerate.decoding import Decoding
 from handrail.runtimes.accelerate.imprints import Imprint
 from handrail.runtimes.accelerate.leftovers import trim_heap
@@ -32,6 +34,7 @@ class _Run:
     job: Job
     streamer: Any
     yielder: Yielder | None
+    check_callbacks: Callable[[], None] | None
 
     @torch.no_grad()
     def __call__(self) -> Tensor:
@@ -49,16 +52,22 @@ class _Run:
         self.mirror.seen.keep(visual for prompt in job.prompts for visual in prompt.visuals)
         if self.streamer is not None:
             self.streamer.end()
+        if self.check_callbacks:  # last, or the streamer's reader on another thread would wait for ever
+            self.check_callbacks()
         return decoding.tokens.clone()  # no longer an inference tensor, unless the caller's are
 
 
 class Dispatcher:
-    """One thread at a time may use it, and any number may run the calls that it has planned."""
+    """Only the holder of `lock` may use it, and any thread may run the calls that it has planned."""
 
-    def __init__(self, acceleration: Acceleration, turns: Turns, meter: Meter) -> None:
+    def __init__(
+        self, acceleration: Acceleration, turns: Turns, meter: Meter, lock: AbstractContextManager[object]
+    ) -> None:
         self._acceleration = acceleration
         self._turns = turns
         self._meter = meter
+        self._lock = lock
+        self._changed_by_callbacks: WeakSet[Any] = WeakSet()
         self._reflections: WeakKeyDictionary[Any, Reflection] = WeakKeyDictionary()
 
     @torch.no_grad()
@@ -96,11 +105,31 @@ class Dispatcher:
         decoding = Decoding(
             script, streamer, yielder.generator if yielder else None, is_exact=mirror.is_exact
         )
-        return _Run(mirror, reflection.imprint, Job(prompts, decoding), streamer, yielder)
+        check = None
+        if _runs_users_code([streamer, *script.criteria]):
+            if model in self._changed_by_callbacks:
+                raise UnfitError("a streamer or a stopping criterion has changed the model during a call")
+            if yielder is None:  # otherwise the change may be another request's, which is allowed
+                check = partial(self._check_unchanged, model, reflection, adapters)
+        return _Run(mirror, reflection.imprint, Job(prompts, decoding), streamer, yielder, check)
 
     def release_if_moved(self, model: Any) -> None:
         if (reflection := self._reflections.get(model)) and not reflection.imprint.meets(model.parameters()):
             del self._reflections[model]
+
+    def _check_unchanged(self, model: Any, reflection: Reflection, adapters: list[Adapter | None]) -> None:
+        """transformers would have applied a callback's change from the next token on."""
+        with self._lock:
+            with suppress(UnfitError):
+                if reflection.shows(survey := take_survey(model)):
+                    present = reflection.mirror.adapters.for_rows(survey.lora_layers, len(adapters))
+                    if [one and one.digest for one in present] == [one and one.digest for one in adapters]:
+                        return
+            self._changed_by_callbacks.add(model)
+        raise RuntimeError(
+            "The model was changed while generate() ran on the engine, which cannot follow that. "
+            "From now on, its calls with a streamer or a stopping criterion of your own run on transformers."
+        )
 
     def _reflect(self, model: Any, survey: Survey) -> Reflection:
         if model not in self._reflections or not self._reflections[model].shows(survey):
@@ -108,6 +137,10 @@ class Dispatcher:
             self._reflections[model] = Reflection(model, survey, self._acceleration, self._meter)
             trim_heap()
         return self._reflections[model]
+
+
+def _runs_users_code(callbacks: list[Any]) -> bool:
+    return any(one is not None and not type(one).__module__.startswith("transformers.") for one in callbacks)
 
 
 def _check_torch_modes() -> None:

@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import threading
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -132,7 +133,7 @@ class Accelerator:
 
     def _find_dispatcher(self) -> "Dispatcher":
         if self._dispatcher is None:
-            self._dispatcher = _load_dispatcher(self._acceleration, self._turns, self._meter)
+            self._dispatcher = _load_dispatcher(self._acceleration, self._turns, self._meter, self._lock)
         if isinstance(self._dispatcher, str):
             raise UnfitError(self._dispatcher)
         return self._dispatcher
@@ -159,7 +160,9 @@ def install_accelerator(
     return accelerator
 
 
-def _load_dispatcher(acceleration: Acceleration, turns: Turns, meter: Meter) -> "Dispatcher | str":
+def _load_dispatcher(
+    acceleration: Acceleration, turns: Turns, meter: Meter, lock: AbstractContextManager[object]
+) -> "Dispatcher | str":
     version = sys.modules["transformers"].__version__
     if not _OLDEST_TRANSFORMERS <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _NEXT_TRANSFORMERS:
         return f"the engine needs transformers 5.27 or a later 5.x, and this environment has {version}"
@@ -168,7 +171,7 @@ def _load_dispatcher(acceleration: Acceleration, turns: Turns, meter: Meter) -> 
     except Exception as error:
         raise_if_signalled(error)
         return f"the engine cannot be imported in this environment ({type(error).__name__}: {error})"
-    return Dispatcher(acceleration, turns, meter)
+    return Dispatcher(acceleration, turns, meter, lock)
 
 
 def _find_models() -> list[Any]:
