@@ -57,7 +57,7 @@ class Gate:
             return send({**message, "headers": [*message.get("headers", ()), *added]})
 
         try:
-            app = self._admit(scope, headers) if self._keys or is_from_browser(headers) else self._app
+            app = self._admit(scope, headers) if self._keys or is_from_browser(scope, headers) else self._app
             await app(scope, receive, send_with_headers)
         except Exception:
             logging.getLogger("handrail").exception("A request failed inside Handrail.")

@@ -27,7 +27,7 @@ APP = Router(
 )
 
 
-def call(headers=None, method="POST", path="/models/m", counts=None, app=APP, **access):
+def call(headers=None, method="POST", path="/models/m", counts=None, app=APP, address="127.0.0.1", **access):
     """Returns the status, the headers and the body."""
     sent = []
 
@@ -36,6 +36,7 @@ def call(headers=None, method="POST", path="/models/m", counts=None, app=APP, **
 
     pairs = [(k.encode(), v.encode()) for k, v in ({"host": "127.0.0.1:8000"} | (headers or {})).items()]
     scope = {"type": "http", "method": method, "path": path, "headers": pairs, "query_string": b""}
+    scope["server"] = (address, 8000)
     asyncio.run(Gate(app, AccessOptions(**access), counts or RequestCounts("http", ()))(scope, None, send))
     if not sent:
         return None
@@ -85,6 +86,14 @@ def test_programs_proxies_and_own_pages_get_in(method, headers):
 def test_a_foreign_page_is_refused(method, headers, remedy):
     status, _, body = call(headers, method, cors_origins=("https://app.example",))
     assert (status, remedy in body) == (403, True)
+
+
+def test_a_page_that_hides_the_browsers_name_is_known_by_its_languages():
+    page = {"host": "other.example:8000", "user-agent": "curl/8.0", "accept-language": ""}
+    assert [call(page, "GET", address=one)[0] for one in ("127.0.0.1", "::1")] == [403, 403]
+    node = page | {"accept-language": "*", "sec-fetch-mode": "cors"}
+    programs = [call(node, "GET"), call(page, "POST"), call(page, "GET", address="192.0.2.1")]
+    assert [answer[0] for answer in programs] == [200] * 3
 
 
 @pytest.mark.parametrize("host", ["api.example.com", "API.example.com:8000", "127.0.0.1:8000"])
