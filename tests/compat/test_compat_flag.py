@@ -189,6 +189,37 @@ def test_the_old_quantising_options_work(server, options, layer):
     assert evaluate(server, steps + "type(model.model.layers[0].mlp.up_proj).__name__") == layer
 
 
+WHOLE_CONFIG = "config = transformers.GenerationConfig(max_new_tokens=4, num_return_sequences=1)\n"
+
+
+@pytest.mark.parametrize(
+    ("call", "options"),
+    [
+        ("model.generate(ids, **config.to_dict())", ""),
+        ("model.generate(ids, **vars(config) | {'num_beams': 2})", "num_beams=2"),
+        ("model.generate(ids, **config.to_dict() | {'do_sample': True})", "do_sample=True, top_k=50"),
+        ("model.generate(ids, max_new_tokens=4, generation_kwargs={}, _commit_hash='a')", ""),
+        ("model.generate(ids, max_new_tokens=4, do_sample=True, top_k=None)", "do_sample=True, top_k=0"),
+    ],
+)
+def test_a_whole_generation_config_has_the_old_defaults(server, call, options):
+    steps = f"{WHOLE_CONFIG}model = load(); ids = torch.tensor([[3, 4]]); torch.manual_seed(0)\n"
+    expected = evaluate(server, f"{steps}model.generate(ids, max_new_tokens=4, {options})")
+    assert evaluate(server, steps + call) == expected
+
+
+def test_a_pipeline_given_a_whole_generation_config_is_greedy(server):
+    steps = (
+        f"{WHOLE_CONFIG}config.temperature = 0; model = load()\n"
+        "model.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False)\n"
+        "make = lambda **more: pipeline('text-generation', model, tokenizer=processor.tokenizer, **more)\n"
+        "[make()('hi', max_new_tokens=4, do_sample=False), make()('hi', **config.to_dict()), "
+        "make()('hi', generation_config=config), make(generation_config=config)('hi')]"
+    )
+    expected, *answers = evaluate(server, steps)
+    assert answers == [expected] * 3
+
+
 def test_further_quantising_options_are_kept(server):
     code = "load(load_in_4bit=True, bnb_4bit_quant_type='nf4').model.layers[0].mlp.up_proj.weight.quant_type"
     assert evaluate(server, code) == "nf4"
@@ -221,14 +252,21 @@ def test_a_fix_is_logged_once_with_the_users_line(server):
     assert server.log.count("--compat: parts.py:4: there is no CUDA") == 1
 
 
-def test_without_the_flag_the_log_suggests_it_once_and_the_client_is_not_told(arguments):
+def test_without_the_flag_the_log_suggests_it_and_a_pin_once_and_the_client_is_not_told(arguments):
+    removed = "processor.tokenizer.encode_plus('a')"
     with serve(*arguments) as server:
-        for code in ("processor('<image>', picture)", "parts.moved()", "print('done') or 1 / 0"):
+        for code in (
+            "processor('<image>', picture)",
+            "parts.moved()",
+            removed,
+            removed,
+            "print('done') or 1 / 0",
+        ):
             response = server.client.post("/", json={"inputs": code})
             assert response.status_code == 400
             assert "--compat" not in response.text
         server.wait_for_log("ZeroDivisionError")
-        assert server.log.count("--compat") == 1
+        assert server.log.count("--compat") == server.log.count("transformers<5") == 1
         assert "processor(text, image)" in server.log
 
 

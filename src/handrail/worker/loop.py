@@ -4,6 +4,7 @@ import io
 import logging
 import sys
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
@@ -12,7 +13,7 @@ from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import Acceleration, HandlerSpec, RuntimeSpec, TritonSpec
 from handrail.runtimes import load_runtime
 from handrail.runtimes.aliases import install_aliases
-from handrail.runtimes.compat.hints import take_suggestion
+from handrail.runtimes.compat.hints import note_pin, take_remedy
 from handrail.runtimes.compat.install import install_compat
 from handrail.runtimes.overlap import OverlappingRuntime
 from handrail.runtimes.scopes import ScopedRuntime, Scopes
@@ -55,6 +56,8 @@ def _serve(link: Link, scopes: Scopes) -> int:
 
 def _load(load: Load, front: Front, scopes: Scopes) -> tuple[Runtime, dict[str, str]] | Failure:
     try:
+        if isinstance(load.spec, HandlerSpec | TritonSpec):
+            note_pin(Path(load.spec.model_folder))
         if load.compat:
             install_compat(load.spec)
         # Second, and so outermost: what --compat reads of a model must come from its alias.
@@ -67,7 +70,7 @@ def _load(load: Load, front: Front, scopes: Scopes) -> tuple[Runtime, dict[str, 
         return Failure(error.message, error.code)
     except Exception as error:
         message = f"{type(error).__name__}: {error}"
-        if isinstance(load.spec, HandlerSpec | TritonSpec) and (hint := take_suggestion(_with_causes(error))):
+        if isinstance(load.spec, HandlerSpec | TritonSpec) and (hint := take_remedy(error)):
             message = f"{message}\n{hint}"
         elif isinstance(load.spec, HandlerSpec | TritonSpec) and isinstance(error, ImportError):
             message = f"{message}. {_IMPORT_REMEDY}"
@@ -85,16 +88,6 @@ def _load_accelerated(
     accelerator.prepare()
     details = runtime.details | accelerator.details
     return OverlappingRuntime(runtime, turns) if acceleration.overlaps else runtime, details
-
-
-def _with_causes(error: Exception) -> str:
-    """Constructors often catch an error and raise their own in its place."""
-    texts: dict[int, str] = {}
-    cause: BaseException | None = error
-    while cause is not None and id(cause) not in texts:
-        texts[id(cause)] = str(cause)
-        cause = cause.__cause__ or cause.__context__
-    return "\n".join(texts.values())
 
 
 def _execute(runtime: Runtime, calls: list[Call]) -> None:

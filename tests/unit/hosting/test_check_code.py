@@ -145,6 +145,7 @@ def test_flags_change_what_is_said_of_a_large_model(check, tmp_path):
 
 
 PROCESSOR = "self.p = tf.AutoProcessor.from_pretrained(path)\n"
+PIPELINE = "p = tf.pipeline('text-generation', path)\n"
 OUTDATED = [
     PROCESSOR + "self.p(prompt, image)  # error outdated-call",
     PROCESSOR + "self.p(x, images=y)  # error outdated-call",
@@ -153,6 +154,13 @@ OUTDATED = [
     "from transformers import AutoModelForVision2Seq  # error outdated-call",
     "tf.pipeline('summarization', path)  # error outdated-call",
     "tokenizer.encode_plus('a')  # error outdated-call",
+    "self.c = tf.GenerationConfig(top_k=3)\nm.generate(x, **self.c.to_dict())  # error outdated-call",
+    "o = {**m.generation_config.to_dict(), 'top_k': 3}\nm.generate(x, **o)  # error outdated-call",
+    PIPELINE + "o = dict(vars(tf.GenerationConfig.from_pretrained(path)))\np(x, **o)  # error outdated-call",
+    PIPELINE
+    + "c = m.generation_config; c.temperature = 0\np(x, generation_config=c)  # warning outdated-call",
+    "c = tf.GenerationConfig(num_beams=2, num_return_sequences=1)\n"
+    "m.generate(x, **c.to_dict())  # warning outdated-call",
 ]
 
 
@@ -161,6 +169,11 @@ def test_outdated_calls_matter_unless_transformers_4_is_pinned(check, load):
     check(handler(load), {"requirements.txt": "transformers>=4.40"})
     for pin in ("transformers==4.51.3", "transformers[torch] >=4.40, <5"):
         check(handler(load.partition("#")[0]), {"requirements.txt": pin})
+
+
+def test_a_generation_config_passed_in_todays_ways_is_clean(check):
+    calls = "m.generate(x, generation_config=c); m.generate(x, **c.to_diff_dict(), **inputs.to_dict())"
+    check(handler(f"c = tf.GenerationConfig(temperature=0)\n{calls}; print(**c.to_dict())"))
 
 
 def test_the_present_order_of_a_processor_is_clean(check):

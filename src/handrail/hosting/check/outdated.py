@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from handrail.hosting.check.findings import Finding, Kind, Severity
+from handrail.hosting.check.generation_configs import find_old_configs
 from handrail.hosting.check.models import loads_weights
 from handrail.hosting.check.program import argument, last_name
 from handrail.hosting.check.subject import Subject
@@ -53,6 +54,7 @@ def find_outdated_calls(subject: Subject) -> Iterator[Finding]:
     program = subject.program
     for call in program.nodes(ast.Call):
         yield from _curable(subject, call)
+        yield from find_old_configs(subject, call)
         for node, what, edit in _removed(subject, call):
             yield _gone(subject, node, what, edit)
     named = [(node, program.dotted(node)) for node in program.nodes(ast.Attribute)]

@@ -8,6 +8,7 @@ from handrail.core.specs import HandlerSpec, RuntimeSpec, TritonSpec
 from handrail.runtimes.aliases import classes_defined_in, patch_on_import, wrap_method
 from handrail.runtimes.compat.devices import Devices
 from handrail.runtimes.compat.fixes import Fixes
+from handrail.runtimes.compat.generating import with_greedy_default, with_old_defaults
 from handrail.runtimes.compat.hints import stop_suggesting
 from handrail.runtimes.compat.loading import with_devices, with_fitting_weights
 from handrail.runtimes.compat.processors import with_either_order
@@ -49,6 +50,10 @@ def _patch_loaders(module: ModuleType, fixes: Fixes, devices: Devices) -> None:
             wrap_method(cls, "__call__", functools.partial(with_either_order, fixes=fixes))
         if cls.__name__ == "Pipeline":
             wrap_method(cls, "__init__", placed)
+            for name in ("__init__", "__call__"):
+                wrap_method(cls, name, functools.partial(with_greedy_default, fixes=fixes))
+        if "GenerationMixin" in ancestors:
+            wrap_method(cls, "generate", functools.partial(with_old_defaults, fixes=fixes))
         wrap_method(cls, "from_pretrained", placed)
         wrap_method(cls, "load_adapter", placed)
     members = vars(module)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.runtimes.compat.hints import suggest_compat
+from handrail.runtimes.compat.hints import suggest_compat, suggest_remedy
 
 logger = logging.getLogger("handrail")
 
@@ -21,7 +21,7 @@ def reporting_exceptions() -> Iterator[None]:
         raise
     except (Exception, asyncio.CancelledError) as error:
         logger.exception("The handler raised an exception.")
-        suggest_compat(str(error))
+        suggest_remedy(error)
         # InferenceClient reads this text to decide on a retry, so nothing is added to it.
         raise HandrailError(str(error) or type(error).__name__, ErrorCode.USER_CODE) from error
 
