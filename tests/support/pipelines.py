@@ -65,7 +65,7 @@ def send(runtime, request):
     replies = []
     runtime.execute([Call(0, request, replies.append)])
     if isinstance(result := replies[0].content, Failure):
-        raise HandrailError(result.message)
+        raise HandrailError(result.message, result.code)
     return json.loads(result.body) if result.content_type == "application/json" else result.body
 
 

@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import RequestLimits
 from handrail.core.requests import HandlerRequest
 from handrail.runtimes.pipeline.samples import decode_in_child
@@ -76,6 +76,26 @@ def test_ranking(tmp_path):
     expected = [{"index": i, "score": scores[i], "text": texts[i]} for i in numpy.argsort(scores)[::-1]]
     inputs = {"query": "a", "texts": texts, "return_documents": True}
     assert ask(folder, inputs, "sentence-ranking") == close_to(expected)
+
+
+@pytest.mark.parametrize(
+    ("task", "labels", "inputs"),
+    [
+        ("text-ranking", 1, {"query": "a", "texts": ["b", "b c a"]}),
+        (
+            "zero-shot-classification",
+            2,
+            {"text": "b c", "candidate_labels": "a", "hypothesis_template": "c {}"},
+        ),
+    ],
+)
+def test_a_pair_is_refused_and_not_cut_if_the_request_says_so(tmp_path, task, labels, inputs):
+    folder = bert(tmp_path, hf.BertForSequenceClassification, num_labels=labels)
+    enough, short = RequestLimits(max_total_tokens=7), RequestLimits(max_total_tokens=6)
+    assert ask(folder, inputs, task, enough, truncate=False) != ask(folder, inputs, task, short)
+    with pytest.raises(HandrailError, match="7 tokens") as refusal:
+        ask(folder, inputs, task, short, truncate=False)
+    assert refusal.value.code is ErrorCode.TOO_LONG
 
 
 def test_table_question_answering(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Embeddings
 from handrail.core.model import EMBEDDING_TASKS
 from handrail.core.requests import EmbeddingRequest, HandlerRequest
@@ -83,9 +83,8 @@ class PipelineRuntime:
         try:
             yield
         except TooLongError as error:
-            if self._is_shortened:
-                raise HandrailError(f"{error.message} That limit is --max-total-tokens.") from error
-            raise
+            remedy = " That limit is --max-total-tokens." if self._is_shortened else ""
+            raise HandrailError(error.message + remedy, ErrorCode.TOO_LONG) from error
 
 
 def load_pipeline(spec: PipelineSpec) -> PipelineRuntime:

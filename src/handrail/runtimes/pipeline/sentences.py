@@ -127,10 +127,10 @@ def _rank(model: Any, query: Query) -> Any:
         pairs = convert(query.inputs, list[Any], "inputs")
         is_single = bool(pairs) and isinstance(pairs[0], str)
         pairs = convert([pairs] if is_single else pairs, list[tuple[str, str]], "inputs")
-        scores = _score(model, pairs)
+        scores = _score(model, pairs, options)
         return {"scores": scores[0] if is_single else scores}
     question, texts = read_texts(options.get("query"), "query")[0], read_texts(query.inputs, "texts")
-    scores = _score(model, [(question, text) for text in texts])
+    scores = _score(model, [(question, text) for text in texts], options)
     if isinstance(scores[0], list):
         raise HandrailError("This model gives a pair several scores, so it cannot rank; send pairs.")
     return [
@@ -139,13 +139,17 @@ def _rank(model: Any, query: Query) -> Any:
     ]
 
 
-def _score(model: Any, pairs: list[tuple[str, str]]) -> Any:
+def _score(model: Any, pairs: list[tuple[str, str]], options: Options) -> Any:
     read_texts([first + second for first, second in pairs])
+    if options.get("truncate") is False:
+        check_fit(max(map(len, model.tokenizer(pairs, verbose=False)["input_ids"])), model.max_seq_length)
     return model.predict(pairs, show_progress_bar=False).tolist()
 
 
 _EMBEDDING = Task(_embed_or_compare, {**VECTOR_OPTIONS, "prompt_name": Word, "dimensions": Count})
 TASKS = {
     **dict.fromkeys(EMBEDDING_TASKS, _EMBEDDING),
-    "text-ranking": Task(_rank, {"query": str, "return_documents": bool}, ("texts", "sentences")),
+    "text-ranking": Task(
+        _rank, {"query": str, "return_documents": bool, "truncate": bool}, ("texts", "sentences")
+    ),
 }

@@ -1,5 +1,6 @@
 """The tasks that read text."""
 
+import itertools
 from typing import Annotated, Any, Literal
 
 import torch
@@ -31,6 +32,7 @@ VECTOR_OPTIONS: dict[str, Any] = {
 }
 
 _DEFAULT_LABELS = 5
+_HYPOTHESIS = "This example is {}."  # transformers' default
 _MAX_TOKEN_VECTOR_TEXTS = 32  # each is megabytes of JSON
 _NO_LIMIT = 10**9  # a tokenizer that has none reports 10**30
 _TRUNCATION = "; set the parameter 'truncation' to cut it"
@@ -103,7 +105,11 @@ def _fill(pipeline: Any, query: Query) -> Any:
 def _choose_labels(pipeline: Any, query: Query) -> Any:
     labels = read_labels(query.options)
     texts = read_texts(query.inputs, most=max(1, MAX_PIPELINE_TEXTS // len(labels)))
-    results = [pipeline(text, **{**query.options, "candidate_labels": labels}) for text in texts]
+    options = {"hypothesis_template": _HYPOTHESIS, **query.options, "candidate_labels": labels}
+    if not options.pop("truncate", True):
+        for text, label in itertools.product(texts, labels):
+            _fit(pipeline, [text, options["hypothesis_template"].format(label)], False)
+    results = [pipeline(text, **options) for text in texts]
     ranked = [zip(result["labels"], result["scores"], strict=True) for result in results]
     return one_or_all(query.inputs, [[{"label": a, "score": b} for a, b in pairs] for pairs in ranked])
 
@@ -156,7 +162,12 @@ TASKS = {
     "fill-mask": Task(_fill, {"top_k": Annotated[int, Meta(ge=1, le=1024)], "targets": Word | Words}),
     "zero-shot-classification": Task(
         _choose_labels,
-        {"candidate_labels": Word | Words, "hypothesis_template": Template, "multi_label": bool},
+        {
+            "candidate_labels": Word | Words,
+            "hypothesis_template": Template,
+            "multi_label": bool,
+            "truncate": bool,
+        },
         ("sequences", "text"),
     ),
     "feature-extraction": Task(_extract, {**VECTOR_OPTIONS, "truncation": bool}),
