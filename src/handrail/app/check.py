@@ -22,7 +22,8 @@ def check(settings: Settings) -> Report:
         refuse_idle((one for one in settings.demands if one.subject is Subject.ACCELERATED), [])
     machine = this_machine()
     reports = [_check(target, machine, has_company=len(targets) > 1) for target in targets]
-    if any(target.origin for target in targets):
+    has_weights = any(one.subject is Subject.ENGINE_USERS for one in settings.demands)
+    if has_weights or any(target.origin for target in targets):
         members = [member for member in map(_identify_if_local, targets, reports) if member]
         if len(members) == len(targets):
             refuse_idle(settings.demands, members)

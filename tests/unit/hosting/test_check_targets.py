@@ -53,6 +53,9 @@ def test_bad_arguments_are_named(tmp_path):
     assert "does not exist" in run_handrail("check", tmp_path / "absent").stderr
     assert "must be a folder" in run_handrail("check", tmp_path, "--alias", "a/b=absent").stderr
     assert "--compat applies to" in run_handrail("check", checkpoint(tmp_path, LLAMA), "--compat").stderr
+    assert "GiB as int4" in run_handrail("check", tmp_path, "--weights", "int4").stdout
+    write_files(tmp_path, {"handler.py": CLEAN})
+    assert "--weights applies to" in run_handrail("check", tmp_path, "--weights", "int4").stderr
 
 
 @pytest.mark.parametrize(
