@@ -155,6 +155,7 @@ OUTDATED = [
     "tf.pipeline('summarization', path)  # error outdated-call",
     "tokenizer.encode_plus('a')  # error outdated-call",
     "self.c = tf.GenerationConfig(top_k=3)\nm.generate(x, **self.c.to_dict())  # error outdated-call",
+    "c = copy(m.generation_config); self.c = c\nm.generate(x, **self.c.to_dict())  # error outdated-call",
     "o = {**m.generation_config.to_dict(), 'top_k': 3}\nm.generate(x, **o)  # error outdated-call",
     PIPELINE + "o = dict(vars(tf.GenerationConfig.from_pretrained(path)))\np(x, **o)  # error outdated-call",
     PIPELINE

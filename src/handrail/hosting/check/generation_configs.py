@@ -7,6 +7,8 @@ from handrail.hosting.check.findings import Finding, Kind, Severity
 from handrail.hosting.check.program import Program, argument, last_name
 from handrail.hosting.check.subject import Subject
 
+_COPIERS = ("dict", "copy", "deepcopy")
+
 
 def find_old_configs(subject: Subject, call: ast.Call) -> Iterator[Finding]:
     program = subject.program
@@ -42,26 +44,28 @@ def _lists_every_option(program: Program, node: ast.expr, seen: set[ast.expr]) -
             | ast.Call(func=ast.Name(id="vars"), args=[config])
             | ast.Attribute(value=config, attr="__dict__")
         ):
-            return _is_config(program, config)
+            return _is_config(program, config, set())
         case ast.Dict(keys=keys, values=values):
             parts = [value for key, value in zip(keys, values, strict=True) if key is None]
         case ast.BinOp(left=left, op=ast.BitOr(), right=right):
             parts = [left, right]
         case ast.Call(func=ast.Attribute(value=table, attr="copy"), args=[]):
             parts = [table]
-        case ast.Call(args=args, keywords=keywords) if last_name(node) in ("dict", "copy", "deepcopy"):
+        case ast.Call(args=args, keywords=keywords) if last_name(node) in _COPIERS:
             parts = [*args, *(keyword.value for keyword in keywords if keyword.arg is None)]
         case _:
             parts = program.assigned(node)
     return any(_lists_every_option(program, part, seen) for part in parts)
 
 
-def _is_config(program: Program, node: ast.expr) -> bool:
-    return any(
-        "GenerationConfig" in program.dotted(part).split(".") or last_name(part) == "generation_config"
-        for value in (node, *program.assigned(node))
-        for part in ast.walk(value)
+def _is_config(program: Program, node: ast.expr, seen: set[ast.expr]) -> bool:
+    if last_name(node) == "generation_config" or "GenerationConfig" in program.dotted(node).split("."):
+        return True
+    seen.add(node)
+    sources = (
+        node.args if isinstance(node, ast.Call) and last_name(node) in _COPIERS else program.assigned(node)
     )
+    return any(_is_config(program, source, seen) for source in sources if source not in seen)
 
 
 def _settings(program: Program, option: str) -> list[ast.expr]:
