@@ -13,7 +13,9 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 from handrail.core import memory
+from handrail.core.specs import Weights
 from handrail.engine.engine import Engine
+from handrail.engine.models.decoder import Decoder
 from handrail.engine.ops.reference import TorchOps
 from handrail.runtimes.accelerate import survey, weights
 from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, left_padded, spy
@@ -65,7 +67,6 @@ EDITS = {
     "one row in place": lambda model: mlp(model).down_proj.weight[7].mul_(-40),
     "all values through .data": lambda model: mlp(model).down_proj.weight.data.neg_(),
     "one value through .data": lambda model: model.lm_head.weight.data[7, 1:2].fill_(900),
-    "one row through .data": lambda model: model.model.embed_tokens.weight.data[12].neg_(),
     "one value through NumPy": lambda model: mlp(model).down_proj.weight.detach().numpy()[7, 1:2].fill(900),
     "new data": lambda model: setattr(mlp(model).up_proj.weight, "data", torch.randn(80, 48)),
     "a new layer": lambda model: setattr(mlp(model), "up_proj", nn.Linear(48, 80, bias=False)),
@@ -87,6 +88,14 @@ def test_an_edit_between_calls_counts(bench, edit):
     assert bench.generate(model) != before
 
 
+def test_one_row_of_a_tied_embedding_edited_through_data_counts(bench):
+    model = llama(tie_word_embeddings=True)
+    before = bench.generate(model)
+    rows = model.get_input_embeddings().weight.data
+    rows[7] = 3 * rows[model(PROMPT).logits[0, -1].argmax()]
+    assert bench.generate(model) != before
+
+
 def test_an_edit_through_an_alias_from_before_the_first_call_counts(bench):
     model = llama()
     alias = model.lm_head.weight.detach().numpy()
@@ -99,7 +108,7 @@ def test_weights_made_in_inference_mode_are_followed(bench):
     with torch.inference_mode():
         model = llama()
         before = bench.generate(model)
-        model.model.embed_tokens.weight[12].neg_()
+        model.lm_head.weight[7, 1:3] = torch.tensor([90.0, -90.0])
         assert bench.generate(model) != before
 
 
@@ -109,6 +118,19 @@ def test_a_half_precision_model_is_computed_in_float32_on_a_cpu(bench, dtype):
     found = model.generate(PROMPT, **NEW_TOKENS).tolist()
     assert bench.places == ["engine"]
     assert found == bench.generate(model.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_auto_is_the_models_own_values(monkeypatch, dtype):
+    model, logits = llama().to(dtype), spy(monkeypatch, Decoder, "logits")
+    bench = Bench(monkeypatch, Weights.AUTO)
+    if dtype is torch.float32:
+        bench.generate(model, do_sample=True)
+    else:
+        model.generate(PROMPT, max_new_tokens=1)
+    halved, exact = (model.to(one)(PROMPT).logits[0, -1].float() for one in (dtype, torch.float32))
+    assert bench.places == ["engine"]
+    assert (logits[0][1][0] - exact).norm() <= max((halved - exact).norm(), 1e-5 * exact.norm())
 
 
 @pytest.mark.parametrize("change", ["weight", "adapter"])
