@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import process_chat, save_adapter
+from tests.support.adapters import load_with_peft, train_adapter
+from tests.support.checkpoints import greedy_reference, process_chat, save_adapter
 from tests.support.servers import run_handrail, serve, wait_until
 
 QUESTION = "Tell me about the sea."
@@ -36,14 +37,29 @@ def expected(smollm2_folder, adapters):
         name: answer(save_adapter(base, adapters / name, seed, r=16)) for seed, name in enumerate("ab")
     }
     answers["base"] = answer(base)
-    assert len(set(answers.values())) == 3
+    answers["whole"] = save_as_a_trainer(base, tokenizer, adapters / "whole")
+    assert len(set(answers.values())) == 4
     return answers
+
+
+def save_as_a_trainer(base, tokenizer, folder):
+    """DoRA, with new tokens, a template and an end token beside it. Returns PEFT's answer."""
+    tokenizer.add_tokens(["<ask>", "<tell>"], special_tokens=True)
+    tokenizer.chat_template = "<ask>{{ messages[0].content }}<tell>"
+    options = {"use_dora": True, "trainable_token_indices": [-2, -1], "lora_alpha": 0.1}
+    model = load_with_peft(base, train_adapter(base, folder, grows=2, **options), grows=2)
+    inputs = process_chat(tokenizer, QUESTION)
+    tokens, _ = greedy_reference(model, inputs, 5)
+    assert tokens[-1] not in tokens[:-1]
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(tokens[-1])
+    tokenizer.save_pretrained(folder)
+    return tokenizer.decode(tokens[:-1])
 
 
 @pytest.fixture(scope="module")
 def server(smollm2_folder, adapters, expected):
-    flags = ["--weights", "exact", "--lora", f"a={adapters / 'a'}", "--lora", f"b={adapters / 'b'}"]
-    with serve(f"base={smollm2_folder}", *flags, "--allow-lora-changes") as server:
+    flags = [f"--lora={name}={adapters / name}" for name in ("a", "b", "whole")]
+    with serve(f"base={smollm2_folder}", *flags, "--weights", "exact", "--allow-lora-changes") as server:
         yield server
 
 
@@ -64,8 +80,8 @@ def unload(server, name):
     return server.client.post("/v1/unload_lora_adapter", json={"lora_name": name})
 
 
-def test_the_base_and_two_adapters_in_one_batch_answer_as_in_peft(server, expected):
-    names = ["a", "base", "b"] * 3
+def test_the_base_and_its_adapters_in_one_batch_answer_as_in_peft(server, expected):
+    names = ["a", "base", "whole", "b"] * 2
     with ThreadPoolExecutor(len(names)) as pool:
         assert list(pool.map(lambda name: answer(server, name), names)) == [expected[name] for name in names]
     assert "adapters: a, b" in server.log
@@ -79,7 +95,7 @@ def test_an_unknown_name_lists_the_adapters_and_placeholders_mean_the_base(serve
 
 
 def test_a_name_that_is_used_again_shares_no_cache_with_its_old_adapter(server, adapters, expected):
-    for source in "ab":
+    for source in ("a", "whole", "b"):
         load(server, "new", adapters / source).raise_for_status()
         assert load(server, "new", adapters / source).status_code == 400
         assert answer(server, "new") == expected[source]
@@ -108,23 +124,14 @@ def test_a_restarted_worker_has_the_adapters_that_were_loaded(server, adapters, 
 def test_an_adapter_as_the_target_is_its_bases_default_and_cannot_be_changed(
     smollm2_folder, adapters, expected
 ):
-    with serve(adapters / "a", "--alias", f"owner/base={smollm2_folder}", "--weights", "exact") as server:
-        assert answer(server, "a") == answer(server, "tgi") == expected["a"]
+    small_cache = ("--weights", "exact", "--cache-memory", "4MiB")  # exact: tokens are one size on any CPU
+    with serve(adapters / "whole", "--alias", f"owner/base={smollm2_folder}", *small_cache) as server:
+        assert answer(server, "whole") == answer(server, "tgi") == expected["whole"]
         assert "--allow-lora-changes" in load(server, "b", adapters / "b").text
         assert chat(server, "b").status_code == 404
-
-
-def test_an_adapters_own_template_is_used_or_named(server, smollm2_folder, adapters, tmp_path):
-    folder = shutil.copytree(adapters / "a", tmp_path / "own")
-    (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
-    load(server, "own", folder).raise_for_status()
-    server.wait_for_log("'own' has another chat template")
-    unload(server, "own").raise_for_status()
-    small_cache = ("--weights", "exact", "--cache-memory", "4MiB")  # exact: tokens are one size on any CPU
-    with serve(folder, "--alias", f"owner/base={smollm2_folder}", *small_cache) as alone:
         body = {"messages": [{"role": "user", "content": "hi"}]}
-        assert alone.client.post("/chat_tokenize", json=body).json()["templated_text"] == "Q: hi A:"
-        refusal = alone.client.post("/", json={"inputs": "word " * 64, "options": {"wait_for_model": True}})
+        assert server.client.post("/chat_tokenize", json=body).json()["templated_text"] == "<ask>hi<tell>"
+        refusal = server.client.post("/", json={"inputs": "word " * 64, "options": {"wait_for_model": True}})
         assert "context of 64 (a larger --cache-memory allows up to 8192)" in refusal.text
 
 

@@ -17,6 +17,7 @@ from handrail.engine.visual import Visual
 from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
 from handrail.runtimes.generate.downloads import Downloads
 from handrail.runtimes.generate.pictures.cache import VisionCache
+from handrail.runtimes.generate.processors import load_processor
 from handrail.runtimes.generate.prompts import PromptBuilder
 from handrail.runtimes.generate.tokens import TextEncoder
 from tests.support.checkpoints import greedy_reference
@@ -55,7 +56,8 @@ def mean_divergence(exact_logits, logits):
 
 def prompt_maker(folder, engine, decoders):
     """Returns a function from the parts of one user message to a prompt."""
-    text = TextEncoder(folder, engine.context_tokens, sees=engine.network.encoder is not None)
+    sees = engine.network.encoder is not None
+    text = TextEncoder(load_processor(folder, sees=sees), engine.context_tokens, sees=sees)
     builder = PromptBuilder(text, engine, decoders, VisionCache(0), Downloads(FetchPolicy()))
 
     def build(*parts):

@@ -11,6 +11,7 @@ from handrail.core import events
 from handrail.core.frames import Failure
 from handrail.core.runtime import Call
 from handrail.runtimes.generate.replies import Replies
+from handrail.runtimes.generate.replies.defaults import read_defaults
 
 NO_FOLDER = Path("no-such-folder")
 PADDING = 37  # logits beyond the tokenizer's vocabulary
@@ -67,8 +68,11 @@ class ScriptedModel:
     def __init__(self, tokenizer, *, ends=None, folder=NO_FOLDER, context_tokens=400, **options):
         self.tokenizer = tokenizer
         self.width = len(tokenizer) + PADDING
-        config = {"eos_token_id": ends or tokenizer.eos_token_id, "vocab_size": self.width}
-        self.replies = Replies(folder, config, tokenizer, context_tokens, **options)
+        config = {"eos_token_id": ends or tokenizer.eos_token_id}
+        defaults = read_defaults(
+            folder, config, refuses_unimplemented=options.pop("refuses_unimplemented", True)
+        )
+        self.replies = Replies(defaults, tokenizer, context_tokens, self.width, **options)
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text

@@ -46,6 +46,7 @@ def test_an_unfit_adapter_is_refused_and_changes_nothing(tmp_path, load):
     for change, cause in [
         ({"r": 5}, "another rank"),
         ({"r": 10**6}, "its rank"),
+        ({"rank_pattern": ["c_attn"]}, "patterns"),
         ({"target_modules": ["c_fc"]}, "made for another"),
         ({"target_modules": ["q_proj"]}, "q_proj"),
         ({"init_lora_weights": "pissa"}, "pissa"),

@@ -7,12 +7,20 @@ from typing import Protocol
 from torch import Tensor
 
 from handrail.engine.models import llava
-from handrail.engine.models.bitsandbytes import check_quantisation
-from handrail.engine.models.checkpoint import Config, Inventory, Parameters, Renamed, unsupported
+from handrail.engine.models.bitsandbytes import check_quantisation, read_matrix
+from handrail.engine.models.checkpoint import (
+    OUTPUT_LAYER,
+    Config,
+    Inventory,
+    Parameters,
+    Renamed,
+    unsupported,
+)
 from handrail.engine.models.decoder import DECODER_TYPES, Decoder
 from handrail.engine.models.projection import Adapted
 from handrail.engine.models.smolvlm import SmolVlmEncoder
 from handrail.engine.ops.interface import Ops, Role
+from handrail.engine.ops.matrices import as_floats
 
 
 class TileEncoder(Protocol):
@@ -34,7 +42,14 @@ class Network:
     encoder: TileEncoder | None
     inventory: Inventory
     current_name: Callable[[str], str]  # of a weight that a file may spell in an older way
-    read_output_weight: Callable[[], Tensor]  # as the checkpoint has it
+    tensors: Mapping[str, Tensor]  # the checkpoint's, by their current names
+    ops: Ops
+
+    def read_weight(self, name: str) -> Tensor:
+        """With the checkpoint's values, however the engine holds it; on the CPU."""
+        if name == f"{OUTPUT_LAYER}.weight" and name not in self.tensors:
+            return self.decoder.embeddings.cpu()
+        return as_floats(read_matrix(self.tensors, name)).cpu()
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +88,4 @@ def build_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Ne
     encoder = family.encoder(config, replace(root, role=Role.VISION) / "model") if family.encoder else None
     tied = any(part.get("tie_word_embeddings") for part in (config, text))
     decoder = Decoder(text, root / family.decoder_prefix, root, tied=tied)
-    output = (
-        "lm_head.weight"
-        if "lm_head.weight" in root.tensors
-        else f"{family.decoder_prefix}.embed_tokens.weight"
-    )
-    return Network(decoder, encoder, root.inventory, family.current_name, lambda: root.tensors[output])
+    return Network(decoder, encoder, root.inventory, family.current_name, root.tensors, ops)

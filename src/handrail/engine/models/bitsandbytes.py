@@ -3,6 +3,7 @@
 `NAME.weight` holds the codes of the flattened matrix, and the tensors under `NAME.weight.` describe them.
 """
 
+import copy
 import json
 from collections.abc import Mapping
 from math import gcd
@@ -57,6 +58,20 @@ def read_matrix(tensors: Mapping[str, Tensor], name: str) -> Matrix:
         except (ValueError, TypeError) as error:
             raise HandrailError(f"The quantised weight '{name}' is damaged: {error}.") from None
     return stored
+
+
+def with_plain_scales(state: Any) -> Any:
+    """On a CPU with AVX-512, bitsandbytes rearranges a layer for its own kernel when it first runs it."""
+    state = copy.copy(state)
+    state.absmax, state.original_nested = state.absmax.T.float().flatten(), False
+    return state
+
+
+def with_plain_codes(codes: Tensor, state: Any) -> tuple[Tensor, Any]:
+    """The rest of the way back, for a `state` from `with_plain_scales`."""
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse
+
+    return _convert_weight_packed_for_cpu_inverse(codes, copy.copy(state))
 
 
 def _read_scales(tensors: Mapping[str, Tensor], name: str, state: Mapping[str, Any]) -> Tensor:

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.models.bitsandbytes import read_matrix
-from handrail.engine.models.projection import Projection
-from handrail.engine.ops.interface import Matrix, Ops, Prologue, Role
+from handrail.engine.models.projection import NamedNorm, PlainWeight, Projection
+from handrail.engine.ops.interface import Activation, Matrix, Ops, Role
 
 Config = Mapping[str, Any]  # config.json, with transformers' defaults filled in
+_Prologue = NamedNorm | Activation | None
+
+OUTPUT_LAYER = "lm_head"
 
 
 def unsupported(option: str, value: object) -> HandrailError:
@@ -51,10 +54,16 @@ class Inventory:
     """What became of a checkpoint's layers. An adapter is matched against it."""
 
     projections: dict[str, Projection] = field(default_factory=dict)  # by each of their layers' names
+    norms: set[str] = field(default_factory=set)  # the layers that are their prologues
+    plain: dict[str, Role] = field(default_factory=dict)  # the other weights that an adapter may replace
     unused_prefixes: list[str] = field(default_factory=list)  # of layers that no result depends on
 
     def is_unused(self, layer: str) -> bool:
         return layer.startswith(tuple(self.unused_prefixes))
+
+    def is_adaptable(self, weight: str) -> bool:
+        layer = weight.rpartition(".")[0]
+        return weight in self.plain or layer in self.projections or layer in self.norms
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +79,10 @@ class Parameters:
     def __truediv__(self, name: str) -> "Parameters":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
+    @property
+    def name(self) -> str:
+        return self.prefix.removesuffix(".")
+
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = self._read_matrix(name, shape)
         if not isinstance(tensor, Tensor):
@@ -79,7 +92,17 @@ class Parameters:
     def vector(self, name: str, size: int) -> Tensor:
         return self.read(name, size).float()
 
-    def project(self, inputs: int, prologue: Prologue = None, *, bias: bool, **outputs: int) -> Projection:
+    def plain(self, name: str, *shape: int) -> PlainWeight:
+        self.inventory.plain[self.prefix + name] = self.role
+        return PlainWeight(self.prefix + name, self.ops.place(self.read(name, *shape)))
+
+    def project_patches(self, name: str, outputs: int, *patch: int, bias: bool) -> Projection:
+        """A convolution whose stride is its size is a linear layer over each patch."""
+        kernel = self.read(f"{name}.weight", outputs, *patch).flatten(1)
+        biases = self.vector(f"{name}.bias", outputs) if bias else None
+        return self._register([kernel], biases, None, {name: outputs})
+
+    def project(self, inputs: int, prologue: _Prologue = None, *, bias: bool, **outputs: int) -> Projection:
         """`outputs` names linear layers over the same input, and gives the size of each."""
         weights = [self._read_matrix(f"{name}.weight", (size, inputs)) for name, size in outputs.items()]
         biases = (
@@ -87,24 +110,27 @@ class Parameters:
         )
         return self._register(weights, biases, prologue, outputs)
 
-    def output_layer(self, embeddings: Tensor, prologue: Prologue, *, tied: bool) -> Projection:
+    def output_layer(self, embeddings: Tensor, prologue: _Prologue, *, tied: bool) -> Projection:
         own = replace(self, role=Role.OUTPUT)
         vocabulary_size, width = embeddings.shape
         # As in transformers, an output layer that the checkpoint holds is used whatever the config says.
         if tied and "lm_head.weight" not in self.tensors:
-            return own._register([embeddings], None, prologue, {"lm_head": vocabulary_size})
+            return own._register([embeddings], None, prologue, {OUTPUT_LAYER: vocabulary_size})
         return own.project(width, prologue, bias=False, lm_head=vocabulary_size)
 
     def leave_unused(self, name: str) -> None:
         self.inventory.unused_prefixes.append(f"{self.prefix}{name}.")
 
     def _register(
-        self, weights: list[Matrix], bias: Tensor | None, prologue: Prologue, sizes: dict[str, int]
+        self, weights: list[Matrix], bias: Tensor | None, prologue: _Prologue, sizes: dict[str, int]
     ) -> Projection:
         ends = zip(sizes.items(), accumulate(sizes.values()), strict=True)
         outputs = {self.prefix + name: range(end - size, end) for (name, size), end in ends}
-        linear = self.ops.joint_linear(weights, bias, prologue, self.role)
-        projection = Projection(linear, self.role, weights[0].shape[1], outputs)
+        norm, applied = (prologue, prologue.norm) if isinstance(prologue, NamedNorm) else (None, prologue)
+        linear = self.ops.joint_linear(weights, bias, applied, self.role)
+        projection = Projection(linear, self.role, weights[0].shape[1], outputs, norm)
+        if norm is not None:
+            self.inventory.norms.add(norm.layer)
         self.inventory.projections.update(dict.fromkeys(outputs, projection))
         return projection
 

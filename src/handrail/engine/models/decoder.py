@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
-from handrail.engine.models.projection import Adapted, Adapter, among_rows, gather_updates
+from handrail.engine.models.projection import Adapted, Adapter, NamedNorm, among_rows, gather_updates
 from handrail.engine.models.rotary import Rotary
 from handrail.engine.ops.interface import (
     Activation,
@@ -80,16 +80,20 @@ class Decoder:
         self.rotary = Rotary(config, head_size)
         self.context_tokens = self.rotary.context_tokens
         self.vocabulary_size: int = config["vocab_size"]
+        self.width: int = width
+        self.is_tied = tied
+        self.embedding_layer = (own / "embed_tokens").name
         self._ops = own.ops
-        self._embeddings = own.read("embed_tokens.weight", self.vocabulary_size, width)
+        self.embeddings = own.read("embed_tokens.weight", self.vocabulary_size, width)
         # The largest matrix is read while there is still room for it in floats.
-        self._output = root.output_layer(self._embeddings, _norm(config, own / "norm", width), tied=tied)
+        self.output = root.output_layer(self.embeddings, _norm(config, own / "norm", width), tied=tied)
         layers = [own / f"layers.{index}" for index in range(config["num_hidden_layers"])]
         self.layers = [_read_layer(config, variant, self.heads, layer) for layer in layers]
         norms = ("self_attn.q_norm", "self_attn.k_norm") if variant.head_norms else ()
         self._head_norm_names = [[f"{layer.prefix}{name}.weight" for name in norms] for layer in layers]
+        own.inventory.plain.update({name: own.role for names in self._head_norm_names for name in names})
         self.attention_layers = [
-            AttentionLayer(window, *(_norm(config, layer / name, head_size) for name in norms))
+            AttentionLayer(window, *(_rms_norm(config, layer / name, head_size) for name in norms))
             for window, layer in zip(variant.windows, layers, strict=True)
         ]
 
@@ -103,16 +107,16 @@ class Decoder:
             (one.adapter.embeddings, slice(one.first, one.end)) for one in adapted if one.adapter.embeddings
         ]
         # A token beyond the base's is in a row that is overwritten.
-        hidden = self._ops.place(self._embeddings[ids.clamp(max=self.vocabulary_size - 1) if own else ids])
+        hidden = self._ops.place(self.embeddings[ids.clamp(max=self.vocabulary_size - 1) if own else ids])
         for embeddings, rows in own:
             hidden[rows] = self._ops.place(embeddings(ids[rows]))
         return hidden
 
     def adapt_attention(self, adapted: Adapted, row_count: int) -> AdaptedLayers:
-        changing = [one for one in adapted if one.adapter.vectors]
+        changing = [one for one in adapted if one.adapter.plain]
         layers = {}
         for index, names in enumerate(self._head_norm_names if changing else ()):
-            if any(name in one.adapter.vectors for name in names for one in changing):
+            if any(name in one.adapter.plain for name in names for one in changing):
                 layer = self.attention_layers[index]
                 query, key = (
                     _norm_by_row(norm, name, changing, row_count)
@@ -142,33 +146,38 @@ class Decoder:
 
     def logits(self, hidden: Tensor, adapted: Adapted = ()) -> Tensor:
         """For rows that have one vocabulary, as those of one adapter have."""
-        if len(adapted) == 1 and (own := adapted[0].adapter.output) is not None:
-            return own(hidden).float().cpu()
-        return self._output(hidden, adapted).float().cpu()
+        if any(one.adapter.output for one in adapted):
+            return torch.stack(self.logits_by_row(hidden, adapted))
+        return self.output(hidden, adapted).float().cpu()
 
     def logits_by_row(self, hidden: Tensor, adapted: Adapted) -> list[Tensor]:
-        """An adapter with an output layer of its own may have another number of tokens."""
-        logits: dict[int, Tensor] = {}
-        for one in adapted:
-            if one.adapter.output is not None:
-                logits.update(
-                    enumerate(one.adapter.output(hidden[one.first : one.end]).float().cpu(), one.first)
-                )
-        if not logits:
+        """An adapter's vocabulary may have another size."""
+        every = range(len(hidden))
+        own = [(one.adapter.output, every[one.first : one.end]) for one in adapted if one.adapter.output]
+        if not own:
             return list(self.logits(hidden, adapted))
-        if shared := [row for row in range(len(hidden)) if row not in logits]:
-            logits.update(zip(shared, self.logits(hidden[shared], among_rows(adapted, shared)), strict=True))
-        return [logits[row] for row in range(len(hidden))]
+        logits: dict[int, Tensor] = {}
+        if shared := [row for row in every if not any(row in rows for one, rows in own if one.is_whole)]:
+            products = self.output(hidden[shared], among_rows(adapted, shared)).float().cpu()
+            logits.update(zip(shared, products, strict=True))
+        for output, rows in own:
+            given = [logits[row] for row in rows if row in logits]
+            logits.update(zip(rows, output(hidden[rows.start : rows.stop], given), strict=True))
+        return [logits[row] for row in every]
 
 
 def _norm_by_row(norm: RmsNorm | None, name: str, adapted: Adapted, row_count: int) -> RmsNorm:
     assert norm is not None
     weights = norm.weight.cpu().repeat(row_count, 1)
     for one in adapted:
-        if name in one.adapter.vectors:
-            weights[one.first : one.end] = one.adapter.vectors[name]
+        if name in one.adapter.plain:
+            weights[one.first : one.end] = one.adapter.plain[name]
     return RmsNorm(weights, norm.epsilon)
 
 
-def _norm(config: Config, own: Parameters, size: int) -> RmsNorm:
+def _norm(config: Config, own: Parameters, size: int) -> NamedNorm:
+    return NamedNorm(own.name, _rms_norm(config, own, size))
+
+
+def _rms_norm(config: Config, own: Parameters, size: int) -> RmsNorm:
     return RmsNorm(own.vector("weight", size), config["rms_norm_eps"])

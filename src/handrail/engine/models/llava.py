@@ -38,6 +38,7 @@ class LlavaEncoder:
         is_clip = vision["model_type"] == "clip_vision_model"
         self._tower = VisionTransformer(vision, own / "vision_tower", depth, is_clip=is_clip)
         own.leave_unused("vision_tower.head")
+        own.leave_unused("vision_tower.post_layernorm")
         self._first_row = int(config["vision_feature_select_strategy"] == "default")
         self.placeholder: int = config["image_token_index"]
         self.tile_pixels = self._tower.tile_pixels

@@ -1,14 +1,16 @@
-"""The linear layers that LoRA adapters can change, each for its own rows of a batch."""
+"""The layers that LoRA adapters can change, each for its own rows of a batch."""
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
-from handrail.engine.ops.interface import Linear, Role, RowUpdate, Updates
+from handrail.engine.ops.interface import Linear, Norm, Role, RowUpdate, Updates
 
 
 class Embeddings(Protocol):
@@ -19,17 +21,39 @@ class Embeddings(Protocol):
         """[rows] -> [rows, width]"""
 
 
+@dataclass(frozen=True, slots=True)
+class OwnOutput:
+    """The size of an adapter's vocabulary, and the logits in it that the base's output layer cannot give."""
+
+    token_count: int
+    tokens: Tensor  # int64, ascending
+    linear: Linear | None  # whose outputs are their logits; None if there are none
+    update: object  # from its `prepare_update`
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.tokens) == self.token_count
+
+    def __call__(self, hidden: Tensor, shared: Sequence[Tensor]) -> Tensor:
+        """shared: for each row, the logits from the base's layer; none if this one `is_whole`."""
+        if self.linear is None:
+            return torch.stack([row[: self.token_count] for row in shared])
+        own = self.linear(hidden, None, [RowUpdate(self.update, 0, len(hidden))]).float().cpu()
+        if self.is_whole:
+            return own
+        logits = functional.pad(torch.stack(list(shared)), (0, self.token_count - len(shared[0])))
+        logits[:, self.tokens] = own
+        return logits
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Adapter:
     digest: bytes  # of what it computes, whatever it is called
     updates: dict["Projection", object]  # from `Linear.prepare_update`
-    embeddings: Embeddings | None = None
-    output: Linear | None = None  # an output layer of its own, which may have another number of tokens
-    vectors: dict[str, Tensor] = field(default_factory=dict)  # by name, those that no projection reads
-
-    @property
-    def changes_vision(self) -> bool:
-        return any(projection.role is Role.VISION for projection in self.updates)
+    embeddings: Embeddings | None
+    output: OwnOutput | None
+    plain: dict[str, Tensor]  # float32, by name: its own of the weights that no projection reads
+    changes_vision: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +91,24 @@ def gather_updates(adapted: Adapted, row_count: int) -> Updates:
     return updates
 
 
+@dataclass(frozen=True, slots=True)
+class PlainWeight:
+    """One of the vision tower's that no projection reads."""
+
+    name: str
+    base: Tensor
+
+    def __call__(self, adapted: Adapted) -> Tensor:
+        """All rows of a tile have one adapter."""
+        own = adapted[0].adapter.plain.get(self.name) if adapted else None
+        return self.base if own is None else own.to(self.base)
+
+
+class NamedNorm(NamedTuple):
+    layer: str
+    norm: Norm
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Projection:
     """One or more of a checkpoint's linear layers over the same input, computed as one."""
@@ -75,11 +117,12 @@ class Projection:
     role: Role
     inputs: int
     outputs: dict[str, range]  # by the layer's name in the checkpoint
+    norm: NamedNorm | None  # its prologue, if that is one
 
-    def __call__(self, rows: Tensor, adapted: Adapted = ()) -> Tensor:
+    def __call__(self, rows: Tensor, adapted: Adapted = (), residual: Tensor | None = None) -> Tensor:
         updates = [
             RowUpdate(low_rank, one.first, one.end or rows.shape[0])
             for one in adapted
             if (low_rank := one.adapter.updates.get(self)) is not None
         ]
-        return self.linear(rows, None, updates)
+        return self.linear(rows, residual, updates)

@@ -26,7 +26,7 @@ class SmolVlmEncoder:
         self._project = (own / "connector.modality_projection").project(inputs, bias=False, proj=width)
 
     def __call__(self, tile: Tensor, adapted: Adapted = ()) -> Tensor:
-        patches = self._norm(self._tower(tile, adapted))
+        patches = self._norm(self._tower(tile, adapted), adapted)
         grid = patches.reshape(self._side, self._square, self._side, self._square, -1)
         return self._project(grid.transpose(1, 2).reshape(self.tile_tokens, -1), adapted)
 

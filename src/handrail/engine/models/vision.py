@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
-from handrail.engine.models.projection import Adapted, gather_updates
-from handrail.engine.ops.interface import Activation, Heads, Layer, LayerNorm, Role
+from handrail.engine.models.projection import Adapted, NamedNorm, PlainWeight, gather_updates
+from handrail.engine.ops.interface import Activation, Heads, Layer, LayerNorm
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
@@ -37,16 +37,12 @@ class PlainNorm:
     """A layer norm whose result is needed as it is, and not only by the next matrix."""
 
     def __init__(self, config: Config, own: Parameters) -> None:
-        norm = _norm(config, own)
-        self._arguments = (
-            norm.weight.shape,
-            own.ops.place(norm.weight),
-            own.ops.place(norm.bias),
-            norm.epsilon,
-        )
+        self._weight, self._bias = (own.plain(name, config["hidden_size"]) for name in ("weight", "bias"))
+        self._epsilon: float = config["layer_norm_eps"]
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        return functional.layer_norm(rows, *self._arguments)
+    def __call__(self, rows: Tensor, adapted: Adapted) -> Tensor:
+        weight, bias = self._weight(adapted), self._bias(adapted)
+        return functional.layer_norm(rows, weight.shape, weight, bias, self._epsilon)
 
 
 class VisionTransformer:
@@ -62,16 +58,12 @@ class VisionTransformer:
         self._ops = own.ops
         self._heads = Heads(head_count, head_count, width // head_count)
         embeddings = own / "embeddings"
-        # A convolution whose stride is its size is a linear layer over each patch.
-        kernel = embeddings.read("patch_embedding.weight", width, 3, patch, patch).flatten(1)
-        bias = None if is_clip else embeddings.vector("patch_embedding.bias", width)
-        self._embed = own.ops.linear(kernel, bias, None, Role.VISION)
-        positions = embeddings.read("position_embedding.weight", self.row_count, width).float()
-        self._positions = own.ops.place(positions[is_clip:])
-        self._opening: tuple[Tensor, PlainNorm] | None = None
+        self._embed = embeddings.project_patches("patch_embedding", width, 3, patch, patch, bias=not is_clip)
+        self._positions = embeddings.plain("position_embedding.weight", self.row_count, width)
+        self._opening: tuple[PlainWeight, PlainNorm] | None = None
         if is_clip:
-            class_row = own.ops.place(embeddings.vector("class_embedding", width) + positions[:1])
-            self._opening = class_row, PlainNorm(config, own / "pre_layrnorm")  # sic
+            norm = PlainNorm(config, own / "pre_layrnorm")  # sic
+            self._opening = embeddings.plain("class_embedding", width), norm
         self._layers = [_read_layer(config, own / f"encoder.layers.{index}") for index in range(depth)]
         for index in range(depth, config["num_hidden_layers"]):
             own.leave_unused(f"encoder.layers.{index}")
@@ -81,14 +73,16 @@ class VisionTransformer:
         covered = self.side * self._patch
         grid = tile[:, :covered, :covered].reshape(3, self.side, self._patch, self.side, self._patch)
         patches = grid.permute(1, 3, 0, 2, 4).reshape(self.side**2, -1).contiguous()
-        hidden = self._embed(self._ops.place(patches), self._positions)
+        positions = self._positions(adapted)
+        hidden = self._embed(self._ops.place(patches), adapted, positions[-len(patches) :])
         if self._opening is not None:
             class_row, norm = self._opening
-            hidden = norm(torch.cat([class_row, hidden]))
+            hidden = norm(torch.cat([class_row(adapted) + positions[:1], hidden]), adapted)
         attend = self._ops.full_attention(self._heads, self.row_count)
         return self._ops.run_layers(self._layers, hidden, attend, gather_updates(adapted, self.row_count))
 
 
-def _norm(config: Config, own: Parameters) -> LayerNorm:
+def _norm(config: Config, own: Parameters) -> NamedNorm:
     width = config["hidden_size"]
-    return LayerNorm(own.vector("weight", width), own.vector("bias", width), config["layer_norm_eps"])
+    norm = LayerNorm(own.vector("weight", width), own.vector("bias", width), config["layer_norm_eps"])
+    return NamedNorm(own.name, norm)

@@ -1,6 +1,5 @@
 """A live model's tensors as the engine reads a checkpoint's, and the operations that suit them."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from handrail.core import memory
 from handrail.core.specs import Weights
+from handrail.engine.models.bitsandbytes import with_plain_codes, with_plain_scales
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.interface import Ops
 from handrail.engine.ops.reference import TorchOps
@@ -27,13 +27,13 @@ class LiveTensors(Mapping[str, Tensor]):
         self._rearranged: dict[str, Any] = {}
         for name, state in survey.quant_states.items():
             if getattr(state, "packing_format_for_cpu", False):
-                state = self._rearranged[name] = _with_plain_scales(state)
+                state = self._rearranged[name] = with_plain_scales(state)
             self._tensors.update({f"{name}.{key}": one for key, one in state.as_dict(packed=True).items()})
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self._tensors[name]
         if name in self._rearranged:
-            return _plain_codes(tensor, self._rearranged[name])
+            return with_plain_codes(tensor, self._rearranged[name])[0]
         if self._copies and name.endswith("embed_tokens.weight"):
             halved = tensor.to(torch.bfloat16, copy=True)
             if all(map(torch.equal, halved.split(4096), tensor.split(4096))):
@@ -83,16 +83,3 @@ def check_room(survey: Survey, weights: Weights) -> None:
             needed += tensor.numel() * _BYTES_A_WEIGHT.get(weights, 2 if is_halved else 4)
     if needed > memory.memory_limit_bytes() * memory.SHARE_FOR_WEIGHTS - memory.resident_bytes():
         raise UnfitError(f"there is no room for a packed copy of {needed / 2**20:,.0f} MiB")
-
-
-def _with_plain_scales(state: Any) -> Any:
-    """On a CPU with AVX-512, bitsandbytes rearranges a layer for its own kernel when it first runs it."""
-    state = copy.copy(state)
-    state.absmax, state.original_nested = state.absmax.T.float().flatten(), False
-    return state
-
-
-def _plain_codes(codes: Tensor, state: Any) -> Tensor:
-    from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse
-
-    return _convert_weight_packed_for_cpu_inverse(codes, copy.copy(state))[0]

@@ -59,15 +59,6 @@ def check_remote_code(folder: Path) -> None:
         raise needs_remote_code()
 
 
-def read_template(folder: Path) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
-        with reading(file.name, folder):
-            return file.read_text(encoding="utf-8-sig")
-    file = folder / "tokenizer_config.json"
-    template = read_json(file).get("chat_template") if file.exists() else None
-    return template if isinstance(template, str) else None
-
-
 def has_template(folder: Path) -> bool:
     """In any of the places and forms that transformers reads."""
     configs = [folder / "tokenizer_config.json", folder / "processor_config.json"]

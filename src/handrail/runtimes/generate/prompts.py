@@ -1,5 +1,6 @@
 """From a request's text, chat and media to the engine's prompt, token for token as transformers builds it."""
 
+import copy
 import re
 import threading
 from contextlib import ExitStack
@@ -46,14 +47,20 @@ class PromptBuilder:
         seen: VisionCache[WordedVisual],
         downloads: Downloads,
     ) -> None:
-        encoder = engine.network.encoder
+        self._encoder, self._decoders = engine.network.encoder, decoders
         self._text = text
         self._context_tokens = text.context_tokens
         self._limits = decoders.limits
-        self._tiler = Tiler(text.processor, encoder, decoders, text.context_tokens) if encoder else None
+        self._tiler = self._make_tiler(text)
         self._seen = seen
         self._downloads = downloads
         self._pixel_slots = threading.BoundedSemaphore(_REQUESTS_WITH_PIXELS)
+
+    def with_text(self, text: TextEncoder) -> "PromptBuilder":
+        """For an adapter. The caches and the bounds on downloads and pixels stay shared."""
+        other = copy.copy(self)
+        other._text, other._tiler = text, self._make_tiler(text)
+        return other
 
     def build(
         self, request: GenerationRequest, adapter: Adapter | None, is_cancelled: IsCancelled, held: ExitStack
@@ -65,12 +72,19 @@ class PromptBuilder:
         if request.truncate:
             raise HandrailError("A prompt with images or videos cannot be truncated.")
         pieces = self._split_at_markers(request, media)
-        scope = (adapter.digest if adapter and adapter.changes_vision else bytes(32)) + salt
+        scope = (
+            (adapter.digest if adapter and adapter.changes_vision else bytes(32)) + self._text.digest + salt
+        )
         with self._downloads.fetch(request, is_cancelled) as files:
             visuals = self._see(files, scope, is_cancelled, held)
         held.callback(self._seen.keep, visuals)
         pieces[1::2] = [visual.text for visual in visuals]
         return Prompt(self._text.encode(request, "".join(pieces)), tuple(visuals), adapter, salt)
+
+    def _make_tiler(self, text: TextEncoder) -> Tiler | None:
+        if self._encoder is None:
+            return None
+        return Tiler(text.processor, self._encoder, self._decoders, text.context_tokens)
 
     def _split_at_markers(self, request: GenerationRequest, media: list[Media]) -> list[str]:
         """Every second piece is the placeholder of one image or video."""

@@ -12,22 +12,24 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done
 from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeRequest, UnloadAdapter
 from handrail.core.runtime import Call, Front, Runtime
-from handrail.core.specs import EngineOptions, EngineSpec
+from handrail.core.specs import EngineSpec
 from handrail.engine.engine import Engine, TooLongError, capacity_within, check_length
 from handrail.engine.models import build_network, check_architecture
 from handrail.engine.models.bitsandbytes import check_quantisation
 from handrail.engine.models.checkpoint import Config
+from handrail.engine.models.projection import Adapter
 from handrail.engine.ops import choose_ops, describe_ops
 from handrail.engine.ops.devices import find_device
 from handrail.media.decoders import Decoders
-from handrail.runtimes.generate.adapters import AdapterShelf
-from handrail.runtimes.generate.budget import divide_cache
+from handrail.runtimes.generate.adapters import AdapterShelf, adapter_folders, read_adapter
+from handrail.runtimes.generate.budget import check_memory, divide_cache
 from handrail.runtimes.generate.checkpoint import (
     StoredTensors,
     check_remote_code,
@@ -37,11 +39,17 @@ from handrail.runtimes.generate.checkpoint import (
 )
 from handrail.runtimes.generate.downloads import Downloads
 from handrail.runtimes.generate.pictures.cache import VisionCache
+from handrail.runtimes.generate.processors import load_processor
 from handrail.runtimes.generate.prompts import PromptBuilder, WordedVisual
 from handrail.runtimes.generate.remote_code import trusts_remote_code
 from handrail.runtimes.generate.replies import Replies
-from handrail.runtimes.generate.replies.defaults import unimplemented_options
+from handrail.runtimes.generate.replies.defaults import (
+    has_generation_config,
+    read_defaults,
+    unimplemented_options,
+)
 from handrail.runtimes.generate.stepper import Job, Stepper, fail_unexpectedly
+from handrail.runtimes.generate.tokenizers import Tokenizers
 from handrail.runtimes.generate.tokens import TextEncoder
 from handrail.runtimes.meter import Meter
 
@@ -60,6 +68,14 @@ def _within_the_engine() -> Iterator[None]:
         raise _BeyondEngineError(error.message[0].lower() + error.message[1:].removesuffix(".")) from None
 
 
+@dataclass(frozen=True, slots=True)
+class _Variant:
+    adapter: Adapter | None
+    text: TextEncoder
+    prompts: PromptBuilder
+    replies: Replies
+
+
 class Generator:
     """Build it on the thread that will call `run`."""
 
@@ -72,20 +88,20 @@ class Generator:
             if "AutoModel" in str(stored.get("auto_map")) and trusts_remote_code():
                 raise _BeyondEngineError("its model is remote code")
             config = read_config(folder)
-            self._engine, seen, self.details = _load_engine(folder, config, spec.options)
+            self._engine, seen, self.details = _load_engine(spec, config)
         network = self._engine.network
         context_tokens, self._remedy = _measure_context(self._engine, spec.limits.max_total_tokens)
         self.details["context"] = f"{context_tokens} tokens{self._remedy}"
         self._decoders = Decoders(spec.limits)
-        self._text = TextEncoder(
-            folder, context_tokens, sees=network.encoder is not None, adapter=spec.default_adapter
+        sees = network.encoder is not None
+        text = TextEncoder(load_processor(folder, sees=sees), context_tokens, sees=sees)
+        self._tokenizers = Tokenizers(folder, text, read_defaults(folder, config), context_tokens)
+        self._prompts = PromptBuilder(text, self._engine, self._decoders, seen, downloads)
+        replies = self._tokenizers.replies_for(
+            self._tokenizers.defaults, text, network.decoder.vocabulary_size
         )
-        self.details["reads"] = _name_inputs(self._text.processor)
-        self._adapters = AdapterShelf(network, spec.default_adapter, self._text.processor.chat_template)
-        for name, adapter_folder in spec.adapters.items():
-            self._adapters.load(name, adapter_folder)
-        self._prompts = PromptBuilder(self._text, self._engine, self._decoders, seen, downloads)
-        self._replies = Replies(folder, config, self._text.tokenizer, context_tokens)
+        self._adapters = AdapterShelf(spec, _Variant(None, text, self._prompts, replies), self._adapt)
+        self.details["reads"] = _name_inputs(self._adapters.default.text.processor)
         self._stepper = Stepper(self._engine, meter)
         self._stopped = threading.Event()
 
@@ -106,11 +122,19 @@ class Generator:
         self._stepper.stop()
         self._stopped.wait()
 
+    def _adapt(self, folder: Path) -> _Variant:
+        tokenizers, network = self._tokenizers, self._engine.network
+        text = tokenizers.encoder_of(folder)
+        defaults = tokenizers.defaults_of(folder, text, refuses_unimplemented=True)
+        adapter = read_adapter(folder, network, tokenizers.count_own_tokens(text))
+        replies = tokenizers.replies_for(defaults, text, network.decoder.count_vocabulary(adapter))
+        return _Variant(adapter, text, self._prompts.with_text(text), replies)
+
     def _answer(self, call: Call) -> None:
         try:
             match call.request:
                 case TokenizeRequest(generation):
-                    call.finish(self._text.tokenize(generation))
+                    call.finish(self._adapters.find(generation.adapter).text.tokenize(generation))
                 case LoadAdapter(name, folder):
                     self._adapters.load(name, folder)
                     call.finish(Done())
@@ -129,21 +153,25 @@ class Generator:
 
     def _submit(self, call: Call, request: GenerationRequest) -> None:
         with ExitStack() as held:
-            adapter = self._adapters.find(request.adapter)
-            prompt = self._prompts.build(request, adapter, lambda: call.cancelled, held)
-            check_length(len(prompt.tokens), self._text.context_tokens)
-            self._engine.check(prompt.tokens)
-            job = Job(prompt, self._replies.open(call, request, prompt.tokens))
+            variant = self._adapters.find(request.adapter)
+            prompt = variant.prompts.build(request, variant.adapter, lambda: call.cancelled, held)
+            check_length(len(prompt.tokens), variant.text.context_tokens)
+            self._engine.check(prompt.tokens, variant.adapter)
+            job = Job(prompt, variant.replies.open(call, request, prompt.tokens))
             self._stepper.submit(job, held.pop_all().close)
 
 
 def _load_engine(
-    folder: Path, config: Config, options: EngineOptions
+    spec: EngineSpec, config: Config
 ) -> tuple[Engine, VisionCache[WordedVisual], dict[str, str]]:
-    if missing := unimplemented_options(folder):
-        raise _BeyondEngineError(f"the engine does not implement this model's {', '.join(missing)}")
+    folder, options = Path(spec.folder), spec.options
+    for one in (folder, *filter(has_generation_config, adapter_folders(spec))):
+        if missing := unimplemented_options(one):
+            owner = "this model's" if one is folder else "an adapter's"
+            raise _BeyondEngineError(f"the engine does not implement {owner} {', '.join(missing)}")
     is_quantised = check_quantisation(config)
     ops = choose_ops(options.weights, options.device, stored_quantised=is_quantised)
+    check_memory(folder, "engine", ops.weights, find_device(options.device))
     network = build_network(config, StoredTensors(folder), ops)
     kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, ops)
     engine = Engine(network, ops, capacity_within(kv_bytes, network, ops))
@@ -167,7 +195,7 @@ def _measure_context(engine: Engine, max_total_tokens: int | None) -> tuple[int,
 def load_generator(spec: EngineSpec, front: Front | None = None) -> Runtime:
     runtime = _load_engine_or_fallback(spec, front)
     runtime.details["device"] = str(find_device(spec.options.device))
-    if not any(has_template(Path(folder)) for folder in (spec.folder, spec.default_adapter) if folder):
+    if not any(map(has_template, (Path(spec.folder), *adapter_folders(spec)))):
         runtime.details["chat"] = "no template"
     return runtime
 

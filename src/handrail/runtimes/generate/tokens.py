@@ -1,10 +1,7 @@
 """From a request to text and from text to tokens, as transformers does it."""
 
 import re
-from pathlib import Path
 from typing import Any
-
-from transformers import AutoProcessor, AutoTokenizer
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import Tokenized
@@ -12,8 +9,6 @@ from handrail.core.generation_input import media_of
 from handrail.core.requests import GenerationRequest, MarkedText, TokenIds
 from handrail.engine.engine import TooLongError
 from handrail.runtimes.generate.chats import ChatTemplate
-from handrail.runtimes.generate.checkpoint import read_template, reading
-from handrail.runtimes.generate.remote_code import trusts_remote_code
 
 _MARKDOWN_IMAGE = re.compile(r"!\[\]\((data|https?):")  # how TGI's clients put one in a string
 
@@ -21,16 +16,13 @@ _MARKDOWN_IMAGE = re.compile(r"!\[\]\((data|https?):")  # how TGI's clients put 
 class TextEncoder:
     """Any thread may use it."""
 
-    def __init__(self, folder: Path, context_tokens: int, *, sees: bool, adapter: str | None = None) -> None:
-        """The folder of a default `adapter` may hold the chat template that it was trained with."""
-        loader: Any = AutoProcessor if sees else AutoTokenizer
-        with reading("tokenizer or processor", folder):
-            self.processor = loader.from_pretrained(folder, trust_remote_code=trusts_remote_code())
-        self.tokenizer = self.processor.tokenizer if sees else self.processor
-        if adapter and (template := read_template(Path(adapter))):
-            self.processor.chat_template = self.tokenizer.chat_template = template
+    def __init__(self, processor: Any, context_tokens: int, *, sees: bool, digest: bytes = bytes(32)) -> None:
+        """`processor` is a tokenizer unless the model sees. `digest` tells an adapter's own from others."""
+        self.processor = processor
+        self.tokenizer = processor.tokenizer if sees else processor
+        self.digest = digest
         self._template = ChatTemplate(self.processor, sees=sees)
-        self._sees = sees
+        self.sees = sees
         self.context_tokens = context_tokens
         self._most_characters = context_tokens * max(map(len, self.tokenizer.get_vocab()))
         # The first call clears any truncation or padding that was saved, and must not race with another.
@@ -38,11 +30,11 @@ class TextEncoder:
 
     def text_of(self, request: GenerationRequest) -> str:
         """With one placeholder for each image and video."""
-        if (media := media_of(request)) and not self._sees:
+        if (media := media_of(request)) and not self.sees:
             item = {"image": "an image", "video": "a video"}[media[0].modality.value]
             raise HandrailError(f"This model reads text only, but the request has {item}.")
         match request.prompt:
-            case str(text) if self._sees and _MARKDOWN_IMAGE.search(text):
+            case str(text) if self.sees and _MARKDOWN_IMAGE.search(text):
                 raise HandrailError("An image written as ![](URL) would be read as text; send it in a chat.")
             case str(text) | MarkedText(text):
                 return text
@@ -70,7 +62,7 @@ class TextEncoder:
     def adds_special_tokens(self, request: GenerationRequest, text: str) -> bool:
         """A tokenizer leaves them to a chat's template; a processor adds them unless the template has."""
         opened = self.tokenizer.bos_token is not None and text.startswith(self.tokenizer.bos_token)
-        return not isinstance(request.prompt, tuple) or (self._sees and not opened)
+        return not isinstance(request.prompt, tuple) or (self.sees and not opened)
 
     def _split(self, request: GenerationRequest, text: str, **options: bool) -> Any:
         # Tokenising megabytes would take minutes, only to find them too long.

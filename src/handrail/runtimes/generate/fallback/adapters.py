@@ -1,15 +1,25 @@
-"""LoRA adapters through PEFT. They share one base model, so none may change its weights."""
+"""LoRA adapters through PEFT.
 
-import itertools
+Each gets a copy of the model's modules, which shares the base's tensors until PEFT is about to overwrite
+one. So an adapter may resize the vocabulary or bring its own biases, and no other notices.
+"""
+
+import copy
 import logging
-import warnings
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.engine.adapters import ACCEPTED_VALUES, MAX_RANK
-from handrail.runtimes.generate.adapters import unusable
-from handrail.runtimes.generate.checkpoint import StoredTensors, read_json
+from handrail.engine.adapters.changes import split_name
+from handrail.engine.adapters.options import ACCEPTED_VALUES, check_rank
+from handrail.engine.models.bitsandbytes import with_plain_codes, with_plain_scales
+from handrail.runtimes.generate.checkpoint import StoredTensors, read_json, reading
 
 # Options that alter the base model, act only through PEFT's own `generate`, or import a module by name.
 _ACCEPTED_VALUES: dict[str, tuple[object, ...]] = {
@@ -19,92 +29,122 @@ _ACCEPTED_VALUES: dict[str, tuple[object, ...]] = {
     "layer_replication": (),
     "megatron_config": (),
 }
+# With the embeddings, PEFT saves their trained copy and a tied layer's rows again, and does not read those.
+_SAVED_TWICE = (".modules_to_save.", ".token_adapter.trainable_tokens_delta")
 
 
-class Adapters:
-    """Any thread may `find`; the rest belongs to the model's thread. The name None is the default's."""
+@contextmanager
+def without_adapter(folder: Path) -> Iterator[Path]:
+    """transformers would put an adapter that lies beside a checkpoint into the base model itself."""
+    if not (folder / "adapter_config.json").exists():
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for file in folder.iterdir():
+            if file.name != "adapter_config.json":
+                (Path(links) / file.name).symlink_to(file.absolute())
+        yield Path(links)
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._peft: Any = None
-        # PEFT puts a name into module paths, so it is given one of ours.
-        self._keys: dict[str | None, str] = {}
-        self._fresh_keys = (f"adapter{number}x" for number in itertools.count())
 
-    def find(self, name: str | None) -> str | None:
-        keys = self._keys.copy()
-        if name is None or name in keys:
-            return keys.get(name)
-        loaded = ", ".join(filter(None, keys)) or "none"
-        raise HandrailError(f"No adapter is named '{name}'; this model has: {loaded}.", ErrorCode.NOT_FOUND)
-
-    def select(self, name: str | None) -> None:
-        if (key := self.find(name)) is not None:
-            self._peft.base_model.enable_adapter_layers()
-            self._peft.set_adapter(key, inference_mode=True)
-        elif self._peft is not None:
-            self._peft.base_model.disable_adapter_layers()
-
-    def load(self, name: str | None, folder: Path) -> None:
-        key = next(self._fresh_keys)
-        try:
-            config = read_json(folder / "adapter_config.json")
-            _check_config(config)
-            _check_tensors(StoredTensors(folder, "adapter_model"), config.get("modules_to_save") or [])
-            self._attach(key, folder)
-        except HandrailError as error:
-            self._detach(key)
-            raise unusable(error, folder, f"adapter '{name}'" if name else "adapter") from error
-        replaced, self._keys[name] = self._keys.get(name), key
-        self._detach(replaced)
-
-    def unload(self, name: str) -> None:
-        self._detach(self._keys.pop(name, None))
-
-    def _attach(self, key: str, folder: Path) -> None:
-        import peft  # slow, and most servers have no adapter
-
-        try:
-            config: Any = peft.LoraConfig.from_pretrained(str(folder))
-            # Layers left behind by a failure must add nothing, so they start at zero.
-            config.inference_mode, config.init_lora_weights = True, True
-            if self._peft is None:
-                self._peft = peft.PeftModel(self._model, config, key)
-            else:
-                self._peft.add_adapter(key, config)
-            device = str(self._model.device)
-            report = self._peft.load_adapter(folder, key, torch_device=device, strict_adapter_check="ignore")
-        except Exception as error:
-            logging.getLogger("handrail").warning("PEFT refused the adapter in %s: %s", folder, error)
-            if "size mismatch" in str(error):
-                raise HandrailError("it was made for another model, or with another rank") from error
-            raise HandrailError(str(error).strip().partition("\n")[0].rstrip(".")) from error
-        if report.unexpected_keys or report.missing_keys:
-            raise HandrailError("its layers are not this model's, so it was made for another")
-
-    def _detach(self, key: str | None) -> None:
-        if self._peft is None or key not in self._peft.peft_config:
-            return
-        with warnings.catch_warnings(action="ignore"):  # that another adapter has become the active one
-            self._peft.delete_adapter(key)
-        if not self._peft.peft_config:
-            self._peft.unload()
-            self._peft = None
+def adapt_model(base: Any, folder: Path, tokenizer_size: int) -> Any:
+    """transformers' model with PEFT's layers in it. Call this on the model's thread."""
+    _check_config(config := read_json(folder / "adapter_config.json"))
+    tensors = dict(StoredTensors(folder, "adapter_model"))
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise HandrailError(f"'{name}' holds a value that is not finite")
+    model = _share_tensors(base)
+    with reading("vocabulary", folder):
+        _resize(model, _count_tokens(model, tensors, tokenizer_size))
+    try:
+        report = _attach(model, config, tensors)
+    except HandrailError:
+        raise
+    except Exception as error:
+        logging.getLogger("handrail").warning("PEFT refused the adapter in %s: %s", folder, error)
+        if "size mismatch" in str(error):
+            raise HandrailError("it was made for another model, or with another rank") from error
+        raise HandrailError(str(error).strip().partition("\n")[0].rstrip(".")) from error
+    strays = [key for key in report.unexpected_keys if not any(part in key for part in _SAVED_TWICE)]
+    if strays or any(".lora_" in key for key in report.missing_keys):
+        raise HandrailError("its layers are not this model's, so it was made for another")
+    return model.eval()
 
 
 def _check_config(config: dict[str, Any]) -> None:
     for option, accepted in _ACCEPTED_VALUES.items():
         if (value := config.get(option)) and value not in accepted:
             raise HandrailError(f"its {option} ({value!r}) is not supported", ErrorCode.UNSUPPORTED)
-    for rank in (config.get("r", 8), *(config.get("rank_pattern") or {}).values()):
-        if not (isinstance(rank, int) and 1 <= rank <= MAX_RANK):
-            raise HandrailError(f"its rank is {rank!r}, not a whole number from 1 to {MAX_RANK}")
+    if not isinstance(ranks := config.get("rank_pattern") or {}, dict):
+        raise HandrailError(f"{ranks!r} does not map patterns to numbers")
+    for rank in (config.get("r", 8), *ranks.values()):
+        check_rank(rank)
 
 
-def _check_tensors(tensors: StoredTensors, copied_modules: list[str]) -> None:
-    own_parts = (".lora_", ".trainable_tokens_delta", *(f"{module}." for module in copied_modules))
-    for name, tensor in tensors.items():
-        if not any(part in name for part in own_parts):
-            raise HandrailError(f"its '{name}' would overwrite the base model", ErrorCode.UNSUPPORTED)
-        if not tensor.isfinite().all():
-            raise HandrailError(f"'{name}' holds a value that is not finite")
+def _share_tensors(base: Any) -> Any:
+    """A plain parameter is a new object over the same memory, so that its `data` may be exchanged."""
+    shared: dict[int, object] = {id(buffer): buffer.detach() for buffer in base.buffers()}
+    for parameter in base.parameters():
+        is_plain = type(parameter) is nn.Parameter
+        shared[id(parameter)] = nn.Parameter(parameter.data, requires_grad=False) if is_plain else parameter
+        if (state := getattr(parameter, "quant_state", None)) is not None:
+            shared[id(state)] = state
+    return copy.deepcopy(base, shared)
+
+
+def _count_tokens(model: Any, tensors: Mapping[str, Tensor], tokenizer_size: int) -> int:
+    embeddings = model.get_input_embeddings()
+    tables = (embeddings, model.get_output_embeddings())
+    # Only a name's last part is the same in every version of transformers.
+    names = {name.rpartition(".")[2] for name, module in model.named_modules() if module in tables}
+    for key, tensor in tensors.items():
+        layer, part = split_name(key)
+        if part in ("weight", "base.weight") and layer.rpartition(".")[2] in names:
+            return len(tensor)
+    return max(len(embeddings.weight), tokenizer_size)
+
+
+@torch.no_grad()
+def _resize(model: Any, token_count: int) -> None:
+    if token_count == (old_count := len(model.get_input_embeddings().weight)):
+        return
+    # transformers would draw new rows from very close to the mean, after a long wait for the covariance.
+    model.resize_token_embeddings(token_count, mean_resizing=False)
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for parameter in layer.parameters():
+            parameter[old_count:] = parameter[:old_count].mean(0)
+
+
+def _attach(model: Any, config: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
+    import peft  # slow, and most servers have no adapter
+
+    known = {key: value for key, value in config.items() if key in peft.LoraConfig.__dataclass_fields__}
+    # The saved weights follow, and some ways to initialise are slow.
+    known.update(inference_mode=True, init_lora_weights=True, runtime_config=peft.LoraRuntimeConfig())
+    adapted = peft.PeftModel(model, peft.LoraConfig(**known))
+    with ExitStack() as hooks:
+        for module in adapted.modules():
+            if getattr(module, "lora_magnitude_vector", None):
+                _keep_readable(module.base_layer)
+            hooks.enter_context(module.register_load_state_dict_pre_hook(_copy_before_writing))
+        return peft.set_peft_model_state_dict(adapted, tensors)
+
+
+def _keep_readable(layer: Any) -> None:
+    """DoRA reads the weight, and PEFT misreads a 4-bit one that bitsandbytes has rearranged for a CPU."""
+    if getattr(layer, "support_avx512bf16_for_cpu", False) and layer.weight.is_cpu:
+        layer.support_avx512bf16_for_cpu = False
+        layer.weight = weight = copy.deepcopy(layer.weight)
+        if getattr(state := weight.quant_state, "packing_format_for_cpu", False):
+            weight.data, weight.quant_state = with_plain_codes(weight.data, with_plain_scales(state))
+
+
+def _copy_before_writing(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    for name, held in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if prefix + name not in state:
+            continue
+        if type(held) not in (nn.Parameter, Tensor):
+            raise HandrailError(
+                f"its '{prefix}{name}' would overwrite a quantised weight", ErrorCode.UNSUPPORTED
+            )
+        held.data = held.data.clone()

@@ -1,5 +1,6 @@
 """From a request to the tensors that `generate` takes."""
 
+import copy
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -34,9 +35,18 @@ class Prompts:
         self._text = text
         self._context = context
         self._embedding_count = embedding_count
+        self._decoders = decoders
         self._pictures = Pictures(text.processor, decoders) if decoders else None
         self._downloads = Downloads(fetching)
         self._pixel_slots = threading.BoundedSemaphore(_REQUESTS_WITH_PIXELS)
+
+    def with_text(self, text: TextEncoder, embedding_count: int) -> "Prompts":
+        """For an adapter. The bounds on downloads and pixels stay shared."""
+        other = copy.copy(self)
+        other._text, other._embedding_count = text, embedding_count
+        if self._decoders and text is not self._text:
+            other._pictures = Pictures(text.processor, self._decoders)
+        return other
 
     def build(
         self, request: GenerationRequest, is_cancelled: Callable[[], bool], held: ExitStack

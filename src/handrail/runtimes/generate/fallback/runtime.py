@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from handrail.core import limits
@@ -14,14 +15,18 @@ from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.engine.engine import TooLongError
 from handrail.media.decoders import Decoders
-from handrail.runtimes.generate.fallback.adapters import Adapters
+from handrail.runtimes.generate.adapters import AdapterShelf
+from handrail.runtimes.generate.fallback.adapters import without_adapter
 from handrail.runtimes.generate.fallback.architecture import measure_context, read_architecture
 from handrail.runtimes.generate.fallback.generation import Job, generate
 from handrail.runtimes.generate.fallback.loading import check_options, load_model
 from handrail.runtimes.generate.fallback.prompts import Prompts
 from handrail.runtimes.generate.fallback.settings import Settings
-from handrail.runtimes.generate.replies import Replies
+from handrail.runtimes.generate.fallback.variants import Variant, adapt_variant
+from handrail.runtimes.generate.processors import load_processor
+from handrail.runtimes.generate.replies.defaults import read_defaults
 from handrail.runtimes.generate.stepper import fail_unexpectedly
+from handrail.runtimes.generate.tokenizers import Tokenizers
 from handrail.runtimes.generate.tokens import TextEncoder
 
 _POLL_S = 0.1
@@ -51,33 +56,29 @@ class Fallback:
         check_options(spec.options, reason)
         context = measure_context(folder, architecture.config, spec.limits.max_total_tokens)
         self._remedy = context.remedy
-        self._text = TextEncoder(
-            folder, context.prompt_tokens, sees=architecture.sees, adapter=spec.default_adapter
+        sees = architecture.sees
+        text = TextEncoder(load_processor(folder, sees=sees), context.prompt_tokens, sees=sees)
+        with without_adapter(folder) as plain:
+            model, weights = load_model(plain, architecture, spec.options)
+        settings = Settings(model)
+        self._decoders = Decoders(spec.limits) if sees else None
+        embedding_count = len(model.get_input_embeddings().weight)
+        prompts = Prompts(text, context, embedding_count, self._decoders, spec.options.fetching)
+        config = architecture.config.to_dict() | settings.facts
+        defaults = read_defaults(folder, config, refuses_unimplemented=False)
+        tokenizers = Tokenizers(
+            folder, text, defaults, context.reply_tokens, separate_prompt=context.separate_prompt
         )
-        self._model, weights = load_model(folder, architecture, spec.options)
-        self._settings = Settings(self._model)
-        self._decoders = Decoders(spec.limits) if architecture.sees else None
-        embedding_count = len(self._model.get_input_embeddings().weight)
-        self._prompts = Prompts(self._text, context, embedding_count, self._decoders, spec.options.fetching)
-        self._replies = Replies(
-            folder,
-            architecture.config.to_dict() | self._settings.facts,
-            self._text.tokenizer,
-            context.reply_tokens,
-            refuses_unimplemented=False,
-            separate_prompt=context.separate_prompt,
-        )
-        self._adapters = Adapters(self._model)
-        for name, source in (*spec.adapters.items(), (None, spec.default_adapter)):
-            if source is not None:
-                self._adapters.load(name, Path(source))
+        replies = tokenizers.replies_for(defaults, text, settings.logit_count)
+        base = Variant(model, settings, text, prompts, replies)
+        self._adapters = AdapterShelf(spec, base, partial(adapt_variant, base, tokenizers))
         self._owner = owner
         self._closing = False
         self.details = {
             "weights": weights,
             "ops": f"transformers, as {reason}",
             "context": f"{context.prompt_tokens} tokens{context.remedy}",
-            "reads": _name_inputs(self._text.processor) if architecture.sees else "text",
+            "reads": _name_inputs(self._adapters.default.text.processor) if sees else "text",
         }
 
     def execute(self, calls: Sequence[Call]) -> None:
@@ -94,12 +95,12 @@ class Fallback:
         try:
             match call.request:
                 case TokenizeRequest(generation):
-                    call.finish(self._text.tokenize(generation))
+                    call.finish(self._adapters.find(generation.adapter).text.tokenize(generation))
                 case LoadAdapter(name, source):
-                    self._take_turn(call, lambda: self._adapters.load(name, Path(source)))
+                    self._take_turn(call, lambda: self._adapters.load(name, source))
                     call.finish(Done())
                 case UnloadAdapter(name):
-                    self._take_turn(call, lambda: self._adapters.unload(name))
+                    self._adapters.unload(name)
                     call.finish(Done())
                 case request:
                     assert isinstance(request, GenerationRequest)
@@ -112,22 +113,19 @@ class Fallback:
             fail_unexpectedly(call)
 
     def _generate(self, call: Call, request: GenerationRequest) -> None:
-        self._adapters.find(request.adapter)
+        variant = self._adapters.find(request.adapter)
         with ExitStack() as held:
-            inputs = self._prompts.build(request, lambda: self._is_unwanted(call), held)
+            inputs = variant.prompts.build(request, lambda: self._is_unwanted(call), held)
             held.callback(inputs.clear)  # a cancelled job stays in the queue until its turn
             tokens = inputs["input_ids"][0].tolist()
-            request = self._settings.complete(request, len(tokens))
-            reply = self._replies.open(call, request, tokens)
+            request = variant.settings.complete(request, len(tokens))
+            reply = variant.replies.open(call, request, tokens)
             if reply.scores_prompt:
-                self._check_scorable(len(tokens))
+                _check_scorable(len(tokens), variant.settings.logit_count)
             reply.begin()
-            self._take_turn(call, lambda: self._run(Job(request, inputs, reply)))
+            job, is_unwanted = Job(request, inputs, reply), partial(self._is_unwanted, call)
+            self._take_turn(call, lambda: generate(variant.model, variant.settings, job, is_unwanted))
         self._check_wanted(call)
-
-    def _run(self, job: Job) -> None:
-        self._adapters.select(job.request.adapter)
-        generate(self._model, self._settings, job, lambda: self._is_unwanted(job.reply.call))
 
     def _take_turn(self, call: Call, work: Callable[[], None]) -> None:
         self._check_wanted(call)
@@ -146,7 +144,8 @@ class Fallback:
         if self._closing:
             raise HandrailError("The model is shutting down.", ErrorCode.UNAVAILABLE)
 
-    def _check_scorable(self, prompt_tokens: int) -> None:
-        if prompt_tokens > (most := limits.MAX_FALLBACK_PROMPT_LOGITS // self._settings.logit_count):
-            message = f"This model gives log-probabilities for a prompt of at most {most} tokens."
-            raise HandrailError(message, ErrorCode.TOO_LARGE)
+
+def _check_scorable(prompt_tokens: int, logit_count: int) -> None:
+    if prompt_tokens > (most := limits.MAX_FALLBACK_PROMPT_LOGITS // logit_count):
+        message = f"This model gives log-probabilities for a prompt of at most {most} tokens."
+        raise HandrailError(message, ErrorCode.TOO_LARGE)

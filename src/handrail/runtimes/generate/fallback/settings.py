@@ -41,7 +41,7 @@ class Settings:
     """Takes over a model's generation config. Any thread may use it."""
 
     def __init__(self, model: Any) -> None:
-        self._stored = stored = model.generation_config
+        self.stored = stored = model.generation_config
         refused = [name for name in _REFUSED if getattr(stored, name, None)]
         if refused := refused + ["num_beam_groups"] * ((stored.num_beam_groups or 1) > 1):
             message = f"This model's generation config sets {refused[0]}, which needs a handler.py."
@@ -50,9 +50,7 @@ class Settings:
         self._separate_prompt = bool(model.config.is_encoder_decoder)
         self.logit_count: int = model.config.get_text_config(decoder=True).vocab_size
         # What a reply reads from a config, and a composite one keeps in its parts.
-        self.facts = {"vocab_size": self.logit_count} | (
-            {} if stored.eos_token_id is None else {"eos_token_id": stored.eos_token_id}
-        )
+        self.facts = {} if stored.eos_token_id is None else {"eos_token_id": stored.eos_token_id}
         # `generate` fills whatever a call leaves unset from the model's config, so it must be unset there.
         model.generation_config = copy.deepcopy(stored)
         late = () if self.uses_beams else (*_LATE, "watermarking_config")
@@ -63,15 +61,15 @@ class Settings:
         """Fills in the defaults, which an older checkpoint keeps in config.json."""
         if self.uses_beams:
             _check_fit_for_beams(request)
-        defaults = {name: getattr(self._stored, name) for name in _SAMPLING}
+        defaults = {name: getattr(self.stored, name) for name in _SAMPLING}
         defaults["seed"] = secrets.randbits(32)
         asked = {name: value for name, value in asdict(request.sampling).items() if value is not None}
-        limit = self._stored.max_new_tokens if request.max_new_tokens is None else request.max_new_tokens
+        limit = self.stored.max_new_tokens if request.max_new_tokens is None else request.max_new_tokens
         # A decoder of its own starts from one token, which counts towards the length.
-        room = (self._stored.max_length or 0) - (1 if self._separate_prompt else prompt_tokens)
+        room = (self.stored.max_length or 0) - (1 if self._separate_prompt else prompt_tokens)
         if limit is None and room > 0:
             limit = room
-        stops = self._stored.stop_strings or ()
+        stops = self.stored.stop_strings or ()
         stop = (*request.stop, *([stops] if isinstance(stops, str) else stops))
         return replace(request, sampling=Sampling(**defaults | asked), max_new_tokens=limit, stop=stop)
 
@@ -79,19 +77,19 @@ class Settings:
         """For `generate`. The request has been completed."""
         if not self.uses_beams:
             # With no end token to pad with, `generate` must be given another, though one reply needs none.
-            endless: dict[str, Any] = {"eos_token_id": [], "pad_token_id": self._stored.pad_token_id or 0}
+            endless: dict[str, Any] = {"eos_token_id": [], "pad_token_id": self.stored.pad_token_id or 0}
             return endless if request.ignore_eos else {}
         names = _SAMPLING if _samples(request.sampling) else ("repetition_penalty",)
         asked = {name: getattr(request.sampling, name) for name in names}
         return {name: _SAMPLING[name] if value is None else value for name, value in asked.items()}
 
     def watermark(self) -> list[Any]:
-        config = self._stored.watermarking_config
+        config = self.stored.watermarking_config
         return [config.construct_processor(self.logit_count, "cpu")] if config else []
 
     def cutoffs(self, sampling: Sampling) -> list[Any]:
         """Processors that mask tokens. Their output is scaled by the temperature, so only the mask counts."""
-        values = {name: getattr(self._stored, name) for name in _LATE if _samples(sampling)}
+        values = {name: getattr(self.stored, name) for name in _LATE if _samples(sampling)}
         cuts = [_LATE[name](value) for name, value in values.items() if value and value < 1]
         return cuts and [transformers.TemperatureLogitsWarper(float(sampling.temperature or 1)), *cuts]
 

@@ -2,16 +2,14 @@
 
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.generation_input import continued_text, needs_template
 from handrail.core.requests import GenerationRequest
 from handrail.core.runtime import Call
-from handrail.engine.models.checkpoint import Config
 from handrail.runtimes.generate.replies.constraints import Constraints
-from handrail.runtimes.generate.replies.defaults import read_defaults
+from handrail.runtimes.generate.replies.defaults import Defaults
 from handrail.runtimes.generate.replies.reasoning import THINK_CLOSE, Thinking
 from handrail.runtimes.generate.replies.reply import Reply, Rules
 from handrail.runtimes.generate.replies.scores import PromptScorer, Scorer
@@ -27,23 +25,21 @@ _THINKING_CONTEXT_TOKENS = 16  # holds a marker and its line breaks, even at a t
 class Replies:
     """Any thread may use it.
 
-    Without `refuses_unimplemented`, the caller applies the generation config's other options.
     With `separate_prompt`, an encoder reads the prompt, and the reply does not continue it.
     """
 
     def __init__(
         self,
-        folder: Path,
-        config: Config,
+        defaults: Defaults,
         tokenizer: Any,
         context_tokens: int,
+        logit_count: int,
         *,
-        refuses_unimplemented: bool = True,
         separate_prompt: bool = False,
     ) -> None:
-        self._defaults = read_defaults(folder, config, refuses_unimplemented=refuses_unimplemented)
+        self._defaults = defaults
         self._vocabulary = Vocabulary(tokenizer)
-        self._logit_count = (config.get("text_config") or config).get("vocab_size") or self._vocabulary.size
+        self._logit_count = logit_count
         self._tokenizer = tokenizer
         self._constraints = Constraints(tokenizer, self._vocabulary, self._defaults.end_tokens)
         self._context_tokens = context_tokens

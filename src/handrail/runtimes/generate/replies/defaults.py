@@ -83,6 +83,10 @@ class Defaults:
         return min(max(asked, 1), context_tokens - prompt_tokens)
 
 
+def has_generation_config(folder: Path) -> bool:
+    return (folder / _FILE).exists()
+
+
 def unimplemented_options(folder: Path) -> list[str]:
     """Those in the generation config that only transformers can apply."""
     stored = _read(folder)
@@ -121,7 +125,7 @@ def _unmet_rule(name: str, value: Any) -> str | None:
 
 
 def _read(folder: Path) -> dict[str, Any]:
-    if not (folder / _FILE).exists():
+    if not has_generation_config(folder):
         return _read_older(folder)
     with reading(_FILE, folder):
         stored = json.loads((folder / _FILE).read_bytes())
