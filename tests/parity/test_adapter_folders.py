@@ -15,6 +15,7 @@ import transformers
 from PIL import Image
 
 from handrail.core import events
+from handrail.core.errors import HandrailError
 from handrail.core.requests import GenerationRequest, LoadAdapter, Media, Message, Modality, TokenizeRequest
 from handrail.core.specs import EngineOptions, EngineSpec, Weights
 from handrail.hosting import targets
@@ -167,6 +168,30 @@ def test_an_adapter_as_the_target_answers_as_in_peft(root, expected, runner):
 
 def identify(folder, **aliases):
     return targets.identify_target(str(folder), EXACT, aliases, {}).spec
+
+
+@pytest.mark.parametrize("runner", RUNTIMES)
+def test_weights_beside_an_adapter_get_it_once(root, base, expected, runner, tmp_path):
+    merged, whole = (shutil.copytree(root / "DoRA", tmp_path / name) for name in ("merged", "whole"))
+    load_with_peft(base, merged).merge_and_unload().save_pretrained(merged)
+    make_tokenizer().save_pretrained(merged)
+    shutil.copytree(root / "base", whole, dirs_exist_ok=True)
+    edit_json(whole / "adapter_config.json", base_model_name_or_path=None)
+    for folder in (merged, whole):
+        with closing(RUNTIMES[runner](identify(folder))) as runtime:
+            assert_answers(runtime, {None: expected["DoRA"]})
+    edit_json(merged / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))
+    with pytest.raises(HandrailError, match="if the weights beside it have the adapter merged in"):
+        identify(merged)
+
+
+@pytest.mark.parametrize(("saved", "fetched"), [("v1", "v1"), (None, None), ("unsloth", None)])
+def test_the_base_is_fetched_at_the_adapters_revision(root, base, saved, fetched, tmp_path, monkeypatch):
+    repositories = {("owner/base", fetched): root / "base"}
+    monkeypatch.setattr(targets, "download_repository", lambda *place: repositories[place])
+    config = {"base_model_name_or_path": "owner/base", "revision": saved}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    assert identify(tmp_path).folder == str(root / "base")
 
 
 def test_a_generation_config_beyond_the_engine_moves_the_model_or_is_refused_later(root, base, tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, PipelineSpec
+from handrail.core.weight_files import find_weights
 from handrail.hosting.hub import download_repository
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.tasks import choose_task
@@ -77,8 +78,17 @@ def locate_adapter(source: str, aliases: dict[str, str]) -> Path:
 
 def base_of(adapter: Path) -> str:
     """The folder or Hub id of the model that an adapter was trained on; empty if it does not say."""
+    return _read_option(adapter, "base_model_name_or_path")
+
+
+def base_revision(adapter: Path) -> str | None:
+    revision = _read_option(adapter, "revision")
+    return None if revision in ("", "unsloth") else revision  # Unsloth has written its own name there
+
+
+def _read_option(adapter: Path, name: str) -> str:
     try:
-        return str(json.loads((adapter / _ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path") or "")
+        return str(json.loads((adapter / _ADAPTER_CONFIG).read_bytes()).get(name) or "")
     except (OSError, ValueError, AttributeError) as error:
         raise HandrailError(f"The {_ADAPTER_CONFIG} in {adapter} cannot be read: {error}.") from error
 
@@ -123,8 +133,8 @@ def holds_checkpoint(files: list[str]) -> bool:
 
 
 def needs_base(path: Path) -> bool:
-    """Training scripts often leave the base model's config beside an adapter, so this goes by the weights."""
-    return (path / _ADAPTER_CONFIG).is_file() and not any(path.glob("model*.safetensors"))
+    """Weights beside an adapter often have it merged in, so they count only if it names no other base."""
+    return (path / _ADAPTER_CONFIG).is_file() and (not find_weights(path) or bool(base_of(path)))
 
 
 def _suggest_path(text: str) -> str:
@@ -145,9 +155,11 @@ def _locate_base(adapter: Path, aliases: dict[str, str]) -> Path:
     if not (base := base_of(adapter)):
         raise HandrailError(f"The adapter does not name its base model; {remedy}.")
     try:
-        return _locate(base, aliases)
+        return find_locally(base, aliases) or download_repository(base, base_revision(adapter))
     except HandrailError as error:
         cause = f"The adapter's base model is missing: {error.message}"
+        if find_weights(adapter):
+            remedy = f"remove {_ADAPTER_CONFIG} if the weights beside it have the adapter merged in"
         raise HandrailError(f"{cause} Give it an --alias, or {remedy}.", error.code) from error
 
 
