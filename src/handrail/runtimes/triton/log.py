@@ -14,7 +14,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.specs import LogOptions
 from triton_python_backend_utils import Logger
 
-_LETTERS = {Logger.VERBOSE: "I", Logger.INFO: "I", Logger.WARNING: "W", Logger.ERROR: "E"}
+_LETTERS: dict[int, str] = {Logger.VERBOSE: "I", Logger.INFO: "I", Logger.WARNING: "W", Logger.ERROR: "E"}
 
 
 class ModelLog:
