@@ -200,6 +200,20 @@ def test_a_checkpoint_answers_as_it_does_on_its_own_routes(server, infer):
         infer("tiny", text_input="Once", lora_name="poet")
 
 
+def test_a_checkpoint_stops_at_given_tokens(server):
+    asked = {"inputs": "Once", "parameters": {"max_new_tokens": 1, "details": True}}
+    [generated] = server.client.post("/models/tiny", json=asked).json()
+    body = {"text_input": "Once", "stop_token_ids": [generated["details"]["tokens"][0]["id"]]}
+    reply = server.client.post("/v2/models/tiny/generate", json=body | {"max_tokens": 4})
+    assert reply.json()["text_output"] == "" != completion(server, "Once")
+
+
+def test_an_overlong_prompt_is_the_clients_error(infer):
+    with pytest.raises(InferenceServerException, match="context") as caught:
+        infer("tiny", text_input="word " * 2000)
+    assert caught.value.status() in ("400", "StatusCode.INVALID_ARGUMENT")
+
+
 def test_a_checkpoint_and_a_handler_stream(server):
     pieces = stream(server, "tiny", "text_output", text_input="Once", max_tokens=np.int32(4), stream=True)
     assert len(pieces) > 2

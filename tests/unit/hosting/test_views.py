@@ -102,9 +102,10 @@ def test_an_option_is_an_input_before_it_is_json_before_it_is_a_parameter():
 
 def test_it_takes_the_batches_of_one_and_the_empty_lists_of_tensorrt_llm_clients():
     inputs = strings("stop_words", "a", "b", shape=(1, 2)), strings("bad_words", "", shape=(1, 1))
+    inputs += (Tensor("stop_token_ids", "INT32", (2,), bytes([7, 0, 0, 0, 9, 0, 0, 0])),)
     got = generation(*inputs, scalar("seed", "UINT64", 4), exclude_input_in_output=False, ignore_eos=True)
     assert got == GenerationRequest(
-        "Hi", Sampling(seed=4), stop=("a", "b"), ignore_eos=True, echo_prompt=True
+        "Hi", Sampling(seed=4), stop=("a", "b"), stop_token_ids=(7, 9), ignore_eos=True, echo_prompt=True
     )
 
 

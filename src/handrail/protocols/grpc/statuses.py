@@ -13,6 +13,7 @@ Context = ServicerContext[bytes, bytes]
 
 _STATUSES = {
     ErrorCode.INVALID: StatusCode.INVALID_ARGUMENT,
+    ErrorCode.TOO_LONG: StatusCode.INVALID_ARGUMENT,
     ErrorCode.NOT_FOUND: StatusCode.NOT_FOUND,
     ErrorCode.TOO_LARGE: StatusCode.RESOURCE_EXHAUSTED,
     ErrorCode.UNSUPPORTED: StatusCode.UNIMPLEMENTED,

@@ -66,6 +66,7 @@ def _generation(text: str, options: Options) -> GenerationRequest:
         imply_sampling(Sampling(**{name: options[name] for name in _SAMPLING if name in options})),
         max_new_tokens=options.get("max_tokens"),
         stop=(*options.get("stop", ()), *options.get("stop_words", ())),
+        stop_token_ids=tuple(options.get("stop_token_ids", ())),
         ignore_eos=options.get("ignore_eos", False),
         echo_prompt=not options.get("exclude_input_in_output", True),
         adapter=options.get("lora_name") or None,

@@ -32,6 +32,7 @@ _SWITCH = Option("BOOL", bool)
 _PROBABILITY = Option("FP32", Annotated[float, Meta(**bounds.PROBABILITY)])
 _PENALTY = Option("FP32", Annotated[float, Meta(**bounds.ADDITIVE_PENALTY)])
 _StopString = Annotated[str, Meta(max_length=bounds.MAX_STOP_CHARACTERS)]
+_TokenId = Annotated[int, Meta(**bounds.TOKEN_ID)]
 _STOP = Option(BYTES, Annotated[list[_StopString], Meta(max_length=MAX_STOP_STRINGS)], is_list=True)
 
 OPTIONS = {
@@ -47,6 +48,9 @@ OPTIONS = {
     "seed": Option("UINT64", Annotated[int, Meta(**bounds.SEED)]),
     "stop": _STOP,
     "stop_words": _STOP,
+    "stop_token_ids": Option(
+        "INT32", Annotated[list[_TokenId], Meta(max_length=bounds.MAX_STOP_TOKENS)], is_list=True
+    ),
     "bad_words": Option(BYTES, list[str], is_list=True),
     "beam_width": Option("INT32", int),
     "n": Option("INT32", int),
@@ -87,7 +91,7 @@ def read_options(request: TensorRequest) -> tuple[str, Options]:
 
 def _elements(tensor: Tensor) -> list[Any]:
     if tensor.datatype != BYTES:
-        return list(struct.unpack(f"<{ELEMENT_FORMATS[tensor.datatype]}", tensor.data))
+        return [value for (value,) in struct.iter_unpack(f"<{ELEMENT_FORMATS[tensor.datatype]}", tensor.data)]
     try:
         return [element.decode() for element in unpack_strings(tensor)]
     except UnicodeDecodeError as error:
