@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 
+from handrail.core.upstream import MetricKind
 from triton_python_backend_utils import _host
 from triton_python_backend_utils._calls import ResponseIterator
 from triton_python_backend_utils._config import (
@@ -46,6 +47,9 @@ from triton_python_backend_utils._senders import TRITONSERVER_RESPONSE_COMPLETE_
 from triton_python_backend_utils._tensors import Tensor
 
 __all__ = [
+    "COUNTER",
+    "GAUGE",
+    "HISTOGRAM",
     "TRITONSERVER_MEMORY_CPU",
     "TRITONSERVER_MEMORY_GPU",
     "TRITONSERVER_REQUEST_FLAG_SEQUENCE_END",
@@ -61,6 +65,7 @@ __all__ = [
     "Logger",
     "Metric",
     "MetricFamily",
+    "MetricKind",
     "ModelConfig",
     "PreferredMemory",
     "ResponseIterator",
@@ -85,6 +90,8 @@ __all__ = [
     "unload_model",
     "using_decoupled_model_transaction_policy",
 ]
+
+COUNTER, GAUGE, HISTOGRAM = MetricKind.COUNTER, MetricKind.GAUGE, MetricKind.HISTOGRAM
 
 # Triton's name for the half of this module that is native code. Models import their classes from it too.
 sys.modules["c_python_backend_utils"] = sys.modules[__name__]

@@ -9,7 +9,7 @@ from handrail.core.custom_metrics import CustomMetrics, check_family
 from handrail.core.errors import HandrailError
 from handrail.core.events import Reading
 from handrail.core.runtime import Front
-from handrail.core.upstream import ChangeSeries, MetricKind, Series
+from handrail.core.upstream import ChangeSeries, DeclareFamily, MetricKind, Series
 from triton_python_backend_utils import _host
 from triton_python_backend_utils._errors import TritonModelException
 from triton_python_backend_utils._host import Stage, front_for, wait_for_answer
@@ -33,6 +33,9 @@ class _LocalValues:
 
 
 class _ServerValues:
+    def __init__(self, family: DeclareFamily) -> None:
+        wait_for_answer(self._front(), family)
+
     def read(self, series: Series) -> float:
         reading = wait_for_answer(self._front(), series)
         assert isinstance(reading, Reading)
@@ -68,7 +71,10 @@ class Metric:
     def _values(self, method: str, *kinds: MetricKind) -> _LocalValues | _ServerValues:
         name, kind = self._series.family, self._series.kind
         if (family := self._family()) is None:
-            raise TritonModelException(f"The MetricFamily '{name}' has been deleted; keep a reference to it.")
+            raise TritonModelException(
+                "Invalid metric operation as the corresponding 'MetricFamily' has been deleted. "
+                f"Keep a reference to that of '{name}'."
+            )
         if kind not in kinds:
             raise TritonModelException(f"The metric '{name}' is a {kind.value}, which has no {method}().")
         return family._values
@@ -89,7 +95,7 @@ class MetricFamily:
         self._name, self._description, self._kind = name, description, kind
         # The process that completes the config imports the model too, and must count nothing.
         is_served = _host.current is not None and _host.current.stage is not Stage.COMPLETING_CONFIG
-        self._values = _ServerValues() if is_served else _LocalValues()
+        self._values = _ServerValues(DeclareFamily(name, description, kind)) if is_served else _LocalValues()
 
     def Metric(  # noqa: N802
         self, labels: Mapping[str, str] | None = None, buckets: Iterable[float] | None = None

@@ -48,6 +48,8 @@ HOST = """
 SPARE = """
     imports = pb_utils.MetricFamily("imports", "", pb_utils.MetricFamily.COUNTER)
     imports.Metric().increment(10)
+    imports.Metric({'of': 'spare'})
+    pb_utils.MetricFamily("spare_only", "", pb_utils.MetricFamily.COUNTER)
 
     class TritonPythonModel(Actor):
         def finalize(self):
@@ -128,14 +130,28 @@ def test_metrics_appear_under_their_own_names_and_labels(server):
 
 
 def test_a_metric_that_clashes_raises_in_the_model(server):
-    assert "already a counter" in failure(server, "host", "Family('imports', '', Family.GAUGE).Metric()")
+    assert "already a counter" in failure(server, "host", "Family('imports', '', Family.GAUGE)")
+    both = "[Family('unused', '', Family.GAUGE), Family('unused', '', Family.COUNTER)]"
+    assert "already a gauge" in failure(server, "host", both)
+
+
+def test_a_family_keeps_its_first_description(server):
+    make = "Family('twice', {!r}, pb_utils.COUNTER)".format
+    evaluate(server, "host", f"setattr(self, 'twice', [{make('First.')}, {make('Second.')}])")
+    evaluate(server, "host", "self.twice[1].Metric().increment(2)")
+    assert "# HELP twice First.\n# TYPE twice counter\ntwice 2\n" in server.client.get("/metrics").text
 
 
 def test_a_model_loads_and_unloads_another_which_shares_its_counter(server):
     ready, count = "pb_utils.is_model_ready('spare')", "imports.Metric().value()"
     assert evaluate(server, "host", f"[{ready}, {count}]") == [False, 1]
     assert evaluate(server, "host", f"[pb_utils.load_model('spare'), {ready}, {count}]") == [None, True, 11]
+    assert 'imports{of="spare"}' in server.client.get("/metrics").text
+    other_kind = "Family('spare_only', '', Family.GAUGE) and None"
+    assert "already a counter" in failure(server, "host", other_kind)
     assert evaluate(server, "host", f"[pb_utils.unload_model('spare'), {ready}]") == [None, False]
+    assert evaluate(server, "host", f"[{count}, {other_kind}]") == [11, None]
+    assert 'imports{of="spare"}' not in server.client.get("/metrics").text
     server.wait_for_log(r"exec\(\) cannot be used in finalize", timeout_s=30)
     assert "named 'absent'" in failure(server, "host", "pb_utils.load_model('absent')")
 

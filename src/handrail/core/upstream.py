@@ -54,6 +54,16 @@ class MetricKind(Enum):
 
 @record
 @dataclass(frozen=True, slots=True)
+class DeclareFamily:
+    """Declares a name for metrics, and is answered by Done."""
+
+    name: str
+    description: str
+    kind: MetricKind
+
+
+@record
+@dataclass(frozen=True, slots=True)
 class Series:
     """One of a model's own metrics. As a question it declares the series, and is answered by Reading."""
 
@@ -90,7 +100,7 @@ class Usage:
     values: dict[str, float]
 
 
-Question = CallModel | LoadModel | UnloadModel | IsModelReady | Series
+Question = CallModel | LoadModel | UnloadModel | IsModelReady | DeclareFamily | Series
 Change = ChangeSeries  # needs no answer, and takes effect before the worker's next frame is read
 
 

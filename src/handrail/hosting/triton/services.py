@@ -9,6 +9,7 @@ from handrail.core.repository import Repository
 from handrail.core.upstream import (
     CallModel,
     ChangeSeries,
+    DeclareFamily,
     IsModelReady,
     LoadModel,
     Question,
@@ -39,10 +40,11 @@ class RepositoryServices:
                 yield Done()
             case IsModelReady(name, version):
                 yield Readiness(await self._is_ready(name, version))
+            case DeclareFamily():
+                self._repository.custom_metrics.declare_family(question, self)
+                yield Done()
             case Series():
-                state = self._repository.custom_metrics.declare(question)
-                state.owners.add(self)
-                yield Reading(state.value)
+                yield Reading(self._repository.custom_metrics.declare(question, self).value)
 
     def change(self, change: ChangeSeries) -> None:
         self._repository.custom_metrics.change(change)
