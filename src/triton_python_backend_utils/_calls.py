@@ -40,7 +40,7 @@ class ResponseIterator:
             return self._responses[self._position - 1]
 
     def cancel(self) -> None:
-        """What has arrived can still be read."""
+        """Tells the callee, whose responses go on until it ends them."""
         if not self._has_ended:
             self._withdraw()
 
@@ -62,7 +62,7 @@ def start_call(front: Front, call: CallModel) -> Future[Outcome]:
     stream = ResponseIterator() if call.request.takes_stream else None
 
     def receive(reply: Reply) -> None:
-        if stream:
+        if stream and not outcome.cancelled():
             stream._receive(reply)
         if not outcome.done():
             with suppress(InvalidStateError):  # another thread has just cancelled it

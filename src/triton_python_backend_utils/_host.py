@@ -1,8 +1,9 @@
 """The server around the model, if there is one. A worker holds one model, and sets `current` for it."""
 
 import queue
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from types import FrameType
 
@@ -30,6 +31,7 @@ class Host:
     log_levels: frozenset[int]
     write_log: Callable[[int, FrameType, str], None]  # takes the level, the caller and the message
     stage: Stage
+    batch_threads: set[int] = field(default_factory=set)  # those that are inside `execute`
 
 
 current: Host | None = None
@@ -42,6 +44,10 @@ def front_for(feature: str, *stages: Stage, rule: str = "") -> Front:
     if current.stage not in stages:
         raise TritonModelException(f"{rule} {feature} cannot be used {current.stage.value}.".lstrip())
     return current.front
+
+
+def is_batch_thread() -> bool:
+    return current is not None and threading.get_ident() in current.batch_threads
 
 
 def wait_for_answer(front: Front, question: Question) -> Event | None:

@@ -11,7 +11,7 @@ from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.upstream import CallModel
 from triton_python_backend_utils._calls import Outcome, start_call
 from triton_python_backend_utils._errors import TritonModelException
-from triton_python_backend_utils._host import Stage, front_for
+from triton_python_backend_utils._host import Stage, front_for, is_batch_thread
 from triton_python_backend_utils._parameters import as_json, checked_parameters
 from triton_python_backend_utils._senders import InferenceResponseSender, RecordingSender
 from triton_python_backend_utils._tensors import Tensor, checked_tensors, to_wire
@@ -117,14 +117,14 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> Any:
         """Call the named model. Returns its response or, with `decoupled`, an iterator of them."""
-        return self._start("InferenceRequest.exec()", decoupled).result()
+        return self._start("InferenceRequest.exec()", decoupled, blocks_batch=is_batch_thread()).result()
 
     def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
         """The call starts now, and not when it is awaited."""
         loop = asyncio.get_running_loop()
         return asyncio.wrap_future(self._start("InferenceRequest.async_exec()", decoupled), loop=loop)
 
-    def _start(self, feature: str, decoupled: bool) -> Future[Outcome]:
+    def _start(self, feature: str, decoupled: bool, *, blocks_batch: bool = False) -> Future[Outcome]:
         front = front_for(feature, Stage.SERVING, rule="BLS is only supported during the 'execute' function.")
         reserved: Parameters = {
             "sequence_id": self._correlation_id,
@@ -136,4 +136,4 @@ class InferenceRequest:
         inputs = tuple(map(to_wire, self._inputs))
         request = TensorRequest(inputs, self._output_names, self._request_id, parameters, bool(decoupled))
         version = None if self._model_version == -1 else self._model_version
-        return start_call(front, CallModel(self._model_name, version, request))
+        return start_call(front, CallModel(self._model_name, version, request, blocks_batch))

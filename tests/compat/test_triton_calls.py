@@ -10,7 +10,9 @@ import pytest
 import tritonclient.grpc as grpcclient
 
 from tests.support.servers import serve, wait_until, write_files
-from tests.support.triton_actors import DECOUPLED, actor, evaluate, failure
+from tests.support.triton_actors import DECOUPLED, TEXT_CONFIG, actor, evaluate, failure
+
+TWO = "instance_group { count: 2 }"
 
 CALLER = """
     from concurrent.futures import ThreadPoolExecutor
@@ -45,8 +47,8 @@ CALLER = """
         stream = ask("streamer", action).exec(decoupled=True)
         return [list(map(read, stream)) for _ in range(2)]
 
-    def cancel_midway():
-        stream = ask("streamer", "self.linger('by its caller')").exec(decoupled=True)
+    def cancel_midway(action):
+        stream = ask("streamer", action).exec(decoupled=True)
         first = read(next(stream))
         stream.cancel()
         return [first, *map(read, stream)]
@@ -57,10 +59,14 @@ CALLER = """
         except pb_utils.TritonModelException as error:
             return error.message()
 
-    def in_a_fork():
-        if (pid := os.fork()) == 0:
-            os._exit(0 if "has forked" in problem_of(ask("callee", "[say(1)]").exec) else 3)
-        return os.waitpid(pid, 0)[1]
+    def through(name, *later):
+        action = f"[say(through(*{later}))]" if later else "[say('arrived')]"
+        return read(ask(name, action).exec())[-1]
+
+    async def without_waiting(flag):
+        ask("caller", f"[say(os.mkdir({flag!r}))]").async_exec()
+        await asyncio.sleep(0.6)  # past the server's checks for a deadlock
+        return [say("left")]
 
     class TritonPythonModel(Actor):
         def initialize(self, args):
@@ -68,11 +74,11 @@ CALLER = """
 """
 
 CALLEE = """
-    def linger(flag, request):
+    def linger(flag, request, cause='its awaitable'):
         os.mkdir(flag)
         while not request.is_cancelled():
             time.sleep(0.01)
-        print("cancelled with its awaitable")
+        print("cancelled with", cause)
 
     TritonPythonModel = Actor
 """
@@ -86,12 +92,14 @@ STREAMER = """
                 self.request.get_response_sender().send(response)
             self.request.get_response_sender().send(last, FINAL)
 
-        def linger(self, cause):
+        def linger(self, cause, *later, last=None):
             def wait(sender):
                 sender.send(say(os.getpid()))
                 while not sender.is_cancelled():
                     time.sleep(0.01)
-                sender.send(flags=FINAL)
+                for response in later:
+                    sender.send(response)
+                sender.send(last, FINAL)
                 print("cancelled", cause)
 
             threading.Thread(target=wait, args=[self.request.get_response_sender()]).start()
@@ -114,10 +122,33 @@ STREAMER = """
             raise error
 """
 
+# Its exec() blocks the event loop, on which every later request of that instance would have to begin.
+LOOPER = """
+    class TritonPythonModel:
+        async def execute(self, requests):
+            (request,) = requests
+            left = int(request.inputs()[0].as_numpy()[0])
+            inputs = [pb_utils.Tensor("ACT", np.array([str(left - 1)]))]
+            call = pb_utils.InferenceRequest(model_name="looper", inputs=inputs, requested_output_names=[])
+            await asyncio.sleep(0.05)  # its batch has ended
+            response = next(call.exec(decoupled=True)) if left else say("arrived")
+            request.get_response_sender().send(response, FINAL)
+"""
+
+RELAY = """
+    platform: "ensemble"
+    ensemble_scheduling { step {
+        model_name: "caller" model_version: -1
+        input_map { key: "ACT" value: "ACT" } output_map { key: "SEEN" value: "SEEN" }
+    } }
+"""
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     files = actor("caller", CALLER) | actor("callee", CALLEE) | actor("streamer", STREAMER, DECOUPLED)
+    files |= actor("twin", CALLER, TWO) | actor("looper", LOOPER, TWO + DECOUPLED)
+    files |= {"relay/config.pbtxt": TEXT_CONFIG + RELAY, "relay/1/.keep": ""}
     with serve(write_files(tmp_path_factory.mktemp("repository"), files)) as running:
         yield running
 
@@ -224,12 +255,12 @@ def test_a_model_may_pass_on_its_inputs_and_return_anothers_response(server):
 @pytest.mark.parametrize(
     ("request_", "cause"),
     [
-        ("ask('absent', '')", "unknown model 'absent'"),
-        ("ask('callee', '', model_version=2)", "no version 2"),
+        ("ask('absent', '')", "Failed for execute the inference request. Model 'absent' is not ready."),
+        ("ask('callee', '', model_version=2)", "version 2 is not found"),
         ("ask('callee', 1.5)", "data-type is 'FP64'"),
         ("ask('callee', '1 / 0')", "ZeroDivisionError"),
         ("ask('callee', '[fault(\"its own words\")]')", "its own words"),
-        ("ask('streamer', 'self.emit()')", "decoupled"),
+        ("ask('streamer', 'self.emit()')", "Model streamer is using the decoupled."),
     ],
 )
 def test_a_failed_call_is_a_response(server, request_, cause):
@@ -266,10 +297,42 @@ def test_a_plain_model_may_be_called_as_a_stream(server):
     assert evaluate(server, "caller", "list(map(read, ask('callee', '[say(1)]').exec(True)))") == [[1]]
 
 
-def test_a_caller_can_cancel_its_stream(server):
-    _, (code, _) = evaluate(server, "caller", "cancel_midway()")
-    assert code == "CANCELLED"
-    server.wait_for_log("cancelled by its caller", timeout_s=30)
+@pytest.mark.parametrize(
+    ("ending", "responses"),
+    [
+        ("last=fault('as asked', pb_utils.TritonError.CANCELLED)", [["CANCELLED", "as asked"]]),
+        ("say(1), last=say(2)", [[1], [2]]),
+    ],
+    ids=["obeyed", "ignored"],
+)
+def test_a_cancelled_stream_ends_as_its_callee_chooses(server, ending, responses):
+    action = f"self.linger('by its caller', {ending})"
+    assert evaluate(server, "caller", f"cancel_midway({action!r})")[1:] == responses
+
+
+@pytest.mark.parametrize(
+    ("names", "outcome"),
+    [
+        (["caller"], "no instance is free: 'caller' -> 'caller'."),
+        (["relay"], "no instance is free: 'caller' -> 'caller'."),
+        (["twin", "caller"], "no instance is free: 'twin' -> 'caller' -> 'twin'."),
+        (["twin", "twin"], "arrived"),
+        (["twin", "twin", "twin"], "no instance is free: 'twin' -> 'twin'."),
+    ],
+)
+def test_a_cycle_of_calls_fails_when_it_finds_no_free_instance(server, names, outcome):
+    assert outcome in evaluate(server, "caller", f"through(*{names})")
+
+
+@pytest.mark.parametrize(("depth", "outcome"), [(1, "arrived"), (2, "free: 'looper' -> 'looper'.")])
+def test_an_instance_that_is_blocked_between_batches_gets_no_calls(server, depth, outcome):
+    assert outcome in server.client.post("/v2/models/looper/generate", json={"ACT": str(depth)}).text
+
+
+def test_a_model_may_call_itself_if_it_does_not_wait(server, tmp_path):
+    body = {"ACT": f"without_waiting('{tmp_path}/flag')"}
+    assert server.client.post("/v2/models/caller/generate", json=body).json()["SEEN"] == '"left"'
+    wait_until((tmp_path / "flag").exists)
 
 
 def test_cancelling_an_awaitable_cancels_its_call(server, tmp_path):
@@ -277,9 +340,8 @@ def test_cancelling_an_awaitable_cancels_its_call(server, tmp_path):
     server.wait_for_log("cancelled with its awaitable", timeout_s=30)
 
 
-def test_calls_are_refused_in_initialize_and_in_a_fork(server):
-    assert "before initialize() has returned" in evaluate(server, "caller", "self.early")
-    assert evaluate(server, "caller", "in_a_fork()") == 0
+def test_calls_are_refused_in_initialize(server):
+    assert "BLS is only supported during the 'execute' function." in evaluate(server, "caller", "self.early")
 
 
 def test_a_callers_death_cancels_its_calls(server):

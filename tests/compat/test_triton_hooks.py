@@ -56,6 +56,24 @@ SPARE = """
             pb_utils.InferenceRequest(model_name="host", inputs=[], requested_output_names=[]).exec()
 """
 
+# It loads the model that its config names, and answers by calling itself.
+CIRCULAR = """
+    class TritonPythonModel(Actor):
+        def initialize(self, args):
+            self.name = args["model_name"]
+            if other := json.loads(args["model_config"])["parameters"].get("loads"):
+                pb_utils.load_model(other["string_value"])
+
+        def execute(self, requests):
+            call = pb_utils.InferenceRequest(model_name=self.name, inputs=[], requested_output_names=[])
+            return [call.exec()]
+"""
+LOADS = 'parameters {{ key: "loads" value {{ string_value: "{}" }} }}'
+WARM_UP = """model_warmup {
+    batch_size: 1
+    inputs { key: "ACT" value { data_type: TYPE_STRING dims: 1 zero_data: true } }
+}"""
+
 HALVES = """
     input { name: "HALF" data_type: TYPE_BF16 dims: -1 }
     output { name: "HALF" data_type: TYPE_BF16 dims: -1 }
@@ -65,6 +83,9 @@ HALVES = """
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     files = actor("host", HOST) | actor("spare", SPARE) | actor("halves", config=HALVES)
+    for name, other in {"own": "own", "ping": "pong", "pong": "ping"}.items():
+        files |= actor(name, CIRCULAR, LOADS.format(other))
+    files |= actor("warm", CIRCULAR, WARM_UP)
     repository = write_files(tmp_path_factory.mktemp("repository"), files)
     with serve(repository, "--model-control-mode=explicit", "--load-model=host") as running:
         yield running
@@ -140,6 +161,17 @@ def test_a_family_keeps_its_first_description(server):
     evaluate(server, "host", f"setattr(self, 'twice', [{make('First.')}, {make('Second.')}])")
     evaluate(server, "host", "self.twice[1].Metric().increment(2)")
     assert "# HELP twice First.\n# TYPE twice counter\ntwice 2\n" in server.client.get("/metrics").text
+
+
+@pytest.mark.parametrize(
+    ("name", "cycle"),
+    [("own", "'own' -> 'own'"), ("ping", "'pong' -> 'ping' -> 'pong'"), ("warm", "'warm' -> 'warm'")],
+)
+def test_a_load_that_waits_for_itself_fails(server, name, cycle):
+    reply = server.client.post(f"/v2/repository/models/{name}/load")
+    assert reply.status_code == 400
+    assert reply.json()["error"].startswith(f"load failed for model '{name}': ")
+    assert f"cannot wait for its own load: {cycle}." in reply.json()["error"]
 
 
 def test_a_model_loads_and_unloads_another_which_shares_its_counter(server):

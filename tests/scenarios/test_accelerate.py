@@ -91,6 +91,11 @@ class TritonPythonModel:
     def execute(self, requests):
         ids = torch.tensor(pb_utils.get_input_tensor_by_name(requests[0], "IDS").as_numpy())
         tokens = self.model.generate(ids[None], max_new_tokens=12, min_new_tokens=12, do_sample=False)
+        if requests[0].request_id() == "again":
+            call = pb_utils.InferenceRequest(
+                model_name="writer", inputs=requests[0].inputs(), requested_output_names=[]
+            )
+            return [call.exec()]
         return [pb_utils.InferenceResponse([pb_utils.Tensor("TOKENS", np.array(tokens[0].tolist()))])]
 """
 TRITON_CONFIG = """
@@ -193,6 +198,13 @@ def test_a_triton_model_is_accelerated_too(folder, overlapping):
     ]
     series = f'handrail_generate_calls_total{{model="writer",ran_on="engine"}} {CLIENTS}'
     assert series in overlapping.client.get("/metrics").text
+
+
+def test_a_triton_model_that_calls_itself_gets_an_error_and_goes_on(overlapping):
+    body = {"inputs": [{"name": "IDS", "datatype": "INT64", "shape": [1], "data": [5]}]}
+    reply = overlapping.client.post("/v2/models/writer/infer", json=body | {"id": "again"})
+    assert "no instance is free: 'writer' -> 'writer'." in reply.json()["error"]
+    overlapping.client.post("/v2/models/writer/infer", json=body).raise_for_status()
 
 
 @pytest.mark.parametrize(("served", "model"), [("one_at_a_time", "self"), ("overlapping", "local")])

@@ -1,6 +1,6 @@
 """What a worker may ask of the front or tell it. This is all that travels against the flow of requests."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Protocol
@@ -18,6 +18,7 @@ class CallModel:
     name: str
     version: int | None
     request: TensorRequest
+    blocks_batch: bool = False  # a thread that runs `execute` waits for the first response
 
 
 @record
@@ -101,13 +102,31 @@ class Usage:
 
 
 Question = CallModel | LoadModel | UnloadModel | IsModelReady | DeclareFamily | Series
-Change = ChangeSeries  # needs no answer, and takes effect before the worker's next frame is read
+# These need no answer, and take effect before the worker's next frame is read.
+Change = ChangeSeries
+
+
+class Asker(Protocol):
+    """A worker, as the front sees it."""
+
+    @property
+    def batch_began_ns(self) -> int | None:
+        """None between batches."""
+
+    @property
+    def held_calls(self) -> Iterable[object]: ...
+
+
+@dataclass(slots=True)
+class OpenAsk:
+    asker: Asker
+    cancel: Callable[[], object]  # when the worker withdraws it; unless replaced, this closes the answer
 
 
 class Services(Protocol):
     """The front's side, for the workers of Triton models."""
 
-    def answer(self, question: Question) -> AsyncGenerator[Event, None]:
+    def answer(self, question: Question, ask: OpenAsk) -> AsyncGenerator[Event, None]:
         """Yield events, or raise one HandrailError. Closing the stream cancels the work."""
 
-    def change(self, change: ChangeSeries) -> None: ...
+    def change(self, change: Change) -> None: ...

@@ -63,7 +63,7 @@ class Conversation:
         self.is_given_up = False
         self.usage: dict[str, float] = {}
         self._options = options
-        self._asks = OpenAsks(worker, services, self) if services else None
+        self._asks = OpenAsks(worker, services, self, on_free) if services else None
         self._tally = tally
         self._on_free = on_free
         self._deadlines = Deadlines(options.queue.timeout_s, self)
@@ -82,6 +82,11 @@ class Conversation:
     @property
     def held_calls(self) -> Iterable[OpenCall]:
         return self._held.values()
+
+    @property
+    def is_blocked(self) -> bool:
+        """It waits for another model. Under --overlap, or on its event loop, that may be between batches."""
+        return bool(self._asks and self._asks.blocking)
 
     async def load(self, load: Load, warm_ups: Sequence[WarmUp]) -> Loaded | Failure | None:
         """None if the worker has gone."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.frames import Failure, Load, Loaded, Stop
 from handrail.core.model import ModelState
-from handrail.core.upstream import Services
+from handrail.core.upstream import Asker, Services
 from handrail.hosting.acceleration import vet_overlap
 from handrail.hosting.calls import OpenCall, Tally
 from handrail.hosting.conversation import Conversation, WarmUp
@@ -54,12 +54,16 @@ class Instance:
     def usage(self) -> dict[str, float]:
         return self._conversation.usage if self._conversation else {}
 
+    @property
+    def asker(self) -> Asker | None:
+        return self._conversation
+
     def has_room(self, *, early: bool) -> bool:
         """For a batch, or with `early` for one call behind the running batch."""
         talk = self._conversation
         if not talk or self.state is not ModelState.READY or self._is_paused or talk.is_given_up:
             return False
-        return not talk.is_in_batch or (early and talk.takes_early)
+        return (not talk.is_in_batch or (early and talk.takes_early)) and not talk.is_blocked
 
     @property
     def _loaded(self) -> Conversation:

@@ -25,6 +25,10 @@ class Scheduler(Protocol):
     def vacate(self, seat: int) -> None:
         """The process in that seat has gone, with all that it remembered."""
 
+    def seat_of(self, call: OpenCall) -> int | None:
+        """The only one that may take this waiting call; None if any may."""
+        return None
+
     def put_back(self, calls: Sequence[OpenCall]) -> None:
         """They were taken early, in this order, and never begun."""
         assert not calls

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from handrail.core.errors import internal_error
+from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.runtime import Call, Runtime
 from handrail.runtimes.turns import Turns
 
@@ -48,6 +48,11 @@ class OverlappingRuntime:
         with self._turns.held():
             began.set()
             try:
+                # A call that was failed to end a deadlock would otherwise run now, and begin the next one.
+                if all(call.cancelled for call in calls):
+                    for call in calls:
+                        call.fail(HandrailError("The request was cancelled.", ErrorCode.CANCELLED))
+                    return
                 with settings:
                     self._runtime.execute(calls)
             except BaseException:  # even sys.exit(), which here would end only this thread

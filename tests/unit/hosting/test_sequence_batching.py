@@ -213,3 +213,10 @@ def test_every_request_runs_once_on_its_own_state_or_fails(seed, strategy):
     assert sorted(processes.ran) == sorted(bench.calls.keys() - cancelled - failed)
     assert len(processes.ran) > len(bench.calls) / 2
     assert not any(alarm.is_set for alarm in bench.clock.alarms)
+
+
+def test_a_waiting_request_is_bound_to_the_seat_of_its_sequence():
+    bench = sequences(max_batch_size=1)
+    bench.take(seat=1)
+    send(bench, "a< b<")
+    assert [bench.scheduler.seat_of(call) for call in bench.calls.values()] == [1, None]

@@ -38,7 +38,7 @@ class Services:
     def __init__(self):
         self.closed = asyncio.Queue()
 
-    async def answer(self, question):
+    async def answer(self, question, ask):
         try:
             yield Reading(1)
             if question.name == "hangs":

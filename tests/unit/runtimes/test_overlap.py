@@ -29,6 +29,14 @@ def test_a_request_that_never_yields_has_ended_when_execute_returns():
     assert [reply.content for reply in replies] == [Done()]
 
 
+def test_a_request_that_was_cancelled_before_its_turn_is_not_run():
+    runtime, _, replies = overlapping(lambda turns, request: None)
+    call = Call(0, 0, replies.append)
+    call.cancelled = True
+    runtime.execute([call])
+    assert [reply.content.code for reply in replies] == [ErrorCode.CANCELLED]
+
+
 def test_requests_wait_together_but_run_one_at_a_time():
     everyone, inside, seen = threading.Barrier(16, timeout=60), [], []
 

@@ -10,12 +10,13 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelsByName, ModelState
 from handrail.core.repository import ControlMode, ControlOptions, IndexEntry, TensorModel
 from handrail.hosting.instance import SHUTTING_DOWN
+from handrail.hosting.triton.deadlocks import await_loads
 from handrail.hosting.triton.entries import Entry, index_entry
 from handrail.hosting.triton.execution_env import execution_env_path
 from handrail.hosting.triton.fingerprints import Fingerprint
 from handrail.hosting.triton.loader import Loader, LoadOptions
 from handrail.hosting.triton.locations import Location
-from handrail.hosting.triton.orders import Order, Planner, Sources
+from handrail.hosting.triton.orders import Order, Planner, Sources, members_of
 from handrail.hosting.triton.paths import PrivateFolders
 from handrail.hosting.triton.pending import PendingModel
 from handrail.hosting.triton.repository import SERVE_THE_REST
@@ -63,6 +64,7 @@ class ModelRepository:
 
     async def wait_for_load(self, name: str) -> None:
         if (entry := self._roster.entries.get(name)) and entry.pending:
+            await_loads(self._pending_with_members(name))
             await entry.pending[0].wait()
 
     def index(self) -> list[IndexEntry]:
@@ -88,6 +90,7 @@ class ModelRepository:
         if fault := orders[-1].fault:
             logger.error(fault)
             raise _unreadable(name, self._private.hide(fault))
+        await_loads(order.name for order in orders)
         self._roster.entry(name).is_requested = True
         if failure := await _wait_for(self._roster.load(orders)[name]):
             logger.error(failure)
@@ -98,6 +101,7 @@ class ModelRepository:
         if not self._has_started:  # an ensemble that lost a member now would fail the start
             raise HandrailError("Nothing can be unloaded while the server starts.", ErrorCode.UNAVAILABLE)
         if entry := self._roster.entries.get(name):
+            await_loads([name])
             await self._roster.unload(entry, with_members=with_dependents)
 
     def prepare(self) -> None:
@@ -154,6 +158,12 @@ class ModelRepository:
             raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
         if name in self._views:
             raise HandrailError(f"'{name}' is no Triton model, so it stays loaded as it is.")
+
+    def _pending_with_members(self, name: str) -> Iterator[str]:
+        yield name
+        if (entry := self._roster.entries.get(name)) and entry.pending:
+            for member in members_of(entry.pending[0].info):
+                yield from self._pending_with_members(member)
 
     def _sent_configs(self) -> dict[str, str | None]:
         """A member that was loaded with a config of the client's keeps it when an ensemble loads."""

@@ -11,6 +11,7 @@ from handrail.core.specs import LogOptions, TritonSpec
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.process import WorkerOptions
 from handrail.hosting.triton.completion import complete, may_have_hook
+from handrail.hosting.triton.deadlocks import Deadlocks
 from handrail.hosting.triton.devices import Devices
 from handrail.hosting.triton.ensemble.model import Ensemble
 from handrail.hosting.triton.ensemble.steps import check_ensemble
@@ -39,6 +40,7 @@ class Loader:
     def __init__(self, options: LoadOptions, repository: Repository) -> None:
         self._options = options
         self._repository = repository
+        self._deadlocks = Deadlocks()
         self._running: dict[TritonModel, RepositoryServices] = {}
         self._watchers: dict[TritonModel, asyncio.Task[None]] = {}
 
@@ -96,8 +98,8 @@ class Loader:
         return plan, options
 
     async def _start(self, plan: ModelPlan, options: WorkerOptions) -> TritonModel:
-        services = RepositoryServices(self._repository)
-        model = TritonModel(plan, options, services)
+        services = RepositoryServices(self._repository, self._deadlocks)
+        model = services.model = TritonModel(plan, options, services)
         self._running[model] = services
         started = asyncio.Event()
         if self._options.reloads_on_edit and (folder := options.code_folder):

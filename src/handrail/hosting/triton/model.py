@@ -13,7 +13,7 @@ from handrail.core.model import ModelState
 from handrail.core.requests import Request, TensorRequest
 from handrail.core.specs import TritonSpec
 from handrail.core.statistics import Statistics
-from handrail.core.upstream import Services
+from handrail.core.upstream import Asker, Services
 from handrail.hosting.calls import OpenCall, Progress
 from handrail.hosting.instance import Instance
 from handrail.hosting.plan import ModelPlan
@@ -21,6 +21,7 @@ from handrail.hosting.process import WorkerOptions
 from handrail.hosting.supervisor import SupervisedModel
 from handrail.hosting.triton.config import Config
 from handrail.hosting.triton.counting import Outcome
+from handrail.hosting.triton.deadlocks import awaiting_call
 from handrail.hosting.triton.scheduling import preserves_ordering, scheduler_for
 from handrail.hosting.triton.scheduling.clock import LoopClock
 from handrail.hosting.triton.scheduling.ordering import ResponseLine
@@ -35,6 +36,7 @@ class TritonModel(SupervisedModel):
         assert isinstance(plan.spec, TritonSpec)
         assert plan.info.signature
         self.statistics = Statistics()
+        self.is_starting = True
         self._config: Config = json.loads(plan.spec.config_json)
         self._signature = plan.info.signature
         self._specs = list(_instance_specs(plan.spec, self._config))
@@ -47,11 +49,25 @@ class TritonModel(SupervisedModel):
     def details(self) -> dict[str, str]:
         return {name: value for name, value in super().details.items() if name != _HAS_READINESS_HOOK}
 
+    @property
+    def overlaps(self) -> bool:
+        return bool(self.options.acceleration and self.options.acceleration.overlaps)
+
     async def start(self) -> None:
         folder = Path(self._specs[0].model_folder)
         with _failing_the_load(self.info.name):
             self._warm_ups += await asyncio.to_thread(read_warm_ups, self._config, self._signature, folder)
         await super().start()
+        self.is_starting = False
+
+    def workers_for(self, call: OpenCall) -> list[Asker | None]:
+        seat = self._scheduler.seat_of(call)
+        return [instance.asker for index, instance in enumerate(self._serving) if seat in (None, index)]
+
+    def signal_cancellation(self, call: OpenCall) -> None:
+        """Its `is_cancelled()` turns true, and it stays open."""
+        for instance in self._serving:
+            instance.cancel(call)
 
     async def is_ready(self) -> bool:
         """An instance that is being restarted has no say, as the others serve meanwhile."""
@@ -63,8 +79,9 @@ class TritonModel(SupervisedModel):
         with Outcome(self.statistics) as outcome:
             call = self._admit(request, outcome.progress)
             try:
-                while (event := await self._next_event(call, outcome)) is not None:
-                    yield event
+                with awaiting_call(self, call):
+                    while (event := await self._next_event(call, outcome)) is not None:
+                        yield event
             finally:
                 self._close(call)
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Awaitable
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import cast
 
 
 class SideLoop:
@@ -19,6 +20,12 @@ class SideLoop:
     def resolve(self, returned: object) -> object:
         """What a method gave, whether or not it is `async`."""
         return self.start(returned).result() if inspect.isawaitable(returned) else returned
+
+    def thread_id(self) -> int:
+        async def identify() -> int:
+            return threading.get_ident()
+
+        return cast(int, self.resolve(identify()))
 
     def start(self, awaitable: Awaitable[object]) -> Future[object]:
         with self._starting:

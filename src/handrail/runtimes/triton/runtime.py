@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import logging
+import threading
 import traceback
 from collections.abc import Awaitable, Sequence
 from pathlib import Path
@@ -38,6 +39,8 @@ class TritonRuntime:
         self._host = host
         self._is_decoupled = pb_utils.using_decoupled_model_transaction_policy(json.loads(spec.config_json))
         self._side_loop = SideLoop()
+        if inspect.iscoroutinefunction(model.execute):
+            host.batch_threads.add(self._side_loop.thread_id())
 
     def execute(self, calls: Sequence[Call]) -> None:
         requests = []
@@ -46,11 +49,14 @@ class TritonRuntime:
                 requests.append(ServedRequest(call, self._spec.name, self._is_decoupled))
             except HandrailError as error:
                 call.fail(error)
+        self._host.batch_threads.add(thread := threading.get_ident())
         try:
             if requests:
                 self._answer(requests)
         except _MODEL_FAILURES as error:
             self._fail(requests, error)
+        finally:
+            self._host.batch_threads.discard(thread)
 
     def is_ready(self) -> bool:
         try:

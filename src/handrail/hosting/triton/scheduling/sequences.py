@@ -99,6 +99,10 @@ class SequenceScheduler(Scheduler):
             self._settle(sequence)
         self._fill_slots()
 
+    def seat_of(self, call: OpenCall) -> int | None:
+        sequence = self._sequences.get(_id_of(call))
+        return sequence.place[0] if sequence and sequence.place else None
+
     def _check(self, call: OpenCall) -> SequenceId:
         if not (sequence_id := _id_of(call)):
             raise HandrailError(
