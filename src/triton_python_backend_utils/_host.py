@@ -21,7 +21,6 @@ class Stage(Enum):
     LOADING = "before initialize() has returned"
     SERVING = "while the model is being served"
     FINALIZING = "in finalize()"
-    FORKED = "in a process that the model has forked"
 
 
 @dataclass(slots=True)

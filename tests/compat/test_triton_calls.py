@@ -15,6 +15,7 @@ from tests.support.triton_actors import DECOUPLED, TEXT_CONFIG, actor, evaluate,
 TWO = "instance_group { count: 2 }"
 
 CALLER = """
+    import multiprocessing
     from concurrent.futures import ThreadPoolExecutor
 
     def ask(name, action, **options):
@@ -58,6 +59,20 @@ CALLER = """
             action()
         except pb_utils.TritonModelException as error:
             return error.message()
+
+    def square(n):
+        return read(ask("callee", f"[say({n} ** 2)]").exec())[0]
+
+    def in_forks():
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            return pool.map(square, range(6))
+
+    def kill_a_fork(flag):
+        call = ask("callee", f"[say(linger({flag!r}, request, 'its fork'))]")
+        (child := multiprocessing.get_context("fork").Process(target=call.exec)).start()
+        while not os.path.exists(flag):
+            time.sleep(0.01)
+        child.kill()
 
     def through(name, *later):
         action = f"[say(through(*{later}))]" if later else "[say('arrived')]"
@@ -342,6 +357,15 @@ def test_cancelling_an_awaitable_cancels_its_call(server, tmp_path):
 
 def test_calls_are_refused_in_initialize(server):
     assert "BLS is only supported during the 'execute' function." in evaluate(server, "caller", "self.early")
+
+
+def test_a_pool_of_forked_processes_can_make_calls(server):
+    assert evaluate(server, "caller", "in_forks()") == [0, 1, 4, 9, 16, 25]
+
+
+def test_a_forks_death_cancels_its_calls(server, tmp_path):
+    evaluate(server, "caller", f"kill_a_fork('{tmp_path}/flag')")
+    server.wait_for_log("cancelled with its fork", timeout_s=30)
 
 
 def test_a_callers_death_cancels_its_calls(server):

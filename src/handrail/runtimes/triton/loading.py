@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import triton_python_backend_utils as pb_utils
 from handrail.core.errors import HandrailError, internal_error
 from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import TritonSpec
+from handrail.runtimes.triton.forks import relay_for_forks
 from handrail.runtimes.triton.log import enabled_levels, open_log, release_root_logger
 from handrail.runtimes.triton.runtime import TritonRuntime
 from triton_python_backend_utils import _host
@@ -58,7 +58,7 @@ def _install_host(spec: TritonSpec, front: Front) -> Host:
     stage = Stage.COMPLETING_CONFIG if spec.only_completes_config else Stage.LOADING
     host = Host(front, str(Path(spec.file).parent), enabled_levels(spec.log), open_log(spec.log).write, stage)
     _host.current = host
-    os.register_at_fork(after_in_child=lambda: setattr(host, "stage", Stage.FORKED))
+    relay_for_forks(host)
     return host
 
 
