@@ -41,6 +41,8 @@ class InferenceTrace:
 
 
 class InferenceRequest:
+    _release_flags = TRITONSERVER_REQUEST_RELEASE_ALL
+
     def __init__(
         self,
         request_id: str | bytes = "",
@@ -102,10 +104,11 @@ class InferenceRequest:
         return InferenceTrace()
 
     def set_release_flags(self, flags: int) -> None:
-        if flags != TRITONSERVER_REQUEST_RELEASE_ALL:
+        if flags not in (TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE):
             raise TritonModelException(
-                "Handrail does not support rescheduling a request (set_release_flags)."
+                "A release flag is TRITONSERVER_REQUEST_RELEASE_ALL or ..._RESCHEDULE."
             )
+        self._release_flags = flags
 
     def is_cancelled(self) -> bool:
         return self._sender is not None and self._sender.is_cancelled()

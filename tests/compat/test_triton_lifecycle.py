@@ -170,7 +170,7 @@ def test_a_returned_error_keeps_its_text_and_sets_the_status(server, code, statu
             "cannot send complete final before sending a response",
         ),
         ("evaluate request.get_response_sender().send()", "must be provided"),
-        ("evaluate request.set_release_flags(2)", "does not support rescheduling"),
+        ("evaluate request.set_release_flags(2)", "is not configured to handle such release flag"),
     ],
 )
 def test_a_failure_in_execute_is_500_and_the_instance_goes_on(server, repository, action, cause):

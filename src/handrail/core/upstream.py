@@ -87,6 +87,15 @@ class ChangeSeries:
 
 @record
 @dataclass(frozen=True, slots=True)
+class Release:
+    """`execute` has returned from a step of an iterative sequence."""
+
+    sequence_id: int | str
+    runs_again: bool
+
+
+@record
+@dataclass(frozen=True, slots=True)
 class GenerateCalled:
     """User code called `generate()` under --accelerate."""
 
@@ -103,7 +112,7 @@ class Usage:
 
 Question = CallModel | LoadModel | UnloadModel | IsModelReady | DeclareFamily | Series
 # These need no answer, and take effect before the worker's next frame is read.
-Change = ChangeSeries
+Change = ChangeSeries | Release
 
 
 class Asker(Protocol):

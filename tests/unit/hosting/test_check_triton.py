@@ -112,7 +112,7 @@ def test_one_bad_model_hides_nothing_of_the_others(check):
         ("", "logger = pb.Logger\nlogger.log_info('a')\nlogger.log_warning('a')  # error triton-api"),
         ("", "from triton_python_backend_utils import Tensor, Tensors  # error triton-api"),
         ("", "if hasattr(pb, 'future'):\n    pb.future()\npb.np.zeros(1), pb.TritonError.NOT_FOUND"),
-        ("", "requests[0].set_release_flags(pb.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)  # error triton-api"),
+        ("", "requests[0].set_release_flags(pb.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)"),
         ("", "pb.load_model('m', files={'a': b''})  # error triton-api"),
         ("", "raise pb.TritonError('a')  # warning triton-api"),
         ("", "pb.InferenceRequest(model_name='n', inputs=[])  # warning missing-model"),

@@ -220,3 +220,15 @@ def test_a_waiting_request_is_bound_to_the_seat_of_its_sequence():
     bench.take(seat=1)
     send(bench, "a< b<")
     assert [bench.scheduler.seat_of(call) for call in bench.calls.values()] == [1, None]
+
+
+def test_iterative_sequences_take_turns_when_a_batch_cannot_hold_them_all():
+    bench = sequences(max_batch_size=1, iterative_sequence=True, oldest={"max_candidate_sequences": 2})
+    send(bench, "a b")
+    stepped = ""
+    for _ in range(6):
+        (call,) = bench.scheduler.take(0)
+        stepped += call.request.parameters["sequence_id"]
+        bench.clock.advance(1)
+        bench.scheduler.release(stepped[-1], runs_again=True)
+    assert stepped == "ababab"

@@ -338,7 +338,7 @@ def test_a_wrong_warm_up_fails_the_load_before_any_worker_starts(tmp_path, monke
     ("fields", "refused"),
     [
         ({"sequence_batching": {"state": [{}]}}, ["sequence_batching.state"]),
-        ({"sequence_batching": {"iterative_sequence": True}}, ["sequence_batching.iterative_sequence"]),
+        ({"sequence_batching": {"iterative_sequence": True}}, []),
         (
             {"dynamic_batching": {"preserve_ordering": True}, **DECOUPLED},
             ["preserve_ordering on a decoupled model"],

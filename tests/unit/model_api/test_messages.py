@@ -93,7 +93,7 @@ def test_config_types_map_to_numpys_own_classes():
         (lambda: a_request(request_id=7), TypeError, "request_id must be a str or bytes, not int"),
         (lambda: a_request(timeout=0.5), TypeError, "float"),
         (lambda: a_request().exec(), pb_utils.TritonModelException, r"exec\(\) needs a server"),
-        (lambda: a_request().set_release_flags(2), pb_utils.TritonModelException, "support rescheduling"),
+        (lambda: a_request().set_release_flags(3), pb_utils.TritonModelException, "release flag"),
         (lambda: pb_utils.load_model("net"), pb_utils.TritonModelException, "needs a server"),
         (lambda: pb_utils.load_model("net", files={"f": b""}), pb_utils.TritonModelException, "uploading"),
         (lambda: pb_utils.get_model_dir(), pb_utils.TritonModelException, "being served"),

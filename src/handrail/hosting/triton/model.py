@@ -13,7 +13,7 @@ from handrail.core.model import ModelState
 from handrail.core.requests import Request, TensorRequest
 from handrail.core.specs import TritonSpec
 from handrail.core.statistics import Statistics
-from handrail.core.upstream import Asker, Services
+from handrail.core.upstream import Asker, Release, Services
 from handrail.hosting.calls import OpenCall, Progress
 from handrail.hosting.instance import Instance
 from handrail.hosting.plan import ModelPlan
@@ -24,6 +24,7 @@ from handrail.hosting.triton.counting import Outcome
 from handrail.hosting.triton.deadlocks import awaiting_call
 from handrail.hosting.triton.scheduling import preserves_ordering, scheduler_for
 from handrail.hosting.triton.scheduling.clock import LoopClock
+from handrail.hosting.triton.scheduling.iterative import IterativeScheduler
 from handrail.hosting.triton.scheduling.ordering import ResponseLine
 from handrail.hosting.triton.streams import require_stream
 from handrail.hosting.triton.warmup import read_warm_ups
@@ -60,6 +61,15 @@ class TritonModel(SupervisedModel):
         await super().start()
         self.is_starting = False
 
+    async def reload(self) -> None:
+        if not isinstance(self._scheduler, IterativeScheduler):
+            return await super().reload()
+        try:
+            async with self._scheduler.held():  # a paused instance would get no more steps of its requests
+                await super().reload()
+        finally:
+            self._dispatch()
+
     def workers_for(self, call: OpenCall) -> list[Asker | None]:
         seat = self._scheduler.seat_of(call)
         return [instance.asker for index, instance in enumerate(self._serving) if seat in (None, index)]
@@ -68,6 +78,11 @@ class TritonModel(SupervisedModel):
         """Its `is_cancelled()` turns true, and it stays open."""
         for instance in self._serving:
             instance.cancel(call)
+
+    def release(self, release: Release) -> None:
+        assert isinstance(self._scheduler, IterativeScheduler)
+        self._scheduler.release(release.sequence_id, runs_again=release.runs_again)
+        self._dispatch()
 
     async def is_ready(self) -> bool:
         """An instance that is being restarted has no say, as the others serve meanwhile."""

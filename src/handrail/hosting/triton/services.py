@@ -16,6 +16,7 @@ from handrail.core.upstream import (
     LoadModel,
     OpenAsk,
     Question,
+    Release,
     Series,
     UnloadModel,
 )
@@ -58,6 +59,8 @@ class RepositoryServices:
         match change:
             case ChangeSeries():
                 self._repository.custom_metrics.change(change)
+            case Release():
+                self.model.release(change)
 
     def close(self) -> None:
         """Its workers have gone."""

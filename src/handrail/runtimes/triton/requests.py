@@ -77,6 +77,10 @@ class ServedRequest(pb_utils.InferenceRequest):
         if request.parameters:
             self._take_parameters(request.parameters)
 
+    @property
+    def is_rescheduled(self) -> bool:
+        return self._release_flags == pb_utils.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
+
     def _take_parameters(self, given: Parameters) -> None:
         starts = pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START if given.get("sequence_start") else 0
         ends = pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END if given.get("sequence_end") else 0

@@ -19,6 +19,7 @@ from handrail.core.specs import TritonSpec
 from handrail.runtimes.compat.hints import suggest_compat
 from handrail.runtimes.triton.coroutines import SideLoop
 from handrail.runtimes.triton.requests import ServedRequest
+from handrail.runtimes.triton.rescheduling import Rescheduler
 from triton_python_backend_utils._host import Host, Stage
 
 logger = logging.getLogger("handrail")
@@ -37,7 +38,10 @@ class TritonRuntime:
         self._model = model
         self._spec = spec
         self._host = host
-        self._is_decoupled = pb_utils.using_decoupled_model_transaction_policy(json.loads(spec.config_json))
+        config = json.loads(spec.config_json)
+        self._is_decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
+        is_iterative = bool(config.get("sequence_batching", {}).get("iterative_sequence"))
+        self._rescheduler = Rescheduler(host.front, is_iterative)
         self._side_loop = SideLoop()
         if inspect.iscoroutinefunction(model.execute):
             host.batch_threads.add(self._side_loop.thread_id())
@@ -49,10 +53,13 @@ class TritonRuntime:
                 requests.append(ServedRequest(call, self._spec.name, self._is_decoupled))
             except HandrailError as error:
                 call.fail(error)
+                self._rescheduler.refuse(call)
+        if not requests:
+            return
+        self._rescheduler.resume(requests)
         self._host.batch_threads.add(thread := threading.get_ident())
         try:
-            if requests:
-                self._answer(requests)
+            self._answer(requests)
         except _MODEL_FAILURES as error:
             self._fail(requests, error)
         finally:
@@ -85,13 +92,16 @@ class TritonRuntime:
             )
         elif inspect.isawaitable(returned):
             self._side_loop.start(self._watch(requests, returned))
+            return
         else:
             self._check_nothing_returned(returned)
+        self._rescheduler.release(requests)
 
     async def _watch(self, requests: list[ServedRequest], execution: Awaitable[object]) -> None:
         """Nothing else waits for a decoupled model's coroutine, so that its batches overlap."""
         try:
             self._check_nothing_returned(await execution)
+            self._rescheduler.release(requests)
         except _MODEL_FAILURES as error:
             self._fail(requests, error)
 
@@ -101,6 +111,7 @@ class TritonRuntime:
         failure = HandrailError(self._describe(error), ErrorCode.USER_CODE)
         for request in requests:
             request.sender.abandon(failure)
+        self._rescheduler.release(requests)
 
     def _describe(self, error: BaseException) -> str:
         """The exception and the model's own line. The server's paths stay in the log."""
@@ -125,6 +136,11 @@ def _send_responses(requests: list[ServedRequest], returned: object) -> None:
         return
     for request, response in zip(requests, _checked_responses(returned, len(requests)), strict=True):
         if response is not None:
+            if request.is_rescheduled:
+                raise _WrongReturnError(  # the misspelling is Triton's
+                    "Expected a None object in the execute function return list for reschduled request, "
+                    f"found type '{type(response)}'."
+                )
             request.sender.call.ends_with_batch = True
             request.sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 

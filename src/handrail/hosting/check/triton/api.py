@@ -42,10 +42,6 @@ def find_api_faults(subject: Subject) -> Iterator[Finding]:
         ):
             problem = f"{_MODULE} has no {name}."
             yield program.finding(node, Kind.TRITON_API, Severity.ERROR, problem, suggest(member, known))
-        elif name == "TRITONSERVER_REQUEST_RELEASE_RESCHEDULE" and not isinstance(node, ast.alias):
-            problem = "Handrail does not support rescheduling a request."
-            remedy = "Make the model decoupled, and loop over the steps in a thread."
-            yield program.finding(node, Kind.TRITON_API, Severity.ERROR, problem, remedy)
     for call in api_calls(program, "load_model"):
         if (files := argument(call, 2, "files")) and not isinstance(files, ast.Constant):
             problem = "Handrail does not support load_model's files."

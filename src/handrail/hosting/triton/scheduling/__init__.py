@@ -6,15 +6,14 @@ from handrail.hosting.scheduler import OneAtATime, Scheduler
 from handrail.hosting.triton.config import Config, is_decoupled
 from handrail.hosting.triton.scheduling.clock import Clock
 from handrail.hosting.triton.scheduling.dynamic import DynamicScheduler
+from handrail.hosting.triton.scheduling.iterative import IterativeScheduler
 from handrail.hosting.triton.scheduling.sequences import SequenceScheduler
 
 
 def unsupported_scheduling(config: Config) -> Iterator[str]:
     """The names of the scheduling options that the config sets and Handrail lacks."""
-    sequences = config.get("sequence_batching", {})
-    yield from (
-        f"sequence_batching.{name}" for name in ("state", "iterative_sequence") if sequences.get(name)
-    )
+    if config.get("sequence_batching", {}).get("state"):
+        yield "sequence_batching.state"
     if preserves_ordering(config) and is_decoupled(config):
         yield "preserve_ordering on a decoupled model"
 
@@ -26,6 +25,8 @@ def preserves_ordering(config: Config) -> bool:
 
 def scheduler_for(config: Config, clock: Clock, wake: Callable[[], None]) -> Scheduler:
     """`wake` is called when time alone may have made a batch due. HandrailError: the options are wrong."""
+    if config.get("sequence_batching", {}).get("iterative_sequence"):
+        return IterativeScheduler(config, clock, wake)
     if "sequence_batching" in config:
         return SequenceScheduler(config, clock, wake)
     if "dynamic_batching" in config:

@@ -44,6 +44,9 @@ class Controls:
         )
         return replace(request, inputs=(*controls, *request.inputs))
 
+    def detach(self, request: TensorRequest) -> TensorRequest:
+        return replace(request, inputs=request.inputs[len(self._kinds) :])
+
     def blank_like(self, request: TensorRequest) -> TensorRequest:
         """What stands in a slot that is not ready."""
         unset = {false.name: false for false, _ in self._flags.values()}

@@ -22,7 +22,7 @@ from handrail.hosting.triton.scheduling.controls import Controls, SequenceId
 
 
 @dataclass(slots=True, eq=False)
-class _Sequence:
+class OpenSequence:
     """A client may start again under an id before the earlier requests have run. Each start opens a round."""
 
     id: SequenceId
@@ -46,16 +46,17 @@ class SequenceScheduler(Scheduler):
         self._idle_ns = 1000 * block["max_sequence_idle_microseconds"]
         self._clock = clock
         self._wake = wake
-        self._sequences: dict[SequenceId, _Sequence] = {}
-        self._backlog: OrderedDict[SequenceId, _Sequence] = OrderedDict()  # those that have no slot
-        self._slots: dict[int, dict[int, _Sequence]] = {}  # by seat, if a process fills it; then by slot
+        self._sequences: dict[SequenceId, OpenSequence] = {}
+        self._backlog: OrderedDict[SequenceId, OpenSequence] = OrderedDict()  # those that have no slot
+        self._slots: dict[int, dict[int, OpenSequence]] = {}  # by seat, if a process fills it; then by slot
         self._blank_ids = itertools.count(-1, -1)
 
     def add(self, call: OpenCall) -> None:
         sequence_id = self._check(call)
-        call.request = self._controls.attach(_request_of(call), sequence_id)
+        call.request = self._controls.attach(request_of(call), sequence_id)
         if (sequence := self._sequences.get(sequence_id)) is None:
-            sequence = self._sequences[sequence_id] = self._backlog[sequence_id] = _Sequence(sequence_id)
+            sequence = OpenSequence(sequence_id)
+            self._sequences[sequence_id] = self._backlog[sequence_id] = sequence
             self._fill_slots()
         if sequence.idle_alarm:
             sequence.idle_alarm.cancel()
@@ -65,7 +66,7 @@ class SequenceScheduler(Scheduler):
         sequence.waiting.append(self._batcher.describe(call))
 
     def remove(self, call: OpenCall) -> None:
-        sequence = self._sequences.get(_id_of(call))
+        sequence = self._sequences.get(id_of(call))
         if sequence is None or call.id not in sequence.rounds:
             return
         if call.is_answered:
@@ -79,9 +80,10 @@ class SequenceScheduler(Scheduler):
         if seat not in self._slots:
             self._slots[seat] = {}
             self._fill_slots()
-        heads = (sequence.waiting[0] for sequence in self._slots[seat].values() if sequence.waiting)
-        calls = self._batcher.choose(sorted(heads, key=lambda head: head.call.id))
-        by_slot = {self._advance(self._sequences[_id_of(call)]): call for call in calls}
+        heads = [sequence.waiting[0] for sequence in self._slots[seat].values() if self._is_due(sequence)]
+        heads.sort(key=lambda head: (head.call.progress.arrived_ns, head.call.id))
+        calls = self._batcher.choose(heads)
+        by_slot = {self._advance(self._sequences[id_of(call)]): call for call in calls}
         if not (calls and self._is_direct):
             return calls
         if self._controls.identifies_by_position:
@@ -100,11 +102,14 @@ class SequenceScheduler(Scheduler):
         self._fill_slots()
 
     def seat_of(self, call: OpenCall) -> int | None:
-        sequence = self._sequences.get(_id_of(call))
+        sequence = self._sequences.get(id_of(call))
         return sequence.place[0] if sequence and sequence.place else None
 
+    def _is_due(self, sequence: OpenSequence) -> bool:
+        return bool(sequence.waiting)
+
     def _check(self, call: OpenCall) -> SequenceId:
-        if not (sequence_id := _id_of(call)):
+        if not (sequence_id := id_of(call)):
             raise HandrailError(
                 f"inference request to model '{self._name}' must specify a non-zero or non-empty "
                 "correlation ID, as its sequence_id."
@@ -132,7 +137,7 @@ class SequenceScheduler(Scheduler):
             _, sequence = self._backlog.popitem(last=False)
             taken[slot], sequence.place = sequence, (seat, slot)
 
-    def _advance(self, sequence: _Sequence) -> int:
+    def _advance(self, sequence: OpenSequence) -> int:
         """Its first waiting request is about to run. Returns its slot."""
         assert sequence.place
         _, slot = sequence.place
@@ -140,18 +145,18 @@ class SequenceScheduler(Scheduler):
         self._settle(sequence)
         return slot
 
-    def _settle(self, sequence: _Sequence) -> None:
+    def _settle(self, sequence: OpenSequence) -> None:
         if not (sequence.waiting or sequence.is_open):
             self._drop(sequence)
         elif not sequence.rounds:
             due_ns = self._clock.now_ns() + self._idle_ns
             sequence.idle_alarm = self._clock.set_alarm(due_ns, partial(self._expire, sequence))
 
-    def _expire(self, sequence: _Sequence) -> None:
+    def _expire(self, sequence: OpenSequence) -> None:
         self._drop(sequence)
         self._wake()
 
-    def _drop(self, sequence: _Sequence) -> None:
+    def _drop(self, sequence: OpenSequence) -> None:
         del self._sequences[sequence.id]
         self._backlog.pop(sequence.id, None)
         if sequence.idle_alarm:
@@ -162,13 +167,13 @@ class SequenceScheduler(Scheduler):
             self._fill_slots()
 
     def _blank_like(self, call: OpenCall) -> OpenCall:
-        request = self._controls.blank_like(_request_of(call))
+        request = self._controls.blank_like(request_of(call))
         blank = OpenCall(next(self._blank_ids), request, Progress(rows=0), on_end=lambda _: None)
         blank.is_answered = blank.has_ended = True  # nobody waits for its reply
         return blank
 
 
-def _end_round(sequence: _Sequence, number: int, cause: str, code: ErrorCode) -> None:
+def _end_round(sequence: OpenSequence, number: int, cause: str, code: ErrorCode) -> None:
     for call in (candidate.call for candidate in sequence.waiting):
         if sequence.rounds[call.id] == number:
             call.end(HandrailError(f"The sequence {sequence.id!r} has ended: {cause}.", code))
@@ -192,16 +197,16 @@ def _read_strategy(block: Config, max_batch_size: int) -> tuple[int, BatchRules]
     return max_rows, BatchRules(max_rows, enough_rows, delay_ns=delay_ns)
 
 
-def _request_of(call: OpenCall) -> TensorRequest:
+def request_of(call: OpenCall) -> TensorRequest:
     assert isinstance(call.request, TensorRequest)
     return call.request
 
 
-def _id_of(call: OpenCall) -> SequenceId:
-    sequence_id = _request_of(call).parameters.get("sequence_id", 0)
+def id_of(call: OpenCall) -> SequenceId:
+    sequence_id = request_of(call).parameters.get("sequence_id", 0)
     assert isinstance(sequence_id, SequenceId)
     return sequence_id
 
 
 def _flag(call: OpenCall, name: str) -> bool:
-    return bool(_request_of(call).parameters.get(name))
+    return bool(request_of(call).parameters.get(name))
