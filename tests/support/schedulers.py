@@ -56,10 +56,10 @@ class Bench:
         self.scheduler = scheduler_for(config, self.clock, self._wake)
         self._ids = itertools.count()
 
-    def add(self, rows=1, width=1, names="X", **parameters):
+    def add(self, rows=1, width=1, names="X", scope="", **parameters):
         inputs = tuple(zeros(name, "INT32", (rows, width)) for name in names)
         request, progress = TensorRequest(inputs, parameters=parameters), Progress(rows, self.clock.now_ns())
-        call = OpenCall(next(self._ids), request, progress, lambda _: None)
+        call = OpenCall(next(self._ids), request, progress, lambda _: None, scope=scope)
         self.scheduler.add(call)
         self.calls[call.id] = call
         return call.id

@@ -215,6 +215,17 @@ def test_every_request_runs_once_on_its_own_state_or_fails(seed, strategy):
     assert not any(alarm.is_set for alarm in bench.clock.alarms)
 
 
+@pytest.mark.parametrize("starts", [False, True])
+def test_only_the_api_key_that_began_a_sequence_reaches_it(starts):
+    bench = sequences()
+    bench.add(scope="mine", sequence_id="a", sequence_start=True)
+    with pytest.raises(HandrailError, match="another API key"):
+        bench.add(scope="theirs", sequence_id="a", sequence_start=starts)
+    bench.add(scope="mine", sequence_id="a", sequence_end=True)
+    assert bench.run_all() == [[0], [2]]
+    bench.add(scope="theirs", sequence_id="a", sequence_start=True)
+
+
 def test_a_waiting_request_is_bound_to_the_seat_of_its_sequence():
     bench = sequences(max_batch_size=1)
     bench.take(seat=1)

@@ -26,6 +26,7 @@ class OpenSequence:
     """A client may start again under an id before the earlier requests have run. Each start opens a round."""
 
     id: SequenceId
+    scope: str | None = None  # of the API key that began it
     waiting: deque[Candidate] = field(default_factory=deque)
     rounds: dict[int, int] = field(default_factory=dict)  # of its waiting and running calls, by call id
     newest_round: int = 0
@@ -55,7 +56,7 @@ class SequenceScheduler(Scheduler):
         sequence_id = self._check(call)
         call.request = self._controls.attach(request_of(call), sequence_id)
         if (sequence := self._sequences.get(sequence_id)) is None:
-            sequence = OpenSequence(sequence_id)
+            sequence = OpenSequence(sequence_id, call.scope)
             self._sequences[sequence_id] = self._backlog[sequence_id] = sequence
             self._fill_slots()
         if sequence.idle_alarm:
@@ -120,6 +121,10 @@ class SequenceScheduler(Scheduler):
                 f"due to requirements of sequence batcher, not {call.progress.rows}."
             )
         sequence = self._sequences.get(sequence_id)
+        if sequence and call.scope and sequence.scope not in (None, call.scope):
+            raise HandrailError(
+                f"The sequence {sequence_id!r} of '{self._name}' is in use by another API key."
+            )
         if not (_flag(call, "sequence_start") or (sequence and sequence.is_open)):
             raise HandrailError(
                 f"inference request for sequence {sequence_id} to model '{self._name}' must specify the "
