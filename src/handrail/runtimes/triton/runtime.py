@@ -16,7 +16,7 @@ import triton_python_backend_utils as pb_utils
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Call
 from handrail.core.specs import TritonSpec
-from handrail.runtimes.compat.hints import suggest_compat
+from handrail.runtimes.compat.hints import suggest_remedy
 from handrail.runtimes.triton.coroutines import SideLoop
 from handrail.runtimes.triton.requests import ServedRequest
 from handrail.runtimes.triton.rescheduling import Rescheduler
@@ -107,7 +107,7 @@ class TritonRuntime:
 
     def _fail(self, requests: list[ServedRequest], error: BaseException) -> None:
         logger.error("The model '%s' failed.", self._spec.name, exc_info=error)
-        suggest_compat(str(error))
+        suggest_remedy(error)
         failure = HandrailError(self._describe(error), ErrorCode.USER_CODE)
         for request in requests:
             request.sender.abandon(failure)
