@@ -164,6 +164,9 @@ def add_hollow_weight(folder, count):
 @pytest.mark.parametrize(
     ("kind", "share", "width", "remedy"),
     [
+        ("engine", 0.7, 2, Weights.INT8),
+        ("engine", 1.2, 2, Weights.INT4),
+        ("engine", 2, 2, None),
         ("fallback", 0.7, 4, Weights.NF4),
         ("fallback", 2, 4, None),
         ("feature-extraction", 0.3, 4, None),
@@ -181,4 +184,5 @@ def test_weights_that_would_not_fit_are_refused_with_a_format_that_loads(
         load(tmp_path, kind)
     if remedy:
         with load(tmp_path, kind, remedy) as runtime:
-            assert answer(runtime, kind)
+            assert runtime.details["weights"] == remedy.value
+            assert fallbacks.ask(runtime)[-1].generated_tokens > 1
