@@ -186,6 +186,15 @@ def test_the_containers_variables_download_a_revision_into_an_empty_folder_once(
         hub.refusal = 503
 
 
+def test_an_adapters_base_is_checked_at_its_revision(hub, tmp_path):
+    hub.repositories[MODEL] = {"config.json": b'{"model_type": "llama"}', "model.safetensors": b"weights"}
+    (tmp_path / "adapter_config.json").write_text(
+        json.dumps({"base_model_name_or_path": MODEL, "revision": "v2"})
+    )
+    check_target(str(tmp_path), Conditions(Machine(2**30)))
+    assert hub.requests[:2] == [f"/api/models/{MODEL}/revision/v2"] * 2
+
+
 def test_a_handler_under_another_name_has_its_repository_fetched_whole(hub):
     publish(hub, ["own.py", "data/table.bin"])
     target_from_variables({"HF_MODEL_ID": MODEL, "HF_DEFAULT_PIPELINE_NAME": "own.py"}, {})

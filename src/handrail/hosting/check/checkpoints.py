@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from handrail.core.specs import EngineSpec, PipelineSpec, Weights
-from handrail.core.weight_files import stored_config
+from handrail.core.weight_files import find_weights, stored_config
 from handrail.core.weight_sizes import Runner, gibibytes, held_bytes, suggest_format
 from handrail.hosting.check.findings import Finding, Kind, Report, Severity
 from handrail.hosting.check.machine import Machine
@@ -25,9 +25,9 @@ def check_checkpoint(
         problem, remedy = "A checkpoint needs torch and transformers.", "Install Handrail's 'engine' extra."
         findings.append(Finding(Kind.IMPORT, Severity.ERROR, folder, None, problem, remedy))
     if (size := measure(hub_id or spec.folder)) is None:
-        if hub_id or any(folder.glob("*/*.safetensors")):
+        if hub_id or any(map(find_weights, folder.glob("*/"))):
             return Report((*facts, "Its size is not known."), tuple(findings))
-        problem, remedy = "No weights can be read in this folder.", "Download model.safetensors again."
+        problem, remedy = "No weights can be read in this folder.", "Download its weights again."
         return Report(
             tuple(facts), (*findings, Finding(Kind.TARGET, Severity.ERROR, folder, None, problem, remedy))
         )

@@ -14,7 +14,14 @@ from handrail.hosting.check.triton.models import check_models
 from handrail.hosting.hub import look_up
 from handrail.hosting.hub_cache import find_snapshot
 from handrail.hosting.plan import ModelPlan
-from handrail.hosting.targets import base_of, find_locally, identify_target, needs_base, split_name
+from handrail.hosting.targets import (
+    base_of,
+    base_revision,
+    find_locally,
+    identify_target,
+    needs_base,
+    split_name,
+)
 from handrail.hosting.triton.config import MODEL_FILE
 from handrail.hosting.triton.locations import Location, Source
 
@@ -84,10 +91,10 @@ class _Copies:
         self._scratch = scratch
         self._aliases = dict(conditions.aliases)
 
-    def locate(self, location: str) -> Path:
+    def locate(self, location: str, revision: str | None = None) -> Path:
         if path := find_locally(location, self._aliases):
             return path
-        folder = self._fetch(location)
+        folder = self._fetch(location, revision)
         self.hub_ids[folder] = location
         return folder
 
@@ -95,7 +102,7 @@ class _Copies:
         """The aliases, and one for an adapter's base model, which planning would otherwise download."""
         has_code = (path / "handler.py").is_file() or (path / "pipeline.py").is_file()
         if needs_base(path) and not has_code and (base := base_of(path)):
-            return {**self._aliases, base: str(self.locate(base))}
+            return {**self._aliases, base: str(self.locate(base, base_revision(path)))}
         return self._aliases
 
     def rename(self, finding: Finding) -> Finding:
@@ -109,24 +116,28 @@ class _Copies:
         copies = (folder for folder in self.hub_ids if file.is_relative_to(folder))
         return next((self.hub_ids[folder] / file.relative_to(folder) for folder in copies), file)
 
-    def _fetch(self, hub_id: str) -> Path:
+    def _fetch(self, hub_id: str, revision: str | None) -> Path:
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
         from handrail.hosting.hub_errors import explain_lookup
 
-        cached = find_snapshot(hub_id)
+        cached = find_snapshot(hub_id, revision)
         try:
-            files = look_up(hub_id, None, None, cached).files
+            files = look_up(hub_id, revision, None, cached).files
             folder = self._scratch / str(len(self.hub_ids)) / Path(hub_id).name
             with disable_progress_bars():
                 snapshot_download(
-                    hub_id, cache_dir=self._scratch, local_dir=folder, allow_patterns=list(_SMALL_FILES)
+                    hub_id,
+                    revision=revision,
+                    cache_dir=self._scratch,
+                    local_dir=folder,
+                    allow_patterns=list(_SMALL_FILES),
                 )
         except Exception as error:  # which types mean "no network" depends on the Hub client's HTTP library
             if cached and not cached.missing:
                 return cached.folder
-            raise explain_lookup(hub_id, None, None, error, cached) from error
+            raise explain_lookup(hub_id, revision, None, error, cached) from error
         # The rest stand as empty files, so that what is looked for by name is found.
         for file in (folder / name for name in files if ".." not in name and not name.startswith("/")):
             file.parent.mkdir(parents=True, exist_ok=True)
