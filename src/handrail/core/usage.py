@@ -13,6 +13,8 @@ KV_BLOCKS_USED = "kv_blocks_used"
 WAITING_SEQUENCES = "waiting_sequences"
 VISION_LOOKUPS = "vision_lookups"
 VISION_HITS = "vision_hits"
+DRAFTED_TOKENS = "drafted_tokens"
+ACCEPTED_TOKENS = "accepted_tokens"  # of those drafted
 LEVELS = frozenset({KV_BLOCKS, KV_BLOCKS_USED, WAITING_SEQUENCES})  # the others only ever grow
 
 FIRST_TOKEN_S = "first_token_s"  # the sum

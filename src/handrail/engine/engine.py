@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import Protocol
 
@@ -16,9 +16,11 @@ from handrail.engine.models.projection import AdaptedRows, Adapter, all_rows
 from handrail.engine.ops.interface import Ops
 from handrail.engine.scheduler import RUNNING_SEQUENCES, Capacity, Scheduler
 from handrail.engine.sequence import Placement, Sequence
+from handrail.engine.speculation import DraftCounts, Drafting, Speculator
 from handrail.engine.visual import Visual
 
 CACHE_BYTES = 2 * 2**30
+LOOKUP = Drafting()
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,17 +53,22 @@ class _Work:
     chooser: Chooser
     scorer: Scorer | None
     scored: int = 0
+    logits: list[Tensor] = field(default_factory=list)  # after its last token and after each draft
 
 
 class Engine:
-    def __init__(self, network: Network, ops: Ops, capacity: Capacity | None = None) -> None:
+    def __init__(
+        self, network: Network, ops: Ops, capacity: Capacity | None = None, drafting: Drafting = LOOKUP
+    ) -> None:
         decoder = network.decoder
-        capacity = capacity or capacity_within(CACHE_BYTES, network, ops)
+        capacity = capacity or capacity_within(CACHE_BYTES, network, ops, drafting)
         self.network = network
         self.context_tokens = min(decoder.context_tokens, capacity.sequence_tokens)
         self._cache = ops.kv_cache(decoder.heads, decoder.attention_layers, capacity.block_count)
         self._scheduler = Scheduler(capacity)
+        self._speculator = Speculator(drafting, network, ops, self._scheduler)
         self._work: dict[Sequence, _Work] = {}
+        self.drafts = DraftCounts()
 
     @property
     def free_blocks(self) -> int:
@@ -100,15 +107,26 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Returns the sequences whose choosers were asked. If it raises, remove every sequence."""
+        if accepted := self._scheduler.accept_drafts():
+            self.drafts.accepted += len(accepted)
+            return self._choose(accepted)
         plan = self._scheduler.plan()
         try:
-            advanced = self._compute(plan.spans) if plan.spans else []
+            advanced = self._choose(self._compute(self._speculator.extend(plan.spans))) if plan.spans else []
             if plan.tile_owner is not None:
                 self._encode_tile(plan.tile_owner)
         except BaseException:
             self._scheduler.pool.forget()  # the plan has published blocks that were never filled
             raise
         return advanced
+
+    def _choose(self, sequences: list[Sequence]) -> list[Sequence]:
+        for sequence in sequences:
+            work = self._work[sequence]
+            token = work.chooser.choose(work.logits[-1 - len(sequence.drafts)], sequence.tokens)
+            if token is not None:
+                sequence.tokens.append(token)
+        return sequences
 
     def _encode_tile(self, sequence: Sequence) -> None:
         awaited, encoder = sequence.awaited, self.network.encoder
@@ -118,6 +136,7 @@ class Engine:
         awaited.visual.encode_tile(encoder, self._work[sequence].prompt.adapter)
 
     def _compute(self, spans: dict[Sequence, Span]) -> list[Sequence]:
+        """Returns the sequences that now have logits."""
         decoder = self.network.decoder
         # Rows with the same adapter go together, so that its matrices are read once.
         spans = {one: spans[one] for one in sorted(spans, key=lambda one: id(self._work[one].prompt.adapter))}
@@ -130,30 +149,38 @@ class Engine:
         ends = zip(accumulate(lengths.values()), counts.values(), strict=True)
         rows = [row for end, count in ends for row in range(end - count, end)]
         hidden = decoder.some_rows(self._embed(spans, adapted), attend, adapted, rows)
-        last_rows = {}
+        last_rows: dict[Sequence, range] = {}
         for (sequence, span), end in zip(spans.items(), accumulate(counts.values()), strict=True):
             if self._work[sequence].scorer is not None:
                 self._score(self._work[sequence], span, hidden[end - span.length : end])
-            if span.end == len(sequence.tokens):
-                last_rows[sequence] = end - 1
+            if span.end >= len(sequence.tokens):
+                last_rows[sequence] = range(end - 1 - len(sequence.drafts), end)
         if last_rows:
-            wanted = hidden if len(last_rows) == len(rows) else hidden[list(last_rows.values())]
-            logits = decoder.logits_by_row(wanted, self._adapted(dict.fromkeys(last_rows, 1)))
-            for sequence, row in zip(last_rows, logits, strict=True):
-                if (token := self._work[sequence].chooser.choose(row, sequence.tokens)) is not None:
-                    sequence.tokens.append(token)
+            self._keep_logits(hidden, last_rows)
         return list(last_rows)
+
+    def _keep_logits(self, hidden: Tensor, last_rows: dict[Sequence, range]) -> None:
+        rows = [row for own in last_rows.values() for row in own]
+        adapted = self._adapted({sequence: len(own) for sequence, own in last_rows.items()})
+        wanted = hidden if len(rows) == len(hidden) else hidden[rows]
+        logits = iter(self.network.decoder.logits_by_row(wanted, adapted))
+        for sequence, own in last_rows.items():
+            self._work[sequence].logits = [next(logits) for _ in own]
+        self.drafts.drafted += len(rows) - len(last_rows)
 
     def _count_wanted_rows(self, sequence: Sequence, span: Span) -> int:
         """Those at the end of the span whose logits are needed."""
         if self._work[sequence].scorer is not None:
             return span.length
-        return 1 if span.end == len(sequence.tokens) else 0
+        return max(span.end + 1 - len(sequence.tokens), 0)
 
     def _embed(self, spans: dict[Sequence, Span], adapted: list[AdaptedRows]) -> Tensor:
-        tokens = [
-            token for sequence, span in spans.items() for token in sequence.tokens[span.start : span.end]
-        ]
+        tokens = []
+        for sequence, span in spans.items():
+            tokens += sequence.tokens[span.start : span.end]
+            if sequence.drafts:  # a draft model may know more tokens; the chooser never takes those
+                last = self.network.decoder.count_vocabulary(self._work[sequence].prompt.adapter) - 1
+                tokens += [min(token, last) for token in sequence.drafts]
         hidden = self.network.decoder.embed(tokens, adapted)
         first_row = 0
         for sequence, span in spans.items():
@@ -209,12 +236,13 @@ def check_length(prompt_tokens: int, context_tokens: int) -> None:
         )
 
 
-def block_bytes(network: Network, ops: Ops) -> int:
-    return len(network.decoder.layers) * ops.token_bytes(network.decoder.heads) * BLOCK_TOKENS
+def block_bytes(network: Network, ops: Ops, drafting: Drafting = LOOKUP) -> int:
+    own = len(network.decoder.layers) * ops.token_bytes(network.decoder.heads) * BLOCK_TOKENS
+    return own + (block_bytes(*drafting.model) if drafting.model else 0)
 
 
-def capacity_within(cache_bytes: int, network: Network, ops: Ops) -> Capacity:
-    decoder, size = network.decoder, block_bytes(network, ops)
+def capacity_within(cache_bytes: int, network: Network, ops: Ops, drafting: Drafting = LOOKUP) -> Capacity:
+    decoder, size = network.decoder, block_bytes(network, ops, drafting)
     if cache_bytes < size:
         raise HandrailError(f"The cache memory is too small: {BLOCK_TOKENS} tokens take {size:,} bytes.")
     return Capacity(min(cache_bytes // size, blocks_for(decoder.context_tokens) * RUNNING_SEQUENCES))

@@ -35,7 +35,7 @@ class Capacity:
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.pool = BlockPool(capacity.block_count)
-        self._capacity = capacity
+        self.capacity = capacity
         # Both are in order of arrival, and every running sequence came before every waiting one.
         self._running: list[Sequence] = []
         self._waiting: deque[Sequence] = deque()
@@ -54,6 +54,24 @@ class Scheduler:
             (self._running if sequence in self._running else self._waiting).remove(sequence)
         self.pool.release(sequence.blocks)
 
+    def accept_drafts(self) -> list[Sequence]:
+        """Those whose new token was guessed, and so is computed. Call it before `plan`."""
+        accepted = []
+        for sequence in self._running:
+            if sequence.drafts and (new := sequence.tokens[sequence.computed :]):
+                if new == [sequence.drafts.popleft()]:
+                    self._advance(sequence, 1)
+                    accepted.append(sequence)
+                else:
+                    sequence.drafts.clear()
+        return accepted
+
+    def reserve(self, sequence: Sequence, count: int) -> int:
+        """For how many of these drafts there is room. They take no block that another sequence may need."""
+        if not self._waiting and self.pool.free_count > len(self._running):
+            self.pool.grow(sequence.blocks, len(sequence.tokens) + count)
+        return min(count, len(sequence.blocks) * BLOCK_TOKENS - len(sequence.tokens))
+
     def plan(self) -> Plan:
         """The plan counts as done. A sequence that it completes is paused until a token is appended to it."""
         self._recall()
@@ -61,7 +79,7 @@ class Scheduler:
         self._admit()
         spans = {}
         # One token is set aside for each sequence, so that no prompt stalls another's stream.
-        spare = self._capacity.step_tokens - len(self._running)
+        spare = self.capacity.step_tokens - len(self._running)
         for sequence in self._running:
             self._skip_cached(sequence)
             if length := min(sequence.computable - sequence.computed, spare + 1):
@@ -116,6 +134,7 @@ class Scheduler:
     def _rewind(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.computed = sequence.skipped = 0
+        sequence.drafts.clear()
 
     def _make_room(self) -> None:
         """When blocks run out the youngest sequence gives up its own, and is computed again later."""
@@ -131,7 +150,7 @@ class Scheduler:
             self._waiting.appendleft(youngest)
 
     def _admit(self) -> None:
-        most = min(self._capacity.running_sequences, self._capacity.step_tokens)
+        most = min(self.capacity.running_sequences, self.capacity.step_tokens)
         while self._waiting and len(self._running) < most:
             first = self._waiting[0]
             self._skip_cached(first)  # or growing might evict the very blocks that it can use

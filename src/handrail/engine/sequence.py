@@ -1,6 +1,7 @@
 """What the scheduler knows of one request."""
 
 from array import array
+from collections import deque
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Protocol
@@ -25,7 +26,7 @@ class Placement:
     end: int
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     tokens: list[int]
     placements: tuple[Placement, ...] = ()
@@ -34,6 +35,9 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in the cache
     skipped: int = 0  # those of them that were found there
     blocks: list[int] = field(default_factory=list)
+    drafts: deque[int] = field(
+        default_factory=deque
+    )  # guesses at the tokens after `computed`, also in its blocks
     _keys: list[bytes] = field(default_factory=list)
 
     @property

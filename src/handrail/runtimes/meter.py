@@ -12,6 +12,7 @@ from handrail.core.upstream import Usage
 
 if TYPE_CHECKING:
     from handrail.engine.engine import Engine, Prompt
+    from handrail.engine.speculation import DraftCounts
 
 _INTERVAL_S = 0.25  # between reports while an engine is busy
 
@@ -24,6 +25,7 @@ class Meter:
         self._lock = threading.Lock()
         self._block_counts: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
         self._visuals = {usage.VISION_LOOKUPS: 0.0, usage.VISION_HITS: 0.0}
+        self._drafts: list[DraftCounts] = []  # they outlive their engines, as a counter never falls
         self._generations: usage.GenerationCounts | None = None
         self._told: dict[str, float] = {}
         self._due_s = 0.0
@@ -32,6 +34,7 @@ class Meter:
         """A new engine, for as long as it lives."""
         with self._lock:
             self._block_counts[engine] = engine.free_blocks
+            self._drafts.append(engine.drafts)
         self.report(is_idle=True)
 
     def count_visuals(self, prompt: "Prompt") -> None:
@@ -62,6 +65,8 @@ class Meter:
             usage.KV_BLOCKS: block_count,
             usage.KV_BLOCKS_USED: block_count - sum(engine.free_blocks for engine in engines),
             usage.WAITING_SEQUENCES: sum(engine.waiting_sequences for engine in engines),
+            usage.DRAFTED_TOKENS: sum(counts.drafted for counts in self._drafts),
+            usage.ACCEPTED_TOKENS: sum(counts.accepted for counts in self._drafts),
             **self._visuals,
             **(self._generations.values if self._generations else {}),
         }

@@ -34,6 +34,8 @@ _COUNTERS = {
     usage.GENERATED_TOKENS: ("generated_tokens", "Tokens in the replies of finished generations."),
     usage.VISION_LOOKUPS: ("vision_cache_lookups", "Images and videos in prompts."),
     usage.VISION_HITS: ("vision_cache_hits", "Those of them that were already encoded."),
+    usage.DRAFTED_TOKENS: ("drafted_tokens", "Tokens that speculative decoding guessed."),
+    usage.ACCEPTED_TOKENS: ("accepted_draft_tokens", "Those of them that were right."),
 }
 
 

@@ -137,6 +137,10 @@ class Ops(Protocol):
     def weights(self) -> Weights:
         """How `linear` stores a matrix. AUTO stands for 16-bit integers."""
 
+    @property
+    def is_batch_invariant(self) -> bool:
+        """A row's result is the same to the last bit, whatever rows are computed with it."""
+
     def place(self, tensor: Tensor) -> Tensor:
         """On the device and in the type of activations."""
 

@@ -89,6 +89,8 @@ class NativeAttention:
 
 
 class NativeOps:
+    is_batch_invariant = True
+
     def __init__(self, weights: Weights, instruction_set: str, threads: int) -> None:
         self.weights = weights
         self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"

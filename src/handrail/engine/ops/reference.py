@@ -87,6 +87,7 @@ class TorchOps:
     dtype: torch.dtype = torch.float32
     uses_bitsandbytes: bool = False  # to multiply by NF4 and FP4 matrices
     borrows: bool = False  # another owner keeps the matrices alive, so exact ones are never copied
+    is_batch_invariant = False
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.device, self.dtype)
