@@ -146,6 +146,7 @@ def test_an_adapter_as_the_target_is_its_bases_default_and_cannot_be_changed(
             "made for 'owner/base', which is none of: one, other",
         ),
         (["--cache-memory", "4"], "takes a size"),
+        (["--draft", "{adapters}/a"], "--draft takes lookup, none or a checkpoint"),
         (["--media-root", "{adapters}/none"], "takes a folder"),
     ],
 )

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -70,6 +71,18 @@ def answer(client, content, model="text", **options):
 def test_the_start_names_the_weights_and_the_models_are_listed(server, client):
     assert "text (engine; weights: exact; ops: native" in server.log
     assert [model.id for model in client.models.list()] == ["vision", "text"]
+
+
+def test_a_draft_model_changes_no_reply_and_its_guesses_are_counted(client, smollm2_folder):
+    asks = [{"temperature": 0}, {"temperature": 0.8, "seed": 3}, {"temperature": 0, "stop": ["blue"]}]
+    flags = ("--weights", "exact", "--draft", "owner/small", "--alias", f"owner/small={smollm2_folder}")
+    with serve(f"text={smollm2_folder}", *flags) as drafted:
+        with openai.OpenAI(base_url=f"{drafted.url}/v1", api_key="none", max_retries=0) as other:
+            for options in asks:
+                ours, plain = (answer(one, "Why is the sky blue?", **options) for one in (other, client))
+                assert ours == plain
+        counted = re.compile(r"handrail_accepted_draft_tokens_total\S* [1-9]")
+        wait_until(lambda: counted.search(drafted.client.get("/metrics").text))
 
 
 def test_a_stream_adds_up_to_the_whole_reply(client):

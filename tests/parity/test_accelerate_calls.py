@@ -193,6 +193,17 @@ def test_bad_arguments_raise_what_transformers_raises(bench, model, options):
     bench.agree(call, "transformers")
 
 
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "temperature": 0.3, "num_return_sequences": 2}])
+def test_a_draft_model_changes_no_token(monkeypatch, model, tmp_path, options):
+    model.save_pretrained(tmp_path)
+    bench, engines = Bench(monkeypatch, draft=str(tmp_path)), set()
+    step = Engine.step
+    monkeypatch.setattr(Engine, "step", lambda engine: engines.add(engine) or step(engine))
+    bench.generate(model, max_new_tokens=40, **options)
+    [engine] = engines
+    assert 0 < engine.drafts.accepted < engine.drafts.drafted
+
+
 def test_a_batch_that_the_cache_cannot_hold_falls_back(monkeypatch, model, caplog):
     bench = Bench(monkeypatch, cache_bytes=100_000)  # four blocks, whose values the kernels pad to 32
     bench.generate(model)

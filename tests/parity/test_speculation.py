@@ -6,13 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from handrail.core.specs import Weights
+from handrail.core.errors import HandrailError
+from handrail.core.specs import EngineOptions, Weights
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.sampling import Sampler
 from handrail.engine.scheduler import Capacity
 from handrail.engine.speculation import Drafting
 from handrail.engine.speculation.lookup import PromptLookup
 from handrail.runtimes.generate.adapters import read_adapter
+from handrail.runtimes.generate.networks import load_drafting
 from tests.support.checkpoints import greedy_run, save_adapter, tiny_decoder, tiny_llama
 from tests.support.engines import make_engine, make_ops, words
 
@@ -53,8 +55,7 @@ def edited(tokens):
 
 
 def draft_with(model):
-    ops = make_ops("native")
-    return Drafting(looks_up=False, model=(make_engine(model, ops).network, ops))
+    return Drafting(looks_up=False, model=make_engine(model, make_ops("native")).network)
 
 
 @pytest.mark.parametrize("capacity", [ROOMY, TIGHT], ids=["roomy", "preempting"])
@@ -102,6 +103,12 @@ def test_a_seed_gives_the_same_reply_up_to_the_end_of_the_context():
         replies.append(sequence.tokens)
     assert replies[0] == replies[1]
     assert 0 < engine.drafts.accepted < engine.drafts.drafted
+
+
+def test_a_draft_model_with_another_tokenizer_is_refused(tmp_path):
+    tiny_llama(vocab_size=300).save_pretrained(tmp_path)
+    with pytest.raises(HandrailError, match=r"cannot draft.* has 300 tokens, not 99"):
+        load_drafting(EngineOptions(draft=str(tmp_path)), tiny_llama().config.to_dict(), "cpu")
 
 
 def test_torch_makes_no_guesses_by_default_as_they_would_change_its_rounding():

@@ -17,11 +17,11 @@ NEW_TOKENS = {"max_new_tokens": 12}
 class Bench:
     """Also the front, which is told where each call ran."""
 
-    def __init__(self, monkeypatch, weights=Weights.EXACT, *, overlaps=False, cache_bytes=None):
+    def __init__(self, monkeypatch, weights=Weights.EXACT, *, overlaps=False, **options):
         self.places = []
         self.turns = Turns()
         self.scopes = Scopes()
-        options = EngineOptions(weights, cache_bytes=cache_bytes)
+        options = EngineOptions(weights, **options)
         self.accelerator = Accelerator(Acceleration(options, overlaps), self, self.turns, self.scopes)
         self._monkeypatch = monkeypatch
         self._original = transformers.GenerationMixin.generate

@@ -13,7 +13,13 @@ from handrail.core.model import ModelKind
 from handrail.core.scaling import LOCAL
 from handrail.hosting.environments import find_python
 from handrail.hosting.plan import ModelPlan
-from handrail.hosting.targets import find_aliases, identify_target, locate_repository, split_name
+from handrail.hosting.targets import (
+    find_aliases,
+    identify_target,
+    locate_draft,
+    locate_repository,
+    split_name,
+)
 from handrail.hosting.triton.locations import Location
 from handrail.hosting.variables import target_from_variables
 
@@ -51,7 +57,7 @@ class Member:
 
 
 def find_members(settings: Settings) -> list[Member]:
-    """Hub repositories are downloaded. In the members' settings, aliases and Pythons have been located."""
+    """Hub repositories are downloaded. In the members' settings, aliases, drafts and Pythons are located."""
     shared = settings.shared
     repositories = dict.fromkeys(map(locate_repository, settings.triton.repositories))
     targets = settings.targets
@@ -65,7 +71,7 @@ def find_members(settings: Settings) -> list[Member]:
     for target in targets:
         members.append(identify(target))
         refuse_own_idle(members[-1])  # before the next download
-    members += [Member(_with_aliases(Target(str(one.path), shared)), one) for one in repositories]
+    members += [Member(_with_folders(Target(str(one.path), shared)), one) for one in repositories]
     refuse_idle(settings.demands, members)
     find_each_once = cache(find_python)
     return [_with_python(member, find_each_once) for member in members]
@@ -73,7 +79,7 @@ def find_members(settings: Settings) -> list[Member]:
 
 def identify(target: Target) -> Member:
     with naming_origin(target):
-        target = _with_aliases(target)
+        target = _with_folders(target)
         own = target.settings
         variables = {**os.environ, **own.environment}
         return Member(target, identify_target(target.text, own.engine, own.aliases, variables))
@@ -119,12 +125,15 @@ def _named_by_variables(shared: ModelSettings, *, runs_here: bool) -> str:
 
 def _vet_for_base_install(target: Target) -> None:
     with naming_origin(target):
-        own = _with_aliases(target).settings
+        own = replace(target.settings, aliases=find_aliases(target.settings.aliases))
         refuse_if_engine_needed(split_name(target.text)[1], own, {**os.environ, **own.environment})
 
 
-def _with_aliases(target: Target) -> Target:
-    return replace(target, settings=replace(target.settings, aliases=find_aliases(target.settings.aliases)))
+def _with_folders(target: Target) -> Target:
+    aliases, engine = find_aliases(target.settings.aliases), target.settings.engine
+    if engine.draft_model is not None:
+        engine = replace(engine, draft=str(locate_draft(engine.draft_model, aliases)))
+    return replace(target, settings=replace(target.settings, aliases=aliases, engine=engine))
 
 
 def _with_python(member: Member, find: Callable[[str], str]) -> Member:

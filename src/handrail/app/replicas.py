@@ -13,7 +13,7 @@ from handrail.app.workers import Workers, count_copies
 from handrail.cluster.units import Locate
 from handrail.core.model import Model
 from handrail.core.scaling import Scaling
-from handrail.core.specs import EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec
+from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec
 from handrail.hosting.environments import find_python
 from handrail.hosting.plan import ModelPlan
 from handrail.hosting.triton.devices import Devices
@@ -47,6 +47,7 @@ class Recipe:
         python = own.code.python if member.is_one_of(Subject.CODE) else None
         settings = replace(
             own,
+            engine=_move_draft(own.engine, locate),
             environment=self._variables(own, copies),
             aliases={hub_id: str(locate(Path(folder))) for hub_id, folder in own.aliases.items()},
             allows_adapter_changes=True,  # for the replica's own loads; the ingress refuses those of clients
@@ -68,8 +69,14 @@ def _move_spec(spec: RuntimeSpec, locate: Locate) -> RuntimeSpec:
     assert isinstance(spec, EngineSpec | PipelineSpec)
     if isinstance(spec, EngineSpec):  # a named adapter is loaded when the first request for it comes
         default = spec.default_adapter and str(locate(Path(spec.default_adapter)))
-        spec = replace(spec, adapters={}, default_adapter=default)
+        spec = replace(spec, adapters={}, default_adapter=default, options=_move_draft(spec.options, locate))
     return replace(spec, folder=str(locate(Path(spec.folder))))
+
+
+def _move_draft(options: EngineOptions, locate: Locate) -> EngineOptions:
+    return (
+        options if options.draft_model is None else replace(options, draft=str(locate(Path(options.draft))))
+    )
 
 
 def _root_of(location: Location) -> Path:

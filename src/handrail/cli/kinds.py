@@ -82,6 +82,9 @@ PORT = whole(0, 65535, "PORT")
 SECONDS = Kind("SECONDS", "a number of seconds from 0", _seconds, (int, float))
 # Of memory, a bare 4 could mean bytes or gigabytes, so it needs a unit.
 SIZE = Kind("SIZE", "a size such as 512MiB or 4GB", _size)
+SIZE_OR_ZERO = Kind(
+    "SIZE", f"0 or {SIZE.expected}", lambda given: 0 if given == "0" else _size(given), (str, int)
+)
 SIZE_OR_BYTES = Kind("SIZE", SIZE.expected, _size_or_bytes, (str, int))
 PATTERN = Kind("REGEX", "a regular expression", _pattern)
 FILE = text("FILE", Place.PATH)

@@ -12,7 +12,7 @@ from handrail.cli.kinds import SWITCH, Place
 from handrail.cli.limit_flags import request_limits
 from handrail.core.errors import HandrailError
 from handrail.core.limits import QueueLimits
-from handrail.core.specs import EngineOptions, FetchPolicy, Weights
+from handrail.core.specs import LOOKUP, EngineOptions, FetchPolicy, Weights
 
 _QUEUE = QueueLimits()
 _SERVE_RUN_CHECK = (*SERVE_RUN, "check")
@@ -81,6 +81,23 @@ FLAGS = (
         subject=Subject.ENGINE_USERS,
     ),
     _checkpoint(
+        "--weight-cache",
+        kinds.SIZE_OR_ZERO,
+        "Disk space for packed weights, which speed up the next start.",
+        default=EngineOptions().weight_cache_bytes,
+        shown_default="64GiB",
+        commands=SERVE_RUN,
+        subject=Subject.ENGINE_USERS,
+    ),
+    _checkpoint(
+        "--draft",
+        kinds.text("MODEL", Place.PATH_OR_NAME),
+        "What guesses tokens ahead: lookup, none, or a small model's folder or Hub id. No answer changes.",
+        default=LOOKUP,
+        commands=SERVE_RUN,
+        subject=Subject.ENGINE_USERS,
+    ),
+    _checkpoint(
         "--media-host",
         kinds.text("HOST[:PORT]"),
         "Fetch media from this host even if it is private.",
@@ -129,7 +146,14 @@ def model_settings(values: Values) -> ModelSettings:
     root = values["--media-root"]
     fetching = FetchPolicy(values["--media-host"], None if root is None else _folder(root))
     return ModelSettings(
-        EngineOptions(Weights(values["--weights"]), values["--device"], values["--cache-memory"], fetching),
+        EngineOptions(
+            Weights(values["--weights"]),
+            values["--device"],
+            values["--cache-memory"],
+            fetching,
+            values["--draft"],
+            values["--weight-cache"],
+        ),
         _environment(values),
         values["--alias"],
         values["--allow-lora-changes"],

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from handrail.core.caches import cache_folder
 from handrail.core.errors import ErrorCode, HandrailError
 
 PIECE_BYTES = 32 * 2**20
@@ -46,7 +47,7 @@ def mirror(folder: Path, listing: Listing, read: Read) -> Path:
     """The folder itself if this node has the same one, as on a shared volume. Otherwise a copy."""
     if os.access(folder, os.R_OK) and list_folder(folder) == listing:
         return folder
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "handrail/folders"
+    cache = cache_folder("folders")
     whole = cache / hashlib.sha256(repr((folder.name, listing)).encode()).hexdigest()[:32]
     cache.mkdir(parents=True, exist_ok=True)
     with whole.with_suffix(".lock").open("w") as lock:

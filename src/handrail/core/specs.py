@@ -60,6 +60,9 @@ class TritonSpec:
     only_completes_config: bool = False  # run `auto_complete_config`, and report "config" among the details
 
 
+LOOKUP, NO_DRAFTS = "lookup", "none"
+
+
 @record
 class Weights(Enum):
     AUTO = "auto"
@@ -85,6 +88,12 @@ class EngineOptions:
     device: str = "auto"
     cache_bytes: int | None = None  # None: the default
     fetching: FetchPolicy = FetchPolicy()
+    draft: str = LOOKUP  # or NO_DRAFTS, or a model, whose folder is located before any worker starts
+    weight_cache_bytes: int = 64 * 2**30
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.draft in (LOOKUP, NO_DRAFTS) else self.draft
 
 
 @record

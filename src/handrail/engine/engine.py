@@ -66,7 +66,7 @@ class Engine:
         self.context_tokens = min(decoder.context_tokens, capacity.sequence_tokens)
         self._cache = ops.kv_cache(decoder.heads, decoder.attention_layers, capacity.block_count)
         self._scheduler = Scheduler(capacity)
-        self._speculator = Speculator(drafting, network, ops, self._scheduler)
+        self._speculator = Speculator(drafting, network, self._scheduler)
         self._work: dict[Sequence, _Work] = {}
         self.drafts = DraftCounts()
 
@@ -238,7 +238,7 @@ def check_length(prompt_tokens: int, context_tokens: int) -> None:
 
 def block_bytes(network: Network, ops: Ops, drafting: Drafting = LOOKUP) -> int:
     own = len(network.decoder.layers) * ops.token_bytes(network.decoder.heads) * BLOCK_TOKENS
-    return own + (block_bytes(*drafting.model) if drafting.model else 0)
+    return own + (block_bytes(drafting.model, drafting.model.ops) if drafting.model else 0)
 
 
 def capacity_within(cache_bytes: int, network: Network, ops: Ops, drafting: Drafting = LOOKUP) -> Capacity:

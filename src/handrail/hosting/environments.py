@@ -22,6 +22,7 @@ from hashlib import sha256
 from importlib.metadata import distributions
 from pathlib import Path
 
+from handrail.core.caches import cache_folder
 from handrail.core.errors import HandrailError
 from handrail.core.progress import step
 from handrail.hosting.archives import unpack
@@ -182,8 +183,7 @@ def _server_folders() -> list[str]:
 
 
 def _cache_folder() -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    return root / "handrail/environments" / _LAYOUT_VERSION
+    return cache_folder("environments") / _LAYOUT_VERSION
 
 
 async def _acquire(lock: int) -> None:

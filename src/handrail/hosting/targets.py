@@ -76,6 +76,13 @@ def locate_adapter(source: str, aliases: dict[str, str]) -> Path:
     return path
 
 
+def locate_draft(source: str, aliases: dict[str, str]) -> Path:
+    path = _locate(source, aliases)
+    if not (path / "config.json").is_file():
+        raise HandrailError(f"--draft takes lookup, none or a checkpoint, and '{source}' has no config.json.")
+    return path
+
+
 def base_of(adapter: Path) -> str:
     """The folder or Hub id of the model that an adapter was trained on; empty if it does not say."""
     return _read_option(adapter, "base_model_name_or_path")

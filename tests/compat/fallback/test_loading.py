@@ -76,6 +76,7 @@ def test_nf4_gives_the_text_of_bitsandbytes(tmp_path, load):
     [
         ({}, {"weights": Weights.INT8}, "but not int8"),
         ({}, {"cache_bytes": 2**30}, "--cache-memory"),
+        ({}, {"draft": "/small"}, "--draft does not apply"),
         ({}, {"device": "cuda:99"}, "'cuda:99' is not available"),
         ({"n_layer": 3}, {}, "'transformer.h.2.* is missing"),
         ({"n_positions": 50}, {}, "'transformer.wpe.weight'.* does not fit"),

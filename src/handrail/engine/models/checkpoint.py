@@ -11,7 +11,7 @@ from torch import Tensor
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.models.bitsandbytes import read_matrix
 from handrail.engine.models.projection import NamedNorm, PlainWeight, Projection
-from handrail.engine.ops.interface import Activation, Matrix, Ops, Role
+from handrail.engine.ops.interface import Activation, Matrix, Ops, Role, Unread
 
 Config = Mapping[str, Any]  # config.json, with transformers' defaults filled in
 _Prologue = NamedNorm | Activation | None
@@ -100,35 +100,45 @@ class Parameters:
         """A convolution whose stride is its size is a linear layer over each patch."""
         kernel = self.read(f"{name}.weight", outputs, *patch).flatten(1)
         biases = self.vector(f"{name}.bias", outputs) if bias else None
-        return self._register([kernel], biases, None, {name: outputs})
+        return self._register(lambda: [kernel], kernel.shape[1], biases, None, {name: outputs})
 
     def project(self, inputs: int, prologue: _Prologue = None, *, bias: bool, **outputs: int) -> Projection:
         """`outputs` names linear layers over the same input, and gives the size of each."""
-        weights = [self._read_matrix(f"{name}.weight", (size, inputs)) for name, size in outputs.items()]
+
+        def read() -> list[Matrix]:
+            return [self._read_matrix(f"{name}.weight", (size, inputs)) for name, size in outputs.items()]
+
         biases = (
             torch.cat([self.vector(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
         )
-        return self._register(weights, biases, prologue, outputs)
+        return self._register(read, inputs, biases, prologue, outputs)
 
     def output_layer(self, embeddings: Tensor, prologue: _Prologue, *, tied: bool) -> Projection:
         own = replace(self, role=Role.OUTPUT)
         vocabulary_size, width = embeddings.shape
         # As in transformers, an output layer that the checkpoint holds is used whatever the config says.
         if tied and "lm_head.weight" not in self.tensors:
-            return own._register([embeddings], None, prologue, {OUTPUT_LAYER: vocabulary_size})
+            return own._register(lambda: [embeddings], width, None, prologue, {OUTPUT_LAYER: vocabulary_size})
         return own.project(width, prologue, bias=False, lm_head=vocabulary_size)
 
     def leave_unused(self, name: str) -> None:
         self.inventory.unused_prefixes.append(f"{self.prefix}{name}.")
 
     def _register(
-        self, weights: list[Matrix], bias: Tensor | None, prologue: _Prologue, sizes: dict[str, int]
+        self,
+        read: Callable[[], list[Matrix]],
+        inputs: int,
+        bias: Tensor | None,
+        prologue: _Prologue,
+        sizes: dict[str, int],
     ) -> Projection:
         ends = zip(sizes.items(), accumulate(sizes.values()), strict=True)
         outputs = {self.prefix + name: range(end - size, end) for (name, size), end in ends}
         norm, applied = (prologue, prologue.norm) if isinstance(prologue, NamedNorm) else (None, prologue)
-        linear = self.ops.joint_linear(weights, bias, applied, self.role)
-        projection = Projection(linear, self.role, weights[0].shape[1], outputs, norm)
+        unread = Unread(str(outputs), sum(sizes.values()), inputs, read)
+        projection = Projection(
+            self.ops.joint_linear(unread, bias, applied, self.role), self.role, inputs, outputs, norm
+        )
         if norm is not None:
             self.inventory.norms.add(norm.layer)
         self.inventory.projections.update(dict.fromkeys(outputs, projection))

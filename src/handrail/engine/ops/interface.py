@@ -3,9 +3,10 @@
 Activations are contiguous rows, of the type and on the device that `Ops.place` gives.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -84,6 +85,15 @@ class RowUpdate(NamedTuple):
     end_row: int
 
 
+class Unread(NamedTuple):
+    """A checkpoint's matrices over one input. They are read only if no cache has them."""
+
+    name: str  # empty: no cache may keep them
+    outputs: int
+    inputs: int
+    read: Callable[[], Sequence[Matrix]]
+
+
 class Linear(Protocol):
     def __call__(
         self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
@@ -149,10 +159,14 @@ class Ops(Protocol):
     ) -> Linear:
         """weight: [outputs, inputs], of any floating type or in four bits. Arguments may be on any device."""
 
-    def joint_linear(
-        self, weights: Sequence[Matrix], bias: Tensor | None, prologue: Prologue, role: Role
-    ) -> Linear:
+    def joint_linear(self, unread: Unread, bias: Tensor | None, prologue: Prologue, role: Role) -> Linear:
         """One layer with the outputs of several matrices, in order."""
+
+    def cache_weights(self, root: Path, checkpoint: str, limit_bytes: int) -> None:
+        """`joint_linear` may keep its work on disk. `checkpoint` changes whenever the weights do."""
+
+    def finish_caching(self) -> None:
+        """Waits until that is written."""
 
     def token_bytes(self, heads: Heads) -> int:
         """What one token takes in one layer of a KV cache."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -29,12 +30,14 @@ from handrail.engine.ops.interface import (
     RmsNorm,
     Role,
     RowUpdate,
+    Unread,
     Updates,
 )
 from handrail.engine.ops.matrices import Matrix, stack_matrices
 from handrail.engine.ops.memory import Arena
 from handrail.engine.ops.packing import PANEL, pack, pack_update
 from handrail.engine.ops.quantise import choose_storage
+from handrail.engine.ops.weight_cache import WeightCache
 
 _Arguments = tuple[object, ...]
 _Call = tuple[_Arguments, ...]  # `read_task` in kernels/module.c reads it
@@ -97,6 +100,7 @@ class NativeOps:
         self._run = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set), threads)
         self._rounds_cache = weights is not Weights.EXACT and has_fast_int16(instruction_set)
         self._saturates = instruction_set in ("avx2", "avx512")
+        self._weight_cache: WeightCache | None = None
         self._weight_arena = Arena(2**26)
         self._update_arena = Arena(2**23)  # adapters come and go, and one keeps all of a region
 
@@ -110,16 +114,27 @@ class NativeOps:
         self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> Linear:
         outputs, inputs = weight.shape
-        storage = choose_storage(weight, self.weights, role)
-        packed = pack(weight, storage, self._weight_arena.allocate, saturates=self._saturates)
-        matrix = (packed.format, inputs, outputs, _view(packed.data), _floats(packed.levels))
-        arguments = (*matrix, _floats(bias), *_describe(prologue))
-        return NativeLinear(self._run, self._update_arena, arguments, inputs, outputs)
+        return self.joint_linear(Unread("", outputs, inputs, lambda: [weight]), bias, prologue, role)
 
-    def joint_linear(
-        self, weights: Sequence[Matrix], bias: Tensor | None, prologue: Prologue, role: Role
-    ) -> Linear:
-        return self.linear(stack_matrices(weights), bias, prologue, role)
+    def joint_linear(self, unread: Unread, bias: Tensor | None, prologue: Prologue, role: Role) -> Linear:
+        cache, allocate = self._weight_cache if unread.name else None, self._weight_arena.allocate
+        key = f"{unread.name} {unread.outputs} {unread.inputs} {role.value}"
+        if not (packed := cache and cache.read(key, allocate)):
+            weight = stack_matrices(unread.read())
+            storage = choose_storage(weight, self.weights, role)
+            packed = pack(weight, storage, allocate, saturates=self._saturates)
+            if cache:
+                cache.write_later(key, packed)
+        matrix = (packed.format, unread.inputs, unread.outputs, _view(packed.data), _floats(packed.levels))
+        arguments = (*matrix, _floats(bias), *_describe(prologue))
+        return NativeLinear(self._run, self._update_arena, arguments, unread.inputs, unread.outputs)
+
+    def cache_weights(self, root: Path, checkpoint: str, limit_bytes: int) -> None:
+        self._weight_cache = WeightCache(root, f"{checkpoint} {self.weights} {self._saturates}", limit_bytes)
+
+    def finish_caching(self) -> None:
+        if self._weight_cache:
+            self._weight_cache.wait()
 
     def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> "NativeKvCache":
         if heads.size > _MAX_HEAD_SIZE:

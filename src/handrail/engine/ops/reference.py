@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -21,6 +22,7 @@ from handrail.engine.ops.interface import (
     Prologue,
     Role,
     RowUpdate,
+    Unread,
     Updates,
 )
 from handrail.engine.ops.matrices import Code, FourBitMatrix, Matrix, as_floats, stack_matrices
@@ -103,9 +105,16 @@ class TorchOps:
         placed = place_prologue(prologue, self.device, self.dtype)
         return TorchLinear(self._make_product(weight, bias, storage), bias, placed, self.device, self.dtype)
 
+    def cache_weights(self, root: Path, checkpoint: str, limit_bytes: int) -> None:
+        """Nothing is packed here."""
+
+    def finish_caching(self) -> None:
+        pass
+
     def joint_linear(
-        self, weights: Sequence[Matrix], bias: Tensor | None, prologue: Prologue, role: Role
+        self, unread: Unread, bias: Tensor | None, prologue: Prologue, role: Role
     ) -> TorchLinear:
+        weights = unread.read()
         if not (self.borrows and self.weights is Weights.EXACT and len(weights) > 1):
             return self.linear(stack_matrices(weights), bias, prologue, role)
         sizes = [weight.shape[0] for weight in weights]

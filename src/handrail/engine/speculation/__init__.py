@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 
 from handrail.engine.blocks import Span
 from handrail.engine.models import Network
-from handrail.engine.ops.interface import Ops
 from handrail.engine.scheduler import Scheduler
 from handrail.engine.sequence import Sequence
 from handrail.engine.speculation.draft_model import DraftModel, step_bytes
@@ -27,7 +26,7 @@ class Drafting:
     """Where guesses come from."""
 
     looks_up: bool = True
-    model: tuple[Network, Ops] | None = None
+    model: Network | None = None
 
 
 @dataclass(slots=True)
@@ -37,16 +36,16 @@ class DraftCounts:
 
 
 class Speculator:
-    def __init__(self, drafting: Drafting, network: Network, ops: Ops, scheduler: Scheduler) -> None:
+    def __init__(self, drafting: Drafting, network: Network, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._context_tokens = min(network.decoder.context_tokens, scheduler.capacity.sequence_tokens)
         # Elsewhere a guess would change the rounding of the rows beside it.
-        self._looks_up = drafting.looks_up and ops.is_batch_invariant
+        self._looks_up = drafting.looks_up and network.ops.is_batch_invariant
         self._lookups: WeakKeyDictionary[Sequence, PromptLookup] = WeakKeyDictionary()
         self._model = None
         if drafting.model is not None:
-            cost = step_bytes(*drafting.model) / step_bytes(network, ops)
-            self._model = DraftModel(*drafting.model, scheduler.capacity.block_count, cost)
+            cost = step_bytes(drafting.model) / step_bytes(network)
+            self._model = DraftModel(drafting.model, scheduler.capacity.block_count, cost)
 
     def extend(self, spans: dict[Sequence, Span]) -> dict[Sequence, Span]:
         """Gives drafts to the sequences that are decoding, and lengthens their spans by them."""

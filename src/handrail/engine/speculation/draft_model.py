@@ -14,7 +14,7 @@ from torch import Tensor
 from handrail.core.specs import Weights
 from handrail.engine.blocks import Span
 from handrail.engine.models import Network
-from handrail.engine.ops.interface import Ops, Role
+from handrail.engine.ops.interface import Role
 from handrail.engine.sequence import Sequence
 from handrail.engine.speculation.rates import HitRates
 
@@ -37,10 +37,10 @@ class _History:
 
 
 class DraftModel:
-    def __init__(self, network: Network, ops: Ops, block_count: int, cost: float) -> None:
+    def __init__(self, network: Network, block_count: int, cost: float) -> None:
         """`cost`: of a step of this model, over one of the large model."""
         self._decoder = decoder = network.decoder
-        self._cache = ops.kv_cache(decoder.heads, decoder.attention_layers, block_count)
+        self._cache = network.ops.kv_cache(decoder.heads, decoder.attention_layers, block_count)
         self._cost = cost
         self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
 
@@ -88,9 +88,9 @@ class DraftModel:
         return list(decoder.logits(hidden)) if rows else []
 
 
-def step_bytes(network: Network, ops: Ops) -> float:
+def step_bytes(network: Network) -> float:
     """About so many are read for one token."""
-    width = {Weights.INT8: 1, Weights.INT4: 0.56, Weights.NF4: 0.56}.get(ops.weights, 2)
+    width = {Weights.INT8: 1, Weights.INT4: 0.56, Weights.NF4: 0.56}.get(network.ops.weights, 2)
     widths = {Role.DECODER: width, Role.OUTPUT: max(width, 1), Role.VISION: 0}
     layers = network.inventory.projections.items()
     return sum(one.inputs * len(one.outputs[name]) * widths[one.role] for name, one in layers)

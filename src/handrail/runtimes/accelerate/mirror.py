@@ -16,6 +16,7 @@ from handrail.runtimes.accelerate.relay import Relay
 from handrail.runtimes.accelerate.survey import Survey, check_against_config
 from handrail.runtimes.accelerate.weights import LiveTensors, check_room, choose_live_ops, find_device
 from handrail.runtimes.generate.budget import divide_cache
+from handrail.runtimes.generate.networks import load_drafting
 from handrail.runtimes.generate.pictures.cache import VisionCache
 from handrail.runtimes.meter import Meter
 
@@ -40,8 +41,11 @@ class Mirror:
         frequencies = model.get_decoder().rotary_emb.inv_freq
         network.decoder.rotary.frequencies = frequencies.detach().float().cpu().clone()
         kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, ops)
-        self.capacity = replace(capacity_within(kv_bytes, network, ops), running_sequences=_RUNNING_ROWS)
-        self.engine = Engine(network, ops, self.capacity)
+        drafting = load_drafting(options, config, str(device))
+        self.capacity = replace(
+            capacity_within(kv_bytes, network, ops, drafting), running_sequences=_RUNNING_ROWS
+        )
+        self.engine = Engine(network, ops, self.capacity, drafting)
         self.relay = Relay(self.engine, meter)
         self.adapters = LiveAdapters(network)
         self.seen: VisionCache[Visual] = VisionCache(vision_bytes)

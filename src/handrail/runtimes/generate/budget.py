@@ -12,24 +12,30 @@ from handrail.engine.blocks import blocks_for
 from handrail.engine.engine import CACHE_BYTES, block_bytes
 from handrail.engine.models import Network
 from handrail.engine.ops.interface import Ops
+from handrail.runtimes.generate.networks import DRAFT_WEIGHTS
 
 _VISION_EIGHTHS = 1  # for a model that sees
 
 
-def check_memory(folder: Path, runner: Runner, weights: Weights, device: torch.device) -> None:
+def check_memory(
+    folder: Path, runner: Runner, weights: Weights, device: torch.device, draft: str | None = None
+) -> None:
     """Refuses weights that would not fit, before any is read. A damaged file is left for the load."""
     if (size := measure_folder(folder)) is None:
         return
     on_gpu = device.type != "cpu"
     needed, form = held_bytes(size, runner, weights, on_gpu=on_gpu)
+    draft_size = measure_folder(Path(draft)) if draft else None
+    draft_bytes = held_bytes(draft_size, runner, DRAFT_WEIGHTS, on_gpu=on_gpu)[0] if draft_size else 0
     if device.type == "cuda":
         memory, place = torch.cuda.mem_get_info(device)[0], f"free on {device}"
     else:
         memory, place = memory_limit_bytes(), "of memory here"
-    if needed > (room := memory * SHARE_FOR_WEIGHTS):
+    if needed > (room := memory * SHARE_FOR_WEIGHTS - draft_bytes):
+        beside = f", less {gibibytes(draft_bytes)} for the draft model" if draft_bytes else ""
         raise HandrailError(
             f"Its weights need about {gibibytes(needed)} {form}, and may take {SHARE_FOR_WEIGHTS:.0%} of the "
-            f"{gibibytes(memory)} {place}. {suggest_format(size, runner, room, on_gpu=on_gpu)}"
+            f"{gibibytes(memory)} {place}{beside}. {suggest_format(size, runner, room, on_gpu=on_gpu)}"
         )
 
 

@@ -80,6 +80,16 @@ class StoredTensors(Mapping[str, Tensor]):
                 file = _WeightsFile(path)
             self._files.update(dict.fromkeys(file.names, file))
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(file.opened.st_size for file in set(self._files.values()))
+
+    @property
+    def identity(self) -> str:
+        """It changes with the files. A copy may keep a file's size and time, but no program sets st_ctime."""
+        opened = {file.path.resolve(): file.opened for file in self._files.values()}
+        return str([(path, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for path, one in opened.items()])
+
     def __getitem__(self, name: str) -> Tensor:
         file = self._files[name]
         file.check_unchanged()
@@ -98,7 +108,7 @@ class StoredTensors(Mapping[str, Tensor]):
 
 class _WeightsFile:
     def __init__(self, path: Path) -> None:
-        self.path, self._opened = path, path.stat()
+        self.path, self.opened = path, path.stat()
         self.read: Callable[[str], Tensor]
         if path.suffix == ".safetensors":
             # Not mapped: the system refuses to map a file that is larger than its memory.
@@ -111,7 +121,7 @@ class _WeightsFile:
 
     def check_unchanged(self) -> None:
         with suppress(OSError):
-            now, then = self.path.stat(), self._opened
+            now, then = self.path.stat(), self.opened
             if now.st_ino == then.st_ino and (now.st_size, now.st_mtime_ns) != (
                 then.st_size,
                 then.st_mtime_ns,

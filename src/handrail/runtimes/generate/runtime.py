@@ -21,7 +21,7 @@ from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeReque
 from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.engine.engine import Engine, TooLongError, capacity_within, check_length
-from handrail.engine.models import build_network, check_architecture
+from handrail.engine.models import check_architecture
 from handrail.engine.models.bitsandbytes import check_quantisation
 from handrail.engine.models.checkpoint import Config
 from handrail.engine.models.projection import Adapter
@@ -31,13 +31,13 @@ from handrail.media.decoders import Decoders
 from handrail.runtimes.generate.adapters import AdapterShelf, adapter_folders, read_adapter
 from handrail.runtimes.generate.budget import check_memory, divide_cache
 from handrail.runtimes.generate.checkpoint import (
-    StoredTensors,
     check_remote_code,
     has_template,
     read_config,
     read_json,
 )
 from handrail.runtimes.generate.downloads import Downloads
+from handrail.runtimes.generate.networks import load_drafting, load_network
 from handrail.runtimes.generate.pictures.cache import VisionCache
 from handrail.runtimes.generate.processors import load_processor
 from handrail.runtimes.generate.prompts import PromptBuilder, WordedVisual
@@ -171,11 +171,15 @@ def _load_engine(
             raise _BeyondEngineError(f"the engine does not implement {owner} {', '.join(missing)}")
     is_quantised = check_quantisation(config)
     ops = choose_ops(options.weights, options.device, stored_quantised=is_quantised)
-    check_memory(folder, "engine", ops.weights, find_device(options.device))
-    network = build_network(config, StoredTensors(folder), ops)
+    check_memory(folder, "engine", ops.weights, find_device(options.device), options.draft_model)
+    drafting = load_drafting(options, config, options.device)
+    network = load_network(folder, config, ops, options)
     kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, ops)
-    engine = Engine(network, ops, capacity_within(kv_bytes, network, ops))
-    return engine, VisionCache(vision_bytes), describe_ops(ops, stored_quantised=is_quantised)
+    engine = Engine(network, ops, capacity_within(kv_bytes, network, ops, drafting), drafting)
+    details = describe_ops(ops, stored_quantised=is_quantised)
+    if options.draft_model:
+        details["draft"] = options.draft_model
+    return engine, VisionCache(vision_bytes), details
 
 
 def _name_inputs(processor: object) -> str:

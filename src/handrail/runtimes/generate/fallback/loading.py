@@ -23,6 +23,8 @@ def check_options(options: EngineOptions, reason: str) -> None:
         raise HandrailError(message, ErrorCode.UNSUPPORTED)
     if options.cache_bytes is not None:
         raise HandrailError(f"{runs}; there --cache-memory does not apply.", ErrorCode.UNSUPPORTED)
+    if options.draft_model is not None:
+        raise HandrailError(f"{runs}; there --draft does not apply.", ErrorCode.UNSUPPORTED)
 
 
 def load_model(folder: Path, architecture: Architecture, options: EngineOptions) -> tuple[Any, str]:
