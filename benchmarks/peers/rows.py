@@ -26,8 +26,7 @@ class Row:
 class Cost:
     """The least that Handrail must read and compute for one token or one frame.
 
-    With quantised weights, attention counts at the rate of 8-bit products. Its 16-bit ones have that rate
-    with AVX2; elsewhere they are slower, and a share of the ceiling errs low.
+    An operation on 16-bit integers counts as two on 8-bit ones.
     """
 
     bytes_read: float

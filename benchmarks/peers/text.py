@@ -22,8 +22,8 @@ REPLY = [2405, 28, 4019, 28]  # " May, June,"
 
 @dataclass(frozen=True, slots=True)
 class Width:
-    key: str  # also the name of OpenVINO's folder
     weights: str
+    openvino_folder: str
     gguf_types: tuple[str, ...]
     bits: float
     output_bits: float
@@ -48,15 +48,15 @@ class Entry:
 
 
 WIDTHS = (
-    Width("int8", "int8", ("Q8_0",), 8.5, 8.5),
-    Width("int4", "int4", ("Q4_0",), 4.5, 8.5),
-    Width("16bit", "exact", ("BF16", "F16"), 16, 16),
+    Width("auto", "16bit", ("BF16", "F16"), 16, 16),
+    Width("int8", "int8", ("Q8_0",), 8, 8),
+    Width("int4", "int4", ("Q4_0",), 4.5, 8),
 )
 WORKS = (
-    Work("decode1", "decode, 1 stream", 1, 64, 64, {"int8": 1.1, "int4": 1, "16bit": 1}),
-    Work("decode16", "decode, 16 streams", 16, 64, 64, {"int8": 1.5, "int4": 1.5, "16bit": None}),
-    Work("prefill256", "prefill, 256 tokens", 1, 256, 1, {"int8": 1.2, "int4": 1.2, "16bit": 1.2}),
-    Work("prefill2048", "prefill, 2,048 tokens", 1, 2048, 1, {"int8": 1.2, "int4": 1.2, "16bit": 1.2}),
+    Work("decode1", "decode, 1 stream", 1, 64, 64, {"auto": 1.2, "int8": 1.2, "int4": 1}),
+    Work("decode16", "decode, 16 streams", 16, 64, 64, {"auto": 1.2, "int8": 2, "int4": 1.5}),
+    Work("prefill256", "prefill, 256 tokens", 1, 256, 1, {"auto": 1.2, "int8": 1.5, "int4": 1.2}),
+    Work("prefill2048", "prefill, 2,048 tokens", 1, 2048, 1, {"auto": 1.2, "int8": 1.5, "int4": 1.2}),
     Work("adapters", "16 streams over 4 adapters", 16, 64, 64, {"int8": 0.75}, adapter_count=4),
 )
 
@@ -65,14 +65,14 @@ def groups() -> Iterator[Group]:
     for width, size in product(WIDTHS, TEXT_MODELS):
         works = {
             Row(
-                f"{work.key}-{size}-{width.key}",
-                f"{work.title}, {size.upper()}, {width.key}",
+                f"{work.key}-{size}-{width.weights}",
+                f"{work.title}, {size.upper()}, {width.weights}",
                 "tokens/s",
-                work.required[width.key],
+                work.required[width.weights],
                 asides=(TRANSFORMERS,),
             ): work
             for work in WORKS
-            if width.key in work.required
+            if width.weights in work.required
         }
         yield Group(list(works), partial(_open, TEXT_MODELS[size], width, works))
 
@@ -104,7 +104,7 @@ def _peers(drivers: Drivers, peers: Path, model: str, width: Width, work: Work) 
         if (file := peers / f"llama.cpp/models/{model}-{kind}.gguf").exists():
             ask = partial(drivers.ask, LLAMA, "generate", model=file, flash_attention=flash)
             yield Entry(LLAMA, f"{kind}, flash attention {'on' if flash else 'off'}", ask)
-    if (folder := peers / f"openvino/models/{model}/{width.key}").exists():
+    if (folder := peers / f"openvino/models/{model}/{width.openvino_folder}").exists():
         pipelines = ("batching", "stateful") if work.streams == 1 else ("batching",)
         for pipeline, precision in product(pipelines, ("default", "f32")):
             options = {"model": folder, "pipeline": pipeline, "precision": precision}
@@ -145,7 +145,7 @@ def _decoding_rate(times: list[list[float]]) -> float:
 
 
 def _cost(folder: Path, width: Width, work: Work) -> Cost:
-    """The KV cache's bytes are left out, so a share of the bandwidth errs low."""
+    """The bytes of the KV cache and of wide scales are left out, so a share of the bandwidth errs low."""
     config = json.loads((folder / "config.json").read_bytes())
     hidden, depth = config["hidden_size"], config["num_hidden_layers"]
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
@@ -157,6 +157,4 @@ def _cost(folder: Path, width: Width, work: Work) -> Cost:
         rows, context, products = work.streams, work.prompt_tokens + work.new_tokens / 2, 2 * (inner + output)
     bytes_read = (inner * width.bits + output * width.output_bits) / 8 / rows
     attention = 4 * depth * hidden * context
-    if width.weights == "exact":
-        return Cost(bytes_read, 0, products + attention)
-    return Cost(bytes_read, products + attention, 0)
+    return Cost(bytes_read, products * (2 if width.weights == "auto" else 1) + 2 * attention, 0)

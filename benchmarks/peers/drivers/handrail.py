@@ -1,5 +1,6 @@
 """Handrail's engine, stepped as its worker steps it."""
 
+import os
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,23 +9,29 @@ import torch
 
 from benchmarks.peers.drivers.jobs import Streams, normalise, random_frame, serve, time_tower
 from handrail import __version__
-from handrail.core.specs import Weights
+from handrail.core.specs import NO_DRAFTS, EngineOptions, Weights
 from handrail.engine.adapters import assemble_adapter
 from handrail.engine.engine import Engine, Prompt
-from handrail.engine.models import Network, build_network
+from handrail.engine.models import Network
 from handrail.engine.models.projection import Adapter
 from handrail.engine.ops import choose_ops
 from handrail.engine.sampling import Sampler
-from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
+from handrail.runtimes.generate.checkpoint import read_config
+from handrail.runtimes.generate.networks import load_drafting, load_network
 
 RANK = 16
 
 
 @cache
-def load(model: str, weights: str) -> tuple[Engine, str]:
-    ops = choose_ops(Weights(weights), "cpu")
-    network = build_network(read_config(Path(model)), StoredTensors(Path(model)), ops)
-    return Engine(network, ops), ops.description
+def load(model: str, weights: str) -> Network:
+    options = EngineOptions(Weights(weights))
+    return load_network(Path(model), read_config(Path(model)), choose_ops(options.weights, "cpu"), options)
+
+
+@cache
+def start_engine(model: str, weights: str, draft: str) -> Engine:
+    drafting = load_drafting(EngineOptions(draft=draft), read_config(Path(model)), "cpu")
+    return Engine(network := load(model, weights), network.ops, drafting=drafting)
 
 
 def random_adapter(network: Network) -> Adapter:
@@ -44,13 +51,20 @@ def load_adapters(engine: Engine, count: int) -> list[Adapter | None]:
 
 
 def generate(
-    model: str, weights: str, prompts: list[list[int]], new_tokens: int, adapter_count: int = 0
+    model: str,
+    weights: str,
+    prompts: list[list[int]],
+    new_tokens: int,
+    adapter_count: int = 0,
+    draft: str = NO_DRAFTS,
+    end_token: int | None = None,
 ) -> dict[str, Any]:
-    engine, kernels = load(model, weights)
+    """It guesses nothing unless asked: after a random prompt, a model repeats itself."""
+    engine, salt = start_engine(model, weights, draft), os.urandom(8)
     adapters = load_adapters(engine, adapter_count)
     streams = Streams(len(prompts))
     running = {
-        engine.add(Prompt(tokens, adapter=adapters[index % len(adapters)]), Sampler()): index
+        engine.add(Prompt(tokens, adapter=adapters[index % len(adapters)], salt=salt), Sampler()): index
         for index, tokens in enumerate(prompts)
     }
     while running:
@@ -59,15 +73,15 @@ def generate(
         for sequence in advanced:
             if sequence.skipped:
                 raise RuntimeError("Part of a prompt was found in the cache.")
-            if len(streams.tokens[running[sequence]]) == new_tokens:
+            if len(streams.tokens[running[sequence]]) == new_tokens or sequence.tokens[-1] == end_token:
                 engine.remove(sequence)
                 del running[sequence]
-    return streams.answer() | {"note": kernels}
+    return streams.answer() | {"note": engine.network.ops.description}
 
 
 @torch.inference_mode()
 def see(model: str, weights: str, seed: int, side: int) -> dict[str, Any]:
-    encoder = load(model, weights)[0].network.encoder
+    encoder = load(model, weights).encoder
     assert encoder is not None
     tile = torch.from_numpy(normalise(random_frame(seed, side)))
     return time_tower(lambda: encoder(tile))
