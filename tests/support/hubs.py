@@ -20,6 +20,8 @@ class _Handler(BaseHTTPRequestHandler):
             match.groups() if (match := _PATH.match(unquote(self.path))) else (None, None, None)
         )
         self.server.requests.append(self.path)
+        while action in self.server.unanswered and not self.server.closing.wait(0.02):
+            pass
         if self.server.is_silent:
             self.server.closing.wait()
         elif self.server.refusal or name in self.server.withheld:
@@ -47,8 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in {"Content-Length": _size(data), **(headers or {})}.items():
             self.send_header(name, str(value))
-        self.end_headers()
         with suppress(OSError):
+            self.end_headers()
             if self.command == "GET" and data is not SLOW:
                 self.wfile.write(data)
             while self.command == "GET" and data is SLOW and not self.server.closing.wait(0.05):
@@ -76,6 +78,7 @@ def mock_hub(repositories, home):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories, server.fetched, server.closing = repositories, [], threading.Event()
         server.requests, server.withheld, server.is_silent, server.refusal = [], set(), False, None
+        server.unanswered = set()  # of "tree" and "resolve"
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(home),

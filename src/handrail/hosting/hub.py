@@ -5,7 +5,9 @@ The Hub's client is imported late: it is slow to load, and local targets do not 
 
 import glob
 import logging
+import math
 import threading
+import uuid
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
 
 CACHED_TIMEOUT_S = 5.0  # with a whole copy at hand, the Hub's answer only tells of updates
+UPDATE_SILENCE_S = 20.0  # for so long an update may stall, before that copy is served
+LISTING_TIMEOUT_S = 60.0  # with no such copy; a large repository is listed in many pages
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,34 +35,47 @@ class Listing:
 def download_repository(
     repo_id: str, revision: str | None = None, token: str | None = None, *, whole: bool = False
 ) -> Path:
-    from huggingface_hub import HfApi, errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
     from handrail.hosting.hub_errors import explain_download, explain_lookup, first_line
     from handrail.hosting.hub_progress import follow_download
 
     cached, listing = find_snapshot(repo_id, revision, whole=whole), None
+    spare = cached if cached and not cached.missing else None
+    patience = (CACHED_TIMEOUT_S, UPDATE_SILENCE_S) if spare else (LISTING_TIMEOUT_S, math.inf)
     try:
         listing = look_up(repo_id, revision, token, cached)
         patterns = list(map(glob.escape, files_to_fetch(listing.files, whole=whole)))
         download = partial(
             snapshot_download, repo_id, revision=listing.commit, allow_patterns=patterns, token=token
         )
-        folder = Path(follow_download(repo_id, lambda bars: download(tqdm_class=bars)))
+        folder = Path(follow_download(repo_id, lambda bars: download(tqdm_class=bars), *patience))
     except Exception as error:  # which types mean "no network" depends on the Hub client's HTTP library
-        if cached and not cached.missing:
+        if spare:
             if not isinstance(error, errors.OfflineModeIsEnabled):
                 logging.getLogger("handrail").warning(
                     "Using the cached copy of %s, which could not be updated: %s.", repo_id, first_line(error)
                 )
-            return cached.folder
+            return spare.folder
         if listing:
             raise explain_download(repo_id, token, error) from error
         raise explain_lookup(repo_id, revision, token, error, cached) from error
     if not cached or cached.folder.name != listing.commit:
         # The cache's branch moves only now, so that an update that breaks off leaves the older copy in use.
-        with suppress(Exception):
-            HfApi().resolve_revision(repo_id, revision=revision, token=token)
+        _move_branch(folder, revision or "main")
     return folder
+
+
+def _move_branch(snapshot: Path, revision: str) -> None:
+    """The client would ask the Hub again, with no deadline, and might be told of a later commit."""
+    if revision == snapshot.name:
+        return
+    branch = snapshot.parents[1] / "refs" / revision
+    draft = snapshot.parents[1] / f".{uuid.uuid4().hex}"  # other processes may be reading the branch
+    with suppress(OSError):
+        branch.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(snapshot.name)
+        draft.replace(branch)
 
 
 def look_up(repo_id: str, revision: str | None, token: str | None, cached: Snapshot | None) -> Listing:

@@ -2,8 +2,9 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
 from typing import Any
 
@@ -12,26 +13,58 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from handrail.core.progress import Step, step, watched_steps
 
+_CHECK_EVERY_S = 0.05
 
-def follow_download(repo_id: str, download: Callable[[type[tqdm]], str]) -> str:
-    """`download` is given the class of its progress bars."""
-    stopped, executor = threading.Event(), ThreadPoolExecutor(1, "download")
+
+class _Pulse:
+    """When the download has to show life again. The client makes its bars once it has listed the files."""
+
+    def __init__(self, listing_s: float, silence_s: float) -> None:
+        self.stopped = threading.Event()
+        self._silence_s = silence_s
+        self._last = (time.monotonic(), listing_s)
+
+    def beat(self) -> None:
+        if self.stopped.is_set():
+            raise CancelledError
+        self._last = (time.monotonic(), self._silence_s)
+
+    def check(self) -> None:
+        heard_at, allowed_s = self._last
+        if time.monotonic() - heard_at > allowed_s:
+            raise TimeoutError(f"no answer in {allowed_s:g} s")
+
+
+def follow_download(
+    repo_id: str, download: Callable[[type[tqdm]], str], listing_s: float, silence_s: float
+) -> str:
+    """`download` is given the class of its progress bars. By itself, it would wait for a listing for ever."""
+    pulse = _Pulse(listing_s, silence_s)
+    folder: Future[str] = Future()
+
+    def run(bars: type[tqdm]) -> None:
+        try:
+            folder.set_result(download(bars))
+        except BaseException as error:
+            folder.set_exception(error)
+
     with step(f"Downloading {repo_id}") as current:
         try:
             # On this thread, the Hub's client would finish its files before it let an interrupt through.
-            return executor.submit(download, _bars(current, stopped)).result()
-        except KeyboardInterrupt:
-            stopped.set()
+            threading.Thread(target=run, args=(_bars(current, pulse),), name="download", daemon=True).start()
+            while not wait([folder], _CHECK_EVERY_S).done:
+                pulse.check()
+        except (KeyboardInterrupt, TimeoutError):
+            pulse.stopped.set()
             with suppress(ImportError):
                 from huggingface_hub.utils._xet import abort_xet_session
 
                 abort_xet_session()  # type: ignore[no-untyped-call]
             raise
-        finally:
-            executor.shutdown(wait=False)
+        return folder.result()
 
 
-def _bars(current: Step, stopped: threading.Event) -> type[tqdm]:
+def _bars(current: Step, pulse: _Pulse) -> type[tqdm]:
     """With no command watching, they are the Hub's own, as a notebook expects."""
     is_watched, counting = watched_steps() is not None, threading.Lock()
 
@@ -42,10 +75,10 @@ def _bars(current: Step, stopped: threading.Event) -> type[tqdm]:
             self._bytes, self._counts_bytes = 0, is_watched and options.get("unit") == "B"
             options |= {"disable": True} if is_watched else {"delay": 0.5}  # nothing, if all is in the cache
             super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+            pulse.beat()
 
         def update(self, n: float | None = 1) -> Any:
-            if stopped.is_set():
-                raise CancelledError
+            pulse.beat()
             if self._counts_bytes and n:
                 with counting:
                     if not current.done_bytes:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import socket
+import threading
 from unittest.mock import Mock
 
 import huggingface_hub
@@ -51,6 +52,13 @@ def publish(hub, names, version=1, repo_id=MODEL):
 
 def held(folder):
     return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+
+
+def end_downloads():
+    """One that was given up would retry for long once the stand-in had closed."""
+    for thread in threading.enumerate():
+        if thread.name == "download":
+            thread.join()
 
 
 @pytest.fixture(params=["silent", "closed", 429, 503, "offline"])
@@ -159,6 +167,41 @@ def test_an_update_that_breaks_off_leaves_the_older_copy_in_use(hub, caplog):
     assert (newer := download_repository(MODEL)) != older
     hub.refusal = 503
     assert download_repository(MODEL) == newer
+
+
+@pytest.mark.parametrize("action", ["tree", "resolve"])
+def test_a_hub_that_falls_silent_after_the_lookup_leaves_the_copy_in_use(hub, monkeypatch, caplog, action):
+    publish(hub, CHECKPOINT)
+    older = download_repository(MODEL)
+    publish(hub, CHECKPOINT, version=2)
+    hub.unanswered = {action}
+    monkeypatch.setattr(hub_module, "CACHED_TIMEOUT_S", 0.5 if action == "tree" else 60)
+    monkeypatch.setattr(hub_module, "UPDATE_SILENCE_S", 0.1)
+    assert download_repository(MODEL) == older
+    assert "could not be updated: no answer in 0." in caplog.text
+    hub.unanswered = set()
+    end_downloads()
+    hub.refusal = 503
+    assert download_repository(MODEL) == older
+
+
+def test_with_no_copy_a_listing_that_never_comes_fails_the_start(hub, monkeypatch):
+    publish(hub, CHECKPOINT)
+    hub.unanswered = {"tree"}
+    monkeypatch.setattr(hub_module, "LISTING_TIMEOUT_S", 0.05)
+    with pytest.raises(HandrailError, match="Downloading 'owner/model' failed: no answer"):
+        download_repository(MODEL)
+    hub.unanswered = set()
+    end_downloads()
+
+
+def test_the_branch_moves_to_what_was_downloaded_with_no_second_lookup(hub):
+    publish(hub, CHECKPOINT)
+    folder = download_repository(MODEL, "refs/pr/1")
+    assert sum("/revision/" in path for path in hub.requests) == 1
+    assert huggingface_hub.try_to_load_from_cache(MODEL, "config.json", revision="refs/pr/1") == str(
+        folder / "config.json"
+    )
 
 
 @pytest.mark.parametrize(
