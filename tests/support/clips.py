@@ -43,9 +43,14 @@ def make_clip(
 ) -> bytes:
     """`ticks` says when each frame is shown, in units of 1 / fps. `rotation` is anticlockwise degrees."""
     width, height = size
-    file = io.BytesIO()
-    with av.open(file, "w", container, container_options=dict(container_options or {})) as output:
-        stream = output.add_stream(codec, rate=fps, options=dict(codec_options or {}))
+    file, options = io.BytesIO(), dict(codec_options or {})
+    # Equal arguments give equal bytes. By default Matroska draws random ids, and x264's AVX-512 code for
+    # rate control varies from run to run on narrow frames.
+    muxing = {"fflags": "+bitexact", **(container_options or {})}
+    if codec == "libx264":
+        options["x264-params"] = ":".join(filter(None, ["cpu-independent=1", options.get("x264-params")]))
+    with av.open(file, "w", container, container_options=muxing) as output:
+        stream = output.add_stream(codec, rate=fps, options=options)
         stream.width, stream.height = size
         # H.264 halves the colour planes only when both sides are even.
         stream.pix_fmt = pixel_format or ("yuv444p" if width % 2 or height % 2 else "yuv420p")

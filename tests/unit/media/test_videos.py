@@ -160,6 +160,11 @@ def test_facts_are_measured(decoders, name, facts):
     assert read_facts(decoders, make_clip(**{"frame_count": 30} | CLIPS[name])) == facts
 
 
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+def test_the_same_clip_is_made_of_the_same_bytes(container):
+    assert len({make_clip(20, size=(32, 32), container=container) for _ in range(10)}) == 1
+
+
 def test_a_repeated_index_repeats_its_frame(decoders):
     data = make_clip(3)
     with decoders.open_video(data, never) as video:
