@@ -14,8 +14,9 @@ _SHARD = re.compile(r"-\d+-of-\d+(?=\.bin$)")
 _ESSENTIAL = re.compile(
     r"(^|/)((adapter_|generation_|sentence_bert_|\w*processor_|tokenizer_)?config"
     r"|config_sentence_transformers|modules|tokenizer|special_tokens_map|added_tokens)\.json$"
-    r"|(^|/)(vocab\.(json|txt)|merges\.txt)$|chat_template|\.(codes|model|spm|tiktoken)$"
+    r"|chat_template|\.(codes|model|spm|tiktoken)$"
 )
+_PLAIN_VOCABULARY = {"vocab.json", "vocab.txt", "merges.txt"}  # a tokenizer.json holds these too
 _DESCRIPTIONS = {".gitattributes", "README.md"}
 
 
@@ -42,7 +43,13 @@ def essential_files(files: list[str], *, whole: bool = False) -> list[str]:
     """Fewer than are fetched, as transformers may have filled the cache. An index stands for its shards."""
     if whole or holds_code(files):
         return [file for file in files if file not in _DESCRIPTIONS]
-    return [*filter(_ESSENTIAL.search, _checkpoint_files(files)), *sorted(_chosen_weights(files))]
+    own = _checkpoint_files(files)
+    vocabularies = [
+        posixpath.join(folder, name)
+        for folder, name in map(posixpath.split, own)
+        if name in _PLAIN_VOCABULARY and posixpath.join(folder, "tokenizer.json") not in own
+    ]
+    return [*filter(_ESSENTIAL.search, own), *vocabularies, *sorted(_chosen_weights(files))]
 
 
 def _checkpoint_files(files: list[str]) -> list[str]:

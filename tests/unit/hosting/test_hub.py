@@ -124,6 +124,7 @@ def test_with_no_copy_the_error_says_what_the_hub_did(hub, go_down):
         (CHECKPOINT, "model.safetensors", True),
         (CHECKPOINT, "model.safetensors", False),
         (CHECKPOINT, "generation_config.json", True),
+        (["config.json", "model.safetensors", "vocab.json", "merges.txt"], "merges.txt", True),
         (SHARDED, SHARDS[1], True),
         (SHARDED, SHARDS[1], False),
         (["adapter_config.json", "adapter_model.safetensors"], "adapter_model.safetensors", False),
@@ -152,6 +153,13 @@ def test_a_copy_with_only_what_transformers_reads_is_whole(hub, is_listed):
         huggingface_hub.snapshot_download(MODEL, allow_patterns=SHARDS)
     hub.refusal = 503
     assert held(download_repository(MODEL)) == set(SHARDED)
+
+
+def test_a_tokenizer_json_stands_for_the_older_files_beside_it(hub):
+    publish(hub, [*CHECKPOINT, "vocab.json", "merges.txt"])
+    huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"], max_workers=1)
+    hub.refusal = 503
+    assert "merges.txt" not in held(download_repository(MODEL))
 
 
 def test_an_update_that_breaks_off_leaves_the_older_copy_in_use(hub, caplog):
