@@ -6,6 +6,10 @@ from handrail.core.specs import EngineSpec, HandlerSpec, PipelineSpec, RuntimeSp
 
 
 def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
+    if isinstance(spec, EngineSpec | PipelineSpec):
+        from handrail.runtimes.hub_timeouts import bound_hub_requests
+
+        bound_hub_requests()
     match spec:
         case HandlerSpec():
             from handrail.runtimes.handler.runtime import load_handler

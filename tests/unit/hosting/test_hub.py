@@ -5,20 +5,24 @@ import json
 import os
 import shutil
 import socket
+import sys
 import threading
 from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils._http import default_client_factory
 
 from handrail.core.errors import HandrailError
+from handrail.core.specs import EngineSpec
 from handrail.hosting import hub as hub_module
 from handrail.hosting import hub_progress
 from handrail.hosting.check.machine import Conditions, Machine
 from handrail.hosting.check.targets import check_target
 from handrail.hosting.hub import download_repository, list_repository
 from handrail.hosting.variables import target_from_variables
+from handrail.runtimes import load_runtime
 from tests.support.hubs import TOKEN, mock_hub
 
 MODEL = "owner/model"
@@ -201,6 +205,20 @@ def test_with_no_copy_a_listing_that_never_comes_fails_the_start(hub, monkeypatc
         download_repository(MODEL)
     hub.unanswered = set()
     end_downloads()
+
+
+@pytest.mark.parametrize("options", [{}, {"timeout": None}])
+def test_a_library_that_asks_a_silent_hub_while_a_checkpoint_loads_is_timed_out(hub, monkeypatch, options):
+    """As bitsandbytes does on some CPUs, when it is imported."""
+    library = Mock(load_generator=lambda *_: huggingface_hub.get_session().get(constants.ENDPOINT, **options))
+    monkeypatch.setitem(sys.modules, "handrail.runtimes.generate.runtime", library)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    hub.is_silent = True
+    try:
+        with pytest.raises(Exception, match="timed out"):
+            load_runtime(EngineSpec("folder"), Mock())
+    finally:
+        huggingface_hub.set_client_factory(default_client_factory)
 
 
 def test_the_branch_moves_to_what_was_downloaded_with_no_second_lookup(hub):
