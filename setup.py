@@ -13,12 +13,8 @@ FLAGS = ["-std=gnu11", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math
 DEBUG = ["-Og", "-g"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-X86_SETS = {
-    "avx2": AVX2,
-    "avx_vnni": [*AVX2, "-mavxvnni"],
-    "avx512": AVX512,
-    "avx512_vnni": [*AVX512, "-mavx512vnni"],
-}
+X86_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": [*AVX512, "-mavx512vnni"]}
+GCC_11_SETS = {"avx_vnni": [*AVX2, "-mavxvnni"]}
 # On ARM, GCC orders instructions before it shares out registers, and then runs out of them.
 ARM_SETS = {"neon_dot": ["-march=armv8.2-a+dotprod", "-fno-schedule-insns"]}
 
@@ -29,7 +25,8 @@ def instruction_sets(compiler: object) -> dict[str, list[str]]:
     with suppress(OSError, AttributeError, subprocess.CalledProcessError):  # compiling will say what is wrong
         macros = subprocess.check_output([*compiler.compiler_so, "-dM", "-E", "-"], input=b"").split()
     if b"__x86_64__" in macros:
-        return {"portable": [], **X86_SETS}
+        is_recent = int(macros[macros.index(b"__GNUC__") + 1]) >= 11
+        return {"portable": [], **X86_SETS, **(GCC_11_SETS if is_recent else {})}
     if b"__aarch64__" in macros and b"__linux__" in macros:
         return {"portable": [], **ARM_SETS}
     return {"portable": []}

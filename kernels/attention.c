@@ -18,9 +18,9 @@ enum { HEAD_STRIDE = MAX_HEAD_SIZE + CACHE_LINE / sizeof(float), SCORE_STRIDE = 
 typedef struct {
     _Alignas(CACHE_LINE) float queries[FLOAT_TILE_ROWS][HEAD_STRIDE];
     float mixed[FLOAT_TILE_ROWS][HEAD_STRIDE];   /* weighted values, not yet divided by the total */
-    float scores[FLOAT_TILE_ROWS][SCORE_STRIDE]; /* for this chunk; they turn into weights */
+    float scores[FLOAT_TILE_ROWS][SCORE_STRIDE]; /* for this chunk, in bits; they turn into weights */
     Floats totals[FLOAT_TILE_ROWS];              /* of the weights, lane by lane */
-    float peak[FLOAT_TILE_ROWS], fade[FLOAT_TILE_ROWS];                /* `mixed` fades when the peak rises */
+    float peak[FLOAT_TILE_ROWS], fade[FLOAT_TILE_ROWS + LANES];        /* `mixed` fades when the peak rises */
     float query_scale[FLOAT_TILE_ROWS], weight_scale[FLOAT_TILE_ROWS]; /* if they are rounded */
     int64_t first_key[FLOAT_TILE_ROWS], end_key[FLOAT_TILE_ROWS];      /* those that the query sees; neither falls */
     float *results[FLOAT_TILE_ROWS];
@@ -125,48 +125,61 @@ OUT_OF_LINE void mix(const AttentionTask *task, QueryTile *tile, const Chunk *ch
     WITH_CONSTANT_KIND(MIX)
 }
 
-/* Hides the keys that a row does not see, and finds its new peak. */
-INLINE float find_peak(QueryTile *tile, int row, const Chunk *chunk, int64_t end) {
+/* Hides the keys that a row does not see. */
+INLINE void mask_row(QueryTile *tile, int row, const Chunk *chunk, int64_t end) {
     float *scores = tile->scores[row];
     int64_t too_old = smaller(tile->first_key[row] - chunk->first_key, end);
     for (int64_t at = tile->first; at < too_old; at++) scores[at] = -INFINITY;
     for (int64_t at = greater(tile->end_key[row] - chunk->first_key, tile->first); at < end; at++)
         scores[at] = -INFINITY;
+}
+
+INLINE float find_peak(const QueryTile *tile, int row, int64_t first, int64_t end) {
     Floats peaks = splat(tile->peak[row]);
-    for (int64_t at = tile->first; at < end; at += 2 * LANES)
-        peaks = maximum(peaks, maximum(load(scores + at), load(scores + at + LANES)));
+    for (int64_t at = first; at < end; at += 2 * LANES)
+        peaks = maximum(peaks, maximum(load(tile->scores[row] + at), load(tile->scores[row] + at + LANES)));
     return largest_lane(peaks);
 }
 
-/* Turns scores into weights. Each kind of work has a loop of its own, as the CPU can then overlap several rows. */
-INLINE void soften_rows(bool rounded, QueryTile *tile, const Chunk *chunk) {
-    const int64_t first = tile->first, end = count_of(tile->end, PANEL) * PANEL, rows = tile->rows;
-    float peaks[FLOAT_TILE_ROWS];
-    for (int row = 0; row < rows; row++) peaks[row] = find_peak(tile, row, chunk, end);
+/* Turns scores into weights. Each kind of work has a loop of its own, as the CPU can then overlap several rows.
+ * `first` and `end` are constants for a whole chunk, so that its loops unroll. */
+INLINE void soften_rows(bool rounded, QueryTile *tile, const Chunk *chunk, int64_t first, int64_t end) {
+    const int64_t rows = tile->rows;
+    float peaks[FLOAT_TILE_ROWS], falls[FLOAT_TILE_ROWS + LANES] = {0};
+    Floats squares[FLOAT_TILE_ROWS];
     for (int row = 0; row < rows; row++) {
-        Floats peak = splat(peaks[row]), fade = exponential(tile->peak[row] - peak, false);
-        Floats totals = tile->totals[row] * fade;
-        for (int64_t at = first; at < end; at += LANES) {
-            Floats weights = exponential(load(tile->scores[row] + at) - peak, rounded);
+        peaks[row] = find_peak(tile, row, first, end);
+        falls[row] = tile->peak[row] - peaks[row];
+    }
+    for (int row = 0; row < rows; row += LANES) store(tile->fade + row, power_of_two(load(falls + row), false));
+    for (int row = 0; row < rows; row++) {
+        Floats peak = splat(tile->peak[row] = peaks[row]), totals = tile->totals[row] * tile->fade[row], own = {0};
+        float *scores = tile->scores[row];
+        _Pragma("GCC unroll 8") for (int64_t at = first; at < end; at += LANES) {
+            Floats weights = power_of_two(load(scores + at) - peak, rounded);
             totals += weights;
-            store(tile->scores[row] + at, rounded ? weights * load(chunk->value_scales + at) : weights);
+            if (rounded) weights *= load(chunk->value_scales + at), own = multiply_add(weights, weights, own);
+            store(scores + at, weights);
         }
-        tile->peak[row] = peaks[row];
-        tile->fade[row] = fade[0];
         tile->totals[row] = totals;
+        squares[row] = own;
     }
     if (!rounded) return;
-    for (int row = 0; row < rows; row++)
-        tile->weight_scale[row] = scale_to_length(tile->scores[row] + first, end - first, FULL_LENGTH);
+    for (int row = 0; row < rows; row++) tile->weight_scale[row] = scale_for_squares(squares[row], FULL_LENGTH);
     for (int row = 0; row < rows; row++)
         round_to_halves(tile->scores[row] + first, tile->scores[row] + first, end - first, tile->weight_scale[row]);
 }
 
 OUT_OF_LINE void soften(const AttentionTask *task, QueryTile *tile, const Chunk *chunk) {
-    if (task->rounded)
-        soften_rows(true, tile, chunk);
+    int64_t end = count_of(tile->end, PANEL) * PANEL;
+    bool sees_all = tile->first_key[tile->rows - 1] <= chunk->first_key && tile->end_key[0] >= chunk->first_key + CHUNK;
+    for (int row = 0; !sees_all && row < tile->rows; row++) mask_row(tile, row, chunk, end);
+    if (task->rounded && sees_all)
+        soften_rows(true, tile, chunk, 0, CHUNK);
+    else if (task->rounded)
+        soften_rows(true, tile, chunk, tile->first, end);
     else
-        soften_rows(false, tile, chunk);
+        soften_rows(false, tile, chunk, tile->first, end);
 }
 
 /* A lone tile has too little work to hide a burst of prefetches, so it takes more rounds. */
@@ -219,7 +232,7 @@ static void open_tile(const AttentionTask *task, const Span *span, int64_t kv_he
     tile->rows = smaller(FLOAT_TILE_ROWS, span->length * sharing - first_query);
     for (int row = 0; row < tile->rows; row++) {
         int64_t token = (first_query + row) / sharing, head = kv_head * sharing + (first_query + row) % sharing;
-        rotate(task, span->first_row + token, head, 1 / sqrtf(task->head_size), tile->queries[row]);
+        rotate(task, span->first_row + token, head, LOG2_E / sqrtf(task->head_size), tile->queries[row]);
         tile->query_scale[row] = finish_head(task, tile->queries[row], FULL_LENGTH);
         memset(tile->mixed[row], 0, padded_size(task) * sizeof(float));
         tile->peak[row] = -FLT_MAX; /* finite, as a chunk may hold no key that this query sees */

@@ -92,9 +92,9 @@ static void store_value(const AttentionTask *task, int64_t row, int64_t kv_head,
     float scale = finish_head(task, value, VALUE_LENGTH);
     for (int64_t first = 0; first < task->head_size; first += PANEL) {
         if (task->rounded) {
-            char *to = (char *)(block + (first + slot) / 2 * PANEL) + slot % 2 * sizeof(int16_t);
-            const char *from = (const char *)(value + first / 2);
-            EACH(at, PANEL) memcpy(to + at * sizeof(float), from + at * sizeof(int16_t), sizeof(int16_t));
+            float *line = block + (first + slot) / 2 * PANEL;
+            EACH(vector, PANEL_VECTORS)
+                spread_halves(line + vector * LANES, slot % 2, (const int16_t *)value + first + vector * LANES);
         } else {
             memcpy(block + (first + slot) * PANEL, value + first, sizeof(float[PANEL]));
         }

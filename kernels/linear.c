@@ -7,8 +7,8 @@
 /* The prepared rows that meet one panel after another should stay in the second-level cache. */
 enum { ROW_BLOCK_BYTES = FLOAT_TILE_ROWS > 8 ? 256 * 1024 : 128 * 1024, MIN_ROW_BLOCK_TILES = 4 };
 
-/* How far ahead of itself, in each stream, a lone tile prefetches. */
-enum { LONE_LEAD_BYTES = 4096 };
+/* How far ahead of itself, in each stream, a lone tile prefetches; and by how many segments, any tile its scales. */
+enum { LONE_LEAD_BYTES = 4096, SCALES_LEAD = 8 };
 
 /* Up to so many rows turn weights into floats as they go; more share a restored panel. */
 enum { CODED_ROWS = 2, BFLOAT16_ROWS = 96 };
@@ -124,6 +124,8 @@ INLINE void multiply_segments(Format format, int rows, const void *inputs, const
         const SegmentInputs *segment = (const SegmentInputs *)((const char *)inputs + number_bytes(prepared));
         for (uint64_t first = 0; first < groups; first += SEGMENT, segment += FLOAT_TILE_ROWS) {
             if (errands) prefetch_step(&errands->updates), prefetch_step(&errands->updates);
+            const uint16_t *scales = panel->scales + first / SEGMENT * PANEL + column;
+            __builtin_prefetch(scales + SCALES_LEAD * PANEL, 0, 2);
             IntTile dots;
             EACH(row, rows) EACH(vector, vectors) dots[row][vector] = splat_int(format == INT16 ? 0 : segment[row].opening);
             uint64_t group = first, end = smaller(first + SEGMENT, groups);
@@ -135,7 +137,6 @@ INLINE void multiply_segments(Format format, int rows, const void *inputs, const
                     add_segment_step(format, rows, vectors, dots, own, pack, step, column);
                 }
             } while (++group < end);
-            const uint16_t *scales = panel->scales + first / SEGMENT * PANEL + column;
             close_segment(rows, vectors, dots, segment, scales, first == 0, result + column);
         }
     }

@@ -29,7 +29,7 @@ static Moments measure(const LinearTask *task, const float *row) {
 }
 
 INLINE Floats times_sigmoid(Floats value, Floats of) {
-    return value / (1 + exponential(minimum(splat(80), -of), false));
+    return value / (1 + exponential(minimum(splat(80), -of)));
 }
 
 /* The share of a normal distribution that lies below x. Its tail is exp(-x^2 / 2) times a polynomial in
@@ -39,7 +39,7 @@ INLINE Floats normal_below(Floats x) {
                                    0.00532876328f, 0.11767973f, 0.098191075f};
     Floats near = 1 / multiply_add(magnitude(x), splat(0.25f), splat(1)), series = splat(-0.095973216f);
     EACH(term, 6) series = multiply_add(series, near, splat(fitted[term]));
-    Floats tail = series * near * exponential(-0.5f * x * x, false);
+    Floats tail = series * near * exponential(-0.5f * x * x);
     return choose(x < 0, tail, 1 - tail);
 }
 

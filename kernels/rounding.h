@@ -9,7 +9,13 @@
 /* Rounding lengthens 256 numbers by 8 at most, so each still fits. */
 enum { FULL_LENGTH = 32760 };
 
-/* What to divide the numbers by. Their size is a multiple of PANEL. */
+/* What to divide numbers by, given their squares summed lane by lane. */
+INLINE float scale_for_squares(Floats squares, float length) {
+    /* Below this floor the squares would underflow. A NaN passes through, as the last operand. */
+    return larger(1e-18f, sqrtf(sum_lanes(squares)) * (1 / length));
+}
+
+/* The size is a multiple of PANEL. */
 INLINE float scale_to_length(const float *numbers, int64_t size, float length) {
     Floats squares[2] = {0};
     for (int64_t at = 0; at < size; at += 2 * LANES) {
@@ -18,8 +24,7 @@ INLINE float scale_to_length(const float *numbers, int64_t size, float length) {
             squares[half] = multiply_add(x, x, squares[half]);
         }
     }
-    /* Below this floor the squares would underflow. A NaN passes through, as the last operand. */
-    return larger(1e-18f, sqrtf(sum_lanes(squares[0] + squares[1])) * (1 / length));
+    return scale_for_squares(squares[0] + squares[1], length);
 }
 
 /* `to` may be `numbers`. */

@@ -16,8 +16,7 @@ typedef struct {
 
 INLINE void rotate_group(Floats values[GROUP_VECTORS]) {
     UNROLLED for (int distance = 1; distance < LANES; distance *= 2) {
-        Floats signs;
-        EACH(lane, LANES) signs[lane] = lane & distance ? -1 : 1;
+        Floats signs = choose((lane_numbers() & distance) != 0, splat(-1), splat(1));
         EACH(vector, GROUP_VECTORS)
             values[vector] = multiply_add(values[vector], signs, swap_lanes(values[vector], distance));
     }

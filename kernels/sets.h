@@ -23,7 +23,9 @@ typedef struct {
 DECLARE(portable)
 #if defined(__x86_64__)
 DECLARE(avx2)
+#if __GNUC__ >= 11
 DECLARE(avx_vnni)
+#endif
 DECLARE(avx512)
 DECLARE(avx512_vnni)
 #elif defined(__aarch64__) && defined(__linux__)
@@ -42,7 +44,9 @@ static int find_usable_sets(const InstructionSet *usable[MAX_SETS]) {
                       __builtin_cpu_supports("avx512vl");
     if (has_avx512 && __builtin_cpu_supports("avx512vnni")) usable[count++] = &avx512_vnni;
     if (has_avx512) usable[count++] = &avx512;
+#if __GNUC__ >= 11
     if (has_avx2 && __builtin_cpu_supports("avxvnni")) usable[count++] = &avx_vnni;
+#endif
     if (has_avx2) usable[count++] = &avx2;
 #elif defined(__aarch64__) && defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable[count++] = &neon_dot;

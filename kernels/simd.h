@@ -61,9 +61,13 @@ INLINE void store(float *to, Floats vector) { memcpy(to, &vector, sizeof vector)
 /* The lanes from `count` on are zero. */
 INLINE Floats load_first(const float *from, int64_t count) {
     if (__builtin_expect(count >= LANES, true)) return load(from);
+#if defined(__AVX512BW__)
+    return _mm512_maskz_loadu_ps((1 << greater(count, 0)) - 1, from);
+#else
     float lanes[LANES] = {0};
     for (int64_t lane = 0; lane < count; lane++) lanes[lane] = from[lane];
     return load(lanes);
+#endif
 }
 
 INLINE void store_first(float *to, Floats vector, int64_t count) {
@@ -71,19 +75,28 @@ INLINE void store_first(float *to, Floats vector, int64_t count) {
         store(to, vector);
         return;
     }
+#if defined(__AVX512BW__)
+    _mm512_mask_storeu_ps(to, (1 << greater(count, 0)) - 1, vector);
+#else
     float lanes[LANES];
     store(lanes, vector);
     for (int64_t lane = 0; lane < count; lane++) to[lane] = lanes[lane];
+#endif
 }
 
 INLINE Floats choose(Ints mask, Floats chosen, Floats otherwise) {
     return (Floats)((mask & (Ints)chosen) | (~mask & (Ints)otherwise));
 }
 
+/* Written out, or GCC does not take it for a constant. */
 INLINE Ints lane_numbers(void) {
-    Ints numbers = {0};
-    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
-    return numbers;
+#if defined(__AVX512BW__)
+    return (Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#elif defined(__AVX2__)
+    return (Ints){0, 1, 2, 3, 4, 5, 6, 7};
+#else
+    return (Ints){0, 1, 2, 3};
+#endif
 }
 
 INLINE Floats keep_first(Floats vector, int32_t count, float filler) {
@@ -120,10 +133,13 @@ INLINE Floats load_bfloat16(const uint16_t *from) {
 #endif
 }
 
-/* A group's whole numbers, which must fit, as bytes. */
+/* A group's whole numbers, which must fit, as bytes. On x86 the compiler would move them one at a time. */
 INLINE void store_bytes(void *to, const Ints numbers[GROUP / LANES]) {
-#if defined(__AVX2__) && !defined(__AVX512BW__)
-    /* The compiler would move them one at a time. Packing works within each half of a vector. */
+#if defined(__AVX512BW__)
+    UNROLLED for (int half = 0; half < 2; half++)
+        _mm_storeu_si128((__m128i *)to + half, _mm512_cvtepi32_epi8((__m512i)numbers[half]));
+#elif defined(__AVX2__)
+    /* Packing works within each half of a vector. */
     __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)numbers[0], (__m256i)numbers[1]),
                                        _mm256_packs_epi32((__m256i)numbers[2], (__m256i)numbers[3]));
     store(to, (Floats)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
@@ -180,29 +196,61 @@ INLINE float largest_lane(Floats vector) {
 /* Adding this to a small float rounds it to a whole number, which then stands in the lowest bits. */
 #define ROUNDER 0x1.8p23f
 
-/* For x up to 80: 2 to a whole power, times a polynomial for the rest of the power, which is fitted to within
- * 1e-7, or 1e-4 if it is rough. Exactly 0 below -80, which keeps slow subnormals away. */
-INLINE Floats exponential(Floats x, bool is_rough) {
+#define LOG2_E 0x1.715476p0f
+
+/* 2 to a power from -1/2 to 1/2: a polynomial that is fitted to within 1e-7, or 1e-4 if it is rough. */
+INLINE Floats small_power_of_two(Floats x, bool is_rough) {
     static const float fine[] = {0.00132647274f, 0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
     static const float rough[] = {0.0550089319f, 0.242210979f, 0.693282929f, 1};
     const float *fitted = is_rough ? rough : fine;
     const int terms = is_rough ? 4 : 6;
-    Floats log2_e = splat(0x1.715476p0f), rounded = multiply_add(x, log2_e, splat(ROUNDER));
-    Floats rest = multiply_add(x, log2_e, ROUNDER - rounded), series = splat(fitted[0]);
-    UNROLLED for (int term = 1; term < terms; term++)
-        series = multiply_add(series, rest, splat(fitted[term]));
+    Floats series = splat(fitted[0]);
+    UNROLLED for (int term = 1; term < terms; term++) series = multiply_add(series, x, splat(fitted[term]));
+    return series;
+}
+
+/* For x up to 80. Exactly 0 below -80, which keeps slow subnormals away. */
+INLINE Floats exponential(Floats x) {
+    Floats rounded = multiply_add(x, splat(LOG2_E), splat(ROUNDER));
+    Floats series = small_power_of_two(multiply_add(x, splat(LOG2_E), ROUNDER - rounded), false);
     return choose(x < -80, splat(0), (Floats)((Words)series + ((Words)rounded << 23)));
+}
+
+/* For x up to 0. Exactly 0 below -100. */
+INLINE Floats power_of_two(Floats x, bool is_rough) {
+#if defined(__AVX512BW__)
+    Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
+    __mmask16 counts = _mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ);
+    return _mm512_maskz_scalef_ps(counts, small_power_of_two(rest, is_rough), x - rest);
+#else
+    Floats rounded = x + ROUNDER, series = small_power_of_two(x + (ROUNDER - rounded), is_rough);
+    return choose(x < -100, splat(0), (Floats)((Words)series + ((Words)rounded << 23)));
+#endif
 }
 
 /* Two vectors times a factor, each rounded to the nearest 16-bit integer, which must fit. */
 INLINE void store_halves(void *to, Floats first, Floats second, Floats factor) {
-#if defined(__AVX2__) && !defined(__AVX512BW__)
+#if defined(__AVX512BW__)
+    __m512i halves = _mm512_packs_epi32(_mm512_cvtps_epi32(first * factor), _mm512_cvtps_epi32(second * factor));
+    store(to, (Floats)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), halves));
+#elif defined(__AVX2__)
     __m256i halves = _mm256_packs_epi32(_mm256_cvtps_epi32(first * factor), _mm256_cvtps_epi32(second * factor));
     store(to, (Floats)_mm256_permute4x64_epi64(halves, 0xd8));
 #else
     Halves halves[] = {__builtin_convertvector((Words)multiply_add(first, factor, splat(ROUNDER)), Halves),
                        __builtin_convertvector((Words)multiply_add(second, factor, splat(ROUNDER)), Halves)};
     memcpy(to, halves, sizeof halves);
+#endif
+}
+
+/* LANES 16-bit integers, each into the low (0) or high (1) half of a word. The other halves are not written. */
+INLINE void spread_halves(float *words, int half, const int16_t *from) {
+#if defined(__AVX512BW__)
+    Words spread = (Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)) << 16 * half;
+    _mm512_mask_storeu_epi16(words, 0x55555555u << half, (__m512i)spread);
+#else
+    UNROLLED for (int lane = 0; lane < LANES; lane++)
+        memcpy((char *)(words + lane) + half * sizeof *from, from + lane, sizeof *from);
 #endif
 }
 
