@@ -132,7 +132,8 @@ def four_bit_layers(model):
 
 @pytest.mark.parametrize("twice", [False, True])
 def test_four_bit_logits_agree_with_bitsandbytes_within_half_precision(monkeypatch, tmp_path, twice):
-    bench, logits = Bench(monkeypatch, Weights.AUTO), spy(monkeypatch, Decoder, "logits")
+    bench = Bench(monkeypatch, Weights.AUTO, draft="none")  # so that each row of logits is for a token
+    logits = spy(monkeypatch, Decoder, "logits")
     options = {"bnb_4bit_compute_dtype": torch.float16, "bnb_4bit_use_double_quant": twice}
     model, inputs = load_in_four_bits(tmp_path, **options)
     # The second time, bitsandbytes has rearranged its weights, as it does itself on a CPU with AVX-512.

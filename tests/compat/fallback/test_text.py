@@ -36,7 +36,7 @@ from tests.support.servers import serve, wait_until
 @pytest.mark.parametrize(
     ("repository", "family", "prompt"),
     [
-        ("distilbert/distilgpt2", "AutoModelForCausalLM", "The lighthouse keeper opened the"),
+        ("distilbert/distilgpt2", "AutoModelForCausalLM", "The lighthouse keeper climbed the"),
         ("google-t5/t5-small", "AutoModelForSeq2SeqLM", "translate English to German: The house is old."),
     ],
 )
