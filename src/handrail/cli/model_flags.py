@@ -92,7 +92,7 @@ FLAGS = (
     _checkpoint(
         "--draft",
         kinds.text("MODEL", Place.PATH_OR_NAME),
-        "What guesses tokens ahead: lookup, none, or a small model's folder or Hub id. No answer changes.",
+        "What guesses tokens ahead: lookup, none, or a small model's folder or Hub id.",
         default=LOOKUP,
         commands=SERVE_RUN,
         subject=Subject.ENGINE_USERS,

@@ -104,6 +104,9 @@ class Engine:
         del self._work[sequence]
         self._scheduler.remove(sequence)
 
+    def clear_prefix_cache(self) -> None:
+        self._scheduler.pool.forget()
+
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Returns the sequences whose choosers were asked. If it raises, remove every sequence."""
@@ -116,7 +119,7 @@ class Engine:
             if plan.tile_owner is not None:
                 self._encode_tile(plan.tile_owner)
         except BaseException:
-            self._scheduler.pool.forget()  # the plan has published blocks that were never filled
+            self.clear_prefix_cache()  # the plan has published blocks that were never filled
             raise
         return advanced
 

@@ -10,7 +10,6 @@ import os
 import queue
 import shutil
 import struct
-import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -72,11 +71,10 @@ class WeightCache:
     def _write(self, name: str, matrix: PackedMatrix) -> None:
         levels = [0.0] * 16 if matrix.levels is None else matrix.levels.tolist()
         facts = (matrix.format, matrix.levels is not None, *levels)
-        # Other workers may write the same matrix, so each has a file of its own until that is whole.
-        with tempfile.NamedTemporaryFile(dir=self._folder, suffix=".partial", delete=False) as file:
+        # In place: other workers write the same bytes, and a file that is not whole fails its checksum.
+        with (self._folder / _digest(name)).open("wb") as file:
             file.write(_HEADER.pack(_checksum(_HEADER.pack(0, *facts), matrix.data), *facts))
             file.write(matrix.data.numpy().data)
-        Path(file.name).replace(self._folder / _digest(name))
 
     def _make_room(self, size: int) -> bool:
         """The cache takes at most half of the room that the disk would have without it."""
@@ -111,6 +109,6 @@ def _checksum(header: bytes, data: Tensor) -> int:
 def _measure(folder: Path) -> int:
     total = 0
     for file in folder.glob("*"):
-        with suppress(FileNotFoundError):  # another worker has just renamed it
+        with suppress(FileNotFoundError):  # another worker has just removed it
             total += file.stat().st_size
     return total

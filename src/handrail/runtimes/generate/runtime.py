@@ -178,7 +178,7 @@ def _load_engine(
     engine = Engine(network, ops, capacity_within(kv_bytes, network, ops, drafting), drafting)
     details = describe_ops(ops, stored_quantised=is_quantised)
     if options.draft_model:
-        details["draft"] = options.draft_model
+        details["draft"] = "lookup and a model"
     return engine, VisionCache(vision_bytes), details
 
 
