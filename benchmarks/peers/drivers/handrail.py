@@ -1,16 +1,17 @@
 """Handrail's engine, stepped as its worker steps it."""
 
-import os
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy
 import torch
 
 from benchmarks.peers.drivers.jobs import Streams, normalise, random_frame, serve, time_tower
 from handrail import __version__
 from handrail.core.specs import NO_DRAFTS, EngineOptions, Weights
 from handrail.engine.adapters import assemble_adapter
+from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.models import Network
 from handrail.engine.models.projection import Adapter
@@ -60,11 +61,12 @@ def generate(
     end_token: int | None = None,
 ) -> dict[str, Any]:
     """It guesses nothing unless asked: after a random prompt, a model repeats itself."""
-    engine, salt = start_engine(model, weights, draft), os.urandom(8)
+    engine = start_engine(model, weights, draft)
+    engine.clear_prefix_cache()  # as the peers keep no prompts
     adapters = load_adapters(engine, adapter_count)
     streams = Streams(len(prompts))
     running = {
-        engine.add(Prompt(tokens, adapter=adapters[index % len(adapters)], salt=salt), Sampler()): index
+        engine.add(Prompt(tokens, adapter=adapters[index % len(adapters)]), Sampler()): index
         for index, tokens in enumerate(prompts)
     }
     while running:
@@ -80,6 +82,18 @@ def generate(
 
 
 @torch.inference_mode()
+def score(model: str, weights: str, tokens: list[int], file: str) -> dict[str, Any]:
+    """Saves the logits of every token. The bytes are those of the matrices that a step reads."""
+    network, blocks = load(model, weights), range(blocks_for(len(tokens)))
+    decoder = network.decoder
+    cache = network.ops.kv_cache(decoder.heads, decoder.attention_layers, len(blocks))
+    attend = cache.attention([Span(0, len(tokens), blocks)], decoder.rotary(list(range(len(tokens)))))
+    numpy.save(file, decoder.logits(decoder(decoder.embed(tokens), attend)).numpy())
+    linears = {projection.linear for projection in network.inventory.projections.values()}
+    return {"bytes": sum(len(cast(Any, linear).arguments[3]) for linear in linears)}
+
+
+@torch.inference_mode()
 def see(model: str, weights: str, seed: int, side: int) -> dict[str, Any]:
     encoder = load(model, weights).encoder
     assert encoder is not None
@@ -88,4 +102,4 @@ def see(model: str, weights: str, seed: int, side: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    serve(__version__, generate, see)
+    serve(__version__, generate, score, see)

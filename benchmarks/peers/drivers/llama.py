@@ -30,7 +30,12 @@ def open_context(model: str, flash_attention: bool, streams: int, tokens: int) -
 
 
 def step(
-    context: Any, batch: Any, pieces: Sequence[Sequence[int]], position: int, words: int
+    context: Any,
+    batch: Any,
+    pieces: Sequence[Sequence[int]],
+    position: int,
+    words: int,
+    keeps_all: bool = False,
 ) -> dict[int, int]:
     """Give each stream its piece, and choose its next token."""
     row, last_rows = 0, []
@@ -38,7 +43,7 @@ def step(
         for offset, token in enumerate(piece):
             batch.token[row], batch.pos[row] = token, position + offset
             batch.n_seq_id[row], batch.seq_id[row][0] = 1, stream
-            batch.logits[row] = offset == len(piece) - 1
+            batch.logits[row] = keeps_all or offset == len(piece) - 1
             row += 1
         last_rows.append(row - 1)
     batch.n_tokens = row
@@ -62,6 +67,17 @@ def generate(model: str, flash_attention: bool, prompts: list[list[int]], new_to
         pieces = [[token] for token in chosen.values()]
     llama.llama_batch_free(batch)
     return streams.answer()
+
+
+def score(model: str, tokens: list[int], file: str) -> dict[str, Any]:
+    """Saves the logits of every token."""
+    context = open_context(model, False, 1, BATCH_TOKENS)
+    words = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(load(model)))
+    batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
+    step(context, batch, [tokens], 0, words, keeps_all=True)
+    numpy.save(file, numpy.ctypeslib.as_array(llama.llama_get_logits(context), [len(tokens), words]))
+    llama.llama_batch_free(batch)
+    return {"bytes": llama.llama_model_size(load(model))}
 
 
 @cache
@@ -97,4 +113,4 @@ def see(model: str, tower: str, flash_attention: bool, seed: int, side: int) -> 
 
 if __name__ == "__main__":
     llama.llama_backend_init()
-    serve(f"from llama-cpp-python {llama.__version__}, built for this CPU", generate, see)
+    serve(f"from llama-cpp-python {llama.__version__}, built for this CPU", generate, score, see)

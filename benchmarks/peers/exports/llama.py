@@ -1,4 +1,4 @@
-"""Writes STEM-F16.gguf, STEM-Q8_0.gguf and STEM-Q4_0.gguf from STEM-BF16.gguf, as llama-quantize does."""
+"""Writes STEM-F16.gguf and each quantised type from STEM-BF16.gguf, as llama-quantize does."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ import llama_cpp  # type: ignore[import-not-found]
 
 
 def main(stem: str) -> None:
-    for kind in ("F16", "Q8_0", "Q4_0"):
+    for kind in ("F16", "Q8_0", "Q4_0", "Q4_K_M", "IQ4_NL"):
         if (file := Path(f"{stem}-{kind}.gguf")).exists():
             continue
         options = llama_cpp.llama_model_quantize_default_params()
