@@ -23,7 +23,7 @@ def cpu_seconds() -> float:
 
 def main() -> None:
     alone, beside = [], []
-    with served(str(checkpoint(TEXT_MODELS["135m"]))) as client:
+    with served(str(checkpoint(TEXT_MODELS["135m"])), "--weights", "int8", "--draft", "none") as client:
         complete(client, 8, 8)
         for _ in range(ROUNDS):
             alone.append(NEW_TOKENS / complete(client, 8, NEW_TOKENS))
