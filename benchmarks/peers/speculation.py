@@ -11,7 +11,7 @@ from benchmarks.peers.processes import Drivers
 from benchmarks.peers.rows import OURS, Group, Inputs, Lineup, Reading, Row, Side, SideError
 
 PLAIN = "Handrail with --draft none"
-TEXT_TOKENS, NEW_TOKENS = 500, 256
+TEXT_TOKENS, NEW_TOKENS = 500, 128
 SUBJECTS = ("a lighthouse keeper", "why leaves turn red", "how to plan a first marathon")
 
 
@@ -65,7 +65,7 @@ def _open(
         for request in [f"{text}\n\n{work.request}"] if work.request else free:
             chat = [{"role": "user", "content": request}]
             prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-            length = TEXT_TOKENS if work.request else NEW_TOKENS // 2
+            length = TEXT_TOKENS if work.request else NEW_TOKENS
             answer = ask(prompts=[prompt], new_tokens=length, draft=draft, end_token=tokenizer.eos_token_id)
             [reply], [times] = answer["tokens"], answer["times"]
             if reply != first_seen.setdefault(request, reply):

@@ -30,18 +30,8 @@ def groups() -> Iterator[Group]:
         tower = Row(f"tower-{weights}", f"vision tower, one frame, {weights}", SECONDS, target)
         yield Group([tower], partial(_open_towers, weights))
     for weights in TOWER_TARGETS:
-        first = Row(
-            f"video-first-{weights}",
-            f"video, the whole request, {weights}",
-            SECONDS,
-            2.2 if weights == "int8" else None,
-        )
-        second = Row(
-            f"video-second-{weights}",
-            f"video, a second question, {weights}",
-            SECONDS,
-            12 if weights == "int8" else None,
-        )
+        first = Row(f"video-first-{weights}", f"video, the whole request, {weights}", SECONDS, 2.2)
+        second = Row(f"video-second-{weights}", f"video, a second question, {weights}", SECONDS, 12)
         yield Group([first, second], partial(_open_video, weights, first))
 
 
