@@ -102,7 +102,7 @@ def assert_engines_agree(folder, model, conversations):
         TorchOps(Weights.EXACT),
         TorchOps(Weights.EXACT, uses_bitsandbytes=True),
     ):
-        engine = Engine(build_network(config, StoredTensors(folder), ops), ops)
+        engine = Engine(build_network(config, StoredTensors(folder), ops))
         prompts = [make_prompt(engine, parts) for parts in conversations]
         expected = [expected_result(model, *pair) for pair in zip(conversations, prompts, strict=True)]
         assert_same_results(greedy_run(engine, prompts, NEW_TOKENS), expected)

@@ -70,7 +70,7 @@ def test_logits_are_the_same_after_right_and_wrong_guesses(weights, capacity, tm
     # The next turn reads the blocks that were filled while guessing.
     turns = [replace(one, tokens=one.tokens + reply) for one, reply in zip(prompts, replies, strict=True)]
     larger_vocabulary = replace(draft_with(tiny_llama(vocab_size=300)), looks_up=True)
-    plain, *others = (Engine(network, ops, capacity, one) for one in (NOTHING, Drafting(), larger_vocabulary))
+    plain, *others = (Engine(network, capacity, one) for one in (NOTHING, Drafting(), larger_vocabulary))
     expected = dictate(plain, prompts, replies), dictate(plain, turns, [[5, 6]] * 3)
     assert plain.drafts.drafted == 0
     for engine in others:
@@ -82,8 +82,8 @@ def test_logits_are_the_same_after_right_and_wrong_guesses(weights, capacity, tm
 
 def test_a_model_that_drafts_for_itself_is_always_right_even_after_a_cached_prompt():
     model, ops, prompt = tiny_llama(), make_ops("native"), Prompt(words(70))
-    plain = Engine(make_engine(model, ops).network, ops, ROOMY, NOTHING)
-    engine = Engine(plain.network, ops, ROOMY, draft_with(model))
+    plain = Engine(make_engine(model, ops).network, ROOMY, NOTHING)
+    engine = Engine(plain.network, ROOMY, draft_with(model))
     [(expected, _)] = greedy_run(plain, [prompt], 60)
     for _ in range(2):
         assert greedy_run(engine, [prompt], 60)[0][0] == expected
@@ -95,7 +95,7 @@ def test_a_seed_gives_the_same_reply_up_to_the_end_of_the_context():
     model, ops, tokens = tiny_llama(max_position_embeddings=100), make_ops("native"), words(10)
     replies = []
     for drafting in (NOTHING, draft_with(model)):
-        engine = Engine(make_engine(model, ops).network, ops, ROOMY, drafting)
+        engine = Engine(make_engine(model, ops).network, ROOMY, drafting)
         sampler = Sampler(temperature=0.3, generator=torch.Generator().manual_seed(1))
         sequence = engine.add(Prompt(tokens), sampler)
         while len(sequence.tokens) < 100:

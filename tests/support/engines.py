@@ -33,12 +33,12 @@ def make_ops(kind, weights=Weights.EXACT):
 
 def make_engine(model, ops, capacity=None):
     weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    return Engine(build_network(model.config.to_dict(), weights, ops), ops, capacity)
+    return Engine(build_network(model.config.to_dict(), weights, ops), capacity)
 
 
 def load_engine(folder, weights=Weights.EXACT):
     ops = choose_ops(weights, "cpu")
-    return Engine(build_network(read_config(folder), StoredTensors(folder), ops), ops)
+    return Engine(build_network(read_config(folder), StoredTensors(folder), ops))
 
 
 def engine_logits(folder, ops, tokens):

@@ -32,7 +32,7 @@ def load(model: str, weights: str) -> Network:
 @cache
 def start_engine(model: str, weights: str, draft: str) -> Engine:
     drafting = load_drafting(EngineOptions(draft=draft), read_config(Path(model)), "cpu")
-    return Engine(network := load(model, weights), network.ops, drafting=drafting)
+    return Engine(load(model, weights), drafting=drafting)
 
 
 def random_adapter(network: Network) -> Adapter:

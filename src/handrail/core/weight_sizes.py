@@ -17,7 +17,7 @@ Runner = Literal["engine", "fallback", "pipeline"]
 
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _PICKLED_TYPES = {b"BFloat16": "BF16", b"Half": "F16", b"Float": "F32"}
-_QUANTISED_BYTES = {Weights.INT8: 8.5 / 8, Weights.INT4: 4.5 / 8, Weights.NF4: 4.5 / 8}  # with their scales
+QUANTISED_BYTES = {Weights.INT8: 8.5 / 8, Weights.INT4: 4.5 / 8, Weights.NF4: 4.5 / 8}  # with their scales
 _SMALLER: dict[Runner, tuple[Weights, ...]] = {
     "engine": (Weights.INT8, Weights.INT4),
     "fallback": (Weights.NF4,),
@@ -62,18 +62,16 @@ def held_bytes(size: Size, runner: Runner, weights: Weights, *, on_gpu: bool) ->
     if runner != "engine":
         width = stored_width if on_gpu else 4
         if weights is Weights.NF4:
-            return layers * _QUANTISED_BYTES[weights] + tables * width, "as nf4"
+            return layers * QUANTISED_BYTES[weights] + tables * width, "as nf4"
         return size.parameters * width, "as they are stored" if on_gpu else "as fp32"
-    if weights in _QUANTISED_BYTES:
-        width, form = _QUANTISED_BYTES[weights], f"as {weights.value}"
+    if weights in QUANTISED_BYTES:
+        width, form = QUANTISED_BYTES[weights], f"as {weights.value}"
     elif on_gpu or weights is Weights.AUTO or size.dtype == "BF16":
         width, form = 2, "in 16 bits"
     else:
         width, form = 4, "as fp32"
     # The engine packs an output layer of its own, in no fewer than 8 bits, beside the table as it is stored.
-    return layers * width + size.embeddings * (
-        stored_width + max(width, _QUANTISED_BYTES[Weights.INT8])
-    ), form
+    return layers * width + size.embeddings * (stored_width + max(width, QUANTISED_BYTES[Weights.INT8])), form
 
 
 def suggest_format(size: Size, runner: Runner, room_bytes: float, *, on_gpu: bool) -> str:

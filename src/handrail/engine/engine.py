@@ -13,7 +13,6 @@ from handrail.core.errors import HandrailError
 from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.models import Network
 from handrail.engine.models.projection import AdaptedRows, Adapter, all_rows
-from handrail.engine.ops.interface import Ops
 from handrail.engine.scheduler import RUNNING_SEQUENCES, Capacity, Scheduler
 from handrail.engine.sequence import Placement, Sequence
 from handrail.engine.speculation import DraftCounts, Drafting, Speculator
@@ -58,15 +57,15 @@ class _Work:
 
 class Engine:
     def __init__(
-        self, network: Network, ops: Ops, capacity: Capacity | None = None, drafting: Drafting = LOOKUP
+        self, network: Network, capacity: Capacity | None = None, drafting: Drafting = LOOKUP
     ) -> None:
         decoder = network.decoder
-        capacity = capacity or capacity_within(CACHE_BYTES, network, ops, drafting)
+        capacity = capacity or capacity_within(CACHE_BYTES, network, drafting)
         self.network = network
         self.context_tokens = min(decoder.context_tokens, capacity.sequence_tokens)
-        self._cache = ops.kv_cache(decoder.heads, decoder.attention_layers, capacity.block_count)
+        self._cache = network.ops.kv_cache(decoder.heads, decoder.attention_layers, capacity.block_count)
         self._scheduler = Scheduler(capacity)
-        self._speculator = Speculator(drafting, network, self._scheduler)
+        self._speculator = Speculator(drafting, network, self._scheduler, self.context_tokens)
         self._work: dict[Sequence, _Work] = {}
         self.drafts = DraftCounts()
 
@@ -239,13 +238,13 @@ def check_length(prompt_tokens: int, context_tokens: int) -> None:
         )
 
 
-def block_bytes(network: Network, ops: Ops, drafting: Drafting = LOOKUP) -> int:
-    own = len(network.decoder.layers) * ops.token_bytes(network.decoder.heads) * BLOCK_TOKENS
-    return own + (block_bytes(drafting.model, drafting.model.ops) if drafting.model else 0)
+def block_bytes(network: Network, drafting: Drafting = LOOKUP) -> int:
+    own = len(network.decoder.layers) * network.ops.token_bytes(network.decoder.heads) * BLOCK_TOKENS
+    return own + (block_bytes(drafting.model) if drafting.model else 0)
 
 
-def capacity_within(cache_bytes: int, network: Network, ops: Ops, drafting: Drafting = LOOKUP) -> Capacity:
-    decoder, size = network.decoder, block_bytes(network, ops, drafting)
+def capacity_within(cache_bytes: int, network: Network, drafting: Drafting = LOOKUP) -> Capacity:
+    decoder, size = network.decoder, block_bytes(network, drafting)
     if cache_bytes < size:
         raise HandrailError(f"The cache memory is too small: {BLOCK_TOKENS} tokens take {size:,} bytes.")
     return Capacity(min(cache_bytes // size, blocks_for(decoder.context_tokens) * RUNNING_SEQUENCES))

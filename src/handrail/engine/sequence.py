@@ -35,9 +35,8 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in the cache
     skipped: int = 0  # those of them that were found there
     blocks: list[int] = field(default_factory=list)
-    drafts: deque[int] = field(
-        default_factory=deque
-    )  # guesses at the tokens after `computed`, also in its blocks
+    # Guesses at the tokens after `computed`. Their keys and values are in its blocks too.
+    drafts: deque[int] = field(default_factory=deque)
     _keys: list[bytes] = field(default_factory=list)
 
     @property

@@ -33,7 +33,7 @@ def start(tmp_path, monkeypatch):
         ops = choose_ops(weights, "cpu")
         network = networks.load_network(folder, read_config(folder), ops, EngineOptions(**options))
         ops.finish_caching()
-        return greedy_run(Engine(network, ops), [Prompt([5, 6, 7])], 2)[0][1].tolist(), len(packed)
+        return greedy_run(Engine(network), [Prompt([5, 6, 7])], 2)[0][1].tolist(), len(packed)
 
     return load
 

@@ -17,5 +17,5 @@ def test_the_default_cache_holds_one_context_if_the_machine_can(
     monkeypatch.setattr(budget, "memory_limit_bytes", lambda: memory_bytes)
     ops = make_ops("torch")
     network = make_engine(tiny_llava(), ops).network
-    kv_bytes, _ = budget.divide_cache(given_bytes, network, ops)
-    assert Engine(network, ops, capacity_within(kv_bytes, network, ops)).context_tokens == context
+    kv_bytes, _ = budget.divide_cache(given_bytes, network)
+    assert Engine(network, capacity_within(kv_bytes, network)).context_tokens == context

@@ -36,9 +36,11 @@ class DraftCounts:
 
 
 class Speculator:
-    def __init__(self, drafting: Drafting, network: Network, scheduler: Scheduler) -> None:
+    def __init__(
+        self, drafting: Drafting, network: Network, scheduler: Scheduler, context_tokens: int
+    ) -> None:
         self._scheduler = scheduler
-        self._context_tokens = min(network.decoder.context_tokens, scheduler.capacity.sequence_tokens)
+        self._context_tokens = context_tokens
         # Elsewhere a guess would change the rounding of the rows beside it.
         self._looks_up = drafting.looks_up and network.ops.is_batch_invariant
         self._lookups: WeakKeyDictionary[Sequence, PromptLookup] = WeakKeyDictionary()

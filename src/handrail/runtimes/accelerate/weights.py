@@ -8,14 +8,13 @@ from torch import Tensor
 
 from handrail.core import memory
 from handrail.core.specs import Weights
+from handrail.core.weight_sizes import QUANTISED_BYTES
 from handrail.engine.models.bitsandbytes import with_plain_codes, with_plain_scales
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.interface import Ops
 from handrail.engine.ops.reference import TorchOps
 from handrail.runtimes.accelerate.reasons import UnfitError
 from handrail.runtimes.accelerate.survey import Survey
-
-_BYTES_A_WEIGHT = {Weights.INT8: 8.5 / 8, Weights.INT4: 4.5 / 8, Weights.NF4: 4.5 / 8}
 
 
 class LiveTensors(Mapping[str, Tensor]):
@@ -77,9 +76,9 @@ def check_room(survey: Survey, weights: Weights) -> None:
     needed = 0.0
     for name, tensor in survey.tensors.items():
         if name in survey.quant_states:
-            needed += 2 * tensor.nbytes * _BYTES_A_WEIGHT.get(weights, 5 / 8)
+            needed += 2 * tensor.nbytes * QUANTISED_BYTES.get(weights, 5 / 8)
         elif not name.endswith("embed_tokens.weight"):
             is_halved = weights is Weights.AUTO or tensor.dtype is torch.bfloat16
-            needed += tensor.numel() * _BYTES_A_WEIGHT.get(weights, 2 if is_halved else 4)
+            needed += tensor.numel() * QUANTISED_BYTES.get(weights, 2 if is_halved else 4)
     if needed > memory.memory_limit_bytes() * memory.SHARE_FOR_WEIGHTS - memory.resident_bytes():
         raise UnfitError(f"there is no room for a packed copy of {needed / 2**20:,.0f} MiB")

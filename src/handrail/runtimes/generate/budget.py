@@ -39,11 +39,11 @@ def check_memory(
         )
 
 
-def divide_cache(given_bytes: int | None, network: Network, ops: Ops) -> tuple[int, int]:
+def divide_cache(given_bytes: int | None, network: Network) -> tuple[int, int]:
     """The bytes of the KV cache and of the vision cache."""
     kv_eighths = 8 - _VISION_EIGHTHS if network.encoder else 8
-    one_context = blocks_for(network.decoder.context_tokens) * block_bytes(network, ops)
-    total = given_bytes or max(CACHE_BYTES, min(-(-one_context * 8 // kv_eighths), _spare_bytes(ops)))
+    one_context = blocks_for(network.decoder.context_tokens) * block_bytes(network)
+    total = given_bytes or max(CACHE_BYTES, min(-(-one_context * 8 // kv_eighths), _spare_bytes(network.ops)))
     kv_bytes = total * kv_eighths // 8
     return kv_bytes, total - kv_bytes
 
