@@ -56,7 +56,10 @@ def test_integer_products_differ_from_exact_ones_only_by_rounding(native, kind, 
         assert (held - weight).norm() < error * weight.norm()
         expected = TorchOps(Weights.EXACT).linear(held, bias, prologue)(source)
         actual = native(weights).linear(weight, bias, prologue)(source)
-        size = apply_prologue(prologue, source).square().mean().sqrt()
+        given = apply_prologue(prologue, source)
+        # The rotation gathers a group's mean into one number, which coarsens the scale. GELU's mean is large.
+        counts_mean = weights is Weights.INT8 and "gelu" in kind and not native()._saturates
+        size = given.square().mean().sqrt() if counts_mean else given.std()
         assert (actual - expected).square().mean().sqrt() < error * size
 
 
