@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from benchmarks.peers.drivers.jobs import THREADS
 from benchmarks.peers.rows import OURS, SideError
-from handrail.core.cores import ENGINE_VARIABLES
+from handrail.system.cores import ENGINE_VARIABLES
 
 LLAMA, OPENVINO, TRANSFORMERS = "llama.cpp", "OpenVINO", "transformers"
 NOT_INSTALLED = "not installed; see benchmarks/install_peers.sh"

@@ -1,9 +1,10 @@
 """Handrail, an inference server. `load` runs a model without a port; every module here is private.
 
-Workers and the command's help import this file, so it must import nothing until a name is used.
+Workers and the command's help import this file, so it must import nothing slow until a name is used.
 """
 
-__version__ = "0.1.0"
+from handrail.core.version import __version__ as __version__
+
 __all__ = ["Error", "Model", "load"]
 
 TYPE_CHECKING = False  # type checkers go by the name, and `typing` is slow to import

@@ -6,8 +6,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
 from handrail.core.errors import ErrorCode
-from handrail.core.events import TensorFault, TensorResult
-from handrail.core.frames import Failure, Reply
+from handrail.core.events import Failure, Reply, TensorFault, TensorResult
 from handrail.core.runtime import Front
 from handrail.core.upstream import CallModel
 from triton_python_backend_utils._errors import TritonError

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from types import FrameType
 
-from handrail.core.events import Event
-from handrail.core.frames import Failure, Reply
+from handrail.core.events import Event, Failure, Reply
 from handrail.core.runtime import Front
 from handrail.core.upstream import Question
 from triton_python_backend_utils._errors import TritonModelException

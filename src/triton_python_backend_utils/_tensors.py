@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core import tensors as wire
-from handrail.core.codec import Buffer
+from handrail.core.records import Buffer
 from triton_python_backend_utils import _dlpack
 from triton_python_backend_utils._datatypes import DATATYPES, DTYPES, STRING_KINDS, TYPE_CODES, pack_array
 from triton_python_backend_utils._errors import TritonModelException

@@ -14,7 +14,7 @@ import transformers
 from huggingface_hub import InferenceClient
 from PIL import ExifTags, Image, ImageDraw
 
-from handrail.hosting.hub import download_repository
+from handrail.targets.hub.download import download_repository
 from tests.support.servers import serve
 
 MODELS = {

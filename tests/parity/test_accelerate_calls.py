@@ -244,7 +244,7 @@ def test_another_version_of_transformers_falls_back_with_a_notice(bench, model, 
 
 
 def test_an_engine_that_cannot_be_imported_falls_back_with_a_notice(bench, model, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "handrail.runtimes.accelerate.dispatch", None)
+    monkeypatch.setitem(sys.modules, "handrail.patches.accelerate.dispatch", None)
     bench.generate(model, "transformers")
     assert "the engine cannot be imported in this environment" in caplog.text
 
@@ -253,7 +253,7 @@ def test_code_that_does_not_use_torch_does_not_import_it():
     code = """if True:
         import sys
         from types import SimpleNamespace
-        from handrail.runtimes.accelerate.install import Acceleration, Scopes, Turns, install_accelerator
+        from handrail.patches.accelerate.install import Acceleration, Scopes, Turns, install_accelerator
         install_accelerator(Acceleration(), SimpleNamespace(tell=print), Turns(), Scopes()).prepare()
         assert "torch" not in sys.modules
     """

@@ -12,12 +12,12 @@ import transformers
 from torch import nn
 from transformers.models.llama import modeling_llama
 
-from handrail.core import memory
 from handrail.core.specs import Weights
 from handrail.engine.engine import Engine
 from handrail.engine.models.decoder import Decoder
 from handrail.engine.ops.reference import TorchOps
-from handrail.runtimes.accelerate import survey, weights
+from handrail.patches.accelerate import survey, weights
+from handrail.system import memory
 from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, left_padded, spy
 from tests.support.checkpoints import save_adapter, tiny_llama
 

@@ -14,7 +14,7 @@ import torch
 
 from handrail.engine.engine import Engine
 from handrail.engine.ops.reference import TorchOps
-from handrail.runtimes.accelerate import weights
+from handrail.patches.accelerate import weights
 from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, Recorder, left_padded, spy
 from tests.support.checkpoints import save_adapter, tiny_llama
 from tests.support.servers import wait_until

@@ -18,11 +18,11 @@ from handrail.core import events
 from handrail.core.errors import HandrailError
 from handrail.core.requests import GenerationRequest, LoadAdapter, Media, Message, Modality, TokenizeRequest
 from handrail.core.specs import EngineOptions, EngineSpec, Weights
-from handrail.hosting import targets
-from handrail.runtimes.generate.fallback import load_fallback
-from handrail.runtimes.generate.fallback.adapters import adapt_model
-from handrail.runtimes.generate.processors import adapt_processor
-from handrail.runtimes.generate.runtime import load_generator
+from handrail.targets import resolve as targets
+from handrail.worker.runtimes.generate.fallback import load_fallback
+from handrail.worker.runtimes.generate.fallback.adapters import adapt_model
+from handrail.worker.runtimes.generate.processors import adapt_processor
+from handrail.worker.runtimes.generate.runtime import load_generator
 from tests.support.acceleration import Bench
 from tests.support.adapters import KINDS, load_with_peft, train_adapter
 from tests.support.checkpoints import greedy_reference, tiny_llama, tiny_llava
@@ -277,7 +277,7 @@ def test_under_accelerate_each_kind_answers_as_in_peft(tied, tmp_path, monkeypat
 
 
 def test_an_adapter_names_no_code_even_where_the_bases_is_trusted(root, base, tmp_path, monkeypatch):
-    monkeypatch.setattr("handrail.runtimes.generate.processors.trusts_remote_code", lambda: True)
+    monkeypatch.setattr("handrail.worker.runtimes.generate.processors.trusts_remote_code", lambda: True)
     make_tokenizer().save_pretrained(tmp_path)
     (tmp_path / "own.py").write_text("raise RuntimeError('The adapter ran its own code.')")
     named = {"auto_map": {"AutoTokenizer": ["own.Words", "own.Words"]}}

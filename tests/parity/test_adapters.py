@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from handrail.core.errors import HandrailError
-from handrail.runtimes.generate.adapters import read_adapter
+from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import KINDS, load_with_peft, train_adapter
 from tests.support.checkpoints import (
     greedy_run,

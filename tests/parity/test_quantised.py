@@ -18,7 +18,7 @@ from handrail.engine.models.bitsandbytes import check_quantisation, read_matrix
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.matrices import FourBitMatrix, as_floats
 from handrail.engine.ops.reference import TorchOps
-from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
+from handrail.engine.stored import StoredTensors, read_config
 from tests.support.checkpoints import greedy_run, tiny_llama, tiny_llava_next
 from tests.support.engines import (
     NEW_TOKENS,

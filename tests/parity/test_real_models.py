@@ -11,8 +11,8 @@ from PIL import Image
 from handrail.core.requests import Media, Modality
 from handrail.core.specs import Weights
 from handrail.engine.ops import choose_ops
-from handrail.hosting.hub import download_repository
 from handrail.media.decoders import Decoders
+from handrail.targets.hub.download import download_repository
 from tests.support.checkpoints import (
     greedy_reference,
     greedy_run,

@@ -9,12 +9,12 @@ import torch
 from handrail.core.errors import HandrailError
 from handrail.core.specs import EngineOptions, Weights
 from handrail.engine.engine import Engine, Prompt
+from handrail.engine.networks import load_drafting
 from handrail.engine.sampling import Sampler
 from handrail.engine.scheduler import Capacity
 from handrail.engine.speculation import Drafting
 from handrail.engine.speculation.lookup import PromptLookup
-from handrail.runtimes.generate.adapters import read_adapter
-from handrail.runtimes.generate.networks import load_drafting
+from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.checkpoints import greedy_run, save_adapter, tiny_decoder, tiny_llama
 from tests.support.engines import make_engine, make_ops, words
 

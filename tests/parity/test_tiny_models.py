@@ -13,7 +13,7 @@ from handrail.engine.models import build_network
 from handrail.engine.sampling import Sampler
 from handrail.engine.scheduler import Scheduler
 from handrail.engine.visual import Visual
-from handrail.runtimes.generate.adapters import read_adapter
+from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.checkpoints import (
     greedy_run,
     save_adapter,

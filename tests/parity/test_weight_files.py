@@ -12,12 +12,12 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from handrail.core.errors import HandrailError
-from handrail.core.memory import memory_limit_bytes
 from handrail.core.requests import HandlerRequest
 from handrail.core.specs import EngineOptions, EngineSpec, Weights
-from handrail.core.weight_sizes import measure_folder
-from handrail.runtimes.generate.checkpoint import StoredTensors
-from handrail.runtimes.generate.runtime import load_generator
+from handrail.engine.stored import StoredTensors
+from handrail.system.memory import memory_limit_bytes
+from handrail.targets.weight_sizes import measure_folder
+from handrail.worker.runtimes.generate.runtime import load_generator
 from tests.support import checkpoints, fallbacks, pipelines
 
 KINDS = ["engine", "fallback", "feature-extraction", "sentence-embeddings"]

@@ -7,14 +7,14 @@ from unittest.mock import patch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import handrail.core.tensor_packets  # noqa: F401 (adds the outlines that both ends use for tensors)
-from handrail.core import codec
+import handrail.wire.tensor_packets  # noqa: F401 (adds the outlines that both ends use for tensors)
 from handrail.core.errors import ErrorCode
-from handrail.core.events import Finished, FinishReason, TensorResult, Text
-from handrail.core.frames import Batch, Cancel, Failure, Reply, Stop
+from handrail.core.events import Failure, Finished, FinishReason, Reply, TensorResult, Text
 from handrail.core.requests import GenerationRequest, HandlerRequest, Message, Sampling, TensorRequest
 from handrail.core.tensors import Tensor
 from handrail.core.upstream import Usage
+from handrail.wire import codec
+from handrail.wire.frames import Batch, Cancel, Stop
 from tests.support.mutations import changed_bytes, in_pieces
 
 texts, numbers = st.text(st.characters(), max_size=3), st.integers(0, 2**64)

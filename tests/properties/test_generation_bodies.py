@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from handrail.core import codec
 from handrail.core.model import Catalog
-from handrail.hosting.triton.views import tensor_view
 from handrail.server.application import build_application
+from handrail.triton.views import tensor_view
+from handrail.wire import codec
 from tests.support.mutations import assert_answered_or_refused, changed_json, post_to, to_json
 from tests.unit.protocols.invented import InventedRepository
 from tests.unit.protocols.scripted import ScriptedModel

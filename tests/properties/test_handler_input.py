@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from handrail.core.errors import HandrailError
 from handrail.core.requests import HandlerRequest
-from handrail.runtimes.handler.bodies import parse_body
+from handrail.worker.runtimes.handler.bodies import parse_body
 from tests.support.mutations import changed_bytes, changed_json
 
 FORM = "application/x-www-form-urlencoded"

@@ -11,16 +11,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from handrail.core import codec
 from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
-from handrail.core.frames import Batch
 from handrail.core.model import Catalog
 from handrail.core.tensors import ELEMENT_BYTES, Tensor, pack_strings, unpack_strings
 from handrail.protocols.grpc.infer import parse_infer, render_infer
 from handrail.protocols.grpc.wire import decode, encode
 from handrail.schemas.messages import message_class
 from handrail.server.application import build_application
+from handrail.wire import codec
+from handrail.wire.frames import Batch
 from tests.support import mutations
 from tests.support.mutations import assert_answered_or_refused, changed_bytes, changed_json, post_to, to_json
 from tests.unit.protocols.invented import InventedModel, InventedRepository, signature, spec

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from handrail.app.bench.measure import measure
-from handrail.app.bench.options import Load, Work
+from handrail.bench.measure import measure
+from handrail.bench.options import Load, Work
 from handrail.core.errors import HandrailError
 from tests.support.grpc_models import write_models
 from tests.support.servers import HANDRAIL, run_handrail, serve, wait_until, write_files

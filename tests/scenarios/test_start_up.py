@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from handrail.cli.status import describe
-from handrail.core.progress import Step
+from handrail.logs.progress import Step
 from tests.support.servers import serve, write_files
 from tests.support.terminals import on_terminal
 from tests.support.triton_repositories import write_ensemble, write_model

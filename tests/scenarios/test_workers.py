@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from handrail.hosting import temporary
+from handrail.supervisor import temporary
 from tests.support.clips import make_clip
 from tests.support.servers import HANDRAIL, serve, wait_until, write_files
 

@@ -6,9 +6,9 @@ import torch
 import transformers
 
 from handrail.core.specs import Acceleration, EngineOptions, Weights
-from handrail.runtimes.accelerate.install import Accelerator
-from handrail.runtimes.scopes import Scopes
-from handrail.runtimes.turns import Turns
+from handrail.patches.accelerate.install import Accelerator
+from handrail.patches.scopes import Scopes
+from handrail.patches.turns import Turns
 
 PROMPT = torch.tensor([[5, 17, 33, 8, 61, 40, 12]])
 NEW_TOKENS = {"max_new_tokens": 12}

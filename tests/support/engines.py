@@ -13,13 +13,13 @@ from handrail.engine.models import build_network
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.reference import TorchOps
 from handrail.engine.scheduler import Capacity
+from handrail.engine.stored import StoredTensors, read_config
+from handrail.engine.vision_cache import VisionCache
 from handrail.engine.visual import Visual
-from handrail.runtimes.generate.checkpoint import StoredTensors, read_config
-from handrail.runtimes.generate.downloads import Downloads
-from handrail.runtimes.generate.pictures.cache import VisionCache
-from handrail.runtimes.generate.processors import load_processor
-from handrail.runtimes.generate.prompts import PromptBuilder
-from handrail.runtimes.generate.tokens import TextEncoder
+from handrail.worker.runtimes.generate.downloads import Downloads
+from handrail.worker.runtimes.generate.processors import load_processor
+from handrail.worker.runtimes.generate.prompts import PromptBuilder
+from handrail.worker.runtimes.generate.tokens import TextEncoder
 from tests.support.checkpoints import greedy_reference
 
 NEW_TOKENS = 16

@@ -13,13 +13,13 @@ import transformers as hf
 from PIL import Image
 
 from handrail.core.errors import HandrailError
-from handrail.core.frames import Failure
+from handrail.core.events import Failure
 from handrail.core.limits import DEFAULT_LIMITS
 from handrail.core.requests import HandlerRequest
 from handrail.core.runtime import Call
 from handrail.core.specs import PipelineSpec
-from handrail.hosting.tasks import choose_task
-from handrail.runtimes import load_runtime
+from handrail.targets.tasks import choose_task
+from handrail.worker.runtimes import load_runtime
 
 WORDS = {
     word: i

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from handrail.core import events
-from handrail.core.frames import Failure
+from handrail.core.events import Failure
 from handrail.core.runtime import Call
-from handrail.runtimes.generate.replies import Replies
-from handrail.runtimes.generate.replies.defaults import read_defaults
+from handrail.worker.runtimes.generate.replies import Replies
+from handrail.worker.runtimes.generate.replies.defaults import read_defaults
 
 NO_FOLDER = Path("no-such-folder")
 PADDING = 37  # logits beyond the tokenizer's vocabulary

@@ -5,12 +5,12 @@ import json
 from dataclasses import dataclass
 
 from handrail.core.errors import HandrailError
-from handrail.core.frames import Reply
+from handrail.core.events import Reply
 from handrail.core.requests import TensorRequest
 from handrail.core.tensors import zeros
-from handrail.hosting.calls import OpenCall, Progress
-from handrail.hosting.triton.config import parse_config
-from handrail.hosting.triton.scheduling import scheduler_for
+from handrail.schemas.model_config import parse_config
+from handrail.supervisor.calls import OpenCall, Progress
+from handrail.triton.scheduling import scheduler_for
 
 
 @dataclass

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from handrail.core.frames import Batch, Load, Loaded, Stop
-from handrail.hosting import instance
+from handrail.supervisor import instance
+from handrail.wire.frames import Batch, Load, Loaded, Stop
 
 
 class ScriptedWorker:

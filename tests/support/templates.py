@@ -5,7 +5,7 @@ import json
 from transformers import AutoTokenizer
 
 from handrail.core.requests import GenerationRequest, Message, Tools
-from handrail.runtimes.generate.chats import ChatTemplate
+from handrail.worker.runtimes.generate.chats import ChatTemplate
 from tests.support.replies import ScriptedModel
 
 _TURNS = """

@@ -15,10 +15,10 @@ from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.models import Network
 from handrail.engine.models.projection import Adapter
+from handrail.engine.networks import load_drafting, load_network
 from handrail.engine.ops import choose_ops
 from handrail.engine.sampling import Sampler
-from handrail.runtimes.generate.checkpoint import read_config
-from handrail.runtimes.generate.networks import load_drafting, load_network
+from handrail.engine.stored import read_config
 
 RANK = 16
 

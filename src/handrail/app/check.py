@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from handrail.app.members import Member, identify, naming_origin, refuse_idle, refuse_own_idle
 from handrail.app.settings import Settings, Subject, Target
+from handrail.check.findings import Finding, Report
+from handrail.check.machine import Conditions, Machine, this_machine
+from handrail.check.targets import check_target
 from handrail.core.errors import HandrailError
-from handrail.hosting.check.findings import Finding, Report
-from handrail.hosting.check.machine import Conditions, Machine, this_machine
-from handrail.hosting.check.targets import check_target
-from handrail.hosting.targets import find_aliases, find_locally, needs_base, split_name
+from handrail.targets.resolve import find_aliases, find_locally, needs_base, split_name
 
 __all__ = ["Finding", "Report", "check"]
 

@@ -11,8 +11,8 @@ from handrail.app.settings import Listeners, Settings
 from handrail.cluster.connection import connect
 from handrail.core.errors import HandrailError
 from handrail.core.fleet import AnyFleet
-from handrail.core.progress import step
 from handrail.core.scaling import LOCAL
+from handrail.logs.progress import step
 
 
 def plan_cluster_fleet(settings: Settings, listeners: Listeners) -> AnyFleet:

@@ -10,10 +10,10 @@ from urllib.parse import unquote, urlsplit
 
 from handrail.app.settings import ModelSettings
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.hosting.hub import list_repository
-from handrail.hosting.hub_files import holds_code
-from handrail.hosting.targets import find_locally, holds_checkpoint
-from handrail.hosting.triton.locations import Location
+from handrail.targets.hub.download import list_repository
+from handrail.targets.hub.files import holds_code
+from handrail.targets.resolve import find_locally, holds_checkpoint
+from handrail.targets.triton_models import Location
 
 
 def lacks_engine(settings: ModelSettings) -> bool:

@@ -11,16 +11,16 @@ from handrail.app.triton_members import TritonMembers
 from handrail.app.workers import Workers, count_copies, plan_workers
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, Model, ModelKind
-from handrail.core.progress import step, watched_steps, watching
 from handrail.core.specs import TritonSpec
-from handrail.hosting.adapters import AdaptedModel, attach_adapters
-from handrail.hosting.plan import ModelPlan
-from handrail.hosting.supervisor import SupervisedModel, run_together
-from handrail.hosting.targets import find_aliases
-from handrail.hosting.triton.control import ModelRepository
-from handrail.hosting.triton.loader import LoadOptions
-from handrail.hosting.triton.locations import Location
-from handrail.hosting.triton.orders import name_clash
+from handrail.logs.progress import step, watched_steps, watching
+from handrail.supervisor.adapters import AdaptedModel, attach_adapters
+from handrail.supervisor.model import SupervisedModel, run_together
+from handrail.targets.plan import ModelPlan
+from handrail.targets.resolve import find_aliases
+from handrail.targets.triton_models import Location
+from handrail.triton.control import ModelRepository
+from handrail.triton.loader import LoadOptions
+from handrail.triton.orders import name_clash
 
 
 class Fleet:
@@ -40,7 +40,7 @@ class Fleet:
         """Load every model. The first failure ends the other loads, and is raised."""
         started = asyncio.Event()
         if self._reloads:
-            from handrail.hosting.reloading import reload_on_edit
+            from handrail.supervisor.reloading import reload_on_edit
 
             self._watchers = [
                 asyncio.create_task(reload_on_edit(model, folder.resolve(), started))

@@ -16,11 +16,11 @@ from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.repository import ControlMode
 from handrail.core.scaling import Scaling
 from handrail.core.specs import EngineSpec, HandlerSpec
-from handrail.hosting.plan import ModelPlan
-from handrail.hosting.triton.config import Config
-from handrail.hosting.triton.devices import Devices
-from handrail.hosting.triton.orders import Planner
-from handrail.hosting.triton.repository import config_of
+from handrail.schemas.model_config import Config
+from handrail.targets.plan import ModelPlan
+from handrail.triton.devices import Devices
+from handrail.triton.orders import Planner
+from handrail.triton.repository import config_of
 
 # The requests that are taken to keep a replica busy if they share the engine's batch.
 _BATCHED_REQUESTS = 8

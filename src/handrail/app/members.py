@@ -11,17 +11,17 @@ from handrail.app.settings import Demand, ModelSettings, Settings, Subject, Targ
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
 from handrail.core.scaling import LOCAL
-from handrail.hosting.environments import find_python
-from handrail.hosting.plan import ModelPlan
-from handrail.hosting.targets import (
+from handrail.targets.environments import find_python
+from handrail.targets.plan import ModelPlan
+from handrail.targets.resolve import (
     find_aliases,
     identify_target,
     locate_draft,
     locate_repository,
     split_name,
 )
-from handrail.hosting.triton.locations import Location
-from handrail.hosting.variables import target_from_variables
+from handrail.targets.triton_models import Location
+from handrail.targets.variables import target_from_variables
 
 _DESCRIPTIONS = {
     Subject.CHECKPOINTS: "checkpoints",

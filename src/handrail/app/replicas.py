@@ -14,11 +14,11 @@ from handrail.cluster.units import Locate
 from handrail.core.model import Model
 from handrail.core.scaling import Scaling
 from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec
-from handrail.hosting.environments import find_python
-from handrail.hosting.plan import ModelPlan
-from handrail.hosting.triton.devices import Devices
-from handrail.hosting.triton.locations import Location
-from handrail.hosting.triton.orders import Planner
+from handrail.targets.environments import find_python
+from handrail.targets.plan import ModelPlan
+from handrail.targets.triton_models import Location
+from handrail.triton.devices import Devices
+from handrail.triton.orders import Planner
 
 
 @dataclass(frozen=True, slots=True)

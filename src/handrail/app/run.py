@@ -10,10 +10,10 @@ from handrail.app.session import Session, main_names
 from handrail.app.settings import Settings
 from handrail.core.errors import HandrailError
 from handrail.core.events import HandlerItem, HandlerResult, Text
-from handrail.core.json_input import parse_json
 from handrail.core.limits import RequestLimits
 from handrail.core.model import Catalog, Model, ModelKind
 from handrail.core.requests import GenerationRequest, HandlerRequest, Media, Message
+from handrail.inputs.json_text import parse_json
 from handrail.server.application import build_application
 from handrail.server.direct import post_directly
 

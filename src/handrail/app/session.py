@@ -18,7 +18,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.model import Catalog, ModelInfo
 from handrail.core.requests import Request
-from handrail.hosting.triton.orders import members_of
+from handrail.triton.orders import members_of
 
 _T = TypeVar("_T")
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from handrail.app.members import Member
 from handrail.app.settings import ModelSettings
-from handrail.hosting.triton.config import Config
-from handrail.hosting.triton.devices import Devices
-from handrail.hosting.triton.locations import Location
-from handrail.hosting.triton.orders import Planner
+from handrail.schemas.model_config import Config
+from handrail.targets.triton_models import Location
+from handrail.triton.devices import Devices
+from handrail.triton.orders import Planner
 
 
 @dataclass(frozen=True)

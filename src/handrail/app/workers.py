@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from handrail.app.settings import ModelSettings
-from handrail.core.cores import ENGINE_VARIABLES, usable_cores
+from handrail.check.startup import suggest_acceleration, vet_overlap
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
 from handrail.core.specs import Acceleration, HandlerSpec
-from handrail.hosting.plan import ModelPlan
-from handrail.hosting.process import WorkerOptions
-from handrail.hosting.temporary import TMP
+from handrail.supervisor.process import WorkerOptions
+from handrail.supervisor.temporary import TMP
+from handrail.system.cores import ENGINE_VARIABLES, usable_cores
+from handrail.targets.plan import ModelPlan
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,8 @@ class Workers:
             has_private_tmp=has_private_tmp,
             clean_up_s=self.finalize_s if plan.info.kind is ModelKind.TRITON else 0,
             queue=settings.queue,
+            check_load=vet_overlap if is_accelerated and code.overlap else None,
+            advise=None if is_accelerated else suggest_acceleration,
         )
 
 

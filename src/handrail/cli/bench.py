@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from handrail.app.bench import options
-from handrail.app.bench.options import Load, Work
+from handrail.bench import options
+from handrail.bench.options import Load, Work
 from handrail.cli.access_flags import KEY_VARIABLE, check_key, remove_key_variable
 from handrail.cli.bodies import read_body
 from handrail.cli.terminal import escape, print_line
 from handrail.core.errors import HandrailError
 
 if TYPE_CHECKING:
-    from handrail.app.bench.figures import Report
-    from handrail.app.bench.targets import Target
+    from handrail.bench.figures import Report
+    from handrail.bench.targets import Target
 
 EXAMPLES = """
     handrail bench http://127.0.0.1:8000
@@ -85,7 +85,7 @@ def bench(
     as_json: _Json = False,
 ) -> None:
     """Measure a running server's latency and throughput."""
-    from handrail.app.bench.measure import measure
+    from handrail.bench.measure import measure
 
     work = Work(model, prompt_tokens, max_new_tokens, None if data is None else read_body(data))
     load = options.plan_load(clients, requests, seconds)

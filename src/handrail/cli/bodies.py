@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from handrail.core.errors import HandrailError
-from handrail.core.json_input import as_utf8
+from handrail.inputs.json_text import as_utf8
 
 
 def read_body(data: str) -> bytes:

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from handrail import __version__
 from handrail.cli.terminal import bold
+from handrail.core.version import __version__
 
 _Rows = list[tuple[str, str]]  # a term and its meaning
 

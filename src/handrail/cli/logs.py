@@ -7,7 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from handrail.core.logs import (
+from handrail.logs.lines import (
     REQUEST_LOGGER,
     JsonStderr,
     defuse,

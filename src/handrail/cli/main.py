@@ -21,7 +21,7 @@ def _run() -> str | None:
     from handrail.cli.commands import commands
     from handrail.cli.logs import start_logging
     from handrail.core.errors import HandrailError
-    from handrail.core.logs import defuse
+    from handrail.logs.lines import defuse
 
     start_logging()
     try:

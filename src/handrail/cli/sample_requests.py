@@ -67,8 +67,8 @@ def _request(model: Model, catalog: Catalog) -> tuple[str, ...]:
 
 def _inference(info: ModelInfo) -> dict[str, object] | None:
     """With the values that `bench` makes up. None if a short request in JSON cannot ask the model."""
-    from handrail.app.bench.options import Work
-    from handrail.app.bench.tensors import MadeUp, read_config
+    from handrail.bench.options import Work
+    from handrail.bench.tensors import MadeUp, read_config
 
     if info.is_decoupled or not (info.config_json and info.signature and _suits_json(info.signature)):
         return None

@@ -14,8 +14,8 @@ from handrail.cli.flags import TARGET_HELP, read_flags
 from handrail.cli.logs import switch_to_json
 from handrail.cli.status import showing_progress
 from handrail.core.errors import HandrailError
-from handrail.core.logs import logs_json
 from handrail.core.model import Catalog
+from handrail.logs.lines import logs_json
 
 EXAMPLES = """
     handrail serve HuggingFaceTB/SmolLM2-135M-Instruct --weights int8

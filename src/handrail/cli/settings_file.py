@@ -20,7 +20,7 @@ from handrail.cli.flags import FLAGS, Given
 from handrail.cli.kinds import Place
 from handrail.cli.terminal import escape
 from handrail.core.errors import HandrailError
-from handrail.core.json_input import as_utf8
+from handrail.inputs.json_text import as_utf8
 
 VERSION = 1
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 
 from handrail.cli.terminal import escape, is_terminal
-from handrail.core.progress import Step, step, watching
+from handrail.logs.progress import Step, step, watching
 
 _ERASE = b"\r\x1b[K"
 _FRAME_S = 0.1

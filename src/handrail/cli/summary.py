@@ -8,8 +8,8 @@ from handrail.app.settings import Urls
 from handrail.cli.access_flags import KEY_VARIABLE
 from handrail.cli.sample_requests import sample_request
 from handrail.cli.terminal import bold, escape, is_terminal
-from handrail.core.logs import defuse, json_line, logs_json, write_whole
 from handrail.core.model import Catalog, Model, ModelState
+from handrail.logs.lines import defuse, json_line, logs_json, write_whole
 
 _LINE_WIDTH = 80
 _LOOPBACKS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}

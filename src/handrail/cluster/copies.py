@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from handrail.core.caches import cache_folder
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.system.caches import cache_folder
 
 PIECE_BYTES = 32 * 2**20
 

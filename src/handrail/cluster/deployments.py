@@ -5,12 +5,12 @@ from typing import Any
 
 from ray import serve
 
-from handrail import __version__
 from handrail.cluster.folders import this_node
 from handrail.cluster.link import Place
 from handrail.cluster.replica import REPLICA_VARIABLES, Assignment, Replica
 from handrail.cluster.sequences import SequenceRouter
 from handrail.cluster.units import Layout, Unit
+from handrail.core.version import __version__
 
 NO_LIMIT = 1_000_000  # the ingress has the limit, --max-queue
 QUIET_LOGS = {"log_level": "WARNING", "enable_access_log": False}

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from handrail.cluster.copies import list_folder, mirror, read_pieces
 from handrail.core.errors import HandrailError
-from handrail.hosting.hub import download_repository
+from handrail.targets.hub.download import download_repository
 
 _HUB_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 

@@ -20,9 +20,9 @@ from handrail.cluster.repository import ClusterRepository
 from handrail.cluster.units import Layout
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, Model, ModelState
-from handrail.hosting.adapters import AdaptedModel
-from handrail.hosting.instance import SHUTTING_DOWN
-from handrail.hosting.supervisor import SupervisedModel, run_together
+from handrail.supervisor.adapters import AdaptedModel
+from handrail.supervisor.instance import SHUTTING_DOWN
+from handrail.supervisor.model import SupervisedModel, run_together
 
 logger = logging.getLogger("handrail")
 

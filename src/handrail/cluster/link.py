@@ -17,12 +17,12 @@ from ray.serve.exceptions import RayServeException
 
 from handrail.cluster.packets import Call, sequence_of
 from handrail.cluster.units import Unit
-from handrail.core import codec
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.events import Event
 from handrail.core.model import ModelState
-from handrail.hosting.backlog import Backlog
-from handrail.hosting.calls import OpenCall, Progress
+from handrail.supervisor.backlog import Backlog
+from handrail.supervisor.calls import OpenCall, Progress
+from handrail.wire import codec
 
 logger = logging.getLogger("handrail")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from handrail.core.access import NO_KEY_SCOPE
-from handrail.core.codec import record
+from handrail.core.records import record
 from handrail.core.requests import Request, TensorRequest
 
 

@@ -12,7 +12,7 @@ from handrail.core.events import Event, Readiness
 from handrail.core.model import Activity, ModelState
 from handrail.core.requests import GenerationRequest, Request, TensorRequest, TokenizeRequest
 from handrail.core.statistics import Statistics
-from handrail.hosting.triton.counting import Outcome
+from handrail.triton.counting import Outcome
 
 
 class RemoteModel:

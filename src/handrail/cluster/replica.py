@@ -12,21 +12,20 @@ from pathlib import Path
 
 from ray import serve
 
-from handrail import __version__
 from handrail.cluster.folders import locate
 from handrail.cluster.link import Link, Place
 from handrail.cluster.packets import Call, sequence_of
 from handrail.cluster.ports import keep_to_loopback
 from handrail.cluster.remote import RemoteModel
 from handrail.cluster.units import KEY_VARIABLE, Unit
-from handrail.core import codec
 from handrail.core.access import cache_scope
 from handrail.core.errors import HandrailError, internal_error
-from handrail.core.events import Done, Event, Readiness
+from handrail.core.events import Done, Event, Failure, Readiness, Reply
 from handrail.core.fleet import AnyFleet
-from handrail.core.frames import Failure, Reply
 from handrail.core.model import ModelInfo, ask
 from handrail.core.requests import LoadAdapter
+from handrail.core.version import __version__
+from handrail.wire import codec
 
 REPLICA_VARIABLES = {
     # A replica's loop never blocks. Without a second one, a reply crosses no thread and no unbounded queue.

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from handrail.core.codec import record
+from handrail.core.records import record
 
 
 @record

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
-from handrail.core.codec import Buffer, record
 from handrail.core.errors import ErrorCode
+from handrail.core.records import Buffer, record
 from handrail.core.requests import Parameters, ToolCall
 from handrail.core.tensors import Tensor
 
@@ -153,3 +153,19 @@ Event = (
     | Readiness
     | Reading
 )
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Failure:
+    message: str
+    code: ErrorCode
+    traceback: str = ""  # of a load; the front logs it, once for all the copies that fail alike
+
+
+@record
+@dataclass(slots=True)
+class Reply:
+    call_id: int
+    content: Event | Failure | None
+    final: bool

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from handrail.core.codec import record
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.records import record
 
 
 @dataclass(frozen=True, slots=True)

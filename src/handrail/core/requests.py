@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
-from handrail.core.codec import Buffer, record
+from handrail.core.records import Buffer, record
 from handrail.core.tensors import Tensor
 
 Parameters = dict[str, str | int | float | bool]

@@ -6,10 +6,9 @@ from typing import Protocol
 
 from handrail.core.access import NO_KEY_SCOPE
 from handrail.core.errors import HandrailError
-from handrail.core.events import Event
-from handrail.core.frames import Failure, Notice, Reply
+from handrail.core.events import Event, Failure, Reply
 from handrail.core.requests import Request
-from handrail.core.upstream import Question
+from handrail.core.upstream import Notice, Question
 
 
 class Call:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from handrail.core.codec import record
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
+from handrail.core.records import record
 
 
 @record

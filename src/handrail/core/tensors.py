@@ -5,8 +5,8 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from handrail.core.codec import Buffer, record
 from handrail.core.errors import HandrailError
+from handrail.core.records import Buffer, record
 
 BYTES = "BYTES"
 BF16 = "BF16"  # passed on as raw bytes, as neither `struct` nor NumPy can read it

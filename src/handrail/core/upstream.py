@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Protocol
 
-from handrail.core.codec import record
 from handrail.core.events import Event
+from handrail.core.records import record
 from handrail.core.requests import TensorRequest
 
 
@@ -139,3 +139,6 @@ class Services(Protocol):
         """Yield events, or raise one HandrailError. Closing the stream cancels the work."""
 
     def change(self, change: Change) -> None: ...
+
+
+Notice = Change | GenerateCalled | Usage

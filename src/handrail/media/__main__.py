@@ -13,13 +13,13 @@ from contextlib import suppress
 
 from PIL import AvifImagePlugin, Image
 
-from handrail.core import codec
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.frames import Failure
+from handrail.core.events import Failure
 from handrail.core.limits import MAX_DECODER_THREADS, RequestLimits
 from handrail.media.images import read_image
 from handrail.media.records import OpenVideo, ReadFrames, ReadImage
 from handrail.media.videos import open_video
+from handrail.wire import codec
 
 
 def main(descriptor: int, limits: RequestLimits) -> None:

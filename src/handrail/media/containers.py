@@ -8,9 +8,9 @@ import av
 from av.container import InputContainer
 from av.stream import Discard
 
-from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import DEFAULT_LIMITS, past_limit
+from handrail.core.records import Buffer
 
 # FFmpeg's names. None of these containers refers to other files, as hls, dash and concat do.
 _CONTAINERS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "ogg", "gif")

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import repeat
 
-from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import (
     DECODE_TIMEOUT_S,
@@ -21,6 +20,7 @@ from handrail.core.limits import (
     RequestLimits,
     past_limit,
 )
+from handrail.core.records import Buffer
 from handrail.media.process import POLL_S, DecoderProcess, Patience, spawn_decoder
 from handrail.media.records import CloseVideo, OpenVideo, Picture, ReadFrames, ReadImage, VideoFacts
 

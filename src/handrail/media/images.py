@@ -4,9 +4,9 @@ import io
 
 from PIL import Image, ImageFile, ImageMath, ImageOps, UnidentifiedImageError
 
-from handrail.core.codec import Buffer
 from handrail.core.errors import HandrailError
 from handrail.core.limits import past_limit
+from handrail.core.records import Buffer
 from handrail.media.records import Picture
 
 # Pillow knows dozens more, among them JPEG 2000 and EPS, for which it would run Ghostscript.

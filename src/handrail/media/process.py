@@ -10,11 +10,11 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import TypeVar
 
-from handrail.core import codec
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.frames import Failure
+from handrail.core.events import Failure
 from handrail.core.limits import RequestLimits
 from handrail.media.records import Job
+from handrail.wire import codec
 
 POLL_S = 0.02  # how soon a cancellation is noticed
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from handrail.core.codec import Buffer, record
+from handrail.core.records import Buffer, record
 
 
 @record

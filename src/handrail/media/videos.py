@@ -15,14 +15,14 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
-from handrail.core.codec import Buffer
-from handrail.core.cores import usable_cores
 from handrail.core.errors import HandrailError
 from handrail.core.limits import MAX_DECODER_THREADS, RequestLimits, past_limit
+from handrail.core.records import Buffer
 from handrail.media.containers import check_frame_size, open_alpha_decoder, open_track, read_packets
 from handrail.media.images import over_white
 from handrail.media.records import Picture, VideoFacts
 from handrail.media.timeline import Stamp, Timeline
+from handrail.system.cores import usable_cores
 
 _DAMAGED = "The video is damaged or cut short."
 _TURNS = (None, Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from handrail import __version__
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.model import Catalog
 from handrail.core.repository import Repository
+from handrail.core.version import __version__
 from handrail.protocols.hf.routes import hf_routes
 from handrail.protocols.hf.status import status_routes
 from handrail.protocols.kserve.routes import kserve_routes

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from handrail.core.access import AccessOptions, cache_scope
 from handrail.core.errors import internal_error
-from handrail.core.logs import open_request
+from handrail.logs.lines import open_request
 from handrail.protocols.http import json_response
 from handrail.server.admission import Headers, Keys, Origins, is_from_browser, is_open, preflight_headers
 from handrail.server.playground.routes import PLAYGROUND_PATHS

@@ -11,7 +11,7 @@ import grpc
 from grpc import StatusCode
 
 from handrail.core.access import NO_KEY_SCOPE, AccessOptions, cache_scope
-from handrail.core.logs import open_request
+from handrail.logs.lines import open_request
 from handrail.protocols.grpc.statuses import Context
 from handrail.server.admission import Admission, Keys
 from handrail.server.records import UNMATCHED, RequestCounts, choose_request_id, log_request

@@ -11,7 +11,7 @@ from random import getrandbits
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from handrail.core.logs import REQUEST_LOGGER
+from handrail.logs.lines import REQUEST_LOGGER
 
 UNMATCHED = "unmatched"  # the label of whatever reached no route, so that no client's text becomes one
 

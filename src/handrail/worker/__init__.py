@@ -1,1 +1,1 @@
-"""The child process that loads one runtime and serves it. Standard library only."""
+"""The child process: its loop, which needs only the standard library, and the runtimes that it loads."""

@@ -11,25 +11,18 @@ from contextlib import suppress
 from io import BufferedIOBase
 from typing import Any, NoReturn
 
-from handrail.core import codec, tensor_packets  # noqa: F401
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Readiness
-from handrail.core.frames import (
-    Ask,
-    Batch,
-    BatchTaken,
-    Cancel,
-    FromWorker,
-    Load,
-    Notice,
-    Probe,
-    Reply,
-    Withdraw,
-)
+from handrail.core.events import Readiness, Reply
+from handrail.core.records import Buffer
 from handrail.core.requests import Request
 from handrail.core.runtime import Call
-from handrail.core.upstream import Question
-from handrail.runtimes.scopes import Scopes
+from handrail.core.upstream import Notice, Question
+from handrail.patches.scopes import Scopes
+from handrail.wire import (
+    codec,
+    tensor_packets,  # noqa: F401
+)
+from handrail.wire.frames import Ask, Batch, BatchTaken, Cancel, FromWorker, Load, Probe, Withdraw
 
 _BATCH_TAKEN = codec.encode(BatchTaken())
 _REMEMBERED_CANCELS = 4096  # well above the calls that can be on their way here at once
@@ -45,7 +38,7 @@ class Link:
         self._orders, self._interruptions = orders.makefile("rb"), interruptions.makefile("rb")
         self._send_lock = threading.Lock()
         self._main_thread_id = threading.get_ident()
-        self._delayed: list[codec.Buffer] = []  # replies that leave with BatchTaken
+        self._delayed: list[Buffer] = []  # replies that leave with BatchTaken
         self._open_calls: dict[int, Call] = {}
         self._cancelled_ids: OrderedDict[int, None] = OrderedDict()  # a Cancel may overtake its Batch
         self._open_asks: dict[int, Callable[[Reply], None]] = {}
@@ -96,7 +89,7 @@ class Link:
     def answer_probes(self, is_ready: Callable[[], bool]) -> None:
         self._is_ready = is_ready
 
-    def _write(self, parts: Sequence[codec.Buffer]) -> None:
+    def _write(self, parts: Sequence[Buffer]) -> None:
         try:
             with self._send_lock:
                 for part in parts:

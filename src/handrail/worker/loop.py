@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import NoReturn
 
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
-from handrail.core.frames import Failure, Load, Loaded
+from handrail.core.events import Failure
 from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import Acceleration, HandlerSpec, RuntimeSpec, TritonSpec
-from handrail.runtimes import load_runtime
-from handrail.runtimes.aliases import install_aliases
-from handrail.runtimes.compat.hints import note_pin, take_remedy
-from handrail.runtimes.compat.install import install_compat
-from handrail.runtimes.overlap import OverlappingRuntime
-from handrail.runtimes.scopes import ScopedRuntime, Scopes
-from handrail.runtimes.turns import Turns
+from handrail.patches.aliases import install_aliases
+from handrail.patches.compat.hints import note_pin, take_remedy
+from handrail.patches.compat.install import install_compat
+from handrail.patches.overlap import OverlappingRuntime
+from handrail.patches.scopes import ScopedRuntime, Scopes
+from handrail.patches.turns import Turns
+from handrail.wire.frames import Load, Loaded
 from handrail.worker.link import Link
+from handrail.worker.runtimes import load_runtime
 
 logger = logging.getLogger("handrail")
 
@@ -80,7 +81,7 @@ def _load(load: Load, front: Front, scopes: Scopes) -> tuple[Runtime, dict[str, 
 def _load_accelerated(
     spec: RuntimeSpec, acceleration: Acceleration, front: Front, scopes: Scopes
 ) -> tuple[Runtime, dict[str, str]]:
-    from handrail.runtimes.accelerate.install import install_accelerator
+    from handrail.patches.accelerate.install import install_accelerator
 
     turns = Turns()
     accelerator = install_accelerator(acceleration, front, turns, scopes)

@@ -6,9 +6,9 @@ import socket
 import sys
 from pathlib import Path
 
-from handrail.core import codec
 from handrail.core.errors import ErrorCode
-from handrail.core.frames import Failure
+from handrail.core.events import Failure
+from handrail.wire import codec
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1, 0x20, 0x1000, 0x4000, 0x40000

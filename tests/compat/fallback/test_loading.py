@@ -12,7 +12,7 @@ from handrail.core.requests import (
     UnloadAdapter,
 )
 from handrail.core.specs import EngineOptions, EngineSpec, Weights
-from handrail.runtimes.generate.runtime import load_generator
+from handrail.worker.runtimes.generate.runtime import load_generator
 from tests.support import checkpoints
 from tests.support.fallbacks import ask, edit_json, reference, save_tiny, send, tokenizer
 

@@ -8,8 +8,8 @@ import textwrap
 OPENING = """
     import logging, os, sys, warnings
     from handrail.cli.logs import start_logging, switch_to_json
-    from handrail.core.logs import REQUEST_LOGGER, open_request
-    from handrail.hosting.output import LabelledOutput
+    from handrail.logs.lines import REQUEST_LOGGER, open_request
+    from handrail.logs.child_output import LabelledOutput
     start_logging()
 """
 

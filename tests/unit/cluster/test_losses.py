@@ -13,13 +13,12 @@ from handrail.cluster.link import Link, Place
 from handrail.cluster.packets import Call
 from handrail.cluster.sequences import SequenceRouter
 from handrail.cluster.units import Layout, Offer, Unit
-from handrail.core import codec
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import TensorFault
-from handrail.core.frames import Reply
+from handrail.core.events import Reply, TensorFault
 from handrail.core.limits import QueueLimits
 from handrail.core.model import ModelInfo, ModelKind, ModelState
 from handrail.core.scaling import Scaling
+from handrail.wire import codec
 
 CALL = Call("app", 1, None)
 
@@ -68,7 +67,7 @@ def test_a_call_that_no_replica_takes_ends_though_nobody_watches_the_deployment(
 
 
 def test_unread_streams_share_one_bound(monkeypatch):
-    monkeypatch.setattr("handrail.hosting.backlog.MAX_BACKLOG_BYTES", 15_000)
+    monkeypatch.setattr("handrail.supervisor.backlog.MAX_BACKLOG_BYTES", 15_000)
     reply = Reply(0, TensorFault("x" * 1000, ErrorCode.INVALID), final=False)
 
     async def scenario():

@@ -1,8 +1,7 @@
 import pytest
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Text
-from handrail.core.frames import Failure, Reply
+from handrail.core.events import Failure, Reply, Text
 from handrail.core.requests import HandlerRequest
 from handrail.core.runtime import Call
 

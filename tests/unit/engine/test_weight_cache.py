@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from handrail.core.specs import EngineOptions, Weights
+from handrail.engine import networks
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.ops import choose_ops, native
 from handrail.engine.ops.memory import reserve
 from handrail.engine.ops.packing import pack
 from handrail.engine.ops.weight_cache import WeightCache
-from handrail.runtimes.generate import networks
-from handrail.runtimes.generate.checkpoint import read_config
+from handrail.engine.stored import read_config
 from tests.support.checkpoints import greedy_run, tiny_llama
 
 MATRICES = 9  # four in each of two layers, and the output layer

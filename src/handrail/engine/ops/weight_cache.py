@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from handrail import __version__
+from handrail.core.version import __version__
 from handrail.engine.ops import matrices, packing, quantise
 from handrail.engine.ops.packing import Format, PackedMatrix
 

@@ -11,7 +11,13 @@ from msgspec import Meta, inspect
 from starlette.requests import Request
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.generation_input import (
+from handrail.core.limits import (
+    MAX_CHOICES,
+    MAX_DOCUMENT_DEPTH,
+    MAX_STOP_STRINGS,
+    MAX_TOP_TOKENS,
+)
+from handrail.inputs.generation import (
     ADDITIVE_PENALTY,
     MAX_STOP_CHARACTERS,
     MAX_STOP_TOKENS,
@@ -22,13 +28,7 @@ from handrail.core.generation_input import (
     TOKEN_COUNT,
     TOKEN_ID,
 )
-from handrail.core.json_input import as_utf8, is_too_deep, parse_json
-from handrail.core.limits import (
-    MAX_CHOICES,
-    MAX_DOCUMENT_DEPTH,
-    MAX_STOP_STRINGS,
-    MAX_TOP_TOKENS,
-)
+from handrail.inputs.json_text import as_utf8, is_too_deep, parse_json
 from handrail.protocols.bodies import read_body
 
 _T = TypeVar("_T")

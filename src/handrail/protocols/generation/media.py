@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from handrail.core.errors import HandrailError
-from handrail.core.generation_input import read_media
 from handrail.core.requests import Media, Message, Modality
+from handrail.inputs.generation import read_media
 
 Detail = Literal["auto", "low", "high", "original"]  # all but "low" get the most that the model can see
 FrameRate = Annotated[float, Meta(gt=0, le=1000)]

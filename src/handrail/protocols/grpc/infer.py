@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import TensorResult
+from handrail.core.records import Buffer
 from handrail.core.repository import TensorModel
 from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.tensors import BYTES, Tensor, pack_strings

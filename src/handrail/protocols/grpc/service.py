@@ -10,10 +10,10 @@ from google.protobuf import json_format, message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
-from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import TensorResult
 from handrail.core.model import ask
+from handrail.core.records import Buffer
 from handrail.core.repository import Repository, TensorModel
 from handrail.protocols.grpc.infer import Forwarding, parse_infer, read_parameters, render_without_data
 from handrail.protocols.grpc.memory import SMALL_BYTES, Allowance, Holding

@@ -5,8 +5,8 @@ from typing import Any
 
 from google.protobuf.message import DecodeError, EncodeError, Message
 
-from handrail.core.codec import Buffer
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.records import Buffer
 
 MAX_MESSAGE_BYTES = 2**31 - 1  # protobuf's own limit
 _RAW_OUTPUT_TAG = bytes([6 << 3 | 2])  # the field's number, and the wire type of bytes

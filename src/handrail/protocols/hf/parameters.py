@@ -4,9 +4,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from handrail.core.generation_input import choose_ending
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, MarkedText, Message, Sampling
+from handrail.inputs.generation import choose_ending
 from handrail.protocols.generation.fields import (
     AdditivePenalty,
     Probability,

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 
-from handrail import __version__
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.repository import IndexEntry, IndexState, Repository, TensorModel
 from handrail.core.signature import Signature, TensorSpec
 from handrail.core.statistics import Duration
+from handrail.core.version import __version__
 from handrail.protocols.http import Json
 
 _EXTENSIONS = (

@@ -6,8 +6,8 @@ from typing import TypeVar
 import msgspec
 
 from handrail.core.errors import HandrailError
-from handrail.core.json_input import check_depth, parse_json
 from handrail.core.limits import DEFAULT_LIMITS
+from handrail.inputs.json_text import check_depth, parse_json
 
 _T = TypeVar("_T")
 

@@ -10,11 +10,11 @@ from typing import Protocol
 import msgspec
 from starlette.responses import Response
 
-from handrail import __version__
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, Finished, FinishReason, Token
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest
+from handrail.core.version import __version__
 from handrail.protocols.generation.names import Selection
 from handrail.protocols.generation.replies import Numbered, Reply, collect, merge, repeat
 from handrail.protocols.http import KEEP_ALIVE_S, EventStream, Json, json_response, printable, status_of

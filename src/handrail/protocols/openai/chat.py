@@ -9,9 +9,9 @@ from starlette.responses import Response
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import Accepted, Event, Finished, FinishReason, Reasoning, Text, Token
-from handrail.core.generation_input import choose_ending
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, ToolCall
+from handrail.inputs.generation import choose_ending
 from handrail.protocols.generation.fields import (
     TokenCount,
     TopTokenCount,

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from handrail.core.generation_input import TOP_K_OR_NO_LIMIT, imply_sampling
 from handrail.core.limits import MAX_BIASED_TOKENS
 from handrail.core.requests import GenerationRequest, Message, Sampling, TokenIds
+from handrail.inputs.generation import TOP_K_OR_NO_LIMIT, imply_sampling
 from handrail.protocols.generation.fields import (
     AdditivePenalty,
     ChoiceCount,

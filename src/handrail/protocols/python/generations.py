@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.generation_input import needs_template, read_media
-from handrail.core.json_input import parse_json
 from handrail.core.limits import RequestLimits
 from handrail.core.model import ModelInfo
 from handrail.core.requests import GenerationRequest, MarkedText, Media, Message, Modality
+from handrail.inputs.generation import needs_template, read_media
+from handrail.inputs.json_text import parse_json
 from handrail.protocols.generation.fields import Strict, TokenCount, convert, either
 from handrail.protocols.openai.chat import chat_generation, parse_chat
 from handrail.protocols.python.values import check_options, read_file, write_json

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Scope
 
-from handrail.core.codec import LARGEST_JOINED_BYTES
 from handrail.core.eager import EagerRun, become_task
 from handrail.core.errors import internal_error
 from handrail.server.http.exchange import Exchange
 from handrail.server.http.parsing import RefusalError, RequestParser
+from handrail.wire.codec import LARGEST_JOINED_BYTES
 
 logger = logging.getLogger("handrail")
 

@@ -2,11 +2,11 @@
 
 import msgspec
 
-from handrail import __version__
 from handrail.core import usage
 from handrail.core.limits import RequestLimits
 from handrail.core.model import Activity, Catalog, Model, ModelInfo
 from handrail.core.signature import TensorSpec
+from handrail.core.version import __version__
 from handrail.protocols.http import Json
 
 

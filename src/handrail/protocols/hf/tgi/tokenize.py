@@ -4,9 +4,9 @@ from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Tokenized
-from handrail.core.generation_input import media_of
 from handrail.core.model import Model, ask
 from handrail.core.requests import TokenizeRequest
+from handrail.inputs.generation import media_of
 from handrail.protocols.generation.names import select
 from handrail.protocols.hf.tgi.requests import parse_text
 from handrail.protocols.http import Json, json_response

@@ -1,0 +1,76 @@
+"""Sends the requests: each client sends its next one as soon as its last has ended."""
+
+import asyncio
+import math
+from collections.abc import Iterator
+from itertools import count
+from time import perf_counter, process_time
+
+from handrail.bench.figures import Report, Tally
+from handrail.bench.options import Load
+from handrail.bench.targets import Client, RequestError, Sample, Target
+from handrail.core.errors import HandrailError
+
+
+async def apply_load(target: Target, load: Load) -> Report:
+    """If it is cancelled, as by Ctrl-C, it drops the open requests and reports on the others."""
+    clients = [target.new_client() for _ in range(load.clients)]
+    try:
+        return await _Run(load).measure(clients)
+    finally:
+        await asyncio.gather(*(client.close() for client in clients))
+
+
+class _Run:
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._tally = Tally()
+        self._last_end_s = 0.0
+
+    async def measure(self, clients: list[Client]) -> Report:
+        try:
+            await self._warm_up(clients)
+        except asyncio.CancelledError:
+            return self._tally.report(0, client_cpu=0, interrupted=True)
+        first, requests = len(clients), self._load.requests
+        numbers = count(first) if requests is None else iter(range(first, first + requests))
+        start_s, start_cpu_s, interrupted = perf_counter(), process_time(), False
+        self._last_end_s, deadline_s = start_s, start_s + (self._load.seconds or math.inf)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for client in clients:
+                    tasks.create_task(self._keep_busy(client, numbers, deadline_s))
+        except asyncio.CancelledError:
+            interrupted = True
+        client_cpu = (process_time() - start_cpu_s) / (perf_counter() - start_s)
+        return self._tally.report(self._last_end_s - start_s, client_cpu=client_cpu, interrupted=interrupted)
+
+    async def _warm_up(self, clients: list[Client]) -> None:
+        """One request on each connection. Its times are dropped, but a failure is still a failure."""
+        outcomes = await asyncio.gather(*map(self._send, clients, count()))
+        errors = [outcome for outcome in outcomes if isinstance(outcome, RequestError)]
+        if len(errors) == len(clients):
+            raise HandrailError(f"The first request failed, so nothing was measured ({errors[0]}).")
+        for error in errors:
+            self._tally.fail(RequestError(f"{error.cause}, in warm-up", error.detail))
+
+    async def _keep_busy(self, client: Client, numbers: Iterator[int], deadline_s: float) -> None:
+        for number in numbers:
+            outcome = await self._send(client, number)
+            self._last_end_s = perf_counter()
+            if isinstance(outcome, Sample):
+                self._tally.add(outcome)
+            else:
+                self._tally.fail(outcome)
+                await asyncio.sleep(0)  # a connection can fail without waiting, which would starve the rest
+            if self._last_end_s >= deadline_s:
+                return
+
+    async def _send(self, client: Client, number: int) -> Sample | RequestError:
+        try:
+            async with asyncio.timeout(self._load.timeout_s):
+                return await client.send(number)
+        except TimeoutError:
+            return RequestError("timed out", f"no whole answer in {self._load.timeout_s:g} s")
+        except RequestError as error:
+            return error

@@ -1,0 +1,124 @@
+"""Checks each Triton model under a path, so that one's faults hide none of another's."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from handrail.check.acceleration import check_served_code
+from handrail.check.code import Code, Rule, study
+from handrail.check.findings import Draft, Finding, Kind, Report, Severity
+from handrail.check.machine import Conditions
+from handrail.check.packages import Packages
+from handrail.check.triton import api, configs, rules
+from handrail.check.triton.sketching import sketch_model
+from handrail.core.errors import HandrailError
+from handrail.core.specs import TritonSpec
+from handrail.schemas.model_config import CONFIG_FILE, MODEL_FILE, Config, read_config
+from handrail.targets.plan import ModelPlan
+from handrail.targets.triton_models import Source, versions_in
+from handrail.triton.devices import Devices
+from handrail.triton.draft import draft_config
+from handrail.triton.execution_env import PARAMETER
+from handrail.triton.repository import SERVE_THE_REST, plan_model
+
+_CONFIG_RULES = (
+    rules.find_undeclared_inputs,
+    rules.find_undeclared_outputs,
+    rules.find_ignored_requests,
+    rules.find_decoupled_returns,
+)
+_ABOUT_PACKAGES = (Kind.IMPORT, Kind.UNDECLARED_NEED, Kind.OUTDATED_CALL)
+
+
+@dataclass(frozen=True)
+class _NoGpus(Devices):
+    @cached_property
+    def gpu_count(self) -> int:
+        return 0
+
+
+def check_models(sources: list[Source], conditions: Conditions, hub_id: str | None) -> Report:
+    machine = conditions.machine
+    devices = (Devices if machine.has_cuda else _NoGpus)(machine.variables, falls_back=conditions.compat)
+    planned: dict[str, list[ModelPlan]] = {source.name: [] for source in sources}
+    faults: dict[str, list[Finding]] = {source.name: [] for source in sources}
+    for source in sources:
+        try:
+            plans = plan_model(source, devices)
+            if not plans[0].info.is_ensemble:
+                configs.check_options(plans[0], has_all_files=hub_id is None)
+            planned[source.name] = plans
+        except HandrailError as error:
+            faults[source.name] = [configs.config_fault(source, error.message)]
+    for source in sources:
+        if (plans := planned[source.name]) and plans[0].info.is_ensemble:
+            faults[source.name] = list(configs.find_ensemble_faults(source, plans[0], planned))
+    served = [plan for name, plans in planned.items() for plan in plans if not faults[name]]
+    reports = [Report(tuple(map(_describe, served)), ())]
+    for source in sources:
+        advised = (
+            replace(one, remedy=f"{one.remedy} {SERVE_THE_REST}".strip()) for one in faults[source.name]
+        )
+        reports.append(Report((), tuple(advised if served else faults[source.name])))
+        reports.append(_check_code(source, planned, conditions, hub_id))
+    return Report.joined(reports)
+
+
+def _describe(plan: ModelPlan) -> str:
+    kind = "an ensemble" if plan.info.is_ensemble else "a Triton model"
+    return f"{plan.info.name} will be served as version {plan.info.version} of {kind}."
+
+
+def _check_code(
+    source: Source, planned: dict[str, list[ModelPlan]], conditions: Conditions, hub_id: str | None
+) -> Report:
+    """The code is worth reading even if its config is at fault."""
+    config = None
+    with suppress(HandrailError):
+        config = read_config(source.folder / CONFIG_FILE, source.name)
+    findings: list[Finding] = []
+    drafts: list[Draft] = []
+    for spec in _specs(source, planned[source.name], config):
+        code = Code.of(spec, hub_id)
+        has_hook = _has_hook(code)
+        found = check_served_code(spec, hub_id, conditions, _rules(None if has_hook else config, planned))
+        has_own_packages = config and PARAMETER in config["parameters"]
+        findings += [one for one in found if not (has_own_packages and one.kind in _ABOUT_PACKAGES)]
+        if not (has_hook or (source.folder / CONFIG_FILE).exists()):
+            drafts = list(_draft(code, conditions))  # the latest version's
+    if drafts and planned[source.name]:
+        problem = f"With no {CONFIG_FILE}, '{source.name}' loads with no inputs and no outputs."
+        findings.insert(
+            0, Finding(Kind.TARGET, Severity.WARNING, source.path, None, problem, "Start from the draft.")
+        )
+    return Report((), tuple(findings), tuple(drafts))
+
+
+def _specs(source: Source, plans: list[ModelPlan], config: Config | None) -> list[TritonSpec]:
+    if plans:
+        return [
+            plan.spec for plan in plans if isinstance(plan.spec, TritonSpec) and not plan.info.is_ensemble
+        ]
+    name = config["default_model_filename"] if config else MODEL_FILE
+    if config and not (config["backend"] == "python" and name.endswith(".py")):
+        return []
+    folders = [source.folder / str(version) for version in versions_in(source.folder)] or [source.folder]
+    files = [source.file] if source.file else [folder / name for folder in folders]
+    return [TritonSpec(str(file), str(source.folder), source.name, 1, "") for file in files if file.is_file()]
+
+
+def _rules(config: Config | None, models: Collection[str]) -> list[Rule]:
+    against_config: list[Rule] = [partial(rule, config) for rule in _CONFIG_RULES] if config else []
+    return [api.find_api_faults, partial(rules.find_unknown_callees, models), *against_config]
+
+
+def _has_hook(code: Code) -> bool:
+    return any(b"def auto_complete_config" in file.read_bytes() for file in code.read().trees)
+
+
+def _draft(code: Code, conditions: Conditions) -> Iterator[Draft]:
+    sources = code.read()
+    with suppress(RecursionError):  # the check of the code has reported it
+        if code.file in sources.trees and (subject := study(code, sources, conditions, Packages({}))).entry:
+            yield Draft(code.folder / CONFIG_FILE, draft_config(sketch_model(subject)))

@@ -1,0 +1,94 @@
+"""The tensors that a model's code reads and makes, by name, also through functions of its own."""
+
+import ast
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from handrail.check.program import Program, argument, bindings, last_name
+from handrail.check.subject import Subject
+from handrail.check.triton.api import api_calls
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    name: str | None  # None: worked out at run time
+    calls: tuple[ast.Call, ...]  # that of the API, then those of each function that handed the name down
+    is_literal: bool = False
+
+    @property
+    def site(self) -> ast.Call:
+        return self.calls[-1]
+
+
+def find_inputs(subject: Subject) -> list[Use]:
+    calls = api_calls(subject.program, "get_input_tensor_by_name")
+    return _in_order(use for call in calls for use in _uses(subject, argument(call, 1, "name"), (call,)))
+
+
+def find_outputs(subject: Subject) -> list[Use]:
+    """Leaves out the tensors that are made for a call to another model."""
+    program = subject.program
+    calls = api_calls(program, "Tensor", "Tensor.from_dlpack")
+    made = _in_order(use for call in calls for use in _uses(subject, argument(call, 0, "name"), (call,)))
+    if not (requests := api_calls(program, "InferenceRequest")):
+        return made
+    given = [argument(call, 0, "output_tensors") for call in api_calls(program, "InferenceResponse")]
+    answered = _feeding(program, filter(None, given), {*requests, *(use.site for use in made)})
+    return [use for use in made if not answered.isdisjoint(use.calls)]
+
+
+def find_callees(subject: Subject) -> list[Use]:
+    """The names of the models that it calls."""
+    calls = api_calls(subject.program, "InferenceRequest")
+    return [use for call in calls for use in _uses(subject, argument(call, 4, "model_name"), (call,))]
+
+
+def _in_order(uses: Iterable[Use]) -> list[Use]:
+    return sorted(uses, key=lambda use: (use.site.lineno, use.site.col_offset))
+
+
+def _uses(subject: Subject, name: ast.expr | None, calls: tuple[ast.Call, ...]) -> Iterator[Use]:
+    if name and (callers := subject.program.passed(name)):
+        for call, value in callers:
+            yield from () if call in calls else _uses(subject, value, (*calls, call))
+        return
+    options = [name, *_looped_over(subject.program, name)] if name else []
+    texts = [text for option in options for text, _ in subject.values.texts(option) if text]
+    yield from (Use(text, calls, isinstance(name, ast.Constant)) for text in dict.fromkeys(texts))
+    yield from () if texts else [Use(None, calls)]
+
+
+def _looped_over(program: Program, name: ast.expr) -> Iterator[ast.expr]:
+    for parent, _ in program.ancestors(name):
+        for loop in [parent] if isinstance(parent, ast.For) else getattr(parent, "generators", ()):
+            if isinstance(name, ast.Name) and last_name(loop.target) == name.id:
+                lists = (loop.iter, *program.assigned(loop.iter))
+                yield from (item for one in lists for item in getattr(one, "elts", ()))
+
+
+def _feeding(program: Program, starts: Iterable[ast.AST], ends: set[ast.Call]) -> set[ast.AST]:
+    """Every node whose value may end up in one of `starts`, without looking inside the `ends`."""
+    found: set[ast.AST] = set()
+    waiting = list(starts)
+    while waiting:
+        if (node := waiting.pop()) in found:
+            continue
+        found.add(node)
+        if node in ends:
+            continue
+        waiting += ast.iter_child_nodes(node)
+        waiting += [value for _, value in program.passed(node)]
+        if isinstance(node, ast.Call):
+            waiting += program.nodes(ast.Return, program.definitions.get(last_name(node), ()))
+        elif last_name(node) != "self" and (variable := program.variable(node)):
+            for other in program.nodes(ast.AST, [program.scope(node)]):
+                waiting += [
+                    value for target, value in bindings(other) if program.variable(target) == variable
+                ]
+                if isinstance(other, ast.Call) and last_name(other) in ("append", "extend", "insert"):
+                    waiting += (
+                        other.args
+                        if program.variable(getattr(other.func, "value", other)) == variable
+                        else ()
+                    )
+    return found

@@ -1,0 +1,53 @@
+"""Whether a model's weights fit in memory, and how much its caches get when the operator does not say."""
+
+from pathlib import Path
+
+import torch
+
+from handrail.core.errors import HandrailError
+from handrail.core.specs import Weights
+from handrail.engine.blocks import blocks_for
+from handrail.engine.engine import CACHE_BYTES, block_bytes
+from handrail.engine.models import Network
+from handrail.engine.networks import DRAFT_WEIGHTS
+from handrail.engine.ops.interface import Ops
+from handrail.system.memory import SHARE_FOR_WEIGHTS, memory_limit_bytes
+from handrail.targets.weight_sizes import Runner, gibibytes, held_bytes, measure_folder, suggest_format
+
+_VISION_EIGHTHS = 1  # for a model that sees
+
+
+def check_memory(
+    folder: Path, runner: Runner, weights: Weights, device: torch.device, draft: str | None = None
+) -> None:
+    """Refuses weights that would not fit, before any is read. A damaged file is left for the load."""
+    if (size := measure_folder(folder)) is None:
+        return
+    on_gpu = device.type != "cpu"
+    needed, form = held_bytes(size, runner, weights, on_gpu=on_gpu)
+    draft_size = measure_folder(Path(draft)) if draft else None
+    draft_bytes = held_bytes(draft_size, runner, DRAFT_WEIGHTS, on_gpu=on_gpu)[0] if draft_size else 0
+    if device.type == "cuda":
+        memory, place = torch.cuda.mem_get_info(device)[0], f"free on {device}"
+    else:
+        memory, place = memory_limit_bytes(), "of memory here"
+    if needed > (room := memory * SHARE_FOR_WEIGHTS - draft_bytes):
+        beside = f", less {gibibytes(draft_bytes)} for the draft model" if draft_bytes else ""
+        raise HandrailError(
+            f"Its weights need about {gibibytes(needed)} {form}, and may take {SHARE_FOR_WEIGHTS:.0%} of the "
+            f"{gibibytes(memory)} {place}{beside}. {suggest_format(size, runner, room, on_gpu=on_gpu)}"
+        )
+
+
+def divide_cache(given_bytes: int | None, network: Network) -> tuple[int, int]:
+    """The bytes of the KV cache and of the vision cache."""
+    kv_eighths = 8 - _VISION_EIGHTHS if network.encoder else 8
+    one_context = blocks_for(network.decoder.context_tokens) * block_bytes(network)
+    total = given_bytes or max(CACHE_BYTES, min(-(-one_context * 8 // kv_eighths), _spare_bytes(network.ops)))
+    kv_bytes = total * kv_eighths // 8
+    return kv_bytes, total - kv_bytes
+
+
+def _spare_bytes(ops: Ops) -> int:
+    device = ops.place(torch.empty(0)).device
+    return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else memory_limit_bytes() // 4

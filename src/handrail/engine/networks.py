@@ -1,0 +1,43 @@
+"""Loads a checkpoint's folder for the engine: the model that is served, or one that drafts for it."""
+
+from pathlib import Path
+
+from handrail.core.errors import HandrailError
+from handrail.core.specs import LOOKUP, EngineOptions, Weights
+from handrail.engine.models import Network, build_network
+from handrail.engine.models.bitsandbytes import check_quantisation
+from handrail.engine.models.checkpoint import Config
+from handrail.engine.ops import choose_ops
+from handrail.engine.ops.interface import Ops
+from handrail.engine.speculation import Drafting
+from handrail.engine.stored import StoredTensors, read_config
+from handrail.system.caches import cache_folder
+
+DRAFT_WEIGHTS = Weights.NF4
+_LEAST_CACHED_BYTES = 10**9  # a smaller checkpoint is packed in a few seconds
+_VOCABULARY_SLACK = 0.02  # the sizes of one family pad the same tokens differently
+
+
+def load_network(folder: Path, config: Config, ops: Ops, options: EngineOptions) -> Network:
+    tensors = StoredTensors(folder)
+    if options.weight_cache_bytes and tensors.stored_bytes >= _LEAST_CACHED_BYTES:
+        ops.cache_weights(cache_folder("weights"), tensors.identity, options.weight_cache_bytes)
+    return build_network(config, tensors, ops)
+
+
+def load_drafting(options: EngineOptions, served: Config, device: str) -> Drafting:
+    if options.draft_model is None:
+        return Drafting(looks_up=options.draft == LOOKUP)
+    try:
+        config = read_config(folder := Path(options.draft))
+        _check_vocabulary(config, served)
+        ops = choose_ops(DRAFT_WEIGHTS, device, stored_quantised=check_quantisation(config))
+        return Drafting(model=load_network(folder, config, ops, options))
+    except HandrailError as error:  # with another code, or the served model would go to transformers for it
+        raise HandrailError(f"The model in {options.draft} cannot draft. {error.message}") from error
+
+
+def _check_vocabulary(draft: Config, served: Config) -> None:
+    own, wanted = ((one.get("text_config") or one).get("vocab_size", 0) for one in (draft, served))
+    if abs(own - wanted) > _VOCABULARY_SLACK * wanted:
+        raise HandrailError(f"It needs the served model's tokenizer, but has {own:,} tokens, not {wanted:,}.")

@@ -1,0 +1,1 @@
+"""Reads and bounds what clients send, alike for every protocol and runtime. Standard library only."""

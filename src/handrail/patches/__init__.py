@@ -1,0 +1,1 @@
+"""What changes a user's process: `--accelerate`, `--overlap`, `--compat` and `--alias`."""

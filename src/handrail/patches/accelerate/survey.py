@@ -1,0 +1,157 @@
+"""What a live model is made of at this moment. It is taken before every call, and reads no weight."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from handrail.core.errors import HandrailError
+from handrail.engine.models import check_architecture
+from handrail.patches.accelerate.reasons import UnfitError
+from handrail.patches.accelerate.tampering import (
+    check_attention,
+    check_class,
+    check_functions,
+    check_global_hooks,
+    check_module,
+    describe,
+)
+
+_LORA_LAYERS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
+_FOUR_BIT_LAYER = ("bitsandbytes.nn.modules", "Linear4bit")
+_ATTENTIONS = (
+    "eager",
+    "sdpa",
+    "flex_attention",
+    "flash_attention_2",
+    "flash_attention_3",
+    "flash_attention_4",
+)
+_PLAIN_TYPES = {bool, int, float, str, type(None)}
+# No logit depends on these, and handlers set some of them for every request.
+_IDLE_OPTIONS = {"architectures", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache"}
+_IDLE_SETTINGS = {"gradient_checkpointing", "padding_idx", "training"}
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    kind: type
+    settings: dict[str, object]  # such as a norm's epsilon
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """All but the values. An adapter is no part of it, and a 4-bit layer is a linear layer."""
+
+    config: dict[str, Any]
+    parts: dict[str, Part] = field(default_factory=dict)
+    tensor_names: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class LoraLayer:
+    module: Any
+    names_by_row: list[str] | None  # from `adapter_names=`
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    outline: Outline
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    quant_states: dict[str, Any] = field(default_factory=dict)  # by the name of the 4-bit tensor
+    lora_layers: dict[str, LoraLayer] = field(default_factory=dict)
+    kinds: set[type] = field(default_factory=set)
+
+    @property
+    def watched(self) -> list[Tensor]:
+        """With the scales and code tables of 4-bit tensors. Scales may be quantised in turn."""
+        states = [*self.quant_states.values()]
+        states += [state.state2 for state in states if state.nested]
+        parts = [part for state in states for part in (state.absmax, state.code, state.offset)]
+        return [*self.tensors.values(), *(part for part in parts if isinstance(part, Tensor))]
+
+
+def take_survey(model: Any) -> Survey:
+    kind = type(model)
+    try:
+        check_architecture({"model_type": model.config.model_type})
+    except HandrailError:
+        raise UnfitError(f"the engine does not have the architecture '{model.config.model_type}'") from None
+    if not kind.__module__.startswith("transformers.models."):
+        raise UnfitError("its class is not transformers' own")
+    check_global_hooks()
+    check_functions()
+    survey = Survey(Outline(_without_idle_options(model.config.to_dict())))
+    _visit("", model, survey)
+    for one in survey.kinds:
+        check_class(one)
+    survey.outline.tensor_names.extend(survey.tensors)
+    return survey
+
+
+def check_against_config(model: Any, outline: Outline) -> None:
+    """The engine builds from the config, so the model must still be what transformers builds from it."""
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        blank = type(model)(copy.deepcopy(model.config)).eval()
+    expected = take_survey(blank).outline
+    for name in [*expected.parts, *outline.parts]:
+        found, wanted = outline.parts.get(name), expected.parts.get(name)
+        if found is None or wanted is None:
+            raise UnfitError(f"{describe(name)} has been {'added' if found else 'removed'}")
+        if found.kind is not wanted.kind:
+            raise UnfitError(f"{describe(name)} is a {found.kind.__module__}.{found.kind.__name__}")
+        for key, value in wanted.settings.items():
+            if found.settings.get(key) != value:
+                raise UnfitError(f"the {key} of {describe(name)} is not what the config gives")
+    if odd := set(outline.tensor_names) ^ set(expected.tensor_names):
+        raise UnfitError(f"the weight '{min(odd)}' has been added or removed")
+
+
+def _visit(name: str, module: Any, survey: Survey) -> None:
+    survey.kinds.add(kind := type(module))
+    names_by_row = check_module(name, module)
+    origin = (kind.__module__, kind.__name__)
+    if origin in _LORA_LAYERS and name not in survey.lora_layers:
+        survey.lora_layers[name] = LoraLayer(module, names_by_row)
+        _visit(name, module.base_layer, survey)
+        return
+    prefix, is_four_bit = f"{name}." if name else "", origin == _FOUR_BIT_LAYER
+    if module.training and kind is not nn.Linear and not is_four_bit:
+        raise UnfitError("the model is in training mode; call its eval()")
+    survey.outline.parts[name] = Part(nn.Linear if is_four_bit else kind, _read_settings(module))
+    for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if is_four_bit and key == "weight" and getattr(tensor, "quant_state", None) is not None:
+            survey.quant_states[prefix + key] = tensor.quant_state
+        elif tensor is not None and type(tensor) not in (nn.Parameter, Tensor):
+            raise UnfitError(f"the weight '{prefix}{key}' is a {type(tensor).__name__}")
+        if tensor is not None:
+            survey.tensors[prefix + key] = tensor
+    for key, child in module._modules.items():
+        if child is not None:
+            _visit(prefix + key, child, survey)
+
+
+def _read_settings(module: Any) -> dict[str, object]:
+    if isinstance(module, transformers.PreTrainedModel):
+        if (attention := module.config._attn_implementation) not in _ATTENTIONS:
+            raise UnfitError(f"the engine does not know the attention '{attention}'")
+        check_attention(attention)
+        return {}
+    if isinstance(module, nn.Linear):
+        return {}  # its weights say it all
+    return {
+        key: value
+        for key, value in vars(module).items()
+        if type(value) in _PLAIN_TYPES and key[0] != "_" and key not in _IDLE_SETTINGS
+    }
+
+
+def _without_idle_options(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_idle_options(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _IDLE_OPTIONS
+    }

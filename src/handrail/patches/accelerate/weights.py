@@ -1,0 +1,84 @@
+"""A live model's tensors as the engine reads a checkpoint's, and the operations that suit them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from handrail.core.specs import Weights
+from handrail.engine.models.bitsandbytes import with_plain_codes, with_plain_scales
+from handrail.engine.ops import choose_ops
+from handrail.engine.ops.interface import Ops
+from handrail.engine.ops.reference import TorchOps
+from handrail.patches.accelerate.reasons import UnfitError
+from handrail.patches.accelerate.survey import Survey
+from handrail.system import memory
+from handrail.targets.weight_sizes import QUANTISED_BYTES
+
+
+class LiveTensors(Mapping[str, Tensor]):
+    """It holds no module, so it does not keep the model alive."""
+
+    def __init__(self, survey: Survey, *, copies: bool) -> None:
+        self._copies = copies
+        self._tensors = {name: tensor.data for name, tensor in survey.tensors.items()}
+        self._rearranged: dict[str, Any] = {}
+        for name, state in survey.quant_states.items():
+            if getattr(state, "packing_format_for_cpu", False):
+                state = self._rearranged[name] = with_plain_scales(state)
+            self._tensors.update({f"{name}.{key}": one for key, one in state.as_dict(packed=True).items()})
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self._tensors[name]
+        if name in self._rearranged:
+            return with_plain_codes(tensor, self._rearranged[name])[0]
+        if self._copies and name.endswith("embed_tokens.weight"):
+            halved = tensor.to(torch.bfloat16, copy=True)
+            if all(map(torch.equal, halved.split(4096), tensor.split(4096))):
+                return halved
+        return tensor.clone() if self._copies else tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+def find_device(survey: Survey) -> torch.device:
+    device, *others = {tensor.device for tensor in survey.tensors.values()}
+    if others:
+        raise UnfitError("its weights are on more than one device")
+    if device.type not in ("cpu", "cuda"):
+        raise UnfitError(f"its weights are on the device '{device.type}'")
+    return device
+
+
+def choose_live_ops(weights: Weights, device: torch.device, dtype: torch.dtype, *, is_quantised: bool) -> Ops:
+    """Where torch does the multiplying, it is by the model's own tensors and in their type."""
+    if weights is Weights.AUTO and dtype not in (torch.bfloat16, torch.float16):
+        weights = Weights.EXACT  # AUTO may compute in 16 bits
+    ops = choose_ops(weights, str(device), stored_quantised=is_quantised)
+    if not isinstance(ops, TorchOps):
+        return ops
+    description = ops.description
+    if device.type == "cuda":
+        description = f"torch ({device}, {str(dtype).removeprefix('torch.')})"
+    return TorchOps(ops.weights, description, device, dtype, ops.uses_bitsandbytes, borrows=True)
+
+
+def check_room(survey: Survey, weights: Weights) -> None:
+    """A CPU's packed copy must not get the worker killed."""
+    needed = 0.0
+    for name, tensor in survey.tensors.items():
+        if name in survey.quant_states:
+            needed += 2 * tensor.nbytes * QUANTISED_BYTES.get(weights, 5 / 8)
+        elif not name.endswith("embed_tokens.weight"):
+            is_halved = weights is Weights.AUTO or tensor.dtype is torch.bfloat16
+            needed += tensor.numel() * QUANTISED_BYTES.get(weights, 2 if is_halved else 4)
+    if needed > memory.memory_limit_bytes() * memory.SHARE_FOR_WEIGHTS - memory.resident_bytes():
+        raise UnfitError(f"there is no room for a packed copy of {needed / 2**20:,.0f} MiB")

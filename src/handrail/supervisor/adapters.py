@@ -1,0 +1,143 @@
+"""Which adapters a checkpoint has. The front keeps the list, so that a restarted worker has them too."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Done, Event, Finished, Reasoning, Text, Token
+from handrail.core.model import RESERVED_NAMES, Activity, ModelInfo, ModelState, ask
+from handrail.core.requests import (
+    GenerationRequest,
+    LoadAdapter,
+    Request,
+    TokenizeRequest,
+    ToolCall,
+    UnloadAdapter,
+)
+from handrail.core.specs import EngineSpec
+from handrail.core.usage import GenerationCounts
+from handrail.inputs.generation import check_limits
+from handrail.supervisor.model import SupervisedModel
+from handrail.targets.plan import ModelPlan
+from handrail.targets.resolve import base_of, find_path, locate_adapter
+
+_MAX_LOADED_AT_RUN_TIME = 256
+
+
+def attach_adapters(
+    plans: list[ModelPlan], sources: dict[str, str], aliases: dict[str, str]
+) -> list[ModelPlan]:
+    """Give each adapter to the only checkpoint, or else to the one that it names as its base."""
+    specs = {plan.info.name: plan.spec for plan in plans if isinstance(plan.spec, EngineSpec)}
+    for name, source in sources.items():
+        if name in (*RESERVED_NAMES, *(plan.info.name for plan in plans)):
+            raise HandrailError(f"An adapter cannot be named '{name}', which already means a model.")
+        folder = locate_adapter(source, aliases)
+        owner = next(iter(specs)) if len(specs) == 1 else _find_owner(name, base_of(folder), specs, aliases)
+        specs[owner] = replace(specs[owner], adapters={**specs[owner].adapters, name: str(folder)})
+    return [replace(plan, spec=specs.get(plan.info.name, plan.spec)) for plan in plans]
+
+
+def _find_owner(adapter: str, base: str, specs: dict[str, EngineSpec], aliases: dict[str, str]) -> str:
+    folder, hub_folder = find_path(aliases.get(base, base)), f"models--{base.replace('/', '--')}"
+    for name, spec in specs.items():
+        if name == Path(base).name or Path(spec.folder) == folder or hub_folder in Path(spec.folder).parts:
+            return name
+    raise HandrailError(
+        f"The adapter '{adapter}' was made for '{base}', which is none of: {', '.join(specs)}."
+    )
+
+
+class AdaptedModel:
+    """A checkpoint's worker, behind the checks of a request's limits and of the right to change adapters.
+
+    Every protocol's generations pass through here, so this is where they are counted.
+    """
+
+    def __init__(self, model: SupervisedModel, aliases: dict[str, str], *, allows_changes: bool) -> None:
+        self._model = model
+        self._aliases = aliases
+        self._allows_changes = allows_changes
+        self._changing = asyncio.Lock()
+        self._counts = GenerationCounts()
+
+    @property
+    def info(self) -> ModelInfo:
+        return replace(self._model.info, adapters=tuple(self._spec.adapters))
+
+    @property
+    def state(self) -> ModelState:
+        return self._model.state
+
+    @property
+    def details(self) -> dict[str, str]:
+        return self._model.details
+
+    @property
+    def activity(self) -> Activity:
+        activity = self._model.activity
+        return replace(activity, usage=activity.usage | self._counts.values)
+
+    def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+        if isinstance(request, LoadAdapter | UnloadAdapter):
+            return self._change(request)
+        return self._ask(request)
+
+    @property
+    def _spec(self) -> EngineSpec:
+        assert isinstance(self._model.spec, EngineSpec)
+        return self._model.spec
+
+    async def _ask(self, request: Request) -> AsyncGenerator[Event, None]:
+        generation = request.generation if isinstance(request, TokenizeRequest) else request
+        assert isinstance(generation, GenerationRequest)
+        check_limits(generation, self._spec.limits)
+        arrived_s, awaits_token = monotonic(), True
+        echoes = generation.echo_prompt  # then the first Text is the prompt's
+        async with aclosing(self._model.submit(request)) as events:
+            async for event in events:
+                if echoes and isinstance(event, Text):
+                    echoes = False
+                elif awaits_token and isinstance(event, Token | Text | Reasoning | ToolCall | Finished):
+                    awaits_token = False
+                    self._counts.count_first_token(monotonic() - arrived_s)
+                if isinstance(event, Finished):
+                    self._counts.count_tokens(
+                        prompt=event.prompt_tokens,
+                        cached=event.cached_tokens,
+                        generated=event.generated_tokens,
+                    )
+                yield event
+
+    async def _change(self, request: LoadAdapter | UnloadAdapter) -> AsyncGenerator[Event, None]:
+        if not self._allows_changes:
+            message = "Adapters cannot be changed: the server was started without --allow-lora-changes."
+            raise HandrailError(message, ErrorCode.UNSUPPORTED)
+        # A client that leaves halfway must not leave the worker with a list that differs from ours.
+        yield await asyncio.shield(
+            self._load(request) if isinstance(request, LoadAdapter) else self._unload(request)
+        )
+
+    async def _load(self, request: LoadAdapter) -> Done:
+        async with self._changing:
+            if request.name in self._spec.adapters:
+                raise HandrailError(f"An adapter is already named '{request.name}'; unload it first.")
+            if len(self._spec.adapters) >= _MAX_LOADED_AT_RUN_TIME:
+                raise HandrailError(f"The model has {len(self._spec.adapters)} adapters; unload one first.")
+            folder = str(await asyncio.to_thread(locate_adapter, request.source, self._aliases))
+            done = await ask(self._model, LoadAdapter(request.name, folder), Done)
+            self._model.spec = replace(self._spec, adapters={**self._spec.adapters, request.name: folder})
+            return done
+
+    async def _unload(self, request: UnloadAdapter) -> Done:
+        async with self._changing:
+            adapters = dict(self._spec.adapters)
+            if adapters.pop(request.name, None) is None:
+                raise HandrailError(f"No adapter is named '{request.name}'.", ErrorCode.NOT_FOUND)
+            # First, so that an adapter whose folder has gone stops failing the worker's restarts.
+            self._model.spec = replace(self._spec, adapters=adapters)
+            return await ask(self._model, request, Done)

@@ -1,0 +1,140 @@
+"""The front's ends of the three sockets to one worker."""
+
+import asyncio
+import logging
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from handrail.wire import (
+    codec,
+    tensor_packets,  # noqa: F401
+)
+from handrail.wire.frames import FromWorker, Order, ToWorker
+
+logger = logging.getLogger("handrail")
+
+_BUFFER_BYTES = 4 * 2**20  # a wish, which the system trims; large tensors cross in fewer turns
+
+
+class Channel:
+    def __init__(self) -> None:
+        pairs = [socket.socketpair() for _ in range(3)]
+        self._ours, self._theirs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        for sender in (self._ours[0], self._ours[1], self._theirs[2]):
+            with suppress(OSError):
+                sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+        self._orders, self._interruptions, self._incoming = _Outlet(), _Outlet(), _Inlet()
+        self._transports: list[asyncio.BaseTransport] = []
+
+    @property
+    def worker_descriptors(self) -> list[int]:
+        return [connection.fileno() for connection in self._theirs]
+
+    async def open(self) -> None:
+        loop = asyncio.get_running_loop()
+        protocols = (self._orders, self._interruptions, self._incoming)
+        for connection, protocol in zip(self._ours, protocols, strict=True):
+            transport, _ = await loop.create_unix_connection(lambda: protocol, sock=connection)  # noqa: B023
+            self._transports.append(transport)
+
+    def close_worker_ends(self) -> None:
+        for connection in self._theirs:
+            connection.close()
+
+    def send(self, frame: ToWorker) -> None:
+        (self._orders if isinstance(frame, Order) else self._interruptions).send(frame)
+
+    async def flush(self) -> None:
+        """Wait while the worker is far behind in reading the answers to its questions."""
+        await self._interruptions.has_room.wait()
+
+    async def receive(self) -> FromWorker | None:
+        """None when the worker has gone."""
+        return await self._incoming.receive()
+
+    async def relay(self, handle: Callable[[FromWorker], None]) -> None:
+        """Hand over each frame as it arrives, with no trip through the event loop, until the last."""
+        await self._incoming.relay(handle)
+
+    def stop_reading(self) -> None:
+        """What has arrived is still read. A process that the worker forked cannot hold the end back."""
+        with suppress(OSError):
+            self._ours[2].shutdown(socket.SHUT_RD)
+
+    def close(self) -> None:
+        for transport in self._transports:
+            transport.abort()  # type: ignore[attr-defined]
+        for connection in self._ours[len(self._transports) :]:
+            connection.close()
+
+
+class _Outlet(asyncio.Protocol):
+    _transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.has_room = asyncio.Event()
+        self.has_room.set()
+
+    def send(self, frame: ToWorker) -> None:
+        if not self._transport.is_closing():
+            for part in codec.encode_parts(frame):
+                self._transport.write(part)
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._transport = transport
+
+    def pause_writing(self) -> None:
+        self.has_room.clear()
+
+    def resume_writing(self) -> None:
+        self.has_room.set()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.has_room.set()
+
+
+class _Inlet(asyncio.Protocol):
+    _transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self._splitter = codec.PacketSplitter()
+        self._unread: deque[FromWorker] = deque()
+        self._handle: Callable[[FromWorker], None] = self._keep
+        self._changed = asyncio.Event()
+        self._has_ended = False
+
+    async def receive(self) -> FromWorker | None:
+        while not (self._unread or self._has_ended):
+            self._changed.clear()
+            await self._changed.wait()
+        return self._unread.popleft() if self._unread else None
+
+    async def relay(self, handle: Callable[[FromWorker], None]) -> None:
+        while self._unread:
+            handle(self._unread.popleft())
+        self._handle = handle
+        try:
+            await self.receive()
+        finally:
+            self._handle = lambda frame: None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            for frame in self._splitter.feed(data):
+                self._handle(frame)
+        except Exception:
+            logger.exception("A worker sent what cannot be read, and is given up.")
+            self._transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._has_ended = True
+        self._changed.set()
+
+    def _keep(self, frame: FromWorker) -> None:
+        self._unread.append(frame)
+        self._changed.set()

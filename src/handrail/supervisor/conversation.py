@@ -1,0 +1,237 @@
+"""The front's side of the exchange of frames with one worker, from its Load to its end."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from handrail.core.access import NO_KEY_SCOPE, cache_scope
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Failure, Readiness, Reply, TensorFault
+from handrail.core.requests import Request
+from handrail.core.upstream import Change, GenerateCalled, Services, Usage
+from handrail.core.usage import LEVELS
+from handrail.supervisor.asks import OpenAsks
+from handrail.supervisor.calls import Execution, OpenCall, Tally
+from handrail.supervisor.deadlines import Deadlines
+from handrail.supervisor.process import WorkerOptions, WorkerProcess
+from handrail.wire.frames import Ask, Batch, BatchTaken, Cancel, FromWorker, Load, Loaded, Probe, Withdraw
+
+PROBE_TIMEOUT_S = 5.0
+
+# A worker whose batches are this quick would spend most of its time waiting for the next one.
+_QUICK_BATCH_NS = 5 * 10**6
+_MAX_EARLY_CALLS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class WarmUp:
+    """A batch that every worker runs before it is ready."""
+
+    name: str
+    requests: tuple[Request, ...]
+    count: int = 1
+
+
+class Conversation:
+    """`on_free` is called whenever the worker can take another batch."""
+
+    def __init__(
+        self,
+        worker: WorkerProcess,
+        options: WorkerOptions,
+        services: Services | None,
+        tally: Tally,
+        on_free: Callable[[], None],
+    ) -> None:
+        self.worker = worker
+        self.is_in_batch = False
+        self.takes_early = False  # a call is better sent now, to wait behind the running batch
+        self.is_given_up = False
+        self.usage: dict[str, float] = {}
+        self._options = options
+        self._asks = OpenAsks(worker, services, self, on_free) if services else None
+        self._tally = tally
+        self._on_free = on_free
+        self._deadlines = Deadlines(options.queue.timeout_s, self)
+        self._held: dict[int, OpenCall] = {}  # the calls that the worker has not ended, wanted or not
+        self._cancelled: set[int] = set()  # those of them that it has been told to give up
+        self._early: deque[OpenCall] = deque()  # those of them that wait in its socket, a batch each
+        self._batch_began_ns = 0
+        self._probe: asyncio.Future[bool] | None = None
+        self._warm_up_id = 0  # counts down, apart from the ids of real calls
+        self._idleness: asyncio.Event | None = None
+
+    @property
+    def batch_began_ns(self) -> int | None:
+        return self._batch_began_ns if self.is_in_batch else None
+
+    @property
+    def held_calls(self) -> Iterable[OpenCall]:
+        return self._held.values()
+
+    @property
+    def is_blocked(self) -> bool:
+        """It waits for another model. Under --overlap, or on its event loop, that may be between batches."""
+        return bool(self._asks and self._asks.blocking)
+
+    async def load(self, load: Load, warm_ups: Sequence[WarmUp]) -> Loaded | Failure | None:
+        """None if the worker has gone."""
+        self.worker.send(load)
+        while not isinstance(answer := await self.worker.receive(), Loaded | Failure | None):
+            self._handle(answer)
+        if isinstance(answer, Loaded):
+            for warm_up in warm_ups:
+                for _ in range(warm_up.count):
+                    if not isinstance(ending := await self._rehearse(warm_up), BatchTaken):
+                        return ending
+        return answer
+
+    async def relay(self) -> None:
+        """Returns when the worker has gone."""
+        await self.worker.relay(self._handle)
+
+    def send_batch(self, calls: Sequence[OpenCall]) -> None:
+        requests = {}
+        for call in calls:
+            self._held[call.id], requests[call.id] = call, call.request
+        self.worker.send(Batch(requests, is_early=self.is_in_batch, scope=_common_scope(calls)))
+        if self.is_in_batch:
+            assert len(calls) == 1
+            self._early.append(calls[0])
+            self.takes_early = len(self._early) < _MAX_EARLY_CALLS
+        else:
+            self._begin(calls)
+
+    def recall_early(self) -> list[OpenCall]:
+        """Of a worker that has gone: the calls that it never began, and that are still wanted."""
+        calls, self._early = self._early, deque()
+        return [self._held.pop(call.id) for call in calls if not call.has_ended]
+
+    def cancel(self, call: OpenCall) -> None:
+        if call.id in self._held and call.id not in self._cancelled:
+            self._cancelled.add(call.id)
+            self.worker.send(Cancel(call.id))
+
+    def expire(self, call: OpenCall) -> None:
+        if not call.has_ended:
+            self._tally.timeouts += 1
+            name, timeout_s = self._options.name, self._options.queue.timeout_s
+            message = f"'{name}' did not finish the request within {timeout_s:g} s (--timeout)."
+            call.end(HandrailError(message, ErrorCode.TIMED_OUT))
+        self.cancel(call)
+
+    def give_up(self) -> None:
+        self.is_given_up = True
+        self.worker.kill()
+
+    async def probe(self) -> bool:
+        """Checks that overlap share one question, so a model that never answers gathers no threads."""
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.get_running_loop().create_future()
+            self.worker.send(Probe())
+        answered, _ = await asyncio.wait([self._probe], timeout=PROBE_TIMEOUT_S)
+        return any(answer.result() for answer in answered)
+
+    async def wait_until_idle(self) -> None:
+        self._idleness = self._idleness or asyncio.Event()
+        while self._held or self.is_in_batch:
+            self._idleness.clear()
+            await self._idleness.wait()
+
+    def hang_up(self) -> None:
+        """Nothing more will be read from the worker."""
+        for name in self.usage.keys() - LEVELS:
+            self._tally.usage[name] += self.usage[name]
+        self.usage = {}
+        self._deadlines.stop()
+        if self._asks:
+            self._asks.cancel_all()
+        self._answer_probe(is_ready=False)
+
+    def fail_calls(self, message: str, code: ErrorCode) -> None:
+        for call in self._held.values():
+            call.end(HandrailError(message, code))
+        self._held, self._early, self.is_in_batch = {}, deque(), False
+        if self._idleness:
+            self._idleness.set()
+
+    def _begin(self, calls: Sequence[OpenCall]) -> None:
+        execution = Execution(0, time.monotonic_ns())
+        for call in calls:
+            execution.rows += call.progress.rows
+            call.progress.execution = execution
+            self._tally.begun += 1
+            self._tally.waited_ns += execution.started_ns - call.progress.arrived_ns
+        self.is_in_batch, self._batch_began_ns = True, execution.started_ns
+        self._deadlines.start()
+
+    def _end_batch(self) -> None:
+        self.is_in_batch = False
+        self.takes_early = time.monotonic_ns() - self._batch_began_ns < _QUICK_BATCH_NS
+        if self._early:
+            self._begin([self._early.popleft()])
+        self._on_free()
+
+    async def _rehearse(self, warm_up: WarmUp) -> BatchTaken | Failure | None:
+        self._warm_up_id -= len(warm_up.requests)
+        requests = dict(enumerate(warm_up.requests, self._warm_up_id))
+        unanswered, self.is_in_batch = set(requests), True
+        self.worker.send(Batch(requests))
+        while unanswered or self.is_in_batch:
+            match frame := await self.worker.receive():
+                case None:
+                    return None
+                case Reply(content=Failure(message, code) | TensorFault(message, code)):
+                    return Failure(f"its warm-up '{warm_up.name}' ended in an error: {message}", code)
+                case Reply(call_id, final=True):
+                    unanswered.discard(call_id)
+                case _:
+                    self._handle(frame)
+        return BatchTaken()
+
+    def _handle(self, frame: FromWorker) -> None:
+        if isinstance(frame, Reply):
+            self._route(frame)
+        elif isinstance(frame, BatchTaken):
+            self._end_batch()
+        elif isinstance(frame, Ask) and self._asks:
+            previous = cache_scope.set(frame.scope)  # the task that answers inherits it
+            self._asks.handle(frame)
+            cache_scope.reset(previous)
+        elif isinstance(frame, Withdraw | Change) and self._asks:
+            self._asks.handle(frame)
+        elif isinstance(frame, Readiness):
+            self._answer_probe(is_ready=frame.is_ready)
+        elif isinstance(frame, GenerateCalled):
+            self._tally.generate_calls["engine" if frame.on_engine else "transformers"] += 1
+        elif isinstance(frame, Usage):
+            self.usage = frame.values
+        if self._idleness:
+            self._idleness.set()
+
+    def _route(self, reply: Reply) -> None:
+        if call := self._held.get(reply.call_id):
+            if reply.final:
+                del self._held[call.id]
+                self._cancelled.discard(call.id)
+            # Many replies are better all read and then all answered: the CPU's caches stay warm for each job.
+            call.deliver(reply, at_once=not self._held)
+            if call.has_ended and not call.is_answered:  # its caller fell too far behind
+                self.cancel(call)
+
+    def _answer_probe(self, *, is_ready: bool) -> None:
+        if self._probe and not self._probe.done():
+            self._probe.set_result(is_ready)
+
+
+def _common_scope(calls: Sequence[OpenCall]) -> str | None:
+    """A blank that fills a sequence's slot has no key."""
+    scope: str | None = NO_KEY_SCOPE
+    for call in calls:
+        if scope == NO_KEY_SCOPE:
+            scope = call.scope
+        elif call.scope not in (scope, NO_KEY_SCOPE):
+            return None
+    return scope

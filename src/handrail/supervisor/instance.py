@@ -1,0 +1,204 @@
+"""One copy of a model: a worker process that is replaced when it dies."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Failure
+from handrail.core.model import ModelState
+from handrail.core.upstream import Asker, Services
+from handrail.logs.child_output import print_as
+from handrail.supervisor.calls import OpenCall, Tally
+from handrail.supervisor.conversation import Conversation, WarmUp
+from handrail.supervisor.process import WorkerOptions, spawn_worker
+from handrail.wire.frames import Load, Loaded, Stop
+
+logger = logging.getLogger("handrail")
+
+SHUTTING_DOWN = "The server is shutting down."
+
+_EXIT_GRACE_S = 2.0  # for a worker that is already on its way out
+_STOP_GRACE_S = 10.0  # for a running call and the model's own clean-up
+_FIRST_BACK_OFF_S = 0.25
+_LONGEST_BACK_OFF_S = 30.0
+_STABLE_AFTER_S = 10.0  # a worker that lived this long is replaced without delay
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """What an instance needs of its model."""
+
+    options: WorkerOptions
+    services: Services | None
+    tally: Tally
+    warm_ups: Sequence[WarmUp]
+    load_frame: Callable[[], Load]
+    on_free: Callable[[], None]  # whenever the instance can take a batch
+    on_death: Callable[["Instance", Sequence[OpenCall]], None]  # with the calls that it had not begun
+    on_failed_restart: Callable[[], None]
+
+
+class Instance:
+    def __init__(self, host: Host) -> None:
+        self.state = ModelState.LOADING
+        self.details: dict[str, str] = {}
+        self._host = host
+        self._conversation: Conversation | None = None  # with the last worker that loaded
+        self._supervision: asyncio.Task[None] | None = None
+        self._is_paused = False
+
+    @property
+    def usage(self) -> dict[str, float]:
+        return self._conversation.usage if self._conversation else {}
+
+    @property
+    def asker(self) -> Asker | None:
+        return self._conversation
+
+    def has_room(self, *, early: bool) -> bool:
+        """For a batch, or with `early` for one call behind the running batch."""
+        talk = self._conversation
+        if not talk or self.state is not ModelState.READY or self._is_paused or talk.is_given_up:
+            return False
+        return (not talk.is_in_batch or (early and talk.takes_early)) and not talk.is_blocked
+
+    @property
+    def _loaded(self) -> Conversation:
+        assert self._conversation
+        return self._conversation
+
+    async def start(self) -> None:
+        """Return when it can answer. A first load that fails is an error, and is not tried again."""
+        await self._load()
+        self._supervision = asyncio.create_task(self._supervise())
+
+    def take(self, calls: Sequence[OpenCall]) -> None:
+        self._loaded.send_batch(calls)
+
+    def cancel(self, call: OpenCall) -> None:
+        if self._conversation:
+            self._conversation.cancel(call)
+
+    async def probe(self) -> bool:
+        return self.state is ModelState.READY and await self._loaded.probe()
+
+    async def pause(self) -> None:
+        """Take no more work, and return when all that it has is done."""
+        self._is_paused = True
+        if self._conversation:
+            await self._conversation.wait_until_idle()
+
+    def resume(self) -> None:
+        self._is_paused = False
+        self._host.on_free()
+
+    async def stop(self) -> None:
+        """Let the worker finish its batch and close its runtime, within a grace period."""
+        was_ready, self.state = self.state is ModelState.READY, ModelState.STOPPED
+        if was_ready and self._supervision:
+            await self._ask_to_stop(self._supervision)
+        else:
+            self.kill()
+        if self._conversation:
+            await self._conversation.worker.end(_EXIT_GRACE_S)
+        self.kill()
+        if self._supervision:
+            await asyncio.wait([self._supervision])
+
+    def kill(self) -> None:
+        """`stop` must still be awaited."""
+        self.state = ModelState.STOPPED
+        if self._conversation:
+            self._conversation.worker.kill()
+            self._conversation.hang_up()
+            self._conversation.fail_calls(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+        if self._supervision and not self._supervision.cancelling():
+            self._supervision.cancel()
+
+    async def _ask_to_stop(self, supervision: asyncio.Task[None]) -> None:
+        """Supervision reads replies until the worker has sent its last, and then returns."""
+        options = self._host.options
+        self._loaded.worker.send(Stop())
+        await asyncio.wait([supervision], timeout=_STOP_GRACE_S)
+        if options.clean_up_s > _STOP_GRACE_S and not self._loaded.is_in_batch:
+            await asyncio.wait([supervision], timeout=options.clean_up_s - _STOP_GRACE_S)
+        if not supervision.done():
+            work = "a request" if self._loaded.is_in_batch else "its clean-up"
+            logger.warning(
+                "The worker of '%s' has not finished %s in time, and is ended.", options.name, work
+            )
+
+    async def _load(self) -> None:
+        host = self._host
+        failed = f"'{host.options.name}' failed to load"
+        try:
+            load = host.load_frame()
+            if host.options.check_load:
+                load = await asyncio.to_thread(host.options.check_load, load)
+            worker = await spawn_worker(host.options)
+        except (HandrailError, OSError) as error:
+            raise HandrailError(f"{failed}: {error}", ErrorCode.UNAVAILABLE) from error
+        conversation = Conversation(worker, host.options, host.services, host.tally, host.on_free)
+        try:
+            answer = await conversation.load(load, host.warm_ups)
+        except asyncio.CancelledError:
+            conversation.hang_up()
+            await worker.end(grace_s=0)
+            raise
+        if self.state is ModelState.STOPPED:
+            answer = Failure(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+        if not isinstance(answer, Loaded):
+            conversation.hang_up()
+            worker.send(Stop())  # it may have loaded, and only its warm-up failed
+            ending = await worker.end(_EXIT_GRACE_S)
+            self._log_traceback(answer.traceback if answer else "")
+            cause = answer.message if isinstance(answer, Failure) else f"its worker {ending}."
+            raise HandrailError(f"{failed}: {cause}", ErrorCode.UNAVAILABLE)
+        self._conversation, self.state, self.details = conversation, ModelState.READY, answer.details
+        host.tally.logged_traceback = ""
+        host.on_free()
+
+    def _log_traceback(self, traceback: str) -> None:
+        if traceback not in ("", self._host.tally.logged_traceback):
+            self._host.tally.logged_traceback = traceback
+            print_as(self._host.options.name, traceback)
+
+    async def _supervise(self) -> None:
+        delay_s = 0.0
+        while True:
+            started_at = time.monotonic()
+            await self._loaded.relay()
+            if self.state is ModelState.STOPPED:
+                return
+            await self._bury()
+            if time.monotonic() - started_at > _STABLE_AFTER_S:
+                delay_s = 0.0
+            delay_s = await self._replace(delay_s)
+
+    async def _bury(self) -> None:
+        self.state = ModelState.RESTARTING
+        self._loaded.hang_up()
+        self._host.on_death(self, self._loaded.recall_early())
+        self._host.tally.restarts += 1
+        ending = await self._loaded.worker.end(_EXIT_GRACE_S)
+        if self._loaded.is_given_up:
+            ending = "kept a request past --timeout,"
+        message = f"The worker of '{self._host.options.name}' {ending} and is being restarted."
+        logger.error(message)
+        self._loaded.fail_calls(message, ErrorCode.INTERNAL)
+
+    async def _replace(self, delay_s: float) -> float:
+        """Load until it works. Returns the delay that the next restart is due."""
+        while True:
+            await asyncio.sleep(delay_s)
+            delay_s = min(max(2 * delay_s, _FIRST_BACK_OFF_S), _LONGEST_BACK_OFF_S)
+            try:
+                await self._load()
+            except HandrailError as error:
+                logger.error("%s (next try in %g s)", error, delay_s)
+                self._host.on_failed_restart()
+            else:
+                return delay_s

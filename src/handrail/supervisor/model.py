@@ -1,0 +1,216 @@
+"""A model as one scheduler in front of its copies.
+
+Requests wait here, so a death fails only the ones that the worker had begun. The one copy of a quick model
+is sent some early; if it dies first, they come back.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from handrail.core.access import NO_KEY_SCOPE, cache_scope, salt_for
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Event
+from handrail.core.model import Activity, LocalModel, ModelState
+from handrail.core.requests import GenerationRequest, Request
+from handrail.core.specs import RuntimeSpec
+from handrail.core.upstream import Services
+from handrail.supervisor.calls import OpenCall, OpenCalls, Progress, Tally
+from handrail.supervisor.conversation import WarmUp
+from handrail.supervisor.instance import SHUTTING_DOWN, Host, Instance
+from handrail.supervisor.process import WorkerOptions
+from handrail.supervisor.scheduler import OneAtATime, Scheduler
+from handrail.targets.plan import ModelPlan
+from handrail.wire.frames import Load
+
+
+async def run_together(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """The first failure ends the others, and is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for job in jobs:
+                group.create_task(job)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+class SupervisedModel(LocalModel):
+    def __init__(
+        self,
+        plan: ModelPlan,
+        options: WorkerOptions,
+        copies: int = 1,
+        *,
+        scheduler: Scheduler | None = None,
+        services: Services | None = None,
+    ) -> None:
+        self.info = plan.info
+        self.spec = plan.spec  # what the next worker will load
+        self.options = options
+        self._scheduler = scheduler or OneAtATime()
+        # With a choice of copy, a call that is sent early might have done better elsewhere.
+        self._sends_early = copies == 1 and self._scheduler.allows_early
+        self._services = services
+        self._warm_ups: list[WarmUp] = []
+        self._calls = OpenCalls()
+        self._tally = Tally({"engine": 0, "transformers": 0} if options.acceleration else {})
+        self._is_stopped = False
+        self._instances: set[Instance] = set()  # also those on their way in or out
+        self._serving = [self._add_instance(seat) for seat in range(copies)]
+
+    @property
+    def state(self) -> ModelState:
+        states = {instance.state for instance in self._serving}
+        return ModelState.READY if ModelState.READY in states else self._serving[0].state
+
+    @property
+    def details(self) -> dict[str, str]:
+        copies = {"workers": str(len(self._serving))} if len(self._serving) > 1 else {}
+        return self._serving[0].details | copies
+
+    @property
+    def activity(self) -> Activity:
+        is_waiting = [call.progress.execution is None for call in self._calls]
+        usage = self._tally.usage.copy()
+        for instance in self._instances:
+            for name, value in instance.usage.items():
+                usage[name] += value
+        tally = self._tally
+        counts = (tally.restarts, tally.timeouts, tally.begun, tally.waited_ns / 1e9)
+        return Activity(
+            is_waiting.count(False), is_waiting.count(True), tally.generate_calls, dict(usage), *counts
+        )
+
+    async def start(self) -> None:
+        jobs = [instance.start() for instance in self._serving]
+        if self.options.advise:
+            jobs.append(asyncio.to_thread(self.options.advise, self.info.name, self.spec))
+        await run_together(jobs)
+
+    async def reload(self) -> None:
+        """Requests wait while new copies load, and go to the old ones after all if that fails.
+
+        Even a constructor must not run beside a call, as it may warm up through the same temporary file.
+        """
+        successors = [self._add_instance(seat) for seat in range(len(self._serving))]
+        try:
+            await run_together(instance.pause() for instance in self._serving)
+            await run_together(instance.start() for instance in successors)
+            self._serving = successors
+            for seat in range(len(successors)):
+                self._scheduler.vacate(seat)
+        finally:
+            for instance in self._serving:
+                instance.resume()
+            if not self._is_stopped:
+                await self._stop(self._instances.difference(self._serving))
+
+    async def drain(self) -> None:
+        """Return when every open request has ended."""
+        await self._calls.wait_until_empty()
+
+    async def stop(self) -> None:
+        self._is_stopped = True
+        await self._stop(set(self._instances))
+        self.kill()
+
+    def kill(self) -> None:
+        """Fail every open request and end the workers now. `stop` must still be awaited."""
+        self._is_stopped = True
+        for instance in self._instances:
+            instance.kill()
+        self._fail_waiting(SHUTTING_DOWN)
+
+    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+        call = self._open(request, Progress())
+        try:
+            while (event := await call.next_event()) is not None:
+                yield event
+        finally:
+            self._close(call)
+
+    async def first_event(self, request: Request) -> Event | None:
+        call = self._open(request, Progress())
+        try:
+            return await call.next_event()
+        finally:
+            self._close(call)
+
+    def _open(self, request: Request, progress: Progress) -> OpenCall:
+        if self._is_stopped:
+            raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+        if len(self._calls) >= len(self._serving) + (max_waiting := self.options.queue.max_waiting):
+            message = f"The queue of '{self.info.name}' is full; the limit is {max_waiting:,} (--max-queue)."
+            raise HandrailError(message, ErrorCode.OVERLOADED)
+        scope = cache_scope.get()
+        if scope != NO_KEY_SCOPE and isinstance(request, GenerationRequest):
+            # Scopes are equally long, so no client's salt can complete another key's.
+            request = replace(request, cache_salt=salt_for(scope) + request.cache_salt)
+        call = self._calls.open(request, progress, scope)
+        try:
+            self._scheduler.add(call)
+        except HandrailError:
+            call.end()
+            raise
+        self._dispatch()
+        return call
+
+    def _close(self, call: OpenCall) -> None:
+        call.end()
+        self._scheduler.remove(call)
+        if call.has_streamed:
+            self._calls.backlog.forget(call)
+        if not call.is_answered:
+            for instance in self._serving:
+                instance.cancel(call)
+            self._dispatch()  # it may have stood in the way of others
+
+    def _spec_for(self, seat: int) -> RuntimeSpec:
+        return self.spec
+
+    def _add_instance(self, seat: int) -> Instance:
+        options = self.options
+        host = Host(
+            options,
+            self._services,
+            self._tally,
+            self._warm_ups,
+            load_frame=lambda: Load(
+                self._spec_for(seat), options.aliases, options.compat, options.acceleration
+            ),
+            on_free=self._dispatch,
+            on_death=self._vacate,
+            on_failed_restart=self._give_up,
+        )
+        self._instances.add(instance := Instance(host))
+        return instance
+
+    async def _stop(self, instances: set[Instance]) -> None:
+        await asyncio.gather(*(instance.stop() for instance in instances))
+        self._instances -= instances
+
+    def _dispatch(self) -> None:
+        for seat, instance in enumerate(self._serving):
+            while instance.has_room(early=self._sends_early) and (calls := self._scheduler.take(seat)):
+                self._hand_over(calls, instance)
+
+    def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:
+        instance.take(calls)
+
+    def _vacate(self, instance: Instance, unbegun: Sequence[OpenCall]) -> None:
+        self._scheduler.put_back(unbegun)
+        if instance in self._serving:
+            self._scheduler.vacate(self._serving.index(instance))
+            self._dispatch()
+
+    def _give_up(self) -> None:
+        if self.state is not ModelState.READY:
+            self._fail_waiting(f"'{self.info.name}' failed to restart; the server's log has the cause.")
+
+    def _fail_waiting(self, message: str) -> None:
+        waiting = [call for call in self._calls if call.progress.execution is None]
+        for call in waiting:
+            call.end(HandrailError(message, ErrorCode.UNAVAILABLE))
+        for call in waiting:
+            self._scheduler.remove(call)

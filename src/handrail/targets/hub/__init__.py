@@ -1,0 +1,1 @@
+"""Repositories of the Hugging Face Hub: their download, and their copies in its cache."""

@@ -1,0 +1,258 @@
+"""The repository: which models load and when, and what the server says about them."""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from handrail.core.custom_metrics import CustomMetrics
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelsByName, ModelState
+from handrail.core.repository import ControlMode, ControlOptions, IndexEntry, TensorModel
+from handrail.supervisor.instance import SHUTTING_DOWN
+from handrail.targets.triton_models import Location
+from handrail.triton.deadlocks import await_loads
+from handrail.triton.entries import Entry, index_entry
+from handrail.triton.execution_env import execution_env_path
+from handrail.triton.fingerprints import Fingerprint
+from handrail.triton.loader import Loader, LoadOptions
+from handrail.triton.orders import Order, Planner, Sources, members_of
+from handrail.triton.paths import PrivateFolders
+from handrail.triton.pending import PendingModel
+from handrail.triton.repository import SERVE_THE_REST
+from handrail.triton.roster import Outcome, Roster
+from handrail.triton.views import tensor_view
+
+logger = logging.getLogger("handrail")
+
+
+class ModelRepository:
+    """Keeps the Triton models in `catalog` up to date. The catalog's other models are shown as views."""
+
+    def __init__(
+        self, locations: Iterable[Location], catalog: Catalog, control: ControlOptions, options: LoadOptions
+    ) -> None:
+        self.custom_metrics = CustomMetrics()
+        self._catalog = catalog
+        self._control = control
+        self._views = {model.info.name: tensor_view(model) for model in catalog}
+        self._served = ModelsByName(self._views.values())
+        tracks_files = control.mode is not ControlMode.NONE
+        self._planner = Planner(tuple(locations), options.devices, self._views.keys(), tracks_files)
+        self._loader = Loader(options, self)
+        self._private = PrivateFolders()
+        self._private.add([Path(options.log.file).parent] if options.log.file else [])
+        self._roster = Roster(self._loader, self._publish, self.find, self._private.hide)
+        self._first_orders: list[Order] = []
+        self._has_started = False
+        self._is_stopping = False
+
+    def __iter__(self) -> Iterator[TensorModel]:
+        return iter(self._served)
+
+    def versions(self, name: str) -> list[TensorModel]:
+        try:
+            return self._served.versions(name)
+        except HandrailError:
+            if entry := self._roster.entries.get(name):
+                raise _absence(entry) from None
+            raise
+
+    def find(self, name: str, version: int | None = None) -> TensorModel:
+        highest = self.versions(name)[-1]
+        return highest if version is None else self._served.find(name, version)
+
+    async def wait_for_load(self, name: str) -> None:
+        if (entry := self._roster.entries.get(name)) and entry.pending:
+            await_loads(self._pending_with_members(name))
+            await entry.pending[0].wait()
+
+    def index(self) -> list[IndexEntry]:
+        sources, rows = self._planner.scan(), {}
+        for name in sorted({*sources, *self._roster.entries, *self._views}):
+            known = self._roster.entries[name].index() if name in self._roster.entries else []
+            rows[name] = known or ([IndexEntry(name)] if name in sources else [])
+        rows |= {name: [index_entry(view)] for name, view in self._views.items()}
+        return [row for versions in rows.values() for row in versions]
+
+    async def check_ready(self) -> None:
+        if self._has_started and not self._control.has_strict_readiness:
+            return
+        unready = (model for model in self._catalog if model.state is not ModelState.READY)
+        states = ", ".join(dict.fromkeys(f"'{model.info.name}' is {model.state.value}" for model in unready))
+        if states or not self._has_started:
+            raise HandrailError(f"Not ready: {states or 'the server is starting'}.", ErrorCode.UNAVAILABLE)
+
+    async def load(self, name: str, config_json: str | None = None) -> None:
+        self._check_controllable(name)
+        orders = await asyncio.to_thread(self._plan_load, name, config_json, self._sent_configs())
+        self._check_controllable(name)  # a signal may have come meanwhile
+        if fault := orders[-1].fault:
+            logger.error(fault)
+            raise _unreadable(name, self._private.hide(fault))
+        await_loads(order.name for order in orders)
+        self._roster.entry(name).is_requested = True
+        if failure := await _wait_for(self._roster.load(orders)[name]):
+            logger.error(failure)
+            raise HandrailError(f"load failed for model '{name}': {self._private.hide(failure)}")
+
+    async def unload(self, name: str, *, with_dependents: bool = False) -> None:
+        self._check_controllable(name)
+        if not self._has_started:  # an ensemble that lost a member now would fail the start
+            raise HandrailError("Nothing can be unloaded while the server starts.", ErrorCode.UNAVAILABLE)
+        if entry := self._roster.entries.get(name):
+            await_loads([name])
+            await self._roster.unload(entry, with_members=with_dependents)
+
+    def prepare(self) -> None:
+        """Read the configs of the models that load at the start. Nothing is started."""
+        sources = self._planner.scan()
+        names = self._startup_names(sources)
+        orders = self._plan(names, sources, {})
+        faults = [order.fault for order in orders if order.fault]
+        if faults and self._control.exits_on_error:
+            has_others = len(faults) < len(orders) + len(self._views)
+            raise HandrailError("\n".join([*faults, SERVE_THE_REST] if has_others else faults))
+        for name in names:
+            self._roster.entry(name).is_requested = True
+        self._first_orders = orders
+        self._roster.expect(orders)
+
+    async def start(self) -> None:
+        for outcome in asyncio.as_completed(self._roster.load(self._first_orders).values()):
+            if failure := await outcome:
+                if self._control.exits_on_error:
+                    raise HandrailError(failure, ErrorCode.UNAVAILABLE)
+                logger.error(failure)
+        self._has_started = True
+        if self._control.mode is ControlMode.POLL and self._control.poll_s:
+            self._roster.spawn(self._poll())
+
+    async def stop(self) -> None:
+        self._has_started, self._is_stopping = False, True
+        await self._roster.stop()
+
+    def kill(self) -> None:
+        self._roster.kill()
+
+    def _startup_names(self, sources: Sources) -> list[str]:
+        chosen = self._control.startup_models
+        if self._control.mode is not ControlMode.EXPLICIT or chosen == ("*",):
+            return list(sources)
+        for name in chosen:
+            if name not in sources and name not in self._views:
+                message = f"--load-model names '{name}', and no repository has such a model."
+                if self._control.exits_on_error:
+                    raise HandrailError(message, ErrorCode.NOT_FOUND)
+                logger.error(message)
+        return [name for name in chosen if name in sources]
+
+    def _check_controllable(self, name: str) -> None:
+        if self._control.mode is not ControlMode.EXPLICIT:
+            message = (
+                "explicit model load / unload is not allowed if polling is enabled, "
+                "or in any mode but --model-control-mode=explicit."
+            )
+            raise HandrailError(message, ErrorCode.UNAVAILABLE)
+        if self._is_stopping:
+            raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+        if name in self._views:
+            raise HandrailError(f"'{name}' is no Triton model, so it stays loaded as it is.")
+
+    def _pending_with_members(self, name: str) -> Iterator[str]:
+        yield name
+        if (entry := self._roster.entries.get(name)) and entry.pending:
+            for member in members_of(entry.pending[0].info):
+                yield from self._pending_with_members(member)
+
+    def _sent_configs(self) -> dict[str, str | None]:
+        """A member that was loaded with a config of the client's keeps it when an ensemble loads."""
+        entries = self._roster.entries.values()
+        return {entry.name: entry.order.config_json for entry in entries if entry.order and entry.served}
+
+    def _plan(self, names: list[str], sources: Sources, configs: Mapping[str, str | None]) -> list[Order]:
+        """Also notes the folders that the failures of these loads may name."""
+        orders = self._planner.plan(names, sources, configs)
+        folders = [source.folder for order in orders for source in sources[order.name]]
+        plans = (plan for order in orders for plan in order.plans)
+        outside = (
+            path
+            for plan in plans
+            if (path := execution_env_path(plan)) and not path.is_relative_to(plan.code_folder or "")
+        )
+        self._private.add(path.absolute().parent for path in (*folders, *outside))
+        return orders
+
+    def _plan_load(self, name: str, config_json: str | None, configs: dict[str, str | None]) -> list[Order]:
+        if name not in (sources := self._planner.scan()):
+            raise _unreadable(name, f"No repository has a model named '{name}'.")
+        return self._plan([name], sources, configs | {name: config_json})
+
+    async def _poll(self) -> None:
+        seen = {order.name: order.files for order in self._first_orders}
+        while True:
+            await asyncio.sleep(self._control.poll_s)
+            try:
+                gone, orders = await asyncio.to_thread(self._plan_changes, seen)
+            except (HandrailError, OSError) as error:
+                logger.error("The repository could not be read: %s", error)
+                continue
+            for name in gone:
+                del seen[name]
+                await self._roster.unload(self._roster.entry(name))
+            seen |= {order.name: order.files for order in orders}
+            for outcome in self._roster.load(orders).values():
+                if failure := await outcome:
+                    logger.error(failure)
+
+    def _plan_changes(self, seen: dict[str, Fingerprint]) -> tuple[list[str], list[Order]]:
+        for location in self._planner.locations:
+            location.path.stat()  # a volume that is away for a moment must not unload every model
+        sources = self._planner.scan()
+        changed = [name for name in sources if seen.get(name) != self._planner.files_of(sources[name])]
+        return [name for name in seen if name not in sources], self._plan(changed, sources, {})
+
+    def _publish(self, entry: Entry) -> None:
+        if entry.name in self._views:  # a folder that took its name has only been refused
+            return
+        # Until `auto_complete_config` has run, clients would be told of the wrong tensors.
+        known = [model for model in entry.pending if model.has_final_config]
+        lingering = [version.model for version in entry.lingering]
+        self._served.put(entry.name, entry.models or lingering or known)
+        self._catalog.put(entry.name, entry.models or self._stand_ins(entry))
+
+    def _stand_ins(self, entry: Entry) -> list[PendingModel]:
+        """What keeps the server from being ready while no version serves."""
+        if not self._control.has_strict_readiness:
+            return [] if self._has_started else entry.pending
+        if entry.pending or not entry.failure:
+            return entry.pending
+        model = PendingModel(ModelInfo(entry.name, ModelKind.TRITON), self.find)
+        model.settle(entry.failure)
+        return [model]
+
+
+def _absence(entry: Entry) -> HandrailError:
+    if entry.pending:
+        return HandrailError(
+            f"Request for unknown model: '{entry.name}' is not at ready state; it is still loading.",
+            ErrorCode.UNAVAILABLE,
+        )
+    cause = "it failed to load, and the index has the reason" if entry.failure else "it is not loaded"
+    absence = "has no available versions" if entry.reasons else "is not found"
+    return HandrailError(
+        f"Request for unknown model: '{entry.name}' {absence}; {cause}.", ErrorCode.NOT_FOUND
+    )
+
+
+def _unreadable(name: str, cause: str) -> HandrailError:
+    message = f"failed to load '{name}', failed to poll from model repository: {cause}"
+    return HandrailError(message, ErrorCode.INTERNAL)
+
+
+async def _wait_for(outcome: Outcome) -> str | None:
+    """The load goes on if the caller is cancelled."""
+    await asyncio.wait([outcome])
+    if outcome.cancelled():
+        raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+    return outcome.result()

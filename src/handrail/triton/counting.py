@@ -1,0 +1,81 @@
+"""Records how a request went in its model's statistics, exactly once."""
+
+import time
+from types import TracebackType
+from typing import Self
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Event, TensorFault, TensorResult
+from handrail.core.statistics import FailureReason, Statistics
+from handrail.supervisor.calls import Execution, Progress
+
+
+class RejectionError(HandrailError):
+    """A queue is full, or a request has waited in it for too long."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, ErrorCode.UNAVAILABLE)
+
+
+class Outcome:
+    """A `with` block around the whole of one request, from its check to its last response."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        self.progress = Progress()
+        self._statistics = statistics
+        self._has_fault = False
+        self._is_recorded = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.record(error)
+
+    def begin(self, rows: int) -> None:
+        """For a model with no queue: the request is a batch of its own, and any error now is the model's."""
+        self.progress.rows, self.progress.execution = rows, Execution(rows)
+
+    def note(self, event: Event) -> None:
+        """Comes before the event is passed on, as a caller that has its last response closes the stream."""
+        if isinstance(event, TensorFault):
+            self._has_fault = True
+        elif isinstance(event, TensorResult) and event.is_last:
+            self.record()
+
+    def record(self, error: BaseException | None = None) -> None:
+        if self._is_recorded:
+            return
+        self._is_recorded = True
+        now_ns = time.monotonic_ns()
+        self._statistics.last_inference_ms = time.time_ns() // 10**6
+        if error is None and not self._has_fault:
+            self._record_success(now_ns)
+        else:
+            self._statistics.fail.add(now_ns - self.progress.arrived_ns)
+            self._statistics.failures[self._reason(error)] += 1
+
+    def _record_success(self, now_ns: int) -> None:
+        statistics, progress = self._statistics, self.progress
+        execution = progress.execution or Execution(progress.rows, progress.arrived_ns)
+        statistics.inference_count += progress.rows
+        statistics.success.add(now_ns - progress.arrived_ns)
+        statistics.queue.add(execution.started_ns - progress.arrived_ns)
+        statistics.compute.add(now_ns - execution.started_ns)
+        if not execution.is_counted:
+            execution.is_counted = True
+            statistics.batches[execution.rows].add(now_ns - execution.started_ns)
+
+    def _reason(self, error: BaseException | None) -> FailureReason:
+        code = error.code if isinstance(error, HandrailError) else None
+        if isinstance(error, RejectionError) or code is ErrorCode.OVERLOADED:
+            return FailureReason.REJECTED
+        if code is ErrorCode.CANCELLED:
+            return FailureReason.CANCELED
+        if self._has_fault:
+            return FailureReason.BACKEND
+        if not isinstance(error, Exception):  # the stream was closed, or its task cancelled
+            return FailureReason.CANCELED
+        return FailureReason.BACKEND if self.progress.execution else FailureReason.OTHER

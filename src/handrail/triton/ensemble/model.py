@@ -1,0 +1,87 @@
+"""An ensemble: a model that is made of others, and has no process of its own.
+
+It looks its members up each time that it needs them, and so follows their reloads.
+"""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Event
+from handrail.core.model import Activity, ModelInfo, ModelState
+from handrail.core.repository import Repository, TensorModel
+from handrail.core.requests import Request, TensorRequest
+from handrail.core.statistics import Statistics
+from handrail.supervisor.backlog import Backlog
+from handrail.triton.counting import Outcome
+from handrail.triton.ensemble.run import Run
+from handrail.triton.ensemble.steps import read_steps, steps_for
+from handrail.triton.streams import require_stream
+
+
+class Ensemble:
+    """`info.config_json` holds what `check_ensemble` returned."""
+
+    def __init__(self, info: ModelInfo, repository: Repository, max_waiting: int) -> None:
+        assert info.signature is not None
+        assert info.config_json is not None
+        config = json.loads(info.config_json)
+        self.info = info
+        self.details: dict[str, str] = {}
+        self.statistics = Statistics()
+        self._signature = info.signature
+        self._repository = repository
+        self._steps = read_steps(config)
+        self._max_inflight: int = config["ensemble_scheduling"].get("max_inflight_requests", 0)
+        self._max_waiting = max_waiting
+        self._backlog = Backlog()
+        self._running = 0
+
+    @property
+    def state(self) -> ModelState:
+        if (members := self._members()) is None:
+            return ModelState.STOPPED
+        states = (member.state for member in members)
+        return next((state for state in states if state is not ModelState.READY), ModelState.READY)
+
+    @property
+    def activity(self) -> Activity:
+        return Activity(self._running, 0)
+
+    async def is_ready(self) -> bool:
+        members = self._members()
+        return members is not None and all(await asyncio.gather(*(member.is_ready() for member in members)))
+
+    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+        assert isinstance(request, TensorRequest)
+        self._running += 1
+        try:
+            with Outcome(self.statistics) as outcome:
+                request = self._admit(request)
+                outcome.begin(self._signature.count_rows(request))
+                run = Run(self.info, request, self._repository, self._backlog)
+                steps = steps_for(request.output_names, self._steps)
+                async with aclosing(run.respond(steps, self._max_inflight)) as results:
+                    async for result in results:
+                        outcome.note(result)
+                        yield self._signature.present(result)
+        finally:
+            self._running -= 1
+
+    def _admit(self, request: TensorRequest) -> TensorRequest:
+        # A request whose steps have ended is in no member's queue, but stays open until it has been read.
+        if self._running > self._max_waiting + 1:
+            limit = f"the limit is {self._max_waiting:,} (--max-queue)"
+            raise HandrailError(f"The queue of '{self.info.name}' is full; {limit}.", ErrorCode.OVERLOADED)
+        if self.info.is_decoupled:
+            require_stream(request, f"The ensemble '{self.info.name}' has a decoupled model in it")
+        return self._signature.admit(request)
+
+    def _members(self) -> list[TensorModel] | None:
+        """None while one of them is not loaded."""
+        try:
+            return [self._repository.find(step.model_name, step.model_version) for step in self._steps]
+        except HandrailError:
+            return None

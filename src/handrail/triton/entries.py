@@ -1,0 +1,81 @@
+"""What the repository knows of one name: the versions that serve, are on their way, or have gone."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from handrail.core.model import ModelState
+from handrail.core.repository import IndexEntry, IndexState, TensorModel
+from handrail.targets.plan import ModelPlan
+from handrail.triton.fingerprints import Fingerprint
+from handrail.triton.orders import Order
+from handrail.triton.pending import PendingModel
+
+UNLOADED = "unloaded"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Version:
+    model: TensorModel
+    plan: ModelPlan  # as its files gave it; with `files`, this tells whether a load would change anything
+    files: Fingerprint
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    name: str
+    served: dict[int, Version] = field(default_factory=dict)
+    order: Order | None = None  # the one in force, or else the last that failed; None once it is unloaded
+    is_requested: bool = False  # by name, and not only as a member of an ensemble
+    pending: list[PendingModel] = field(default_factory=list)  # during a load, if nothing serves meanwhile
+    loading: set[int] = field(default_factory=set)
+    retiring: list[Version] = field(default_factory=list)
+    lingering: list[Version] = field(default_factory=list)  # retiring, but still open to ensembles' steps
+    reasons: dict[int | None, str] = field(default_factory=dict)  # why versions do not serve
+    failure: str | None = None  # why none does, although it should
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def models(self) -> list[TensorModel]:
+        return [version.model for version in self.served.values()]
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        return self.order.members if self.order else ()
+
+    def serve(self, versions: dict[int, Version], reason: str = UNLOADED) -> list[Version]:
+        """Returns those that this displaces, which are now retiring."""
+        displaced = [old for number, old in self.served.items() if versions.get(number) is not old]
+        self.reasons = dict.fromkeys([*filter(_is_number, self.reasons), *self.served], reason)
+        self.served, self.failure = versions, None
+        self.retiring += displaced
+        return displaced
+
+    def fail(self, order: Order, reason: str) -> None:
+        self.reasons.pop(None, None)
+        self.reasons |= dict.fromkeys([plan.info.version for plan in order.plans], reason)
+        if not self.served:
+            self.order, self.failure = order, reason
+            if not order.plans:
+                self.reasons[None] = reason
+
+    def index(self) -> list[IndexEntry]:
+        states = {number: (IndexState.UNAVAILABLE, reason) for number, reason in self.reasons.items()}
+        states |= {old.model.info.version: (IndexState.UNLOADING, "") for old in self.retiring}
+        arriving = [*self.loading, *(model.info.version for model in self.pending)]
+        states |= dict.fromkeys(arriving, (IndexState.LOADING, ""))
+        rows = {number: IndexEntry(self.name, number, *state) for number, state in states.items()}
+        rows |= {model.info.version: index_entry(model) for model in self.models}
+        return sorted(rows.values(), key=lambda row: row.version or 0)
+
+
+def index_entry(model: TensorModel) -> IndexEntry:
+    name, version = model.info.name, model.info.version
+    if model.state is ModelState.READY:
+        return IndexEntry(name, version, IndexState.READY)
+    if model.state is ModelState.LOADING:
+        return IndexEntry(name, version, IndexState.LOADING)
+    return IndexEntry(name, version, IndexState.UNAVAILABLE, model.state.value)
+
+
+def _is_number(version: int | None) -> bool:
+    return version is not None

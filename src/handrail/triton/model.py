@@ -1,0 +1,154 @@
+"""One version of a Triton model: its instances under supervision, and the checks and counts around them."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Event, TensorResult
+from handrail.core.model import ModelState
+from handrail.core.requests import Request, TensorRequest
+from handrail.core.specs import TritonSpec
+from handrail.core.statistics import Statistics
+from handrail.core.upstream import Asker, Release, Services
+from handrail.schemas.model_config import Config
+from handrail.supervisor.calls import OpenCall, Progress
+from handrail.supervisor.instance import Instance
+from handrail.supervisor.model import SupervisedModel
+from handrail.supervisor.process import WorkerOptions
+from handrail.targets.plan import ModelPlan
+from handrail.triton.counting import Outcome
+from handrail.triton.deadlocks import awaiting_call
+from handrail.triton.scheduling import preserves_ordering, scheduler_for
+from handrail.triton.scheduling.clock import LoopClock
+from handrail.triton.scheduling.iterative import IterativeScheduler
+from handrail.triton.scheduling.ordering import ResponseLine
+from handrail.triton.streams import require_stream
+from handrail.triton.warmup import read_warm_ups
+
+_HAS_READINESS_HOOK = "is_ready"  # among a worker's details
+
+
+class TritonModel(SupervisedModel):
+    def __init__(self, plan: ModelPlan, options: WorkerOptions, services: Services) -> None:
+        assert isinstance(plan.spec, TritonSpec)
+        assert plan.info.signature
+        self.statistics = Statistics()
+        self.is_starting = True
+        self._config: Config = json.loads(plan.spec.config_json)
+        self._signature = plan.info.signature
+        self._specs = list(_instance_specs(plan.spec, self._config))
+        self._line = ResponseLine() if preserves_ordering(self._config) else None
+        with _failing_the_load(plan.info.name):
+            scheduler = scheduler_for(self._config, LoopClock(), self._dispatch)
+        super().__init__(plan, options, len(self._specs), scheduler=scheduler, services=services)
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {name: value for name, value in super().details.items() if name != _HAS_READINESS_HOOK}
+
+    @property
+    def overlaps(self) -> bool:
+        return bool(self.options.acceleration and self.options.acceleration.overlaps)
+
+    async def start(self) -> None:
+        folder = Path(self._specs[0].model_folder)
+        with _failing_the_load(self.info.name):
+            self._warm_ups += await asyncio.to_thread(read_warm_ups, self._config, self._signature, folder)
+        await super().start()
+        self.is_starting = False
+
+    async def reload(self) -> None:
+        if not isinstance(self._scheduler, IterativeScheduler):
+            return await super().reload()
+        try:
+            async with self._scheduler.held():  # a paused instance would get no more steps of its requests
+                await super().reload()
+        finally:
+            self._dispatch()
+
+    def workers_for(self, call: OpenCall) -> list[Asker | None]:
+        seat = self._scheduler.seat_of(call)
+        return [instance.asker for index, instance in enumerate(self._serving) if seat in (None, index)]
+
+    def signal_cancellation(self, call: OpenCall) -> None:
+        """Its `is_cancelled()` turns true, and it stays open."""
+        for instance in self._serving:
+            instance.cancel(call)
+
+    def release(self, release: Release) -> None:
+        assert isinstance(self._scheduler, IterativeScheduler)
+        self._scheduler.release(release.sequence_id, runs_again=release.runs_again)
+        self._dispatch()
+
+    async def is_ready(self) -> bool:
+        """An instance that is being restarted has no say, as the others serve meanwhile."""
+        running = [instance for instance in self._serving if instance.state is ModelState.READY]
+        probes = [instance.probe() for instance in running if _HAS_READINESS_HOOK in instance.details]
+        return bool(running) and all(await asyncio.gather(*probes))
+
+    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+        with Outcome(self.statistics) as outcome:
+            call = self._admit(request, outcome.progress)
+            try:
+                with awaiting_call(self, call):
+                    while (event := await self._next_event(call, outcome)) is not None:
+                        yield event
+            finally:
+                self._close(call)
+
+    async def first_event(self, request: Request) -> Event | None:
+        with Outcome(self.statistics) as outcome:
+            call = self._admit(request, outcome.progress)
+            try:
+                return await self._next_event(call, outcome)
+            finally:
+                self._close(call)
+
+    def _admit(self, request: Request, progress: Progress) -> OpenCall:
+        assert isinstance(request, TensorRequest)
+        if self.info.is_decoupled:
+            require_stream(request, f"The model '{self.info.name}' is decoupled")
+        request = self._signature.admit(request)
+        progress.rows = self._signature.count_rows(request)
+        return self._open(request, progress)
+
+    async def _next_event(self, call: OpenCall, outcome: Outcome) -> Event | None:
+        event = await (self._line.next_event(call) if self._line else call.next_event())
+        if event is not None:
+            outcome.note(event)
+        return self._signature.present(event) if isinstance(event, TensorResult) else event
+
+    def _close(self, call: OpenCall) -> None:
+        if self._line:
+            self._line.leave(call)
+        super()._close(call)
+
+    def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:
+        super()._hand_over(calls, instance)
+        if self._line:
+            for call in calls:
+                self._line.join(call)
+
+    def _spec_for(self, seat: int) -> TritonSpec:
+        return self._specs[seat]
+
+
+@contextmanager
+def _failing_the_load(name: str) -> Iterator[None]:
+    try:
+        yield
+    except HandrailError as error:
+        raise HandrailError(f"'{name}' failed to load: {error}.", ErrorCode.UNAVAILABLE) from error
+
+
+def _instance_specs(spec: TritonSpec, config: Config) -> Iterator[TritonSpec]:
+    for group in config["instance_group"]:
+        kind = group["kind"].removeprefix("KIND_")
+        for index in range(group["count"]):
+            for device_id in group["gpus"] if kind == "GPU" else [0]:
+                name = f"{group['name']}_{index}"
+                yield replace(spec, instance_name=name, instance_kind=kind, device_id=device_id)

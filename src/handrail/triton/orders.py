@@ -1,0 +1,102 @@
+"""What one round of loading is to do: the models asked for, and the members of their ensembles."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from handrail.core.errors import HandrailError
+from handrail.core.model import ModelInfo
+from handrail.schemas.model_config import CONFIG_FILE, read_config
+from handrail.targets.plan import ModelPlan
+from handrail.targets.triton_models import Location, Source
+from handrail.triton.devices import Devices
+from handrail.triton.ensemble.steps import member_names
+from handrail.triton.fingerprints import Fingerprint, fingerprint
+from handrail.triton.repository import config_of, plan_model
+
+Sources = dict[str, list[Source]]  # by name; a name with several is unusable
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    name: str
+    plans: tuple[ModelPlan, ...] = ()  # one for each version, or else there is a fault
+    fault: str | None = None
+    members: tuple[str, ...] = ()
+    files: Fingerprint = frozenset()
+    config_json: str | None = None  # sent in place of the config file
+
+
+@dataclass(frozen=True, slots=True)
+class Planner:
+    """Only reads files, so it may run in a thread."""
+
+    locations: tuple[Location, ...]
+    devices: Devices
+    other_names: Collection[str]  # of the handlers and checkpoints
+    tracks_files: bool
+
+    def scan(self) -> Sources:
+        sources: Sources = {}
+        for location in self.locations:
+            for source in location.scan():
+                sources.setdefault(source.name, []).append(source)
+        for location in self.locations:
+            self._add_members(location.path, sources)
+        return sources
+
+    def files_of(self, sources: list[Source]) -> Fingerprint:
+        folders = (source.folder for source in sources if self.tracks_files)
+        return frozenset(file for folder in folders for file in fingerprint(folder))
+
+    def plan(self, names: Iterable[str], sources: Sources, configs: Mapping[str, str | None]) -> list[Order]:
+        """Members come before their ensembles."""
+        orders: dict[str, Order] = {}
+
+        def add(name: str, ensembles: tuple[str, ...]) -> None:
+            if name in orders:
+                return
+            order, path = self._order(name, sources[name], configs.get(name)), (*ensembles, name)
+            if outer := next((member for member in order.members if member in path), None):
+                cycle = " -> ".join((name, *path[path.index(outer) :]))
+                order = Order(
+                    name, fault=f"The ensemble '{name}' contains itself: {cycle}.", files=order.files
+                )
+            for member in order.members:
+                if member in sources and member not in self.other_names:
+                    add(member, path)
+            orders[name] = order
+
+        for name in names:
+            add(name, ())
+        return list(orders.values())
+
+    def _add_members(self, folder: Path, sources: Sources) -> None:
+        """An ensemble whose folder alone was given finds the members that it lacks beside itself."""
+        try:
+            members = member_names(read_config(folder / CONFIG_FILE, folder.name))
+        except HandrailError:  # planning reports it, if the folder is a model's
+            return
+        if missing := [name for name in members if name not in sources and name not in self.other_names]:
+            for source in Location(folder.parent, is_repository=True).scan():
+                if source.name in missing and source.name not in sources:
+                    sources[source.name] = [source]
+                    self._add_members(source.folder, sources)
+
+    def _order(self, name: str, sources: list[Source], config_json: str | None) -> Order:
+        order = Order(name, files=self.files_of(sources), config_json=config_json)
+        if (count := len(sources) + (name in self.other_names)) > 1:
+            return replace(order, fault=name_clash(name, count))
+        try:
+            plans = plan_model(sources[0], self.devices, config_json)
+        except HandrailError as error:
+            return replace(order, fault=error.message)
+        return replace(order, plans=tuple(plans), members=members_of(plans[0].info))
+
+
+def members_of(info: ModelInfo) -> tuple[str, ...]:
+    return tuple(member_names(config_of(info))) if info.is_ensemble else ()
+
+
+def name_clash(name: str, count: int) -> str:
+    return f"{count} models are named '{name}'; tell them apart with NAME=TARGET."

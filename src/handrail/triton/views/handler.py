@@ -1,0 +1,37 @@
+"""A handler or pipeline under /v2: the JSON of its HTTP body goes in, and the JSON of its reply comes out."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from handrail.core.errors import HandrailError
+from handrail.core.events import HandlerItem, HandlerResult, TensorResult
+from handrail.core.model import Model
+from handrail.core.requests import HandlerRequest, TensorRequest
+from handrail.core.tensors import BYTES, unpack_strings
+from handrail.triton.streams import require_stream
+from handrail.triton.views.view import View, declare, string_tensor
+
+_INPUT = "json_input"
+_OUTPUT = "json_output"
+_JSON = "application/json"
+_YIELDS = "The handler yields its results"
+
+
+class HandlerView(View):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model, [declare(_INPUT, BYTES)], [declare(_OUTPUT, BYTES)])
+
+    async def _answer(self, request: TensorRequest) -> AsyncGenerator[TensorResult, None]:
+        if request.parameters:
+            names = ", ".join(request.parameters)
+            raise HandrailError(f"A handler takes no request parameters; put these in '{_INPUT}': {names}.")
+        [body] = unpack_strings(request.inputs[0])
+        async with aclosing(self._model.submit(HandlerRequest(body, _JSON, _JSON))) as events:
+            async for event in events:
+                assert isinstance(event, HandlerResult | HandlerItem)
+                if isinstance(event, HandlerResult):
+                    yield TensorResult((string_tensor(_OUTPUT, bytes(event.body)),))
+                    return
+                require_stream(request, _YIELDS)
+                yield TensorResult((string_tensor(_OUTPUT, bytes(event.body)),), is_last=False)
+        require_stream(request, _YIELDS)

@@ -1,0 +1,154 @@
+"""Turns records into bytes for another process, and back.
+
+A packet is two lengths, a JSON outline, then every buffer in the order of the outline. Buffers are never
+escaped or parsed, and decoding builds only types marked with `@record`, so a packet cannot run code.
+Sequences come back as tuples, and buffers as views of the packet.
+"""
+
+import io
+import json
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from handrail.core.records import FIELDS_BY_TYPE, TYPES_BY_NAME, Buffer
+
+PREFIX = struct.Struct("<QQ")  # bytes of outline, bytes of buffers
+MAX_PACKET_BYTES = 2**33
+
+_SCALARS = frozenset([str, int, float, bool, type(None)])
+LARGEST_JOINED_BYTES = 2**16  # above this, a copy costs more than another write
+# The C halves of json.dumps and json.loads, which would be set up anew for each packet.
+_json: Any = json
+_write_json = _json.encoder.c_make_encoder(
+    None, None, _json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
+)
+_read_json = _json.JSONDecoder().scan_once
+
+# Filled while modules are imported, and constant from then on.
+_flatteners: dict[type, Callable[[Any, list[Buffer]], list[Any] | None]] = {}
+_restorers: dict[str, Callable[[list[Any], memoryview], Any]] = {}
+
+
+class CorruptPacketError(Exception):
+    """The bytes are not a packet, so nothing after them can be trusted either."""
+
+
+def add_shortcut(
+    cls: type,
+    tag: str,
+    flatten: Callable[[Any, list[Buffer]], list[Any] | None],
+    restore: Callable[[list[Any], memoryview], Any],
+) -> None:
+    """A flat outline, beginning with `tag`, for whole packets of a busy type. `flatten` may decline."""
+    _flatteners[cls], _restorers[tag] = flatten, restore
+
+
+def encode(value: object) -> bytes:
+    return b"".join(encode_parts(value))
+
+
+def encode_parts(value: object) -> list[Buffer]:
+    """A packet in pieces. Large buffers are among them uncopied, and must not change until they are sent."""
+    buffers: list[Buffer] = []
+    shortcut = _flatteners.get(type(value))
+    node = (shortcut and shortcut(value, buffers)) or _flatten(value, buffers)
+    outline, buffer_bytes = "".join(_write_json(node, 0)).encode(), 0
+    for buffer in buffers:
+        buffer_bytes += len(buffer)
+    parts = [PREFIX.pack(len(outline), buffer_bytes) + outline, *buffers]
+    return parts if buffer_bytes > LARGEST_JOINED_BYTES else [b"".join(parts)]
+
+
+def decode(outline: Buffer, buffers: Buffer) -> Any:
+    try:
+        node, _ = _read_json(str(outline, "ascii"), 0)
+        if type(node) is not list:
+            return node
+        if shortcut := _restorers.get(node[0]):
+            return shortcut(node, memoryview(buffers))
+        return _restore(node, [memoryview(buffers)])
+    except (ValueError, TypeError, LookupError, RecursionError, StopIteration) as error:
+        raise CorruptPacketError from error
+
+
+def read_packet(stream: io.BufferedIOBase) -> Any:
+    """Block until the next value has arrived. Its buffers are writable. EOFError: the peer has gone."""
+    if len(prefix := stream.read(PREFIX.size)) < PREFIX.size:
+        raise EOFError
+    outline_bytes, buffer_bytes = PREFIX.unpack(prefix)
+    if outline_bytes + buffer_bytes > MAX_PACKET_BYTES:
+        raise CorruptPacketError
+    outline, buffers = stream.read(outline_bytes), bytearray(buffer_bytes)  # apart, so that these are aligned
+    if len(outline) < outline_bytes or stream.readinto(buffers) < buffer_bytes:
+        raise EOFError
+    return decode(outline, buffers)
+
+
+class PacketSplitter:
+    """For an event loop: takes a stream in whatever pieces it comes, and copies each byte at most twice."""
+
+    def __init__(self) -> None:
+        self._pieces: list[Buffer] = []
+        self._missing_bytes = PREFIX.size
+
+    def feed(self, data: bytes) -> Iterator[Any]:
+        if self._pieces:
+            self._pieces.append(data)
+            self._missing_bytes -= len(data)
+            if self._missing_bytes > 0:
+                return
+            data = b"".join(self._pieces)
+        whole = memoryview(data)
+        start, size = 0, len(whole)
+        while (end := start + PREFIX.size) <= size:
+            outline_bytes, buffer_bytes = PREFIX.unpack_from(whole, start)
+            if outline_bytes + buffer_bytes > MAX_PACKET_BYTES:
+                raise CorruptPacketError
+            middle = end + outline_bytes
+            if (end := middle + buffer_bytes) > size:
+                break
+            yield decode(data[start + PREFIX.size : middle], whole[middle:end])
+            start = end
+        self._pieces, self._missing_bytes = [bytes(whole[start:])] if start < size else [], end - size
+
+
+def _flatten(value: Any, buffers: list[Buffer]) -> Any:
+    """Anything but a scalar becomes a list that begins with its tag."""
+    if (fields := FIELDS_BY_TYPE.get(type(value))) is not None:
+        node = [type(value).__name__]
+        for name in fields:
+            item = getattr(value, name)
+            node.append(item if type(item) in _SCALARS else _flatten(item, buffers))
+        return node
+    if isinstance(value, (tuple, list)):
+        node, items = ["tuple"], value
+    elif isinstance(value, dict):
+        node, items = ["dict"], [*value, *value.values()]
+    elif value is None or isinstance(value, (str, int, float)):
+        return value
+    else:
+        view = memoryview(value)
+        buffers.append(view.cast("B") if view.nbytes else memoryview(b""))
+        return ["buffer", view.nbytes]
+    for item in items:
+        node.append(item if type(item) in _SCALARS else _flatten(item, buffers))
+    return node
+
+
+def _restore(node: list[Any], unread: list[memoryview]) -> Any:
+    """`unread` holds one view: the buffers that no node has taken yet."""
+    tag = node.pop(0)
+    if tag == "buffer":
+        buffer, unread[0] = unread[0][: node[0]], unread[0][node[0] :]
+        if len(buffer) != node[0]:
+            raise CorruptPacketError
+        return buffer
+    for place, item in enumerate(node):
+        if type(item) is list:
+            node[place] = _restore(item, unread)
+    if tag == "tuple":
+        return tuple(node)
+    if tag == "dict":
+        return dict(zip(node[: len(node) // 2], node[len(node) // 2 :], strict=True)) if node else {}
+    return TYPES_BY_NAME[tag](*node)

@@ -1,0 +1,36 @@
+"""The ways to run a model. Each is imported only when chosen, as their dependencies differ."""
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.runtime import Front, Runtime
+from handrail.core.specs import EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec, TritonSpec
+
+
+def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
+    if isinstance(spec, EngineSpec | PipelineSpec):
+        from handrail.worker.runtimes.hub_timeouts import bound_hub_requests
+
+        bound_hub_requests()
+    match spec:
+        case HandlerSpec():
+            from handrail.worker.runtimes.handler.runtime import load_handler
+
+            return load_handler(spec)
+        case TritonSpec():
+            from handrail.worker.runtimes.triton.loading import load_triton_model
+
+            return load_triton_model(spec, front)
+        case EngineSpec():
+            try:
+                from handrail.worker.runtimes.generate.runtime import load_generator
+            except ModuleNotFoundError as error:
+                message = f"The engine needs the package '{error.name}': install Handrail's 'engine' extra."
+                raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
+            return load_generator(spec, front)
+        case PipelineSpec():
+            try:
+                from handrail.worker.runtimes.pipeline.runtime import load_pipeline
+
+                return load_pipeline(spec)
+            except ModuleNotFoundError as error:
+                message = f"A pipeline needs the package '{error.name}': install Handrail's 'engine' extra."
+                raise HandrailError(message, ErrorCode.UNSUPPORTED) from error

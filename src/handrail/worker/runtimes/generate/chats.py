@@ -1,0 +1,228 @@
+"""From a request's chat to the text that the model continues.
+
+A template is the checkpoint's code, run by transformers in Jinja's immutable sandbox. A request gives it only
+data, and what the template would not read is refused rather than lost.
+"""
+
+import hashlib
+import inspect
+import json
+import time
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import Any
+
+from jinja2 import Template, meta
+from jinja2.sandbox import safe_range
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers.utils import chat_template_utils
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.requests import ChatEnding, GenerationRequest, Media, Message, ToolCall
+from handrail.inputs.generation import ending_of
+from handrail.worker.runtimes.generate.replies.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
+from handrail.worker.runtimes.generate.replies.tools import (
+    ID_CHARACTERS,
+    MISTRAL,
+    format_of,
+    offered_tools,
+    template_of,
+)
+
+MAX_RENDERED_CHARACTERS = 16 * 2**20
+RENDER_TIMEOUT_S = 5.0
+_MOST_ERROR_CHARACTERS = 300
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's and most others'; DeepSeek's and Granite's
+
+
+class ChatTemplate:
+    """`templater` is a tokenizer, or the processor of a model that sees. Any thread may use it."""
+
+    def __init__(self, templater: Any, *, sees: bool) -> None:
+        self._templater = templater
+        self._sees = sees
+        self._special_tokens = dict(getattr(templater, "tokenizer", templater).special_tokens_map)
+        self._takes_parts = cache(self._probe_parts)
+
+    def render(self, request: GenerationRequest) -> str:
+        assert isinstance(request.prompt, tuple)
+        tools = offered_tools(request)
+        if not (source := template_of(self._templater, has_tools=bool(tools))):
+            raise HandrailError(
+                "This model has no chat template; send text to continue as 'inputs' to POST /, "
+                "or from Python with chat=False."
+            )
+        try:
+            return self._render(source, request, tools)
+        except HandrailError:
+            raise
+        except Exception as error:
+            # Besides Jinja's own errors, a template raises whatever Python does for its operations.
+            cause = str(error)[:_MOST_ERROR_CHARACTERS].rstrip(".")
+            raise HandrailError(f"The model's chat template refused the messages: {cause}.") from error
+
+    def _render(self, source: str, request: GenerationRequest, tools: list[Any]) -> str:
+        assert isinstance(request.prompt, tuple)
+        messages, arguments, variables = request.prompt, self._arguments(request), _variables_of(source)
+        uses_tools = tools or any(message.tool_calls or message.role == "tool" for message in messages)
+        if uses_tools and "tools" not in _variables_of(template_of(self._templater, has_tools=True)):
+            raise HandrailError("This model's chat template has no place for tools.", ErrorCode.UNSUPPORTED)
+        chat = [self._message(message, source) for message in messages]
+        read = {name: value for name, value in arguments.items() if name in variables}
+        effort = _effort_arguments(request.reasoning_effort, variables)
+        options = {"tools": tools or None, **_ending_options(request), **effort, **read}
+        # transformers renders without limits, but only it knows what each processor does to a chat first.
+        self._rehearse(source, chat, options)
+        text = str(self._templater.apply_chat_template(chat, tokenize=False, **options))
+        text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
+        for name, value in arguments.items():
+            if name not in read and not _changes_nothing(name, value, source, text):
+                raise HandrailError(
+                    f"This model's chat template does not read '{name}'.", ErrorCode.UNSUPPORTED
+                )
+        if request.reasoning_effort == "none" and not effort and _may_think(source, text):
+            message = "This model's chat template cannot turn thinking off, as 'reasoning_effort' asks."
+            raise HandrailError(message, ErrorCode.UNSUPPORTED)
+        return text
+
+    def _arguments(self, request: GenerationRequest) -> dict[str, Any]:
+        try:
+            arguments = json.loads(request.template_arguments_json)
+        except (ValueError, RecursionError):
+            arguments = None
+        if not isinstance(arguments, dict):
+            raise HandrailError("The chat template's arguments must be a JSON object.")
+        if reserved := arguments.keys() & {*_renderer_options(), *self._special_tokens}:
+            raise HandrailError(f"'{min(reserved)}' is set by the server, and is no template argument.")
+        return arguments
+
+    def _rehearse(self, source: str, chat: list[dict[str, Any]], options: dict[str, Any]) -> str:
+        deadline = time.monotonic() + RENDER_TIMEOUT_S
+
+        def check_time() -> None:
+            if time.monotonic() > deadline:
+                raise HandrailError(f"The model's chat template took over {RENDER_TIMEOUT_S:g} seconds.")
+
+        def timed_range(*bounds: int) -> range:
+            check_time()  # a loop need not write anything
+            return safe_range(*bounds)
+
+        given = {**self._special_tokens, "documents": None, **options, "messages": chat, "range": timed_range}
+        pieces: Iterator[str] = _compile(source).generate(given)
+        kept, characters = [], 0
+        for piece in pieces:
+            check_time()
+            kept.append(piece)
+            if (characters := characters + len(piece)) > MAX_RENDERED_CHARACTERS:
+                message = f"The chat is longer than {MAX_RENDERED_CHARACTERS} characters once it is rendered."
+                raise HandrailError(message)
+        return "".join(kept)
+
+    def _message(self, message: Message, source: str) -> dict[str, Any]:
+        """Templates test for a key, so an empty one is left out."""
+        parts, calls = message.parts, [_tool_call(call, source) for call in message.tool_calls]
+        if calls and "tool_calls" not in source:
+            if (form := format_of(source)) is None:
+                message_text = "This model's chat template has no place for earlier tool calls."
+                raise HandrailError(message_text, ErrorCode.UNSUPPORTED)
+            spelled = form.spell(
+                [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+            )
+            parts, calls = (*parts, spelled), []
+        optional = {
+            "name": message.name,
+            "reasoning_content": message.reasoning,
+            "tool_calls": calls,
+            "tool_call_id": message.tool_call_id and _call_id(message.tool_call_id, source),
+        }
+        content = self._content(message.role, parts, source)
+        return {"role": message.role, "content": content} | {key: one for key, one in optional.items() if one}
+
+    def _content(self, role: str, parts: tuple[str | Media, ...], source: str) -> str | list[dict[str, str]]:
+        texts = [part for part in parts if isinstance(part, str)]
+        has_media = len(texts) < len(parts)
+        if role != "user" and not has_media:
+            parts = ("".join(texts),)  # some templates read only the first part of these
+        if self._sees and (role == "user" or has_media or self._takes_parts(role == "system", source)):
+            return [
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality.value}
+                for part in parts or ("",)
+            ]
+        return "".join(texts)
+
+    def _probe_parts(self, is_system: bool, source: str) -> bool:
+        """Some vision templates want a list of parts from every role, and some only from the user."""
+        roles = ["system", "user"] if is_system else ["user", "assistant", "user"]
+        chat = [{"role": role, "content": [{"type": "text", "text": f"({role} text)"}]} for role in roles]
+        try:
+            text = self._rehearse(source, chat, {"tools": None, "add_generation_prompt": True})
+        except Exception:
+            return False
+        return all(f"({role} text)" in text for role in roles) and "'type'" not in text
+
+
+def _ending_options(request: GenerationRequest) -> dict[str, bool]:
+    assert isinstance(request.prompt, tuple)
+    if (ending := ending_of(request)) is not ChatEnding.OPEN:
+        return {"add_generation_prompt": ending is ChatEnding.NEW_TURN}
+    last = request.prompt[-1]
+    if last.tool_calls or any(isinstance(part, Media) for part in last.parts[-1:]):
+        raise HandrailError("The last message cannot be continued, as it does not end with text.")
+    return {"add_generation_prompt": False, "continue_final_message": True}
+
+
+def _effort_arguments(effort: str | None, variables: frozenset[str]) -> dict[str, Any]:
+    """A template takes a level, or has a switch, or belongs to a model that has no choice."""
+    known = {"reasoning_effort": effort, **dict.fromkeys(_THINKING_SWITCHES, effort != "none")}
+    return {name: value for name, value in known.items() if effort and name in variables}
+
+
+def _may_think(source: str, text: str) -> bool:
+    return Thinking.after(text) is not Thinking.OVER and (THINK_OPEN in source or THINK_CLOSE in source)
+
+
+def _changes_nothing(name: str, value: Any, source: str, text: str) -> bool:
+    """Whether the model does what an argument asks, though its template never reads it."""
+    if name == "enable_thinking" and value is True:
+        return Thinking.after(text) is Thinking.BEGUN
+    if name == "enable_thinking" and value is False:
+        return not _may_think(source, text)
+    return value is None
+
+
+def _tool_call(call: ToolCall, source: str) -> dict[str, Any]:
+    try:
+        arguments = json.loads(call.arguments_json or "{}")
+    except ValueError as error:
+        raise HandrailError(
+            f"The arguments of the call to '{call.name}' are not valid JSON: {error}."
+        ) from error
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": _call_id(call.id, source), "type": "function", "function": function}
+
+
+def _call_id(given: str, source: str) -> str:
+    """A chat may have begun with another model, whose ids Mistral's templates would refuse."""
+    if format_of(source) is not MISTRAL or (len(given) == ID_CHARACTERS and given.isalnum()):
+        return given
+    return hashlib.sha256(given.encode()).hexdigest()[:ID_CHARACTERS]
+
+
+def _compile(source: str) -> Template:
+    template: Template = chat_template_utils._compile_jinja_template(source)
+    return template
+
+
+@lru_cache
+def _variables_of(source: str) -> frozenset[str]:
+    return frozenset(meta.find_undeclared_variables(_compile(source).environment.parse(source)))
+
+
+@cache
+def _renderer_options() -> frozenset[str]:
+    renderers = (
+        PreTrainedTokenizerBase.apply_chat_template,
+        ProcessorMixin.apply_chat_template,
+        chat_template_utils.render_jinja_template,
+    )
+    return frozenset(["messages", *(name for one in renderers for name in inspect.signature(one).parameters)])

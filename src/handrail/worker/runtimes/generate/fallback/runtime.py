@@ -1,0 +1,151 @@
+"""The threads around a transformers model: one owns it, and each call has another that awaits its turn."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from handrail.core import limits
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Done
+from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeRequest, UnloadAdapter
+from handrail.core.runtime import Call, Runtime
+from handrail.core.specs import EngineSpec
+from handrail.engine.engine import TooLongError
+from handrail.media.decoders import Decoders
+from handrail.worker.runtimes.generate.adapters import AdapterShelf
+from handrail.worker.runtimes.generate.fallback.adapters import without_adapter
+from handrail.worker.runtimes.generate.fallback.architecture import measure_context, read_architecture
+from handrail.worker.runtimes.generate.fallback.generation import Job, generate
+from handrail.worker.runtimes.generate.fallback.loading import check_options, load_model
+from handrail.worker.runtimes.generate.fallback.prompts import Prompts
+from handrail.worker.runtimes.generate.fallback.settings import Settings
+from handrail.worker.runtimes.generate.fallback.variants import Variant, adapt_variant
+from handrail.worker.runtimes.generate.processors import load_processor
+from handrail.worker.runtimes.generate.replies.defaults import read_defaults
+from handrail.worker.runtimes.generate.stepper import fail_unexpectedly
+from handrail.worker.runtimes.generate.tokenizers import Tokenizers
+from handrail.worker.runtimes.generate.tokens import TextEncoder
+
+_POLL_S = 0.1
+
+
+def load_fallback(spec: EngineSpec, reason: str) -> Runtime:
+    """`reason` completes the notice "transformers, as ..."."""
+    owner = ThreadPoolExecutor(1, "model")
+    try:
+        return owner.submit(Fallback, spec, reason, owner).result()
+    except BaseException:
+        owner.shutdown(wait=False)
+        raise
+
+
+def _name_inputs(processor: object) -> str:
+    """For a model that sees. The playground offers uploads by these words."""
+    return "text, images, video" if hasattr(processor, "video_processor") else "text, images"
+
+
+class Fallback:
+    """Build it on `owner`'s thread, so that a single team of OpenMP threads does all of the model's work."""
+
+    def __init__(self, spec: EngineSpec, reason: str, owner: ThreadPoolExecutor) -> None:
+        folder = Path(spec.folder)
+        architecture = read_architecture(folder)
+        check_options(spec.options, reason)
+        context = measure_context(folder, architecture.config, spec.limits.max_total_tokens)
+        self._remedy = context.remedy
+        sees = architecture.sees
+        text = TextEncoder(load_processor(folder, sees=sees), context.prompt_tokens, sees=sees)
+        with without_adapter(folder) as plain:
+            model, weights = load_model(plain, architecture, spec.options)
+        settings = Settings(model)
+        self._decoders = Decoders(spec.limits) if sees else None
+        embedding_count = len(model.get_input_embeddings().weight)
+        prompts = Prompts(text, context, embedding_count, self._decoders, spec.options.fetching)
+        config = architecture.config.to_dict() | settings.facts
+        defaults = read_defaults(folder, config, refuses_unimplemented=False)
+        tokenizers = Tokenizers(
+            folder, text, defaults, context.reply_tokens, separate_prompt=context.separate_prompt
+        )
+        replies = tokenizers.replies_for(defaults, text, settings.logit_count)
+        base = Variant(model, settings, text, prompts, replies)
+        self._adapters = AdapterShelf(spec, base, partial(adapt_variant, base, tokenizers))
+        self._owner = owner
+        self._closing = False
+        self.details = {
+            "weights": weights,
+            "ops": f"transformers, as {reason}",
+            "context": f"{context.prompt_tokens} tokens{context.remedy}",
+            "reads": _name_inputs(self._adapters.default.text.processor) if sees else "text",
+        }
+
+    def execute(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            threading.Thread(target=self._answer, args=(call,), name="prepare", daemon=True).start()
+
+    def close(self) -> None:
+        self._closing = True
+        self._owner.shutdown()
+        if self._decoders:
+            self._decoders.close()
+
+    def _answer(self, call: Call) -> None:
+        try:
+            match call.request:
+                case TokenizeRequest(generation):
+                    call.finish(self._adapters.find(generation.adapter).text.tokenize(generation))
+                case LoadAdapter(name, source):
+                    self._take_turn(call, lambda: self._adapters.load(name, source))
+                    call.finish(Done())
+                case UnloadAdapter(name):
+                    self._adapters.unload(name)
+                    call.finish(Done())
+                case request:
+                    assert isinstance(request, GenerationRequest)
+                    self._generate(call, request)
+        except TooLongError as error:
+            call.fail(HandrailError(f"{error.message.removesuffix('.')}{self._remedy}.", ErrorCode.TOO_LONG))
+        except HandrailError as error:
+            call.fail(error)
+        except Exception:
+            fail_unexpectedly(call)
+
+    def _generate(self, call: Call, request: GenerationRequest) -> None:
+        variant = self._adapters.find(request.adapter)
+        with ExitStack() as held:
+            inputs = variant.prompts.build(request, lambda: self._is_unwanted(call), held)
+            held.callback(inputs.clear)  # a cancelled job stays in the queue until its turn
+            tokens = inputs["input_ids"][0].tolist()
+            request = variant.settings.complete(request, len(tokens))
+            reply = variant.replies.open(call, request, tokens)
+            if reply.scores_prompt:
+                _check_scorable(len(tokens), variant.settings.logit_count)
+            reply.begin()
+            job, is_unwanted = Job(request, inputs, reply), partial(self._is_unwanted, call)
+            self._take_turn(call, lambda: generate(variant.model, variant.settings, job, is_unwanted))
+        self._check_wanted(call)
+
+    def _take_turn(self, call: Call, work: Callable[[], None]) -> None:
+        self._check_wanted(call)
+        turn = self._owner.submit(work)
+        while not wait([turn], _POLL_S).done:
+            if self._is_unwanted(call) and turn.cancel():
+                self._check_wanted(call)
+        turn.result()
+
+    def _is_unwanted(self, call: Call) -> bool:
+        return call.cancelled or self._closing
+
+    def _check_wanted(self, call: Call) -> None:
+        if call.cancelled:
+            raise HandrailError("The request was cancelled.", ErrorCode.CANCELLED)
+        if self._closing:
+            raise HandrailError("The model is shutting down.", ErrorCode.UNAVAILABLE)
+
+
+def _check_scorable(prompt_tokens: int, logit_count: int) -> None:
+    if prompt_tokens > (most := limits.MAX_FALLBACK_PROMPT_LOGITS // logit_count):
+        message = f"This model gives log-probabilities for a prompt of at most {most} tokens."
+        raise HandrailError(message, ErrorCode.TOO_LARGE)

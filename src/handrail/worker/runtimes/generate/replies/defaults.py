@@ -1,0 +1,145 @@
+"""The checkpoint's generation config: what holds where a request is silent."""
+
+import json
+import math
+import secrets
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.requests import Sampling
+from handrail.engine.models.checkpoint import Config
+from handrail.engine.sampling import Sampler
+from handrail.engine.stored import read_json, reading
+
+_FILE = "generation_config.json"
+
+# Options that would change the tokens, each with the value at which it does nothing.
+_NOT_IMPLEMENTED: dict[str, object] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "max_time": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": None,
+    "stop_strings": [],
+    "suppress_tokens": [],
+    "token_healing": False,
+    "top_h": None,
+    "watermarking_config": None,
+}
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+# The type of each number that is read, and its least and greatest value.
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "temperature": (float, 0, 1e6),
+    "top_k": (int, 0, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "typical_p": (float, 0, 1),
+    "repetition_penalty": (float, 1e-3, 1e3),
+    "max_new_tokens": (int, 1, math.inf),
+    "max_length": (int, 1, math.inf),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Defaults:
+    sampling: dict[str, Any]
+    end_tokens: frozenset[int]
+    max_new_tokens: int | None
+    max_length: int | None
+
+    def sampler(self, asked: Sampling) -> tuple[Sampler, int | None]:
+        """With its seed, unless it is greedy."""
+        chosen: dict[str, Any] = {"temperature": 1.0} | self.sampling | _without_nulls(asdict(asked))
+        seed = chosen.pop("seed", secrets.randbits(32))  # the generator reads no more bits than these
+        if not chosen.pop("do_sample", False) or chosen["temperature"] == 0:
+            chosen["temperature"] = 0
+            return Sampler(**chosen), None
+        return Sampler(**chosen, generator=torch.Generator().manual_seed(seed)), seed
+
+    def token_limit(self, asked: int | None, prompt_tokens: int, context_tokens: int) -> int:
+        """How many tokens to choose at most. A reply always ends where the context does."""
+        if asked is None:
+            # Some checkpoints set max_length below their context; a longer prompt still gets its answer.
+            asked = self.max_new_tokens or max((self.max_length or 0) - prompt_tokens, 0) or context_tokens
+        return min(max(asked, 1), context_tokens - prompt_tokens)
+
+
+def has_generation_config(folder: Path) -> bool:
+    return (folder / _FILE).exists()
+
+
+def unimplemented_options(folder: Path) -> list[str]:
+    """Those in the generation config that only transformers can apply."""
+    stored = _read(folder)
+    return [name for name, neutral in _NOT_IMPLEMENTED.items() if stored.get(name, neutral) != neutral]
+
+
+def read_defaults(folder: Path, config: Config, *, refuses_unimplemented: bool = True) -> Defaults:
+    stored = _read(folder)
+    if refuses_unimplemented and (names := unimplemented_options(folder)):
+        message = f"The engine does not implement this model's {names[0]} ({stored[names[0]]!r})."
+        raise HandrailError(message, ErrorCode.UNSUPPORTED)
+    for name, value in stored.items():
+        if wanted := _unmet_rule(name, value):
+            raise HandrailError(f"In {folder / _FILE}, {name} must be {wanted}, not {value!r}.")
+    sources = (stored, config.get("text_config") or {}, config)
+    ends: Any = next((ids for source in sources if (ids := source.get("eos_token_id")) is not None), [])
+    return Defaults(
+        sampling={name: stored[name] for name in _SAMPLING if name in stored},
+        end_tokens=frozenset([ends] if isinstance(ends, int) else ends),
+        max_new_tokens=stored.get("max_new_tokens"),
+        max_length=stored.get("max_length"),
+    )
+
+
+def _unmet_rule(name: str, value: Any) -> str | None:
+    if name == "do_sample" and not isinstance(value, bool):
+        return "true or false"
+    if name == "eos_token_id":
+        ids = value if isinstance(value, list) else [value]
+        return None if all(type(one) is int and one >= 0 for one in ids) else "a token id or a list of them"
+    if name in _RANGES:
+        kind, least, most = _RANGES[name]
+        if type(value) not in (int, kind) or not least <= value <= most:
+            return f"an integer of at least {least}" if kind is int else f"a number from {least} to {most:g}"
+    return None
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    if not has_generation_config(folder):
+        return _read_older(folder)
+    with reading(_FILE, folder):
+        stored = json.loads((folder / _FILE).read_bytes())
+    if not isinstance(stored, dict):
+        raise HandrailError(f"{folder / _FILE} must hold a JSON object.")
+    return _without_nulls(stored)
+
+
+def _read_older(folder: Path) -> dict[str, Any]:
+    """Older checkpoints keep these options in config.json, often with all of transformers' own defaults."""
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    stored = {name: config.get(name) for name in (*_NOT_IMPLEMENTED, *_SAMPLING, *_RANGES)}
+    return _without_nulls(stored | ({"max_length": None} if stored["max_length"] == 20 else {}))
+
+
+def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,140 @@
+"""One request's answer: it takes tokens, sends events, and decides when the generation is over."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from handrail.core.errors import HandrailError, internal_error
+from handrail.core.events import Accepted, Event, Finished, FinishReason, Text, Token
+from handrail.core.runtime import Call
+from handrail.engine.sampling import Sampler
+from handrail.worker.runtimes.generate.replies.constraints import Constraint
+from handrail.worker.runtimes.generate.replies.scores import PromptScorer, Score, Scorer
+from handrail.worker.runtimes.generate.replies.transcript import Transcript
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """How a reply's tokens are chosen, and when they end."""
+
+    sampler: Sampler
+    seed: int | None
+    constraint: Constraint | None
+    end_tokens: frozenset[int]
+    stop_tokens: frozenset[int]
+    token_limit: int
+    generates: bool  # if not, the one token that is chosen is thrown away
+
+
+class Reply:
+    """In order: `begin`, `score` if it is wanted, then `choose` and `push` in turn until the call ends.
+
+    None of the last three raises, as that would fail the whole batch: each fails its own call instead.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        prompt_tokens: int,
+        rules: Rules,
+        transcript: Transcript,
+        scorer: Scorer | None,
+        prompt_scorer: PromptScorer | None,
+    ) -> None:
+        self.call = call
+        self.cached_tokens = 0  # set before the first `push`
+        self.scores_prompt = prompt_scorer is not None
+        self.token_limit = rules.token_limit
+        self._prompt_tokens = prompt_tokens
+        self._rules = rules
+        self._transcript = transcript
+        self._scorer = scorer
+        self._prompt_scorer = prompt_scorer
+        self._generated: list[int] = []
+        self._score = Score(None)  # of the token last chosen
+        self._unsent: list[Event] = []
+
+    def begin(self) -> None:
+        self.call.send(Accepted())
+        if self._transcript.echo:
+            self.call.send(Text(self._transcript.echo))
+
+    def score(self, logits: Tensor) -> None:
+        """[rows, vocabulary] for the prompt's next rows. Over all calls, each but the last comes once."""
+        try:
+            if self._prompt_scorer:
+                self._prompt_scorer.push(logits)
+        except Exception as error:
+            self._fail(error)
+
+    def choose(self, logits: Tensor, history: Sequence[int]) -> int:
+        """logits: float32 [vocabulary], on the CPU."""
+        try:
+            allowed = self._rules.constraint.restrict(logits) if self._rules.constraint else logits
+            token = self._rules.sampler.choose(allowed, history, self._generated)
+            if self._scorer:
+                (self._score,) = self._scorer.score(logits[None], [token])
+        except Exception as error:
+            self._fail(error)
+            return 0
+        return token
+
+    def push(self, token: int) -> None:
+        if self.call.ended:
+            return
+        try:
+            if self._prompt_scorer:
+                self.call.send(self._prompt_scorer.result())
+                self._prompt_scorer = None
+            if reason := self._take(token) if self._rules.generates else FinishReason.LENGTH:
+                self._finish(reason)
+        except Exception as error:
+            self._fail(error)
+
+    def _take(self, token: int) -> FinishReason | None:
+        self._generated.append(token)
+        reason = FinishReason.STOP_STRING if token in self._rules.stop_tokens else None
+        reason = FinishReason.EOS if token in self._rules.end_tokens else reason
+        ends, constraint = reason is not None, self._rules.constraint
+        if not ends and constraint and constraint.push(token):
+            reason = FinishReason.EOS
+        if not reason and len(self._generated) >= self.token_limit:
+            reason = FinishReason.LENGTH
+        if self._scorer:
+            self._queue_token(self._scorer.describe(token, self._score, self._transcript.text))
+        self._unsent += self._transcript.push_end(token) if ends else self._transcript.push(token)
+        if reason and self._transcript.stop_string is None:
+            self._amend_last_token(self._transcript.text.rest())
+            self._unsent += self._transcript.close()
+        if not (self._scorer and self._transcript.text.rest()):
+            self._flush()
+        return reason if self._transcript.stop_string is None else FinishReason.STOP_STRING
+
+    def _queue_token(self, event: Token) -> None:
+        if not event.special:
+            self._flush()
+        self._unsent.append(event)
+
+    def _amend_last_token(self, rest: str) -> None:
+        """A token that leaves a character open waits for the next, since the reply may end in its stead."""
+        if rest and self._unsent and isinstance(event := self._unsent[0], Token) and not event.special:
+            self._unsent[0] = replace(event, text=event.text + rest)
+
+    def _flush(self) -> None:
+        for event in self._unsent:
+            self.call.send(event)
+        self._unsent.clear()
+
+    def _finish(self, reason: FinishReason) -> None:
+        self._flush()
+        counts = self._prompt_tokens, len(self._generated)
+        stop_string = self._transcript.stop_string or ""
+        self.call.finish(Finished(reason, *counts, stop_string, self.cached_tokens, self._rules.seed))
+
+    def _fail(self, error: Exception) -> None:
+        if not isinstance(error, HandrailError):
+            logging.getLogger("handrail").exception("A reply failed inside Handrail.")
+            error = internal_error()
+        self.call.fail(error)

@@ -1,0 +1,80 @@
+"""Turns a request's files into pixels and samples. transformers would take a string for a URL or a path."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy
+from PIL import Image
+
+from handrail.core.errors import HandrailError
+from handrail.core.limits import MAX_DECODED_BYTES, past_limit
+from handrail.inputs.base64_text import decode_base64
+from handrail.media.budget import PixelBudget
+from handrail.media.decoders import Decoders, Video
+from handrail.media.records import Picture
+from handrail.media.shapes import check_aspect_ratio
+from handrail.worker.runtimes.handler.images import too_many_pixels
+from handrail.worker.runtimes.pipeline.samples import decode_in_child
+
+
+class MediaReader:
+    """For one request, whose files share the limits."""
+
+    def __init__(self, decoders: Decoders, is_cancelled: Callable[[], bool]) -> None:
+        self.limits = decoders.limits
+        self.frame_budget = PixelBudget(MAX_DECODED_BYTES, self.limits)
+        self._decoders = decoders
+        self._is_cancelled = is_cancelled
+        self._count = 0
+        self._pixels = 0
+        self._duration_s = 0.0
+
+    def image(self, value: object) -> Image.Image:
+        image = to_image(self._decoders.read_image(self._read(value, "image"), self._is_cancelled))
+        self._pixels += image.width * image.height
+        if self._pixels > self.limits.max_image_pixels:
+            raise too_many_pixels(self.limits)
+        return image
+
+    def sound(self, value: object, rate_hz: int) -> Any:
+        left_s = self.limits.max_audio_s - self._duration_s
+        data = decode_in_child(self._read(value, "audio"), rate_hz, int(left_s * rate_hz))
+        if data is None:
+            found = "The request's audio is too long in all"
+            raise past_limit(found, self.limits.max_audio_s, "--max-clip-seconds", unit="s")
+        samples = numpy.frombuffer(bytearray(data), numpy.float32)
+        if not numpy.isfinite(samples).all():
+            raise HandrailError("The audio holds samples that are not finite.")
+        self._duration_s += len(samples) / rate_hz
+        return samples
+
+    def video(self, value: object) -> AbstractContextManager[Video]:
+        return self._decoders.open_video(self._read(value, "video"), self._is_cancelled)
+
+    def _read(self, value: object, noun: str) -> bytes:
+        self._count += 1
+        if self._count > self.limits.max_media_items:
+            raise past_limit(
+                "The request has too many files", self.limits.max_media_items, "--max-media-items"
+            )
+        if isinstance(value, bytes):
+            return value
+        advice = f"Send the {noun} as the body, as base64 or as a data URL; URLs and paths are not read."
+        if not isinstance(value, str):
+            raise HandrailError(advice)
+        try:
+            return decode_base64(value)
+        except ValueError as error:
+            raise HandrailError(advice) from error
+
+
+def to_image(picture: Picture) -> Image.Image:
+    check_aspect_ratio(picture.width, picture.height)
+    return Image.frombytes("RGB", (picture.width, picture.height), bytes(picture.rgb))
+
+
+def each(inputs: object) -> list[Any]:
+    if inputs == []:
+        raise HandrailError("'inputs' is an empty list.")
+    return inputs if isinstance(inputs, list) else [inputs]

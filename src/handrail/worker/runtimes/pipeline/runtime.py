@@ -1,0 +1,107 @@
+"""A pipeline, run as a built-in handler."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Embeddings
+from handrail.core.model import EMBEDDING_TASKS
+from handrail.core.requests import EmbeddingRequest, HandlerRequest
+from handrail.core.runtime import Call
+from handrail.core.specs import PipelineSpec
+from handrail.engine.engine import TooLongError
+from handrail.engine.ops.devices import find_device
+from handrail.media.decoders import Decoders
+from handrail.targets.remote_code import trusts_remote_code
+from handrail.worker.runtimes.handler.runtime import HandlerRuntime
+from handrail.worker.runtimes.pipeline import pictures, sounds, texts
+from handrail.worker.runtimes.pipeline.checkpoint import Checkpoint
+from handrail.worker.runtimes.pipeline.loading import load_transformers_pipeline
+from handrail.worker.runtimes.pipeline.media import MediaReader
+from handrail.worker.runtimes.pipeline.queries import Task, read_query
+
+_Embedder = Callable[[EmbeddingRequest], Embeddings]
+
+
+class PipelineRuntime:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        task: Task,
+        pipeline: Any,
+        embed: _Embedder | None = None,
+        *,
+        is_shortened: bool,
+    ) -> None:
+        """`is_shortened`: --max-total-tokens is less than the model reads."""
+        self.details = {"task": checkpoint.task, "device": str(checkpoint.device)}
+        self._task = task
+        self._pipeline = pipeline
+        self._embed = embed
+        self._is_shortened = is_shortened
+        self._decoders = Decoders(checkpoint.limits, max_children=1)
+        self._call: Call | None = None
+        # Not the task's own name, for which a handler's base64 is decoded before `MediaReader` sees it.
+        self._handler = HandlerRuntime(
+            self._answer,
+            checkpoint.limits,
+            task="audio" if checkpoint.task in sounds.TASKS else "",
+            decodes_images=False,
+        )
+
+    def execute(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            if isinstance(call.request, HandlerRequest):
+                self._call = call
+                self._handler.execute([call])
+                self._call = None
+                continue
+            assert isinstance(call.request, EmbeddingRequest)
+            assert self._embed
+            try:
+                with self._naming_the_flag():
+                    call.finish(self._embed(call.request))
+            except HandrailError as error:
+                call.fail(error)
+
+    def close(self) -> None:
+        self._decoders.close()
+        self._handler.close()
+
+    def _answer(self, data: dict[str, Any]) -> Any:
+        media = MediaReader(self._decoders, lambda: bool(self._call and self._call.cancelled))
+        with self._naming_the_flag():
+            return self._task.answer(self._pipeline, read_query(self._task, data, media))
+
+    @contextmanager
+    def _naming_the_flag(self) -> Iterator[None]:
+        try:
+            yield
+        except TooLongError as error:
+            remedy = " That limit is --max-total-tokens." if self._is_shortened else ""
+            raise HandrailError(error.message + remedy, ErrorCode.TOO_LONG) from error
+
+
+def load_pipeline(spec: PipelineSpec) -> PipelineRuntime:
+    checkpoint = Checkpoint(
+        Path(spec.folder), spec.task, find_device(spec.device), trusts_remote_code(), spec.limits
+    )
+    max_tokens = spec.limits.max_total_tokens
+    transformers.logging.disable_progress_bar()
+    if task := {**texts.TASKS, **pictures.TASKS, **sounds.TASKS}.get(spec.task):
+        with checkpoint.loading():
+            pipeline = load_transformers_pipeline(checkpoint)
+        is_shortened = spec.task in texts.TASKS and texts.shorten_context(pipeline, max_tokens)
+        return PipelineRuntime(checkpoint, task, pipeline, is_shortened=is_shortened)
+    from handrail.worker.runtimes.pipeline import sentences  # its library takes seconds to import
+
+    with checkpoint.loading():
+        model = sentences.load_sentence_model(checkpoint)
+    embed = partial(sentences.embed, model) if spec.task in EMBEDDING_TASKS else None
+    is_shortened = sentences.shorten_context(model, max_tokens)
+    return PipelineRuntime(checkpoint, sentences.TASKS[spec.task], model, embed, is_shortened=is_shortened)

@@ -1,0 +1,62 @@
+import io
+import math
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from handrail.core.errors import ErrorCode
+from handrail.core.events import Failure, Reply
+from handrail.core.requests import HandlerRequest
+from handrail.wire import codec
+from handrail.wire.frames import Batch, Stop
+
+_scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+_keys = st.sampled_from(["buffer", "dict", "Stop"]) | st.text() | st.integers()  # the codec's own tags too
+_values = st.recursive(_scalars, lambda inner: st.lists(inner).map(tuple) | st.dictionaries(_keys, inner))
+
+
+def round_trip(value):
+    return codec.read_packet(io.BytesIO(codec.encode(value)))
+
+
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
+@given(_values)
+def test_plain_values_come_back_equal(value):
+    assert round_trip(value) == value
+
+
+def test_records_follow_one_another_on_a_stream():
+    frames = [
+        Batch({7: HandlerRequest(b"\x00\xff", query={"a": "b"}), 8: HandlerRequest(b"")}),
+        Reply(7, Failure("no", ErrorCode.USER_CODE), final=True),
+        Stop(),
+    ]
+    stream = io.BytesIO(b"".join(map(codec.encode, frames)))
+    assert [codec.read_packet(stream) for _ in frames] == frames
+
+
+def test_values_that_strict_json_lacks_survive():
+    nan, infinity, text = round_trip((math.nan, -math.inf, "\ud800"))
+    assert math.isnan(nan)
+    assert (infinity, text) == (-math.inf, "\ud800")
+
+
+def test_a_buffer_travels_unescaped_and_arrives_writable():
+    data = bytes(range(256))
+    assert codec.encode(data).endswith(data)
+    assert not round_trip(data).readonly
+
+
+def test_a_packet_cut_anywhere_is_the_end_of_the_stream():
+    packet = codec.encode(HandlerRequest(b"body"))
+    for size in range(len(packet)):
+        with pytest.raises(EOFError):
+            codec.read_packet(io.BytesIO(packet[:size]))
+
+
+def test_only_records_are_written_or_built():
+    with pytest.raises(TypeError):
+        codec.encode(object())
+    with pytest.raises(codec.CorruptPacketError):
+        codec.decode(b'["Path", "file"]', b"")
