@@ -11,6 +11,7 @@ from handrail.engine.engine import CACHE_BYTES, block_bytes
 from handrail.engine.models import Network
 from handrail.engine.networks import DRAFT_WEIGHTS
 from handrail.engine.ops.interface import Ops
+from handrail.engine.speculation import Drafting
 from handrail.system.memory import SHARE_FOR_WEIGHTS, memory_limit_bytes
 from handrail.targets.weight_sizes import Runner, gibibytes, held_bytes, measure_folder, suggest_format
 
@@ -39,10 +40,10 @@ def check_memory(
         )
 
 
-def divide_cache(given_bytes: int | None, network: Network) -> tuple[int, int]:
-    """The bytes of the KV cache and of the vision cache."""
+def divide_cache(given_bytes: int | None, network: Network, drafting: Drafting) -> tuple[int, int]:
+    """The bytes of the KV cache, which a draft model shares, and of the vision cache."""
     kv_eighths = 8 - _VISION_EIGHTHS if network.encoder else 8
-    one_context = blocks_for(network.decoder.context_tokens) * block_bytes(network)
+    one_context = blocks_for(network.decoder.context_tokens) * block_bytes(network, drafting)
     total = given_bytes or max(CACHE_BYTES, min(-(-one_context * 8 // kv_eighths), _spare_bytes(network.ops)))
     kv_bytes = total * kv_eighths // 8
     return kv_bytes, total - kv_bytes

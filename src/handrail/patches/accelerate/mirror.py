@@ -40,8 +40,8 @@ class Mirror:
         # A cast of the model rounds these too.
         frequencies = model.get_decoder().rotary_emb.inv_freq
         network.decoder.rotary.frequencies = frequencies.detach().float().cpu().clone()
-        kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network)
         drafting = load_drafting(options, config, str(device))
+        kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, drafting)
         self.capacity = replace(capacity_within(kv_bytes, network, drafting), running_sequences=_RUNNING_ROWS)
         self.engine = Engine(network, self.capacity, drafting)
         self.relay = Relay(self.engine, meter)

@@ -174,7 +174,7 @@ def _load_engine(
     check_memory(folder, "engine", ops.weights, find_device(options.device), options.draft_model)
     drafting = load_drafting(options, config, options.device)
     network = load_network(folder, config, ops, options)
-    kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network)
+    kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, drafting)
     engine = Engine(network, capacity_within(kv_bytes, network, drafting), drafting)
     details = describe_ops(ops, stored_quantised=is_quantised)
     if options.draft_model:
