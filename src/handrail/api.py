@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from handrail.app.fleet import plan_fleet
 from handrail.app.session import Session, main_names
-from handrail.cli.keywords import read_keywords
 from handrail.core.errors import HandrailError
 from handrail.core.limits import RequestLimits
 from handrail.protocols.python.calls import Call, read_call
+from handrail.settings.keywords import read_keywords
 
 __all__ = ["Error", "Model", "load"]
 

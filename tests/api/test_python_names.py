@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import handrail
-from handrail.cli.flags import FLAGS
-from handrail.cli.keywords import read_keywords
 from handrail.core.specs import Weights
+from handrail.settings.declarations import FLAGS
+from handrail.settings.keywords import read_keywords
 from tests.support.servers import write_files
 
 # Each is a promise. A new flag for models becomes a setting too, and is added here on purpose.

@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from handrail.app.members import Member, identify, naming_origin, refuse_idle, refuse_own_idle
-from handrail.app.settings import Settings, Subject, Target
 from handrail.check.findings import Finding, Report
 from handrail.check.machine import Conditions, Machine, this_machine
 from handrail.check.targets import check_target
 from handrail.core.errors import HandrailError
+from handrail.settings.options import Settings, Subject, Target
 from handrail.targets.resolve import find_aliases, find_locally, needs_base, split_name
 
 __all__ = ["Finding", "Report", "check"]

@@ -7,12 +7,11 @@ import socket
 
 from handrail.app.extras import require_ray
 from handrail.app.layout import plan_layout
-from handrail.app.settings import Listeners, Settings
 from handrail.cluster.connection import connect
 from handrail.core.errors import HandrailError
 from handrail.core.fleet import AnyFleet
-from handrail.core.scaling import LOCAL
 from handrail.logs.progress import step
+from handrail.settings.options import LOCAL, Listeners, Settings
 
 
 def plan_cluster_fleet(settings: Settings, listeners: Listeners) -> AnyFleet:

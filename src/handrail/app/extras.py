@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from handrail.app.settings import ModelSettings
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.settings.options import ModelSettings
 from handrail.targets.hub.download import list_repository
 from handrail.targets.hub.files import holds_code
 from handrail.targets.resolve import find_locally, holds_checkpoint

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 
 from handrail.app.members import Member, find_members, naming_origin
-from handrail.app.settings import ModelSettings, Settings, TritonOptions
 from handrail.app.triton_members import TritonMembers
 from handrail.app.workers import Workers, count_copies, plan_workers
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, Model, ModelKind
 from handrail.core.specs import TritonSpec
 from handrail.logs.progress import step, watched_steps, watching
+from handrail.settings.options import ModelSettings, Settings, TritonOptions
 from handrail.supervisor.adapters import AdaptedModel, attach_adapters
 from handrail.supervisor.model import SupervisedModel, run_together
 from handrail.targets.plan import ModelPlan

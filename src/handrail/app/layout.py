@@ -7,16 +7,14 @@ from dataclasses import replace
 from handrail.app.fleet import plan_members
 from handrail.app.members import Member, naming_origin
 from handrail.app.replicas import Recipe
-from handrail.app.settings import ModelSettings, Settings
 from handrail.app.triton_members import TritonMembers
 from handrail.app.workers import count_copies
 from handrail.cluster.units import Layout, Offer, Unit, deployment_name
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelInfo, ModelKind
-from handrail.core.repository import ControlMode
-from handrail.core.scaling import Scaling
 from handrail.core.specs import EngineSpec, HandlerSpec
 from handrail.schemas.model_config import Config
+from handrail.settings.options import ControlMode, ModelSettings, Scaling, Settings
 from handrail.targets.plan import ModelPlan
 from handrail.triton.devices import Devices
 from handrail.triton.orders import Planner

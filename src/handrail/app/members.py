@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from handrail.app.extras import lacks_engine, refuse_if_engine_needed
-from handrail.app.settings import Demand, ModelSettings, Settings, Subject, Target
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
-from handrail.core.scaling import LOCAL
+from handrail.settings.options import LOCAL, Demand, ModelSettings, Settings, Subject, Target
 from handrail.targets.environments import find_python
 from handrail.targets.plan import ModelPlan
 from handrail.targets.resolve import (

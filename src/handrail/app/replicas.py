@@ -8,12 +8,11 @@ from pathlib import Path
 
 from handrail.app.fleet import Fleet, build_fleet
 from handrail.app.members import Member
-from handrail.app.settings import ModelSettings, Subject, TritonOptions
 from handrail.app.workers import Workers, count_copies
 from handrail.cluster.units import Locate
 from handrail.core.model import Model
-from handrail.core.scaling import Scaling
 from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec
+from handrail.settings.options import ModelSettings, Scaling, Subject, TritonOptions
 from handrail.targets.environments import find_python
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import Location

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from handrail.app.fleet import Fleet, plan_fleet
 from handrail.app.session import Session, main_names
-from handrail.app.settings import Settings
 from handrail.core.errors import HandrailError
 from handrail.core.events import HandlerItem, HandlerResult, Text
 from handrail.core.limits import RequestLimits
@@ -16,6 +15,7 @@ from handrail.core.requests import GenerationRequest, HandlerRequest, Media, Mes
 from handrail.inputs.json_text import parse_json
 from handrail.server.application import build_application
 from handrail.server.direct import post_directly
+from handrail.settings.options import Settings
 
 
 @dataclass(frozen=True, slots=True)

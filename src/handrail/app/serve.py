@@ -11,8 +11,6 @@ from functools import partial
 import uvloop
 
 from handrail.app.fleet import plan_fleet
-from handrail.app.settings import Address, Listeners, Settings, Urls
-from handrail.core.access import ANY_ORIGIN, AccessOptions
 from handrail.core.errors import HandrailError
 from handrail.core.fleet import AnyFleet
 from handrail.core.limits import RequestLimits
@@ -24,6 +22,7 @@ from handrail.server.grpc_listener import GrpcListener
 from handrail.server.listener import HttpListener, Listener, ListenerGroup
 from handrail.server.port import Port
 from handrail.server.tls import Tls, load_tls
+from handrail.settings.options import ANY_ORIGIN, AccessOptions, Address, Listeners, Settings, Urls
 
 Announce = Callable[[Catalog, Urls], None]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from handrail.app.members import Member
-from handrail.app.settings import ModelSettings
 from handrail.schemas.model_config import Config
+from handrail.settings.options import ModelSettings
 from handrail.targets.triton_models import Location
 from handrail.triton.devices import Devices
 from handrail.triton.orders import Planner

@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from handrail.app.settings import ModelSettings
 from handrail.check.startup import suggest_acceleration, vet_overlap
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
 from handrail.core.specs import Acceleration, HandlerSpec
+from handrail.settings.options import ModelSettings
 from handrail.supervisor.process import WorkerOptions
 from handrail.supervisor.temporary import TMP
 from handrail.system.cores import ENGINE_VARIABLES, usable_cores

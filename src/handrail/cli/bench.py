@@ -12,10 +12,11 @@ from typer import Argument, Option
 
 from handrail.bench import options
 from handrail.bench.options import Load, Work
-from handrail.cli.access_flags import KEY_VARIABLE, check_key, remove_key_variable
-from handrail.cli.bodies import read_body
-from handrail.cli.terminal import escape, print_line
+from handrail.cli.terminal import print_line
 from handrail.core.errors import HandrailError
+from handrail.inputs.files import read_body
+from handrail.logs.lines import escape
+from handrail.settings.declarations.access import KEY_VARIABLE, check_key, remove_key_variable
 
 if TYPE_CHECKING:
     from handrail.bench.figures import Report

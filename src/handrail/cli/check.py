@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from handrail.cli.choices import read_choices
 from handrail.cli.flags import TARGET_HELP, read_flags
-from handrail.cli.server_settings import listeners
 from handrail.cli.status import showing_progress
 from handrail.cli.terminal import print_line
+from handrail.settings.declarations.server import listeners
+from handrail.settings.sources import read_choices
 
 if TYPE_CHECKING:
     from handrail.app.check import Finding, Report

@@ -5,12 +5,12 @@ from typing import Any
 import typer
 
 from handrail.app.cluster import build_serve_application
-from handrail.cli import server_settings
-from handrail.cli.access_flags import remove_key_variable
-from handrail.cli.choices import read_choices
 from handrail.cli.flags import WithFlags, read_flags
 from handrail.cli.serve import serve
 from handrail.core.errors import HandrailError
+from handrail.settings.declarations import server as server_settings
+from handrail.settings.declarations.access import remove_key_variable
+from handrail.settings.sources import read_choices
 
 # Each is refused with any flag whose name it begins.
 _REFUSED = {

@@ -1,45 +1,20 @@
 """Every flag that is a setting, and the commands' options, which are made from them."""
 
 from inspect import Parameter, Signature
-from types import MappingProxyType
 from typing import Annotated, Any
 
 import typer
 
-from handrail.cli import (
-    access_flags,
-    cluster_flags,
-    kinds,
-    limit_flags,
-    model_flags,
-    server_settings,
-    triton_flags,
-)
-from handrail.cli.flag import Flag, Shape
 from handrail.cli.help import Command
+from handrail.settings import kinds
+from handrail.settings.declarations import FLAGS, Given
+from handrail.settings.declarations import triton as triton_flags
+from handrail.settings.setting import Flag, Shape
 
 TARGET_HELP = (
     "A folder, .py file or Hub id that holds a handler, Triton models, a checkpoint or an adapter; "
     "or a .toml file of models and their settings."
 )
-
-FLAGS = MappingProxyType(
-    {
-        flag.name: flag
-        for group in (server_settings, model_flags, access_flags, limit_flags, cluster_flags, triton_flags)
-        for flag in group.FLAGS
-    }
-)
-
-
-class Given(dict[str, Any]):
-    """The `Values` of the flags that were given."""
-
-    def __missing__(self, name: str) -> Any:
-        flag = FLAGS[name]
-        if flag.shape is not Shape.ONE:
-            return () if flag.shape is Shape.LIST else {}
-        return False if flag.kind is kinds.SWITCH else flag.default
 
 
 class WithFlags(Command):

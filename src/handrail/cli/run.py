@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from handrail.app.settings import Settings
 from handrail.cli import summary
-from handrail.cli.access_flags import KEY_VARIABLE
-from handrail.cli.bodies import read_body, read_file
-from handrail.cli.choices import read_choices
-from handrail.cli.flags import TARGET_HELP, Given, read_flags
+from handrail.cli.flags import TARGET_HELP, read_flags
 from handrail.cli.status import showing_progress
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, ModelKind
 from handrail.core.requests import Media, Modality
+from handrail.inputs.files import read_body, read_file
+from handrail.settings.declarations import Given
+from handrail.settings.declarations.access import KEY_VARIABLE
+from handrail.settings.options import Settings
+from handrail.settings.sources import read_choices
 
 if TYPE_CHECKING:
     from handrail.app.run import Question

@@ -5,11 +5,11 @@ import math
 import shlex
 from urllib.parse import quote
 
-from handrail.cli.access_flags import KEY_VARIABLE
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, Model, ModelInfo, ModelKind, ModelState
 from handrail.core.signature import Signature
 from handrail.core.tensors import BINARY_ONLY
+from handrail.settings.declarations.access import KEY_VARIABLE
 
 _FILE_BY_TASK = {
     **dict.fromkeys(("audio-classification", "automatic-speech-recognition"), "sound.wav"),

@@ -4,18 +4,19 @@ from typing import Annotated
 
 import typer
 
-from handrail.app.settings import Urls
-from handrail.cli import server_settings, summary
-from handrail.cli.access_flags import remove_key_variable
-from handrail.cli.choices import Choices, read_choices
-from handrail.cli.cluster_flags import given_scaling_flag
-from handrail.cli.flag import Values
+from handrail.cli import summary
 from handrail.cli.flags import TARGET_HELP, read_flags
 from handrail.cli.logs import switch_to_json
 from handrail.cli.status import showing_progress
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog
 from handrail.logs.lines import logs_json
+from handrail.settings.declarations import server as server_settings
+from handrail.settings.declarations.access import remove_key_variable
+from handrail.settings.declarations.cluster import given_scaling_flag
+from handrail.settings.options import Urls
+from handrail.settings.setting import Values
+from handrail.settings.sources import Choices, read_choices
 
 EXAMPLES = """
     handrail serve HuggingFaceTB/SmolLM2-135M-Instruct --weights int8

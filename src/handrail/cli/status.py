@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 
-from handrail.cli.terminal import escape, is_terminal
+from handrail.cli.terminal import is_terminal
+from handrail.logs.lines import escape
 from handrail.logs.progress import Step, step, watching
 
 _ERASE = b"\r\x1b[K"

@@ -4,12 +4,12 @@ import re
 import sys
 from contextlib import suppress
 
-from handrail.app.settings import Urls
-from handrail.cli.access_flags import KEY_VARIABLE
 from handrail.cli.sample_requests import sample_request
-from handrail.cli.terminal import bold, escape, is_terminal
+from handrail.cli.terminal import bold, is_terminal
 from handrail.core.model import Catalog, Model, ModelState
-from handrail.logs.lines import defuse, json_line, logs_json, write_whole
+from handrail.logs.lines import defuse, escape, json_line, logs_json, write_whole
+from handrail.settings.declarations.access import KEY_VARIABLE
+from handrail.settings.options import Urls
 
 _LINE_WIDTH = 80
 _LOOPBACKS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}

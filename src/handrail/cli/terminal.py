@@ -4,9 +4,7 @@ import os
 import sys
 from typing import TextIO
 
-
-def escape(text: str) -> str:
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+from handrail.logs.lines import escape
 
 
 def print_line(line: str, stream: TextIO | None = None) -> None:

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.scaling import LOCAL
+from handrail.settings.options import LOCAL
 
 _CONNECT_TIMEOUT_S = 10
 _LONGEST_TMP_BYTES = 16  # Ray's sockets lie 86 bytes below it, and a socket's path holds 103

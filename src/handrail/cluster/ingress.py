@@ -11,10 +11,10 @@ from handrail.cluster.front import Front
 from handrail.cluster.link import Place
 from handrail.cluster.ports import keep_to_loopback
 from handrail.cluster.units import INGRESS, KEY_VARIABLE, Layout
-from handrail.core.access import AccessOptions
 from handrail.core.limits import RequestLimits
 from handrail.server.application import build_application
 from handrail.server.gate import Gate
+from handrail.settings.options import AccessOptions
 
 
 @dataclass(frozen=True, slots=True)

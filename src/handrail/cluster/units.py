@@ -8,8 +8,8 @@ from pathlib import Path
 from handrail.core.fleet import AnyFleet
 from handrail.core.limits import QueueLimits
 from handrail.core.model import Model, ModelInfo, ModelKind
-from handrail.core.scaling import Scaling
 from handrail.core.specs import EngineSpec
+from handrail.settings.options import Scaling
 
 INGRESS = "ingress"
 KEY_VARIABLE = "HANDRAIL_API_KEY"  # a node may have it, for an ingress that runs there

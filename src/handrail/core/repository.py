@@ -23,22 +23,6 @@ class TensorModel(Model, Protocol):
         """Unlike `state`, this also asks the model's own `is_ready`."""
 
 
-class ControlMode(Enum):
-    NONE = "none"  # every model loads at the start, and nothing changes afterwards
-    POLL = "poll"  # the served models follow the files
-    EXPLICIT = "explicit"  # clients load and unload them
-
-
-@dataclass(frozen=True, slots=True)
-class ControlOptions:
-    mode: ControlMode = ControlMode.NONE
-    startup_models: tuple[str, ...] = ()  # in explicit mode; "*" stands for all
-    poll_s: float = 15.0  # 0: never
-    exits_on_error: bool = True
-    has_strict_readiness: bool = True
-    completes_config: bool = True
-
-
 class IndexState(Enum):
     READY = "READY"
     UNAVAILABLE = "UNAVAILABLE"

@@ -28,6 +28,11 @@ def defuse(text: str) -> str:
     return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def escape(text: str) -> str:
+    """As `defuse`, for a text that must stay on one line."""
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+
+
 def json_line(level: str, message: str, **fields: object) -> str:
     """All ASCII, so that nothing in it is a line end or a control to any reader."""
     now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")  # noqa: UP017 (3.10)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from starlette.types import Scope
 
-from handrail.core.access import ANY_ORIGIN, AccessOptions
 from handrail.server.playground.files import FILE_PATHS
+from handrail.settings.options import ANY_ORIGIN, AccessOptions
 
 Headers = dict[bytes, bytes]
 HeaderList = list[tuple[bytes, bytes]]

@@ -12,13 +12,14 @@ from urllib.parse import quote
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from handrail.core.access import AccessOptions, cache_scope
+from handrail.core.access import cache_scope
 from handrail.core.errors import internal_error
 from handrail.logs.lines import open_request
 from handrail.protocols.http import json_response
 from handrail.server.admission import Headers, Keys, Origins, is_from_browser, is_open, preflight_headers
 from handrail.server.playground.routes import PLAYGROUND_PATHS
 from handrail.server.records import UNMATCHED, RequestCounts, choose_request_id, log_request
+from handrail.settings.options import AccessOptions
 
 _CLIENT_LEFT = 499  # as nginx records it
 _METHODS = frozenset({"GET", "HEAD", "POST", "OPTIONS"})

@@ -10,11 +10,12 @@ from urllib.parse import unquote
 import grpc
 from grpc import StatusCode
 
-from handrail.core.access import NO_KEY_SCOPE, AccessOptions, cache_scope
+from handrail.core.access import NO_KEY_SCOPE, cache_scope
 from handrail.logs.lines import open_request
 from handrail.protocols.grpc.statuses import Context
 from handrail.server.admission import Admission, Keys
 from handrail.server.records import UNMATCHED, RequestCounts, choose_request_id, log_request
+from handrail.settings.options import AccessOptions
 
 _Behaviour = Callable[[Any, Context], Awaitable[Any]]
 

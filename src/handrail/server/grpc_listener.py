@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from handrail.core.access import AccessOptions
 from handrail.core.repository import Repository
 from handrail.protocols.kserve.headers import compile_header_pattern
 from handrail.server.bodies import MAX_OPEN_BODIES, MIN_OPEN_BYTES
@@ -14,6 +13,7 @@ from handrail.server.http.connection import Patience
 from handrail.server.port import Port
 from handrail.server.records import RequestCounts
 from handrail.server.tls import Tls
+from handrail.settings.options import AccessOptions
 
 _FOR_EVER_S = 1e9  # gRPC's grace cannot be left out; `abort` is what ends it
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from handrail.core.access import TlsFiles
 from handrail.core.errors import HandrailError
+from handrail.settings.options import TlsFiles
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,8 @@ from pathlib import Path
 from handrail.core.custom_metrics import CustomMetrics
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelsByName, ModelState
-from handrail.core.repository import ControlMode, ControlOptions, IndexEntry, TensorModel
+from handrail.core.repository import IndexEntry, TensorModel
+from handrail.settings.options import ControlMode, ControlOptions
 from handrail.supervisor.instance import SHUTTING_DOWN
 from handrail.targets.triton_models import Location
 from handrail.triton.deadlocks import await_loads

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from handrail.app.extras import install_command, refuse_if_engine_needed
-from handrail.app.settings import CodeOptions, ModelSettings
 from handrail.core.errors import HandrailError
+from handrail.settings.options import CodeOptions, ModelSettings
 from tests.support.servers import write_files
 
 ACCELERATED = ModelSettings(code=CodeOptions(accelerate=True))

@@ -6,11 +6,11 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from handrail.app.serve import warn_if_exposed
-from handrail.cli.access_flags import access_options, remove_key_variable
-from handrail.cli.flags import FLAGS, Given
-from handrail.core.access import AccessOptions, TlsFiles
 from handrail.core.errors import HandrailError
 from handrail.server.tls import load_tls
+from handrail.settings.declarations import FLAGS, Given
+from handrail.settings.declarations.access import access_options, remove_key_variable
+from handrail.settings.options import AccessOptions, TlsFiles
 
 
 def options(keys=(), origins=(), hosts=()):

@@ -10,10 +10,10 @@ from handrail.app.check import check
 from handrail.app.fleet import plan_fleet
 from handrail.app.members import find_members
 from handrail.app.triton_members import TritonMembers
-from handrail.cli.flags import FLAGS
 from handrail.core.errors import HandrailError
 from handrail.core.limits import QueueLimits
 from handrail.core.specs import Weights
+from handrail.settings.declarations import FLAGS
 from tests.support.servers import write_files
 
 MODEL = '[[models]]\ntarget = "./echo"\n'

@@ -4,10 +4,9 @@ import re
 
 import pytest
 
-from handrail.app.settings import Address
 from handrail.core.errors import HandrailError
-from handrail.core.repository import ControlMode, ControlOptions
 from handrail.core.specs import LogOptions
+from handrail.settings.options import Address, ControlMode, ControlOptions
 
 HERE, ANY = "127.0.0.1", "0.0.0.0"
 

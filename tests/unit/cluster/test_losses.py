@@ -17,7 +17,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Reply, TensorFault
 from handrail.core.limits import QueueLimits
 from handrail.core.model import ModelInfo, ModelKind, ModelState
-from handrail.core.scaling import Scaling
+from handrail.settings.options import Scaling
 from handrail.wire import codec
 
 CALL = Call("app", 1, None)

@@ -7,9 +7,9 @@ import pytest
 from starlette.responses import Response
 from starlette.routing import Route, Router
 
-from handrail.core.access import AccessOptions
 from handrail.server.gate import Gate
 from handrail.server.records import RequestCounts
+from handrail.settings.options import AccessOptions
 
 BROWSER = {"user-agent": "Mozilla/5.0"}
 

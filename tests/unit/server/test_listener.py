@@ -15,7 +15,6 @@ import uvloop
 from starlette.responses import Response
 from starlette.routing import Route
 
-from handrail.core.access import AccessOptions
 from handrail.core.limits import RequestLimits
 from handrail.protocols.http import EventStream, guarded, render_error
 from handrail.server import bodies
@@ -27,6 +26,7 @@ from handrail.server.listener import HttpListener
 from handrail.server.port import Port
 from handrail.server.records import RequestCounts
 from handrail.server.routing import Router
+from handrail.settings.options import AccessOptions
 
 MAX_BODY_BYTES = 2**22
 IMPATIENT = Patience(stall_s=0.2)

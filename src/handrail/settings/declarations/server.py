@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import TypeVar
 
-from handrail.app.settings import Address, Listeners, TritonOptions
-from handrail.cli import kinds, triton_flags
-from handrail.cli.access_flags import access_options
-from handrail.cli.flag import Flag, Values
 from handrail.core.errors import HandrailError
-from handrail.core.repository import ControlMode, ControlOptions
 from handrail.core.specs import LogOptions
+from handrail.settings import kinds
+from handrail.settings.declarations import triton as triton_flags
+from handrail.settings.declarations.access import access_options
+from handrail.settings.options import Address, ControlMode, ControlOptions, Listeners, TritonOptions
+from handrail.settings.setting import Flag, Values
 
 _T = TypeVar("_T")
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from handrail.app.settings import Demand, Settings, Subject, Target
-from handrail.cli.flag import Flag, Shape
-from handrail.cli.flags import FLAGS, Given
-from handrail.cli.model_flags import model_settings
-from handrail.cli.server_settings import triton_options
-from handrail.cli.settings_file import Entry, SettingsFile, is_settings_file, read_settings_file
-from handrail.cli.triton_flags import needs_triton_model
 from handrail.core.errors import HandrailError
+from handrail.settings.declarations import FLAGS, Given
+from handrail.settings.declarations.models import model_settings
+from handrail.settings.declarations.server import triton_options
+from handrail.settings.declarations.triton import needs_triton_model
+from handrail.settings.options import Demand, Settings, Subject, Target
+from handrail.settings.setting import Flag, Shape
+from handrail.settings.toml_file import Entry, SettingsFile, is_settings_file, read_settings_file
 
 
 @dataclass(frozen=True, slots=True)

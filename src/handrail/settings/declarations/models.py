@@ -4,15 +4,15 @@ import os
 from functools import partial
 from pathlib import Path
 
-from handrail.app.settings import CodeOptions, ModelSettings, Subject
-from handrail.cli import kinds
-from handrail.cli.cluster_flags import scaling
-from handrail.cli.flag import SERVE_RUN, Flag, Shape, Values
-from handrail.cli.kinds import SWITCH, Place
-from handrail.cli.limit_flags import request_limits
 from handrail.core.errors import HandrailError
 from handrail.core.limits import QueueLimits
 from handrail.core.specs import LOOKUP, EngineOptions, FetchPolicy, Weights
+from handrail.settings import kinds
+from handrail.settings.declarations.cluster import scaling
+from handrail.settings.declarations.limits import request_limits
+from handrail.settings.kinds import SWITCH, Place
+from handrail.settings.options import CodeOptions, ModelSettings, Subject
+from handrail.settings.setting import SERVE_RUN, Flag, Shape, Values
 
 _QUEUE = QueueLimits()
 _SERVE_RUN_CHECK = (*SERVE_RUN, "check")

@@ -1,15 +1,15 @@
 """What the user chose."""
 
+import secrets
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from handrail.core.access import AccessOptions
 from handrail.core.limits import QueueLimits, RequestLimits
-from handrail.core.repository import ControlOptions
-from handrail.core.scaling import Scaling
 from handrail.core.specs import EngineOptions, LogOptions
 
+ANY_ORIGIN = "*"
 EXIT_TIMEOUT_S = 30
+LOCAL = "local"  # in place of an address: a cluster that is started on this machine
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +26,60 @@ class CodeOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class Scaling:
+    """How many replicas of a model a cluster runs, and what each reserves."""
+
+    least: int = 1
+    most: int = 1
+    cpus: float = 1.0
+    gpus: float = 0.0
+
+    @property
+    def first(self) -> int:
+        """A model that may scale to zero still starts once, so that a fault in it stops the start."""
+        return max(self.least, 1)
+
+
+class ControlMode(Enum):
+    NONE = "none"  # every model loads at the start, and nothing changes afterwards
+    POLL = "poll"  # the served models follow the files
+    EXPLICIT = "explicit"  # clients load and unload them
+
+
+@dataclass(frozen=True, slots=True)
+class ControlOptions:
+    mode: ControlMode = ControlMode.NONE
+    startup_models: tuple[str, ...] = ()  # in explicit mode; "*" stands for all
+    poll_s: float = 15.0  # 0: never
+    exits_on_error: bool = True
+    has_strict_readiness: bool = True
+    completes_config: bool = True
+
+
+@dataclass(frozen=True, slots=True)
 class TritonOptions:
     repositories: tuple[str, ...] = ()
     control: ControlOptions = field(default_factory=ControlOptions)
     log: LogOptions = field(default_factory=LogOptions)
     finalize_s: float = EXIT_TIMEOUT_S
+
+
+@dataclass(frozen=True, slots=True)
+class TlsFiles:
+    certificate: str  # PEM, with its chain
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class AccessOptions:
+    """Origins and hosts are in lower case, as browsers send them."""
+
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # any will do; with none, none is asked for
+    tls: TlsFiles | None = None
+    cors_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()  # public names under which a browser may call a keyless server
+    # Turns a key into its scope, in the same way on every port and ingress replica.
+    scope_secret: bytes = field(default_factory=secrets.token_bytes, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from handrail.app.settings import Subject
-from handrail.cli.kinds import Kind
 from handrail.core.errors import HandrailError
+from handrail.settings.kinds import Kind
+from handrail.settings.options import Subject
 
 # By flag. `in` tells whether one was given, and `[]` falls back on its default.
 Values = Mapping[str, Any]

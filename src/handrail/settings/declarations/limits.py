@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from handrail.app.settings import Subject
-from handrail.cli import kinds
-from handrail.cli.flag import SERVE_RUN, Flag, Values
 from handrail.core.errors import HandrailError
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
+from handrail.settings import kinds
+from handrail.settings.options import Subject
+from handrail.settings.setting import SERVE_RUN, Flag, Values
 
 _DEEPEST_JSON = 500  # parsers recurse, and Python allows them 1000 calls
 _LARGEST = 2**31 - 1

@@ -4,9 +4,9 @@ import math
 import re
 from functools import partial
 
-from handrail.cli.flag import Flag, Values
-from handrail.cli.kinds import Kind
-from handrail.core.scaling import Scaling
+from handrail.settings.kinds import Kind
+from handrail.settings.options import Scaling
+from handrail.settings.setting import Flag, Values
 
 _MAX_REPLICAS = 10_000
 _SMALLEST_SHARE = 0.0001  # of a resource, in Ray

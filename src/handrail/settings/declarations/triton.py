@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 
-from handrail.app.settings import EXIT_TIMEOUT_S, Subject
-from handrail.cli import kinds
-from handrail.cli.flag import Flag, Shape, Values
-from handrail.cli.kinds import BOOLEAN, PATTERN, PORT, Kind
 from handrail.core.errors import HandrailError
-from handrail.core.repository import ControlMode
+from handrail.settings import kinds
+from handrail.settings.kinds import BOOLEAN, PATTERN, PORT, Kind
+from handrail.settings.options import EXIT_TIMEOUT_S, ControlMode, Subject
+from handrail.settings.setting import Flag, Shape, Values
 
 # These tune parts of Triton that Handrail does not have.
 _MEANINGLESS = (

@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
-from handrail.cli import kinds
-from handrail.cli.flag import Flag, Shape, Values
-from handrail.cli.kinds import Kind
-from handrail.core.access import ANY_ORIGIN, AccessOptions, TlsFiles
 from handrail.core.errors import HandrailError
+from handrail.settings import kinds
+from handrail.settings.kinds import Kind
+from handrail.settings.options import ANY_ORIGIN, AccessOptions, TlsFiles
+from handrail.settings.setting import Flag, Shape, Values
 
 KEY_VARIABLE = "HANDRAIL_API_KEY"
 

@@ -14,13 +14,13 @@ from datetime import date, datetime, time
 from pathlib import Path
 from typing import Any
 
-from handrail.cli.bodies import read_file
-from handrail.cli.flag import Flag, Shape
-from handrail.cli.flags import FLAGS, Given
-from handrail.cli.kinds import Place
-from handrail.cli.terminal import escape
 from handrail.core.errors import HandrailError
+from handrail.inputs.files import read_file
 from handrail.inputs.json_text import as_utf8
+from handrail.logs.lines import escape
+from handrail.settings.declarations import FLAGS, Given
+from handrail.settings.kinds import Place
+from handrail.settings.setting import Flag, Shape
 
 VERSION = 1
 

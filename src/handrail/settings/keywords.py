@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from handrail.app.settings import Settings
-from handrail.cli import cluster_flags
-from handrail.cli.access_flags import KEY_VARIABLE
-from handrail.cli.choices import read_choices
-from handrail.cli.flag import Flag, Shape
-from handrail.cli.flags import FLAGS, Given
-from handrail.cli.server_settings import create_log_file
-from handrail.cli.settings_file import read_value
 from handrail.core.errors import HandrailError
+from handrail.settings.declarations import FLAGS, Given
+from handrail.settings.declarations import cluster as cluster_flags
+from handrail.settings.declarations.access import KEY_VARIABLE
+from handrail.settings.declarations.server import create_log_file
+from handrail.settings.options import Settings
+from handrail.settings.setting import Flag, Shape
+from handrail.settings.sources import read_choices
+from handrail.settings.toml_file import read_value
 
 # The rule is that a flag for models applies, and that one for the server does not. These are the exceptions.
 _ALSO_APPLY = ("--max-json-depth", "--exit-timeout-secs")

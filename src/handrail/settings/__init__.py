@@ -1,0 +1,1 @@
+"""Each setting is declared once. Flags, the TOML file and the keywords of `load` are three readers of it."""
