@@ -6,8 +6,8 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any, Self
 
-from handrail.app.fleet import plan_fleet
-from handrail.app.session import Session, main_names
+from handrail.app.background import BackgroundLoop, main_names
+from handrail.app.manager import plan_manager
 from handrail.core.errors import HandrailError
 from handrail.core.limits import RequestLimits
 from handrail.protocols.python.calls import Call, read_call
@@ -24,12 +24,12 @@ class Model:
     Its workers end when it is closed or collected, and when Python exits.
     """
 
-    def __init__(self, session: Session, limits: RequestLimits) -> None:
-        self._session = session
+    def __init__(self, loop: BackgroundLoop, limits: RequestLimits) -> None:
+        self._loop = loop
         self._limits = limits
-        self._main_names = main_names(session.catalog)
-        # The session has a hook of its own for the exit, which also waits for the workers.
-        weakref.finalize(self, session.ask_to_stop).atexit = False
+        self._main_names = main_names(loop.catalog)
+        # The loop has a hook of its own for the exit, which also waits for the workers.
+        weakref.finalize(self, loop.ask_to_stop).atexit = False
 
     def __call__(self, inputs: Any, /, *, model: str | None = None, **options: Any) -> Any:
         """Send one request, and return the whole answer. `model` chooses among several.
@@ -43,7 +43,7 @@ class Model:
         A handler that yields, and a decoupled model, return a list.
         """
         call = self._read(inputs, model, options)
-        with closing(self._session.submit(call.model, call.request)) as events:
+        with closing(self._loop.submit(call.model, call.request)) as events:
             return call.whole(list(events))
 
     def stream(
@@ -54,7 +54,7 @@ class Model:
 
     def close(self) -> None:
         """Cancel open calls, end the workers, and return when they have gone. Closing again does nothing."""
-        self._session.close()
+        self._loop.close()
 
     def __enter__(self) -> Self:
         return self
@@ -63,21 +63,21 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<handrail.Model {self._session.describe()}>"
+        return f"<handrail.Model {self._loop.describe()}>"
 
     def _read(self, inputs: object, name: str | None, options: dict[str, Any]) -> Call:
-        self._session.check_open()
+        self._loop.check_open()
         if name is None and len(self._main_names) > 1:
             names = ", ".join(self._main_names)
             raise HandrailError(f"Several models are loaded ({names}); choose one with model=NAME.")
-        catalog = self._session.catalog
+        catalog = self._loop.catalog
         if name is None:
             name = self._main_names[0] if self._main_names else catalog.first().info.name
         return read_call(catalog, name, inputs, options, self._limits)
 
     def _pieces(self, call: Call) -> Generator[Any, None, None]:
         """A method, so that a stream keeps its model from being collected."""
-        with closing(self._session.submit(call.model, call.request)) as events:
+        with closing(self._loop.submit(call.model, call.request)) as events:
             yield from call.pieces(events)
 
 
@@ -87,9 +87,9 @@ def load(target: str | os.PathLike[str], /, **settings: Any) -> Model:
     `settings` are that command's flags, with underscores: `weights="int4"`, `lora={"sql": "./adapter"}`.
     """
     chosen = read_keywords(target, settings)
-    fleet = plan_fleet(chosen, print_to_stderr=True)
-    if not list(fleet.catalog):  # a server may start so, as its clients can load models later
+    manager = plan_manager(chosen, print_to_stderr=True)
+    if not list(manager.catalog):  # a server may start so, as its clients can load models later
         raise HandrailError("There is no model to load; under explicit control, name some in load_model.")
-    session = Session(fleet)
-    session.start()
-    return Model(session, chosen.limits)
+    loop = BackgroundLoop(manager)
+    loop.start()
+    return Model(loop, chosen.limits)

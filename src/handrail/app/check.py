@@ -3,30 +3,33 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from handrail.app.members import Member, identify, naming_origin, refuse_idle, refuse_own_idle
+from handrail.app.targets import ResolvedTarget, identify, naming_origin, refuse_own_unused, refuse_unused
 from handrail.check.findings import Finding, Report
 from handrail.check.machine import Conditions, Machine, this_machine
 from handrail.check.targets import check_target
 from handrail.core.errors import HandrailError
-from handrail.settings.options import Settings, Subject, Target
+from handrail.settings.options import ModelGroup, Settings, TargetSettings
 from handrail.targets.resolve import find_aliases, find_locally, needs_base, split_name
 
 __all__ = ["Finding", "Report", "check"]
 
 
 def check(settings: Settings) -> Report:
-    targets = [*settings.targets, *(Target(path, settings.shared) for path in settings.triton.repositories)]
+    targets = [
+        *settings.targets,
+        *(TargetSettings(path, settings.shared) for path in settings.triton.repositories),
+    ]
     if not targets:
         raise HandrailError("The file names no model to check.")
     if not any(target.settings.code.accelerate for target in targets):
-        refuse_idle((one for one in settings.demands if one.subject is Subject.ACCELERATED), [])
+        refuse_unused((one for one in settings.requirements if one.group is ModelGroup.ACCELERATED), [])
     machine = this_machine()
     reports = [_check(target, machine, has_company=len(targets) > 1) for target in targets]
-    has_weights = any(one.subject is Subject.ENGINE_USERS for one in settings.demands)
+    has_weights = any(one.group is ModelGroup.ENGINE_USERS for one in settings.requirements)
     if has_weights or any(target.origin for target in targets):
-        members = [member for member in map(_identify_if_local, targets, reports) if member]
-        if len(members) == len(targets):
-            refuse_idle(settings.demands, members)
+        resolved = [one for one in map(_identify_if_local, targets, reports) if one]
+        if len(resolved) == len(targets):
+            refuse_unused(settings.requirements, resolved)
     return Report(
         tuple(fact for report in reports for fact in report.facts),
         tuple(finding for report in reports for finding in report.findings),
@@ -34,7 +37,7 @@ def check(settings: Settings) -> Report:
     )
 
 
-def _check(target: Target, machine: Machine, *, has_company: bool) -> Report:
+def _check(target: TargetSettings, machine: Machine, *, has_company: bool) -> Report:
     own, code = target.settings, target.settings.code
     machine = replace(machine, variables={**machine.variables, **own.environment})
     with naming_origin(target):
@@ -53,16 +56,16 @@ def _check(target: Target, machine: Machine, *, has_company: bool) -> Report:
             raise HandrailError(f"Cannot read '{name}': {error.strerror}.") from error
 
 
-def _identify_if_local(target: Target, report: Report) -> Member | None:
-    """Refuses the target's own idle settings. Identifying one on the Hub would download its weights."""
+def _identify_if_local(target: TargetSettings, report: Report) -> ResolvedTarget | None:
+    """Refuses the target's own unused settings. Identifying one on the Hub would download its weights."""
     path = find_locally(split_name(target.text)[1], target.settings.aliases)
     if not path or needs_base(path):
         return None
     try:
-        member = identify(target)
+        resolved = identify(target)
     except HandrailError:
         if report.will_fail:  # it has the cause, with a remedy
             return None
         raise
-    refuse_own_idle(member)
-    return member
+    refuse_own_unused(resolved)
+    return resolved

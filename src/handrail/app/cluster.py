@@ -5,16 +5,16 @@ import re
 import secrets
 import socket
 
+from handrail.app.deployments import plan_layout
 from handrail.app.extras import require_ray
-from handrail.app.layout import plan_layout
 from handrail.cluster.connection import connect
 from handrail.core.errors import HandrailError
-from handrail.core.fleet import AnyFleet
+from handrail.core.manager import ModelManager
 from handrail.logs.progress import step
-from handrail.settings.options import LOCAL, Listeners, Settings
+from handrail.settings.options import LOCAL, ServerOptions, Settings
 
 
-def plan_cluster_fleet(settings: Settings, listeners: Listeners) -> AnyFleet:
+def plan_cluster_manager(settings: Settings, listeners: ServerOptions) -> ModelManager:
     """Find and download the models, and join the cluster. Nothing is deployed."""
     assert settings.ray
     require_ray()
@@ -22,16 +22,16 @@ def plan_cluster_fleet(settings: Settings, listeners: Listeners) -> AnyFleet:
     with step("Starting Ray" if settings.ray == LOCAL else "Joining the Ray cluster"):
         variables = connect(settings.ray)
 
-    from handrail.cluster.fleet import ClusterFleet, find_shortage
+    from handrail.cluster.manager import ClusterModelManager, find_shortage
 
     if shortage := find_shortage(layout):
         if settings.ray == LOCAL:
             raise HandrailError(shortage)
         logging.getLogger("handrail").warning("%s They will wait for more nodes.", shortage)
-    return ClusterFleet(layout, _prefix(listeners), variables)
+    return ClusterModelManager(layout, _prefix(listeners), variables)
 
 
-def _prefix(listeners: Listeners) -> str:
+def _prefix(listeners: ServerOptions) -> str:
     """This process holds its port, so no other living command has the same. Its successor will."""
     address = listeners.http or listeners.grpc
     assert address
@@ -39,7 +39,7 @@ def _prefix(listeners: Listeners) -> str:
     return re.sub("[^A-Za-z0-9.]+", "-", words)
 
 
-def build_serve_application(settings: Settings, listeners: Listeners) -> object:
+def build_serve_application(settings: Settings, listeners: ServerOptions) -> object:
     layout = plan_layout(settings)
 
     from handrail.cluster.ingress import IngressOptions, bind_application

@@ -1,4 +1,4 @@
-"""The fleet of one replica: the same as on a single machine, with its folders where this node has them."""
+"""The models of one replica: the same as on a single machine, with its folders where this node has them."""
 
 import os
 from collections import Counter
@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from handrail.app.fleet import Fleet, build_fleet
-from handrail.app.members import Member
-from handrail.app.workers import Workers, count_copies
+from handrail.app.manager import LocalModelManager, build_manager
+from handrail.app.targets import ResolvedTarget
+from handrail.app.workers import WorkerPlanner, count_copies
 from handrail.cluster.units import Locate
 from handrail.core.model import Model
 from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec
-from handrail.settings.options import ModelSettings, Scaling, Subject, TritonOptions
+from handrail.settings.options import ModelGroup, ModelSettings, Scaling, TritonOptions
 from handrail.targets.environments import find_python
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import Location
@@ -21,29 +21,29 @@ from handrail.triton.orders import Planner
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class ReplicaBuilder:
     """Travels to each replica, and is called there."""
 
-    members: tuple[Member, ...]
+    resolved: tuple[ResolvedTarget, ...]
     triton: TritonOptions
     scaling: Scaling
     sharers: int  # the most replicas that may run this handler's file on one node, under any name
 
-    def __call__(self, locate: Locate, neighbours: Sequence[Model]) -> Fleet:
-        members = [self._move(member, locate) for member in self.members]
-        specs = [member.found.spec for member in members if isinstance(member.found, ModelPlan)]
+    def __call__(self, locate: Locate, neighbours: Sequence[Model]) -> LocalModelManager:
+        resolved = [self._move(one, locate) for one in self.resolved]
+        specs = [one.found.spec for one in resolved if isinstance(one.found, ModelPlan)]
         uses = {Path(spec.file).resolve(): self.sharers for spec in specs if isinstance(spec, HandlerSpec)}
-        workers = Workers(Counter(uses), self.triton.finalize_s, print_to_stderr=True)
-        return build_fleet(members, self.triton, workers, neighbours=neighbours)
+        workers = WorkerPlanner(Counter(uses), self.triton.finalize_s, print_to_stderr=True)
+        return build_manager(resolved, self.triton, workers, neighbours=neighbours)
 
-    def _move(self, member: Member, locate: Locate) -> Member:
-        found, own = member.found, member.target.settings
+    def _move(self, resolved: ResolvedTarget, locate: Locate) -> ResolvedTarget:
+        found, own = resolved.found, resolved.target.settings
         if isinstance(found, Location):
             root = _root_of(found)
             found, copies = replace(found, path=locate(root) / found.path.relative_to(root)), 1
         else:
             found, copies = replace(found, spec=_move_spec(found.spec, locate)), count_copies(found, own)
-        python = own.code.python if member.is_one_of(Subject.CODE) else None
+        python = own.code.python if resolved.belongs_to(ModelGroup.CODE) else None
         settings = replace(
             own,
             engine=_move_draft(own.engine, locate),
@@ -52,7 +52,7 @@ class Recipe:
             allows_adapter_changes=True,  # for the replica's own loads; the ingress refuses those of clients
             code=replace(own.code, python=python and find_python(python)),
         )
-        return Member(replace(member.target, settings=settings), found)
+        return ResolvedTarget(replace(resolved.target, settings=settings), found)
 
     def _variables(self, own: ModelSettings, copies: int) -> dict[str, str]:
         """To Ray, a reservation is only a count. This keeps a worker within it."""

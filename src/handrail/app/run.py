@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, closing
 from dataclasses import dataclass
 
-from handrail.app.fleet import Fleet, plan_fleet
-from handrail.app.session import Session, main_names
+from handrail.app.background import BackgroundLoop, main_names
+from handrail.app.manager import LocalModelManager, plan_manager
 from handrail.core.errors import HandrailError
 from handrail.core.events import HandlerItem, HandlerResult, Text
 from handrail.core.limits import RequestLimits
@@ -19,7 +19,7 @@ from handrail.settings.options import Settings
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class PromptRequest:
     prompt: str
     images: tuple[Media, ...] = ()
     videos: tuple[Media, ...] = ()
@@ -30,19 +30,21 @@ Write = Callable[[str], None]
 
 
 def run(
-    settings: Settings, request: Question | bytes, write: Write, on_ready: Callable[[Catalog], None]
+    settings: Settings, request: PromptRequest | bytes, write: Write, on_ready: Callable[[Catalog], None]
 ) -> None:
     """Send a question or a raw JSON body. The answer goes to `write`, piece by piece."""
     if isinstance(request, bytes):
         # A typing mistake should not cost a model's load.
         parse_json(request, settings.limits.max_json_depth, allow_nan=True)
-    fleet = plan_fleet(settings, print_to_stderr=True)
-    name = _choose_model(fleet.catalog)
-    prepared = _prepare(fleet.catalog.find(name), request) if isinstance(request, Question) else request
-    with closing(Session(fleet)) as session:
-        session.start()
-        on_ready(fleet.catalog)
-        for piece in session.relay(lambda: _answer(fleet, name, prepared, settings.limits)):
+    manager = plan_manager(settings, print_to_stderr=True)
+    name = _choose_model(manager.catalog)
+    prepared = (
+        _prepare(manager.catalog.find(name), request) if isinstance(request, PromptRequest) else request
+    )
+    with closing(BackgroundLoop(manager)) as loop:
+        loop.start()
+        on_ready(manager.catalog)
+        for piece in loop.iterate(lambda: _answer(manager, name, prepared, settings.limits)):
             write(piece)
 
 
@@ -54,7 +56,7 @@ def _choose_model(catalog: Catalog) -> str:
     return names[0]
 
 
-def _prepare(model: Model, question: Question) -> GenerationRequest | bytes:
+def _prepare(model: Model, question: PromptRequest) -> GenerationRequest | bytes:
     if model.info.kind is ModelKind.ENGINE:
         # Pictures go before the text and clips after it, as in the requests that handlers send to SmolVLM2.
         message = Message("user", (*question.images, question.prompt, *question.videos))
@@ -68,9 +70,9 @@ def _prepare(model: Model, question: Question) -> GenerationRequest | bytes:
 
 
 async def _answer(
-    fleet: Fleet, name: str, request: GenerationRequest | bytes, limits: RequestLimits
+    manager: LocalModelManager, name: str, request: GenerationRequest | bytes, limits: RequestLimits
 ) -> AsyncGenerator[str, None]:
-    model = fleet.catalog.find(name)
+    model = manager.catalog.find(name)
     if isinstance(request, GenerationRequest):
         async with aclosing(model.submit(request)) as events:
             async for event in events:
@@ -82,7 +84,7 @@ async def _answer(
                 yield line
     else:
         path = f"/v2/models/{name}/infer" if model.info.kind is ModelKind.TRITON else "/"
-        application = build_application(fleet.catalog, fleet.repository, limits=limits)
+        application = build_application(manager.catalog, manager.repository, limits=limits)
         yield await post_directly(application, path, request)
 
 

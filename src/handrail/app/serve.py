@@ -1,4 +1,4 @@
-"""Serves a fleet on its ports until a signal says to stop."""
+"""Serves the models on their ports until a signal says to stop."""
 
 import asyncio
 import ipaddress
@@ -10,10 +10,10 @@ from functools import partial
 
 import uvloop
 
-from handrail.app.fleet import plan_fleet
+from handrail.app.manager import plan_manager
 from handrail.core.errors import HandrailError
-from handrail.core.fleet import AnyFleet
 from handrail.core.limits import RequestLimits
+from handrail.core.manager import ModelManager
 from handrail.core.model import Catalog, ModelKind
 from handrail.server.allocator import reuse_large_buffers
 from handrail.server.application import build_application
@@ -22,9 +22,16 @@ from handrail.server.grpc_listener import GrpcListener
 from handrail.server.listener import HttpListener, Listener, ListenerGroup
 from handrail.server.port import Port
 from handrail.server.tls import Tls, load_tls
-from handrail.settings.options import ANY_ORIGIN, AccessOptions, Address, Listeners, Settings, Urls
+from handrail.settings.options import (
+    ANY_ORIGIN,
+    AccessOptions,
+    ListenAddress,
+    ServerOptions,
+    ServerUrls,
+    Settings,
+)
 
-Announce = Callable[[Catalog, Urls], None]
+Announce = Callable[[Catalog, ServerUrls], None]
 
 _FLUSH_S = 1.0  # for the errors of the requests in flight to be written, once the workers have gone
 
@@ -40,15 +47,15 @@ class _Ports:
     def addresses(self) -> list[str]:
         return [port.numeric_address for port in (self.http, self.grpc, self.metrics) if port]
 
-    def urls(self, *, allows_metrics: bool) -> Urls:
+    def urls(self, *, allows_metrics: bool) -> ServerUrls:
         def url_of(protocol: str, port: Port | None, path: str = "") -> str | None:
             return f"{protocol}{'s' if self.tls else ''}://{port.address}{path}" if port else None
 
         metrics = url_of("http", self.metrics or self.http, "/metrics") if allows_metrics else None
-        return Urls(url_of("http", self.http), url_of("grpc", self.grpc), metrics)
+        return ServerUrls(url_of("http", self.http), url_of("grpc", self.grpc), metrics)
 
 
-def serve(settings: Settings, listeners: Listeners, *, on_loading: Announce, on_ready: Announce) -> None:
+def serve(settings: Settings, listeners: ServerOptions, *, on_loading: Announce, on_ready: Announce) -> None:
     if not (listeners.http or listeners.grpc):
         raise HandrailError("--allow-http and --allow-grpc are both false, so no request could arrive.")
     tls = load_tls(listeners.access.tls) if listeners.access.tls else None
@@ -59,15 +66,15 @@ def serve(settings: Settings, listeners: Listeners, *, on_loading: Announce, on_
         _bind(listeners.metrics, "--metrics-address", "--metrics-port"),
         tls,
     )
-    fleet = _plan(settings, listeners)
-    if listeners.grpc_is_optional and (not ports.http or _serves_triton(fleet)):
+    manager = _plan(settings, listeners)
+    if listeners.grpc_is_optional and (not ports.http or _serves_triton(manager)):
         ports = replace(ports, grpc=bind_grpc())
     warn_if_exposed(ports.addresses, listeners.access)
-    listener = _build_listener(ports, fleet, listeners, settings.limits)
+    listener = _build_listener(ports, manager, listeners, settings.limits)
     urls = ports.urls(allows_metrics=listeners.allows_metrics)
-    announce_loading, announce_ready = (partial(one, fleet.catalog, urls) for one in (on_loading, on_ready))
+    announce_loading, announce_ready = (partial(one, manager.catalog, urls) for one in (on_loading, on_ready))
     reuse_large_buffers()
-    uvloop.run(_serve(fleet, listener, listeners.drain_s, announce_loading, announce_ready))
+    uvloop.run(_serve(manager, listener, listeners.drain_s, announce_loading, announce_ready))
 
 
 def warn_if_exposed(addresses: list[str], access: AccessOptions) -> None:
@@ -82,16 +89,16 @@ def warn_if_exposed(addresses: list[str], access: AccessOptions) -> None:
         logger.warning("With --cors-origin '*', any web page can use this server; set --api-key.")
 
 
-def _plan(settings: Settings, listeners: Listeners) -> AnyFleet:
+def _plan(settings: Settings, listeners: ServerOptions) -> ModelManager:
     if settings.ray is None:
-        return plan_fleet(settings)
+        return plan_manager(settings)
 
-    from handrail.app.cluster import plan_cluster_fleet
+    from handrail.app.cluster import plan_cluster_manager
 
-    return plan_cluster_fleet(settings, listeners)
+    return plan_cluster_manager(settings, listeners)
 
 
-def _bind(address: Address | None, host_flag: str, number_flag: str) -> Port | None:
+def _bind(address: ListenAddress | None, host_flag: str, number_flag: str) -> Port | None:
     if address is None:
         return None
     port = Port(address.host, address.port, host_flag=host_flag, number_flag=number_flag)
@@ -99,14 +106,16 @@ def _bind(address: Address | None, host_flag: str, number_flag: str) -> Port | N
     return port
 
 
-def _serves_triton(fleet: AnyFleet) -> bool:
-    return any(model.info.kind is ModelKind.TRITON for model in fleet.catalog)
+def _serves_triton(manager: ModelManager) -> bool:
+    return any(model.info.kind is ModelKind.TRITON for model in manager.catalog)
 
 
-def _build_listener(ports: _Ports, fleet: AnyFleet, options: Listeners, limits: RequestLimits) -> Listener:
+def _build_listener(
+    ports: _Ports, manager: ModelManager, options: ServerOptions, limits: RequestLimits
+) -> Listener:
     application = build_application(
-        fleet.catalog,
-        fleet.repository,
+        manager.catalog,
+        manager.repository,
         limits=limits,
         header_pattern=options.http_header_pattern,
         allows_metrics=options.allows_metrics,
@@ -114,16 +123,16 @@ def _build_listener(ports: _Ports, fleet: AnyFleet, options: Listeners, limits: 
     access, logs_requests, metrics = options.access, options.logs_requests, application.metrics
     gate = partial(Gate, access=access, counts=metrics.http, logs_requests=logs_requests)
     context = ports.tls.context if ports.tls else None
-    members: list[Listener] = []
+    listeners: list[Listener] = []
     if ports.http:
-        members.append(HttpListener(ports.http, gate(application.everything), context))
+        listeners.append(HttpListener(ports.http, gate(application.everything), context))
     if ports.metrics:
-        members.append(HttpListener(ports.metrics, gate(application.metrics_only), context))
+        listeners.append(HttpListener(ports.metrics, gate(application.metrics_only), context))
     if ports.grpc:  # last, as it alone would have to be stopped if a later one failed to open
-        members.append(
+        listeners.append(
             GrpcListener(
                 ports.grpc,
-                fleet.repository,
+                manager.repository,
                 options.grpc_header_pattern,
                 metrics.grpc,
                 access=access,
@@ -132,11 +141,11 @@ def _build_listener(ports: _Ports, fleet: AnyFleet, options: Listeners, limits: 
                 max_message_bytes=limits.max_body_bytes,
             )
         )
-    return ListenerGroup(members)
+    return ListenerGroup(listeners)
 
 
 async def _serve(
-    fleet: AnyFleet,
+    manager: ModelManager,
     listener: Listener,
     drain_s: float,
     on_loading: Callable[[], None],
@@ -144,13 +153,13 @@ async def _serve(
 ) -> None:
     await listener.open()
     serving = asyncio.create_task(listener.serve())
-    loading = asyncio.create_task(fleet.start())
+    loading = asyncio.create_task(manager.start())
     signalled = asyncio.Event()
     loop = asyncio.get_running_loop()
 
     def on_signal() -> None:
         if signalled.is_set():
-            fleet.kill()
+            manager.kill()
             loop.call_later(_FLUSH_S, listener.abort)
         signalled.set()
         loading.cancel()
@@ -169,7 +178,7 @@ async def _serve(
             await asyncio.wait([serving], timeout=drain_s)
     finally:
         listener.drain()
-        await fleet.stop()
+        await manager.stop()
         await asyncio.wait([serving], timeout=_FLUSH_S)
         listener.abort()
         await serving

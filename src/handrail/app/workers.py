@@ -17,7 +17,7 @@ from handrail.targets.plan import ModelPlan
 
 
 @dataclass(frozen=True, slots=True)
-class Workers:
+class WorkerPlanner:
     handler_uses: Counter[Path]  # one handler served under two names has two copies too
     finalize_s: float
     print_to_stderr: bool
@@ -48,9 +48,9 @@ class Workers:
         )
 
 
-def plan_workers(plans: list[ModelPlan], finalize_s: float, *, print_to_stderr: bool) -> Workers:
+def plan_workers(plans: list[ModelPlan], finalize_s: float, *, print_to_stderr: bool) -> WorkerPlanner:
     uses = Counter(Path(plan.spec.file).resolve() for plan in plans if isinstance(plan.spec, HandlerSpec))
-    return Workers(uses, finalize_s, print_to_stderr)
+    return WorkerPlanner(uses, finalize_s, print_to_stderr)
 
 
 def count_copies(plan: ModelPlan, settings: ModelSettings) -> int:

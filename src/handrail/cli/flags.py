@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from handrail.cli.help import Command
-from handrail.settings import kinds
+from handrail.settings import value_types as kinds
 from handrail.settings.declarations import FLAGS, Given
 from handrail.settings.declarations import triton as triton_flags
 from handrail.settings.setting import Flag, Shape

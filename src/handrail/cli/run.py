@@ -22,7 +22,7 @@ from handrail.settings.options import Settings
 from handrail.settings.sources import read_choices
 
 if TYPE_CHECKING:
-    from handrail.app.run import Question
+    from handrail.app.run import PromptRequest
 
 EXAMPLES = """
     handrail run HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Name a river."
@@ -54,10 +54,10 @@ def run(
     data: _Data = None,
 ) -> None:
     """Answer one request on standard output, with no port."""
-    from handrail.app.run import Question
+    from handrail.app.run import PromptRequest
 
     os.environ.pop(KEY_VARIABLE, None)  # the worker would inherit it
-    request: Question | bytes
+    request: PromptRequest | bytes
     if data is not None:
         if prompt is not None or image or video or max_new_tokens:
             raise HandrailError("--data is the whole request; leave out the flags that build one.")
@@ -68,13 +68,13 @@ def run(
         request = read_body(data)
     elif prompt is not None:
         images, videos = _media(Modality.IMAGE, image), _media(Modality.VIDEO, video)
-        request = Question(_text(prompt), images, videos, max_new_tokens)
+        request = PromptRequest(_text(prompt), images, videos, max_new_tokens)
     else:
         raise HandrailError("Say what to send, with --prompt or --data.")
     _answer(_settings(target, read_flags(context)), request, as_json=as_json)
 
 
-def _answer(settings: Settings, request: "Question | bytes", *, as_json: bool) -> None:
+def _answer(settings: Settings, request: "PromptRequest | bytes", *, as_json: bool) -> None:
     from handrail.app.run import run
 
     held: list[str] | None = None  # a checkpoint's text, until it is whole; a handler answers in JSON anyway

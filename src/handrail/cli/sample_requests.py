@@ -42,7 +42,7 @@ def sample_request(catalog: Catalog, url: str, key_count: int) -> str:
 
 def _choose_model(catalog: Catalog) -> Model | None:
     """The first that loaded, at its highest version. An ensemble comes before its members."""
-    from handrail.app.session import main_names  # too slow to import for help
+    from handrail.app.background import main_names  # too slow to import for help
 
     names = [*main_names(catalog), *(model.info.name for model in catalog)]
     return next((model for model in map(catalog.find, names) if model.state is not ModelState.FAILED), None)

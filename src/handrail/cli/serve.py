@@ -14,7 +14,7 @@ from handrail.logs.lines import logs_json
 from handrail.settings.declarations import server as server_settings
 from handrail.settings.declarations.access import remove_key_variable
 from handrail.settings.declarations.cluster import given_scaling_flag
-from handrail.settings.options import Urls
+from handrail.settings.options import ServerUrls
 from handrail.settings.setting import Values
 from handrail.settings.sources import Choices, read_choices
 
@@ -41,7 +41,7 @@ def serve(
     choices = read_choices(targets or (), flags)
     _choose_log_format(choices.shared)
     listeners, settings = server_settings.listeners(choices.shared), choices.settings()
-    _refuse_idle_scaling(choices)
+    _refuse_unused_scaling(choices)
     server_settings.create_log_file(settings.triton.log)
     if notice := server_settings.loopback_notice(choices.shared, listeners):
         summary.say(notice)
@@ -50,14 +50,14 @@ def serve(
 
     with showing_progress() as end_progress:
 
-        def on_ready(catalog: Catalog, urls: Urls) -> None:
+        def on_ready(catalog: Catalog, urls: ServerUrls) -> None:
             end_progress()
             summary.show_ready(catalog, urls, len(listeners.access.api_keys))
 
         serve(settings, listeners, on_loading=summary.show_loading, on_ready=on_ready)
 
 
-def _refuse_idle_scaling(choices: Choices) -> None:
+def _refuse_unused_scaling(choices: Choices) -> None:
     for values in (choices.shared, *(entry.values for entry in choices.file.entries)):
         if (flag := given_scaling_flag(values)) and not choices.shared["--ray"]:
             raise HandrailError(f"{flag} needs --ray.")

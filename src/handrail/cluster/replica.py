@@ -21,7 +21,7 @@ from handrail.cluster.units import KEY_VARIABLE, Unit
 from handrail.core.access import cache_scope
 from handrail.core.errors import HandrailError, internal_error
 from handrail.core.events import Done, Event, Failure, Readiness, Reply
-from handrail.core.fleet import AnyFleet
+from handrail.core.manager import ModelManager
 from handrail.core.model import ModelInfo, ask
 from handrail.core.requests import LoadAdapter
 from handrail.core.version import __version__
@@ -47,7 +47,7 @@ class Assignment:
 
 class Replica:
     async def __init__(self, assignment: Assignment) -> None:  # type: ignore[misc]
-        self._fleet: AnyFleet | None = None
+        self._manager: ModelManager | None = None
         if assignment.version != __version__:
             raise HandrailError(f"A node has Handrail {__version__}, and needs {assignment.version}.")
         keep_to_loopback()
@@ -60,22 +60,22 @@ class Replica:
             for other, place in assignment.neighbours
             for offer in other.offers
         ]
-        self._fleet = await asyncio.to_thread(unit.build, self._locate, neighbours)
+        self._manager = await asyncio.to_thread(unit.build, self._locate, neighbours)
         try:
-            await self._fleet.start()
+            await self._manager.start()
         except BaseException:
-            await self._fleet.stop()
+            await self._manager.stop()
             raise
 
     async def __del__(self) -> None:
         """Serve calls this when the replica's last request has ended."""
-        if fleet := self._fleet:
-            self._fleet = None
-            await fleet.stop()
+        if manager := self._manager:
+            self._manager = None
+            await manager.stop()
 
     async def describe(self) -> Description:
-        assert self._fleet
-        catalog = self._fleet.catalog
+        assert self._manager
+        catalog = self._manager.catalog
         models = (model for offer in self._unit.offers for model in catalog.versions(offer.info.name))
         return [(model.info, model.details) for model in models]
 
@@ -111,14 +111,14 @@ class Replica:
         await replies.put(Reply(0, failure, final=True))
 
     async def _events(self, call: Call) -> AsyncGenerator[Event, None]:
-        assert self._fleet
+        assert self._manager
         if call.adapter:
             await self._load_adapter(call.adapter)
         if call.request is None:
-            yield Readiness(await self._fleet.repository.find(call.model, call.version).is_ready())
+            yield Readiness(await self._manager.repository.find(call.model, call.version).is_ready())
             return
         async with aclosing(
-            self._fleet.catalog.find(call.model, call.version).submit(call.request)
+            self._manager.catalog.find(call.model, call.version).submit(call.request)
         ) as events:
             async for event in events:
                 yield event
@@ -126,8 +126,8 @@ class Replica:
     @serve.multiplexed(max_num_models_per_replica=-1)  # type: ignore[untyped-decorator]
     async def _load_adapter(self, name: str) -> None:
         """Serve calls this once for each name, and from then on prefers this replica for that adapter."""
-        assert self._fleet
-        model = self._fleet.catalog.first()
+        assert self._manager
+        model = self._manager.catalog.first()
         folder = await asyncio.to_thread(self._locate, Path(self._unit.adapters[name]))
         try:
             await ask(model, LoadAdapter(name, str(folder)), Done)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from handrail.core.fleet import AnyFleet
 from handrail.core.limits import QueueLimits
+from handrail.core.manager import ModelManager
 from handrail.core.model import Model, ModelInfo, ModelKind
 from handrail.core.specs import EngineSpec
 from handrail.settings.options import Scaling
@@ -34,7 +34,7 @@ class Unit:
     copies: int  # of the worker, in one replica
     concurrency: int  # the requests that keep one replica busy
     # Runs on the replica. It is given the other units' models, which Triton models may call.
-    build: Callable[[Locate, Sequence[Model]], AnyFleet]
+    build: Callable[[Locate, Sequence[Model]], ModelManager]
     adapters: dict[str, str] = field(default_factory=dict)  # name -> folder
     has_sequences: bool = False
 

@@ -83,18 +83,18 @@ class AccessOptions:
 
 
 @dataclass(frozen=True, slots=True)
-class Address:
+class ListenAddress:
     host: str
     port: int  # 0: a free one
 
 
 @dataclass(frozen=True, slots=True)
-class Listeners:
+class ServerOptions:
     """Where the server listens, and what applies to every request there. None: not at all."""
 
-    http: Address | None
-    grpc: Address | None = None
-    metrics: Address | None = None  # a port for /metrics alone
+    http: ListenAddress | None
+    grpc: ListenAddress | None = None
+    metrics: ListenAddress | None = None  # a port for /metrics alone
     grpc_is_optional: bool = False  # open that port only if Triton models are served
     allows_metrics: bool = True
     http_header_pattern: str | None = None  # headers whose names match become parameters of a TensorRequest
@@ -105,7 +105,7 @@ class Listeners:
 
 
 @dataclass(frozen=True, slots=True)
-class Urls:
+class ServerUrls:
     """Where a running server answers. None: it does not."""
 
     http: str | None
@@ -113,7 +113,7 @@ class Urls:
     metrics: str | None  # with its path
 
 
-class Subject(Enum):
+class ModelGroup(Enum):
     """The models for which a setting means something."""
 
     CHECKPOINTS = auto()
@@ -127,11 +127,11 @@ class Subject(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
-    """A setting that was given, and that is refused unless it reaches a model of its subject."""
+class ModelRequirement:
+    """A setting that was given, and that is refused unless it reaches a model of its group."""
 
     label: str  # as the user wrote it, and where
-    subject: Subject
+    group: ModelGroup
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,21 +147,21 @@ class ModelSettings:
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class TargetSettings:
     text: str  # [NAME=]TARGET
     settings: ModelSettings = field(default_factory=ModelSettings)
     adapters: dict[str, str] = field(default_factory=dict)  # name -> folder or Hub id
-    demands: tuple[Demand, ...] = ()  # of the settings that were given for it alone
+    requirements: tuple[ModelRequirement, ...] = ()  # of the settings that were given for it alone
     origin: str | None = None  # its place in a settings file, for messages
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    targets: tuple[Target, ...]
+    targets: tuple[TargetSettings, ...]
     shared: ModelSettings = field(default_factory=ModelSettings)  # for the models that no target names
     adapters: dict[str, str] = field(default_factory=dict)  # each goes to the checkpoint that is its base
     triton: TritonOptions = field(default_factory=TritonOptions)
-    demands: tuple[Demand, ...] = ()
+    requirements: tuple[ModelRequirement, ...] = ()
     ray: str | None = None  # the address of a cluster, or "local"
 
     @property

@@ -6,8 +6,8 @@ from enum import Enum, auto
 from typing import Any
 
 from handrail.core.errors import HandrailError
-from handrail.settings.kinds import Kind
-from handrail.settings.options import Subject
+from handrail.settings.options import ModelGroup
+from handrail.settings.value_types import Kind
 
 # By flag. `in` tells whether one was given, and `[]` falls back on its default.
 Values = Mapping[str, Any]
@@ -33,7 +33,7 @@ class Flag:
     shape: Shape = Shape.ONE
     commands: tuple[str, ...] = SERVE
     is_per_model: bool = False
-    subject: Subject | None = None  # None: it means something whatever is served
+    subject: ModelGroup | None = None  # None: it means something whatever is served
     stands_for: str | None = None  # the flag of the same meaning, which is the one that files use
     other_names: tuple[str, ...] = ()
     variable: str | None = None

@@ -9,7 +9,7 @@ from handrail.settings.declarations import FLAGS, Given
 from handrail.settings.declarations.models import model_settings
 from handrail.settings.declarations.server import triton_options
 from handrail.settings.declarations.triton import needs_triton_model
-from handrail.settings.options import Demand, Settings, Subject, Target
+from handrail.settings.options import ModelGroup, ModelRequirement, Settings, TargetSettings
 from handrail.settings.setting import Flag, Shape
 from handrail.settings.toml_file import Entry, SettingsFile, is_settings_file, read_settings_file
 
@@ -44,23 +44,27 @@ class Choices:
         targets = tuple(map(self._target, self.file.entries))
         owned = {name for target in targets for name in target.adapters}
         adapters = {name: source for name, source in shared["--lora"].items() if name not in owned}
-        demands = tuple(
-            Demand(self._label(flag), flag.subject)
+        requirements = tuple(
+            ModelRequirement(self._label(flag), flag.subject)
             for flag in FLAGS.values()
             if flag.subject and _asks_for_something(flag, shared)
         )
-        return Settings(targets, shared_settings, adapters, triton_options(shared), demands, shared["--ray"])
+        return Settings(
+            targets, shared_settings, adapters, triton_options(shared), requirements, shared["--ray"]
+        )
 
     def _label(self, flag: Flag) -> str:
         return self.spell(flag) if flag.name in self.flags else f"{self.file.name}: {flag.key}"
 
-    def _target(self, entry: Entry) -> Target:
+    def _target(self, entry: Entry) -> TargetSettings:
         values = _merge(self.file.values, entry.values, self.flags)
         adapters = {name: values["--lora"][name] for name in entry.values["--lora"]}
         own_flags = (FLAGS[name] for name in entry.values)
-        demands = tuple(_own_demand(flag, flag.subject, entry) for flag in own_flags if flag.subject)
+        requirements = tuple(
+            _own_requirement(flag, flag.subject, entry) for flag in own_flags if flag.subject
+        )
         try:
-            return Target(entry.target, model_settings(values), adapters, demands, entry.origin)
+            return TargetSettings(entry.target, model_settings(values), adapters, requirements, entry.origin)
         except HandrailError as error:
             raise HandrailError(f"{entry.origin}: {error.message}") from error
 
@@ -88,12 +92,12 @@ def _merge(*layers: Given) -> Given:
 
 
 def _asks_for_something(flag: Flag, values: Given) -> bool:
-    if flag.subject is Subject.TRITON:
+    if flag.subject is ModelGroup.TRITON:
         return needs_triton_model(flag, values)
     return bool(values[flag.name] != Given()[flag.name])
 
 
-def _own_demand(flag: Flag, subject: Subject, entry: Entry) -> Demand:
+def _own_requirement(flag: Flag, subject: ModelGroup, entry: Entry) -> ModelRequirement:
     """Code that opts out of acceleration may opt out of overlap too."""
-    is_opting_out = subject is Subject.ACCELERATED and not entry.values[flag.name]
-    return Demand(flag.key, Subject.CODE if is_opting_out else subject)
+    is_opting_out = subject is ModelGroup.ACCELERATED and not entry.values[flag.name]
+    return ModelRequirement(flag.key, ModelGroup.CODE if is_opting_out else subject)

@@ -19,8 +19,8 @@ from handrail.inputs.files import read_file
 from handrail.inputs.json_text import as_utf8
 from handrail.logs.lines import escape
 from handrail.settings.declarations import FLAGS, Given
-from handrail.settings.kinds import Place
 from handrail.settings.setting import Flag, Shape
+from handrail.settings.value_types import Place
 
 VERSION = 1
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from handrail.app.check import check
-from handrail.app.fleet import plan_fleet
-from handrail.app.members import find_members
-from handrail.app.triton_members import TritonMembers
+from handrail.app.manager import plan_manager
+from handrail.app.targets import resolve_targets
+from handrail.app.triton_targets import TritonTargets
 from handrail.core.errors import HandrailError
 from handrail.core.limits import QueueLimits
 from handrail.core.specs import Weights
@@ -253,7 +253,7 @@ def test_a_fault_beside_the_file_is_refused(load, line, cause):
         load(MODEL, line)
 
 
-@pytest.mark.parametrize("command", [plan_fleet, check])
+@pytest.mark.parametrize("command", [plan_manager, check])
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -274,16 +274,16 @@ def test_a_setting_that_means_nothing_for_the_model_is_refused(load, command, te
 
 def test_a_default_reaches_only_the_models_that_it_is_for(load):
     settings, _ = load(f'compat = true\nweights = "int4"\nworkers = 2\n{MODEL}{CHAT}')
-    assert [model.info.name for model in plan_fleet(settings).catalog] == ["echo", "chat"]
+    assert [model.info.name for model in plan_manager(settings).catalog] == ["echo", "chat"]
     assert "echo will be served as a handler." in check(settings).facts
 
 
 def test_an_adapter_belongs_to_the_model_that_it_stands_under(load):
     second = f'{CHAT}name = "second"\nlora = {{ pirate = "./pirate" }}\n'
-    catalog = plan_fleet(load(CHAT + second)[0]).catalog
+    catalog = plan_manager(load(CHAT + second)[0]).catalog
     assert [model.info.adapters for model in catalog] == [(), ("pirate",)]
     with pytest.raises(HandrailError, match="cannot be named 'pirate'"):
-        plan_fleet(load(f'{CHAT}lora = {{ pirate = "./pirate" }}\n{second}')[0])
+        plan_manager(load(f'{CHAT}lora = {{ pirate = "./pirate" }}\n{second}')[0])
 
 
 def test_each_triton_model_has_the_settings_of_its_target(load, site):
@@ -291,10 +291,10 @@ def test_each_triton_model_has_the_settings_of_its_target(load, site):
         'env.CUDA_VISIBLE_DEVICES = ""\n[[models]]\ntarget = "repository"\n{}\n[[models]]\ntarget = "gpu"\n{}'
     )
     with pytest.raises(HandrailError, match="no GPU is visible"):
-        plan_fleet(load(text.format("compat = true", ""))[0])
+        plan_manager(load(text.format("compat = true", ""))[0])
     settings, _ = load(text.format("timeout = 7", "compat = true"))
-    plan_fleet(settings)
-    members = TritonMembers(find_members(settings))
+    plan_manager(settings)
+    members = TritonTargets(resolve_targets(settings))
     (site / "repository/net").rename(site / "repository/later")
     assert members.settings_of("later").queue.timeout_s == 7
 
@@ -303,4 +303,4 @@ def test_a_member_that_no_target_names_has_the_settings_of_its_ensemble(load, si
     steps = 'platform: "ensemble" ensemble_scheduling { step { model_name: "net" model_version: -1 } }'
     write_files(site, {"repository/chain/config.pbtxt": steps, "repository/chain/1/empty": ""})
     settings, _ = load('[[models]]\ntarget = "gpu"\n[[models]]\ntarget = "repository/chain"\ntimeout = 7')
-    assert TritonMembers(find_members(settings)).settings_of("net").queue.timeout_s == 7
+    assert TritonTargets(resolve_targets(settings)).settings_of("net").queue.timeout_s == 7

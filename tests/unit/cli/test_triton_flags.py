@@ -6,7 +6,7 @@ import pytest
 
 from handrail.core.errors import HandrailError
 from handrail.core.specs import LogOptions
-from handrail.settings.options import Address, ControlMode, ControlOptions
+from handrail.settings.options import ControlMode, ControlOptions, ListenAddress
 
 HERE, ANY = "127.0.0.1", "0.0.0.0"
 
@@ -43,7 +43,7 @@ def test_the_ports(launch, line, ports):
 def test_only_a_flag_opens_a_port_to_other_machines(launch, flags, hosts, notice):
     _, listeners, output = launch(f"--model-repository=m {flags}")
     assert (listeners.http, listeners.grpc, listeners.metrics) == tuple(
-        map(Address, hosts, (8000, 8001, 8002))
+        map(ListenAddress, hosts, (8000, 8001, 8002))
     )
     assert re.findall("serves (.*) on loopback", output) == ([notice] if notice else [])
 

@@ -7,7 +7,7 @@ import socket
 import pytest
 from typer.testing import CliRunner
 
-from handrail.app.cluster import plan_cluster_fleet
+from handrail.app.cluster import plan_cluster_manager
 from handrail.cli.commands import commands
 from handrail.cli.deploy import application
 from handrail.core.errors import HandrailError
@@ -27,7 +27,7 @@ def models(tmp_path, monkeypatch):
     write_model(tmp_path / "plain")
     write_model(tmp_path / "stateful", config="sequence_batching {}")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("handrail.app.serve.serve", lambda *given, **_: plan_cluster_fleet(*given))
+    monkeypatch.setattr("handrail.app.serve.serve", lambda *given, **_: plan_cluster_manager(*given))
     # If a refusal is missed, the test fails here and starts no cluster.
     monkeypatch.setattr("handrail.cluster.connection._init", lambda *_, **__: pytest.fail("it was accepted"))
     monkeypatch.setattr("os.environ", dict(os.environ))

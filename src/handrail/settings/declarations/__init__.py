@@ -3,7 +3,7 @@
 from types import MappingProxyType
 from typing import Any
 
-from handrail.settings import kinds
+from handrail.settings import value_types as kinds
 from handrail.settings.declarations import access, cluster, limits, models, server, triton
 from handrail.settings.setting import Shape
 

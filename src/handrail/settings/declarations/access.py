@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from handrail.core.errors import HandrailError
-from handrail.settings import kinds
-from handrail.settings.kinds import Kind
+from handrail.settings import value_types as kinds
 from handrail.settings.options import ANY_ORIGIN, AccessOptions, TlsFiles
 from handrail.settings.setting import Flag, Shape, Values
+from handrail.settings.value_types import Kind
 
 KEY_VARIABLE = "HANDRAIL_API_KEY"
 

@@ -4,9 +4,9 @@ import math
 import re
 from functools import partial
 
-from handrail.settings.kinds import Kind
 from handrail.settings.options import Scaling
 from handrail.settings.setting import Flag, Values
+from handrail.settings.value_types import Kind
 
 _MAX_REPLICAS = 10_000
 _SMALLEST_SHARE = 0.0001  # of a resource, in Ray

@@ -4,8 +4,8 @@ from functools import partial
 
 from handrail.core.errors import HandrailError
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
-from handrail.settings import kinds
-from handrail.settings.options import Subject
+from handrail.settings import value_types as kinds
+from handrail.settings.options import ModelGroup
 from handrail.settings.setting import SERVE_RUN, Flag, Values
 
 _DEEPEST_JSON = 500  # parsers recurse, and Python allows them 1000 calls
@@ -33,42 +33,42 @@ FLAGS = (
         _COUNT,
         "Pixels in an image or a video's frame.",
         shown_default=f"{DEFAULT_LIMITS.max_image_pixels}; in a frame, {DEFAULT_LIMITS.max_frame_pixels}",
-        subject=Subject.NOT_TRITON,
+        subject=ModelGroup.NOT_TRITON,
     ),
     _of_model(
         "--max-frames",
         _COUNT,
         "Frames sampled from a video.",
         default=DEFAULT_LIMITS.max_frames,
-        subject=Subject.CHECKPOINTS,
+        subject=ModelGroup.CHECKPOINTS,
     ),
     _of_model(
         "--max-clip-seconds",
         _COUNT,
         "The length of video or audio.",
         shown_default=f"{DEFAULT_LIMITS.max_video_s}; of audio, {DEFAULT_LIMITS.max_audio_s}",
-        subject=Subject.CHECKPOINTS,
+        subject=ModelGroup.CHECKPOINTS,
     ),
     _of_model(
         "--max-media-items",
         _COUNT,
         "Images, videos and audio files.",
         default=DEFAULT_LIMITS.max_media_items,
-        subject=Subject.NOT_TRITON,
+        subject=ModelGroup.NOT_TRITON,
     ),
     _of_model(
         "--max-total-tokens",
         kinds.whole(2, _LARGEST),
         "Tokens in a prompt and its reply.",
         shown_default="the model's context",
-        subject=Subject.CHECKPOINTS,
+        subject=ModelGroup.CHECKPOINTS,
     ),
     _of_model(
         "--max-schema-size",
         _COUNT,
         "Characters in a schema or regex, with the tools.",
         default=DEFAULT_LIMITS.max_schema_characters,
-        subject=Subject.GENERATORS,
+        subject=ModelGroup.GENERATORS,
     ),
 )
 

@@ -7,19 +7,19 @@ from pathlib import Path
 from handrail.core.errors import HandrailError
 from handrail.core.limits import QueueLimits
 from handrail.core.specs import LOOKUP, EngineOptions, FetchPolicy, Weights
-from handrail.settings import kinds
+from handrail.settings import value_types as kinds
 from handrail.settings.declarations.cluster import scaling
 from handrail.settings.declarations.limits import request_limits
-from handrail.settings.kinds import SWITCH, Place
-from handrail.settings.options import CodeOptions, ModelSettings, Subject
+from handrail.settings.options import CodeOptions, ModelGroup, ModelSettings
 from handrail.settings.setting import SERVE_RUN, Flag, Shape, Values
+from handrail.settings.value_types import SWITCH, Place
 
 _QUEUE = QueueLimits()
 _SERVE_RUN_CHECK = (*SERVE_RUN, "check")
 
 _any = partial(Flag, panel="Any model", is_per_model=True)
-_checkpoint = partial(Flag, panel="Checkpoints", is_per_model=True, subject=Subject.GENERATORS)
-_code = partial(Flag, panel="Handlers and Triton models", is_per_model=True, subject=Subject.CODE)
+_checkpoint = partial(Flag, panel="Checkpoints", is_per_model=True, subject=ModelGroup.GENERATORS)
+_code = partial(Flag, panel="Handlers and Triton models", is_per_model=True, subject=ModelGroup.CODE)
 
 FLAGS = (
     _any(
@@ -55,7 +55,7 @@ FLAGS = (
         "auto and exact keep the checkpoint's values. The others are faster and smaller, but change answers.",
         default=Weights.AUTO.value,
         commands=_SERVE_RUN_CHECK,
-        subject=Subject.ENGINE_USERS,
+        subject=ModelGroup.ENGINE_USERS,
     ),
     _checkpoint(
         "--device",
@@ -63,14 +63,14 @@ FLAGS = (
         "auto, cpu, cuda, cuda:N or mps.",
         default="auto",
         commands=SERVE_RUN,
-        subject=Subject.CHECKPOINTS,
+        subject=ModelGroup.CHECKPOINTS,
     ),
     _checkpoint(
         "--task",
         kinds.text("TASK"),
         "The pipeline's task, if the files do not tell. Sets HF_TASK.",
         commands=SERVE_RUN,
-        subject=Subject.NOT_TRITON,
+        subject=ModelGroup.NOT_TRITON,
     ),
     _checkpoint(
         "--cache-memory",
@@ -78,7 +78,7 @@ FLAGS = (
         "For each model's caches.",
         shown_default="2GiB, or one whole context",
         commands=SERVE_RUN,
-        subject=Subject.ENGINE_USERS,
+        subject=ModelGroup.ENGINE_USERS,
     ),
     _checkpoint(
         "--weight-cache",
@@ -87,7 +87,7 @@ FLAGS = (
         default=EngineOptions().weight_cache_bytes,
         shown_default="64GiB",
         commands=SERVE_RUN,
-        subject=Subject.ENGINE_USERS,
+        subject=ModelGroup.ENGINE_USERS,
     ),
     _checkpoint(
         "--draft",
@@ -95,7 +95,7 @@ FLAGS = (
         "What guesses tokens ahead: lookup, none, or a small model's folder or Hub id.",
         default=LOOKUP,
         commands=SERVE_RUN,
-        subject=Subject.ENGINE_USERS,
+        subject=ModelGroup.ENGINE_USERS,
     ),
     _checkpoint(
         "--media-host",
@@ -117,7 +117,7 @@ FLAGS = (
         SWITCH,
         "Run the Python that a checkpoint names. Sets HF_TRUST_REMOTE_CODE.",
         commands=SERVE_RUN,
-        subject=Subject.NOT_TRITON,
+        subject=ModelGroup.NOT_TRITON,
     ),
     _code(
         "--python",
@@ -126,8 +126,10 @@ FLAGS = (
         commands=SERVE_RUN,
     ),
     _code("--compat", SWITCH, "Run code written for a GPU or for transformers 4.", commands=_SERVE_RUN_CHECK),
-    _code("--workers", kinds.whole(1, 256), "Copies of each handler.", default=1, subject=Subject.HANDLERS),
-    _code("--shared-tmp", SWITCH, "Do not give each copy a private /tmp.", subject=Subject.HANDLERS),
+    _code(
+        "--workers", kinds.whole(1, 256), "Copies of each handler.", default=1, subject=ModelGroup.HANDLERS
+    ),
+    _code("--shared-tmp", SWITCH, "Do not give each copy a private /tmp.", subject=ModelGroup.HANDLERS),
     _code("--reload", SWITCH, "Load the code again when it is edited.", is_per_model=False),
     _code(
         "--accelerate", SWITCH, "Run the code's generate() calls on the engine.", commands=_SERVE_RUN_CHECK
@@ -137,7 +139,7 @@ FLAGS = (
         SWITCH,
         "With --accelerate: the code keeps requests in local variables, so they may share a batch.",
         commands=("serve", "check"),
-        subject=Subject.ACCELERATED,
+        subject=ModelGroup.ACCELERATED,
     ),
 )
 

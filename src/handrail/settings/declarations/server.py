@@ -5,10 +5,10 @@ from typing import TypeVar
 
 from handrail.core.errors import HandrailError
 from handrail.core.specs import LogOptions
-from handrail.settings import kinds
+from handrail.settings import value_types as kinds
 from handrail.settings.declarations import triton as triton_flags
 from handrail.settings.declarations.access import access_options
-from handrail.settings.options import Address, ControlMode, ControlOptions, Listeners, TritonOptions
+from handrail.settings.options import ControlMode, ControlOptions, ListenAddress, ServerOptions, TritonOptions
 from handrail.settings.setting import Flag, Values
 
 _T = TypeVar("_T")
@@ -29,19 +29,19 @@ def triton_options(values: Values) -> TritonOptions:
     )
 
 
-def listeners(values: Values) -> Listeners:
+def listeners(values: Values) -> ServerOptions:
     has_repository, has_port = bool(values["--model-repository"]), "--port" in values
     host, port = values["--host"], _first(values["--http-port"], values["--port"])
     if has_port and port != values["--port"]:
         raise HandrailError("--port and --http-port mean the same, and they disagree.")
-    http = Address(_first(values["--http-address"], host), port)
+    http = ListenAddress(_first(values["--http-address"], host), port)
     # In Triton, --http-port moves no other port.
     base_port = HTTP_PORT if has_repository and not has_port and port else port
     grpc = _beside(values, "grpc", host, base_port, offset=1)
     metrics = _beside(values, "metrics", http.host, base_port, offset=2)
     has_metrics_port = has_repository or "--metrics-port" in values or "--metrics-address" in values
     needs_triton = any(triton_flags.needs_triton_model(flag, values) for flag in triton_flags.FLAGS)
-    return Listeners(
+    return ServerOptions(
         http=http if values["--allow-http"] else None,
         grpc=grpc if values["--allow-grpc"] else None,
         metrics=metrics if values["--allow-metrics"] and has_metrics_port else None,
@@ -55,7 +55,7 @@ def listeners(values: Values) -> Listeners:
     )
 
 
-def loopback_notice(values: Values, chosen: Listeners) -> str | None:
+def loopback_notice(values: Values, chosen: ServerOptions) -> str | None:
     """Triton listens on every address, so a launch line that is carried over reaches fewer clients."""
     served = (("HTTP", "--http-address", chosen.http), ("gRPC", "--grpc-address", chosen.grpc))
     names = " and ".join(name for name, flag, address in served if address and flag not in values)
@@ -77,9 +77,11 @@ def _first(value: _T | None, default: _T) -> _T:
     return default if value is None else value
 
 
-def _beside(values: Values, service: str, host: str, base_port: int, offset: int) -> Address:
+def _beside(values: Values, service: str, host: str, base_port: int, offset: int) -> ListenAddress:
     port = base_port + offset if 0 < base_port <= _LAST_PORT - offset else 0
-    return Address(_first(values[f"--{service}-address"], host), _first(values[f"--{service}-port"], port))
+    return ListenAddress(
+        _first(values[f"--{service}-address"], host), _first(values[f"--{service}-port"], port)
+    )
 
 
 def _control(values: Values) -> ControlOptions:

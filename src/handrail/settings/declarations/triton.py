@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from handrail.core.errors import HandrailError
-from handrail.settings import kinds
-from handrail.settings.kinds import BOOLEAN, PATTERN, PORT, Kind
-from handrail.settings.options import EXIT_TIMEOUT_S, ControlMode, Subject
+from handrail.settings import value_types as kinds
+from handrail.settings.options import EXIT_TIMEOUT_S, ControlMode, ModelGroup
 from handrail.settings.setting import Flag, Shape, Values
+from handrail.settings.value_types import BOOLEAN, PATTERN, PORT, Kind
 
 # These tune parts of Triton that Handrail does not have.
 _MEANINGLESS = (
@@ -52,7 +52,7 @@ def screen(arguments: list[str]) -> Iterator[str]:
 
 def needs_triton_model(flag: Flag, values: Values) -> bool:
     is_for_any_server = flag.name == "--log-format" and values[flag.name] == "json"
-    return flag.subject is Subject.TRITON and flag.name in values and not is_for_any_server
+    return flag.subject is ModelGroup.TRITON and flag.name in values and not is_for_any_server
 
 
 def _refuse(flag: str) -> None:
@@ -74,7 +74,7 @@ def _is_verbose(text: str) -> bool:
 _UP_TO_A_DAY = kinds.whole(0, 86400)
 _HOST = kinds.text("HOST")
 _for_listeners = partial(Flag, panel="Triton's flags")
-_for_models = partial(_for_listeners, subject=Subject.TRITON)
+_for_models = partial(_for_listeners, subject=ModelGroup.TRITON)
 
 FLAGS = (
     _for_models(

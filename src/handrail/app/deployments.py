@@ -4,10 +4,10 @@ import os
 from collections import Counter
 from dataclasses import replace
 
-from handrail.app.fleet import plan_members
-from handrail.app.members import Member, naming_origin
-from handrail.app.replicas import Recipe
-from handrail.app.triton_members import TritonMembers
+from handrail.app.manager import plan_targets
+from handrail.app.replicas import ReplicaBuilder
+from handrail.app.targets import ResolvedTarget, naming_origin
+from handrail.app.triton_targets import TritonTargets
 from handrail.app.workers import count_copies
 from handrail.cluster.units import Layout, Offer, Unit, deployment_name
 from handrail.core.errors import HandrailError
@@ -36,20 +36,20 @@ class _Unplaced(Devices):
 def plan_layout(settings: Settings) -> Layout:
     """Find and download the models."""
     _refuse_changes(settings)
-    members = [_with_variables(member) for member in plan_members(settings)]
-    fixed = [(one, one.found) for one in members if isinstance(one.found, ModelPlan)]
+    resolved = [_with_variables(one) for one in plan_targets(settings)]
+    fixed = [(one, one.found) for one in resolved if isinstance(one.found, ModelPlan)]
     sharers: Counter[str] = Counter()
-    for member, plan in fixed:
-        sharers[_handler_file(plan)] += _scaling(member).most
+    for one, plan in fixed:
+        sharers[_handler_file(plan)] += _scaling(one).most
     units: list[Unit] = []
-    for member, plan in fixed:
-        recipe = Recipe((member,), settings.triton, _scaling(member), sharers[_handler_file(plan)])
-        with naming_origin(member.target):
-            units.append(_fixed_unit(plan, member.target.settings, recipe, units))
-    if located := [member for member in members if not isinstance(member.found, ModelPlan)]:
+    for one, plan in fixed:
+        builder = ReplicaBuilder((one,), settings.triton, _scaling(one), sharers[_handler_file(plan)])
+        with naming_origin(one.target):
+            units.append(_fixed_unit(plan, one.target.settings, builder, units))
+    if located := [one for one in resolved if not isinstance(one.found, ModelPlan)]:
         units.append(_triton_unit(located, settings, units))
     names: list[str] = []
-    for found in (member.found for member in members):
+    for found in (one.found for one in resolved):
         names += [found.info.name] if isinstance(found, ModelPlan) else [one.name for one in found.scan()]
     names += [offer.info.name for unit in units for offer in unit.offers]
     return Layout(tuple(units), tuple(dict.fromkeys(names)), settings.triton.control.has_strict_readiness)
@@ -77,22 +77,22 @@ def _all_settings(settings: Settings) -> list[ModelSettings]:
     return [settings.shared, *(target.settings for target in settings.targets)]
 
 
-def _with_variables(member: Member) -> Member:
-    own = member.target.settings
+def _with_variables(resolved: ResolvedTarget) -> ResolvedTarget:
+    own = resolved.target.settings
     variables = {name: os.environ[name] for name in _MODEL_VARIABLES if name in os.environ} | own.environment
-    return replace(member, target=replace(member.target, settings=replace(own, environment=variables)))
+    return replace(resolved, target=replace(resolved.target, settings=replace(own, environment=variables)))
 
 
-def _scaling(member: Member) -> Scaling:
-    return member.target.settings.scaling
+def _scaling(resolved: ResolvedTarget) -> Scaling:
+    return resolved.target.settings.scaling
 
 
 def _handler_file(plan: ModelPlan) -> str:
     return os.path.realpath(plan.spec.file) if isinstance(plan.spec, HandlerSpec) else ""
 
 
-def _fixed_unit(plan: ModelPlan, own: ModelSettings, recipe: Recipe, earlier: list[Unit]) -> Unit:
-    if plan.code_folder is None and own.engine.device.startswith("cuda") and not recipe.scaling.gpus:
+def _fixed_unit(plan: ModelPlan, own: ModelSettings, builder: ReplicaBuilder, earlier: list[Unit]) -> Unit:
+    if plan.code_folder is None and own.engine.device.startswith("cuda") and not builder.scaling.gpus:
         raise HandrailError(f"--device {own.engine.device} needs --gpus on a Ray cluster.")
     engine = plan.spec if isinstance(plan.spec, EngineSpec) else None
     copies = count_copies(plan, own)
@@ -100,17 +100,17 @@ def _fixed_unit(plan: ModelPlan, own: ModelSettings, recipe: Recipe, earlier: li
     return Unit(
         deployment_name(plan.info.name, [unit.name for unit in earlier]),
         (Offer(plan.info, own.queue, engine),),
-        recipe.scaling,
+        builder.scaling,
         copies,
         copies * (_BATCHED_REQUESTS if is_batched else 1),
-        recipe,
+        builder,
         adapters=engine.adapters if engine else {},
     )
 
 
-def _triton_unit(members: list[Member], settings: Settings, earlier: list[Unit]) -> Unit:
-    scaling, located = _scaling(members[0]), TritonMembers(members)
-    if any(_scaling(member) != scaling for member in members):
+def _triton_unit(resolved: list[ResolvedTarget], settings: Settings, earlier: list[Unit]) -> Unit:
+    scaling, located = _scaling(resolved[0]), TritonTargets(resolved)
+    if any(_scaling(one) != scaling for one in resolved):
         raise HandrailError("Triton models are one deployment, so their replicas, cpus and gpus must agree.")
     other_names = [offer.info.name for unit in earlier for offer in unit.offers]
     planner = Planner(tuple(located.locations), _Unplaced(), other_names, tracks_files=False)
@@ -131,7 +131,7 @@ def _triton_unit(members: list[Member], settings: Settings, earlier: list[Unit])
         scaling,
         copies=1,
         concurrency=max(map(_rows_at_once, configs.values())),
-        build=Recipe(tuple(members), settings.triton, scaling, sharers=1),
+        build=ReplicaBuilder(tuple(resolved), settings.triton, scaling, sharers=1),
         has_sequences=bool(stateful),
     )
 

@@ -19,7 +19,7 @@ _DELETION_POLL_S = 0.2
 _DELETION_TIMEOUT_S = 60
 
 
-class ClusterFleet:
+class ClusterModelManager:
     """Each unit is an application with no route, named `prefix` and then the unit's name."""
 
     def __init__(self, layout: Layout, prefix: str, variables: Mapping[str, str]) -> None:

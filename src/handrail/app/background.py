@@ -1,4 +1,4 @@
-"""Runs a fleet on an event loop in a thread of its own, for callers that are not coroutines.
+"""Runs the models on an event loop in a thread of its own, for callers that are not coroutines.
 
 It leaves the caller's process as it found it. So the loop is not uvloop's, which would take over SIGCHLD.
 """
@@ -13,7 +13,7 @@ from contextlib import aclosing, suppress
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from handrail.app.fleet import Fleet
+from handrail.app.manager import LocalModelManager
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.model import Catalog, ModelInfo
@@ -31,12 +31,12 @@ def main_names(catalog: Catalog) -> list[str]:
     return list(dict.fromkeys(model.info.name for model in catalog if model.info.name not in members))
 
 
-class Session:
+class BackgroundLoop:
     """Its public methods are for any thread but its own."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self.catalog = fleet.catalog
-        self._fleet = fleet
+    def __init__(self, manager: LocalModelManager) -> None:
+        self.catalog = manager.catalog
+        self._manager = manager
         self._process_id = os.getpid()
         self._loop = asyncio.new_event_loop()
         # A daemon, as Python waits for other threads before it runs the hook that would end this one.
@@ -46,7 +46,7 @@ class Session:
         self._ended = threading.Event()  # an interrupted `join` can take a running thread for ended
         self._admitting = threading.Lock()  # nothing may be handed to a loop that will not run it
         self._is_closed = False
-        self._relays: set[_Relay[Any]] = set()
+        self._bridges: set[_ThreadBridge[Any]] = set()
         self._was_interrupted = False  # its last wait was, so a worker may be busy for nobody
 
     def start(self) -> None:
@@ -61,29 +61,29 @@ class Session:
             raise
 
     def submit(self, info: ModelInfo, request: Request) -> Generator[Event, None, None]:
-        return self.relay(lambda: self.catalog.find(info.name, info.version).submit(request))
+        return self.iterate(lambda: self.catalog.find(info.name, info.version).submit(request))
 
-    def relay(self, begin: Callable[[], AsyncGenerator[_T, None]]) -> Generator[_T, None, None]:
+    def iterate(self, begin: Callable[[], AsyncGenerator[_T, None]]) -> Generator[_T, None, None]:
         """What a generator yields on the loop. Closing this one, or Ctrl-C, cancels it."""
         self.check_open()  # a forked child may have the lock, with no thread to release it
-        relay = _Relay(begin)
+        bridge = _ThreadBridge(begin)
         try:  # from before the work begins, as Ctrl-C may come at any line
             with self._admitting:
                 self.check_open()
                 self._was_interrupted = False
-                self._relays.add(relay)
-                self._call_soon(relay.start)
-            while arrival := relay.arrivals.get():
-                self._call_soon(relay.room.release)
+                self._bridges.add(bridge)
+                self._call_soon(bridge.start)
+            while arrival := bridge.arrivals.get():
+                self._call_soon(bridge.room.release)
                 yield arrival[0]
-            if relay.failure:
-                raise relay.failure
+            if bridge.failure:
+                raise bridge.failure
         except KeyboardInterrupt:
             self._was_interrupted = True
             raise
         finally:
-            self._call_soon(relay.cancel)
-            self._relays.discard(relay)
+            self._call_soon(bridge.cancel)
+            self._bridges.discard(bridge)
 
     def check_open(self) -> None:
         if os.getpid() != self._process_id:
@@ -109,7 +109,7 @@ class Session:
         try:
             self._ended.wait()
         except KeyboardInterrupt:
-            self._call_soon(self._fleet.kill)
+            self._call_soon(self._manager.kill)
             raise
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
@@ -117,7 +117,7 @@ class Session:
             self._loop.call_soon_threadsafe(callback)
 
     def _run(self) -> None:
-        self._loop.set_default_executor(_Threads(thread_name_prefix="handrail"))
+        self._loop.set_default_executor(_Executor(thread_name_prefix="handrail"))
         try:
             self._loop.run_until_complete(self._serve())
             self._loop.run_until_complete(self._loop.shutdown_asyncgens())
@@ -127,32 +127,32 @@ class Session:
             self._ended.set()
 
     async def _serve(self) -> None:
-        starting = asyncio.create_task(self._start_fleet())
+        starting = asyncio.create_task(self._start_models())
         await self._stopping.wait()
         with self._admitting:
             self._is_closed = True
-        for relay in self._relays.copy():
-            self._loop.call_soon(relay.cancel)  # after its start, which may be waiting too
+        for bridge in self._bridges.copy():
+            self._loop.call_soon(bridge.cancel)  # after its start, which may be waiting too
         await asyncio.sleep(0)
         try:
             if starting.cancel():
                 await asyncio.wait([starting])
             if self._was_interrupted:
-                self._fleet.kill()
-            await self._fleet.stop()
+                self._manager.kill()
+            await self._manager.stop()
         finally:
             await _cancel_other_tasks()
 
-    async def _start_fleet(self) -> None:
+    async def _start_models(self) -> None:
         try:
-            await self._fleet.start()
+            await self._manager.start()
         except Exception as error:
             self._started.set_exception(error)
         else:
             self._started.set_result(None)
 
 
-class _Relay(Generic[_T]):
+class _ThreadBridge(Generic[_T]):
     """Copies a generator's items for another thread. Its methods are called on the loop."""
 
     def __init__(self, begin: Callable[[], AsyncGenerator[_T, None]]) -> None:
@@ -189,7 +189,7 @@ async def _cancel_other_tasks() -> None:
     await asyncio.gather(*others, return_exceptions=True)
 
 
-class _Threads(ThreadPoolExecutor):
+class _Executor(ThreadPoolExecutor):
     """A pool refuses work once the main thread has ended, and workers have yet to be stopped then."""
 
     def submit(self, work: Callable[..., _T], /, *arguments: Any, **options: Any) -> Future[_T]:

@@ -6,7 +6,7 @@ from handrail.core.model import Catalog
 from handrail.core.repository import Repository
 
 
-class AnyFleet(Protocol):
+class ModelManager(Protocol):
     @property
     def catalog(self) -> Catalog: ...
 

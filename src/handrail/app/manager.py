@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 
-from handrail.app.members import Member, find_members, naming_origin
-from handrail.app.triton_members import TritonMembers
-from handrail.app.workers import Workers, count_copies, plan_workers
+from handrail.app.targets import ResolvedTarget, naming_origin, resolve_targets
+from handrail.app.triton_targets import TritonTargets
+from handrail.app.workers import WorkerPlanner, count_copies, plan_workers
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, Model, ModelKind
 from handrail.core.specs import TritonSpec
@@ -23,7 +23,7 @@ from handrail.triton.loader import LoadOptions
 from handrail.triton.orders import name_clash
 
 
-class Fleet:
+class LocalModelManager:
     """Handlers and checkpoints are fixed at the start. Triton models are the repository's."""
 
     def __init__(
@@ -69,45 +69,45 @@ async def _shown(name: str, start: Callable[[], Awaitable[None]]) -> None:
         await start()
 
 
-def plan_fleet(settings: Settings, *, print_to_stderr: bool = False) -> Fleet:
+def plan_manager(settings: Settings, *, print_to_stderr: bool = False) -> LocalModelManager:
     """Find and download the models. Nothing is started."""
-    members = plan_members(settings)
-    plans = [member.found for member in members if isinstance(member.found, ModelPlan)]
+    resolved = plan_targets(settings)
+    plans = [one.found for one in resolved if isinstance(one.found, ModelPlan)]
     workers = plan_workers(plans, settings.triton.finalize_s, print_to_stderr=print_to_stderr)
-    return build_fleet(members, settings.triton, workers, reloads=settings.shared.code.reload)
+    return build_manager(resolved, settings.triton, workers, reloads=settings.shared.code.reload)
 
 
-def plan_members(settings: Settings) -> list[Member]:
+def plan_targets(settings: Settings) -> list[ResolvedTarget]:
     """Their names have been checked, and their plans have their limits and adapters."""
-    members = find_members(settings)
-    fixed = [member for member in members if isinstance(member.found, ModelPlan)]
-    names = _names_in_order([member.found for member in members])
-    plans = [_own_plan(member) for member in fixed]
+    resolved = resolve_targets(settings)
+    fixed = [one for one in resolved if isinstance(one.found, ModelPlan)]
+    names = _names_in_order([one.found for one in resolved])
+    plans = [_own_plan(one) for one in fixed]
     _check_names([plan.info.name for plan in plans], names)
-    _check_adapter_names([name for member in fixed for name in member.target.adapters], names)
+    _check_adapter_names([name for one in fixed for name in one.target.adapters], names)
     plans = attach_adapters(plans, settings.adapters, find_aliases(settings.shared.aliases))
     final = iter(plans)
-    return [replace(one, found=next(final)) if isinstance(one.found, ModelPlan) else one for one in members]
+    return [replace(one, found=next(final)) if isinstance(one.found, ModelPlan) else one for one in resolved]
 
 
-def build_fleet(
-    members: list[Member],
+def build_manager(
+    resolved: list[ResolvedTarget],
     triton: TritonOptions,
-    workers: Workers,
+    workers: WorkerPlanner,
     *,
     reloads: bool = False,
     neighbours: Iterable[Model] = (),
-) -> Fleet:
+) -> LocalModelManager:
     """`neighbours` run elsewhere, and are here for the Triton models to call."""
     models, served = [], {}
-    for plan, own in ((member.found, member.target.settings) for member in members):
+    for plan, own in ((one.found, one.target.settings) for one in resolved):
         if isinstance(plan, ModelPlan):
             models.append(SupervisedModel(plan, workers.options(plan, own), count_copies(plan, own)))
             served[plan.info.name] = [_with_adapters(models[-1], own)]
     catalog = Catalog(neighbours)
-    for name in _names_in_order([member.found for member in members]):
+    for name in _names_in_order([one.found for one in resolved]):
         catalog.put(name, served.get(name, ()))
-    located = TritonMembers(members)
+    located = TritonTargets(resolved)
     options = LoadOptions(
         lambda plan: workers.options(plan, located.settings_of(plan.info.name)),
         located.devices,
@@ -117,12 +117,12 @@ def build_fleet(
     )
     repository = ModelRepository(located.locations, catalog, triton.control, options)
     repository.prepare()
-    return Fleet(models, catalog, repository, reloads=reloads)
+    return LocalModelManager(models, catalog, repository, reloads=reloads)
 
 
-def _own_plan(member: Member) -> ModelPlan:
+def _own_plan(resolved: ResolvedTarget) -> ModelPlan:
     """With the limits and the adapters of its target."""
-    plan, target = member.found, member.target
+    plan, target = resolved.found, resolved.target
     assert isinstance(plan, ModelPlan)
     assert not isinstance(plan.spec, TritonSpec)
     plan = replace(plan, spec=replace(plan.spec, limits=target.settings.limits))

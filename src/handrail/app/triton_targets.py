@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from handrail.app.members import Member
+from handrail.app.targets import ResolvedTarget
 from handrail.schemas.model_config import Config
 from handrail.settings.options import ModelSettings
 from handrail.targets.triton_models import Location
@@ -21,9 +21,9 @@ class _DevicesByModel(Devices):
         return self.of_model(config["name"]).place(config)
 
 
-class TritonMembers:
-    def __init__(self, members: list[Member]) -> None:
-        located = [(one.found, one.target.settings) for one in members if isinstance(one.found, Location)]
+class TritonTargets:
+    def __init__(self, resolved: list[ResolvedTarget]) -> None:
+        located = [(one.found, one.target.settings) for one in resolved if isinstance(one.found, Location)]
         self.locations = [location for location, _ in located]
         self._settings = [settings for _, settings in located]
         self._devices = [Devices(one.environment, falls_back=one.code.compat) for one in self._settings]

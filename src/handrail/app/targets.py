@@ -1,0 +1,155 @@
+"""What each target turns out to be, and whether the settings given for it suit that."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+
+from handrail.app.extras import lacks_engine, refuse_if_engine_needed
+from handrail.core.errors import HandrailError
+from handrail.core.model import ModelKind
+from handrail.settings.options import (
+    LOCAL,
+    ModelGroup,
+    ModelRequirement,
+    ModelSettings,
+    Settings,
+    TargetSettings,
+)
+from handrail.targets.environments import find_python
+from handrail.targets.plan import ModelPlan
+from handrail.targets.resolve import (
+    find_aliases,
+    identify_target,
+    locate_draft,
+    locate_repository,
+    split_name,
+)
+from handrail.targets.triton_models import Location
+from handrail.targets.variables import target_from_variables
+
+_DESCRIPTIONS = {
+    ModelGroup.CHECKPOINTS: "checkpoints",
+    ModelGroup.GENERATORS: "checkpoints that generate",
+    ModelGroup.ENGINE_USERS: "checkpoints that generate",
+    ModelGroup.HANDLERS: "handlers and pipelines",
+    ModelGroup.NOT_TRITON: "checkpoints and handlers",
+    ModelGroup.TRITON: "Triton models",
+    ModelGroup.CODE: "handlers and Triton models",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ResolvedTarget:
+    target: TargetSettings
+    found: ModelPlan | Location
+
+    def belongs_to(self, group: ModelGroup) -> bool:
+        plan = self.found if isinstance(self.found, ModelPlan) else None
+        kind = plan.info.kind if plan else ModelKind.TRITON
+        is_code = plan is None or plan.code_folder is not None
+        is_accelerated = is_code and self.target.settings.code.accelerate
+        return {
+            ModelGroup.CHECKPOINTS: not is_code,
+            ModelGroup.GENERATORS: kind is ModelKind.ENGINE,
+            ModelGroup.ENGINE_USERS: kind is ModelKind.ENGINE or is_accelerated,
+            ModelGroup.HANDLERS: kind is ModelKind.HANDLER,
+            ModelGroup.NOT_TRITON: kind is not ModelKind.TRITON,
+            ModelGroup.TRITON: kind is ModelKind.TRITON,
+            ModelGroup.CODE: is_code,
+            ModelGroup.ACCELERATED: is_accelerated,
+        }[group]
+
+
+def resolve_targets(settings: Settings) -> list[ResolvedTarget]:
+    """Hub repositories are downloaded. In the targets' settings, aliases, drafts and Pythons are located."""
+    shared = settings.shared
+    repositories = dict.fromkeys(map(locate_repository, settings.triton.repositories))
+    targets = settings.targets
+    runs_here = settings.ray in (None, LOCAL)  # other nodes have packages of their own
+    if not (targets or repositories):
+        targets = (TargetSettings(_named_by_variables(shared, runs_here=runs_here), shared),)
+    for target in (*targets, *(TargetSettings(str(one.path), shared) for one in repositories)):
+        if runs_here and lacks_engine(target.settings):
+            _vet_for_base_install(target)
+    resolved = []
+    for target in targets:
+        resolved.append(identify(target))
+        refuse_own_unused(resolved[-1])  # before the next download
+    resolved += [
+        ResolvedTarget(_with_folders(TargetSettings(str(one.path), shared)), one) for one in repositories
+    ]
+    refuse_unused(settings.requirements, resolved)
+    find_each_once = cache(find_python)
+    return [_with_python(one, find_each_once) for one in resolved]
+
+
+def identify(target: TargetSettings) -> ResolvedTarget:
+    with naming_origin(target):
+        target = _with_folders(target)
+        own = target.settings
+        variables = {**os.environ, **own.environment}
+        return ResolvedTarget(target, identify_target(target.text, own.engine, own.aliases, variables))
+
+
+def refuse_own_unused(resolved: ResolvedTarget) -> None:
+    with naming_origin(resolved.target):
+        refuse_unused(resolved.target.requirements, [resolved], "this model is not one")
+
+
+def refuse_unused(
+    requirements: Iterable[ModelRequirement], resolved: list[ResolvedTarget], lack: str = "there is none here"
+) -> None:
+    for requirement in requirements:
+        if any(one.belongs_to(requirement.group) for one in resolved):
+            continue
+        if requirement.group is ModelGroup.ACCELERATED:
+            raise HandrailError(f"{requirement.label} needs --accelerate.")
+        raise HandrailError(f"{requirement.label} applies to {_DESCRIPTIONS[requirement.group]}, and {lack}.")
+
+
+@contextmanager
+def naming_origin(target: TargetSettings) -> Iterator[None]:
+    try:
+        yield
+    except HandrailError as error:
+        if target.origin is None:
+            raise
+        raise HandrailError(f"{target.origin}: {error.message}", error.code) from error
+
+
+def _named_by_variables(shared: ModelSettings, *, runs_here: bool) -> str:
+    variables, aliases = {**os.environ, **shared.environment}, find_aliases(shared.aliases)
+    hub_id = variables.get("HF_MODEL_ID")
+    # Given an alias for the id, this downloads nothing, and returns the id only if no folder goes before it.
+    if (
+        hub_id
+        and runs_here
+        and lacks_engine(shared)
+        and target_from_variables(variables, {hub_id: ""}) == hub_id
+    ):
+        _vet_for_base_install(TargetSettings(hub_id, shared))
+    return target_from_variables(variables, aliases)
+
+
+def _vet_for_base_install(target: TargetSettings) -> None:
+    with naming_origin(target):
+        own = replace(target.settings, aliases=find_aliases(target.settings.aliases))
+        refuse_if_engine_needed(split_name(target.text)[1], own, {**os.environ, **own.environment})
+
+
+def _with_folders(target: TargetSettings) -> TargetSettings:
+    aliases, engine = find_aliases(target.settings.aliases), target.settings.engine
+    if engine.draft_model is not None:
+        engine = replace(engine, draft=str(locate_draft(engine.draft_model, aliases)))
+    return replace(target, settings=replace(target.settings, aliases=aliases, engine=engine))
+
+
+def _with_python(resolved: ResolvedTarget, find: Callable[[str], str]) -> ResolvedTarget:
+    target, code = resolved.target, resolved.target.settings.code
+    if code.python is None or not resolved.belongs_to(ModelGroup.CODE):
+        return resolved
+    with naming_origin(target):
+        settings = replace(target.settings, code=replace(code, python=find(code.python)))
+    return replace(resolved, target=replace(target, settings=settings))
