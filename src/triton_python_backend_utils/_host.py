@@ -23,7 +23,7 @@ class Stage(Enum):
 
 
 @dataclass(slots=True)
-class Host:
+class BackendHost:
     front: Front
     model_dir: str
     log_levels: frozenset[int]
@@ -32,7 +32,7 @@ class Host:
     batch_threads: set[int] = field(default_factory=set)  # those that are inside `execute`
 
 
-current: Host | None = None
+current: BackendHost | None = None
 
 
 def front_for(feature: str, *stages: Stage, rule: str = "") -> Front:

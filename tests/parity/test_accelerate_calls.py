@@ -253,8 +253,10 @@ def test_code_that_does_not_use_torch_does_not_import_it():
     code = """if True:
         import sys
         from types import SimpleNamespace
-        from handrail.patches.accelerate.install import Acceleration, Scopes, Turns, install_accelerator
-        install_accelerator(Acceleration(), SimpleNamespace(tell=print), Turns(), Scopes()).prepare()
+        from handrail.patches.accelerate.install import Acceleration, Scopes, UserCodeLock
+        from handrail.patches.accelerate.install import install_accelerator
+        front = SimpleNamespace(tell=print)
+        install_accelerator(Acceleration(), front, UserCodeLock(), Scopes()).prepare()
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -16,7 +16,7 @@ from handrail.core.specs import Weights
 from handrail.engine.engine import Engine
 from handrail.engine.models.decoder import Decoder
 from handrail.engine.ops.reference import TorchOps
-from handrail.patches.accelerate import survey, weights
+from handrail.patches.accelerate import snapshot, weights
 from handrail.system import memory
 from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, left_padded, spy
 from tests.support.checkpoints import save_adapter, tiny_llama
@@ -198,7 +198,7 @@ class Mine(transformers.LlamaForCausalLM):
     pass
 
 
-TAMPERINGS = {
+MODIFICATIONS = {
     "has a forward hook": lambda model, _: mlp(model).register_forward_hook(lambda *given: -given[2]),
     "'forward' has been replaced on": lambda model, _: setattr(
         mlp(model), "forward", negated(mlp(model).forward)
@@ -235,11 +235,11 @@ TAMPERINGS = {
 }
 
 
-@pytest.mark.parametrize("reason", TAMPERINGS)
+@pytest.mark.parametrize("reason", MODIFICATIONS)
 def test_a_model_that_computes_something_else_falls_back(bench, monkeypatch, caplog, reason):
     model = llama()
     bench.generate(model)
-    TAMPERINGS[reason](model, monkeypatch)
+    MODIFICATIONS[reason](model, monkeypatch)
     bench.generate(model, "transformers")
     assert reason in caplog.text
 
@@ -272,7 +272,7 @@ def test_torch_multiplies_by_the_live_tensors(bench, monkeypatch, device):
     bench.generate(model, input_ids=PROMPT.to(device), do_sample=True)
     used, linear = set(), nn.functional.linear
     model.half().float()
-    monkeypatch.setattr(survey, "check_functions", lambda: None)  # it would take the spy for a change
+    monkeypatch.setattr(snapshot, "check_functions", lambda: None)  # it would take the spy for a change
     monkeypatch.setattr(
         nn.functional,
         "linear",

@@ -40,13 +40,15 @@ def overlap(bench, monkeypatch, requests):
     begun, step = [], Engine.step
 
     def held_back(engine):
-        wait_until(lambda: (len(begun) == len(requests) and bench.turns._holder is None) or begun[-1] is None)
+        wait_until(
+            lambda: (len(begun) == len(requests) and bench.code_lock._holder is None) or begun[-1] is None
+        )
         begun.append(None)
         return step(engine)
 
     def in_turn(index):
         wait_until(lambda: len(begun) >= index)
-        with bench.turns.held():
+        with bench.code_lock.held():
             begun.append(index)
             return requests[index]()
 
@@ -86,7 +88,7 @@ def test_callbacks_run_on_their_thread_with_the_turn_held(bench, model, monkeypa
         caller, streamer = threading.get_ident(), Recorder()
 
         def stop(tokens, scores):
-            assert (threading.get_ident(), bench.turns.can_yield) == (caller, expects_turn)
+            assert (threading.get_ident(), bench.code_lock.can_yield) == (caller, expects_turn)
             return tokens.shape[1] == length
 
         torch.manual_seed(length)
@@ -133,7 +135,7 @@ def test_an_edit_to_tensors_that_a_gpu_shares_fails_the_call(model, monkeypatch)
 @pytest.fixture
 def yields(bench):
     """Gains an item whenever the turn, which the test holds, is given up."""
-    found, yielded = [], bench.turns.yielded
+    found, yielded = [], bench.code_lock.yielded
 
     @contextmanager
     def counted():
@@ -141,8 +143,8 @@ def yields(bench):
         with yielded():
             yield
 
-    bench.turns.yielded = counted
-    with bench.turns.held():
+    bench.code_lock.yielded = counted
+    with bench.code_lock.held():
         yield found
 
 

@@ -14,7 +14,7 @@ from handrail.core.specs import Weights
 from handrail.engine.blocks import Span
 from handrail.engine.ops import choose_ops, paged
 from handrail.engine.ops.interface import AttentionLayer, Heads, LowRankPart, RmsNorm, RowUpdate
-from handrail.engine.ops.matrices import Code
+from handrail.engine.ops.matrices import Codebook
 from handrail.engine.ops.quantise import to_four_bits
 from handrail.engine.ops.reference import TorchOps
 from tests.support.checkpoints import greedy_run, tiny_decoder, tiny_llava_next, tiny_smolvlm
@@ -131,8 +131,8 @@ def test_decoding_rows_attend_together_and_as_they_do_alone(ops, monkeypatch, wi
     ("weights", "stored", "by_bitsandbytes"),
     [
         (Weights.NF4, None, True),
-        (Weights.EXACT, Code.NF4, True),
-        (Weights.EXACT, Code.FP4, True),
+        (Weights.EXACT, Codebook.NF4, True),
+        (Weights.EXACT, Codebook.FP4, True),
         (Weights.INT4, None, False),
         (Weights.INT8, None, False),
         (Weights.EXACT, None, False),
@@ -150,7 +150,7 @@ def test_every_kind_of_weights_takes_an_adapter(
     weight, bias, rows = torch.randn(96, inputs) / 10, torch.randn(96), torch.randn(count, inputs)
     weight = to_four_bits(weight, stored, 64) if stored else weight
     part = LowRankPart(32, torch.randn(4, inputs) / 10, torch.randn(40, 4))
-    same_values = to_four_bits(weight, Code.NF4, 64) if weights is Weights.NF4 else weight
+    same_values = to_four_bits(weight, Codebook.NF4, 64) if weights is Weights.NF4 else weight
     actual, expected = (
         linear(own.place(rows), None, [RowUpdate(linear.prepare_update([part]), 0, 1)])
         for own, matrix in [(replace(ops, weights=weights), weight), (TorchOps(weights), same_values)]

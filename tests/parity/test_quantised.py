@@ -12,13 +12,13 @@ from bitsandbytes.backends.utils import _get_4bit_code
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
+from handrail.engine.checkpoint_files import StoredTensors, read_config
 from handrail.engine.engine import Engine
 from handrail.engine.models import build_network
 from handrail.engine.models.bitsandbytes import check_quantisation, read_matrix
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.matrices import FourBitMatrix, as_floats
 from handrail.engine.ops.reference import TorchOps
-from handrail.engine.stored import StoredTensors, read_config
 from tests.support.checkpoints import greedy_run, tiny_llama, tiny_llava_next
 from tests.support.engines import (
     NEW_TOKENS,

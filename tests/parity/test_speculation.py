@@ -9,7 +9,7 @@ import torch
 from handrail.core.errors import HandrailError
 from handrail.core.specs import EngineOptions, Weights
 from handrail.engine.engine import Engine, Prompt
-from handrail.engine.networks import load_drafting
+from handrail.engine.loader import load_drafting
 from handrail.engine.sampling import Sampler
 from handrail.engine.scheduler import Capacity
 from handrail.engine.speculation import Drafting

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from handrail.core.errors import HandrailError
 from handrail.core.requests import HandlerRequest
 from handrail.core.specs import EngineOptions, EngineSpec, Weights
-from handrail.engine.stored import StoredTensors
+from handrail.engine.checkpoint_files import StoredTensors
 from handrail.system.memory import memory_limit_bytes
 from handrail.targets.weight_sizes import measure_folder
 from handrail.worker.runtimes.generate.runtime import load_generator

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from handrail.bench.measure import measure
-from handrail.bench.options import Load, Work
+from handrail.bench.options import LoadProfile, Workload
 from handrail.core.errors import HandrailError
 from tests.support.grpc_models import write_models
 from tests.support.servers import HANDRAIL, run_handrail, serve, wait_until, write_files
@@ -121,8 +121,8 @@ def server(tmp_path_factory, smollm2_folder):
 
 def bench(server, path="", *, clients=2, requests=4, timeout_s=60, data=None, **work):
     url = path.replace("grpc", f"grpc://{server.grpc_address}") if path[:4] == "grpc" else server.url + path
-    work = Work(**work, data=data and json.dumps(data).encode())
-    return measure(url, work, Load(clients, requests, None, timeout_s), lambda _: None)
+    work = Workload(**work, data=data and json.dumps(data).encode())
+    return measure(url, work, LoadProfile(clients, requests, None, timeout_s), lambda _: None)
 
 
 def causes(report):

@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from handrail.cli.status import describe
-from handrail.logs.progress import Step
+from handrail.logs.progress import ProgressStep
 from tests.support.servers import serve, write_files
 from tests.support.terminals import on_terminal
 from tests.support.triton_repositories import write_ensemble, write_model
@@ -104,7 +104,7 @@ def test_a_name_cannot_start_a_line_or_steer_the_terminal(chatty):
 
 
 def test_a_narrow_status_line_keeps_a_downloads_figures():
-    download = Step("Downloading HuggingFaceTB/SmolLM2-135M-Instruct", 0, 136_000_000, 272_000_000)
+    download = ProgressStep("Downloading HuggingFaceTB/SmolLM2-135M-Instruct", 0, 136_000_000, 272_000_000)
     assert describe(download, 2, 40)[2:] == "Downloading ...struct  136/272 MB  2 s"
     assert describe(download, 2, 76).endswith("[##########----------] 136/272 MB  2 s")
 

@@ -8,7 +8,7 @@ import transformers
 from handrail.core.specs import Acceleration, EngineOptions, Weights
 from handrail.patches.accelerate.install import Accelerator
 from handrail.patches.scopes import Scopes
-from handrail.patches.turns import Turns
+from handrail.patches.user_code_lock import UserCodeLock
 
 PROMPT = torch.tensor([[5, 17, 33, 8, 61, 40, 12]])
 NEW_TOKENS = {"max_new_tokens": 12}
@@ -19,10 +19,10 @@ class Bench:
 
     def __init__(self, monkeypatch, weights=Weights.EXACT, *, overlaps=False, **options):
         self.places = []
-        self.turns = Turns()
+        self.code_lock = UserCodeLock()
         self.scopes = Scopes()
         options = EngineOptions(weights, **options)
-        self.accelerator = Accelerator(Acceleration(options, overlaps), self, self.turns, self.scopes)
+        self.accelerator = Accelerator(Acceleration(options, overlaps), self, self.code_lock, self.scopes)
         self._monkeypatch = monkeypatch
         self._original = transformers.GenerationMixin.generate
         # Setting each to itself makes pytest undo the patches.

@@ -8,12 +8,12 @@ import torch
 from handrail.core.requests import GenerationRequest, Message
 from handrail.core.specs import FetchPolicy, Weights
 from handrail.engine.blocks import Span, blocks_for
+from handrail.engine.checkpoint_files import StoredTensors, read_config
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.models import build_network
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.reference import TorchOps
 from handrail.engine.scheduler import Capacity
-from handrail.engine.stored import StoredTensors, read_config
 from handrail.engine.vision_cache import VisionCache
 from handrail.engine.visual import Visual
 from handrail.worker.runtimes.generate.downloads import Downloads

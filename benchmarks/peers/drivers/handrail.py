@@ -12,13 +12,13 @@ from handrail import __version__
 from handrail.core.specs import NO_DRAFTS, EngineOptions, Weights
 from handrail.engine.adapters import assemble_adapter
 from handrail.engine.blocks import Span, blocks_for
+from handrail.engine.checkpoint_files import read_config
 from handrail.engine.engine import Engine, Prompt
+from handrail.engine.loader import load_drafting, load_network
 from handrail.engine.models import Network
 from handrail.engine.models.projection import Adapter
-from handrail.engine.networks import load_drafting, load_network
 from handrail.engine.ops import choose_ops
 from handrail.engine.sampling import Sampler
-from handrail.engine.stored import read_config
 
 RANK = 16
 

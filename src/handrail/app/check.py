@@ -4,17 +4,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 from handrail.app.targets import ResolvedTarget, identify, naming_origin, refuse_own_unused, refuse_unused
-from handrail.check.findings import Finding, Report
+from handrail.check.findings import CheckReport, Finding
 from handrail.check.machine import Conditions, Machine, this_machine
 from handrail.check.targets import check_target
 from handrail.core.errors import HandrailError
 from handrail.settings.options import ModelGroup, Settings, TargetSettings
 from handrail.targets.resolve import find_aliases, find_locally, needs_base, split_name
 
-__all__ = ["Finding", "Report", "check"]
+__all__ = ["CheckReport", "Finding", "check"]
 
 
-def check(settings: Settings) -> Report:
+def check(settings: Settings) -> CheckReport:
     targets = [
         *settings.targets,
         *(TargetSettings(path, settings.shared) for path in settings.triton.repositories),
@@ -30,14 +30,14 @@ def check(settings: Settings) -> Report:
         resolved = [one for one in map(_identify_if_local, targets, reports) if one]
         if len(resolved) == len(targets):
             refuse_unused(settings.requirements, resolved)
-    return Report(
+    return CheckReport(
         tuple(fact for report in reports for fact in report.facts),
         tuple(finding for report in reports for finding in report.findings),
         tuple(draft for report in reports for draft in report.drafts),
     )
 
 
-def _check(target: TargetSettings, machine: Machine, *, has_company: bool) -> Report:
+def _check(target: TargetSettings, machine: Machine, *, has_company: bool) -> CheckReport:
     own, code = target.settings, target.settings.code
     machine = replace(machine, variables={**machine.variables, **own.environment})
     with naming_origin(target):
@@ -56,7 +56,7 @@ def _check(target: TargetSettings, machine: Machine, *, has_company: bool) -> Re
             raise HandrailError(f"Cannot read '{name}': {error.strerror}.") from error
 
 
-def _identify_if_local(target: TargetSettings, report: Report) -> ResolvedTarget | None:
+def _identify_if_local(target: TargetSettings, report: CheckReport) -> ResolvedTarget | None:
     """Refuses the target's own unused settings. Identifying one on the Hub would download its weights."""
     path = find_locally(split_name(target.text)[1], target.settings.aliases)
     if not path or needs_base(path):

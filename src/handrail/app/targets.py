@@ -17,6 +17,7 @@ from handrail.settings.options import (
     Settings,
     TargetSettings,
 )
+from handrail.targets.container_variables import target_from_variables
 from handrail.targets.environments import find_python
 from handrail.targets.plan import ModelPlan
 from handrail.targets.resolve import (
@@ -27,7 +28,6 @@ from handrail.targets.resolve import (
     split_name,
 )
 from handrail.targets.triton_models import Location
-from handrail.targets.variables import target_from_variables
 
 _DESCRIPTIONS = {
     ModelGroup.CHECKPOINTS: "checkpoints",

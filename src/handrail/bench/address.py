@@ -10,7 +10,7 @@ _URL_PUNCTUATION = "/%:@!$&'()*+,;=?"
 
 
 @dataclass(frozen=True, slots=True)
-class Address:
+class BenchUrl:
     scheme: str
     host: str
     port: int
@@ -32,7 +32,7 @@ class Address:
         return f"{self.scheme}://{self.authority}"
 
 
-def parse_address(url: str, api_key: str | None = None) -> Address:
+def parse_address(url: str, api_key: str | None = None) -> BenchUrl:
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         host, port = (parts.hostname or "").encode("idna").decode(), parts.port
@@ -44,4 +44,4 @@ def parse_address(url: str, api_key: str | None = None) -> Address:
     if parts.username is not None:
         raise HandrailError("The URL cannot hold a user or a password.")
     port = _DEFAULT_PORTS[parts.scheme] if port is None else port
-    return Address(parts.scheme, host, port, path, query and f"?{query}", api_key)
+    return BenchUrl(parts.scheme, host, port, path, query and f"?{query}", api_key)

@@ -9,14 +9,14 @@ from time import perf_counter
 
 import httptools
 
-from handrail.bench.address import Address
+from handrail.bench.address import BenchUrl
 from handrail.bench.targets import RequestError
 
 _MAX_ANSWER_BYTES = 2**30
 
 
 @dataclass(slots=True)
-class Answer:
+class ClientResponse:
     sent_s: float
     ended_s: float = 0.0
     status: int = 0
@@ -32,7 +32,7 @@ class Answer:
         return self.headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
 
 
-def frame_request(address: Address, method: str, path: str, body: bytes = b"", headers: str = "") -> bytes:
+def frame_request(address: BenchUrl, method: str, path: str, body: bytes = b"", headers: str = "") -> bytes:
     """`headers` are whole lines. With none, the body is JSON."""
     headers = headers or "Content-Type: application/json\r\n"
     opening = f"{method} {path}{address.query} HTTP/1.1\r\nHost: {address.authority}\r\n"
@@ -40,14 +40,14 @@ def frame_request(address: Address, method: str, path: str, body: bytes = b"", h
     return f"{opening}{headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
-class Connection:
+class ClientConnection:
     """It connects when it is first used, and again after it has been lost."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: BenchUrl) -> None:
         self._address = address
-        self._wire: _Wire | None = None
+        self._wire: _ResponseParser | None = None
 
-    async def exchange(self, request: bytes) -> Answer:
+    async def exchange(self, request: bytes) -> ClientResponse:
         if self._wire is None or self._wire.transport.is_closing():
             self._wire = await self._connect()
         try:
@@ -61,11 +61,11 @@ class Connection:
             self._wire.transport.abort()
             self._wire = None
 
-    async def _connect(self) -> "_Wire":
+    async def _connect(self) -> "_ResponseParser":
         address, loop = self._address, asyncio.get_running_loop()
         tls = _tls_context() if address.scheme == "https" else None
         try:
-            return (await loop.create_connection(_Wire, address.host, address.port, ssl=tls))[1]
+            return (await loop.create_connection(_ResponseParser, address.host, address.port, ssl=tls))[1]
         except OSError as error:
             is_errno = (error.errno or 0) > 0 and not isinstance(error, ssl.SSLError)
             reason = os.strerror(error.errno or 0) if is_errno else error.strerror or str(error)
@@ -77,20 +77,20 @@ def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-class _Wire(asyncio.Protocol):
+class _ResponseParser(asyncio.Protocol):
     """The parser calls the methods whose names start with `on_`."""
 
     transport: asyncio.Transport
 
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
-        self._answer = Answer(0)
+        self._answer = ClientResponse(0)
         self._received_bytes = 0
-        self._waiter: asyncio.Future[Answer] | None = None
+        self._waiter: asyncio.Future[ClientResponse] | None = None
 
-    def send(self, request: bytes) -> asyncio.Future[Answer]:
+    def send(self, request: bytes) -> asyncio.Future[ClientResponse]:
         self._waiter = asyncio.get_running_loop().create_future()
-        self._answer, self._received_bytes = Answer(perf_counter()), 0
+        self._answer, self._received_bytes = ClientResponse(perf_counter()), 0
         self.transport.write(request)
         return self._waiter
 

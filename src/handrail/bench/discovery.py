@@ -5,13 +5,13 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import quote, unquote
 
-from handrail.bench.address import Address
-from handrail.bench.answers import parse
-from handrail.bench.connection import Connection, frame_request
-from handrail.bench.options import Work
+from handrail.bench.address import BenchUrl
+from handrail.bench.connection import ClientConnection, frame_request
+from handrail.bench.options import Workload
+from handrail.bench.responses import parse
 from handrail.bench.routes import Routes
-from handrail.bench.targets import Target
-from handrail.bench.tensors import Config, read_config
+from handrail.bench.targets import BenchTarget
+from handrail.bench.tensors import TritonConfig, read_config
 from handrail.core.errors import HandrailError
 
 # `base` is a proxy's prefix, or a route that is none of ours.
@@ -24,12 +24,12 @@ _OTHER_PATH = re.compile(
 )
 
 
-async def find_http_target(address: Address, work: Work) -> Target:
+async def find_http_target(address: BenchUrl, work: Workload) -> BenchTarget:
     path = _KSERVE_PATH.fullmatch(address.path) or _OTHER_PATH.fullmatch(address.path)
     assert path, "every part of the second pattern is optional"
     if path["name"] and work.model not in (None, unquote(path["name"])):
         raise HandrailError(f"The URL names the model '{unquote(path['name'])}'; leave out --model.")
-    with closing(Connection(address)) as connection:
+    with closing(ClientConnection(address)) as connection:
         name = unquote(path["name"]) if path["name"] else work.model
         server = _Server(connection, address, path["base"], work, name)
         route = path["route"] or ""
@@ -44,7 +44,7 @@ async def find_http_target(address: Address, work: Work) -> Target:
 
 class _Server:
     def __init__(
-        self, connection: Connection, address: Address, base: str, work: Work, name: str | None
+        self, connection: ClientConnection, address: BenchUrl, base: str, work: Workload, name: str | None
     ) -> None:
         self._connection = connection
         self._address = address
@@ -55,7 +55,7 @@ class _Server:
         self._routes = Routes(address, work)
         self._body = parse(work.data or b"")
 
-    async def choose(self) -> Target:
+    async def choose(self) -> BenchTarget:
         if not (info := await self._get(f"{self._root}/info")):
             return await self._choose_without_info()
         if _is_checkpoint(info):
@@ -64,7 +64,7 @@ class _Server:
         config = await self._config(self._name or str(info.get("model_id")))
         return await (self.hugging_face("/") if config is None or config.is_view else self.kserve())
 
-    async def _choose_without_info(self) -> Target:
+    async def _choose_without_info(self) -> BenchTarget:
         """An adapter has no /info, and nor do other servers."""
         listed = await self._openai_models()
         if listed and (not self._name or {self._name, self._name.rpartition("/")[2]} & {*listed}):
@@ -75,7 +75,7 @@ class _Server:
             raise await self._no_such_model()
         return self._routes.handler(self._base or "/", None)
 
-    async def openai(self, route: str) -> Target:
+    async def openai(self, route: str) -> BenchTarget:
         """Completions are the default: every checkpoint takes them, and they add no template to a prompt."""
         is_chat = "chat" in route or (
             route == "/v1" and isinstance(self._body, dict) and "messages" in self._body
@@ -88,7 +88,7 @@ class _Server:
             raise HandrailError(f"--data is sent as it is; put '{self._name}' in its 'model'.")
         return make(self._root + route, self._name)
 
-    async def hugging_face(self, route: str) -> Target:
+    async def hugging_face(self, route: str) -> BenchTarget:
         info = await self._get(f"{self._root}/info")
         if self._name and not info:
             if self._work.data is None and self._name in await self._openai_models():
@@ -98,7 +98,7 @@ class _Server:
         name = str(info["model_id"]) if "model_id" in info else None
         return (self._routes.tgi if is_tgi else self._routes.handler)(self._root + route, name)
 
-    async def kserve(self, version: str = "", route: str = "") -> Target:
+    async def kserve(self, version: str = "", route: str = "") -> BenchTarget:
         name = self._name or await self._first_tensor_model()
         if not (config := await self._config(name, version)):
             raise await self._no_such_model(name + version)
@@ -106,7 +106,7 @@ class _Server:
         route = route or ("/generate_stream" if config.streams else "/generate" if is_flat else "/infer")
         return self._routes.kserve(f"{self._base}/v2/models/{quote(name, '')}{version}{route}", config)
 
-    async def _config(self, name: str, version: str = "") -> Config | None:
+    async def _config(self, name: str, version: str = "") -> TritonConfig | None:
         document = await self._get(f"{self._base}/v2/models/{quote(name, '')}{version}/config")
         return read_config(document) if document else None
 

@@ -13,10 +13,10 @@ import msgspec
 from google.protobuf.message import DecodeError, Message
 from grpc import ChannelCredentials, StatusCode, aio, ssl_channel_credentials
 
-from handrail.bench.address import Address
-from handrail.bench.options import Work
-from handrail.bench.targets import RequestError, Sample, Target
-from handrail.bench.tensors import Config, MadeUp, Parameters, pack, read_config
+from handrail.bench.address import BenchUrl
+from handrail.bench.options import Workload
+from handrail.bench.targets import BenchTarget, RequestError, Sample
+from handrail.bench.tensors import Parameters, SyntheticInputs, TritonConfig, pack, read_config
 from handrail.core.errors import HandrailError
 from handrail.core.tensors import Tensor, pack_strings
 from handrail.schemas.messages import message_class, to_plain
@@ -36,28 +36,28 @@ _CHANNEL_OPTIONS = (
 )
 
 
-class _GivenInput(msgspec.Struct, forbid_unknown_fields=True):
+class _DataInput(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     datatype: str
     shape: tuple[int, ...]
     data: list[Any]
 
 
-class _GivenOutput(msgspec.Struct, forbid_unknown_fields=True):
+class _DataOutput(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     parameters: Parameters = {}
 
 
-class _Given(msgspec.Struct, forbid_unknown_fields=True):
+class _DataBody(msgspec.Struct, forbid_unknown_fields=True):
     """`--data`, which is the body of `infer` over HTTP."""
 
-    inputs: list[_GivenInput]
-    outputs: list[_GivenOutput] = []
+    inputs: list[_DataInput]
+    outputs: list[_DataOutput] = []
     parameters: Parameters = {}
     id: str = ""
 
 
-async def find_grpc_target(address: Address, work: Work) -> Target:
+async def find_grpc_target(address: BenchUrl, work: Workload) -> BenchTarget:
     method = address.path.removeprefix(_SERVICE).removeprefix("/")
     if method not in ("", _UNARY, _STREAM) or address.query:
         raise HandrailError(f"A grpc:// URL ends with its port, /{_UNARY} or /{_STREAM}.")
@@ -65,16 +65,18 @@ async def find_grpc_target(address: Address, work: Work) -> Target:
     method = method or (_STREAM if config.streams else _UNARY)
     streams = method == _STREAM
     if work.data is None:
-        request = partial(_made_up, config.name, MadeUp(config, work, streams=streams), streams)
+        request = partial(
+            _synthetic_request, config.name, SyntheticInputs(config, work, streams=streams), streams
+        )
     else:
         request = partial(_repeat, _given(config.name, work.data, streams))
     client = partial(_StreamClient if streams else _UnaryClient, address, request)
-    return Target(
+    return BenchTarget(
         f"gRPC {'stream' if streams else 'unary'}", f"{address.origin}/{method}", config.name, client
     )
 
 
-async def _find_config(address: Address, name: str | None) -> Config:
+async def _find_config(address: BenchUrl, name: str | None) -> TritonConfig:
     async with _channel(address) as channel:
         if not name:
             if not (models := (await _ask(channel, address, "RepositoryIndex", ready=True)).models):
@@ -83,7 +85,7 @@ async def _find_config(address: Address, name: str | None) -> Config:
         return read_config(to_plain((await _ask(channel, address, "ModelConfig", name=name)).config))
 
 
-async def _ask(channel: aio.Channel, address: Address, method: str, **fields: object) -> Any:
+async def _ask(channel: aio.Channel, address: BenchUrl, method: str, **fields: object) -> Any:
     request = message_class(f"{method}Request")(**fields).SerializeToString()
     call: Any = channel.unary_unary(f"{_SERVICE}/{method}")
     try:
@@ -92,7 +94,7 @@ async def _ask(channel: aio.Channel, address: Address, method: str, **fields: ob
         raise _failure(error.code(), error.details()) from error
 
 
-def _channel(address: Address) -> aio.Channel:
+def _channel(address: BenchUrl) -> aio.Channel:
     target = f"dns:///{address.authority}"
     if address.scheme == "grpcs":
         return aio.secure_channel(target, _credentials(), _CHANNEL_OPTIONS)
@@ -110,13 +112,13 @@ def _repeat(request: bytes, number: int) -> bytes:
     return request
 
 
-def _made_up(model: str, made_up: MadeUp, streams: bool, number: int) -> bytes:
-    return _encode(model, made_up.tensors(number), made_up.parameters(number), streams)
+def _synthetic_request(model: str, synthetic: SyntheticInputs, streams: bool, number: int) -> bytes:
+    return _encode(model, synthetic.tensors(number), synthetic.parameters(number), streams)
 
 
 def _given(model: str, data: bytes, streams: bool) -> bytes:
     try:
-        given = msgspec.json.decode(data, type=_Given)
+        given = msgspec.json.decode(data, type=_DataBody)
         tensors = [pack(one.name, one.datatype, one.shape, [*_flatten(one.data)]) for one in given.inputs]
         outputs = [{"name": one.name, "parameters": _typed(one.parameters)} for one in given.outputs]
         return _encode(model, tensors, given.parameters, streams, id=given.id, outputs=outputs)
@@ -177,7 +179,7 @@ def _holds_output(response: Any) -> bool:
 
 
 class _UnaryClient:
-    def __init__(self, address: Address, request: _Request) -> None:
+    def __init__(self, address: BenchUrl, request: _Request) -> None:
         self._request = request
         self._channel = _channel(address)
         self._metadata = address.metadata
@@ -198,7 +200,7 @@ class _UnaryClient:
 
 
 class _StreamClient:
-    def __init__(self, address: Address, request: _Request) -> None:
+    def __init__(self, address: BenchUrl, request: _Request) -> None:
         self._request = request
         self._channel = _channel(address)
         self._metadata = address.metadata

@@ -6,32 +6,32 @@ from collections.abc import Iterator
 from itertools import count
 from time import perf_counter, process_time
 
-from handrail.bench.figures import Report, Tally
-from handrail.bench.options import Load
-from handrail.bench.targets import Client, RequestError, Sample, Target
+from handrail.bench.options import LoadProfile
+from handrail.bench.statistics import BenchReport, SampleStats
+from handrail.bench.targets import BenchTarget, Client, RequestError, Sample
 from handrail.core.errors import HandrailError
 
 
-async def apply_load(target: Target, load: Load) -> Report:
+async def apply_load(target: BenchTarget, load: LoadProfile) -> BenchReport:
     """If it is cancelled, as by Ctrl-C, it drops the open requests and reports on the others."""
     clients = [target.new_client() for _ in range(load.clients)]
     try:
-        return await _Run(load).measure(clients)
+        return await _LoadRun(load).measure(clients)
     finally:
         await asyncio.gather(*(client.close() for client in clients))
 
 
-class _Run:
-    def __init__(self, load: Load) -> None:
+class _LoadRun:
+    def __init__(self, load: LoadProfile) -> None:
         self._load = load
-        self._tally = Tally()
+        self._stats = SampleStats()
         self._last_end_s = 0.0
 
-    async def measure(self, clients: list[Client]) -> Report:
+    async def measure(self, clients: list[Client]) -> BenchReport:
         try:
             await self._warm_up(clients)
         except asyncio.CancelledError:
-            return self._tally.report(0, client_cpu=0, interrupted=True)
+            return self._stats.report(0, client_cpu=0, interrupted=True)
         first, requests = len(clients), self._load.requests
         numbers = count(first) if requests is None else iter(range(first, first + requests))
         start_s, start_cpu_s, interrupted = perf_counter(), process_time(), False
@@ -43,7 +43,7 @@ class _Run:
         except asyncio.CancelledError:
             interrupted = True
         client_cpu = (process_time() - start_cpu_s) / (perf_counter() - start_s)
-        return self._tally.report(self._last_end_s - start_s, client_cpu=client_cpu, interrupted=interrupted)
+        return self._stats.report(self._last_end_s - start_s, client_cpu=client_cpu, interrupted=interrupted)
 
     async def _warm_up(self, clients: list[Client]) -> None:
         """One request on each connection. Its times are dropped, but a failure is still a failure."""
@@ -52,16 +52,16 @@ class _Run:
         if len(errors) == len(clients):
             raise HandrailError(f"The first request failed, so nothing was measured ({errors[0]}).")
         for error in errors:
-            self._tally.fail(RequestError(f"{error.cause}, in warm-up", error.detail))
+            self._stats.fail(RequestError(f"{error.cause}, in warm-up", error.detail))
 
     async def _keep_busy(self, client: Client, numbers: Iterator[int], deadline_s: float) -> None:
         for number in numbers:
             outcome = await self._send(client, number)
             self._last_end_s = perf_counter()
             if isinstance(outcome, Sample):
-                self._tally.add(outcome)
+                self._stats.add(outcome)
             else:
-                self._tally.fail(outcome)
+                self._stats.fail(outcome)
                 await asyncio.sleep(0)  # a connection can fail without waiting, which would starve the rest
             if self._last_end_s >= deadline_s:
                 return

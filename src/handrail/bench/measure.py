@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import uvloop
 
-from handrail.bench.address import Address, parse_address
+from handrail.bench.address import BenchUrl, parse_address
 from handrail.bench.discovery import find_http_target
-from handrail.bench.figures import Report
 from handrail.bench.load import apply_load
-from handrail.bench.options import Load, Work
-from handrail.bench.targets import RequestError, Target
+from handrail.bench.options import LoadProfile, Workload
+from handrail.bench.statistics import BenchReport
+from handrail.bench.targets import BenchTarget, RequestError
 from handrail.core.errors import HandrailError
 from handrail.inputs.json_text import parse_json
 
@@ -18,13 +18,17 @@ _DISCOVERY_TIMEOUT_S = 30
 
 
 def measure(
-    url: str, work: Work, load: Load, on_target: Callable[[Target], None], api_key: str | None = None
-) -> tuple[Target, Report]:
+    url: str,
+    work: Workload,
+    load: LoadProfile,
+    on_target: Callable[[BenchTarget], None],
+    api_key: str | None = None,
+) -> tuple[BenchTarget, BenchReport]:
     address = parse_address(url, api_key)
     if work.data is not None:
         parse_json(work.data, allow_nan=True)
 
-    async def run() -> tuple[Target, Report]:
+    async def run() -> tuple[BenchTarget, BenchReport]:
         target = await _find_target(address, work)
         on_target(target)
         return target, await apply_load(target, load)
@@ -32,7 +36,7 @@ def measure(
     return uvloop.run(run())
 
 
-async def _find_target(address: Address, work: Work) -> Target:
+async def _find_target(address: BenchUrl, work: Workload) -> BenchTarget:
     try:
         async with asyncio.timeout(_DISCOVERY_TIMEOUT_S):
             if address.scheme.startswith("http"):

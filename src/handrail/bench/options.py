@@ -13,7 +13,7 @@ _TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class Workload:
     """What each request holds."""
 
     model: str | None = None
@@ -33,7 +33,7 @@ class Work:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class LoadProfile:
     """How many requests are sent, and for how long. The first bound that is reached ends the run."""
 
     clients: int
@@ -42,11 +42,11 @@ class Load:
     timeout_s: float  # for one request
 
 
-def plan_load(clients: int, requests: int | None, seconds: float | None) -> Load:
+def plan_load(clients: int, requests: int | None, seconds: float | None) -> LoadProfile:
     if seconds is not None and not 0 < seconds < math.inf:
         raise HandrailError("--seconds must be a number above 0.")
     if requests is not None and requests < clients:
         raise HandrailError(f"--requests must be at least --clients, which is {clients}.")
     if requests is None and seconds is None:
         requests, seconds = DEFAULT_REQUESTS, DEFAULT_SECONDS
-    return Load(clients, requests, seconds, max(_TIMEOUT_S, seconds or 0))
+    return LoadProfile(clients, requests, seconds, max(_TIMEOUT_S, seconds or 0))

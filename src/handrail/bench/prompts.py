@@ -19,7 +19,7 @@ _WORDS = _VOCABULARY.split()
 _SERIAL_WORDS = 5
 
 
-class Prompts:
+class PromptGenerator:
     def __init__(self, tokens: int | None) -> None:
         self._tokens = tokens or DEFAULT_PROMPT_TOKENS
         self._first_serial = random.randrange(len(_WORDS) ** _SERIAL_WORDS)

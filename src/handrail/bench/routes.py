@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec.json import encode
 
-from handrail.bench.address import Address
-from handrail.bench.answers import read_answer
-from handrail.bench.connection import Connection, frame_request
-from handrail.bench.options import Work
-from handrail.bench.prompts import Prompts
-from handrail.bench.targets import Sample, Target
-from handrail.bench.tensors import Config, MadeUp, handler_body
+from handrail.bench.address import BenchUrl
+from handrail.bench.connection import ClientConnection, frame_request
+from handrail.bench.options import Workload
+from handrail.bench.prompts import PromptGenerator
+from handrail.bench.responses import read_answer
+from handrail.bench.targets import BenchTarget, Sample
+from handrail.bench.tensors import SyntheticInputs, TritonConfig, handler_body
 
 _Request = Callable[[int], bytes]  # from a request's number to all its bytes
 _Body = Callable[[int], dict[str, Any]]
@@ -21,12 +21,12 @@ _Body = Callable[[int], dict[str, Any]]
 class Routes:
     """Makes the target for a path. With `--data`, every one of them sends that as it is."""
 
-    def __init__(self, address: Address, work: Work) -> None:
+    def __init__(self, address: BenchUrl, work: Workload) -> None:
         self._address = address
         self._work = work
-        self._prompt = Prompts(work.prompt_tokens).text
+        self._prompt = PromptGenerator(work.prompt_tokens).text
 
-    def chat(self, path: str, model: str | None) -> Target:
+    def chat(self, path: str, model: str | None) -> BenchTarget:
         options = self._openai_options(model)
 
         def body(number: int) -> dict[str, Any]:
@@ -34,72 +34,72 @@ class Routes:
 
         return self._json("OpenAI chat", path, model, body)
 
-    def completions(self, path: str, model: str | None) -> Target:
+    def completions(self, path: str, model: str | None) -> BenchTarget:
         options = self._openai_options(model)
         return self._json("OpenAI completions", path, model, lambda n: {"prompt": self._prompt(n), **options})
 
-    def tgi(self, path: str, model: str | None, *, adapter: str | None = None) -> Target:
+    def tgi(self, path: str, model: str | None, *, adapter: str | None = None) -> BenchTarget:
         parameters = {"max_new_tokens": self._work.new_tokens, "details": True}
         options: dict[str, Any] = {"parameters": parameters | ({"adapter_id": adapter} if adapter else {})}
         if not path.endswith(("/generate", "/generate_stream")):
             options["stream"] = True
         return self._json("TGI", path, adapter or model, lambda n: {"inputs": self._prompt(n), **options})
 
-    def handler(self, path: str, model: str | None) -> Target:
+    def handler(self, path: str, model: str | None) -> BenchTarget:
         return self._json("handler", path, model, lambda n: handler_body(self._prompt(n), self._work))
 
-    def kserve(self, path: str, config: Config) -> Target:
+    def kserve(self, path: str, config: TritonConfig) -> BenchTarget:
         verb = path.rpartition("/")[2]
         protocol = f"KServe {verb}"
         if self._work.data is not None:
             return self._given(protocol, path, config.name, self._work.data)
-        made_up = MadeUp(config, self._work, streams=verb == "generate_stream")
+        synthetic = SyntheticInputs(config, self._work, streams=verb == "generate_stream")
         if verb == "infer":
-            return self._target(protocol, path, config.name, partial(self._infer, path, made_up))
-        return self._json(protocol, path, config.name, partial(_flat_body, made_up))
+            return self._target(protocol, path, config.name, partial(self._infer, path, synthetic))
+        return self._json(protocol, path, config.name, partial(_flat_body, synthetic))
 
     def _openai_options(self, model: str | None) -> dict[str, Any]:
         length = {"max_tokens": self._work.new_tokens, "ignore_eos": True}
         stream = {"stream": True, "stream_options": {"include_usage": True}}
         return length | stream | ({"model": model} if model else {})
 
-    def _infer(self, path: str, made_up: MadeUp, number: int) -> bytes:
+    def _infer(self, path: str, synthetic: SyntheticInputs, number: int) -> bytes:
         """Tensors are binary both ways, as in Triton's client, unless the answer has counts to read."""
-        tensors = made_up.tensors(number)
+        tensors = synthetic.tensors(number)
         inputs = [
             {"name": one.name, "datatype": one.datatype, "shape": one.shape}
             | {"parameters": {"binary_data_size": len(one.data)}}
             for one in tensors
         ]
-        parameters = made_up.parameters(number) | {"binary_data_output": not made_up.counts_tokens}
+        parameters = synthetic.parameters(number) | {"binary_data_output": not synthetic.counts_tokens}
         outline = encode({"inputs": inputs, "parameters": parameters})
         body = b"".join([outline, *(one.data for one in tensors)])
         headers = f"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: {len(outline)}"
         return frame_request(self._address, "POST", path, body, f"{headers}\r\n")
 
-    def _json(self, protocol: str, path: str, model: str | None, body: _Body) -> Target:
+    def _json(self, protocol: str, path: str, model: str | None, body: _Body) -> BenchTarget:
         if self._work.data is not None:
             return self._given(protocol, path, model, self._work.data)
         post = partial(frame_request, self._address, "POST", path)
         return self._target(protocol, path, model, lambda number: post(encode(body(number))))
 
-    def _given(self, protocol: str, path: str, model: str | None, data: bytes) -> Target:
+    def _given(self, protocol: str, path: str, model: str | None, data: bytes) -> BenchTarget:
         request = frame_request(self._address, "POST", path, data)
         return self._target(protocol, path, model, lambda _: request)
 
-    def _target(self, protocol: str, path: str, model: str | None, request: _Request) -> Target:
+    def _target(self, protocol: str, path: str, model: str | None, request: _Request) -> BenchTarget:
         url = f"{self._address.origin}{path}{self._address.query}"
-        return Target(protocol, url, model, partial(_HttpClient, self._address, request))
+        return BenchTarget(protocol, url, model, partial(_HttpClient, self._address, request))
 
 
-def _flat_body(made_up: MadeUp, number: int) -> dict[str, Any]:
-    values = {one.name: made_up.values(one, number) for one in made_up.inputs}
-    return made_up.parameters(number) | {name: it[0] if len(it) == 1 else it for name, it in values.items()}
+def _flat_body(synthetic: SyntheticInputs, number: int) -> dict[str, Any]:
+    values = {one.name: synthetic.values(one, number) for one in synthetic.inputs}
+    return synthetic.parameters(number) | {name: it[0] if len(it) == 1 else it for name, it in values.items()}
 
 
 class _HttpClient:
-    def __init__(self, address: Address, request: _Request) -> None:
-        self._connection = Connection(address)
+    def __init__(self, address: BenchUrl, request: _Request) -> None:
+        self._connection = ClientConnection(address)
         self._request = request
 
     async def send(self, number: int) -> Sample:

@@ -38,7 +38,7 @@ class Client(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class BenchTarget:
     protocol: str
     url: str
     model: str | None

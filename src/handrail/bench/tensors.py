@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from handrail.bench.options import Work
-from handrail.bench.prompts import Prompts
+from handrail.bench.options import Workload
+from handrail.bench.prompts import PromptGenerator
 from handrail.core.errors import HandrailError
 from handrail.core.tensors import BF16, BYTES, ELEMENT_FORMATS, Tensor, pack_strings
 
@@ -21,7 +21,7 @@ _HANDLER_BODY = "json_input"
 _MAX_ELEMENTS = 2**27
 
 
-class Port(msgspec.Struct):
+class TensorConfig(msgspec.Struct):
     name: str
     data_type: str
     dims: list[int] = []
@@ -32,13 +32,13 @@ class _TransactionPolicy(msgspec.Struct):
     decoupled: bool = False
 
 
-class Config(msgspec.Struct):
+class TritonConfig(msgspec.Struct):
     """The parts of Triton's config that shape a request. Unlike the metadata, it says what is optional."""
 
     name: str
     backend: str = ""
     max_batch_size: int = 0
-    input: list[Port] = []
+    input: list[TensorConfig] = []
     model_transaction_policy: _TransactionPolicy = msgspec.field(default_factory=_TransactionPolicy)
     sequence_batching: dict[str, Any] | None = None
 
@@ -63,14 +63,14 @@ class Input:
     value: bool | int | None  # of every element; None for text, which differs in each request
 
 
-class MadeUp:
+class SyntheticInputs:
     """Requests of one row, with 1 for every free size and every number: a valid count, index and mask."""
 
-    def __init__(self, config: Config, work: Work, *, streams: bool) -> None:
+    def __init__(self, config: TritonConfig, work: Workload, *, streams: bool) -> None:
         self._is_sequence = config.sequence_batching is not None
         self._wraps_text = config.is_view and config.takes(_HANDLER_BODY)
         self._work = work
-        self._prompts = Prompts(work.prompt_tokens)
+        self._prompts = PromptGenerator(work.prompt_tokens)
         chosen = {_LENGTH: work.new_tokens, _STREAM: streams, **dict.fromkeys(_SWITCHES, True)}
         needs_none = all(port.optional for port in config.input)
         ports = [port for port in config.input if needs_none or not port.optional or port.name in chosen]
@@ -116,20 +116,20 @@ def pack(name: str, datatype: str, shape: tuple[int, ...], values: list[Any]) ->
     return Tensor(name, datatype, shape, data)
 
 
-def read_config(document: object) -> Config:
+def read_config(document: object) -> TritonConfig:
     try:
-        return msgspec.convert(document, Config, strict=False)
+        return msgspec.convert(document, TritonConfig, strict=False)
     except msgspec.ValidationError as error:
         raise HandrailError(f"The server's config of the model cannot be read: {error}.") from error
 
 
-def handler_body(prompt: str, work: Work) -> dict[str, Any]:
+def handler_body(prompt: str, work: Workload) -> dict[str, Any]:
     """A handler may take no parameters at all, so it gets none that the user did not ask for."""
     parameters = {"parameters": {"max_new_tokens": work.max_new_tokens}} if work.max_new_tokens else {}
     return {"inputs": prompt, **parameters}
 
 
-def _input(config: Config, port: Port, value: int) -> Input:
+def _input(config: TritonConfig, port: TensorConfig, value: int) -> Input:
     datatype = port.data_type.removeprefix("TYPE_").replace("STRING", BYTES)
     shape = (1,) * (config.max_batch_size > 0) + tuple(1 if size < 0 else size for size in port.dims)
     if datatype not in (*ELEMENT_FORMATS, BYTES, BF16) or math.prod(shape) > _MAX_ELEMENTS:

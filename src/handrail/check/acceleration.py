@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from handrail.check.code import Code, Rule, check_code
+from handrail.check.code import ModelCode, Rule, check_code
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.machine import Conditions
 from handrail.check.overlap import calls_generate, overlap_hazards, runs_sequences
@@ -16,7 +16,7 @@ def check_served_code(
     conditions: Conditions,
     extra_rules: Iterable[Rule] = (),
 ) -> list[Finding]:
-    code = Code.of(spec, hub_id)
+    code = ModelCode.of(spec, hub_id)
     findings = check_code(code, conditions, extra_rules)
     would_gain = calls_generate(spec)
     # The flag covers a whole repository, and leaves alone those of its models that do not generate.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from handrail.check.findings import Finding, Kind, Report, Severity
+from handrail.check.findings import CheckReport, Finding, Kind, Severity
 from handrail.check.machine import Machine
 from handrail.check.packages import is_installed
 from handrail.check.sizes import measure
@@ -16,7 +16,7 @@ ENGINE_MODEL_TYPES = ("idefics3", "llama", "llava", "llava_next", "mistral", "qw
 
 def check_checkpoint(
     name: str, spec: EngineSpec | PipelineSpec, hub_id: str | None, machine: Machine
-) -> Report:
+) -> CheckReport:
     """`hub_id` is set if the spec's folder is a copy without the weights."""
     folder = Path(spec.folder)
     way, runner = _way(spec)
@@ -26,9 +26,9 @@ def check_checkpoint(
         findings.append(Finding(Kind.IMPORT, Severity.ERROR, folder, None, problem, remedy))
     if (size := measure(hub_id or spec.folder)) is None:
         if hub_id or any(map(find_weights, folder.glob("*/"))):
-            return Report((*facts, "Its size is not known."), tuple(findings))
+            return CheckReport((*facts, "Its size is not known."), tuple(findings))
         problem, remedy = "No weights can be read in this folder.", "Download its weights again."
-        return Report(
+        return CheckReport(
             tuple(facts), (*findings, Finding(Kind.TARGET, Severity.ERROR, folder, None, problem, remedy))
         )
     weights = spec.options.weights if isinstance(spec, EngineSpec) else Weights.AUTO
@@ -46,7 +46,7 @@ def check_checkpoint(
     else:
         remedy = suggest_format(size, runner, machine.room_bytes, on_gpu=False)
         findings.append(Finding(Kind.MODEL_SIZE, Severity.ERROR, folder, None, f"{need}.", remedy))
-    return Report(tuple(facts), tuple(findings))
+    return CheckReport(tuple(facts), tuple(findings))
 
 
 def _way(spec: EngineSpec | PipelineSpec) -> tuple[str, Runner]:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from handrail.check import cuda, imports, models, outdated, requests, state
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
-from handrail.check.flow import Flow
+from handrail.check.flow import RequestFlow
 from handrail.check.machine import Conditions
 from handrail.check.packages import Packages, read_packages
 from handrail.check.program import Function, Program, last_name, parameters
 from handrail.check.sources import Sources, read_sources
-from handrail.check.subject import Subject
-from handrail.check.values import Values
+from handrail.check.values import ValueResolver
 from handrail.core.specs import HandlerSpec, TritonSpec
 
-Rule = Callable[[Subject], Iterable[Finding]]
+Rule = Callable[[CodeAnalysis], Iterable[Finding]]
 
 TRITON_CLASS = "TritonPythonModel"
 LOADING_HOOKS = ("__init__", "initialize", "auto_complete_config")
@@ -35,14 +35,14 @@ _PLAIN_BASES = ("ABC", "object")
 
 
 @dataclass(frozen=True, slots=True)
-class Code:
+class ModelCode:
     file: Path
     class_name: str
     folder: Path  # the model's
     hub_id: str | None = None  # set if the folder is a copy without the weights
 
     @classmethod
-    def of(cls, spec: HandlerSpec | TritonSpec, hub_id: str | None = None) -> "Code":
+    def of(cls, spec: HandlerSpec | TritonSpec, hub_id: str | None = None) -> "ModelCode":
         class_name = spec.class_name if isinstance(spec, HandlerSpec) else TRITON_CLASS
         return cls(Path(spec.file), class_name, Path(spec.model_folder), hub_id)
 
@@ -59,23 +59,23 @@ class Code:
         )
 
 
-def check_code(code: Code, conditions: Conditions, extra_rules: Iterable[Rule] = ()) -> list[Finding]:
+def check_code(code: ModelCode, conditions: Conditions, extra_rules: Iterable[Rule] = ()) -> list[Finding]:
     """In the order of files and lines."""
     sources = code.read()
     findings = list(sources.faults.values())
     if code.file in sources.trees:
         try:
-            subject = study(code, sources, conditions, read_packages(code.folder))
-            findings.extend(_missing_entry(code, subject))
+            analysis = analyse(code, sources, conditions, read_packages(code.folder))
+            findings.extend(_missing_entry(code, analysis))
             for rule in (*_RULES, *extra_rules):
-                findings.extend(rule(subject))
+                findings.extend(rule(analysis))
         except RecursionError:
             problem, remedy = "This code nests too deeply to be checked in full.", "Try it with handrail run."
             findings.append(Finding(Kind.SYNTAX, Severity.WARNING, code.file, None, problem, remedy))
     return code.in_order(findings)
 
 
-def study(code: Code, sources: Sources, conditions: Conditions, packages: Packages) -> Subject:
+def analyse(code: ModelCode, sources: Sources, conditions: Conditions, packages: Packages) -> CodeAnalysis:
     lineage = _lineage(code, sources)
     methods = [member for cls in lineage for member in cls.body if isinstance(member, Function)]
     hooks = [one for one in methods if one.name in (*LOADING_HOOKS, "finalize", code.answering_method)]
@@ -84,12 +84,12 @@ def study(code: Code, sources: Sources, conditions: Conditions, packages: Packag
     entry = next((one for one in methods if one.name == code.answering_method), None)
     built = next((one for one in methods if one.name == "__init__"), None)
     folder_name = next(iter(parameters(built)), None) if built else None
-    values = Values(program, conditions.machine, code.folder, folder_name)
-    flow = Flow(program, entry)
-    return Subject(code.folder, code.hub_id, program, values, flow, packages, conditions, lineage, entry)
+    values = ValueResolver(program, conditions.machine, code.folder, folder_name)
+    flow = RequestFlow(program, entry)
+    return CodeAnalysis(code.folder, code.hub_id, program, values, flow, packages, conditions, lineage, entry)
 
 
-def _lineage(code: Code, sources: Sources) -> list[ast.ClassDef]:
+def _lineage(code: ModelCode, sources: Sources) -> list[ast.ClassDef]:
     """The class that is served, then those of its ancestors that are the model's own."""
     trees = reversed(sources.trees.values())  # so that the entry's file has the last word
     classes = {node.name: node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)}
@@ -119,9 +119,9 @@ def has_unseen_base(lineage: list[ast.ClassDef]) -> bool:
     return any(last_name(base) not in known for cls in lineage for base in cls.bases)
 
 
-def _missing_entry(code: Code, subject: Subject) -> Iterator[Finding]:
-    program, lineage, method = subject.program, subject.lineage, code.answering_method
-    if subject.entry:
+def _missing_entry(code: ModelCode, analysis: CodeAnalysis) -> Iterator[Finding]:
+    program, lineage, method = analysis.program, analysis.lineage, code.answering_method
+    if analysis.entry:
         return
     if _real_name(code.class_name, program.sources.trees[code.file]) is None:
         problem = f"This file defines no class {code.class_name}."

@@ -4,9 +4,9 @@ import ast
 import re
 from collections.abc import Iterator
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.program import Function, Program, argument, last_name
-from handrail.check.subject import Subject
 
 _CUDA = re.compile(r"cuda(:\d+)?")
 _QUESTIONS = {"is_available", "device_count", "is_cuda", "is_flash_attn_2_available", "find_spec"}
@@ -19,46 +19,46 @@ _DEVICE_FIRST = ("to", "Generator", "set_default_device", "autocast")
 _EDIT = 'choose the device with "cuda" if torch.cuda.is_available() else "cpu"'
 
 
-def find_cuda(subject: Subject) -> Iterator[Finding]:
-    program, has_cuda = subject.program, subject.conditions.machine.has_cuda
+def find_cuda(analysis: CodeAnalysis) -> Iterator[Finding]:
+    program, has_cuda = analysis.program, analysis.conditions.machine.has_cuda
     worst: dict[ast.AST, tuple[bool, str]] = {}
     for call in program.nodes(ast.Call):
-        for origin, spelling in _uses(subject, call):
+        for origin, spelling in _uses(analysis, call):
             if not (
                 _is_guarded(program, call) or _is_guarded(program, origin) or _is_revised(program, origin)
             ):
                 worst[origin] = max(worst.get(origin, (False, "")), (_fails(call, spelling), spelling))
-        yield from () if has_cuda else _flash_attention(subject, call)
-    yield from () if has_cuda else _refusals(subject)
+        yield from () if has_cuda else _flash_attention(analysis, call)
+    yield from () if has_cuda else _refusals(analysis)
     for origin, (fails, spelling) in worst.items():
         severity = Severity.ERROR if fails and not has_cuda else Severity.WARNING
         here = "so this runs only where there is one" if has_cuda else "and this machine has none"
-        yield subject.curable(
+        yield analysis.curable(
             origin, Kind.CUDA, severity, f"{spelling} asks for a CUDA device, {here}.", _EDIT
         )
 
 
-def _refusals(subject: Subject) -> Iterator[Finding]:
+def _refusals(analysis: CodeAnalysis) -> Iterator[Finding]:
     """`--compat` cannot help code that asks, and stops at the true answer."""
-    program = subject.program
+    program = analysis.program
     demands = [(node, node.test, False) for node in program.nodes(ast.Assert)]
     raising = [node for node in program.nodes(ast.If) if node.body and isinstance(node.body[-1], ast.Raise)]
     for node, test, stops_if in (*demands, *((node, node.test, True) for node in raising)):
         is_plain = not any(isinstance(parent, ast.If) for parent, _ in program.ancestors(node))
-        if is_plain and _asks(program, test) and subject.values.truth(test) is stops_if:
+        if is_plain and _asks(program, test) and analysis.values.truth(test) is stops_if:
             problem = "The code stops here without a CUDA device, and this machine has none."
             remedy = "Remove this test, then serve with --compat."
             yield program.finding(node, Kind.CUDA, Severity.ERROR, problem, remedy)
 
 
-def _uses(subject: Subject, call: ast.Call) -> Iterator[tuple[ast.AST, str]]:
+def _uses(analysis: CodeAnalysis, call: ast.Call) -> Iterator[tuple[ast.AST, str]]:
     """Where each CUDA device that this call is given is written, and how."""
-    name, dotted, values = last_name(call), subject.program.dotted(call), subject.values
+    name, dotted, values = last_name(call), analysis.program.dotted(call), analysis.values
     if name == "cuda" and isinstance(call.func, ast.Attribute):
         yield call, ".cuda()"
     elif _FAILING_CALLS.fullmatch(dotted) or dotted == "torch.cuda.amp.autocast":
         yield call, f"{dotted}()"
-    if name in subject.program.definitions:
+    if name in analysis.program.definitions:
         return  # the model's own function is judged by what it does with the device
     given = values.options(call, "device", "device_map", "device_type", "map_location")
     given += call.args[:1] if name in _DEVICE_FIRST else call.args[1:2] if dotted == "torch.load" else []
@@ -79,10 +79,10 @@ def _fails(call: ast.Call, spelling: str) -> bool:
     return not (last_name(call) == "autocast" or is_numbered)
 
 
-def _flash_attention(subject: Subject, call: ast.Call) -> Iterator[Finding]:
-    program = subject.program
-    for option in subject.values.options(call, "attn_implementation", "_attn_implementation"):
-        for text, found in subject.values.texts(option):
+def _flash_attention(analysis: CodeAnalysis, call: ast.Call) -> Iterator[Finding]:
+    program = analysis.program
+    for option in analysis.values.options(call, "attn_implementation", "_attn_implementation"):
+        for text, found in analysis.values.texts(option):
             is_chosen = _is_guarded(program, found.origin) or _is_revised(program, found.origin)
             is_tried = any(
                 isinstance(parent, ast.Try) and _retries(parent) for parent, _ in program.ancestors(call)

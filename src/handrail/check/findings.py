@@ -49,7 +49,7 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class ConfigDraft:
     """A config for a Triton model that has none."""
 
     file: Path  # where it belongs
@@ -57,13 +57,13 @@ class Draft:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class CheckReport:
     facts: tuple[str, ...]  # how each model will be served
     findings: tuple[Finding, ...]
-    drafts: tuple[Draft, ...] = ()
+    drafts: tuple[ConfigDraft, ...] = ()
 
     @classmethod
-    def joined(cls, reports: Sequence["Report"]) -> "Report":
+    def joined(cls, reports: Sequence["CheckReport"]) -> "CheckReport":
         return cls(
             tuple(fact for report in reports for fact in report.facts),
             tuple(dict.fromkeys(finding for report in reports for finding in report.findings)),

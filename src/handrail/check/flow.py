@@ -11,7 +11,7 @@ _CHANGING_METHODS = {
 }
 
 
-class Flow:
+class RequestFlow:
     def __init__(
         self, program: Program, entry: Function | None, functions: Sequence[ast.AST] | None = None
     ) -> None:

@@ -3,15 +3,15 @@
 import ast
 from collections.abc import Iterator
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.program import Program, argument, last_name
-from handrail.check.subject import Subject
 
 _COPIERS = ("dict", "copy", "deepcopy")
 
 
-def find_old_configs(subject: Subject, call: ast.Call) -> Iterator[Finding]:
-    program = subject.program
+def find_old_configs(analysis: CodeAnalysis, call: ast.Call) -> Iterator[Finding]:
+    program = analysis.program
     makers = (call, *program.assigned(call.func))
     is_pipeline = any(program.dotted(maker) == "transformers.pipeline" for maker in makers)
     if not (is_pipeline or last_name(call) == "generate"):
@@ -19,7 +19,7 @@ def find_old_configs(subject: Subject, call: ast.Call) -> Iterator[Finding]:
     unpacked = [keyword.value for keyword in call.keywords if keyword.arg is None]
     if any(_lists_every_option(program, table, set()) for table in unpacked):
         may_pass = _settings(program, "num_beams") and _settings(program, "num_return_sequences")
-        yield subject.curable(
+        yield analysis.curable(
             call,
             Kind.OUTDATED_CALL,
             Severity.WARNING if may_pass else Severity.ERROR,
@@ -27,10 +27,10 @@ def find_old_configs(subject: Subject, call: ast.Call) -> Iterator[Finding]:
             "pass the object as generation_config=",
         )
     elif is_pipeline and argument(call, None, "generation_config") and not _settings(program, "do_sample"):
-        temperatures = (subject.values.of(node) for node in _settings(program, "temperature"))
+        temperatures = (analysis.values.of(node) for node in _settings(program, "temperature"))
         if any(found.value == 0 for values in temperatures for found in values):
             problem = "A pipeline of transformers 5 samples by default, and refuses a temperature of 0."
-            yield subject.curable(call, Kind.OUTDATED_CALL, Severity.WARNING, problem, "set do_sample=False")
+            yield analysis.curable(call, Kind.OUTDATED_CALL, Severity.WARNING, problem, "set do_sample=False")
 
 
 def _lists_every_option(program: Program, node: ast.expr, seen: set[ast.expr]) -> bool:

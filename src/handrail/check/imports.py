@@ -4,19 +4,19 @@ import ast
 import re
 from collections.abc import Iterator
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.packages import distribution_of, is_installed
 from handrail.check.program import Program, last_name
 from handrail.check.sources import Import
-from handrail.check.subject import Subject
 
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 
 
-def find_missing_imports(subject: Subject) -> Iterator[Finding]:
-    program = subject.program
+def find_missing_imports(analysis: CodeAnalysis) -> Iterator[Finding]:
+    program = analysis.program
     statements: list[Import] = [*program.nodes(ast.Import), *program.nodes(ast.ImportFrom)]
-    is_open_ended = subject.packages.may_bring_more or _finds_its_own_packages(program)
+    is_open_ended = analysis.packages.may_bring_more or _finds_its_own_packages(program)
     for statement in statements:
         if _is_optional(program, statement):
             continue
@@ -28,7 +28,7 @@ def find_missing_imports(subject: Subject) -> Iterator[Finding]:
             [statement.module] if isinstance(statement, ast.ImportFrom) else [a.name for a in statement.names]
         )
         for module in ((name or "").partition(".")[0] for name in names):
-            if _is_provided(subject, module):
+            if _is_provided(analysis, module):
                 continue
             problem = f"'{module}' is not installed, not beside this file and not named in requirements.txt."
             remedy = (
@@ -38,13 +38,13 @@ def find_missing_imports(subject: Subject) -> Iterator[Finding]:
             yield program.finding(statement, Kind.IMPORT, severity, problem, remedy)
 
 
-def _is_provided(subject: Subject, module: str) -> bool:
-    entries = (entry.name for root in subject.program.sources.roots for entry in root.iterdir())
+def _is_provided(analysis: CodeAnalysis, module: str) -> bool:
+    entries = (entry.name for root in analysis.program.sources.roots for entry in root.iterdir())
     is_own = any(
         name == module or (name.startswith(f"{module}.") and name.endswith((".py", ".so")))
         for name in entries
     )
-    return is_own or is_installed(module) or subject.packages.declares(module)
+    return is_own or is_installed(module) or analysis.packages.declares(module)
 
 
 def _check_relative(program: Program, statement: ast.ImportFrom, *, is_sure: bool) -> Iterator[Finding]:
@@ -88,35 +88,35 @@ def _is_optional(program: Program, statement: ast.stmt) -> bool:
     return False
 
 
-def find_undeclared_needs(subject: Subject) -> Iterator[Finding]:
-    program, told = subject.program, set()
-    for node, module, purpose in _needs(subject):
+def find_undeclared_needs(analysis: CodeAnalysis) -> Iterator[Finding]:
+    program, told = analysis.program, set()
+    for node, module, purpose in _needs(analysis):
         if module in told:
             continue
         told.add(module)
         if module == "torchcodec":
-            yield _ffmpeg_finding(subject, node)
+            yield _ffmpeg_finding(analysis, node)
         is_here = is_installed(module)
         # Inference Endpoints has accelerate too, so nobody declares it.
-        if subject.packages.declares(module) or (is_here and module == "accelerate"):
+        if analysis.packages.declares(module) or (is_here and module == "accelerate"):
             continue
         state = "is installed here, but is not" if is_here else "is neither installed nor"
-        missing = Severity.WARNING if subject.packages.may_bring_more else Severity.ERROR
+        missing = Severity.WARNING if analysis.packages.may_bring_more else Severity.ERROR
         problem = f"{purpose} needs {module}, which {state} in requirements.txt."
         severity = Severity.NOTE if is_here else missing
         yield program.finding(node, Kind.UNDECLARED_NEED, severity, problem, f"Add {module} to that file.")
 
 
-def _ffmpeg_finding(subject: Subject, node: ast.AST) -> Finding:
-    is_here = subject.conditions.machine.has_ffmpeg
+def _ffmpeg_finding(analysis: CodeAnalysis, node: ast.AST) -> Finding:
+    is_here = analysis.conditions.machine.has_ffmpeg
     problem = f"torchcodec needs FFmpeg's libraries, which this machine {'has' if is_here else 'lacks'}."
     remedy = "pip does not bring them: install the system's ffmpeg package wherever this model is served."
     severity = Severity.NOTE if is_here else Severity.ERROR
-    return subject.program.finding(node, Kind.UNDECLARED_NEED, severity, problem, remedy)
+    return analysis.program.finding(node, Kind.UNDECLARED_NEED, severity, problem, remedy)
 
 
-def _needs(subject: Subject) -> Iterator[tuple[ast.AST, str, str]]:
-    program, values = subject.program, subject.values
+def _needs(analysis: CodeAnalysis) -> Iterator[tuple[ast.AST, str, str]]:
+    program, values = analysis.program, analysis.values
     calls = program.nodes(ast.Call)
     for call in calls:
         name = last_name(call)
@@ -135,7 +135,7 @@ def _needs(subject: Subject) -> Iterator[tuple[ast.AST, str, str]]:
         if "Processor" in program.dotted(call) and re.search("SmolVLM(2|Processor)", named):
             yield call, "num2words", "SmolVLM2's processor"
     # transformers 4 chose among other decoders.
-    if "apply_chat_template" in map(last_name, calls) and not subject.packages.has_transformers_4:
+    if "apply_chat_template" in map(last_name, calls) and not analysis.packages.has_transformers_4:
         for part in program.nodes(ast.Dict):
             kinds = [text for entry in values.entries(part, "type") for text, _ in values.texts(entry)]
             if "video" in kinds and values.entries(part, "path", "url"):

@@ -4,11 +4,11 @@ import ast
 import re
 from collections.abc import Iterator
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.generation_configs import find_old_configs
 from handrail.check.models import loads_weights
 from handrail.check.program import argument, last_name
-from handrail.check.subject import Subject
 
 _PIN = "put transformers<5 in requirements.txt"
 _REMOVED_NAMES = {
@@ -48,15 +48,15 @@ _TEXT_WORDS = re.compile(r"prompt|text|question|quer(y|ies)|caption|instruction|
 _PICTURE_WORDS = re.compile(r"image|img|picture|photo|frame|pil", re.IGNORECASE)
 
 
-def find_outdated_calls(subject: Subject) -> Iterator[Finding]:
-    if subject.packages.has_transformers_4:
+def find_outdated_calls(analysis: CodeAnalysis) -> Iterator[Finding]:
+    if analysis.packages.has_transformers_4:
         return
-    program = subject.program
+    program = analysis.program
     for call in program.nodes(ast.Call):
-        yield from _curable(subject, call)
-        yield from find_old_configs(subject, call)
-        for node, what, edit in _removed(subject, call):
-            yield _gone(subject, node, what, edit)
+        yield from _curable(analysis, call)
+        yield from find_old_configs(analysis, call)
+        for node, what, edit in _removed(analysis, call):
+            yield _gone(analysis, node, what, edit)
     named = [(node, program.dotted(node)) for node in program.nodes(ast.Attribute)]
     imported = [
         (alias, f"{statement.module}.{alias.name}")
@@ -68,61 +68,61 @@ def find_outdated_calls(subject: Subject) -> Iterator[Finding]:
     for place, dotted in (*named, *imported):
         package, _, name = dotted.partition(".")
         if package == "transformers" and name in _REMOVED_NAMES:
-            yield _gone(subject, place, name, f"Use {_REMOVED_NAMES[name]}")
+            yield _gone(analysis, place, name, f"Use {_REMOVED_NAMES[name]}")
 
 
-def _gone(subject: Subject, node: ast.AST, what: str, edit: str) -> Finding:
+def _gone(analysis: CodeAnalysis, node: ast.AST, what: str, edit: str) -> Finding:
     problem = f"transformers 5 has no {what}."
-    return subject.program.finding(node, Kind.OUTDATED_CALL, Severity.ERROR, problem, f"{edit}, or {_PIN}.")
+    return analysis.program.finding(node, Kind.OUTDATED_CALL, Severity.ERROR, problem, f"{edit}, or {_PIN}.")
 
 
-def _curable(subject: Subject, call: ast.Call) -> Iterator[Finding]:
-    if _gives_text_first(subject, call):
+def _curable(analysis: CodeAnalysis, call: ast.Call) -> Iterator[Finding]:
+    if _gives_text_first(analysis, call):
         problem = "The processor is given its text first; transformers 5 takes the images first."
-        yield subject.curable(
+        yield analysis.curable(
             call, Kind.OUTDATED_CALL, Severity.ERROR, problem, "pass text= and images= by name"
         )
-    for name in ("load_in_4bit", "load_in_8bit") if _loads_with_transformers(subject, call) else ():
-        for option in subject.values.options(call, name):
+    for name in ("load_in_4bit", "load_in_8bit") if _loads_with_transformers(analysis, call) else ():
+        for option in analysis.values.options(call, name):
             edit = f"pass quantization_config=BitsAndBytesConfig({name}=True)"
-            yield subject.curable(
+            yield analysis.curable(
                 option, Kind.OUTDATED_CALL, Severity.ERROR, f"transformers 5 has no {name}=.", edit
             )
 
 
-def _removed(subject: Subject, call: ast.Call) -> Iterator[tuple[ast.AST, str, str]]:
+def _removed(analysis: CodeAnalysis, call: ast.Call) -> Iterator[tuple[ast.AST, str, str]]:
     name = last_name(call)
-    if name in _REMOVED_METHODS and name not in subject.program.definitions:
+    if name in _REMOVED_METHODS and name not in analysis.program.definitions:
         yield call, f"{name}()", f"Use {_REMOVED_METHODS[name]}"
-    if name == "from_pretrained" and _loads_with_transformers(subject, call):
+    if name == "from_pretrained" and _loads_with_transformers(analysis, call):
         for option, edit in _REMOVED_OPTIONS.items():
-            yield from ((node, f"{option}=", edit) for node in subject.values.options(call, option))
-    if subject.program.dotted(call) == "transformers.pipeline":
-        for task, _ in subject.values.texts(argument(call, 0, "task")):
+            yield from ((node, f"{option}=", edit) for node in analysis.values.options(call, option))
+    if analysis.program.dotted(call) == "transformers.pipeline":
+        for task, _ in analysis.values.texts(argument(call, 0, "task")):
             if _REMOVED_TASKS.fullmatch(task):
                 yield call, f"{task} pipeline", "Call the model itself"
 
 
-def _loads_with_transformers(subject: Subject, call: ast.Call) -> bool:
-    dotted = subject.program.dotted(call)
+def _loads_with_transformers(analysis: CodeAnalysis, call: ast.Call) -> bool:
+    dotted = analysis.program.dotted(call)
     return dotted.startswith("transformers.") and loads_weights(dotted)
 
 
-def _gives_text_first(subject: Subject, call: ast.Call) -> bool:
-    makers = [subject.program.dotted(value) for value in subject.program.assigned(call.func)]
+def _gives_text_first(analysis: CodeAnalysis, call: ast.Call) -> bool:
+    makers = [analysis.program.dotted(value) for value in analysis.program.assigned(call.func)]
     if not (call.args and any(re.fullmatch(r"transformers\.\w*Processor\.\w+", maker) for maker in makers)):
         return False
     if argument(call, None, "images"):
         return True
     if len(call.args) < 2 or argument(call, None, "text"):
         return False
-    first, second = (_looks_like(subject, node) for node in call.args[:2])
+    first, second = (_looks_like(analysis, node) for node in call.args[:2])
     return (first == "text" and second != "text") or (second == "picture" and first != "picture")
 
 
-def _looks_like(subject: Subject, node: ast.expr) -> str | None:
+def _looks_like(analysis: CodeAnalysis, node: ast.expr) -> str | None:
     """Types are not known, so this goes by the words in the expression, or else in what is assigned to it."""
-    for expression in (node, *subject.program.assigned(node)):
+    for expression in (node, *analysis.program.assigned(node)):
         parts = list(ast.walk(expression))
         keys = [part.slice for part in parts if isinstance(part, ast.Subscript)]
         words = " ".join(

@@ -7,28 +7,28 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from handrail.check.code import Code, study
+from handrail.check.analysis import CodeAnalysis
+from handrail.check.code import ModelCode, analyse
 from handrail.check.findings import Finding, Kind, Severity
-from handrail.check.flow import Flow
+from handrail.check.flow import RequestFlow
 from handrail.check.hazards import files, hidden, locks, objects
-from handrail.check.hazards.first_use import find_first_uses
 from handrail.check.hazards.generating import answers_by_generating
+from handrail.check.hazards.lazy_loading import find_first_uses
 from handrail.check.hazards.phases import Phases
-from handrail.check.hazards.sharing import Sharing
+from handrail.check.hazards.sharing import SharingAnalysis
 from handrail.check.machine import Conditions, Machine
 from handrail.check.packages import Packages
 from handrail.check.sources import Sources
-from handrail.check.subject import Subject
 from handrail.core.specs import HandlerSpec, TritonSpec
 
 
 def calls_generate(spec: HandlerSpec | TritonSpec) -> bool:
     """Whether answering may reach transformers' generate(). False for code that cannot be read."""
-    code = Code.of(spec)
+    code = ModelCode.of(spec)
     try:
-        subject = _study(code, code.read())
-        return subject.program.imports("transformers", "peft") and answers_by_generating(
-            subject, Phases(subject)
+        analysis = _study(code, code.read())
+        return analysis.program.imports("transformers", "peft") and answers_by_generating(
+            analysis, Phases(analysis)
         )
     except Exception:  # this is only for a hint, which must never keep a server from starting
         return False
@@ -41,7 +41,7 @@ def runs_sequences(spec: HandlerSpec | TritonSpec) -> bool:
 
 def overlap_hazards(spec: HandlerSpec | TritonSpec) -> list[Finding]:
     """Errors, in the order of files and lines, with at most one of a kind on a line."""
-    code = Code.of(spec)
+    code = ModelCode.of(spec)
     try:
         sources = code.read()
         findings = list(sources.faults.values()) or list(_find_hazards(code, _study(code, sources)))
@@ -50,31 +50,31 @@ def overlap_hazards(spec: HandlerSpec | TritonSpec) -> list[Finding]:
     return code.in_order({(one.file, one.line, one.kind): one for one in findings}.values())
 
 
-def _study(code: Code, sources: Sources) -> Subject:
+def _study(code: ModelCode, sources: Sources) -> CodeAnalysis:
     """No hazard depends on the machine or on its packages."""
-    return study(code, sources, Conditions(Machine(memory_bytes=0)), Packages({}))
+    return analyse(code, sources, Conditions(Machine(memory_bytes=0)), Packages({}))
 
 
-def _find_hazards(code: Code, subject: Subject) -> Iterator[Finding]:
-    if subject.entry is None:
+def _find_hazards(code: ModelCode, analysis: CodeAnalysis) -> Iterator[Finding]:
+    if analysis.entry is None:
         yield _unreadable(
             code, f"No method {code.class_name}.{code.answering_method} is defined in the model's files"
         )
         return
-    phases = Phases(subject)
-    subject = replace(subject, flow=Flow(subject.program, subject.entry, phases.functions))
-    sharing = Sharing(subject, phases)
-    if first_uses := find_first_uses(subject, phases, sharing):
-        phases = Phases(subject, first_uses)
-        subject = replace(subject, flow=Flow(subject.program, subject.entry, phases.functions))
-        sharing = Sharing(subject, phases)
-    yield from hidden.find_hidden_code(subject, phases)
-    yield from files.find_shared_files(subject, phases)
-    yield from locks.find_held_locks(subject, phases)
-    yield from objects.find_shared_changes(subject, phases, sharing)
-    yield from objects.find_shared_arguments(subject, phases, sharing)
+    phases = Phases(analysis)
+    analysis = replace(analysis, flow=RequestFlow(analysis.program, analysis.entry, phases.functions))
+    sharing = SharingAnalysis(analysis, phases)
+    if first_uses := find_first_uses(analysis, phases, sharing):
+        phases = Phases(analysis, first_uses)
+        analysis = replace(analysis, flow=RequestFlow(analysis.program, analysis.entry, phases.functions))
+        sharing = SharingAnalysis(analysis, phases)
+    yield from hidden.find_hidden_code(analysis, phases)
+    yield from files.find_shared_files(analysis, phases)
+    yield from locks.find_held_locks(analysis, phases)
+    yield from objects.find_shared_changes(analysis, phases, sharing)
+    yield from objects.find_shared_arguments(analysis, phases, sharing)
 
 
-def _unreadable(code: Code, cause: str) -> Finding:
+def _unreadable(code: ModelCode, cause: str) -> Finding:
     problem = f"{cause}, so nothing shows that requests stay apart."
     return Finding(Kind.HIDDEN_CODE, Severity.ERROR, code.file, 1, problem, hidden.REMEDY)

@@ -4,9 +4,9 @@ import ast
 import re
 from collections.abc import Iterator
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.program import argument, last_name
-from handrail.check.subject import Subject
 
 _FETCHING = re.compile(
     r"(requests|httpx)(\.\w+)?\.(get|post|head)|urllib\.request\.(urlopen|urlretrieve)"
@@ -16,10 +16,10 @@ _FIXED_HOST = re.compile(r"https?://[^/\s]+/")
 _HOST_CHECKS = {"hostname", "netloc", "ip_address"}
 
 
-def find_returned_errors(subject: Subject) -> Iterator[Finding]:
-    program, functions = subject.program, subject.flow.functions
+def find_returned_errors(analysis: CodeAnalysis) -> Iterator[Finding]:
+    program, functions = analysis.program, analysis.flow.functions
     for function in functions:
-        returns = [node for node in program.nodes(ast.Return, [function]) if _holds_error(subject, node)]
+        returns = [node for node in program.nodes(ast.Return, [function]) if _holds_error(analysis, node)]
         if returns:
             others = ", ".join(str(node.lineno) for node in returns[1:])
             problem = "An error is returned as a value, so the client gets status 200"
@@ -35,16 +35,16 @@ def find_returned_errors(subject: Subject) -> Iterator[Finding]:
                 yield program.finding(call, Kind.RETURNED_ERROR, Severity.WARNING, problem, remedy)
 
 
-def _holds_error(subject: Subject, statement: ast.Return) -> bool:
+def _holds_error(analysis: CodeAnalysis, statement: ast.Return) -> bool:
     result = statement.value
     items = result.elts if isinstance(result, ast.List | ast.Tuple) else [result] if result else []
-    errors = [entry for item in items for entry in subject.values.entries(item, "error")]
+    errors = [entry for item in items for entry in analysis.values.entries(item, "error")]
     return any(not isinstance(error, ast.Constant) or error.value for error in errors)
 
 
-def find_client_urls(subject: Subject) -> Iterator[Finding]:
-    program, flow = subject.program, subject.flow
-    if _checks_hosts(subject):
+def find_client_urls(analysis: CodeAnalysis) -> Iterator[Finding]:
+    program, flow = analysis.program, analysis.flow
+    if _checks_hosts(analysis):
         return
     for call in program.nodes(ast.Call, flow.functions):
         names = [program.dotted(call)]
@@ -53,7 +53,7 @@ def find_client_urls(subject: Subject) -> Iterator[Finding]:
                 f"{program.dotted(maker)}.{call.func.attr}" for maker in program.assigned(call.func.value)
             ]
         url = argument(call, 0, "url", "image") if any(map(_FETCHING.fullmatch, names)) else None
-        if url and flow.carries_request(url) and not _has_fixed_host(subject, url):
+        if url and flow.carries_request(url) and not _has_fixed_host(analysis, url):
             problem = "This fetches any URL that a client sends, private addresses included."
             remedy = (
                 "Check the host against a list, or take the data in the request; no flag guards this call."
@@ -61,10 +61,10 @@ def find_client_urls(subject: Subject) -> Iterator[Finding]:
             yield program.finding(call, Kind.CLIENT_URL, Severity.WARNING, problem, remedy)
 
 
-def _checks_hosts(subject: Subject) -> bool:
-    nodes = subject.program.nodes(ast.expr, subject.flow.functions)
+def _checks_hosts(analysis: CodeAnalysis) -> bool:
+    nodes = analysis.program.nodes(ast.expr, analysis.flow.functions)
     prefixes = [node.args[0] for node in nodes if isinstance(node, ast.Call) and _tests_prefix(node)]
-    texts = (text for prefix in prefixes for text, _ in subject.values.texts(prefix))
+    texts = (text for prefix in prefixes for text, _ in analysis.values.texts(prefix))
     return bool(_HOST_CHECKS.intersection(map(last_name, nodes))) or any(map(_FIXED_HOST.match, texts))
 
 
@@ -72,13 +72,13 @@ def _tests_prefix(call: ast.Call) -> bool:
     return last_name(call) == "startswith" and bool(call.args)
 
 
-def _has_fixed_host(subject: Subject, url: ast.expr) -> bool:
+def _has_fixed_host(analysis: CodeAnalysis, url: ast.expr) -> bool:
     """The client supplies only what follows a host, or a setting, that the code puts first."""
-    for start in subject.program.assigned(url) or [url]:
+    for start in analysis.program.assigned(url) or [url]:
         whole = start
         while isinstance(start, ast.BinOp | ast.JoinedStr) and (parts := list(ast.iter_child_nodes(start))):
             start = parts[0]  # type: ignore[assignment]
         is_scheme = isinstance(start, ast.Constant) and not _FIXED_HOST.match(str(start.value))
-        if start is whole or is_scheme or subject.flow.carries_request(start):
+        if start is whole or is_scheme or analysis.flow.carries_request(start):
             return False
     return True

@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 
 from handrail.targets.hub.cache import find_snapshot
-from handrail.targets.weight_sizes import Size, measure_folder, type_bytes
+from handrail.targets.weight_sizes import WeightSize, measure_folder, type_bytes
 
 _HUB_TIMEOUT_S = 5
 _NAMED_SIZE = re.compile(r"(?<![a-z\d.])(?:(\d{1,3})x)?(\d{1,4}(?:\.\d+)?)([bm])(?![a-z\d])", re.IGNORECASE)
 _NAMED_QUANTISATION = re.compile(r"4-?bit|awq|gptq|int4|nf4|gguf", re.IGNORECASE)
 
 
-def measure(source: str) -> Size | None:
+def measure(source: str) -> WeightSize | None:
     """For a folder or a Hub id."""
     if Path(source).is_absolute():
         return measure_folder(Path(source))
@@ -20,7 +20,7 @@ def measure(source: str) -> Size | None:
     return size or _from_hub(source) or _from_name(source)
 
 
-def _from_hub(hub_id: str) -> Size | None:
+def _from_hub(hub_id: str) -> WeightSize | None:
     from huggingface_hub import HfApi
 
     try:
@@ -33,18 +33,18 @@ def _from_hub(hub_id: str) -> Size | None:
     is_quantised = bool((info.config or {}).get("quantization_config"))
     if is_quantised:  # the Hub may count such weights before packing
         stored = min(stored, sum(counts.values()))
-    return Size(
+    return WeightSize(
         sum(counts.values()), stored, is_quantised, "the Hub's metadata", max(counts, key=counts.__getitem__)
     )
 
 
-def _from_name(hub_id: str) -> Size | None:
+def _from_name(hub_id: str) -> WeightSize | None:
     found = list(_NAMED_SIZE.finditer(hub_id.rpartition("/")[2]))
     if not found:
         return None
     # A name may also hold a context length, such as 1M.
     counts = {float(m[1] or 1) * float(m[2]) * (1e9 if m[3] in "bB" else 1e6): m[0] for m in found}
     count, is_quantised = max(counts), bool(_NAMED_QUANTISATION.search(hub_id))
-    return Size(
+    return WeightSize(
         count, count * (0.6 if is_quantised else 2), is_quantised, f"the '{counts[count]}' in its name"
     )

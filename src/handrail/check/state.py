@@ -5,31 +5,31 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.program import Function, argument, last_name
-from handrail.check.subject import Subject
 
 _TEMPORARY = re.compile(r"(?:^|\s)((?:/tmp|/var/tmp|/dev/shm)/\S+)")
 _SAVING_CALLS = {"save": 0, "savefig": 0, "imwrite": 0, "to_csv": 0, "export": 0, "urlretrieve": 1}
 _HARMLESS_CALLS = {"Path", "join", "makedirs", "mkdir", "exists", "print", "debug", "info", "from_pretrained"}
 
 
-def find_fixed_paths(subject: Subject) -> Iterator[Finding]:
+def find_fixed_paths(analysis: CodeAnalysis) -> Iterator[Finding]:
     """Only while answering: a file that is made once, at load, holds nobody's data."""
-    program, values = subject.program, subject.values
+    program, values = analysis.program, analysis.values
     places: dict[str, ast.AST] = {}
-    for call in program.nodes(ast.Call, subject.flow.functions):
-        for path, found in values.texts(written_path(subject, call)):
+    for call in program.nodes(ast.Call, analysis.flow.functions):
+        for path, found in values.texts(written_path(analysis, call)):
             if not (path.startswith("/dev/") and not path.startswith("/dev/shm/")):
                 places.setdefault(path, found.origin)
-        if last_name(call) in _HARMLESS_CALLS or _is_reading(subject, call):
+        if last_name(call) in _HARMLESS_CALLS or _is_reading(analysis, call):
             continue
         # Any library or command may write the file, so one with such a name is enough.
         given = [*call.args, *(keyword.value for keyword in call.keywords)]
         given += [item for node in given if isinstance(node, ast.List | ast.Tuple) for item in node.elts]
         for text, found in (pair for node in given for pair in values.texts(node)):
             for path in _TEMPORARY.findall(text):
-                if PurePosixPath(path).suffix and not path.startswith(f"{subject.folder}/"):
+                if PurePosixPath(path).suffix and not path.startswith(f"{analysis.folder}/"):
                     places.setdefault(path, found.origin)
     for path, origin in places.items():
         problem = f"Every request uses the file '{path}', so two at once could swap their users' data."
@@ -38,39 +38,39 @@ def find_fixed_paths(subject: Subject) -> Iterator[Finding]:
         yield program.finding(origin, Kind.FIXED_PATH, Severity.WARNING, problem, remedy)
 
 
-def open_modes(subject: Subject, call: ast.Call) -> str:
+def open_modes(analysis: CodeAnalysis, call: ast.Call) -> str:
     position = 1 if isinstance(call.func, ast.Name) or len(call.args) > 1 else 0
-    texts = subject.values.texts(argument(call, position, "mode"))
+    texts = analysis.values.texts(argument(call, position, "mode"))
     return "".join(text for text, _ in texts if re.fullmatch("[rwxabt+]+", text))
 
 
-def _is_reading(subject: Subject, call: ast.Call) -> bool:
-    return last_name(call) in ("load", "open") and not set("wx+") & set(open_modes(subject, call))
+def _is_reading(analysis: CodeAnalysis, call: ast.Call) -> bool:
+    return last_name(call) in ("load", "open") and not set("wx+") & set(open_modes(analysis, call))
 
 
-def written_path(subject: Subject, call: ast.Call) -> ast.expr | None:
+def written_path(analysis: CodeAnalysis, call: ast.Call) -> ast.expr | None:
     name = last_name(call)
     receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
-    if name == "open" and not _is_reading(subject, call):
+    if name == "open" and not _is_reading(analysis, call):
         return receiver if receiver and len(call.args) < 2 else argument(call, 0, "file")
     if name in ("write_bytes", "write_text"):
         return receiver
-    if subject.program.dotted(call) == "soundfile.write":
+    if analysis.program.dotted(call) == "soundfile.write":
         return argument(call, 0, "file")
-    position = 1 if subject.program.dotted(call) == "torch.save" else _SAVING_CALLS.get(name)
+    position = 1 if analysis.program.dotted(call) == "torch.save" else _SAVING_CALLS.get(name)
     return None if position is None else argument(call, position)
 
 
-def find_shared_state(subject: Subject) -> Iterator[Finding]:
-    program, flow = subject.program, subject.flow
+def find_shared_state(analysis: CodeAnalysis) -> Iterator[Finding]:
+    program, flow = analysis.program, analysis.flow
     told: set[str] = set()
     for node in program.nodes(ast.AST, flow.functions):
         for target, source in flow.writes(node):
-            holder = _shared_holder(subject, target)
+            holder = _shared_holder(analysis, target)
             if not holder or (name := ast.unparse(holder)) in told:
                 continue
             keys = [part.slice for part in ast.walk(target) if isinstance(part, ast.Subscript)]
-            if any(map(flow.carries_request, (source, *keys))) or _is_chosen_by_request(subject, node, name):
+            if any(map(flow.carries_request, (source, *keys))) or _is_chosen_by_request(analysis, node, name):
                 told.add(name)
                 place = name if name.startswith(("self", "cls")) else f"the global {name}"
                 problem = f"A request's data is kept in {place}, where the next request can see it."
@@ -79,15 +79,15 @@ def find_shared_state(subject: Subject) -> Iterator[Finding]:
                 yield program.finding(located, Kind.SHARED_STATE, Severity.WARNING, problem, remedy)
 
 
-def _shared_holder(subject: Subject, target: ast.expr) -> ast.expr | None:
+def _shared_holder(analysis: CodeAnalysis, target: ast.expr) -> ast.expr | None:
     """The long-lived variable that a write to `target` changes."""
-    program = subject.program
-    holder = subject.flow.holder(target)
+    program = analysis.program
+    holder = analysis.flow.holder(target)
     if not (variable := program.variable(holder)):
         return None
     scope, name = variable
     if scope is None or name == "self":
-        return holder if _outlives_request(subject, holder) else None
+        return holder if _outlives_request(analysis, holder) else None
     if isinstance(scope, ast.Module):
         # np.append and torch.add are not writes to a global.
         is_data = variable in program.assignments or isinstance(getattr(target, "ctx", None), ast.Store)
@@ -96,21 +96,21 @@ def _shared_holder(subject: Subject, target: ast.expr) -> ast.expr | None:
     for value in program.assigned(holder) if holder is not target else ():
         origin = program.variable(value)
         if origin and not isinstance(origin[0], Function):
-            return _shared_holder(subject, value)
+            return _shared_holder(analysis, value)
     return None
 
 
-def _outlives_request(subject: Subject, node: ast.AST) -> bool:
+def _outlives_request(analysis: CodeAnalysis, node: ast.AST) -> bool:
     """False for the `self` of an object that each request makes for itself."""
-    program = subject.program
+    program = analysis.program
     owner = next((parent for parent, _ in program.ancestors(node) if isinstance(parent, ast.ClassDef)), None)
     makers = [call for call in program.nodes(ast.Call) if owner and last_name(call) == owner.name]
-    return not (makers and all(program.scope(call) in subject.flow.functions for call in makers))
+    return not (makers and all(program.scope(call) in analysis.flow.functions for call in makers))
 
 
-def _is_chosen_by_request(subject: Subject, node: ast.AST, name: str) -> bool:
+def _is_chosen_by_request(analysis: CodeAnalysis, node: ast.AST, name: str) -> bool:
     """A constant set under a test of the request. Counting requests and loading on first use are not that."""
-    tests = [parent.test for parent, _ in subject.program.ancestors(node) if isinstance(parent, ast.If)]
+    tests = [parent.test for parent, _ in analysis.program.ancestors(node) if isinstance(parent, ast.If)]
     if isinstance(node, ast.AugAssign) or any(name in ast.unparse(test) for test in tests):
         return False
-    return any(map(subject.flow.carries_request, tests))
+    return any(map(analysis.flow.carries_request, tests))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from handrail.check.acceleration import check_served_code
 from handrail.check.checkpoints import check_checkpoint
-from handrail.check.findings import Finding, Kind, Report, Severity
+from handrail.check.findings import CheckReport, Finding, Kind, Severity
 from handrail.check.machine import Conditions
 from handrail.check.triton.models import check_models
 from handrail.core.errors import HandrailError
@@ -31,25 +31,25 @@ _SMALL_FILES = (
 )
 
 
-def check_target(target: str, conditions: Conditions) -> Report:
+def check_target(target: str, conditions: Conditions) -> CheckReport:
     """Raises only if the target cannot be found, or if a flag does not apply to it."""
     name, location = split_name(target)
     with tempfile.TemporaryDirectory() as scratch:
-        copies = _Copies(Path(scratch), conditions)
+        copies = _RepositoryCopies(Path(scratch), conditions)
         path = copies.locate(location)
         if path in copies.hub_ids:  # a cached copy's folder is named after its commit
             name = name or Path(location).name
         try:
             found = _identify(name, path, copies.locate_base(path), conditions)
         except HandrailError as error:
-            report = Report((), (Finding(Kind.TARGET, Severity.ERROR, path, None, error.message, ""),))
+            report = CheckReport((), (Finding(Kind.TARGET, Severity.ERROR, path, None, error.message, ""),))
         else:
             if isinstance(found, ModelPlan):
                 report = _check_plan(found, copies.hub_ids, conditions)
             else:
                 report = check_models(found, conditions, copies.hub_ids.get(path))
         findings = tuple(map(copies.rename, report.findings))
-        return Report(
+        return CheckReport(
             report.facts, findings, tuple(replace(one, file=copies.shown(one.file)) for one in report.drafts)
         )
 
@@ -72,7 +72,7 @@ def _identify(
     return found.scan() if isinstance(found, Location) else found
 
 
-def _check_plan(plan: ModelPlan, hub_ids: dict[Path, str], conditions: Conditions) -> Report:
+def _check_plan(plan: ModelPlan, hub_ids: dict[Path, str], conditions: Conditions) -> CheckReport:
     spec = plan.spec
     if isinstance(spec, EngineSpec | PipelineSpec):
         for flag, is_given in (("--compat", conditions.compat), ("--accelerate", conditions.accelerate)):
@@ -80,10 +80,10 @@ def _check_plan(plan: ModelPlan, hub_ids: dict[Path, str], conditions: Condition
                 raise HandrailError(f"{flag} applies to handlers and Triton models, and there is none here.")
         return check_checkpoint(plan.info.name, spec, hub_ids.get(Path(spec.folder)), conditions.machine)
     findings = check_served_code(spec, hub_ids.get(Path(spec.model_folder)), conditions)
-    return Report((f"{plan.info.name} will be served as a handler.",), tuple(findings))
+    return CheckReport((f"{plan.info.name} will be served as a handler.",), tuple(findings))
 
 
-class _Copies:
+class _RepositoryCopies:
     """Kept out of the Hub's cache, where a repository without its weights would pass for a whole one."""
 
     def __init__(self, scratch: Path, conditions: Conditions) -> None:

@@ -16,13 +16,13 @@ _MAX_CHARACTERS = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
+class KnownValue:
     value: object  # a type of torch is its dotted name
     origin: ast.AST  # where it is written
     setting: str = ""  # the environment variable that would replace it
 
 
-class Values:
+class ValueResolver:
     """Gives the values that can be known; an expression may have others."""
 
     def __init__(self, program: Program, machine: Machine, folder: Path, folder_name: ast.arg | None) -> None:
@@ -30,9 +30,9 @@ class Values:
         self._machine = machine
         self._folder = folder
         self._folder_name = folder_name  # the constructor's parameter
-        self._known: dict[ast.AST, list[Value]] = {}
+        self._known: dict[ast.AST, list[KnownValue]] = {}
 
-    def of(self, node: ast.AST | None) -> list[Value]:
+    def of(self, node: ast.AST | None) -> list[KnownValue]:
         if node is None:
             return []
         if node not in self._known:
@@ -40,7 +40,7 @@ class Values:
             self._known[node] = list(dict.fromkeys(self._evaluate(node)))[:_MAX_VALUES]
         return self._known[node]
 
-    def texts(self, node: ast.AST | None) -> list[tuple[str, Value]]:
+    def texts(self, node: ast.AST | None) -> list[tuple[str, KnownValue]]:
         return [(found.value, found) for found in self.of(node) if isinstance(found.value, str)]
 
     def truth(self, test: ast.expr) -> bool | None:
@@ -61,10 +61,10 @@ class Values:
             return bool(found[0].value)
         return None
 
-    def _evaluate(self, node: ast.AST) -> Iterable[Value]:
+    def _evaluate(self, node: ast.AST) -> Iterable[KnownValue]:
         match node:
             case ast.Constant(value=value):
-                return [Value(value, node)]
+                return [KnownValue(value, node)]
             case ast.IfExp(test=test, body=body, orelse=orelse):
                 truth = self.truth(test)
                 return self._each([body, orelse] if truth is None else [body if truth else orelse])
@@ -81,7 +81,7 @@ class Values:
             case ast.Call():
                 return self._result(node)
             case ast.Attribute() | ast.Name() if (name := self._program.dotted(node)).startswith("torch."):
-                return [Value(name, node)]
+                return [KnownValue(name, node)]
         return [*self._each(self._program.assigned(node)), *self._passed(node)]
 
     def entries(self, holder: ast.expr, *keys: str) -> list[ast.expr]:
@@ -101,10 +101,10 @@ class Values:
         tables = [keyword.value for keyword in call.keywords if keyword.arg in (None, "model_kwargs")]
         return found + [entry for table in tables for entry in self.entries(table, *names)]
 
-    def _each(self, nodes: Iterable[ast.AST | None]) -> list[Value]:
+    def _each(self, nodes: Iterable[ast.AST | None]) -> list[KnownValue]:
         return [value for node in nodes for value in self.of(node)]
 
-    def _joined(self, parts: Sequence[ast.expr], separator: str) -> Iterable[Value]:
+    def _joined(self, parts: Sequence[ast.expr], separator: str) -> Iterable[KnownValue]:
         for choice in itertools.islice(itertools.product(*map(self.of, parts)), _MAX_VALUES):
             if texts := [str(part.value) for part in choice]:
                 text = posixpath.join(*texts) if separator else "".join(texts)
@@ -112,7 +112,7 @@ class Values:
                 if named and len(text) <= _MAX_CHARACTERS:
                     yield replace(named[-1], value=text)
 
-    def _result(self, call: ast.Call) -> Iterable[Value]:
+    def _result(self, call: ast.Call) -> Iterable[KnownValue]:
         name, dotted = last_name(call), self._program.dotted(call)
         if dotted in ("os.getenv", "os.environ.get"):
             setting = next((text for text, _ in self.texts(argument(call, 0, "key"))), "")
@@ -121,9 +121,9 @@ class Values:
                 default = [replace(default[0], value=self._machine.variables[setting])]
             return [replace(value, setting=setting) for value in default]
         if dotted == "torch.cuda.is_available":
-            return [Value(self._machine.has_cuda, call)]
+            return [KnownValue(self._machine.has_cuda, call)]
         if dotted == "tempfile.gettempdir":
-            return [Value("/tmp", call)]
+            return [KnownValue("/tmp", call)]
         if dotted in ("os.path.join", "pathlib.Path"):
             return self._joined(call.args, "/")
         if name in _SAME_VALUE:
@@ -133,7 +133,7 @@ class Values:
         functions = self._program.definitions.get(name, [])
         return self._each(node.value for node in self._program.nodes(ast.Return, functions))
 
-    def _passed(self, node: ast.AST) -> list[Value]:
+    def _passed(self, node: ast.AST) -> list[KnownValue]:
         """A parameter holds what its callers pass, or its default where one of them passes nothing."""
         function, name = self._program.variable(node) or (None, "")
         if not isinstance(function, Function):
@@ -143,7 +143,7 @@ class Values:
         if parameter is None:
             return []
         if parameter is self._folder_name:
-            return [Value(str(self._folder), parameter)]
+            return [KnownValue(str(self._folder), parameter)]
         defaults = dict(zip(positional[::-1], function.args.defaults[::-1], strict=False))
         default = {**defaults, **dict(zip(keywords, function.args.kw_defaults, strict=True))}.get(parameter)
         position = positional.index(parameter) if parameter in positional else None

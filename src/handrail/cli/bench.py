@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from handrail.bench import options
-from handrail.bench.options import Load, Work
+from handrail.bench.options import LoadProfile, Workload
 from handrail.cli.terminal import print_line
 from handrail.core.errors import HandrailError
 from handrail.inputs.files import read_body
@@ -19,8 +19,8 @@ from handrail.logs.lines import escape
 from handrail.settings.declarations.access import KEY_VARIABLE, check_key, remove_key_variable
 
 if TYPE_CHECKING:
-    from handrail.bench.figures import Report
-    from handrail.bench.targets import Target
+    from handrail.bench.statistics import BenchReport
+    from handrail.bench.targets import BenchTarget
 
 EXAMPLES = """
     handrail bench http://127.0.0.1:8000
@@ -88,7 +88,7 @@ def bench(
     """Measure a running server's latency and throughput."""
     from handrail.bench.measure import measure
 
-    work = Work(model, prompt_tokens, max_new_tokens, None if data is None else read_body(data))
+    work = Workload(model, prompt_tokens, max_new_tokens, None if data is None else read_body(data))
     load = options.plan_load(clients, requests, seconds)
     remove_key_variable(api_key or ())
     key = check_key(api_key[-1]) if api_key else None  # the variable may list several, and any will do
@@ -105,7 +105,7 @@ def bench(
     raise typer.Exit(_INTERRUPTED if report.interrupted else int(bool(report.failures)))
 
 
-def render(report: "Report") -> Iterator[str]:
+def render(report: "BenchReport") -> Iterator[str]:
     if report.interrupted:
         yield "Interrupted; requests that were still open are left out."
     rate = f": {report.requests_per_second:,.2f} a second" if report.requests_per_second else ""
@@ -126,7 +126,7 @@ def render(report: "Report") -> Iterator[str]:
         yield "The client was saturated, so the server may be faster than this."
 
 
-def _table(report: "Report") -> Iterator[str]:
+def _table(report: "BenchReport") -> Iterator[str]:
     rows = {
         "latency": report.latency_ms,
         "first chunk" if report.output_tokens is None else "first token": report.first_token_ms,
@@ -142,7 +142,7 @@ def _table(report: "Report") -> Iterator[str]:
         yield ""
 
 
-def _announce(work: Work, load: Load, target: "Target") -> None:
+def _announce(work: Workload, load: LoadProfile, target: "BenchTarget") -> None:
     print_line(f"Measuring {target.model or 'the server'} at {target.url} ({target.protocol}).", sys.stderr)
     bounds = [f"{load.seconds:g} s"] if load.seconds else []
     bounds += [_counted(load.requests, "request")] if load.requests else []

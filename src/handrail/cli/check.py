@@ -14,7 +14,7 @@ from handrail.settings.declarations.server import listeners
 from handrail.settings.sources import read_choices
 
 if TYPE_CHECKING:
-    from handrail.app.check import Finding, Report
+    from handrail.app.check import CheckReport, Finding
 
 EXAMPLES = """
     handrail check ./my-handler
@@ -42,7 +42,7 @@ def check(
     raise typer.Exit(int(report.will_fail))
 
 
-def _as_object(report: "Report") -> dict[str, object]:
+def _as_object(report: "CheckReport") -> dict[str, object]:
     findings = [
         {
             "file": str(_near(one.file)),
@@ -58,7 +58,7 @@ def _as_object(report: "Report") -> dict[str, object]:
     return {"will_fail": report.will_fail, "facts": report.facts, "findings": findings, "drafts": drafts}
 
 
-def _show_report(report: "Report") -> None:
+def _show_report(report: "CheckReport") -> None:
     for fact in report.facts:
         print_line(fact)
     for finding in report.findings:

@@ -67,13 +67,13 @@ def _request(model: Model, catalog: Catalog) -> tuple[str, ...]:
 
 def _inference(info: ModelInfo) -> dict[str, object] | None:
     """With the values that `bench` makes up. None if a short request in JSON cannot ask the model."""
-    from handrail.bench.options import Work
-    from handrail.bench.tensors import MadeUp, read_config
+    from handrail.bench.options import Workload
+    from handrail.bench.tensors import SyntheticInputs, read_config
 
     if info.is_decoupled or not (info.config_json and info.signature and _suits_json(info.signature)):
         return None
     try:
-        made_up = MadeUp(read_config(json.loads(info.config_json)), Work(), streams=False)
+        made_up = SyntheticInputs(read_config(json.loads(info.config_json)), Workload(), streams=False)
     except HandrailError:
         return None
     inputs = [

@@ -14,7 +14,7 @@ from time import monotonic
 
 from handrail.cli.terminal import is_terminal
 from handrail.logs.lines import escape
-from handrail.logs.progress import Step, step, watching
+from handrail.logs.progress import ProgressStep, step, watching
 
 _ERASE = b"\r\x1b[K"
 _FRAME_S = 0.1
@@ -30,14 +30,14 @@ _MARGIN = 4  # for the ^C that the terminal echoes
 @contextmanager
 def showing_progress(title: str = "Starting") -> Iterator[Callable[[], None]]:
     """Yields the function that ends the display early."""
-    steps: list[Step] = []
+    steps: list[ProgressStep] = []
     with watching(steps), step(title), ExitStack() as display:
         if is_terminal(sys.stderr):
             display.enter_context(_StatusLine(steps).shown())
         yield display.close
 
 
-def describe(current: Step, now_s: float, width: int) -> str:
+def describe(current: ProgressStep, now_s: float, width: int) -> str:
     """In at most `width` characters. A long title loses its middle, so that the figures stay."""
     elapsed_s = now_s - current.began_s
     figures = f"{elapsed_s:.0f} s"
@@ -54,7 +54,7 @@ def describe(current: Step, now_s: float, width: int) -> str:
 
 
 class _StatusLine:
-    def __init__(self, steps: list[Step]) -> None:
+    def __init__(self, steps: list[ProgressStep]) -> None:
         self._steps = steps
         self._writing = threading.Lock()
         self._due_s = monotonic() + _QUIET_S  # when the line may first be drawn

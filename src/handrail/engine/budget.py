@@ -8,8 +8,8 @@ from handrail.core.errors import HandrailError
 from handrail.core.specs import Weights
 from handrail.engine.blocks import blocks_for
 from handrail.engine.engine import CACHE_BYTES, block_bytes
+from handrail.engine.loader import DRAFT_WEIGHTS
 from handrail.engine.models import Network
-from handrail.engine.networks import DRAFT_WEIGHTS
 from handrail.engine.ops.interface import Ops
 from handrail.engine.speculation import Drafting
 from handrail.system.memory import SHARE_FOR_WEIGHTS, memory_limit_bytes

@@ -14,7 +14,7 @@ from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.models import Network
 from handrail.engine.models.projection import AdaptedRows, Adapter, all_rows
 from handrail.engine.scheduler import RUNNING_SEQUENCES, Capacity, Scheduler
-from handrail.engine.sequence import Placement, Sequence
+from handrail.engine.sequence import PlaceholderRange, Sequence
 from handrail.engine.speculation import DraftCounts, Drafting, Speculator
 from handrail.engine.visual import Visual
 
@@ -34,7 +34,7 @@ class TooLongError(HandrailError):
     """A prompt does not fit in the context."""
 
 
-class Chooser(Protocol):
+class TokenChooser(Protocol):
     def choose(self, logits: Tensor, history: list[int]) -> int | None:
         """logits: float32 [vocabulary], on the CPU.
 
@@ -46,10 +46,10 @@ Scorer = Callable[[Tensor], None]  # is given the logits of a prompt's rows in o
 
 
 @dataclass(slots=True)
-class _Work:
+class _SequenceState:
     prompt: Prompt
     places: list[list[int]]  # for each visual, the positions that it fills
-    chooser: Chooser
+    chooser: TokenChooser
     scorer: Scorer | None
     scored: int = 0
     logits: list[Tensor] = field(default_factory=list)  # after its last token and after each draft
@@ -66,7 +66,7 @@ class Engine:
         self._cache = network.ops.kv_cache(decoder.heads, decoder.attention_layers, capacity.block_count)
         self._scheduler = Scheduler(capacity)
         self._speculator = Speculator(drafting, network, self._scheduler, self.context_tokens)
-        self._work: dict[Sequence, _Work] = {}
+        self._states: dict[Sequence, _SequenceState] = {}
         self.drafts = DraftCounts()
 
     @property
@@ -85,22 +85,22 @@ class Engine:
         if min(tokens) < 0 or max(tokens) >= self.network.decoder.count_vocabulary(adapter):
             raise HandrailError("The prompt has a token that is outside the model's vocabulary.")
 
-    def add(self, prompt: Prompt, chooser: Chooser, scorer: Scorer | None = None) -> Sequence:
+    def add(self, prompt: Prompt, chooser: TokenChooser, scorer: Scorer | None = None) -> Sequence:
         """A prompt that would fail a step is refused here, so that it fails alone."""
         self.check(prompt.tokens, prompt.adapter)
         places = self._locate_visuals(prompt)
-        placements = (
-            Placement(one, at[0], at[-1] + 1) for one, at in zip(prompt.visuals, places, strict=True)
+        placeholders = (
+            PlaceholderRange(one, at[0], at[-1] + 1) for one, at in zip(prompt.visuals, places, strict=True)
         )
         scope = (prompt.adapter.digest if prompt.adapter else bytes(32)) + prompt.salt
-        sequence = Sequence(list(prompt.tokens), tuple(placements), scope, may_skip=scorer is None)
-        self._work[sequence] = _Work(prompt, places, chooser, scorer)
+        sequence = Sequence(list(prompt.tokens), tuple(placeholders), scope, may_skip=scorer is None)
+        self._states[sequence] = _SequenceState(prompt, places, chooser, scorer)
         self._scheduler.add(sequence)
         return sequence
 
     def remove(self, sequence: Sequence) -> None:
         """Due at the latest when the sequence has `context_tokens` tokens."""
-        del self._work[sequence]
+        del self._states[sequence]
         self._scheduler.remove(sequence)
 
     def clear_prefix_cache(self) -> None:
@@ -124,8 +124,8 @@ class Engine:
 
     def _choose(self, sequences: list[Sequence]) -> list[Sequence]:
         for sequence in sequences:
-            work = self._work[sequence]
-            token = work.chooser.choose(work.logits[-1 - len(sequence.drafts)], sequence.tokens)
+            state = self._states[sequence]
+            token = state.chooser.choose(state.logits[-1 - len(sequence.drafts)], sequence.tokens)
             if token is not None:
                 sequence.tokens.append(token)
         return sequences
@@ -135,13 +135,15 @@ class Engine:
         assert awaited is not None
         assert encoder is not None
         assert isinstance(awaited.visual, Visual)
-        awaited.visual.encode_tile(encoder, self._work[sequence].prompt.adapter)
+        awaited.visual.encode_tile(encoder, self._states[sequence].prompt.adapter)
 
     def _compute(self, spans: dict[Sequence, Span]) -> list[Sequence]:
         """Returns the sequences that now have logits."""
         decoder = self.network.decoder
         # Rows with the same adapter go together, so that its matrices are read once.
-        spans = {one: spans[one] for one in sorted(spans, key=lambda one: id(self._work[one].prompt.adapter))}
+        spans = {
+            one: spans[one] for one in sorted(spans, key=lambda one: id(self._states[one].prompt.adapter))
+        }
         lengths = {sequence: span.length for sequence, span in spans.items()}
         positions = [position for span in spans.values() for position in range(span.start, span.end)]
         adapted = self._adapted(lengths)
@@ -153,8 +155,8 @@ class Engine:
         hidden = decoder.some_rows(self._embed(spans, adapted), attend, adapted, rows)
         last_rows: dict[Sequence, range] = {}
         for (sequence, span), end in zip(spans.items(), accumulate(counts.values()), strict=True):
-            if self._work[sequence].scorer is not None:
-                self._score(self._work[sequence], span, hidden[end - span.length : end])
+            if self._states[sequence].scorer is not None:
+                self._score(self._states[sequence], span, hidden[end - span.length : end])
             if span.end >= len(sequence.tokens):
                 last_rows[sequence] = range(end - 1 - len(sequence.drafts), end)
         if last_rows:
@@ -167,12 +169,12 @@ class Engine:
         wanted = hidden if len(rows) == len(hidden) else hidden[rows]
         logits = iter(self.network.decoder.logits_by_row(wanted, adapted))
         for sequence, own in last_rows.items():
-            self._work[sequence].logits = [next(logits) for _ in own]
+            self._states[sequence].logits = [next(logits) for _ in own]
         self.drafts.drafted += len(rows) - len(last_rows)
 
     def _count_wanted_rows(self, sequence: Sequence, span: Span) -> int:
         """Those at the end of the span whose logits are needed."""
-        if self._work[sequence].scorer is not None:
+        if self._states[sequence].scorer is not None:
             return span.length
         return max(span.end + 1 - len(sequence.tokens), 0)
 
@@ -181,13 +183,13 @@ class Engine:
         for sequence, span in spans.items():
             tokens += sequence.tokens[span.start : span.end]
             if sequence.drafts:  # a draft model may know more tokens; the chooser never takes those
-                last = self.network.decoder.count_vocabulary(self._work[sequence].prompt.adapter) - 1
+                last = self.network.decoder.count_vocabulary(self._states[sequence].prompt.adapter) - 1
                 tokens += [min(token, last) for token in sequence.drafts]
         hidden = self.network.decoder.embed(tokens, adapted)
         first_row = 0
         for sequence, span in spans.items():
-            work = self._work[sequence]
-            for visual, places in zip(work.prompt.visuals, work.places, strict=True):
+            state = self._states[sequence]
+            for visual, places in zip(state.prompt.visuals, state.places, strict=True):
                 inside = slice(bisect_left(places, span.start), bisect_left(places, span.end))
                 if rows := [first_row + position - span.start for position in places[inside]]:
                     assert visual.embeddings is not None
@@ -197,21 +199,21 @@ class Engine:
 
     def _adapted(self, row_counts: dict[Sequence, int]) -> list[AdaptedRows]:
         adapted, first = [], 0
-        for adapter, sequences in groupby(row_counts, lambda sequence: self._work[sequence].prompt.adapter):
+        for adapter, sequences in groupby(row_counts, lambda sequence: self._states[sequence].prompt.adapter):
             end = first + sum(row_counts[sequence] for sequence in sequences)
             if adapter is not None:
                 adapted.append(AdaptedRows(adapter, first, end))
             first = end
         return adapted
 
-    def _score(self, work: _Work, span: Span, hidden: Tensor) -> None:
+    def _score(self, state: _SequenceState, span: Span, hidden: Tensor) -> None:
         """After a preemption, rows come again that have been scored."""
-        assert work.scorer is not None
-        end = min(span.end, len(work.prompt.tokens) - 1)
-        if work.scored < end:
-            rows = hidden[work.scored - span.start : end - span.start]
-            work.scorer(self.network.decoder.logits(rows, all_rows(work.prompt.adapter)))
-            work.scored = end
+        assert state.scorer is not None
+        end = min(span.end, len(state.prompt.tokens) - 1)
+        if state.scored < end:
+            rows = hidden[state.scored - span.start : end - span.start]
+            state.scorer(self.network.decoder.logits(rows, all_rows(state.prompt.adapter)))
+            state.scored = end
 
     def _locate_visuals(self, prompt: Prompt) -> list[list[int]]:
         encoder = self.network.encoder

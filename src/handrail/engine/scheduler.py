@@ -14,7 +14,7 @@ RUNNING_SEQUENCES = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class SchedulerOutput:
     """Compute the spans, and encode the next tile of the visual that one sequence awaits."""
 
     tile_owner: Sequence | None
@@ -72,7 +72,7 @@ class Scheduler:
             self.pool.grow(sequence.blocks, len(sequence.tokens) + count)
         return min(count, len(sequence.blocks) * BLOCK_TOKENS - len(sequence.tokens))
 
-    def plan(self) -> Plan:
+    def plan(self) -> SchedulerOutput:
         """The plan counts as done. A sequence that it completes is paused until a token is appended to it."""
         self._recall()
         self._make_room()
@@ -85,7 +85,7 @@ class Scheduler:
             if length := min(sequence.computable - sequence.computed, spare + 1):
                 spans[sequence] = self._advance(sequence, length)
                 spare -= length - 1
-        plan = Plan(self._choose_tile_owner(), spans)
+        plan = SchedulerOutput(self._choose_tile_owner(), spans)
         if self._waiting and not spans and plan.tile_owner is None:
             self._set_paused_aside()
         return plan

@@ -18,7 +18,7 @@ class Encodable(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Placement:
+class PlaceholderRange:
     """An image or a video, and the stretch of the prompt in which its placeholders lie."""
 
     visual: Encodable
@@ -29,7 +29,7 @@ class Placement:
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     tokens: list[int]
-    placements: tuple[Placement, ...] = ()
+    placeholders: tuple[PlaceholderRange, ...] = ()
     scope: bytes = b""  # only sequences with equal scopes share blocks
     may_skip: bool = True  # False: every token is computed, even if its block is cached
     computed: int = 0  # tokens whose keys and values are in the cache
@@ -40,13 +40,13 @@ class Sequence:
     _keys: list[bytes] = field(default_factory=list)
 
     @property
-    def awaited(self) -> Placement | None:
+    def awaited(self) -> PlaceholderRange | None:
         """The first visual that is not yet encoded."""
-        return next((one for one in self.placements if one.visual.tiles_left), None)
+        return next((one for one in self.placeholders if one.visual.tiles_left), None)
 
     @property
     def tiles_left(self) -> int:
-        return sum(one.visual.tiles_left for one in self.placements)
+        return sum(one.visual.tiles_left for one in self.placeholders)
 
     @property
     def computable(self) -> int:
@@ -59,8 +59,8 @@ class Sequence:
             start = len(self._keys) * BLOCK_TOKENS
             digest = sha256(self._keys[-1] if self._keys else sha256(self.scope).digest())
             digest.update(array("q", self.tokens[start : start + BLOCK_TOKENS]))
-            for placement in self.placements:
-                if start <= placement.start < start + BLOCK_TOKENS:
-                    digest.update(placement.visual.digest)
+            for placeholder in self.placeholders:
+                if start <= placeholder.start < start + BLOCK_TOKENS:
+                    digest.update(placeholder.visual.digest)
             self._keys.append(digest.digest())
         return self._keys[index]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from handrail.logs.lines import defuse, json_line, logs_json, write_whole
-from handrail.logs.progress import Step, watched_steps
+from handrail.logs.progress import ProgressStep, watched_steps
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")  # a progress bar ends its lines with a carriage return
 _DECORATION = re.compile(r"\x1b\[[0-9;]*[mA]")  # colours, and the step up of nested progress bars
@@ -76,7 +76,7 @@ def _copy(source: int, destination: int, render: Callable[[str, int], str]) -> N
             return
 
 
-def _render(label: str, noise: str | None, steps: list[Step], lines: str, destination: int) -> str:
+def _render(label: str, noise: str | None, steps: list[ProgressStep], lines: str, destination: int) -> str:
     if noise:
         lines = "".join(line for line in _LINE.findall(lines) if not line.startswith(noise))
     if logs_json():
@@ -84,7 +84,7 @@ def _render(label: str, noise: str | None, steps: list[Step], lines: str, destin
     return _as_text(label, lines if os.isatty(destination) else _without_bars(lines, steps))
 
 
-def _without_bars(lines: str, steps: list[Step]) -> str:
+def _without_bars(lines: str, steps: list[ProgressStep]) -> str:
     """For a reader that cannot draw a line again. A command that shows its steps gets the bars instead."""
     if "\r" not in lines and "[" not in lines:
         return lines

@@ -8,7 +8,7 @@ from time import monotonic
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class ProgressStep:
     """Any thread may update it."""
 
     title: str
@@ -19,11 +19,11 @@ class Step:
 
 
 # The steps under way, oldest first. Tasks inherit the list from the command that watches it.
-_watched: ContextVar[list[Step] | None] = ContextVar("watched", default=None)
+_watched: ContextVar[list[ProgressStep] | None] = ContextVar("watched", default=None)
 
 
 @contextmanager
-def watching(steps: list[Step] | None) -> Iterator[None]:
+def watching(steps: list[ProgressStep] | None) -> Iterator[None]:
     token = _watched.set(steps)
     try:
         yield
@@ -31,14 +31,14 @@ def watching(steps: list[Step] | None) -> Iterator[None]:
         _watched.reset(token)
 
 
-def watched_steps() -> list[Step] | None:
+def watched_steps() -> list[ProgressStep] | None:
     """A thread does not inherit these, so it is handed them, and calls `watching` itself."""
     return _watched.get()
 
 
 @contextmanager
-def step(title: str) -> Iterator[Step]:
-    steps, current = watched_steps(), Step(title)
+def step(title: str) -> Iterator[ProgressStep]:
+    steps, current = watched_steps(), ProgressStep(title)
     if steps is None:
         steps = []
     steps.append(current)

@@ -35,7 +35,7 @@ _SPECIAL = tuple(
 
 
 @dataclass(frozen=True, slots=True)
-class Location:
+class ParsedUrl:
     """The only reading of a URL: the check, the connection and the request all take their parts from it."""
 
     is_secure: bool
@@ -57,7 +57,7 @@ def check_spelling(url: str) -> None:
         raise HandrailError("A media URL must not contain a backslash or a control character.")
 
 
-def locate(url: str) -> Location:
+def locate(url: str) -> ParsedUrl:
     check_spelling(url)
     if not url.lower().startswith(("http://", "https://")):
         raise HandrailError("A media URL must start with http:// or https://.")
@@ -69,11 +69,11 @@ def locate(url: str) -> Location:
     assert parts.host is not None
     port = parts.port or _DEFAULT_PORTS[parts.scheme]
     authority = parts.host if port == _DEFAULT_PORTS[parts.scheme] else f"{parts.host}:{port}"
-    return Location(parts.scheme == "https", parts.host.strip("[]"), port, authority, parts.request_uri)
+    return ParsedUrl(parts.scheme == "https", parts.host.strip("[]"), port, authority, parts.request_uri)
 
 
 def read_hosts(entries: Sequence[str]) -> frozenset[tuple[str, int | None]]:
-    """From HOST or HOST:PORT to a host as `Location` spells it, and its port."""
+    """From HOST or HOST:PORT to a host as `ParsedUrl` spells it, and its port."""
     hosts = set()
     for entry in entries:
         is_bare_ipv6 = entry.count(":") > 1 and not entry.startswith("[")
@@ -84,7 +84,7 @@ def read_hosts(entries: Sequence[str]) -> frozenset[tuple[str, int | None]]:
     return frozenset(hosts)
 
 
-def is_listed(location: Location, hosts: frozenset[tuple[str, int | None]]) -> bool:
+def is_listed(location: ParsedUrl, hosts: frozenset[tuple[str, int | None]]) -> bool:
     return any((location.host.rstrip("."), port) in hosts for port in (None, location.port))
 
 

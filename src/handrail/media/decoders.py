@@ -21,18 +21,20 @@ from handrail.core.limits import (
     past_limit,
 )
 from handrail.core.records import Buffer
-from handrail.media.process import POLL_S, DecoderProcess, Patience, spawn_decoder
-from handrail.media.records import CloseVideo, OpenVideo, Picture, ReadFrames, ReadImage, VideoFacts
+from handrail.media.process import POLL_S, DecoderProcess, DecodeTimeout, spawn_decoder
+from handrail.media.records import CloseVideo, OpenVideo, Picture, ReadFrames, ReadImage, VideoInfo
 
 
 class Video:
     """An open video, for one thread, until its `with` block ends."""
 
-    def __init__(self, facts: VideoFacts, child: DecoderProcess, patience: Patience, max_frames: int) -> None:
+    def __init__(
+        self, facts: VideoInfo, child: DecoderProcess, timeout: DecodeTimeout, max_frames: int
+    ) -> None:
         self.facts = facts
         self._max_frames = max_frames
         self._child = child
-        self._patience = patience
+        self._timeout = timeout
         self._reading: object = None  # marks the one iterator that may take answers from the child
         self._is_open = True
         self._failure: HandrailError | None = None
@@ -47,8 +49,8 @@ class Video:
         repeats = Counter(wanted)
         with self._unless_failed():
             while self._child.answers_due:
-                self._child.receive(Picture, self._patience)
-            self._child.send(ReadFrames(tuple(repeats)), len(repeats), self._patience)
+                self._child.receive(Picture, self._timeout)
+            self._child.send(ReadFrames(tuple(repeats)), len(repeats), self._timeout)
         self._reading = repeats
         return self._receive_frames(repeats)
 
@@ -60,7 +62,7 @@ class Video:
         for count in repeats.values():
             assert self._reading is repeats, "the video was closed, or asked for other frames"
             with self._unless_failed():
-                picture = self._child.receive(Picture, self._patience)
+                picture = self._child.receive(Picture, self._timeout)
             yield from repeat(picture, count)
 
     @contextmanager
@@ -110,26 +112,26 @@ class Decoders:
 
     def read_image(self, data: Buffer, is_cancelled: Callable[[], bool]) -> Picture:
         _check_size(data, "image")
-        patience = Patience(is_cancelled, self._timeout_s)
-        with self._borrow(patience) as child:
-            child.send(ReadImage(data), 1, patience)
-            return child.receive(Picture, patience)
+        timeout = DecodeTimeout(is_cancelled, self._timeout_s)
+        with self._borrow(timeout) as child:
+            child.send(ReadImage(data), 1, timeout)
+            return child.receive(Picture, timeout)
 
     @contextmanager
     def open_video(self, data: Buffer, is_cancelled: Callable[[], bool]) -> Iterator[Video]:
         _check_size(data, "video")
-        patience = Patience(is_cancelled, self._timeout_s)
-        with self._borrow(patience) as child:
-            child.send(OpenVideo(data), 1, patience)
-            video = Video(child.receive(VideoFacts, patience), child, patience, self.limits.max_frames)
+        timeout = DecodeTimeout(is_cancelled, self._timeout_s)
+        with self._borrow(timeout) as child:
+            child.send(OpenVideo(data), 1, timeout)
+            video = Video(child.receive(VideoInfo, timeout), child, timeout, self.limits.max_frames)
             try:
                 yield video
             finally:
                 video.close()
                 if child.is_reusable:
-                    # With patience of its own: a child left inside this video would swallow the next job.
+                    # With a timeout of its own: a child left inside this video would swallow the next job.
                     with suppress(HandrailError):
-                        child.send(CloseVideo(), 0, Patience(lambda: False, self._timeout_s))
+                        child.send(CloseVideo(), 0, DecodeTimeout(lambda: False, self._timeout_s))
 
     def close(self) -> None:
         """End every child. Requests in progress fail."""
@@ -142,8 +144,8 @@ class Decoders:
             self._changed.notify_all()
 
     @contextmanager
-    def _borrow(self, patience: Patience) -> Iterator[DecoderProcess]:
-        child = self._take(patience)
+    def _borrow(self, timeout: DecodeTimeout) -> Iterator[DecoderProcess]:
+        child = self._take(timeout)
         try:
             yield child
         except HandrailError:
@@ -152,12 +154,12 @@ class Decoders:
         finally:
             self._give_back(child)
 
-    def _take(self, patience: Patience) -> DecoderProcess:
+    def _take(self, timeout: DecodeTimeout) -> DecoderProcess:
         deadline = time.monotonic() + self._timeout_s
         with self._changed:
             while True:
                 self._check_open()
-                patience.check()
+                timeout.check()
                 if len(self._lent) < self._max_children:
                     break
                 if time.monotonic() > deadline:

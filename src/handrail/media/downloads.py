@@ -13,9 +13,9 @@ from urllib3.exceptions import HTTPError
 
 from handrail.core.errors import HandrailError
 from handrail.core.limits import MAX_REDIRECTS
-from handrail.media.addresses import Address, Location, check_spelling, is_listed, is_public, locate
-from handrail.media.allowance import Allowance
-from handrail.media.network import Link, Network
+from handrail.media.addresses import Address, ParsedUrl, check_spelling, is_listed, is_public, locate
+from handrail.media.fetch_limits import FetchLimits
+from handrail.media.network import DeadlineSocket, NetworkAccess
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 # A store may send a file compressed although it was not asked to. These expand in bounded pieces.
@@ -24,22 +24,22 @@ _HEADERS = {"Accept": "*/*", "Accept-Encoding": "identity", "Connection": "close
 
 
 class Downloader:
-    def __init__(self, hosts: frozenset[tuple[str, int | None]], network: Network) -> None:
+    def __init__(self, hosts: frozenset[tuple[str, int | None]], network: NetworkAccess) -> None:
         self._hosts = hosts
         self._network = network
 
-    def download(self, url: str, allowance: Allowance) -> bytes:
+    def download(self, url: str, limits: FetchLimits) -> bytes:
         location = locate(url)
         for _ in range(MAX_REDIRECTS + 1):
-            with _explaining(location), self._get(location, allowance) as response:
+            with _explaining(location), self._get(location, limits) as response:
                 if response.status not in _REDIRECTS:
-                    return _read_body(response, location, allowance)
+                    return _read_body(response, location, limits)
                 location = _follow(location, response.headers.get("Location", ""))
         raise HandrailError(f"The media URL redirects more than {MAX_REDIRECTS} times.")
 
     @contextmanager
-    def _get(self, location: Location, allowance: Allowance) -> Iterator[HTTPResponse]:
-        link = self._dial(location, allowance)
+    def _get(self, location: ParsedUrl, limits: FetchLimits) -> Iterator[HTTPResponse]:
+        link = self._dial(location, limits)
         try:
             if location.is_secure:
                 link.secure(self._network.trust(), location.host)
@@ -54,18 +54,18 @@ class Downloader:
         finally:
             link.hang_up()
 
-    def _dial(self, location: Location, allowance: Allowance) -> Link:
-        for address in self._find_addresses(location, allowance):
-            allowance.check_time()
+    def _dial(self, location: ParsedUrl, limits: FetchLimits) -> DeadlineSocket:
+        for address in self._find_addresses(location, limits):
+            limits.check_time()
             try:
-                return Link(self._network.connect(address, location.port, allowance), allowance)
+                return DeadlineSocket(self._network.connect(address, location.port, limits), limits)
             except OSError:
                 continue
         raise HandrailError(f"The media host {location.authority} accepts no connection.")
 
-    def _find_addresses(self, location: Location, allowance: Allowance) -> list[Address]:
+    def _find_addresses(self, location: ParsedUrl, limits: FetchLimits) -> list[Address]:
         try:
-            addresses = self._network.look_up(location.host, allowance)
+            addresses = self._network.look_up(location.host, limits)
         except OSError:
             addresses = []
         if not addresses:
@@ -79,7 +79,7 @@ class Downloader:
 
 
 @contextmanager
-def _explaining(location: Location) -> Iterator[None]:
+def _explaining(location: ParsedUrl) -> Iterator[None]:
     """The libraries' own messages quote the peer's bytes and name objects by address."""
     host = f"The media host {location.authority}"
     try:
@@ -93,7 +93,7 @@ def _explaining(location: Location) -> Iterator[None]:
         raise HandrailError(f"{host} sent an answer that is damaged or cut short.") from None
 
 
-def _follow(location: Location, header: str) -> Location:
+def _follow(location: ParsedUrl, header: str) -> ParsedUrl:
     # Headers are read as Latin-1, but hosts write UTF-8.
     reference = re.sub("[\x80-\xff]", lambda byte: f"%{ord(byte[0]):02X}", header)
     try:
@@ -105,10 +105,10 @@ def _follow(location: Location, header: str) -> Location:
         raise HandrailError(f"A redirect from {location.authority} was refused. {error.message}") from None
 
 
-def _read_body(response: HTTPResponse, location: Location, allowance: Allowance) -> bytes:
+def _read_body(response: HTTPResponse, location: ParsedUrl, limits: FetchLimits) -> bytes:
     if response.status != 200:
         raise HandrailError(f"The media host {location.authority} answered with status {response.status}.")
     if response.headers.get("Content-Encoding", "").lower() not in _ENCODINGS:
         raise HandrailError(f"The media host {location.authority} used a compression other than gzip.")
-    allowance.check_size(response.length_remaining or 0)
-    return allowance.collect(response.read)
+    limits.check_size(response.length_remaining or 0)
+    return limits.collect(response.read)

@@ -8,16 +8,16 @@ from handrail.core import limits
 from handrail.core.requests import Media, Modality
 from handrail.core.specs import FetchPolicy
 from handrail.media.addresses import read_hosts
-from handrail.media.allowance import Allowance
 from handrail.media.downloads import Downloader
+from handrail.media.fetch_limits import FetchLimits
 from handrail.media.files import read_file
-from handrail.media.network import Network
+from handrail.media.network import NetworkAccess
 
 
 class Fetcher:
     """Building one checks the policy. Any thread may use it."""
 
-    def __init__(self, policy: FetchPolicy, network: Network) -> None:
+    def __init__(self, policy: FetchPolicy, network: NetworkAccess) -> None:
         self._root = policy.root
         self._downloader = Downloader(read_hosts(policy.hosts), network)
 
@@ -28,21 +28,21 @@ class Fetcher:
         fetched = list(items)
         for index, item in enumerate(items):
             if item.url:
-                data = self._read(item.url, _allow(item.modality, left_bytes, deadline, is_cancelled))
+                data = self._read(item.url, _limits_for(item.modality, left_bytes, deadline, is_cancelled))
                 left_bytes -= len(data)
                 fetched[index] = replace(item, data=data, url="")
         return fetched
 
-    def _read(self, url: str, allowance: Allowance) -> bytes:
-        allowance.check_time()
+    def _read(self, url: str, file_limits: FetchLimits) -> bytes:
+        file_limits.check_time()
         if url[:5].lower() == "file:":
-            return read_file(url, self._root, allowance)
-        return self._downloader.download(url, allowance)
+            return read_file(url, self._root, file_limits)
+        return self._downloader.download(url, file_limits)
 
 
-def _allow(
+def _limits_for(
     modality: Modality, left_bytes: int, request_deadline: float, is_cancelled: Callable[[], bool]
-) -> Allowance:
+) -> FetchLimits:
     """The item's own limits, or what remains of the request's where that is less."""
     max_bytes, timeout_s = {
         Modality.IMAGE: (limits.MAX_FETCHED_IMAGE_BYTES, limits.FETCH_IMAGE_TIMEOUT_S),
@@ -57,4 +57,4 @@ def _allow(
     if request_deadline < deadline:
         deadline = request_deadline
         too_slow = f"Fetching the request's URLs took more than {limits.FETCH_TIMEOUT_S:g} s in all."
-    return Allowance(max_bytes, too_large, deadline, too_slow, is_cancelled)
+    return FetchLimits(max_bytes, too_large, deadline, too_slow, is_cancelled)

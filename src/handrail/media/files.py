@@ -9,14 +9,14 @@ from urllib.parse import unquote_to_bytes
 
 from handrail.core.errors import HandrailError
 from handrail.media.addresses import check_spelling
-from handrail.media.allowance import Allowance
+from handrail.media.fetch_limits import FetchLimits
 
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(/(?!/)[^?#]*)", re.IGNORECASE)
 # One message for all of these, so that a client cannot learn what exists elsewhere.
 _NO_FILE = "The file: URL names no readable, regular file under the server's --media-root."
 
 
-def read_file(url: str, root: str | None, allowance: Allowance) -> bytes:
+def read_file(url: str, root: str | None, limits: FetchLimits) -> bytes:
     if root is None:
         raise HandrailError("The server reads file: URLs only if started with --media-root.")
     check_spelling(url)
@@ -29,8 +29,8 @@ def read_file(url: str, root: str | None, allowance: Allowance) -> bytes:
             descriptor = _open_without_links(folder, inside, opened)
             if not stat.S_ISREG((facts := os.fstat(descriptor)).st_mode):
                 raise HandrailError(_NO_FILE)
-            allowance.check_size(facts.st_size)
-            return allowance.collect(lambda size: os.read(descriptor, size))
+            limits.check_size(facts.st_size)
+            return limits.collect(lambda size: os.read(descriptor, size))
     except (OSError, ValueError):
         raise HandrailError(_NO_FILE) from None
 

@@ -17,7 +17,7 @@ from ipaddress import ip_address
 from typing import Any, TypeVar
 
 from handrail.media.addresses import Address
-from handrail.media.allowance import Allowance
+from handrail.media.fetch_limits import FetchLimits
 from handrail.media.process import POLL_S
 
 _CONNECT_TIMEOUT_S = 4.0  # leaves time to try a host's next address
@@ -30,7 +30,7 @@ def resolve_name(host: str) -> list[Address]:
     return [ip_address(answer[4][0]) for answer in answers]
 
 
-def connect_to(address: Address, port: int, allowance: Allowance) -> socket.socket:
+def connect_to(address: Address, port: int, limits: FetchLimits) -> socket.socket:
     with ExitStack() as on_failure, selectors.DefaultSelector() as selector:
         family = socket.AF_INET if address.version == 4 else socket.AF_INET6
         connection = on_failure.enter_context(socket.socket(family))
@@ -39,7 +39,7 @@ def connect_to(address: Address, port: int, allowance: Allowance) -> socket.sock
             selector.register(connection, selectors.EVENT_WRITE)
             deadline = time.monotonic() + _CONNECT_TIMEOUT_S
             while not selector.select(POLL_S):
-                allowance.check_time()
+                limits.check_time()
                 if time.monotonic() > deadline:
                     raise TimeoutError
             code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
@@ -55,14 +55,14 @@ def trust_system() -> ssl.SSLContext:
 
 
 @dataclass(frozen=True, slots=True)
-class Network:
+class NetworkAccess:
     """The only ways out of this process."""
 
     resolve: Callable[[str], list[Address]] = resolve_name
-    connect: Callable[[Address, int, Allowance], socket.socket] = connect_to
+    connect: Callable[[Address, int, FetchLimits], socket.socket] = connect_to
     trust: Callable[[], ssl.SSLContext] = trust_system
 
-    def look_up(self, host: str, allowance: Allowance) -> list[Address]:
+    def look_up(self, host: str, limits: FetchLimits) -> list[Address]:
         with suppress(ValueError):
             return [ip_address(host)]
         answer: Future[list[Address]] = Future()
@@ -76,21 +76,21 @@ class Network:
         # The system's resolver cannot be interrupted, only left behind.
         threading.Thread(target=ask, name="resolve", daemon=True).start()
         while not wait([answer], POLL_S).done:
-            allowance.check_time()
+            limits.check_time()
         return answer.result()
 
 
-class Link(io.RawIOBase):
+class DeadlineSocket(io.RawIOBase):
     """An open connection, with the part of a socket's interface that http.client uses.
 
-    The allowance is checked here, beneath the parser, so that it holds whether a peer drips or floods its
+    The limits are checked here, beneath the parser, so that they hold whether a peer drips or floods its
     headers, its chunk sizes, or compressed data that expands to nothing.
     """
 
-    def __init__(self, connection: socket.socket, allowance: Allowance) -> None:
+    def __init__(self, connection: socket.socket, limits: FetchLimits) -> None:
         connection.settimeout(POLL_S)
         self._connection = connection
-        self._allowance = allowance
+        self._limits = limits
         self._received_bytes = 0
 
     def secure(self, context: ssl.SSLContext, host: str) -> None:
@@ -106,7 +106,7 @@ class Link(io.RawIOBase):
         """http.client closes its socket before the body has been read, so only `hang_up` ends it."""
 
     def settimeout(self, timeout_s: float | None) -> None:
-        """The allowance decides."""
+        """The limits decide."""
 
     def sendall(self, data: bytes) -> None:
         while data:
@@ -121,12 +121,12 @@ class Link(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = self._persist(lambda: self._connection.recv_into(buffer))
         self._received_bytes += count
-        self._allowance.check_size(self._received_bytes - _FRAMING_BYTES)
+        self._limits.check_size(self._received_bytes - _FRAMING_BYTES)
         return count
 
     def _persist(self, attempt: Callable[[], _T]) -> _T:
         while True:
-            self._allowance.check_time()
+            self._limits.check_time()
             try:
                 return attempt()
             except TimeoutError as error:

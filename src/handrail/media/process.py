@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(slots=True)
-class Patience:
+class DecodeTimeout:
     """How long one file may keep its caller waiting. The caller's own work between frames is not counted."""
 
     is_cancelled: Callable[[], bool]
@@ -55,15 +55,15 @@ class DecoderProcess:
     def is_reusable(self) -> bool:
         return self._sound and not self.answers_due and self._process.poll() is None
 
-    def send(self, job: Job, answers: int, patience: Patience) -> None:
-        self._transfer(self._connection.send, memoryview(codec.encode(job)), patience)
+    def send(self, job: Job, answers: int, timeout: DecodeTimeout) -> None:
+        self._transfer(self._connection.send, memoryview(codec.encode(job)), timeout)
         self.answers_due = answers
 
-    def receive(self, kind: type[_T], patience: Patience) -> _T:
-        outline_bytes, buffer_bytes = codec.PREFIX.unpack(self._read(codec.PREFIX.size, patience))
+    def receive(self, kind: type[_T], timeout: DecodeTimeout) -> _T:
+        outline_bytes, buffer_bytes = codec.PREFIX.unpack(self._read(codec.PREFIX.size, timeout))
         if outline_bytes + buffer_bytes > self._max_answer_bytes:
             raise self._crashed()
-        answer = codec.decode(bytes(self._read(outline_bytes, patience)), self._read(buffer_bytes, patience))
+        answer = codec.decode(bytes(self._read(outline_bytes, timeout)), self._read(buffer_bytes, timeout))
         if isinstance(answer, Failure):
             self.answers_due = 0
             self._sound = answer.code is not ErrorCode.TOO_LARGE
@@ -83,16 +83,16 @@ class DecoderProcess:
         assert self._process.stdin is not None
         self._process.stdin.close()
 
-    def _read(self, size: int, patience: Patience) -> bytearray:
+    def _read(self, size: int, timeout: DecodeTimeout) -> bytearray:
         data = bytearray(size)
-        self._transfer(self._connection.recv_into, memoryview(data), patience)
+        self._transfer(self._connection.recv_into, memoryview(data), timeout)
         return data
 
-    def _transfer(self, move: Callable[[memoryview], int], rest: memoryview, patience: Patience) -> None:
+    def _transfer(self, move: Callable[[memoryview], int], rest: memoryview, timeout: DecodeTimeout) -> None:
         assert self._sound
         self._sound = False
         while rest:
-            patience.check()
+            timeout.check()
             started = time.monotonic()
             try:
                 if not (moved := move(rest)):
@@ -102,7 +102,7 @@ class DecoderProcess:
                 pass
             except OSError:
                 raise self._crashed() from None
-            patience.waited_s += time.monotonic() - started
+            timeout.waited_s += time.monotonic() - started
         self._sound = True
 
     def _crashed(self) -> HandrailError:

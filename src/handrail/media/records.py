@@ -15,7 +15,7 @@ class Picture:
 
 @record
 @dataclass(frozen=True, slots=True)
-class VideoFacts:
+class VideoInfo:
     """Measured from the packets, because headers are often absent or wrong."""
 
     frame_count: int
@@ -36,7 +36,7 @@ class ReadImage:
 @record
 @dataclass(frozen=True, slots=True)
 class OpenVideo:
-    """Answered by VideoFacts."""
+    """Answered by VideoInfo."""
 
     data: Buffer
 

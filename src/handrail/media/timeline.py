@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Stamp:
+class Timestamp:
     pts: int  # when the packet's frame is shown, in the stream's ticks
     is_key: bool
     is_shown: bool  # False: trimmed away by an edit list, though later frames may refer to it
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class PacketRun:
     """Packets that decode without any others."""
 
     positions: range
@@ -24,7 +24,7 @@ class Run:
 
 
 class Timeline:
-    def __init__(self, stamps: Sequence[Stamp]) -> None:
+    def __init__(self, stamps: Sequence[Timestamp]) -> None:
         self._stamps = stamps
         shown = (position for position, stamp in enumerate(stamps) if stamp.is_shown)
         self._positions = sorted(shown, key=lambda position: stamps[position].pts)
@@ -42,9 +42,9 @@ class Timeline:
     def has_ties(self) -> bool:
         return any(self.pts(index - 1) == self.pts(index) for index in range(1, len(self)))
 
-    def plan(self, indices: Sequence[int]) -> list[Run]:
+    def plan(self, indices: Sequence[int]) -> list[PacketRun]:
         """The shortest runs that hold these frames. The indices ascend."""
-        runs: list[Run] = []
+        runs: list[PacketRun] = []
         for index in indices:
             start, stop = self._find_start(index), self.position(index) + 1
             earlier: tuple[int, ...] = ()
@@ -52,7 +52,7 @@ class Timeline:
                 last = runs.pop()
                 start, stop = min(start, last.positions.start), max(stop, last.positions.stop)
                 earlier = last.indices
-            runs.append(Run(range(start, stop), (*earlier, index)))
+            runs.append(PacketRun(range(start, stop), (*earlier, index)))
         return runs
 
     def _find_start(self, index: int) -> int:

@@ -20,8 +20,8 @@ from handrail.core.limits import MAX_DECODER_THREADS, RequestLimits, past_limit
 from handrail.core.records import Buffer
 from handrail.media.containers import check_frame_size, open_alpha_decoder, open_track, read_packets
 from handrail.media.images import over_white
-from handrail.media.records import Picture, VideoFacts
-from handrail.media.timeline import Stamp, Timeline
+from handrail.media.records import Picture, VideoInfo
+from handrail.media.timeline import Timeline, Timestamp
 from handrail.system.cores import usable_cores
 
 _DAMAGED = "The video is damaged or cut short."
@@ -70,7 +70,7 @@ class VideoReader:
         size = (self._first.width, self._first.height)
         width, height = reversed(size) if self._quarter_turns % 2 else size
         count = len(self._timeline)
-        self.facts = VideoFacts(count, count / duration_s, duration_s, width, height)
+        self.facts = VideoInfo(count, count / duration_s, duration_s, width, height)
 
     def read(self, indices: Sequence[int]) -> Iterator[Picture]:
         """The indices strictly ascend."""
@@ -79,13 +79,13 @@ class VideoReader:
             indices = indices[1:]
         yield from map(self._convert, self._find_frames(indices))
 
-    def _stamp_packets(self) -> list[Stamp]:
+    def _stamp_packets(self) -> list[Timestamp]:
         stamps = []
         following = 0
         for packet in self._packets:
             pts = next(time for time in (packet.pts, packet.dts, following) if time is not None)
             following = pts + (packet.duration or 1)
-            stamps.append(Stamp(pts, packet.is_keyframe, not packet.is_discard))
+            stamps.append(Timestamp(pts, packet.is_keyframe, not packet.is_discard))
         return stamps
 
     def _measure_duration(self, stream: av.VideoStream) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.runtime import Call, Runtime
-from handrail.patches.turns import Turns
+from handrail.patches.user_code_lock import UserCodeLock
 
 MAX_OPEN_BATCHES = 64
 
@@ -18,9 +18,9 @@ MAX_OPEN_BATCHES = 64
 class OverlappingRuntime:
     """A thread ends with its batch: an idle one would keep an OpenMP team, which slows the engine's."""
 
-    def __init__(self, runtime: Runtime, turns: Turns) -> None:
+    def __init__(self, runtime: Runtime, code_lock: UserCodeLock) -> None:
         self._runtime = runtime
-        self._turns = turns
+        self._code_lock = code_lock
         self._slots = threading.Semaphore(MAX_OPEN_BATCHES)
 
     @property
@@ -28,13 +28,13 @@ class OverlappingRuntime:
         return self._runtime.details
 
     def execute(self, calls: Sequence[Call]) -> None:
-        """Returns when the batch has ended or yielded its turn, so later requests wait in the front."""
+        """Returns when the batch has ended or yielded the lock, so later requests wait in the front."""
         began = threading.Event()
         arguments = (self._run, calls, _torch_settings(), began)
         self._slots.acquire()
         threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
         began.wait()
-        with self._turns.held():
+        with self._code_lock.held():
             pass
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ class OverlappingRuntime:
     def _run(
         self, calls: Sequence[Call], settings: AbstractContextManager[None], began: threading.Event
     ) -> None:
-        with self._turns.held():
+        with self._code_lock.held():
             began.set()
             try:
                 # A call that was failed to end a deadlock would otherwise run now, and begin the next one.

@@ -26,7 +26,7 @@ _SMALLER: dict[Runner, tuple[Weights, ...]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Size:
+class WeightSize:
     parameters: float
     stored_bytes: float
     is_quantised: bool  # then it stays as it is stored
@@ -36,7 +36,7 @@ class Size:
     is_tied: bool = False  # the files hold that table once, though it is the output layer too
 
 
-def measure_folder(folder: Path, evidence: str = "its files") -> Size | None:
+def measure_folder(folder: Path, evidence: str = "its files") -> WeightSize | None:
     """None unless every file of the weights is there and readable."""
     counts: Counter[str] = Counter()
     try:
@@ -49,10 +49,12 @@ def measure_folder(folder: Path, evidence: str = "its files") -> Size | None:
     config = stored_config(folder)
     is_tied = bool(config.get("tie_word_embeddings"))
     is_quantised = bool(config.get("quantization_config"))
-    return Size(counts.total(), stored_bytes, is_quantised, evidence, dtype, _embeddings(config), is_tied)
+    return WeightSize(
+        counts.total(), stored_bytes, is_quantised, evidence, dtype, _embeddings(config), is_tied
+    )
 
 
-def held_bytes(size: Size, runner: Runner, weights: Weights, *, on_gpu: bool) -> tuple[float, str]:
+def held_bytes(size: WeightSize, runner: Runner, weights: Weights, *, on_gpu: bool) -> tuple[float, str]:
     """With words for the form. For the engine, `weights` is `Ops.weights`, where AUTO means 16 bits."""
     stored_width = size.stored_bytes / max(size.parameters, 1)
     if size.is_quantised:
@@ -74,7 +76,7 @@ def held_bytes(size: Size, runner: Runner, weights: Weights, *, on_gpu: bool) ->
     return layers * width + size.embeddings * (stored_width + max(width, QUANTISED_BYTES[Weights.INT8])), form
 
 
-def suggest_format(size: Size, runner: Runner, room_bytes: float, *, on_gpu: bool) -> str:
+def suggest_format(size: WeightSize, runner: Runner, room_bytes: float, *, on_gpu: bool) -> str:
     """What to do about weights that do not fit: the most accurate format that does."""
     for weights in _SMALLER[runner]:
         if (needed := held_bytes(size, runner, weights, on_gpu=on_gpu)[0]) <= room_bytes:

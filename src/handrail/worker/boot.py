@@ -36,6 +36,6 @@ sys.meta_path.insert(0, _OwnPackages())  # also in the children that multiproces
 if __name__ == "__main__":
     _main()
 elif __name__ == "__mp_main__":
-    from handrail.worker.runtimes.handler.children import make_handler_importable
+    from handrail.worker.runtimes.handler.spawn_imports import make_handler_importable
 
     make_handler_importable()

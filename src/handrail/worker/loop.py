@@ -16,7 +16,7 @@ from handrail.patches.compat.hints import note_pin, take_remedy
 from handrail.patches.compat.install import install_compat
 from handrail.patches.overlap import OverlappingRuntime
 from handrail.patches.scopes import ScopedRuntime, Scopes
-from handrail.patches.turns import Turns
+from handrail.patches.user_code_lock import UserCodeLock
 from handrail.wire.frames import Load, Loaded
 from handrail.worker.link import Link
 from handrail.worker.runtimes import load_runtime
@@ -83,12 +83,12 @@ def _load_accelerated(
 ) -> tuple[Runtime, dict[str, str]]:
     from handrail.patches.accelerate.install import install_accelerator
 
-    turns = Turns()
-    accelerator = install_accelerator(acceleration, front, turns, scopes)
+    code_lock = UserCodeLock()
+    accelerator = install_accelerator(acceleration, front, code_lock, scopes)
     runtime = ScopedRuntime(load_runtime(spec, front), scopes)
     accelerator.prepare()
     details = runtime.details | accelerator.details
-    return OverlappingRuntime(runtime, turns) if acceleration.overlaps else runtime, details
+    return OverlappingRuntime(runtime, code_lock) if acceleration.overlaps else runtime, details
 
 
 def _execute(runtime: Runtime, calls: list[Call]) -> None:

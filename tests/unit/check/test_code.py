@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from handrail.check.code import Code, check_code
+from handrail.check.code import ModelCode, check_code
 from handrail.check.findings import Kind, Severity
 from handrail.check.machine import Conditions, Machine
 from tests.support.marks import assert_as_marked
@@ -32,7 +32,7 @@ def check(tmp_path):
     def check(source, others=None, conditions=HERE):
         files = {"handler.py": source, **(others or {})}
         write_files(tmp_path, files)
-        findings = check_code(Code(tmp_path / "handler.py", "EndpointHandler", tmp_path), conditions)
+        findings = check_code(ModelCode(tmp_path / "handler.py", "EndpointHandler", tmp_path), conditions)
         assert_as_marked(files, tmp_path, findings)
         return findings
 
@@ -254,12 +254,12 @@ def test_the_class(check, source):
 )
 def test_a_file_is_read_as_python_reads_it(tmp_path, start):
     (file := tmp_path / "handler.py").write_bytes(start + handler("x.cuda()").replace("\n", "\r\n").encode())
-    (finding,) = check_code(Code(file, "EndpointHandler", tmp_path), HERE)
+    (finding,) = check_code(ModelCode(file, "EndpointHandler", tmp_path), HERE)
     assert (finding.kind, finding.line) == (Kind.CUDA, 7)
 
 
 @pytest.mark.parametrize("data", [b"x = '\xff'", b"x = 1\0", b"# coding: none\n", b"x = " + b"(" * 999])
 def test_a_file_that_python_cannot_read_is_an_error(tmp_path, data):
     (file := tmp_path / "handler.py").write_bytes(data)
-    (finding,) = check_code(Code(file, "EndpointHandler", tmp_path), HERE)
+    (finding,) = check_code(ModelCode(file, "EndpointHandler", tmp_path), HERE)
     assert (finding.kind, finding.severity) == (Kind.SYNTAX, Severity.ERROR)

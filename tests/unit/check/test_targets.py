@@ -147,9 +147,9 @@ def test_a_hub_repository_is_checked_without_its_weights_and_leaves_no_cache(tmp
 
 
 def test_the_list_of_architectures_is_the_engines():
-    from handrail.engine.models import _FAMILIES
+    from handrail.engine.models import _DEFINITIONS
 
-    assert set(ENGINE_MODEL_TYPES) == set(_FAMILIES)
+    assert set(ENGINE_MODEL_TYPES) == set(_DEFINITIONS)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from handrail.core.specs import Weights
 from handrail.engine.ops import _kernels, choose_ops
 from handrail.engine.ops.interface import Activation, LayerNorm, RmsNorm
 from handrail.engine.ops.native import NativeOps
-from handrail.engine.ops.packing import Format, pack
+from handrail.engine.ops.packing import PackedFormat, pack
 from handrail.engine.ops.prologues import apply_prologue
 from handrail.engine.ops.quantise import quantise, to_int16
 from handrail.engine.ops.reference import TorchOps
@@ -131,9 +131,9 @@ def test_a_row_is_the_same_when_16_bit_weights_are_widened_for_many(native):
 
 def test_exact_weights_take_16_bits_only_when_that_loses_nothing():
     weight = torch.randn(300, 40).bfloat16().float()
-    assert pack(weight, Weights.EXACT).format is Format.BFLOAT16
+    assert pack(weight, Weights.EXACT).format is PackedFormat.BFLOAT16
     weight[-1, -1] = 1 + 2**-20
-    assert pack(weight, Weights.EXACT).format is Format.FLOAT32
+    assert pack(weight, Weights.EXACT).format is PackedFormat.FLOAT32
 
 
 def test_quantised_weights_are_within_half_a_step():

@@ -6,7 +6,7 @@ import torch
 from handrail.core.specs import Weights
 from handrail.engine.ops import _kernels
 from handrail.engine.ops.interface import LayerNorm, LowRankPart, RmsNorm, RowUpdate
-from handrail.engine.ops.matrices import Code, as_floats
+from handrail.engine.ops.matrices import Codebook, as_floats
 from handrail.engine.ops.native import NativeOps
 from handrail.engine.ops.prologues import apply_prologue
 from handrail.engine.ops.quantise import to_four_bits
@@ -23,7 +23,7 @@ STORAGE = [
     (Weights.INT8, torch.float32),
     (Weights.INT4, torch.float32),
     (Weights.NF4, torch.float32),
-    (Weights.EXACT, Code.FP4),
+    (Weights.EXACT, Codebook.FP4),
 ]
 
 
@@ -35,7 +35,7 @@ def native(request):
 
 def make_layer(dtype):
     weight = torch.randn(OUTPUTS, INPUTS) / INPUTS**0.5
-    weight = to_four_bits(weight, dtype, 64) if isinstance(dtype, Code) else weight.to(dtype)
+    weight = to_four_bits(weight, dtype, 64) if isinstance(dtype, Codebook) else weight.to(dtype)
     return weight, torch.randn(OUTPUTS), RmsNorm(torch.randn(INPUTS), 0.1)
 
 
@@ -71,7 +71,7 @@ def test_updates_add_what_torch_adds_whatever_the_weights(native, weights, dtype
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, Code.FP4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, Codebook.FP4])
 def test_an_update_scales_and_shifts_outputs_and_has_its_own_norm(native, dtype):
     (weight, bias, norm), adapters = make_layer(dtype), make_adapters(whole=True)
     rows, residual = torch.randn(131, INPUTS), torch.randn(131, OUTPUTS)

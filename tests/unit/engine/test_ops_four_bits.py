@@ -6,7 +6,7 @@ import torch
 from handrail.core.specs import Weights
 from handrail.engine.ops import _kernels, reference
 from handrail.engine.ops.interface import Activation, RmsNorm, Role
-from handrail.engine.ops.matrices import Code, FourBitMatrix, as_floats, stack_matrices
+from handrail.engine.ops.matrices import Codebook, FourBitMatrix, as_floats, stack_matrices
 from handrail.engine.ops.native import NativeOps
 from handrail.engine.ops.packing import pack
 from handrail.engine.ops.quantise import to_four_bits
@@ -37,7 +37,7 @@ def relative_error(actual, expected):
     return (actual - expected).norm() / expected.norm()
 
 
-@pytest.mark.parametrize("code", Code)
+@pytest.mark.parametrize("code", Codebook)
 def test_a_stored_matrix_is_multiplied_without_rounding(native, code):
     for rows, inputs, outputs in SHAPES:
         matrix, bias = make_coded(code, outputs, inputs), torch.randn(outputs)
@@ -67,7 +67,7 @@ def test_sums_survive_the_most_extreme_groups(native, weights):
     source = torch.stack(patterns + list(torch.randn(100, 32).sign()) + list(torch.randn(100, 32) ** 5))
     extremes = torch.tensor([[0x00], [0xFF], [0x0F], [0xF0]], dtype=torch.uint8).expand(4, 16)
     codes = torch.cat([extremes, extremes[torch.randint(4, (60, 16)), 0]])
-    matrix = FourBitMatrix(Code(weights.value), codes, torch.ones(64, 1), 32)
+    matrix = FourBitMatrix(Codebook(weights.value), codes, torch.ones(64, 1), 32)
     lengths = source.norm(dim=1, keepdim=True) * matrix.restore().norm(dim=1)
     actual = native(weights).linear(matrix)(source)
     # These are cosines. A sum that saturated or wrapped would be wrong by a large part of 1.
@@ -76,7 +76,7 @@ def test_sums_survive_the_most_extreme_groups(native, weights):
 
 @pytest.mark.parametrize("weights", [*FOUR_BITS, Weights.EXACT])
 def test_a_row_is_the_same_in_any_batch_and_on_any_threads(native, weights):
-    layer = make_coded(Code.FP4, 70, 200), torch.randn(70), RmsNorm(torch.randn(200), 0.1)
+    layer = make_coded(Codebook.FP4, 70, 200), torch.randn(70), RmsNorm(torch.randn(200), 0.1)
     source = torch.randn(29, 200)
     source[-1] = torch.nan
     single, linear = native(weights, 1).linear(*layer), native(weights, 3).linear(*layer)
@@ -88,7 +88,7 @@ def test_a_row_is_the_same_in_any_batch_and_on_any_threads(native, weights):
 
 @pytest.mark.parametrize(("storage", "bits"), [(Weights.INT4, 4.5), (Weights.NF4, 4.5), (Weights.EXACT, 5)])
 def test_a_packed_weight_takes_four_bits_and_its_share_of_a_scale(storage, bits):
-    assert 8 * pack(make_coded(Code.NF4, 320, 128), storage).data.numel() == bits * 320 * 128
+    assert 8 * pack(make_coded(Codebook.NF4, 320, 128), storage).data.numel() == bits * 320 * 128
 
 
 @pytest.mark.parametrize("weights", FOUR_BITS)
@@ -102,18 +102,18 @@ def test_only_the_decoder_goes_below_eight_bits(native, weights, role):
 
 @pytest.mark.parametrize("weights", [Weights.INT8, *FOUR_BITS])
 def test_a_stored_matrix_of_another_kind_is_quantised_again(native, weights):
-    matrix, source = make_coded(Code.FP4, 300, 70), torch.randn(3, 70)
+    matrix, source = make_coded(Codebook.FP4, 300, 70), torch.randn(3, 70)
     for ops in (native(weights), TorchOps(weights)):
         assert torch.equal(ops.linear(matrix)(source), ops.linear(matrix.restore())(source))
 
 
 @pytest.mark.parametrize("role", Role)
 def test_a_stored_matrix_of_the_same_kind_keeps_its_codes(role):
-    matrix = make_coded(Code.NF4, 40, 70)
+    matrix = make_coded(Codebook.NF4, 40, 70)
     assert torch.equal(TorchOps(Weights.NF4).linear(matrix, role=role)(torch.eye(70)).T, matrix.restore())
 
 
-@pytest.mark.parametrize("code", [Code.INT4, Code.NF4])
+@pytest.mark.parametrize("code", [Codebook.INT4, Codebook.NF4])
 def test_quantising_beats_the_nearest_level_under_each_blocks_peak(code):
     weight = torch.randn(64, 256) * torch.logspace(-15, 15, 64)[:, None]
     original, blocks = weight.clone(), weight.view(64, -1, 32, 1)
@@ -124,7 +124,7 @@ def test_quantising_beats_the_nearest_level_under_each_blocks_peak(code):
     assert torch.equal(weight, original)
 
 
-@pytest.mark.parametrize("code", [Code.INT4, Code.NF4])
+@pytest.mark.parametrize("code", [Codebook.INT4, Codebook.NF4])
 def test_zeros_stay_zero_and_a_nan_spoils_only_its_block(code):
     weight = torch.zeros(2, 64)
     weight[1, 0] = torch.nan
@@ -144,9 +144,9 @@ def test_torch_gives_the_same_in_pieces(monkeypatch, weights):
 
 def test_stacking_changes_no_value():
     nf4, wider, fp4 = (
-        make_coded(Code.NF4, 5, 128),
-        make_coded(Code.NF4, 3, 128, 128),
-        make_coded(Code.FP4, 2, 128),
+        make_coded(Codebook.NF4, 5, 128),
+        make_coded(Codebook.NF4, 3, 128, 128),
+        make_coded(Codebook.FP4, 2, 128),
     )
     plain = torch.randn(4, 128).bfloat16()
     for matrices, kind in [

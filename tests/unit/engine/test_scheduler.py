@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from handrail.engine.blocks import BLOCK_TOKENS
 from handrail.engine.scheduler import Capacity, Scheduler
-from handrail.engine.sequence import Placement, Sequence
+from handrail.engine.sequence import PlaceholderRange, Sequence
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Clip:
 
 def meaning(sequence, position):
     """A hash of all that a real key and value would depend on."""
-    seen = tuple((one.start, one.visual.digest) for one in sequence.placements if one.start <= position)
+    seen = tuple((one.start, one.visual.digest) for one in sequence.placeholders if one.start <= position)
     return hash((sequence.scope, tuple(sequence.tokens[: position + 1]), seen))
 
 
@@ -47,8 +47,8 @@ class Simulation:
         self.endings = Counter()
         self.computed_tokens = 0
 
-    def add(self, tokens, new_tokens, placements=(), scope=b""):
-        sequence = Sequence(list(tokens), tuple(placements), scope)
+    def add(self, tokens, new_tokens, placeholders=(), scope=b""):
+        sequence = Sequence(list(tokens), tuple(placeholders), scope)
         self.wanted[sequence] = len(tokens) + new_tokens
         self.scheduler.add(sequence)
         return sequence
@@ -84,7 +84,7 @@ class Simulation:
         assert span.length > 0
         assert all(
             not one.visual.tiles_left
-            for one in sequence.placements
+            for one in sequence.placeholders
             if one.start < span.end and one.end > span.start
         )
         self.computed_tokens += span.length
@@ -113,9 +113,11 @@ def test_every_sequence_ends_once_sees_its_own_past_and_leaks_no_block(random, b
         tokens = [0] * random.randint(1, 110)
         tokens[random.randrange(len(tokens))] = random.randint(0, 1)
         start = random.choice([5, 40, 200])
-        placements = [Placement(random.choice(clips), start, start + 30)] * (start + 30 <= len(tokens))
+        placeholders = [PlaceholderRange(random.choice(clips), start, start + 30)] * (
+            start + 30 <= len(tokens)
+        )
         added.append(
-            simulation.add(tokens, random.randint(1, 40), placements, random.choice([b"", b"", b"a"]))
+            simulation.add(tokens, random.randint(1, 40), placeholders, random.choice([b"", b"", b"a"]))
         )
         if random.random() < 0.2:
             simulation.remove(random.choice(list(simulation.wanted)))
@@ -130,7 +132,7 @@ def test_every_sequence_ends_once_sees_its_own_past_and_leaks_no_block(random, b
 
 def test_a_stream_gains_a_token_in_every_step_of_a_long_prompt_and_of_a_video():
     simulation = Simulation(Capacity(100, step_tokens=16))
-    video = simulation.add([1] * 200, 1, [Placement(Clip(b"", 4), 0, 190)])
+    video = simulation.add([1] * 200, 1, [PlaceholderRange(Clip(b"", 4), 0, 190)])
     long_prompt = simulation.add([2] * 500, 1)
     stream = simulation.add([3], 100)
     steps = 0
@@ -161,8 +163,10 @@ def test_equal_prompts_that_come_together_are_computed_once():
 
 def test_a_picture_passes_a_long_video_which_still_gets_half_of_the_tower():
     simulation, clip = Simulation(Capacity(100)), Clip(b"", 64)
-    simulation.add([1] * 70, 1, [Placement(clip, 2, 60)])
-    pictures = [simulation.add([2] * 9, 1, [Placement(Clip(bytes([one]), 1), 2, 6)]) for one in range(20)]
+    simulation.add([1] * 70, 1, [PlaceholderRange(clip, 2, 60)])
+    pictures = [
+        simulation.add([2] * 9, 1, [PlaceholderRange(Clip(bytes([one]), 1), 2, 6)]) for one in range(20)
+    ]
     for _ in range(10):
         simulation.step()
     assert (clip.tiles_left, sum(one.tiles_left for one in pictures)) == (59, 15)

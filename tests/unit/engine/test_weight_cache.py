@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from handrail.core.specs import EngineOptions, Weights
-from handrail.engine import networks
+from handrail.engine import loader
+from handrail.engine.checkpoint_files import read_config
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.ops import choose_ops, native
 from handrail.engine.ops.memory import reserve
 from handrail.engine.ops.packing import pack
 from handrail.engine.ops.weight_cache import WeightCache
-from handrail.engine.stored import read_config
 from tests.support.checkpoints import greedy_run, tiny_llama
 
 MATRICES = 9  # four in each of two layers, and the output layer
@@ -24,14 +24,14 @@ def start(tmp_path, monkeypatch):
     torch.manual_seed(0)
     tiny_llama(num_hidden_layers=2).save_pretrained(folder := tmp_path / "model")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(networks, "_LEAST_CACHED_BYTES", 0)
+    monkeypatch.setattr(loader, "_LEAST_CACHED_BYTES", 0)
     packed = []
     monkeypatch.setattr(native, "pack", lambda *given, **more: packed.append(1) or pack(*given, **more))
 
     def load(weights=Weights.INT8, **options):
         packed.clear()
         ops = choose_ops(weights, "cpu")
-        network = networks.load_network(folder, read_config(folder), ops, EngineOptions(**options))
+        network = loader.load_network(folder, read_config(folder), ops, EngineOptions(**options))
         ops.finish_caching()
         return greedy_run(Engine(network), [Prompt([5, 6, 7])], 2)[0][1].tolist(), len(packed)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from ipaddress import ip_address
 
-from handrail.media.network import Network, connect_to
+from handrail.media.network import NetworkAccess, connect_to
 
 PUBLIC = "93.184.216.34"  # only ever a label: `Internet` dials the loopback host instead
 
@@ -72,7 +72,7 @@ class Internet:
         self._port = port
 
     def network(self, **others):
-        return Network(**{"resolve": self.resolve, "connect": self.connect, **others})
+        return NetworkAccess(**{"resolve": self.resolve, "connect": self.connect, **others})
 
     def resolve(self, name):
         self.asked.append(name)
@@ -80,8 +80,8 @@ class Internet:
             raise socket.gaierror
         return [ip_address(address) for address in self.names[name]]
 
-    def connect(self, address, port, allowance):
+    def connect(self, address, port, limits):
         self.dialled.append((str(address), port))
         if str(address) in self.down:
             raise ConnectionRefusedError
-        return connect_to(ip_address("127.0.0.1"), self._port, allowance)
+        return connect_to(ip_address("127.0.0.1"), self._port, limits)

@@ -17,7 +17,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import Media, Modality
 from handrail.core.specs import FetchPolicy
 from handrail.media.fetching import Fetcher
-from handrail.media.network import Network
+from handrail.media.network import NetworkAccess
 from tests.unit.media.hosts import PUBLIC, Internet, answer, web_host
 
 MIB = 2**20
@@ -57,7 +57,7 @@ def test_only_urls_are_replaced_and_proxies_are_ignored(host, monkeypatch):
             monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.port}")
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
-        fetched = Fetcher(FetchPolicy((f"127.0.0.1:{host.port}",)), Network()).fetch(
+        fetched = Fetcher(FetchPolicy((f"127.0.0.1:{host.port}",)), NetworkAccess()).fetch(
             [inline, linked], lambda: False
         )
     assert fetched == [inline, Media(Modality.VIDEO, b"clip", fps=2, max_frames=3)]

@@ -9,7 +9,7 @@ from PIL import Image
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.media import videos
-from handrail.media.records import VideoFacts
+from handrail.media.records import VideoInfo
 from tests.support.clips import draw_frame, make_clip, make_picture
 
 SHORT_GROUPS = {"g": "8"}
@@ -141,7 +141,7 @@ def test_facts_and_pixels_equal_torchcodecs(decoders, torchcodec_decoder, name):
     with decoders.open_video(data, never) as video:
         pixels = np.stack([as_array(picture) for picture in video.frames(indices)])
     np.testing.assert_array_equal(pixels, reference.get_frames_at(indices.tolist()).data.numpy())
-    assert video.facts == VideoFacts(
+    assert video.facts == VideoInfo(
         known.num_frames, known.average_fps, known.duration_seconds, known.width, known.height
     )
 
@@ -149,11 +149,11 @@ def test_facts_and_pixels_equal_torchcodecs(decoders, torchcodec_decoder, name):
 @pytest.mark.parametrize(
     ("name", "facts"),
     [
-        ("one frame", VideoFacts(1, 10, 0.1, 64, 48)),
-        ("turned left", VideoFacts(30, 10, 3, 48, 64)),
-        ("trimmed", VideoFacts(25, 10, 2.5, 64, 48)),
-        ("webm with no duration", VideoFacts(30, 10, 3, 64, 48)),
-        ("variable rate", VideoFacts(9, 9 / (46 / 30), 46 / 30, 64, 48)),
+        ("one frame", VideoInfo(1, 10, 0.1, 64, 48)),
+        ("turned left", VideoInfo(30, 10, 3, 48, 64)),
+        ("trimmed", VideoInfo(25, 10, 2.5, 64, 48)),
+        ("webm with no duration", VideoInfo(30, 10, 3, 64, 48)),
+        ("variable rate", VideoInfo(9, 9 / (46 / 30), 46 / 30, 64, 48)),
     ],
 )
 def test_facts_are_measured(decoders, name, facts):

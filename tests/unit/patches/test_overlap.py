@@ -8,29 +8,29 @@ from handrail.core.errors import ErrorCode
 from handrail.core.events import Done
 from handrail.core.runtime import Call
 from handrail.patches.overlap import OverlappingRuntime
-from handrail.patches.turns import Turns
+from handrail.patches.user_code_lock import UserCodeLock
 
 
 def overlapping(answer):
     """`answer(turns, request)` plays the user's code. Returns the runtime, its caller and the replies."""
-    turns, replies = Turns(), []
+    code_lock, replies = UserCodeLock(), []
 
     def execute(calls):
-        answer(turns, calls[0].request)
+        answer(code_lock, calls[0].request)
         calls[0].finish(Done())
 
-    runtime = OverlappingRuntime(SimpleNamespace(execute=execute, close=lambda: None), turns)
+    runtime = OverlappingRuntime(SimpleNamespace(execute=execute, close=lambda: None), code_lock)
     return runtime, lambda number: runtime.execute([Call(number, number, replies.append)]), replies
 
 
 def test_a_request_that_never_yields_has_ended_when_execute_returns():
-    _, send, replies = overlapping(lambda turns, request: None)
+    _, send, replies = overlapping(lambda code_lock, request: None)
     send(0)
     assert [reply.content for reply in replies] == [Done()]
 
 
 def test_a_request_that_was_cancelled_before_its_turn_is_not_run():
-    runtime, _, replies = overlapping(lambda turns, request: None)
+    runtime, _, replies = overlapping(lambda code_lock, request: None)
     call = Call(0, 0, replies.append)
     call.cancelled = True
     runtime.execute([call])
@@ -46,9 +46,9 @@ def test_requests_wait_together_but_run_one_at_a_time():
         seen.append(len(inside))
         inside.remove(request)
 
-    def answer(turns, request):
+    def answer(code_lock, request):
         work(request)
-        with turns.yielded():
+        with code_lock.yielded():
             everyone.wait()
         work(request)
 
@@ -63,11 +63,11 @@ def test_requests_wait_together_but_run_one_at_a_time():
 def test_a_thread_of_the_users_cannot_yield_the_turn():
     found = []
 
-    def answer(turns, request):
-        thread = threading.Thread(target=lambda: found.append(turns.can_yield))
+    def answer(code_lock, request):
+        thread = threading.Thread(target=lambda: found.append(code_lock.can_yield))
         thread.start()
         thread.join()
-        found.append(turns.can_yield)
+        found.append(code_lock.can_yield)
 
     overlapping(answer)[1](0)
     assert found == [False, True]
@@ -76,7 +76,7 @@ def test_a_thread_of_the_users_cannot_yield_the_turn():
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_a_request_has_the_gradient_mode_that_the_constructor_left(has_gradients):
     found = []
-    _, send, _ = overlapping(lambda turns, request: found.append(torch.is_grad_enabled()))
+    _, send, _ = overlapping(lambda code_lock, request: found.append(torch.is_grad_enabled()))
     with torch.set_grad_enabled(has_gradients):
         send(0)
     assert found == [has_gradients]
@@ -96,7 +96,7 @@ def test_a_request_has_the_modes_that_the_constructor_entered(mode):
 
 
 def test_a_request_that_exits_fails_alone():
-    def answer(turns, request):
+    def answer(code_lock, request):
         if request == 0:
             raise SystemExit
 

@@ -18,10 +18,10 @@ from handrail.check.machine import Conditions, Machine
 from handrail.check.targets import check_target
 from handrail.core.errors import HandrailError
 from handrail.core.specs import EngineSpec
+from handrail.targets.container_variables import target_from_variables
 from handrail.targets.hub import download as hub_module
 from handrail.targets.hub import progress as hub_progress
 from handrail.targets.hub.download import download_repository, list_repository
-from handrail.targets.variables import target_from_variables
 from handrail.worker.runtimes import load_runtime
 from tests.support.hubs import TOKEN, mock_hub
 

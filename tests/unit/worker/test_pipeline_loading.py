@@ -10,7 +10,7 @@ from transformers.pipelines import SUPPORTED_TASKS
 
 from handrail.core.errors import HandrailError
 from handrail.targets.tasks import choose_task
-from handrail.worker.runtimes.pipeline import pictures, sounds, texts
+from handrail.worker.runtimes.pipeline import audio_tasks, text_tasks, vision_tasks
 from tests.support.pipelines import IMAGE, TEXT, VISION, ask, bert, close_to, direct, load, save
 
 
@@ -58,7 +58,7 @@ def test_remote_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch, task):
 
 def test_every_task_of_transformers_has_a_pipeline_or_generates(tmp_path):
     chosen = {choose_task(tmp_path, task) for task in SUPPORTED_TASKS}
-    assert chosen == {None, *texts.TASKS, *pictures.TASKS, *sounds.TASKS} - {"image-to-text"}
+    assert chosen == {None, *text_tasks.TASKS, *vision_tasks.TASKS, *audio_tasks.TASKS} - {"image-to-text"}
 
 
 def test_a_sentence_models_later_modules_may_be_pickled(tmp_path):

@@ -15,7 +15,7 @@ from PIL import Image
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import RequestLimits
 from handrail.core.requests import HandlerRequest
-from handrail.worker.runtimes.pipeline.samples import decode_in_child
+from handrail.worker.runtimes.pipeline.audio_decoder import decode_in_child
 from tests.support.pipelines import (
     IMAGE,
     SIZE,

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.hazards.phases import Phases
-from handrail.check.hazards.sharing import Sharing
+from handrail.check.hazards.sharing import SharingAnalysis
 from handrail.check.program import Function, argument, last_name
-from handrail.check.subject import Subject
 
 _ADAPTER_METHODS = re.compile(
     r"(set|load|add|add_weighted|delete|enable|disable|merge|unmerge|set_active)_adapter(s|_layers)?"
@@ -55,33 +55,35 @@ class Change:
 
 
 def find_changes(
-    subject: Subject, phases: Phases, sharing: Sharing, nodes: Iterable[ast.AST]
+    analysis: CodeAnalysis, phases: Phases, sharing: SharingAnalysis, nodes: Iterable[ast.AST]
 ) -> Iterator[Change]:
     for node in nodes:
         if isinstance(node, ast.Call):
-            yield from _by_call(subject, phases, sharing, node)
-        elif isinstance(node, ast.Attribute) and is_kept_method(subject, phases, node):
+            yield from _by_call(analysis, phases, sharing, node)
+        elif isinstance(node, ast.Attribute) and is_kept_method(analysis, phases, node):
             yield from [Change(node, node.value)] if sharing.is_shared(node.value) else ()
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and _is_written(
-            subject, sharing, node
+            analysis, sharing, node
         ):
             yield Change(node, node)
 
 
-def is_kept_method(subject: Subject, phases: Phases, node: ast.Attribute) -> bool:
+def is_kept_method(analysis: CodeAnalysis, phases: Phases, node: ast.Attribute) -> bool:
     """`seen.append`, not called here but handed on to be called from anywhere."""
-    is_called = getattr(subject.program.parents[node], "func", None) is node
+    is_called = getattr(analysis.program.parents[node], "func", None) is node
     is_changing = node.attr in _FILLING or bool(_ADAPTER_METHODS.fullmatch(node.attr))
     is_foreign = not (
-        phases.named(node) or subject.program.is_library(node) or subject.program.assigned(node)
+        phases.named(node) or analysis.program.is_library(node) or analysis.program.assigned(node)
     )
     return is_changing and is_foreign and not is_called
 
 
-def _is_written(subject: Subject, sharing: Sharing, target: ast.Name | ast.Attribute | ast.Subscript) -> bool:
+def _is_written(
+    analysis: CodeAnalysis, sharing: SharingAnalysis, target: ast.Name | ast.Attribute | ast.Subscript
+) -> bool:
     if isinstance(target.ctx, ast.Load):
         return False
-    program, statement = subject.program, subject.program.parents[target]
+    program, statement = analysis.program, analysis.program.parents[target]
     if isinstance(statement, ast.AnnAssign) and not statement.value:
         return False
     if isinstance(statement, ast.AugAssign) and sharing.is_shared(target):
@@ -97,10 +99,12 @@ def _is_written(subject: Subject, sharing: Sharing, target: ast.Name | ast.Attri
     return not is_local and (not isinstance(owner, Function) or sharing.is_shared(target))
 
 
-def _by_call(subject: Subject, phases: Phases, sharing: Sharing, call: ast.Call) -> Iterator[Change]:
-    program, name, callee = subject.program, last_name(call), call.func
+def _by_call(
+    analysis: CodeAnalysis, phases: Phases, sharing: SharingAnalysis, call: ast.Call
+) -> Iterator[Change]:
+    program, name, callee = analysis.program, last_name(call), call.func
     receiver = callee.value if isinstance(callee, ast.Attribute) else None
-    is_ours = bool(phases.named(callee)) and (receiver is None or _is_own_object(subject, phases, receiver))
+    is_ours = bool(phases.named(callee)) and (receiver is None or _is_own_object(analysis, phases, receiver))
     if _ADAPTER_METHODS.fullmatch(name) and not is_ours:
         yield Change(call, receiver or callee, is_adapter_switch=True)
     elif _PROCESS_WIDE.fullmatch(dotted := program.dotted(call)):
@@ -125,11 +129,11 @@ def _changes_first(dotted: str) -> bool:
     return dotted in _CHANGING_FIRST or (dotted.startswith("torch.") and dotted.endswith("_"))
 
 
-def _is_own_object(subject: Subject, phases: Phases, node: ast.expr) -> bool:
+def _is_own_object(analysis: CodeAnalysis, phases: Phases, node: ast.expr) -> bool:
     """Whether its methods are the model's own code, which is read in its turn."""
     if last_name(node) in ("self", "cls", "super") or phases.named(node):
         return True
-    values = [one for one in subject.program.assigned(node) if not isinstance(one, ast.Constant)]
-    is_module = isinstance(node, ast.Name) and not values and not subject.program.is_library(node)
+    values = [one for one in analysis.program.assigned(node) if not isinstance(one, ast.Constant)]
+    is_module = isinstance(node, ast.Name) and not values and not analysis.program.is_library(node)
     made = (isinstance(one, ast.Call) and phases.named(one.func) for one in values)
     return is_module or (bool(values) and all(made))

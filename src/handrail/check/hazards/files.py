@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.hazards.phases import Phases
 from handrail.check.program import Function, argument, bindings, last_name
 from handrail.check.state import find_fixed_paths, open_modes, written_path
-from handrail.check.subject import Subject
 
 _UNIQUE = re.compile(
     r"mk[sd]temp|mktemp|\w*Temporary(File|Directory)|uuid[14]|token_\w+|urandom|(Bytes|String)IO"
@@ -27,24 +27,24 @@ _MEDIA_FILE = re.compile(r"[\w./-]+\.(wav|mp[34]|flac|ogg|webm|avi|mkv|png|jpe?g
 _REMEDY = "Use tempfile.NamedTemporaryFile() or TemporaryDirectory() inside the request."
 
 
-def find_shared_files(subject: Subject, phases: Phases) -> Iterator[Finding]:
-    program = subject.program
-    known = [replace(one, severity=Severity.ERROR, remedy=_REMEDY) for one in find_fixed_paths(subject)]
+def find_shared_files(analysis: CodeAnalysis, phases: Phases) -> Iterator[Finding]:
+    program = analysis.program
+    known = [replace(one, severity=Severity.ERROR, remedy=_REMEDY) for one in find_fixed_paths(analysis)]
     yield from known
     for call in (node for node in phases.answering if isinstance(node, ast.Call)):
-        for path in _changed_paths(subject, phases, call):
-            texts = [text for text, _ in subject.values.texts(path)]
+        for path in _changed_paths(analysis, phases, call):
+            texts = [text for text, _ in analysis.values.texts(path)]
             is_told = any(f"'{text}'" in one.problem for text in texts for one in known)
             is_device = bool(texts) and all(text.startswith(("/dev/null", "/dev/std")) for text in texts)
-            if not (is_told or is_device or _is_unique(subject, phases, path, set())):
+            if not (is_told or is_device or _is_unique(analysis, phases, path, set())):
                 problem = (
                     f"Two requests may use the same file, {ast.unparse(path)}, and swap their users' data."
                 )
                 yield program.finding(path, Kind.FIXED_PATH, Severity.ERROR, problem, _REMEDY)
 
 
-def _changed_paths(subject: Subject, phases: Phases, call: ast.Call) -> list[ast.expr]:
-    name, dotted = last_name(call), subject.program.dotted(call)
+def _changed_paths(analysis: CodeAnalysis, phases: Phases, call: ast.Call) -> list[ast.expr]:
+    name, dotted = last_name(call), analysis.program.dotted(call)
     receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
     if dotted in _DESTINATIONS:
         path = argument(call, _DESTINATIONS[dotted], "dst", "extract_dir", "filename", "out", "output")
@@ -53,40 +53,40 @@ def _changed_paths(subject: Subject, phases: Phases, call: ast.Call) -> list[ast
     elif dotted.startswith("subprocess.") or dotted == "os.system":
         commands = [
             *call.args[:1],
-            *(value for one in call.args[:1] for value in subject.program.assigned(one)),
+            *(value for one in call.args[:1] for value in analysis.program.assigned(one)),
         ]
         words = [word for one in commands for word in (one.elts if isinstance(one, ast.List) else [one])]
         return [
-            word for word in words if any(_MEDIA_FILE.search(text) for text, _ in subject.values.texts(word))
+            word for word in words if any(_MEDIA_FILE.search(text) for text, _ in analysis.values.texts(word))
         ]
-    elif name == "open" and "a" in open_modes(subject, call):
+    elif name == "open" and "a" in open_modes(analysis, call):
         path = receiver if receiver and len(call.args) < 2 else argument(call, 0, "file")
     elif name == "unlink":
         path = receiver
     else:
-        path = None if phases.named(call.func) else written_path(subject, call)
+        path = None if phases.named(call.func) else written_path(analysis, call)
     return [path] if path else []
 
 
-def _is_unique(subject: Subject, phases: Phases, node: ast.AST, seen: set[ast.AST]) -> bool:
+def _is_unique(analysis: CodeAnalysis, phases: Phases, node: ast.AST, seen: set[ast.AST]) -> bool:
     """Whether some part of it is made anew for this request."""
     if node in seen or node not in phases.answering:
         return False
     seen.add(node)
-    if isinstance(node, ast.Call) and _UNIQUE.fullmatch(subject.program.dotted(node).rpartition(".")[2]):
+    if isinstance(node, ast.Call) and _UNIQUE.fullmatch(analysis.program.dotted(node).rpartition(".")[2]):
         return True
     if isinstance(node, ast.IfExp):
-        return all(_is_unique(subject, phases, one, set(seen)) for one in (node.body, node.orelse))
-    if sources := _sources(subject, phases, node):
+        return all(_is_unique(analysis, phases, one, set(seen)) for one in (node.body, node.orelse))
+    if sources := _sources(analysis, phases, node):
         # `path = path + ".wav"` adds nothing, and None or [] is no path.
         sources = [one for one in sources if one not in seen and ast.unparse(one) not in ("None", "[]")]
-        return bool(sources) and all(_is_unique(subject, phases, one, set(seen)) for one in sources)
-    return any(_is_unique(subject, phases, part, seen) for part in ast.iter_child_nodes(node))
+        return bool(sources) and all(_is_unique(analysis, phases, one, set(seen)) for one in sources)
+    return any(_is_unique(analysis, phases, part, seen) for part in ast.iter_child_nodes(node))
 
 
-def _sources(subject: Subject, phases: Phases, node: ast.AST) -> list[ast.expr]:
+def _sources(analysis: CodeAnalysis, phases: Phases, node: ast.AST) -> list[ast.expr]:
     """What a local variable is given, or what one of the model's functions returns."""
-    program = subject.program
+    program = analysis.program
     if isinstance(node, ast.Call):
         return [one.value for one in program.nodes(ast.Return, phases.called(node.func)) if one.value]
     function, _ = variable = program.variable(node) or (None, "")

@@ -4,9 +4,9 @@ import ast
 import re
 from collections.abc import Iterable
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.hazards.phases import Phases
 from handrail.check.program import Function, argument, last_name
-from handrail.check.subject import Subject
 
 _GENERATING_TASKS = re.compile(
     r"text(2text)?-generation|conversational|summarization|translation.*|[\w-]+-to-text|any-to-any"
@@ -17,38 +17,38 @@ _RUNNING = re.compile(r"chat|complete|generate|infer|invoke|predict|run|transcri
 _NOT_A_MODEL = re.compile(r"tokenizer|processor|extractor", re.IGNORECASE)
 
 
-def mentions_generate(subject: Subject, phases: Phases, node: ast.AST) -> bool:
+def mentions_generate(analysis: CodeAnalysis, phases: Phases, node: ast.AST) -> bool:
     """`x.generate`, called or handed over, or the making of a pipeline that calls it."""
-    program = subject.program
+    program = analysis.program
     if isinstance(node, ast.Attribute) and node.attr == "generate":
         is_ours = last_name(node.value) in ("self", "cls") and phases.named(node)
         return not (is_ours or program.is_library(node))
     if not (isinstance(node, ast.Call) and program.dotted(node).startswith("transformers.")):
         return False
     if program.dotted(node).endswith(".pipeline"):
-        tasks = [text for text, _ in subject.values.texts(argument(node, 0, "task"))]
+        tasks = [text for text, _ in analysis.values.texts(argument(node, 0, "task"))]
         return not tasks or any(map(_GENERATING_TASKS.fullmatch, tasks))
     return bool(_GENERATING_CLASSES.fullmatch(program.dotted(node).rpartition(".")[2]))
 
 
-def answers_by_generating(subject: Subject, phases: Phases) -> bool:
+def answers_by_generating(analysis: CodeAnalysis, phases: Phases) -> bool:
     # A pipeline, or a bound method, that is made at load is there to be called. A warm-up is not.
-    parents = subject.program.parents
+    parents = analysis.program.parents
     kept = (node for node in phases.loading if getattr(parents.get(node), "func", None) is not node)
-    return any(mentions_generate(subject, phases, node) for node in (*phases.answering, *kept))
+    return any(mentions_generate(analysis, phases, node) for node in (*phases.answering, *kept))
 
 
-def may_generate(subject: Subject, phases: Phases, nodes: Iterable[ast.AST]) -> bool:
+def may_generate(analysis: CodeAnalysis, phases: Phases, nodes: Iterable[ast.AST]) -> bool:
     """Errs towards yes: whatever is kept in a variable and called may be a pipeline, or wrap a model."""
-    return any(_runs_a_model(subject, phases, node) for node in phases.follow(nodes))
+    return any(_runs_a_model(analysis, phases, node) for node in phases.follow(nodes))
 
 
-def _runs_a_model(subject: Subject, phases: Phases, node: ast.AST) -> bool:
+def _runs_a_model(analysis: CodeAnalysis, phases: Phases, node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute):
-        return mentions_generate(subject, phases, node)
+        return mentions_generate(analysis, phases, node)
     if not isinstance(node, ast.Call):
         return False
-    program, callee = subject.program, node.func
+    program, callee = analysis.program, node.func
     if program.is_library(callee) or _NOT_A_MODEL.search(ast.unparse(callee)):
         return False
     if isinstance(callee, ast.Name):

@@ -3,11 +3,11 @@
 import ast
 from collections.abc import Iterator
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.hazards.phases import Phases
 from handrail.check.packages import is_installed
 from handrail.check.sources import Import
-from handrail.check.subject import Subject
 
 REMEDY = "Write it as plain functions and imports, or serve without --overlap."
 _RUNNING_TEXT = (
@@ -20,32 +20,32 @@ _RUNNING_TEXT = (
 _IMPORTING = ("__import__", "importlib.import_module")
 
 
-def find_hidden_code(subject: Subject, phases: Phases) -> Iterator[Finding]:
-    program = subject.program
+def find_hidden_code(analysis: CodeAnalysis, phases: Phases) -> Iterator[Finding]:
+    program = analysis.program
     for node in {**phases.loading, **phases.answering}:
-        if cause := _cause(subject, node):
+        if cause := _cause(analysis, node):
             problem = f"{cause}, so nothing shows that requests stay apart."
             yield program.finding(node, Kind.HIDDEN_CODE, Severity.ERROR, problem, REMEDY)
 
 
-def _cause(subject: Subject, node: ast.AST) -> str | None:
-    program = subject.program
+def _cause(analysis: CodeAnalysis, node: ast.AST) -> str | None:
+    program = analysis.program
     if isinstance(node, ast.Call) and (name := program.dotted(node)) in (*_RUNNING_TEXT, *_IMPORTING):
-        modules = [text for text, _ in subject.values.texts(node.args[0] if node.args else None)]
-        if name in _RUNNING_TEXT or not modules or any(_is_own(subject, module) for module in modules):
+        modules = [text for text, _ in analysis.values.texts(node.args[0] if node.args else None)]
+        if name in _RUNNING_TEXT or not modules or any(_is_own(analysis, module) for module in modules):
             return f"What {name}() runs cannot be read"
     elif isinstance(node, Import) and not program.sources.files_of(node, program.file(node)):
         modules = (
             [node.module or ""] if isinstance(node, ast.ImportFrom) else [one.name for one in node.names]
         )
-        if module := next((one for one in modules if _is_own(subject, one)), None):
+        if module := next((one for one in modules if _is_own(analysis, one)), None):
             return f"The model's module {module} is found only through a change to sys.path"
     return None
 
 
-def _is_own(subject: Subject, module: str) -> bool:
+def _is_own(analysis: CodeAnalysis, module: str) -> bool:
     top = module.partition(".")[0]
     if not top.isidentifier() or is_installed(top):
         return False
-    files = (file for pattern in (f"{top}.py", f"{top}/*.py") for file in subject.folder.rglob(pattern))
-    return any("site-packages" not in file.relative_to(subject.folder).parts for file in files)
+    files = (file for pattern in (f"{top}.py", f"{top}/*.py") for file in analysis.folder.rglob(pattern))
+    return any("site-packages" not in file.relative_to(analysis.folder).parts for file in files)

@@ -3,24 +3,26 @@
 import ast
 from collections.abc import Iterator
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.hazards.changes import Change, find_changes, is_kept_method
 from handrail.check.hazards.phases import Phases
-from handrail.check.hazards.sharing import Sharing
+from handrail.check.hazards.sharing import SharingAnalysis
 from handrail.check.program import last_name
-from handrail.check.subject import Subject
 
 # Arguments of generate() that keep state, each with how deep in its value that state lies.
 _STATEFUL = {"streamer": 0, "past_key_values": 0, "stopping_criteria": 1, "logits_processor": 1}
 _LISTS = ("StoppingCriteriaList", "LogitsProcessorList")
 
 
-def find_shared_changes(subject: Subject, phases: Phases, sharing: Sharing) -> Iterator[Finding]:
+def find_shared_changes(
+    analysis: CodeAnalysis, phases: Phases, sharing: SharingAnalysis
+) -> Iterator[Finding]:
     early = (
         node for node in phases.loading if isinstance(node, ast.Attribute) and node not in phases.answering
     )
-    kept = [Change(node, node.value) for node in early if is_kept_method(subject, phases, node)]
-    for change in (*find_changes(subject, phases, sharing, phases.answering), *kept):
+    kept = [Change(node, node.value) for node in early if is_kept_method(analysis, phases, node)]
+    for change in (*find_changes(analysis, phases, sharing, phases.answering), *kept):
         if change.is_adapter_switch:
             kind = Kind.ADAPTER_SWITCH
             problem = f"{last_name(change.node)}() changes the adapter for every request that is under way."
@@ -29,11 +31,13 @@ def find_shared_changes(subject: Subject, phases: Phases, sharing: Sharing) -> I
             kind, verb = Kind.SHARED_STATE, "changes" if change.node is change.changed else "may change"
             problem = f"A request {verb} {ast.unparse(change.changed)}, which other requests share."
             remedy = "Do this at load, or work on a local variable that holds the request's own copy."
-        yield subject.program.finding(change.node, kind, Severity.ERROR, problem, remedy)
+        yield analysis.program.finding(change.node, kind, Severity.ERROR, problem, remedy)
 
 
-def find_shared_arguments(subject: Subject, phases: Phases, sharing: Sharing) -> Iterator[Finding]:
-    program = subject.program
+def find_shared_arguments(
+    analysis: CodeAnalysis, phases: Phases, sharing: SharingAnalysis
+) -> Iterator[Finding]:
+    program = analysis.program
     for node in {**phases.answering, **phases.loading}:
         for name, value in _named_values(node):
             if name not in _STATEFUL or isinstance(value, ast.Constant):
@@ -42,13 +46,13 @@ def find_shared_arguments(subject: Subject, phases: Phases, sharing: Sharing) ->
                 is_shared = sharing.distance(value) <= _STATEFUL[name]
             else:  # kept in a table of options or in a pipeline, unless this is a warm-up
                 is_shared = last_name(program.parents[node]) != "generate"
-            if is_shared and not (_STATEFUL[name] and _is_own_code(subject, phases, value, set())):
+            if is_shared and not (_STATEFUL[name] and _is_own_code(analysis, phases, value, set())):
                 problem = f"All requests share one {name} object, which would see their tokens mixed."
                 remedy = "Make a new one for each request."
                 yield program.finding(value, Kind.SHARED_STATE, Severity.ERROR, problem, remedy)
 
 
-def _is_own_code(subject: Subject, phases: Phases, node: ast.expr, seen: set[ast.expr]) -> bool:
+def _is_own_code(analysis: CodeAnalysis, phases: Phases, node: ast.expr, seen: set[ast.expr]) -> bool:
     """Whether it holds only objects of the model's own classes, whose changes to themselves are found."""
     match node:
         case ast.List(elts=parts) | ast.Tuple(elts=parts):
@@ -59,8 +63,8 @@ def _is_own_code(subject: Subject, phases: Phases, node: ast.expr, seen: set[ast
             made = phases.named(maker)
             return bool(made) and all(isinstance(one, ast.ClassDef) for one in made)
         case _:
-            parts = [] if node in seen else list(subject.program.assigned(node))
-    return bool(parts) and all(_is_own_code(subject, phases, part, seen | {node}) for part in parts)
+            parts = [] if node in seen else list(analysis.program.assigned(node))
+    return bool(parts) and all(_is_own_code(analysis, phases, part, seen | {node}) for part in parts)
 
 
 def _named_values(node: ast.AST) -> Iterator[tuple[object, ast.expr]]:

@@ -7,9 +7,9 @@ an entry in a table, a wrapper or a thread.
 import ast
 from collections.abc import Collection, Iterable, Iterator
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.code import LOADING_HOOKS, has_unseen_base
 from handrail.check.program import Function, last_name
-from handrail.check.subject import Subject
 
 CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _CACHING = ("cache", "cached", "cached_property", "lru_cache", "memoize")
@@ -25,11 +25,11 @@ def methods_of(classes: Iterable[ast.AST]) -> list[Function]:
 
 
 class Phases:
-    def __init__(self, subject: Subject, first_uses: Collection[ast.AST] = ()) -> None:
+    def __init__(self, analysis: CodeAnalysis, first_uses: Collection[ast.AST] = ()) -> None:
         """`first_uses`: nodes that stand in the answering code but run once, and so count as loading."""
-        self._subject, self._program, self._first_uses = subject, subject.program, first_uses
+        self._analysis, self._program, self._first_uses = analysis, analysis.program, first_uses
         self.escaped: dict[Function, None] = {}
-        hooks = [one for one in methods_of(subject.lineage) if one.name in LOADING_HOOKS]
+        hooks = [one for one in methods_of(analysis.lineage) if one.name in LOADING_HOOKS]
         decorators = [node for one in self._all_functions() for node in self._decorating(one)]
         start = self._program.nodes(ast.AST, [*self._program.sources.trees.values(), *hooks])
         self.loading = self.follow([*start, *decorators, *first_uses])
@@ -93,7 +93,7 @@ class Phases:
         return found
 
     def _find_answering(self) -> dict[ast.AST, None]:
-        entry, found = self._subject.entry, dict[ast.AST, None]()
+        entry, found = self._analysis.entry, dict[ast.AST, None]()
         lambdas = [node for node in self.loading if isinstance(node, ast.Lambda)]
         start = [part for node in lambdas for part in ast.walk(node)]
         start += self.body(entry) if entry else ()
@@ -124,7 +124,7 @@ class Phases:
             elif not (is_called or _is_property(one)):
                 yield one
         if isinstance(node, ast.Call) and last_name(node) == "getattr" and len(node.args) > 1:
-            names = {text for text, _ in self._subject.values.texts(node.args[1])}
+            names = {text for text, _ in self._analysis.values.texts(node.args[1])}
             is_ours = not self._program.is_library(node.args[0])
             for one in self._all_functions() if is_ours else ():
                 is_unknown = not isinstance(node.args[1], ast.Constant) and not self.loads(one)
@@ -136,13 +136,13 @@ class Phases:
             is_special = method.name.startswith("__") or method.name == "forward"
             is_overriding = has_unseen_base(classes) and not self.loads(method)
             if (is_special or is_overriding) and method.name not in (*CONSTRUCTORS, "__del__", "finalize"):
-                yield from () if method is self._subject.entry else [method]
+                yield from () if method is self._analysis.entry else [method]
 
     def _registered(self) -> Iterator[Function]:
-        yield from self._implicit(self._subject.lineage)
+        yield from self._implicit(self._analysis.lineage)
         for function in self._all_functions():
             is_decorated = any(self.named(node) for node in self._decorating(function))
-            is_named = function is self._subject.entry or function.name in (*LOADING_HOOKS, "finalize")
+            is_named = function is self._analysis.entry or function.name in (*LOADING_HOOKS, "finalize")
             if is_decorated and not (is_named or self._program.callers(function)):
                 yield function
 

@@ -7,9 +7,9 @@ one, and so on up to OWN. Order is ignored: a variable has the least distance of
 import ast
 from collections.abc import Iterable, Iterator
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.hazards.phases import Phases, is_cached
 from handrail.check.program import Function, Variable, bindings, last_name
-from handrail.check.subject import Subject
 
 OWN = 6
 _TAKING = {"get", "getattr", "setdefault", "pop", "popleft", "next", "choice", "min", "max", "__getitem__"}
@@ -39,13 +39,13 @@ def _given(call: ast.Call) -> list[ast.expr]:
     return [*call.args, *(keyword.value for keyword in call.keywords)]
 
 
-class Sharing:
-    def __init__(self, subject: Subject, phases: Phases) -> None:
-        self._subject, self._program, self._phases = subject, subject.program, phases
+class SharingAnalysis:
+    def __init__(self, analysis: CodeAnalysis, phases: Phases) -> None:
+        self._analysis, self._program, self._phases = analysis, analysis.program, phases
         self._distances: dict[Variable, int] = {}  # also of attributes, and of a function's "return"
         made = (one for node in phases.loading if self._makes(node) for one in phases.named(node))
         classes = [one for one in made if isinstance(one, ast.ClassDef)]
-        self._lasting = {*subject.lineage, *(one for cls in classes for one in phases.ancestry(cls))}
+        self._lasting = {*analysis.lineage, *(one for cls in classes for one in phases.ancestry(cls))}
         for function in phases.functions:
             self._seed(function)
         before = None
@@ -246,7 +246,7 @@ class Sharing:
                 yield keyword.arg, self.distance(keyword.value)
             elif keyword.arg is None:
                 for name in known:
-                    entries = self._subject.values.entries(keyword.value, name)
+                    entries = self._analysis.values.entries(keyword.value, name)
                     yield name, self._least(entries)
             elif function.args.kwarg:
                 yield function.args.kwarg.arg, _around(self.distance(keyword.value))

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.program import Program, argument, bindings, last_name
-from handrail.check.subject import Subject
 
 _MODULE = "triton_python_backend_utils"
 
@@ -30,8 +30,8 @@ def api_calls(program: Program, *names: str) -> list[ast.Call]:
     return sorted(calls, key=lambda call: (call.lineno, call.col_offset))
 
 
-def find_api_faults(subject: Subject) -> Iterator[Finding]:
-    program = subject.program
+def find_api_faults(analysis: CodeAnalysis) -> Iterator[Finding]:
+    program = analysis.program
     for node, name in _mentions(program):
         holder, _, member = name.rpartition(".")
         known = _members().get(holder)

@@ -93,14 +93,15 @@ def find_ensemble_faults(
     if all(planned.get(name) and not any(map(may_have_hook, planned[name])) for name in members):
         try:
             check_ensemble(
-                config, cast(Repository, _Planned([one for plans in planned.values() for one in plans]))
+                config,
+                cast(Repository, _PlannedRepository([one for plans in planned.values() for one in plans])),
             )
         except HandrailError as error:
             yield config_fault(source, error.message)
 
 
 @dataclass(frozen=True, slots=True)
-class _Planned:
+class _PlannedRepository:
     """As much of a Repository as an ensemble's checks ask of one."""
 
     plans: Sequence[ModelPlan]

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from handrail.check.acceleration import check_served_code
-from handrail.check.code import Code, Rule, study
-from handrail.check.findings import Draft, Finding, Kind, Report, Severity
+from handrail.check.code import ModelCode, Rule, analyse
+from handrail.check.findings import CheckReport, ConfigDraft, Finding, Kind, Severity
 from handrail.check.machine import Conditions
 from handrail.check.packages import Packages
 from handrail.check.triton import api, configs, rules
-from handrail.check.triton.sketching import sketch_model
+from handrail.check.triton.config_inference import infer_config
 from handrail.core.errors import HandrailError
 from handrail.core.specs import TritonSpec
 from handrail.schemas.model_config import CONFIG_FILE, MODEL_FILE, Config, read_config
@@ -38,7 +38,7 @@ class _NoGpus(Devices):
         return 0
 
 
-def check_models(sources: list[Source], conditions: Conditions, hub_id: str | None) -> Report:
+def check_models(sources: list[Source], conditions: Conditions, hub_id: str | None) -> CheckReport:
     machine = conditions.machine
     devices = (Devices if machine.has_cuda else _NoGpus)(machine.variables, falls_back=conditions.compat)
     planned: dict[str, list[ModelPlan]] = {source.name: [] for source in sources}
@@ -55,14 +55,14 @@ def check_models(sources: list[Source], conditions: Conditions, hub_id: str | No
         if (plans := planned[source.name]) and plans[0].info.is_ensemble:
             faults[source.name] = list(configs.find_ensemble_faults(source, plans[0], planned))
     served = [plan for name, plans in planned.items() for plan in plans if not faults[name]]
-    reports = [Report(tuple(map(_describe, served)), ())]
+    reports = [CheckReport(tuple(map(_describe, served)), ())]
     for source in sources:
         advised = (
             replace(one, remedy=f"{one.remedy} {SERVE_THE_REST}".strip()) for one in faults[source.name]
         )
-        reports.append(Report((), tuple(advised if served else faults[source.name])))
+        reports.append(CheckReport((), tuple(advised if served else faults[source.name])))
         reports.append(_check_code(source, planned, conditions, hub_id))
-    return Report.joined(reports)
+    return CheckReport.joined(reports)
 
 
 def _describe(plan: ModelPlan) -> str:
@@ -72,15 +72,15 @@ def _describe(plan: ModelPlan) -> str:
 
 def _check_code(
     source: Source, planned: dict[str, list[ModelPlan]], conditions: Conditions, hub_id: str | None
-) -> Report:
+) -> CheckReport:
     """The code is worth reading even if its config is at fault."""
     config = None
     with suppress(HandrailError):
         config = read_config(source.folder / CONFIG_FILE, source.name)
     findings: list[Finding] = []
-    drafts: list[Draft] = []
+    drafts: list[ConfigDraft] = []
     for spec in _specs(source, planned[source.name], config):
-        code = Code.of(spec, hub_id)
+        code = ModelCode.of(spec, hub_id)
         has_hook = _has_hook(code)
         found = check_served_code(spec, hub_id, conditions, _rules(None if has_hook else config, planned))
         has_own_packages = config and PARAMETER in config["parameters"]
@@ -92,7 +92,7 @@ def _check_code(
         findings.insert(
             0, Finding(Kind.TARGET, Severity.WARNING, source.path, None, problem, "Start from the draft.")
         )
-    return Report((), tuple(findings), tuple(drafts))
+    return CheckReport((), tuple(findings), tuple(drafts))
 
 
 def _specs(source: Source, plans: list[ModelPlan], config: Config | None) -> list[TritonSpec]:
@@ -113,12 +113,15 @@ def _rules(config: Config | None, models: Collection[str]) -> list[Rule]:
     return [api.find_api_faults, partial(rules.find_unknown_callees, models), *against_config]
 
 
-def _has_hook(code: Code) -> bool:
+def _has_hook(code: ModelCode) -> bool:
     return any(b"def auto_complete_config" in file.read_bytes() for file in code.read().trees)
 
 
-def _draft(code: Code, conditions: Conditions) -> Iterator[Draft]:
+def _draft(code: ModelCode, conditions: Conditions) -> Iterator[ConfigDraft]:
     sources = code.read()
     with suppress(RecursionError):  # the check of the code has reported it
-        if code.file in sources.trees and (subject := study(code, sources, conditions, Packages({}))).entry:
-            yield Draft(code.folder / CONFIG_FILE, draft_config(sketch_model(subject)))
+        if (
+            code.file in sources.trees
+            and (analysis := analyse(code, sources, conditions, Packages({}))).entry
+        ):
+            yield ConfigDraft(code.folder / CONFIG_FILE, draft_config(infer_config(analysis)))

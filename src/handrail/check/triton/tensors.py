@@ -4,13 +4,13 @@ import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.program import Program, argument, bindings, last_name
-from handrail.check.subject import Subject
 from handrail.check.triton.api import api_calls
 
 
 @dataclass(frozen=True, slots=True)
-class Use:
+class TensorUse:
     name: str | None  # None: worked out at run time
     calls: tuple[ast.Call, ...]  # that of the API, then those of each function that handed the name down
     is_literal: bool = False
@@ -20,16 +20,16 @@ class Use:
         return self.calls[-1]
 
 
-def find_inputs(subject: Subject) -> list[Use]:
-    calls = api_calls(subject.program, "get_input_tensor_by_name")
-    return _in_order(use for call in calls for use in _uses(subject, argument(call, 1, "name"), (call,)))
+def find_inputs(analysis: CodeAnalysis) -> list[TensorUse]:
+    calls = api_calls(analysis.program, "get_input_tensor_by_name")
+    return _in_order(use for call in calls for use in _uses(analysis, argument(call, 1, "name"), (call,)))
 
 
-def find_outputs(subject: Subject) -> list[Use]:
+def find_outputs(analysis: CodeAnalysis) -> list[TensorUse]:
     """Leaves out the tensors that are made for a call to another model."""
-    program = subject.program
+    program = analysis.program
     calls = api_calls(program, "Tensor", "Tensor.from_dlpack")
-    made = _in_order(use for call in calls for use in _uses(subject, argument(call, 0, "name"), (call,)))
+    made = _in_order(use for call in calls for use in _uses(analysis, argument(call, 0, "name"), (call,)))
     if not (requests := api_calls(program, "InferenceRequest")):
         return made
     given = [argument(call, 0, "output_tensors") for call in api_calls(program, "InferenceResponse")]
@@ -37,25 +37,25 @@ def find_outputs(subject: Subject) -> list[Use]:
     return [use for use in made if not answered.isdisjoint(use.calls)]
 
 
-def find_callees(subject: Subject) -> list[Use]:
+def find_callees(analysis: CodeAnalysis) -> list[TensorUse]:
     """The names of the models that it calls."""
-    calls = api_calls(subject.program, "InferenceRequest")
-    return [use for call in calls for use in _uses(subject, argument(call, 4, "model_name"), (call,))]
+    calls = api_calls(analysis.program, "InferenceRequest")
+    return [use for call in calls for use in _uses(analysis, argument(call, 4, "model_name"), (call,))]
 
 
-def _in_order(uses: Iterable[Use]) -> list[Use]:
+def _in_order(uses: Iterable[TensorUse]) -> list[TensorUse]:
     return sorted(uses, key=lambda use: (use.site.lineno, use.site.col_offset))
 
 
-def _uses(subject: Subject, name: ast.expr | None, calls: tuple[ast.Call, ...]) -> Iterator[Use]:
-    if name and (callers := subject.program.passed(name)):
+def _uses(analysis: CodeAnalysis, name: ast.expr | None, calls: tuple[ast.Call, ...]) -> Iterator[TensorUse]:
+    if name and (callers := analysis.program.passed(name)):
         for call, value in callers:
-            yield from () if call in calls else _uses(subject, value, (*calls, call))
+            yield from () if call in calls else _uses(analysis, value, (*calls, call))
         return
-    options = [name, *_looped_over(subject.program, name)] if name else []
-    texts = [text for option in options for text, _ in subject.values.texts(option) if text]
-    yield from (Use(text, calls, isinstance(name, ast.Constant)) for text in dict.fromkeys(texts))
-    yield from () if texts else [Use(None, calls)]
+    options = [name, *_looped_over(analysis.program, name)] if name else []
+    texts = [text for option in options for text, _ in analysis.values.texts(option) if text]
+    yield from (TensorUse(text, calls, isinstance(name, ast.Constant)) for text in dict.fromkeys(texts))
+    yield from () if texts else [TensorUse(None, calls)]
 
 
 def _looped_over(program: Program, name: ast.expr) -> Iterator[ast.expr]:

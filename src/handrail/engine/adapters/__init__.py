@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from handrail.core.errors import HandrailError
-from handrail.engine.adapters.changes import Changes, LowRank, read_changes
+from handrail.engine.adapters.changes import AdapterChanges, LowRank, read_changes
 from handrail.engine.adapters.layers import adapt_layers, drop_unchanged
 from handrail.engine.adapters.options import check_options
 from handrail.engine.adapters.vocabulary import adapt_vocabulary
@@ -32,10 +32,10 @@ def build_adapter(
 def assemble_adapter(matrices: Mapping[str, tuple[Tensor, Tensor]], network: Network) -> Adapter:
     """For each layer, the `down` and `up` of a `LowRankPart`, contiguous and on the CPU."""
     low_ranks = {name: LowRank(*pair) for name, pair in matrices.items()}
-    return _apply(Changes(network.decoder.vocabulary_size, low_ranks=low_ranks), network)
+    return _apply(AdapterChanges(network.decoder.vocabulary_size, low_ranks=low_ranks), network)
 
 
-def _apply(changes: Changes, network: Network) -> Adapter:
+def _apply(changes: AdapterChanges, network: Network) -> Adapter:
     digest, inventory = changes.digest(), network.inventory
     drop_unchanged(changes, network)
     embeddings, output, output_updates = adapt_vocabulary(changes, network)

@@ -39,7 +39,7 @@ class TokenRows(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Changes:
+class AdapterChanges:
     token_count: int
     weights: dict[str, Tensor] = field(default_factory=dict)  # in place of the base's of the same names
     low_ranks: dict[str, LowRank] = field(default_factory=dict)  # by layer, as below
@@ -96,12 +96,12 @@ def misfit(name: str, tensor: Tensor, shape: tuple[int, ...]) -> HandrailError:
 
 def read_changes(
     config: Config, tensors: Mapping[str, Tensor], network: Network, tokenizer_size: int
-) -> Changes:
+) -> AdapterChanges:
     layers, decoder = _group_by_layer(tensors, network), network.decoder
     tables = _read_tables(config, layers, network)
     # PEFT grows the vocabulary for a longer tokenizer, whether or not the new rows were saved.
     count = next((len(one) for one in tables.values()), max(decoder.vocabulary_size, tokenizer_size))
-    changes = Changes(count, tables)
+    changes = AdapterChanges(count, tables)
     for name, layer in layers.items():
         if layer.keys.keys() & _LOW_RANK_PARTS:
             changes.low_ranks[name] = _read_low_rank(config, layer, *_measure(layer, network, count))

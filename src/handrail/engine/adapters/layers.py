@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.engine.adapters.changes import Changes, LowRank, misfit
+from handrail.engine.adapters.changes import AdapterChanges, LowRank, misfit
 from handrail.engine.models import Network
 from handrail.engine.models.checkpoint import OUTPUT_LAYER
 from handrail.engine.models.projection import Projection
@@ -16,7 +16,7 @@ from handrail.engine.ops.interface import LowRankPart, Norm
 _ROWS_AT_ONCE = 256
 
 
-def drop_unchanged(changes: Changes, network: Network) -> None:
+def drop_unchanged(changes: AdapterChanges, network: Network) -> None:
     """Checks the saved weights against the base's. The vocabulary's may have another number of rows."""
     tables = (f"{network.decoder.embedding_layer}.weight", f"{OUTPUT_LAYER}.weight")
     for name, saved in [pair for pair in changes.weights.items() if pair[0] not in tables]:
@@ -31,7 +31,7 @@ def drop_unchanged(changes: Changes, network: Network) -> None:
             raise HandrailError(f"the engine cannot change '{name}' for an adapter", ErrorCode.UNSUPPORTED)
 
 
-def adapt_layers(changes: Changes, network: Network) -> dict[Projection, object]:
+def adapt_layers(changes: AdapterChanges, network: Network) -> dict[Projection, object]:
     """All but the output layer."""
     changed = {*changes.low_ranks, *(name.rpartition(".")[0] for name in changes.weights)}
     updates = {}
@@ -51,7 +51,7 @@ def adapt_layers(changes: Changes, network: Network) -> dict[Projection, object]
 
 
 def _adapt_layer(
-    name: str, first_output: int, affine: Tensor, changes: Changes, network: Network
+    name: str, first_output: int, affine: Tensor, changes: AdapterChanges, network: Network
 ) -> Iterator[LowRankPart]:
     """Fills in `affine`, the layer's own columns of its projection's."""
     weight = changes.weights.get(f"{name}.weight")
@@ -80,7 +80,7 @@ def dora_factors(weight: Tensor, low_rank: LowRank) -> Tensor:
     return torch.where(lengths > 0, low_rank.magnitude / lengths, 0)  # a padding token's row may be zeros
 
 
-def own_norm(projection: Projection, changes: Changes) -> Norm | None:
+def own_norm(projection: Projection, changes: AdapterChanges) -> Norm | None:
     if projection.norm is None:
         return None
     layer, norm = projection.norm

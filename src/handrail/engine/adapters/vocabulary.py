@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from handrail.engine.adapters.changes import Changes, LowRank, TokenRows
+from handrail.engine.adapters.changes import AdapterChanges, LowRank, TokenRows
 from handrail.engine.adapters.layers import dora_factors, neutral_affine, own_norm, unless_neutral
 from handrail.engine.models import Network
 from handrail.engine.models.checkpoint import OUTPUT_LAYER
@@ -43,13 +43,13 @@ class OwnEmbeddings:
 
 
 def adapt_vocabulary(
-    changes: Changes, network: Network
+    changes: AdapterChanges, network: Network
 ) -> tuple[OwnEmbeddings | None, OwnOutput | None, dict[Projection, object]]:
     """With the update to the base's output layer, if there is one."""
     return _adapt_embeddings(changes, network), *_adapt_output(changes, network)
 
 
-def _adapt_embeddings(changes: Changes, network: Network) -> OwnEmbeddings | None:
+def _adapt_embeddings(changes: AdapterChanges, network: Network) -> OwnEmbeddings | None:
     name, base = network.decoder.embedding_layer, network.decoder.embeddings
     low_rank = changes.low_ranks.get(name)
     if low_rank is None and not _may_have_own_rows(name, changes, network):
@@ -63,7 +63,9 @@ def _adapt_embeddings(changes: Changes, network: Network) -> OwnEmbeddings | Non
     return OwnEmbeddings(base, places, own.rows, low_rank, factors)
 
 
-def _adapt_output(changes: Changes, network: Network) -> tuple[OwnOutput | None, dict[Projection, object]]:
+def _adapt_output(
+    changes: AdapterChanges, network: Network
+) -> tuple[OwnOutput | None, dict[Projection, object]]:
     shared, count, base_count = network.decoder.output, changes.token_count, network.decoder.vocabulary_size
     low_rank, norm = changes.low_ranks.get(OUTPUT_LAYER), own_norm(shared, changes)
     affine = neutral_affine(count)
@@ -99,12 +101,12 @@ def _prepare(
     return linear.prepare_update(parts, unless_neutral(affine), norm)
 
 
-def _may_have_own_rows(layer: str, changes: Changes, network: Network) -> bool:
+def _may_have_own_rows(layer: str, changes: AdapterChanges, network: Network) -> bool:
     is_resized = changes.token_count != network.decoder.vocabulary_size
     return is_resized or f"{layer}.weight" in changes.weights or layer in changes.token_rows
 
 
-def _find_own_rows(layer: str, base: Tensor, changes: Changes) -> TokenRows:
+def _find_own_rows(layer: str, base: Tensor, changes: AdapterChanges) -> TokenRows:
     table, trained = changes.weights.get(f"{layer}.weight", base), changes.token_rows.get(layer)
     is_own = torch.ones(changes.token_count, dtype=torch.bool)
     common = min(len(base), changes.token_count)

@@ -11,9 +11,9 @@ from handrail.engine.models.bitsandbytes import check_quantisation, read_matrix
 from handrail.engine.models.checkpoint import (
     OUTPUT_LAYER,
     Config,
-    Inventory,
-    Parameters,
-    Renamed,
+    LayerInventory,
+    RenamedTensors,
+    WeightScope,
     unsupported,
 )
 from handrail.engine.models.decoder import DECODER_TYPES, Decoder
@@ -40,7 +40,7 @@ class TileEncoder(Protocol):
 class Network:
     decoder: Decoder
     encoder: TileEncoder | None
-    inventory: Inventory
+    inventory: LayerInventory
     current_name: Callable[[str], str]  # of a weight that a file may spell in an older way
     tensors: Mapping[str, Tensor]  # the checkpoint's, by their current names
     ops: Ops
@@ -53,24 +53,24 @@ class Network:
 
 
 @dataclass(frozen=True, slots=True)
-class _Family:
+class _ModelDefinition:
     decoder_prefix: str
-    encoder: Callable[[Config, Parameters], TileEncoder] | None = None
+    encoder: Callable[[Config, WeightScope], TileEncoder] | None = None
     current_name: Callable[[str], str] = str
 
 
-_FAMILIES = {
-    **dict.fromkeys(DECODER_TYPES, _Family("model")),
-    "idefics3": _Family("model.text_model", SmolVlmEncoder),
-    "smolvlm": _Family("model.text_model", SmolVlmEncoder),
-    "llava": _Family("model.language_model", llava.LlavaEncoder, llava.current_name),
-    "llava_next": _Family("model.language_model", llava.LlavaNextEncoder, llava.current_name),
+_DEFINITIONS = {
+    **dict.fromkeys(DECODER_TYPES, _ModelDefinition("model")),
+    "idefics3": _ModelDefinition("model.text_model", SmolVlmEncoder),
+    "smolvlm": _ModelDefinition("model.text_model", SmolVlmEncoder),
+    "llava": _ModelDefinition("model.language_model", llava.LlavaEncoder, llava.current_name),
+    "llava_next": _ModelDefinition("model.language_model", llava.LlavaNextEncoder, llava.current_name),
 }
 
 
 def check_architecture(config: Config) -> None:
     """Needs only what config.json itself says."""
-    if str(config.get("model_type")) not in _FAMILIES:
+    if str(config.get("model_type")) not in _DEFINITIONS:
         raise unsupported("architecture", config.get("model_type"))
     for name in config.get("architectures") or ():
         if not str(name).endswith(("ForCausalLM", "ForConditionalGeneration")):
@@ -81,11 +81,13 @@ def build_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Ne
     """Raises an error with the code UNSUPPORTED for a model that it would not compute faithfully."""
     check_architecture(config)
     check_quantisation(config)
-    family = _FAMILIES[config["model_type"]]
-    root = Parameters(Renamed(tensors, family.current_name), ops, Inventory())
-    text = config["text_config"] if family.encoder else config
+    definition = _DEFINITIONS[config["model_type"]]
+    root = WeightScope(RenamedTensors(tensors, definition.current_name), ops, LayerInventory())
+    text = config["text_config"] if definition.encoder else config
     # The small part first, so that an option of its own is refused before the long wait for the decoder.
-    encoder = family.encoder(config, replace(root, role=Role.VISION) / "model") if family.encoder else None
+    encoder = (
+        definition.encoder(config, replace(root, role=Role.VISION) / "model") if definition.encoder else None
+    )
     tied = any(part.get("tie_word_embeddings") for part in (config, text))
-    decoder = Decoder(text, root / family.decoder_prefix, root, tied=tied)
-    return Network(decoder, encoder, root.inventory, family.current_name, root.tensors, ops)
+    decoder = Decoder(text, root / definition.decoder_prefix, root, tied=tied)
+    return Network(decoder, encoder, root.inventory, definition.current_name, root.tensors, ops)

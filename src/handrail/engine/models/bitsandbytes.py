@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.engine.ops.matrices import Code, FourBitMatrix, Matrix, look_up
+from handrail.engine.ops.matrices import Codebook, FourBitMatrix, Matrix, look_up
 from handrail.engine.ops.quantise import GROUP
 
-_CODES = {"nf4": Code.NF4, "fp4": Code.FP4}
+_CODES = {"nf4": Codebook.NF4, "fp4": Codebook.FP4}
 
 
 def check_quantisation(config: Mapping[str, Any]) -> bool:
@@ -91,7 +91,7 @@ def _read_scales(tensors: Mapping[str, Tensor], name: str, state: Mapping[str, A
     return levels[scales.int()] * outer + float(state["nested_offset"])
 
 
-def _assemble(code: Code, stored: Tensor, scales: Tensor, state: Mapping[str, Any]) -> Matrix:
+def _assemble(code: Codebook, stored: Tensor, scales: Tensor, state: Mapping[str, Any]) -> Matrix:
     (outputs, inputs), block_size = state["shape"], state["blocksize"]
     codes = stored.flatten().view(torch.uint8)  # `bnb_4bit_quant_storage` may call the bytes any type
     count = outputs * inputs

@@ -11,7 +11,7 @@ from torch import Tensor
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.models.bitsandbytes import read_matrix
 from handrail.engine.models.projection import NamedNorm, PlainWeight, Projection
-from handrail.engine.ops.interface import Activation, Matrix, Ops, Role, Unread
+from handrail.engine.ops.interface import Activation, LazyMatrices, Matrix, Ops, Role
 
 Config = Mapping[str, Any]  # config.json, with transformers' defaults filled in
 _Prologue = NamedNorm | Activation | None
@@ -31,7 +31,7 @@ def require(config: Config, **implemented: object) -> None:
             raise unsupported(option, config[option])
 
 
-class Renamed(Mapping[str, Tensor]):
+class RenamedTensors(Mapping[str, Tensor]):
     def __init__(self, tensors: Mapping[str, Tensor], rename: Callable[[str], str]) -> None:
         self._tensors = tensors
         self._old_names = {rename(name): name for name in tensors}
@@ -50,7 +50,7 @@ class Renamed(Mapping[str, Tensor]):
 
 
 @dataclass(frozen=True, slots=True)
-class Inventory:
+class LayerInventory:
     """What became of a checkpoint's layers. An adapter is matched against it."""
 
     projections: dict[str, Projection] = field(default_factory=dict)  # by each of their layers' names
@@ -67,16 +67,16 @@ class Inventory:
 
 
 @dataclass(frozen=True, slots=True)
-class Parameters:
+class WeightScope:
     """The weights under one prefix. The mapping may be lazy: a tensor is read when it is needed."""
 
     tensors: Mapping[str, Tensor]
     ops: Ops
-    inventory: Inventory
+    inventory: LayerInventory
     role: Role = Role.DECODER
     prefix: str = ""
 
-    def __truediv__(self, name: str) -> "Parameters":
+    def __truediv__(self, name: str) -> "WeightScope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     @property
@@ -135,9 +135,9 @@ class Parameters:
         ends = zip(sizes.items(), accumulate(sizes.values()), strict=True)
         outputs = {self.prefix + name: range(end - size, end) for (name, size), end in ends}
         norm, applied = (prologue, prologue.norm) if isinstance(prologue, NamedNorm) else (None, prologue)
-        unread = Unread(str(outputs), sum(sizes.values()), inputs, read)
+        lazy = LazyMatrices(str(outputs), sum(sizes.values()), inputs, read)
         projection = Projection(
-            self.ops.joint_linear(unread, bias, applied, self.role), self.role, inputs, outputs, norm
+            self.ops.joint_linear(lazy, bias, applied, self.role), self.role, inputs, outputs, norm
         )
         if norm is not None:
             self.inventory.norms.add(norm.layer)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
+from handrail.engine.models.checkpoint import Config, WeightScope, require, unsupported
 from handrail.engine.models.projection import Adapted, Adapter, NamedNorm, among_rows, gather_updates
 from handrail.engine.models.rotary import Rotary
 from handrail.engine.ops.interface import (
@@ -13,8 +13,8 @@ from handrail.engine.ops.interface import (
     AdaptedLayers,
     Attention,
     AttentionLayer,
+    DecoderLayer,
     Heads,
-    Layer,
     RmsNorm,
 )
 
@@ -22,7 +22,7 @@ DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @dataclass(frozen=True, slots=True)
-class _Variant:
+class _DecoderTraits:
     windows: list[int | None]  # for each layer
     qkv_bias: bool = False
     merge_bias: bool = False
@@ -30,19 +30,19 @@ class _Variant:
     head_norms: bool = False
 
 
-def _read_variant(config: Config) -> _Variant:
+def _read_variant(config: Config) -> _DecoderTraits:
     layers, bias = config["num_hidden_layers"], config.get("attention_bias", False)
     match config["model_type"]:
         case "llama":
             require(config, sliding_window=None, layer_types=None)
-            return _Variant([None] * layers, bias, bias, config["mlp_bias"])
+            return _DecoderTraits([None] * layers, bias, bias, config["mlp_bias"])
         case "mistral":
             require(config, layer_types=None)
-            return _Variant([config["sliding_window"]] * layers)
+            return _DecoderTraits([config["sliding_window"]] * layers)
         case "qwen2":
-            return _Variant(_windows_by_layer(config), qkv_bias=True)
+            return _DecoderTraits(_windows_by_layer(config), qkv_bias=True)
         case "qwen3":
-            return _Variant(_windows_by_layer(config), bias, bias, head_norms=True)
+            return _DecoderTraits(_windows_by_layer(config), bias, bias, head_norms=True)
         case other:
             raise unsupported("architecture", other)
 
@@ -54,13 +54,13 @@ def _windows_by_layer(config: Config) -> list[int | None]:
     return [windows[kind] for kind in config["layer_types"]]
 
 
-def _read_layer(config: Config, variant: _Variant, heads: Heads, own: Parameters) -> Layer:
+def _read_layer(config: Config, variant: _DecoderTraits, heads: Heads, own: WeightScope) -> DecoderLayer:
     width, inner = config["hidden_size"], config["intermediate_size"]
     queries, kv = heads.query_count * heads.size, heads.kv_count * heads.size
     attention, mlp = own / "self_attn", own / "mlp"
     first_norm = _norm(config, own / "input_layernorm", width)
     second_norm = _norm(config, own / "post_attention_layernorm", width)
-    return Layer(
+    return DecoderLayer(
         attention.project(
             width, first_norm, bias=variant.qkv_bias, q_proj=queries, k_proj=kv, v_proj=kv
         ).linear,
@@ -71,7 +71,7 @@ def _read_layer(config: Config, variant: _Variant, heads: Heads, own: Parameters
 
 
 class Decoder:
-    def __init__(self, config: Config, own: Parameters, root: Parameters, *, tied: bool) -> None:
+    def __init__(self, config: Config, own: WeightScope, root: WeightScope, *, tied: bool) -> None:
         variant = _read_variant(config)
         require(config, hidden_act="silu", is_causal=True, attention_chunk_size=None)
         width, head_count = config["hidden_size"], config["num_attention_heads"]
@@ -175,9 +175,9 @@ def _norm_by_row(norm: RmsNorm | None, name: str, adapted: Adapted, row_count: i
     return RmsNorm(weights, norm.epsilon)
 
 
-def _norm(config: Config, own: Parameters, size: int) -> NamedNorm:
+def _norm(config: Config, own: WeightScope, size: int) -> NamedNorm:
     return NamedNorm(own.name, _rms_norm(config, own, size))
 
 
-def _rms_norm(config: Config, own: Parameters, size: int) -> RmsNorm:
+def _rms_norm(config: Config, own: WeightScope, size: int) -> RmsNorm:
     return RmsNorm(own.vector("weight", size), config["rms_norm_eps"])

@@ -5,7 +5,7 @@ import re
 import torch
 from torch import Tensor
 
-from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
+from handrail.engine.models.checkpoint import Config, WeightScope, require, unsupported
 from handrail.engine.models.projection import Adapted
 from handrail.engine.models.vision import VisionTransformer, read_activation
 
@@ -27,7 +27,7 @@ def current_name(name: str) -> str:
 class LlavaEncoder:
     separator: Tensor | None = None
 
-    def __init__(self, config: Config, own: Parameters) -> None:
+    def __init__(self, config: Config, own: WeightScope) -> None:
         vision, layer = config["vision_config"], config["vision_feature_layer"]
         if vision["model_type"] not in ("clip_vision_model", "siglip_vision_model"):
             raise unsupported("vision tower", vision["model_type"])
@@ -59,7 +59,7 @@ class LlavaEncoder:
 
 
 class LlavaNextEncoder(LlavaEncoder):
-    def __init__(self, config: Config, own: Parameters) -> None:
+    def __init__(self, config: Config, own: WeightScope) -> None:
         # The grid needs one row for each patch, and no more.
         is_clip = config["vision_config"]["model_type"] == "clip_vision_model"
         require(config, vision_feature_select_strategy="default" if is_clip else "full")

@@ -13,7 +13,7 @@ from torch.nn import functional
 from handrail.engine.ops.interface import Linear, Norm, Role, RowUpdate, Updates
 
 
-class Embeddings(Protocol):
+class TokenEmbeddings(Protocol):
     @property
     def token_count(self) -> int: ...
 
@@ -50,7 +50,7 @@ class OwnOutput:
 class Adapter:
     digest: bytes  # of what it computes, whatever it is called
     updates: dict["Projection", object]  # from `Linear.prepare_update`
-    embeddings: Embeddings | None
+    embeddings: TokenEmbeddings | None
     output: OwnOutput | None
     plain: dict[str, Tensor]  # float32, by name: its own of the weights that no projection reads
     changes_vision: bool

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from handrail.engine.models.checkpoint import Config, Parameters, unsupported
+from handrail.engine.models.checkpoint import Config, WeightScope, unsupported
 from handrail.engine.models.projection import Adapted
 from handrail.engine.models.vision import PlainNorm, VisionTransformer
 
@@ -11,7 +11,7 @@ from handrail.engine.models.vision import PlainNorm, VisionTransformer
 class SmolVlmEncoder:
     separator: Tensor | None = None
 
-    def __init__(self, config: Config, own: Parameters) -> None:
+    def __init__(self, config: Config, own: WeightScope) -> None:
         vision = config["vision_config"]
         self._tower = VisionTransformer(vision, own / "vision_model", vision["num_hidden_layers"])
         if not _has_ordered_positions(self._tower.side):

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from handrail.engine.models.checkpoint import Config, Parameters, require, unsupported
+from handrail.engine.models.checkpoint import Config, WeightScope, require, unsupported
 from handrail.engine.models.projection import Adapted, NamedNorm, PlainWeight, gather_updates
-from handrail.engine.ops.interface import Activation, Heads, Layer, LayerNorm
+from handrail.engine.ops.interface import Activation, DecoderLayer, Heads, LayerNorm
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
@@ -21,11 +21,11 @@ def read_activation(config: Config, option: str) -> Activation:
     return _ACTIVATIONS[config[option]]
 
 
-def _read_layer(config: Config, own: Parameters) -> Layer:
+def _read_layer(config: Config, own: WeightScope) -> DecoderLayer:
     width, inner = config["hidden_size"], config["intermediate_size"]
     attention, mlp = own / "self_attn", own / "mlp"
     first_norm, second_norm = _norm(config, own / "layer_norm1"), _norm(config, own / "layer_norm2")
-    return Layer(
+    return DecoderLayer(
         attention.project(width, first_norm, bias=True, q_proj=width, k_proj=width, v_proj=width).linear,
         attention.project(width, bias=True, out_proj=width).linear,
         mlp.project(width, second_norm, bias=True, fc1=inner).linear,
@@ -36,7 +36,7 @@ def _read_layer(config: Config, own: Parameters) -> Layer:
 class PlainNorm:
     """A layer norm whose result is needed as it is, and not only by the next matrix."""
 
-    def __init__(self, config: Config, own: Parameters) -> None:
+    def __init__(self, config: Config, own: WeightScope) -> None:
         self._weight, self._bias = (own.plain(name, config["hidden_size"]) for name in ("weight", "bias"))
         self._epsilon: float = config["layer_norm_eps"]
 
@@ -48,7 +48,7 @@ class PlainNorm:
 class VisionTransformer:
     """Its first `depth` layers, without the last norm."""
 
-    def __init__(self, config: Config, own: Parameters, depth: int, *, is_clip: bool = False) -> None:
+    def __init__(self, config: Config, own: WeightScope, depth: int, *, is_clip: bool = False) -> None:
         require(config, num_channels=3)
         width, head_count, patch = config["hidden_size"], config["num_attention_heads"], config["patch_size"]
         self.tile_pixels: int = config["image_size"]
@@ -82,7 +82,7 @@ class VisionTransformer:
         return self._ops.run_layers(self._layers, hidden, attend, gather_updates(adapted, self.row_count))
 
 
-def _norm(config: Config, own: Parameters) -> NamedNorm:
+def _norm(config: Config, own: WeightScope) -> NamedNorm:
     width = config["hidden_size"]
     norm = LayerNorm(own.vector("weight", width), own.vector("bias", width), config["layer_norm_eps"])
     return NamedNorm(own.name, norm)

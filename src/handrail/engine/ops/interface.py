@@ -85,7 +85,7 @@ class RowUpdate(NamedTuple):
     end_row: int
 
 
-class Unread(NamedTuple):
+class LazyMatrices(NamedTuple):
     """A checkpoint's matrices over one input. They are read only if no cache has them."""
 
     name: str  # empty: no cache may keep them
@@ -110,7 +110,7 @@ class Linear(Protocol):
         """
 
 
-class Layer(NamedTuple):
+class DecoderLayer(NamedTuple):
     """hidden += merge(attention(qkv(hidden))), and then hidden += down(up(hidden))."""
 
     qkv: Linear
@@ -159,7 +159,7 @@ class Ops(Protocol):
     ) -> Linear:
         """weight: [outputs, inputs], of any floating type or in four bits. Arguments may be on any device."""
 
-    def joint_linear(self, unread: Unread, bias: Tensor | None, prologue: Prologue, role: Role) -> Linear:
+    def joint_linear(self, lazy: LazyMatrices, bias: Tensor | None, prologue: Prologue, role: Role) -> Linear:
         """One layer with the outputs of several matrices, in order."""
 
     def cache_weights(self, root: Path, checkpoint: str, limit_bytes: int) -> None:
@@ -178,6 +178,6 @@ class Ops(Protocol):
         """Every row sees every row, and nothing is kept."""
 
     def run_layers(
-        self, layers: Sequence[Layer], hidden: Tensor, attend: Attention, updates: Updates
+        self, layers: Sequence[DecoderLayer], hidden: Tensor, attend: Attention, updates: Updates
     ) -> Tensor:
         """One after another, and as one operation: the kernels never return to Python in between."""

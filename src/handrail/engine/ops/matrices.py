@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Code(Enum):
+class Codebook(Enum):
     """What the sixteen values of four bits stand for."""
 
     INT4 = "int4"
@@ -25,10 +25,10 @@ class Code(Enum):
 _NF4_BELOW_ZERO = (1.0, 0.6961928, 0.52507305, 0.3949175, 0.28444138, 0.18477343, 0.091050036)
 _NF4_FROM_ZERO = (0.0, 0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0)
 _FP4_TWELFTHS = (0, 1 / 16, 8, 12, 4, 6, 2, 3)
-_LEVELS: dict[Code, Sequence[float]] = {
-    Code.INT4: range(-8, 8),
-    Code.NF4: (*(-level for level in _NF4_BELOW_ZERO), *_NF4_FROM_ZERO),
-    Code.FP4: [sign * level / 12 for sign in (1, -1) for level in _FP4_TWELFTHS],
+_LEVELS: dict[Codebook, Sequence[float]] = {
+    Codebook.INT4: range(-8, 8),
+    Codebook.NF4: (*(-level for level in _NF4_BELOW_ZERO), *_NF4_FROM_ZERO),
+    Codebook.FP4: [sign * level / 12 for sign in (1, -1) for level in _FP4_TWELFTHS],
 }
 
 
@@ -36,7 +36,7 @@ _LEVELS: dict[Code, Sequence[float]] = {
 class FourBitMatrix:
     """A weight is the level of its code times the scale of its block. A block is a multiple of 32 inputs."""
 
-    code: Code
+    code: Codebook
     codes: Tensor  # uint8 [outputs, blocks * block_size / 2]; the earlier of a pair is in the high bits
     scales: Tensor  # float32 [outputs, blocks]
     inputs: int  # the last block may reach beyond them
@@ -68,7 +68,7 @@ class FourBitMatrix:
 Matrix = Tensor | FourBitMatrix
 
 
-def look_up(code: Code, codes: Tensor) -> Tensor:
+def look_up(code: Codebook, codes: Tensor) -> Tensor:
     """Bytes of two codes each -> their levels: float32 [2 * bytes]."""
     pairs = torch.cartesian_prod(code.levels, code.levels).to(codes.device)
     return pairs.index_select(0, codes.flatten().int()).flatten()

@@ -20,9 +20,10 @@ from handrail.engine.ops.interface import (
     AdaptedLayers,
     Attention,
     AttentionLayer,
+    DecoderLayer,
     Heads,
-    Layer,
     LayerNorm,
+    LazyMatrices,
     Linear,
     LowRankPart,
     Norm,
@@ -30,7 +31,6 @@ from handrail.engine.ops.interface import (
     RmsNorm,
     Role,
     RowUpdate,
-    Unread,
     Updates,
 )
 from handrail.engine.ops.matrices import Matrix, stack_matrices
@@ -114,20 +114,20 @@ class NativeOps:
         self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
     ) -> Linear:
         outputs, inputs = weight.shape
-        return self.joint_linear(Unread("", outputs, inputs, lambda: [weight]), bias, prologue, role)
+        return self.joint_linear(LazyMatrices("", outputs, inputs, lambda: [weight]), bias, prologue, role)
 
-    def joint_linear(self, unread: Unread, bias: Tensor | None, prologue: Prologue, role: Role) -> Linear:
-        cache, allocate = self._weight_cache if unread.name else None, self._weight_arena.allocate
-        key = f"{unread.name} {unread.outputs} {unread.inputs} {role.value}"
+    def joint_linear(self, lazy: LazyMatrices, bias: Tensor | None, prologue: Prologue, role: Role) -> Linear:
+        cache, allocate = self._weight_cache if lazy.name else None, self._weight_arena.allocate
+        key = f"{lazy.name} {lazy.outputs} {lazy.inputs} {role.value}"
         if not (packed := cache and cache.read(key, allocate)):
-            weight = stack_matrices(unread.read())
+            weight = stack_matrices(lazy.read())
             storage = choose_storage(weight, self.weights, role)
             packed = pack(weight, storage, allocate, saturates=self._saturates)
             if cache:
                 cache.write_later(key, packed)
-        matrix = (packed.format, unread.inputs, unread.outputs, _view(packed.data), _floats(packed.levels))
+        matrix = (packed.format, lazy.inputs, lazy.outputs, _view(packed.data), _floats(packed.levels))
         arguments = (*matrix, _floats(bias), *_describe(prologue))
-        return NativeLinear(self._run, self._update_arena, arguments, unread.inputs, unread.outputs)
+        return NativeLinear(self._run, self._update_arena, arguments, lazy.inputs, lazy.outputs)
 
     def cache_weights(self, root: Path, checkpoint: str, limit_bytes: int) -> None:
         self._weight_cache = WeightCache(root, f"{checkpoint} {self.weights} {self._saturates}", limit_bytes)
@@ -150,7 +150,7 @@ class NativeOps:
         return cache.attention([Span(0, row_count, blocks)], None, causal=False)
 
     def run_layers(
-        self, layers: Sequence[Layer], hidden: Tensor, attend: Attention, updates: Updates
+        self, layers: Sequence[DecoderLayer], hidden: Tensor, attend: Attention, updates: Updates
     ) -> Tensor:
         assert isinstance(attend, NativeAttention)
         if not (own := cast(Sequence[Sequence[NativeLinear]], layers)):

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from handrail.core.specs import Weights
 from handrail.engine.ops.interface import LowRankPart
-from handrail.engine.ops.matrices import Code, FourBitMatrix, Matrix, as_floats
+from handrail.engine.ops.matrices import Codebook, FourBitMatrix, Matrix, as_floats
 from handrail.engine.ops.memory import reserve
 from handrail.engine.ops.quantise import GROUP, SEGMENT, quantise, to_four_bits, to_int16, to_rotated_int8
 
@@ -23,7 +23,7 @@ _OUTPUTS_AT_ONCE = 8 * PANEL
 _CPU = torch.device("cpu")
 
 
-class Format(IntEnum):
+class PackedFormat(IntEnum):
     FLOAT32 = 0
     BFLOAT16 = 1
     INT8 = 2
@@ -35,21 +35,21 @@ class Format(IntEnum):
 
 
 _PACK_BYTES = {
-    Format.FLOAT32: PANEL * GROUP * 4,
-    Format.BFLOAT16: PANEL * GROUP * 2,
-    Format.INT8: PANEL * (GROUP + 2),
-    Format.INT4: PANEL * (GROUP // 2 + 2),
-    Format.BYTE_CODED: PANEL * (GROUP // 2 + 2),
-    Format.FLOAT_CODED: PANEL * (GROUP // 2 + 4),
-    Format.INT16: PANEL * GROUP * 2,
-    Format.ROTATED_INT8: PANEL * GROUP,
+    PackedFormat.FLOAT32: PANEL * GROUP * 4,
+    PackedFormat.BFLOAT16: PANEL * GROUP * 2,
+    PackedFormat.INT8: PANEL * (GROUP + 2),
+    PackedFormat.INT4: PANEL * (GROUP // 2 + 2),
+    PackedFormat.BYTE_CODED: PANEL * (GROUP // 2 + 2),
+    PackedFormat.FLOAT_CODED: PANEL * (GROUP // 2 + 4),
+    PackedFormat.INT16: PANEL * GROUP * 2,
+    PackedFormat.ROTATED_INT8: PANEL * GROUP,
 }
-_SEGMENT_ROUNDINGS = {Format.INT16: to_int16, Format.ROTATED_INT8: to_rotated_int8}
+_SEGMENT_ROUNDINGS = {PackedFormat.INT16: to_int16, PackedFormat.ROTATED_INT8: to_rotated_int8}
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
-    format: Format
+    format: PackedFormat
     data: Tensor  # uint8: [streams, packs, bytes], and then the scales of any segments
     levels: Tensor | None  # of the two coded formats
 
@@ -73,7 +73,7 @@ def pack(
         else:
             packs = _pack_groups(part.to(_CPU), layout, code)
         own_packs.copy_(_deal(packs))
-    return PackedMatrix(layout, data, None if code is None or layout is Format.INT4 else code.levels)
+    return PackedMatrix(layout, data, None if code is None or layout is PackedFormat.INT4 else code.levels)
 
 
 def pack_update(parts: Sequence[LowRankPart], inputs: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,51 +93,53 @@ def pack_update(parts: Sequence[LowRankPart], inputs: int) -> tuple[Tensor, Tens
     return torch.tensor(table, dtype=torch.int32), strips, torch.cat(ups)
 
 
-def _choose_format(weight: Matrix, storage: Weights, *, saturates: bool) -> tuple[Format, Code | None]:
+def _choose_format(
+    weight: Matrix, storage: Weights, *, saturates: bool
+) -> tuple[PackedFormat, Codebook | None]:
     if storage is Weights.INT8:
-        return Format.INT8 if saturates else Format.ROTATED_INT8, None
+        return PackedFormat.INT8 if saturates else PackedFormat.ROTATED_INT8, None
     if storage is Weights.INT4:
-        return Format.INT4, Code.INT4
+        return PackedFormat.INT4, Codebook.INT4
     if storage is Weights.NF4:
-        return Format.BYTE_CODED, Code.NF4
+        return PackedFormat.BYTE_CODED, Codebook.NF4
     if isinstance(weight, FourBitMatrix):
-        return Format.FLOAT_CODED, weight.code
+        return PackedFormat.FLOAT_CODED, weight.code
     if storage is Weights.AUTO:
-        return Format.INT16, None
+        return PackedFormat.INT16, None
     fits = all(torch.equal(part.bfloat16().to(part.dtype), part) for part in weight.split(_OUTPUTS_AT_ONCE))
-    return Format.BFLOAT16 if fits else Format.FLOAT32, None
+    return PackedFormat.BFLOAT16 if fits else PackedFormat.FLOAT32, None
 
 
-def _pack_segments(weight: Tensor, layout: Format) -> tuple[Tensor, Tensor]:
+def _pack_segments(weight: Tensor, layout: PackedFormat) -> tuple[Tensor, Tensor]:
     """The packs, and the scales."""
     outputs, inputs = weight.shape
     values, scales = _SEGMENT_ROUNDINGS[layout](functional.pad(weight, (0, 0, 0, -outputs % PANEL)))
     values = values.flatten(1)[:, : inputs + -inputs % GROUP]
-    if layout is Format.ROTATED_INT8:
+    if layout is PackedFormat.ROTATED_INT8:
         values = values.view(torch.uint8) ^ 128
     words = values.view(torch.int32)
     return _interleave(words, GROUP * values.itemsize // 4, run=1), _interleave(scales, 1, run=1)
 
 
-def _pack_groups(weight: Matrix, layout: Format, code: Code | None) -> Tensor:
+def _pack_groups(weight: Matrix, layout: PackedFormat, code: Codebook | None) -> Tensor:
     if code is not None:
         return _pack_codes(to_four_bits(weight, code, GROUP), layout)
     outputs, inputs = weight.shape
     weight = functional.pad(as_floats(weight).detach(), (0, -inputs % GROUP, 0, -outputs % PANEL))
-    if layout is Format.FLOAT32:
+    if layout is PackedFormat.FLOAT32:
         return _interleave(weight.float(), GROUP, run=1)
-    if layout is Format.BFLOAT16:
+    if layout is PackedFormat.BFLOAT16:
         return _interleave(weight.bfloat16(), GROUP, run=2)
     matrix = quantise(weight)
     unsigned = matrix.values.flatten(1).view(torch.uint8) ^ 128
     return torch.cat([_interleave(unsigned, GROUP, run=4), _interleave(matrix.scales, 1, run=1)], dim=2)
 
 
-def _pack_codes(matrix: FourBitMatrix, layout: Format) -> Tensor:
+def _pack_codes(matrix: FourBitMatrix, layout: PackedFormat) -> Tensor:
     groups, padding = -(-matrix.inputs // GROUP), (0, 0, 0, -len(matrix.codes) % PANEL)
     codes = functional.pad(matrix.codes[:, : groups * GROUP // 2], padding)
     scales = functional.pad(matrix.scales_for(GROUP)[:, :groups], padding)
-    scales = scales if layout is Format.FLOAT_CODED else scales.bfloat16()
+    scales = scales if layout is PackedFormat.FLOAT_CODED else scales.bfloat16()
     return torch.cat(
         [_interleave(codes.view(torch.int32), GROUP // 8, run=1), _interleave(scales, 1, run=1)], dim=2
     )

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from handrail.core.specs import Weights
 from handrail.engine.ops.interface import Role
-from handrail.engine.ops.matrices import Code, FourBitMatrix, Matrix, as_floats
+from handrail.engine.ops.matrices import Codebook, FourBitMatrix, Matrix, as_floats
 
 GROUP = 32
 SEGMENT = 8 * GROUP
@@ -75,7 +75,7 @@ def hadamard() -> Tensor:
     return torch.tensor(signs, dtype=torch.float32, device="cpu")
 
 
-def to_four_bits(weight: Matrix, code: Code, block_size: int) -> FourBitMatrix:
+def to_four_bits(weight: Matrix, code: Codebook, block_size: int) -> FourBitMatrix:
     """A matrix that is in this code already keeps its codes, its scales and its blocks."""
     if isinstance(weight, FourBitMatrix) and weight.code is code:
         return weight
@@ -91,9 +91,9 @@ def to_four_bits(weight: Matrix, code: Code, block_size: int) -> FourBitMatrix:
     return FourBitMatrix(code, packed, scales.bfloat16().float(), weight.shape[1])
 
 
-def _nearest(code: Code, ratios: Tensor) -> tuple[Tensor, Tensor]:
+def _nearest(code: Codebook, ratios: Tensor) -> tuple[Tensor, Tensor]:
     """The codes and the levels for weights over their peaks. It overwrites `ratios`."""
-    if code is Code.INT4:
+    if code is Codebook.INT4:
         levels = ratios.mul_(-8).round_().clamp_(max=7)
         return (levels + 8).to(torch.uint8), levels
     ordered, order = code.levels.sort()

@@ -15,17 +15,17 @@ from handrail.engine.ops import paged
 from handrail.engine.ops.interface import (
     Attention,
     AttentionLayer,
+    DecoderLayer,
     Heads,
-    Layer,
+    LazyMatrices,
     LowRankPart,
     Norm,
     Prologue,
     Role,
     RowUpdate,
-    Unread,
     Updates,
 )
-from handrail.engine.ops.matrices import Code, FourBitMatrix, Matrix, as_floats, stack_matrices
+from handrail.engine.ops.matrices import Codebook, FourBitMatrix, Matrix, as_floats, stack_matrices
 from handrail.engine.ops.prologues import apply_prologue, place_prologue
 from handrail.engine.ops.quantise import GROUP, Int8Matrix, choose_storage, quantise, to_four_bits
 
@@ -38,7 +38,7 @@ _Product = Callable[[Tensor], Tensor]  # rows @ weight.T + bias
 
 
 @dataclass(frozen=True, slots=True)
-class _Update:
+class _LowRankUpdate:
     parts: list[LowRankPart]
     affine: Tensor | None  # for a product that has its bias already
     norm: Prologue
@@ -55,7 +55,7 @@ class TorchLinear:
     def __call__(
         self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
     ) -> Tensor:
-        changes = [(cast(_Update, update), slice(first, end)) for update, first, end in updates]
+        changes = [(cast(_LowRankUpdate, update), slice(first, end)) for update, first, end in updates]
         prepared = apply_prologue(self.prologue, rows)
         for update, chosen in changes:
             if update.norm is not None:
@@ -78,7 +78,7 @@ class TorchLinear:
             affine = affine.to(self.device, copy=True)
             if self.bias is not None:
                 affine[1] += (1 - affine[0]) * self.bias
-        return _Update(placed, affine, place_prologue(norm, self.device, self.dtype))
+        return _LowRankUpdate(placed, affine, place_prologue(norm, self.device, self.dtype))
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,9 +112,9 @@ class TorchOps:
         pass
 
     def joint_linear(
-        self, unread: Unread, bias: Tensor | None, prologue: Prologue, role: Role
+        self, lazy: LazyMatrices, bias: Tensor | None, prologue: Prologue, role: Role
     ) -> TorchLinear:
-        weights = unread.read()
+        weights = lazy.read()
         if not (self.borrows and self.weights is Weights.EXACT and len(weights) > 1):
             return self.linear(stack_matrices(weights), bias, prologue, role)
         sizes = [weight.shape[0] for weight in weights]
@@ -133,7 +133,7 @@ class TorchOps:
         return lambda layer, qkv: paged.attend_all(heads, qkv)
 
     def run_layers(
-        self, layers: Sequence[Layer], hidden: Tensor, attend: Attention, updates: Updates
+        self, layers: Sequence[DecoderLayer], hidden: Tensor, attend: Attention, updates: Updates
     ) -> Tensor:
         for index, (qkv, merge, up, down) in enumerate(layers):
             mixed = attend(index, qkv(hidden, None, updates.get(qkv, ())))
@@ -153,9 +153,9 @@ class TorchOps:
         code = (
             weight.code
             if isinstance(weight, FourBitMatrix) and storage is Weights.EXACT
-            else Code(storage.value)
+            else Codebook(storage.value)
         )
-        if code is Code.INT4 or not self.uses_bitsandbytes:
+        if code is Codebook.INT4 or not self.uses_bitsandbytes:
             return partial(
                 _restore_and_multiply, [to_four_bits(piece, code, GROUP) for piece in pieces], bias
             )

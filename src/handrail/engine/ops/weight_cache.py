@@ -22,7 +22,7 @@ from torch import Tensor
 
 from handrail.core.version import __version__
 from handrail.engine.ops import matrices, packing, quantise
-from handrail.engine.ops.packing import Format, PackedMatrix
+from handrail.engine.ops.packing import PackedFormat, PackedMatrix
 
 _HEADER = struct.Struct("<QB?16f")  # the checksum, the format, whether it has levels, and those
 
@@ -45,7 +45,7 @@ class WeightCache:
             data = allocate(os.fstat(file.fileno()).st_size - _HEADER.size)
             if file.readinto(data.numpy().data) == len(data) and _checksum(header, data) == checksum:
                 table = torch.tensor(levels, dtype=torch.float32) if has_levels else None
-                return PackedMatrix(Format(layout), data, table)
+                return PackedMatrix(PackedFormat(layout), data, table)
         return None
 
     def write_later(self, name: str, matrix: PackedMatrix) -> None:

@@ -23,7 +23,7 @@ _PRIORS = (0.25, 0.45, 0.6, 0.75, 0.9)
 
 
 @dataclass(slots=True)
-class _History:
+class _DraftHistory:
     rates: HitRates = field(default_factory=lambda: HitRates(_PRIORS))
     computed: int = 0
     guesses: list[tuple[int, int]] = field(default_factory=list)  # from `computed` on: token, confidence
@@ -42,7 +42,7 @@ class DraftModel:
         self._decoder = decoder = network.decoder
         self._cache = network.ops.kv_cache(decoder.heads, decoder.attention_layers, block_count)
         self._cost = cost
-        self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[Sequence, _DraftHistory] = WeakKeyDictionary()
 
     def propose(
         self, spans: dict[Sequence, Span], limits: dict[Sequence, int], least_chance: float
@@ -69,7 +69,7 @@ class DraftModel:
 
     def _catch_up(self, sequence: Sequence, span: Span) -> tuple[int, list[int]]:
         """The span's start and tokens, with the drafts before it that were accepted since the last step."""
-        history = self._histories.setdefault(sequence, _History())
+        history = self._histories.setdefault(sequence, _DraftHistory())
         history.learn(sequence.tokens)
         start = min(max(history.computed, sequence.skipped), span.start)
         history.computed = span.end

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from handrail.patches.accelerate.rehearsal import Script
+from handrail.patches.accelerate.dry_run import PreparedCall
 
 _OWN_CRITERIA = (
     transformers.EosTokenCriteria,
@@ -20,20 +20,20 @@ class Decoding:
     """`choose` and `judge` alternate until `is_finished`. Only `judge` can reach the user's code."""
 
     def __init__(
-        self, script: Script, streamer: Any, generator: torch.Generator | None, *, is_exact: bool
+        self, prepared: PreparedCall, streamer: Any, generator: torch.Generator | None, *, is_exact: bool
     ) -> None:
-        self.tokens = script.tokens
+        self.tokens = prepared.tokens
         self.is_finished = False
         self.calls_back = streamer is not None or any(
-            type(one) not in _OWN_CRITERIA for one in script.criteria
+            type(one) not in _OWN_CRITERIA for one in prepared.criteria
         )
-        self._script = script
+        self._script = prepared
         self._streamer = streamer
         self._generator = generator
         self._is_exact = is_exact
         self._is_open = torch.ones(len(self.tokens), dtype=torch.bool, device=self.tokens.device)
         # Without an end token there is no padding, and a row that was stopped runs on beside the others.
-        self._pads = any(hasattr(one, "eos_token_id") for one in script.criteria)
+        self._pads = any(hasattr(one, "eos_token_id") for one in prepared.criteria)
         self.padded_rows: set[int] = set()  # their logits no longer matter
 
     @torch.inference_mode()

@@ -11,45 +11,45 @@ import torch
 from torch import Tensor
 
 from handrail.core.specs import Acceleration
-from handrail.engine.meter import Meter
 from handrail.engine.models.projection import Adapter
+from handrail.engine.stats import StatsReporter
 from handrail.patches.accelerate.decoding import Decoding
-from handrail.patches.accelerate.imprints import Imprint
-from handrail.patches.accelerate.leftovers import trim_heap
-from handrail.patches.accelerate.mirror import Mirror, Reflection
+from handrail.patches.accelerate.dry_run import prepare_call, read_arguments
+from handrail.patches.accelerate.fallback import FallbackError
+from handrail.patches.accelerate.fingerprints import TensorFingerprint
+from handrail.patches.accelerate.native_resources import trim_heap
+from handrail.patches.accelerate.packed_model import PackCacheEntry, PackedModel
 from handrail.patches.accelerate.prompts import build_prompts
-from handrail.patches.accelerate.reasons import UnfitError
-from handrail.patches.accelerate.rehearsal import read_arguments, rehearse
-from handrail.patches.accelerate.relay import Job
-from handrail.patches.accelerate.survey import Survey, take_survey
+from handrail.patches.accelerate.shared_engine import GenerateJob
+from handrail.patches.accelerate.snapshot import ModelSnapshot, take_snapshot
 from handrail.patches.accelerate.yielding import Yielder, may_yield
 from handrail.patches.aliases import Function
-from handrail.patches.turns import Turns
+from handrail.patches.user_code_lock import UserCodeLock
 
 
 @dataclass(frozen=True, slots=True)
-class _Run:
-    mirror: Mirror
-    imprint: Imprint
-    job: Job
+class _EngineCall:
+    packed: PackedModel
+    fingerprint: TensorFingerprint
+    job: GenerateJob
     streamer: Any
     yielder: Yielder | None
     check_callbacks: Callable[[], None] | None
 
     @torch.no_grad()
     def __call__(self) -> Tensor:
-        job, decoding, relay = self.job, self.job.decoding, self.mirror.relay
+        job, decoding, shared_engine = self.job, self.job.decoding, self.packed.shared_engine
         if self.streamer is not None:
             self.streamer.put(decoding.tokens.cpu())
-        with relay.entered(job):
+        with shared_engine.entered(job):
             while not decoding.is_finished:
                 with self.yielder.away() if self.yielder else nullcontext():
-                    relay.wait(job)
+                    shared_engine.wait(job)
                 if decoding.calls_back:
                     decoding.judge()
-        if self.yielder and not self.mirror.is_private and not self.imprint.is_intact:
+        if self.yielder and not self.packed.is_private and not self.fingerprint.is_intact:
             raise RuntimeError("Another request edited the model's weights while generate() was using them.")
-        self.mirror.seen.keep(visual for prompt in job.prompts for visual in prompt.visuals)
+        self.packed.vision_cache.keep(visual for prompt in job.prompts for visual in prompt.visuals)
         if self.streamer is not None:
             self.streamer.end()
         if self.check_callbacks:  # last, or the streamer's reader on another thread would wait for ever
@@ -61,20 +61,24 @@ class Dispatcher:
     """Only the holder of `lock` may use it, and any thread may run the calls that it has planned."""
 
     def __init__(
-        self, acceleration: Acceleration, turns: Turns, meter: Meter, lock: AbstractContextManager[object]
+        self,
+        acceleration: Acceleration,
+        code_lock: UserCodeLock,
+        stats: StatsReporter,
+        lock: AbstractContextManager[object],
     ) -> None:
         self._acceleration = acceleration
-        self._turns = turns
-        self._meter = meter
+        self._code_lock = code_lock
+        self._stats = stats
         self._lock = lock
         self._changed_by_callbacks: WeakSet[Any] = WeakSet()
-        self._reflections: WeakKeyDictionary[Any, Reflection] = WeakKeyDictionary()
+        self._entries: WeakKeyDictionary[Any, PackCacheEntry] = WeakKeyDictionary()
 
     @torch.no_grad()
     def pack(self, model: Any) -> str:
         """Returns how the engine holds it."""
         _check_torch_modes()
-        return self._reflect(model, take_survey(model)).mirror.description
+        return self._find_or_pack(model, take_snapshot(model)).packed.description
 
     @torch.no_grad()
     def plan(
@@ -90,39 +94,41 @@ class Dispatcher:
         """Whatever it raises, `generate` can still be called as if this had not been."""
         _check_torch_modes()
         arguments = read_arguments(generate, model, args, kwargs)
-        survey = take_survey(model)
-        reflection = self._reflect(model, survey)
-        mirror = reflection.mirror
-        script = rehearse(generate, model, arguments)
-        adapters = mirror.adapters.for_rows(survey.lora_layers, len(script.tokens))
-        prompts = build_prompts(script, mirror, model.config, adapters, scope)
+        snapshot = take_snapshot(model)
+        entry = self._find_or_pack(model, snapshot)
+        packed = entry.packed
+        prepared = prepare_call(generate, model, arguments)
+        adapters = packed.adapters.for_rows(snapshot.lora_layers, len(prepared.tokens))
+        prompts = build_prompts(prepared, packed, model.config, adapters, scope)
         yielder = None
         # A call from a callback could not hide what PEFT has hooked to the outer call's model.
-        if may_yield(self._turns) and not is_nested:
-            hooked = [one.module for one in survey.lora_layers.values() if one.names_by_row is not None]
-            yielder = Yielder(self._turns, script.tokens.device, hooked)
+        if may_yield(self._code_lock) and not is_nested:
+            hooked = [one.module for one in snapshot.lora_layers.values() if one.names_by_row is not None]
+            yielder = Yielder(self._code_lock, prepared.tokens.device, hooked)
         streamer = arguments.get("streamer")
         decoding = Decoding(
-            script, streamer, yielder.generator if yielder else None, is_exact=mirror.is_exact
+            prepared, streamer, yielder.generator if yielder else None, is_exact=packed.is_exact
         )
         check = None
-        if _runs_users_code([streamer, *script.criteria]):
+        if _runs_users_code([streamer, *prepared.criteria]):
             if model in self._changed_by_callbacks:
-                raise UnfitError("a streamer or a stopping criterion has changed the model during a call")
+                raise FallbackError("a streamer or a stopping criterion has changed the model during a call")
             if yielder is None:  # otherwise the change may be another request's, which is allowed
-                check = partial(self._check_unchanged, model, reflection, adapters)
-        return _Run(mirror, reflection.imprint, Job(prompts, decoding), streamer, yielder, check)
+                check = partial(self._check_unchanged, model, entry, adapters)
+        return _EngineCall(
+            packed, entry.fingerprint, GenerateJob(prompts, decoding), streamer, yielder, check
+        )
 
     def release_if_moved(self, model: Any) -> None:
-        if (reflection := self._reflections.get(model)) and not reflection.imprint.meets(model.parameters()):
-            del self._reflections[model]
+        if (entry := self._entries.get(model)) and not entry.fingerprint.meets(model.parameters()):
+            del self._entries[model]
 
-    def _check_unchanged(self, model: Any, reflection: Reflection, adapters: list[Adapter | None]) -> None:
+    def _check_unchanged(self, model: Any, entry: PackCacheEntry, adapters: list[Adapter | None]) -> None:
         """transformers would have applied a callback's change from the next token on."""
         with self._lock:
-            with suppress(UnfitError):
-                if reflection.shows(survey := take_survey(model)):
-                    present = reflection.mirror.adapters.for_rows(survey.lora_layers, len(adapters))
+            with suppress(FallbackError):
+                if entry.matches(snapshot := take_snapshot(model)):
+                    present = entry.packed.adapters.for_rows(snapshot.lora_layers, len(adapters))
                     if [one and one.digest for one in present] == [one and one.digest for one in adapters]:
                         return
             self._changed_by_callbacks.add(model)
@@ -131,12 +137,12 @@ class Dispatcher:
             "From now on, its calls with a streamer or a stopping criterion of your own run on transformers."
         )
 
-    def _reflect(self, model: Any, survey: Survey) -> Reflection:
-        if model not in self._reflections or not self._reflections[model].shows(survey):
-            self._reflections.pop(model, None)  # first, so that there are never two copies
-            self._reflections[model] = Reflection(model, survey, self._acceleration, self._meter)
+    def _find_or_pack(self, model: Any, snapshot: ModelSnapshot) -> PackCacheEntry:
+        if model not in self._entries or not self._entries[model].matches(snapshot):
+            self._entries.pop(model, None)  # first, so that there are never two copies
+            self._entries[model] = PackCacheEntry(model, snapshot, self._acceleration, self._stats)
             trim_heap()
-        return self._reflections[model]
+        return self._entries[model]
 
 
 def _runs_users_code(callbacks: list[Any]) -> bool:
@@ -145,8 +151,8 @@ def _runs_users_code(callbacks: list[Any]) -> bool:
 
 def _check_torch_modes() -> None:
     if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
-        raise UnfitError("the call is being traced")
+        raise FallbackError("the call is being traced")
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-        raise UnfitError("autocast is on")
+        raise FallbackError("autocast is on")
     if torch.get_default_dtype() is not torch.float32 or torch.get_default_device().type != "cpu":
-        raise UnfitError("torch's default type or device has been changed")
+        raise FallbackError("torch's default type or device has been changed")

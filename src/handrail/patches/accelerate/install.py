@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING, Any
 from handrail.core.runtime import Front
 from handrail.core.specs import Acceleration
 from handrail.core.upstream import GenerateCalled
-from handrail.engine.meter import Meter
-from handrail.patches.accelerate.leftovers import dismiss_team
-from handrail.patches.accelerate.reasons import UnfitError, raise_if_signalled, reason_for
+from handrail.engine.stats import StatsReporter
+from handrail.patches.accelerate.fallback import FallbackError, raise_if_signalled, reason_for
+from handrail.patches.accelerate.native_resources import release_openmp_threads
 from handrail.patches.aliases import Function, patch_on_import, wrap_method
 from handrail.patches.scopes import Scopes
-from handrail.patches.turns import Turns
+from handrail.patches.user_code_lock import UserCodeLock
 
 if TYPE_CHECKING:
     from handrail.patches.accelerate.dispatch import Dispatcher
@@ -33,7 +33,7 @@ _GENERATION = "transformers.generation.utils"
 _OLDEST_TRANSFORMERS, _NEXT_TRANSFORMERS = (5, 27), (6, 0)
 
 
-class _Progress(threading.local):
+class _ThreadState(threading.local):
     """What generate() is doing on each thread."""
 
     is_falling_back = False
@@ -45,27 +45,27 @@ class Accelerator:
         self,
         acceleration: Acceleration,
         front: Front,
-        turns: Turns,
+        code_lock: UserCodeLock,
         scopes: Scopes,
-        meter: Meter | None = None,
+        stats: StatsReporter | None = None,
     ) -> None:
         self.details: dict[str, str] = {}
         self._acceleration = acceleration
         self._front = front
-        self._turns = turns
+        self._code_lock = code_lock
         self._scopes = scopes
-        self._meter = meter or Meter()
+        self._stats = stats or StatsReporter()
         self._lock = threading.RLock()
         self._dispatcher: Dispatcher | str | None = None  # a text says why there can be none
         self._told: set[str] = set()
-        self._thread = _Progress()
+        self._thread = _ThreadState()
         self._pid = os.getpid()
 
     def prepare(self) -> None:
         """Pack the models that exist by now, so that the first request does not wait for that."""
         outcomes = [f"{type(model).__name__} {self._pack(model)}" for model in _find_models()]
         self.details["accelerate"] = "; ".join(outcomes) or "no model with generate() is loaded yet"
-        dismiss_team()
+        release_openmp_threads()
 
     def patch(self, module: ModuleType) -> None:
         """Is given each module of transformers."""
@@ -133,9 +133,9 @@ class Accelerator:
 
     def _find_dispatcher(self) -> "Dispatcher":
         if self._dispatcher is None:
-            self._dispatcher = _load_dispatcher(self._acceleration, self._turns, self._meter, self._lock)
+            self._dispatcher = _load_dispatcher(self._acceleration, self._code_lock, self._stats, self._lock)
         if isinstance(self._dispatcher, str):
-            raise UnfitError(self._dispatcher)
+            raise FallbackError(self._dispatcher)
         return self._dispatcher
 
     def _with_release(self, apply: Function) -> Function:
@@ -153,15 +153,18 @@ class Accelerator:
 
 
 def install_accelerator(
-    acceleration: Acceleration, front: Front, turns: Turns, scopes: Scopes
+    acceleration: Acceleration, front: Front, code_lock: UserCodeLock, scopes: Scopes
 ) -> Accelerator:
-    accelerator = Accelerator(acceleration, front, turns, scopes, Meter(front.tell))
+    accelerator = Accelerator(acceleration, front, code_lock, scopes, StatsReporter(front.tell))
     patch_on_import(["transformers"], accelerator.patch)
     return accelerator
 
 
 def _load_dispatcher(
-    acceleration: Acceleration, turns: Turns, meter: Meter, lock: AbstractContextManager[object]
+    acceleration: Acceleration,
+    code_lock: UserCodeLock,
+    stats: StatsReporter,
+    lock: AbstractContextManager[object],
 ) -> "Dispatcher | str":
     version = sys.modules["transformers"].__version__
     if not _OLDEST_TRANSFORMERS <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _NEXT_TRANSFORMERS:
@@ -171,7 +174,7 @@ def _load_dispatcher(
     except Exception as error:
         raise_if_signalled(error)
         return f"the engine cannot be imported in this environment ({type(error).__name__}: {error})"
-    return Dispatcher(acceleration, turns, meter, lock)
+    return Dispatcher(acceleration, code_lock, stats, lock)
 
 
 def _find_models() -> list[Any]:

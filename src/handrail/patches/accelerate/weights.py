@@ -11,8 +11,8 @@ from handrail.engine.models.bitsandbytes import with_plain_codes, with_plain_sca
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.interface import Ops
 from handrail.engine.ops.reference import TorchOps
-from handrail.patches.accelerate.reasons import UnfitError
-from handrail.patches.accelerate.survey import Survey
+from handrail.patches.accelerate.fallback import FallbackError
+from handrail.patches.accelerate.snapshot import ModelSnapshot
 from handrail.system import memory
 from handrail.targets.weight_sizes import QUANTISED_BYTES
 
@@ -20,11 +20,11 @@ from handrail.targets.weight_sizes import QUANTISED_BYTES
 class LiveTensors(Mapping[str, Tensor]):
     """It holds no module, so it does not keep the model alive."""
 
-    def __init__(self, survey: Survey, *, copies: bool) -> None:
+    def __init__(self, snapshot: ModelSnapshot, *, copies: bool) -> None:
         self._copies = copies
-        self._tensors = {name: tensor.data for name, tensor in survey.tensors.items()}
+        self._tensors = {name: tensor.data for name, tensor in snapshot.tensors.items()}
         self._rearranged: dict[str, Any] = {}
-        for name, state in survey.quant_states.items():
+        for name, state in snapshot.quant_states.items():
             if getattr(state, "packing_format_for_cpu", False):
                 state = self._rearranged[name] = with_plain_scales(state)
             self._tensors.update({f"{name}.{key}": one for key, one in state.as_dict(packed=True).items()})
@@ -49,12 +49,12 @@ class LiveTensors(Mapping[str, Tensor]):
         return len(self._tensors)
 
 
-def find_device(survey: Survey) -> torch.device:
-    device, *others = {tensor.device for tensor in survey.tensors.values()}
+def find_device(snapshot: ModelSnapshot) -> torch.device:
+    device, *others = {tensor.device for tensor in snapshot.tensors.values()}
     if others:
-        raise UnfitError("its weights are on more than one device")
+        raise FallbackError("its weights are on more than one device")
     if device.type not in ("cpu", "cuda"):
-        raise UnfitError(f"its weights are on the device '{device.type}'")
+        raise FallbackError(f"its weights are on the device '{device.type}'")
     return device
 
 
@@ -71,14 +71,14 @@ def choose_live_ops(weights: Weights, device: torch.device, dtype: torch.dtype, 
     return TorchOps(ops.weights, description, device, dtype, ops.uses_bitsandbytes, borrows=True)
 
 
-def check_room(survey: Survey, weights: Weights) -> None:
+def check_room(snapshot: ModelSnapshot, weights: Weights) -> None:
     """A CPU's packed copy must not get the worker killed."""
     needed = 0.0
-    for name, tensor in survey.tensors.items():
-        if name in survey.quant_states:
+    for name, tensor in snapshot.tensors.items():
+        if name in snapshot.quant_states:
             needed += 2 * tensor.nbytes * QUANTISED_BYTES.get(weights, 5 / 8)
         elif not name.endswith("embed_tokens.weight"):
             is_halved = weights is Weights.AUTO or tensor.dtype is torch.bfloat16
             needed += tensor.numel() * QUANTISED_BYTES.get(weights, 2 if is_halved else 4)
     if needed > memory.memory_limit_bytes() * memory.SHARE_FOR_WEIGHTS - memory.resident_bytes():
-        raise UnfitError(f"there is no room for a packed copy of {needed / 2**20:,.0f} MiB")
+        raise FallbackError(f"there is no room for a packed copy of {needed / 2**20:,.0f} MiB")

@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
-from handrail.patches.compat.fixes import Fixes
+from handrail.patches.compat.fixes import FixLog
 
 _CUDA = re.compile(r"cuda(:\d+)?")
 
 
-class Devices:
-    def __init__(self, fixes: Fixes) -> None:
+class DeviceMapper:
+    def __init__(self, fixes: FixLog) -> None:
         self.stand_in: str | None = None  # None: there is CUDA, or torch has not been imported
         self._fixes = fixes
         self._device_type: Any = None

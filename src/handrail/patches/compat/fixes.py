@@ -11,7 +11,7 @@ logger = logging.getLogger("handrail")
 _OUR_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 
 
-class Fixes:
+class FixLog:
     def __init__(self, folder: Path) -> None:
         self._folder = f"{folder}{os.sep}"
         self._told: dict[tuple[str, str], object] = {}

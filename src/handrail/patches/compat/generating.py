@@ -6,14 +6,14 @@ import sys
 from typing import Any
 
 from handrail.patches.aliases import Function
-from handrail.patches.compat.fixes import Fixes
+from handrail.patches.compat.fixes import FixLog
 
 # None was never a setting of these, as it is of top_k, so it shows that a whole config was unpacked.
 _NEVER_NONE = ("num_beams", "num_return_sequences", "length_penalty")
 _REMOVED_OPTIONS = ("forced_decoder_ids", "generation_kwargs", "_commit_hash", "_original_object_hash")
 
 
-def with_old_defaults(generate: Function, fixes: Fixes) -> Function:
+def with_old_defaults(generate: Function, fixes: FixLog) -> Function:
     """For `generate(**config.to_dict())`, where each unset option now overrides its default with None."""
 
     @functools.wraps(generate)
@@ -33,7 +33,7 @@ def with_old_defaults(generate: Function, fixes: Fixes) -> Function:
     return filled
 
 
-def with_greedy_default(method: Function, fixes: Fixes) -> Function:
+def with_greedy_default(method: Function, fixes: FixLog) -> Function:
     """A pipeline now samples unless it is told not to, and sampling refuses a temperature of 0."""
 
     @functools.wraps(method)

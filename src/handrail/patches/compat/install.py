@@ -6,8 +6,8 @@ from types import ModuleType
 
 from handrail.core.specs import HandlerSpec, RuntimeSpec, TritonSpec
 from handrail.patches.aliases import classes_defined_in, patch_on_import, wrap_method
-from handrail.patches.compat.devices import Devices
-from handrail.patches.compat.fixes import Fixes
+from handrail.patches.compat.devices import DeviceMapper
+from handrail.patches.compat.fixes import FixLog
 from handrail.patches.compat.generating import with_greedy_default, with_old_defaults
 from handrail.patches.compat.hints import stop_suggesting
 from handrail.patches.compat.loading import with_devices, with_fitting_weights
@@ -27,20 +27,20 @@ def install_compat(spec: RuntimeSpec) -> None:
     if not isinstance(spec, HandlerSpec | TritonSpec):
         return
     stop_suggesting()
-    fixes = Fixes(Path(spec.model_folder))
-    devices = Devices(fixes)
+    fixes = FixLog(Path(spec.model_folder))
+    devices = DeviceMapper(fixes)
     patch_on_import(["torch"], functools.partial(_patch_torch, devices=devices))
     patch_on_import(_LOADING_PACKAGES, functools.partial(_patch_loaders, fixes=fixes, devices=devices))
 
 
-def _patch_torch(module: ModuleType, devices: Devices) -> None:
+def _patch_torch(module: ModuleType, devices: DeviceMapper) -> None:
     # The package itself finishes last, with all that it imports in place.
     if module.__name__ == "torch" and devices.find_stand_in(module):
         patch_torch(module, devices)
         patch_cuda_module(module, devices)
 
 
-def _patch_loaders(module: ModuleType, fixes: Fixes, devices: Devices) -> None:
+def _patch_loaders(module: ModuleType, fixes: FixLog, devices: DeviceMapper) -> None:
     placed = functools.partial(with_devices, devices=devices)
     for cls in classes_defined_in(module):
         ancestors = {ancestor.__name__ for ancestor in cls.__mro__}

@@ -6,15 +6,15 @@ import sys
 from typing import Any
 
 from handrail.patches.aliases import Function
-from handrail.patches.compat.devices import Devices
-from handrail.patches.compat.fixes import Fixes
+from handrail.patches.compat.devices import DeviceMapper
+from handrail.patches.compat.fixes import FixLog
 from handrail.system import memory
 
 _QUANTISING_OPTIONS = ("load_in_4bit", "load_in_8bit", "bnb_4bit_", "llm_int8_")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
-def with_devices(function: Function, devices: Devices) -> Function:
+def with_devices(function: Function, devices: DeviceMapper) -> Function:
     """Libraries act on a device's name before torch sees it, so it is translated for them too."""
 
     @functools.wraps(function)
@@ -32,7 +32,7 @@ def with_devices(function: Function, devices: Devices) -> Function:
     return placed
 
 
-def with_fitting_weights(from_pretrained: Function, fixes: Fixes) -> Function:
+def with_fitting_weights(from_pretrained: Function, fixes: FixLog) -> Function:
     @functools.wraps(from_pretrained)
     def fitted(cls: Any, *args: Any, **kwargs: Any) -> Any:
         torch, transformers = sys.modules["torch"], sys.modules["transformers"]
@@ -56,7 +56,7 @@ def with_fitting_weights(from_pretrained: Function, fixes: Fixes) -> Function:
     return fitted
 
 
-def _gather_quantising_options(kwargs: dict[str, Any], transformers: Any, fixes: Fixes) -> None:
+def _gather_quantising_options(kwargs: dict[str, Any], transformers: Any, fixes: FixLog) -> None:
     options = {name: kwargs.pop(name) for name in list(kwargs) if name.startswith(_QUANTISING_OPTIONS)}
     asked = next((name for name in ("load_in_4bit", "load_in_8bit") if options.get(name)), None)
     if asked:

@@ -7,13 +7,13 @@ import re
 from typing import Any
 
 from handrail.patches.aliases import Function
-from handrail.patches.compat.fixes import Fixes
+from handrail.patches.compat.fixes import FixLog
 
 # transformers 5 also takes a picture as a URL, a path or base64.
 _PICTURE_SOURCE = re.compile(r"(https?://|data:image/)\S+|[A-Za-z0-9+/]{64,}=*")
 
 
-def with_either_order(call: Function, fixes: Fixes) -> Function:
+def with_either_order(call: Function, fixes: FixLog) -> Function:
     if list(inspect.signature(call).parameters)[1:3] != ["images", "text"]:
         return call
 

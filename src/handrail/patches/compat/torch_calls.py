@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from handrail.patches.aliases import Function
-from handrail.patches.compat.devices import Devices
+from handrail.patches.compat.devices import DeviceMapper
 
 _FACTORIES = """
     arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_strided eye full full_like
@@ -23,7 +23,7 @@ _TENSOR_FACTORIES = ("new_empty", "new_full", "new_ones", "new_tensor", "new_zer
 _BEFORE_CUDA_STORAGES = 15  # torch restores CPU storages at priority 10, and CUDA's at 20
 
 
-def patch_torch(torch: Any, devices: Devices) -> None:
+def patch_torch(torch: Any, devices: DeviceMapper) -> None:
     _patch_default_device(devices)
     _patch_factories(torch, devices)
     _patch_moves(torch, devices)
@@ -32,7 +32,7 @@ def patch_torch(torch: Any, devices: Devices) -> None:
     torch.Generator = _generator_class(torch.Generator, devices)
 
 
-def _placing(function: Function, devices: Devices, position: int, keyword: str = "device") -> Function:
+def _placing(function: Function, devices: DeviceMapper, position: int, keyword: str = "device") -> Function:
     """For a function whose device comes at `position`, or by `keyword`."""
 
     @functools.wraps(function)
@@ -46,7 +46,7 @@ def _placing(function: Function, devices: Devices, position: int, keyword: str =
     return placed
 
 
-def _creating(factory: Function, devices: Devices) -> Function:
+def _creating(factory: Function, devices: DeviceMapper) -> Function:
     @functools.wraps(factory)
     def placed(*args: Any, **kwargs: Any) -> Any:
         if "device" in kwargs and devices.is_missing(kwargs["device"]):
@@ -58,7 +58,7 @@ def _creating(factory: Function, devices: Devices) -> Function:
     return placed
 
 
-def _patch_default_device(devices: Devices) -> None:
+def _patch_default_device(devices: DeviceMapper) -> None:
     """`with torch.device("cuda")` and `set_default_device`, both from torch 2."""
     with suppress(ImportError):
         module = importlib.import_module("torch.utils._device")
@@ -68,7 +68,7 @@ def _patch_default_device(devices: Devices) -> None:
         module.DeviceContext.__init__ = _placing(module.DeviceContext.__init__, devices, 1)
 
 
-def _patch_factories(torch: Any, devices: Devices) -> None:
+def _patch_factories(torch: Any, devices: DeviceMapper) -> None:
     builtins = torch.jit._builtins
     for name in filter(vars(torch).__contains__, _FACTORIES.split()):
         real = getattr(torch, name)
@@ -82,7 +82,7 @@ def _patch_factories(torch: Any, devices: Devices) -> None:
         setattr(torch.Tensor, name, _creating(getattr(torch.Tensor, name), devices))
 
 
-def _patch_moves(torch: Any, devices: Devices) -> None:
+def _patch_moves(torch: Any, devices: DeviceMapper) -> None:
     def cuda(self: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
         return self.to(devices.place("cuda"), **options)
 
@@ -96,7 +96,7 @@ def _patch_moves(torch: Any, devices: Devices) -> None:
     torch.Tensor.pin_memory = pin_memory
 
 
-def _patch_loading(torch: Any, devices: Devices) -> None:
+def _patch_loading(torch: Any, devices: DeviceMapper) -> None:
     def restore(storage: Any, location: str) -> Any:
         """The location is `map_location`, or else the device that the tensor was saved from."""
         if not devices.is_missing(location):
@@ -110,7 +110,7 @@ def _patch_loading(torch: Any, devices: Devices) -> None:
         cls.cuda = lambda storage, *args, **kwargs: restore(storage, "cuda")
 
 
-def _patch_autocast(torch: Any, devices: Devices) -> None:
+def _patch_autocast(torch: Any, devices: DeviceMapper) -> None:
     real = torch.autocast.__init__
 
     @functools.wraps(real)
@@ -126,7 +126,7 @@ def _patch_autocast(torch: Any, devices: Devices) -> None:
     torch.autocast.__init__ = __init__
 
 
-def _generator_class(real: Any, devices: Devices) -> type:
+def _generator_class(real: Any, devices: DeviceMapper) -> type:
     """A class that C defines cannot be edited, so this one makes its objects and claims them."""
 
     def new(cls: type, device: Any = "cpu") -> Any:

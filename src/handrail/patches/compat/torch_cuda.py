@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from handrail.patches.aliases import Function
-from handrail.patches.compat.devices import Devices
+from handrail.patches.compat.devices import DeviceMapper
 from handrail.system.memory import memory_limit_bytes, resident_bytes
 
 _WITHOUT_EFFECT = (
@@ -27,7 +27,7 @@ _WITHOUT_EFFECT = (
 _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 
 
-def patch_cuda_module(torch: Any, devices: Devices) -> None:
+def patch_cuda_module(torch: Any, devices: DeviceMapper) -> None:
     synchronize = torch.mps.synchronize if devices.stand_in == "mps" else lambda: None
     event, stream = _event_class(synchronize, devices), _stream_class(synchronize, devices)
     answers: dict[str, Callable[[], Any]] = {
@@ -52,7 +52,7 @@ def patch_cuda_module(torch: Any, devices: Devices) -> None:
     _patch_tensor_types(torch, devices)
 
 
-def _answering(name: str, answer: Callable[[], Any], devices: Devices) -> Function:
+def _answering(name: str, answer: Callable[[], Any], devices: DeviceMapper) -> Function:
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         devices.note()
         return answer()
@@ -61,7 +61,7 @@ def _answering(name: str, answer: Callable[[], Any], devices: Devices) -> Functi
     return stand_in
 
 
-def _event_class(synchronize: Callable[[], None], devices: Devices) -> type:
+def _event_class(synchronize: Callable[[], None], devices: DeviceMapper) -> type:
     class Event:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             devices.note()
@@ -85,7 +85,7 @@ def _event_class(synchronize: Callable[[], None], devices: Devices) -> type:
     return Event
 
 
-def _stream_class(synchronize: Callable[[], None], devices: Devices) -> type:
+def _stream_class(synchronize: Callable[[], None], devices: DeviceMapper) -> type:
     class Stream(nullcontext[None]):
         """All work is in one queue, so no stream has another to wait for."""
 
@@ -101,7 +101,7 @@ def _stream_class(synchronize: Callable[[], None], devices: Devices) -> type:
     return Stream
 
 
-def _device_class(devices: Devices) -> type:
+def _device_class(devices: DeviceMapper) -> type:
     class DeviceScope(nullcontext[None]):
         def __init__(self, device: Any) -> None:
             super().__init__()
@@ -110,7 +110,7 @@ def _device_class(devices: Devices) -> type:
     return DeviceScope
 
 
-def _patch_tensor_types(torch: Any, devices: Devices) -> None:
+def _patch_tensor_types(torch: Any, devices: DeviceMapper) -> None:
     """`torch.cuda.FloatTensor` and its kin are looked up late, so that their use can be logged."""
     members = vars(torch.cuda)
     names = {f"{kind}Tensor" for kind in _TENSOR_TYPES}

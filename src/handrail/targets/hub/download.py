@@ -42,14 +42,14 @@ def download_repository(
 
     cached, listing = find_snapshot(repo_id, revision, whole=whole), None
     spare = cached if cached and not cached.missing else None
-    patience = (CACHED_TIMEOUT_S, UPDATE_SILENCE_S) if spare else (LISTING_TIMEOUT_S, math.inf)
+    timeouts_s = (CACHED_TIMEOUT_S, UPDATE_SILENCE_S) if spare else (LISTING_TIMEOUT_S, math.inf)
     try:
         listing = look_up(repo_id, revision, token, cached)
         patterns = list(map(glob.escape, files_to_fetch(listing.files, whole=whole)))
         download = partial(
             snapshot_download, repo_id, revision=listing.commit, allow_patterns=patterns, token=token
         )
-        folder = Path(follow_download(repo_id, lambda bars: download(tqdm_class=bars), *patience))
+        folder = Path(follow_download(repo_id, lambda bars: download(tqdm_class=bars), *timeouts_s))
     except Exception as error:  # which types mean "no network" depends on the Hub client's HTTP library
         if spare:
             if not isinstance(error, errors.OfflineModeIsEnabled):

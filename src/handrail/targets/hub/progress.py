@@ -11,12 +11,12 @@ from typing import Any
 from huggingface_hub import constants
 from huggingface_hub.utils.tqdm import tqdm
 
-from handrail.logs.progress import Step, step, watched_steps
+from handrail.logs.progress import ProgressStep, step, watched_steps
 
 _CHECK_EVERY_S = 0.05
 
 
-class _Pulse:
+class _Watchdog:
     """When the download has to show life again. The client makes its bars once it has listed the files."""
 
     def __init__(self, listing_s: float, silence_s: float) -> None:
@@ -39,7 +39,7 @@ def follow_download(
     repo_id: str, download: Callable[[type[tqdm]], str], listing_s: float, silence_s: float
 ) -> str:
     """`download` is given the class of its progress bars. By itself, it would wait for a listing for ever."""
-    pulse = _Pulse(listing_s, silence_s)
+    watchdog = _Watchdog(listing_s, silence_s)
     folder: Future[str] = Future()
 
     def run(bars: type[tqdm]) -> None:
@@ -51,11 +51,13 @@ def follow_download(
     with step(f"Downloading {repo_id}") as current:
         try:
             # On this thread, the Hub's client would finish its files before it let an interrupt through.
-            threading.Thread(target=run, args=(_bars(current, pulse),), name="download", daemon=True).start()
+            threading.Thread(
+                target=run, args=(_bars(current, watchdog),), name="download", daemon=True
+            ).start()
             while not wait([folder], _CHECK_EVERY_S).done:
-                pulse.check()
+                watchdog.check()
         except (KeyboardInterrupt, TimeoutError):
-            pulse.stopped.set()
+            watchdog.stopped.set()
             with suppress(ImportError):
                 from huggingface_hub.utils._xet import abort_xet_session
 
@@ -64,7 +66,7 @@ def follow_download(
         return folder.result()
 
 
-def _bars(current: Step, pulse: _Pulse) -> type[tqdm]:
+def _bars(current: ProgressStep, watchdog: _Watchdog) -> type[tqdm]:
     """With no command watching, they are the Hub's own, as a notebook expects."""
     is_watched, counting = watched_steps() is not None, threading.Lock()
 
@@ -75,10 +77,10 @@ def _bars(current: Step, pulse: _Pulse) -> type[tqdm]:
             self._bytes, self._counts_bytes = 0, is_watched and options.get("unit") == "B"
             options |= {"disable": True} if is_watched else {"delay": 0.5}  # nothing, if all is in the cache
             super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
-            pulse.beat()
+            watchdog.beat()
 
         def update(self, n: float | None = 1) -> Any:
-            pulse.beat()
+            watchdog.beat()
             if self._counts_bytes and n:
                 with counting:
                     if not current.done_bytes:

@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import EngineSpec
 from handrail.engine.adapters import build_adapter
+from handrail.engine.checkpoint_files import StoredTensors, read_json
 from handrail.engine.models import Network
 from handrail.engine.models.projection import Adapter
-from handrail.engine.stored import StoredTensors, read_json
 
 _Variant = TypeVar("_Variant")
 

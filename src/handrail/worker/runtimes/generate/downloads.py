@@ -9,7 +9,7 @@ from handrail.core.requests import Family, GenerationRequest, Media
 from handrail.core.specs import FetchPolicy
 from handrail.inputs.generation import media_of
 from handrail.media.fetching import Fetcher
-from handrail.media.network import Network
+from handrail.media.network import NetworkAccess
 
 _REQUESTS_WITH_DOWNLOADS = 16
 _FAMILY_WAIT_S = 30.0  # its members come at once, unless their client leaves meanwhile
@@ -41,7 +41,7 @@ class Downloads:
     """Any thread may use it. Building one checks the policy."""
 
     def __init__(self, policy: FetchPolicy) -> None:
-        self._fetcher = Fetcher(policy, Network())
+        self._fetcher = Fetcher(policy, NetworkAccess())
         self._slots = threading.BoundedSemaphore(_REQUESTS_WITH_DOWNLOADS)
         self._lock = threading.Lock()
         self._by_family: dict[Family, _Download] = {}

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer
 
-from handrail.engine.stored import read_json, reading
+from handrail.engine.checkpoint_files import read_json, reading
 from handrail.targets.remote_code import trusts_remote_code
 
 _VOCABULARY = (

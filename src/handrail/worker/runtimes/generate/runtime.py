@@ -21,21 +21,21 @@ from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeReque
 from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.engine.budget import check_memory, divide_cache
-from handrail.engine.engine import Engine, TooLongError, capacity_within, check_length
-from handrail.engine.meter import Meter
-from handrail.engine.models import check_architecture
-from handrail.engine.models.bitsandbytes import check_quantisation
-from handrail.engine.models.checkpoint import Config
-from handrail.engine.models.projection import Adapter
-from handrail.engine.networks import load_drafting, load_network
-from handrail.engine.ops import choose_ops, describe_ops
-from handrail.engine.ops.devices import find_device
-from handrail.engine.stored import (
+from handrail.engine.checkpoint_files import (
     check_remote_code,
     has_template,
     read_config,
     read_json,
 )
+from handrail.engine.engine import Engine, TooLongError, capacity_within, check_length
+from handrail.engine.loader import load_drafting, load_network
+from handrail.engine.models import check_architecture
+from handrail.engine.models.bitsandbytes import check_quantisation
+from handrail.engine.models.checkpoint import Config
+from handrail.engine.models.projection import Adapter
+from handrail.engine.ops import choose_ops, describe_ops
+from handrail.engine.ops.devices import find_device
+from handrail.engine.stats import StatsReporter
 from handrail.engine.vision_cache import VisionCache
 from handrail.media.decoders import Decoders
 from handrail.targets.remote_code import trusts_remote_code
@@ -79,7 +79,7 @@ class _Variant:
 class Generator:
     """Build it on the thread that will call `run`."""
 
-    def __init__(self, spec: EngineSpec, meter: Meter) -> None:
+    def __init__(self, spec: EngineSpec, stats: StatsReporter) -> None:
         folder = Path(spec.folder)
         downloads = Downloads(spec.options.fetching)
         check_remote_code(folder)
@@ -102,7 +102,7 @@ class Generator:
         )
         self._adapters = AdapterShelf(spec, _Variant(None, text, self._prompts, replies), self._adapt)
         self.details["reads"] = _name_inputs(self._adapters.default.text.processor)
-        self._stepper = Stepper(self._engine, meter)
+        self._stepper = Stepper(self._engine, stats)
         self._stopped = threading.Event()
 
     def run(self) -> None:
@@ -206,7 +206,7 @@ def load_generator(spec: EngineSpec, front: Front | None = None) -> Runtime:
 
 def _load_engine_or_fallback(spec: EngineSpec, front: Front | None) -> Runtime:
     try:
-        return _start_engine(spec, Meter(front.tell if front else None))
+        return _start_engine(spec, StatsReporter(front.tell if front else None))
     except _BeyondEngineError as error:
         reason = str(error)
     gc.collect()  # the error's frames hold whatever had been loaded
@@ -215,15 +215,15 @@ def _load_engine_or_fallback(spec: EngineSpec, front: Front | None) -> Runtime:
     return load_fallback(spec, reason)
 
 
-def _start_engine(spec: EngineSpec, meter: Meter) -> Generator:
+def _start_engine(spec: EngineSpec, stats: StatsReporter) -> Generator:
     loaded: Future[Generator] = Future()
-    threading.Thread(target=_load_and_run, args=(spec, meter, loaded), name="engine", daemon=True).start()
+    threading.Thread(target=_load_and_run, args=(spec, stats, loaded), name="engine", daemon=True).start()
     return loaded.result()
 
 
-def _load_and_run(spec: EngineSpec, meter: Meter, loaded: Future[Generator]) -> None:
+def _load_and_run(spec: EngineSpec, stats: StatsReporter, loaded: Future[Generator]) -> None:
     try:
-        generator = Generator(spec, meter)
+        generator = Generator(spec, stats)
     except Exception as error:
         loaded.set_exception(error)
         return

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from handrail.core.errors import HandrailError, internal_error
 from handrail.core.runtime import Call
 from handrail.engine.engine import Engine, Prompt
-from handrail.engine.meter import Meter
 from handrail.engine.sequence import Sequence
+from handrail.engine.stats import StatsReporter
 from handrail.worker.runtimes.generate.replies.reply import Reply
 
 logger = logging.getLogger("handrail")
@@ -31,10 +31,10 @@ def fail_unexpectedly(*calls: Call) -> None:
 class Stepper:
     """`run` owns the engine; any thread may `submit` and `stop`."""
 
-    def __init__(self, engine: Engine, meter: Meter) -> None:
+    def __init__(self, engine: Engine, stats: StatsReporter) -> None:
         self._engine = engine
-        self._meter = meter
-        meter.watch(engine)
+        self._stats = stats
+        stats.watch(engine)
         self._inbox: queue.SimpleQueue[tuple[Job, Callable[[], None]] | None] = queue.SimpleQueue()
         self._replies: dict[Sequence, Reply] = {}
         self._unread: dict[Sequence, Callable[[], None]] = {}
@@ -77,7 +77,7 @@ class Stepper:
             on_prompt_done()
             return
         self._replies[sequence], self._unread[sequence] = job.reply, on_prompt_done
-        self._meter.count_visuals(job.prompt)
+        self._stats.count_visuals(job.prompt)
         job.reply.begin()
 
     def _prompt_done(self, sequence: Sequence) -> None:
@@ -92,4 +92,4 @@ class Stepper:
                 self._prompt_done(sequence)
                 self._engine.remove(sequence)
                 del self._replies[sequence]
-        self._meter.report(is_idle=not self._replies)
+        self._stats.report(is_idle=not self._replies)

@@ -17,7 +17,7 @@ from handrail.worker.runtimes.handler.forms import (
     read_urlencoded,
 )
 from handrail.worker.runtimes.handler.images import ImageReader
-from handrail.worker.runtimes.handler.signatures import detect_media_type
+from handrail.worker.runtimes.handler.magic_bytes import detect_media_type
 
 _FORM = "application/x-www-form-urlencoded"
 _BASE64_TASKS = ("automatic-speech-recognition", "audio-classification")

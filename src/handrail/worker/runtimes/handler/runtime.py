@@ -14,10 +14,10 @@ from handrail.core.requests import HandlerRequest
 from handrail.core.runtime import Call
 from handrail.core.specs import HandlerSpec
 from handrail.worker.runtimes.handler.bodies import parse_body
-from handrail.worker.runtimes.handler.faults import report_returned_error, reporting_exceptions
+from handrail.worker.runtimes.handler.errors import report_returned_error, reporting_exceptions
 from handrail.worker.runtimes.handler.loading import build_handler
 from handrail.worker.runtimes.handler.results import EVENT_STREAM, JSON, negotiate, render_result
-from handrail.worker.runtimes.handler.streams import relay, relay_async
+from handrail.worker.runtimes.handler.streams import send_async_stream, send_stream
 
 
 class HandlerRuntime:
@@ -80,9 +80,9 @@ class HandlerRuntime:
         # Many clients ask for JSON whatever they expect, and each event is JSON.
         negotiate(call.request.accept, [EVENT_STREAM, JSON])
         if isinstance(items, Generator):
-            relay(items, call)
+            send_stream(items, call)
         else:
-            self._wait_for(relay_async(items, call))
+            self._wait_for(send_async_stream(items, call))
 
     def _wait_for(self, awaitable: Awaitable[Any]) -> Any:
         """One loop, so that a session or lock outlives a call. It runs only here, so `asyncio.run` works."""

@@ -6,13 +6,13 @@ from contextlib import aclosing, closing
 
 from handrail.core.events import HandlerItem
 from handrail.core.runtime import Call
-from handrail.worker.runtimes.handler.faults import report_returned_error
+from handrail.worker.runtimes.handler.errors import report_returned_error
 from handrail.worker.runtimes.handler.results import render_json
 
 _CANCEL_POLL_S = 0.05
 
 
-def relay(generator: Generator[object, None, object], call: Call) -> None:
+def send_stream(generator: Generator[object, None, object], call: Call) -> None:
     with closing(generator):
         for item in generator:
             _send(item, call)
@@ -20,7 +20,7 @@ def relay(generator: Generator[object, None, object], call: Call) -> None:
                 return
 
 
-async def relay_async(generator: AsyncGenerator[object, None], call: Call) -> None:
+async def send_async_stream(generator: AsyncGenerator[object, None], call: Call) -> None:
     """A client that leaves also interrupts a generator that is waiting, and may never yield again."""
     sending = asyncio.ensure_future(_send_all(generator, call))
     while not (sending.done() or call.cancelled):

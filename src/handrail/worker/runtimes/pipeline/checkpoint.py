@@ -12,7 +12,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.limits import RequestLimits
 from handrail.core.specs import Weights
 from handrail.engine.budget import check_memory
-from handrail.engine.stored import StoredTensors, check_remote_code
+from handrail.engine.checkpoint_files import StoredTensors, check_remote_code
 from handrail.targets.remote_code import refuse_if_untrusted
 
 

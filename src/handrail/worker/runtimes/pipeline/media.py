@@ -15,7 +15,7 @@ from handrail.media.decoders import Decoders, Video
 from handrail.media.records import Picture
 from handrail.media.shapes import check_aspect_ratio
 from handrail.worker.runtimes.handler.images import too_many_pixels
-from handrail.worker.runtimes.pipeline.samples import decode_in_child
+from handrail.worker.runtimes.pipeline.audio_decoder import decode_in_child
 
 
 class MediaReader:

@@ -19,7 +19,7 @@ from handrail.engine.ops.devices import find_device
 from handrail.media.decoders import Decoders
 from handrail.targets.remote_code import trusts_remote_code
 from handrail.worker.runtimes.handler.runtime import HandlerRuntime
-from handrail.worker.runtimes.pipeline import pictures, sounds, texts
+from handrail.worker.runtimes.pipeline import audio_tasks, text_tasks, vision_tasks
 from handrail.worker.runtimes.pipeline.checkpoint import Checkpoint
 from handrail.worker.runtimes.pipeline.loading import load_transformers_pipeline
 from handrail.worker.runtimes.pipeline.media import MediaReader
@@ -50,7 +50,7 @@ class PipelineRuntime:
         self._handler = HandlerRuntime(
             self._answer,
             checkpoint.limits,
-            task="audio" if checkpoint.task in sounds.TASKS else "",
+            task="audio" if checkpoint.task in audio_tasks.TASKS else "",
             decodes_images=False,
         )
 
@@ -93,15 +93,17 @@ def load_pipeline(spec: PipelineSpec) -> PipelineRuntime:
     )
     max_tokens = spec.limits.max_total_tokens
     transformers.logging.disable_progress_bar()
-    if task := {**texts.TASKS, **pictures.TASKS, **sounds.TASKS}.get(spec.task):
+    if task := {**text_tasks.TASKS, **vision_tasks.TASKS, **audio_tasks.TASKS}.get(spec.task):
         with checkpoint.loading():
             pipeline = load_transformers_pipeline(checkpoint)
-        is_shortened = spec.task in texts.TASKS and texts.shorten_context(pipeline, max_tokens)
+        is_shortened = spec.task in text_tasks.TASKS and text_tasks.shorten_context(pipeline, max_tokens)
         return PipelineRuntime(checkpoint, task, pipeline, is_shortened=is_shortened)
-    from handrail.worker.runtimes.pipeline import sentences  # its library takes seconds to import
+    from handrail.worker.runtimes.pipeline import sentence_tasks  # its library takes seconds to import
 
     with checkpoint.loading():
-        model = sentences.load_sentence_model(checkpoint)
-    embed = partial(sentences.embed, model) if spec.task in EMBEDDING_TASKS else None
-    is_shortened = sentences.shorten_context(model, max_tokens)
-    return PipelineRuntime(checkpoint, sentences.TASKS[spec.task], model, embed, is_shortened=is_shortened)
+        model = sentence_tasks.load_sentence_model(checkpoint)
+    embed = partial(sentence_tasks.embed, model) if spec.task in EMBEDDING_TASKS else None
+    is_shortened = sentence_tasks.shorten_context(model, max_tokens)
+    return PipelineRuntime(
+        checkpoint, sentence_tasks.TASKS[spec.task], model, embed, is_shortened=is_shortened
+    )

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import cast
 
 
-class SideLoop:
+class ModelEventLoop:
     """One event loop for the instance's life, on its own thread, so a model's tasks run between batches."""
 
     def __init__(self) -> None:

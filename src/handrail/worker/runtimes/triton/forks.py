@@ -20,12 +20,12 @@ from handrail.core.runtime import Front
 from handrail.core.upstream import Notice, Question
 from handrail.wire import codec
 from handrail.wire.frames import Ask, Withdraw
-from triton_python_backend_utils._host import Host, Stage
+from triton_python_backend_utils._host import BackendHost, Stage
 
 _Jobs = queue.SimpleQueue[Callable[[], object]]
 
 
-def relay_for_forks(host: Host) -> None:
+def serve_forked_children(host: BackendHost) -> None:
     arrivals, entrance = socket.socketpair(type=socket.SOCK_DGRAM)
     jobs: _Jobs = queue.SimpleQueue()
     _start(partial(_accept, arrivals, host.front, jobs))
@@ -72,7 +72,7 @@ class _ChildFront:
             (self._open_asks.pop(reply.call_id) if reply.final else self._open_asks[reply.call_id])(reply)
 
 
-class _Relay:
+class _ChildProxy:
     """The worker's end for one child. A child that dies has its calls cancelled."""
 
     def __init__(self, connection: socket.socket, front: Front, jobs: _Jobs) -> None:
@@ -121,9 +121,9 @@ def _accept(arrivals: socket.socket, front: Front, jobs: _Jobs) -> None:
     while True:
         for descriptor in socket.recv_fds(arrivals, 1, 1)[1]:
             os.set_inheritable(descriptor, False)
-            relay = _Relay(socket.socket(fileno=descriptor), front, jobs)
-            _start(relay.read)
-            _start(relay.write)
+            proxy = _ChildProxy(socket.socket(fileno=descriptor), front, jobs)
+            _start(proxy.read)
+            _start(proxy.write)
 
 
 def _work_off(jobs: _Jobs) -> None:

@@ -14,11 +14,11 @@ import triton_python_backend_utils as pb_utils
 from handrail.core.errors import HandrailError, internal_error
 from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import TritonSpec
-from handrail.worker.runtimes.triton.forks import relay_for_forks
+from handrail.worker.runtimes.triton.forks import serve_forked_children
 from handrail.worker.runtimes.triton.log import enabled_levels, open_log, release_root_logger
 from handrail.worker.runtimes.triton.runtime import TritonRuntime
 from triton_python_backend_utils import _host
-from triton_python_backend_utils._host import Host, Stage
+from triton_python_backend_utils._host import BackendHost, Stage
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +54,13 @@ def load_triton_model(spec: TritonSpec, front: Front) -> Runtime:
     return runtime
 
 
-def _install_host(spec: TritonSpec, front: Front) -> Host:
+def _install_host(spec: TritonSpec, front: Front) -> BackendHost:
     stage = Stage.COMPLETING_CONFIG if spec.only_completes_config else Stage.LOADING
-    host = Host(front, str(Path(spec.file).parent), enabled_levels(spec.log), open_log(spec.log).write, stage)
+    host = BackendHost(
+        front, str(Path(spec.file).parent), enabled_levels(spec.log), open_log(spec.log).write, stage
+    )
     _host.current = host
-    relay_for_forks(host)
+    serve_forked_children(host)
     return host
 
 

@@ -17,10 +17,10 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Call
 from handrail.core.specs import TritonSpec
 from handrail.patches.compat.hints import suggest_remedy
-from handrail.worker.runtimes.triton.coroutines import SideLoop
+from handrail.worker.runtimes.triton.coroutines import ModelEventLoop
 from handrail.worker.runtimes.triton.requests import ServedRequest
 from handrail.worker.runtimes.triton.rescheduling import Rescheduler
-from triton_python_backend_utils._host import Host, Stage
+from triton_python_backend_utils._host import BackendHost, Stage
 
 logger = logging.getLogger("handrail")
 
@@ -33,7 +33,7 @@ class _WrongReturnError(Exception):
 
 
 class TritonRuntime:
-    def __init__(self, model: Any, spec: TritonSpec, host: Host) -> None:
+    def __init__(self, model: Any, spec: TritonSpec, host: BackendHost) -> None:
         self.details = {"version": str(spec.version), "instance": spec.instance_kind}
         self._model = model
         self._spec = spec
@@ -42,9 +42,9 @@ class TritonRuntime:
         self._is_decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
         is_iterative = bool(config.get("sequence_batching", {}).get("iterative_sequence"))
         self._rescheduler = Rescheduler(host.front, is_iterative)
-        self._side_loop = SideLoop()
+        self._event_loop = ModelEventLoop()
         if inspect.iscoroutinefunction(model.execute):
-            host.batch_threads.add(self._side_loop.thread_id())
+            host.batch_threads.add(self._event_loop.thread_id())
 
     def execute(self, calls: Sequence[Call]) -> None:
         requests = []
@@ -67,7 +67,7 @@ class TritonRuntime:
 
     def is_ready(self) -> bool:
         try:
-            answer = self._side_loop.resolve(self._model.is_ready())
+            answer = self._event_loop.resolve(self._model.is_ready())
             if not isinstance(answer, bool | np.bool_):
                 raise TypeError(f"is_ready() must return a bool, not {type(answer).__name__}")
         except _MODEL_FAILURES:
@@ -88,10 +88,10 @@ class TritonRuntime:
         returned = self._model.execute(list(requests))
         if not self._is_decoupled:
             _send_responses(
-                requests, returned if type(returned) is list else self._side_loop.resolve(returned)
+                requests, returned if type(returned) is list else self._event_loop.resolve(returned)
             )
         elif inspect.isawaitable(returned):
-            self._side_loop.start(self._watch(requests, returned))
+            self._event_loop.start(self._watch(requests, returned))
             return
         else:
             self._check_nothing_returned(returned)

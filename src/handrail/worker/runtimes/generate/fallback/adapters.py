@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.adapters.changes import split_name
 from handrail.engine.adapters.options import ACCEPTED_VALUES, check_rank
+from handrail.engine.checkpoint_files import StoredTensors, read_json, reading
 from handrail.engine.models.bitsandbytes import with_plain_codes, with_plain_scales
-from handrail.engine.stored import StoredTensors, read_json, reading
 
 # Options that alter the base model, act only through PEFT's own `generate`, or import a module by name.
 _ACCEPTED_VALUES: dict[str, tuple[object, ...]] = {

@@ -8,8 +8,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.engine.checkpoint_files import check_remote_code, read_json, reading
 from handrail.engine.engine import TooLongError
-from handrail.engine.stored import check_remote_code, read_json, reading
 from handrail.targets.remote_code import needs_remote_code, trusts_remote_code
 
 # In this order, because a model that sees is often listed as a text model too.

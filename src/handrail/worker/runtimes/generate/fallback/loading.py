@@ -9,8 +9,8 @@ import transformers
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import EngineOptions, Weights
 from handrail.engine.budget import check_memory
+from handrail.engine.checkpoint_files import StoredTensors, reading
 from handrail.engine.ops.devices import find_device, half_type
-from handrail.engine.stored import StoredTensors, reading
 from handrail.worker.runtimes.generate.fallback.architecture import Architecture
 from handrail.worker.runtimes.generate.loaded_weights import reading_unmapped, unmap_weights
 

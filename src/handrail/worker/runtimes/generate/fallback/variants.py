@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from handrail.engine.stored import read_json, reading
+from handrail.engine.checkpoint_files import read_json, reading
 from handrail.worker.runtimes.generate.fallback.adapters import adapt_model
 from handrail.worker.runtimes.generate.fallback.prompts import Prompts
 from handrail.worker.runtimes.generate.fallback.settings import Settings

@@ -11,9 +11,9 @@ import torch
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import Sampling
+from handrail.engine.checkpoint_files import read_json, reading
 from handrail.engine.models.checkpoint import Config
 from handrail.engine.sampling import Sampler
-from handrail.engine.stored import read_json, reading
 
 _FILE = "generation_config.json"
 

@@ -19,7 +19,7 @@ from handrail.worker.runtimes.pipeline.queries import (
     one_or_all,
     read_labels,
 )
-from handrail.worker.runtimes.pipeline.texts import Activation
+from handrail.worker.runtimes.pipeline.text_tasks import Activation
 
 _IMAGE = ("image", "images", "inputs")
 _CLASSES = {"top_k": Count, "function_to_apply": Activation}

@@ -7,31 +7,31 @@ takes nothing from the request and touches only what was empty, it runs once, an
 import ast
 from collections.abc import Iterator
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.hazards.changes import Change, find_changes
 from handrail.check.hazards.generating import may_generate
 from handrail.check.hazards.phases import Phases
-from handrail.check.hazards.sharing import Sharing
+from handrail.check.hazards.sharing import SharingAnalysis
 from handrail.check.program import Function, last_name
-from handrail.check.subject import Subject
 
 
-def find_first_uses(subject: Subject, phases: Phases, sharing: Sharing) -> dict[ast.AST, None]:
+def find_first_uses(analysis: CodeAnalysis, phases: Phases, sharing: SharingAnalysis) -> dict[ast.AST, None]:
     """The nodes of every such block."""
     found: dict[ast.AST, None] = {}
     for node in phases.answering:
-        for guard, block in _guarded_blocks(subject, node):
+        for guard, block in _guarded_blocks(analysis, node):
             nodes = [part for statement in block for part in ast.walk(statement)]
-            if any(map(subject.flow.carries_request, block)) or may_generate(subject, phases, nodes):
+            if any(map(analysis.flow.carries_request, block)) or may_generate(analysis, phases, nodes):
                 continue
             reached = phases.follow(nodes)
-            changes = list(find_changes(subject, phases, sharing, reached))
-            is_shut = any(_shuts(subject, change, guard) for change in changes)
-            if is_shut and all(_was_empty(subject, change, guard, reached) for change in changes):
+            changes = list(find_changes(analysis, phases, sharing, reached))
+            is_shut = any(_shuts(analysis, change, guard) for change in changes)
+            if is_shut and all(_was_empty(analysis, change, guard, reached) for change in changes):
                 found |= dict.fromkeys(nodes)
     return found
 
 
-def _guarded_blocks(subject: Subject, node: ast.AST) -> Iterator[tuple[str, list[ast.stmt]]]:
+def _guarded_blocks(analysis: CodeAnalysis, node: ast.AST) -> Iterator[tuple[str, list[ast.stmt]]]:
     """The statements that run only while something is empty, with the source of that something."""
     if not isinstance(node, ast.If):
         return
@@ -40,7 +40,7 @@ def _guarded_blocks(subject: Subject, node: ast.AST) -> Iterator[tuple[str, list
     if isinstance(getattr(node.test, "op", None), ast.Or) and not all(one and one[1] for one in questions):
         return
     for guard, is_empty in filter(None, questions):
-        function = subject.program.parents[node]
+        function = analysis.program.parents[node]
         if is_empty:
             yield guard, node.body
         elif isinstance(function, Function) and isinstance(node.body[-1], ast.Return) and len(tests) == 1:
@@ -62,17 +62,17 @@ def _asks_if_empty(test: ast.expr) -> tuple[str, bool] | None:
     return None
 
 
-def _shuts(subject: Subject, change: Change, guard: str) -> bool:
-    statement = subject.program.parents[change.node]
+def _shuts(analysis: CodeAnalysis, change: Change, guard: str) -> bool:
+    statement = analysis.program.parents[change.node]
     is_emptied = isinstance(statement, ast.Assign) and _is_empty(statement.value)
     return change.node is change.changed and ast.unparse(change.node) == guard and not is_emptied
 
 
-def _was_empty(subject: Subject, change: Change, guard: str, reached: dict[ast.AST, None]) -> bool:
+def _was_empty(analysis: CodeAnalysis, change: Change, guard: str, reached: dict[ast.AST, None]) -> bool:
     if change.node is change.changed and ast.unparse(change.node) == guard:
         return True
-    holder = subject.flow.holder(change.changed)
-    values = subject.program.assigned(holder)
+    holder = analysis.flow.holder(change.changed)
+    values = analysis.program.assigned(holder)
     is_filled_here = any(value in reached for value in values) and last_name(holder) != "self"
     return is_filled_here and all(value in reached or _is_empty(value) for value in values)
 

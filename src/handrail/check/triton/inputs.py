@@ -4,10 +4,10 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.program import Function, Program, argument, last_name, parameters
-from handrail.check.subject import Subject
-from handrail.check.triton.making import STRING, named_type
-from handrail.check.triton.tensors import Use
+from handrail.check.triton.outputs import STRING, named_type
+from handrail.check.triton.tensors import TensorUse
 from handrail.core.signature import ANY_SIZE
 from handrail.triton.draft import TensorSketch
 
@@ -32,8 +32,8 @@ _BY_NAME = {
 }
 
 
-def sketch_input(subject: Subject, name: str, uses: Sequence[Use]) -> TensorSketch:
-    program = subject.program
+def infer_input(analysis: CodeAnalysis, name: str, uses: Sequence[TensorUse]) -> TensorSketch:
+    program = analysis.program
     seen = {node: dims for use in uses for node, dims in _follow(program, use).items()}
     takers = [_taker(program, node) for node in seen]
     is_text = any(name in _TAKING_BYTES for name, _ in takers)
@@ -49,7 +49,7 @@ def sketch_input(subject: Subject, name: str, uses: Sequence[Use]) -> TensorSket
     return TensorSketch(name, STRING if is_text else guesses[0], dims, is_text, False, is_optional)
 
 
-def allows_absence(program: Program, use: Use) -> bool:
+def allows_absence(program: Program, use: TensorUse) -> bool:
     """Whether the code tests for the input, and goes on without it."""
     tests = [
         test for node, dims in _follow(program, use).items() if not dims and (test := _test_of(program, node))
@@ -59,11 +59,11 @@ def allows_absence(program: Program, use: Use) -> bool:
     return any(not _refuses(test) and (has_default or program.scope(test) not in helpers) for test in tests)
 
 
-def is_tested(program: Program, use: Use) -> bool:
+def is_tested(program: Program, use: TensorUse) -> bool:
     return any(_test_of(program, node) for node, dims in _follow(program, use).items() if not dims)
 
 
-def _follow(program: Program, use: Use) -> dict[ast.AST, Dims]:
+def _follow(program: Program, use: TensorUse) -> dict[ast.AST, Dims]:
     """Every expression that stands for the tensor, its array or a part of that."""
     found: dict[ast.AST, Dims] = {}
     waiting: list[tuple[ast.AST, Dims]] = [(use.calls[0], ())]
@@ -75,7 +75,7 @@ def _follow(program: Program, use: Use) -> dict[ast.AST, Dims]:
     return found
 
 
-def _onward(program: Program, use: Use, node: ast.AST, dims: Dims) -> Iterator[tuple[ast.AST, Dims]]:
+def _onward(program: Program, use: TensorUse, node: ast.AST, dims: Dims) -> Iterator[tuple[ast.AST, Dims]]:
     match parent := program.parents[node]:
         case ast.Attribute(attr=name) if name in _SAME_METHODS:
             yield program.parents[parent], dims

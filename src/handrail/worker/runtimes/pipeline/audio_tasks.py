@@ -25,7 +25,7 @@ from handrail.worker.runtimes.pipeline.queries import (
     one_or_all,
     read_labels,
 )
-from handrail.worker.runtimes.pipeline.texts import Activation
+from handrail.worker.runtimes.pipeline.text_tasks import Activation
 
 _AUDIO = ("audio", "audios", "inputs")
 _CHUNK_S = 30

@@ -13,26 +13,26 @@ import torch
 from torch import Tensor
 
 from handrail.engine.engine import Engine, Prompt
-from handrail.engine.meter import Meter
 from handrail.engine.sequence import Sequence
+from handrail.engine.stats import StatsReporter
 from handrail.patches.accelerate.decoding import Decoding
-from handrail.patches.accelerate.leftovers import dismiss_team
+from handrail.patches.accelerate.native_resources import release_openmp_threads
 
 
 class _Row:
     def __init__(self, engine: Engine, prompt: Prompt) -> None:
         self.cached_tokens = 0
         self.generated_tokens = 0
-        self._mailbox = _Mailbox()
-        self.sequence: Sequence | None = engine.add(prompt, self._mailbox)
+        self._chooser = _DeferredChooser()
+        self.sequence: Sequence | None = engine.add(prompt, self._chooser)
 
     @property
     def is_ready(self) -> bool:
-        return self.sequence is None or self._mailbox.is_fresh
+        return self.sequence is None or self._chooser.is_fresh
 
     def take_logits(self) -> Tensor:
-        self._mailbox.is_fresh = False
-        return self._mailbox.logits
+        self._chooser.is_fresh = False
+        return self._chooser.logits
 
     def append(self, token: int) -> None:
         if self.sequence is not None:
@@ -47,7 +47,7 @@ class _Row:
             self.sequence = None
 
 
-class _Mailbox:
+class _DeferredChooser:
     """A chooser that leaves the choice for when all the rows of the call have their logits."""
 
     logits: Tensor
@@ -57,7 +57,7 @@ class _Mailbox:
         self.logits, self.is_fresh = logits, True
 
 
-class Job:
+class GenerateJob:
     def __init__(self, prompts: list[Prompt], decoding: Decoding) -> None:
         self.prompts = prompts
         self.decoding = decoding
@@ -68,19 +68,19 @@ class Job:
         self.arrived_s = monotonic()
 
 
-class Relay:
-    def __init__(self, engine: Engine, meter: Meter) -> None:
+class SharedEngine:
+    def __init__(self, engine: Engine, stats: StatsReporter) -> None:
         self._engine = engine
-        self._meter = meter
+        self._stats = stats
         self._changed = threading.Condition()
         self._is_driven = False
-        self._jobs: list[Job] = []
-        with meter.generations():  # from zero, so that a rate sees the first
+        self._jobs: list[GenerateJob] = []
+        with stats.generations():  # from zero, so that a rate sees the first
             pass
-        meter.watch(engine)
+        stats.watch(engine)
 
     @contextmanager
-    def entered(self, job: Job) -> Iterator[None]:
+    def entered(self, job: GenerateJob) -> Iterator[None]:
         with self._changed:
             self._jobs.append(job)
         try:
@@ -90,9 +90,9 @@ class Relay:
                 job.is_withdrawn = True
                 if not self._is_driven:
                     self._sweep()
-            dismiss_team()
+            release_openmp_threads()
 
-    def wait(self, job: Job) -> None:
+    def wait(self, job: GenerateJob) -> None:
         """Hand the job over until it is due again, or raise what went wrong with it."""
         if self._wait_or_take_over(job):
             try:
@@ -103,22 +103,22 @@ class Relay:
                     self._is_driven = False
                     self._changed.notify_all()
                 if len(self._jobs) > 1:
-                    dismiss_team()
+                    release_openmp_threads()
         if job.error is not None:
             raise job.error
 
-    def _wait_or_take_over(self, job: Job) -> bool:
+    def _wait_or_take_over(self, job: GenerateJob) -> bool:
         with self._changed:
             job.is_due = job.error is not None
             if self._is_driven:
-                dismiss_team()
+                release_openmp_threads()
             self._changed.wait_for(lambda: job.is_due or not self._is_driven)
             if job.is_due:
                 return False
             self._is_driven = True
             return True
 
-    def _drive(self, own: Job) -> None:
+    def _drive(self, own: GenerateJob) -> None:
         while True:
             with self._changed:
                 self._sweep()
@@ -134,25 +134,25 @@ class Relay:
                 for job in (job for job in jobs if not job.decoding.is_finished):
                     self._end(job, error if job is own else RuntimeError(f"The engine failed: {error!r}"))
 
-    def _attend(self, job: Job) -> None:
+    def _attend(self, job: GenerateJob) -> None:
         try:
             if not job.rows:
                 for prompt in job.prompts:
                     job.rows.append(_Row(self._engine, prompt))
-                    self._meter.count_visuals(prompt)
+                    self._stats.count_visuals(prompt)
             else:
                 self._advance(job)
         except Exception as error:
             self._end(job, error)
 
-    def _advance(self, job: Job) -> None:
+    def _advance(self, job: GenerateJob) -> None:
         for index in job.decoding.padded_rows:
             job.rows[index].leave(self._engine)
         if not all(row.is_ready for row in job.rows):
             return
         tokens = job.decoding.choose(torch.stack([row.take_logits() for row in job.rows]))
         if not job.rows[0].generated_tokens:
-            with self._meter.generations() as counts:
+            with self._stats.generations() as counts:
                 counts.count_first_token(monotonic() - job.arrived_s)
         # The engine goes on with them while the caller judges, so a callback does not cost its call a step.
         for row, token in zip(job.rows, tokens, strict=True):
@@ -164,13 +164,13 @@ class Relay:
         if job.decoding.is_finished:
             self._end(job, None)
 
-    def _end(self, job: Job, error: BaseException | None) -> None:
+    def _end(self, job: GenerateJob, error: BaseException | None) -> None:
         job.error = error
         for row in job.rows:
             row.leave(self._engine)
         self._wake(job)
 
-    def _wake(self, job: Job) -> None:
+    def _wake(self, job: GenerateJob) -> None:
         with self._changed:
             job.is_due = True
             self._changed.notify_all()
@@ -180,10 +180,10 @@ class Relay:
             self._jobs.remove(job)
             for row in job.rows:
                 row.leave(self._engine)
-            with self._meter.generations() as counts:
+            with self._stats.generations() as counts:
                 counts.count_tokens(
                     prompt=sum(len(prompt.tokens) for prompt in job.prompts),
                     cached=sum(row.cached_tokens for row in job.rows),
                     generated=sum(row.generated_tokens for row in job.rows),
                 )
-        self._meter.report(is_idle=not self._jobs)
+        self._stats.report(is_idle=not self._jobs)

@@ -4,7 +4,7 @@ import signal
 import traceback
 
 
-class UnfitError(Exception):
+class FallbackError(Exception):
     """The engine would not reproduce the call. Nothing of the user's has been changed or called yet.
 
     Each message is logged once, so none may hold anything that varies with the request.
@@ -13,7 +13,7 @@ class UnfitError(Exception):
 
 def reason_for(error: Exception) -> str:
     """As a clause for the middle of a sentence."""
-    if isinstance(error, UnfitError):
+    if isinstance(error, FallbackError):
         return str(error)
     cause = str(error).strip().partition("\n")[0].removesuffix(".")
     return f"the engine could not take the model ({type(error).__name__}: {cause})"

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from handrail.core.errors import HandrailError
 from handrail.engine.models import check_architecture
-from handrail.patches.accelerate.reasons import UnfitError
-from handrail.patches.accelerate.tampering import (
+from handrail.patches.accelerate.fallback import FallbackError
+from handrail.patches.accelerate.modifications import (
     check_attention,
     check_class,
     check_functions,
@@ -37,17 +37,17 @@ _IDLE_SETTINGS = {"gradient_checkpointing", "padding_idx", "training"}
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class ModuleInfo:
     kind: type
     settings: dict[str, object]  # such as a norm's epsilon
 
 
 @dataclass(frozen=True, slots=True)
-class Outline:
+class ModelStructure:
     """All but the values. An adapter is no part of it, and a 4-bit layer is a linear layer."""
 
     config: dict[str, Any]
-    parts: dict[str, Part] = field(default_factory=dict)
+    modules: dict[str, ModuleInfo] = field(default_factory=dict)
     tensor_names: list[str] = field(default_factory=list)
 
 
@@ -58,8 +58,8 @@ class LoraLayer:
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
-    outline: Outline
+class ModelSnapshot:
+    structure: ModelStructure
     tensors: dict[str, Tensor] = field(default_factory=dict)
     quant_states: dict[str, Any] = field(default_factory=dict)  # by the name of the 4-bit tensor
     lora_layers: dict[str, LoraLayer] = field(default_factory=dict)
@@ -74,70 +74,72 @@ class Survey:
         return [*self.tensors.values(), *(part for part in parts if isinstance(part, Tensor))]
 
 
-def take_survey(model: Any) -> Survey:
+def take_snapshot(model: Any) -> ModelSnapshot:
     kind = type(model)
     try:
         check_architecture({"model_type": model.config.model_type})
     except HandrailError:
-        raise UnfitError(f"the engine does not have the architecture '{model.config.model_type}'") from None
+        raise FallbackError(
+            f"the engine does not have the architecture '{model.config.model_type}'"
+        ) from None
     if not kind.__module__.startswith("transformers.models."):
-        raise UnfitError("its class is not transformers' own")
+        raise FallbackError("its class is not transformers' own")
     check_global_hooks()
     check_functions()
-    survey = Survey(Outline(_without_idle_options(model.config.to_dict())))
-    _visit("", model, survey)
-    for one in survey.kinds:
+    snapshot = ModelSnapshot(ModelStructure(_without_idle_options(model.config.to_dict())))
+    _visit("", model, snapshot)
+    for one in snapshot.kinds:
         check_class(one)
-    survey.outline.tensor_names.extend(survey.tensors)
-    return survey
+    snapshot.structure.tensor_names.extend(snapshot.tensors)
+    return snapshot
 
 
-def check_against_config(model: Any, outline: Outline) -> None:
+def check_against_config(model: Any, structure: ModelStructure) -> None:
     """The engine builds from the config, so the model must still be what transformers builds from it."""
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         blank = type(model)(copy.deepcopy(model.config)).eval()
-    expected = take_survey(blank).outline
-    for name in [*expected.parts, *outline.parts]:
-        found, wanted = outline.parts.get(name), expected.parts.get(name)
+    expected = take_snapshot(blank).structure
+    for name in [*expected.modules, *structure.modules]:
+        found, wanted = structure.modules.get(name), expected.modules.get(name)
         if found is None or wanted is None:
-            raise UnfitError(f"{describe(name)} has been {'added' if found else 'removed'}")
+            raise FallbackError(f"{describe(name)} has been {'added' if found else 'removed'}")
         if found.kind is not wanted.kind:
-            raise UnfitError(f"{describe(name)} is a {found.kind.__module__}.{found.kind.__name__}")
+            raise FallbackError(f"{describe(name)} is a {found.kind.__module__}.{found.kind.__name__}")
         for key, value in wanted.settings.items():
             if found.settings.get(key) != value:
-                raise UnfitError(f"the {key} of {describe(name)} is not what the config gives")
-    if odd := set(outline.tensor_names) ^ set(expected.tensor_names):
-        raise UnfitError(f"the weight '{min(odd)}' has been added or removed")
+                raise FallbackError(f"the {key} of {describe(name)} is not what the config gives")
+    if odd := set(structure.tensor_names) ^ set(expected.tensor_names):
+        raise FallbackError(f"the weight '{min(odd)}' has been added or removed")
 
 
-def _visit(name: str, module: Any, survey: Survey) -> None:
-    survey.kinds.add(kind := type(module))
+def _visit(name: str, module: Any, snapshot: ModelSnapshot) -> None:
+    snapshot.kinds.add(kind := type(module))
     names_by_row = check_module(name, module)
     origin = (kind.__module__, kind.__name__)
-    if origin in _LORA_LAYERS and name not in survey.lora_layers:
-        survey.lora_layers[name] = LoraLayer(module, names_by_row)
-        _visit(name, module.base_layer, survey)
+    if origin in _LORA_LAYERS and name not in snapshot.lora_layers:
+        snapshot.lora_layers[name] = LoraLayer(module, names_by_row)
+        _visit(name, module.base_layer, snapshot)
         return
     prefix, is_four_bit = f"{name}." if name else "", origin == _FOUR_BIT_LAYER
     if module.training and kind is not nn.Linear and not is_four_bit:
-        raise UnfitError("the model is in training mode; call its eval()")
-    survey.outline.parts[name] = Part(nn.Linear if is_four_bit else kind, _read_settings(module))
+        raise FallbackError("the model is in training mode; call its eval()")
+    snapshot.structure.modules[name] = ModuleInfo(nn.Linear if is_four_bit else kind, _read_settings(module))
     for key, tensor in (*module._parameters.items(), *module._buffers.items()):
         if is_four_bit and key == "weight" and getattr(tensor, "quant_state", None) is not None:
-            survey.quant_states[prefix + key] = tensor.quant_state
+            snapshot.quant_states[prefix + key] = tensor.quant_state
         elif tensor is not None and type(tensor) not in (nn.Parameter, Tensor):
-            raise UnfitError(f"the weight '{prefix}{key}' is a {type(tensor).__name__}")
+            raise FallbackError(f"the weight '{prefix}{key}' is a {type(tensor).__name__}")
         if tensor is not None:
-            survey.tensors[prefix + key] = tensor
+            snapshot.tensors[prefix + key] = tensor
     for key, child in module._modules.items():
         if child is not None:
-            _visit(prefix + key, child, survey)
+            _visit(prefix + key, child, snapshot)
 
 
 def _read_settings(module: Any) -> dict[str, object]:
     if isinstance(module, transformers.PreTrainedModel):
         if (attention := module.config._attn_implementation) not in _ATTENTIONS:
-            raise UnfitError(f"the engine does not know the attention '{attention}'")
+            raise FallbackError(f"the engine does not know the attention '{attention}'")
         check_attention(attention)
         return {}
     if isinstance(module, nn.Linear):

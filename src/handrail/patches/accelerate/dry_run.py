@@ -1,6 +1,6 @@
 """Lets transformers prepare a call as usual, and stops it where it would first run the model.
 
-So defaults, lengths, masks, logits processors and stopping criteria are transformers' own. The rehearsal runs
+So defaults, lengths, masks, logits processors and stopping criteria are transformers' own. This dry run is
 on a stand-in for the model and without the streamer, and leaves no trace.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationConfig
 
-from handrail.patches.accelerate.reasons import UnfitError, raise_if_signalled
+from handrail.patches.accelerate.fallback import FallbackError, raise_if_signalled
 from handrail.patches.aliases import Function
 
 _PICTURE_ARGUMENTS = ("pixel_values", "pixel_attention_mask", "image_sizes")
@@ -42,7 +42,7 @@ _STEPS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Script:
+class PreparedCall:
     """What transformers' decoding loop would have been given."""
 
     tokens: Tensor  # [rows, length]; each prompt is there `config.num_return_sequences` times
@@ -53,27 +53,27 @@ class Script:
     config: Any
 
 
-class _StandIn:
+class _DryRunMixin:
     """Goes ahead of a model's class. Its instances share the model's modules and configs."""
 
     pictures: dict[str, Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        raise UnfitError("this version of transformers runs the model while it prepares a call")
+        raise FallbackError("this version of transformers runs the model while it prepares a call")
 
     def _validate_model_kwargs(self, arguments: dict[str, Any]) -> None:
         super()._validate_model_kwargs(dict(arguments))  # type: ignore[misc]
         for name, value in arguments.items():
             if value is not None and name not in _MODEL_ARGUMENTS:
-                raise UnfitError(f"the engine does not take '{name}'")
+                raise FallbackError(f"the engine does not take '{name}'")
 
     def _validate_generation_mode(self, mode: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         super()._validate_generation_mode(mode, config, *args, **kwargs)  # type: ignore[misc]
         if mode.value not in ("greedy_search", "sample"):
-            raise UnfitError(f"the engine does not do {mode.value.replace('_', ' ')}")
+            raise FallbackError(f"the engine does not do {mode.value.replace('_', ' ')}")
         for option, neutral in _neutral_values().items():
             if option not in _KNOWN_OPTIONS and getattr(config, option) not in neutral:
-                raise UnfitError(f"the engine does not implement '{option}'")
+                raise FallbackError(f"the engine does not implement '{option}'")
 
     def _maybe_prepare_encoder_kwargs_for_generation(
         self, inputs: Tensor, arguments: dict[str, Any], *args: Any, **kwargs: Any
@@ -92,11 +92,13 @@ class _StandIn:
         stopping_criteria: Any,
         generation_config: Any,
         **rest: Any,
-    ) -> Script:
+    ) -> PreparedCall:
         if rest.get("synced_gpus"):
-            raise UnfitError("the engine does not take 'synced_gpus'")
+            raise FallbackError("the engine does not take 'synced_gpus'")
         mask = rest.get("attention_mask")
-        return Script(tokens, mask, self.pictures, logits_processor, stopping_criteria, generation_config)
+        return PreparedCall(
+            tokens, mask, self.pictures, logits_processor, stopping_criteria, generation_config
+        )
 
 
 def read_arguments(
@@ -106,40 +108,40 @@ def read_arguments(
     try:
         bound = inspect.signature(generate).bind(model, *args, **kwargs).arguments
     except TypeError:
-        raise UnfitError("transformers refuses the call's arguments") from None
+        raise FallbackError("transformers refuses the call's arguments") from None
     for name, value in bound.items():
         is_off = value is None or value is False or (isinstance(value, list) and not value)
         if name not in _CALL_ARGUMENTS and not is_off:
-            raise UnfitError(f"the engine does not take '{name}'")
+            raise FallbackError(f"the engine does not take '{name}'")
     if kwargs.get("cache_implementation") not in _CACHES:
-        raise UnfitError("the engine does not implement 'cache_implementation'")
+        raise FallbackError("the engine does not implement 'cache_implementation'")
     others: dict[str, Any] = bound.pop("kwargs", {})
     del bound["self"]
     return bound | others
 
 
-def rehearse(generate: Function, model: Any, arguments: dict[str, Any]) -> Script:
+def prepare_call(generate: Function, model: Any, arguments: dict[str, Any]) -> PreparedCall:
     kind: type = type(model)
-    stand_in: Any = object.__new__(_stand_in_class(kind))
+    stand_in: Any = object.__new__(_dry_run_class(kind))
     vars(stand_in).update(vars(model))
     try:
         # Processors hold on to these, and with --overlap the user's code runs on meanwhile.
         copies = {name: copy.deepcopy(arguments[name]) for name in arguments.keys() & _COPIED_ARGUMENTS}
-        script: Script = generate(stand_in, **{**arguments, **copies, "streamer": None})
-    except UnfitError:
+        prepared: PreparedCall = generate(stand_in, **{**arguments, **copies, "streamer": None})
+    except FallbackError:
         raise
     except Exception as error:
         raise_if_signalled(error)
-        raise UnfitError("transformers refuses the call's arguments") from None
-    return script
+        raise FallbackError("transformers refuses the call's arguments") from None
+    return prepared
 
 
 @functools.cache
-def _stand_in_class(kind: type) -> type:
+def _dry_run_class(kind: type) -> type:
     for step in (*_STEPS, "_sample"):
         if not hasattr(kind, step):
-            raise UnfitError(f"this version of transformers has no '{step}'")
-    return type(kind.__name__, (_StandIn, kind), {"__module__": kind.__module__})
+            raise FallbackError(f"this version of transformers has no '{step}'")
+    return type(kind.__name__, (_DryRunMixin, kind), {"__module__": kind.__module__})
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Turns:
+class UserCodeLock:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._holder: int | None = None
@@ -17,7 +17,7 @@ class Turns:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Wait for the turn, and keep it for the block."""
+        """Wait for the lock, and keep it for the block."""
         with self._lock:
             self._holder = threading.get_ident()
             try:

@@ -14,7 +14,7 @@ _SATURATED_CPU = 0.8
 
 
 @dataclass(frozen=True, slots=True)
-class Spread:
+class Percentiles:
     mean: float
     p50: float
     p90: float
@@ -23,14 +23,14 @@ class Spread:
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class FailureCount:
     cause: str
     count: int
     example: str
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class BenchReport:
     """Every figure but `failures` is of the requests that succeeded. None is "not measured"."""
 
     requests: int
@@ -40,17 +40,17 @@ class Report:
     prompt_tokens_per_second: float | None
     output_tokens: int | None
     output_tokens_per_second: float | None
-    latency_ms: Spread | None
-    first_token_ms: Spread | None
-    between_tokens_ms: Spread | None
-    between_chunks_ms: Spread | None
-    failures: tuple[Failure, ...]
+    latency_ms: Percentiles | None
+    first_token_ms: Percentiles | None
+    between_tokens_ms: Percentiles | None
+    between_chunks_ms: Percentiles | None
+    failures: tuple[FailureCount, ...]
     client_cpu: float
     client_saturated: bool
     interrupted: bool
 
 
-class Tally:
+class SampleStats:
     """Keeps bare numbers: a heap of samples would bring the collector's pauses into the latencies."""
 
     def __init__(self) -> None:
@@ -80,12 +80,12 @@ class Tally:
         self._failures[error.cause] += 1
         self._examples.setdefault(error.cause, error.detail)
 
-    def report(self, seconds: float, *, client_cpu: float, interrupted: bool) -> Report:
+    def report(self, seconds: float, *, client_cpu: float, interrupted: bool) -> BenchReport:
         requests = len(self._latencies)
         prompt_tokens, output_tokens = (
             (self._prompt_tokens, self._output_tokens) if requests else (None, None)
         )
-        return Report(
+        return BenchReport(
             requests=requests,
             seconds=seconds,
             requests_per_second=_rate(requests, seconds),
@@ -93,12 +93,13 @@ class Tally:
             prompt_tokens_per_second=_rate(prompt_tokens, seconds),
             output_tokens=output_tokens,
             output_tokens_per_second=_rate(output_tokens, seconds),
-            latency_ms=_spread_ms(self._latencies),
-            first_token_ms=_spread_ms(self._first_tokens),
-            between_tokens_ms=_spread_ms(self._token_gaps),
-            between_chunks_ms=_spread_ms(self._chunk_gaps),
+            latency_ms=_percentiles_ms(self._latencies),
+            first_token_ms=_percentiles_ms(self._first_tokens),
+            between_tokens_ms=_percentiles_ms(self._token_gaps),
+            between_chunks_ms=_percentiles_ms(self._chunk_gaps),
             failures=tuple(
-                Failure(cause, count, self._examples[cause]) for cause, count in self._failures.most_common()
+                FailureCount(cause, count, self._examples[cause])
+                for cause, count in self._failures.most_common()
             ),
             client_cpu=client_cpu,
             client_saturated=client_cpu >= _SATURATED_CPU,
@@ -115,9 +116,9 @@ def _rate(count: int | None, seconds: float) -> float | None:
     return count / seconds if count is not None and seconds else None
 
 
-def _spread_ms(times_s: Sequence[float]) -> Spread | None:
+def _percentiles_ms(times_s: Sequence[float]) -> Percentiles | None:
     """Percentiles are by nearest rank, so each is a time that was seen."""
     if not (times := sorted(time * 1000 for time in times_s)):
         return None
     ranks = (math.ceil(len(times) * percent / 100) for percent in (50, 90, 99, 100))
-    return Spread(math.fsum(times) / len(times), *(times[rank - 1] for rank in ranks))
+    return Percentiles(math.fsum(times) / len(times), *(times[rank - 1] for rank in ranks))

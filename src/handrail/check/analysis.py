@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from handrail.check.findings import Finding, Kind, Severity
-from handrail.check.flow import Flow
+from handrail.check.flow import RequestFlow
 from handrail.check.machine import Conditions
 from handrail.check.packages import Packages
 from handrail.check.program import Function, Program
-from handrail.check.values import Values
+from handrail.check.values import ValueResolver
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class CodeAnalysis:
     folder: Path
     hub_id: str | None  # set if the folder is a copy without the weights
     program: Program
-    values: Values
-    flow: Flow
+    values: ValueResolver
+    flow: RequestFlow
     packages: Packages
     conditions: Conditions
     lineage: list[ast.ClassDef]  # the class that is served, then its ancestors among the model's own

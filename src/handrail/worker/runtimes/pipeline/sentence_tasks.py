@@ -25,7 +25,7 @@ from handrail.worker.runtimes.pipeline.queries import (
     one_or_all,
     read_texts,
 )
-from handrail.worker.runtimes.pipeline.texts import VECTOR_OPTIONS, check_fit
+from handrail.worker.runtimes.pipeline.text_tasks import VECTOR_OPTIONS, check_fit
 
 
 def load_sentence_model(checkpoint: Checkpoint) -> Any:

@@ -4,26 +4,26 @@ from dataclasses import astuple
 
 import pytest
 
-from handrail.bench.answers import read_answer
-from handrail.bench.connection import Answer
-from handrail.bench.figures import Failure, Tally
-from handrail.bench.options import Load, plan_load
-from handrail.bench.prompts import Prompts
+from handrail.bench.connection import ClientResponse
+from handrail.bench.options import LoadProfile, plan_load
+from handrail.bench.prompts import PromptGenerator
+from handrail.bench.responses import read_answer
+from handrail.bench.statistics import FailureCount, SampleStats
 from handrail.bench.targets import RequestError, Sample
 from handrail.cli.bench import render
 
 
 def report_on(*outcomes, seconds=2, client_cpu=0.1):
-    tally = Tally()
+    stats = SampleStats()
     for outcome in outcomes:
-        (tally.add if isinstance(outcome, Sample) else tally.fail)(outcome)
-    return tally.report(seconds, client_cpu=client_cpu, interrupted=False)
+        (stats.add if isinstance(outcome, Sample) else stats.fail)(outcome)
+    return stats.report(seconds, client_cpu=client_cpu, interrupted=False)
 
 
 def stream(*pieces):
     """The pieces arrive at 1 s, 2 s and so on."""
     headers = {b"content-type": b"text/event-stream; charset=utf-8"}
-    return read_answer(Answer(0, 9, 200, headers, list(enumerate(pieces, 1))))
+    return read_answer(ClientResponse(0, 9, 200, headers, list(enumerate(pieces, 1))))
 
 
 def test_percentiles_are_by_nearest_rank():
@@ -53,7 +53,7 @@ def test_tokens_are_not_totalled_when_an_answer_has_no_count():
 def test_failures_are_counted_by_cause_and_touch_no_other_figure():
     errors = [RequestError("timed out"), RequestError("HTTP 503", "full"), RequestError("HTTP 503", "later")]
     report = report_on(Sample(0, 1), *errors)
-    assert report.failures == (Failure("HTTP 503", 2, "full"), Failure("timed out", 1, ""))
+    assert report.failures == (FailureCount("HTTP 503", 2, "full"), FailureCount("timed out", 1, ""))
     assert (report.requests_per_second, report.latency_ms.mean) == (0.5, 1000)
     assert "2 failed, HTTP 503: full" in render(report_on(*errors))
 
@@ -85,14 +85,14 @@ def test_a_stream_that_ends_badly_is_a_failure(last, message):
 
 
 def test_prompts_have_their_length_and_differ_from_their_start_and_between_runs():
-    texts = list(map(Prompts(40).text, range(3000)))
+    texts = list(map(PromptGenerator(40).text, range(3000)))
     assert {len(text.split()) for text in texts} == {40}
     assert len({tuple(text.split()[:2]) for text in texts}) == 3000
-    assert Prompts(40).text(0) != texts[0]
-    assert len(Prompts(2).text(0).split()) == 2
+    assert PromptGenerator(40).text(0) != texts[0]
+    assert len(PromptGenerator(2).text(0).split()) == 2
 
 
 def test_a_run_has_both_bounds_unless_one_is_given():
-    assert plan_load(1, None, None) == Load(1, 100_000, 10, 120)
-    assert plan_load(1, 5, None) == Load(1, 5, None, 120)
-    assert plan_load(1, None, 600) == Load(1, None, 600, 600)
+    assert plan_load(1, None, None) == LoadProfile(1, 100_000, 10, 120)
+    assert plan_load(1, 5, None) == LoadProfile(1, 5, None, 120)
+    assert plan_load(1, None, 600) == LoadProfile(1, None, 600, 600)

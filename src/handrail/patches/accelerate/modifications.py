@@ -11,7 +11,7 @@ from torch import nn
 from transformers import GenerationMixin, cache_utils, masking_utils, modeling_rope_utils, modeling_utils
 from transformers.integrations import sdpa_attention
 
-from handrail.patches.accelerate.reasons import UnfitError
+from handrail.patches.accelerate.fallback import FallbackError
 
 _LIBRARIES = {
     *("bitsandbytes", "handrail", "huggingface_hub", "kernels", "peft", "torch", "transformers"),
@@ -33,7 +33,7 @@ _SHARED_CODE = (
 
 def check_global_hooks() -> None:
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
-        raise UnfitError("a forward hook is registered for all modules")
+        raise FallbackError("a forward hook is registered for all modules")
 
 
 def check_functions() -> None:
@@ -47,7 +47,7 @@ def check_functions() -> None:
     # A default device is a mode too, and is checked by its value.
     for mode in torch.overrides._get_current_function_mode_stack():
         if type(mode).__module__ != "torch.utils._device":
-            raise UnfitError(f"the torch function mode {type(mode).__name__} is on")
+            raise FallbackError(f"the torch function mode {type(mode).__name__} is on")
 
 
 def check_attention(name: str) -> None:
@@ -57,7 +57,7 @@ def check_attention(name: str) -> None:
 
 def check_class(kind: Any) -> None:
     if not isinstance(kind.forward, FunctionType):
-        raise UnfitError(f"{kind.__name__}.forward has been replaced")
+        raise FallbackError(f"{kind.__name__}.forward has been replaced")
     # A wrapper around generate() has run by now.
     _check_members(f"{kind.__name__} or its module", (one for one in _members(kind) if one[0] != "generate"))
 
@@ -70,12 +70,12 @@ def check_module(name: str, module: nn.Module) -> list[str] | None:
         if callable(value := vars(module)[key]):
             is_restored = getattr(value, "__func__", None) is getattr(kind, key) and value.__self__ is module
             if not is_restored:
-                raise UnfitError(f"'{key}' has been replaced on {describe(name)}")
+                raise FallbackError(f"'{key}' has been replaced on {describe(name)}")
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
         if isinstance(hook, partial) and _is_named(hook.func, "_adapter_names_pre_forward_hook"):
             adapter_names = list(hook.keywords["adapter_names"])
         elif not _is_named(hook, *_IDLE_HOOKS):
-            raise UnfitError(f"{describe(name)} has a forward hook")
+            raise FallbackError(f"{describe(name)} has a forward hook")
     return adapter_names
 
 
@@ -86,7 +86,7 @@ def describe(name: str) -> str:
 def _check_members(owner: str, members: Iterable[tuple[str, object]]) -> None:
     for name, member in members:
         if callable(member) and not isinstance(member, type) and not _is_from_library(member):
-            raise UnfitError(f"'{name}' has been replaced in {owner}")
+            raise FallbackError(f"'{name}' has been replaced in {owner}")
 
 
 @cache

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from handrail.patches.accelerate.imprints import Imprint
+from handrail.patches.accelerate.fingerprints import TensorFingerprint
 
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
 
@@ -22,13 +22,13 @@ GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(
 def test_the_last_bit_of_any_one_value_is_seen(cut, device):
     tensor = cut(torch.randn(9001, device=device).bfloat16())
     tensors = [tensor, tensor, torch.empty(0, 3, device=device), torch.full([2], torch.nan, device=device)]
-    imprint, bits = Imprint(tensors), tensor.data.view(torch.int16)
+    fingerprint, bits = TensorFingerprint(tensors), tensor.data.view(torch.int16)
     places = torch.ones_like(tensor).nonzero().tolist()
     for place in map(tuple, places[:9] + places[::41] + places[-9:]):
         bits[place] ^= 1
-        assert not imprint.matches(tensors)
+        assert not fingerprint.matches(tensors)
         bits[place] ^= 1
-        assert imprint.matches(tensors)
+        assert fingerprint.matches(tensors)
 
 
 def swap(matrix, first, second):
@@ -49,6 +49,6 @@ def swap(matrix, first, second):
 )
 def test_an_edit_that_keeps_the_sum_is_seen(edit):
     matrix = torch.randn(5000, 256)
-    imprint = Imprint([matrix])
+    fingerprint = TensorFingerprint([matrix])
     edit(matrix.data)
-    assert not imprint.is_intact
+    assert not fingerprint.is_intact

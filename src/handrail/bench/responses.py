@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from handrail.bench.connection import Answer
+from handrail.bench.connection import ClientResponse
 from handrail.bench.targets import RequestError, Sample
 
 # A whole answer that has none of these keys is not parsed, as it may be megabytes of numbers.
@@ -20,7 +20,7 @@ _OUTPUT_TOKENS = ("completion_tokens", "generated_tokens", "num_output_tokens")
 _MAX_TOKENS = 2**32
 
 
-def read_answer(answer: Answer) -> Sample:
+def read_answer(answer: ClientResponse) -> Sample:
     if not 200 <= answer.status < 300:
         detail = _error_in(parse(answer.body)) or answer.body[:1000].decode(errors="replace").strip()
         raise RequestError(f"HTTP {answer.status}", detail)
@@ -49,7 +49,7 @@ def parse(text: bytes) -> Any:
     return None
 
 
-def _events(answer: Answer) -> Iterator[tuple[float, bytes]]:
+def _events(answer: ClientResponse) -> Iterator[tuple[float, bytes]]:
     """The data of each server-sent event, with the time at which its last byte came."""
     unended = bytearray()
     data: list[bytes] = []

@@ -14,7 +14,7 @@ _ROW_WORDS = 1021  # a prime, so that the checksum's rows and columns do not lin
 _CPU_BLOCK_ROWS = 512  # 4 MiB, which the second sum finds in the cache
 
 
-class Imprint:
+class TensorFingerprint:
     """Addresses, torch's counts of edits, and a checksum of the values.
 
     It keeps the tensors' memory alive, so a replacement can never turn up at the same address.
@@ -24,7 +24,7 @@ class Imprint:
         self._stamps = _stamp(tensors)
         self._aliases = [tensor.detach() for tensor in tensors]  # these share the counts
         distinct = dict(zip(self._stamps, tensors, strict=True))  # tied weights come twice
-        self._grids = [_Grid(tensor.data) for tensor in distinct.values()]
+        self._grids = [_ChecksumGrid(tensor.data) for tensor in distinct.values()]
         self._device = tensors[0].device
         self._checksum = self._read_checksum()
 
@@ -45,7 +45,7 @@ class Imprint:
         return torch.cat([part.to(self._device) for grid in self._grids for part in grid.read()])
 
 
-class _Grid:
+class _ChecksumGrid:
     """A tensor's memory as rows of 64-bit integers, and the bytes before and after those.
 
     Integer sums are exact. To leave them all as they were, an edit would have to cancel out in every row and

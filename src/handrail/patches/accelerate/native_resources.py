@@ -6,7 +6,7 @@ _PROCESS = ctypes.CDLL(None)
 _SOFTLY = 1  # omp_pause_soft
 
 
-def dismiss_team() -> None:
+def release_openmp_threads() -> None:
     """End this thread's OpenMP team; the next kernel starts another.
 
     Once the teams of all threads outnumber the cores, OpenMP puts them to sleep between kernels, which slows

@@ -3,9 +3,9 @@
 import ast
 from collections.abc import Iterator, Sequence
 
+from handrail.check.analysis import CodeAnalysis
 from handrail.check.program import Program, argument, last_name
-from handrail.check.subject import Subject
-from handrail.check.triton.tensors import Use
+from handrail.check.triton.tensors import TensorUse
 from handrail.core.signature import ANY_SIZE
 from handrail.triton.draft import TensorSketch
 
@@ -25,8 +25,8 @@ _MAKING_TEXT = ("dumps", "encode", "decode", "str", "repr", "join", "format")
 _KEEPING = ("astype", "reshape", "copy", "cpu", "detach", "numpy", "to", "contiguous")
 
 
-def sketch_output(subject: Subject, name: str, uses: Sequence[Use]) -> TensorSketch:
-    program = subject.program
+def infer_output(analysis: CodeAnalysis, name: str, uses: Sequence[TensorUse]) -> TensorSketch:
+    program = analysis.program
     types, shapes = [], []
     for use in uses:
         steps = [
@@ -57,7 +57,9 @@ def named_type(program: Program, call: ast.Call) -> str | None:
     return None
 
 
-def _history(program: Program, use: Use, node: ast.expr | None, seen: set[ast.AST]) -> Iterator[ast.expr]:
+def _history(
+    program: Program, use: TensorUse, node: ast.expr | None, seen: set[ast.AST]
+) -> Iterator[ast.expr]:
     """The expressions that the array has been, the latest first."""
     if node is None or node in seen:
         return

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _INTERVAL_S = 0.25  # between reports while an engine is busy
 
 
-class Meter:
+class StatsReporter:
     """Any thread may use it. Without `tell` it only counts."""
 
     def __init__(self, tell: Callable[[Usage], None] | None = None) -> None:

@@ -10,7 +10,7 @@ _PIECE_BYTES = 2**18
 
 
 @dataclass(frozen=True, slots=True)
-class Allowance:
+class FetchLimits:
     max_bytes: int
     too_large: str  # the message for passing `max_bytes`
     deadline: float  # on the monotonic clock
