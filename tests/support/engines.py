@@ -17,6 +17,7 @@ from handrail.engine.scheduler import Capacity
 from handrail.engine.vision_cache import VisionCache
 from handrail.engine.visual import Visual
 from handrail.worker.runtimes.generate.downloads import Downloads
+from handrail.worker.runtimes.generate.preparation import Preparation
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.prompts import PromptBuilder
 from handrail.worker.runtimes.generate.tokens import TextEncoder
@@ -62,7 +63,7 @@ def prompt_maker(folder, engine, decoders):
 
     def build(*parts):
         with ExitStack() as held:
-            return builder.build(GenerationRequest((Message("user", parts),)), None, lambda: False, held)
+            return builder.build(Preparation(GenerationRequest((Message("user", parts),))), None, held)
 
     return build
 

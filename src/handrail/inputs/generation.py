@@ -5,8 +5,16 @@ from dataclasses import replace
 from typing import TypedDict
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import RequestLimits, past_limit
-from handrail.core.requests import ChatEnding, GenerationRequest, MarkedText, Media, Modality, Sampling
+from handrail.core.limits import MAX_PROMPT_CHARACTERS, RequestLimits, past_limit
+from handrail.core.requests import (
+    ChatEnding,
+    GenerationRequest,
+    MarkedText,
+    Media,
+    Modality,
+    Sampling,
+    TokenIds,
+)
 from handrail.inputs.base64_text import decode_base64
 
 
@@ -97,8 +105,29 @@ def media_of(request: GenerationRequest) -> list[Media]:
     return [part for message in messages for part in message.parts if isinstance(part, Media)]
 
 
+def count_characters(request: GenerationRequest) -> int:
+    """Of all the text in the prompt, with the URLs of its media."""
+    match request.prompt:
+        case str(text) | MarkedText(text):
+            count = len(text)
+        case TokenIds():
+            count = 0
+        case messages:
+            texts: list[str] = []
+            for message in messages:
+                texts += (message.role, message.name, message.reasoning, message.tool_call_id)
+                texts += [part for part in message.parts if isinstance(part, str)]
+                for call in message.tool_calls:
+                    texts += (call.id, call.name, call.arguments_json)
+            count = sum(map(len, texts))
+    return count + sum(len(item.url) for item in media_of(request))
+
+
 def check_limits(request: GenerationRequest, limits: RequestLimits) -> None:
     """Those that need neither a tokenizer nor a decoder."""
+    if (count := count_characters(request)) > MAX_PROMPT_CHARACTERS:
+        message = f"The prompt has {count} characters; the limit is {MAX_PROMPT_CHARACTERS}."
+        raise HandrailError(message, ErrorCode.TOO_LONG)
     media = media_of(request)
     if len(media) > limits.max_media_items:
         found = f"The request has {len(media):,} images and videos"

@@ -20,6 +20,7 @@ from transformers.utils import chat_template_utils
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import ChatEnding, GenerationRequest, Media, Message, ToolCall
 from handrail.inputs.generation import ending_of
+from handrail.worker.runtimes.generate.preparation import IsCancelled, check_cancelled
 from handrail.worker.runtimes.generate.replies.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from handrail.worker.runtimes.generate.replies.tools import (
     ID_CHARACTERS,
@@ -44,7 +45,7 @@ class ChatTemplate:
         self._special_tokens = dict(getattr(templater, "tokenizer", templater).special_tokens_map)
         self._takes_parts = cache(self._probe_parts)
 
-    def render(self, request: GenerationRequest) -> str:
+    def render(self, request: GenerationRequest, is_cancelled: IsCancelled = lambda: False) -> str:
         assert isinstance(request.prompt, tuple)
         tools = offered_tools(request)
         if not (source := template_of(self._templater, has_tools=bool(tools))):
@@ -53,7 +54,7 @@ class ChatTemplate:
                 "or from Python with chat=False."
             )
         try:
-            return self._render(source, request, tools)
+            return self._render(source, request, tools, is_cancelled)
         except HandrailError:
             raise
         except Exception as error:
@@ -61,7 +62,9 @@ class ChatTemplate:
             cause = str(error)[:_MOST_ERROR_CHARACTERS].rstrip(".")
             raise HandrailError(f"The model's chat template refused the messages: {cause}.") from error
 
-    def _render(self, source: str, request: GenerationRequest, tools: list[Any]) -> str:
+    def _render(
+        self, source: str, request: GenerationRequest, tools: list[Any], is_cancelled: IsCancelled
+    ) -> str:
         assert isinstance(request.prompt, tuple)
         messages, arguments, variables = request.prompt, self._arguments(request), _variables_of(source)
         uses_tools = tools or any(message.tool_calls or message.role == "tool" for message in messages)
@@ -72,7 +75,7 @@ class ChatTemplate:
         effort = _effort_arguments(request.reasoning_effort, variables)
         options = {"tools": tools or None, **_ending_options(request), **effort, **read}
         # transformers renders without limits, but only it knows what each processor does to a chat first.
-        self._rehearse(source, chat, options)
+        self._rehearse(source, chat, options, is_cancelled)
         text = str(self._templater.apply_chat_template(chat, tokenize=False, **options))
         text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
         for name, value in arguments.items():
@@ -96,10 +99,17 @@ class ChatTemplate:
             raise HandrailError(f"'{min(reserved)}' is set by the server, and is no template argument.")
         return arguments
 
-    def _rehearse(self, source: str, chat: list[dict[str, Any]], options: dict[str, Any]) -> str:
+    def _rehearse(
+        self,
+        source: str,
+        chat: list[dict[str, Any]],
+        options: dict[str, Any],
+        is_cancelled: IsCancelled = lambda: False,
+    ) -> str:
         deadline = time.monotonic() + RENDER_TIMEOUT_S
 
         def check_time() -> None:
+            check_cancelled(is_cancelled)
             if time.monotonic() > deadline:
                 raise HandrailError(f"The model's chat template took over {RENDER_TIMEOUT_S:g} seconds.")
 

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from handrail.core.errors import HandrailError
 from handrail.core.limits import MAX_DECODED_BYTES
-from handrail.core.requests import GenerationRequest, Media
+from handrail.core.requests import Media
 from handrail.engine.engine import Engine, Prompt, TooLongError
 from handrail.engine.models.projection import Adapter
 from handrail.engine.vision_cache import VisionCache, digest_of
@@ -16,7 +16,8 @@ from handrail.engine.visual import Visual
 from handrail.inputs.generation import media_of
 from handrail.media.budget import PixelBudget
 from handrail.media.decoders import Decoders
-from handrail.worker.runtimes.generate.downloads import Downloads, IsCancelled, slot
+from handrail.worker.runtimes.generate.downloads import Downloads
+from handrail.worker.runtimes.generate.preparation import IsCancelled, Preparation, slot
 from handrail.worker.runtimes.generate.tilers import Tiled, Tiler
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
@@ -62,33 +63,32 @@ class PromptBuilder:
         other._text, other._tiler = text, self._make_tiler(text)
         return other
 
-    def build(
-        self, request: GenerationRequest, adapter: Adapter | None, is_cancelled: IsCancelled, held: ExitStack
-    ) -> Prompt:
+    def build(self, preparation: Preparation, adapter: Adapter | None, held: ExitStack) -> Prompt:
         """Close `held` when the engine has read the prompt, or is no longer to."""
+        request = preparation.request
         salt = request.cache_salt.encode(errors="surrogatepass")
         if not (media := media_of(request)):
-            return Prompt(self._text.encode(request), (), adapter, salt)
+            return Prompt(self._text.encode(preparation), (), adapter, salt)
         if request.truncate:
             raise HandrailError("A prompt with images or videos cannot be truncated.")
-        pieces = self._split_at_markers(request, media)
+        pieces = self._split_at_markers(preparation, media)
         scope = (
             (adapter.digest if adapter and adapter.changes_vision else bytes(32)) + self._text.digest + salt
         )
-        with self._downloads.fetch(request, is_cancelled) as files:
-            visuals = self._see(files, scope, is_cancelled, held)
+        with self._downloads.fetch(preparation) as files:
+            visuals = self._see(files, scope, preparation.is_cancelled, held)
         held.callback(self._seen.keep, visuals)
         pieces[1::2] = [visual.text for visual in visuals]
-        return Prompt(self._text.encode(request, "".join(pieces)), tuple(visuals), adapter, salt)
+        return Prompt(self._text.encode(preparation, "".join(pieces)), tuple(visuals), adapter, salt)
 
     def _make_tiler(self, text: TextEncoder) -> Tiler | None:
         if self._encoder is None:
             return None
         return Tiler(text.processor, self._encoder, self._decoders, text.context_tokens)
 
-    def _split_at_markers(self, request: GenerationRequest, media: list[Media]) -> list[str]:
+    def _split_at_markers(self, preparation: Preparation, media: list[Media]) -> list[str]:
         """Every second piece is the placeholder of one image or video."""
-        text = self._text.text_of(request)  # first, as it refuses media for a model that does not see
+        text = self._text.text_of(preparation)  # first, as it refuses media for a model that does not see
         assert self._tiler is not None
         if any(item.modality not in self._tiler.markers for item in media):
             raise HandrailError("This model reads text and images, but the request has a video.")
@@ -96,7 +96,7 @@ class PromptBuilder:
         pieces = re.split(f"({'|'.join(map(re.escape, set(markers)))})", text)
         if pieces[1::2] != markers:
             counts = f"{len(pieces) // 2} image and video placeholders for {len(media)} images and videos"
-            is_chat = isinstance(request.prompt, tuple)
+            is_chat = isinstance(preparation.request.prompt, tuple)
             advice = "the template adds them, so write none" if is_chat else "write one for each"
             raise HandrailError(f"The prompt has {counts} ({markers[0]}); {advice}.")
         return pieces

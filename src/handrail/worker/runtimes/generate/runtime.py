@@ -17,7 +17,7 @@ from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done
-from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeRequest, UnloadAdapter
+from handrail.core.requests import LoadAdapter, TokenizeRequest, UnloadAdapter
 from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.engine.budget import check_memory, divide_cache
@@ -41,6 +41,7 @@ from handrail.media.decoders import Decoders
 from handrail.targets.remote_code import trusts_remote_code
 from handrail.worker.runtimes.generate.adapters import AdapterShelf, adapter_folders, read_adapter
 from handrail.worker.runtimes.generate.downloads import Downloads
+from handrail.worker.runtimes.generate.preparation import Families, Preparation
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.prompts import PromptBuilder, WordedVisual
 from handrail.worker.runtimes.generate.replies import Replies
@@ -103,6 +104,7 @@ class Generator:
         self._adapters = AdapterShelf(spec, _Variant(None, text, self._prompts, replies), self._adapt)
         self.details["reads"] = _name_inputs(self._adapters.default.text.processor)
         self._stepper = Stepper(self._engine, stats)
+        self._families = Families()
         self._stopped = threading.Event()
 
     def run(self) -> None:
@@ -134,16 +136,16 @@ class Generator:
         try:
             match call.request:
                 case TokenizeRequest(generation):
-                    call.finish(self._adapters.find(generation.adapter).text.tokenize(generation))
+                    text = self._adapters.find(generation.adapter).text
+                    call.finish(text.tokenize(Preparation(generation, lambda: call.cancelled)))
                 case LoadAdapter(name, folder):
                     self._adapters.load(name, folder)
                     call.finish(Done())
                 case UnloadAdapter(name):
                     self._adapters.unload(name)
                     call.finish(Done())
-                case request:
-                    assert isinstance(request, GenerationRequest)
-                    self._submit(call, request)
+                case _:
+                    self._submit(call)
         except TooLongError as error:
             call.fail(HandrailError(f"{error.message.removesuffix('.')}{self._remedy}.", ErrorCode.TOO_LONG))
         except HandrailError as error:
@@ -151,10 +153,12 @@ class Generator:
         except Exception:
             fail_unexpectedly(call)
 
-    def _submit(self, call: Call, request: GenerationRequest) -> None:
+    def _submit(self, call: Call) -> None:
+        preparation = self._families.join(call, lambda: call.cancelled)
+        request = preparation.request
         with ExitStack() as held:
             variant = self._adapters.find(request.adapter)
-            prompt = variant.prompts.build(request, variant.adapter, lambda: call.cancelled, held)
+            prompt = variant.prompts.build(preparation, variant.adapter, held)
             check_length(len(prompt.tokens), variant.text.context_tokens)
             self._engine.check(prompt.tokens, variant.adapter)
             job = Job(prompt, variant.replies.open(call, request, prompt.tokens))

@@ -2,20 +2,19 @@
 
 import copy
 import threading
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from handrail.core.errors import HandrailError
-from handrail.core.requests import GenerationRequest
 from handrail.core.specs import FetchPolicy
 from handrail.inputs.generation import media_of
 from handrail.media.decoders import Decoders
-from handrail.worker.runtimes.generate.downloads import Downloads, slot
+from handrail.worker.runtimes.generate.downloads import Downloads
 from handrail.worker.runtimes.generate.fallback.architecture import Context
 from handrail.worker.runtimes.generate.fallback.pictures import Pictures
+from handrail.worker.runtimes.generate.preparation import Preparation, slot
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
 _REQUESTS_WITH_PIXELS = 2  # one that runs, and the next
@@ -48,15 +47,13 @@ class Prompts:
             other._pictures = Pictures(text.processor, self._decoders)
         return other
 
-    def build(
-        self, request: GenerationRequest, is_cancelled: Callable[[], bool], held: ExitStack
-    ) -> dict[str, Any]:
+    def build(self, preparation: Preparation, held: ExitStack) -> dict[str, Any]:
         """Close `held` when the inputs are no longer needed."""
         # With media too, as this refuses an overlong text before the processor would tokenise it.
-        tokens = self._text.encode(request)
+        tokens = self._text.encode(preparation)
         self._context.check(len(tokens))
-        if media_of(request):
-            inputs = self._build_with_media(request, is_cancelled, held)
+        if media_of(preparation.request):
+            inputs = self._build_with_media(preparation, held)
             self._context.check(inputs["input_ids"].shape[1])
             return inputs
         if strays := [token for token in tokens if not 0 <= token < self._embedding_count]:
@@ -65,15 +62,14 @@ class Prompts:
         input_ids = torch.tensor([tokens])
         return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
 
-    def _build_with_media(
-        self, request: GenerationRequest, is_cancelled: Callable[[], bool], held: ExitStack
-    ) -> dict[str, Any]:
+    def _build_with_media(self, preparation: Preparation, held: ExitStack) -> dict[str, Any]:
         assert self._pictures is not None
+        request, is_cancelled = preparation.request, preparation.is_cancelled
         if request.truncate:
             raise HandrailError("A prompt with images or videos cannot be truncated.")
         self._pictures.check(media_of(request))
-        text = self._text.text_of(request)
+        text = self._text.text_of(preparation)
         adds_special = self._text.adds_special_tokens(request, text)
-        with self._downloads.fetch(request, is_cancelled) as media:
+        with self._downloads.fetch(preparation) as media:
             held.enter_context(slot(self._pixel_slots, is_cancelled))
             return self._pictures.process(text, media, is_cancelled, add_special_tokens=adds_special)

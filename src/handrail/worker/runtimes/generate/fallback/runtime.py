@@ -10,7 +10,7 @@ from pathlib import Path
 from handrail.core import limits
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done
-from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeRequest, UnloadAdapter
+from handrail.core.requests import LoadAdapter, TokenizeRequest, UnloadAdapter
 from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.engine.engine import TooLongError
@@ -23,6 +23,7 @@ from handrail.worker.runtimes.generate.fallback.loading import check_options, lo
 from handrail.worker.runtimes.generate.fallback.prompts import Prompts
 from handrail.worker.runtimes.generate.fallback.settings import Settings
 from handrail.worker.runtimes.generate.fallback.variants import Variant, adapt_variant
+from handrail.worker.runtimes.generate.preparation import Families, Preparation
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.replies.defaults import read_defaults
 from handrail.worker.runtimes.generate.stepper import fail_unexpectedly
@@ -72,6 +73,7 @@ class Fallback:
         replies = tokenizers.replies_for(defaults, text, settings.logit_count)
         base = Variant(model, settings, text, prompts, replies)
         self._adapters = AdapterShelf(spec, base, partial(adapt_variant, base, tokenizers))
+        self._families = Families()
         self._owner = owner
         self._closing = False
         self.details = {
@@ -95,16 +97,16 @@ class Fallback:
         try:
             match call.request:
                 case TokenizeRequest(generation):
-                    call.finish(self._adapters.find(generation.adapter).text.tokenize(generation))
+                    text = self._adapters.find(generation.adapter).text
+                    call.finish(text.tokenize(Preparation(generation, lambda: call.cancelled)))
                 case LoadAdapter(name, source):
                     self._take_turn(call, lambda: self._adapters.load(name, source))
                     call.finish(Done())
                 case UnloadAdapter(name):
                     self._adapters.unload(name)
                     call.finish(Done())
-                case request:
-                    assert isinstance(request, GenerationRequest)
-                    self._generate(call, request)
+                case _:
+                    self._generate(call)
         except TooLongError as error:
             call.fail(HandrailError(f"{error.message.removesuffix('.')}{self._remedy}.", ErrorCode.TOO_LONG))
         except HandrailError as error:
@@ -112,10 +114,13 @@ class Fallback:
         except Exception:
             fail_unexpectedly(call)
 
-    def _generate(self, call: Call, request: GenerationRequest) -> None:
+    def _generate(self, call: Call) -> None:
+        preparation = self._families.join(call, is_unwanted := partial(self._is_unwanted, call))
+        request = preparation.request
         variant = self._adapters.find(request.adapter)
         with ExitStack() as held:
-            inputs = variant.prompts.build(request, lambda: self._is_unwanted(call), held)
+            inputs = variant.prompts.build(preparation, held)
+            del preparation  # with the files that it has fetched
             held.callback(inputs.clear)  # a cancelled job stays in the queue until its turn
             tokens = inputs["input_ids"][0].tolist()
             request = variant.settings.complete(request, len(tokens))
@@ -123,7 +128,7 @@ class Fallback:
             if reply.scores_prompt:
                 _check_scorable(len(tokens), variant.settings.logit_count)
             reply.begin()
-            job, is_unwanted = Job(request, inputs, reply), partial(self._is_unwanted, call)
+            job = Job(request, inputs, reply)
             self._take_turn(call, lambda: generate(variant.model, variant.settings, job, is_unwanted))
         self._check_wanted(call)
 

@@ -1,0 +1,100 @@
+"""Turning a request into a prompt: once for all of its choices, and only while its client waits."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.requests import Family, GenerationRequest
+from handrail.core.runtime import Call
+
+_T = TypeVar("_T")
+_POLL_S = 0.1
+
+IsCancelled = Callable[[], bool]
+
+
+def check_cancelled(is_cancelled: IsCancelled) -> None:
+    if is_cancelled():
+        raise HandrailError("The request was cancelled.", ErrorCode.CANCELLED)
+
+
+@contextmanager
+def slot(slots: threading.Semaphore, is_cancelled: IsCancelled) -> Iterator[None]:
+    while not slots.acquire(timeout=_POLL_S):
+        check_cancelled(is_cancelled)
+    try:
+        yield
+    finally:
+        slots.release()
+
+
+class _Shared:
+    def __init__(self, request: GenerationRequest) -> None:
+        self.prompt = request.prompt
+        self.members = 0
+        self.turn = threading.Semaphore()
+        self.results: dict[Hashable, Any] = {}
+
+
+class Preparation:
+    """One generation on its way to the model. Drop it once the prompt is built, as it holds the steps."""
+
+    def __init__(
+        self,
+        request: GenerationRequest,
+        is_cancelled: IsCancelled = lambda: False,
+        shared: _Shared | None = None,
+    ) -> None:
+        self.request = request
+        self.is_cancelled = is_cancelled
+        self._shared = shared or _Shared(request)
+
+    def once(self, step: Hashable, work: Callable[[], _T]) -> _T:
+        """The first of a family does the work, and the others get its result or its refusal. Do not nest."""
+        results = self._shared.results
+        with slot(self._shared.turn, self.is_cancelled):
+            if step not in results:
+                try:
+                    results[step] = work()
+                except HandrailError as error:
+                    if error.code is not ErrorCode.CANCELLED:
+                        results[step] = _without_traceback(error)
+                    raise
+        result: _T = results[step]
+        if isinstance(result, HandrailError):
+            raise _without_traceback(result)
+        return result
+
+
+def _without_traceback(error: HandrailError) -> HandrailError:
+    """Its frames would keep the prompt alive, in a cycle."""
+    return type(error)(error.message, error.code)
+
+
+class Families:
+    """Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._incomplete: dict[Family, _Shared] = {}
+
+    def join(self, call: Call, is_cancelled: IsCancelled) -> Preparation:
+        """Also trades the call's own copy of the prompt for its family's."""
+        request = call.request
+        assert isinstance(request, GenerationRequest)
+        if (family := request.family) is None:
+            return Preparation(request, is_cancelled)
+        with self._lock:
+            if (shared := self._incomplete.get(family)) is None:
+                shared = self._incomplete[family] = _Shared(request)
+                # The others may never come: their client has left, or another worker has them.
+                weakref.finalize(call, self._incomplete.pop, family, None)
+            shared.members += 1
+            if shared.members == family.size:
+                self._incomplete.pop(family, None)
+        call.request = request = replace(request, prompt=shared.prompt)
+        return Preparation(request, is_cancelled, shared)
