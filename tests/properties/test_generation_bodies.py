@@ -103,10 +103,10 @@ BODIES = {
 
 
 class Model(ScriptedModel):
-    def submit(self, request):
+    def answer(self, request):
         assert type(codec.read_packet(io.BytesIO(codec.encode(request)))) is type(request)
         self.requests.clear()
-        return super().submit(request)
+        return super().answer(request)
 
 
 MODEL = Model()

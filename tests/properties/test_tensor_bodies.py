@@ -33,7 +33,7 @@ GrpcRequest, GrpcResponse = message_class("ModelInferRequest"), message_class("M
 class Mirror(InventedModel):
     """Checks a request as a served model does, and insists that what passes is sound."""
 
-    def answer(self, request):
+    def echo(self, request):
         request = self.info.signature.admit(request)
         codec.encode(Batch({0: request}))
         for tensor in request.inputs:
@@ -43,8 +43,8 @@ class Mirror(InventedModel):
                 assert len(tensor.data) == math.prod(tensor.shape) * ELEMENT_BYTES[tensor.datatype]
         return TensorResult(request.inputs)
 
-    async def submit(self, request):
-        yield self.answer(request)
+    async def answer(self, request):
+        yield self.echo(request)
 
 
 MIRROR = Mirror(signature(*(spec(name, name, -1, -1, optional=True) for name in DATATYPES)))
@@ -93,7 +93,7 @@ def infer(head, tail):
 
 def infer_by_grpc(data):
     call, response = parse_infer(decode(GrpcRequest, data), MIRROR, None, takes_stream=False), GrpcResponse()
-    render_infer(response, MIRROR, call, MIRROR.answer(call.request))
+    render_infer(response, MIRROR, call, MIRROR.echo(call.request))
     return GrpcResponse.FromString(encode(response))
 
 

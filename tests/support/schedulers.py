@@ -4,7 +4,6 @@ import itertools
 import json
 from dataclasses import dataclass
 
-from handrail.core.errors import HandrailError
 from handrail.core.events import Reply
 from handrail.core.requests import TensorRequest
 from handrail.core.tensors import zeros
@@ -52,14 +51,14 @@ class Bench:
         config = parse_config(json.dumps({"max_batch_size": max_batch_size, "input": inputs, **blocks}), "m")
         self.clock = FakeClock()
         self.wakes = 0
-        self.calls = {}
+        self.calls, self._errors = {}, {}
         self.scheduler = scheduler_for(config, self.clock, self._wake)
         self._ids = itertools.count()
 
     def add(self, rows=1, width=1, names="X", scope="", **parameters):
         inputs = tuple(zeros(name, "INT32", (rows, width)) for name in names)
         request, progress = TensorRequest(inputs, parameters=parameters), Progress(rows, self.clock.now_ns())
-        call = OpenCall(next(self._ids), request, progress, lambda _: None, scope=scope)
+        call = OpenCall(next(self._ids), request, progress, scope, object(), self._note_end)
         self.scheduler.add(call)
         self.calls[call.id] = call
         return call.id
@@ -83,13 +82,10 @@ class Bench:
 
     def error_of(self, call_id):
         """Of a call that has ended."""
-        assert self.calls[call_id].has_ended
-        try:
-            self.calls[call_id].next_event().send(None)
-        except HandrailError as error:
-            return error
-        except StopIteration:
-            return None
+        return self._errors[call_id]
+
+    def _note_end(self, call, error):
+        self._errors[call.id] = error
 
     def _wake(self):
         self.wakes += 1

@@ -18,6 +18,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.model import Catalog, ModelInfo
 from handrail.core.requests import Request
+from handrail.core.streams import stream
 from handrail.triton.orders import members_of
 
 _T = TypeVar("_T")
@@ -61,7 +62,7 @@ class BackgroundLoop:
             raise
 
     def submit(self, info: ModelInfo, request: Request) -> Generator[Event, None, None]:
-        return self.iterate(lambda: self.catalog.find(info.name, info.version).submit(request))
+        return self.iterate(lambda: stream(self.catalog.find(info.name, info.version), request))
 
     def iterate(self, begin: Callable[[], AsyncGenerator[_T, None]]) -> Generator[_T, None, None]:
         """What a generator yields on the loop. Closing this one, or Ctrl-C, cancels it."""

@@ -12,6 +12,7 @@ from handrail.core.events import HandlerItem, HandlerResult, Text
 from handrail.core.limits import RequestLimits
 from handrail.core.model import Catalog, Model, ModelKind
 from handrail.core.requests import GenerationRequest, HandlerRequest, Media, Message
+from handrail.core.streams import stream
 from handrail.inputs.json_text import parse_json
 from handrail.server.application import build_application
 from handrail.server.direct import post_directly
@@ -74,7 +75,7 @@ async def _answer(
 ) -> AsyncGenerator[str, None]:
     model = manager.catalog.find(name)
     if isinstance(request, GenerationRequest):
-        async with aclosing(model.submit(request)) as events:
+        async with aclosing(stream(model, request)) as events:
             async for event in events:
                 if isinstance(event, Text):
                     yield event.text
@@ -91,7 +92,9 @@ async def _answer(
 async def _call_handler(model: Model, body: bytes) -> AsyncGenerator[str, None]:
     """Asking for JSON makes base64 of images and bytes, so all can be printed. Each item has a line."""
     separator = ""
-    async with aclosing(model.submit(HandlerRequest(body, "application/json", "application/json"))) as events:
+    async with aclosing(
+        stream(model, HandlerRequest(body, "application/json", "application/json"))
+    ) as events:
         try:
             async for event in events:
                 assert isinstance(event, HandlerResult | HandlerItem)

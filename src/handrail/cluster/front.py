@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import aclosing
 from dataclasses import replace
 from typing import cast
 
@@ -73,8 +72,7 @@ class Front:
                 triton_models.append(model := RemoteTritonModel(link, replace(offers[info.name], info=info)))
             model.reported = details
         for adapter in link.unit.adapters:  # each loads on one replica now, so that a bad one stops the start
-            async with aclosing(link.send(Call(link.unit.offers[0].info.name, 1, None, adapter))) as events:
-                await anext(events)
+            await link.probe(Call(link.unit.offers[0].info.name, 1, None, adapter))
 
     async def _read_statuses(self) -> list[tuple[Link, DeploymentStatusOverview | None]]:
         try:

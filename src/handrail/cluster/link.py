@@ -4,7 +4,6 @@ import asyncio
 import io
 import logging
 import time
-from collections.abc import AsyncGenerator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,10 +16,11 @@ from ray.serve.exceptions import RayServeException
 
 from handrail.cluster.packets import Call, sequence_of
 from handrail.cluster.units import Unit
-from handrail.core.errors import ErrorCode, HandrailError, internal_error
-from handrail.core.events import Event
-from handrail.core.model import ModelState
-from handrail.supervisor.backlog import Backlog
+from handrail.core.backlog import Backlog
+from handrail.core.errors import ErrorCode, HandrailError, cancelled_error, internal_error
+from handrail.core.events import Readiness
+from handrail.core.model import Cancel, ModelState, Sink
+from handrail.core.streams import EventQueue
 from handrail.supervisor.calls import OpenCall, Progress
 from handrail.wire import codec
 
@@ -45,7 +45,7 @@ class Link:
         self.replicas = 0 if is_watched else unit.scaling.most
         self._is_deployed = asyncio.Event()
         self._refusal: str | None = None
-        self._backlog = Backlog()
+        self.backlog = Backlog()
         self._heard_ns = 0  # when a replica last sent anything
         self._silence_watch: asyncio.Task[None] | None = None
         self._relays: dict[asyncio.Task[None], OpenCall] = {}
@@ -71,24 +71,32 @@ class Link:
             if older_than_ns is None or call.progress.arrived_ns < older_than_ns:
                 call.end(HandrailError(reason, ErrorCode.UNAVAILABLE))
 
-    async def send(self, call: Call) -> AsyncGenerator[Event, None]:
+    def submit(self, call: Call, sink: Sink) -> Cancel:
+        """Replies are pushed as they come, as Ray would keep any amount for a slow reader."""
         if self._refusal:
             raise HandrailError(self._refusal, ErrorCode.UNAVAILABLE)
-        # Ray would keep any amount for a slow reader. An OpenCall takes it all at once, and has a limit.
-        unread = OpenCall(0, call.request, Progress(), lambda _: None, self._backlog)  # type: ignore[arg-type]
-        relay = asyncio.create_task(self._relay(call, unread))
-        self._relays[relay] = unread
+
+        def end(ended: OpenCall, error: HandrailError | None) -> None:
+            if not ended.is_answered:
+                relay.cancel()
+            sink.end(error)
+
+        opened = OpenCall(0, call.request, Progress(), sink=sink, on_end=end)  # type: ignore[arg-type]
+        relay = asyncio.create_task(self._relay(call, opened))
+        self._relays[relay] = opened
         relay.add_done_callback(self._relays.pop)
         if self.unit.timeout_s and (self._silence_watch is None or self._silence_watch.done()):
             self._silence_watch = asyncio.create_task(self._watch_silence())
+        return lambda: opened.end(cancelled_error())
+
+    async def probe(self, call: Call) -> bool:
+        """For a call with no request, which asks whether its model is ready."""
+        cancel = self.submit(call, answers := EventQueue(self.backlog))
         try:
-            while (event := await unread.next_event()) is not None:
-                yield event
+            return await answers.get() == Readiness(is_ready=True)
         finally:
-            if not unread.is_answered:
-                relay.cancel()
-            unread.end()  # so that nothing more joins the backlog
-            self._backlog.forget(unread)
+            cancel()
+            await answers.close()
 
     async def _watch_silence(self) -> None:
         """A replica ends each request by --timeout, but Ray waits for ever for a replica to take one."""
@@ -104,20 +112,20 @@ class Link:
     def _caller(self) -> Any:
         return self.handle.options(method_name="call", stream=True)
 
-    async def _relay(self, call: Call, unread: OpenCall) -> None:
+    async def _relay(self, call: Call, opened: OpenCall) -> None:
         error = internal_error()
         try:
             await self._is_deployed.wait()
-            await self._exchange(call, unread)
+            await self._exchange(call, opened)
         except (RayError, RayServeException) as cause:
             logger.warning("A replica of '%s' failed a request: %s", call.model, type(cause).__name__)
             error = HandrailError(f"A replica of '{call.model}' was lost during the request.", error.code)
         except Exception:
             logger.exception("A request failed inside Handrail.")
         finally:
-            unread.end(error)  # unless it has ended
+            opened.end(error)  # unless it has ended
 
-    async def _exchange(self, call: Call, unread: OpenCall) -> None:
+    async def _exchange(self, call: Call, opened: OpenCall) -> None:
         caller = self._caller.options(multiplexed_model_id=call.adapter) if call.adapter else self._caller
         with ExitStack() as turn:
             if self.unit.has_sequences and (sequence := sequence_of(call.request)):
@@ -132,10 +140,8 @@ class Link:
                     self._heard_ns = time.monotonic_ns()
                     turn.close()
                     for reply in codec.read_packet(io.BytesIO(packet)):
-                        unread.deliver(reply)
-                    if unread.has_ended and not unread.is_answered:
-                        return
+                        opened.deliver(reply)
             finally:
-                if not unread.is_answered:
+                if not opened.is_answered:
                     with suppress(RayError, RayServeException):
                         packets.cancel()

@@ -22,8 +22,9 @@ from handrail.core.access import cache_scope
 from handrail.core.errors import HandrailError, internal_error
 from handrail.core.events import Done, Event, Failure, Readiness, Reply
 from handrail.core.manager import ModelManager
-from handrail.core.model import ModelInfo, ask
+from handrail.core.model import ModelInfo
 from handrail.core.requests import LoadAdapter
+from handrail.core.streams import ask, stream
 from handrail.core.version import __version__
 from handrail.wire import codec
 
@@ -118,7 +119,7 @@ class Replica:
             yield Readiness(await self._manager.repository.find(call.model, call.version).is_ready())
             return
         async with aclosing(
-            self._manager.catalog.find(call.model, call.version).submit(call.request)
+            stream(self._manager.catalog.find(call.model, call.version), call.request)
         ) as events:
             async for event in events:
                 yield event

@@ -1,5 +1,6 @@
 """The one error type that crosses layers. Each protocol maps its code to a status."""
 
+import logging
 from enum import Enum
 
 from handrail.core.records import record
@@ -30,6 +31,18 @@ class HandrailError(Exception):
         super().__init__(message)
         self.message = message
         self.code = code
+
+
+def cancelled_error() -> HandrailError:
+    return HandrailError("The request was cancelled.", ErrorCode.CANCELLED)
+
+
+def reportable(error: BaseException) -> HandrailError:
+    """The error itself if it is fit to show. Any other is a fault of ours, and only the log describes it."""
+    if isinstance(error, HandrailError):
+        return error
+    logging.getLogger("handrail").error("A request failed inside Handrail.", exc_info=error)
+    return internal_error()
 
 
 def internal_error() -> HandrailError:

@@ -1,17 +1,15 @@
 """The seam between the protocols and whatever runs a model."""
 
-from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import aclosing
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Generic, Protocol, TypeVar
 
+from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.requests import Request
 from handrail.core.signature import Signature
-
-_E = TypeVar("_E", bound=Event)
 
 # InferenceClient sends "dummy" when it is given no name, and TGI's documentation has users send "tgi".
 RESERVED_NAMES = ("dummy", "tgi")
@@ -61,6 +59,22 @@ class Activity:
     waited_s: float = 0.0  # by those, in all
 
 
+class Sink(Protocol):
+    """Where a model pushes its answer. It is called on the event loop, and never from inside `submit`.
+
+    It must not wait, or submit a request itself: the caller may be in the middle of a worker's frames.
+    """
+
+    def send(self, event: Event) -> None:
+        """Raising a HandrailError cancels the work, and ends the request with that error."""
+
+    def end(self, error: HandrailError | None) -> None:
+        """Comes exactly once, after a cancellation too."""
+
+
+Cancel = Callable[[], object]  # may be repeated, and does nothing once the request has ended
+
+
 class Model(Protocol):
     @property
     def info(self) -> ModelInfo: ...
@@ -75,28 +89,12 @@ class Model(Protocol):
     @property
     def activity(self) -> Activity: ...
 
-    def submit(self, request: Request) -> AsyncGenerator[Event, None]:
-        """Answer with events, or raise one HandrailError. Closing the stream cancels the work."""
+    @property
+    def backlog(self) -> Backlog:
+        """Shared by the callers that read its events at their own pace; see `core.streams`."""
 
-
-class LocalModel:
-    """A model that is answered by its own workers. Its caller need not be a Task; see `core.eager`."""
-
-    async def first_event(self, request: Request) -> Event | None:
-        """What `submit` would yield first, at less cost. Any work that is left is cancelled."""
-        raise NotImplementedError
-
-
-async def ask(model: Model, request: Request, expected: type[_E]) -> _E:
-    """Return the one event of a unary reply."""
-    if isinstance(model, LocalModel):
-        event = await model.first_event(request)
-    else:
-        async with aclosing(model.submit(request)) as events:
-            event = await anext(events, None)
-    if not isinstance(event, expected):
-        raise HandrailError(f"The model '{model.info.name}' ended without an answer.", ErrorCode.INTERNAL)
-    return event
+    def submit(self, request: Request, sink: Sink) -> Cancel:
+        """Either raises a HandrailError, to refuse the request, or goes on to end the sink."""
 
 
 _M = TypeVar("_M", bound=Model)

@@ -13,7 +13,7 @@ from handrail.core.statistics import Statistics
 class TensorModel(Model, Protocol):
     """Its `info` has a signature and a config, and `submit` takes a TensorRequest just as a client sent it.
 
-    The model checks the request, counts it, and yields TensorResults that are ready for the client.
+    The model checks the request, counts it, and sends TensorResults that are ready for the client.
     """
 
     @property

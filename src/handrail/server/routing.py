@@ -8,7 +8,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from handrail.core.eager import become_task
-from handrail.protocols.http import EagerRoute, error_response
+from handrail.protocols.http import error_response
 
 _LONGEST_REMEMBERED_PATH = 256
 
@@ -27,8 +27,7 @@ class Router:
         )
         if route:
             scope["route"], scope["path_params"] = route, parameters
-            if not isinstance(route, EagerRoute):
-                await become_task()
+            await become_task()
             response = await route.endpoint(Request(scope, receive))
         elif allowed := ", ".join(sorted(self._allowed_methods(path))):
             response = error_response(f"Method Not Allowed: {method} {path}", 405)

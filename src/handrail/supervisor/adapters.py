@@ -1,15 +1,15 @@
 """Which adapters a checkpoint has. The front keeps the list, so that a restarted worker has them too."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
+from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done, Event, Finished, Reasoning, Text, Token
-from handrail.core.model import RESERVED_NAMES, Activity, ModelInfo, ModelState, ask
+from handrail.core.model import RESERVED_NAMES, Activity, Cancel, ModelInfo, ModelState, Sink
 from handrail.core.requests import (
     GenerationRequest,
     LoadAdapter,
@@ -19,6 +19,7 @@ from handrail.core.requests import (
     UnloadAdapter,
 )
 from handrail.core.specs import EngineSpec
+from handrail.core.streams import ObservedSink, ask, pump
 from handrail.core.usage import GenerationCounts
 from handrail.inputs.generation import check_limits
 from handrail.supervisor.model import SupervisedModel
@@ -82,36 +83,40 @@ class AdaptedModel:
         activity = self._model.activity
         return replace(activity, usage=activity.usage | self._counts.values)
 
-    def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+    @property
+    def backlog(self) -> Backlog:
+        return self._model.backlog
+
+    def submit(self, request: Request, sink: Sink) -> Cancel:
         if isinstance(request, LoadAdapter | UnloadAdapter):
-            return self._change(request)
-        return self._ask(request)
+            return pump(self._change(request), sink)
+        generation = request.generation if isinstance(request, TokenizeRequest) else request
+        assert isinstance(generation, GenerationRequest)
+        check_limits(generation, self._spec.limits)
+        return self._model.submit(request, ObservedSink(sink, self._counter_for(generation)))
 
     @property
     def _spec(self) -> EngineSpec:
         assert isinstance(self._model.spec, EngineSpec)
         return self._model.spec
 
-    async def _ask(self, request: Request) -> AsyncGenerator[Event, None]:
-        generation = request.generation if isinstance(request, TokenizeRequest) else request
-        assert isinstance(generation, GenerationRequest)
-        check_limits(generation, self._spec.limits)
+    def _counter_for(self, generation: GenerationRequest) -> Callable[[Event], None]:
         arrived_s, awaits_token = monotonic(), True
         echoes = generation.echo_prompt  # then the first Text is the prompt's
-        async with aclosing(self._model.submit(request)) as events:
-            async for event in events:
-                if echoes and isinstance(event, Text):
-                    echoes = False
-                elif awaits_token and isinstance(event, Token | Text | Reasoning | ToolCall | Finished):
-                    awaits_token = False
-                    self._counts.count_first_token(monotonic() - arrived_s)
-                if isinstance(event, Finished):
-                    self._counts.count_tokens(
-                        prompt=event.prompt_tokens,
-                        cached=event.cached_tokens,
-                        generated=event.generated_tokens,
-                    )
-                yield event
+
+        def count(event: Event) -> None:
+            nonlocal awaits_token, echoes
+            if echoes and isinstance(event, Text):
+                echoes = False
+            elif awaits_token and isinstance(event, Token | Text | Reasoning | ToolCall | Finished):
+                awaits_token = False
+                self._counts.count_first_token(monotonic() - arrived_s)
+            if isinstance(event, Finished):
+                self._counts.count_tokens(
+                    prompt=event.prompt_tokens, cached=event.cached_tokens, generated=event.generated_tokens
+                )
+
+        return count
 
     async def _change(self, request: LoadAdapter | UnloadAdapter) -> AsyncGenerator[Event, None]:
         if not self._allows_changes:

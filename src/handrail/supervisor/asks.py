@@ -6,8 +6,9 @@ from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
-from handrail.core.errors import ErrorCode, HandrailError, internal_error
+from handrail.core.errors import HandrailError
 from handrail.core.events import Failure, Reply
+from handrail.core.streams import error_of
 from handrail.core.upstream import Asker, CallModel, Change, OpenAsk, Question, Services
 from handrail.supervisor.process import WorkerProcess
 from handrail.wire.frames import Ask, Withdraw
@@ -68,11 +69,5 @@ class OpenAsks:
 
 
 def _failure_of(task: asyncio.Task[None]) -> Failure | None:
-    if task.cancelled():
-        return Failure("The request was cancelled.", ErrorCode.CANCELLED)
-    if (error := task.exception()) is None:
-        return None
-    if not isinstance(error, HandrailError):
-        logger.error("A model's request to the server failed inside Handrail.", exc_info=error)
-        error = internal_error()
-    return Failure(error.message, error.code)
+    error = error_of(task)
+    return Failure(error.message, error.code) if error else None

@@ -216,9 +216,8 @@ class Conversation:
             if reply.final:
                 del self._held[call.id]
                 self._cancelled.discard(call.id)
-            # Many replies are better all read and then all answered: the CPU's caches stay warm for each job.
-            call.deliver(reply, at_once=not self._held)
-            if call.has_ended and not call.is_answered:  # its caller fell too far behind
+            call.deliver(reply)
+            if call.has_ended and not call.is_answered:  # its sink refused the event
                 self.cancel(call)
 
     def _answer_probe(self, *, is_ready: bool) -> None:

@@ -5,18 +5,20 @@ is sent some early; if it dies first, they come back.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
+import itertools
+from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from handrail.core.access import NO_KEY_SCOPE, cache_scope, salt_for
-from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Event
-from handrail.core.model import Activity, LocalModel, ModelState
+from handrail.core.backlog import Backlog
+from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
+from handrail.core.model import Activity, Cancel, ModelState, Sink
 from handrail.core.requests import GenerationRequest, Request
 from handrail.core.specs import RuntimeSpec
 from handrail.core.upstream import Services
-from handrail.supervisor.calls import OpenCall, OpenCalls, Progress, Tally
+from handrail.supervisor.calls import OpenCall, Progress, Tally
 from handrail.supervisor.conversation import WarmUp
 from handrail.supervisor.instance import SHUTTING_DOWN, Host, Instance
 from handrail.supervisor.process import WorkerOptions
@@ -35,7 +37,7 @@ async def run_together(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
         raise failures.exceptions[0] from None
 
 
-class SupervisedModel(LocalModel):
+class SupervisedModel:
     def __init__(
         self,
         plan: ModelPlan,
@@ -53,7 +55,10 @@ class SupervisedModel(LocalModel):
         self._sends_early = copies == 1 and self._scheduler.allows_early
         self._services = services
         self._warm_ups: list[WarmUp] = []
-        self._calls = OpenCalls()
+        self.backlog = Backlog()
+        self._calls: dict[int, OpenCall] = {}  # those that have not ended, oldest first
+        self._call_ids = itertools.count()
+        self._emptied: asyncio.Event | None = None
         self._tally = Tally({"engine": 0, "transformers": 0} if options.acceleration else {})
         self._is_stopped = False
         self._instances: set[Instance] = set()  # also those on their way in or out
@@ -71,7 +76,7 @@ class SupervisedModel(LocalModel):
 
     @property
     def activity(self) -> Activity:
-        is_waiting = [call.progress.execution is None for call in self._calls]
+        is_waiting = [call.progress.execution is None for call in self._calls.values()]
         usage = self._tally.usage.copy()
         for instance in self._instances:
             for name, value in instance.usage.items():
@@ -108,7 +113,9 @@ class SupervisedModel(LocalModel):
 
     async def drain(self) -> None:
         """Return when every open request has ended."""
-        await self._calls.wait_until_empty()
+        while self._calls:
+            self._emptied = self._emptied or asyncio.Event()
+            await self._emptied.wait()
 
     async def stop(self) -> None:
         self._is_stopped = True
@@ -122,22 +129,10 @@ class SupervisedModel(LocalModel):
             instance.kill()
         self._fail_waiting(SHUTTING_DOWN)
 
-    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
-        call = self._open(request, Progress())
-        try:
-            while (event := await call.next_event()) is not None:
-                yield event
-        finally:
-            self._close(call)
+    def submit(self, request: Request, sink: Sink) -> Cancel:
+        return partial(self._cancel, self._open(request, Progress(), sink))
 
-    async def first_event(self, request: Request) -> Event | None:
-        call = self._open(request, Progress())
-        try:
-            return await call.next_event()
-        finally:
-            self._close(call)
-
-    def _open(self, request: Request, progress: Progress) -> OpenCall:
+    def _open(self, request: Request, progress: Progress, sink: Sink) -> OpenCall:
         if self._is_stopped:
             raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
         if len(self._calls) >= len(self._serving) + (max_waiting := self.options.queue.max_waiting):
@@ -147,24 +142,37 @@ class SupervisedModel(LocalModel):
         if scope != NO_KEY_SCOPE and isinstance(request, GenerationRequest):
             # Scopes are equally long, so no client's salt can complete another key's.
             request = replace(request, cache_salt=salt_for(scope) + request.cache_salt)
-        call = self._calls.open(request, progress, scope)
-        try:
-            self._scheduler.add(call)
-        except HandrailError:
-            call.end()
-            raise
+        call = OpenCall(next(self._call_ids), request, progress, scope, sink, self._on_end)
+        self._scheduler.add(call)
+        self._calls[call.id] = call
         self._dispatch()
         return call
 
-    def _close(self, call: OpenCall) -> None:
-        call.end()
+    def _cancel(self, call: OpenCall) -> None:
+        if not (call.has_ended or call.is_answered):
+            call.has_ended = True
+            del self._calls[call.id]
+            self._close(call, cancelled_error())
+
+    def _on_end(self, call: OpenCall, error: HandrailError | None) -> None:
+        del self._calls[call.id]
+        if call.is_answered:
+            self._close(call, error)
+        else:  # whatever ended it, such as its scheduler, may be halfway through a change
+            asyncio.get_running_loop().call_soon(self._close, call, error)
+
+    def _close(self, call: OpenCall, error: HandrailError | None) -> None:
+        assert call.sink
         self._scheduler.remove(call)
-        if call.has_streamed:
-            self._calls.backlog.forget(call)
         if not call.is_answered:
             for instance in self._serving:
                 instance.cancel(call)
             self._dispatch()  # it may have stood in the way of others
+        if self._emptied and not self._calls:
+            self._emptied.set()
+            self._emptied = None
+        sink, call.sink = call.sink, None  # which may hold this call: the cycle would keep both for the GC
+        sink.end(error)
 
     def _spec_for(self, seat: int) -> RuntimeSpec:
         return self.spec
@@ -209,7 +217,7 @@ class SupervisedModel(LocalModel):
             self._fail_waiting(f"'{self.info.name}' failed to restart; the server's log has the cause.")
 
     def _fail_waiting(self, message: str) -> None:
-        waiting = [call for call in self._calls if call.progress.execution is None]
+        waiting = [call for call in self._calls.values() if call.progress.execution is None]
         for call in waiting:
             call.end(HandrailError(message, ErrorCode.UNAVAILABLE))
         for call in waiting:

@@ -55,14 +55,10 @@ _Blocked = dict[Asker, list[Wait]]
 _current: ContextVar[Wait | None] = ContextVar("wait", default=None)
 
 
-@contextmanager
-def awaiting_call(model: Member, call: OpenCall) -> Iterator[None]:
-    calls = wait.calls if (wait := _current.get()) else {}
-    calls[call] = model
-    try:
-        yield
-    finally:
-        del calls[call]
+def await_call(model: Member, call: OpenCall) -> None:
+    if wait := _current.get():
+        wait.calls = {other: callee for other, callee in wait.calls.items() if not other.has_ended}
+        wait.calls[call] = model
 
 
 def await_loads(names: Iterable[str]) -> None:
@@ -102,7 +98,7 @@ class Deadlocks:
         if not (blocked := self._blocked_for_good()):
             return
         for wait in reversed(self._waits):
-            if wait.calls and (cycle := _cycle_through(wait, blocked)):
+            if not all(call.has_ended for call in wait.calls) and (cycle := _cycle_through(wait, blocked)):
                 remedy = "Break the cycle, or raise the count in instance_group."
                 message = f"These calls wait for one another, and no instance is free: {cycle}. {remedy}"
                 for call in wait.calls:

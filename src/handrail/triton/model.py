@@ -2,30 +2,32 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, TensorResult
-from handrail.core.model import ModelState
+from handrail.core.model import Cancel, ModelState, Sink
 from handrail.core.requests import Request, TensorRequest
+from handrail.core.signature import Signature
 from handrail.core.specs import TritonSpec
 from handrail.core.statistics import Statistics
 from handrail.core.upstream import Asker, Release, Services
 from handrail.schemas.model_config import Config
-from handrail.supervisor.calls import OpenCall, Progress
+from handrail.supervisor.calls import OpenCall
 from handrail.supervisor.instance import Instance
 from handrail.supervisor.model import SupervisedModel
 from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
 from handrail.triton.counting import Outcome
-from handrail.triton.deadlocks import awaiting_call
+from handrail.triton.deadlocks import await_call
 from handrail.triton.scheduling import preserves_ordering, scheduler_for
 from handrail.triton.scheduling.clock import LoopClock
 from handrail.triton.scheduling.iterative import IterativeScheduler
-from handrail.triton.scheduling.ordering import ResponseLine
+from handrail.triton.scheduling.ordering import ResponseOrder
 from handrail.triton.streams import require_stream
 from handrail.triton.warmup import read_warm_ups
 
@@ -41,7 +43,7 @@ class TritonModel(SupervisedModel):
         self._config: Config = json.loads(plan.spec.config_json)
         self._signature = plan.info.signature
         self._specs = list(_instance_specs(plan.spec, self._config))
-        self._line = ResponseLine() if preserves_ordering(self._config) else None
+        self._order = ResponseOrder() if preserves_ordering(self._config) else None
         with _failing_the_load(plan.info.name):
             scheduler = scheduler_for(self._config, LoopClock(), self._dispatch)
         super().__init__(plan, options, len(self._specs), scheduler=scheduler, services=services)
@@ -90,51 +92,47 @@ class TritonModel(SupervisedModel):
         probes = [instance.probe() for instance in running if _HAS_READINESS_HOOK in instance.details]
         return bool(running) and all(await asyncio.gather(*probes))
 
-    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
-        with Outcome(self.statistics) as outcome:
-            call = self._admit(request, outcome.progress)
-            try:
-                with awaiting_call(self, call):
-                    while (event := await self._next_event(call, outcome)) is not None:
-                        yield event
-            finally:
-                self._close(call)
-
-    async def first_event(self, request: Request) -> Event | None:
-        with Outcome(self.statistics) as outcome:
-            call = self._admit(request, outcome.progress)
-            try:
-                return await self._next_event(call, outcome)
-            finally:
-                self._close(call)
-
-    def _admit(self, request: Request, progress: Progress) -> OpenCall:
+    def submit(self, request: Request, sink: Sink) -> Cancel:
         assert isinstance(request, TensorRequest)
-        if self.info.is_decoupled:
-            require_stream(request, f"The model '{self.info.name}' is decoupled")
-        request = self._signature.admit(request)
-        progress.rows = self._signature.count_rows(request)
-        return self._open(request, progress)
-
-    async def _next_event(self, call: OpenCall, outcome: Outcome) -> Event | None:
-        event = await (self._line.next_event(call) if self._line else call.next_event())
-        if event is not None:
-            outcome.note(event)
-        return self._signature.present(event) if isinstance(event, TensorResult) else event
-
-    def _close(self, call: OpenCall) -> None:
-        if self._line:
-            self._line.leave(call)
-        super()._close(call)
+        outcome = Outcome(self.statistics)
+        sink = _ResponseSink(sink, self._signature, outcome)
+        try:
+            if self.info.is_decoupled:
+                require_stream(request, f"The model '{self.info.name}' is decoupled")
+            request = self._signature.admit(request)
+            outcome.progress.rows = self._signature.count_rows(request)
+            call = self._open(request, outcome.progress, self._order.gate(sink) if self._order else sink)
+        except HandrailError as error:
+            outcome.record(error)
+            raise
+        await_call(self, call)
+        return partial(self._cancel, call)
 
     def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:
-        super()._hand_over(calls, instance)
-        if self._line:
+        instance.take(calls)
+        if self._order:
             for call in calls:
-                self._line.join(call)
+                self._order.join(call.sink)
 
     def _spec_for(self, seat: int) -> TritonSpec:
         return self._specs[seat]
+
+
+@dataclass(slots=True)
+class _ResponseSink:
+    """Counts a request's responses, and gives them the shapes that its client is to see."""
+
+    sink: Sink
+    signature: Signature
+    outcome: Outcome
+
+    def send(self, event: Event) -> None:
+        self.outcome.note(event)
+        self.sink.send(self.signature.present(event) if isinstance(event, TensorResult) else event)
+
+    def end(self, error: HandrailError | None) -> None:
+        self.outcome.record(error)
+        self.sink.end(error)
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from handrail.core.events import Event
 from handrail.core.model import Activity, Model, ModelInfo, ModelState
 from handrail.core.requests import Request
 from handrail.core.statistics import Statistics
+from handrail.core.streams import GeneratorModel, stream
 
 
-class PendingModel:
+class PendingModel(GeneratorModel):
     """Requests wait here, and then go to the model or fail with the reason why there is none."""
 
     def __init__(
@@ -53,7 +54,7 @@ class PendingModel:
         finally:
             self._waiting -= 1
 
-    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+    async def answer(self, request: Request) -> AsyncGenerator[Event, None]:
         if self._waiting >= self._max_waiting and not self._settled.is_set():
             limit = f"the limit is {self._max_waiting:,} (--max-queue)"
             message = f"The queue of '{self.info.name}', which is still loading, is full; {limit}."
@@ -61,6 +62,6 @@ class PendingModel:
         await self.wait()
         if self._failure:
             raise HandrailError(self._failure, ErrorCode.UNAVAILABLE)
-        async with aclosing(self._find(self.info.name, self.info.version).submit(request)) as events:
+        async with aclosing(stream(self._find(self.info.name, self.info.version), request)) as events:
             async for event in events:
                 yield event

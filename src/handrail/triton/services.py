@@ -7,6 +7,7 @@ from functools import partial
 from handrail.core.errors import HandrailError
 from handrail.core.events import Done, Event, Readiness, Reading
 from handrail.core.repository import Repository, TensorModel
+from handrail.core.streams import stream
 from handrail.core.upstream import (
     CallModel,
     Change,
@@ -74,7 +75,7 @@ class RepositoryServices:
             callee = self._find_callee(call)
             if isinstance(callee, TritonModel) and callee.info.is_decoupled:
                 ask.cancel = partial(_cancel_stream, callee, wait, ask.cancel)
-            async with aclosing(callee.submit(call.request)) as events:
+            async with aclosing(stream(callee, call.request)) as events:
                 async for event in events:
                     wait.blocks_batch = False  # exec() returns with the first response
                     yield event
@@ -103,7 +104,7 @@ class RepositoryServices:
 
 def _cancel_stream(callee: TritonModel, wait: Wait, end: Callable[[], object]) -> None:
     """As in Triton, a callee that has begun is only told. What it goes on to send still arrives."""
-    call = next(iter(wait.calls), None)
+    call = next((call for call in wait.calls if not call.has_ended), None)
     if call and call.progress.execution:
         callee.signal_cancellation(call)
     else:

@@ -17,6 +17,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Reply, TensorFault
 from handrail.core.limits import QueueLimits
 from handrail.core.model import ModelInfo, ModelKind, ModelState
+from handrail.core.streams import stream
 from handrail.settings.options import Scaling
 from handrail.wire import codec
 
@@ -63,16 +64,18 @@ async def assert_unavailable(events, text):
 def test_a_call_that_no_replica_takes_ends_though_nobody_watches_the_deployment(monkeypatch):
     monkeypatch.setattr("handrail.cluster.link._SILENCE_GRACE_S", 0)
     monkeypatch.setattr("handrail.cluster.link._SILENCE_POLL_S", 0.01)
-    asyncio.run(assert_unavailable(linked(Stalling(), 0.01).send(CALL), "No replica of 'app' has answered"))
+    asyncio.run(
+        assert_unavailable(stream(linked(Stalling(), 0.01), CALL), "No replica of 'app' has answered")
+    )
 
 
 def test_unread_streams_share_one_bound(monkeypatch):
-    monkeypatch.setattr("handrail.supervisor.backlog.MAX_BACKLOG_BYTES", 15_000)
+    monkeypatch.setattr("handrail.core.backlog.MAX_BACKLOG_BYTES", 15_000)
     reply = Reply(0, TensorFault("x" * 1000, ErrorCode.INVALID), final=False)
 
     async def scenario():
         link = linked(Stalling(codec.encode((reply,) * 6)))
-        async with aclosing(link.send(CALL)) as first, aclosing(link.send(CALL)) as second:
+        async with aclosing(stream(link, CALL)) as first, aclosing(stream(link, CALL)) as second:
             await anext(first)
             await anext(second)
             await assert_unavailable(first, "unread")
@@ -102,7 +105,7 @@ def watched(monkeypatch, *outcomes):
 def test_calls_end_once_serve_has_been_shut_down(monkeypatch):
     async def scenario():
         watch, link = watched(monkeypatch, ConnectionError(), ActorDiedError())
-        await assert_unavailable(link.send(CALL), "can start")
+        await assert_unavailable(stream(link, CALL), "can start")
         watch.cancel()
 
     asyncio.run(scenario())

@@ -32,10 +32,10 @@ class InventedModel(ScriptedModel):
         self.activity = Activity(0, 0)
         self._echoes = script is None
 
-    def submit(self, request):
+    def answer(self, request):
         if self._echoes:
             self._scripts = [[TensorResult(request.inputs)]]
-        return super().submit(request)
+        return super().answer(request)
 
 
 class InventedRepository(ModelsByName):

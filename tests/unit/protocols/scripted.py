@@ -7,6 +7,7 @@ from starlette.testclient import TestClient
 
 from handrail.core.events import Accepted, Finished, FinishReason, Text, Token
 from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelState
+from handrail.core.streams import GeneratorModel
 from handrail.server.application import build_application
 
 FOREVER = object()
@@ -21,7 +22,7 @@ def finished(reason=FinishReason.EOS, **fields):
     return Finished(**{"reason": reason, "prompt_tokens": 5, "generated_tokens": 2, **fields})
 
 
-class ScriptedModel:
+class ScriptedModel(GeneratorModel):
     """Plays its scripts in turn, and the last one again from then on.
 
     An exception in one is raised, and an asyncio.Event is waited for.
@@ -35,7 +36,7 @@ class ScriptedModel:
         self.open_streams = 0
         self._scripts = scripts or [[Accepted(), token("Hello"), Text("Hello"), finished()]]
 
-    async def submit(self, request):
+    async def answer(self, request):
         script = self._scripts[min(len(self.requests), len(self._scripts) - 1)]
         self.requests.append(request)
         self.open_streams += 1

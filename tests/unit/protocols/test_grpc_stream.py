@@ -9,15 +9,16 @@ from grpc import aio
 from handrail.core.events import TensorResult
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.signature import Signature
+from handrail.core.streams import GeneratorModel
 from handrail.protocols.grpc import stream
 from handrail.protocols.grpc.memory import Allowance, Holding
 from handrail.schemas.messages import message_class
 
 
-class Model:
+class Model(GeneratorModel):
     info = ModelInfo("model", ModelKind.TRITON, signature=Signature({}, {}, 0))
 
-    async def submit(self, request):
+    async def answer(self, request):
         yield TensorResult(())
 
 

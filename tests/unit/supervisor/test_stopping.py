@@ -7,6 +7,7 @@ import pytest
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.requests import TensorRequest
 from handrail.core.specs import TritonSpec
+from handrail.core.streams import stream
 from handrail.supervisor import instance
 from handrail.supervisor.model import SupervisedModel
 from handrail.supervisor.process import WorkerOptions
@@ -22,7 +23,7 @@ async def stop_slow_worker(monkeypatch, clean_up_s, is_busy):
     await (model := SupervisedModel(plan, WorkerOptions("m", clean_up_s=clean_up_s))).start()
     worker = workers.get_nowait()
     if is_busy:
-        caller = asyncio.ensure_future(anext(model.submit(TensorRequest(()))))
+        caller = asyncio.ensure_future(anext(stream(model, TensorRequest(()))))
         await worker.take()
         caller.cancel()
         await asyncio.wait([caller])

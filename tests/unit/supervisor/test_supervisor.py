@@ -4,12 +4,13 @@ import asyncio
 
 import pytest
 
+from handrail.core import backlog
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import HandlerItem, Reply, Text
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.requests import HandlerRequest
 from handrail.core.specs import HandlerSpec
-from handrail.supervisor import backlog
+from handrail.core.streams import stream
 from handrail.supervisor import model as supervisor
 from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
@@ -34,7 +35,7 @@ def supervised(test):
 
 def submit(model, body):
     async def collect():
-        return [event.text async for event in model.submit(HandlerRequest(body))]
+        return [event.text async for event in stream(model, HandlerRequest(body))]
 
     return asyncio.create_task(collect())
 
@@ -76,9 +77,9 @@ async def test_a_death_fails_every_stream_in_the_worker_and_none_in_the_queue(mo
     worker.say(BatchTaken())
     await worker.take()
     worker.kill()
-    for stream in streams:
+    for one in streams:
         with pytest.raises(HandrailError, match="exited with status 1 and is being restarted"):
-            await stream
+            await one
     replacement = await workers.get()
     call_id, request = await replacement.take()
     replacement.say(Reply(call_id, Text("whole"), final=True))
@@ -99,7 +100,7 @@ async def test_stopping_fails_open_and_later_calls_and_restarts_nothing(model, w
 @supervised
 async def test_a_handlers_items_count_as_unread_too(model, workers):
     worker, item = await workers.get(), HandlerItem(bytes(backlog.MAX_UNREAD_BYTES // 2))
-    first = asyncio.create_task(anext(events := model.submit(HandlerRequest(b""))))
+    first = asyncio.create_task(anext(events := stream(model, HandlerRequest(b""))))
     call_id, _ = await worker.take()
     for _ in range(4):
         worker.say(Reply(call_id, item, final=False))

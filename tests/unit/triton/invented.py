@@ -8,6 +8,7 @@ from contextlib import aclosing
 from handrail.core.events import TensorResult
 from handrail.core.model import ModelInfo, ModelKind, ModelsByName, ModelState
 from handrail.core.requests import TensorRequest
+from handrail.core.streams import GeneratorModel, stream
 from handrail.core.tensors import Tensor
 from handrail.schemas.model_config import is_decoupled, parse_config
 from handrail.triton.ensemble.model import Ensemble
@@ -55,7 +56,7 @@ def _info(config, version=1):
     )
 
 
-class Invented:
+class Invented(GeneratorModel):
     """`answer` takes numbers by name. It returns a dict of them, or yields dicts and events."""
 
     def __init__(self, info, answer):
@@ -68,7 +69,7 @@ class Invented:
     async def is_ready(self):
         return self.says_ready
 
-    async def submit(self, request):
+    async def answer(self, request):
         self.requests.append(request)
         assert request.takes_stream == self.info.is_decoupled
         answer = self._answer(**numbers(self.info.signature.admit(request).inputs))
@@ -116,5 +117,5 @@ def request(shape=(1,), fields=None, **values):
 
 
 async def collect(model, request):
-    async with aclosing(model.submit(request)) as events:
+    async with aclosing(stream(model, request)) as events:
         return [event async for event in events]

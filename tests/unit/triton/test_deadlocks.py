@@ -10,7 +10,7 @@ import pytest
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.requests import TensorRequest
 from handrail.supervisor.calls import Execution, OpenCall, Progress
-from handrail.triton.deadlocks import Deadlocks, awaiting_call
+from handrail.triton.deadlocks import Deadlocks, await_call
 
 
 @dataclass(eq=False)
@@ -42,8 +42,9 @@ def test_a_threads_call_to_itself_fails_only_after_its_batch_has_long_stood_stil
         model = SimpleNamespace(
             info=info, is_starting=False, workers_for=lambda _: workers, overlaps=overlaps
         )
-        call = OpenCall(0, TensorRequest(()), Progress(), on_end=lambda _: None)
-        with deadlocks.watch(model, worker, blocks_batch=False) as wait, awaiting_call(model, call):
+        call = OpenCall(0, TensorRequest(()), Progress(), sink=object(), on_end=lambda *_: None)
+        with deadlocks.watch(model, worker, blocks_batch=False) as wait:
+            await_call(model, call)
             wait.began_ns = now_ns - call_age_s * 10**9
             deadlocks._check()
         return call.has_ended
@@ -62,9 +63,12 @@ def test_a_call_that_began_in_an_earlier_batch_is_stuck_only_if_it_needs_the_tur
         now_ns, deadlocks = time.monotonic_ns(), Deadlocks()
         info = ModelInfo("m", ModelKind.TRITON, is_decoupled=is_decoupled)
         model = SimpleNamespace(info=info, is_starting=False, overlaps=overlaps)
-        call = OpenCall(0, TensorRequest(()), Progress(execution=Execution(1, 0)), on_end=lambda _: None)
+        call = OpenCall(
+            0, TensorRequest(()), Progress(execution=Execution(1, 0)), sink=object(), on_end=lambda *_: None
+        )
         worker = Worker(now_ns, held_calls=(call,))
-        with deadlocks.watch(model, worker, blocks_batch=True) as wait, awaiting_call(model, call):
+        with deadlocks.watch(model, worker, blocks_batch=True) as wait:
+            await_call(model, call)
             wait.began_ns = now_ns - call_age_s * 10**9
             deadlocks._check()
         return call.has_ended

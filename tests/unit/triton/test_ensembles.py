@@ -5,12 +5,13 @@ from contextlib import aclosing
 
 import pytest
 
+from handrail.core import backlog
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import TensorFault, TensorResult
 from handrail.core.model import ModelState
 from handrail.core.statistics import FailureReason
+from handrail.core.streams import stream
 from handrail.core.tensors import Tensor
-from handrail.supervisor import backlog
 from tests.unit.triton.invented import Models, collect, number, numbers, request, step
 
 MEBIBYTE = bytes(2**20)
@@ -258,7 +259,7 @@ def test_an_error_among_a_members_responses_ends_the_stream_after_those_before_i
     ensemble = models.ensemble([step("faulty", {"x": "a"}, {"y": "z"})])
 
     async def read():
-        async for result in ensemble.submit(request(a=1, fields=STREAM)):
+        async for result in stream(ensemble, request(a=1, fields=STREAM)):
             seen.append((numbers(result.outputs), result.is_last))
 
     with pytest.raises(HandrailError, match="step 'faulty': Lost it"):
@@ -276,7 +277,7 @@ def test_closing_a_stream_closes_the_members(models):
     ensemble = models.ensemble(COUNT_THEN_WORK)
 
     async def read_one():
-        async with aclosing(ensemble.submit(request(a=1, fields=STREAM))) as results:
+        async with aclosing(stream(ensemble, request(a=1, fields=STREAM))) as results:
             await anext(results)
 
     run(read_one())
@@ -295,23 +296,38 @@ def test_a_stream_that_runs_far_ahead_of_the_next_step_fails_rather_than_fill_th
     assert caught.value.code is ErrorCode.UNAVAILABLE
 
 
-def test_unread_streams_share_one_bound_and_keep_their_places_in_the_queue(models, monkeypatch):
+def test_unread_streams_share_one_bound(models, monkeypatch):
     monkeypatch.setattr(backlog, "MAX_BACKLOG_BYTES", 10_000)
-    ensemble = models.ensemble([step("count", {"x": "a"}, {"y": "z"})], max_waiting=2)
+    ensemble = models.ensemble([step("count", {"x": "a"}, {"y": "z"})])
 
     async def left_unread(count):
-        await anext(events := ensemble.submit(request(a=count, fields=STREAM)))
+        await anext(events := stream(ensemble, request(a=count, fields=STREAM)))
+        while ensemble.activity.running:
+            await asyncio.sleep(0)
         return events
 
     async def scenario():
         for _ in range(3):  # a caller that leaves gives its room back
             await (await left_unread(9)).aclose()
         near, far, late = [await left_unread(count) for count in (3, 7, 4)]
-        with pytest.raises(HandrailError, match=r"the limit is 2 \(--max-queue\)") as refusal:
-            await left_unread(1)
-        assert refusal.value.code is ErrorCode.OVERLOADED
         with pytest.raises(HandrailError, match="and this one the most"):
             await anext(far)
         assert [len([one async for one in events]) for events in (near, late)] == [2, 3]
+
+    run(scenario())
+
+
+def test_a_request_past_the_queues_limit_is_refused(models):
+    models.add("work", forever)
+    ensemble = models.ensemble([step("work", {"x": "a"}, {"y": "z"})], max_waiting=2)
+
+    async def scenario():
+        admitted = [asyncio.create_task(collect(ensemble, request(a=1))) for _ in range(3)]
+        with pytest.raises(HandrailError, match=r"the limit is 2 \(--max-queue\)") as refusal:
+            await asyncio.create_task(collect(ensemble, request(a=1)))
+        assert (refusal.value.code, ensemble.activity.running) == (ErrorCode.OVERLOADED, 3)
+        for task in admitted:
+            task.cancel()
+        await asyncio.wait(admitted)
 
     run(scenario())

@@ -7,17 +7,18 @@ from functools import wraps
 
 import pytest
 
-from handrail.core import usage
+from handrail.core import backlog, usage
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Failure, Readiness, Reading, Reply, TensorFault, TensorResult
-from handrail.core.model import ModelInfo, ModelKind, ModelState, ask
+from handrail.core.model import ModelInfo, ModelKind, ModelState
 from handrail.core.requests import TensorRequest
 from handrail.core.specs import TritonSpec
 from handrail.core.statistics import FailureReason
+from handrail.core.streams import ask, stream
 from handrail.core.tensors import zeros
 from handrail.core.upstream import IsModelReady, Usage
 from handrail.schemas.model_config import is_decoupled, parse_config
-from handrail.supervisor import backlog, conversation
+from handrail.supervisor import conversation
 from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
 from handrail.triton.model import TritonModel
@@ -74,8 +75,8 @@ def infer(model, rows=1):
     return asyncio.create_task(ask(model, TensorRequest((zeros("X", "INT32", (rows, 1)),)), TensorResult))
 
 
-def stream(model):
-    return model.submit(TensorRequest(RESULT.outputs, takes_stream=True))
+def open_stream(model):
+    return stream(model, TensorRequest(RESULT.outputs, takes_stream=True))
 
 
 async def collect(events):
@@ -114,7 +115,7 @@ async def test_a_decoupled_model_needs_a_stream_and_an_error_in_one_counts_as_a_
             await infer(model)
         assert caught.value.code is ErrorCode.UNSUPPORTED
         for events in ([], [PART, PART], [TensorFault("No.", ErrorCode.INTERNAL), PART]):
-            responses = asyncio.create_task(collect(stream(model)))
+            responses = asyncio.create_task(collect(open_stream(model)))
             call_id, _ = await worker.take()
             for frame in (
                 *(Reply(call_id, each, False) for each in events),
@@ -131,7 +132,7 @@ async def test_a_decoupled_model_needs_a_stream_and_an_error_in_one_counts_as_a_
 async def test_a_stream_that_outruns_its_reader_is_cancelled_once_and_ends_in_an_error(monkeypatch):
     monkeypatch.setattr(backlog, "MAX_UNREAD_BYTES", 10_000)
     async with started(monkeypatch, **DECOUPLED) as (model, worker):
-        first = asyncio.create_task(anext(events := stream(model)))
+        first = asyncio.create_task(anext(events := open_stream(model)))
         call_id, _ = await worker.take()
         worker.say(Reply(call_id, PART, final=False))
         await first
@@ -152,7 +153,7 @@ async def test_unread_streams_share_one_bound_and_the_furthest_behind_loses(monk
     monkeypatch.setattr(backlog, "MAX_BACKLOG_BYTES", 10_000)
 
     async def left_unread(count):
-        first = asyncio.create_task(anext(events := stream(model)))
+        first = asyncio.create_task(anext(events := open_stream(model)))
         call_id, _ = await worker.take()
         for reply in [Reply(call_id, PART, final=False)] * count + [Reply(call_id, RESULT, final=True)]:
             worker.say(reply)

@@ -21,6 +21,7 @@ from handrail.core.requests import (
     Sampling,
     TensorRequest,
 )
+from handrail.core.streams import stream
 from handrail.core.tensors import ELEMENT_FORMATS, Tensor, pack_strings, unpack_strings
 from handrail.schemas.model_config import parse_config
 from handrail.triton.signatures import signature_of
@@ -149,7 +150,7 @@ def test_closing_a_stream_cancels_the_generation():
     view = tensor_view(model)
 
     async def read_one():
-        results = view.submit(TensorRequest((strings("text_input", "Hi"),), (), "", {"stream": True}, True))
+        results = stream(view, TensorRequest((strings("text_input", "Hi"),), (), "", {"stream": True}, True))
         await anext(results)
         await results.aclose()
         return model.open_streams

@@ -11,6 +11,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Accepted, Event, Finished, Text, Token
 from handrail.core.model import Model
 from handrail.core.requests import Family, GenerationRequest
+from handrail.core.streams import stream
 
 Numbered = tuple[int, Event]  # with the position of its generation
 
@@ -101,7 +102,7 @@ async def _relay(
     model: Model, index: int, generation: GenerationRequest, arrivals: asyncio.Queue[Numbered | Exception]
 ) -> None:
     try:
-        async with aclosing(model.submit(generation)) as events:
+        async with aclosing(stream(model, generation)) as events:
             async for event in events:
                 await arrivals.put((index, event))
                 if isinstance(event, Finished):

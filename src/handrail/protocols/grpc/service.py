@@ -12,9 +12,9 @@ from google.protobuf.message import Message
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import TensorResult
-from handrail.core.model import ask
 from handrail.core.records import Buffer
 from handrail.core.repository import Repository, TensorModel
+from handrail.core.streams import ask
 from handrail.protocols.grpc.infer import Forwarding, parse_infer, read_parameters, render_without_data
 from handrail.protocols.grpc.memory import SMALL_BYTES, Allowance, Holding
 from handrail.protocols.grpc.statuses import Context, abort, fit_to_show, shutting_down

@@ -15,6 +15,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.events import TensorFault, TensorResult
 from handrail.core.model import ModelKind
 from handrail.core.repository import Repository, TensorModel
+from handrail.core.streams import stream
 from handrail.protocols.grpc.infer import Forwarding, InferCall, parse_infer, render_infer
 from handrail.protocols.grpc.memory import Holding
 from handrail.protocols.grpc.statuses import Context, abort, fit_to_show, shutting_down
@@ -147,7 +148,7 @@ class InferStream:
     async def _relay(self, exchange: _Exchange, model: TensorModel, call: InferCall) -> bytes | None:
         """Writes every response but the last, which it returns, so that no model waits for a slow reader."""
         last = _without_outputs(exchange, is_final=True) if call.wants_empty_final else None
-        async with aclosing(model.submit(call.request)) as events:
+        async with aclosing(stream(model, call.request)) as events:
             async for event in events:
                 match event:
                     case TensorResult(is_last=True):

@@ -14,6 +14,7 @@ from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.events import Event, HandlerItem, HandlerResult
 from handrail.core.model import Model
 from handrail.core.requests import HandlerRequest
+from handrail.core.streams import stream
 from handrail.protocols.bodies import read_body
 from handrail.protocols.http import EventStream, printable
 
@@ -43,7 +44,7 @@ async def call_handler(model: Model, request: Request, count_error: CountError) 
 async def _counting_errors(
     model: Model, call: HandlerRequest, count_error: CountError
 ) -> AsyncGenerator[Event, None]:
-    async with aclosing(model.submit(call)) as events:
+    async with aclosing(stream(model, call)) as events:
         async for event in events:
             if isinstance(event, HandlerResult | HandlerItem) and event.holds_error:
                 count_error(model.info.name)

@@ -7,9 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from handrail.core.eager import become_task
 from handrail.core.errors import HandrailError
-from handrail.core.model import Catalog, LocalModel, Model, ModelKind
+from handrail.core.model import Catalog, Model, ModelKind
 from handrail.protocols.generation.fields import read_object
 from handrail.protocols.generation.names import addressed_model, require_checkpoint, with_model_prefix
 from handrail.protocols.hf.handlers import CountError, call_handler
@@ -55,8 +54,6 @@ def hf_routes(catalog: Catalog, count_error: CountError) -> list[Route]:
 
 async def _predict(catalog: Catalog, count_error: CountError, answer: _Answer, request: Request) -> Response:
     model = addressed_model(catalog, request)
-    if not (isinstance(model, LocalModel) and model.info.kind is ModelKind.HANDLER):
-        await become_task()
     if model.info.kind is ModelKind.HANDLER:
         return await call_handler(model, request, count_error)
     return await answer(require_checkpoint(model), await _read_body(request))

@@ -10,12 +10,11 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from handrail.core.eager import become_task
 from handrail.core.errors import ErrorCode, HandrailError, internal_error
 from handrail.core.events import Event, TensorFault, TensorResult
-from handrail.core.model import LocalModel, ask
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import TensorRequest
+from handrail.core.streams import ask, stream
 from handrail.protocols.bodies import read_body
 from handrail.protocols.http import EventStream, error_response, printable
 from handrail.protocols.kserve import bodies
@@ -53,9 +52,6 @@ class Inference:
         declared, max_depth = headers.get(_JSON_LENGTH_HEADER), request.scope["limits"].max_json_depth
         json_bytes = bodies.count_json_bytes(body, declared)
         model = self._find(request)  # an unknown model is reported before a broken body
-        if len(body) > _MAX_INLINE_BYTES or not isinstance(model, LocalModel):
-            await become_task()
-            model = self._find(request)
         if json_bytes is None:
             call = bodies.parse_raw(body, signature_of(model))
         elif json_bytes <= _MAX_INLINE_BYTES:
@@ -75,7 +71,7 @@ class Inference:
 
     async def generate(self, request: Request) -> Response:
         model, call = await self._read_generate(request)
-        async with aclosing(model.submit(call)) as events:
+        async with aclosing(stream(model, call)) as events:
             first = await _next_result(events)
             if first is None or (not first.is_last and await _next_result(events)):
                 count = "no response" if first is None else "more than one response"
@@ -86,7 +82,7 @@ class Inference:
 
     async def generate_stream(self, request: Request) -> Response:
         model, call = await self._read_generate(request)
-        events = model.submit(call)
+        events = stream(model, call)
         try:
             first = await _next_result(events)
             opening = await _render(model, call, first) if first else None

@@ -12,8 +12,9 @@ from starlette.responses import Response
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Embeddings
 from handrail.core.limits import MAX_PIPELINE_TEXTS
-from handrail.core.model import EMBEDDING_TASKS, Catalog, Model, ask
+from handrail.core.model import EMBEDDING_TASKS, Catalog, Model
 from handrail.core.requests import EmbeddingRequest
+from handrail.core.streams import ask
 from handrail.protocols.generation.fields import NonEmpty, Strict, convert, read_object
 from handrail.protocols.generation.names import addressed_model, select
 from handrail.protocols.http import json_response

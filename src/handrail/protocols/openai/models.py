@@ -9,8 +9,9 @@ from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done
-from handrail.core.model import RESERVED_NAMES, Catalog, Model, ask
+from handrail.core.model import RESERVED_NAMES, Catalog, Model
 from handrail.core.requests import LoadAdapter, UnloadAdapter
+from handrail.core.streams import ask
 from handrail.protocols.generation.fields import Strict, convert, read_object
 from handrail.protocols.generation.names import (
     Selection,

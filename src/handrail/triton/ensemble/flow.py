@@ -9,9 +9,9 @@ from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Collection, Iterable
 from typing import NamedTuple
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.backlog import OVERHEAD_BYTES, Backlog
+from handrail.core.errors import HandrailError
 from handrail.core.tensors import Tensor
-from handrail.supervisor.backlog import MAX_UNREAD_BYTES, OVERHEAD_BYTES, Backlog
 
 
 class Value(NamedTuple):
@@ -48,9 +48,8 @@ class Reader:
         if self._error:
             raise self._error
         # A stream is taken from its model at once, so the model's own limits never apply.
-        if (is_streamed := name in self._streamed) and self._backlog.is_too_far_behind(self):
-            message = f"More than {MAX_UNREAD_BYTES >> 20} MiB of its responses are waiting to be read."
-            raise HandrailError(message, ErrorCode.UNAVAILABLE)
+        if is_streamed := name in self._streamed:
+            self._backlog.check_lead(self, "More than {} of its responses are waiting to be read.")
         self._pending[name].append(value)
         self._changed.set()
         if is_streamed:

@@ -14,14 +14,14 @@ from handrail.core.model import Activity, ModelInfo, ModelState
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import Request, TensorRequest
 from handrail.core.statistics import Statistics
-from handrail.supervisor.backlog import Backlog
+from handrail.core.streams import GeneratorModel
 from handrail.triton.counting import Outcome
 from handrail.triton.ensemble.run import Run
 from handrail.triton.ensemble.steps import read_steps, steps_for
 from handrail.triton.streams import require_stream
 
 
-class Ensemble:
+class Ensemble(GeneratorModel):
     """`info.config_json` holds what `check_ensemble` returned."""
 
     def __init__(self, info: ModelInfo, repository: Repository, max_waiting: int) -> None:
@@ -36,7 +36,6 @@ class Ensemble:
         self._steps = read_steps(config)
         self._max_inflight: int = config["ensemble_scheduling"].get("max_inflight_requests", 0)
         self._max_waiting = max_waiting
-        self._backlog = Backlog()
         self._running = 0
 
     @property
@@ -54,14 +53,14 @@ class Ensemble:
         members = self._members()
         return members is not None and all(await asyncio.gather(*(member.is_ready() for member in members)))
 
-    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+    async def answer(self, request: Request) -> AsyncGenerator[Event, None]:
         assert isinstance(request, TensorRequest)
         self._running += 1
         try:
             with Outcome(self.statistics) as outcome:
                 request = self._admit(request)
                 outcome.begin(self._signature.count_rows(request))
-                run = Run(self.info, request, self._repository, self._backlog)
+                run = Run(self.info, request, self._repository, self.backlog)
                 steps = steps_for(request.output_names, self._steps)
                 async with aclosing(run.respond(steps, self._max_inflight)) as results:
                     async for result in results:
@@ -71,7 +70,6 @@ class Ensemble:
             self._running -= 1
 
     def _admit(self, request: TensorRequest) -> TensorRequest:
-        # A request whose steps have ended is in no member's queue, but stays open until it has been read.
         if self._running > self._max_waiting + 1:
             limit = f"the limit is {self._max_waiting:,} (--max-queue)"
             raise HandrailError(f"The queue of '{self.info.name}' is full; {limit}.", ErrorCode.OVERLOADED)

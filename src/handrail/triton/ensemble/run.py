@@ -7,13 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import TensorFault, TensorResult
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.signature import Signature
-from handrail.supervisor.backlog import Backlog
+from handrail.core.streams import cancel_once, stream
 from handrail.triton.ensemble.flow import Flow, Reader, Row, Value
 from handrail.triton.ensemble.ports import input_port, output_port
 from handrail.triton.ensemble.steps import Step
@@ -86,10 +87,8 @@ class Run:
             self.flow.end(self.request.output_names)
 
     def _cancel_tasks(self) -> None:
-        # A second cancellation would interrupt a step while it withdraws its request.
         for task in self._tasks:
-            if not task.cancelling():
-                task.cancel()
+            cancel_once(task)
 
     def _result(self, row: Row, outputs: Reader) -> TensorResult:
         missing = [name for name in self.request.output_names if name not in row]
@@ -141,7 +140,7 @@ class _Stage:
     async def _call(self, row: Row, turn: asyncio.Event) -> None:
         model, last = self._run.find(self._step), None
         try:
-            async with aclosing(model.submit(self._request_for(model.info, row))) as events:
+            async with aclosing(stream(model, self._request_for(model.info, row))) as events:
                 async for event in events:
                     if isinstance(event, TensorFault):
                         raise HandrailError(event.message, event.code)

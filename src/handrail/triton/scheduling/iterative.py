@@ -66,8 +66,7 @@ class IterativeScheduler(SequenceScheduler):
             request = _as_step(self._controls.detach(request_of(first)), sequence_id, is_first=False)
             request = self._controls.attach(request, sequence_id)
             progress = Progress(arrived_ns=self._clock.now_ns())
-            step = OpenCall(next(self._blank_ids), request, progress, lambda _: None, scope=first.scope)
-            step.is_answered = step.has_ended = True
+            step = OpenCall(next(self._blank_ids), request, progress, first.scope)
             sequence.rounds[step.id] = number
             sequence.waiting.appendleft(self._batcher.describe(step))
         else:

@@ -173,9 +173,7 @@ class SequenceScheduler(Scheduler):
 
     def _blank_like(self, call: OpenCall) -> OpenCall:
         request = self._controls.blank_like(request_of(call))
-        blank = OpenCall(next(self._blank_ids), request, Progress(rows=0), on_end=lambda _: None)
-        blank.is_answered = blank.has_ended = True  # nobody waits for its reply
-        return blank
+        return OpenCall(next(self._blank_ids), request, Progress(rows=0))
 
 
 def _end_round(sequence: OpenSequence, number: int, cause: str, code: ErrorCode) -> None:

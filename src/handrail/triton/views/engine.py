@@ -9,6 +9,7 @@ from handrail.core.events import Finished, FinishReason, TensorResult, Text
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, MarkedText, Message, Modality, Sampling, TensorRequest
 from handrail.core.signature import ANY_SIZE
+from handrail.core.streams import stream
 from handrail.core.tensors import BYTES, Tensor
 from handrail.inputs.generation import imply_sampling, read_media
 from handrail.triton.streams import require_stream
@@ -41,14 +42,14 @@ class EngineView(View):
         outputs = [declare(name, datatype) for name, datatype in ({_TEXT: BYTES} | _SUMMARY).items()]
         super().__init__(model, [declare(PROMPT, BYTES), *options], outputs)
 
-    async def _answer(self, request: TensorRequest) -> AsyncGenerator[TensorResult, None]:
+    async def _results(self, request: TensorRequest) -> AsyncGenerator[TensorResult, None]:
         prompt, options = read_options(request)
         if streams := options.get("stream", False):
             require_stream(request, "The request sets 'stream'")
         wanted = {*(request.output_names or [_TEXT])}
         wanted.update(name for name in _SUMMARY if options.get(f"return_{name}"))
         unsent: list[str] = []
-        async with aclosing(self._model.submit(_generation(prompt, options))) as events:
+        async with aclosing(stream(self._model, _generation(prompt, options))) as events:
             async for event in events:
                 if isinstance(event, Text) and streams and _TEXT in wanted:
                     yield TensorResult((string_tensor(_TEXT, event.text.encode()),), is_last=False)

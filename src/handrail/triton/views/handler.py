@@ -7,6 +7,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.events import HandlerItem, HandlerResult, TensorResult
 from handrail.core.model import Model
 from handrail.core.requests import HandlerRequest, TensorRequest
+from handrail.core.streams import stream
 from handrail.core.tensors import BYTES, unpack_strings
 from handrail.triton.streams import require_stream
 from handrail.triton.views.view import View, declare, string_tensor
@@ -21,12 +22,12 @@ class HandlerView(View):
     def __init__(self, model: Model) -> None:
         super().__init__(model, [declare(_INPUT, BYTES)], [declare(_OUTPUT, BYTES)])
 
-    async def _answer(self, request: TensorRequest) -> AsyncGenerator[TensorResult, None]:
+    async def _results(self, request: TensorRequest) -> AsyncGenerator[TensorResult, None]:
         if request.parameters:
             names = ", ".join(request.parameters)
             raise HandrailError(f"A handler takes no request parameters; put these in '{_INPUT}': {names}.")
         [body] = unpack_strings(request.inputs[0])
-        async with aclosing(self._model.submit(HandlerRequest(body, _JSON, _JSON))) as events:
+        async with aclosing(stream(self._model, HandlerRequest(body, _JSON, _JSON))) as events:
             async for event in events:
                 assert isinstance(event, HandlerResult | HandlerItem)
                 if isinstance(event, HandlerResult):

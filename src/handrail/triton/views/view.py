@@ -1,7 +1,7 @@
 """What all views share: a config, the check of a request against it, and statistics."""
 
 import json
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
@@ -11,6 +11,7 @@ from handrail.core.model import Activity, Model, ModelInfo, ModelState
 from handrail.core.requests import Request, TensorRequest
 from handrail.core.signature import RESERVED_PARAMETERS
 from handrail.core.statistics import Statistics
+from handrail.core.streams import GeneratorModel
 from handrail.core.tensors import BYTES, Tensor, pack_strings
 from handrail.schemas.model_config import Config, parse_config
 from handrail.triton.counting import Outcome
@@ -23,7 +24,7 @@ _BACKEND = "handrail"
 _ADDRESSED_TO_THE_SERVER = frozenset((*RESERVED_PARAMETERS, "id"))
 
 
-class View(ABC):
+class View(GeneratorModel):
     def __init__(self, model: Model, inputs: list[Config], outputs: list[Config]) -> None:
         declared = {"backend": _BACKEND, "input": inputs, "output": outputs}
         config = parse_config(json.dumps(declared), model.info.name)
@@ -48,18 +49,18 @@ class View(ABC):
     async def is_ready(self) -> bool:
         return self.state is ModelState.READY
 
-    async def submit(self, request: Request) -> AsyncGenerator[Event, None]:
+    async def answer(self, request: Request) -> AsyncGenerator[Event, None]:
         assert isinstance(request, TensorRequest)
         with Outcome(self.statistics) as outcome:
             request = self._admit(request)
             outcome.begin(rows=1)
-            async with aclosing(self._answer(request)) as results:
+            async with aclosing(self._results(request)) as results:
                 async for result in results:
                     outcome.note(result)
                     yield result
 
     @abstractmethod
-    def _answer(self, request: TensorRequest) -> AsyncGenerator[TensorResult, None]:
+    def _results(self, request: TensorRequest) -> AsyncGenerator[TensorResult, None]:
         """The request has been checked. It has the outputs that it named, and only the model's parameters."""
 
     def _admit(self, request: TensorRequest) -> TensorRequest:

@@ -4,8 +4,9 @@ from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Tokenized
-from handrail.core.model import Model, ask
+from handrail.core.model import Model
 from handrail.core.requests import TokenizeRequest
+from handrail.core.streams import ask
 from handrail.inputs.generation import media_of
 from handrail.protocols.generation.names import select
 from handrail.protocols.hf.tgi.requests import parse_text

@@ -24,8 +24,10 @@ class Backlog:
         self._bytes_by_holder: dict[Holder, int] = {}
         self._total_bytes = 0
 
-    def is_too_far_behind(self, holder: Holder) -> bool:
-        return self._bytes_by_holder.get(holder, 0) > MAX_UNREAD_BYTES
+    def check_lead(self, holder: Holder, message: str) -> None:
+        """Refuse to add for one that is too far behind. The message has a place for the limit."""
+        if self._bytes_by_holder.get(holder, 0) > MAX_UNREAD_BYTES:
+            raise HandrailError(message.format(f"{MAX_UNREAD_BYTES >> 20} MiB"), ErrorCode.UNAVAILABLE)
 
     def add(self, holder: Holder, size: int) -> None:
         """The newest response may overshoot, so that none is too large for an idle model."""
