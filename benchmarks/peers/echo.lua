@@ -8,6 +8,15 @@ end
 function init(arguments)
   wrk.method, wrk.body, wrk.headers["Content-Type"] = "POST", arguments[1], "application/json"
   expected, echoed = arguments[2], 0
+  -- Each request has a trace header of its own, as it would behind a gateway.
+  wrk.headers["Traceparent"] = "00-MARK-00f067aa0ba902b7-01"
+  before, after = wrk.format():match("(.*)MARK(.*)")
+  sent = 0
+end
+
+function request()
+  sent = sent + 1
+  return before .. string.format("%032x", sent) .. after
 end
 
 function response(status, headers, body)
