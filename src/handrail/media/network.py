@@ -7,10 +7,9 @@ import os
 import selectors
 import socket
 import ssl
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
@@ -19,6 +18,7 @@ from typing import Any, TypeVar
 from handrail.media.addresses import Address
 from handrail.media.fetch_limits import FetchLimits
 from handrail.media.process import POLL_S
+from handrail.system.threads import start_daemon
 
 _CONNECT_TIMEOUT_S = 4.0  # leaves time to try a host's next address
 _FRAMING_BYTES = 2**20  # headers and chunk sizes, on top of the file
@@ -65,16 +65,8 @@ class NetworkAccess:
     def look_up(self, host: str, limits: FetchLimits) -> list[Address]:
         with suppress(ValueError):
             return [ip_address(host)]
-        answer: Future[list[Address]] = Future()
-
-        def ask() -> None:
-            try:
-                answer.set_result(self.resolve(host))
-            except Exception as error:
-                answer.set_exception(error)
-
         # The system's resolver cannot be interrupted, only left behind.
-        threading.Thread(target=ask, name="resolve", daemon=True).start()
+        answer = start_daemon("resolve", lambda: self.resolve(host))
         while not wait([answer], POLL_S).done:
             limits.check_time()
         return answer.result()

@@ -6,20 +6,16 @@ The Hub's client is imported late: it is slow to load, and local targets do not 
 import glob
 import logging
 import math
-import threading
 import uuid
-from concurrent.futures import Future
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from handrail.system.threads import start_daemon
 from handrail.targets.hub.cache import Snapshot, find_snapshot
 from handrail.targets.hub.files import files_to_fetch
-
-if TYPE_CHECKING:
-    from huggingface_hub import ModelInfo
 
 CACHED_TIMEOUT_S = 5.0  # with a whole copy at hand, the Hub's answer only tells of updates
 UPDATE_SILENCE_S = 20.0  # for so long an update may stall, before that copy is served
@@ -83,18 +79,9 @@ def look_up(repo_id: str, revision: str | None, token: str | None, cached: Snaps
     from huggingface_hub import HfApi, constants
 
     timeout_s = CACHED_TIMEOUT_S if cached and not cached.missing else constants.HF_HUB_ETAG_TIMEOUT
-    answer: Future[ModelInfo] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(HfApi().model_info(repo_id, revision=revision, token=token, timeout=timeout_s))
-        except Exception as error:
-            answer.set_exception(error)
-
-    # On a thread, as a socket's timeout does not cover a name server that is silent.
-    (thread := threading.Thread(target=ask, name="hub", daemon=True)).start()
-    thread.join(timeout_s)
-    if not answer.done():
+    ask = partial(HfApi().model_info, repo_id, revision=revision, token=token, timeout=timeout_s)
+    answer = start_daemon("hub", ask)  # a socket's timeout does not cover a name server that is silent
+    if not wait([answer], timeout_s).done:
         raise TimeoutError(f"no answer in {timeout_s:g} s")
     info = answer.result()
     if not info.sha:  # as from a proxy that answers in the Hub's place

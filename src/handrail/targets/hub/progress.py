@@ -4,14 +4,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future, wait
+from concurrent.futures import CancelledError, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from huggingface_hub import constants
 from huggingface_hub.utils.tqdm import tqdm
 
 from handrail.logs.progress import ProgressStep, step, watched_steps
+from handrail.system.threads import start_daemon
 
 _CHECK_EVERY_S = 0.05
 
@@ -40,20 +42,10 @@ def follow_download(
 ) -> str:
     """`download` is given the class of its progress bars. By itself, it would wait for a listing for ever."""
     watchdog = _Watchdog(listing_s, silence_s)
-    folder: Future[str] = Future()
-
-    def run(bars: type[tqdm]) -> None:
-        try:
-            folder.set_result(download(bars))
-        except BaseException as error:
-            folder.set_exception(error)
-
     with step(f"Downloading {repo_id}") as current:
         try:
             # On this thread, the Hub's client would finish its files before it let an interrupt through.
-            threading.Thread(
-                target=run, args=(_bars(current, watchdog),), name="download", daemon=True
-            ).start()
+            folder = start_daemon("download", partial(download, _bars(current, watchdog)))
             while not wait([folder], _CHECK_EVERY_S).done:
                 watchdog.check()
         except (KeyboardInterrupt, TimeoutError):
