@@ -15,11 +15,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from handrail.core.errors import HandrailError
-from handrail.targets.remote_code import (
-    needs_remote_code,
-    refuse_if_untrusted,
-    trusts_remote_code,
-)
+from handrail.targets.remote_code import needs_remote_code, refuse_if_untrusted, trusts_remote_code
 from handrail.targets.weight_files import weight_files
 
 

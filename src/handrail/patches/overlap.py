@@ -19,13 +19,10 @@ class OverlappingRuntime:
     """A thread ends with its batch: an idle one would keep an OpenMP team, which slows the engine's."""
 
     def __init__(self, runtime: Runtime, code_lock: UserCodeLock) -> None:
+        self.details = runtime.details
         self._runtime = runtime
         self._code_lock = code_lock
         self._slots = threading.Semaphore(MAX_OPEN_BATCHES)
-
-    @property
-    def details(self) -> dict[str, str]:
-        return self._runtime.details
 
     def execute(self, calls: Sequence[Call]) -> None:
         """Returns when the batch has ended or yielded the lock, so later requests wait in the front."""

@@ -67,12 +67,9 @@ class Scopes:
 
 class ScopedRuntime:
     def __init__(self, runtime: Runtime, scopes: Scopes) -> None:
+        self.details = runtime.details
         self._runtime = runtime
         self._scopes = scopes
-
-    @property
-    def details(self) -> dict[str, str]:
-        return self._runtime.details
 
     def execute(self, calls: Sequence[Call]) -> None:
         self._scopes.execute(self._runtime, calls)
