@@ -142,10 +142,9 @@ def test_decoding_rows_attend_together_and_as_they_do_alone(ops, monkeypatch, wi
 def test_every_kind_of_weights_takes_an_adapter(
     ops, monkeypatch, weights, stored, by_bitsandbytes, count, inputs
 ):
-    functions, calls = bitsandbytes.autograd._functions, []
-    multiply = functions.matmul_4bit
+    multiply, calls = bitsandbytes.matmul_4bit, []
     monkeypatch.setattr(
-        functions, "matmul_4bit", lambda *given, **named: calls.append(1) or multiply(*given, **named)
+        bitsandbytes, "matmul_4bit", lambda *given, **named: calls.append(1) or multiply(*given, **named)
     )
     weight, bias, rows = torch.randn(96, inputs) / 10, torch.randn(96), torch.randn(count, inputs)
     weight = to_four_bits(weight, stored, 64) if stored else weight

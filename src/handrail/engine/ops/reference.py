@@ -176,7 +176,8 @@ def _restore_and_multiply(
 
 
 def _bitsandbytes_product(matrix: FourBitMatrix, bias: Tensor | None, dtype: torch.dtype) -> _Product:
-    from bitsandbytes.autograd._functions import matmul_4bit  # slow to import, and only CUDA needs it
+    # Slow to import, and only CUDA needs it.
+    from bitsandbytes import matmul_4bit  # type: ignore[attr-defined]
     from bitsandbytes.functional import QuantState
 
     outputs, padded_inputs = len(matrix.codes), 2 * matrix.codes.shape[1]

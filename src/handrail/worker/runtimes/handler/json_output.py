@@ -8,20 +8,22 @@ import base64
 import dataclasses
 import datetime
 import enum
+import json
 import math
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from json.encoder import encode_basestring
 from typing import Any
 
 from handrail.core.records import Buffer
 from handrail.worker.runtimes.handler.images import is_image, save_image
 
+_write_string = json.JSONEncoder(ensure_ascii=False).encode
+
 
 def write_json(value: Any) -> str:
     if isinstance(value, str):
-        return encode_basestring(value)
+        return _write_string(value)
     if isinstance(value, float):
         return _write_double(value)
     if value is None:
