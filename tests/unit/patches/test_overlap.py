@@ -19,7 +19,7 @@ def overlapping(answer):
         answer(code_lock, calls[0].request)
         calls[0].finish(Done())
 
-    runtime = OverlappingRuntime(SimpleNamespace(execute=execute, close=lambda: None), code_lock)
+    runtime = OverlappingRuntime(SimpleNamespace(details={}, execute=execute, close=lambda: None), code_lock)
     return runtime, lambda number: runtime.execute([Call(number, number, replies.append)]), replies
 
 
