@@ -13,9 +13,9 @@ from handrail.triton.scheduling import scheduler_for
 
 
 @dataclass
-class FakeAlarm:
+class FakeTimer:
     due_ns: int
-    ring: object
+    callback: object
     is_set: bool = True
 
     def cancel(self):
@@ -25,22 +25,22 @@ class FakeAlarm:
 class FakeClock:
     def __init__(self):
         self._now_ns = 0
-        self.alarms = []
+        self.timers = []
 
     def now_ns(self):
         return self._now_ns
 
-    def set_alarm(self, due_ns, ring):
-        self.alarms.append(alarm := FakeAlarm(due_ns, ring))
-        return alarm
+    def call_at(self, due_ns, callback):
+        self.timers.append(timer := FakeTimer(due_ns, callback))
+        return timer
 
     def advance(self, microseconds):
         self._now_ns += 1000 * microseconds
-        for alarm in sorted(self.alarms, key=lambda alarm: alarm.due_ns):
-            if alarm.is_set and alarm.due_ns <= self._now_ns:
-                alarm.cancel()
-                alarm.ring()
-        self.alarms = [alarm for alarm in self.alarms if alarm.is_set]
+        for timer in sorted(self.timers, key=lambda timer: timer.due_ns):
+            if timer.is_set and timer.due_ns <= self._now_ns:
+                timer.cancel()
+                timer.callback()
+        self.timers = [timer for timer in self.timers if timer.is_set]
 
 
 class Bench:

@@ -17,8 +17,8 @@ from handrail.schemas.model_config import Config
 from handrail.settings.options import ControlMode, ModelSettings, Scaling, Settings
 from handrail.targets.plan import ModelPlan
 from handrail.triton.devices import Devices
-from handrail.triton.orders import Planner
-from handrail.triton.repository import config_of
+from handrail.triton.load_jobs import LoadPlanner
+from handrail.triton.planning import config_of
 
 # The requests that are taken to keep a replica busy if they share the engine's batch.
 _BATCHED_REQUESTS = 8
@@ -113,14 +113,14 @@ def _triton_unit(resolved: list[ResolvedTarget], settings: Settings, earlier: li
     if any(_scaling(one) != scaling for one in resolved):
         raise HandrailError("Triton models are one deployment, so their replicas, cpus and gpus must agree.")
     other_names = [offer.info.name for unit in earlier for offer in unit.offers]
-    planner = Planner(tuple(located.locations), _Unplaced(), other_names, tracks_files=False)
+    planner = LoadPlanner(tuple(located.locations), _Unplaced(), other_names, tracks_files=False)
     sources = planner.scan()
-    orders = planner.plan(sources, sources, {})
-    if faults := [order.fault for order in orders if order.fault]:
+    jobs = planner.plan(sources, sources, {})
+    if faults := [job.fault for job in jobs if job.fault]:
         raise HandrailError("\n".join(faults))
-    if not orders:
+    if not jobs:
         raise HandrailError("The repository holds no model, and none can be loaded later on a Ray cluster.")
-    configs = {order.name: config_of(order.plans[0].info) for order in orders}
+    configs = {job.name: config_of(job.plans[0].info) for job in jobs}
     stateful = [name for name, config in configs.items() if "sequence_batching" in config]
     if stateful and scaling.least != scaling.most:
         cause = f"'{stateful[0]}' has sequence_batching, and scaling down would lose its sequences"

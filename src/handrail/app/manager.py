@@ -18,9 +18,9 @@ from handrail.supervisor.model import SupervisedModel, run_together
 from handrail.targets.plan import ModelPlan
 from handrail.targets.resolve import find_aliases
 from handrail.targets.triton_models import Location
-from handrail.triton.control import ModelRepository
+from handrail.triton.load_jobs import name_clash
 from handrail.triton.loader import LoadOptions
-from handrail.triton.orders import name_clash
+from handrail.triton.repository import ModelRepository
 
 
 class LocalModelManager:

@@ -17,7 +17,7 @@ from handrail.targets.environments import find_python
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import Location
 from handrail.triton.devices import Devices
-from handrail.triton.orders import Planner
+from handrail.triton.load_jobs import LoadPlanner
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,5 +80,5 @@ def _move_draft(options: EngineOptions, locate: Locate) -> EngineOptions:
 
 def _root_of(location: Location) -> Path:
     """An ensemble's members may lie beside the folder that was given."""
-    sources = Planner((location,), Devices(), (), tracks_files=False).scan().values()
+    sources = LoadPlanner((location,), Devices(), (), tracks_files=False).scan().values()
     return Path(os.path.commonpath([location.path, *(one.folder for named in sources for one in named)]))

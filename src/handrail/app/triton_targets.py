@@ -8,7 +8,7 @@ from handrail.schemas.model_config import Config
 from handrail.settings.options import ModelSettings
 from handrail.targets.triton_models import Location
 from handrail.triton.devices import Devices
-from handrail.triton.orders import Planner
+from handrail.triton.load_jobs import LoadPlanner
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,6 @@ class TritonTargets:
             if any(source.name == name for source in location.scan()):
                 return index
         for index, location in enumerate(self.locations):
-            if name in Planner((location,), self.devices, (), tracks_files=False).scan():
+            if name in LoadPlanner((location,), self.devices, (), tracks_files=False).scan():
                 return index
         return 0  # its folder has just gone, so the load will fail whatever the settings

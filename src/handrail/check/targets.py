@@ -23,7 +23,7 @@ from handrail.targets.resolve import (
     needs_base,
     split_name,
 )
-from handrail.targets.triton_models import Location, Source
+from handrail.targets.triton_models import Location, ModelSource
 
 _SMALL_FILES = (
     *("*.py", "*.pbtxt", "*requirements*.txt", "*constraints*.txt", "README.md"),
@@ -56,7 +56,7 @@ def check_target(target: str, conditions: Conditions) -> CheckReport:
 
 def _identify(
     name: str | None, path: Path, aliases: dict[str, str], conditions: Conditions
-) -> ModelPlan | list[Source]:
+) -> ModelPlan | list[ModelSource]:
     target = f"{name}={path}" if name else str(path)
     try:
         found = identify_target(

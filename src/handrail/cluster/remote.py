@@ -10,7 +10,7 @@ from handrail.core.model import Activity, Cancel, ModelState, Sink
 from handrail.core.requests import GenerationRequest, Request, TensorRequest, TokenizeRequest
 from handrail.core.statistics import Statistics
 from handrail.core.streams import ObservedSink
-from handrail.triton.counting import Outcome
+from handrail.triton.statistics import RequestOutcome
 
 
 class RemoteModel:
@@ -74,7 +74,7 @@ class RemoteTritonModel(RemoteModel):
 
     def submit(self, request: Request, sink: Sink) -> Cancel:
         assert isinstance(request, TensorRequest)
-        signature, outcome = self.info.signature, Outcome(self.statistics)
+        signature, outcome = self.info.signature, RequestOutcome(self.statistics)
 
         def note(event: Event) -> None:
             assert signature

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from handrail.core.requests import Media
 from handrail.engine.visual import Visual
 
-_Seen = TypeVar("_Seen", bound=Visual)
+_Visual = TypeVar("_Visual", bound=Visual)
 
 
 def digest_of(media: Media, scope: bytes) -> bytes:
@@ -18,21 +18,21 @@ def digest_of(media: Media, scope: bytes) -> bytes:
     return sha256(sha256(media.data).digest() + settings.encode()).digest()
 
 
-class VisionCache(Generic[_Seen]):
+class VisionCache(Generic[_Visual]):
     """Any thread may use it. A visual that is in some prompt is shared even before it is encoded."""
 
     def __init__(self, most_bytes: int) -> None:
         self._spare_bytes = most_bytes
         self._lock = threading.Lock()
-        self._alive: WeakValueDictionary[bytes, _Seen] = WeakValueDictionary()
+        self._alive: WeakValueDictionary[bytes, _Visual] = WeakValueDictionary()
         self._kept: OrderedDict[Visual, int] = OrderedDict()  # with their sizes, the stalest first
         self._makers: WeakValueDictionary[bytes, threading.Semaphore] = WeakValueDictionary()
 
-    def find(self, digest: bytes) -> _Seen | None:
+    def find(self, digest: bytes) -> _Visual | None:
         with self._lock:
             return self._alive.get(digest)
 
-    def find_or_make(self, digest: bytes, make: Callable[[], _Seen]) -> _Seen:
+    def find_or_make(self, digest: bytes, make: Callable[[], _Visual]) -> _Visual:
         """Of several threads that miss together, one makes the visual; if it fails, the next tries."""
         with self._lock:
             turn = self._makers.setdefault(digest, threading.Semaphore())

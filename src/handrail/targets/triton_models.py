@@ -18,7 +18,7 @@ _OTHER_TARGET_FILES = ("handler.py", "pipeline.py", "config.json")
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class ModelSource:
     """Where one model lies."""
 
     name: str
@@ -39,16 +39,18 @@ class Location:
     given_name: str | None = None
     is_repository: bool = False  # by the user's word, whatever it holds
 
-    def scan(self) -> list[Source]:
+    def scan(self) -> list[ModelSource]:
         """Empty if it is none of the three."""
         sources = self._find()
         if not self.given_name:
             return sources
         if len(sources) > 1:
             raise HandrailError(f"'{self.path}' holds {len(sources)} models, so it cannot be given one name.")
-        return [Source(self.given_name, source.folder, source.file, is_renamed=True) for source in sources]
+        return [
+            ModelSource(self.given_name, source.folder, source.file, is_renamed=True) for source in sources
+        ]
 
-    def _find(self) -> list[Source]:
+    def _find(self) -> list[ModelSource]:
         path = self.path
         if path.is_file():
             is_model = path.suffix.lower() == ".py" and b"TritonPythonModel" in path.read_bytes()
@@ -81,15 +83,15 @@ def _has_code(folder: Path) -> bool:
     return any(any((folder / str(version)).glob("model.*")) for version in versions_in(folder))
 
 
-def _folder_source(folder: Path) -> Source:
-    return Source(folder.name if versions_in(folder) else _declared_name(folder, folder.name), folder)
+def _folder_source(folder: Path) -> ModelSource:
+    return ModelSource(folder.name if versions_in(folder) else _declared_name(folder, folder.name), folder)
 
 
-def _file_source(file: Path) -> Source:
+def _file_source(file: Path) -> ModelSource:
     folder, name = file.parent, file.stem
     if VERSION.fullmatch(folder.name) and not (folder / CONFIG_FILE).is_file():
         folder, name = folder.parent, folder.parent.name
-    return Source(_declared_name(folder, name), folder, file)
+    return ModelSource(_declared_name(folder, name), folder, file)
 
 
 def _declared_name(folder: Path, default: str) -> str:

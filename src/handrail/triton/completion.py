@@ -11,7 +11,7 @@ from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
 from handrail.triton.devices import Devices
 from handrail.triton.hooks import may_define_hook
-from handrail.triton.repository import with_config
+from handrail.triton.planning import with_config
 from handrail.triton.support import check_supported
 
 

@@ -23,7 +23,7 @@ PRESUMED_BLOCKING_S = 10.0
 _CHECK_INTERVAL_S = 0.25
 
 
-class Member(Protocol):
+class WatchedModel(Protocol):
     """One version of a Triton model."""
 
     info: ModelInfo
@@ -40,12 +40,12 @@ class Member(Protocol):
 class Wait:
     """An open question of one of `model`'s workers, and the work that its answer depends on."""
 
-    deadlocks: "Deadlocks"
-    model: Member
+    deadlocks: "DeadlockDetector"
+    model: WatchedModel
     worker: Asker
     blocks_batch: bool  # for certain
     began_ns: int = field(default_factory=time.monotonic_ns)
-    calls: dict[OpenCall, Member] = field(default_factory=dict)
+    calls: dict[OpenCall, WatchedModel] = field(default_factory=dict)
     loads: set[str] = field(default_factory=set)
 
 
@@ -55,7 +55,7 @@ _Blocked = dict[Asker, list[Wait]]
 _current: ContextVar[Wait | None] = ContextVar("wait", default=None)
 
 
-def await_call(model: Member, call: OpenCall) -> None:
+def await_call(model: WatchedModel, call: OpenCall) -> None:
     if wait := _current.get():
         wait.calls = {other: callee for other, callee in wait.calls.items() if not other.has_ended}
         wait.calls[call] = model
@@ -69,13 +69,13 @@ def await_loads(names: Iterable[str]) -> None:
             raise HandrailError(f"A model cannot wait for its own load: {cycle}.")
 
 
-class Deadlocks:
+class DeadlockDetector:
     def __init__(self) -> None:
         self._waits: dict[Wait, None] = {}  # oldest first
         self._timer: asyncio.TimerHandle | None = None
 
     @contextmanager
-    def watch(self, model: Member, worker: Asker, *, blocks_batch: bool) -> Iterator[Wait]:
+    def watch(self, model: WatchedModel, worker: Asker, *, blocks_batch: bool) -> Iterator[Wait]:
         """For a question that is answered in a task of its own."""
         _current.set(wait := Wait(self, model, worker, blocks_batch))
         self._waits[wait] = None

@@ -7,29 +7,31 @@ from handrail.core.model import ModelState
 from handrail.core.repository import IndexEntry, IndexState, TensorModel
 from handrail.targets.plan import ModelPlan
 from handrail.triton.fingerprints import Fingerprint
-from handrail.triton.orders import Order
+from handrail.triton.load_jobs import LoadJob
 from handrail.triton.pending import PendingModel
 
 UNLOADED = "unloaded"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Version:
+class LoadedVersion:
     model: TensorModel
     plan: ModelPlan  # as its files gave it; with `files`, this tells whether a load would change anything
     files: Fingerprint
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class RepositoryEntry:
     name: str
-    served: dict[int, Version] = field(default_factory=dict)
-    order: Order | None = None  # the one in force, or else the last that failed; None once it is unloaded
+    served: dict[int, LoadedVersion] = field(default_factory=dict)
+    job: LoadJob | None = None  # the one in force, or else the last that failed; None once it is unloaded
     is_requested: bool = False  # by name, and not only as a member of an ensemble
     pending: list[PendingModel] = field(default_factory=list)  # during a load, if nothing serves meanwhile
     loading: set[int] = field(default_factory=set)
-    retiring: list[Version] = field(default_factory=list)
-    lingering: list[Version] = field(default_factory=list)  # retiring, but still open to ensembles' steps
+    retiring: list[LoadedVersion] = field(default_factory=list)
+    lingering: list[LoadedVersion] = field(
+        default_factory=list
+    )  # retiring, but still open to ensembles' steps
     reasons: dict[int | None, str] = field(default_factory=dict)  # why versions do not serve
     failure: str | None = None  # why none does, although it should
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -40,9 +42,9 @@ class Entry:
 
     @property
     def members(self) -> tuple[str, ...]:
-        return self.order.members if self.order else ()
+        return self.job.members if self.job else ()
 
-    def serve(self, versions: dict[int, Version], reason: str = UNLOADED) -> list[Version]:
+    def serve(self, versions: dict[int, LoadedVersion], reason: str = UNLOADED) -> list[LoadedVersion]:
         """Returns those that this displaces, which are now retiring."""
         displaced = [old for number, old in self.served.items() if versions.get(number) is not old]
         self.reasons = dict.fromkeys([*filter(_is_number, self.reasons), *self.served], reason)
@@ -50,12 +52,12 @@ class Entry:
         self.retiring += displaced
         return displaced
 
-    def fail(self, order: Order, reason: str) -> None:
+    def fail(self, job: LoadJob, reason: str) -> None:
         self.reasons.pop(None, None)
-        self.reasons |= dict.fromkeys([plan.info.version for plan in order.plans], reason)
+        self.reasons |= dict.fromkeys([plan.info.version for plan in job.plans], reason)
         if not self.served:
-            self.order, self.failure = order, reason
-            if not order.plans:
+            self.job, self.failure = job, reason
+            if not job.plans:
                 self.reasons[None] = reason
 
     def index(self) -> list[IndexEntry]:

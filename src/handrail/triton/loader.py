@@ -11,15 +11,15 @@ from handrail.core.specs import LogOptions, TritonSpec
 from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
 from handrail.triton.completion import complete, may_have_hook
-from handrail.triton.deadlocks import Deadlocks
+from handrail.triton.deadlocks import DeadlockDetector
 from handrail.triton.devices import Devices
 from handrail.triton.ensemble.model import Ensemble
 from handrail.triton.ensemble.steps import check_ensemble
-from handrail.triton.entries import Version
+from handrail.triton.entries import LoadedVersion
 from handrail.triton.execution_env import execution_python
 from handrail.triton.fingerprints import Fingerprint, drop_stale_bytecode, of_version
 from handrail.triton.model import TritonModel
-from handrail.triton.repository import config_of, with_config
+from handrail.triton.planning import config_of, with_config
 from handrail.triton.services import RepositoryServices
 
 logger = logging.getLogger("handrail")
@@ -40,7 +40,7 @@ class Loader:
     def __init__(self, options: LoadOptions, repository: Repository) -> None:
         self._options = options
         self._repository = repository
-        self._deadlocks = Deadlocks()
+        self._deadlocks = DeadlockDetector()
         self._running: dict[TritonModel, RepositoryServices] = {}
         self._watchers: dict[TritonModel, asyncio.Task[None]] = {}
 
@@ -50,7 +50,7 @@ class Loader:
     def max_waiting(self, plan: ModelPlan) -> int:
         return self._options.worker_options(plan).queue.max_waiting
 
-    async def load(self, plan: ModelPlan, files: Fingerprint, current: Version | None) -> Version:
+    async def load(self, plan: ModelPlan, files: Fingerprint, current: LoadedVersion | None) -> LoadedVersion:
         """Returns `current` if it was loaded from the same plan and files."""
         files = of_version(files, plan.info.version)
         if plan.info.is_ensemble:
@@ -58,10 +58,10 @@ class Loader:
         if current and (current.plan, current.files) == (plan, files):
             return current
         if plan.info.is_ensemble:
-            return Version(Ensemble(plan.info, self._repository, self.max_waiting(plan)), plan, files)
+            return LoadedVersion(Ensemble(plan.info, self._repository, self.max_waiting(plan)), plan, files)
         assert plan.code_folder
         await asyncio.to_thread(drop_stale_bytecode, plan.code_folder, files)
-        return Version(await self._start(*await self._prepare(plan)), plan, files)
+        return LoadedVersion(await self._start(*await self._prepare(plan)), plan, files)
 
     async def retire(self, model: TensorModel) -> None:
         """Let its open requests end, and then stop it."""

@@ -22,12 +22,12 @@ from handrail.supervisor.instance import Instance
 from handrail.supervisor.model import SupervisedModel
 from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
-from handrail.triton.counting import Outcome
 from handrail.triton.deadlocks import await_call
 from handrail.triton.scheduling import preserves_ordering, scheduler_for
 from handrail.triton.scheduling.clock import LoopClock
 from handrail.triton.scheduling.iterative import IterativeScheduler
 from handrail.triton.scheduling.ordering import ResponseOrder
+from handrail.triton.statistics import RequestOutcome
 from handrail.triton.streams import require_stream
 from handrail.triton.warmup import read_warm_ups
 
@@ -94,7 +94,7 @@ class TritonModel(SupervisedModel):
 
     def submit(self, request: Request, sink: Sink) -> Cancel:
         assert isinstance(request, TensorRequest)
-        outcome = Outcome(self.statistics)
+        outcome = RequestOutcome(self.statistics)
         sink = _ResponseSink(sink, self._signature, outcome)
         try:
             if self.info.is_decoupled:
@@ -124,7 +124,7 @@ class _ResponseSink:
 
     sink: Sink
     signature: Signature
-    outcome: Outcome
+    outcome: RequestOutcome
 
     def send(self, event: Event) -> None:
         self.outcome.note(event)

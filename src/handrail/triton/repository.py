@@ -1,127 +1,259 @@
-"""Plans each served version of a Triton model, from its files alone."""
+"""The repository: which models load and when, and what the server says about them."""
 
-import json
-import os
-from dataclasses import replace
+import asyncio
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from handrail.core.custom_metrics import CustomMetrics
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.model import ModelInfo, ModelKind
-from handrail.core.specs import TritonSpec
-from handrail.schemas.model_config import (
-    CONFIG_FILE,
-    Config,
-    is_blank,
-    is_decoupled,
-    is_ensemble,
-    parse_config,
-    read_config,
-)
-from handrail.targets.plan import ModelPlan
-from handrail.targets.triton_models import Source, versions_in
-from handrail.triton.devices import Devices
-from handrail.triton.execution_env import check_sent_environment
-from handrail.triton.hooks import may_define_hook
-from handrail.triton.signatures import file_inside, signature_of, with_labels
-from handrail.triton.support import check_model_files, check_supported
+from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelsByName, ModelState
+from handrail.core.repository import IndexEntry, TensorModel
+from handrail.settings.options import ControlMode, ControlOptions
+from handrail.supervisor.instance import SHUTTING_DOWN
+from handrail.targets.triton_models import Location
+from handrail.triton.deadlocks import await_loads
+from handrail.triton.entries import RepositoryEntry, index_entry
+from handrail.triton.execution_env import execution_env_path
+from handrail.triton.fingerprints import Fingerprint
+from handrail.triton.lifecycle import LoadTask, ModelLifecycle
+from handrail.triton.load_jobs import LoadJob, LoadPlanner, Sources, members_of
+from handrail.triton.loader import Loader, LoadOptions
+from handrail.triton.paths import PrivateFolders
+from handrail.triton.pending import PendingModel
+from handrail.triton.planning import SERVE_THE_REST
+from handrail.triton.views import tensor_view
 
-SERVE_THE_REST = "To serve the other models, add --exit-on-error=false."
+logger = logging.getLogger("handrail")
 
 
-def plan_model(source: Source, devices: Devices, config_json: str | None = None) -> list[ModelPlan]:
-    """`config_json` stands in for the config file. An ensemble's plan names no file."""
-    try:
-        config = _choose_config(source, config_json)
-        check_supported(config)
-        files = _find_code(source, config)
-        if config_json is None and is_blank(source.folder / CONFIG_FILE) and not _may_complete(files):
-            raise HandrailError(f"{CONFIG_FILE} is empty; it must declare the model's inputs and outputs")
-        config = devices.place(config)
-        return [_plan(config, source.folder, file, version) for version, file in files.items()]
-    except (HandrailError, OSError) as error:
-        code = error.code if isinstance(error, HandrailError) else ErrorCode.INVALID
-        raise HandrailError(f"The Triton model '{source.path}' cannot be served: {error}.", code) from error
+class ModelRepository:
+    """Keeps the Triton models in `catalog` up to date. The catalog's other models are shown as views."""
 
+    def __init__(
+        self, locations: Iterable[Location], catalog: Catalog, control: ControlOptions, options: LoadOptions
+    ) -> None:
+        self.custom_metrics = CustomMetrics()
+        self._catalog = catalog
+        self._control = control
+        self._views = {model.info.name: tensor_view(model) for model in catalog}
+        self._served = ModelsByName(self._views.values())
+        tracks_files = control.mode is not ControlMode.NONE
+        self._planner = LoadPlanner(tuple(locations), options.devices, self._views.keys(), tracks_files)
+        self._loader = Loader(options, self)
+        self._private = PrivateFolders()
+        self._private.add([Path(options.log.file).parent] if options.log.file else [])
+        self._lifecycle = ModelLifecycle(self._loader, self._publish, self.find, self._private.hide)
+        self._first_jobs: list[LoadJob] = []
+        self._has_started = False
+        self._is_stopping = False
 
-def with_config(plan: ModelPlan, config: Config) -> ModelPlan:
-    """The same version, under a config that has been completed."""
-    assert isinstance(plan.spec, TritonSpec)
-    config_json = json.dumps(config)
-    info = replace(
-        plan.info,
-        signature=with_labels(signature_of(config), config, Path(plan.spec.model_folder)),
-        config_json=config_json,
-        is_ensemble=is_ensemble(config),
-        is_decoupled=is_decoupled(config),
-    )
-    return ModelPlan(info, replace(plan.spec, config_json=config_json))
+    def __iter__(self) -> Iterator[TensorModel]:
+        return iter(self._served)
 
+    def versions(self, name: str) -> list[TensorModel]:
+        try:
+            return self._served.versions(name)
+        except HandrailError:
+            if entry := self._lifecycle.entries.get(name):
+                raise _absence(entry) from None
+            raise
 
-def config_of(info: ModelInfo) -> Config:
-    assert info.config_json
-    config: Config = json.loads(info.config_json)
-    return config
+    def find(self, name: str, version: int | None = None) -> TensorModel:
+        highest = self.versions(name)[-1]
+        return highest if version is None else self._served.find(name, version)
 
+    async def wait_for_load(self, name: str) -> None:
+        if (entry := self._lifecycle.entries.get(name)) and entry.pending:
+            await_loads(self._pending_with_members(name))
+            await entry.pending[0].wait()
 
-def _choose_config(source: Source, config_json: str | None) -> Config:
-    if config_json is None:
-        config = _own_config(source)
-    else:
-        config = parse_config(config_json, source.name, renames=source.is_renamed)
-        check_sent_environment(config, lambda: _own_config(source))
-    if config["name"] != source.name:
-        raise HandrailError(
-            f"its config names it '{config['name']}', unlike its folder; "
-            "make them agree, or give the folder as NAME=FOLDER"
+    def index(self) -> list[IndexEntry]:
+        sources, rows = self._planner.scan(), {}
+        for name in sorted({*sources, *self._lifecycle.entries, *self._views}):
+            known = self._lifecycle.entries[name].index() if name in self._lifecycle.entries else []
+            rows[name] = known or ([IndexEntry(name)] if name in sources else [])
+        rows |= {name: [index_entry(view)] for name, view in self._views.items()}
+        return [row for versions in rows.values() for row in versions]
+
+    async def check_ready(self) -> None:
+        if self._has_started and not self._control.has_strict_readiness:
+            return
+        unready = (model for model in self._catalog if model.state is not ModelState.READY)
+        states = ", ".join(dict.fromkeys(f"'{model.info.name}' is {model.state.value}" for model in unready))
+        if states or not self._has_started:
+            raise HandrailError(f"Not ready: {states or 'the server is starting'}.", ErrorCode.UNAVAILABLE)
+
+    async def load(self, name: str, config_json: str | None = None) -> None:
+        self._check_controllable(name)
+        jobs = await asyncio.to_thread(self._plan_load, name, config_json, self._sent_configs())
+        self._check_controllable(name)  # a signal may have come meanwhile
+        if fault := jobs[-1].fault:
+            logger.error(fault)
+            raise _unreadable(name, self._private.hide(fault))
+        await_loads(job.name for job in jobs)
+        self._lifecycle.entry(name).is_requested = True
+        if failure := await _wait_for(self._lifecycle.load(jobs)[name]):
+            logger.error(failure)
+            raise HandrailError(f"load failed for model '{name}': {self._private.hide(failure)}")
+
+    async def unload(self, name: str, *, with_dependents: bool = False) -> None:
+        self._check_controllable(name)
+        if not self._has_started:  # an ensemble that lost a member now would fail the start
+            raise HandrailError("Nothing can be unloaded while the server starts.", ErrorCode.UNAVAILABLE)
+        if entry := self._lifecycle.entries.get(name):
+            await_loads([name])
+            await self._lifecycle.unload(entry, with_members=with_dependents)
+
+    def prepare(self) -> None:
+        """Read the configs of the models that load at the start. Nothing is started."""
+        sources = self._planner.scan()
+        names = self._startup_names(sources)
+        jobs = self._plan(names, sources, {})
+        faults = [job.fault for job in jobs if job.fault]
+        if faults and self._control.exits_on_error:
+            has_others = len(faults) < len(jobs) + len(self._views)
+            raise HandrailError("\n".join([*faults, SERVE_THE_REST] if has_others else faults))
+        for name in names:
+            self._lifecycle.entry(name).is_requested = True
+        self._first_jobs = jobs
+        self._lifecycle.expect(jobs)
+
+    async def start(self) -> None:
+        for outcome in asyncio.as_completed(self._lifecycle.load(self._first_jobs).values()):
+            if failure := await outcome:
+                if self._control.exits_on_error:
+                    raise HandrailError(failure, ErrorCode.UNAVAILABLE)
+                logger.error(failure)
+        self._has_started = True
+        if self._control.mode is ControlMode.POLL and self._control.poll_s:
+            self._lifecycle.spawn(self._poll())
+
+    async def stop(self) -> None:
+        self._has_started, self._is_stopping = False, True
+        await self._lifecycle.stop()
+
+    def kill(self) -> None:
+        self._lifecycle.kill()
+
+    def _startup_names(self, sources: Sources) -> list[str]:
+        chosen = self._control.startup_models
+        if self._control.mode is not ControlMode.EXPLICIT or chosen == ("*",):
+            return list(sources)
+        for name in chosen:
+            if name not in sources and name not in self._views:
+                message = f"--load-model names '{name}', and no repository has such a model."
+                if self._control.exits_on_error:
+                    raise HandrailError(message, ErrorCode.NOT_FOUND)
+                logger.error(message)
+        return [name for name in chosen if name in sources]
+
+    def _check_controllable(self, name: str) -> None:
+        if self._control.mode is not ControlMode.EXPLICIT:
+            message = (
+                "explicit model load / unload is not allowed if polling is enabled, "
+                "or in any mode but --model-control-mode=explicit."
+            )
+            raise HandrailError(message, ErrorCode.UNAVAILABLE)
+        if self._is_stopping:
+            raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+        if name in self._views:
+            raise HandrailError(f"'{name}' is no Triton model, so it stays loaded as it is.")
+
+    def _pending_with_members(self, name: str) -> Iterator[str]:
+        yield name
+        if (entry := self._lifecycle.entries.get(name)) and entry.pending:
+            for member in members_of(entry.pending[0].info):
+                yield from self._pending_with_members(member)
+
+    def _sent_configs(self) -> dict[str, str | None]:
+        """A member that was loaded with a config of the client's keeps it when an ensemble loads."""
+        entries = self._lifecycle.entries.values()
+        return {entry.name: entry.job.config_json for entry in entries if entry.job and entry.served}
+
+    def _plan(self, names: list[str], sources: Sources, configs: Mapping[str, str | None]) -> list[LoadJob]:
+        """Also notes the folders that the failures of these loads may name."""
+        jobs = self._planner.plan(names, sources, configs)
+        folders = [source.folder for job in jobs for source in sources[job.name]]
+        plans = (plan for job in jobs for plan in job.plans)
+        outside = (
+            path
+            for plan in plans
+            if (path := execution_env_path(plan)) and not path.is_relative_to(plan.code_folder or "")
         )
-    return config
+        self._private.add(path.absolute().parent for path in (*folders, *outside))
+        return jobs
+
+    def _plan_load(self, name: str, config_json: str | None, configs: dict[str, str | None]) -> list[LoadJob]:
+        if name not in (sources := self._planner.scan()):
+            raise _unreadable(name, f"No repository has a model named '{name}'.")
+        return self._plan([name], sources, configs | {name: config_json})
+
+    async def _poll(self) -> None:
+        seen = {job.name: job.files for job in self._first_jobs}
+        while True:
+            await asyncio.sleep(self._control.poll_s)
+            try:
+                gone, jobs = await asyncio.to_thread(self._plan_changes, seen)
+            except (HandrailError, OSError) as error:
+                logger.error("The repository could not be read: %s", error)
+                continue
+            for name in gone:
+                del seen[name]
+                await self._lifecycle.unload(self._lifecycle.entry(name))
+            seen |= {job.name: job.files for job in jobs}
+            for outcome in self._lifecycle.load(jobs).values():
+                if failure := await outcome:
+                    logger.error(failure)
+
+    def _plan_changes(self, seen: dict[str, Fingerprint]) -> tuple[list[str], list[LoadJob]]:
+        for location in self._planner.locations:
+            location.path.stat()  # a volume that is away for a moment must not unload every model
+        sources = self._planner.scan()
+        changed = [name for name in sources if seen.get(name) != self._planner.files_of(sources[name])]
+        return [name for name in seen if name not in sources], self._plan(changed, sources, {})
+
+    def _publish(self, entry: RepositoryEntry) -> None:
+        if entry.name in self._views:  # a folder that took its name has only been refused
+            return
+        # Until `auto_complete_config` has run, clients would be told of the wrong tensors.
+        known = [model for model in entry.pending if model.has_final_config]
+        lingering = [version.model for version in entry.lingering]
+        self._served.put(entry.name, entry.models or lingering or known)
+        self._catalog.put(entry.name, entry.models or self._stand_ins(entry))
+
+    def _stand_ins(self, entry: RepositoryEntry) -> list[PendingModel]:
+        """What keeps the server from being ready while no version serves."""
+        if not self._control.has_strict_readiness:
+            return [] if self._has_started else entry.pending
+        if entry.pending or not entry.failure:
+            return entry.pending
+        model = PendingModel(ModelInfo(entry.name, ModelKind.TRITON), self.find)
+        model.settle(entry.failure)
+        return [model]
 
 
-def _own_config(source: Source) -> Config:
-    file = source.folder / CONFIG_FILE
-    if os.path.lexists(file):
-        return read_config(file, source.name, renames=source.is_renamed)
-    if source.file and source.file.parent == source.folder and not may_define_hook(source.file):
-        raise HandrailError(f"it needs a {CONFIG_FILE} that declares its inputs and outputs")
-    return parse_config("{}", source.name)
+def _absence(entry: RepositoryEntry) -> HandrailError:
+    if entry.pending:
+        return HandrailError(
+            f"Request for unknown model: '{entry.name}' is not at ready state; it is still loading.",
+            ErrorCode.UNAVAILABLE,
+        )
+    cause = "it failed to load, and the index has the reason" if entry.failure else "it is not loaded"
+    absence = "has no available versions" if entry.reasons else "is not found"
+    return HandrailError(
+        f"Request for unknown model: '{entry.name}' {absence}; {cause}.", ErrorCode.NOT_FOUND
+    )
 
 
-def _may_complete(files: dict[int, Path | None]) -> bool:
-    return any(file and may_define_hook(file) for file in files.values())
+def _unreadable(name: str, cause: str) -> HandrailError:
+    message = f"failed to load '{name}', failed to poll from model repository: {cause}"
+    return HandrailError(message, ErrorCode.INTERNAL)
 
 
-def _find_code(source: Source, config: Config) -> dict[int, Path | None]:
-    folder, file_name = source.folder, config["default_model_filename"]
-    if file := source.file:
-        return {1 if file.parent == folder else int(file.parent.name): file}
-    present = versions_in(folder)
-    if is_ensemble(config):
-        # Git keeps no empty folder, so an ensemble's version folder is often lost.
-        return dict.fromkeys(_choose_versions(config["version_policy"], present or [1]))
-    if not file_inside(folder, "default_model_filename", file_name).is_file() and not present:
-        raise HandrailError(f"it has no version folder; put the code in 1/{file_name}")
-    if not present:
-        return {1: folder / file_name}
-    versions = _choose_versions(config["version_policy"], present)
-    for version in versions:
-        check_model_files(folder / str(version), file_name)
-    return {version: folder / str(version) / file_name for version in versions}
-
-
-def _choose_versions(policy: Config, present: list[int]) -> list[int]:
-    chosen = present
-    if "latest" in policy:
-        chosen = present[::-1][: policy["latest"]["num_versions"]]
-    elif "specific" in policy:
-        chosen = policy["specific"]["versions"]
-    if missing := set(chosen) - set(present):
-        raise HandrailError(f"version_policy asks for version {min(missing)}, which has no folder")
-    if not chosen:
-        raise HandrailError("version_policy selects no version")
-    return sorted(set(chosen))
-
-
-def _plan(config: Config, folder: Path, file: Path | None, version: int) -> ModelPlan:
-    name = config["name"]
-    spec = TritonSpec(str(file or ""), str(folder), name, version, config_json="")
-    return with_config(ModelPlan(ModelInfo(name, ModelKind.TRITON, version), spec), config)
+async def _wait_for(outcome: LoadTask) -> str | None:
+    """The load goes on if the caller is cancelled."""
+    await asyncio.wait([outcome])
+    if outcome.cancelled():
+        raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+    return outcome.result()

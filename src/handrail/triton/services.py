@@ -21,7 +21,7 @@ from handrail.core.upstream import (
     Series,
     UnloadModel,
 )
-from handrail.triton.deadlocks import Deadlocks, Wait
+from handrail.triton.deadlocks import DeadlockDetector, Wait
 from handrail.triton.model import TritonModel
 
 
@@ -30,7 +30,7 @@ class RepositoryServices:
 
     model: TritonModel  # set as soon as it is made, which takes its services
 
-    def __init__(self, repository: Repository, deadlocks: Deadlocks) -> None:
+    def __init__(self, repository: Repository, deadlocks: DeadlockDetector) -> None:
         self._repository = repository
         self._deadlocks = deadlocks
 

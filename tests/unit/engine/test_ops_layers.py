@@ -5,7 +5,7 @@ import torch
 
 from handrail.core.specs import Weights
 from handrail.engine.ops import _kernels
-from handrail.engine.ops.interface import Activation, DecoderLayer, Heads, LowRankPart, RmsNorm, RowUpdate
+from handrail.engine.ops.interface import Activation, Heads, LowRankPart, RmsNorm, RowUpdate, TransformerLayer
 from handrail.engine.ops.native import NativeOps
 from handrail.engine.ops.reference import TorchOps
 
@@ -23,7 +23,7 @@ def make_stack(ops, rows):
     ]
     for _ in range(3):
         layers.append(
-            DecoderLayer(*(ops.linear(torch.randn(*shape) / 9, None, first) for *shape, first in shapes))
+            TransformerLayer(*(ops.linear(torch.randn(*shape) / 9, None, first) for *shape, first in shapes))
         )
         for linear, (outputs, inputs, _) in zip(layers[-1], shapes, strict=True):
             part = LowRankPart(0, torch.randn(3, inputs) / 9, torch.randn(outputs, 3))

@@ -10,7 +10,7 @@ import pytest
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.requests import TensorRequest
 from handrail.supervisor.calls import Execution, OpenCall, Progress
-from handrail.triton.deadlocks import Deadlocks, await_call
+from handrail.triton.deadlocks import DeadlockDetector, await_call
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ def test_a_threads_call_to_itself_fails_only_after_its_batch_has_long_stood_stil
     batch_age_s, call_age_s, instances, overlaps, is_failed
 ):
     async def check():
-        now_ns, deadlocks = time.monotonic_ns(), Deadlocks()
+        now_ns, deadlocks = time.monotonic_ns(), DeadlockDetector()
         info = ModelInfo("m", ModelKind.TRITON)
         worker = Worker(batch_age_s and now_ns - batch_age_s * 10**9)
         workers = [worker, Worker(None)][:instances]
@@ -60,7 +60,7 @@ def test_a_call_that_began_in_an_earlier_batch_is_stuck_only_if_it_needs_the_tur
     overlaps, is_decoupled, call_age_s, is_failed
 ):
     async def check():
-        now_ns, deadlocks = time.monotonic_ns(), Deadlocks()
+        now_ns, deadlocks = time.monotonic_ns(), DeadlockDetector()
         info = ModelInfo("m", ModelKind.TRITON, is_decoupled=is_decoupled)
         model = SimpleNamespace(info=info, is_starting=False, overlaps=overlaps)
         call = OpenCall(

@@ -170,4 +170,4 @@ def test_no_request_is_lost_repeated_or_overtaken(seed):
         shapes = [bench.calls[call_id].request.inputs[0].shape for call_id in batch]
         assert sum(rows for rows, _ in shapes) <= 4
         assert len({width for _, width in shapes}) <= 1
-    assert not any(alarm.is_set for alarm in bench.clock.alarms)
+    assert not any(timer.is_set for timer in bench.clock.timers)

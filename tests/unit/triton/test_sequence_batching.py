@@ -212,7 +212,7 @@ def test_every_request_runs_once_on_its_own_state_or_fails(seed, strategy):
     failed = {call_id for call_id in bench.calls if bench.error_of(call_id)}
     assert sorted(processes.ran) == sorted(bench.calls.keys() - cancelled - failed)
     assert len(processes.ran) > len(bench.calls) / 2
-    assert not any(alarm.is_set for alarm in bench.clock.alarms)
+    assert not any(timer.is_set for timer in bench.clock.timers)
 
 
 @pytest.mark.parametrize("starts", [False, True])

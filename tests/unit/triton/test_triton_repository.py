@@ -8,7 +8,7 @@ from handrail.schemas.model_config import read_config
 from handrail.targets.triton_models import Location
 from handrail.triton.devices import Devices
 from handrail.triton.hooks import may_define_hook
-from handrail.triton.repository import plan_model
+from handrail.triton.planning import plan_model
 from tests.support.servers import write_files
 
 CODE = "class TritonPythonModel: ..."

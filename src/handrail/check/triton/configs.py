@@ -13,11 +13,11 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.repository import Repository
 from handrail.schemas.model_config import CONFIG_FILE
 from handrail.targets.plan import ModelPlan
-from handrail.targets.triton_models import Source
+from handrail.targets.triton_models import ModelSource
 from handrail.triton.completion import may_have_hook
 from handrail.triton.ensemble.steps import check_ensemble, member_names
 from handrail.triton.execution_env import PARAMETER, execution_env_path
-from handrail.triton.repository import config_of
+from handrail.triton.planning import config_of
 from handrail.triton.scheduling import scheduler_for
 from handrail.triton.scheduling.clock import LoopClock
 from handrail.triton.warmup import read_warm_ups
@@ -26,7 +26,7 @@ _PLACE = re.compile(rf"{re.escape(CONFIG_FILE)}, line (\d+)(?:, column \d+)?: ")
 _COMMENT = re.compile(r"""^((?:[^#"']|"[^"]*"|'[^']*')*)#.*""")
 
 
-def config_fault(source: Source, cause: str, remedy: str = "", kind: Kind = Kind.TARGET) -> Finding:
+def config_fault(source: ModelSource, cause: str, remedy: str = "", kind: Kind = Kind.TARGET) -> Finding:
     """`cause` is a load error's text."""
     cause = cause.removeprefix(f"The Triton model '{source.path}' cannot be served: ").rstrip(".")
     file = source.folder / CONFIG_FILE
@@ -71,7 +71,7 @@ def check_options(plan: ModelPlan, *, has_all_files: bool) -> None:
 
 
 def find_ensemble_faults(
-    source: Source, plan: ModelPlan, planned: dict[str, list[ModelPlan]]
+    source: ModelSource, plan: ModelPlan, planned: dict[str, list[ModelPlan]]
 ) -> Iterator[Finding]:
     """`planned` has every model's name, with no plans for one that cannot be served."""
     config = config_of(plan.info)

@@ -9,7 +9,7 @@ from handrail.check.program import Function, Program, argument, last_name, param
 from handrail.check.triton.outputs import STRING, named_type
 from handrail.check.triton.tensors import TensorUse
 from handrail.core.signature import ANY_SIZE
-from handrail.triton.draft import TensorSketch
+from handrail.triton.config_draft import InferredTensor
 
 Dims = tuple[int, ...]  # the leading sizes that indexing and loops have used up so far
 
@@ -32,7 +32,7 @@ _BY_NAME = {
 }
 
 
-def infer_input(analysis: CodeAnalysis, name: str, uses: Sequence[TensorUse]) -> TensorSketch:
+def infer_input(analysis: CodeAnalysis, name: str, uses: Sequence[TensorUse]) -> InferredTensor:
     program = analysis.program
     seen = {node: dims for use in uses for node, dims in _follow(program, use).items()}
     takers = [_taker(program, node) for node in seen]
@@ -46,7 +46,7 @@ def infer_input(analysis: CodeAnalysis, name: str, uses: Sequence[TensorUse]) ->
     ]
     dims = max(shapes, key=lambda shape: (len(shape), ANY_SIZE in shape)) or (ANY_SIZE,)
     is_optional = all(allows_absence(program, use) for use in uses)
-    return TensorSketch(name, STRING if is_text else guesses[0], dims, is_text, False, is_optional)
+    return InferredTensor(name, STRING if is_text else guesses[0], dims, is_text, False, is_optional)
 
 
 def allows_absence(program: Program, use: TensorUse) -> bool:

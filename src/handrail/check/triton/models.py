@@ -16,11 +16,11 @@ from handrail.core.errors import HandrailError
 from handrail.core.specs import TritonSpec
 from handrail.schemas.model_config import CONFIG_FILE, MODEL_FILE, Config, read_config
 from handrail.targets.plan import ModelPlan
-from handrail.targets.triton_models import Source, versions_in
+from handrail.targets.triton_models import ModelSource, versions_in
+from handrail.triton.config_draft import draft_config
 from handrail.triton.devices import Devices
-from handrail.triton.draft import draft_config
 from handrail.triton.execution_env import PARAMETER
-from handrail.triton.repository import SERVE_THE_REST, plan_model
+from handrail.triton.planning import SERVE_THE_REST, plan_model
 
 _CONFIG_RULES = (
     rules.find_undeclared_inputs,
@@ -38,7 +38,7 @@ class _NoGpus(Devices):
         return 0
 
 
-def check_models(sources: list[Source], conditions: Conditions, hub_id: str | None) -> CheckReport:
+def check_models(sources: list[ModelSource], conditions: Conditions, hub_id: str | None) -> CheckReport:
     machine = conditions.machine
     devices = (Devices if machine.has_cuda else _NoGpus)(machine.variables, falls_back=conditions.compat)
     planned: dict[str, list[ModelPlan]] = {source.name: [] for source in sources}
@@ -71,7 +71,7 @@ def _describe(plan: ModelPlan) -> str:
 
 
 def _check_code(
-    source: Source, planned: dict[str, list[ModelPlan]], conditions: Conditions, hub_id: str | None
+    source: ModelSource, planned: dict[str, list[ModelPlan]], conditions: Conditions, hub_id: str | None
 ) -> CheckReport:
     """The code is worth reading even if its config is at fault."""
     config = None
@@ -95,7 +95,7 @@ def _check_code(
     return CheckReport((), tuple(findings), tuple(drafts))
 
 
-def _specs(source: Source, plans: list[ModelPlan], config: Config | None) -> list[TritonSpec]:
+def _specs(source: ModelSource, plans: list[ModelPlan], config: Config | None) -> list[TritonSpec]:
     if plans:
         return [
             plan.spec for plan in plans if isinstance(plan.spec, TritonSpec) and not plan.info.is_ensemble

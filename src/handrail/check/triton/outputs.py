@@ -7,7 +7,7 @@ from handrail.check.analysis import CodeAnalysis
 from handrail.check.program import Program, argument, last_name
 from handrail.check.triton.tensors import TensorUse
 from handrail.core.signature import ANY_SIZE
-from handrail.triton.draft import TensorSketch
+from handrail.triton.config_draft import InferredTensor
 
 STRING = "TYPE_STRING"
 _TYPES = {
@@ -25,7 +25,7 @@ _MAKING_TEXT = ("dumps", "encode", "decode", "str", "repr", "join", "format")
 _KEEPING = ("astype", "reshape", "copy", "cpu", "detach", "numpy", "to", "contiguous")
 
 
-def infer_output(analysis: CodeAnalysis, name: str, uses: Sequence[TensorUse]) -> TensorSketch:
+def infer_output(analysis: CodeAnalysis, name: str, uses: Sequence[TensorUse]) -> InferredTensor:
     program = analysis.program
     types, shapes = [], []
     for use in uses:
@@ -38,9 +38,9 @@ def infer_output(analysis: CodeAnalysis, name: str, uses: Sequence[TensorUse]) -
         shapes += [shape for step in steps if (shape := _shape(step, is_text=STRING in types))][:1]
     is_type_known = len(set(types)) == 1
     if len(set(shapes)) != 1:
-        return TensorSketch(name, next(iter(types), "TYPE_FP32"), is_type_known=is_type_known)
+        return InferredTensor(name, next(iter(types), "TYPE_FP32"), is_type_known=is_type_known)
     dims = shapes[0]
-    return TensorSketch(name, next(iter(types), "TYPE_FP32"), dims, is_type_known, ANY_SIZE not in dims)
+    return InferredTensor(name, next(iter(types), "TYPE_FP32"), dims, is_type_known, ANY_SIZE not in dims)
 
 
 def named_type(program: Program, call: ast.Call) -> str | None:

@@ -13,9 +13,9 @@ from handrail.engine.ops.interface import (
     AdaptedLayers,
     Attention,
     AttentionLayer,
-    DecoderLayer,
     Heads,
     RmsNorm,
+    TransformerLayer,
 )
 
 DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -30,7 +30,7 @@ class _DecoderTraits:
     head_norms: bool = False
 
 
-def _read_variant(config: Config) -> _DecoderTraits:
+def _read_traits(config: Config) -> _DecoderTraits:
     layers, bias = config["num_hidden_layers"], config.get("attention_bias", False)
     match config["model_type"]:
         case "llama":
@@ -54,25 +54,25 @@ def _windows_by_layer(config: Config) -> list[int | None]:
     return [windows[kind] for kind in config["layer_types"]]
 
 
-def _read_layer(config: Config, variant: _DecoderTraits, heads: Heads, own: WeightScope) -> DecoderLayer:
+def _read_layer(config: Config, traits: _DecoderTraits, heads: Heads, own: WeightScope) -> TransformerLayer:
     width, inner = config["hidden_size"], config["intermediate_size"]
     queries, kv = heads.query_count * heads.size, heads.kv_count * heads.size
     attention, mlp = own / "self_attn", own / "mlp"
     first_norm = _norm(config, own / "input_layernorm", width)
     second_norm = _norm(config, own / "post_attention_layernorm", width)
-    return DecoderLayer(
+    return TransformerLayer(
         attention.project(
-            width, first_norm, bias=variant.qkv_bias, q_proj=queries, k_proj=kv, v_proj=kv
+            width, first_norm, bias=traits.qkv_bias, q_proj=queries, k_proj=kv, v_proj=kv
         ).linear,
-        attention.project(queries, bias=variant.merge_bias, o_proj=width).linear,
-        mlp.project(width, second_norm, bias=variant.mlp_bias, gate_proj=inner, up_proj=inner).linear,
-        mlp.project(inner, Activation.SILU_GATE, bias=variant.mlp_bias, down_proj=width).linear,
+        attention.project(queries, bias=traits.merge_bias, o_proj=width).linear,
+        mlp.project(width, second_norm, bias=traits.mlp_bias, gate_proj=inner, up_proj=inner).linear,
+        mlp.project(inner, Activation.SILU_GATE, bias=traits.mlp_bias, down_proj=width).linear,
     )
 
 
 class Decoder:
     def __init__(self, config: Config, own: WeightScope, root: WeightScope, *, tied: bool) -> None:
-        variant = _read_variant(config)
+        traits = _read_traits(config)
         require(config, hidden_act="silu", is_causal=True, attention_chunk_size=None)
         width, head_count = config["hidden_size"], config["num_attention_heads"]
         head_size = config.get("head_dim") or width // head_count
@@ -88,13 +88,13 @@ class Decoder:
         # The largest matrix is read while there is still room for it in floats.
         self.output = root.output_layer(self.embeddings, _norm(config, own / "norm", width), tied=tied)
         layers = [own / f"layers.{index}" for index in range(config["num_hidden_layers"])]
-        self.layers = [_read_layer(config, variant, self.heads, layer) for layer in layers]
-        norms = ("self_attn.q_norm", "self_attn.k_norm") if variant.head_norms else ()
+        self.layers = [_read_layer(config, traits, self.heads, layer) for layer in layers]
+        norms = ("self_attn.q_norm", "self_attn.k_norm") if traits.head_norms else ()
         self._head_norm_names = [[f"{layer.prefix}{name}.weight" for name in norms] for layer in layers]
         own.inventory.plain.update({name: own.role for names in self._head_norm_names for name in names})
         self.attention_layers = [
             AttentionLayer(window, *(_rms_norm(config, layer / name, head_size) for name in norms))
-            for window, layer in zip(variant.windows, layers, strict=True)
+            for window, layer in zip(traits.windows, layers, strict=True)
         ]
 
     def count_vocabulary(self, adapter: Adapter | None) -> int:

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from handrail.engine.models.checkpoint import Config, WeightScope, require, unsupported
 from handrail.engine.models.projection import Adapted, NamedNorm, PlainWeight, gather_updates
-from handrail.engine.ops.interface import Activation, DecoderLayer, Heads, LayerNorm
+from handrail.engine.ops.interface import Activation, Heads, LayerNorm, TransformerLayer
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
@@ -21,11 +21,11 @@ def read_activation(config: Config, option: str) -> Activation:
     return _ACTIVATIONS[config[option]]
 
 
-def _read_layer(config: Config, own: WeightScope) -> DecoderLayer:
+def _read_layer(config: Config, own: WeightScope) -> TransformerLayer:
     width, inner = config["hidden_size"], config["intermediate_size"]
     attention, mlp = own / "self_attn", own / "mlp"
     first_norm, second_norm = _norm(config, own / "layer_norm1"), _norm(config, own / "layer_norm2")
-    return DecoderLayer(
+    return TransformerLayer(
         attention.project(width, first_norm, bias=True, q_proj=width, k_proj=width, v_proj=width).linear,
         attention.project(width, bias=True, out_proj=width).linear,
         mlp.project(width, second_norm, bias=True, fc1=inner).linear,

@@ -110,7 +110,7 @@ class Linear(Protocol):
         """
 
 
-class DecoderLayer(NamedTuple):
+class TransformerLayer(NamedTuple):
     """hidden += merge(attention(qkv(hidden))), and then hidden += down(up(hidden))."""
 
     qkv: Linear
@@ -178,6 +178,6 @@ class Ops(Protocol):
         """Every row sees every row, and nothing is kept."""
 
     def run_layers(
-        self, layers: Sequence[DecoderLayer], hidden: Tensor, attend: Attention, updates: Updates
+        self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates
     ) -> Tensor:
         """One after another, and as one operation: the kernels never return to Python in between."""

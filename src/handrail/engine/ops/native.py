@@ -20,7 +20,6 @@ from handrail.engine.ops.interface import (
     AdaptedLayers,
     Attention,
     AttentionLayer,
-    DecoderLayer,
     Heads,
     LayerNorm,
     LazyMatrices,
@@ -31,6 +30,7 @@ from handrail.engine.ops.interface import (
     RmsNorm,
     Role,
     RowUpdate,
+    TransformerLayer,
     Updates,
 )
 from handrail.engine.ops.matrices import Matrix, stack_matrices
@@ -150,7 +150,7 @@ class NativeOps:
         return cache.attention([Span(0, row_count, blocks)], None, causal=False)
 
     def run_layers(
-        self, layers: Sequence[DecoderLayer], hidden: Tensor, attend: Attention, updates: Updates
+        self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates
     ) -> Tensor:
         assert isinstance(attend, NativeAttention)
         if not (own := cast(Sequence[Sequence[NativeLinear]], layers)):

@@ -15,7 +15,6 @@ from handrail.engine.ops import paged
 from handrail.engine.ops.interface import (
     Attention,
     AttentionLayer,
-    DecoderLayer,
     Heads,
     LazyMatrices,
     LowRankPart,
@@ -23,6 +22,7 @@ from handrail.engine.ops.interface import (
     Prologue,
     Role,
     RowUpdate,
+    TransformerLayer,
     Updates,
 )
 from handrail.engine.ops.matrices import Codebook, FourBitMatrix, Matrix, as_floats, stack_matrices
@@ -133,7 +133,7 @@ class TorchOps:
         return lambda layer, qkv: paged.attend_all(heads, qkv)
 
     def run_layers(
-        self, layers: Sequence[DecoderLayer], hidden: Tensor, attend: Attention, updates: Updates
+        self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates
     ) -> Tensor:
         for index, (qkv, merge, up, down) in enumerate(layers):
             mixed = attend(index, qkv(hidden, None, updates.get(qkv, ())))

@@ -15,9 +15,9 @@ from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import Request, TensorRequest
 from handrail.core.statistics import Statistics
 from handrail.core.streams import GeneratorModel
-from handrail.triton.counting import Outcome
-from handrail.triton.ensemble.run import Run
+from handrail.triton.ensemble.run import EnsembleRun
 from handrail.triton.ensemble.steps import read_steps, steps_for
+from handrail.triton.statistics import RequestOutcome
 from handrail.triton.streams import require_stream
 
 
@@ -57,10 +57,10 @@ class Ensemble(GeneratorModel):
         assert isinstance(request, TensorRequest)
         self._running += 1
         try:
-            with Outcome(self.statistics) as outcome:
+            with RequestOutcome(self.statistics) as outcome:
                 request = self._admit(request)
                 outcome.begin(self._signature.count_rows(request))
-                run = Run(self.info, request, self._repository, self.backlog)
+                run = EnsembleRun(self.info, request, self._repository, self.backlog)
                 steps = steps_for(request.output_names, self._steps)
                 async with aclosing(run.respond(steps, self._max_inflight)) as results:
                     async for result in results:

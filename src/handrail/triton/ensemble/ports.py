@@ -7,7 +7,7 @@ from handrail.core.tensors import Tensor
 
 
 @dataclass(frozen=True, slots=True)
-class Port:
+class TensorPort:
     datatype: str
     shape: tuple[int, ...]  # with the batch dimension, if there is one
     is_batched: bool
@@ -15,7 +15,7 @@ class Port:
     def __str__(self) -> str:
         return f"{self.datatype} {list(self.shape)}"
 
-    def agrees_with(self, other: "Port") -> bool:
+    def agrees_with(self, other: "TensorPort") -> bool:
         """A model without batches may take a whole batch as one tensor, or else one row of it."""
         return self.datatype == other.datatype and (
             _may_match(self.shape, other.shape) or _may_match(self._row_shape, other._row_shape)
@@ -35,16 +35,18 @@ class Port:
         return self.shape[1:] if self.is_batched else self.shape
 
 
-def input_port(signature: Signature, name: str, *, from_inside: bool = False) -> Port:
+def input_port(signature: Signature, name: str, *, from_inside: bool = False) -> TensorPort:
     return _port(signature, signature.inputs[name], from_inside)
 
 
-def output_port(signature: Signature, name: str, *, from_inside: bool = False) -> Port:
+def output_port(signature: Signature, name: str, *, from_inside: bool = False) -> TensorPort:
     return _port(signature, signature.outputs[name], from_inside)
 
 
-def _port(signature: Signature, spec: TensorSpec, from_inside: bool) -> Port:
-    return Port(spec.datatype, spec.model_shape if from_inside else spec.shape, signature.max_batch_size > 0)
+def _port(signature: Signature, spec: TensorSpec, from_inside: bool) -> TensorPort:
+    return TensorPort(
+        spec.datatype, spec.model_shape if from_inside else spec.shape, signature.max_batch_size > 0
+    )
 
 
 def _may_match(first: tuple[int, ...], second: tuple[int, ...]) -> bool:

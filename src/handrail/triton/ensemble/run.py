@@ -15,7 +15,7 @@ from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.signature import Signature
 from handrail.core.streams import cancel_once, stream
-from handrail.triton.ensemble.flow import Flow, Reader, Row, Value
+from handrail.triton.ensemble.dataflow import Dataflow, Row, TensorReader, TensorValue
 from handrail.triton.ensemble.ports import input_port, output_port
 from handrail.triton.ensemble.steps import Step
 from handrail.triton.streams import NeedsStreamError
@@ -28,7 +28,7 @@ _DEFAULT_MAX_INFLIGHT = 1024
 Work = Coroutine[Any, Any, None]
 
 
-class Run:
+class EnsembleRun:
     """`request` has been admitted. The first error of any step ends the run, and cancels the other steps."""
 
     def __init__(
@@ -36,17 +36,17 @@ class Run:
     ) -> None:
         self.ensemble = ensemble
         self.request = request
-        self.flow = Flow(backlog)
+        self.flow = Dataflow(backlog)
         self._repository = repository
         self._tasks: set[asyncio.Task[None]] = set()
         self._error: BaseException | None = None
 
     async def respond(self, steps: Sequence[Step], max_inflight: int) -> AsyncGenerator[TensorResult, None]:
         signature = _signature(self.ensemble)
-        stages = [_Stage(self, step, max_inflight) for step in steps]
+        stages = [_StepRun(self, step, max_inflight) for step in steps]
         outputs = self.flow.reader(self.request.output_names)
         for tensor in self.request.inputs:
-            self.flow.put(tensor.name, Value(tensor, signature.max_batch_size > 0))
+            self.flow.put(tensor.name, TensorValue(tensor, signature.max_batch_size > 0))
         self.flow.end(signature.inputs)
         try:
             for stage in stages:
@@ -90,7 +90,7 @@ class Run:
         for task in self._tasks:
             cancel_once(task)
 
-    def _result(self, row: Row, outputs: Reader) -> TensorResult:
+    def _result(self, row: Row, outputs: TensorReader) -> TensorResult:
         missing = [name for name in self.request.output_names if name not in row]
         if missing and not outputs.is_streamed:
             raise HandrailError(
@@ -105,10 +105,10 @@ class Run:
         return TensorResult(tensors, parameters, is_last=outputs.is_spent and not self._error)
 
 
-class _Stage:
+class _StepRun:
     """One step of one run. Its calls overlap, and their results go on in the order of the calls."""
 
-    def __init__(self, run: Run, step: Step, max_inflight: int) -> None:
+    def __init__(self, run: EnsembleRun, step: Step, max_inflight: int) -> None:
         self._run = run
         self._step = step
         self._inputs = run.flow.reader(step.inputs.values())
@@ -189,7 +189,7 @@ class _Stage:
         is_batched = _signature(member).max_batch_size > 0
         for tensor in result.outputs:
             if name := self._step.outputs.get(tensor.name):
-                self._run.flow.put(name, Value(tensor, is_batched))
+                self._run.flow.put(name, TensorValue(tensor, is_batched))
 
     def _leave(self) -> None:
         self._producers -= 1

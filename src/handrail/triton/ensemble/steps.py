@@ -11,7 +11,7 @@ from handrail.core.model import ModelInfo
 from handrail.core.repository import Repository
 from handrail.core.signature import Signature
 from handrail.schemas.model_config import Config
-from handrail.triton.ensemble.ports import Port, input_port, output_port
+from handrail.triton.ensemble.ports import TensorPort, input_port, output_port
 from handrail.triton.signatures import signature_of
 
 _LATEST = -1
@@ -158,7 +158,7 @@ def _check_member(step: Step, member: ModelInfo, ensemble: Signature) -> None:
 
 
 def _check_ports(signature: Signature, steps: Sequence[Step], members: Sequence[ModelInfo]) -> None:
-    sources: dict[str, tuple[str, Port]] = {}
+    sources: dict[str, tuple[str, TensorPort]] = {}
     for name, place, port in _ports(signature, steps, members):
         source_place, source = sources.setdefault(name, (place, port))
         if not port.agrees_with(source):
@@ -167,7 +167,7 @@ def _check_ports(signature: Signature, steps: Sequence[Step], members: Sequence[
 
 def _ports(
     signature: Signature, steps: Sequence[Step], members: Sequence[ModelInfo]
-) -> Iterator[tuple[str, str, Port]]:
+) -> Iterator[tuple[str, str, TensorPort]]:
     """Every declaration of every tensor, with its place. A tensor's source comes before its readers."""
     for name in signature.inputs:
         yield name, "as the ensemble's input", input_port(signature, name, from_inside=True)

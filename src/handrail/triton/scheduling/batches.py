@@ -7,7 +7,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.requests import TensorRequest
 from handrail.schemas.model_config import Config
 from handrail.supervisor.calls import OpenCall
-from handrail.triton.scheduling.clock import Alarm, Clock
+from handrail.triton.scheduling.clock import Clock, Timer
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +42,8 @@ class Batcher:
         self._ragged_inputs = {entry["name"] for entry in config["input"] if entry["allow_ragged_batch"]}
         self._clock = clock
         self._wake = wake
-        self._alarm: Alarm | None = None
-        self._alarm_ns = 0
+        self._timer: Timer | None = None
+        self._due_ns = 0
 
     def describe(self, call: OpenCall) -> Candidate:
         assert isinstance(call.request, TensorRequest)
@@ -76,12 +76,12 @@ class Batcher:
         return batch[:preferred_length] or batch
 
     def _wake_by(self, due_ns: int) -> None:
-        if self._alarm:
-            if self._alarm_ns <= due_ns:
+        if self._timer:
+            if self._due_ns <= due_ns:
                 return
-            self._alarm.cancel()
-        self._alarm, self._alarm_ns = self._clock.set_alarm(due_ns, self._ring), due_ns
+            self._timer.cancel()
+        self._timer, self._due_ns = self._clock.call_at(due_ns, self._on_timer), due_ns
 
-    def _ring(self) -> None:
-        self._alarm = None
+    def _on_timer(self) -> None:
+        self._timer = None
         self._wake()

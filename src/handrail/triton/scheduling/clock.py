@@ -8,14 +8,14 @@ from typing import Protocol
 _LONGEST_SLEEP_NS = 3600 * 10**9  # a request may name a timeout that no float can hold
 
 
-class Alarm(Protocol):
+class Timer(Protocol):
     def cancel(self) -> None: ...
 
 
 class Clock(Protocol):
     def now_ns(self) -> int: ...
 
-    def set_alarm(self, due_ns: int, ring: Callable[[], None]) -> Alarm:
+    def call_at(self, due_ns: int, callback: Callable[[], None]) -> Timer:
         """It rings once, never early and never before this returns."""
 
 
@@ -23,16 +23,16 @@ class LoopClock:
     def now_ns(self) -> int:
         return time.monotonic_ns()
 
-    def set_alarm(self, due_ns: int, ring: Callable[[], None]) -> Alarm:
-        return _LoopAlarm(due_ns, ring)
+    def call_at(self, due_ns: int, callback: Callable[[], None]) -> Timer:
+        return _LoopTimer(due_ns, callback)
 
 
-class _LoopAlarm:
+class _LoopTimer:
     """uvloop rounds timers to milliseconds, and a batching delay is often shorter than one."""
 
-    def __init__(self, due_ns: int, ring: Callable[[], None]) -> None:
+    def __init__(self, due_ns: int, callback: Callable[[], None]) -> None:
         self._due_ns = due_ns
-        self._ring = ring
+        self._callback = callback
         self._timer = self._sleep()
 
     def cancel(self) -> None:
@@ -46,4 +46,4 @@ class _LoopAlarm:
         if time.monotonic_ns() < self._due_ns:
             self._timer = self._sleep()
         else:
-            self._ring()
+            self._callback()

@@ -17,7 +17,7 @@ _ID_DATATYPES = {f"TYPE_{name}": name for name in ("UINT64", "INT64", "UINT32", 
 }
 
 
-class Controls:
+class ControlInputs:
     def __init__(self, config: Config) -> None:
         self._shape = (1, 1) if config["max_batch_size"] else (1,)
         self._flags: dict[str, tuple[Tensor, ...]] = {}  # by kind: false, then true

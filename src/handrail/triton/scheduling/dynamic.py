@@ -10,9 +10,9 @@ from handrail.core.requests import TensorRequest
 from handrail.schemas.model_config import Config
 from handrail.supervisor.calls import OpenCall
 from handrail.supervisor.scheduler import Scheduler
-from handrail.triton.counting import RejectionError
 from handrail.triton.scheduling.batches import Batcher, Candidate, read_batch_rules
-from handrail.triton.scheduling.clock import Alarm, Clock
+from handrail.triton.scheduling.clock import Clock, Timer
+from handrail.triton.statistics import RejectionError
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class DynamicScheduler(Scheduler):
         self._clock = clock
         self._wake = wake
         self._levels: dict[int, _Level] = {}  # only those in use, as a config may allow 2**64
-        self._timeouts: dict[int, Alarm] = {}
+        self._timeouts: dict[int, Timer] = {}
 
     def add(self, call: OpenCall) -> None:
         priority = self._priority_of(call)
@@ -52,7 +52,7 @@ class DynamicScheduler(Scheduler):
         level.timely[call.id] = self._batcher.describe(call)
         if timeout_us := _timeout_us(policy, call):
             expire = partial(self._expire, call, level, timeout_us)
-            self._timeouts[call.id] = self._clock.set_alarm(
+            self._timeouts[call.id] = self._clock.call_at(
                 call.progress.arrived_ns + 1000 * timeout_us, expire
             )
 

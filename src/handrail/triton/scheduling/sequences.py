@@ -17,8 +17,8 @@ from handrail.schemas.model_config import Config
 from handrail.supervisor.calls import OpenCall, Progress
 from handrail.supervisor.scheduler import Scheduler
 from handrail.triton.scheduling.batches import Batcher, BatchRules, Candidate, read_batch_rules
-from handrail.triton.scheduling.clock import Alarm, Clock
-from handrail.triton.scheduling.controls import Controls, SequenceId
+from handrail.triton.scheduling.clock import Clock, Timer
+from handrail.triton.scheduling.controls import ControlInputs, SequenceId
 
 
 @dataclass(slots=True, eq=False)
@@ -33,7 +33,7 @@ class OpenSequence:
     running_round: int = 0  # the one whose state the model has
     is_open: bool = True  # the newest round can take more requests
     place: tuple[int, int] | None = None  # seat and slot
-    idle_alarm: Alarm | None = None
+    idle_timer: Timer | None = None
 
 
 class SequenceScheduler(Scheduler):
@@ -42,7 +42,7 @@ class SequenceScheduler(Scheduler):
         self._name = config["name"]
         self._slot_count, rules = _read_strategy(block, config["max_batch_size"])
         self._batcher = Batcher(rules, config, clock, wake)
-        self._controls = Controls(config)
+        self._controls = ControlInputs(config)
         self._is_direct = "oldest" not in block
         self._idle_ns = 1000 * block["max_sequence_idle_microseconds"]
         self._clock = clock
@@ -59,8 +59,8 @@ class SequenceScheduler(Scheduler):
             sequence = OpenSequence(sequence_id, call.scope)
             self._sequences[sequence_id] = self._backlog[sequence_id] = sequence
             self._fill_slots()
-        if sequence.idle_alarm:
-            sequence.idle_alarm.cancel()
+        if sequence.idle_timer:
+            sequence.idle_timer.cancel()
         sequence.is_open = not _flag(call, "sequence_end")
         sequence.newest_round += _flag(call, "sequence_start")
         sequence.rounds[call.id] = sequence.newest_round
@@ -155,7 +155,7 @@ class SequenceScheduler(Scheduler):
             self._drop(sequence)
         elif not sequence.rounds:
             due_ns = self._clock.now_ns() + self._idle_ns
-            sequence.idle_alarm = self._clock.set_alarm(due_ns, partial(self._expire, sequence))
+            sequence.idle_timer = self._clock.call_at(due_ns, partial(self._expire, sequence))
 
     def _expire(self, sequence: OpenSequence) -> None:
         self._drop(sequence)
@@ -164,8 +164,8 @@ class SequenceScheduler(Scheduler):
     def _drop(self, sequence: OpenSequence) -> None:
         del self._sequences[sequence.id]
         self._backlog.pop(sequence.id, None)
-        if sequence.idle_alarm:
-            sequence.idle_alarm.cancel()
+        if sequence.idle_timer:
+            sequence.idle_timer.cancel()
         if sequence.place:
             seat, slot = sequence.place
             del self._slots[seat][slot]

@@ -14,7 +14,7 @@ from handrail.core.tensors import BYTES, Tensor
 from handrail.inputs.generation import imply_sampling, read_media
 from handrail.triton.streams import require_stream
 from handrail.triton.views.options import OPTIONS, PROMPT, Options, read_options
-from handrail.triton.views.view import View, declare, string_tensor
+from handrail.triton.views.view import TensorView, declare, string_tensor
 
 _TEXT = "text_output"
 
@@ -33,7 +33,7 @@ _SAMPLING = (
 )
 
 
-class EngineView(View):
+class EngineView(TensorView):
     def __init__(self, model: Model) -> None:
         options = [
             declare(name, option.datatype, ANY_SIZE if option.is_list else 1) | {"optional": True}

@@ -10,7 +10,7 @@ from handrail.core.requests import HandlerRequest, TensorRequest
 from handrail.core.streams import stream
 from handrail.core.tensors import BYTES, unpack_strings
 from handrail.triton.streams import require_stream
-from handrail.triton.views.view import View, declare, string_tensor
+from handrail.triton.views.view import TensorView, declare, string_tensor
 
 _INPUT = "json_input"
 _OUTPUT = "json_output"
@@ -18,7 +18,7 @@ _JSON = "application/json"
 _YIELDS = "The handler yields its results"
 
 
-class HandlerView(View):
+class HandlerView(TensorView):
     def __init__(self, model: Model) -> None:
         super().__init__(model, [declare(_INPUT, BYTES)], [declare(_OUTPUT, BYTES)])
 

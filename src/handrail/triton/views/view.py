@@ -14,9 +14,9 @@ from handrail.core.statistics import Statistics
 from handrail.core.streams import GeneratorModel
 from handrail.core.tensors import BYTES, Tensor, pack_strings
 from handrail.schemas.model_config import Config, parse_config
-from handrail.triton.counting import Outcome
 from handrail.triton.ensemble.ports import input_port
 from handrail.triton.signatures import signature_of
+from handrail.triton.statistics import RequestOutcome
 
 _BACKEND = "handrail"
 
@@ -24,7 +24,7 @@ _BACKEND = "handrail"
 _ADDRESSED_TO_THE_SERVER = frozenset((*RESERVED_PARAMETERS, "id"))
 
 
-class View(GeneratorModel):
+class TensorView(GeneratorModel):
     def __init__(self, model: Model, inputs: list[Config], outputs: list[Config]) -> None:
         declared = {"backend": _BACKEND, "input": inputs, "output": outputs}
         config = parse_config(json.dumps(declared), model.info.name)
@@ -51,7 +51,7 @@ class View(GeneratorModel):
 
     async def answer(self, request: Request) -> AsyncGenerator[Event, None]:
         assert isinstance(request, TensorRequest)
-        with Outcome(self.statistics) as outcome:
+        with RequestOutcome(self.statistics) as outcome:
             request = self._admit(request)
             outcome.begin(rows=1)
             async with aclosing(self._results(request)) as results:

@@ -17,7 +17,7 @@ class RejectionError(HandrailError):
         super().__init__(message, ErrorCode.UNAVAILABLE)
 
 
-class Outcome:
+class RequestOutcome:
     """A `with` block around the whole of one request, from its check to its last response."""
 
     def __init__(self, statistics: Statistics) -> None:

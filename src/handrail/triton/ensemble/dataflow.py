@@ -14,7 +14,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.tensors import Tensor
 
 
-class Value(NamedTuple):
+class TensorValue(NamedTuple):
     tensor: Tensor
     is_batched: bool  # its producer has a batch dimension
 
@@ -23,12 +23,12 @@ class Value(NamedTuple):
         return len(self.tensor.data) + OVERHEAD_BYTES
 
 
-Row = dict[str, Value]
+Row = dict[str, TensorValue]
 
 
-class Reader:
+class TensorReader:
     def __init__(self, names: Iterable[str], streamed: Collection[str], backlog: Backlog) -> None:
-        self._pending: dict[str, deque[Value]] = {name: deque() for name in names}
+        self._pending: dict[str, deque[TensorValue]] = {name: deque() for name in names}
         self._open = set(self._pending)
         self._streamed = [name for name in self._pending if name in streamed]
         self._backlog = backlog
@@ -44,7 +44,7 @@ class Reader:
         """No row will follow those that were read."""
         return not any(name in self._open or self._pending[name] for name in self._streamed)
 
-    def put(self, name: str, value: Value) -> None:
+    def put(self, name: str, value: TensorValue) -> None:
         if self._error:
             raise self._error
         # A stream is taken from its model at once, so the model's own limits never apply.
@@ -79,7 +79,7 @@ class Reader:
             if self.is_spent and not self._error:
                 return
 
-    def _take(self, name: str) -> Value:
+    def _take(self, name: str) -> TensorValue:
         if name not in self._streamed:
             return self._pending[name][0]
         value = self._pending[name].popleft()
@@ -87,22 +87,22 @@ class Reader:
         return value
 
 
-class Flow:
+class Dataflow:
     """Every reader is made before the first value is put."""
 
     def __init__(self, backlog: Backlog) -> None:
         self.streamed: set[str] = set()
         self._backlog = backlog
-        self._readers: defaultdict[str, list[Reader]] = defaultdict(list)
+        self._readers: defaultdict[str, list[TensorReader]] = defaultdict(list)
 
-    def reader(self, names: Iterable[str]) -> Reader:
+    def reader(self, names: Iterable[str]) -> TensorReader:
         distinct = dict.fromkeys(names)
-        reader = Reader(distinct, self.streamed, self._backlog)
+        reader = TensorReader(distinct, self.streamed, self._backlog)
         for name in distinct:
             self._readers[name].append(reader)
         return reader
 
-    def put(self, name: str, value: Value) -> None:
+    def put(self, name: str, value: TensorValue) -> None:
         for reader in self._readers[name]:
             reader.put(name, value)
 

@@ -8,17 +8,17 @@ from handrail.core.errors import HandrailError
 from handrail.core.model import ModelInfo
 from handrail.schemas.model_config import CONFIG_FILE, read_config
 from handrail.targets.plan import ModelPlan
-from handrail.targets.triton_models import Location, Source
+from handrail.targets.triton_models import Location, ModelSource
 from handrail.triton.devices import Devices
 from handrail.triton.ensemble.steps import member_names
 from handrail.triton.fingerprints import Fingerprint, fingerprint
-from handrail.triton.repository import config_of, plan_model
+from handrail.triton.planning import config_of, plan_model
 
-Sources = dict[str, list[Source]]  # by name; a name with several is unusable
+Sources = dict[str, list[ModelSource]]  # by name; a name with several is unusable
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class LoadJob:
     name: str
     plans: tuple[ModelPlan, ...] = ()  # one for each version, or else there is a fault
     fault: str | None = None
@@ -28,7 +28,7 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True)
-class Planner:
+class LoadPlanner:
     """Only reads files, so it may run in a thread."""
 
     locations: tuple[Location, ...]
@@ -45,31 +45,31 @@ class Planner:
             self._add_members(location.path, sources)
         return sources
 
-    def files_of(self, sources: list[Source]) -> Fingerprint:
+    def files_of(self, sources: list[ModelSource]) -> Fingerprint:
         folders = (source.folder for source in sources if self.tracks_files)
         return frozenset(file for folder in folders for file in fingerprint(folder))
 
-    def plan(self, names: Iterable[str], sources: Sources, configs: Mapping[str, str | None]) -> list[Order]:
+    def plan(
+        self, names: Iterable[str], sources: Sources, configs: Mapping[str, str | None]
+    ) -> list[LoadJob]:
         """Members come before their ensembles."""
-        orders: dict[str, Order] = {}
+        jobs: dict[str, LoadJob] = {}
 
         def add(name: str, ensembles: tuple[str, ...]) -> None:
-            if name in orders:
+            if name in jobs:
                 return
-            order, path = self._order(name, sources[name], configs.get(name)), (*ensembles, name)
-            if outer := next((member for member in order.members if member in path), None):
+            job, path = self._job(name, sources[name], configs.get(name)), (*ensembles, name)
+            if outer := next((member for member in job.members if member in path), None):
                 cycle = " -> ".join((name, *path[path.index(outer) :]))
-                order = Order(
-                    name, fault=f"The ensemble '{name}' contains itself: {cycle}.", files=order.files
-                )
-            for member in order.members:
+                job = LoadJob(name, fault=f"The ensemble '{name}' contains itself: {cycle}.", files=job.files)
+            for member in job.members:
                 if member in sources and member not in self.other_names:
                     add(member, path)
-            orders[name] = order
+            jobs[name] = job
 
         for name in names:
             add(name, ())
-        return list(orders.values())
+        return list(jobs.values())
 
     def _add_members(self, folder: Path, sources: Sources) -> None:
         """An ensemble whose folder alone was given finds the members that it lacks beside itself."""
@@ -83,15 +83,15 @@ class Planner:
                     sources[source.name] = [source]
                     self._add_members(source.folder, sources)
 
-    def _order(self, name: str, sources: list[Source], config_json: str | None) -> Order:
-        order = Order(name, files=self.files_of(sources), config_json=config_json)
+    def _job(self, name: str, sources: list[ModelSource], config_json: str | None) -> LoadJob:
+        job = LoadJob(name, files=self.files_of(sources), config_json=config_json)
         if (count := len(sources) + (name in self.other_names)) > 1:
-            return replace(order, fault=name_clash(name, count))
+            return replace(job, fault=name_clash(name, count))
         try:
             plans = plan_model(sources[0], self.devices, config_json)
         except HandrailError as error:
-            return replace(order, fault=error.message)
-        return replace(order, plans=tuple(plans), members=members_of(plans[0].info))
+            return replace(job, fault=error.message)
+        return replace(job, plans=tuple(plans), members=members_of(plans[0].info))
 
 
 def members_of(info: ModelInfo) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
-"""Which Triton models are served, and how that changes. Control decides when; this does it.
+"""Which Triton models are served, and how that changes. The repository decides when; this does it.
 
 A change of what is served never waits halfway: the new versions take over, and the old ones retire, in one
-step. Loads and retirements are tasks of the roster's, so they outlive a client that hangs up.
+step. Loads and retirements are tasks of their own, so they outlive a client that hangs up.
 """
 
 import asyncio
@@ -14,45 +14,45 @@ from handrail.core.model import Model
 from handrail.supervisor.instance import SHUTTING_DOWN
 from handrail.supervisor.model import run_together
 from handrail.targets.plan import ModelPlan
-from handrail.triton.entries import UNLOADED, Entry, Version
+from handrail.triton.entries import UNLOADED, LoadedVersion, RepositoryEntry
+from handrail.triton.load_jobs import LoadJob
 from handrail.triton.loader import Loader, is_busy
-from handrail.triton.orders import Order
 from handrail.triton.pending import PendingModel
 
 logger = logging.getLogger("handrail")
 
 _T = TypeVar("_T")
-Outcome = asyncio.Task[str | None]  # of a load: why it failed
+LoadTask = asyncio.Task[str | None]  # of a load: why it failed
 Retirement = asyncio.Task[None]
 
 
-class Roster:
+class ModelLifecycle:
     """`publish` is called with each entry whose served, pending or lingering models have changed.
 
-    The reasons that entries and pending models keep are for clients, and go through `hide`. Outcomes do not.
+    The reasons that entries and pending models keep are for clients, and go through `hide`. Tasks' do not.
     """
 
     def __init__(
         self,
         loader: Loader,
-        publish: Callable[[Entry], None],
+        publish: Callable[[RepositoryEntry], None],
         find: Callable[[str, int], Model],
         hide: Callable[[str], str],
     ) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, RepositoryEntry] = {}
         self._loader = loader
         self._publish = publish
         self._find = find
         self._hide = hide
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def entry(self, name: str) -> Entry:
-        return self.entries.setdefault(name, Entry(name))
+    def entry(self, name: str) -> RepositoryEntry:
+        return self.entries.setdefault(name, RepositoryEntry(name))
 
-    def expect(self, orders: Iterable[Order]) -> None:
+    def expect(self, jobs: Iterable[LoadJob]) -> None:
         """Where no version serves, let requests wait for the load."""
-        for order in orders:
-            entry = self.entry(order.name)
+        for job in jobs:
+            entry = self.entry(job.name)
             if not (entry.served or entry.pending):
                 entry.pending = [
                     PendingModel(
@@ -61,31 +61,31 @@ class Roster:
                         has_final_config=not self._loader.needs_completion(plan),
                         max_waiting=self._loader.max_waiting(plan),
                     )
-                    for plan in order.plans
+                    for plan in job.plans
                 ]
                 self._publish(entry)
 
-    def load(self, orders: list[Order]) -> dict[str, Outcome]:
+    def load(self, jobs: list[LoadJob]) -> dict[str, LoadTask]:
         """Members must come before their ensembles. Other ensembles that use these models follow them."""
-        self.expect(orders)
-        outcomes: dict[str, Outcome] = {}
-        for order in orders:
-            members = [outcomes[name] for name in order.members if name in outcomes]
-            outcomes[order.name] = self.spawn(self._load(order, members, round_names=outcomes.keys()))
+        self.expect(jobs)
+        outcomes: dict[str, LoadTask] = {}
+        for job in jobs:
+            members = [outcomes[name] for name in job.members if name in outcomes]
+            outcomes[job.name] = self.spawn(self._load(job, members, round_names=outcomes.keys()))
         return outcomes
 
-    async def unload(self, entry: Entry, *, with_members: bool = False) -> None:
+    async def unload(self, entry: RepositoryEntry, *, with_members: bool = False) -> None:
         """Returns when the model has gone, or at once if it is busy: the caller may be that very work."""
         async with entry.lock:
-            members, entry.order, entry.is_requested = entry.members, None, False
+            members, entry.job, entry.is_requested = entry.members, None, False
             retirements = self._withdraw(entry, UNLOADED)
             while with_members and (member := self._orphan_among(members)):
-                members, member.order = members + member.members, None
+                members, member.job = members + member.members, None
                 retirements += self._withdraw(member, UNLOADED, after=retirements)
         await self._await_if_idle(retirements)
 
-    def spawn(self, job: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
-        task = asyncio.create_task(job)
+    def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
@@ -101,18 +101,16 @@ class Roster:
         self._dismiss_pending()
         self._loader.kill()
 
-    async def _load(self, order: Order, members: list[Outcome], round_names: Collection[str]) -> str | None:
-        entry = self.entry(order.name)
+    async def _load(self, job: LoadJob, members: list[LoadTask], round_names: Collection[str]) -> str | None:
+        entry = self.entry(job.name)
         causes = [failure for outcome in members if (failure := await asyncio.shield(outcome))]
         async with entry.lock:
             try:
-                if order.fault or causes:
-                    raise HandrailError(
-                        order.fault or f"'{order.name}' needs a model that failed: {causes[0]}"
-                    )
-                retirements = await self._replace(entry, order)
+                if job.fault or causes:
+                    raise HandrailError(job.fault or f"'{job.name}' needs a model that failed: {causes[0]}")
+                retirements = await self._replace(entry, job)
             except HandrailError as error:
-                entry.fail(order, reason := self._hide(error.message))
+                entry.fail(job, reason := self._hide(error.message))
                 self._settle(entry, reason)
                 return error.message
             self._settle(entry)
@@ -120,10 +118,10 @@ class Roster:
         await self._await_if_idle(retirements)
         return None
 
-    async def _replace(self, entry: Entry, order: Order) -> list[Retirement]:
-        entry.loading = {plan.info.version for plan in order.plans}
+    async def _replace(self, entry: RepositoryEntry, job: LoadJob) -> list[Retirement]:
+        entry.loading = {plan.info.version for plan in job.plans}
         try:
-            versions = await self._load_versions(entry, order)
+            versions = await self._load_versions(entry, job)
         except HandrailError:
             raise
         except Exception as error:
@@ -131,60 +129,62 @@ class Roster:
             raise internal_error() from error
         finally:
             entry.loading = set()
-        entry.order = order
+        entry.job = job
         displaced = entry.serve(versions)
         self._publish(entry)
         return self._retire(entry, displaced)
 
-    async def _load_versions(self, entry: Entry, order: Order) -> dict[int, Version]:
+    async def _load_versions(self, entry: RepositoryEntry, job: LoadJob) -> dict[int, LoadedVersion]:
         """All of them or none."""
-        versions: dict[int, Version] = {}
+        versions: dict[int, LoadedVersion] = {}
 
         async def load(plan: ModelPlan) -> None:
             number = plan.info.version
-            versions[number] = await self._loader.load(plan, order.files, entry.served.get(number))
+            versions[number] = await self._loader.load(plan, job.files, entry.served.get(number))
 
         try:
-            await run_together(map(load, order.plans))
+            await run_together(map(load, job.plans))
         except Exception:
             unused = [new.model for number, new in versions.items() if entry.served.get(number) is not new]
             await run_together(self._loader.retire(model) for model in unused)
             raise
         return versions
 
-    async def _recheck_users(self, member: Entry, but: Collection[str]) -> None:
+    async def _recheck_users(self, member: RepositoryEntry, but: Collection[str]) -> None:
         """Hold the ensembles against the member as it now is. One that no longer fits stops serving."""
         for user in self._users_of(member):
             if user.name in but:
                 continue
             async with user.lock:
-                if not ((order := user.order) and self._has_members(user)):
+                if not ((job := user.job) and self._has_members(user)):
                     continue
                 try:
-                    await self._replace(user, order)
+                    await self._replace(user, job)
                 except HandrailError as error:
                     logger.error(error.message)
                     self._withdraw(user, reason := self._hide(error.message))
-                    user.fail(order, reason)
+                    user.fail(job, reason)
                     self._publish(user)
                     continue
             await self._recheck_users(user, but={*but, member.name})
 
-    def _has_members(self, ensemble: Entry) -> bool:
+    def _has_members(self, ensemble: RepositoryEntry) -> bool:
         """One that has lost a member comes back when the last of them does."""
         return all(self.entries[name].served for name in ensemble.members if name in self.entries)
 
-    def _users_of(self, member: Entry) -> list[Entry]:
+    def _users_of(self, member: RepositoryEntry) -> list[RepositoryEntry]:
         return [entry for entry in self.entries.values() if member.name in entry.members]
 
-    def _orphan_among(self, names: Iterable[str]) -> Entry | None:
+    def _orphan_among(self, names: Iterable[str]) -> RepositoryEntry | None:
         entries = (self.entries[name] for name in names if name in self.entries)
         unasked = (
-            entry for entry in entries if entry.order and not (entry.is_requested or entry.lock.locked())
+            entry for entry in entries if entry.job and not (entry.is_requested or entry.lock.locked())
         )
         return next((entry for entry in unasked if not self._users_of(entry)), None)
 
-    def _withdraw(self, entry: Entry, reason: str, after: Iterable[Retirement] = ()) -> list[Retirement]:
+    def _withdraw(
+        self, entry: RepositoryEntry, reason: str, after: Iterable[Retirement] = ()
+    ) -> list[Retirement]:
         """The ensembles that use it go first, and their open requests may still reach it."""
         displaced, earlier = entry.serve({}, reason), list(after)
         for user in self._users_of(entry):
@@ -196,9 +196,9 @@ class Roster:
         return earlier + self._retire(entry, displaced, earlier)
 
     def _retire(
-        self, entry: Entry, versions: list[Version], after: Iterable[Retirement] = ()
+        self, entry: RepositoryEntry, versions: list[LoadedVersion], after: Iterable[Retirement] = ()
     ) -> list[Retirement]:
-        async def retire(version: Version) -> None:
+        async def retire(version: LoadedVersion) -> None:
             for retirement in after:
                 await asyncio.shield(retirement)
             entry.lingering = [other for other in entry.lingering if other is not version]
@@ -213,7 +213,7 @@ class Roster:
         if retirements and not any(map(is_busy, retiring)):
             await asyncio.wait(retirements)
 
-    def _settle(self, entry: Entry, failure: str | None = None) -> None:
+    def _settle(self, entry: RepositoryEntry, failure: str | None = None) -> None:
         pending, entry.pending = entry.pending, []
         self._publish(entry)
         for model in pending:
