@@ -9,7 +9,7 @@ import pytest
 
 import handrail
 from handrail.core.specs import Weights
-from handrail.settings.declarations import FLAGS
+from handrail.settings import declarations
 from handrail.settings.keywords import read_keywords
 from tests.support.servers import write_files
 
@@ -44,7 +44,7 @@ def test_the_settings_are_these():
         except handrail.Error:
             return False
 
-    keywords = [flag.key.replace("-", "_") for flag in FLAGS.values()]
+    keywords = [setting.keyword for setting in declarations.SETTINGS.values()]
     assert sorted(filter(is_taken, keywords)) == SETTINGS.split()
 
 

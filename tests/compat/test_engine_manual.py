@@ -4,7 +4,6 @@ import re
 import shlex
 
 import pytest
-import typer.main
 
 from handrail.cli.commands import commands
 from tests.support.servers import run_handrail
@@ -25,7 +24,7 @@ def test_the_command_prints_what_the_page_shows(page):
 def test_the_pages_list_every_flag_and_no_other(page, pytestconfig):
     triton_page = (pytestconfig.rootpath / "docs/triton-repository.md").read_text(encoding="utf-8")
     accepted, _, refused = triton_page.partition("### Refused")
-    options = [option for one in typer.main.get_command(commands).commands.values() for option in one.params]
+    options = [option for one in commands.commands.values() for option in one.params]
     flags = {flag for option in options for flag in option.opts if flag.startswith("--")}
     documented = set(re.findall(r"`(--[a-z-]+)", page + accepted))
     assert documented <= flags

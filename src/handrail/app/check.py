@@ -17,7 +17,7 @@ __all__ = ["CheckReport", "Finding", "check"]
 def check(settings: Settings) -> CheckReport:
     targets = [
         *settings.targets,
-        *(TargetSettings(path, settings.shared) for path in settings.triton.repositories),
+        *(TargetSettings(path, settings.model) for path in settings.triton.repositories),
     ]
     if not targets:
         raise HandrailError("The file names no model to check.")

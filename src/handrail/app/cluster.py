@@ -14,7 +14,7 @@ from handrail.logs.progress import step
 from handrail.settings.options import LOCAL, ServerOptions, Settings
 
 
-def plan_cluster_manager(settings: Settings, listeners: ServerOptions) -> ModelManager:
+def plan_cluster_manager(settings: Settings) -> ModelManager:
     """Find and download the models, and join the cluster. Nothing is deployed."""
     assert settings.ray
     require_ray()
@@ -28,27 +28,27 @@ def plan_cluster_manager(settings: Settings, listeners: ServerOptions) -> ModelM
         if settings.ray == LOCAL:
             raise HandrailError(shortage)
         logging.getLogger("handrail").warning("%s They will wait for more nodes.", shortage)
-    return ClusterModelManager(layout, _prefix(listeners), variables)
+    return ClusterModelManager(layout, _prefix(settings.server), variables)
 
 
-def _prefix(listeners: ServerOptions) -> str:
+def _prefix(server: ServerOptions) -> str:
     """This process holds its port, so no other living command has the same. Its successor will."""
-    address = listeners.http or listeners.grpc
+    address = server.http or server.grpc
     assert address
     words = f"handrail {socket.gethostname()} {address.host} {address.port or secrets.token_hex(4)} "
     return re.sub("[^A-Za-z0-9.]+", "-", words)
 
 
-def build_serve_application(settings: Settings, listeners: ServerOptions) -> object:
-    layout = plan_layout(settings)
+def build_serve_application(settings: Settings) -> object:
+    layout, server = plan_layout(settings), settings.server
 
     from handrail.cluster.ingress import IngressOptions, bind_application
 
     options = IngressOptions(
-        listeners.access,
+        server.access,
         settings.limits,
-        listeners.http_header_pattern,
-        listeners.allows_metrics,
-        listeners.drain_s,
+        server.http_header_pattern,
+        server.allows_metrics,
+        server.drain_s,
     )
     return bind_application(layout, options)

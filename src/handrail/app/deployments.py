@@ -59,7 +59,7 @@ def _refuse_changes(settings: Settings) -> None:
     control = settings.triton.control
     changes_adapters = any(one.allows_adapter_changes for one in _all_settings(settings))
     for is_asked, flag, reason in (
-        (settings.shared.code.reload, "--reload", "other nodes run copies of the code"),
+        (settings.model.code.reload, "--reload", "other nodes run copies of the code"),
         (changes_adapters, "--allow-lora-changes", "a change would reach only one replica"),
         (
             control.mode is not ControlMode.NONE,
@@ -74,7 +74,7 @@ def _refuse_changes(settings: Settings) -> None:
 
 
 def _all_settings(settings: Settings) -> list[ModelSettings]:
-    return [settings.shared, *(target.settings for target in settings.targets)]
+    return [settings.model, *(target.settings for target in settings.targets)]
 
 
 def _with_variables(resolved: ResolvedTarget) -> ResolvedTarget:

@@ -74,7 +74,7 @@ def plan_manager(settings: Settings, *, print_to_stderr: bool = False) -> LocalM
     resolved = plan_targets(settings)
     plans = [one.found for one in resolved if isinstance(one.found, ModelPlan)]
     workers = plan_workers(plans, settings.triton.finalize_s, print_to_stderr=print_to_stderr)
-    return build_manager(resolved, settings.triton, workers, reloads=settings.shared.code.reload)
+    return build_manager(resolved, settings.triton, workers, reloads=settings.model.code.reload)
 
 
 def plan_targets(settings: Settings) -> list[ResolvedTarget]:
@@ -85,7 +85,7 @@ def plan_targets(settings: Settings) -> list[ResolvedTarget]:
     plans = [_own_plan(one) for one in fixed]
     _check_names([plan.info.name for plan in plans], names)
     _check_adapter_names([name for one in fixed for name in one.target.adapters], names)
-    plans = attach_adapters(plans, settings.adapters, find_aliases(settings.shared.aliases))
+    plans = attach_adapters(plans, settings.adapters, find_aliases(settings.model.aliases))
     final = iter(plans)
     return [replace(one, found=next(final)) if isinstance(one.found, ModelPlan) else one for one in resolved]
 

@@ -27,13 +27,22 @@ from handrail.settings.options import (
     AccessOptions,
     ListenAddress,
     ServerOptions,
-    ServerUrls,
     Settings,
 )
 
-Announce = Callable[[Catalog, ServerUrls], None]
-
 _FLUSH_S = 1.0  # for the errors of the requests in flight to be written, once the workers have gone
+
+
+@dataclass(frozen=True, slots=True)
+class ServerUrls:
+    """Where a running server answers. None: it does not."""
+
+    http: str | None
+    grpc: str | None
+    metrics: str | None  # with its path
+
+
+Announce = Callable[[Catalog, ServerUrls], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,26 +64,27 @@ class _Ports:
         return ServerUrls(url_of("http", self.http), url_of("grpc", self.grpc), metrics)
 
 
-def serve(settings: Settings, listeners: ServerOptions, *, on_loading: Announce, on_ready: Announce) -> None:
-    if not (listeners.http or listeners.grpc):
+def serve(settings: Settings, *, on_loading: Announce, on_ready: Announce) -> None:
+    server = settings.server
+    if not (server.http or server.grpc):
         raise HandrailError("--allow-http and --allow-grpc are both false, so no request could arrive.")
-    tls = load_tls(listeners.access.tls) if listeners.access.tls else None
-    bind_grpc = partial(_bind, listeners.grpc, "--grpc-address", "--grpc-port")
+    tls = load_tls(server.access.tls) if server.access.tls else None
+    bind_grpc = partial(_bind, server.grpc, "--grpc-address", "--grpc-port")
     ports = _Ports(
-        _bind(listeners.http, "--host", "--port"),
-        None if listeners.grpc_is_optional else bind_grpc(),
-        _bind(listeners.metrics, "--metrics-address", "--metrics-port"),
+        _bind(server.http, "--host", "--port"),
+        None if server.grpc_is_optional else bind_grpc(),
+        _bind(server.metrics, "--metrics-address", "--metrics-port"),
         tls,
     )
-    manager = _plan(settings, listeners)
-    if listeners.grpc_is_optional and (not ports.http or _serves_triton(manager)):
+    manager = _plan(settings)
+    if server.grpc_is_optional and (not ports.http or _serves_triton(manager)):
         ports = replace(ports, grpc=bind_grpc())
-    warn_if_exposed(ports.addresses, listeners.access)
-    listener = _build_listener(ports, manager, listeners, settings.limits)
-    urls = ports.urls(allows_metrics=listeners.allows_metrics)
+    warn_if_exposed(ports.addresses, server.access)
+    listener = _build_listener(ports, manager, server, settings.limits)
+    urls = ports.urls(allows_metrics=server.allows_metrics)
     announce_loading, announce_ready = (partial(one, manager.catalog, urls) for one in (on_loading, on_ready))
     reuse_large_buffers()
-    uvloop.run(_serve(manager, listener, listeners.drain_s, announce_loading, announce_ready))
+    uvloop.run(_serve(manager, listener, server.drain_s, announce_loading, announce_ready))
 
 
 def warn_if_exposed(addresses: list[str], access: AccessOptions) -> None:
@@ -89,13 +99,13 @@ def warn_if_exposed(addresses: list[str], access: AccessOptions) -> None:
         logger.warning("With --cors-origin '*', any web page can use this server; set --api-key.")
 
 
-def _plan(settings: Settings, listeners: ServerOptions) -> ModelManager:
+def _plan(settings: Settings) -> ModelManager:
     if settings.ray is None:
         return plan_manager(settings)
 
     from handrail.app.cluster import plan_cluster_manager
 
-    return plan_cluster_manager(settings, listeners)
+    return plan_cluster_manager(settings)
 
 
 def _bind(address: ListenAddress | None, host_flag: str, number_flag: str) -> Port | None:

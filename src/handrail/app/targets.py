@@ -64,7 +64,7 @@ class ResolvedTarget:
 
 def resolve_targets(settings: Settings) -> list[ResolvedTarget]:
     """Hub repositories are downloaded. In the targets' settings, aliases, drafts and Pythons are located."""
-    shared = settings.shared
+    shared = settings.model
     repositories = dict.fromkeys(map(locate_repository, settings.triton.repositories))
     targets = settings.targets
     runs_here = settings.ray in (None, LOCAL)  # other nodes have packages of their own

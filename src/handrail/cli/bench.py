@@ -5,18 +5,19 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict, astuple
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-from typer import Argument, Option
+import click
 
 from handrail.bench import options
 from handrail.bench.options import LoadProfile, Workload
+from handrail.cli.flags import WholeNumber, remove_key_variable
+from handrail.cli.help import SectionOption, Subcommand
 from handrail.cli.terminal import print_line
 from handrail.core.errors import HandrailError
 from handrail.inputs.files import read_body
 from handrail.logs.lines import escape
-from handrail.settings.declarations.access import KEY_VARIABLE, check_key, remove_key_variable
+from handrail.settings.declarations.server import KEY_VARIABLE, check_key
 
 if TYPE_CHECKING:
     from handrail.bench.statistics import BenchReport
@@ -30,67 +31,64 @@ EXAMPLES = """
 
 _INTERRUPTED = 130
 
-_work = partial(Option, rich_help_panel="What is sent")
-_load = partial(Option, rich_help_panel="How much")
-
-_Url = Annotated[str, Argument(metavar="URL", help="A server, one of its routes, or grpc://HOST:PORT.")]
-_Model = Annotated[str | None, _work(metavar="NAME", help="A model or adapter.", show_default="the first")]
-_Clients = Annotated[
-    int,
-    _load(
-        metavar="N",
-        min=1,
-        max=4096,
-        help="Requests open at once, each on its own connection.",
-        show_default="1",
-    ),
-]
-_Requests = Annotated[int | None, _load(metavar="N", min=1, help="Stop after so many requests.")]
-_Seconds = Annotated[
-    float | None,
-    _load(
-        metavar="S",
-        help="Start no request after so long.",
-        show_default=f"{options.DEFAULT_SECONDS:g}, without --requests",
-    ),
-]
-_PromptTokens = Annotated[
-    int | None,
-    _work(
-        metavar="N",
-        min=1,
-        max=2**20,
-        help="The length of a prompt.",
-        show_default=str(options.DEFAULT_PROMPT_TOKENS),
-    ),
-]
-_NewTokens = Annotated[
-    int | None,
-    _work(metavar="N", min=1, help="The length of an answer.", show_default=str(options.DEFAULT_NEW_TOKENS)),
-]
-_Data = Annotated[str | None, _work(metavar="JSON|@FILE", help="A whole request body, to send every time.")]
-_ApiKey = Annotated[list[str] | None, Option(metavar="KEY", envvar=KEY_VARIABLE, help="The server's key.")]
-_Json = Annotated[bool, Option("--json", help="Print the figures as JSON.")]
+_work = partial(click.option, cls=SectionOption, section="What is sent")
+_load = partial(click.option, cls=SectionOption, section="How much")
 
 
+@click.command(cls=Subcommand, epilog=EXAMPLES)
+@click.argument("url", metavar="URL", help="A server, one of its routes, or grpc://HOST:PORT.")
+@_work("--model", metavar="NAME", help="A model or adapter.", show_default="the first")
+@_load(
+    "--clients",
+    type=WholeNumber(1, 4096),
+    default=1,
+    metavar="N",
+    help="Requests open at once, each on its own connection.",
+    show_default="1",
+)
+@_load("--requests", type=WholeNumber(1), metavar="N", help="Stop after so many requests.")
+@_load(
+    "--seconds",
+    type=float,
+    metavar="S",
+    help="Start no request after so long.",
+    show_default=f"{options.DEFAULT_SECONDS:g}, without --requests",
+)
+@_work(
+    "--prompt-tokens",
+    type=WholeNumber(1, 2**20),
+    metavar="N",
+    help="The length of a prompt.",
+    show_default=str(options.DEFAULT_PROMPT_TOKENS),
+)
+@_work(
+    "--max-new-tokens",
+    type=WholeNumber(1),
+    metavar="N",
+    help="The length of an answer.",
+    show_default=str(options.DEFAULT_NEW_TOKENS),
+)
+@_work("--data", metavar="JSON|@FILE", help="A whole request body, to send every time.")
+@click.option("--api-key", multiple=True, envvar=KEY_VARIABLE, metavar="KEY", help="The server's key.")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(
-    url: _Url,
-    model: _Model = None,
-    clients: _Clients = 1,
-    requests: _Requests = None,
-    seconds: _Seconds = None,
-    prompt_tokens: _PromptTokens = None,
-    max_new_tokens: _NewTokens = None,
-    data: _Data = None,
-    api_key: _ApiKey = None,
-    as_json: _Json = False,
+    url: str,
+    model: str | None,
+    clients: int,
+    requests: int | None,
+    seconds: float | None,
+    prompt_tokens: int | None,
+    max_new_tokens: int | None,
+    data: str | None,
+    api_key: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Measure a running server's latency and throughput."""
     from handrail.bench.measure import measure
 
     work = Workload(model, prompt_tokens, max_new_tokens, None if data is None else read_body(data))
     load = options.plan_load(clients, requests, seconds)
-    remove_key_variable(api_key or ())
+    remove_key_variable(api_key)
     key = check_key(api_key[-1]) if api_key else None  # the variable may list several, and any will do
     try:
         target, report = measure(url, work, load, partial(_announce, work, load), key)
@@ -102,7 +100,7 @@ def bench(
     else:
         for line in render(report):
             print_line(line)
-    raise typer.Exit(_INTERRUPTED if report.interrupted else int(bool(report.failures)))
+    sys.exit(_INTERRUPTED if report.interrupted else int(bool(report.failures)))
 
 
 def render(report: "BenchReport") -> Iterator[str]:

@@ -1,17 +1,19 @@
 """`handrail check`. Its output is plain text, as it quotes the user's code."""
 
 import json
+import sys
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from handrail.cli.flags import TARGET_HELP, read_flags
+from handrail.cli.flags import TARGET_HELP, Texts, read_flags, with_flags
+from handrail.cli.help import Subcommand
 from handrail.cli.status import showing_progress
 from handrail.cli.terminal import print_line
-from handrail.settings.declarations.server import listeners
-from handrail.settings.sources import read_choices
+from handrail.settings.setting import CHECK
+from handrail.settings.sources import read_sources
 
 if TYPE_CHECKING:
     from handrail.app.check import CheckReport, Finding
@@ -23,23 +25,22 @@ EXAMPLES = """
 """
 
 
-def check(
-    context: typer.Context,
-    target: Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
-) -> None:
+@click.command(cls=Subcommand, epilog=EXAMPLES)
+@click.argument("target", metavar="TARGET", help=TARGET_HELP)
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+@with_flags(CHECK)
+def check(target: str, as_json: bool, **flags: Texts) -> None:
     """Say what will fail here, without running the code."""
     from handrail.app.check import check
 
-    choices = read_choices([target], read_flags(context))
-    listeners(choices.shared)  # refuses a file's settings that contradict each other
+    settings = read_sources([target], read_flags(flags)).settings()
     with showing_progress("Checking"):
-        report = check(choices.settings())
+        report = check(settings)
     if as_json:
         print(json.dumps(_as_object(report), indent=2), flush=True)
     else:
         _show_report(report)
-    raise typer.Exit(int(report.will_fail))
+    sys.exit(int(report.will_fail))
 
 
 def _as_object(report: "CheckReport") -> dict[str, object]:

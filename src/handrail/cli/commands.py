@@ -1,13 +1,10 @@
 """The commands. Each imports what it runs only when it is chosen, to keep help quick."""
 
-import typer
-
 from handrail.cli import bench, check, run, serve
-from handrail.cli.flags import WithFlags
-from handrail.cli.help import Command, Commands
+from handrail.cli.help import CommandGroup
 
-commands = typer.Typer(
-    cls=Commands,
+commands = CommandGroup(
+    commands=[serve.serve, run.run, check.check, bench.bench],
     help="Serve Hugging Face handlers, Triton Python models and generative checkpoints.",
     epilog="""
         handrail serve HuggingFaceTB/SmolLM2-135M-Instruct
@@ -17,11 +14,4 @@ commands = typer.Typer(
     """,
     context_settings={"help_option_names": ["-h", "--help"]},
     add_help_option=False,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
 )
-commands.command(cls=WithFlags, epilog=serve.EXAMPLES)(serve.serve)
-commands.command(cls=WithFlags, epilog=run.EXAMPLES)(run.run)
-commands.command(cls=WithFlags, epilog=check.EXAMPLES)(check.check)
-commands.command(cls=Command, epilog=bench.EXAMPLES)(bench.bench)

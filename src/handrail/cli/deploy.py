@@ -2,15 +2,11 @@
 
 from typing import Any
 
-import typer
-
 from handrail.app.cluster import build_serve_application
-from handrail.cli.flags import WithFlags, read_flags
+from handrail.cli.flags import read_flags, remove_key_variable
 from handrail.cli.serve import serve
 from handrail.core.errors import HandrailError
-from handrail.settings.declarations import server as server_settings
-from handrail.settings.declarations.access import remove_key_variable
-from handrail.settings.sources import read_choices
+from handrail.settings.sources import read_sources
 
 # Each is refused with any flag whose name it begins.
 _REFUSED = {
@@ -29,13 +25,12 @@ def application(args: dict[str, Any]) -> Any:
     words = args.get("serve")
     if set(args) != {"serve"} or not isinstance(words, list) or {*map(type, words)} - {str, int, float}:
         raise HandrailError("args takes one key, serve, with a list of the words after `handrail serve`.")
-    commands = typer.Typer(add_completion=False)
-    commands.command(cls=WithFlags, add_help_option=False)(serve)
-    context: Any = typer.main.get_command(commands).make_context("serve", list(map(str, words)))
-    flags = read_flags(context)
-    remove_key_variable(flags["--api-key"])
-    choices = read_choices(context.params["targets"] or (), flags)
+    flags = serve.make_context("serve", list(map(str, words)), help_option_names=[]).params
+    targets = flags.pop("targets")
+    given = read_flags(flags)
+    remove_key_variable(given["--api-key"])
+    sources = read_sources(targets, given)
     for reason, beginnings in _REFUSED.items():
-        if flag := next((name for name in choices.shared if name.startswith(beginnings)), None):
+        if flag := next((name for name in sources.shared if name.startswith(beginnings)), None):
             raise HandrailError(f"{flag} cannot be used in a Serve config: {reason}.")
-    return build_serve_application(choices.settings(), server_settings.listeners(choices.shared))
+    return build_serve_application(sources.settings())

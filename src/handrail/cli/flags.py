@@ -1,15 +1,20 @@
-"""Every flag that is a setting, and the commands' options, which are made from them."""
+"""Gives a command a flag for each of its settings, and reads them."""
 
-from inspect import Parameter, Signature
-from typing import Annotated, Any
+import os
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 
-import typer
+import click
 
-from handrail.cli.help import Command
-from handrail.settings import value_types as kinds
-from handrail.settings.declarations import FLAGS, Given
-from handrail.settings.declarations import triton as triton_flags
-from handrail.settings.setting import Flag, Shape
+from handrail.cli.help import SectionOption
+from handrail.core.errors import HandrailError
+from handrail.settings.declarations import SETTINGS, SettingValues
+from handrail.settings.declarations.server import KEY_VARIABLE
+from handrail.settings.setting import Arity, EntryPoint, Setting
+from handrail.settings.value_types import SWITCH
+
+_Function = Callable[..., None]
+Texts = tuple[str, ...] | bool  # what Click gives for a flag: each value of it, or whether a switch is there
 
 TARGET_HELP = (
     "A folder, .py file or Hub id that holds a handler, Triton models, a checkpoint or an adapter; "
@@ -17,55 +22,56 @@ TARGET_HELP = (
 )
 
 
-class WithFlags(Command):
-    """A command that has its flags from the table, beside its function's own. `read_flags` gives them."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.params += _declare([flag for flag in FLAGS.values() if self.name in flag.commands])
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, list(triton_flags.screen(args)) if self.name == "serve" else args)
+class WholeNumber(click.IntRange):
+    name = "whole number"  # in messages, which would say "integer range"
 
 
-def read_flags(context: typer.Context) -> Given:
-    texts: dict[str, list[str]] = context.meta.get(__name__, {})
-    return Given({name: FLAGS[name].read(given, name) for name, given in texts.items()})
+def with_flags(command: EntryPoint) -> Callable[[_Function], _Function]:
+    """A decorator. The function gets them as keywords, for `read_flags`."""
+
+    def decorate(function: _Function) -> _Function:
+        for setting in reversed([*SETTINGS.values()]):
+            if command in setting.entry_points:
+                function = _option(setting)(function)
+        return function
+
+    return decorate
 
 
-def _declare(flags: list[Flag]) -> list[Any]:
-    """Typer makes options only of a function's parameters, so this gives it such a function."""
-
-    def carrier() -> None: ...
-
-    vars(carrier)["__signature__"] = Signature([_parameter(flag) for flag in flags])
-    commands = typer.Typer(add_completion=False)
-    commands.command()(carrier)
-    return typer.main.get_command(commands).params
+def read_flags(flags: Mapping[str, Texts]) -> SettingValues:
+    values = SettingValues()
+    for keyword, texts in flags.items():
+        if texts:
+            name = f"--{keyword.replace('_', '-')}"
+            values[name] = True if texts is True else SETTINGS[name].read(texts, name)
+    return values
 
 
-def _parameter(flag: Flag) -> Parameter:
-    def keep(context: typer.Context, given: list[str] | bool | None) -> None:
-        if given:
-            context.meta.setdefault(__name__, {})[flag.name] = ["true"] if given is True else given
+def remove_key_variable(keys: Sequence[str]) -> None:
+    """Every child process would inherit it. `keys` are those that it, or the flag, gave."""
+    if os.environ.pop(KEY_VARIABLE, None) is not None and not keys:
+        raise HandrailError(f"{KEY_VARIABLE} is empty; give it a key, or unset it.")
 
-    is_switch = flag.kind is kinds.SWITCH
-    option = typer.Option(
-        flag.name,
-        *flag.other_names,
-        callback=keep,
-        expose_value=False,
-        envvar=flag.variable,
-        metavar=flag.kind.metavar,
-        help=flag.help if flag.shape is Shape.ONE else f"{flag.help} Repeatable.",
-        show_default=flag.shown_default
-        or (flag.default is not None and str(flag.default).lower().removesuffix(".0")),
-        hidden=not flag.help,
-        rich_help_panel=flag.panel,
+
+def _option(setting: Setting) -> Callable[[_Function], _Function]:
+    return click.option(
+        setting.keyword,
+        setting.name,
+        *setting.other_names,
+        cls=SectionOption,
+        is_flag=setting.type is SWITCH or None,  # to Click, False means that the value may be left out
+        multiple=setting.type is not SWITCH,
+        envvar=setting.variable,
+        metavar=setting.type.metavar,
+        help=setting.help if setting.arity is Arity.ONE else f"{setting.help} Repeatable.",
+        show_default=setting.shown_default or _spell_default(setting),
+        hidden=not setting.help,
+        section=setting.section,
     )
-    return Parameter(
-        flag.key.replace("-", "_"),
-        Parameter.KEYWORD_ONLY,
-        default=False if is_switch else None,
-        annotation=Annotated[bool, option] if is_switch else Annotated[list[str] | None, option],
-    )
+
+
+def _spell_default(setting: Setting) -> str | None:
+    default = setting.default_value()
+    if default is None or setting.type is SWITCH or setting.arity is not Arity.ONE or setting.synonym_of:
+        return None
+    return str(default.value if isinstance(default, Enum) else default).lower().removesuffix(".0")

@@ -1,14 +1,14 @@
-"""Prints help before Typer reads any value. Its validation and its own help take 0.3 s to import."""
+"""The classes of the commands, which lay out their help in sections, with examples first."""
 
 import inspect
 import shutil
+import signal
 import sys
 import textwrap
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import typer
-from typer.core import TyperCommand, TyperGroup
+import click
 
 from handrail.cli.terminal import bold
 from handrail.core.version import __version__
@@ -20,52 +20,58 @@ _MEANING_COLUMN = 28
 _NARROWEST, _WIDEST = 60, 100
 
 
-class Commands(TyperGroup):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+class SectionOption(click.Option):
+    def __init__(self, *arguments: Any, section: str, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.section = section
+
+
+class CommandGroup(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # Click would print a line, and exit with 1
+            ctx.exit(128 + signal.SIGINT)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         word = args[0] if args else "--help"
         if word == "--version":
-            _finish(f"handrail {__version__}")
+            _finish(ctx, f"handrail {__version__}")
         if word in ctx.help_option_names:
-            _finish(self.get_help(ctx))
+            _finish(ctx, self.get_help(ctx))
         if word not in self.commands and not word.isalpha():
             ctx.fail(f"A command comes first: one of {', '.join(self.commands)}. --help has examples.")
         return super().parse_args(ctx, args)
 
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["COMMAND", "[ARGUMENTS]"]
 
-    def get_help(self, ctx: Any) -> str:
+    def get_help(self, ctx: click.Context) -> str:
         purposes = [(name, (one.help or "").partition("\n")[0]) for name, one in self.commands.items()]
         options = [("--version", "Show the version."), ("-h, --help", "Show this help, or a command's.")]
         return _page(self, ctx, {"Commands": purposes, "Options": options}, column=14)
 
 
-class Command(TyperCommand):
+class Subcommand(click.Command):
     """Its `epilog` holds its examples, one a line."""
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if self.make_parser(ctx).parse_args(list(args))[0].get("help"):
-            _finish(self.get_help(ctx))
-        return super().parse_args(ctx, args)
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*(str(one.metavar) for one in self.params if isinstance(one, click.Argument)), "[OPTIONS]"]
 
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return [*(str(one.metavar) for one in self.params if one.param_type_name == "argument"), "[OPTIONS]"]
-
-    def get_help(self, ctx: Any) -> str:
-        sections: dict[str, _Rows] = {}
-        parameters: list[Any] = self.params
-        for one in parameters:
-            if one.param_type_name == "argument":
-                sections.setdefault("Arguments", []).append((one.metavar, one.help))
-            elif not one.hidden:
-                sections.setdefault(one.rich_help_panel or "Options", []).append(_option_row(one))
+    def get_help(self, ctx: click.Context) -> str:
+        arguments = [one for one in self.params if isinstance(one, click.Argument)]
+        sections: dict[str, _Rows] = {"Arguments": [(str(one.metavar), str(one.help)) for one in arguments]}
+        for one in self.params:
+            if isinstance(one, click.Option) and not one.hidden:
+                section = one.section if isinstance(one, SectionOption) else "Options"
+                sections.setdefault(section, []).append(_option_row(one))
         sections["Options"] = [*sections.pop("Options", []), _HELP_ROW]
         return _page(self, ctx, sections, _MEANING_COLUMN)
 
 
-def _option_row(option: Any) -> tuple[str, str]:
+def _option_row(option: click.Option) -> tuple[str, str]:
     term = option.opts[0] if option.is_flag else f"{option.opts[0]} {option.metavar}"
-    meaning = [option.help]
+    meaning = [str(option.help)]
     if isinstance(option.show_default, str):
         meaning.append(f"Default: {option.show_default}.")
     if option.envvar:
@@ -73,7 +79,7 @@ def _option_row(option: Any) -> tuple[str, str]:
     return term, " ".join(meaning)
 
 
-def _page(command: Any, context: Any, sections: dict[str, _Rows], column: int) -> str:
+def _page(command: Any, context: click.Context, sections: dict[str, _Rows], column: int) -> str:
     width = min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST) - 1
     usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])
     lines = [
@@ -98,6 +104,6 @@ def _table(rows: _Rows, column: int, width: int) -> Iterator[str]:
         yield from (" " * column + line for line in rest)
 
 
-def _finish(text: str) -> NoReturn:
+def _finish(context: click.Context, text: str) -> NoReturn:
     print(text, flush=True)
-    raise typer.Exit
+    context.exit()

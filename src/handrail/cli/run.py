@@ -5,21 +5,23 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from handrail.cli import summary
-from handrail.cli.flags import TARGET_HELP, read_flags
+from handrail.cli.flags import TARGET_HELP, Texts, WholeNumber, read_flags, with_flags
+from handrail.cli.help import SectionOption, Subcommand
 from handrail.cli.status import showing_progress
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, ModelKind
 from handrail.core.requests import Media, Modality
 from handrail.inputs.files import read_body, read_file
-from handrail.settings.declarations import Given
-from handrail.settings.declarations.access import KEY_VARIABLE
+from handrail.settings.declarations import SettingValues
+from handrail.settings.declarations.server import KEY_VARIABLE
 from handrail.settings.options import Settings
-from handrail.settings.sources import read_choices
+from handrail.settings.setting import RUN
+from handrail.settings.sources import read_sources
 
 if TYPE_CHECKING:
     from handrail.app.run import PromptRequest
@@ -31,27 +33,28 @@ EXAMPLES = """
     handrail run ./models/echo --data @request.json
 """
 
-_option = partial(typer.Option, rich_help_panel="The request")
-
-_Prompt = Annotated[str | None, _option(metavar="TEXT", help="What to ask.")]
-_Images = Annotated[list[Path] | None, _option(metavar="FILE", help="A picture to ask about. Repeatable.")]
-_Videos = Annotated[list[Path] | None, _option(metavar="FILE", help="A clip to ask about. Repeatable.")]
-_NewTokens = Annotated[int | None, _option(metavar="N", min=1, help="The longest answer, in tokens.")]
-_Json = Annotated[bool, _option("--json", help="Print the answer to --prompt as JSON.")]
-_Data = Annotated[
-    str | None, _option(metavar="JSON|@FILE", help="A whole request body, in place of the above.")
-]
+_option = partial(click.option, cls=SectionOption, section="The request")
+_files = partial(_option, type=Path, multiple=True, metavar="FILE")
 
 
+@click.command(cls=Subcommand, epilog=EXAMPLES)
+@click.argument("target", metavar="TARGET", help=TARGET_HELP)
+@_option("--prompt", metavar="TEXT", help="What to ask.")
+@_files("--image", help="A picture to ask about. Repeatable.")
+@_files("--video", help="A clip to ask about. Repeatable.")
+@_option("--max-new-tokens", type=WholeNumber(1), metavar="N", help="The longest answer, in tokens.")
+@_option("--json", "as_json", is_flag=True, help="Print the answer to --prompt as JSON.")
+@_option("--data", metavar="JSON|@FILE", help="A whole request body, in place of the above.")
+@with_flags(RUN)
 def run(
-    context: typer.Context,
-    target: Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)],
-    prompt: _Prompt = None,
-    image: _Images = None,
-    video: _Videos = None,
-    max_new_tokens: _NewTokens = None,
-    as_json: _Json = False,
-    data: _Data = None,
+    target: str,
+    prompt: str | None,
+    image: tuple[Path, ...],
+    video: tuple[Path, ...],
+    max_new_tokens: int | None,
+    as_json: bool,
+    data: str | None,
+    **flags: Texts,
 ) -> None:
     """Answer one request on standard output, with no port."""
     from handrail.app.run import PromptRequest
@@ -71,7 +74,7 @@ def run(
         request = PromptRequest(_text(prompt), images, videos, max_new_tokens)
     else:
         raise HandrailError("Say what to send, with --prompt or --data.")
-    _answer(_settings(target, read_flags(context)), request, as_json=as_json)
+    _answer(_settings(target, read_flags(flags)), request, as_json=as_json)
 
 
 def _answer(settings: Settings, request: "PromptRequest | bytes", *, as_json: bool) -> None:
@@ -91,14 +94,14 @@ def _answer(settings: Settings, request: "PromptRequest | bytes", *, as_json: bo
     _write("\n" if held is None else json.dumps({"generated_text": "".join(held)}) + "\n")
 
 
-def _settings(target: str, flags: Given) -> Settings:
-    choices = read_choices([target], flags)
-    if len(choices.file.entries) != 1 or choices.shared["--model-repository"]:
+def _settings(target: str, given: SettingValues) -> Settings:
+    sources = read_sources([target], given)
+    if len(sources.file.entries) != 1 or sources.shared["--model-repository"]:
         raise HandrailError(
             f"`run` takes a file with one [[models]] and no model-repository, and '{target}' is not one; "
             "serve it, or give one model's TARGET."
         )
-    return choices.only_for("run").settings()
+    return sources.only_for(RUN).settings()
 
 
 def _write(text: str) -> None:
@@ -115,5 +118,5 @@ def _text(prompt: str) -> str:
         raise HandrailError("--prompt is not valid UTF-8.") from error
 
 
-def _media(modality: Modality, files: list[Path] | None) -> tuple[Media, ...]:
-    return tuple(Media(modality, read_file(file)) for file in files or ())
+def _media(modality: Modality, files: tuple[Path, ...]) -> tuple[Media, ...]:
+    return tuple(Media(modality, read_file(file)) for file in files)

@@ -9,7 +9,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog, Model, ModelInfo, ModelKind, ModelState
 from handrail.core.signature import Signature
 from handrail.core.tensors import BINARY_ONLY
-from handrail.settings.declarations.access import KEY_VARIABLE
+from handrail.settings.declarations.server import KEY_VARIABLE
 
 _FILE_BY_TASK = {
     **dict.fromkeys(("audio-classification", "automatic-speech-recognition"), "sound.wav"),

@@ -1,22 +1,25 @@
 """`handrail serve`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from handrail.cli import summary
-from handrail.cli.flags import TARGET_HELP, read_flags
+from handrail.cli.flags import TARGET_HELP, Texts, read_flags, remove_key_variable, with_flags
+from handrail.cli.help import Subcommand
 from handrail.cli.logs import switch_to_json
 from handrail.cli.status import showing_progress
 from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog
 from handrail.logs.lines import logs_json
-from handrail.settings.declarations import server as server_settings
-from handrail.settings.declarations.access import remove_key_variable
-from handrail.settings.declarations.cluster import given_scaling_flag
-from handrail.settings.options import ServerUrls
-from handrail.settings.setting import Values
-from handrail.settings.sources import Choices, read_choices
+from handrail.settings.declarations import SettingValues, cluster, triton
+from handrail.settings.options import ServerOptions
+from handrail.settings.resolve import create_log_file
+from handrail.settings.setting import SERVE
+from handrail.settings.sources import SettingSources, read_sources
+
+if TYPE_CHECKING:
+    from handrail.app.serve import ServerUrls
 
 EXAMPLES = """
     handrail serve HuggingFaceTB/SmolLM2-135M-Instruct --weights int8
@@ -27,42 +30,57 @@ EXAMPLES = """
 """
 
 
-def serve(
-    context: typer.Context,
-    targets: Annotated[list[str] | None, typer.Argument(metavar="[NAME=]TARGET...", help=TARGET_HELP)] = None,
-) -> None:
+class _ServeCommand(Subcommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, list(triton.screen(args)))
+
+
+@click.command(cls=_ServeCommand, epilog=EXAMPLES)
+@click.argument("targets", nargs=-1, metavar="[NAME=]TARGET...", help=TARGET_HELP)
+@with_flags(SERVE)
+def serve(targets: tuple[str, ...], **flags: Texts) -> None:
     """Serve models over HTTP and gRPC, with a playground at /ui.
 
     With no TARGET or repository, HF_MODEL_DIR or HF_MODEL_ID names one.
     """
-    flags = read_flags(context)
-    _choose_log_format(flags)  # first, so that it covers a fault in the file
-    remove_key_variable(flags["--api-key"])
-    choices = read_choices(targets or (), flags)
-    _choose_log_format(choices.shared)
-    listeners, settings = server_settings.listeners(choices.shared), choices.settings()
-    _refuse_unused_scaling(choices)
-    server_settings.create_log_file(settings.triton.log)
-    if notice := server_settings.loopback_notice(choices.shared, listeners):
-        summary.say(notice)
+    given = read_flags(flags)
+    _choose_log_format(given)  # first, so that it covers a fault in the file
+    remove_key_variable(given["--api-key"])
+    sources = read_sources(targets, given)
+    _choose_log_format(sources.shared)
+    settings = sources.settings()
+    _refuse_unused_scaling(sources)
+    create_log_file(settings.triton.log)
+    _say_if_loopback_only(sources.shared, settings.server)
 
     from handrail.app.serve import serve
 
     with showing_progress() as end_progress:
 
-        def on_ready(catalog: Catalog, urls: ServerUrls) -> None:
+        def on_ready(catalog: Catalog, urls: "ServerUrls") -> None:
             end_progress()
-            summary.show_ready(catalog, urls, len(listeners.access.api_keys))
+            summary.show_ready(catalog, urls, len(settings.server.access.api_keys))
 
-        serve(settings, listeners, on_loading=summary.show_loading, on_ready=on_ready)
-
-
-def _refuse_unused_scaling(choices: Choices) -> None:
-    for values in (choices.shared, *(entry.values for entry in choices.file.entries)):
-        if (flag := given_scaling_flag(values)) and not choices.shared["--ray"]:
-            raise HandrailError(f"{flag} needs --ray.")
+        serve(settings, on_loading=summary.show_loading, on_ready=on_ready)
 
 
-def _choose_log_format(values: Values) -> None:
+def _refuse_unused_scaling(sources: SettingSources) -> None:
+    for values in (sources.shared, *(entry.values for entry in sources.file.entries)):
+        for setting in cluster.SCALING:
+            if setting.name in values and not sources.shared["--ray"]:
+                raise HandrailError(f"{setting.name} needs --ray.")
+
+
+def _say_if_loopback_only(values: SettingValues, server: ServerOptions) -> None:
+    """Triton listens on every address, so a launch line that is carried over reaches fewer clients."""
+    served = (("HTTP", "--http-address", server.http), ("gRPC", "--grpc-address", server.grpc))
+    names = " and ".join(name for name, flag, address in served if address and flag not in values)
+    if names and values["--model-repository"] and "--host" not in values:
+        summary.say(
+            f"Unlike Triton, Handrail serves {names} on loopback only; --host 0.0.0.0 lets other machines in."
+        )
+
+
+def _choose_log_format(values: SettingValues) -> None:
     if values["--log-format"] == "json" and not logs_json():
         switch_to_json()

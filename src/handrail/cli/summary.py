@@ -3,19 +3,22 @@
 import re
 import sys
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from handrail.cli.sample_requests import sample_request
 from handrail.cli.terminal import bold, is_terminal
 from handrail.core.model import Catalog, Model, ModelState
 from handrail.logs.lines import defuse, escape, json_line, logs_json, write_whole
-from handrail.settings.declarations.access import KEY_VARIABLE
-from handrail.settings.options import ServerUrls
+from handrail.settings.declarations.server import KEY_VARIABLE
+
+if TYPE_CHECKING:
+    from handrail.app.serve import ServerUrls
 
 _LINE_WIDTH = 80
 _LOOPBACKS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
-def show_loading(catalog: Catalog, urls: ServerUrls) -> None:
+def show_loading(catalog: Catalog, urls: "ServerUrls") -> None:
     if urls.grpc:
         say(f"gRPC is at {urls.grpc.partition('://')[2]}.")
     if urls.metrics and not urls.metrics.startswith(f"{urls.http}/"):
@@ -30,7 +33,7 @@ def show_models(catalog: Catalog) -> None:
         _print(_describe(model))
 
 
-def show_ready(catalog: Catalog, urls: ServerUrls, key_count: int) -> None:
+def show_ready(catalog: Catalog, urls: "ServerUrls", key_count: int) -> None:
     """Scripts wait for the line that begins "Ready at", so all that they may look for comes before it."""
     rows = {"HTTP": urls.http, "gRPC": urls.grpc, "Metrics": urls.metrics}
     rows["Playground"] = urls.http and f"{_reachable(urls.http)}/ui"
@@ -52,7 +55,7 @@ def say(text: str) -> None:
     _print(escape(text))
 
 
-def _advise(catalog: Catalog, urls: ServerUrls, key_count: int) -> str:
+def _advise(catalog: Catalog, urls: "ServerUrls", key_count: int) -> str:
     if not urls.http:
         return " Calls need the metadata 'authorization: Bearer KEY'." if key_count else ""
     opening = f"With your key in {KEY_VARIABLE}, try" if key_count else "Try"

@@ -3,77 +3,60 @@
 import difflib
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from handrail.core.errors import HandrailError
-from handrail.settings.declarations import FLAGS, Given
-from handrail.settings.declarations import cluster as cluster_flags
-from handrail.settings.declarations.access import KEY_VARIABLE
-from handrail.settings.declarations.server import create_log_file
+from handrail.settings.declarations import SETTINGS, SettingValues
+from handrail.settings.declarations.server import KEY_VARIABLE
 from handrail.settings.options import Settings
-from handrail.settings.setting import Flag, Shape
-from handrail.settings.sources import read_choices
+from handrail.settings.resolve import create_log_file
+from handrail.settings.setting import LOAD, Arity, Setting
+from handrail.settings.sources import read_sources
 from handrail.settings.toml_file import read_value
-
-# The rule is that a flag for models applies, and that one for the server does not. These are the exceptions.
-_ALSO_APPLY = ("--max-json-depth", "--exit-timeout-secs")
-_NEED_A_SERVER = (
-    *("--allow-lora-changes", "--strict-readiness", "--log-format"),
-    *(flag.name for flag in cluster_flags.FLAGS),
-)
 
 
 def read_keywords(target: object, keywords: Mapping[str, object]) -> Settings:
     """Of a settings file, whatever is for a server is left out."""
-    given = Given()
+    given = SettingValues()
     for keyword, value in keywords.items():
-        flag = _find_flag(keyword)
+        setting = _find_setting(keyword)
         if value is not None:
-            given[flag.name] = read_value(flag, _as_in_a_file(flag, value), keyword, Path.cwd())
+            given[setting.name] = read_value(setting, _as_in_a_file(setting, value), keyword, Path.cwd())
     if KEY_VARIABLE in os.environ:  # the workers would inherit it
         given["--env"] = {KEY_VARIABLE: ""} | given["--env"]
-    choices = read_choices([_read_target(target)], given).keeping(_applies)
-    if not (choices.file.entries or choices.shared["--model-repository"]):
-        raise HandrailError(f"{choices.file.name} names no model.")
-    settings = replace(choices, spell=_keyword).settings()
+    sources = read_sources([_read_target(target)], given).only_for(LOAD)
+    if not (sources.file.entries or sources.shared["--model-repository"]):
+        raise HandrailError(f"{sources.file.name} names no model.")
+    settings = sources.settings(spell=attrgetter("keyword"))
     create_log_file(settings.triton.log)
     return settings
 
 
-def _keyword(flag: Flag) -> str:
-    return flag.key.replace("-", "_")
-
-
-def _applies(flag: Flag) -> bool:
-    is_for_models = flag.is_per_model or flag.subject is not None
-    return flag.name in _ALSO_APPLY or (is_for_models and flag.name not in _NEED_A_SERVER)
-
-
-def _find_flag(keyword: str) -> Flag:
-    flags: dict[str, Flag] = {_keyword(flag): flag for flag in FLAGS.values() if flag.help}
-    if not (flag := flags.get(keyword)):
-        known = [name for name, one in flags.items() if _applies(one) and not one.stands_for]
+def _find_setting(keyword: str) -> Setting:
+    settings = {setting.keyword: setting for setting in SETTINGS.values() if setting.help}
+    if not (setting := settings.get(keyword)):
+        known = [name for name, one in settings.items() if LOAD in one.entry_points and not one.synonym_of]
         nearest = difflib.get_close_matches(keyword.lower(), known, n=1)
         hint = f"did you mean {nearest[0]!r}?" if nearest else "the settings are `handrail serve`'s flags."
         raise HandrailError(f"There is no setting {keyword!r}; {hint}")
-    if not _applies(flag):
+    if LOAD not in setting.entry_points:
         raise HandrailError(f"{keyword} is a setting of `handrail serve`, and `load` starts no server.")
-    if flag.stands_for:
-        raise HandrailError(f"In Python, {keyword} is written {_keyword(FLAGS[flag.stands_for])}.")
-    return flag
+    if setting.synonym_of:
+        raise HandrailError(f"In Python, {keyword} is written {SETTINGS[setting.synonym_of].keyword}.")
+    return setting
 
 
-def _as_in_a_file(flag: Flag, value: object) -> object:
+def _as_in_a_file(setting: Setting, value: object) -> object:
     def plain(item: object) -> object:
         if not isinstance(item, os.PathLike):
             return item
-        return _absolute(item) if flag.kind.place else os.fsdecode(item)
+        return _absolute(item) if setting.type.path_kind else os.fsdecode(item)
 
-    if flag.shape is Shape.PAIRS:
+    if setting.arity is Arity.PAIRS:
         if not (isinstance(value, Mapping) and all(isinstance(name, str) for name in value)):
-            name, _, meaning = flag.kind.metavar.partition("=")
-            keyword = _keyword(flag)
+            name, _, meaning = setting.type.metavar.partition("=")
+            keyword = setting.keyword
             raise HandrailError(f'{keyword} takes a dict, as in {keyword}={{"{name}": "{meaning}"}}.')
         return {name: plain(item) for name, item in value.items()}
     return list(map(plain, value)) if isinstance(value, list | tuple) else plain(value)

@@ -1,4 +1,4 @@
-"""What the user chose."""
+"""What the user chose, as the records that the rest of the server reads. A field holds its own default."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from handrail.core.specs import EngineOptions, LogOptions
 
 ANY_ORIGIN = "*"
 EXIT_TIMEOUT_S = 30
+HTTP_PORT = 8000
 LOCAL = "local"  # in place of an address: a cluster that is started on this machine
 
 
@@ -92,7 +93,7 @@ class ListenAddress:
 class ServerOptions:
     """Where the server listens, and what applies to every request there. None: not at all."""
 
-    http: ListenAddress | None
+    http: ListenAddress | None = None
     grpc: ListenAddress | None = None
     metrics: ListenAddress | None = None  # a port for /metrics alone
     grpc_is_optional: bool = False  # open that port only if Triton models are served
@@ -102,15 +103,6 @@ class ServerOptions:
     drain_s: float = EXIT_TIMEOUT_S  # for the requests in flight at the first signal
     access: AccessOptions = field(default_factory=AccessOptions)
     logs_requests: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class ServerUrls:
-    """Where a running server answers. None: it does not."""
-
-    http: str | None
-    grpc: str | None
-    metrics: str | None  # with its path
 
 
 class ModelGroup(Enum):
@@ -157,9 +149,10 @@ class TargetSettings:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    targets: tuple[TargetSettings, ...]
-    shared: ModelSettings = field(default_factory=ModelSettings)  # for the models that no target names
+    targets: tuple[TargetSettings, ...] = ()
+    model: ModelSettings = field(default_factory=ModelSettings)  # for the models that no target names
     adapters: dict[str, str] = field(default_factory=dict)  # each goes to the checkpoint that is its base
+    server: ServerOptions = field(default_factory=ServerOptions)
     triton: TritonOptions = field(default_factory=TritonOptions)
     requirements: tuple[ModelRequirement, ...] = ()
     ray: str | None = None  # the address of a cluster, or "local"
@@ -167,4 +160,4 @@ class Settings:
     @property
     def limits(self) -> RequestLimits:
         """Those on a body are the same for every model."""
-        return self.shared.limits
+        return self.model.limits

@@ -1,40 +1,54 @@
-"""What is declared about a flag. The command line, its help and the settings file are all made from that."""
+"""What is declared about a setting. Its flag, its help, its key in a file and its keyword come from that."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum, Flag, auto
+from operator import attrgetter
 from typing import Any
 
 from handrail.core.errors import HandrailError
-from handrail.settings.options import ModelGroup
-from handrail.settings.value_types import Kind
+from handrail.settings.options import ModelGroup, Settings
+from handrail.settings.value_types import ValueType
 
-# By flag. `in` tells whether one was given, and `[]` falls back on its default.
-Values = Mapping[str, Any]
-
-SERVE = ("serve",)
-SERVE_RUN = ("serve", "run")
+DEFAULT_SETTINGS = Settings()
 
 
-class Shape(Enum):
+class EntryPoint(Flag):
+    """The commands that have a setting's flag, and whether `handrail.load` has its keyword."""
+
+    SERVE = auto()
+    RUN = auto()
+    CHECK = auto()
+    LOAD = auto()
+
+
+SERVE, RUN, CHECK, LOAD = EntryPoint
+
+
+class Arity(Enum):
     ONE = auto()  # if it is repeated, the last counts
     LIST = auto()
     PAIRS = auto()  # NAME=VALUE, or a table in a file
 
 
 @dataclass(frozen=True, slots=True)
-class Flag:
-    name: str
-    kind: Kind
-    help: str  # empty: hidden, and not a setting of files
-    panel: str
-    default: object = None
+class Setting:
+    name: str  # the flag
+    type: ValueType
+    help: str  # empty: a hidden flag, and neither a key nor a keyword
+    # The fields of `Settings` that take the value, as dotted paths with spaces between. Empty: the value
+    # means something only beside others, and a rule in `resolve.py` reads it.
+    to: str = ""
+    _: KW_ONLY
+    section: str  # of the help
+    convert: Callable[[Any], object] | None = None  # from the value that counts to what its fields hold
+    default: object = None  # None: that of its field, if one field takes the value as it is
     shown_default: str | None = None  # in place of the default itself
-    shape: Shape = Shape.ONE
-    commands: tuple[str, ...] = SERVE
+    arity: Arity = Arity.ONE
+    entry_points: EntryPoint = SERVE
     is_per_model: bool = False
-    subject: ModelGroup | None = None  # None: it means something whatever is served
-    stands_for: str | None = None  # the flag of the same meaning, which is the one that files use
+    applies_to: ModelGroup | None = None  # None: it means something whatever is served
+    synonym_of: str | None = None  # the flag of the same meaning, which is the one that files use
     other_names: tuple[str, ...] = ()
     variable: str | None = None
 
@@ -42,11 +56,22 @@ class Flag:
     def key(self) -> str:
         return self.name.removeprefix("--")
 
+    @property
+    def keyword(self) -> str:
+        return self.key.replace("-", "_")
+
+    def default_value(self) -> Any:
+        if self.arity is not Arity.ONE:
+            return () if self.arity is Arity.LIST else {}
+        if self.default is None and len(self.to.split()) == 1 and not self.convert:
+            return attrgetter(self.to)(DEFAULT_SETTINGS)
+        return self.default
+
     def read(self, texts: Sequence[str], label: str) -> object:
-        """`label` is the flag's name, or its key in a file."""
-        if self.shape is Shape.ONE:
+        """`label` is its flag, key or keyword, whichever the user wrote."""
+        if self.arity is Arity.ONE:
             return self._parse(texts[-1], label)
-        if self.shape is Shape.LIST:
+        if self.arity is Arity.LIST:
             return tuple(self._parse(text, label) for text in texts)
         found: dict[str, object] = {}
         for text in texts:
@@ -60,6 +85,6 @@ class Flag:
 
     def _parse(self, text: str, label: str) -> object:
         try:
-            return self.kind.parse(text)
+            return self.type.parse(text)
         except ValueError as error:
-            raise HandrailError(f"{label} takes {self.kind.expected}, and '{text}' is not that.") from error
+            raise HandrailError(f"{label} takes {self.type.expected}, and '{text}' is not that.") from error

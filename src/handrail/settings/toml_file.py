@@ -18,9 +18,9 @@ from handrail.core.errors import HandrailError
 from handrail.inputs.files import read_file
 from handrail.inputs.json_text import as_utf8
 from handrail.logs.lines import escape
-from handrail.settings.declarations import FLAGS, Given
-from handrail.settings.setting import Flag, Shape
-from handrail.settings.value_types import Place
+from handrail.settings.declarations import SETTINGS, SettingValues
+from handrail.settings.setting import Arity, Setting
+from handrail.settings.value_types import PathKind
 
 VERSION = 1
 
@@ -39,19 +39,19 @@ _TYPE_NAMES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class ModelEntry:
     """One of `[[models]]`."""
 
     target: str  # [NAME=]TARGET, as the command line would have it
-    values: Given
+    values: SettingValues
     origin: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class SettingsFile:
     name: str
-    values: Given
-    entries: tuple[Entry, ...]
+    values: SettingValues
+    entries: tuple[ModelEntry, ...]
 
 
 def is_settings_file(target: str) -> bool:
@@ -107,7 +107,7 @@ def _check_version(version: object) -> None:
         )
 
 
-def _entry(table: dict[str, Any], folder: Path, origin: str) -> Entry:
+def _entry(table: dict[str, Any], folder: Path, origin: str) -> ModelEntry:
     target, name = table.pop("target", None), table.pop("name", None)
     if isinstance(known_as := name or target, str):
         origin += f" ('{escape(known_as)}')"
@@ -119,73 +119,74 @@ def _entry(table: dict[str, Any], folder: Path, origin: str) -> Entry:
             raise HandrailError(
                 "name takes a string that is not empty, with no '/', '=' or control character."
             )
-        target = _anchor(_as_argument(target), Place.PATH_OR_NAME, folder)
+        target = _anchor(_as_argument(target), PathKind.PATH_OR_NAME, folder)
         if is_settings_file(target):
             raise HandrailError("a settings file cannot name another.")
         if re.match("[^/=]+=", target):
             raise HandrailError("target takes no NAME=; the model's name goes in name.")
-    return Entry(target if name is None else f"{name}={target}", values, origin)
+    return ModelEntry(target if name is None else f"{name}={target}", values, origin)
 
 
-def _read_table(table: dict[str, Any], folder: Path, *, is_model: bool) -> Given:
-    values = Given()
+def _read_table(table: dict[str, Any], folder: Path, *, is_model: bool) -> SettingValues:
+    values = SettingValues()
     for key, value in table.items():
-        flag = _find_flag(key, is_model=is_model)
-        values[flag.name] = read_value(flag, value, key, folder)
+        setting = _find_setting(key, is_model=is_model)
+        values[setting.name] = read_value(setting, value, key, folder)
     return values
 
 
-def read_value(flag: Flag, value: object, key: str, folder: Path) -> object:
+def read_value(setting: Setting, value: object, key: str, folder: Path) -> object:
     """Of one of TOML's types. `key` names it in messages, and paths start from `folder`."""
-    return flag.read(_texts(flag, value, key, folder), key)
+    return setting.read(_texts(setting, value, key, folder), key)
 
 
-def _find_flag(key: str, *, is_model: bool) -> Flag:
-    settings: dict[str, Flag] = {flag.key: flag for flag in FLAGS.values() if flag.help}
-    flag = settings.get(key)
-    if flag and flag.stands_for:
-        raise HandrailError(f"in a file, {key} is written {FLAGS[flag.stands_for].key}.")
-    if is_model and (key in _FILE_KEYS or (flag and not flag.is_per_model)):
+def _find_setting(key: str, *, is_model: bool) -> Setting:
+    settings: dict[str, Setting] = {setting.key: setting for setting in SETTINGS.values() if setting.help}
+    setting = settings.get(key)
+    if setting and setting.synonym_of:
+        raise HandrailError(f"in a file, {key} is written {SETTINGS[setting.synonym_of].key}.")
+    if is_model and (key in _FILE_KEYS or (setting and not setting.is_per_model)):
         raise HandrailError(f"{key} is for the whole server; move it above the first [[models]].")
     if key in _MODEL_KEYS:
         raise HandrailError(f"{key} is for one model; put it under a line [[models]].")
-    if flag:
-        return flag
-    known = [name for name, one in settings.items() if not one.stands_for]
+    if setting:
+        return setting
+    known = [name for name, one in settings.items() if not one.synonym_of]
     known += _MODEL_KEYS if is_model else _FILE_KEYS
     nearest = difflib.get_close_matches(key.lower().replace("_", "-"), known, n=1)
     hint = f"did you mean '{nearest[0]}'?" if nearest else "the settings are the flags of `handrail serve`."
     raise HandrailError(f"there is no setting '{key}'; {hint}")
 
 
-def _texts(flag: Flag, value: object, key: str, folder: Path) -> list[str]:
+def _texts(setting: Setting, value: object, key: str, folder: Path) -> list[str]:
     """The value as the command line would give it."""
-    if flag.shape is Shape.LIST and isinstance(value, list):
-        return [_text(flag, item, key, folder) for item in value]
-    if flag.shape is not Shape.PAIRS:
-        return [_text(flag, value, key, folder)]
+    if setting.arity is Arity.LIST and isinstance(value, list):
+        return [_text(setting, item, key, folder) for item in value]
+    if setting.arity is not Arity.PAIRS:
+        return [_text(setting, value, key, folder)]
     if not isinstance(value, dict):
-        name, _, meaning = flag.kind.metavar.partition("=")
+        name, _, meaning = setting.type.metavar.partition("=")
         raise HandrailError(f'{key} takes a table, as in {key} = {{ "{name}" = "{meaning}" }}.')
     if not all(re.fullmatch("[^=\0]+", name) for name in value):
         raise HandrailError(f"a name in {key} is empty, or holds '=' or a null character.")
     return [
-        f"{_as_argument(name)}={_text(flag, item, f'{key}.{name}', folder)}" for name, item in value.items()
+        f"{_as_argument(name)}={_text(setting, item, f'{key}.{name}', folder)}"
+        for name, item in value.items()
     ]
 
 
-def _text(flag: Flag, value: object, label: str, folder: Path) -> str:
+def _text(setting: Setting, value: object, label: str, folder: Path) -> str:
     """A value of the wrong type is not quoted, as it may be a key or a token."""
-    kind = flag.kind
-    if type(value) not in kind.toml_types:
-        quotes = ", in quotes" if str in kind.toml_types else ""
+    value_type = setting.type
+    if type(value) not in value_type.toml_types:
+        quotes = ", in quotes" if str in value_type.toml_types else ""
         found = _TYPE_NAMES.get(type(value), f"of type {type(value).__name__}")
-        raise HandrailError(f"{label} takes {kind.expected}{quotes}, and this is {found}.")
+        raise HandrailError(f"{label} takes {value_type.expected}{quotes}, and this is {found}.")
     if "\0" in (text := _as_argument(str(value))):
         raise HandrailError(f"{label} holds a null character.")
-    if kind.place and not text:
+    if value_type.path_kind and not text:
         raise HandrailError(f"{label} is empty.")
-    return _anchor(text, kind.place, folder) if kind.place else text
+    return _anchor(text, value_type.path_kind, folder) if value_type.path_kind else text
 
 
 def _as_argument(text: str) -> str:
@@ -193,13 +194,13 @@ def _as_argument(text: str) -> str:
     return os.fsdecode(text.encode())
 
 
-def _anchor(text: str, place: Place, folder: Path) -> str:
+def _anchor(text: str, kind: PathKind, folder: Path) -> str:
     """A file means the same from any working folder."""
     if re.match(r"\w+://", text):  # whatever reads the value says why it takes no URL
         return text
     path = _absolute(text, folder)
     looks_like_path = text.startswith((".", "/", "~")) or text.endswith((".py", "/"))
-    if place is Place.PATH or looks_like_path or os.path.exists(path):  # noqa: PTH110
+    if kind is PathKind.PATH or looks_like_path or os.path.exists(path):  # noqa: PTH110
         return str(path)
     if os.path.exists(text):  # noqa: PTH110
         raise HandrailError(f"'{text}' is in the working folder, but paths start from the file's, {folder}.")

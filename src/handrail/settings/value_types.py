@@ -1,15 +1,15 @@
-"""The kinds of value that flags take. One parser reads a value from the command line and from a file."""
+"""The types of the settings' values. One parser reads a value from a flag, a file and a keyword."""
 
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
-class Place(Enum):
+class PathKind(Enum):
     """What a value locates, for a settings file to anchor it to its own folder."""
 
     PATH = auto()
@@ -17,32 +17,37 @@ class Place(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
+class ValueType:
     metavar: str  # empty: the flag takes no value
     expected: str  # ends the sentence "--flag takes ..."
     parse: Callable[[str], object] = str  # raises ValueError, or a HandrailError with a message of its own
     toml_types: tuple[type, ...] = (str,)
-    place: Place | None = None
+    path_kind: PathKind | None = None
 
 
-def text(metavar: str, place: Place | None = None) -> Kind:
-    return Kind(metavar, "a string", place=place)
+def text(metavar: str, path_kind: PathKind | None = None) -> ValueType:
+    return ValueType(metavar, "a string", path_kind=path_kind)
 
 
-def whole(least: int = 0, most: int | None = None, metavar: str = "N") -> Kind:
+def whole(least: int = 0, most: int | None = None, metavar: str = "N") -> ValueType:
     def parse(given: str) -> int:
         if not least <= int(given) <= (most or 2**62):
             raise ValueError(given)
         return int(given)
 
-    return Kind(metavar, f"a whole number from {least}{f' to {most}' if most else ''}", parse, (int,))
+    return ValueType(metavar, f"a whole number from {least}{f' to {most}' if most else ''}", parse, (int,))
 
 
-def choice(*choices: str) -> Kind:
+def choice(*choices: str) -> ValueType:
     def parse(given: str) -> str:
         return choices[[one.lower() for one in choices].index(given.lower())]
 
-    return Kind("|".join(choices), f"one of {', '.join(choices)}", parse)
+    return ValueType("|".join(choices), f"one of {', '.join(choices)}", parse)
+
+
+def enum_choice(members: type[Enum]) -> ValueType:
+    names = choice(*(member.value for member in members))
+    return replace(names, parse=lambda given: members(names.parse(given)))
 
 
 def boolean(given: str) -> bool:
@@ -76,16 +81,16 @@ def _pattern(given: str) -> str:
         raise ValueError(given) from error
 
 
-SWITCH = Kind("", "true or false", boolean, (bool,))
-BOOLEAN = Kind("BOOL", "true or false", boolean, (bool,))
+SWITCH = ValueType("", "true or false", boolean, (bool,))
+BOOLEAN = ValueType("BOOL", "true or false", boolean, (bool,))
 PORT = whole(0, 65535, "PORT")
-SECONDS = Kind("SECONDS", "a number of seconds from 0", _seconds, (int, float))
+SECONDS = ValueType("SECONDS", "a number of seconds from 0", _seconds, (int, float))
 # Of memory, a bare 4 could mean bytes or gigabytes, so it needs a unit.
-SIZE = Kind("SIZE", "a size such as 512MiB or 4GB", _size)
-SIZE_OR_ZERO = Kind(
+SIZE = ValueType("SIZE", "a size such as 512MiB or 4GB", _size)
+SIZE_OR_ZERO = ValueType(
     "SIZE", f"0 or {SIZE.expected}", lambda given: 0 if given == "0" else _size(given), (str, int)
 )
-SIZE_OR_BYTES = Kind("SIZE", SIZE.expected, _size_or_bytes, (str, int))
-PATTERN = Kind("REGEX", "a regular expression", _pattern)
-FILE = text("FILE", Place.PATH)
-FOLDER = text("FOLDER", Place.PATH)
+SIZE_OR_BYTES = ValueType("SIZE", SIZE.expected, _size_or_bytes, (str, int))
+PATTERN = ValueType("REGEX", "a regular expression", _pattern)
+FILE = text("FILE", PathKind.PATH)
+FOLDER = text("FOLDER", PathKind.PATH)

@@ -6,16 +6,15 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from handrail.app.serve import warn_if_exposed
+from handrail.cli.flags import read_flags, remove_key_variable
 from handrail.core.errors import HandrailError
 from handrail.server.tls import load_tls
-from handrail.settings.declarations import FLAGS, Given
-from handrail.settings.declarations.access import access_options, remove_key_variable
 from handrail.settings.options import AccessOptions, TlsFiles
+from handrail.settings.resolve import resolve
 
 
 def options(keys=(), origins=(), hosts=()):
-    texts = {"--api-key": keys, "--cors-origin": origins, "--allowed-host": hosts}
-    return access_options(Given({flag: FLAGS[flag].read(given, flag) for flag, given in texts.items()}))
+    return resolve(read_flags({"api_key": keys, "cors_origin": origins, "allowed_host": hosts})).server.access
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import typer.main
 
 from handrail import __version__
 from handrail.cli.commands import commands
@@ -33,17 +32,17 @@ def run_module(*arguments):
 def test_help_imports_little_fits_80_columns_and_has_examples_that_parse(line):
     result = run_module(*line.split())
     imported = set(re.findall(r"\| +(\w+)", result.stderr))
-    assert "typer" in imported
+    assert "click" in imported
     assert not imported & SLOW_PACKAGES
     assert all(len(row) < 80 and row.isprintable() for row in result.stdout.splitlines())
     examples = re.findall(r"^  handrail (.*)", result.stdout, re.MULTILINE)
     assert examples
     for name, *words in map(shlex.split, examples):
-        typer.main.get_command(commands).commands[name].make_context(name, words)
+        commands.commands[name].make_context(name, words)
 
 
 def test_a_value_that_looks_like_the_help_flag_is_a_value():
-    command = typer.main.get_command(commands).commands["run"]
+    command = commands.commands["run"]
     assert command.make_context("run", ["model", "--prompt", "--help"]).params["prompt"] == "--help"
 
 

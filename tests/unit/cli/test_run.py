@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from handrail.cli.commands import commands
 from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelState

@@ -13,7 +13,7 @@ from handrail.app.triton_targets import TritonTargets
 from handrail.core.errors import HandrailError
 from handrail.core.limits import QueueLimits
 from handrail.core.specs import Weights
-from handrail.settings.declarations import FLAGS
+from handrail.settings.declarations import SETTINGS
 from tests.support.servers import write_files
 
 MODEL = '[[models]]\ntarget = "./echo"\n'
@@ -80,12 +80,12 @@ def test_the_manual_lists_the_settings_for_one_model(page):
         r"^\| (`.*?) \|", page.partition("## Settings for one")[2].partition("##")[0], re.MULTILINE
     )
     assert set(re.findall("`(.*?)`", "".join(rows))) == {
-        flag.key for flag in FLAGS.values() if flag.is_per_model
+        flag.key for flag in SETTINGS.values() if flag.is_per_model
     }
 
 
 def test_no_flag_takes_a_key_of_the_files_own():
-    assert not {"--version", "--models", "--target", "--name"} & FLAGS.keys()
+    assert not {"--version", "--models", "--target", "--name"} & SETTINGS.keys()
 
 
 def test_a_file_and_a_command_line_give_the_same_settings(load, launch, site):
@@ -106,12 +106,12 @@ def test_a_file_and_a_command_line_give_the_same_settings(load, launch, site):
         "--log-verbose 1 --allow-metrics off --max-body-size 1kB --cache-memory 1536MiB --timeout .5 "
         "--env A=b=c"
     )
-    assert (from_file[0].shared, from_file[0].triton, from_file[1]) == (
-        settings.shared,
+    assert (from_file[0].model, from_file[0].triton, from_file[1]) == (
+        settings.model,
         settings.triton,
         listeners,
     )
-    assert (settings.shared.engine.cache_bytes, listeners.access.api_keys) == (3 * 2**29, ("a", "b"))
+    assert (settings.model.engine.cache_bytes, listeners.access.api_keys) == (3 * 2**29, ("a", "b"))
 
 
 def test_the_queues_defaults_are_those_of_its_limits(load):
@@ -147,7 +147,7 @@ def test_a_flag_beats_a_models_setting_which_beats_the_top_level(load, monkeypat
         (),
     )
     assert own.environment == {"A": "top", "B": "own", "C": "flag", "HF_TRUST_REMOTE_CODE": "0"}
-    assert before == after == settings.shared
+    assert before == after == settings.model
     assert (after.code.workers, after.queue.timeout_s, after.code.compat) == (2, 4, True)
 
 
@@ -165,7 +165,7 @@ def test_paths_start_from_the_file(load, site):
         target = "echo"
         python = ".venv"
     """)
-    (target,), shared = settings.targets, settings.shared
+    (target,), shared = settings.targets, settings.model
     assert (listeners.access.tls.certificate, listeners.access.tls.key) == (
         f"{site}/cert.pem",
         f"{Path.home()}/key.pem",

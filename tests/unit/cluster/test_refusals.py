@@ -5,7 +5,7 @@ import re
 import socket
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from handrail.app.cluster import plan_cluster_manager
 from handrail.cli.commands import commands

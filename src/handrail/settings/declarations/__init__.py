@@ -1,22 +1,16 @@
-"""Every setting, by subject."""
+"""Every setting, in the order of the help. Values reach their fields in that order too."""
 
 from types import MappingProxyType
 from typing import Any
 
-from handrail.settings import value_types as kinds
-from handrail.settings.declarations import access, cluster, limits, models, server, triton
-from handrail.settings.setting import Shape
+from handrail.settings.declarations import cluster, limits, models, server, triton
 
-FLAGS = MappingProxyType(
-    {flag.name: flag for group in (server, models, access, limits, cluster, triton) for flag in group.FLAGS}
-)
+_ALL = (*server.LISTENING, *models.ALL, *server.ACCESS, *limits.ALL, *cluster.ALL, *triton.ALL)
+SETTINGS = MappingProxyType({setting.name: setting for setting in _ALL})
 
 
-class Given(dict[str, Any]):
-    """The `Values` of the flags that were given."""
+class SettingValues(dict[str, Any]):
+    """By flag. `in` tells whether one was given, and `[]` falls back on its default."""
 
     def __missing__(self, name: str) -> Any:
-        flag = FLAGS[name]
-        if flag.shape is not Shape.ONE:
-            return () if flag.shape is Shape.LIST else {}
-        return False if flag.kind is kinds.SWITCH else flag.default
+        return SETTINGS[name].default_value()

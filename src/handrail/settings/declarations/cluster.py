@@ -1,12 +1,12 @@
-"""The flags that spread the models over a Ray cluster."""
+"""The settings that spread the models over a Ray cluster."""
 
 import math
 import re
 from functools import partial
 
 from handrail.settings.options import Scaling
-from handrail.settings.setting import Flag, Values
-from handrail.settings.value_types import Kind
+from handrail.settings.setting import Setting
+from handrail.settings.value_types import ValueType
 
 _MAX_REPLICAS = 10_000
 _SMALLEST_SHARE = 0.0001  # of a resource, in Ray
@@ -19,12 +19,12 @@ def _address(given: str) -> str:
     return given
 
 
-def _replicas(given: str) -> tuple[int, int]:
+def _replicas(given: str) -> Scaling:
     least, colon, most = given.partition(":")
     counts = int(least), int(most if colon else least)
     if not (0 <= counts[0] <= counts[1] and 1 <= counts[1] <= _MAX_REPLICAS):
         raise ValueError(given)
-    return counts
+    return Scaling(*counts)
 
 
 def _cpus(given: str) -> float:
@@ -39,45 +39,36 @@ def _gpus(given: str) -> float:
     return count
 
 
-_cluster = partial(Flag, panel="Ray cluster")
+_cluster = partial(Setting, section="Ray cluster")
+_scaling = partial(_cluster, is_per_model=True)
 
-_SCALING_FLAGS = (
-    _cluster(
+SCALING = (
+    _scaling(
         "--replicas",
-        Kind("N|MIN:MAX", "a number from 1, or a range such as 0:4", _replicas, (int, str)),
+        ValueType("N|MIN:MAX", "a number from 1, or a range such as 0:4", _replicas, (int, str)),
         "Replicas of each model; within a range, they follow the load.",
+        "model.scaling",  # whole, so it comes before the two that set a field of it
         shown_default="1",
-        is_per_model=True,
     ),
-    _cluster(
+    _scaling(
         "--cpus",
-        Kind("X", "a number such as 0.5 or 4", _cpus, (int, float)),
+        ValueType("X", "a number such as 0.5 or 4", _cpus, (int, float)),
         "The cores that each replica reserves.",
-        default=1,
-        is_per_model=True,
+        "model.scaling.cpus",
     ),
-    _cluster(
+    _scaling(
         "--gpus",
-        Kind("X", "a whole number, or a fraction below 1", _gpus, (int, float)),
+        ValueType("X", "a whole number, or a fraction below 1", _gpus, (int, float)),
         "The GPUs that each replica reserves.",
-        default=0,
-        is_per_model=True,
+        "model.scaling.gpus",
     ),
 )
-FLAGS = (
+ALL = (
     _cluster(
         "--ray",
-        Kind("ADDRESS", "local, auto, or the HOST:PORT of a cluster's head", _address),
+        ValueType("ADDRESS", "local, auto, or the HOST:PORT of a cluster's head", _address),
         "Run the models on this Ray cluster; local starts one.",
+        "ray",
     ),
-    *_SCALING_FLAGS,
+    *SCALING,
 )
-
-
-def given_scaling_flag(values: Values) -> str | None:
-    return next((flag.name for flag in _SCALING_FLAGS if flag.name in values), None)
-
-
-def scaling(values: Values) -> Scaling:
-    least, most = values["--replicas"] or (1, 1)
-    return Scaling(least, most, values["--cpus"], values["--gpus"])

@@ -2,12 +2,26 @@
 
 from collections.abc import Iterator
 from functools import partial
+from operator import not_
+from pathlib import Path
 
 from handrail.core.errors import HandrailError
-from handrail.settings import value_types as kinds
 from handrail.settings.options import EXIT_TIMEOUT_S, ControlMode, ModelGroup
-from handrail.settings.setting import Flag, Shape, Values
-from handrail.settings.value_types import BOOLEAN, PATTERN, PORT, Kind
+from handrail.settings.setting import LOAD, SERVE, Arity, Setting
+from handrail.settings.value_types import (
+    BOOLEAN,
+    BOOLEANS,
+    FILE,
+    FOLDER,
+    PATTERN,
+    PORT,
+    ValueType,
+    boolean,
+    choice,
+    enum_choice,
+    text,
+    whole,
+)
 
 # These tune parts of Triton that Handrail does not have.
 _MEANINGLESS = (
@@ -46,13 +60,8 @@ def screen(arguments: list[str]) -> Iterator[str]:
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         if (flag := argument.partition("=")[0]) not in _MAY_BE_OFF:
             _refuse(flag)
-        is_bare = argument == "--disable-auto-complete-config" and following.lower() not in kinds.BOOLEANS
+        is_bare = argument == "--disable-auto-complete-config" and following.lower() not in BOOLEANS
         yield f"{argument}=true" if is_bare else argument
-
-
-def needs_triton_model(flag: Flag, values: Values) -> bool:
-    is_for_any_server = flag.name == "--log-format" and values[flag.name] == "json"
-    return flag.subject is ModelGroup.TRITON and flag.name in values and not is_for_any_server
 
 
 def _refuse(flag: str) -> None:
@@ -61,70 +70,97 @@ def _refuse(flag: str) -> None:
             raise HandrailError(f"{flag} is not supported: Handrail has no {feature}.")
 
 
-def _only_off(flag: str, text: str) -> bool:
-    if text.lower() == "execution_count" or kinds.boolean(text):
+def _only_off(flag: str, given: str) -> bool:
+    if given.lower() == "execution_count" or boolean(given):
         _refuse(flag)
     return False
 
 
-def _is_verbose(text: str) -> bool:
-    return int(text) > 0 if text.isdigit() else kinds.boolean(text)
+def _is_verbose(given: str) -> bool:
+    return int(given) > 0 if given.isdigit() else boolean(given)
 
 
-_UP_TO_A_DAY = kinds.whole(0, 86400)
-_HOST = kinds.text("HOST")
-_for_listeners = partial(Flag, panel="Triton's flags")
-_for_models = partial(_for_listeners, subject=ModelGroup.TRITON)
+_UP_TO_A_DAY = whole(0, 86400)
+_HOST = text("HOST")
+_for_listeners = partial(Setting, section="Triton's flags")
+_for_models = partial(_for_listeners, applies_to=ModelGroup.TRITON, entry_points=SERVE | LOAD)
+_no_auto_complete = partial(_for_models, to="triton.control.completes_config", convert=not_)
+_forwarding = partial(_for_listeners, convert=lambda pattern: pattern or None)
 
-FLAGS = (
+ALL = (
     _for_models(
         "--model-repository",
-        kinds.FOLDER,
+        FOLDER,
         "A folder of Triton models.",
-        shape=Shape.LIST,
+        "triton.repositories",
+        arity=Arity.LIST,
         # Triton takes any unambiguous beginning of a flag, and the second is common in launch lines.
         other_names=("--model-store", "--model-repo"),
     ),
     _for_models(
         "--model-control-mode",
-        kinds.choice(*(mode.value for mode in ControlMode)),
+        enum_choice(ControlMode),
         "When models are loaded and unloaded.",
-        default=ControlMode.NONE.value,
+        "triton.control.mode",
     ),
     _for_models(
         "--load-model",
-        kinds.text("NAME"),
+        text("NAME"),
         "What explicit mode loads at the start; * is all.",
-        shape=Shape.LIST,
+        "triton.control.startup_models",
+        convert=lambda names: tuple(dict.fromkeys(names)),
+        arity=Arity.LIST,
     ),
-    _for_models("--repository-poll-secs", _UP_TO_A_DAY, "How often poll mode looks.", default=15),
-    _for_models("--exit-on-error", BOOLEAN, "Stop if a model fails to load at the start.", default=True),
-    _for_models("--strict-readiness", BOOLEAN, "Be ready only while every model is.", default=True),
     _for_models(
+        "--repository-poll-secs", _UP_TO_A_DAY, "How often poll mode looks.", "triton.control.poll_s"
+    ),
+    _for_models(
+        "--exit-on-error",
+        BOOLEAN,
+        "Stop if a model fails to load at the start.",
+        "triton.control.exits_on_error",
+    ),
+    _for_models(
+        "--strict-readiness",
+        BOOLEAN,
+        "Be ready only while every model is.",
+        "triton.control.has_strict_readiness",
+        entry_points=SERVE,
+    ),
+    _no_auto_complete(
         "--disable-auto-complete-config", BOOLEAN, "Do not call auto_complete_config; needs no value."
     ),
-    _for_models(
+    _no_auto_complete(
         "--strict-model-config",
         BOOLEAN,
         "The older spelling of the same.",
-        stands_for="--disable-auto-complete-config",
+        synonym_of="--disable-auto-complete-config",
     ),
     _for_models(
         "--log-verbose",
-        Kind("N", "a whole number, true or false", _is_verbose, (int, bool)),
+        ValueType("N", "a whole number, true or false", _is_verbose, (int, bool)),
         "Above 0, write the models' verbose lines.",
-        default=False,
+        "triton.log.verbose",
     ),
-    _for_models("--log-info", BOOLEAN, "Write their info lines.", default=True),
-    _for_models("--log-warning", BOOLEAN, "Write their warnings.", default=True),
-    _for_models("--log-error", BOOLEAN, "Write their errors.", default=True),
+    _for_models("--log-info", BOOLEAN, "Write their info lines.", "triton.log.info"),
+    _for_models("--log-warning", BOOLEAN, "Write their warnings.", "triton.log.warning"),
+    _for_models("--log-error", BOOLEAN, "Write their errors.", "triton.log.error"),
     _for_models(
         "--log-format",
-        kinds.choice("default", "ISO8601", "json"),
+        choice("default", "ISO8601", "json"),
         "Of those lines; json covers the whole log of any server.",
+        "triton.log.iso8601",
+        convert=lambda name: name == "ISO8601",
+        entry_points=SERVE,
     ),
-    _for_models("--log-file", kinds.FILE, "Write those lines here."),
-    _for_listeners("--http-port", PORT, "As --port.", stands_for="--port"),
+    _for_models(
+        "--log-file",
+        FILE,
+        "Write those lines here.",
+        "triton.log.file",
+        convert=lambda file: str(Path(file).absolute()) if file else None,  # a model may change its folder
+    ),
+    _for_listeners("--http-port", PORT, "As --port.", synonym_of="--port"),
     _for_listeners("--grpc-port", PORT, "For gRPC.", shown_default="--port + 1, if Triton models are served"),
     _for_listeners(
         "--metrics-port", PORT, "For metrics.", shown_default="--port + 2, with --model-repository"
@@ -134,24 +170,37 @@ FLAGS = (
     _for_listeners("--metrics-address", _HOST, "For metrics.", shown_default="that of HTTP"),
     _for_listeners("--allow-http", BOOLEAN, "Serve HTTP.", default=True),
     _for_listeners("--allow-grpc", BOOLEAN, "Serve gRPC.", default=True),
-    _for_listeners("--allow-metrics", BOOLEAN, "Serve metrics.", default=True),
+    _for_listeners("--allow-metrics", BOOLEAN, "Serve metrics.", "server.allows_metrics"),
     _for_listeners(
         "--http-max-input-size",
-        kinds.whole(1, metavar="BYTES"),
+        whole(1, metavar="BYTES"),
         "As --max-body-size.",
-        stands_for="--max-body-size",
+        "model.limits.max_body_bytes",
+        synonym_of="--max-body-size",
     ),
-    _for_listeners("--http-header-forward-pattern", PATTERN, "HTTP headers that become request parameters."),
-    _for_listeners("--grpc-header-forward-pattern", PATTERN, "The same for gRPC's metadata."),
+    _forwarding(
+        "--http-header-forward-pattern",
+        PATTERN,
+        "HTTP headers that become request parameters.",
+        "server.http_header_pattern",
+    ),
+    _forwarding(
+        "--grpc-header-forward-pattern",
+        PATTERN,
+        "The same for gRPC's metadata.",
+        "server.grpc_header_pattern",
+    ),
     _for_listeners(
         "--exit-timeout-secs",
         _UP_TO_A_DAY,
         "For open requests after a signal, and for finalize().",
+        "server.drain_s triton.finalize_s",
         default=EXIT_TIMEOUT_S,
+        entry_points=SERVE | LOAD,
     ),
-    *(_for_models(flag, kinds.text("VALUE"), "") for flag in _MEANINGLESS),
+    *(_for_models(flag, text("VALUE"), "") for flag in _MEANINGLESS),
     *(
-        _for_listeners(flag, Kind("BOOL", BOOLEAN.expected, partial(_only_off, flag)), "")
+        _for_listeners(flag, ValueType("BOOL", BOOLEAN.expected, partial(_only_off, flag)), "")
         for flag in _MAY_BE_OFF
     ),
 )
