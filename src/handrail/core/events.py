@@ -131,7 +131,8 @@ class Finished:
 class Tokenized:
     text: str  # after the chat template
     ids: tuple[int, ...]
-    offsets: tuple[tuple[int, int], ...]  # of each token in `text`, in characters
+    starts: tuple[int, ...]  # of each token in `text`, in characters
+    stops: tuple[int, ...]
 
 
 @record

@@ -53,6 +53,11 @@ def past_limit(
 
 MAX_STOP_STRINGS = 16
 
+# JSON that the front parses, apart from the elements of its tensors.
+MAX_JSON_NODES = 2**18  # strings, keys, lists and objects
+MAX_JSON_VALUES = 2**20 + MAX_JSON_NODES  # items of lists and objects; admits MAX_PROMPT_IDS
+MAX_LABEL_CHARACTERS = 2**22  # of a KServe request's id, names and parameters together
+
 # One image or video.
 MAX_MEDIA_BYTES = 256 * 2**20
 MAX_ASPECT_RATIO = 200
@@ -79,6 +84,7 @@ MAX_CHOICES = 16  # replies to one prompt
 MAX_GENERATIONS = 128  # replies to all of its prompts
 MAX_PROMPT_IDS = 2**20
 MAX_PROMPT_CHARACTERS = 2**24
+MAX_MESSAGES = 2**14
 MAX_TOKENIZED = 2**17  # tokens in an answer of /tokenize, unless the context holds more
 MAX_TOP_TOKENS = 20
 MAX_BIASED_TOKENS = 1024

@@ -55,7 +55,7 @@ class Signature:
     def admit(self, request: TensorRequest) -> TensorRequest:
         """Check a client's request. Returns it as the model is to see it, with its outputs spelled out."""
         inputs = request.inputs
-        due_bytes = self._check_layout(request.output_names, *map(_layout_of, inputs))
+        due_bytes = self.check_layout(request.output_names, *map(_layout_of, inputs))
         if request.parameters:
             _check_parameters(request.parameters)
         for tensor in inputs:
@@ -87,7 +87,7 @@ class Signature:
         return any(spec.shape != spec.model_shape for spec in (*self.inputs.values(), *self.outputs.values()))
 
     @cached_property
-    def _check_layout(self) -> Callable[..., dict[str, int | None]]:
+    def check_layout(self) -> Callable[..., dict[str, int | None]]:
         """A client mostly sends the same names and shapes again, so those that passed are remembered."""
         return lru_cache(maxsize=256)(self._check_new_layout)
 

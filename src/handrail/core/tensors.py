@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from handrail.core.errors import HandrailError
@@ -53,24 +53,27 @@ def zeros(name: str, datatype: str, shape: tuple[int, ...]) -> Tensor:
 
 
 def pack_strings(elements: Iterable[bytes]) -> bytes:
-    parts: list[bytes] = []
+    data = bytearray()
     for element in elements:
-        parts += (_LENGTH.pack(len(element)), element)
-    return b"".join(parts)
+        data += _LENGTH.pack(len(element))
+        data += element
+    return bytes(data)
 
 
 def unpack_strings(tensor: Tensor) -> list[bytes]:
+    return list(iterate_strings(tensor))
+
+
+def iterate_strings(tensor: Tensor) -> Iterator[bytes]:
     """The elements of a BYTES tensor. This walk is also the check of its lengths against its shape."""
     data = bytes(tensor.data)
-    elements: list[bytes] = []
     missing, end, size = math.prod(tensor.shape), 0, len(data)
     while missing and (start := end + 4) <= size:
         end = start + _LENGTH.unpack_from(data, end)[0]
-        elements.append(data[start:end])
+        yield data[start:end]
         missing -= 1
     if missing or end != size:
         raise HandrailError(
             f"The {len(data)} bytes of '{tensor.name}' do not fill the shape {list(tensor.shape)} "
             "with BYTES elements, each a 4-byte little-endian length and then that many bytes."
         )
-    return elements

@@ -8,7 +8,9 @@ Sequences come back as tuples, and buffers as views of the packet.
 import io
 import json
 import struct
+from array import array
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from handrail.core.records import FIELDS_BY_TYPE, TYPES_BY_NAME, Buffer
@@ -17,6 +19,7 @@ PREFIX = struct.Struct("<QQ")  # bytes of outline, bytes of buffers
 MAX_PACKET_BYTES = 2**33
 
 _SCALARS = frozenset([str, int, float, bool, type(None)])
+_MANY_ITEMS = 2**12  # more integers than this, such as token ids, travel as a buffer
 LARGEST_JOINED_BYTES = 2**16  # above this, a copy costs more than another write
 # The C halves of json.dumps and json.loads, which would be set up anew for each packet.
 _json: Any = json
@@ -122,6 +125,9 @@ def _flatten(value: Any, buffers: list[Buffer]) -> Any:
             node.append(item if type(item) in _SCALARS else _flatten(item, buffers))
         return node
     if isinstance(value, (tuple, list)):
+        if len(value) > _MANY_ITEMS and {int}.issuperset(map(type, value)):
+            with suppress(OverflowError):
+                return ["integers", _flatten(array("q", value), buffers)]
         node, items = ["tuple"], value
     elif isinstance(value, dict):
         node, items = ["dict"], [*value, *value.values()]
@@ -149,6 +155,8 @@ def _restore(node: list[Any], unread: list[memoryview]) -> Any:
             node[place] = _restore(item, unread)
     if tag == "tuple":
         return tuple(node)
+    if tag == "integers":
+        return tuple(memoryview(node[0]).cast("q"))
     if tag == "dict":
         return dict(zip(node[: len(node) // 2], node[len(node) // 2 :], strict=True)) if node else {}
     return TYPES_BY_NAME[tag](*node)

@@ -60,3 +60,10 @@ def test_only_records_are_written_or_built():
         codec.encode(object())
     with pytest.raises(codec.CorruptPacketError):
         codec.decode(b'["Path", "file"]', b"")
+
+
+@pytest.mark.parametrize("last", [-(2**63), 2**64, True, 0.5, "a"])
+def test_a_long_tuple_comes_back_with_its_types(last):
+    value = (b"odd", (*range(5000), last), b"after")
+    before, items, after = round_trip(value)
+    assert ((before, items, after), type(items[-1])) == (value, type(last))

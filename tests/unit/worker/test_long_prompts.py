@@ -57,7 +57,8 @@ def test_a_text_that_just_fits_or_is_truncated_has_transformers_tokens(tokenizer
     for count in (1, 5000):
         truncated = GenerationRequest(text, truncate=count)
         assert encoder.encode(Preparation(truncated)) == whole["input_ids"][-count:]
-        assert list(encoder.tokenize(Preparation(truncated)).offsets) == whole["offset_mapping"][-count:]
+        tokenized = encoder.tokenize(Preparation(truncated))
+        assert list(zip(tokenized.starts, tokenized.stops, strict=True)) == whole["offset_mapping"][-count:]
 
 
 def test_only_the_end_of_a_text_that_is_far_too_long_is_read(tokenizer, reads):

@@ -1,9 +1,11 @@
 """Reads a body strictly: an option is within its bounds, or it is an error that names it."""
 
 import json
+import marshal
 import re
 from collections.abc import Callable
 from functools import cache
+from itertools import chain
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -28,8 +30,9 @@ from handrail.inputs.generation import (
     TOKEN_COUNT,
     TOKEN_ID,
 )
-from handrail.inputs.json_text import as_utf8, is_too_deep, parse_json
+from handrail.inputs.json_text import as_utf8, check_counts, is_too_deep, parse_json
 from handrail.protocols.bodies import read_body
+from handrail.protocols.offload import MAX_INLINE_BYTES, offload
 
 _T = TypeVar("_T")
 
@@ -49,6 +52,7 @@ TokenId = Annotated[int, Meta(**TOKEN_ID)]
 StopTokens = Annotated[tuple[TokenId, ...], Meta(max_length=MAX_STOP_TOKENS)]
 
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _describe: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
@@ -68,18 +72,45 @@ class Relayed(Strict, kw_only=True):
     extra_content: Any = None
 
 
+class _LargeBody(dict[str, Any]):
+    size_bytes: int
+
+
 async def read_object(request: Request) -> dict[str, Any]:
-    """The body, as a JSON object in which every string can be encoded again."""
-    body = as_utf8(await read_body(request))
-    data = parse_json(body, request.scope["limits"].max_json_depth)
+    """The body, as a JSON object in which every string can be encoded again. Hand it to `interpret`."""
+    body, max_depth = await read_body(request), request.scope["limits"].max_json_depth
+    data = await offload(len(body), _parse_object, body, max_depth)
+    if len(body) > MAX_INLINE_BYTES:
+        data = _LargeBody(data)
+        data.size_bytes = len(body)
+    return data
+
+
+async def interpret(data: dict[str, Any], work: Callable[[], _T]) -> _T:
+    """Does the work that makes a request of a body: off the event loop, if that was large."""
+    return await offload(data.size_bytes, work) if isinstance(data, _LargeBody) else work()
+
+
+def _parse_object(body: bytes, max_depth: int) -> dict[str, Any]:
+    body = as_utf8(body)
+    data = parse_json(body, max_depth, bounded=True)
     if not isinstance(data, dict):
         raise HandrailError("The body must be a JSON object.")
-    if _SURROGATE_ESCAPE.search(body):
+    starts = range(0, len(body), MAX_INLINE_BYTES)
+    if any(_SURROGATE_ESCAPE.search(body, at, at + MAX_INLINE_BYTES + 3) for at in starts):
         try:
-            msgspec.json.encode(data)
+            _encode_strings(data)
         except UnicodeError as error:
             raise HandrailError("The body holds half of a surrogate pair, which is no character.") from error
     return data
+
+
+def _encode_strings(value: object) -> None:
+    if isinstance(value, str):
+        value.encode()
+    elif isinstance(value, list | dict):
+        for item in chain(value, value.values()) if isinstance(value, dict) else value:
+            _encode_strings(item)
 
 
 def convert(data: object, shape: type[_T]) -> _T:
@@ -123,16 +154,20 @@ def either(first: _T | None, second: _T | None, names: str) -> _T | None:
     return second if first is None else first
 
 
-def check_document_depth(text: str, what: str) -> str:
-    if is_too_deep(text.encode(errors="surrogatepass"), MAX_DOCUMENT_DEPTH):
+def check_document(text: str, what: str) -> str:
+    if is_too_deep(encoded := text.encode(errors="surrogatepass"), MAX_DOCUMENT_DEPTH):
         raise HandrailError(f"{what} is nested more than {MAX_DOCUMENT_DEPTH} levels deep.")
+    if len(encoded) > MAX_INLINE_BYTES:
+        check_counts(encoded, what)
     return text
 
 
-def dump_document(document: object, what: str) -> str:
+def dump_document(document: Any, what: str) -> str:
     """JSON of the client's own design, shallow enough for the worker to compile or render."""
+    # The quick encoder holds the GIL throughout, and `marshal` is the quickest measure of a document.
+    is_small = len(marshal.dumps(document)) <= 4 * MAX_INLINE_BYTES
     try:
-        text = json.dumps(document, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        text = _ENCODER.encode(document) if is_small else "".join(_ENCODER.iterencode(document))
     except ValueError as error:
         raise HandrailError(f"{what} holds a number that is not finite.") from error
-    return check_document_depth(text, what)
+    return check_document(text, what)

@@ -5,7 +5,7 @@ from typing import Any
 
 from handrail.core.errors import HandrailError
 from handrail.core.requests import Grammar, GrammarKind
-from handrail.protocols.generation.fields import Strict, check_document_depth, convert, dump_document
+from handrail.protocols.generation.fields import Strict, check_document, convert, dump_document
 
 _Schema = dict[str, Any]
 
@@ -65,7 +65,7 @@ def _schema_of(given: _JsonSchema) -> _Schema | str:
 
 def _parse(text: str) -> _Schema:
     try:
-        schema = json.loads(check_document_depth(text, "The schema"))
+        schema = json.loads(check_document(text, "The schema"))
     except ValueError as error:
         raise HandrailError(f"The schema is not valid JSON: {error}.") from error
     if not isinstance(schema, dict):

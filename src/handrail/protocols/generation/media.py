@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import MAX_MESSAGES
 from handrail.core.requests import Media, Message, Modality
 from handrail.inputs.generation import read_media
 
@@ -26,4 +27,7 @@ def read_video(source: str, fps: float | None, max_frames: int | None) -> Media:
 def check_chat(messages: Sequence[Message]) -> tuple[Message, ...]:
     if not messages:
         raise HandrailError("The request has no messages.")
+    if len(messages) > MAX_MESSAGES:
+        message = f"The chat has {len(messages)} messages; the limit is {MAX_MESSAGES}."
+        raise HandrailError(message, ErrorCode.TOO_LONG)
     return tuple(messages)

@@ -62,5 +62,5 @@ def select(models: Sequence[Model], name: str | None) -> Selection:
         return offered[0]
     names = ", ".join(model.info.name for model in models)
     adapters = ", ".join(selection.name for selection in offered if selection.adapter) or "none"
-    message = f"No model or adapter is named '{name}'. Models: {names}. Adapters: {adapters}."
+    message = f"No model or adapter is named '{name[:256]}'. Models: {names}. Adapters: {adapters}."
     raise HandrailError(message, ErrorCode.NOT_FOUND)

@@ -53,9 +53,12 @@ async def merge(
     After `accept_within_s` they are taken as accepted, so that a stream can begin and be kept alive.
     """
     arrivals: asyncio.Queue[Numbered | Exception] = asyncio.Queue(len(generations))
-    relays = [asyncio.create_task(_relay(model, *numbered, arrivals)) for numbered in enumerate(generations)]
+    relays = [asyncio.create_task(_relay(model, 0, generations[0], arrivals))]
     unfinished = len(generations)
     try:
+        for index, generation in enumerate(generations[1:], 1):
+            await asyncio.sleep(0)  # each may be megabytes to encode, so other clients get a turn
+            relays.append(asyncio.create_task(_relay(model, index, generation, arrivals)))
         held = await _await_acceptance(arrivals, len(generations), accept_within_s)
         for index in range(len(generations)):
             yield index, Accepted()

@@ -7,7 +7,15 @@ from starlette.responses import Response
 from handrail.core.errors import HandrailError
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, MarkedText, Media, Message
-from handrail.protocols.generation.fields import NonEmpty, Strict, TokenCount, convert, drop_defaults, either
+from handrail.protocols.generation.fields import (
+    NonEmpty,
+    Strict,
+    TokenCount,
+    convert,
+    drop_defaults,
+    either,
+    interpret,
+)
 from handrail.protocols.generation.media import (
     Detail,
     FrameCount,
@@ -69,13 +77,19 @@ class _Body(Strict):
 async def answer_question(model: Model, data: Json) -> Response:
     if not isinstance(data.get("inputs"), list | dict):
         raise HandrailError("'inputs' must be a string, a list of messages, or an object with a 'prompt'.")
+    body, generation = await interpret(data, lambda: _parse(model, data))
+    [reply] = await collect(model, [generation])
+    if isinstance(body.inputs, _ImagePrompt):
+        return json_response({"input_prompt": body.inputs.prompt, "model_output": generated_text(reply)})
+    return json_response({"generated_text": generated_text(reply)})
+
+
+def _parse(model: Model, data: Json) -> tuple[_Body, GenerationRequest]:
     body = convert(drop_idle_parameters(drop_defaults(data, {"stream": False}), _TGI_ONLY), _Body)
     if isinstance(body.inputs, _ImagePrompt):
-        [reply] = await collect(model, [_image_generation(model, body.inputs, body.parameters)])
-        return json_response({"input_prompt": body.inputs.prompt, "model_output": generated_text(reply)})
+        return body, _image_generation(model, body.inputs, body.parameters)
     chat = check_chat(list(map(_message, body.inputs)))
-    [reply] = await collect(model, [body.parameters.generation(model, chat, echo_by_default=False)])
-    return json_response({"generated_text": generated_text(reply)})
+    return body, body.parameters.generation(model, chat, echo_by_default=False)
 
 
 def _image_generation(model: Model, inputs: _ImagePrompt, parameters: Parameters) -> GenerationRequest:

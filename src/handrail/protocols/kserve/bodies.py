@@ -2,6 +2,9 @@
 
 import math
 import re
+from collections import deque
+from collections.abc import Iterable
+from itertools import chain
 from typing import Annotated, Any
 
 import msgspec
@@ -9,17 +12,20 @@ from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import TensorResult
-from handrail.core.limits import DEFAULT_LIMITS
+from handrail.core.limits import DEFAULT_LIMITS, MAX_LABEL_CHARACTERS
 from handrail.core.model import ModelInfo
 from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.signature import ANY_SIZE, Signature, TensorSpec
 from handrail.core.tensors import BYTES, ELEMENT_BYTES, Tensor, pack_strings
+from handrail.inputs.json_text import SLICE_BYTES
 from handrail.protocols.http import PlainResponse
 from handrail.protocols.kserve.json_text import encode_json, parse_document
-from handrail.protocols.kserve.values import encode_values, pack_values
+from handrail.protocols.kserve.long_lists import LongList, cut_long_lists, take_list
+from handrail.protocols.kserve.values import encode_values, fill_gaps, pack_values
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
+_MANY_ELEMENTS = 2**16
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -75,14 +81,31 @@ def count_json_bytes(body: bytes, json_length: bytes | None) -> int | None:
     return int(json_length) or None
 
 
-def parse_infer(body: bytes, json_bytes: int, max_depth: int = DEFAULT_LIMITS.max_json_depth) -> InferCall:
-    document = parse_document(body[:json_bytes], _Document, max_depth)
+def parse_infer(
+    body: bytes,
+    json_bytes: int,
+    max_depth: int = DEFAULT_LIMITS.max_json_depth,
+    signature: Signature | None = None,
+) -> InferCall:
+    lists: dict[str, LongList] = {}
+    if json_bytes <= SLICE_BYTES:
+        document = parse_document(body[:json_bytes], _Document, max_depth)
+    else:
+        outline, lists = cut_long_lists(body[:json_bytes], max_depth)
+        document = parse_document(outline, _Document, max_depth)
+        layouts = [(entry.name, entry.datatype, entry.shape) for entry in document.inputs]
+        names = tuple(output.name for output in document.outputs)
+        check_labels([document.id, *names, *chain(*layouts), *chain(*document.parameters.items())])
+        if signature:
+            check_layout_early(signature, names, layouts)
     outputs, parameters = document.outputs, document.parameters
     tensors: list[_Input | _Output] = [*document.inputs, *outputs]
     for tensor in tensors:
         if tensor.parameters.shared_memory_region is not None:
             raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)
-    inputs = _read_inputs(document.inputs, memoryview(body)[json_bytes:])
+    inputs = _read_inputs(document.inputs, memoryview(body)[json_bytes:], lists)
+    for ignored in lists.values():
+        deque(ignored, 0)  # it must still be JSON
     names = tuple([output.name for output in outputs]) if outputs else ()
     request = TensorRequest(inputs, names, document.id, parameters and check_parameters(parameters))
     call = InferCall(request, parameters.get("binary_data_output") is True)
@@ -106,6 +129,21 @@ def parse_raw(body: bytes, signature: Signature) -> InferCall:
     return InferCall(TensorRequest((_raw_tensor(body, spec, pattern),)), binary_by_default=True)
 
 
+def check_labels(labels: Iterable[object]) -> None:
+    """Unlike a tensor's data, these are copied, escaped and quoted whole on the event loop."""
+    if (count := sum(len(label) for label in labels if isinstance(label, str))) > MAX_LABEL_CHARACTERS:
+        found = f"The request's id, names and parameters have {count} characters"
+        raise HandrailError(f"{found}; the limit is {MAX_LABEL_CHARACTERS}.")
+
+
+def check_layout_early(
+    signature: Signature, output_names: tuple[str, ...], layouts: list[tuple[str, str, tuple[int, ...]]]
+) -> None:
+    """Before seconds go into reading the values. The model checks any other request, and may allow more."""
+    if any(math.prod(shape) > _MANY_ELEMENTS for _, _, shape in layouts):
+        signature.check_layout(output_names, *layouts)
+
+
 def check_parameters(parameters: dict[str, Any]) -> Parameters:
     for name, value in parameters.items():
         if not isinstance(value, str | int | float):
@@ -115,19 +153,22 @@ def check_parameters(parameters: dict[str, Any]) -> Parameters:
 
 def render_infer(info: ModelInfo, call: InferCall, result: TensorResult) -> Response:
     outputs, tail = [], []
+    long_lists: list[list[bytes]] = []
     for tensor in result.outputs:
         output: dict[str, object] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
         if call.wants_binary(tensor):
             output["parameters"] = {"binary_data_size": len(tensor.data)}
             tail.append(tensor.data)
         else:
-            output["data"] = msgspec.Raw(encode_values(tensor))
+            output["data"] = encode_values(tensor, long_lists)
         outputs.append(output)
     document = identify(info, call.request)
     if result.parameters:
         document["parameters"] = msgspec.Raw(encode_json(result.parameters))
     document["outputs"] = outputs
     head = msgspec.json.encode(document)
+    if long_lists:
+        head = fill_gaps(head, long_lists)
     if not tail:
         return PlainResponse(head, b"application/json")
     response = PlainResponse(b"".join([head, *tail]), b"application/octet-stream")
@@ -141,7 +182,7 @@ def identify(info: ModelInfo, request: TensorRequest) -> dict[str, object]:
     return {"id": msgspec.Raw(encode_json(request.request_id)), **model} if request.request_id else model
 
 
-def _read_inputs(entries: list[_Input], tail: memoryview) -> tuple[Tensor, ...]:
+def _read_inputs(entries: list[_Input], tail: memoryview, lists: dict[str, LongList]) -> tuple[Tensor, ...]:
     declared_bytes = 0
     for entry in entries:
         declared_bytes += entry.parameters.binary_data_size or 0
@@ -158,7 +199,8 @@ def _read_inputs(entries: list[_Input], tail: memoryview) -> tuple[Tensor, ...]:
                 f"The input '{entry.name}' has datatype '{entry.datatype}', which is none of {known}."
             )
         if size is None and entry.data is not None:
-            tensors.append(pack_values(entry.name, entry.datatype, entry.shape, entry.data))
+            values = take_list(entry.data, lists) if lists else entry.data
+            tensors.append(pack_values(entry.name, entry.datatype, entry.shape, values))
         elif size is not None and entry.data is None:
             tensors.append(Tensor(entry.name, entry.datatype, entry.shape, tail[:size]))
             tail = tail[size:]

@@ -1,7 +1,7 @@
 """The bodies of Triton's generate extension: flat objects, with a key for each tensor."""
 
 import math
-from typing import Any
+from itertools import chain
 
 import msgspec
 
@@ -11,18 +11,20 @@ from handrail.core.limits import DEFAULT_LIMITS
 from handrail.core.model import ModelInfo
 from handrail.core.requests import TensorRequest
 from handrail.core.signature import ANY_SIZE, Signature, TensorSpec
-from handrail.core.tensors import Tensor
+from handrail.inputs.json_text import SLICE_BYTES
 from handrail.protocols.http import Json, printable
-from handrail.protocols.kserve.bodies import check_parameters, identify
+from handrail.protocols.kserve.bodies import check_labels, check_layout_early, check_parameters, identify
 from handrail.protocols.kserve.json_text import encode_json, parse_document
-from handrail.protocols.kserve.values import encode_values, pack_values
+from handrail.protocols.kserve.long_lists import Values, cut_long_lists, measure_nesting, take_list
+from handrail.protocols.kserve.values import encode_values, fill_gaps, pack_values
 
 
 def parse_generate(
     body: bytes, signature: Signature, max_depth: int = DEFAULT_LIMITS.max_json_depth
 ) -> TensorRequest:
     """A key that names an input, at the top or under `parameters`, is that input; others are parameters."""
-    fields = parse_document(body, Json, max_depth)
+    outline, lists = cut_long_lists(body, max_depth) if len(body) > SLICE_BYTES else (body, {})
+    fields = parse_document(outline, Json, max_depth)
     request_id = fields.get("id", "")
     if not isinstance(request_id, str) and "id" not in signature.inputs:
         raise HandrailError("The request's 'id' must be a string.")
@@ -32,12 +34,19 @@ def parse_generate(
             raise HandrailError(f"The request gives the input '{repeated[0]}' twice.")
         fields |= nested
     specs = signature.inputs
-    return TensorRequest(
-        inputs=tuple(_to_tensor(specs[key], value) for key, value in fields.items() if key in specs),
-        request_id=request_id if isinstance(request_id, str) else "",
-        parameters=check_parameters({key: value for key, value in fields.items() if key not in specs}),
-        takes_stream=True,
-    )
+    parameters = check_parameters({key: value for key, value in fields.items() if key not in specs})
+    given = {
+        key: take_list(value, lists) if isinstance(value, list) else [value]
+        for key, value in fields.items()
+        if key in specs
+    }
+    layouts = [(key, specs[key].datatype, _shape_of(specs[key], values)) for key, values in given.items()]
+    if len(body) > SLICE_BYTES:
+        check_labels([request_id, *chain(*parameters.items())])
+        check_layout_early(signature, (), layouts)
+    inputs = tuple(pack_values(key, datatype, shape, given[key]) for key, datatype, shape in layouts)
+    request_id = request_id if isinstance(request_id, str) else ""
+    return TensorRequest(inputs, (), request_id, parameters, takes_stream=True)
 
 
 def render_generate(info: ModelInfo, request: TensorRequest, result: TensorResult) -> bytes:
@@ -45,23 +54,19 @@ def render_generate(info: ModelInfo, request: TensorRequest, result: TensorResul
         printable(name): msgspec.Raw(encode_json(value)) for name, value in result.parameters.items()
     }
     fields |= identify(info, request)
-    for tensor in result.outputs:
-        values = encode_values(tensor)
-        fields[tensor.name] = msgspec.Raw(values[1:-1] if tensor.element_count == 1 else values)
-    return msgspec.json.encode(dict(sorted(fields.items())))
+    long_lists: list[list[bytes]] = []
+    for tensor in sorted(result.outputs, key=lambda tensor: tensor.name):  # the order of their gaps
+        values = encode_values(tensor, long_lists)
+        fields[tensor.name] = msgspec.Raw(memoryview(values)[1:-1]) if tensor.element_count == 1 else values
+    document = msgspec.json.encode(dict(sorted(fields.items())))
+    return fill_gaps(document, long_lists) if long_lists else document
 
 
-def _to_tensor(spec: TensorSpec, value: Any) -> Tensor:
-    values = value if isinstance(value, list) else [value]
-    nesting = _nesting(values)
+def _shape_of(spec: TensorSpec, values: Values) -> tuple[int, ...]:
+    nesting = measure_nesting(values)
     # Nested lists state their own shape, short of the leading ones, such as the batch dimension.
     stated = (1,) * (len(spec.shape) - len(nesting)) + nesting
-    shape = stated if len(nesting) > 1 else _spread(spec, len(values))
-    return pack_values(spec.name, spec.datatype, shape, values)
-
-
-def _nesting(values: Any) -> tuple[int, ...]:
-    return (len(values), *_nesting(values[0] if values else None)) if isinstance(values, list) else ()
+    return stated if len(nesting) > 1 else _spread(spec, nesting[0])
 
 
 def _spread(spec: TensorSpec, count: int) -> tuple[int, ...]:

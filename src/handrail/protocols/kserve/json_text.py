@@ -7,19 +7,21 @@ import msgspec
 
 from handrail.core.errors import HandrailError
 from handrail.core.limits import DEFAULT_LIMITS
-from handrail.inputs.json_text import check_depth, parse_json
+from handrail.inputs.json_text import SLICE_BYTES, check_depth, parse_json
 
 _T = TypeVar("_T")
 
 
 def parse_document(text: bytes, shape: type[_T], max_depth: int = DEFAULT_LIMITS.max_json_depth) -> _T:
-    check_depth(text, max_depth)
     try:
-        try:
-            return msgspec.json.decode(text, type=shape)
-        except (msgspec.DecodeError, UnicodeError):
-            # The standard library is slower, but it reads NaN and it says where the JSON is broken.
-            return msgspec.convert(parse_json(text, max_depth, allow_nan=True), shape)
+        if len(text) <= SLICE_BYTES:
+            check_depth(text, max_depth)
+            try:
+                return msgspec.json.decode(text, type=shape)
+            except (msgspec.DecodeError, UnicodeError):
+                pass
+        # The standard library is slower, but reads NaN, says where the JSON is broken, and shares the GIL.
+        return msgspec.convert(parse_json(text, max_depth, allow_nan=True, bounded=True), shape)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise HandrailError(f"The body is not a valid request: {error}.") from error
 

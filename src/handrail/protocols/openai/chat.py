@@ -19,6 +19,7 @@ from handrail.protocols.generation.fields import (
     drop_defaults,
     dump_document,
     either,
+    interpret,
 )
 from handrail.protocols.generation.grammars import Format, to_grammar
 from handrail.protocols.generation.media import check_chat
@@ -54,10 +55,11 @@ class ChatBody(Options, kw_only=True):
 
 
 async def answer_chat(models: Sequence[Model], data: Json) -> Response:
-    body = parse_chat(data)
+    body = await interpret(data, lambda: parse_chat(data))
     selection = select(models, body.model)
     style = Style("chatcmpl", "chat.completion", "chat.completion.chunk", _ChatChoice)
-    return await answer(selection, [chat_generation(body, selection.adapter)], body, style)
+    generation = await interpret(data, lambda: chat_generation(body, selection.adapter))
+    return await answer(selection, [generation], body, style)
 
 
 def parse_chat(data: Json) -> ChatBody:

@@ -12,7 +12,14 @@ from handrail.core.events import Event, Finished, PromptScores, Text, Token
 from handrail.core.limits import MAX_GENERATIONS, MAX_PROMPT_IDS
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, TokenIds
-from handrail.protocols.generation.fields import NonEmpty, TokenId, TopTokenCount, convert, drop_defaults
+from handrail.protocols.generation.fields import (
+    NonEmpty,
+    TokenId,
+    TopTokenCount,
+    convert,
+    drop_defaults,
+    interpret,
+)
 from handrail.protocols.generation.names import select
 from handrail.protocols.generation.replies import Reply
 from handrail.protocols.http import Json
@@ -30,7 +37,7 @@ class _Body(Options, kw_only=True):
 
 
 async def answer_completion(models: Sequence[Model], data: Json) -> Response:
-    body = convert(drop_defaults(data, IDLE_OPTIONS | {"suffix": ""}), _Body)
+    body = await interpret(data, lambda: convert(drop_defaults(data, IDLE_OPTIONS | {"suffix": ""}), _Body))
     if body.max_tokens == 0 and not body.echo:
         raise HandrailError("'max_tokens' may be 0 only with 'echo'.")
     selection = select(models, body.model)
@@ -43,7 +50,7 @@ async def answer_completion(models: Sequence[Model], data: Json) -> Response:
             top_tokens=body.logprobs,
             score_prompt=body.echo and body.logprobs is not None,
         )
-        for prompt in _prompts(body)
+        for prompt in await interpret(data, lambda: _prompts(body))
     ]
     style = Style("cmpl", "text_completion", "text_completion", _CompletionChoice)
     return await answer(selection, generations, body, style)

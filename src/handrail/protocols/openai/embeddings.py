@@ -5,19 +5,21 @@ import struct
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Embeddings
-from handrail.core.limits import MAX_PIPELINE_TEXTS
+from handrail.core.limits import MAX_PIPELINE_CHARACTERS, MAX_PIPELINE_TEXTS
 from handrail.core.model import EMBEDDING_TASKS, Catalog, Model
 from handrail.core.requests import EmbeddingRequest
 from handrail.core.streams import ask
-from handrail.protocols.generation.fields import NonEmpty, Strict, convert, read_object
+from handrail.protocols.generation.fields import NonEmpty, Strict, convert, interpret, read_object
 from handrail.protocols.generation.names import addressed_model, select
 from handrail.protocols.http import json_response
+from handrail.protocols.offload import offload
 
 
 class _Body(Strict):
@@ -35,14 +37,14 @@ def embeds(model: Model) -> bool:
 async def answer_embeddings(catalog: Catalog, request: Request) -> Response:
     data = await read_object(request)
     _refuse_token_ids(data.get("input"))
-    body = convert(data, _Body)
+    body = await interpret(data, lambda: convert(data, _Body))
     model = _choose([addressed_model(catalog, request)] if "name" in request.path_params else catalog, body)
     texts = (body.input,) if isinstance(body.input, str) else tuple(body.input)
+    if (count := sum(map(len, texts))) > MAX_PIPELINE_CHARACTERS:
+        message = f"'input' has {count:,} characters; the limit is {MAX_PIPELINE_CHARACTERS:,}."
+        raise HandrailError(message, ErrorCode.TOO_LARGE)
     result = await ask(model, EmbeddingRequest(texts, body.dimensions), Embeddings)
-    floats = struct.Struct(f"<{result.dimensions}f")
-    rows = (result.vectors[at : at + floats.size] for at in range(0, len(result.vectors), floats.size))
-    as_text = body.encoding_format == "base64"
-    vectors = (base64.b64encode(row).decode() if as_text else floats.unpack(row) for row in rows)
+    vectors = await offload(len(result.vectors), _encode_vectors, result, body.encoding_format == "base64")
     return json_response(
         {
             "object": "list",
@@ -51,6 +53,13 @@ async def answer_embeddings(catalog: Catalog, request: Request) -> Response:
             "usage": {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens},
         }
     )
+
+
+def _encode_vectors(result: Embeddings, as_text: bool) -> list[msgspec.Raw]:
+    floats = struct.Struct(f"<{result.dimensions}f")
+    rows = (result.vectors[at : at + floats.size] for at in range(0, len(result.vectors), floats.size))
+    vectors = (base64.b64encode(row).decode() if as_text else floats.unpack(row) for row in rows)
+    return [msgspec.Raw(msgspec.json.encode(vector)) for vector in vectors]
 
 
 def _refuse_token_ids(value: Any) -> None:

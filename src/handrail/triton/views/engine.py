@@ -12,6 +12,7 @@ from handrail.core.signature import ANY_SIZE
 from handrail.core.streams import stream
 from handrail.core.tensors import BYTES, Tensor
 from handrail.inputs.generation import imply_sampling, read_media
+from handrail.protocols.offload import offload
 from handrail.triton.streams import require_stream
 from handrail.triton.views.options import OPTIONS, PROMPT, Options, read_options
 from handrail.triton.views.view import TensorView, declare, string_tensor
@@ -43,13 +44,15 @@ class EngineView(TensorView):
         super().__init__(model, [declare(PROMPT, BYTES), *options], outputs)
 
     async def _results(self, request: TensorRequest) -> AsyncGenerator[TensorResult, None]:
-        prompt, options = read_options(request)
+        size_bytes = sum(len(tensor.data) for tensor in request.inputs)
+        prompt, options = await offload(size_bytes, read_options, request)
         if streams := options.get("stream", False):
             require_stream(request, "The request sets 'stream'")
         wanted = {*(request.output_names or [_TEXT])}
         wanted.update(name for name in _SUMMARY if options.get(f"return_{name}"))
+        generation = await offload(size_bytes, _generation, prompt, options)
         unsent: list[str] = []
-        async with aclosing(stream(self._model, _generation(prompt, options))) as events:
+        async with aclosing(stream(self._model, generation)) as events:
             async for event in events:
                 if isinstance(event, Text) and streams and _TEXT in wanted:
                     yield TensorResult((string_tensor(_TEXT, event.text.encode()),), is_last=False)

@@ -16,9 +16,11 @@ from handrail.core.limits import MAX_STOP_STRINGS
 from handrail.core.requests import TensorRequest
 from handrail.core.tensors import BYTES, ELEMENT_FORMATS, Tensor, unpack_strings
 from handrail.inputs import generation as bounds
+from handrail.inputs.json_text import check_counts
 
 PROMPT = "text_input"
 _JSON_OPTIONS = "sampling_parameters"
+_MAX_ELEMENTS = 2**16  # of one input; its option has a lower limit, which is checked once they are unpacked
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +92,8 @@ def read_options(request: TensorRequest) -> tuple[str, Options]:
 
 
 def _elements(tensor: Tensor) -> list[Any]:
+    if (count := tensor.element_count) > _MAX_ELEMENTS:
+        raise HandrailError(f"The input '{tensor.name}' has {count} elements; the limit is {_MAX_ELEMENTS}.")
     if tensor.datatype != BYTES:
         return [value for (value,) in struct.iter_unpack(f"<{ELEMENT_FORMATS[tensor.datatype]}", tensor.data)]
     try:
@@ -99,8 +103,9 @@ def _elements(tensor: Tensor) -> list[Any]:
 
 
 def _parse(text: str) -> Options:
+    check_counts(encoded := text.encode(errors="surrogatepass"), f"'{_JSON_OPTIONS}'")
     try:
-        options = msgspec.json.decode(text.encode(errors="surrogatepass"), type=dict[str, Any])
+        options = msgspec.json.decode(encoded, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise HandrailError(f"'{_JSON_OPTIONS}' must hold a JSON object: {error}.") from error
     if _JSON_OPTIONS in options:

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from handrail.core.errors import HandrailError
 from handrail.core.events import Event, Finished, FinishReason, PromptScores, Token
 from handrail.core.model import Model
+from handrail.protocols.generation.fields import interpret
 from handrail.protocols.generation.replies import Reply, collect, merge, repeat
 from handrail.protocols.hf.parameters import generated_text
 from handrail.protocols.hf.tgi.errors import describe_error
@@ -27,7 +28,7 @@ _FINISH_REASONS = {
 async def generate(model: Model, data: Json, *, at_root: bool = False) -> Response:
     """On `POST /`, TGI repeats the prompt by default and wraps its answer in a list."""
     started_at = time.monotonic()
-    request = parse_text(model, data, echo=at_root)
+    request = await interpret(data, lambda: parse_text(model, data, echo=at_root))
     replies = await collect(model, repeat(request.generation, request.best_of))
     best, *others = sorted(replies, key=_mean_logprob, reverse=True)
     answer: Json = {"generated_text": generated_text(best)}
@@ -51,7 +52,7 @@ async def _stream(model: Model, data: Json, at_root: bool) -> AsyncGenerator[byt
     waiting: Json = {}
     count = 0
     try:
-        request = parse_text(model, data, stream=True, echo=at_root)
+        request = await interpret(data, lambda: parse_text(model, data, stream=True, echo=at_root))
         async with aclosing(merge(model, [request.generation])) as events:
             async for _, event in events:
                 if isinstance(event, Token):

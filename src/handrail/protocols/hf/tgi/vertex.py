@@ -9,7 +9,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.limits import MAX_GENERATIONS
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest
-from handrail.protocols.generation.fields import Strict, convert
+from handrail.protocols.generation.fields import Strict, convert, interpret
 from handrail.protocols.generation.names import select
 from handrail.protocols.generation.replies import collect
 from handrail.protocols.hf.parameters import generated_text
@@ -23,7 +23,9 @@ class _Body(Strict):
 
 
 async def predict_instances(model: Model, data: Json) -> Response:
-    generations = [_generation(model, instance) for instance in convert(data, _Body).instances]
+    generations = await interpret(
+        data, lambda: [_generation(model, one) for one in convert(data, _Body).instances]
+    )
     predictions = [
         generated_text(reply) if isinstance(generation.prompt, str) else reply.text
         for generation, reply in zip(generations, await collect(model, generations), strict=True)

@@ -93,10 +93,11 @@ class TextEncoder:
                 found = self._split(request, text, start, return_offsets_mapping=True)
                 if len(ids := found["input_ids"][kept]) <= most:
                     # A token that the tokenizer adds is at (0, 0), wherever the text was cut.
-                    spans = (
-                        (a + start, b + start) if b else (a, b) for a, b in found["offset_mapping"][kept]
+                    spans = found["offset_mapping"][kept]
+                    starts = tuple(first + start if stop else 0 for first, stop in spans)
+                    return Tokenized(
+                        text, tuple(ids), starts, tuple(stop and stop + start for _, stop in spans)
                     )
-                    return Tokenized(text, tuple(ids), tuple(spans))
             limits = f"{most:,} tokens and {self._most_characters:,} characters"
             raise HandrailError(f"The text is too long; the limits are {limits}.", ErrorCode.TOO_LONG)
 
