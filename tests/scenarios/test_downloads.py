@@ -10,6 +10,7 @@ from tests.support.terminals import on_terminal
 
 ECHO = b"class EndpointHandler:\n def __init__(self, path): pass\n def __call__(self, data): return data"
 REPOSITORIES = {
+    "owner/draft": {"config.json": b"{}", "model.safetensors": b"weights"},
     "owner/gated": {"handler.py": ECHO},
     "owner/large": {"config.json": b"{}", "model.safetensors": SLOW},
     "owner/large-handler": {"handler.py": ECHO, "model.safetensors": SLOW},
@@ -70,3 +71,14 @@ def test_a_base_install_names_the_extra_before_it_fetches_anything(hub, base_ins
 def test_a_base_install_runs_a_handler_that_has_a_checkpoint_beside_it(tmp_path, base_install):
     folder = write_files(tmp_path / "model", {"handler.py": ECHO.decode(), "config.json": "{}"})
     assert run_handrail("run", folder, "--prompt", "hi", env=base_install).stdout == '{"inputs":"hi"}\n'
+
+
+def test_check_fetches_no_draft_and_still_refuses_what_it_can(hub, tmp_path):
+    def check(lines):
+        (tmp_path / "m.toml").write_text(f'[[models]]\ntarget = "./echo"\n{lines}')
+        return run_handrail("check", tmp_path / "m.toml", env=hub.env)
+
+    write_files(tmp_path, {"echo/handler.py": ECHO.decode()})
+    assert "draft applies to checkpoints that generate" in check('draft = "owner/draft"').stderr
+    assert "has no config.json" in check('accelerate = true\ndraft = "./echo"').stderr
+    assert not hub.fetched

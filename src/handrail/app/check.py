@@ -8,6 +8,7 @@ from handrail.check.findings import CheckReport, Finding
 from handrail.check.machine import Conditions, Machine, this_machine
 from handrail.check.targets import check_target
 from handrail.core.errors import HandrailError
+from handrail.core.specs import NO_DRAFTS
 from handrail.settings.options import ModelGroup, Settings, TargetSettings
 from handrail.targets.resolve import find_aliases, find_locally, needs_base, split_name
 
@@ -62,10 +63,18 @@ def _identify_if_local(target: TargetSettings, report: CheckReport) -> ResolvedT
     if not path or needs_base(path):
         return None
     try:
-        resolved = identify(target)
+        resolved = identify(_without_hub_draft(target))
     except HandrailError:
         if report.will_fail:  # it has the cause, with a remedy
             return None
         raise
     refuse_own_unused(resolved)
     return resolved
+
+
+def _without_hub_draft(target: TargetSettings) -> TargetSettings:
+    """A draft has no bearing on what the target is, and locating one on the Hub would download it."""
+    own, draft = target.settings, target.settings.engine.draft_model
+    if draft is None or find_locally(draft, own.aliases):
+        return target
+    return replace(target, settings=replace(own, engine=replace(own.engine, draft=NO_DRAFTS)))
