@@ -19,7 +19,7 @@ from handrail.engine.speculation import DraftCounts, Drafting, Speculator
 from handrail.engine.visual import Visual
 
 CACHE_BYTES = 2 * 2**30
-LOOKUP = Drafting()
+DEFAULT_DRAFTING = Drafting()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class _SequenceState:
 
 class Engine:
     def __init__(
-        self, network: Network, capacity: Capacity | None = None, drafting: Drafting = LOOKUP
+        self, network: Network, capacity: Capacity | None = None, drafting: Drafting = DEFAULT_DRAFTING
     ) -> None:
         decoder = network.decoder
         capacity = capacity or capacity_within(CACHE_BYTES, network, drafting)
@@ -240,12 +240,12 @@ def check_length(prompt_tokens: int, context_tokens: int) -> None:
         )
 
 
-def block_bytes(network: Network, drafting: Drafting = LOOKUP) -> int:
+def block_bytes(network: Network, drafting: Drafting = DEFAULT_DRAFTING) -> int:
     own = len(network.decoder.layers) * network.ops.token_bytes(network.decoder.heads) * BLOCK_TOKENS
     return own + (block_bytes(drafting.model) if drafting.model else 0)
 
 
-def capacity_within(cache_bytes: int, network: Network, drafting: Drafting = LOOKUP) -> Capacity:
+def capacity_within(cache_bytes: int, network: Network, drafting: Drafting = DEFAULT_DRAFTING) -> Capacity:
     decoder, size = network.decoder, block_bytes(network, drafting)
     if cache_bytes < size:
         raise HandrailError(f"The cache memory is too small: {BLOCK_TOKENS} tokens take {size:,} bytes.")
