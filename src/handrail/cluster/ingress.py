@@ -10,10 +10,11 @@ from handrail.cluster.deployments import NO_LIMIT, QUIET_LOGS, bind_units
 from handrail.cluster.front import Front
 from handrail.cluster.link import Place
 from handrail.cluster.ports import keep_to_loopback
-from handrail.cluster.units import INGRESS, KEY_VARIABLE, Layout
+from handrail.cluster.units import INGRESS, Layout
 from handrail.core.limits import RequestLimits
 from handrail.server.application import build_application
 from handrail.server.gate import Gate
+from handrail.settings.declarations.server import KEY_VARIABLE
 from handrail.settings.options import AccessOptions
 
 

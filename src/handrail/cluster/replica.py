@@ -17,7 +17,7 @@ from handrail.cluster.link import Link, Place
 from handrail.cluster.packets import Call, sequence_of
 from handrail.cluster.ports import keep_to_loopback
 from handrail.cluster.remote import RemoteModel
-from handrail.cluster.units import KEY_VARIABLE, Unit
+from handrail.cluster.units import Unit
 from handrail.core.access import cache_scope
 from handrail.core.errors import HandrailError, internal_error
 from handrail.core.events import Done, Event, Failure, Readiness, Reply
@@ -26,6 +26,7 @@ from handrail.core.model import ModelInfo
 from handrail.core.requests import LoadAdapter
 from handrail.core.streams import ask, stream
 from handrail.core.version import __version__
+from handrail.settings.declarations.server import KEY_VARIABLE
 from handrail.wire import codec
 
 REPLICA_VARIABLES = {

@@ -12,7 +12,6 @@ from handrail.core.specs import EngineSpec
 from handrail.settings.options import Scaling
 
 INGRESS = "ingress"
-KEY_VARIABLE = "HANDRAIL_API_KEY"  # a node may have it, for an ingress that runs there
 
 Locate = Callable[[Path], Path]  # from one of a unit's folders to the same files on this node
 
