@@ -10,7 +10,7 @@ import transformers
 from handrail.core import events
 from handrail.core.events import Failure
 from handrail.core.runtime import Call
-from handrail.worker.runtimes.generate.replies import Replies
+from handrail.worker.runtimes.generate.replies import ReplyFactory
 from handrail.worker.runtimes.generate.replies.defaults import read_defaults
 
 NO_FOLDER = Path("no-such-folder")
@@ -72,7 +72,7 @@ class ScriptedModel:
         defaults = read_defaults(
             folder, config, refuses_unimplemented=options.pop("refuses_unimplemented", True)
         )
-        self.replies = Replies(defaults, tokenizer, context_tokens, self.width, **options)
+        self.replies = ReplyFactory(defaults, tokenizer, context_tokens, self.width, **options)
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text

@@ -17,9 +17,9 @@ from handrail.core.requests import (
     ToolChoice,
     Tools,
 )
-from handrail.worker.runtimes.generate.replies.calls import CallFinder
-from handrail.worker.runtimes.generate.replies.reasoning import Thinking, ThinkingSplitter
-from handrail.worker.runtimes.generate.replies.tools import toolbox_for
+from handrail.worker.runtimes.generate.replies.reasoning import ReasoningParser, Thinking
+from handrail.worker.runtimes.generate.replies.tool_parser import ToolCallParser
+from handrail.worker.runtimes.generate.replies.tools import tool_set_for
 from tests.support.templates import (
     FUNCTIONS,
     HERMES,
@@ -330,9 +330,9 @@ texts = st.lists(st.sampled_from([*FRAGMENTS, *'<\n\n a"[]']), max_size=10).map(
 @seeded
 @given(texts, st.sampled_from([Thinking.POSSIBLE, Thinking.BEGUN]), st.booleans())
 def test_reasoning_is_the_same_wherever_the_pieces_break(text, state, verbatim):
-    splitter = ThinkingSplitter(state, verbatim=verbatim)
+    splitter = ReasoningParser(state, verbatim=verbatim)
     pieces = [*map(splitter.push, text), splitter.push("", last=True)]
-    whole = ThinkingSplitter(state, verbatim=verbatim).push(text, last=True)
+    whole = ReasoningParser(state, verbatim=verbatim).push(text, last=True)
     assert tuple(map("".join, zip(*pieces, strict=True))) == whole
     assert not verbatim or "".join(whole) == text
 
@@ -341,7 +341,7 @@ def test_reasoning_is_the_same_wherever_the_pieces_break(text, state, verbatim):
 @given(texts, st.sampled_from([HERMES, MISTRAL, LLAMA]))
 def test_calls_are_the_same_wherever_the_pieces_break_and_no_other_text_is_lost(text, template):
     def read(pieces):
-        finder = CallFinder(toolbox_for(question(tools=tools()), template))
+        finder = ToolCallParser(tool_set_for(question(tools=tools()), template))
         found = [item for piece in pieces for item in finder.push(piece)] + finder.push("", last=True)
         return "".join(item if isinstance(item, str) else "\0" for item in found)
 

@@ -24,7 +24,7 @@ def adapter_folders(spec: EngineSpec) -> list[Path]:
     return [Path(folder) for folder in (spec.default_adapter, *spec.adapters.values()) if folder]
 
 
-class AdapterShelf(Generic[_Variant]):
+class AdapterRegistry(Generic[_Variant]):
     """A variant is all that a runtime needs to answer as the base, or as one adapter.
 
     Any thread may `find`. A request keeps the variant that it began with, even if that is unloaded.

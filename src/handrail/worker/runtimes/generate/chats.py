@@ -75,7 +75,7 @@ class ChatTemplate:
         effort = _effort_arguments(request.reasoning_effort, variables)
         options = {"tools": tools or None, **_ending_options(request), **effort, **read}
         # transformers renders without limits, but only it knows what each processor does to a chat first.
-        self._rehearse(source, chat, options, is_cancelled)
+        self._render_bounded(source, chat, options, is_cancelled)
         text = str(self._templater.apply_chat_template(chat, tokenize=False, **options))
         text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
         for name, value in arguments.items():
@@ -99,7 +99,7 @@ class ChatTemplate:
             raise HandrailError(f"'{min(reserved)}' is set by the server, and is no template argument.")
         return arguments
 
-    def _rehearse(
+    def _render_bounded(
         self,
         source: str,
         chat: list[dict[str, Any]],
@@ -165,7 +165,7 @@ class ChatTemplate:
         roles = ["system", "user"] if is_system else ["user", "assistant", "user"]
         chat = [{"role": role, "content": [{"type": "text", "text": f"({role} text)"}]} for role in roles]
         try:
-            text = self._rehearse(source, chat, {"tools": None, "add_generation_prompt": True})
+            text = self._render_bounded(source, chat, {"tools": None, "add_generation_prompt": True})
         except Exception:
             return False
         return all(f"({role} text)" in text for role in roles) and "'type'" not in text

@@ -25,7 +25,7 @@ from handrail.worker.runtimes.generate.tokens import TextEncoder
 _REQUESTS_WITH_PIXELS = 4
 
 
-class WordedVisual(Visual):
+class PromptVisual(Visual):
     def __init__(self, digest: bytes, tiled: Tiled) -> None:
         super().__init__(digest, tiled.tiles, tiled.layout)
         self.text = tiled.text
@@ -33,8 +33,8 @@ class WordedVisual(Visual):
 
 def _tile(
     tiler: Tiler, media: Media, digest: bytes, budget: PixelBudget, is_cancelled: IsCancelled
-) -> WordedVisual:
-    return WordedVisual(digest, tiler.tile(media, budget, is_cancelled))
+) -> PromptVisual:
+    return PromptVisual(digest, tiler.tile(media, budget, is_cancelled))
 
 
 class PromptBuilder:
@@ -45,7 +45,7 @@ class PromptBuilder:
         text: TextEncoder,
         engine: Engine,
         decoders: Decoders,
-        seen: VisionCache[WordedVisual],
+        vision_cache: VisionCache[PromptVisual],
         downloads: Downloads,
     ) -> None:
         self._encoder, self._decoders = engine.network.encoder, decoders
@@ -53,7 +53,7 @@ class PromptBuilder:
         self._context_tokens = text.context_tokens
         self._limits = decoders.limits
         self._tiler = self._make_tiler(text)
-        self._seen = seen
+        self._vision_cache = vision_cache
         self._downloads = downloads
         self._pixel_slots = threading.BoundedSemaphore(_REQUESTS_WITH_PIXELS)
 
@@ -76,8 +76,8 @@ class PromptBuilder:
             (adapter.digest if adapter and adapter.changes_vision else bytes(32)) + self._text.digest + salt
         )
         with self._downloads.fetch(preparation) as files:
-            visuals = self._see(files, scope, preparation.is_cancelled, held)
-        held.callback(self._seen.keep, visuals)
+            visuals = self._read_visuals(files, scope, preparation.is_cancelled, held)
+        held.callback(self._vision_cache.keep, visuals)
         pieces[1::2] = [visual.text for visual in visuals]
         return Prompt(self._text.encode(preparation, "".join(pieces)), tuple(visuals), adapter, salt)
 
@@ -101,18 +101,18 @@ class PromptBuilder:
             raise HandrailError(f"The prompt has {counts} ({markers[0]}); {advice}.")
         return pieces
 
-    def _see(
+    def _read_visuals(
         self, media: list[Media], scope: bytes, is_cancelled: IsCancelled, held: ExitStack
-    ) -> list[WordedVisual]:
+    ) -> list[PromptVisual]:
         assert self._tiler is not None
         take_slot_once = cache(lambda: held.enter_context(slot(self._pixel_slots, is_cancelled)))
         budget = PixelBudget(MAX_DECODED_BYTES, self._limits)
-        visuals: list[WordedVisual] = []
+        visuals: list[PromptVisual] = []
         for item in media:
             digest = digest_of(item, scope)
-            if (visual := self._seen.find(digest)) is None:
+            if (visual := self._vision_cache.find(digest)) is None:
                 take_slot_once()
-                visual = self._seen.find_or_make(
+                visual = self._vision_cache.find_or_make(
                     digest, partial(_tile, self._tiler, item, digest, budget, is_cancelled)
                 )
             visuals.append(visual)

@@ -39,18 +39,18 @@ from handrail.engine.stats import StatsReporter
 from handrail.engine.vision_cache import VisionCache
 from handrail.media.decoders import Decoders
 from handrail.targets.remote_code import trusts_remote_code
-from handrail.worker.runtimes.generate.adapters import AdapterShelf, adapter_folders, read_adapter
+from handrail.worker.runtimes.generate.adapters import AdapterRegistry, adapter_folders, read_adapter
 from handrail.worker.runtimes.generate.downloads import Downloads
+from handrail.worker.runtimes.generate.engine_loop import EngineJob, EngineLoop, fail_unexpectedly
 from handrail.worker.runtimes.generate.preparation import Families, Preparation
 from handrail.worker.runtimes.generate.processors import load_processor
-from handrail.worker.runtimes.generate.prompts import PromptBuilder, WordedVisual
-from handrail.worker.runtimes.generate.replies import Replies
+from handrail.worker.runtimes.generate.prompts import PromptBuilder, PromptVisual
+from handrail.worker.runtimes.generate.replies import ReplyFactory
 from handrail.worker.runtimes.generate.replies.defaults import (
     has_generation_config,
     read_defaults,
     unimplemented_options,
 )
-from handrail.worker.runtimes.generate.stepper import Job, Stepper, fail_unexpectedly
 from handrail.worker.runtimes.generate.tokenizers import Tokenizers
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
@@ -70,14 +70,14 @@ def _within_the_engine() -> Iterator[None]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Variant:
+class _EngineVariant:
     adapter: Adapter | None
     text: TextEncoder
     prompts: PromptBuilder
-    replies: Replies
+    replies: ReplyFactory
 
 
-class Generator:
+class EngineRuntime:
     """Build it on the thread that will call `run`."""
 
     def __init__(self, spec: EngineSpec, stats: StatsReporter) -> None:
@@ -89,7 +89,7 @@ class Generator:
             if "AutoModel" in str(stored.get("auto_map")) and trusts_remote_code():
                 raise _BeyondEngineError("its model is remote code")
             config = read_config(folder)
-            self._engine, seen, self.details = _load_engine(spec, config)
+            self._engine, vision_cache, self.details = _load_engine(spec, config)
         network = self._engine.network
         context_tokens, self._remedy = _measure_context(self._engine, spec.limits.max_total_tokens)
         self.details["context"] = f"{context_tokens} tokens{self._remedy}"
@@ -97,13 +97,15 @@ class Generator:
         sees = network.encoder is not None
         text = TextEncoder(load_processor(folder, sees=sees), context_tokens, sees=sees)
         self._tokenizers = Tokenizers(folder, text, read_defaults(folder, config), context_tokens)
-        self._prompts = PromptBuilder(text, self._engine, self._decoders, seen, downloads)
+        self._prompts = PromptBuilder(text, self._engine, self._decoders, vision_cache, downloads)
         replies = self._tokenizers.replies_for(
             self._tokenizers.defaults, text, network.decoder.vocabulary_size
         )
-        self._adapters = AdapterShelf(spec, _Variant(None, text, self._prompts, replies), self._adapt)
+        self._adapters = AdapterRegistry(
+            spec, _EngineVariant(None, text, self._prompts, replies), self._adapt
+        )
         self.details["reads"] = _name_inputs(self._adapters.default.text.processor)
-        self._stepper = Stepper(self._engine, stats)
+        self._loop = EngineLoop(self._engine, stats)
         self._families = Families()
         self._stopped = threading.Event()
 
@@ -111,7 +113,7 @@ class Generator:
         try:
             if self._engine.network.encoder is not None:
                 self._decoders.start()
-            self._stepper.run()
+            self._loop.run()
         finally:
             self._decoders.close()
             self._stopped.set()
@@ -121,16 +123,16 @@ class Generator:
             threading.Thread(target=self._answer, args=(call,), name="prepare", daemon=True).start()
 
     def close(self) -> None:
-        self._stepper.stop()
+        self._loop.stop()
         self._stopped.wait()
 
-    def _adapt(self, folder: Path) -> _Variant:
+    def _adapt(self, folder: Path) -> _EngineVariant:
         tokenizers, network = self._tokenizers, self._engine.network
         text = tokenizers.encoder_of(folder)
         defaults = tokenizers.defaults_of(folder, text, refuses_unimplemented=True)
         adapter = read_adapter(folder, network, tokenizers.count_own_tokens(text))
         replies = tokenizers.replies_for(defaults, text, network.decoder.count_vocabulary(adapter))
-        return _Variant(adapter, text, self._prompts.with_text(text), replies)
+        return _EngineVariant(adapter, text, self._prompts.with_text(text), replies)
 
     def _answer(self, call: Call) -> None:
         try:
@@ -161,13 +163,13 @@ class Generator:
             prompt = variant.prompts.build(preparation, variant.adapter, held)
             check_length(len(prompt.tokens), variant.text.context_tokens)
             self._engine.check(prompt.tokens, variant.adapter)
-            job = Job(prompt, variant.replies.open(call, request, prompt.tokens))
-            self._stepper.submit(job, held.pop_all().close)
+            job = EngineJob(prompt, variant.replies.open(call, request, prompt.tokens))
+            self._loop.submit(job, held.pop_all().close)
 
 
 def _load_engine(
     spec: EngineSpec, config: Config
-) -> tuple[Engine, VisionCache[WordedVisual], dict[str, str]]:
+) -> tuple[Engine, VisionCache[PromptVisual], dict[str, str]]:
     folder, options = Path(spec.folder), spec.options
     for one in (folder, *filter(has_generation_config, adapter_folders(spec))):
         if missing := unimplemented_options(one):
@@ -219,21 +221,21 @@ def _load_engine_or_fallback(spec: EngineSpec, front: Front | None) -> Runtime:
     return load_fallback(spec, reason)
 
 
-def _start_engine(spec: EngineSpec, stats: StatsReporter) -> Generator:
-    loaded: Future[Generator] = Future()
+def _start_engine(spec: EngineSpec, stats: StatsReporter) -> EngineRuntime:
+    loaded: Future[EngineRuntime] = Future()
     threading.Thread(target=_load_and_run, args=(spec, stats, loaded), name="engine", daemon=True).start()
     return loaded.result()
 
 
-def _load_and_run(spec: EngineSpec, stats: StatsReporter, loaded: Future[Generator]) -> None:
+def _load_and_run(spec: EngineSpec, stats: StatsReporter, loaded: Future[EngineRuntime]) -> None:
     try:
-        generator = Generator(spec, stats)
+        runtime = EngineRuntime(spec, stats)
     except Exception as error:
         loaded.set_exception(error)
         return
-    loaded.set_result(generator)
+    loaded.set_result(runtime)
     try:
-        generator.run()
+        runtime.run()
     except Exception:
         # With no engine thread every request would hang. A dead worker is noticed, and restarted.
         logging.getLogger("handrail").exception("The engine stopped.")

@@ -5,8 +5,12 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from handrail.worker.runtimes.generate.processors import adapt_processor, digest_processor
-from handrail.worker.runtimes.generate.replies import Replies
-from handrail.worker.runtimes.generate.replies.defaults import Defaults, has_generation_config, read_defaults
+from handrail.worker.runtimes.generate.replies import ReplyFactory
+from handrail.worker.runtimes.generate.replies.defaults import (
+    GenerationDefaults,
+    has_generation_config,
+    read_defaults,
+)
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
 
@@ -17,7 +21,7 @@ class Tokenizers:
         self,
         folder: Path,
         base: TextEncoder,
-        defaults: Defaults,
+        defaults: GenerationDefaults,
         reply_tokens: int,
         *,
         separate_prompt: bool = False,
@@ -28,7 +32,7 @@ class Tokenizers:
         self._reply_tokens = reply_tokens
         self._separate_prompt = separate_prompt
         self._encoders: WeakValueDictionary[bytes, TextEncoder] = WeakValueDictionary()
-        self._replies: WeakValueDictionary[tuple[bytes, str, int], Replies] = WeakValueDictionary()
+        self._replies: WeakValueDictionary[tuple[bytes, str, int], ReplyFactory] = WeakValueDictionary()
 
     def encoder_of(self, adapter: Path) -> TextEncoder:
         base = self.base
@@ -44,7 +48,9 @@ class Tokenizers:
         """The size of an adapter's tokenizer if that has grown, else 0."""
         return size if (size := len(text.tokenizer)) > len(self.base.tokenizer) else 0
 
-    def defaults_of(self, adapter: Path, text: TextEncoder, *, refuses_unimplemented: bool) -> Defaults:
+    def defaults_of(
+        self, adapter: Path, text: TextEncoder, *, refuses_unimplemented: bool
+    ) -> GenerationDefaults:
         defaults, end = self.defaults, text.tokenizer.eos_token_id
         if is_configured := has_generation_config(adapter):
             ends = {"eos_token_id": list(defaults.end_tokens)}
@@ -55,10 +61,10 @@ class Tokenizers:
             defaults = replace(defaults, end_tokens=defaults.end_tokens | {end})
         return defaults
 
-    def replies_for(self, defaults: Defaults, text: TextEncoder, logit_count: int) -> Replies:
+    def replies_for(self, defaults: GenerationDefaults, text: TextEncoder, logit_count: int) -> ReplyFactory:
         key = (text.digest, repr(defaults), logit_count)
         if (replies := self._replies.get(key)) is None:
-            replies = self._replies[key] = Replies(
+            replies = self._replies[key] = ReplyFactory(
                 defaults,
                 text.tokenizer,
                 self._reply_tokens,

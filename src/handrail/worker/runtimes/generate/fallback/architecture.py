@@ -39,7 +39,7 @@ class Architecture:
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class ContextLimits:
     prompt_tokens: int
     reply_tokens: int  # with the prompt, unless that is separate
     separate_prompt: bool  # an encoder reads it
@@ -74,7 +74,7 @@ def read_architecture(folder: Path) -> Architecture:
     raise HandrailError(message, ErrorCode.UNSUPPORTED)
 
 
-def measure_context(folder: Path, config: Any, max_total_tokens: int | None) -> Context:
+def measure_context(folder: Path, config: Any, max_total_tokens: int | None) -> ContextLimits:
     """The tokenizer's limit stands in where positions are relative, as the length it was trained on."""
     file = folder / "tokenizer_config.json"
     trained = read_json(file).get("model_max_length") if file.exists() else None
@@ -90,7 +90,9 @@ def measure_context(folder: Path, config: Any, max_total_tokens: int | None) -> 
     prompt_tokens, reply_tokens = limit("encoder"), limit("decoder")
     most = max_total_tokens or _NO_LIMIT
     remedy = " (--max-total-tokens)" if most < prompt_tokens else ""
-    return Context(min(prompt_tokens, most), min(reply_tokens, most), bool(config.is_encoder_decoder), remedy)
+    return ContextLimits(
+        min(prompt_tokens, most), min(reply_tokens, most), bool(config.is_encoder_decoder), remedy
+    )
 
 
 def _check_known(stored: dict[str, Any]) -> None:

@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import BatchFeature, LogitsProcessorList
 
 from handrail.core.requests import GenerationRequest
-from handrail.worker.runtimes.generate.fallback.settings import Settings
-from handrail.worker.runtimes.generate.replies.reply import Reply
+from handrail.worker.runtimes.generate.fallback.generation_config import GenerationOptions
+from handrail.worker.runtimes.generate.replies.reply import ReplyStream
 
 # For a token that the checkpoint bans. It is finite so that a grammar which allows no other still has one.
 _BANNED = -1e9
@@ -23,35 +23,37 @@ _SCORED_ROWS = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class FallbackJob:
     request: GenerationRequest
     inputs: dict[str, Any]
-    reply: Reply
+    reply: ReplyStream
 
 
-class _OverError(Exception):
+class _StopGenerationError(Exception):
     """Leaves `generate` at once; a stopping criterion is heard only between tokens."""
 
 
 @torch.no_grad()
-def generate(model: Any, settings: Settings, job: Job, is_unwanted: Callable[[], bool]) -> None:
+def generate(
+    model: Any, options: GenerationOptions, job: FallbackJob, is_unwanted: Callable[[], bool]
+) -> None:
     """The reply's call has ended when this returns, unless it became unwanted."""
     inputs = BatchFeature(job.inputs).to(device=model.device, dtype=model.dtype)
-    with suppress(_OverError), _interruptible(model, is_unwanted):
+    with suppress(_StopGenerationError), _interruptible(model, is_unwanted):
         if job.reply.scores_prompt:
             for rows in model(**inputs, use_cache=False).logits[0, :-1].split(_SCORED_ROWS):
                 job.reply.score(rows.float().cpu())
-        arguments = {**inputs, **settings.arguments(job.request), "max_new_tokens": job.reply.token_limit}
-        if settings.uses_beams:
+        arguments = {**inputs, **options.arguments(job.request), "max_new_tokens": job.reply.token_limit}
+        if options.uses_beams:
             _search(model, job, arguments)
         else:
-            chooser = _Chooser(job.reply, settings.watermark(), settings.cutoffs(job.request.sampling))
+            chooser = _Chooser(job.reply, options.watermark(), options.cutoffs(job.request.sampling))
             model.generate(**arguments, logits_processor=[chooser])
         assert job.reply.call.ended, "generate stopped before the reply did"
 
 
 class _Chooser:
-    def __init__(self, reply: Reply, watermark: list[Any], cutoffs: list[Any]) -> None:
+    def __init__(self, reply: ReplyStream, watermark: list[Any], cutoffs: list[Any]) -> None:
         self._reply = reply
         self._watermark = LogitsProcessorList(watermark)
         self._cutoffs = LogitsProcessorList(cutoffs)
@@ -65,13 +67,13 @@ class _Chooser:
         token = self._reply.choose(logits[0], history[0].tolist())
         self._reply.push(token)
         if self._reply.call.ended:
-            raise _OverError
+            raise _StopGenerationError
         only = torch.full_like(scores, -torch.inf)
         only[0, token] = 0
         return only
 
 
-def _search(model: Any, job: Job, arguments: dict[str, Any]) -> None:
+def _search(model: Any, job: FallbackJob, arguments: dict[str, Any]) -> None:
     lengths = []  # the first is that of the prompt, or of whatever a decoder starts from
 
     def note_length(input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -90,7 +92,7 @@ def _interruptible(model: Any, is_unwanted: Callable[[], bool]) -> Iterator[None
 
     def check(*_: object) -> None:
         if is_unwanted():
-            raise _OverError
+            raise _StopGenerationError
 
     stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     with ExitStack() as hooks:

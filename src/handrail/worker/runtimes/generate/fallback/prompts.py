@@ -12,21 +12,21 @@ from handrail.core.specs import FetchPolicy
 from handrail.inputs.generation import media_of
 from handrail.media.decoders import Decoders
 from handrail.worker.runtimes.generate.downloads import Downloads
-from handrail.worker.runtimes.generate.fallback.architecture import Context
-from handrail.worker.runtimes.generate.fallback.pictures import Pictures
+from handrail.worker.runtimes.generate.fallback.architecture import ContextLimits
+from handrail.worker.runtimes.generate.fallback.media import MediaProcessor
 from handrail.worker.runtimes.generate.preparation import Preparation, slot
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
 _REQUESTS_WITH_PIXELS = 2  # one that runs, and the next
 
 
-class Prompts:
+class InputBuilder:
     """Any thread may use it. Without `decoders`, the model reads text only."""
 
     def __init__(
         self,
         text: TextEncoder,
-        context: Context,
+        context: ContextLimits,
         embedding_count: int,
         decoders: Decoders | None,
         fetching: FetchPolicy,
@@ -35,16 +35,16 @@ class Prompts:
         self._context = context
         self._embedding_count = embedding_count
         self._decoders = decoders
-        self._pictures = Pictures(text.processor, decoders) if decoders else None
+        self._media = MediaProcessor(text.processor, decoders) if decoders else None
         self._downloads = Downloads(fetching)
         self._pixel_slots = threading.BoundedSemaphore(_REQUESTS_WITH_PIXELS)
 
-    def with_text(self, text: TextEncoder, embedding_count: int) -> "Prompts":
+    def with_text(self, text: TextEncoder, embedding_count: int) -> "InputBuilder":
         """For an adapter. The bounds on downloads and pixels stay shared."""
         other = copy.copy(self)
         other._text, other._embedding_count = text, embedding_count
         if self._decoders and text is not self._text:
-            other._pictures = Pictures(text.processor, self._decoders)
+            other._media = MediaProcessor(text.processor, self._decoders)
         return other
 
     def build(self, preparation: Preparation, held: ExitStack) -> dict[str, Any]:
@@ -63,13 +63,13 @@ class Prompts:
         return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
 
     def _build_with_media(self, preparation: Preparation, held: ExitStack) -> dict[str, Any]:
-        assert self._pictures is not None
+        assert self._media is not None
         request, is_cancelled = preparation.request, preparation.is_cancelled
         if request.truncate:
             raise HandrailError("A prompt with images or videos cannot be truncated.")
-        self._pictures.check(media_of(request))
+        self._media.check(media_of(request))
         text = self._text.text_of(preparation)
         adds_special = self._text.adds_special_tokens(request, text)
         with self._downloads.fetch(preparation) as media:
             held.enter_context(slot(self._pixel_slots, is_cancelled))
-            return self._pictures.process(text, media, is_cancelled, add_special_tokens=adds_special)
+            return self._media.process(text, media, is_cancelled, add_special_tokens=adds_special)

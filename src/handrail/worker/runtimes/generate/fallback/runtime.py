@@ -15,18 +15,18 @@ from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.engine.engine import TooLongError
 from handrail.media.decoders import Decoders
-from handrail.worker.runtimes.generate.adapters import AdapterShelf
+from handrail.worker.runtimes.generate.adapters import AdapterRegistry
+from handrail.worker.runtimes.generate.engine_loop import fail_unexpectedly
 from handrail.worker.runtimes.generate.fallback.adapters import without_adapter
 from handrail.worker.runtimes.generate.fallback.architecture import measure_context, read_architecture
-from handrail.worker.runtimes.generate.fallback.generation import Job, generate
+from handrail.worker.runtimes.generate.fallback.generation import FallbackJob, generate
+from handrail.worker.runtimes.generate.fallback.generation_config import GenerationOptions
 from handrail.worker.runtimes.generate.fallback.loading import check_options, load_model
-from handrail.worker.runtimes.generate.fallback.prompts import Prompts
-from handrail.worker.runtimes.generate.fallback.settings import Settings
-from handrail.worker.runtimes.generate.fallback.variants import Variant, adapt_variant
+from handrail.worker.runtimes.generate.fallback.prompts import InputBuilder
+from handrail.worker.runtimes.generate.fallback.variants import FallbackVariant, adapt_variant
 from handrail.worker.runtimes.generate.preparation import Families, Preparation
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.replies.defaults import read_defaults
-from handrail.worker.runtimes.generate.stepper import fail_unexpectedly
 from handrail.worker.runtimes.generate.tokenizers import Tokenizers
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
@@ -37,7 +37,7 @@ def load_fallback(spec: EngineSpec, reason: str) -> Runtime:
     """`reason` completes the notice "transformers, as ..."."""
     owner = ThreadPoolExecutor(1, "model")
     try:
-        return owner.submit(Fallback, spec, reason, owner).result()
+        return owner.submit(FallbackRuntime, spec, reason, owner).result()
     except BaseException:
         owner.shutdown(wait=False)
         raise
@@ -48,7 +48,7 @@ def _name_inputs(processor: object) -> str:
     return "text, images, video" if hasattr(processor, "video_processor") else "text, images"
 
 
-class Fallback:
+class FallbackRuntime:
     """Build it on `owner`'s thread, so that a single team of OpenMP threads does all of the model's work."""
 
     def __init__(self, spec: EngineSpec, reason: str, owner: ThreadPoolExecutor) -> None:
@@ -61,18 +61,18 @@ class Fallback:
         text = TextEncoder(load_processor(folder, sees=sees), context.prompt_tokens, sees=sees)
         with without_adapter(folder) as plain:
             model, weights = load_model(plain, architecture, spec.options)
-        settings = Settings(model)
+        options = GenerationOptions(model)
         self._decoders = Decoders(spec.limits) if sees else None
         embedding_count = len(model.get_input_embeddings().weight)
-        prompts = Prompts(text, context, embedding_count, self._decoders, spec.options.fetching)
-        config = architecture.config.to_dict() | settings.facts
+        prompts = InputBuilder(text, context, embedding_count, self._decoders, spec.options.fetching)
+        config = architecture.config.to_dict() | options.facts
         defaults = read_defaults(folder, config, refuses_unimplemented=False)
         tokenizers = Tokenizers(
             folder, text, defaults, context.reply_tokens, separate_prompt=context.separate_prompt
         )
-        replies = tokenizers.replies_for(defaults, text, settings.logit_count)
-        base = Variant(model, settings, text, prompts, replies)
-        self._adapters = AdapterShelf(spec, base, partial(adapt_variant, base, tokenizers))
+        replies = tokenizers.replies_for(defaults, text, options.logit_count)
+        base = FallbackVariant(model, options, text, prompts, replies)
+        self._adapters = AdapterRegistry(spec, base, partial(adapt_variant, base, tokenizers))
         self._families = Families()
         self._owner = owner
         self._closing = False
@@ -100,7 +100,7 @@ class Fallback:
                     text = self._adapters.find(generation.adapter).text
                     call.finish(text.tokenize(Preparation(generation, lambda: call.cancelled)))
                 case LoadAdapter(name, source):
-                    self._take_turn(call, lambda: self._adapters.load(name, source))
+                    self._run_on_owner(call, lambda: self._adapters.load(name, source))
                     call.finish(Done())
                 case UnloadAdapter(name):
                     self._adapters.unload(name)
@@ -123,16 +123,16 @@ class Fallback:
             del preparation  # with the files that it has fetched
             held.callback(inputs.clear)  # a cancelled job stays in the queue until its turn
             tokens = inputs["input_ids"][0].tolist()
-            request = variant.settings.complete(request, len(tokens))
+            request = variant.options.complete(request, len(tokens))
             reply = variant.replies.open(call, request, tokens)
             if reply.scores_prompt:
-                _check_scorable(len(tokens), variant.settings.logit_count)
+                _check_scorable(len(tokens), variant.options.logit_count)
             reply.begin()
-            job = Job(request, inputs, reply)
-            self._take_turn(call, lambda: generate(variant.model, variant.settings, job, is_unwanted))
+            job = FallbackJob(request, inputs, reply)
+            self._run_on_owner(call, lambda: generate(variant.model, variant.options, job, is_unwanted))
         self._check_wanted(call)
 
-    def _take_turn(self, call: Call, work: Callable[[], None]) -> None:
+    def _run_on_owner(self, call: Call, work: Callable[[], None]) -> None:
         self._check_wanted(call)
         turn = self._owner.submit(work)
         while not wait([turn], _POLL_S).done:

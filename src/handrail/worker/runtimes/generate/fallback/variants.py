@@ -9,9 +9,9 @@ from transformers import GenerationConfig
 
 from handrail.engine.checkpoint_files import read_json, reading
 from handrail.worker.runtimes.generate.fallback.adapters import adapt_model
-from handrail.worker.runtimes.generate.fallback.prompts import Prompts
-from handrail.worker.runtimes.generate.fallback.settings import Settings
-from handrail.worker.runtimes.generate.replies import Replies
+from handrail.worker.runtimes.generate.fallback.generation_config import GenerationOptions
+from handrail.worker.runtimes.generate.fallback.prompts import InputBuilder
+from handrail.worker.runtimes.generate.replies import ReplyFactory
 from handrail.worker.runtimes.generate.replies.defaults import has_generation_config
 from handrail.worker.runtimes.generate.tokenizers import Tokenizers
 from handrail.worker.runtimes.generate.tokens import TextEncoder
@@ -20,24 +20,24 @@ _TOKEN_OPTIONS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
 @dataclass(frozen=True, slots=True)
-class Variant:
+class FallbackVariant:
     model: Any
-    settings: Settings
+    options: GenerationOptions
     text: TextEncoder
-    prompts: Prompts
-    replies: Replies
+    prompts: InputBuilder
+    replies: ReplyFactory
 
 
-def adapt_variant(base: Variant, tokenizers: Tokenizers, folder: Path) -> Variant:
+def adapt_variant(base: FallbackVariant, tokenizers: Tokenizers, folder: Path) -> FallbackVariant:
     text = tokenizers.encoder_of(folder)
     defaults = tokenizers.defaults_of(folder, text, refuses_unimplemented=False)
     model = adapt_model(base.model, folder, tokenizers.count_own_tokens(text))
-    model.generation_config = _read_generation_config(folder, base.settings.stored)
+    model.generation_config = _read_generation_config(folder, base.options.stored)
     model.generation_config.eos_token_id = sorted(defaults.end_tokens) or None
-    settings = Settings(model)
+    options = GenerationOptions(model)
     prompts = base.prompts.with_text(text, len(model.get_input_embeddings().weight))
-    return Variant(
-        model, settings, text, prompts, tokenizers.replies_for(defaults, text, settings.logit_count)
+    return FallbackVariant(
+        model, options, text, prompts, tokenizers.replies_for(defaults, text, options.logit_count)
     )
 
 

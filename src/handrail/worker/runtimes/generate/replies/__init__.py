@@ -9,20 +9,20 @@ from handrail.core.requests import GenerationRequest
 from handrail.core.runtime import Call
 from handrail.inputs.generation import continued_text, needs_template
 from handrail.worker.runtimes.generate.replies.constraints import Constraints
-from handrail.worker.runtimes.generate.replies.defaults import Defaults
+from handrail.worker.runtimes.generate.replies.defaults import GenerationDefaults
+from handrail.worker.runtimes.generate.replies.logprobs import PromptScorer, Scorer
+from handrail.worker.runtimes.generate.replies.output_parser import OutputParser
 from handrail.worker.runtimes.generate.replies.reasoning import THINK_CLOSE, Thinking
-from handrail.worker.runtimes.generate.replies.reply import Reply, Rules
-from handrail.worker.runtimes.generate.replies.scores import PromptScorer, Scorer
+from handrail.worker.runtimes.generate.replies.reply import DecodingRules, ReplyStream
 from handrail.worker.runtimes.generate.replies.stops import read_stops
 from handrail.worker.runtimes.generate.replies.text import Detokeniser
-from handrail.worker.runtimes.generate.replies.tools import template_of, toolbox_for
-from handrail.worker.runtimes.generate.replies.transcript import Transcript
+from handrail.worker.runtimes.generate.replies.tools import template_of, tool_set_for
 from handrail.worker.runtimes.generate.replies.vocabulary import Vocabulary
 
 _THINKING_CONTEXT_TOKENS = 16  # holds a marker and its line breaks, even at a token a byte
 
 
-class Replies:
+class ReplyFactory:
     """Any thread may use it.
 
     With `separate_prompt`, an encoder reads the prompt, and the reply does not continue it.
@@ -30,7 +30,7 @@ class Replies:
 
     def __init__(
         self,
-        defaults: Defaults,
+        defaults: GenerationDefaults,
         tokenizer: Any,
         context_tokens: int,
         logit_count: int,
@@ -45,21 +45,21 @@ class Replies:
         self._context_tokens = context_tokens
         self._separate_prompt = separate_prompt
 
-    def open(self, call: Call, request: GenerationRequest, prompt: list[int]) -> Reply:
+    def open(self, call: Call, request: GenerationRequest, prompt: list[int]) -> ReplyStream:
         """Refuses what cannot be honoured, and does the slow work that must not hold up a step."""
         self._check(request)
         context = [] if self._separate_prompt else prompt
         template = template_of(self._tokenizer, has_tools=request.tools is not None)
-        toolbox = toolbox_for(request, template)
-        is_constrained = request.grammar is not None or (toolbox is not None and toolbox.enforced)
+        tool_set = tool_set_for(request, template)
+        is_constrained = request.grammar is not None or (tool_set is not None and tool_set.enforced)
         if is_constrained and request.ignore_eos:
             raise HandrailError("ignore_eos cannot be honoured under a grammar, which ends the reply itself.")
         thinking = self._thinking(request, context, template, is_constrained=is_constrained)
         stops = read_stops(request, self._vocabulary.special_ids)
         constraint = None
         if is_constrained:
-            constraint = self._constraints.compile(request.grammar, toolbox, thinking, stops.tokens)
-        rules = Rules(
+            constraint = self._constraints.compile(request.grammar, tool_set, thinking, stops.tokens)
+        rules = DecodingRules(
             *self._defaults.sampler(request.sampling),
             constraint,
             frozenset() if request.ignore_eos else self._defaults.end_tokens,
@@ -73,11 +73,11 @@ class Replies:
         text = Detokeniser(self._vocabulary, context, drops_space=drops_space, verbatim=is_constrained)
         echo = self._echo(request, prompt)
         scorer = Scorer(self._vocabulary, rules.end_tokens | stops.tokens, request.top_tokens or 0)
-        return Reply(
+        return ReplyStream(
             call,
             len(prompt),
             rules,
-            Transcript(request, text, echo, thinking, toolbox, stops, self._vocabulary.special_ids),
+            OutputParser(request, text, echo, thinking, tool_set, stops, self._vocabulary.special_ids),
             None if request.top_tokens is None else scorer,
             PromptScorer(scorer, Detokeniser(self._vocabulary), prompt) if request.score_prompt else None,
         )

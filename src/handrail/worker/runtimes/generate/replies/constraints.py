@@ -15,7 +15,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import Grammar
 from handrail.worker.runtimes.generate.replies.grammars import GrammarWriter
 from handrail.worker.runtimes.generate.replies.reasoning import Thinking
-from handrail.worker.runtimes.generate.replies.tools import Toolbox
+from handrail.worker.runtimes.generate.replies.tools import ToolSet
 from handrail.worker.runtimes.generate.replies.vocabulary import Vocabulary
 
 _MOST_ERROR_CHARACTERS = 300
@@ -78,12 +78,12 @@ class Constraints:
     def compile(
         self,
         grammar: Grammar | None,
-        toolbox: Toolbox | None,
+        tool_set: ToolSet | None,
         thinking: Thinking,
         stop_tokens: frozenset[int],
     ) -> Constraint:
         try:
-            source = GrammarWriter(self._special_id).write(grammar, toolbox, thinking)
+            source = GrammarWriter(self._special_id).write(grammar, tool_set, thinking)
         except UnicodeError as error:
             raise HandrailError("The grammar is not valid Unicode.") from error
         limits = LLParserLimits(verbose_errors=False)

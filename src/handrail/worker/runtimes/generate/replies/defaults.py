@@ -60,7 +60,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Defaults:
+class GenerationDefaults:
     sampling: dict[str, Any]
     end_tokens: frozenset[int]
     max_new_tokens: int | None
@@ -93,7 +93,7 @@ def unimplemented_options(folder: Path) -> list[str]:
     return [name for name, neutral in _NOT_IMPLEMENTED.items() if stored.get(name, neutral) != neutral]
 
 
-def read_defaults(folder: Path, config: Config, *, refuses_unimplemented: bool = True) -> Defaults:
+def read_defaults(folder: Path, config: Config, *, refuses_unimplemented: bool = True) -> GenerationDefaults:
     stored = _read(folder)
     if refuses_unimplemented and (names := unimplemented_options(folder)):
         message = f"The engine does not implement this model's {names[0]} ({stored[names[0]]!r})."
@@ -103,7 +103,7 @@ def read_defaults(folder: Path, config: Config, *, refuses_unimplemented: bool =
             raise HandrailError(f"In {folder / _FILE}, {name} must be {wanted}, not {value!r}.")
     sources = (stored, config.get("text_config") or {}, config)
     ends: Any = next((ids for source in sources if (ids := source.get("eos_token_id")) is not None), [])
-    return Defaults(
+    return GenerationDefaults(
         sampling={name: stored[name] for name in _SAMPLING if name in stored},
         end_tokens=frozenset([ends] if isinstance(ends, int) else ends),
         max_new_tokens=stored.get("max_new_tokens"),

@@ -14,7 +14,7 @@ from llguidance import LLMatcher, regex_to_lark
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import Grammar, GrammarKind
 from handrail.worker.runtimes.generate.replies.reasoning import THINK_CLOSE, THINK_GAP, THINK_OPEN, Thinking
-from handrail.worker.runtimes.generate.replies.tools import Toolbox
+from handrail.worker.runtimes.generate.replies.tools import ToolSet
 
 MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_VALUES = 5000
@@ -36,12 +36,12 @@ class GrammarWriter:
         self._rules: list[str] = []
         self._demands, self._guides = _SchemaBudget(), _SchemaBudget()
 
-    def write(self, grammar: Grammar | None, toolbox: Toolbox | None, thinking: Thinking) -> str:
-        if toolbox is None:
+    def write(self, grammar: Grammar | None, tool_set: ToolSet | None, thinking: Thinking) -> str:
+        if tool_set is None:
             assert grammar is not None
             answer = self._answer(grammar)
         else:
-            answer = self._answer_or_calls(grammar, toolbox)
+            answer = self._answer_or_calls(grammar, tool_set)
         return "\n".join([_HEADER, f"start: {self._thought(thinking)} {answer}", *self._rules])
 
     def _thought(self, thinking: Thinking) -> str:
@@ -65,44 +65,44 @@ class GrammarWriter:
             raise HandrailError(f"The schema is not valid JSON: {error}.") from error
         return self._json(schema)
 
-    def _answer_or_calls(self, grammar: Grammar | None, toolbox: Toolbox) -> str:
-        form = toolbox.format
-        if toolbox.required:
-            return self._calls(toolbox, self._marker(form.opener))
+    def _answer_or_calls(self, grammar: Grammar | None, tool_set: ToolSet) -> str:
+        form = tool_set.format
+        if tool_set.required:
+            return self._calls(tool_set, self._marker(form.opener))
         if grammar is None:
             if not form.opener:
-                return self._rule(rf"/\s*([^{{\s](?s:.*))?/ | {self._calls(toolbox, '')}")
-            return self._rule(f"{_ANY_TEXT} | {self._calls(toolbox, self._until(form.opener))}")
+                return self._rule(rf"/\s*([^{{\s](?s:.*))?/ | {self._calls(tool_set, '')}")
+            return self._rule(f"{_ANY_TEXT} | {self._calls(tool_set, self._until(form.opener))}")
         if not form.opener:
             message = (
                 "This model's tool calls are bare JSON, so optional tools and a grammar cannot be combined."
             )
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
-        return self._rule(f"{self._answer(grammar)} | {self._calls(toolbox, self._marker(form.opener))}")
+        return self._rule(f"{self._answer(grammar)} | {self._calls(tool_set, self._marker(form.opener))}")
 
-    def _calls(self, toolbox: Toolbox, opening: str) -> str:
-        form = toolbox.format
+    def _calls(self, tool_set: ToolSet, opening: str) -> str:
+        form = tool_set.format
         # Each schema stays a document of its own, so that its references still find their targets.
         choices = (
-            f'{json.dumps(form.call_head(name))} {self._arguments(toolbox, name)} "}}"'
-            for name in toolbox.schemas
+            f'{json.dumps(form.call_head(name))} {self._arguments(tool_set, name)} "}}"'
+            for name in tool_set.schemas
         )
         call, closer = self._rule(" | ".join(choices)), self._marker(form.closer)
         if form.listed:
-            more = f'(", " {call})*' if toolbox.parallel else ""
+            more = f'(", " {call})*' if tool_set.parallel else ""
             return f'{opening} / ?\\[/ {call} {more} "]" {closer}'
         if not form.opener:
             return call
         body = f'"\\n" {call} "\\n" {closer}'
-        more = f'("\\n" {self._marker(form.opener)} {body})*' if toolbox.parallel else ""
+        more = f'("\\n" {self._marker(form.opener)} {body})*' if tool_set.parallel else ""
         return f"{opening} {body} {more}"
 
-    def _arguments(self, toolbox: Toolbox, name: str) -> str:
+    def _arguments(self, tool_set: ToolSet, name: str) -> str:
         """Only a strict function's schema can be refused. Another's guides a forced call, where it can."""
-        schema = toolbox.schemas[name]
-        if name in toolbox.strict:
+        schema = tool_set.schemas[name]
+        if name in tool_set.strict:
             return self._json(schema)
-        if toolbox.required and self._can_guide(schema):
+        if tool_set.required and self._can_guide(schema):
             return self._rule(_json_rule(schema, _LENIENT_OPTIONS))
         return self._rule(_json_rule({"type": "object"}, _JSON_OPTIONS))
 

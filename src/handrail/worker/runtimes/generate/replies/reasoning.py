@@ -27,7 +27,7 @@ class Thinking(Enum):
         return cls.BEGUN if start.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in start else cls.OVER
 
 
-class ThinkingSplitter:
+class ReasoningParser:
     """Unless `verbatim`, the markers and the line breaks around the thinking are left out."""
 
     def __init__(self, state: Thinking, *, verbatim: bool, has_thought: bool = False) -> None:

@@ -11,12 +11,12 @@ from handrail.core.events import Accepted, Event, Finished, FinishReason, Text, 
 from handrail.core.runtime import Call
 from handrail.engine.sampling import Sampler
 from handrail.worker.runtimes.generate.replies.constraints import Constraint
-from handrail.worker.runtimes.generate.replies.scores import PromptScorer, Score, Scorer
-from handrail.worker.runtimes.generate.replies.transcript import Transcript
+from handrail.worker.runtimes.generate.replies.logprobs import PromptScorer, Score, Scorer
+from handrail.worker.runtimes.generate.replies.output_parser import OutputParser
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class DecodingRules:
     """How a reply's tokens are chosen, and when they end."""
 
     sampler: Sampler
@@ -28,7 +28,7 @@ class Rules:
     generates: bool  # if not, the one token that is chosen is thrown away
 
 
-class Reply:
+class ReplyStream:
     """In order: `begin`, `score` if it is wanted, then `choose` and `push` in turn until the call ends.
 
     None of the last three raises, as that would fail the whole batch: each fails its own call instead.
@@ -38,8 +38,8 @@ class Reply:
         self,
         call: Call,
         prompt_tokens: int,
-        rules: Rules,
-        transcript: Transcript,
+        rules: DecodingRules,
+        parser: OutputParser,
         scorer: Scorer | None,
         prompt_scorer: PromptScorer | None,
     ) -> None:
@@ -49,7 +49,7 @@ class Reply:
         self.token_limit = rules.token_limit
         self._prompt_tokens = prompt_tokens
         self._rules = rules
-        self._transcript = transcript
+        self._parser = parser
         self._scorer = scorer
         self._prompt_scorer = prompt_scorer
         self._generated: list[int] = []
@@ -58,8 +58,8 @@ class Reply:
 
     def begin(self) -> None:
         self.call.send(Accepted())
-        if self._transcript.echo:
-            self.call.send(Text(self._transcript.echo))
+        if self._parser.echo:
+            self.call.send(Text(self._parser.echo))
 
     def score(self, logits: Tensor) -> None:
         """[rows, vocabulary] for the prompt's next rows. Over all calls, each but the last comes once."""
@@ -103,14 +103,14 @@ class Reply:
         if not reason and len(self._generated) >= self.token_limit:
             reason = FinishReason.LENGTH
         if self._scorer:
-            self._queue_token(self._scorer.describe(token, self._score, self._transcript.text))
-        self._unsent += self._transcript.push_end(token) if ends else self._transcript.push(token)
-        if reason and self._transcript.stop_string is None:
-            self._amend_last_token(self._transcript.text.rest())
-            self._unsent += self._transcript.close()
-        if not (self._scorer and self._transcript.text.rest()):
+            self._queue_token(self._scorer.describe(token, self._score, self._parser.text))
+        self._unsent += self._parser.push_end(token) if ends else self._parser.push(token)
+        if reason and self._parser.stop_string is None:
+            self._amend_last_token(self._parser.text.rest())
+            self._unsent += self._parser.close()
+        if not (self._scorer and self._parser.text.rest()):
             self._flush()
-        return reason if self._transcript.stop_string is None else FinishReason.STOP_STRING
+        return reason if self._parser.stop_string is None else FinishReason.STOP_STRING
 
     def _queue_token(self, event: Token) -> None:
         if not event.special:
@@ -130,7 +130,7 @@ class Reply:
     def _finish(self, reason: FinishReason) -> None:
         self._flush()
         counts = self._prompt_tokens, len(self._generated)
-        stop_string = self._transcript.stop_string or ""
+        stop_string = self._parser.stop_string or ""
         self.call.finish(Finished(reason, *counts, stop_string, self.cached_tokens, self._rules.seed))
 
     def _fail(self, error: Exception) -> None:

@@ -91,7 +91,7 @@ def _is_function(tool: Any) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Toolbox:
+class ToolSet:
     """What one reply may call."""
 
     format: ToolFormat
@@ -102,7 +102,7 @@ class Toolbox:
     enforced: bool  # by a grammar; otherwise the model writes freely, and its calls are recognised
 
 
-def toolbox_for(request: GenerationRequest, template: str) -> Toolbox | None:
+def tool_set_for(request: GenerationRequest, template: str) -> ToolSet | None:
     if not (functions := [tool["function"] for tool in offered_tools(request)]):
         return None
     assert request.tools is not None
@@ -117,7 +117,7 @@ def toolbox_for(request: GenerationRequest, template: str) -> Toolbox | None:
     strict = frozenset(one["name"] for one in functions if one.get("strict"))
     enforced = required or not request.tools.parallel or bool(strict)
     # Naming a function asks for one call to it.
-    return Toolbox(form, schemas, strict, required, request.tools.parallel and not only, enforced)
+    return ToolSet(form, schemas, strict, required, request.tools.parallel and not only, enforced)
 
 
 def _arguments_schema(function: dict[str, Any]) -> dict[str, Any]:

@@ -10,15 +10,15 @@ from handrail.core.runtime import Call
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.sequence import Sequence
 from handrail.engine.stats import StatsReporter
-from handrail.worker.runtimes.generate.replies.reply import Reply
+from handrail.worker.runtimes.generate.replies.reply import ReplyStream
 
 logger = logging.getLogger("handrail")
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class EngineJob:
     prompt: Prompt
-    reply: Reply
+    reply: ReplyStream
 
 
 def fail_unexpectedly(*calls: Call) -> None:
@@ -28,18 +28,18 @@ def fail_unexpectedly(*calls: Call) -> None:
         call.fail(internal_error())
 
 
-class Stepper:
+class EngineLoop:
     """`run` owns the engine; any thread may `submit` and `stop`."""
 
     def __init__(self, engine: Engine, stats: StatsReporter) -> None:
         self._engine = engine
         self._stats = stats
         stats.watch(engine)
-        self._inbox: queue.SimpleQueue[tuple[Job, Callable[[], None]] | None] = queue.SimpleQueue()
-        self._replies: dict[Sequence, Reply] = {}
+        self._inbox: queue.SimpleQueue[tuple[EngineJob, Callable[[], None]] | None] = queue.SimpleQueue()
+        self._replies: dict[Sequence, ReplyStream] = {}
         self._unread: dict[Sequence, Callable[[], None]] = {}
 
-    def submit(self, job: Job, on_prompt_done: Callable[[], None]) -> None:
+    def submit(self, job: EngineJob, on_prompt_done: Callable[[], None]) -> None:
         """`on_prompt_done` is called once, when the prompt has been read or is no longer wanted."""
         self._inbox.put((job, on_prompt_done))
 
@@ -67,7 +67,7 @@ class Stepper:
         except Exception:
             fail_unexpectedly(*(reply.call for reply in self._replies.values()))
 
-    def _start(self, job: Job, on_prompt_done: Callable[[], None]) -> None:
+    def _start(self, job: EngineJob, on_prompt_done: Callable[[], None]) -> None:
         try:
             sequence = self._engine.add(
                 job.prompt, job.reply, job.reply.score if job.reply.scores_prompt else None

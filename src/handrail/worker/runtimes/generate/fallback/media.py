@@ -23,7 +23,7 @@ from handrail.media.shapes import check_aspect_ratio
 _TILING_SWITCHES = ("crop_to_patches", "do_image_splitting", "do_pan_and_scan")
 
 
-class Pictures:
+class MediaProcessor:
     """Any thread may use it."""
 
     def __init__(self, processor: Any, decoders: Decoders) -> None:

@@ -5,26 +5,26 @@ from collections.abc import Mapping
 from handrail.core.events import Event, Reasoning, Text
 from handrail.core.requests import GenerationRequest
 from handrail.inputs.generation import continued_text
-from handrail.worker.runtimes.generate.replies.calls import CallFinder
 from handrail.worker.runtimes.generate.replies.reasoning import (
     THINK_CLOSE,
     THINK_OPEN,
+    ReasoningParser,
     Thinking,
-    ThinkingSplitter,
 )
 from handrail.worker.runtimes.generate.replies.stops import Stops
 from handrail.worker.runtimes.generate.replies.text import Detokeniser, StopFilter
-from handrail.worker.runtimes.generate.replies.tools import Toolbox
+from handrail.worker.runtimes.generate.replies.tool_parser import ToolCallParser
+from handrail.worker.runtimes.generate.replies.tools import ToolSet
 
 
-class Transcript:
+class OutputParser:
     def __init__(
         self,
         request: GenerationRequest,
         text: Detokeniser,
         echo: str,
         thinking: Thinking,
-        toolbox: Toolbox | None,
+        tool_set: ToolSet | None,
         stops: Stops,
         special_ids: Mapping[str, int],
     ) -> None:
@@ -32,16 +32,16 @@ class Transcript:
         self.echo = echo
         self._separates = request.separate_reasoning
         has_thought = bool(continued_text(request).replace(THINK_OPEN, "", 1).strip())
-        self._thinking = ThinkingSplitter(thinking, verbatim=not self._separates, has_thought=has_thought)
+        self._thinking = ReasoningParser(thinking, verbatim=not self._separates, has_thought=has_thought)
         self._stops = StopFilter(stops.strings)
         self._stops_after_thinking = self._separates and THINK_CLOSE in stops.strings
         self._visible, self._end_markers = stops.visible, dict(stops.stand_ins)
         if self._stops_after_thinking and THINK_CLOSE in special_ids:
             self._end_markers[special_ids[THINK_CLOSE]] = THINK_CLOSE
-        self._calls = CallFinder(toolbox) if toolbox else None
+        self._calls = ToolCallParser(tool_set) if tool_set else None
         markers = [] if thinking is Thinking.OVER else [THINK_OPEN, THINK_CLOSE]
-        if toolbox:
-            markers += [toolbox.format.opener, toolbox.format.closer, toolbox.format.prelude]
+        if tool_set:
+            markers += [tool_set.format.opener, tool_set.format.closer, tool_set.format.prelude]
         # Special tokens have no text, but these must be seen.
         self._markers = stops.stand_ins | {special_ids[one]: one for one in markers if one in special_ids}
 
@@ -58,7 +58,7 @@ class Transcript:
         return self._sort(self._end_markers[token], last=False) if token in self._end_markers else []
 
     def close(self) -> list[Event]:
-        """Whatever was being held back. A stop string has closed the transcript already."""
+        """Whatever was being held back. A stop string has closed it already."""
         return self._sort(self.text.rest(), last=True)
 
     def _sort(self, text: str, *, last: bool) -> list[Event]:

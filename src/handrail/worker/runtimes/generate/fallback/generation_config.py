@@ -37,7 +37,7 @@ _CLEARED = (
 )
 
 
-class Settings:
+class GenerationOptions:
     """Takes over a model's generation config. Any thread may use it."""
 
     def __init__(self, model: Any) -> None:

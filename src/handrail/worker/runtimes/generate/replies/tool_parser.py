@@ -7,17 +7,17 @@ from typing import Any
 
 from handrail.core.requests import ToolCall
 from handrail.worker.runtimes.generate.replies.text import undecided_from
-from handrail.worker.runtimes.generate.replies.tools import ID_CHARACTERS, Toolbox
+from handrail.worker.runtimes.generate.replies.tools import ID_CHARACTERS, ToolSet
 
 _ID_ALPHABET = string.ascii_letters + string.digits
 
 
-class CallFinder:
+class ToolCallParser:
     """White space next to a call belongs to it."""
 
-    def __init__(self, toolbox: Toolbox) -> None:
-        self._format = toolbox.format
-        self._names = toolbox.schemas.keys()
+    def __init__(self, tool_set: ToolSet) -> None:
+        self._format = tool_set.format
+        self._names = tool_set.schemas.keys()
         self._held = ""
         self._body_start: int | None = None  # in `_held`, while a call is open
         self._searched = 0  # how much of `_held` is known not to close it
