@@ -19,8 +19,8 @@ from handrail.core.errors import HandrailError
 from handrail.core.requests import GenerationRequest, LoadAdapter, Media, Message, Modality, TokenizeRequest
 from handrail.core.specs import EngineOptions, EngineSpec, Weights
 from handrail.targets import resolve as targets
-from handrail.worker.runtimes.generate.fallback import load_fallback
 from handrail.worker.runtimes.generate.fallback.adapters import adapt_model
+from handrail.worker.runtimes.generate.fallback.runtime import load_fallback
 from handrail.worker.runtimes.generate.processors import adapt_processor
 from handrail.worker.runtimes.generate.runtime import load_generator
 from tests.support.acceleration import Bench

@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from handrail.core.specs import EngineSpec
-from handrail.worker.runtimes.generate.fallback import load_fallback
+from handrail.worker.runtimes.generate.fallback.runtime import load_fallback
 
 
 @pytest.fixture

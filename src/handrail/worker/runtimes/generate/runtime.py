@@ -9,25 +9,18 @@ import gc
 import logging
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Done
-from handrail.core.requests import LoadAdapter, TokenizeRequest, UnloadAdapter
 from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.engine.budget import check_memory, divide_cache
-from handrail.engine.checkpoint_files import (
-    check_remote_code,
-    has_template,
-    read_config,
-    read_json,
-)
-from handrail.engine.engine import Engine, TooLongError, capacity_within, check_length
+from handrail.engine.checkpoint_files import check_remote_code, has_template, read_config, read_json
+from handrail.engine.engine import Engine, capacity_within, check_length
 from handrail.engine.loader import load_drafting, load_network
 from handrail.engine.models import check_architecture
 from handrail.engine.models.bitsandbytes import check_quantisation
@@ -40,9 +33,10 @@ from handrail.engine.vision_cache import VisionCache
 from handrail.media.decoders import Decoders
 from handrail.targets.remote_code import trusts_remote_code
 from handrail.worker.runtimes.generate.adapters import AdapterRegistry, adapter_folders, read_adapter
+from handrail.worker.runtimes.generate.base import GenerationRuntime
 from handrail.worker.runtimes.generate.downloads import Downloads
-from handrail.worker.runtimes.generate.engine_loop import EngineJob, EngineLoop, fail_unexpectedly
-from handrail.worker.runtimes.generate.preparation import Families, Preparation
+from handrail.worker.runtimes.generate.engine_loop import EngineJob, EngineLoop
+from handrail.worker.runtimes.generate.preparation import Families
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.prompts import PromptBuilder, PromptVisual
 from handrail.worker.runtimes.generate.replies import ReplyFactory
@@ -77,8 +71,10 @@ class _EngineVariant:
     replies: ReplyFactory
 
 
-class EngineRuntime:
+class EngineRuntime(GenerationRuntime):
     """Build it on the thread that will call `run`."""
+
+    _adapters: AdapterRegistry[_EngineVariant]
 
     def __init__(self, spec: EngineSpec, stats: StatsReporter) -> None:
         folder = Path(spec.folder)
@@ -104,7 +100,7 @@ class EngineRuntime:
         self._adapters = AdapterRegistry(
             spec, _EngineVariant(None, text, self._prompts, replies), self._adapt
         )
-        self.details["reads"] = _name_inputs(self._adapters.default.text.processor)
+        self.details["reads"] = self._name_inputs()
         self._loop = EngineLoop(self._engine, stats)
         self._families = Families()
         self._stopped = threading.Event()
@@ -118,10 +114,6 @@ class EngineRuntime:
             self._decoders.close()
             self._stopped.set()
 
-    def execute(self, calls: Sequence[Call]) -> None:
-        for call in calls:
-            threading.Thread(target=self._answer, args=(call,), name="prepare", daemon=True).start()
-
     def close(self) -> None:
         self._loop.stop()
         self._stopped.wait()
@@ -134,28 +126,7 @@ class EngineRuntime:
         replies = tokenizers.replies_for(defaults, text, network.decoder.count_vocabulary(adapter))
         return _EngineVariant(adapter, text, self._prompts.with_text(text), replies)
 
-    def _answer(self, call: Call) -> None:
-        try:
-            match call.request:
-                case TokenizeRequest(generation):
-                    text = self._adapters.find(generation.adapter).text
-                    call.finish(text.tokenize(Preparation(generation, lambda: call.cancelled)))
-                case LoadAdapter(name, folder):
-                    self._adapters.load(name, folder)
-                    call.finish(Done())
-                case UnloadAdapter(name):
-                    self._adapters.unload(name)
-                    call.finish(Done())
-                case _:
-                    self._submit(call)
-        except TooLongError as error:
-            call.fail(HandrailError(f"{error.message.removesuffix('.')}{self._remedy}.", ErrorCode.TOO_LONG))
-        except HandrailError as error:
-            call.fail(error)
-        except Exception:
-            fail_unexpectedly(call)
-
-    def _submit(self, call: Call) -> None:
+    def _generate(self, call: Call) -> None:
         preparation = self._families.join(call, lambda: call.cancelled)
         request = preparation.request
         with ExitStack() as held:
@@ -188,12 +159,6 @@ def _load_engine(
     return engine, VisionCache(vision_bytes), details
 
 
-def _name_inputs(processor: object) -> str:
-    """The playground offers uploads by these words."""
-    parts = {"images": "image_processor", "video": "video_processor"}
-    return ", ".join(["text", *(name for name, part in parts.items() if hasattr(processor, part))])
-
-
 def _measure_context(engine: Engine, max_total_tokens: int | None) -> tuple[int, str]:
     """With the words that name the flag, if one makes it shorter than the model's own."""
     held, whole = engine.context_tokens, engine.network.decoder.context_tokens
@@ -216,7 +181,7 @@ def _load_engine_or_fallback(spec: EngineSpec, front: Front | None) -> Runtime:
     except _BeyondEngineError as error:
         reason = str(error)
     gc.collect()  # the error's frames hold whatever had been loaded
-    from handrail.worker.runtimes.generate.fallback import load_fallback
+    from handrail.worker.runtimes.generate.fallback.runtime import load_fallback
 
     return load_fallback(spec, reason)
 

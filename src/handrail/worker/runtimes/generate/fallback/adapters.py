@@ -9,6 +9,7 @@ import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +119,7 @@ def _resize(model: Any, token_count: int) -> None:
 def _attach(model: Any, config: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     import peft  # slow, and most servers have no adapter
 
-    known = {key: value for key, value in config.items() if key in peft.LoraConfig.__dataclass_fields__}
+    known = {one.name: config[one.name] for one in fields(peft.LoraConfig) if one.name in config}
     # The saved weights follow, and some ways to initialise are slow.
     known.update(inference_mode=True, init_lora_weights=True, runtime_config=peft.LoraRuntimeConfig())
     adapted = peft.PeftModel(model, peft.LoraConfig(**known))

@@ -1,7 +1,6 @@
 """The threads around a transformers model: one owns it, and each call has another that awaits its turn."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
@@ -9,14 +8,11 @@ from pathlib import Path
 
 from handrail.core import limits
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Done
-from handrail.core.requests import LoadAdapter, TokenizeRequest, UnloadAdapter
 from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineSpec
-from handrail.engine.engine import TooLongError
 from handrail.media.decoders import Decoders
 from handrail.worker.runtimes.generate.adapters import AdapterRegistry
-from handrail.worker.runtimes.generate.engine_loop import fail_unexpectedly
+from handrail.worker.runtimes.generate.base import GenerationRuntime
 from handrail.worker.runtimes.generate.fallback.adapters import without_adapter
 from handrail.worker.runtimes.generate.fallback.architecture import measure_context, read_architecture
 from handrail.worker.runtimes.generate.fallback.generation import FallbackJob, generate
@@ -24,7 +20,7 @@ from handrail.worker.runtimes.generate.fallback.generation_config import Generat
 from handrail.worker.runtimes.generate.fallback.loading import check_options, load_model
 from handrail.worker.runtimes.generate.fallback.prompts import InputBuilder
 from handrail.worker.runtimes.generate.fallback.variants import FallbackVariant, adapt_variant
-from handrail.worker.runtimes.generate.preparation import Families, Preparation
+from handrail.worker.runtimes.generate.preparation import Families
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.replies.defaults import read_defaults
 from handrail.worker.runtimes.generate.tokenizers import Tokenizers
@@ -43,13 +39,10 @@ def load_fallback(spec: EngineSpec, reason: str) -> Runtime:
         raise
 
 
-def _name_inputs(processor: object) -> str:
-    """For a model that sees. The playground offers uploads by these words."""
-    return "text, images, video" if hasattr(processor, "video_processor") else "text, images"
-
-
-class FallbackRuntime:
+class FallbackRuntime(GenerationRuntime):
     """Build it on `owner`'s thread, so that a single team of OpenMP threads does all of the model's work."""
+
+    _adapters: AdapterRegistry[FallbackVariant]
 
     def __init__(self, spec: EngineSpec, reason: str, owner: ThreadPoolExecutor) -> None:
         folder = Path(spec.folder)
@@ -80,12 +73,8 @@ class FallbackRuntime:
             "weights": weights,
             "ops": f"transformers, as {reason}",
             "context": f"{context.prompt_tokens} tokens{context.remedy}",
-            "reads": _name_inputs(self._adapters.default.text.processor) if sees else "text",
+            "reads": self._name_inputs(),
         }
-
-    def execute(self, calls: Sequence[Call]) -> None:
-        for call in calls:
-            threading.Thread(target=self._answer, args=(call,), name="prepare", daemon=True).start()
 
     def close(self) -> None:
         self._closing = True
@@ -93,26 +82,8 @@ class FallbackRuntime:
         if self._decoders:
             self._decoders.close()
 
-    def _answer(self, call: Call) -> None:
-        try:
-            match call.request:
-                case TokenizeRequest(generation):
-                    text = self._adapters.find(generation.adapter).text
-                    call.finish(text.tokenize(Preparation(generation, lambda: call.cancelled)))
-                case LoadAdapter(name, source):
-                    self._run_on_owner(call, lambda: self._adapters.load(name, source))
-                    call.finish(Done())
-                case UnloadAdapter(name):
-                    self._adapters.unload(name)
-                    call.finish(Done())
-                case _:
-                    self._generate(call)
-        except TooLongError as error:
-            call.fail(HandrailError(f"{error.message.removesuffix('.')}{self._remedy}.", ErrorCode.TOO_LONG))
-        except HandrailError as error:
-            call.fail(error)
-        except Exception:
-            fail_unexpectedly(call)
+    def _load_adapter(self, call: Call, name: str, folder: str) -> None:
+        self._run_on_owner(call, lambda: self._adapters.load(name, folder))
 
     def _generate(self, call: Call) -> None:
         preparation = self._families.join(call, is_unwanted := partial(self._is_unwanted, call))
