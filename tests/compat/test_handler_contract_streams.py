@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import TextGenerationError
 
-from handrail.protocols.hf.handlers import MAX_BACKLOG_BYTES
+from handrail.core.backlog import MAX_UNREAD_BYTES
 from tests.support.servers import run_handrail, serve, wait_until, write_files
 
 HANDLER = """
@@ -170,8 +170,10 @@ def test_a_client_that_stops_reading_is_cut_off_and_frees_the_handler(server):
         response = connection.getresponse()
         assert tell(server, "plain").json() == "plain"
         text = response.read()
-    assert MAX_BACKLOG_BYTES < len(text) < 2 * MAX_BACKLOG_BYTES
-    assert text.endswith(b'x"\n\ndata: {"error":"The client fell 64 MiB behind the stream."}\n\n')
+    assert MAX_UNREAD_BYTES < len(text) < 1.1 * MAX_UNREAD_BYTES
+    assert text.endswith(
+        b'x"\n\ndata: {"error":"The model is more than 256 MiB of responses ahead of its caller."}\n\n'
+    )
 
 
 def test_run_prints_a_line_for_each_item_and_fails_with_the_stream(folder):

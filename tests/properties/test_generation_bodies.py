@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from handrail.core.model import Catalog
 from handrail.server.application import build_application
+from handrail.server.asgi import AsgiApplication
 from handrail.triton.views import tensor_view
 from handrail.wire import codec
 from tests.support.mutations import assert_answered_or_refused, changed_json, post_to, to_json
@@ -110,7 +111,9 @@ class Model(ScriptedModel):
 
 
 MODEL = Model()
-APPLICATION = build_application(Catalog([MODEL]), InventedRepository(tensor_view(MODEL)))
+APPLICATION = AsgiApplication(
+    build_application(Catalog([MODEL]), InventedRepository(tensor_view(MODEL))).everything
+)
 
 
 @pytest.mark.parametrize(("path", "document"), BODIES.values(), ids=BODIES)

@@ -11,39 +11,17 @@ from tests.support.mutations import changed_bytes, in_pieces
 EXTRAS = [b"", b"Expect: 100-continue\r\n", b"Connection: Upgrade\r\nUpgrade: h2c\r\n", b"X-Empty:\r\n"]
 
 
-class Recorder:
-    """Insists on the order of calls that a connection relies on."""
-
-    def __init__(self):
-        self.requests = []
-        self._open = None
-
-    def begin_request(self):
-        assert self._open is None
-
-    def take_head(self, scope, *, keeps_alive):
-        assert self._open is None
-        assert scope["path"].startswith("/")
-        self._open = (scope["method"], scope["path"], bytearray())
-
-    def take_body(self, piece):
-        self._open[2].extend(piece)
-
-    def end_request(self):
-        assert self._open
-        self.requests.append(self._open)
-        self._open = None
-
-
 def read(pieces):
-    recorder = Recorder()
-    parser = RequestParser(recorder, {})
+    parser, refusal = RequestParser("", ""), None
     try:
         for piece in pieces:
             parser.feed(piece)
-    except RefusalError as refusal:
-        return recorder.requests, refusal
-    return recorder.requests, None
+    except RefusalError as error:
+        refusal = error
+    assert all(one.request.path.startswith("/") for one in parser.requests)
+    assert all(one.is_whole for one in list(parser.requests)[:-1])
+    whole = (one for one in parser.requests if one.is_whole)
+    return [(one.request.method, one.request.path, b"".join(one.pieces)) for one in whole], refusal
 
 
 @st.composite
@@ -78,17 +56,5 @@ def test_spoilt_requests_are_read_or_refused(pipeline, data):
     whole, refusal = read([spoilt])
     assert read(data.draw(in_pieces(spoilt)))[0] == whole
     if refusal:
-        assert 400 <= refusal.status < 500
+        assert 400 <= refusal.status < 500 or (refusal.status, "coding" in refusal.message) == (501, True)
         assert "callback" not in refusal.message  # how httptools reports an exception of ours
-
-
-@given(requests(), st.data())
-def test_a_repeated_head_is_read_as_a_new_one_would_be(request, data):
-    """Each piece comes alone, as a whole request would. The others are spoilt, or have other last bytes."""
-    text = (
-        data.draw(st.sampled_from([b"", b"\r\n"])) + request[1] + data.draw(st.sampled_from([b"", b"\r\n"]))
-    )
-    refilled = st.binary(min_size=1, max_size=9).map(lambda end: text[: -len(end)] + end)
-    pieces = [text, *data.draw(st.lists(st.just(text) | refilled | changed_bytes(text), max_size=4))]
-    (apart, refusal), (together, due_refusal) = read(pieces), read([b"".join(pieces)])
-    assert (apart, bool(refusal)) == (together, bool(due_refusal))

@@ -19,6 +19,7 @@ from handrail.protocols.grpc.infer import parse_infer, render_infer
 from handrail.protocols.grpc.wire import decode, encode
 from handrail.schemas.messages import message_class
 from handrail.server.application import build_application
+from handrail.server.asgi import AsgiApplication
 from handrail.wire import codec
 from handrail.wire.frames import Batch
 from tests.support import mutations
@@ -49,7 +50,7 @@ class Mirror(InventedModel):
 
 MIRROR = Mirror(signature(*(spec(name, name, -1, -1, optional=True) for name in DATATYPES)))
 REPOSITORY = InventedRepository(MIRROR, Mirror(signature(spec("X", "INT16", -1, 2)), name="single"))
-APPLICATION = build_application(Catalog(REPOSITORY), REPOSITORY)
+APPLICATION = AsgiApplication(build_application(Catalog(REPOSITORY), REPOSITORY).everything)
 
 
 @st.composite

@@ -15,7 +15,7 @@ from handrail.core.requests import GenerationRequest, HandlerRequest, Media, Mes
 from handrail.core.streams import stream
 from handrail.inputs.json_text import parse_json
 from handrail.server.application import build_application
-from handrail.server.direct import post_directly
+from handrail.server.asgi import post_directly
 from handrail.settings.options import Settings
 
 
@@ -86,7 +86,7 @@ async def _answer(
     else:
         path = f"/v2/models/{name}/infer" if model.info.kind is ModelKind.TRITON else "/"
         application = build_application(manager.catalog, manager.repository, limits=limits)
-        yield await post_directly(application, path, request)
+        yield await post_directly(application.everything, path, request)
 
 
 async def _call_handler(model: Model, body: bytes) -> AsyncGenerator[str, None]:

@@ -17,9 +17,10 @@ from handrail.core.manager import ModelManager
 from handrail.core.model import Catalog, ModelKind
 from handrail.server.allocator import reuse_large_buffers
 from handrail.server.application import build_application
-from handrail.server.gate import Gate
+from handrail.server.connections import ClientTimeouts, ConnectionLimit, raise_open_file_limit
 from handrail.server.grpc_listener import GrpcListener
-from handrail.server.listener import HttpListener, Listener, ListenerGroup
+from handrail.server.http.connection import HttpConnection
+from handrail.server.listener import Listener, ListenerGroup, TcpListener
 from handrail.server.port import Port
 from handrail.server.tls import Tls, load_tls
 from handrail.settings.options import (
@@ -129,15 +130,16 @@ def _build_listener(
         limits=limits,
         header_pattern=options.http_header_pattern,
         allows_metrics=options.allows_metrics,
+        access=options.access,
+        logs_requests=options.logs_requests,
     )
     access, logs_requests, metrics = options.access, options.logs_requests, application.metrics
-    gate = partial(Gate, access=access, counts=metrics.http, logs_requests=logs_requests)
-    context = ports.tls.context if ports.tls else None
+    limit, context = ConnectionLimit(raise_open_file_limit()), ports.tls.context if ports.tls else None
     listeners: list[Listener] = []
-    if ports.http:
-        listeners.append(HttpListener(ports.http, gate(application.everything), context))
-    if ports.metrics:
-        listeners.append(HttpListener(ports.metrics, gate(application.metrics_only), context))
+    for port, service in ((ports.http, application.everything), (ports.metrics, application.metrics_only)):
+        if port:
+            connect = partial(HttpConnection, service, application.capacity.answers, ClientTimeouts())
+            listeners.append(TcpListener(port, connect, limit, context))
     if ports.grpc:  # last, as it alone would have to be stopped if a later one failed to open
         listeners.append(
             GrpcListener(

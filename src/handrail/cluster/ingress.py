@@ -13,7 +13,7 @@ from handrail.cluster.ports import keep_to_loopback
 from handrail.cluster.units import INGRESS, Layout
 from handrail.core.limits import RequestLimits
 from handrail.server.application import build_application
-from handrail.server.gate import Gate
+from handrail.server.asgi import AsgiApplication
 from handrail.settings.declarations.server import KEY_VARIABLE
 from handrail.settings.options import AccessOptions
 
@@ -38,17 +38,17 @@ class Ingress:
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         options, front = self._options, self._front
+        # A key that is set on this node, but not where the application was built, must not be overlooked.
+        keys = options.access.api_keys or tuple(os.environ.get(KEY_VARIABLE, "").split())
         application = build_application(
             front.catalog,
             front.repository,
             limits=options.limits,
             header_pattern=options.header_pattern,
             allows_metrics=options.allows_metrics,
+            access=replace(options.access, api_keys=keys),
         )
-        # A key that is set on this node, but not where the application was built, must not be overlooked.
-        keys = options.access.api_keys or tuple(os.environ.get(KEY_VARIABLE, "").split())
-        access, counts = replace(options.access, api_keys=keys), application.metrics.http
-        return _BehindProxy(Gate(application, access, counts))
+        return _BehindProxy(AsgiApplication(application.everything))
 
 
 class _BehindProxy:

@@ -82,10 +82,14 @@ class EventQueue:
             self._backlog.remove(self, weight_bytes)
         return item
 
-    async def close(self) -> None:
-        """Let go of what is unread, and wait for the work, which has been cancelled, to clean up."""
+    def discard(self) -> None:
+        """Nothing more will be read."""
         self._backlog.forget(self)
         self.drop(cancelled_error())
+
+    async def close(self) -> None:
+        """Also wait for the work, which has been cancelled, to clean up."""
+        self.discard()
         if not self._has_ended:
             await self._next_arrival()
 

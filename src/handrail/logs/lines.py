@@ -7,7 +7,8 @@ import re
 import select
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import datetime, timezone
 
@@ -21,6 +22,15 @@ open_request: ContextVar[list[bytes]] = ContextVar("open_request")
 _STEERING = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 _writing = threading.Lock()  # a long line is several writes, and must not be cut by another
+
+
+@contextmanager
+def logged_as(request_id: bytes) -> Iterator[None]:
+    previous = open_request.set([request_id])
+    try:
+        yield
+    finally:
+        open_request.reset(previous)
 
 
 def defuse(text: str) -> str:

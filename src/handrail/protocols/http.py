@@ -1,24 +1,21 @@
-"""What the HTTP protocols share: errors as responses, JSON bodies and server-sent events."""
+"""What the HTTP protocols share: requests, routes, errors as responses, and server-sent events."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
-from handrail.core.errors import ErrorCode, HandrailError, internal_error
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
+from handrail.core.model import Cancel
 
-logger = logging.getLogger("handrail")
-
-Endpoint = Callable[[Request], Awaitable[Response]]
 Json = dict[str, Any]
+HeaderList = list[tuple[bytes, bytes]]  # the names are in lower case
 
 KEEP_ALIVE_S = 15.0  # proxies commonly close a connection that has been silent for 30 or 60
 
@@ -43,8 +40,27 @@ def body_too_large(max_bytes: int, subject: str = "body") -> HandrailError:
     )
 
 
-class EagerRoute(Route):
-    """Its endpoint may be run with no Task, and calls `become_task` itself before it needs one."""
+class Request:
+    """An endpoint gets it when its body has arrived, or has been refused."""
+
+    path_params: dict[str, str]
+    limits: RequestLimits = DEFAULT_LIMITS
+    content: bytes | HandrailError = b""
+
+    def __init__(
+        self, method: str, path: str, query: bytes, header_list: HeaderList, client: str, server: str
+    ) -> None:
+        """`client` and `server` are the addresses of the connection's ends."""
+        self.method, self.path, self.query = method, path, query
+        self.header_list, self.headers = header_list, dict(header_list)
+        self.client, self.server = client, server
+
+    @property
+    def body(self) -> bytes:
+        """A refusal is raised here, so that each protocol words it in its own shape."""
+        if isinstance(self.content, HandrailError):
+            raise self.content
+        return self.content
 
 
 class PlainResponse(Response):
@@ -53,10 +69,6 @@ class PlainResponse(Response):
     def __init__(self, body: bytes, content_type: bytes, status: int = 200) -> None:
         self.body, self.status_code = body, status
         self.raw_headers = [(b"content-length", b"%d" % len(body)), (b"content-type", content_type)]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        await send({"type": "http.response.body", "body": self.body})
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -79,21 +91,39 @@ def render_error(error: HandrailError) -> Response:
     return error_response(error.message, status_of(error))
 
 
-def guarded(endpoint: Endpoint, render: Callable[[HandrailError], Response]) -> Endpoint:
-    """Answer every failure in the protocol's own shape. An unexpected one is described only in the log."""
+def error_event(error: HandrailError) -> bytes:
+    """For a stream whose status has gone out."""
+    return msgspec.json.encode({"error": printable(error.message)})
 
-    async def guarded_endpoint(request: Request) -> Response:
-        try:
-            return await endpoint(request)
-        except HandrailError as error:
-            return render(error)
-        except ClientDisconnect:
-            return render(HandrailError("The connection closed before the body was complete."))
-        except Exception:
-            logger.exception("A request failed inside Handrail.")
-            return render(internal_error())
 
-    return guarded_endpoint
+class Responder(Protocol):
+    """The way back to one request's client. Whatever comes after the first answer is dropped."""
+
+    def respond(self, response: Response) -> None: ...
+
+    def fail(self, error: Exception) -> None:
+        """Answer in the route's own shape. An unexpected error is described only in the log."""
+
+    def defer(self, work: Callable[..., Awaitable[Response]], /, *arguments: object) -> None:
+        """Answer with what this returns or raises, in a task that is cancelled if the client goes."""
+
+
+# It answers now or from a later callback, and may raise instead. What it returns is called when the request
+# ends, whether with its answer or with its client's going.
+Endpoint = Callable[[Request, Responder], Cancel | None]
+AsyncEndpoint = Callable[[Request], Awaitable[Response]]
+
+
+def deferred(endpoint: AsyncEndpoint) -> Endpoint:
+    return lambda request, responder: responder.defer(endpoint, request)
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    path: str  # with parameters in Starlette's spelling
+    endpoint: Endpoint
+    methods: tuple[str, ...] = ("GET",)
+    render_error: Callable[[HandrailError], Response] = render_error
 
 
 class EventStream(Response):
@@ -114,32 +144,24 @@ class EventStream(Response):
         self._items = items
         self._sources = sources
         self._keeps_alive = keep_alive
-        self._sending = asyncio.Lock()
         self._sent_at = time.monotonic()
         self.status_code = 200
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def play(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         async with AsyncExitStack() as closing:
             for generator in (*self._sources, self._items):
                 closing.push_async_callback(generator.aclose)
-            await send(
-                {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
-            )
             if self._keeps_alive:
-                closing.callback(asyncio.create_task(self._keep_alive(send)).cancel)
+                closing.callback(asyncio.create_task(self._keep_alive(write)).cancel)
             async for item in self._items:
-                await self._send(send, b"data: %s\n\n" % item)
-        await send({"type": "http.response.body"})
+                await write(b"data: %s\n\n" % item)
+                self._sent_at = time.monotonic()
 
-    async def _send(self, send: Send, body: bytes) -> None:
-        async with self._sending:
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-            self._sent_at = time.monotonic()
-
-    async def _keep_alive(self, send: Send) -> None:
+    async def _keep_alive(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         while True:
             if (left_s := self._sent_at + KEEP_ALIVE_S - time.monotonic()) > 0:
                 await asyncio.sleep(left_s)
             else:
-                await self._send(send, b": keep-alive\n\n")
+                await write(b": keep-alive\n\n")
+                self._sent_at = time.monotonic()

@@ -6,13 +6,11 @@ import ipaddress
 import re
 from typing import NamedTuple
 
-from starlette.types import Scope
-
+from handrail.protocols.http import HeaderList, Request
 from handrail.server.playground.files import FILE_PATHS
 from handrail.settings.options import ANY_ORIGIN, AccessOptions
 
 Headers = dict[bytes, bytes]
-HeaderList = list[tuple[bytes, bytes]]
 
 NO_KEY = "This server needs an API key; send it in the header 'Authorization: Bearer KEY'."
 WRONG_KEY = "The API key is wrong."
@@ -99,26 +97,26 @@ class Origins:
         return origin.partition(b"://")[2] == headers.get(b"host") or _host_name(origin) in self._hosts
 
 
-def is_from_browser(scope: Scope, headers: Headers) -> bool:
+def is_from_browser(request: Request) -> bool:
     """Every POST of a page has an Origin. Its GETs may have only the browser's name, or its languages."""
+    headers = request.headers
     return (
         b"origin" in headers
         or b"sec-fetch-site" in headers
         or headers.get(b"user-agent", b"").startswith(b"Mozilla/")
-        or (b"accept-language" in headers and _may_be_disguised_page(scope, headers))
+        or (b"accept-language" in headers and _may_be_disguised_page(request))
     )
 
 
-def _may_be_disguised_page(scope: Scope, headers: Headers) -> bool:
+def _may_be_disguised_page(request: Request) -> bool:
     """Some browsers let a page replace User-Agent, but it cannot remove Accept-Language.
 
     Programs send that too. Node's also send Sec-Fetch-Mode, which a page cannot send without Sec-Fetch-Site.
     Phone apps do not, but they come over the network, where a server with no key is open to all anyway.
     """
-    if scope["method"] not in ("GET", "HEAD") or b"sec-fetch-mode" in headers:
+    if request.method not in ("GET", "HEAD") or b"sec-fetch-mode" in request.headers:
         return False
-    address = (scope.get("server") or ("",))[0]
-    return bool(address == "::1" or address.removeprefix("::ffff:").startswith("127."))
+    return request.server == "::1" or request.server.removeprefix("::ffff:").startswith("127.")
 
 
 def preflight_headers(headers: Headers) -> dict[str, str]:

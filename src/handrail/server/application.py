@@ -1,34 +1,31 @@
-"""Every route, as one ASGI application."""
+"""Every route, with what they share."""
 
 from dataclasses import dataclass
 
-from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
-
+from handrail.core.capacity import Capacity
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.model import Catalog
 from handrail.core.repository import Repository
 from handrail.core.version import __version__
 from handrail.protocols.hf.routes import hf_routes
 from handrail.protocols.hf.status import status_routes
+from handrail.protocols.http import Route, deferred
 from handrail.protocols.kserve.routes import kserve_routes
 from handrail.protocols.openai.routes import openai_routes
-from handrail.server.bodies import LimitBodies
+from handrail.server.exchange import HttpService
+from handrail.server.gate import Gate
 from handrail.server.metrics import Metrics
 from handrail.server.playground.routes import playground_routes
 from handrail.server.routing import Router
+from handrail.settings.options import AccessOptions
 
 
 @dataclass(frozen=True, slots=True)
 class Application:
-    """Whatever serves it is to cancel a request's task when its client goes."""
-
-    everything: ASGIApp
-    metrics_only: ASGIApp  # the same /metrics and nothing else, for a port of its own
+    everything: HttpService
+    metrics_only: HttpService  # the same /metrics and nothing else, for a port of its own
     metrics: Metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.everything(scope, receive, send)
+    capacity: Capacity
 
 
 def build_application(
@@ -38,10 +35,12 @@ def build_application(
     limits: RequestLimits = DEFAULT_LIMITS,
     header_pattern: str | None = None,
     allows_metrics: bool = True,
+    access: AccessOptions | None = None,
+    logs_requests: bool = False,
 ) -> Application:
-    """Without a repository there is nothing under /v2."""
+    """Without a repository there is nothing under /v2. Without `access`, no request is checked or counted."""
     metrics = Metrics(catalog, repository)
-    metrics_routes = [Route("/metrics", metrics.report)] if allows_metrics else []
+    metrics_routes = [Route("/metrics", deferred(metrics.report))] if allows_metrics else []
     routes = [
         *(kserve_routes(repository, header_pattern) if repository is not None else []),
         *hf_routes(catalog, metrics.count_returned_error),
@@ -50,4 +49,7 @@ def build_application(
         *metrics_routes,
         *playground_routes(catalog, limits),
     ]
-    return Application(LimitBodies(Router(routes), limits), Router(metrics_routes), metrics)
+    capacity = Capacity(limits.max_body_bytes)
+    gate = Gate(access, metrics.http, logs_requests=logs_requests) if access else None
+    services = (HttpService(Router(some), limits, capacity.bodies, gate) for some in (routes, metrics_routes))
+    return Application(next(services), next(services), metrics, capacity)

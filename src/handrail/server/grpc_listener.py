@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from handrail.core.capacity import MAX_OPEN_BODIES, MIN_SHARED_BYTES
 from handrail.core.repository import Repository
 from handrail.protocols.kserve.headers import compile_header_pattern
-from handrail.server.bodies import MAX_OPEN_BODIES, MIN_OPEN_BYTES
-from handrail.server.http.connection import Patience
+from handrail.server.connections import ClientTimeouts
 from handrail.server.port import Port
 from handrail.server.records import RequestCounts
 from handrail.server.tls import Tls
@@ -30,7 +30,7 @@ class GrpcListener:
         tls: Tls | None,
         logs_requests: bool,
         max_message_bytes: int,
-        patience: Patience | None = None,
+        patience: ClientTimeouts | None = None,
     ) -> None:
         self._port = port
         self._repository = repository
@@ -40,7 +40,7 @@ class GrpcListener:
         self._tls = tls
         self._logs_requests = logs_requests
         self._max_message_bytes = max_message_bytes
-        self._patience = patience or Patience()
+        self._patience = patience or ClientTimeouts()
         self._draining = asyncio.Event()
         self._aborting = asyncio.Event()
 
@@ -53,7 +53,7 @@ class GrpcListener:
             from handrail.protocols.grpc.service import InferenceService
             from handrail.server.grpc_gate import GrpcGate
 
-            allowance = Allowance(max(MAX_OPEN_BODIES * self._max_message_bytes, MIN_OPEN_BYTES))
+            allowance = Allowance(max(MAX_OPEN_BODIES * self._max_message_bytes, MIN_SHARED_BYTES))
             self._service = InferenceService(
                 self._repository, self._header_pattern, allowance, hides_key=bool(self._access.api_keys)
             )

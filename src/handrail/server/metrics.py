@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
-from starlette.requests import Request
 from starlette.responses import Response
 
 from handrail.core.model import Catalog, ModelKind
 from handrail.core.repository import Repository
+from handrail.protocols.http import Request
 from handrail.server.model_metrics import ModelMetrics
 from handrail.server.records import RequestCounts
 from handrail.server.triton_metrics import render_triton_metrics

@@ -42,7 +42,8 @@ class Port:
     def listen(self) -> None:
         """This can fail too: any number of sockets may bind to a port on which none listens yet."""
         with self._explaining_errors():
-            self.socket.listen()
+            self.socket.listen(socket.SOMAXCONN)
+        self.socket.setblocking(False)
 
     def in_use_error(self) -> HandrailError:
         return HandrailError(f"Port {self._number} is in use; choose another with {self._number_flag}.")

@@ -10,6 +10,7 @@ from handrail.core.model import Activity, Catalog, ModelInfo, ModelKind, ModelsB
 from handrail.core.signature import Signature, TensorSpec
 from handrail.core.statistics import Statistics
 from handrail.server.application import build_application
+from handrail.server.asgi import AsgiApplication
 from tests.unit.protocols.scripted import ScriptedModel
 
 
@@ -53,7 +54,9 @@ class InventedRepository(ModelsByName):
 
 @contextmanager
 def client_of(repository, **options):
-    client = TestClient(build_application(Catalog(repository), repository, **options))
+    client = TestClient(
+        AsgiApplication(build_application(Catalog(repository), repository, **options).everything)
+    )
     try:
         yield client
     finally:

@@ -9,6 +9,7 @@ from handrail.core.events import Accepted, Finished, FinishReason, Text, Token
 from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelState
 from handrail.core.streams import GeneratorModel
 from handrail.server.application import build_application
+from handrail.server.asgi import AsgiApplication
 
 FOREVER = object()
 USER = [{"role": "user", "content": "Hi"}]
@@ -56,7 +57,7 @@ class ScriptedModel(GeneratorModel):
 @contextmanager
 def http_client(*models):
     """It sends no lifespan events, since the server sends none."""
-    client = TestClient(build_application(Catalog(models)))
+    client = TestClient(AsgiApplication(build_application(Catalog(models)).everything))
     try:
         yield client
     finally:

@@ -9,6 +9,7 @@ from handrail.core.events import TensorFault, TensorResult
 from handrail.core.model import Catalog
 from handrail.core.tensors import Tensor, pack_strings
 from handrail.server.application import build_application
+from handrail.server.asgi import AsgiApplication
 from tests.unit.protocols.invented import InventedModel, InventedRepository, post, signature, spec
 from tests.unit.protocols.scripted import FOREVER
 
@@ -136,13 +137,20 @@ def test_a_hang_up_closes_a_silent_model_stream(action, script):
         return {"type": "http.request", "body": body}
 
     async def send(message):
-        sent.append(message)
+        if message.get("body"):
+            sent.append(message)
 
     async def call():
-        scope = {"type": "http", "method": "POST", "path": f"/v2/models/net/{action}", "headers": []}
-        application = build_application(Catalog([]), InventedRepository(model))
+        scope = {
+            "type": "http",
+            "query_string": b"",
+            "method": "POST",
+            "path": f"/v2/models/net/{action}",
+            "headers": [],
+        }
+        application = AsgiApplication(build_application(Catalog([]), InventedRepository(model)).everything)
         answering = asyncio.create_task(application(scope, receive, send))
-        while not (answering.done() or (model.open_streams and len(sent) == 2 * (len(script) - 1))):
+        while not (answering.done() or (model.open_streams and len(sent) == len(script) - 1)):
             await asyncio.sleep(0)
         assert answering.cancel()  # as the connection does
         ended, _ = await asyncio.wait([answering], timeout=30)

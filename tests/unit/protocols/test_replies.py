@@ -13,6 +13,7 @@ from handrail.protocols import http
 from handrail.protocols.generation.replies import collect, merge, repeat
 from handrail.protocols.openai import answers
 from handrail.server.application import build_application
+from handrail.server.asgi import AsgiApplication
 from tests.unit.protocols.scripted import FOREVER, USER, ScriptedModel, finished, post, token
 
 PAIR = [GenerationRequest("a"), GenerationRequest("b")]
@@ -63,7 +64,9 @@ def test_a_hang_up_cancels_every_generation(path, body, count):
 
     async def hang_up():
         scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
-        answering = asyncio.create_task(build_application(Catalog([model]))(scope, receive, send))
+        answering = asyncio.create_task(
+            AsgiApplication(build_application(Catalog([model])).everything)(scope, receive, send)
+        )
         while model.open_streams < count and not answering.done():
             await asyncio.sleep(0)
         assert answering.cancel()  # as the connection does
@@ -99,7 +102,9 @@ def test_a_stream_that_waits_is_kept_alive(monkeypatch, path, body, before, afte
 
     async def tasks_left():
         scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
-        await asyncio.wait_for(build_application(Catalog([model]))(scope, receive, send), 30)
+        await asyncio.wait_for(
+            AsgiApplication(build_application(Catalog([model])).everything)(scope, receive, send), 30
+        )
         await asyncio.sleep(0)
         return len(asyncio.all_tasks()) - 1
 

@@ -5,10 +5,15 @@ import re
 
 import pytest
 from starlette.responses import Response
-from starlette.routing import Route, Router
 
+from handrail.core.capacity import BodyBudget
+from handrail.core.limits import DEFAULT_LIMITS
+from handrail.protocols.http import Route, deferred
+from handrail.server.asgi import AsgiApplication
+from handrail.server.exchange import HttpService
 from handrail.server.gate import Gate
 from handrail.server.records import RequestCounts
+from handrail.server.routing import Router
 from handrail.settings.options import AccessOptions
 
 BROWSER = {"user-agent": "Mozilla/5.0"}
@@ -22,14 +27,19 @@ async def fail(request):
     raise RuntimeError("at /secret/path")
 
 
-APP = Router(
-    [Route("/models/{name}", succeed, methods=["GET", "POST"]), Route("/fail", fail, methods=["POST"])]
+ROUTER = Router(
+    [Route("/models/{name}", deferred(succeed), ("GET", "POST")), Route("/fail", deferred(fail), ("POST",))]
 )
 
 
-def call(headers=None, method="POST", path="/models/m", counts=None, app=APP, address="127.0.0.1", **access):
+def call(
+    headers=None, method="POST", path="/models/m", counts=None, leaves=False, address="127.0.0.1", **access
+):
     """Returns the status, the headers and the body."""
     sent = []
+
+    async def receive():
+        return {"type": "http.disconnect" if leaves else "http.request"}
 
     async def send(message):
         sent.append(message)
@@ -37,7 +47,10 @@ def call(headers=None, method="POST", path="/models/m", counts=None, app=APP, ad
     pairs = [(k.encode(), v.encode()) for k, v in ({"host": "127.0.0.1:8000"} | (headers or {})).items()]
     scope = {"type": "http", "method": method, "path": path, "headers": pairs, "query_string": b""}
     scope["server"] = (address, 8000)
-    asyncio.run(Gate(app, AccessOptions(**access), counts or RequestCounts("http", ()))(scope, None, send))
+    gate = Gate(AccessOptions(**access), counts or RequestCounts("http", ()))
+    asyncio.run(
+        AsgiApplication(HttpService(ROUTER, DEFAULT_LIMITS, BodyBudget(1), gate))(scope, receive, send)
+    )
     if not sent:
         return None
     return (
@@ -123,18 +136,16 @@ def test_a_fault_of_ours_is_described_only_in_the_log(caplog):
 
 
 def test_counts_have_a_fixed_set_of_labels():
-    async def abandoned(scope, receive, send): ...
-
     counts = RequestCounts("http", ("method", "route"))
     for word in ("ONE", "TWO"):
         call(path=f"/models/{word}", counts=counts)
         call(path=f"/{word}", method=word, counts=counts)
-    call(app=abandoned, counts=counts)
+    call(leaves=True, counts=counts)
     requests, errors, durations = (
         {tuple(sample.labels.values()): sample.value for sample in family.samples}
         for family in counts.collect()
     )
-    assert errors == {("other", "unmatched", "404"): 2, ("POST", "unmatched", "499"): 1}
+    assert errors == {("other", "unmatched", "404"): 2, ("POST", "/models/{name}", "499"): 1}
     assert requests == errors | {("POST", "/models/{name}", "200"): 2}
     assert durations["POST", "/models/{name}", "200", "+Inf"] == 2
 

@@ -8,33 +8,36 @@ import socket
 import ssl
 import time
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 import trustme
 import uvloop
 from starlette.responses import Response
-from starlette.routing import Route
 
+from handrail.core import capacity
 from handrail.core.limits import RequestLimits
-from handrail.protocols.http import EventStream, guarded, render_error
-from handrail.server import bodies
-from handrail.server.bodies import LimitBodies
+from handrail.protocols.http import EventStream, Route, deferred
+from handrail.server.connections import ClientTimeouts, ConnectionLimit
+from handrail.server.exchange import HttpService
 from handrail.server.grpc_listener import GrpcListener
-from handrail.server.http.connection import Patience
+from handrail.server.http.connection import HttpConnection
 from handrail.server.http.parsing import MAX_BODY_CHUNKS, MAX_HEAD_BYTES
-from handrail.server.listener import HttpListener
+from handrail.server.listener import TcpListener
 from handrail.server.port import Port
 from handrail.server.records import RequestCounts
 from handrail.server.routing import Router
 from handrail.settings.options import AccessOptions
 
 MAX_BODY_BYTES = 2**22
-IMPATIENT = Patience(stall_s=0.2)
-CHUNKED = b"POST /echo HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+IMPATIENT = ClientTimeouts(stall_s=0.2)
+CHUNKED = b"POST /echo HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
 def post(body, *headers, path=b"/echo"):
-    return b"\r\n".join([b"POST %b HTTP/1.1" % path, b"Content-Length: %d" % len(body), *headers, b"", body])
+    return b"\r\n".join(
+        [b"POST %b HTTP/1.1" % path, b"Host: a", b"Content-Length: %d" % len(body), *headers, b"", body]
+    )
 
 
 class Client:
@@ -57,10 +60,9 @@ class Site:
         self.clients = []
 
     async def echo(self, request):
-        return Response(await request.body())
+        return Response(request.body)
 
     async def wait(self, request):
-        await request.body()
         self.began.set()
         try:
             await self.release.wait()
@@ -69,7 +71,7 @@ class Site:
         return Response(b"released")
 
     async def split(self, request):
-        return Response(headers={"note": (await request.body()).decode()})
+        return Response(headers={"note": request.body.decode()})
 
     async def flood(self, request):
         async def items():
@@ -82,14 +84,7 @@ class Site:
         return EventStream(items())
 
     async def large(self, request):
-        async def respond(scope, receive, send):
-            try:
-                await Response(bytes(2**25))(scope, receive, send)
-            except asyncio.CancelledError:
-                self.ended.set()
-                raise
-
-        return respond
+        return Response(bytes(2**25))
 
     async def connect(self, first=b""):
         self.clients.append(client := Client(*await asyncio.open_connection(*self.address, ssl=self.trust)))
@@ -109,15 +104,17 @@ def tls_contexts():
 
 
 @asynccontextmanager
-async def served(patience, deadline_s, has_tls):
+async def served(timeouts, deadline_s, has_tls, max_connections):
     site = Site()
     tls, site.trust = tls_contexts() if has_tls else (None, None)
     endpoints = (site.echo, site.wait, site.split, site.flood, site.large)
-    routes = [Route(f"/{one.__name__}", guarded(one, render_error), methods=["POST"]) for one in endpoints]
+    routes = [Route(f"/{one.__name__}", deferred(one), ("POST",)) for one in endpoints]
     port = Port("127.0.0.1", 0, host_flag="--host", number_flag="--port")
     port.bind()
-    application = LimitBodies(Router(routes), RequestLimits(max_body_bytes=MAX_BODY_BYTES))
-    site.listener, site.address = HttpListener(port, application, tls, patience), port.socket.getsockname()
+    site.capacity, site.limit = capacity.Capacity(MAX_BODY_BYTES), ConnectionLimit(max_connections)
+    service = HttpService(Router(routes), RequestLimits(max_body_bytes=MAX_BODY_BYTES), site.capacity.bodies)
+    connect = partial(HttpConnection, service, site.capacity.answers, timeouts or ClientTimeouts())
+    site.listener, site.address = TcpListener(port, connect, site.limit, tls), port.socket.getsockname()
     await site.listener.open()
     site.serving = asyncio.create_task(site.listener.serve())
     async with asyncio.timeout(deadline_s):
@@ -130,14 +127,21 @@ async def served(patience, deadline_s, has_tls):
                 client.writer.transport.abort()
             site.listener.drain()
             await site.serving
+    assert (site.capacity.bodies.held_bytes, site.capacity.answers.held_bytes) == (0, 0)
+    assert (site.limit.open, site.limit.idle) == (set(), {})
 
 
-def on_site(patience=None, run=uvloop.run, deadline_s=30, has_tls=False):
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.005)
+
+
+def on_site(timeouts=None, run=uvloop.run, deadline_s=30, has_tls=False, max_connections=100):
     """Runs the test's coroutine beside a listener, which must still be well afterwards."""
 
     def decorate(scenario):
         async def beside_listener():
-            async with served(patience, deadline_s, has_tls) as site:
+            async with served(timeouts, deadline_s, has_tls, max_connections) as site:
                 await scenario(site)
 
         run(beside_listener())
@@ -201,12 +205,19 @@ def padded_head(size):
         (post(bytes(MAX_BODY_BYTES + 1))[:100], 413, b"limit"),
         (CHUNKED + b"%x\r\n%b" % (MAX_BODY_BYTES + 1, bytes(MAX_BODY_BYTES + 1)), 413, b"limit"),
         (post(b"a").replace(b": 1", b": " + b"0" * 5000 + b"1"), 200, b"a"),
+        (post(b"a").replace(b"Host: a\r\n", b""), 400, b"needs a Host header"),
+        (post(b"a").replace(b"1.1\r\nHost: a", b"1.0"), 200, b"a"),
+        (post(b"a").replace(b"Host: a", b"Host:"), 200, b"a"),
+        (post(b"a").replace(b"Host: a", b"Host: [::1]:80 "), 200, b"a"),
+        (post(b"a").replace(b"Host: a", b"Host: a/b"), 400, b"not a host's name"),
+        (post(b"a", b"Host: b"), 400, b"more than one Host"),
+        (CHUNKED.replace(b"chunked", b"gzip, chunked") + b"0\r\n\r\n", 501, b"Content-Encoding"),
         (CHUNKED + b"zz\r\n", 400, b"not valid HTTP"),
         (post(b"a", b"Transfer-Encoding: chunked"), 400, b"not valid HTTP"),
         (post(b"a", b"Content-Length: 2"), 400, b"not valid HTTP"),
         (b"\x16\x03\x01\x02\x00", 400, b"not valid HTTP"),
-        (b"CONNECT here:1 HTTP/1.1\r\n\r\n", 405, b"not a proxy"),
-        (b"GET /echo HTTP/1.1\r\n\r\n", 405, b"Method Not Allowed: GET /echo"),
+        (b"CONNECT here:1 HTTP/1.1\r\nHost: a\r\n\r\n", 405, b"not a proxy"),
+        (b"GET /echo HTTP/1.1\r\nHost: a\r\n\r\n", 405, b"Method Not Allowed: GET /echo"),
         (post(b"a\r\nb: c", path=b"/split"), 500, b"the server's log"),
     ],
     ids=lambda value: str(value) if isinstance(value, int) else "",
@@ -238,7 +249,7 @@ def test_a_body_that_is_held_back_is_asked_for_only_if_it_is_wanted():
 def test_head_has_no_body_and_http_1_0_has_no_chunks():
     @on_site()
     async def _(site):
-        client = await site.connect(b"HEAD /none HTTP/1.1\r\n\r\nPOST /flood HTTP/1.0\r\n\r\n")
+        client = await site.connect(b"HEAD /none HTTP/1.1\r\nHost: a\r\n\r\nPOST /flood HTTP/1.0\r\n\r\n")
         assert (await client.head()).startswith(b"HTTP/1.1 404")
         assert (await client.head()).startswith(b"HTTP/1.1 200")
         assert await client.reader.readexactly(6) == b"data: "
@@ -260,7 +271,7 @@ def test_a_hang_up_cancels_the_request():
         await site.ended.wait()
 
 
-@pytest.mark.parametrize("sent", [b"POST /echo HTTP/1.1\r\nA: ", post(bytes(10_000))[:100]])
+@pytest.mark.parametrize("sent", [b"POST /echo HTTP/1.1\r\nHost: a\r\nA: ", post(bytes(10_000))[:100]])
 def test_a_sender_that_trickles_is_cut_off(sent):
     @on_site(IMPATIENT)
     async def _(site):
@@ -293,7 +304,68 @@ def test_a_reader_that_stops_in_a_large_answer_is_cut_off_under_tls_too():
     @on_site(IMPATIENT, has_tls=True)
     async def _(site):
         await site.connect(post(b"", path=b"/large"))
-        await site.ended.wait()
+        await until(lambda: site.capacity.answers.held_bytes)
+        await until(lambda: not site.limit.open)
+
+
+def test_past_the_bound_on_unread_answers_only_clients_that_have_stopped_reading_are_cut_off(monkeypatch):
+    monkeypatch.setattr(capacity, "MIN_SHARED_BYTES", 2**26)  # two answers
+
+    @on_site()
+    async def _(site):
+        reader, *stopped = [await site.connect(post(b"", path=b"/large")) for _ in range(5)]
+        await reader.head()
+        await until(lambda: site.capacity.answers.held_bytes == 5 * 2**25)
+        unread_bytes = 2**25
+        while site.capacity.answers.held_bytes > 2**26:
+            unread_bytes -= len(await reader.reader.readexactly(2**17))
+            await asyncio.sleep(0.005)
+        assert await reader.reader.readexactly(unread_bytes) == bytes(unread_bytes)
+        answers = await asyncio.gather(*(client.answer() for client in stopped), return_exceptions=True)
+        assert [isinstance(answer, tuple) for answer in answers] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_at_the_bound_on_connections_the_oldest_idle_one_goes(has_tls, caplog):
+    @on_site(has_tls=has_tls, max_connections=4)
+    async def _(site):
+        busy = await site.connect(post(b"", path=b"/wait"))
+        await site.began.wait()
+        used = await site.connect()
+        silent, silent_writer = await asyncio.open_connection(*site.address)  # under TLS, with no handshake
+        halfway = await site.connect(post(b"body")[:-1])
+        used.send(post(b"a"))
+        await used.answer()
+        for gone in (silent, halfway.reader):
+            assert await (await site.connect(post(b"new"))).answer() == (200, b"new")
+            assert await gone.read() == b""
+        silent_writer.close()
+        used.send(post(b"b"))
+        site.release.set()
+        assert [await used.answer(), await busy.answer()] == [(200, b"b"), (200, b"released")]
+
+    assert caplog.text.count("4 connections are open, which is the limit") == 1
+
+
+def test_with_no_idle_connection_a_new_one_is_closed():
+    @on_site(max_connections=1)
+    async def _(site):
+        busy = await site.connect(post(b"", path=b"/wait"))
+        await site.began.wait()
+        assert await (await site.connect()).reader.read() == b""
+        site.release.set()
+        assert await busy.answer() == (200, b"released")
+
+
+def test_an_http_1_0_request_is_sent_no_100():
+    @on_site()
+    async def _(site):
+        client = await site.connect(
+            b"POST /echo HTTP/1.0\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\na"
+        )
+        await until(lambda: site.capacity.bodies.held_bytes)
+        client.send(b"b")
+        assert await client.answer() == (200, b"ab")
 
 
 def test_under_tls_a_large_answer_comes_whole_and_an_idle_client_does_not_hold_up_a_drain():
@@ -341,8 +413,8 @@ def test_a_grpc_client_that_freezes_is_cut_off(sent):
 
 @pytest.mark.parametrize(("pack", "headers"), [(bytes, []), (gzip.compress, [b"Content-Encoding: gzip"])])
 def test_open_bodies_share_one_budget(monkeypatch, pack, headers):
-    monkeypatch.setattr(bodies, "MIN_OPEN_BYTES", 0)
-    monkeypatch.setattr(bodies, "MAX_OPEN_BODIES", 1)
+    monkeypatch.setattr(capacity, "MIN_SHARED_BYTES", 0)
+    monkeypatch.setattr(capacity, "MAX_OPEN_BODIES", 1)
 
     @on_site()
     async def _(site):

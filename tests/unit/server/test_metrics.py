@@ -7,6 +7,7 @@ from handrail.core.model import Activity, Catalog
 from handrail.core.statistics import Duration, FailureReason
 from handrail.core.upstream import ChangeSeries, MetricKind, Series
 from handrail.server.application import build_application
+from handrail.server.asgi import AsgiApplication
 from tests.unit.protocols.invented import InventedModel, InventedRepository, client_of, signature
 
 
@@ -78,7 +79,7 @@ def test_generate_calls_are_summed_over_a_models_versions():
 
 
 def test_the_metrics_port_serves_nothing_else():
-    client = TestClient(build_application(Catalog([]), InventedRepository()).metrics_only)
+    client = TestClient(AsgiApplication(build_application(Catalog([]), InventedRepository()).metrics_only))
     statuses = [client.get(path).status_code for path in ("/metrics", "/v2", "/health")]
     client.close()
     assert statuses == [200, 404, 404]

@@ -10,7 +10,6 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, inspect
-from starlette.requests import Request
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import (
@@ -31,7 +30,7 @@ from handrail.inputs.generation import (
     TOKEN_ID,
 )
 from handrail.inputs.json_text import as_utf8, check_counts, is_too_deep, parse_json
-from handrail.protocols.bodies import read_body
+from handrail.protocols.http import Request
 from handrail.protocols.offload import MAX_INLINE_BYTES, offload
 
 _T = TypeVar("_T")
@@ -78,7 +77,7 @@ class _LargeBody(dict[str, Any]):
 
 async def read_object(request: Request) -> dict[str, Any]:
     """The body, as a JSON object in which every string can be encoded again. Hand it to `interpret`."""
-    body, max_depth = await read_body(request), request.scope["limits"].max_json_depth
+    body, max_depth = request.body, request.limits.max_json_depth
     data = await offload(len(body), _parse_object, body, max_depth)
     if len(body) > MAX_INLINE_BYTES:
         data = _LargeBody(data)

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from starlette.requests import Request
-
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import RESERVED_NAMES, Catalog, Model, ModelKind
+from handrail.protocols.http import Request
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,12 +3,11 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from starlette.requests import Request
+from starlette.datastructures import QueryParams
 from starlette.responses import Response
-from starlette.routing import Route
 
 from handrail.core.errors import HandrailError
-from handrail.core.model import Catalog, Model, ModelKind
+from handrail.core.model import Cancel, Catalog, Model, ModelKind
 from handrail.protocols.generation.fields import read_object
 from handrail.protocols.generation.names import addressed_model, require_checkpoint, with_model_prefix
 from handrail.protocols.hf.handlers import CountError, call_handler
@@ -18,7 +17,14 @@ from handrail.protocols.hf.tgi.generate import generate, generate_stream
 from handrail.protocols.hf.tgi.requests import is_text
 from handrail.protocols.hf.tgi.tokenize import chat_tokenize, tokenize
 from handrail.protocols.hf.tgi.vertex import predict_instances
-from handrail.protocols.http import EagerRoute, Endpoint, Json, guarded, render_error
+from handrail.protocols.http import (
+    Endpoint,
+    Json,
+    Request,
+    Responder,
+    Route,
+    deferred,
+)
 from handrail.protocols.openai import answers as openai_answers
 from handrail.protocols.openai.chat import answer_chat
 from handrail.protocols.openai.completions import answer_completion
@@ -37,26 +43,29 @@ _TGI_ANSWERS: dict[str, _Answer] = {
 def hf_routes(catalog: Catalog, count_error: CountError) -> list[Route]:
     roots = ("/models/{name}", *with_model_prefix("/"), *with_model_prefix("/predict"))
     predict = partial(_predict, catalog, count_error)
-    table: list[tuple[type[Route], tuple[str, ...], Endpoint]] = [
-        (EagerRoute, roots, partial(predict, _answer_inputs)),
-        (EagerRoute, with_model_prefix("/invocations"), partial(predict, _answer_invocation)),
+    table: list[tuple[tuple[str, ...], Endpoint]] = [
+        (roots, partial(predict, _answer_inputs)),
+        (with_model_prefix("/invocations"), partial(predict, _answer_invocation)),
         *(
-            (Route, with_model_prefix(path), partial(_call_tgi, catalog, one))
+            (with_model_prefix(path), deferred(partial(_call_tgi, catalog, one)))
             for path, one in _TGI_ANSWERS.items()
         ),
     ]
-    return [
-        kind(path, guarded(endpoint, render_error), methods=["POST"])
-        for kind, paths, endpoint in table
-        for path in paths
-    ]
+    return [Route(path, endpoint, ("POST",)) for paths, endpoint in table for path in paths]
 
 
-async def _predict(catalog: Catalog, count_error: CountError, answer: _Answer, request: Request) -> Response:
+def _predict(
+    catalog: Catalog, count_error: CountError, answer: _Answer, request: Request, responder: Responder
+) -> Cancel | None:
     model = addressed_model(catalog, request)
     if model.info.kind is ModelKind.HANDLER:
-        return await call_handler(model, request, count_error)
-    return await answer(require_checkpoint(model), await _read_body(request))
+        return call_handler(model, request, responder, count_error)
+    responder.defer(_call_checkpoint, require_checkpoint(model), answer, request)
+    return None
+
+
+async def _call_checkpoint(model: Model, answer: _Answer, request: Request) -> Response:
+    return await answer(model, await _read_body(request))
 
 
 async def _call_tgi(catalog: Catalog, answer: _Answer, request: Request) -> Response:
@@ -68,7 +77,7 @@ async def _call_tgi(catalog: Catalog, answer: _Answer, request: Request) -> Resp
 
 
 async def _read_body(request: Request) -> Json:
-    if request.query_params:
+    if QueryParams(request.query):
         raise HandrailError("The engine reads options from 'parameters' in the body, not from the URL.")
     data = await read_object(request)
     # These speak to the proxy in front of a hosted endpoint. Here a request waits for its model anyway.

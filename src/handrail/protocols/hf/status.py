@@ -1,14 +1,12 @@
 """Whether models can answer, and what they are. These routes serve every kind of model."""
 
-from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_CHOICES, MAX_GENERATIONS, MAX_STOP_STRINGS, MAX_TOP_TOKENS
 from handrail.core.model import Catalog, Model, ModelKind, ModelState
 from handrail.protocols.generation.names import addressed_model, with_model_prefix
-from handrail.protocols.http import guarded, json_response, render_error
+from handrail.protocols.http import Request, Route, deferred, json_response
 
 _TGI_LIMITS = {
     "max_best_of": MAX_CHOICES,
@@ -44,6 +42,6 @@ def status_routes(catalog: Catalog, version: str) -> list[Route]:
 
     probes = ("/", *with_model_prefix("/health"), *with_model_prefix("/ping"))
     return [
-        *(Route(path, guarded(health, render_error)) for path in probes),
-        *(Route(path, guarded(info, render_error)) for path in with_model_prefix("/info")),
+        *(Route(path, deferred(health)) for path in probes),
+        *(Route(path, deferred(info)) for path in with_model_prefix("/info")),
     ]

@@ -1,30 +1,26 @@
 """The endpoints that run a model: infer, generate and generate_stream."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
-import msgspec
-from starlette.requests import Request
 from starlette.responses import Response
 
-from handrail.core.errors import ErrorCode, HandrailError, internal_error
+from handrail.core.errors import ErrorCode, HandrailError, reportable
 from handrail.core.events import Event, TensorFault, TensorResult
+from handrail.core.model import Cancel
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import TensorRequest
-from handrail.core.streams import ask, stream
-from handrail.protocols.bodies import read_body
-from handrail.protocols.http import EventStream, error_response, printable
+from handrail.core.streams import ask, no_answer, stream
+from handrail.protocols.http import EventStream, Request, Responder, error_event, error_response
 from handrail.protocols.kserve import bodies
 from handrail.protocols.kserve.classes import classify
 from handrail.protocols.kserve.compression import choose_encoding, compress
 from handrail.protocols.kserve.documents import parse_version, signature_of
 from handrail.protocols.kserve.flat_bodies import parse_generate, render_generate
 from handrail.protocols.kserve.headers import compile_header_pattern, forward_headers
-
-logger = logging.getLogger("handrail")
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -35,10 +31,8 @@ _MAX_INLINE_BYTES = 2**18  # converting or compressing this much takes a few mil
 
 
 def addressed_version(request: Request) -> tuple[str, int | None]:
-    parameters = request.scope["path_params"]
-    return parameters.get("name", ""), parse_version(
-        parameters["version"]
-    ) if "version" in parameters else None
+    version = request.path_params.get("version")
+    return request.path_params.get("name", ""), None if version is None else parse_version(version)
 
 
 class Inference:
@@ -46,28 +40,29 @@ class Inference:
         self._repository = repository
         self._header_pattern = compile_header_pattern(header_pattern)
 
-    async def infer(self, request: Request) -> Response:
-        """The busiest route, so a small and plain request skips every call that it can."""
-        body, headers = await read_body(request), dict(request.scope["headers"])
-        declared, max_depth = headers.get(_JSON_LENGTH_HEADER), request.scope["limits"].max_json_depth
-        json_bytes = bodies.count_json_bytes(body, declared)
+    def infer(self, request: Request, responder: Responder) -> Cancel | None:
+        body = request.body
+        json_bytes = bodies.count_json_bytes(body, request.headers.get(_JSON_LENGTH_HEADER))
         model = self._find(request)  # an unknown model is reported before a broken body
         if json_bytes is None:
             call = bodies.parse_raw(body, signature_of(model))
         elif json_bytes <= _MAX_INLINE_BYTES:
-            call = bodies.parse_infer(body, json_bytes, max_depth)
+            call = bodies.parse_infer(body, json_bytes, request.limits.max_json_depth)
         else:
-            call = await asyncio.to_thread(bodies.parse_infer, body, json_bytes, max_depth)
-            model = self._find(request)
+            responder.defer(self._infer_large, request, json_bytes)
+            return None
+        sink = _InferSink(model, call, _encoding_for(request), responder)
+        return model.submit(self._with_headers(model, call.request, request), sink)
+
+    async def _infer_large(self, request: Request, json_bytes: int) -> Response:
+        call = await asyncio.to_thread(
+            bodies.parse_infer, request.body, json_bytes, request.limits.max_json_depth
+        )
+        model, encoding = self._find(request), _encoding_for(request)
         result = await ask(model, self._with_headers(model, call.request, request), TensorResult)
-        size_bytes = 0
-        for tensor in result.outputs:
-            size_bytes += len(tensor.data)
-        if size_bytes <= _MAX_INLINE_BYTES and not call.class_counts:
-            response = bodies.render_infer(model.info, call, result)
-        else:
-            response = await _render_large(model, call, result, size_bytes)
-        return await _compressed(response, request) if b"accept-encoding" in headers else response
+        return await _convert(
+            _work_bytes(call, result, encoding), _render_infer, model, call, result, encoding
+        )
 
     async def generate(self, request: Request) -> Response:
         model, call = await self._read_generate(request)
@@ -78,7 +73,7 @@ class Inference:
                 message = f"The model '{model.info.name}' sent {count}; use generate_stream for it."
                 return error_response(message, 200)  # Triton's status for this
         response = Response(await _render(model, call, first), media_type="application/json")
-        return await _compressed(response, request)
+        return await _convert(len(response.body), _compress, response, _encoding_for(request))
 
     async def generate_stream(self, request: Request) -> Response:
         model, call = await self._read_generate(request)
@@ -95,7 +90,7 @@ class Inference:
         return EventStream(_relay(model, call, opening, events), events)
 
     async def _read_generate(self, request: Request) -> tuple[TensorModel, TensorRequest]:
-        body, max_depth = await read_body(request), request.scope["limits"].max_json_depth
+        body, max_depth = request.body, request.limits.max_json_depth
         call = await _convert(len(body), parse_generate, body, signature_of(self._find(request)), max_depth)
         model = self._find(request)
         return model, self._with_headers(model, call, request)
@@ -105,17 +100,53 @@ class Inference:
         return self._repository.find(*addressed_version(request))
 
     def _with_headers(self, model: TensorModel, call: TensorRequest, request: Request) -> TensorRequest:
-        pattern = self._header_pattern
-        return forward_headers(call, model.info, request.headers.items(), pattern) if pattern else call
+        if not self._header_pattern:
+            return call
+        headers = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in request.header_list)
+        return forward_headers(call, model.info, headers, self._header_pattern)
 
 
-async def _render_large(
-    model: TensorModel, call: bodies.InferCall, result: TensorResult, size_bytes: int
+@dataclass(slots=True)
+class _InferSink:
+    model: TensorModel
+    call: bodies.InferCall
+    encoding: str | None
+    responder: Responder
+    result: Event | None = None
+
+    def send(self, event: Event) -> None:
+        self.result = event
+
+    def end(self, error: HandrailError | None) -> None:
+        model, call, result, encoding = self.model, self.call, self.result, self.encoding
+        if error or not isinstance(result, TensorResult):
+            self.responder.fail(error or no_answer(model))
+        elif (size_bytes := _work_bytes(call, result, encoding)) > _MAX_INLINE_BYTES:
+            self.responder.defer(_convert, size_bytes, _render_infer, model, call, result, encoding)
+        else:
+            try:
+                response = _render_infer(model, call, result, encoding)
+            except Exception as failure:
+                self.responder.fail(failure)
+            else:
+                self.responder.respond(response)
+
+
+def _work_bytes(call: bodies.InferCall, result: TensorResult, encoding: str | None) -> int:
+    """Those of the outputs that are more than copied."""
+    size_bytes = 0
+    for tensor in result.outputs:
+        if encoding or call.class_counts or not call.wants_binary(tensor):
+            size_bytes += len(tensor.data)
+    return size_bytes
+
+
+def _render_infer(
+    model: TensorModel, call: bodies.InferCall, result: TensorResult, encoding: str | None
 ) -> Response:
     if call.class_counts:
-        result = await _convert(size_bytes, classify, result, call.class_counts, signature_of(model))
-    text_bytes = sum(len(tensor.data) for tensor in result.outputs if not call.wants_binary(tensor))
-    return await _convert(text_bytes, bodies.render_infer, model.info, call, result)
+        result = classify(result, call.class_counts, signature_of(model))
+    return _compress(bodies.render_infer(model.info, call, result), encoding)
 
 
 async def _convert(size_bytes: int, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -125,10 +156,14 @@ async def _convert(size_bytes: int, work: Callable[_P, _T], *args: _P.args, **kw
     return await asyncio.to_thread(work, *args, **kwargs)
 
 
-async def _compressed(response: Response, request: Request) -> Response:
-    accepted = request.headers.get("accept-encoding")
-    if accepted and (encoding := choose_encoding(accepted)):
-        response.body = await _convert(len(response.body), compress, bytes(response.body), encoding)
+def _encoding_for(request: Request) -> str | None:
+    accepted = request.headers.get(b"accept-encoding")
+    return choose_encoding(accepted.decode("latin-1")) if accepted else None
+
+
+def _compress(response: Response, encoding: str | None) -> Response:
+    if encoding:
+        response.body = compress(bytes(response.body), encoding)
         response.headers.update({"content-encoding": encoding, "content-length": str(len(response.body))})
     return response
 
@@ -157,12 +192,5 @@ async def _relay(
         try:
             result = await _next_result(events)
             item = await _render(model, call, result) if result else None
-        except HandrailError as error:
-            item = _error_event(error)
-        except Exception:
-            logger.exception("A request failed inside Handrail.")
-            item = _error_event(internal_error())
-
-
-def _error_event(error: HandrailError) -> bytes:
-    return msgspec.json.encode({"error": printable(error.message)})
+        except Exception as error:
+            item = error_event(reportable(error))

@@ -3,14 +3,19 @@
 from typing import Any, TypeVar
 
 import msgspec
-from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.repository import Repository
-from handrail.protocols.bodies import read_body
-from handrail.protocols.http import EagerRoute, Endpoint, error_response, guarded, json_response, status_of
+from handrail.protocols.http import (
+    AsyncEndpoint,
+    Request,
+    Route,
+    deferred,
+    error_response,
+    json_response,
+    status_of,
+)
 from handrail.protocols.kserve import documents
 from handrail.protocols.kserve.control import load_model, unload_model
 from handrail.protocols.kserve.inference import Inference, addressed_version
@@ -19,6 +24,7 @@ from handrail.protocols.kserve.json_text import parse_document
 _T = TypeVar("_T")
 
 _STATUSES = {ErrorCode.USER_CODE: 500, ErrorCode.UNSUPPORTED: 501}  # where Triton differs from the others
+_MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 
 
 class _IndexQuery(msgspec.Struct):
@@ -33,7 +39,7 @@ def kserve_routes(repository: Repository, header_pattern: str | None) -> list[Ro
     inference = Inference(repository, header_pattern)
     api = _Endpoints(repository)
     return [
-        *_model_routes("/infer", inference.infer, "POST", kind=EagerRoute),
+        *(Route(f"{path}/infer", inference.infer, ("POST",), _render_error) for path in _MODEL_PATHS),
         *_model_routes("/generate", inference.generate, "POST"),
         *_model_routes("/generate_stream", inference.generate_stream, "POST"),
         _route("/v2/health/live", _succeed, "GET"),
@@ -109,7 +115,7 @@ class _Endpoints:
 
 
 async def _read_optional(request: Request, shape: type[_T]) -> _T:
-    return parse_document(await read_body(request) or b"{}", shape, request.scope["limits"].max_json_depth)
+    return parse_document(request.body or b"{}", shape, request.limits.max_json_depth)
 
 
 def _shared_memory_routes(root: str, feature: str) -> list[Route]:
@@ -130,20 +136,19 @@ async def _list_nothing(request: Request) -> Response:
     return json_response([])
 
 
-def _refusal(feature: str) -> Endpoint:
+def _refusal(feature: str) -> AsyncEndpoint:
     async def refuse(request: Request) -> Response:
         raise HandrailError(f"Handrail does not support {feature}.", ErrorCode.UNSUPPORTED)
 
     return refuse
 
 
-def _model_routes(suffix: str, endpoint: Endpoint, *methods: str, kind: type[Route] = Route) -> list[Route]:
-    paths = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
-    return [_route(path + suffix, endpoint, *methods, kind=kind) for path in paths]
+def _model_routes(suffix: str, endpoint: AsyncEndpoint, *methods: str) -> list[Route]:
+    return [_route(path + suffix, endpoint, *methods) for path in _MODEL_PATHS]
 
 
-def _route(path: str, endpoint: Endpoint, *methods: str, kind: type[Route] = Route) -> Route:
-    return kind(path, guarded(endpoint, _render_error), methods=list(methods))
+def _route(path: str, endpoint: AsyncEndpoint, *methods: str) -> Route:
+    return Route(path, deferred(endpoint), methods, _render_error)
 
 
 def _render_error(error: HandrailError) -> Response:

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
-from starlette.requests import Request
 from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -18,7 +17,7 @@ from handrail.core.requests import EmbeddingRequest
 from handrail.core.streams import ask
 from handrail.protocols.generation.fields import NonEmpty, Strict, convert, interpret, read_object
 from handrail.protocols.generation.names import addressed_model, select
-from handrail.protocols.http import json_response
+from handrail.protocols.http import Request, json_response
 from handrail.protocols.offload import offload
 
 

@@ -4,7 +4,6 @@ import time
 from typing import Annotated
 
 from msgspec import Meta
-from starlette.requests import Request
 from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -20,7 +19,7 @@ from handrail.protocols.generation.names import (
     select,
     selections,
 )
-from handrail.protocols.http import Json, json_response
+from handrail.protocols.http import Json, Request, json_response
 from handrail.protocols.openai.embeddings import embeds
 
 

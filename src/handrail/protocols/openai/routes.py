@@ -2,14 +2,12 @@
 
 from functools import partial
 
-from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from handrail.core.model import Catalog
 from handrail.protocols.generation.fields import read_object
 from handrail.protocols.generation.names import checkpoints_for, with_model_prefix
-from handrail.protocols.http import Endpoint, guarded
+from handrail.protocols.http import AsyncEndpoint, Request, Route, deferred
 from handrail.protocols.openai.answers import render_error
 from handrail.protocols.openai.chat import answer_chat
 from handrail.protocols.openai.completions import answer_completion
@@ -25,7 +23,7 @@ def openai_routes(catalog: Catalog) -> list[Route]:
         return await answer_completion(checkpoints_for(catalog, request), await read_object(request))
 
     models = ModelEndpoints(catalog)
-    table: list[tuple[str, tuple[str, ...], Endpoint]] = [
+    table: list[tuple[str, tuple[str, ...], AsyncEndpoint]] = [
         ("POST", with_model_prefix("/v1/chat/completions"), chat),
         ("POST", with_model_prefix("/v1/completions"), complete),
         ("POST", with_model_prefix("/v1/embeddings"), partial(answer_embeddings, catalog)),
@@ -35,7 +33,7 @@ def openai_routes(catalog: Catalog) -> list[Route]:
         ("POST", ("/v1/unload_lora_adapter",), models.unload_adapter),
     ]
     return [
-        Route(path, guarded(endpoint, render_error), methods=[method])
+        Route(path, deferred(endpoint), (method,), render_error)
         for method, paths, endpoint in table
         for path in paths
     ]

@@ -1,183 +1,201 @@
 """One client's connection. Its requests are answered in turn, and it is closed if the client stalls."""
 
 import asyncio
-import logging
-import os
 import socket
-from collections import deque
-from contextlib import suppress
-from dataclasses import dataclass
 
-from starlette.types import ASGIApp, Scope
-
-from handrail.core.eager import EagerRun, become_task
-from handrail.core.errors import internal_error
-from handrail.server.http.exchange import Exchange
-from handrail.server.http.parsing import RefusalError, RequestParser
-from handrail.wire.codec import LARGEST_JOINED_BYTES
-
-logger = logging.getLogger("handrail")
-
-_MAX_PIPELINED = 64
+from handrail.core.capacity import UnreadAnswers
+from handrail.protocols.http import HeaderList, error_response
+from handrail.server.connections import ClientTimeouts, Slot
+from handrail.server.exchange import Exchange, HttpService
+from handrail.server.http.parsing import IncomingRequest, RefusalError, RequestParser
+from handrail.server.http.writer import ResponseWriter, render_head
+from handrail.server.listener import ClientConnection
+from handrail.server.records import choose_request_id
 
 
-@dataclass(frozen=True, slots=True)
-class Patience:
-    # Longer than load balancers and connection pools keep theirs, which is up to ten minutes. If the server
-    # closes first, a request that is already on its way is lost.
-    idle_s: float = 650
-    # For a whole head; for each `progress_bytes` of a body; and for a client that has stopped reading.
-    stall_s: float = 60
-    progress_bytes: int = 2**16
-
-
-class Connection(asyncio.Protocol):
-    """It is among `open_ones` until it is closed and its request has ended."""
-
+class HttpConnection(ClientConnection):
     _transport: asyncio.Transport
+    _parser: RequestParser
+    _writer: ResponseWriter
 
-    def __init__(self, application: ASGIApp, patience: Patience, open_ones: set["Connection"]) -> None:
+    def __init__(
+        self, service: HttpService, answers: UnreadAnswers, timeouts: ClientTimeouts, slot: Slot
+    ) -> None:
         self._loop = asyncio.get_running_loop()
-        self.gone = asyncio.Event()
-        self.has_room = asyncio.Event()
-        self.has_room.set()
-        self._application = application
-        self._patience = patience
-        self._open_ones = open_ones
-        self._parser: RequestParser | None = None  # None: whatever else comes is dropped
-        self._incoming: Exchange | None = None  # its body is being read
-        self._waiting: deque[Exchange] = deque()  # the first is being answered
-        self._run: EagerRun | None = None
-        self._is_in_request = self._is_paused = self._is_lost = False
+        self._service = service
+        self._answers = answers
+        self._timeouts = timeouts
+        self._slot = slot
+        self._current: IncomingRequest | None = None  # until the last of its answer has been written
+        self._exchange: Exchange | None = None  # of that request, while it runs
+        self._has_room = asyncio.Event()
+        self._resumption: asyncio.Handle | None = None
+        self._takes_input = True  # else whatever comes is dropped
+        self._is_paused = self._is_lost = False
+        self._holds_back_body = False  # the client waits for a 100, and has had none
+        self._has_begun_response = self._is_chunked = False
         self._read_since = self._written_since = self._loop.time()
-        self._bytes_read_since = self._unwritten_bytes = 0
+        self._bytes_read_since = 0
+        self._write_progress = (0, 0)
 
     def drain(self) -> None:
-        """Close when the open request has been answered."""
-        if self._waiting:
-            self._waiting[0].keeps_alive = False
-        else:
-            self._hang_up()
+        if self._current:
+            self._current.keeps_alive = False
+        elif not self._transport.is_closing():
+            # TLS would wait half a minute for the client's own farewell, which an idle one never sends.
+            if self._transport.get_extra_info("sslcontext") and not self._transport.get_write_buffer_size():
+                self._slot.shut_down(socket.SHUT_RD)
+            self._transport.close()
 
     def abort(self) -> None:
-        self._transport.abort()
+        self._writer.abort()
 
     # What the event loop calls.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
-        self._open_ones.add(self)
-        client, server = (end and end[:2] for end in map(transport.get_extra_info, ("peername", "sockname")))
-        scheme = "https" if transport.get_extra_info("sslcontext") else "http"
-        self._parser = RequestParser(
-            self, {"type": "http", "scheme": scheme, "client": client, "server": server}
-        )
+        ends = (transport.get_extra_info(name) or ["unknown"] for name in ("peername", "sockname"))
+        self._parser = RequestParser(next(ends)[0], next(ends)[0])
+        self._writer = ResponseWriter(transport, self._answers)
         self._watch()
 
     def data_received(self, data: bytes) -> None:
+        if not self._takes_input:
+            return
+        parser = self._parser
+        self._bytes_read_since += len(data)
+        if not parser.is_in_request:
+            self._read_since, self._bytes_read_since = self._loop.time(), 0
+        elif self._bytes_read_since >= self._timeouts.progress_bytes and self._awaits_body:
+            self._read_since, self._bytes_read_since = self._loop.time(), 0
+            self._slot.mark_idle()
         try:
-            if self._parser:
-                self._parser.feed(data)
+            parser.feed(data)
         except RefusalError as refusal:
+            self._advance()
             self._refuse(refusal)
-        if self._waiting and self._run:
-            self._waiting[0].wake()
-        elif self._waiting:
-            self._answer_next()
-        if self._incoming or self._is_paused or len(self._waiting) > 1:
-            self.read_on()
+        else:
+            self._advance()
 
     def pause_writing(self) -> None:
-        self.has_room.clear()
+        self._writer.is_behind = True
+        if self._resumption:
+            self._resumption.cancel()
 
     def resume_writing(self) -> None:
-        self.has_room.set()
-        self._unwritten_bytes = 0
+        # Not at once: a transport calls this from inside its own writing, which is not safe to enter again.
+        self._resumption = self._loop.call_soon(self._write_on)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._timer.cancel()
+        self._writer.close()
         self._is_lost = True
-        self._give_up()
-        if not self._run:
-            self._leave()
-
-    # What the parser calls.
-
-    def begin_request(self) -> None:
-        self._is_in_request, self._read_since, self._bytes_read_since = True, self._loop.time(), 0
-
-    def take_head(self, scope: Scope, *, keeps_alive: bool) -> None:
-        if len(self._waiting) >= _MAX_PIPELINED:
-            raise RefusalError(429, "Too many requests wait on this connection.")
-        self._incoming = Exchange(scope, self, keeps_alive=keeps_alive)
-        self._waiting.append(self._incoming)
-
-    def take_body(self, piece: bytes) -> None:
-        assert self._incoming
-        self._incoming.add_body(piece)
-        self._bytes_read_since += len(piece)
-        if self._bytes_read_since >= self._patience.progress_bytes and not self._incoming.is_answered:
-            self._read_since, self._bytes_read_since = self._loop.time(), 0
-
-    def end_request(self) -> None:
-        assert self._incoming
-        self._incoming.has_whole_body = True
-        self._incoming, self._is_in_request = None, False
-
-    # What an exchange calls.
-
-    def write(self, head: bytes, body: bytes) -> None:
-        if self._transport.is_closing():
-            return
-        if len(body) <= LARGEST_JOINED_BYTES:
-            self._transport.write(head + body)
+        if self._exchange:
+            self._give_up()
         else:
-            self._transport.write(head)
-            self._transport.write(body)
+            self._slot.release()
 
-    def read_on(self) -> None:
-        """Read, unless what has been read is piling up."""
-        must_wait = len(self._waiting) > 1 or bool(self._incoming and self._incoming.is_full)
-        if must_wait != self._is_paused and not self._transport.is_closing():
-            self._is_paused, self._read_since = must_wait, self._loop.time()
-            (self._transport.pause_reading if must_wait else self._transport.resume_reading)()
+    # The exchange's Output.
 
-    def _answer_next(self, *, is_pipelined: bool = False) -> None:
-        self._run = EagerRun(self._answer(self._waiting[0], is_pipelined))
-        self._run.advance()
+    def begin(self, status: int, headers: HeaderList, body: bytes | None) -> None:
+        current = self._current
+        assert current
+        current.pieces = None  # the rest of a refused body is read: most clients look no sooner for an answer
+        self._is_chunked = body is None and current.is_http_1_1  # else closing ends the body
+        if self._is_chunked:
+            headers.append((b"transfer-encoding", b"chunked"))
+        if self._holds_back_body and not current.is_whole:
+            current.keeps_alive = False  # whether a body follows is now the client's choice
+        if not current.keeps_alive:
+            headers.append((b"connection", b"close"))
+        head = render_head(status, headers)
+        self._has_begun_response = True
+        self._writer.write(head, body if body and current.request.method != "HEAD" else b"")
 
-    async def _answer(self, exchange: Exchange, is_pipelined: bool) -> None:
-        try:
-            if is_pipelined:  # other clients get their turn first
-                await become_task()
-            exchange.offer_body()
-            await self._application(exchange.scope, exchange.receive, exchange.send)
-        except Exception:
-            logger.exception("A request failed inside Handrail.")
-            exchange.refuse(500, internal_error().message)
-        finally:
-            self._run = None
-            if self._is_lost:
-                self._leave()
-            elif self._waiting:  # else it was given up
-                self._go_on(self._waiting.popleft())
+    async def write(self, piece: bytes) -> None:
+        if self._is_chunked:
+            self._writer.write(b"%x\r\n" % len(piece), piece + b"\r\n")
+        else:
+            self._writer.write(b"", piece)
+        while self._writer.is_behind:
+            self._has_room.clear()
+            await self._has_room.wait()
 
-    def _go_on(self, last: Exchange) -> None:
-        self._read_since = self._loop.time()
-        if not (last.is_answered and last.keeps_alive):
-            self._close(has_unread_input=self._is_in_request or self._is_paused)
-        elif self._waiting:
-            self._answer_next(is_pipelined=True)
-        if self._is_paused:
-            self.read_on()
+    def finish(self, *, is_whole: bool) -> None:
+        self._exchange = None
+        if self._is_lost:
+            self._slot.release()
+        elif self._current:  # else it was given up
+            self._current.keeps_alive &= is_whole
+            if is_whole and self._is_chunked:
+                self._writer.write(b"0\r\n\r\n")
+            if not self._writer.is_behind:
+                self._go_on()
+
+    @property
+    def _awaits_body(self) -> bool:
+        return bool(self._exchange and self._exchange.wants_body)
+
+    def _advance(self) -> None:
+        """Open the next request if none is open, and give the open one what has come of its body."""
+        requests = self._parser.requests
+        if self._current is None and requests:
+            self._open(requests.popleft())
+        if (current := self._current) and (exchange := self._exchange):
+            if exchange.wants_body:
+                pieces, current.pieces = current.pieces or [], []
+                if current.is_whole:
+                    self._slot.mark_busy()
+                exchange.feed(pieces, is_last=current.is_whole)
+            if not exchange.wants_body:
+                current.pieces = None
+        if bool(requests) != self._is_paused and not self._transport.is_closing():
+            self._is_paused, self._read_since = bool(requests), self._loop.time()
+            (self._transport.pause_reading if requests else self._transport.resume_reading)()
+
+    def _open(self, incoming: IncomingRequest) -> None:
+        self._current, self._has_begun_response = incoming, False
+        # RFC 9110, 10.1.1: the expectation of an HTTP/1.0 request is ignored.
+        expectation = (
+            not incoming.is_whole and incoming.is_http_1_1 and incoming.request.headers.get(b"expect")
+        )
+        self._holds_back_body = bool(expectation and expectation.strip().lower() == b"100-continue")
+        self._exchange = exchange = Exchange(self._service, incoming.request, self)
+        exchange.open()
+        if self._holds_back_body and exchange.wants_body:
+            self._holds_back_body = False
+            self._writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _write_on(self) -> None:
+        self._writer.resume()
+        if not self._writer.is_behind:
+            self._has_room.set()
+            if self._current and not (self._exchange or self._is_lost):
+                self._go_on()
+
+    def _go_on(self) -> None:
+        assert self._current
+        last, self._current, self._read_since = self._current, None, self._loop.time()
+        self._slot.mark_idle()
+        if not last.keeps_alive:
+            self._close(has_unread_input=self._parser.is_in_request or self._is_paused)
+        elif (
+            self._parser.requests
+        ):  # later, as this may be a model's callback, and others get their turn first
+            self._loop.call_soon(self._advance)
 
     def _refuse(self, refusal: RefusalError) -> None:
-        if self._waiting and self._waiting[0] is not self._incoming:
+        current = self._current
+        if current and (current.is_whole or self._has_begun_response):
             # An earlier request is still answered. Closing then tells the client that the rest were not.
-            self._parser, self._waiting[0].keeps_alive = None, False
+            self._takes_input = current.keeps_alive = False
             return
-        unknown = {"method": "", "http_version": "1.1", "headers": []}
-        (self._incoming or Exchange(unknown, self, keeps_alive=False)).refuse(refusal.status, refusal.message)
+        if self._takes_input and not self._parser.requests:
+            response = error_response(refusal.message, refusal.status)
+            added = [(b"x-request-id", choose_request_id(None)), (b"connection", b"close")]
+            self._writer.write(
+                render_head(refusal.status, response.raw_headers + added), bytes(response.body)
+            )
         self._close(has_unread_input=True)
 
     def _close(self, *, has_unread_input: bool) -> None:
@@ -186,42 +204,28 @@ class Connection(asyncio.Protocol):
         if has_unread_input and not self._transport.is_closing() and self._transport.can_write_eof():
             self._read_since = self._loop.time()
             self._transport.write_eof()
+            self._advance()  # to read on, if reading was paused
         else:
             self._transport.close()
 
-    def _hang_up(self) -> None:
-        """TLS would wait half a minute for the client's own farewell, which an idle one never sends."""
-        transport = self._transport
-        if transport.is_closing():
-            return
-        if transport.get_extra_info("sslcontext") and not transport.get_write_buffer_size():
-            descriptor = transport.get_extra_info("socket").fileno()  # uvloop's own has no `shutdown`
-            with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as twin:
-                twin.shutdown(socket.SHUT_RD)
-        transport.close()
-
     def _give_up(self) -> None:
-        """Cancelling a request closes its stream, and so stops the work."""
-        self._parser = self._incoming = None
-        self._waiting.clear()
-        if self._run:
-            self._run.cancel()
+        """Cancelling a request stops its work."""
+        self._takes_input, self._current = False, None
+        self._parser.requests.clear()
+        if self._exchange:
+            self._exchange.cancel()
 
     def _watch(self) -> None:
         """One slow timer for every deadline, as setting one for each request costs more."""
-        now, patience = self._loop.time(), self._patience
-        self._timer = self._loop.call_later(patience.stall_s / 4, self._watch)
-        unwritten_bytes = self._transport.get_write_buffer_size()
-        if not unwritten_bytes or unwritten_bytes != self._unwritten_bytes:
-            self._unwritten_bytes, self._written_since = unwritten_bytes, now
+        now, timeouts = self._loop.time(), self._timeouts
+        self._timer = self._loop.call_later(timeouts.stall_s / 4, self._watch)
+        progress = (self._transport.get_write_buffer_size(), self._writer.pieces_read)
+        if not (progress[0] or self._writer.is_behind) or progress != self._write_progress:
+            self._write_progress, self._written_since = progress, now
         quiet_s = 0 if self._is_paused else now - self._read_since
-        if now - self._written_since >= patience.stall_s:
+        if now - self._written_since >= timeouts.stall_s:
             self.abort()
-        elif not self._waiting and quiet_s >= (patience.idle_s if self._parser else patience.stall_s):
+        elif not self._current and quiet_s >= (timeouts.idle_s if self._takes_input else timeouts.stall_s):
             self._transport.close()
-        elif self._parser and self._is_in_request and quiet_s >= patience.stall_s:
-            self._refuse(RefusalError(408, f"The request stalled for {patience.stall_s:g} s."))
-
-    def _leave(self) -> None:
-        self._open_ones.discard(self)
-        self.gone.set()
+        elif self._takes_input and self._parser.is_in_request and quiet_s >= timeouts.stall_s:
+            self._refuse(RefusalError(408, f"The request stalled for {timeouts.stall_s:g} s."))

@@ -1,14 +1,18 @@
 """Turns the bytes of a connection into requests, and refuses those that are malformed or endless."""
 
-from dataclasses import dataclass
-from typing import Protocol
+import re
+from collections import deque
 from urllib.parse import unquote
 
 import httptools
-from starlette.types import Scope
+
+from handrail.protocols.http import HeaderList, Request
 
 MAX_HEAD_BYTES = 2**16
 MAX_BODY_CHUNKS = 2**16
+MAX_PIPELINED = 64
+
+_HOST = re.compile(rb"[\w.~%!$&'()*+,;=:\[\]-]*[ \t]*")
 
 
 class RefusalError(Exception):
@@ -18,68 +22,31 @@ class RefusalError(Exception):
         self.status, self.message = status, message
 
 
-class Recipient(Protocol):
-    def begin_request(self) -> None: ...
+class IncomingRequest:
+    is_whole = False
 
-    def take_head(self, scope: Scope, *, keeps_alive: bool) -> None: ...
-
-    def take_body(self, piece: bytes) -> None: ...
-
-    def end_request(self) -> None: ...
-
-
-@dataclass(slots=True)
-class _KnownHead:
-    """The head of a request that came whole and alone, with what was made of it."""
-
-    text: bytes
-    request_bytes: int  # with its body
-    scope: Scope
+    def __init__(self, request: Request, *, is_http_1_1: bool, keeps_alive: bool) -> None:
+        self.request = request
+        self.is_http_1_1 = is_http_1_1
+        self.keeps_alive = keeps_alive
+        self.pieces: list[bytes] | None = []  # of its body, not yet taken; None: the rest is dropped
 
 
 class RequestParser:
-    """The methods named `on_` are httptools' callbacks.
+    """The methods named `on_` are httptools' callbacks."""
 
-    A client mostly repeats its head byte for byte, and such a one is not parsed again.
-    """
-
-    def __init__(self, recipient: Recipient, connection_scope: Scope) -> None:
-        self._recipient = recipient
-        self._connection_scope = connection_scope
+    def __init__(self, client: str, server: str) -> None:
+        self.requests: deque[IncomingRequest] = deque()  # those with a whole head; the reader takes them
+        self.is_in_request = False
+        self._client, self._server = client, server
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
-        self._headers: list[tuple[bytes, bytes]] = []
-        self._chunks = self._body_bytes = 0
-        self._is_in_body = False
+        self._headers: HeaderList = []
+        self._incoming: IncomingRequest | None = None  # its body is being read
+        self._chunks = 0
         self._undelivered_bytes = 0  # read since the last head or piece of body; httptools may hold them all
-        self._begun = self._ended = 0  # requests
-        self._reusable_scope: Scope | None = None  # of the last head, if more may follow it
-        self._known: _KnownHead | None = None
 
     def feed(self, data: bytes) -> None:
-        known, begun = self._known, self._begun
-        if known and len(data) == known.request_bytes and data.startswith(known.text):
-            self._repeat(known, data)
-            return
-        self._known, was_between_requests = None, begun == self._ended
-        self._parse(data)
-        if was_between_requests and self._begun == self._ended == begun + 1:
-            self._remember(data)
-
-    def _remember(self, request: bytes) -> None:
-        """Only if nothing but the body follows the head, so that any bytes in that place are a body."""
-        head_bytes = len(request) - self._body_bytes
-        if self._reusable_scope and not self._chunks and request.find(b"\r\n\r\n") + 4 == head_bytes:
-            self._known = _KnownHead(request[:head_bytes], len(request), self._reusable_scope)
-
-    def _repeat(self, known: _KnownHead, data: bytes) -> None:
-        self._recipient.begin_request()
-        self._recipient.take_head({**known.scope}, keeps_alive=True)
-        if body := data[len(known.text) :]:
-            self._recipient.take_body(body)
-        self._recipient.end_request()
-
-    def _parse(self, data: bytes) -> None:
         self._undelivered_bytes += len(data)
         while data:
             try:
@@ -95,27 +62,30 @@ class RequestParser:
             raise _head_too_large()
 
     def on_message_begin(self) -> None:
-        self._url, self._headers, self._chunks, self._body_bytes = b"", [], 0, 0
-        self._begun += 1
-        self._recipient.begin_request()
+        self._url, self._headers, self._chunks, self.is_in_request = b"", [], 0, True
 
     def on_url(self, piece: bytes) -> None:
         self._url += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._is_in_body:  # else it is a trailer, which comes too late for any check
+        if not self._incoming:  # else it is a trailer, which comes too late for any check
             self._headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
         if self._undelivered_bytes > MAX_HEAD_BYTES and len(self._rebuild_head()) > MAX_HEAD_BYTES:
             raise _head_too_large()
         self._undelivered_bytes = 0
-        if not self._parser.should_upgrade():
-            self._is_in_body = True
-            scope = self._make_scope()
-            keeps_alive = self._parser.should_keep_alive() and scope["http_version"] == "1.1"
-            self._reusable_scope = {**scope} if keeps_alive else None
-            self._recipient.take_head(scope, keeps_alive=keeps_alive)
+        if self._parser.should_upgrade():
+            return
+        if len(self.requests) >= MAX_PIPELINED:
+            raise RefusalError(429, "Too many requests wait on this connection.")
+        is_http_1_1 = self._parser.get_http_version() == "1.1"
+        self._incoming = IncomingRequest(
+            self._make_request(is_http_1_1),
+            is_http_1_1=is_http_1_1,
+            keeps_alive=is_http_1_1 and self._parser.should_keep_alive(),
+        )
+        self.requests.append(self._incoming)
 
     def on_chunk_header(self) -> None:
         self._chunks += 1
@@ -124,29 +94,28 @@ class RequestParser:
 
     def on_body(self, piece: bytes) -> None:
         self._undelivered_bytes = 0
-        self._body_bytes += len(piece)
-        self._recipient.take_body(piece)
+        if self._incoming and self._incoming.pieces is not None:
+            self._incoming.pieces.append(piece)
 
     def on_message_complete(self) -> None:
-        self._ended += 1
-        if self._is_in_body:
-            self._is_in_body = False
-            self._recipient.end_request()
+        if self._incoming:
+            self._incoming.is_whole, self._incoming, self.is_in_request = True, None, False
 
-    def _make_scope(self) -> Scope:
-        raw_path, _, query = self._url.partition(b"?")
-        if not raw_path.startswith(b"/"):  # a whole URL, as a proxy is sent
-            raw_path = b"/" + raw_path.partition(b"://")[2].partition(b"/")[2]
-        path = raw_path.decode(errors="replace")
-        return {
-            **self._connection_scope,
-            "http_version": self._parser.get_http_version(),
-            "method": self._parser.get_method().decode(),
-            "path": unquote(path) if "%" in path else path,
-            "raw_path": raw_path,
-            "query_string": query,
-            "headers": self._headers,
-        }
+    def _make_request(self, is_http_1_1: bool) -> Request:
+        target, _, query = self._url.partition(b"?")
+        authority = None
+        if not target.startswith(b"/"):  # a whole URL, as a proxy is sent
+            authority, _, target = target.partition(b"://")[2].partition(b"/")
+            target = b"/" + target
+        path = target.decode(errors="replace")
+        method = self._parser.get_method().decode()
+        request = Request(
+            method, unquote(path) if "%" in path else path, query, self._headers, self._client, self._server
+        )
+        _check_headers(request, is_http_1_1)
+        if authority:  # RFC 9112, 3.2.2
+            request.headers[b"host"] = authority
+        return request
 
     def _decline_upgrade(self) -> bytes:
         """Java's client offers HTTP/2 with each request, and httptools would skip the body of such a one."""
@@ -161,6 +130,27 @@ class RequestParser:
         version = self._parser.get_http_version().encode()
         first_line = b"%b %b HTTP/%b" % (self._parser.get_method(), self._url, version)
         return b"\r\n".join([first_line, *map(b": ".join, self._headers), b"", b""])
+
+
+def _check_headers(request: Request, is_http_1_1: bool) -> None:
+    """RFC 9112, 3.2 and 6.1."""
+    headers = request.headers
+    if (host := headers.get(b"host")) is None:
+        if is_http_1_1:
+            raise RefusalError(400, "An HTTP/1.1 request needs a Host header.")
+    elif not _HOST.fullmatch(host):
+        raise RefusalError(400, "The Host header is not a host's name or address.")
+    if (
+        len(headers) < len(request.header_list)
+        and sum(name == b"host" for name, _ in request.header_list) > 1
+    ):
+        raise RefusalError(400, "The request has more than one Host header.")
+    if b"transfer-encoding" in headers:
+        codings = [
+            value.strip().lower() for name, value in request.header_list if name == b"transfer-encoding"
+        ]
+        if b"content-length" not in headers and codings[-1].endswith(b"chunked") and codings != [b"chunked"]:
+            raise RefusalError(501, "The only transfer coding is chunked; compress with Content-Encoding.")
 
 
 def _head_too_large() -> RefusalError:

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from handrail.protocols.http import error_response
+from handrail.protocols.http import Request, error_response
 
 _FOLDER = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -47,7 +46,7 @@ async def redirect_to_page(request: Request) -> Response:
 
 
 async def send_asset(request: Request) -> Response:
-    path = request.scope["path"]
+    path = request.path
     if file := _ASSETS.get(path):
         return Response(file.read_bytes(), media_type=_MEDIA_TYPES[file.suffix], headers=_HEADERS)
     return error_response(f"Not Found: {request.method} {path}", 404)

@@ -1,12 +1,10 @@
 """The routes under /ui."""
 
-from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from handrail.core.limits import RequestLimits
 from handrail.core.model import Catalog
-from handrail.protocols.http import json_response
+from handrail.protocols.http import Request, Route, deferred, json_response
 from handrail.server.playground.files import redirect_to_page, send_asset, send_page
 from handrail.server.playground.state import describe_server
 
@@ -21,8 +19,8 @@ def playground_routes(catalog: Catalog, limits: RequestLimits) -> list[Route]:
         return response
 
     return [
-        Route(_PAGE, send_page),
-        Route(_FOLDER, redirect_to_page),
-        Route(_STATE, send_state),
-        Route(_FILE, send_asset),
+        Route(_PAGE, deferred(send_page)),
+        Route(_FOLDER, deferred(redirect_to_page)),
+        Route(_STATE, deferred(send_state)),
+        Route(_FILE, deferred(send_asset)),
     ]

@@ -1,0 +1,216 @@
+"""One HTTP request, from its head to the end of its answer, whatever carries it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context, copy_context
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Protocol
+
+from starlette.responses import Response
+
+from handrail.core.access import NO_KEY_SCOPE, cache_scope
+from handrail.core.capacity import BodyBudget
+from handrail.core.errors import HandrailError, reportable
+from handrail.core.limits import RequestLimits
+from handrail.core.model import Cancel
+from handrail.core.streams import cancel_once
+from handrail.logs.lines import logged_as, open_request
+from handrail.protocols.http import EventStream, HeaderList, Request, Route, body_too_large, render_error
+from handrail.protocols.kserve.compression import decompress
+from handrail.server.gate import Gate
+from handrail.server.records import choose_request_id
+from handrail.server.routing import Router
+
+_CLIENT_LEFT = 499  # as nginx records it
+
+
+@dataclass(frozen=True, slots=True)
+class HttpService:
+    """What answers on one port."""
+
+    router: Router
+    limits: RequestLimits
+    bodies: BodyBudget
+    gate: Gate | None = None  # None for calls from inside the process
+
+
+class Output(Protocol):
+    """The carrier of an exchange."""
+
+    def begin(self, status: int, headers: HeaderList, body: bytes | None) -> None:
+        """With no body, `write` follows. ValueError: the headers cannot be sent, and nothing was."""
+
+    async def write(self, piece: bytes) -> None:
+        """Waits while the client is behind in its reading."""
+
+    def finish(self, *, is_whole: bool) -> None:
+        """Comes exactly once, when no more of the request's work is running."""
+
+
+class Exchange:
+    """Its carrier calls `open`, `feed` for as long as it `wants_body`, and `cancel` if the client goes."""
+
+    wants_body = False
+    _route: Route | None = None
+    _scope: str | None = NO_KEY_SCOPE
+    _status = 0  # once the response has begun
+    _is_whole = _is_cancelled = _has_ended = False
+    _received_bytes = _held_bytes = 0
+    _task: asyncio.Task[None] | None = None
+    _on_end: Cancel | None = None
+
+    def __init__(self, service: HttpService, request: Request, output: Output) -> None:
+        self._service = service
+        self._request = request
+        self._output = output
+        self._began_s = perf_counter()
+        self._id = choose_request_id(request.headers.get(b"x-request-id"))
+        self._open_ids = [self._id]  # see `open_request`
+        self._added_headers = [(b"x-request-id", self._id)]
+        self._pieces: list[bytes] = []
+
+    def open(self) -> None:
+        """A request that is refused here is never asked for its body."""
+        service, request = self._service, self._request
+        if service.gate:
+            if isinstance(admitted := service.gate.admit(request, self._added_headers), Response):
+                self.respond(admitted)
+                return
+            self._scope = admitted
+        self._route, request.path_params = service.router.find(request.method, request.path)
+        request.limits = service.limits
+        if self._route is None:
+            self.respond(service.router.refuse(request.method, request.path))
+        # `int` would raise on a length with thousands of leading zeros, which HTTP allows.
+        elif float(request.headers.get(b"content-length", 0)) > service.limits.max_body_bytes:
+            self._dispatch(body_too_large(service.limits.max_body_bytes))
+        else:
+            self.wants_body = True
+
+    def feed(self, pieces: list[bytes], *, is_last: bool) -> None:
+        size = sum(map(len, pieces))
+        self._received_bytes += size
+        self._pieces += pieces
+        try:
+            if self._received_bytes > self._service.limits.max_body_bytes:
+                raise body_too_large(self._service.limits.max_body_bytes)
+            self._hold(size)
+        except HandrailError as error:
+            self._dispatch(error.with_traceback(None))
+            return
+        if not is_last:
+            return
+        body, encoding = b"".join(self._pieces), self._request.headers.get(b"content-encoding")
+        if encoding and (name := encoding.decode("latin-1").strip().lower()) not in ("", "identity"):
+            self.wants_body, self._pieces = False, []
+            self._start(self._decompress(body, name))
+        else:
+            self._dispatch(body)
+
+    def cancel(self) -> None:
+        self.wants_body, self._is_cancelled = False, True
+        if self._task:
+            cancel_once(self._task)
+        else:
+            self._end()
+
+    # The endpoint's Responder.
+
+    def respond(self, response: Response) -> None:
+        if self._status or self._is_cancelled:
+            return
+        if isinstance(response, EventStream):
+            self.defer(_given, response)
+            return
+        try:
+            self._begin(response, response.body)  # type: ignore[arg-type]
+        except ValueError as error:
+            self.fail(error)
+            return
+        self._is_whole = True
+        if not self._task:
+            self._end()
+
+    def fail(self, error: Exception) -> None:
+        with logged_as(self._id):
+            shown = reportable(error)
+        self.respond((self._route.render_error if self._route else render_error)(shown))
+
+    def defer(self, work: Callable[..., Awaitable[Response]], /, *arguments: object) -> None:
+        if not (self._status or self._is_cancelled):
+            self._start(self._answer(work, arguments))
+
+    def _hold(self, size: int) -> None:
+        self._service.bodies.take(size, self._held_bytes)
+        self._held_bytes += size
+
+    async def _decompress(self, body: bytes, encoding: str) -> None:
+        """Always in a thread, since a compressed body's size says little about the work."""
+        try:
+            content = await asyncio.to_thread(decompress, body, encoding, self._service.limits.max_body_bytes)
+            self._hold(len(content))
+        except HandrailError as error:
+            self._dispatch(error.with_traceback(None))
+        else:
+            self._dispatch(content)
+
+    def _dispatch(self, content: bytes | HandrailError) -> None:
+        assert self._route
+        self.wants_body, self._pieces, self._request.content = False, [], content
+        try:
+            self._on_end = self._context().run(self._route.endpoint, self._request, self)
+        except Exception as error:
+            self.fail(error)
+
+    def _context(self) -> Context:
+        context = copy_context()
+        context.run(cache_scope.set, self._scope)
+        context.run(open_request.set, self._open_ids)
+        return context
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._task = asyncio.create_task(work, context=self._context())
+        # Not a `finally` in the task, which may be cancelled before its first step.
+        self._task.add_done_callback(self._after_task)
+
+    async def _answer(self, work: Callable[..., Awaitable[Response]], arguments: tuple[object, ...]) -> None:
+        response = await work(*arguments)
+        if not isinstance(response, EventStream):
+            self.respond(response)
+        else:
+            self._begin(response, None)
+            await response.play(self._output.write)
+            self._is_whole = True
+
+    def _after_task(self, task: asyncio.Task[None]) -> None:
+        if task is not self._task:  # it has started the next
+            return
+        self._task = None
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
+            self.fail(error)
+        if self._status or self._is_cancelled or task.cancelled():
+            self._end()
+
+    def _begin(self, response: Response, body: bytes | None) -> None:
+        self._output.begin(response.status_code, response.raw_headers + self._added_headers, body)
+        self._status = response.status_code
+
+    def _end(self) -> None:
+        if self._has_ended:
+            return
+        self._has_ended = True
+        self._service.bodies.held_bytes -= self._held_bytes
+        self._request.content, self._pieces = b"", []
+        self._open_ids.clear()
+        if on_end := self._on_end:
+            self._on_end = None  # which holds this exchange: the cycle would keep both for the GC
+            on_end()
+        if gate := self._service.gate:
+            status, seconds = self._status or _CLIENT_LEFT, perf_counter() - self._began_s
+            gate.record(self._request, self._id, self._route, status, seconds)
+        self._output.finish(is_whole=self._is_whole)
+
+
+async def _given(response: Response) -> Response:
+    return response
