@@ -10,7 +10,7 @@ from handrail.app.background import BackgroundLoop, main_names
 from handrail.app.manager import plan_manager
 from handrail.core.errors import HandrailError
 from handrail.core.limits import RequestLimits
-from handrail.protocols.python.calls import Call, read_call
+from handrail.protocols.python.calls import PythonCall, read_call
 from handrail.settings.keywords import read_keywords
 
 __all__ = ["Error", "Model", "load"]
@@ -65,7 +65,7 @@ class Model:
     def __repr__(self) -> str:
         return f"<handrail.Model {self._loop.describe()}>"
 
-    def _read(self, inputs: object, name: str | None, options: dict[str, Any]) -> Call:
+    def _read(self, inputs: object, name: str | None, options: dict[str, Any]) -> PythonCall:
         self._loop.check_open()
         if name is None and len(self._main_names) > 1:
             names = ", ".join(self._main_names)
@@ -75,7 +75,7 @@ class Model:
             name = self._main_names[0] if self._main_names else catalog.first().info.name
         return read_call(catalog, name, inputs, options, self._limits)
 
-    def _pieces(self, call: Call) -> Generator[Any, None, None]:
+    def _pieces(self, call: PythonCall) -> Generator[Any, None, None]:
         """A method, so that a stream keeps its model from being collected."""
         with closing(self._loop.submit(call.model, call.request)) as events:
             yield from call.pieces(events)

@@ -11,14 +11,14 @@ from handrail.core.specs import EngineOptions, Weights
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.loader import load_drafting
 from handrail.engine.sampling import Sampler
-from handrail.engine.scheduler import Capacity
+from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.speculation import Drafting
 from handrail.engine.speculation.lookup import PromptLookup
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.checkpoints import greedy_run, save_adapter, tiny_decoder, tiny_llama
 from tests.support.engines import make_engine, make_ops, words
 
-ROOMY, TIGHT = Capacity(block_count=64), Capacity(block_count=7, step_tokens=9)
+ROOMY, TIGHT = SchedulerCapacity(block_count=64), SchedulerCapacity(block_count=7, step_tokens=9)
 NOTHING = Drafting(looks_up=False)
 
 

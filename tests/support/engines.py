@@ -13,7 +13,7 @@ from handrail.engine.engine import Engine, Prompt
 from handrail.engine.models import build_network
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.reference import TorchOps
-from handrail.engine.scheduler import Capacity
+from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.vision_cache import VisionCache
 from handrail.engine.visual import Visual
 from handrail.worker.runtimes.generate.downloads import Downloads
@@ -24,7 +24,7 @@ from handrail.worker.runtimes.generate.tokens import TextEncoder
 from tests.support.checkpoints import greedy_reference
 
 NEW_TOKENS = 16
-CRAMPED = Capacity(block_count=4, step_tokens=7)
+CRAMPED = SchedulerCapacity(block_count=4, step_tokens=7)
 PLACEHOLDER = 98
 
 

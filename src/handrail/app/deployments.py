@@ -9,7 +9,7 @@ from handrail.app.replicas import ReplicaBuilder
 from handrail.app.targets import ResolvedTarget, naming_origin
 from handrail.app.triton_targets import TritonTargets
 from handrail.app.workers import count_copies
-from handrail.cluster.units import Layout, Offer, Unit, deployment_name
+from handrail.cluster.units import DeclaredModel, Layout, Unit, deployment_name
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.specs import EngineSpec, HandlerSpec
@@ -51,7 +51,7 @@ def plan_layout(settings: Settings) -> Layout:
     names: list[str] = []
     for found in (one.found for one in resolved):
         names += [found.info.name] if isinstance(found, ModelPlan) else [one.name for one in found.scan()]
-    names += [offer.info.name for unit in units for offer in unit.offers]
+    names += [declared.info.name for unit in units for declared in unit.models]
     return Layout(tuple(units), tuple(dict.fromkeys(names)), settings.triton.control.has_strict_readiness)
 
 
@@ -99,7 +99,7 @@ def _fixed_unit(plan: ModelPlan, own: ModelSettings, builder: ReplicaBuilder, ea
     is_batched = engine is not None or (own.code.overlap and plan.code_folder is not None)
     return Unit(
         deployment_name(plan.info.name, [unit.name for unit in earlier]),
-        (Offer(plan.info, own.queue, engine),),
+        (DeclaredModel(plan.info, own.queue, engine),),
         builder.scaling,
         copies,
         copies * (_BATCHED_REQUESTS if is_batched else 1),
@@ -112,7 +112,7 @@ def _triton_unit(resolved: list[ResolvedTarget], settings: Settings, earlier: li
     scaling, located = _scaling(resolved[0]), TritonTargets(resolved)
     if any(_scaling(one) != scaling for one in resolved):
         raise HandrailError("Triton models are one deployment, so their replicas, cpus and gpus must agree.")
-    other_names = [offer.info.name for unit in earlier for offer in unit.offers]
+    other_names = [declared.info.name for unit in earlier for declared in unit.models]
     planner = LoadPlanner(tuple(located.locations), _Unplaced(), other_names, tracks_files=False)
     sources = planner.scan()
     jobs = planner.plan(sources, sources, {})
@@ -127,7 +127,10 @@ def _triton_unit(resolved: list[ResolvedTarget], settings: Settings, earlier: li
         raise HandrailError(f"--replicas needs one number here: {cause}.")
     return Unit(
         deployment_name("triton", [unit.name for unit in earlier]),
-        tuple(Offer(ModelInfo(name, ModelKind.TRITON), located.settings_of(name).queue) for name in sources),
+        tuple(
+            DeclaredModel(ModelInfo(name, ModelKind.TRITON), located.settings_of(name).queue)
+            for name in sources
+        ),
         scaling,
         copies=1,
         concurrency=max(map(_rows_at_once, configs.values())),

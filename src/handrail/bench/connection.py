@@ -40,7 +40,7 @@ def frame_request(address: BenchUrl, method: str, path: str, body: bytes = b"", 
     return f"{opening}{headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
-class ClientConnection:
+class BenchConnection:
     """It connects when it is first used, and again after it has been lost."""
 
     def __init__(self, address: BenchUrl) -> None:

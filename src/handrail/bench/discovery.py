@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from handrail.bench.address import BenchUrl
-from handrail.bench.connection import ClientConnection, frame_request
+from handrail.bench.connection import BenchConnection, frame_request
 from handrail.bench.options import Workload
 from handrail.bench.responses import parse
 from handrail.bench.routes import Routes
@@ -29,7 +29,7 @@ async def find_http_target(address: BenchUrl, work: Workload) -> BenchTarget:
     assert path, "every part of the second pattern is optional"
     if path["name"] and work.model not in (None, unquote(path["name"])):
         raise HandrailError(f"The URL names the model '{unquote(path['name'])}'; leave out --model.")
-    with closing(ClientConnection(address)) as connection:
+    with closing(BenchConnection(address)) as connection:
         name = unquote(path["name"]) if path["name"] else work.model
         server = _Server(connection, address, path["base"], work, name)
         route = path["route"] or ""
@@ -44,7 +44,7 @@ async def find_http_target(address: BenchUrl, work: Workload) -> BenchTarget:
 
 class _Server:
     def __init__(
-        self, connection: ClientConnection, address: BenchUrl, base: str, work: Workload, name: str | None
+        self, connection: BenchConnection, address: BenchUrl, base: str, work: Workload, name: str | None
     ) -> None:
         self._connection = connection
         self._address = address

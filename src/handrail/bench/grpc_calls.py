@@ -15,7 +15,7 @@ from grpc import ChannelCredentials, StatusCode, aio, ssl_channel_credentials
 
 from handrail.bench.address import BenchUrl
 from handrail.bench.options import Workload
-from handrail.bench.targets import BenchTarget, RequestError, Sample
+from handrail.bench.targets import BenchTarget, RequestError, RequestSample
 from handrail.bench.tensors import Parameters, SyntheticInputs, TritonConfig, pack, read_config
 from handrail.core.errors import HandrailError
 from handrail.core.tensors import Tensor, pack_strings
@@ -161,7 +161,7 @@ def _failure(code: StatusCode, details: str | None) -> RequestError:
     return RequestError(f"gRPC {code.name}", details or "")
 
 
-def _take_counts(response: Any, sample: Sample) -> None:
+def _take_counts(response: Any, sample: RequestSample) -> None:
     for index, output in enumerate(response.outputs[: len(response.raw_output_contents)]):
         if output.name in ("num_input_tokens", "num_output_tokens"):
             count = int.from_bytes(response.raw_output_contents[index][:4], "little")
@@ -185,8 +185,8 @@ class _UnaryClient:
         self._metadata = address.metadata
         self._infer: Any = self._channel.unary_unary(f"{_SERVICE}/{_UNARY}")
 
-    async def send(self, number: int) -> Sample:
-        request, sample = self._request(number), Sample()
+    async def send(self, number: int) -> RequestSample:
+        request, sample = self._request(number), RequestSample()
         try:
             data = await self._infer(request, metadata=self._metadata)
         except aio.AioRpcError as error:
@@ -206,7 +206,7 @@ class _StreamClient:
         self._metadata = address.metadata
         self._call: Any = None
 
-    async def send(self, number: int) -> Sample:
+    async def send(self, number: int) -> RequestSample:
         call: Any = self._call or self._channel.stream_stream(f"{_SERVICE}/{_STREAM}")(
             metadata=self._metadata
         )
@@ -223,8 +223,8 @@ class _StreamClient:
         await self._channel.close()
 
 
-async def _exchange(call: Any, request: bytes) -> Sample:
-    sample = Sample()
+async def _exchange(call: Any, request: bytes) -> RequestSample:
+    sample = RequestSample()
     with suppress(aio.AioRpcError, asyncio.InvalidStateError):  # the call has ended, and its status says why
         await call.write(request)
         while isinstance(data := await call.read(), bytes):

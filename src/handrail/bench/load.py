@@ -8,7 +8,7 @@ from time import perf_counter, process_time
 
 from handrail.bench.options import LoadProfile
 from handrail.bench.statistics import BenchReport, SampleStats
-from handrail.bench.targets import BenchTarget, Client, RequestError, Sample
+from handrail.bench.targets import BenchTarget, Client, RequestError, RequestSample
 from handrail.core.errors import HandrailError
 
 
@@ -58,7 +58,7 @@ class _LoadRun:
         for number in numbers:
             outcome = await self._send(client, number)
             self._last_end_s = perf_counter()
-            if isinstance(outcome, Sample):
+            if isinstance(outcome, RequestSample):
                 self._stats.add(outcome)
             else:
                 self._stats.fail(outcome)
@@ -66,7 +66,7 @@ class _LoadRun:
             if self._last_end_s >= deadline_s:
                 return
 
-    async def _send(self, client: Client, number: int) -> Sample | RequestError:
+    async def _send(self, client: Client, number: int) -> RequestSample | RequestError:
         try:
             async with asyncio.timeout(self._load.timeout_s):
                 return await client.send(number)

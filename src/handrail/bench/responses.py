@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from handrail.bench.connection import ClientResponse
-from handrail.bench.targets import RequestError, Sample
+from handrail.bench.targets import RequestError, RequestSample
 
 # A whole answer that has none of these keys is not parsed, as it may be megabytes of numbers.
 _TELLING_KEYS = re.compile(rb'"(?:error|usage|details|num_output_tokens)"')
@@ -20,11 +20,11 @@ _OUTPUT_TOKENS = ("completion_tokens", "generated_tokens", "num_output_tokens")
 _MAX_TOKENS = 2**32
 
 
-def read_answer(answer: ClientResponse) -> Sample:
+def read_answer(answer: ClientResponse) -> RequestSample:
     if not 200 <= answer.status < 300:
         detail = _error_in(parse(answer.body)) or answer.body[:1000].decode(errors="replace").strip()
         raise RequestError(f"HTTP {answer.status}", detail)
-    sample = Sample(answer.sent_s, answer.ended_s)
+    sample = RequestSample(answer.sent_s, answer.ended_s)
     if answer.content_type == b"text/event-stream":
         for time_s, data in _events(answer):
             document = parse(data)
@@ -68,7 +68,7 @@ def _events(answer: ClientResponse) -> Iterator[tuple[float, bytes]]:
         raise RequestError("bad answer", "the stream ended inside an event")
 
 
-def _take(document: Any, sample: Sample, cause: str) -> None:
+def _take(document: Any, sample: RequestSample, cause: str) -> None:
     if message := _error_in(document):
         raise RequestError(cause, message)
     for part in _parts_with_counts(document):

@@ -7,11 +7,11 @@ from typing import Any
 from msgspec.json import encode
 
 from handrail.bench.address import BenchUrl
-from handrail.bench.connection import ClientConnection, frame_request
+from handrail.bench.connection import BenchConnection, frame_request
 from handrail.bench.options import Workload
 from handrail.bench.prompts import PromptGenerator
 from handrail.bench.responses import read_answer
-from handrail.bench.targets import BenchTarget, Sample
+from handrail.bench.targets import BenchTarget, RequestSample
 from handrail.bench.tensors import SyntheticInputs, TritonConfig, handler_body
 
 _Request = Callable[[int], bytes]  # from a request's number to all its bytes
@@ -99,10 +99,10 @@ def _flat_body(synthetic: SyntheticInputs, number: int) -> dict[str, Any]:
 
 class _HttpClient:
     def __init__(self, address: BenchUrl, request: _Request) -> None:
-        self._connection = ClientConnection(address)
+        self._connection = BenchConnection(address)
         self._request = request
 
-    async def send(self, number: int) -> Sample:
+    async def send(self, number: int) -> RequestSample:
         return read_answer(await self._connection.exchange(self._request(number)))
 
     async def close(self) -> None:

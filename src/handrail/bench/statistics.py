@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from handrail.bench.targets import RequestError, Sample
+from handrail.bench.targets import RequestError, RequestSample
 
 # The client is one event loop, so one core is all that it can use.
 _SATURATED_CPU = 0.8
@@ -63,7 +63,7 @@ class SampleStats:
         self._failures: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: RequestSample) -> None:
         self._latencies.append(sample.ended_s - sample.sent_s)
         self._prompt_tokens = _sum(self._prompt_tokens, sample.prompt_tokens)
         self._output_tokens = _sum(self._output_tokens, sample.output_tokens)

@@ -18,7 +18,7 @@ class RequestError(Exception):
 
 
 @dataclass(slots=True)
-class Sample:
+class RequestSample:
     """One request, filled in as its answer arrives. Times are readings of `perf_counter`."""
 
     sent_s: float = field(default_factory=perf_counter)
@@ -31,7 +31,7 @@ class Sample:
 class Client(Protocol):
     """One connection, which carries one request at a time and is opened again after it breaks."""
 
-    async def send(self, number: int) -> Sample:
+    async def send(self, number: int) -> RequestSample:
         """Raises RequestError. The clock starts once the request is built."""
 
     async def close(self) -> None: ...

@@ -56,7 +56,7 @@ class TritonConfig(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class Input:
+class SyntheticInput:
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -85,7 +85,7 @@ class SyntheticInputs:
     def tensors(self, number: int) -> list[Tensor]:
         return [self._numbers.get(one.name) or self._tensor(one, number) for one in self.inputs]
 
-    def values(self, one: Input, number: int) -> list[Any]:
+    def values(self, one: SyntheticInput, number: int) -> list[Any]:
         count = math.prod(one.shape)
         if one.value is not None:
             return [one.value] * count
@@ -99,7 +99,7 @@ class SyntheticInputs:
             return {}
         return {"sequence_id": number + 1, "sequence_start": True, "sequence_end": True}
 
-    def _tensor(self, one: Input, number: int) -> Tensor:
+    def _tensor(self, one: SyntheticInput, number: int) -> Tensor:
         return pack(one.name, one.datatype, one.shape, self.values(one, number))
 
 
@@ -129,10 +129,10 @@ def handler_body(prompt: str, work: Workload) -> dict[str, Any]:
     return {"inputs": prompt, **parameters}
 
 
-def _input(config: TritonConfig, port: TensorConfig, value: int) -> Input:
+def _input(config: TritonConfig, port: TensorConfig, value: int) -> SyntheticInput:
     datatype = port.data_type.removeprefix("TYPE_").replace("STRING", BYTES)
     shape = (1,) * (config.max_batch_size > 0) + tuple(1 if size < 0 else size for size in port.dims)
     if datatype not in (*ELEMENT_FORMATS, BYTES, BF16) or math.prod(shape) > _MAX_ELEMENTS:
         raise HandrailError(f"Cannot make up '{port.name}', a {datatype} of {list(shape)}; use --data.")
     values = {BYTES: None, "BOOL": bool(value)}
-    return Input(port.name, datatype, shape, values.get(datatype, int(value)))
+    return SyntheticInput(port.name, datatype, shape, values.get(datatype, int(value)))

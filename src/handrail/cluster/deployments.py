@@ -5,8 +5,8 @@ from typing import Any
 
 from ray import serve
 
+from handrail.cluster.client import DeploymentAddress
 from handrail.cluster.folders import this_node
-from handrail.cluster.link import Place
 from handrail.cluster.replica import REPLICA_VARIABLES, Assignment, Replica
 from handrail.cluster.sequences import SequenceRouter
 from handrail.cluster.units import Layout, Unit
@@ -20,7 +20,7 @@ _LONGEST_DRAIN_S = 86_400
 
 
 def bind_units(
-    layout: Layout, places: Mapping[str, Place], variables: Mapping[str, str]
+    layout: Layout, places: Mapping[str, DeploymentAddress], variables: Mapping[str, str]
 ) -> dict[str, serve.Application]:
     """This process's node is the one that has the folders."""
     callable_units = tuple((unit, places[unit.name]) for unit in layout.units if not unit.is_triton)

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from handrail.cluster.copies import list_folder, mirror, read_pieces
+from handrail.cluster.folder_sync import list_folder, read_pieces, sync_folder
 from handrail.core.errors import HandrailError
 from handrail.targets.hub.download import download_repository
 
@@ -36,7 +36,7 @@ def locate(origin: str, folder: Path) -> Path:
         return ray.get(task.options(num_cpus=0, scheduling_strategy=pinned).remote(*arguments))
 
     try:
-        return mirror(folder, on_origin(list_folder, folder), lambda *ask: on_origin(read_pieces, *ask))
+        return sync_folder(folder, on_origin(list_folder, folder), lambda *ask: on_origin(read_pieces, *ask))
     except OSError as error:
         cause = getattr(error, "cause", error)
         raise HandrailError(f"'{folder}' could not be copied to another node: {cause}.") from error

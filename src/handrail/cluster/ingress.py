@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from ray import serve
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from handrail.cluster.client import DeploymentAddress
 from handrail.cluster.deployments import NO_LIMIT, QUIET_LOGS, bind_units
-from handrail.cluster.front import Front
-from handrail.cluster.link import Place
+from handrail.cluster.front import ClusterFront
 from handrail.cluster.ports import keep_to_loopback
 from handrail.cluster.units import INGRESS, Layout
 from handrail.core.limits import RequestLimits
@@ -33,7 +33,9 @@ class Ingress:
         keep_to_loopback()
         application = serve.get_replica_context().app_name
         self._options = options
-        self._front = Front(layout, {unit.name: Place(unit.name, application) for unit in layout.units})
+        self._front = ClusterFront(
+            layout, {unit.name: DeploymentAddress(unit.name, application) for unit in layout.units}
+        )
         await self._front.start()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -67,7 +69,7 @@ class _BehindProxy:
 
 
 def bind_application(layout: Layout, options: IngressOptions) -> serve.Application:
-    units = bind_units(layout, {unit.name: Place(unit.name) for unit in layout.units}, {})
+    units = bind_units(layout, {unit.name: DeploymentAddress(unit.name) for unit in layout.units}, {})
     deployment = serve.deployment(
         name=INGRESS,
         max_ongoing_requests=NO_LIMIT,

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import ray
 from ray import serve
 
+from handrail.cluster.client import DeploymentAddress
 from handrail.cluster.deployments import QUIET_LOGS, bind_units
-from handrail.cluster.front import Front
-from handrail.cluster.link import Place
+from handrail.cluster.front import ClusterFront
 from handrail.cluster.units import Layout
 from handrail.core.errors import ErrorCode, HandrailError
 
@@ -26,8 +26,8 @@ class ClusterModelManager:
         self._layout = layout
         self._prefix = prefix
         self._variables = variables
-        self._places = {unit.name: Place(unit.name, prefix + unit.name) for unit in layout.units}
-        self._front = Front(layout, self._places)
+        self._places = {unit.name: DeploymentAddress(unit.name, prefix + unit.name) for unit in layout.units}
+        self._front = ClusterFront(layout, self._places)
         self._deploying: asyncio.Future[None] | None = None
         self._is_killed = False
         self.catalog = self._front.catalog

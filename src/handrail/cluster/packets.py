@@ -9,7 +9,7 @@ from handrail.core.requests import Request, TensorRequest
 
 @record
 @dataclass(frozen=True, slots=True)
-class Call:
+class ReplicaCall:
     model: str
     version: int
     request: Request | None  # None: asks whether the model is ready

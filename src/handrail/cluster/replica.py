@@ -12,9 +12,9 @@ from pathlib import Path
 
 from ray import serve
 
+from handrail.cluster.client import DeploymentAddress, DeploymentClient
 from handrail.cluster.folders import locate
-from handrail.cluster.link import Link, Place
-from handrail.cluster.packets import Call, sequence_of
+from handrail.cluster.packets import ReplicaCall, sequence_of
 from handrail.cluster.ports import keep_to_loopback
 from handrail.cluster.remote import RemoteModel
 from handrail.cluster.units import Unit
@@ -43,7 +43,7 @@ Description = list[tuple[ModelInfo, dict[str, str]]]  # each version of each mod
 class Assignment:
     unit: Unit
     origin: str  # the node that has the unit's folders
-    neighbours: tuple[tuple[Unit, Place], ...]
+    neighbours: tuple[tuple[Unit, DeploymentAddress], ...]
     version: str
 
 
@@ -58,9 +58,9 @@ class Replica:
         self._unit = unit = assignment.unit
         self._locate = partial(locate, assignment.origin)
         neighbours = [
-            RemoteModel(Link(other, place, is_watched=False), offer)
+            RemoteModel(DeploymentClient(other, place, is_watched=False), declared)
             for other, place in assignment.neighbours
-            for offer in other.offers
+            for declared in other.models
         ]
         self._manager = await asyncio.to_thread(unit.build, self._locate, neighbours)
         try:
@@ -78,12 +78,12 @@ class Replica:
     async def describe(self) -> Description:
         assert self._manager
         catalog = self._manager.catalog
-        models = (model for offer in self._unit.offers for model in catalog.versions(offer.info.name))
+        models = (model for declared in self._unit.models for model in catalog.versions(declared.info.name))
         return [(model.info, model.details) for model in models]
 
     async def call(self, packet: bytes) -> AsyncGenerator[bytes, None]:
         """Each packet holds all the replies that are ready, as a yield costs far more than a reply."""
-        call: Call = codec.read_packet(io.BytesIO(packet))
+        call: ReplicaCall = codec.read_packet(io.BytesIO(packet))
         replies: asyncio.Queue[Reply] = asyncio.Queue(_MAX_REPLIES_IN_PACKET)
         answering = asyncio.create_task(self._answer(call, replies))
         try:
@@ -98,7 +98,7 @@ class Replica:
         finally:
             answering.cancel()
 
-    async def _answer(self, call: Call, replies: asyncio.Queue[Reply]) -> None:
+    async def _answer(self, call: ReplicaCall, replies: asyncio.Queue[Reply]) -> None:
         failure = None
         cache_scope.set(call.scope)
         try:
@@ -112,7 +112,7 @@ class Replica:
             failure = Failure(internal_error().message, internal_error().code)
         await replies.put(Reply(0, failure, final=True))
 
-    async def _events(self, call: Call) -> AsyncGenerator[Event, None]:
+    async def _events(self, call: ReplicaCall) -> AsyncGenerator[Event, None]:
         assert self._manager
         if call.adapter:
             await self._load_adapter(call.adapter)

@@ -17,7 +17,7 @@ Locate = Callable[[Path], Path]  # from one of a unit's folders to the same file
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class DeclaredModel:
     """A model as the ingress knows it before any replica has loaded."""
 
     info: ModelInfo
@@ -28,7 +28,7 @@ class Offer:
 @dataclass(frozen=True, slots=True)
 class Unit:
     name: str  # of the deployment
-    offers: tuple[Offer, ...]
+    models: tuple[DeclaredModel, ...]
     scaling: Scaling
     copies: int  # of the worker, in one replica
     concurrency: int  # the requests that keep one replica busy
@@ -39,17 +39,17 @@ class Unit:
 
     @property
     def is_triton(self) -> bool:
-        return self.offers[0].info.kind is ModelKind.TRITON
+        return self.models[0].info.kind is ModelKind.TRITON
 
     @property
     def timeout_s(self) -> float:
         """The longest of its models'. 0: none."""
-        timeouts = [offer.queue.timeout_s for offer in self.offers]
+        timeouts = [declared.queue.timeout_s for declared in self.models]
         return max(timeouts) if all(timeouts) else 0
 
     @property
     def label(self) -> str:
-        return ", ".join(f"'{offer.info.name}'" for offer in self.offers)
+        return ", ".join(f"'{declared.info.name}'" for declared in self.models)
 
 
 @dataclass(frozen=True, slots=True)

@@ -141,7 +141,7 @@ class Tools:
 
 @record
 @dataclass(frozen=True, slots=True)
-class Family:
+class RequestGroup:
     """The generations that one client's request makes of one prompt."""
 
     id: str
@@ -170,7 +170,7 @@ class GenerationRequest:
     adapter: str | None = None  # None: the model as it was given
     truncate: int | None = None  # keep only so many of a text's last tokens
     cache_salt: str = ""  # only requests with the same salt share cached work
-    family: Family | None = None
+    group: RequestGroup | None = None
     grammar: Grammar | None = None
     tools: Tools | None = None
     template_arguments_json: str = "{}"  # variables for the chat template, such as enable_thinking

@@ -13,7 +13,7 @@ from handrail.core.errors import HandrailError
 from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.models import Network
 from handrail.engine.models.projection import AdaptedRows, Adapter, all_rows
-from handrail.engine.scheduler import RUNNING_SEQUENCES, Capacity, Scheduler
+from handrail.engine.scheduler import RUNNING_SEQUENCES, Scheduler, SchedulerCapacity
 from handrail.engine.sequence import PlaceholderRange, Sequence
 from handrail.engine.speculation import DraftCounts, Drafting, Speculator
 from handrail.engine.visual import Visual
@@ -57,7 +57,10 @@ class _SequenceState:
 
 class Engine:
     def __init__(
-        self, network: Network, capacity: Capacity | None = None, drafting: Drafting = DEFAULT_DRAFTING
+        self,
+        network: Network,
+        capacity: SchedulerCapacity | None = None,
+        drafting: Drafting = DEFAULT_DRAFTING,
     ) -> None:
         decoder = network.decoder
         capacity = capacity or capacity_within(CACHE_BYTES, network, drafting)
@@ -245,8 +248,10 @@ def block_bytes(network: Network, drafting: Drafting = DEFAULT_DRAFTING) -> int:
     return own + (block_bytes(drafting.model) if drafting.model else 0)
 
 
-def capacity_within(cache_bytes: int, network: Network, drafting: Drafting = DEFAULT_DRAFTING) -> Capacity:
+def capacity_within(
+    cache_bytes: int, network: Network, drafting: Drafting = DEFAULT_DRAFTING
+) -> SchedulerCapacity:
     decoder, size = network.decoder, block_bytes(network, drafting)
     if cache_bytes < size:
         raise HandrailError(f"The cache memory is too small: {BLOCK_TOKENS} tokens take {size:,} bytes.")
-    return Capacity(min(cache_bytes // size, blocks_for(decoder.context_tokens) * RUNNING_SEQUENCES))
+    return SchedulerCapacity(min(cache_bytes // size, blocks_for(decoder.context_tokens) * RUNNING_SEQUENCES))

@@ -22,7 +22,7 @@ class SchedulerOutput:
 
 
 @dataclass(frozen=True, slots=True)
-class Capacity:
+class SchedulerCapacity:
     block_count: int
     step_tokens: int = 256
     running_sequences: int = RUNNING_SEQUENCES
@@ -33,7 +33,7 @@ class Capacity:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: SchedulerCapacity) -> None:
         self.pool = BlockPool(capacity.block_count)
         self.capacity = capacity
         # Both are in order of arrival, and every running sequence came before every waiting one.

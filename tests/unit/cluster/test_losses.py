@@ -8,11 +8,11 @@ import pytest
 from ray.exceptions import ActorDiedError
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 
-from handrail.cluster.front import Front
-from handrail.cluster.link import Link, Place
-from handrail.cluster.packets import Call
+from handrail.cluster.client import DeploymentAddress, DeploymentClient
+from handrail.cluster.front import ClusterFront
+from handrail.cluster.packets import ReplicaCall
 from handrail.cluster.sequences import SequenceRouter
-from handrail.cluster.units import Layout, Offer, Unit
+from handrail.cluster.units import DeclaredModel, Layout, Unit
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Reply, TensorFault
 from handrail.core.limits import QueueLimits
@@ -21,7 +21,7 @@ from handrail.core.streams import stream
 from handrail.settings.options import Scaling
 from handrail.wire import codec
 
-CALL = Call("app", 1, None)
+CALL = ReplicaCall("app", 1, None)
 
 
 class Stalling:
@@ -45,14 +45,14 @@ class Stalling:
 
 
 def unit(timeout_s):
-    offer = Offer(ModelInfo("app", ModelKind.HANDLER), QueueLimits(timeout_s))
-    return Unit("app", (offer,), Scaling(), copies=1, concurrency=1, build=None)
+    declared = DeclaredModel(ModelInfo("app", ModelKind.HANDLER), QueueLimits(timeout_s))
+    return Unit("app", (declared,), Scaling(), copies=1, concurrency=1, build=None)
 
 
 def linked(handle, timeout_s=0):
-    link = Link(unit(timeout_s), Place("app"), is_watched=False)
-    link.handle = handle
-    return link
+    client = DeploymentClient(unit(timeout_s), DeploymentAddress("app"), is_watched=False)
+    client.handle = handle
+    return client
 
 
 async def assert_unavailable(events, text):
@@ -62,8 +62,8 @@ async def assert_unavailable(events, text):
 
 
 def test_a_call_that_no_replica_takes_ends_though_nobody_watches_the_deployment(monkeypatch):
-    monkeypatch.setattr("handrail.cluster.link._SILENCE_GRACE_S", 0)
-    monkeypatch.setattr("handrail.cluster.link._SILENCE_POLL_S", 0.01)
+    monkeypatch.setattr("handrail.cluster.client._SILENCE_GRACE_S", 0)
+    monkeypatch.setattr("handrail.cluster.client._SILENCE_POLL_S", 0.01)
     asyncio.run(
         assert_unavailable(stream(linked(Stalling(), 0.01), CALL), "No replica of 'app' has answered")
     )
@@ -74,8 +74,8 @@ def test_unread_streams_share_one_bound(monkeypatch):
     reply = Reply(0, TensorFault("x" * 1000, ErrorCode.INVALID), final=False)
 
     async def scenario():
-        link = linked(Stalling(codec.encode((reply,) * 6)))
-        async with aclosing(stream(link, CALL)) as first, aclosing(stream(link, CALL)) as second:
+        client = linked(Stalling(codec.encode((reply,) * 6)))
+        async with aclosing(stream(client, CALL)) as first, aclosing(stream(client, CALL)) as second:
             await anext(first)
             await anext(second)
             await assert_unavailable(first, "unread")
@@ -95,17 +95,17 @@ def watched(monkeypatch, *outcomes):
 
     monkeypatch.setattr("ray.serve.status", status)
     monkeypatch.setattr("handrail.cluster.front._POLL_S", 0.01)
-    front = Front(Layout((unit(0),), ("app",)), {"app": Place("app", "all")})
-    [link] = front._links
-    link.handle = Stalling()
-    link.open()
-    return asyncio.create_task(front._keep_watch()), link
+    front = ClusterFront(Layout((unit(0),), ("app",)), {"app": DeploymentAddress("app", "all")})
+    [client] = front._clients
+    client.handle = Stalling()
+    client.open()
+    return asyncio.create_task(front._keep_watch()), client
 
 
 def test_calls_end_once_serve_has_been_shut_down(monkeypatch):
     async def scenario():
-        watch, link = watched(monkeypatch, ConnectionError(), ActorDiedError())
-        await assert_unavailable(stream(link, CALL), "can start")
+        watch, client = watched(monkeypatch, ConnectionError(), ActorDiedError())
+        await assert_unavailable(stream(client, CALL), "can start")
         watch.cancel()
 
     asyncio.run(scenario())
@@ -113,11 +113,11 @@ def test_calls_end_once_serve_has_been_shut_down(monkeypatch):
 
 def test_a_replica_on_a_draining_node_still_counts(monkeypatch):
     async def scenario():
-        watch, link = watched(monkeypatch, {"PENDING_MIGRATION": 1, "STARTING": 1})
-        while link.state is ModelState.LOADING and not watch.done():
+        watch, client = watched(monkeypatch, {"PENDING_MIGRATION": 1, "STARTING": 1})
+        while client.state is ModelState.LOADING and not watch.done():
             await asyncio.sleep(0.01)
         watch.cancel()
-        return link.state, link.replicas
+        return client.state, client.replicas
 
     assert asyncio.run(scenario()) == (ModelState.READY, 1)
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handrail.engine.blocks import BLOCK_TOKENS
-from handrail.engine.scheduler import Capacity, Scheduler
+from handrail.engine.scheduler import Scheduler, SchedulerCapacity
 from handrail.engine.sequence import PlaceholderRange, Sequence
 
 
@@ -22,7 +22,7 @@ def meaning(sequence, position):
 
 
 def test_a_paused_sequence_steps_aside_for_one_that_waits_and_returns_with_its_next_token():
-    scheduler = Scheduler(Capacity(block_count=1))
+    scheduler = Scheduler(SchedulerCapacity(block_count=1))
     paused, waiting = Sequence([1, 2]), Sequence([3])
     scheduler.add(paused)
     assert [list(scheduler.plan().spans) for _ in range(3)] == [[paused], [], []]
@@ -105,7 +105,7 @@ class Simulation:
 @settings(derandomize=True, database=None, deadline=None, max_examples=80)
 @given(st.randoms(use_true_random=True), st.integers(5, 14), st.integers(1, 70), st.integers(1, 6))
 def test_every_sequence_ends_once_sees_its_own_past_and_leaks_no_block(random, blocks, step_tokens, running):
-    simulation = Simulation(Capacity(blocks, step_tokens, running))
+    simulation = Simulation(SchedulerCapacity(blocks, step_tokens, running))
     clips = [Clip(bytes([number]), random.randint(1, 3)) for number in range(2)]
     added = []
     for _ in range(10):
@@ -131,7 +131,7 @@ def test_every_sequence_ends_once_sees_its_own_past_and_leaks_no_block(random, b
 
 
 def test_a_stream_gains_a_token_in_every_step_of_a_long_prompt_and_of_a_video():
-    simulation = Simulation(Capacity(100, step_tokens=16))
+    simulation = Simulation(SchedulerCapacity(100, step_tokens=16))
     video = simulation.add([1] * 200, 1, [PlaceholderRange(Clip(b"", 4), 0, 190)])
     long_prompt = simulation.add([2] * 500, 1)
     stream = simulation.add([3], 100)
@@ -144,7 +144,7 @@ def test_a_stream_gains_a_token_in_every_step_of_a_long_prompt_and_of_a_video():
 
 
 def test_the_youngest_sequence_is_preempted_and_starts_again():
-    simulation = Simulation(Capacity(2))
+    simulation = Simulation(SchedulerCapacity(2))
     old, young = simulation.add([1] * BLOCK_TOKENS, 3), simulation.add([2] * 5, 3)
     assert set(simulation.step().spans) == {old, young}
     assert set(simulation.step().spans) == {old}
@@ -154,7 +154,7 @@ def test_the_youngest_sequence_is_preempted_and_starts_again():
 
 
 def test_equal_prompts_that_come_together_are_computed_once():
-    simulation = Simulation(Capacity(200))
+    simulation = Simulation(SchedulerCapacity(200))
     for _ in range(4):
         simulation.add(range(1000), 1)
     simulation.run()
@@ -162,7 +162,7 @@ def test_equal_prompts_that_come_together_are_computed_once():
 
 
 def test_a_picture_passes_a_long_video_which_still_gets_half_of_the_tower():
-    simulation, clip = Simulation(Capacity(100)), Clip(b"", 64)
+    simulation, clip = Simulation(SchedulerCapacity(100)), Clip(b"", 64)
     simulation.add([1] * 70, 1, [PlaceholderRange(clip, 2, 60)])
     pictures = [
         simulation.add([2] * 9, 1, [PlaceholderRange(Clip(bytes([one]), 1), 2, 6)]) for one in range(20)
@@ -173,7 +173,7 @@ def test_a_picture_passes_a_long_video_which_still_gets_half_of_the_tower():
 
 
 def test_the_stalest_prompt_is_evicted_from_its_end():
-    simulation = Simulation(Capacity(6))
+    simulation = Simulation(SchedulerCapacity(6))
 
     def skipped(token, blocks):
         sequence = simulation.add([token] * (blocks * BLOCK_TOKENS + 1), 1)

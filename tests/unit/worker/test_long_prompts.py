@@ -9,10 +9,10 @@ import pytest
 import transformers
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.requests import Family, GenerationRequest, Message
+from handrail.core.requests import GenerationRequest, Message, RequestGroup
 from handrail.core.runtime import Call
 from handrail.engine.engine import TooLongError
-from handrail.worker.runtimes.generate.preparation import Families, Preparation
+from handrail.worker.runtimes.generate.preparation import Preparation, RequestGroups
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 from tests.support import fallbacks
 from tests.support.checkpoints import smolvlm2_folder
@@ -88,9 +88,9 @@ def test_rendering_stops_when_the_client_has_left(tokenizer):
 
 
 def test_a_family_is_tokenised_once_and_one_that_never_fills_is_forgotten(tokenizer, reads):
-    encoder, families = TextEncoder(tokenizer, 100_000, sees=False), Families()
-    calls = [Call(at, GenerationRequest(PROSE, family=Family("f", 5)), print) for at in range(4)]
-    members = [families.join(call, lambda: False) for call in calls]
+    encoder, groups = TextEncoder(tokenizer, 100_000, sees=False), RequestGroups()
+    calls = [Call(at, GenerationRequest(PROSE, group=RequestGroup("f", 5)), print) for at in range(4)]
+    members = [groups.join(call, lambda: False) for call in calls]
     with ThreadPoolExecutor() as pool:
         first, *others = pool.map(encoder.encode, members)
     assert (reads, others) == ([len(PROSE)], [first] * 3)

@@ -48,7 +48,7 @@ _PROCESS_WIDE = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class StateChange:
     node: ast.expr  # where it is written
     changed: ast.expr
     is_adapter_switch: bool = False
@@ -56,16 +56,16 @@ class Change:
 
 def find_changes(
     analysis: CodeAnalysis, phases: Phases, sharing: SharingAnalysis, nodes: Iterable[ast.AST]
-) -> Iterator[Change]:
+) -> Iterator[StateChange]:
     for node in nodes:
         if isinstance(node, ast.Call):
             yield from _by_call(analysis, phases, sharing, node)
         elif isinstance(node, ast.Attribute) and is_kept_method(analysis, phases, node):
-            yield from [Change(node, node.value)] if sharing.is_shared(node.value) else ()
+            yield from [StateChange(node, node.value)] if sharing.is_shared(node.value) else ()
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and _is_written(
             analysis, sharing, node
         ):
-            yield Change(node, node)
+            yield StateChange(node, node)
 
 
 def is_kept_method(analysis: CodeAnalysis, phases: Phases, node: ast.Attribute) -> bool:
@@ -101,28 +101,28 @@ def _is_written(
 
 def _by_call(
     analysis: CodeAnalysis, phases: Phases, sharing: SharingAnalysis, call: ast.Call
-) -> Iterator[Change]:
+) -> Iterator[StateChange]:
     program, name, callee = analysis.program, last_name(call), call.func
     receiver = callee.value if isinstance(callee, ast.Attribute) else None
     is_ours = bool(phases.named(callee)) and (receiver is None or _is_own_object(analysis, phases, receiver))
     if _ADAPTER_METHODS.fullmatch(name) and not is_ours:
-        yield Change(call, receiver or callee, is_adapter_switch=True)
+        yield StateChange(call, receiver or callee, is_adapter_switch=True)
     elif _PROCESS_WIDE.fullmatch(dotted := program.dotted(call)):
-        yield Change(call, receiver if receiver and dotted.count(".") > 1 else callee)
+        yield StateChange(call, receiver if receiver and dotted.count(".") > 1 else callee)
     elif _ADAPTER_FUNCTIONS.fullmatch(dotted):
         if (model := argument(call, 0, "model")) and sharing.is_shared(model):
-            yield Change(call, model, is_adapter_switch=True)
+            yield StateChange(call, model, is_adapter_switch=True)
     elif _changes_first(dotted) and call.args and sharing.is_shared(call.args[0]):
-        yield Change(call, call.args[0])
+        yield StateChange(call, call.args[0])
     elif (sink := argument(call, 1 if name == "dump" else None, "out", "file")) and sharing.is_shared(sink):
-        yield from () if program.is_library(sink) or name == "open" else [Change(call, sink)]
+        yield from () if program.is_library(sink) or name == "open" else [StateChange(call, sink)]
     elif receiver and not (is_ours or program.is_library(receiver)) and sharing.is_shared(receiver):
         is_for_effect = isinstance(program.parents[call], ast.Expr) and not _HARMLESS.fullmatch(name)
         is_callable = bool(program.assigned(callee)) and not _IN_PLACE.fullmatch(name)  # self.pipe(...)
         if name in _LAYER_METHODS:
-            yield Change(call, receiver, is_adapter_switch=True)
+            yield StateChange(call, receiver, is_adapter_switch=True)
         elif (is_for_effect and not is_callable) or _IN_PLACE.fullmatch(name):
-            yield Change(call, receiver)
+            yield StateChange(call, receiver)
 
 
 def _changes_first(dotted: str) -> bool:

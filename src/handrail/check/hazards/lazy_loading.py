@@ -8,7 +8,7 @@ import ast
 from collections.abc import Iterator
 
 from handrail.check.analysis import CodeAnalysis
-from handrail.check.hazards.changes import Change, find_changes
+from handrail.check.hazards.changes import StateChange, find_changes
 from handrail.check.hazards.generating import may_generate
 from handrail.check.hazards.phases import Phases
 from handrail.check.hazards.sharing import SharingAnalysis
@@ -62,13 +62,13 @@ def _asks_if_empty(test: ast.expr) -> tuple[str, bool] | None:
     return None
 
 
-def _shuts(analysis: CodeAnalysis, change: Change, guard: str) -> bool:
+def _shuts(analysis: CodeAnalysis, change: StateChange, guard: str) -> bool:
     statement = analysis.program.parents[change.node]
     is_emptied = isinstance(statement, ast.Assign) and _is_empty(statement.value)
     return change.node is change.changed and ast.unparse(change.node) == guard and not is_emptied
 
 
-def _was_empty(analysis: CodeAnalysis, change: Change, guard: str, reached: dict[ast.AST, None]) -> bool:
+def _was_empty(analysis: CodeAnalysis, change: StateChange, guard: str, reached: dict[ast.AST, None]) -> bool:
     if change.node is change.changed and ast.unparse(change.node) == guard:
         return True
     holder = analysis.flow.holder(change.changed)

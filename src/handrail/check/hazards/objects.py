@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
-from handrail.check.hazards.changes import Change, find_changes, is_kept_method
+from handrail.check.hazards.changes import StateChange, find_changes, is_kept_method
 from handrail.check.hazards.phases import Phases
 from handrail.check.hazards.sharing import SharingAnalysis
 from handrail.check.program import last_name
@@ -21,7 +21,7 @@ def find_shared_changes(
     early = (
         node for node in phases.loading if isinstance(node, ast.Attribute) and node not in phases.answering
     )
-    kept = [Change(node, node.value) for node in early if is_kept_method(analysis, phases, node)]
+    kept = [StateChange(node, node.value) for node in early if is_kept_method(analysis, phases, node)]
     for change in (*find_changes(analysis, phases, sharing, phases.answering), *kept):
         if change.is_adapter_switch:
             kind = Kind.ADAPTER_SWITCH

@@ -19,7 +19,7 @@ _PlacedSpan = tuple[int, Span]  # with its first row
 
 
 @dataclass(frozen=True, slots=True)
-class _Batch:
+class _SpanBatch:
     """Spans of one length."""
 
     rows: Tensor  # [spans, length]
@@ -74,7 +74,7 @@ class TorchKvCache:
 
         return attend
 
-    def _plan(self, group: Sequence[_PlacedSpan], window: int | None) -> _Batch:
+    def _plan(self, group: Sequence[_PlacedSpan], window: int | None) -> _SpanBatch:
         device, spans = self._keys.device, [span for _, span in group]
         widest = max(blocks_for(span.end) for span in spans)
         tables = torch.tensor([[*span.blocks, *[0] * widest][:widest] for span in spans], device=device)
@@ -88,7 +88,7 @@ class TorchKvCache:
         seen = torch.minimum(seen, starts + tokens[-1])
         slots = tables.gather(1, seen // BLOCK_TOKENS) * BLOCK_TOKENS + seen % BLOCK_TOKENS
         sharing = self._heads.query_count // self._heads.kv_count
-        return _Batch(first_rows + tokens, slots, mask.repeat_interleave(sharing, dim=1)[:, None])
+        return _SpanBatch(first_rows + tokens, slots, mask.repeat_interleave(sharing, dim=1)[:, None])
 
 
 def attend_all(heads: Heads, qkv: Tensor) -> Tensor:

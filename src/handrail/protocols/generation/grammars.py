@@ -17,7 +17,7 @@ class _NamedSchema(Strict):
     strict: bool | None = None  # a schema is always enforced
 
 
-class _Text(Strict, tag="text"):
+class _TextFormat(Strict, tag="text"):
     pass
 
 
@@ -38,11 +38,11 @@ class _JsonSchema(Strict, tag="json_schema"):
     value: _Schema | str | None = None  # TGI's
 
 
-Format = _Text | _Regex | _Json | _JsonObject | _JsonSchema
+Format = _TextFormat | _Regex | _Json | _JsonObject | _JsonSchema
 
 
 def to_grammar(given: Format | None) -> Grammar | None:
-    if given is None or isinstance(given, _Text):
+    if given is None or isinstance(given, _TextFormat):
         return None
     if isinstance(given, _Regex):
         return Grammar(GrammarKind.REGEX, given.value)

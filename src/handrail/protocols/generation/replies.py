@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Accepted, Event, Finished, Text, Token
 from handrail.core.model import Model
-from handrail.core.requests import Family, GenerationRequest
+from handrail.core.requests import GenerationRequest, RequestGroup
 from handrail.core.streams import stream
 
 Numbered = tuple[int, Event]  # with the position of its generation
@@ -22,7 +22,7 @@ class UnfinishedError(HandrailError):
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class CollectedReply:
     events: list[Event]
     finished: Finished
 
@@ -38,7 +38,7 @@ class Reply:
 def repeat(generation: GenerationRequest, count: int) -> list[GenerationRequest]:
     """Copies whose seeds count up from the one given, and wrap around as 64-bit integers."""
     if count > 1:
-        generation = replace(generation, family=Family(uuid.uuid4().hex, count))
+        generation = replace(generation, group=RequestGroup(uuid.uuid4().hex, count))
     if (seed := generation.sampling.seed) is None:
         return [generation] * count
     seeds = [(seed + offset + 2**63) % 2**64 - 2**63 for offset in range(count)]
@@ -74,7 +74,7 @@ async def merge(
         await asyncio.wait(relays)
 
 
-async def collect(model: Model, generations: Sequence[GenerationRequest]) -> list[Reply]:
+async def collect(model: Model, generations: Sequence[GenerationRequest]) -> list[CollectedReply]:
     seen: list[list[Event]] = [[] for _ in generations]
     endings: dict[int, Finished] = {}
     async with aclosing(merge(model, generations)) as events:
@@ -82,7 +82,7 @@ async def collect(model: Model, generations: Sequence[GenerationRequest]) -> lis
             seen[index].append(event)
             if isinstance(event, Finished):
                 endings[index] = event
-    return [Reply(own, endings[index]) for index, own in enumerate(seen)]
+    return [CollectedReply(own, endings[index]) for index, own in enumerate(seen)]
 
 
 async def _await_acceptance(

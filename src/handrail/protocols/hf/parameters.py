@@ -22,7 +22,7 @@ from handrail.protocols.generation.fields import (
 )
 from handrail.protocols.generation.grammars import Format, to_grammar
 from handrail.protocols.generation.names import select
-from handrail.protocols.generation.replies import Reply
+from handrail.protocols.generation.replies import CollectedReply
 from handrail.protocols.http import Json
 
 _NOT_IMPLEMENTED: Json = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "watermark": False}
@@ -85,6 +85,6 @@ def drop_idle_parameters(data: Json, also_idle: Json) -> Json:
     return {**data, "parameters": {} if parameters is None else parameters}
 
 
-def generated_text(reply: Reply) -> str:
+def generated_text(reply: CollectedReply) -> str:
     """Both transformers and TGI leave the stop string in the text."""
     return reply.text + reply.finished.stop_string

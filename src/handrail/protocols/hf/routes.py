@@ -11,20 +11,13 @@ from handrail.core.model import Cancel, Catalog, Model, ModelKind
 from handrail.protocols.generation.fields import read_object
 from handrail.protocols.generation.names import addressed_model, require_checkpoint, with_model_prefix
 from handrail.protocols.hf.handlers import CountError, call_handler
-from handrail.protocols.hf.questions import answer_question
 from handrail.protocols.hf.tgi import errors as tgi_errors
 from handrail.protocols.hf.tgi.generate import generate, generate_stream
 from handrail.protocols.hf.tgi.requests import is_text
 from handrail.protocols.hf.tgi.tokenize import chat_tokenize, tokenize
 from handrail.protocols.hf.tgi.vertex import predict_instances
-from handrail.protocols.http import (
-    Endpoint,
-    Json,
-    Request,
-    Responder,
-    Route,
-    deferred,
-)
+from handrail.protocols.hf.vision_bodies import answer_question
+from handrail.protocols.http import Endpoint, Json, Request, Responder, Route, deferred
 from handrail.protocols.openai import answers as openai_answers
 from handrail.protocols.openai.chat import answer_chat
 from handrail.protocols.openai.completions import answer_completion

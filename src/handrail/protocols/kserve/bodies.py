@@ -48,14 +48,14 @@ class _OutputParameters(msgspec.Struct, frozen=True):
     shared_memory_region: str | None = None
 
 
-class _Output(msgspec.Struct):
+class _RequestedOutput(msgspec.Struct):
     name: str
     parameters: _OutputParameters = _OutputParameters()
 
 
 class _Document(msgspec.Struct):
     inputs: list[_Input]
-    outputs: list[_Output] = msgspec.field(default_factory=list)
+    outputs: list[_RequestedOutput] = msgspec.field(default_factory=list)
     id: str = ""
     parameters: dict[str, Any] = msgspec.field(default_factory=dict)
 
@@ -99,7 +99,7 @@ def parse_infer(
         if signature:
             check_layout_early(signature, names, layouts)
     outputs, parameters = document.outputs, document.parameters
-    tensors: list[_Input | _Output] = [*document.inputs, *outputs]
+    tensors: list[_Input | _RequestedOutput] = [*document.inputs, *outputs]
     for tensor in tensors:
         if tensor.parameters.shared_memory_region is not None:
             raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)

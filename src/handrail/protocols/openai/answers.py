@@ -16,7 +16,7 @@ from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest
 from handrail.core.version import __version__
 from handrail.protocols.generation.names import Selection
-from handrail.protocols.generation.replies import Numbered, Reply, collect, merge, repeat
+from handrail.protocols.generation.replies import CollectedReply, Numbered, collect, merge, repeat
 from handrail.protocols.http import KEEP_ALIVE_S, EventStream, Json, json_response, printable, status_of
 from handrail.protocols.openai.options import Options
 
@@ -24,7 +24,7 @@ from handrail.protocols.openai.options import Options
 class Choice(Protocol):
     """Writes one reply, by one of its two methods."""
 
-    def whole(self, reply: Reply) -> Json: ...
+    def whole(self, reply: CollectedReply) -> Json: ...
 
     def piece(self, event: Event) -> Json | None:
         """What to stream now, if anything."""

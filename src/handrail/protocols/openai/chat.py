@@ -24,7 +24,7 @@ from handrail.protocols.generation.fields import (
 from handrail.protocols.generation.grammars import Format, to_grammar
 from handrail.protocols.generation.media import check_chat
 from handrail.protocols.generation.names import select
-from handrail.protocols.generation.replies import Reply
+from handrail.protocols.generation.replies import CollectedReply
 from handrail.protocols.http import Json
 from handrail.protocols.openai.answers import Style, answer, finish_reason, spelling
 from handrail.protocols.openai.messages import ChatMessage, to_message
@@ -103,7 +103,7 @@ class _ChatChoice:
         self._unsent_tokens: list[Token] = []
         self._sent_calls = 0
 
-    def whole(self, reply: Reply) -> Json:
+    def whole(self, reply: CollectedReply) -> Json:
         message: Json = {"role": "assistant", "content": reply.text}
         if thoughts := [event.text for event in reply.events if isinstance(event, Reasoning)]:
             message["reasoning_content"] = "".join(thoughts)

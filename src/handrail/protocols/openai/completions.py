@@ -21,7 +21,7 @@ from handrail.protocols.generation.fields import (
     interpret,
 )
 from handrail.protocols.generation.names import select
-from handrail.protocols.generation.replies import Reply
+from handrail.protocols.generation.replies import CollectedReply
 from handrail.protocols.http import Json
 from handrail.protocols.openai.answers import Style, answer, finish_reason, spelling
 from handrail.protocols.openai.options import IDLE_OPTIONS, Options
@@ -29,7 +29,7 @@ from handrail.protocols.openai.options import IDLE_OPTIONS, Options
 _Ids = Annotated[list[TokenId], Meta(min_length=1)]
 
 
-class _Body(Options, kw_only=True):
+class _CompletionBody(Options, kw_only=True):
     prompt: NonEmpty | Annotated[list[NonEmpty | TokenId | _Ids], Meta(min_length=1)]
     max_tokens: Annotated[int, Meta(ge=0)] = 16
     echo: bool = False
@@ -37,7 +37,9 @@ class _Body(Options, kw_only=True):
 
 
 async def answer_completion(models: Sequence[Model], data: Json) -> Response:
-    body = await interpret(data, lambda: convert(drop_defaults(data, IDLE_OPTIONS | {"suffix": ""}), _Body))
+    body = await interpret(
+        data, lambda: convert(drop_defaults(data, IDLE_OPTIONS | {"suffix": ""}), _CompletionBody)
+    )
     if body.max_tokens == 0 and not body.echo:
         raise HandrailError("'max_tokens' may be 0 only with 'echo'.")
     selection = select(models, body.model)
@@ -56,7 +58,7 @@ async def answer_completion(models: Sequence[Model], data: Json) -> Response:
     return await answer(selection, generations, body, style)
 
 
-def _prompts(body: _Body) -> list[str | TokenIds]:
+def _prompts(body: _CompletionBody) -> list[str | TokenIds]:
     items: Sequence[str | int | list[int]] = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     if ids := [item for item in items if isinstance(item, int)]:
         if len(ids) < len(items):
@@ -76,7 +78,7 @@ class _CompletionChoice:
         self._offset: int | None = None  # of the next generated token; None until there has been one
         self._unsent: list[tuple[Token, int]] = []
 
-    def whole(self, reply: Reply) -> Json:
+    def whole(self, reply: CollectedReply) -> Json:
         for event in reply.events:
             self._place(event)
         return self._write(reply.text, reply.finished)

@@ -8,13 +8,13 @@ from handrail.protocols.generation.fields import Relayed, Strict, dump_document,
 from handrail.protocols.generation.media import Detail, FrameCount, FrameRate, read_image, read_video
 
 
-class _Image(Strict):
+class _ImageUrl(Strict):
     url: str
     detail: Detail | None = None
     format: str | None = None  # LiteLLM's hint; the file itself says what it is
 
 
-class _Video(Strict):
+class _VideoUrl(Strict):
     url: str
     fps: FrameRate | None = None
     max_frames: FrameCount | None = None
@@ -29,11 +29,11 @@ class _RefusalPart(Relayed, tag="refusal"):
 
 
 class _ImagePart(Relayed, tag="image_url"):
-    image_url: _Image | str
+    image_url: _ImageUrl | str
 
 
 class _VideoPart(Relayed, tag="video_url"):
-    video_url: _Video
+    video_url: _VideoUrl
     fps: FrameRate | None = None
     max_frames: FrameCount | None = None
 
@@ -49,7 +49,7 @@ class _Invocation(Relayed):
     description: str | None = None
 
 
-class _Call(Relayed):
+class _ToolCallBody(Relayed):
     function: _Invocation
     id: str = ""
     type: Literal["function"] = "function"
@@ -63,7 +63,7 @@ class ChatMessage(Relayed):
     refusal: str = ""  # what the assistant said in place of content
     reasoning_content: str = ""
     reasoning: str = ""  # the same, as vLLM and InferenceClient spell it
-    tool_calls: tuple[_Call, ...] = ()
+    tool_calls: tuple[_ToolCallBody, ...] = ()
     tool_call_id: str = ""
     parsed: Any = None  # the openai package's own reading of `content`
     # Other providers' citations, and their signed copies of the reasoning.
@@ -87,7 +87,7 @@ def to_message(message: ChatMessage) -> Message:
     return Message(role, parts, message.name, reasoning, calls, message.tool_call_id)
 
 
-def _call(call: _Call) -> ToolCall:
+def _call(call: _ToolCallBody) -> ToolCall:
     given = call.function.arguments
     arguments = given if isinstance(given, str) else dump_document(given, "A call's 'arguments'")
     return ToolCall(call.id, call.function.name, arguments)

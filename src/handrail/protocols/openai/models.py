@@ -23,13 +23,13 @@ from handrail.protocols.http import Json, Request, json_response
 from handrail.protocols.openai.embeddings import embeds
 
 
-class _Load(Strict):
+class _LoadAdapterBody(Strict):
     lora_name: Annotated[str, Meta(pattern=r"^\w[\w.-]{0,127}\Z")]
     lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
     model: str | None = None
 
 
-class _Unload(Strict):
+class _UnloadAdapterBody(Strict):
     lora_name: str
 
 
@@ -48,7 +48,7 @@ class ModelEndpoints:
         return json_response(self._card(selection))
 
     async def load_adapter(self, request: Request) -> Response:
-        body = convert(await read_object(request), _Load)
+        body = convert(await read_object(request), _LoadAdapterBody)
         base, name = select(checkpoints_for(self._catalog, request), body.model), body.lora_name
         if base.adapter:
             raise HandrailError(f"'model' must name a checkpoint, and '{base.adapter}' is an adapter.")
@@ -64,7 +64,7 @@ class ModelEndpoints:
         return json_response(self._card(Selection(base.model, name)))
 
     async def unload_adapter(self, request: Request) -> Response:
-        name = convert(await read_object(request), _Unload).lora_name
+        name = convert(await read_object(request), _UnloadAdapterBody).lora_name
         owners = [model for model in self._catalog if name in model.info.adapters]
         if not owners:
             loaded = ", ".join(adapter for model in self._catalog for adapter in model.info.adapters)

@@ -15,7 +15,7 @@ from handrail.protocols.python.handlers import handler_value, read_handler_reque
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class PythonCall:
     model: ModelInfo
     request: Request
 
@@ -44,7 +44,7 @@ class Call:
 
 def read_call(
     catalog: Catalog, name: str, inputs: object, options: dict[str, Any], limits: RequestLimits
-) -> Call:
+) -> PythonCall:
     """An option that is None was not given."""
     options = {option: value for option, value in options.items() if value is not None}
     if name not in (names := list(dict.fromkeys(model.info.name for model in catalog))):
@@ -54,10 +54,10 @@ def read_call(
     info = catalog.find(name).info
     match info.kind:
         case ModelKind.ENGINE:
-            return Call(info, read_generation(info, inputs, options, limits))
+            return PythonCall(info, read_generation(info, inputs, options, limits))
         case ModelKind.HANDLER:
-            return Call(info, read_handler_request(inputs, options))
+            return PythonCall(info, read_handler_request(inputs, options))
         case ModelKind.TRITON:
             chosen = read_tensor_options(options)
             info = catalog.find(name, chosen.version).info
-            return Call(info, read_tensor_request(info, inputs, chosen))
+            return PythonCall(info, read_tensor_request(info, inputs, chosen))

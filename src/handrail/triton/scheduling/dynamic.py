@@ -16,7 +16,7 @@ from handrail.triton.statistics import RejectionError
 
 
 @dataclass(slots=True)
-class _Level:
+class _PriorityLevel:
     """The requests of one priority, by call id."""
 
     policy: Config
@@ -39,13 +39,13 @@ class DynamicScheduler(Scheduler):
         self._batcher = Batcher(read_batch_rules(self._block, config["max_batch_size"]), config, clock, wake)
         self._clock = clock
         self._wake = wake
-        self._levels: dict[int, _Level] = {}  # only those in use, as a config may allow 2**64
+        self._levels: dict[int, _PriorityLevel] = {}  # only those in use, as a config may allow 2**64
         self._timeouts: dict[int, Timer] = {}
 
     def add(self, call: OpenCall) -> None:
         priority = self._priority_of(call)
         policy: Config = self._policies.get(priority, self._default_policy)
-        level = self._levels.get(priority) or _Level(policy)
+        level = self._levels.get(priority) or _PriorityLevel(policy)
         if 0 < policy.get("max_queue_size", 0) <= len(level):
             raise RejectionError(f"Exceeds maximum queue size: '{self._name}' takes {len(level)}.")
         self._levels[priority] = level
@@ -85,7 +85,7 @@ class DynamicScheduler(Scheduler):
         is_known = 1 <= priority <= self._block["priority_levels"]
         return priority if is_known else int(self._block["default_priority_level"])
 
-    def _expire(self, call: OpenCall, level: _Level, timeout_us: int) -> None:
+    def _expire(self, call: OpenCall, level: _PriorityLevel, timeout_us: int) -> None:
         if level.policy["timeout_action"] == "DELAY":
             level.delayed[call.id] = level.timely.pop(call.id)
         else:

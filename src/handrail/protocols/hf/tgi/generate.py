@@ -12,7 +12,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.events import Event, Finished, FinishReason, PromptScores, Token
 from handrail.core.model import Model
 from handrail.protocols.generation.fields import interpret
-from handrail.protocols.generation.replies import Reply, collect, merge, repeat
+from handrail.protocols.generation.replies import CollectedReply, collect, merge, repeat
 from handrail.protocols.hf.parameters import generated_text
 from handrail.protocols.hf.tgi.errors import describe_error
 from handrail.protocols.hf.tgi.requests import TextRequest, parse_text
@@ -61,7 +61,7 @@ async def _stream(model: Model, data: Json, at_root: bool) -> AsyncGenerator[byt
                     count += 1
                     waiting = _token_event(count, event)
                 elif isinstance(event, Finished):
-                    yield msgspec.json.encode(waiting | _closing(request, Reply(seen, event)))
+                    yield msgspec.json.encode(waiting | _closing(request, CollectedReply(seen, event)))
                 else:
                     seen.append(event)
     except HandrailError as error:
@@ -75,16 +75,16 @@ def _token_event(index: int, token: Token) -> Json:
     return {"index": index, "token": _token(token), **top, "generated_text": None, "details": None}
 
 
-def _closing(request: TextRequest, reply: Reply) -> Json:
+def _closing(request: TextRequest, reply: CollectedReply) -> Json:
     details = {**_ending(reply.finished), "input_length": reply.finished.prompt_tokens}
     return {"generated_text": generated_text(reply), "details": details if request.with_details else None}
 
 
-def _mean_logprob(reply: Reply) -> float:
+def _mean_logprob(reply: CollectedReply) -> float:
     return fmean([token.logprob or 0.0 for token in reply.tokens] or [0.0])
 
 
-def _details(reply: Reply) -> Json:
+def _details(reply: CollectedReply) -> Json:
     prompt = [token for event in reply.events if isinstance(event, PromptScores) for token in event.tokens]
     top = [list(map(_token, token.alternatives)) for token in reply.tokens]
     return {

@@ -18,7 +18,7 @@ from handrail.protocols.hf.parameters import Parameters, drop_idle_parameters
 from handrail.protocols.http import Json
 
 
-class _Parameters(Parameters):
+class _TgiParameters(Parameters):
     best_of: ChoiceCount = 1
     details: bool = False
     decoder_input_details: bool = False
@@ -26,9 +26,9 @@ class _Parameters(Parameters):
     truncate: TokenCount | None = None
 
 
-class _Body(Strict):
+class _TgiBody(Strict):
     inputs: NonEmpty
-    parameters: _Parameters
+    parameters: _TgiParameters
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ def parse_text(model: Model, data: Json, *, stream: bool = False, echo: bool = F
         if len(inputs) > 1:
             raise HandrailError(f"'inputs' has {len(inputs)} items; send one request for each text.")
         data["inputs"] = inputs[0]
-    body = convert(data, _Body)
+    body = convert(data, _TgiBody)
     given = body.parameters
     generation = given.generation(model, body.inputs, echo_by_default=echo)
     _check_combination(given, generation.sampling, stream)
@@ -65,7 +65,7 @@ def parse_text(model: Model, data: Json, *, stream: bool = False, echo: bool = F
     return TextRequest(generation, len(body.inputs), given.best_of, with_details)
 
 
-def _check_combination(given: _Parameters, sampling: Sampling, stream: bool) -> None:
+def _check_combination(given: _TgiParameters, sampling: Sampling, stream: bool) -> None:
     if stream and given.decoder_input_details:
         raise HandrailError("'decoder_input_details' cannot be streamed.")
     if given.best_of == 1:

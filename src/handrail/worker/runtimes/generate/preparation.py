@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.requests import Family, GenerationRequest
+from handrail.core.requests import GenerationRequest, RequestGroup
 from handrail.core.runtime import Call
 
 _T = TypeVar("_T")
@@ -32,7 +32,7 @@ def slot(slots: threading.Semaphore, is_cancelled: IsCancelled) -> Iterator[None
         slots.release()
 
 
-class _Shared:
+class _SharedSteps:
     def __init__(self, request: GenerationRequest) -> None:
         self.prompt = request.prompt
         self.members = 0
@@ -47,14 +47,14 @@ class Preparation:
         self,
         request: GenerationRequest,
         is_cancelled: IsCancelled = lambda: False,
-        shared: _Shared | None = None,
+        shared: _SharedSteps | None = None,
     ) -> None:
         self.request = request
         self.is_cancelled = is_cancelled
-        self._shared = shared or _Shared(request)
+        self._shared = shared or _SharedSteps(request)
 
     def once(self, step: Hashable, work: Callable[[], _T]) -> _T:
-        """The first of a family does the work, and the others get its result or its refusal. Do not nest."""
+        """The first of a group does the work, and the others get its result or its refusal. Do not nest."""
         results = self._shared.results
         with slot(self._shared.turn, self.is_cancelled):
             if step not in results:
@@ -75,26 +75,26 @@ def _without_traceback(error: HandrailError) -> HandrailError:
     return type(error)(error.message, error.code)
 
 
-class Families:
+class RequestGroups:
     """Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._incomplete: dict[Family, _Shared] = {}
+        self._incomplete: dict[RequestGroup, _SharedSteps] = {}
 
     def join(self, call: Call, is_cancelled: IsCancelled) -> Preparation:
-        """Also trades the call's own copy of the prompt for its family's."""
+        """Also trades the call's own copy of the prompt for its group's."""
         request = call.request
         assert isinstance(request, GenerationRequest)
-        if (family := request.family) is None:
+        if (group := request.group) is None:
             return Preparation(request, is_cancelled)
         with self._lock:
-            if (shared := self._incomplete.get(family)) is None:
-                shared = self._incomplete[family] = _Shared(request)
+            if (shared := self._incomplete.get(group)) is None:
+                shared = self._incomplete[group] = _SharedSteps(request)
                 # The others may never come: their client has left, or another worker has them.
-                weakref.finalize(call, self._incomplete.pop, family, None)
+                weakref.finalize(call, self._incomplete.pop, group, None)
             shared.members += 1
-            if shared.members == family.size:
-                self._incomplete.pop(family, None)
+            if shared.members == group.size:
+                self._incomplete.pop(group, None)
         call.request = request = replace(request, prompt=shared.prompt)
         return Preparation(request, is_cancelled, shared)

@@ -36,7 +36,7 @@ from handrail.worker.runtimes.generate.adapters import AdapterRegistry, adapter_
 from handrail.worker.runtimes.generate.base import GenerationRuntime
 from handrail.worker.runtimes.generate.downloads import Downloads
 from handrail.worker.runtimes.generate.engine_loop import EngineJob, EngineLoop
-from handrail.worker.runtimes.generate.preparation import Families
+from handrail.worker.runtimes.generate.preparation import RequestGroups
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.prompts import PromptBuilder, PromptVisual
 from handrail.worker.runtimes.generate.replies import ReplyFactory
@@ -102,7 +102,7 @@ class EngineRuntime(GenerationRuntime):
         )
         self.details["reads"] = self._name_inputs()
         self._loop = EngineLoop(self._engine, stats)
-        self._families = Families()
+        self._groups = RequestGroups()
         self._stopped = threading.Event()
 
     def run(self) -> None:
@@ -127,7 +127,7 @@ class EngineRuntime(GenerationRuntime):
         return _EngineVariant(adapter, text, self._prompts.with_text(text), replies)
 
     def _generate(self, call: Call) -> None:
-        preparation = self._families.join(call, lambda: call.cancelled)
+        preparation = self._groups.join(call, lambda: call.cancelled)
         request = preparation.request
         with ExitStack() as held:
             variant = self._adapters.find(request.adapter)

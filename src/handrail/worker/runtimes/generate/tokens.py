@@ -114,7 +114,7 @@ class TextEncoder:
             return work()
 
         is_short = characters <= _SHORT_CHARACTERS
-        key = (step, self.digest)  # an adapter may be replaced between two of a family
+        key = (step, self.digest)  # an adapter may be replaced between two of a group
         return preparation.once(key, work if is_short else lambda: self._pool.submit(if_wanted).result())
 
     def _find_start(self, preparation: Preparation, text: str, most_tokens: int) -> int | None:

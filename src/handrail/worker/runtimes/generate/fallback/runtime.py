@@ -20,7 +20,7 @@ from handrail.worker.runtimes.generate.fallback.generation_config import Generat
 from handrail.worker.runtimes.generate.fallback.loading import check_options, load_model
 from handrail.worker.runtimes.generate.fallback.prompts import InputBuilder
 from handrail.worker.runtimes.generate.fallback.variants import FallbackVariant, adapt_variant
-from handrail.worker.runtimes.generate.preparation import Families
+from handrail.worker.runtimes.generate.preparation import RequestGroups
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.replies.defaults import read_defaults
 from handrail.worker.runtimes.generate.tokenizers import Tokenizers
@@ -66,7 +66,7 @@ class FallbackRuntime(GenerationRuntime):
         replies = tokenizers.replies_for(defaults, text, options.logit_count)
         base = FallbackVariant(model, options, text, prompts, replies)
         self._adapters = AdapterRegistry(spec, base, partial(adapt_variant, base, tokenizers))
-        self._families = Families()
+        self._groups = RequestGroups()
         self._owner = owner
         self._closing = False
         self.details = {
@@ -86,7 +86,7 @@ class FallbackRuntime(GenerationRuntime):
         self._run_on_owner(call, lambda: self._adapters.load(name, folder))
 
     def _generate(self, call: Call) -> None:
-        preparation = self._families.join(call, is_unwanted := partial(self._is_unwanted, call))
+        preparation = self._groups.join(call, is_unwanted := partial(self._is_unwanted, call))
         request = preparation.request
         variant = self._adapters.find(request.adapter)
         with ExitStack() as held:

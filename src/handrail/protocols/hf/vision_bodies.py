@@ -32,7 +32,7 @@ _TGI_ONLY: Json = {"best_of": 1, "decoder_input_details": False, "details": Fals
 _DEFAULT_MAX_TOKENS = 100
 
 
-class _TextPart(Strict, tag="text"):
+class _HfTextPart(Strict, tag="text"):
     text: str
 
 
@@ -48,18 +48,18 @@ class _MediaPart(Strict):
         return sources[0]
 
 
-class _ImagePart(_MediaPart, tag="image"):
+class _HfImagePart(_MediaPart, tag="image"):
     detail: Detail | None = None
 
 
-class _VideoPart(_MediaPart, tag="video"):
+class _HfVideoPart(_MediaPart, tag="video"):
     fps: FrameRate | None = None
     max_frames: FrameCount | None = None
 
 
-class _Message(Strict):
+class _HfMessage(Strict):
     role: str
-    content: str | list[_TextPart | _ImagePart | _VideoPart]
+    content: str | list[_HfTextPart | _HfImagePart | _HfVideoPart]
 
 
 class _ImagePrompt(Strict):
@@ -69,8 +69,8 @@ class _ImagePrompt(Strict):
     max_tokens: TokenCount | None = None
 
 
-class _Body(Strict):
-    inputs: list[_Message] | _ImagePrompt
+class _VisionBody(Strict):
+    inputs: list[_HfMessage] | _ImagePrompt
     parameters: Parameters
 
 
@@ -84,8 +84,8 @@ async def answer_question(model: Model, data: Json) -> Response:
     return json_response({"generated_text": generated_text(reply)})
 
 
-def _parse(model: Model, data: Json) -> tuple[_Body, GenerationRequest]:
-    body = convert(drop_idle_parameters(drop_defaults(data, {"stream": False}), _TGI_ONLY), _Body)
+def _parse(model: Model, data: Json) -> tuple[_VisionBody, GenerationRequest]:
+    body = convert(drop_idle_parameters(drop_defaults(data, {"stream": False}), _TGI_ONLY), _VisionBody)
     if isinstance(body.inputs, _ImagePrompt):
         return body, _image_generation(model, body.inputs, body.parameters)
     chat = check_chat(list(map(_message, body.inputs)))
@@ -101,17 +101,17 @@ def _image_generation(model: Model, inputs: _ImagePrompt, parameters: Parameters
     return replace(generation, max_new_tokens=limit or _DEFAULT_MAX_TOKENS)
 
 
-def _message(message: _Message) -> Message:
+def _message(message: _HfMessage) -> Message:
     if isinstance(message.content, str):
         return Message(message.role, (message.content,))
     return Message(message.role, tuple(map(_part, message.content)))
 
 
-def _part(part: _TextPart | _ImagePart | _VideoPart) -> str | Media:
+def _part(part: _HfTextPart | _HfImagePart | _HfVideoPart) -> str | Media:
     match part:
-        case _TextPart():
+        case _HfTextPart():
             return part.text
-        case _ImagePart():
+        case _HfImagePart():
             return read_image(part.source, part.detail)
-        case _VideoPart():
+        case _HfVideoPart():
             return read_video(part.source, part.fps, part.max_frames)

@@ -18,14 +18,14 @@ _LEFT_OUT = frozenset([".cache", ".git", ".venv", "__pycache__"])
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class FileEntry:
     name: str  # relative to the folder
     size: int | None = None  # None: a folder
     stamp: str = ""  # the hash of a file of one piece; of a larger one, its time
     is_executable: bool = False
 
 
-Listing = tuple[Entry, ...]
+Listing = tuple[FileEntry, ...]
 Read = Callable[[Path, list[tuple[str, int]]], list[bytes]]  # a piece for each name and offset
 
 
@@ -43,7 +43,7 @@ def read_pieces(folder: Path, places: list[tuple[str, int]]) -> list[bytes]:
     return pieces
 
 
-def mirror(folder: Path, listing: Listing, read: Read) -> Path:
+def sync_folder(folder: Path, listing: Listing, read: Read) -> Path:
     """The folder itself if this node has the same one, as on a shared volume. Otherwise a copy."""
     if os.access(folder, os.R_OK) and list_folder(folder) == listing:
         return folder
@@ -61,19 +61,19 @@ def mirror(folder: Path, listing: Listing, read: Read) -> Path:
     return whole / folder.name
 
 
-def _walk(root: Path, within: Path, outer: tuple[Path, ...]) -> Iterator[Entry]:
+def _walk(root: Path, within: Path, outer: tuple[Path, ...]) -> Iterator[FileEntry]:
     outer = (*outer, (root / within).resolve())
     for path in sorted((root / within).iterdir()):
         if path.name in _LEFT_OUT or not os.access(path, os.R_OK):
             continue
         name, status = within / path.name, path.stat()
         if stat.S_ISDIR(status.st_mode) and path.resolve() not in outer:
-            yield Entry(str(name))
+            yield FileEntry(str(name))
             yield from _walk(root, name, outer)
         elif stat.S_ISREG(status.st_mode):
             is_small = status.st_size <= PIECE_BYTES
             stamp = hashlib.sha256(path.read_bytes()).hexdigest() if is_small else str(int(status.st_mtime))
-            yield Entry(str(name), status.st_size, stamp, bool(status.st_mode & stat.S_IXUSR))
+            yield FileEntry(str(name), status.st_size, stamp, bool(status.st_mode & stat.S_IXUSR))
 
 
 def _copy(folder: Path, listing: Listing, read: Read, copy: Path) -> None:

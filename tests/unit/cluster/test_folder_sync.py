@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from handrail.cluster import copies
+from handrail.cluster import folder_sync
 from handrail.core.errors import HandrailError
 from tests.support.servers import write_files
 
@@ -17,7 +17,7 @@ FILES = {
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(copies, "PIECE_BYTES", 16)
+    monkeypatch.setattr(folder_sync, "PIECE_BYTES", 16)
     folder = write_files(tmp_path / "first/model", FILES)
     (folder / "1").mkdir()
     (folder / "linked").symlink_to(write_files(tmp_path, {"blob": "far"}) / "blob")
@@ -27,14 +27,16 @@ def source(tmp_path, monkeypatch):
     return folder
 
 
-def mirror(source, path_here, listing=None):
-    listing = listing or copies.list_folder(source)
-    return copies.mirror(path_here, listing, lambda _, places: copies.read_pieces(source, places))
+def sync_folder(source, path_here, listing=None):
+    listing = listing or folder_sync.list_folder(source)
+    return folder_sync.sync_folder(
+        path_here, listing, lambda _, places: folder_sync.read_pieces(source, places)
+    )
 
 
 def test_a_node_that_lacks_a_folder_copies_it_once(source, tmp_path):
-    listing = copies.list_folder(source)
-    copy = mirror(source, tmp_path / "absent/model")
+    listing = folder_sync.list_folder(source)
+    copy = sync_folder(source, tmp_path / "absent/model")
     found = {str(path.relative_to(copy)): path.read_text() for path in copy.rglob("*") if path.is_file()}
     assert found == {name: text for name, text in FILES.items() if name[0] != "."} | {"linked": "far"}
     assert (copy.name, (copy / "1").is_dir(), (copy / "handler.py").stat().st_mode & 0o100) == (
@@ -43,20 +45,20 @@ def test_a_node_that_lacks_a_folder_copies_it_once(source, tmp_path):
         0o100,
     )
     shutil.rmtree(source)
-    assert mirror(source, tmp_path / "absent/model", listing) == copy
+    assert sync_folder(source, tmp_path / "absent/model", listing) == copy
 
 
 def test_a_folder_at_the_same_path_is_used_only_if_it_is_the_same(source, tmp_path):
-    here = shutil.copytree(mirror(source, tmp_path / "absent/model"), tmp_path / "second/model")
-    assert mirror(source, here) == here
+    here = shutil.copytree(sync_folder(source, tmp_path / "absent/model"), tmp_path / "second/model")
+    assert sync_folder(source, here) == here
     (here / "handler.py").write_text("edit")
-    assert (mirror(source, here) / "handler.py").read_text() == "code"
+    assert (sync_folder(source, here) / "handler.py").read_text() == "code"
 
 
 def test_a_copy_that_an_edit_overtakes_is_not_kept(source, tmp_path):
-    listing = copies.list_folder(source)
+    listing = folder_sync.list_folder(source)
     (source / "handler.py").write_text("edit")
     with pytest.raises(HandrailError, match="changed while it was copied"):
-        mirror(source, tmp_path / "absent/model", listing)
+        sync_folder(source, tmp_path / "absent/model", listing)
     (source / "handler.py").write_text("code")
-    assert (mirror(source, tmp_path / "absent/model") / "handler.py").read_text() == "code"
+    assert (sync_folder(source, tmp_path / "absent/model") / "handler.py").read_text() == "code"

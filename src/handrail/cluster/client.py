@@ -14,7 +14,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from handrail.cluster.packets import Call, sequence_of
+from handrail.cluster.packets import ReplicaCall, sequence_of
 from handrail.cluster.units import Unit
 from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError, cancelled_error, internal_error
@@ -31,13 +31,13 @@ _SILENCE_GRACE_S = 120  # beyond --timeout, for a replica to replace a stuck wor
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class DeploymentAddress:
     deployment: str
     application: str | None = None  # None: that of the replica which asks
 
 
-class Link:
-    def __init__(self, unit: Unit, place: Place, *, is_watched: bool = True) -> None:
+class DeploymentClient:
+    def __init__(self, unit: Unit, place: DeploymentAddress, *, is_watched: bool = True) -> None:
         """Whoever watches the deployment keeps `state` and `replicas` up to date."""
         self.unit = unit
         self.place = place
@@ -48,7 +48,7 @@ class Link:
         self.backlog = Backlog()
         self._heard_ns = 0  # when a replica last sent anything
         self._silence_watch: asyncio.Task[None] | None = None
-        self._relays: dict[asyncio.Task[None], OpenCall] = {}
+        self._forwarding: dict[asyncio.Task[None], OpenCall] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by sequence
         if not is_watched:
             self.open()
@@ -67,29 +67,29 @@ class Link:
         self.fail(reason)
 
     def fail(self, reason: str, *, older_than_ns: int | None = None) -> None:
-        for call in list(self._relays.values()):
+        for call in list(self._forwarding.values()):
             if older_than_ns is None or call.progress.arrived_ns < older_than_ns:
                 call.end(HandrailError(reason, ErrorCode.UNAVAILABLE))
 
-    def submit(self, call: Call, sink: Sink) -> Cancel:
+    def submit(self, call: ReplicaCall, sink: Sink) -> Cancel:
         """Replies are pushed as they come, as Ray would keep any amount for a slow reader."""
         if self._refusal:
             raise HandrailError(self._refusal, ErrorCode.UNAVAILABLE)
 
         def end(ended: OpenCall, error: HandrailError | None) -> None:
             if not ended.is_answered:
-                relay.cancel()
+                task.cancel()
             sink.end(error)
 
         opened = OpenCall(0, call.request, Progress(), sink=sink, on_end=end)  # type: ignore[arg-type]
-        relay = asyncio.create_task(self._relay(call, opened))
-        self._relays[relay] = opened
-        relay.add_done_callback(self._relays.pop)
+        task = asyncio.create_task(self._forward(call, opened))
+        self._forwarding[task] = opened
+        task.add_done_callback(self._forwarding.pop)
         if self.unit.timeout_s and (self._silence_watch is None or self._silence_watch.done()):
             self._silence_watch = asyncio.create_task(self._watch_silence())
         return lambda: opened.end(cancelled_error())
 
-    async def probe(self, call: Call) -> bool:
+    async def probe(self, call: ReplicaCall) -> bool:
         """For a call with no request, which asks whether its model is ready."""
         cancel = self.submit(call, answers := EventQueue(self.backlog))
         try:
@@ -103,7 +103,7 @@ class Link:
         await self._is_deployed.wait()
         limit_s = self.unit.timeout_s + _SILENCE_GRACE_S
         reason = f"No replica of {self.unit.label} has answered for {limit_s:g} s."
-        while self._relays:
+        while self._forwarding:
             await asyncio.sleep(_SILENCE_POLL_S)
             if self._heard_ns < (cutoff_ns := time.monotonic_ns() - int(limit_s * 1e9)):
                 self.fail(reason, older_than_ns=cutoff_ns)
@@ -112,7 +112,7 @@ class Link:
     def _caller(self) -> Any:
         return self.handle.options(method_name="call", stream=True)
 
-    async def _relay(self, call: Call, opened: OpenCall) -> None:
+    async def _forward(self, call: ReplicaCall, opened: OpenCall) -> None:
         error = internal_error()
         try:
             await self._is_deployed.wait()
@@ -125,7 +125,7 @@ class Link:
         finally:
             opened.end(error)  # unless it has ended
 
-    async def _exchange(self, call: Call, opened: OpenCall) -> None:
+    async def _exchange(self, call: ReplicaCall, opened: OpenCall) -> None:
         caller = self._caller.options(multiplexed_model_id=call.adapter) if call.adapter else self._caller
         with ExitStack() as turn:
             if self.unit.has_sequences and (sequence := sequence_of(call.request)):
