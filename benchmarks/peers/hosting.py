@@ -19,12 +19,12 @@ _RATE = "requests/s"
 _TEXT_ROWS: dict[Row, tuple[Load, int]] = {
     Row("echo-http1", "echo, HTTP, 1 connection", _RATE, 1.3, (MOSEC,)): (loads.http_text, 1),
     Row("echo-http16", "echo, HTTP, 16 connections", _RATE, 1.3, (MOSEC,)): (loads.http_text, 16),
-    Row("echo-grpc1", "echo, gRPC, 1 connection", _RATE, None): (loads.grpc_text, 1),
-    Row("echo-grpc16", "echo, gRPC, 16 connections", _RATE, None): (loads.grpc_text, 16),
+    Row("echo-grpc1", "echo, gRPC, 1 connection", _RATE, 1): (loads.grpc_text, 1),
+    Row("echo-grpc16", "echo, gRPC, 16 connections", _RATE, 1): (loads.grpc_text, 16),
 }
 _TENSOR_ROWS: dict[Row, tuple[Load, int]] = {
     Row("tensor-http", "4 MB tensor, HTTP", _RATE, None): (loads.http_tensor, 1),
-    Row("tensor-grpc", "4 MB tensor, gRPC", _RATE, None): (loads.grpc_tensor, 1),
+    Row("tensor-grpc", "4 MB tensor, gRPC", _RATE, 1): (loads.grpc_tensor, 1),
 }
 _START = Row("start", "start to ready, echo", SECONDS, 1)
 

@@ -1,5 +1,6 @@
 """KServe's requests, over HTTP and gRPC: good tensors come back whole, and spoilt ones are refused."""
 
+import asyncio
 import gzip
 import json
 import math
@@ -16,7 +17,8 @@ from handrail.core.events import TensorResult
 from handrail.core.model import Catalog
 from handrail.core.tensors import ELEMENT_BYTES, Tensor, pack_strings, unpack_strings
 from handrail.protocols.grpc.infer import parse_infer, render_infer
-from handrail.protocols.grpc.wire import decode, encode
+from handrail.protocols.grpc.inputs import decode_infer
+from handrail.protocols.grpc.wire import encode
 from handrail.schemas.messages import message_class
 from handrail.server.application import build_application
 from handrail.server.asgi import AsgiApplication
@@ -93,9 +95,12 @@ def infer(head, tail):
 
 
 def infer_by_grpc(data):
-    call, response = parse_infer(decode(GrpcRequest, data), MIRROR, None, takes_stream=False), GrpcResponse()
-    render_infer(response, MIRROR, call, MIRROR.echo(call.request))
-    return GrpcResponse.FromString(encode(response))
+    async def answer():
+        call = await parse_infer(await decode_infer(data), MIRROR, None, takes_stream=False)
+        response = GrpcResponse()
+        return encode(response, await render_infer(response, MIRROR, call, MIRROR.echo(call.request)))
+
+    return GrpcResponse.FromString(b"".join(asyncio.run(answer())))
 
 
 def grpc_request(inputs):

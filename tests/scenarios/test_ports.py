@@ -51,7 +51,7 @@ def test_a_server_that_no_request_could_reach_is_refused():
 def test_without_a_triton_model_grpc_is_not_even_loaded(tmp_path):
     with serve(write_unruly_handler(tmp_path / "unruly")) as server:
         assert (server.grpc_address, server.metrics_url, len(listening(server))) == (None, None, 1)
-        assert "cygrpc" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+        assert "_httpunk" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])

@@ -15,10 +15,10 @@ from handrail.core.errors import HandrailError
 from handrail.core.limits import RequestLimits
 from handrail.core.manager import ModelManager
 from handrail.core.model import Catalog, ModelKind
+from handrail.protocols.kserve.headers import compile_header_pattern
 from handrail.server.allocator import reuse_large_buffers
 from handrail.server.application import build_application
 from handrail.server.connections import ClientTimeouts, ConnectionLimit, raise_open_file_limit
-from handrail.server.grpc_listener import GrpcListener
 from handrail.server.http.connection import HttpConnection
 from handrail.server.listener import Listener, ListenerGroup, TcpListener
 from handrail.server.port import Port
@@ -133,26 +133,25 @@ def _build_listener(
         access=options.access,
         logs_requests=options.logs_requests,
     )
-    access, logs_requests, metrics = options.access, options.logs_requests, application.metrics
     limit, context = ConnectionLimit(raise_open_file_limit()), ports.tls.context if ports.tls else None
     listeners: list[Listener] = []
     for port, service in ((ports.http, application.everything), (ports.metrics, application.metrics_only)):
         if port:
             connect = partial(HttpConnection, service, application.capacity.answers, ClientTimeouts())
             listeners.append(TcpListener(port, connect, limit, context))
-    if ports.grpc:  # last, as it alone would have to be stopped if a later one failed to open
-        listeners.append(
-            GrpcListener(
-                ports.grpc,
-                manager.repository,
-                options.grpc_header_pattern,
-                metrics.grpc,
-                access=access,
-                tls=ports.tls,
-                logs_requests=logs_requests,
-                max_message_bytes=limits.max_body_bytes,
-            )
+    if ports.grpc:  # most servers never need these modules, or their libraries
+        from handrail.protocols.grpc.service import InferenceService
+        from handrail.server.grpc_connection import GrpcConnection
+        from handrail.server.grpc_gate import GrpcGate
+
+        pattern, access = compile_header_pattern(options.grpc_header_pattern), options.access
+        methods = InferenceService(manager.repository, pattern, hides_key=bool(access.api_keys)).methods()
+        gate = GrpcGate(methods, access, application.metrics.grpc, logs_requests=options.logs_requests)
+        connect_grpc = partial(
+            GrpcConnection, gate.answer, application.capacity, limits.max_body_bytes, ClientTimeouts()
         )
+        context = ports.tls.http2_context if ports.tls else None
+        listeners.append(TcpListener(ports.grpc, connect_grpc, limit, context))
     return ListenerGroup(listeners)
 
 

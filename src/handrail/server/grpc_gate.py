@@ -1,103 +1,74 @@
 """For gRPC what `gate` is for HTTP: keys, request ids, counts and the call's log line."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from time import perf_counter
-from typing import Any
-from urllib.parse import unquote
+import re
+from collections.abc import Mapping
+from time import monotonic
 
-import grpc
-from grpc import StatusCode
+from httpunk import HTTPunkError
 
 from handrail.core.access import NO_KEY_SCOPE, cache_scope
+from handrail.core.errors import cancelled_error, reportable
 from handrail.logs.lines import open_request
-from handrail.protocols.grpc.statuses import Context
+from handrail.protocols.grpc.call import CALL_BYTES, GrpcCall
+from handrail.protocols.grpc.service import GrpcMethod
+from handrail.protocols.grpc.statuses import GrpcStatus, status_of
 from handrail.server.admission import Admission, Keys
 from handrail.server.records import UNMATCHED, RequestCounts, choose_request_id, log_request
 from handrail.settings.options import AccessOptions
 
-_Behaviour = Callable[[Any, Context], Awaitable[Any]]
-
 _KEYLESS = Admission(None, NO_KEY_SCOPE)
-_PROBES = frozenset({"ServerLive", "ServerReady", "Check"})
-_CODE_NAMES: dict[object, str] = {key: code.name for code in StatusCode for key in (code, code.value[0])}
+_CONTENT_TYPE = re.compile(rb"application/grpc(\+proto)?(;.*)?")
 
 
-class GrpcGate(grpc.GenericRpcHandler):
-    """gRPC reads a unary call's message before it runs the method, so a stranger's is run as a stream."""
-
+class GrpcGate:
     def __init__(
         self,
-        services: Sequence[grpc.GenericRpcHandler],
+        methods: Mapping[str | None, GrpcMethod],
         access: AccessOptions,
         counts: RequestCounts,
         *,
         logs_requests: bool,
     ) -> None:
-        self._services = services
+        self._methods = methods
         self._keys = Keys(access) if access.api_keys else None
         self._counts = counts
         self._logs_requests = logs_requests
 
-    def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
-        metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata or ())
-        handler: Any = next(filter(None, (one.service(handler_call_details) for one in self._services)), None)
-        method = handler_call_details.method.rpartition("/")[2] if handler else UNMATCHED
-        objection, scope = self._keys.admit(_text(metadata, "authorization")) if self._keys else _KEYLESS
-        observed = partial(self._observe, method, choose_request_id(_text(metadata, "x-request-id")), scope)
-        if objection:
-            if method in _PROBES:
-                return grpc.stream_unary_rpc_method_handler(partial(observed, partial(_probe, handler)))
-            refusal = partial(_refuse, StatusCode.UNAUTHENTICATED, objection)
-            return grpc.stream_stream_rpc_method_handler(partial(observed, refusal))
-        if handler is None:
-            refusal = partial(_refuse, StatusCode.UNIMPLEMENTED, "Handrail has no such method.")
-            return grpc.stream_stream_rpc_method_handler(partial(observed, refusal))
-        if handler.unary_unary:
-            return grpc.unary_unary_rpc_method_handler(partial(observed, handler.unary_unary))
-        return grpc.stream_stream_rpc_method_handler(partial(observed, handler.stream_stream))
-
-    async def _observe(
-        self,
-        method: str,
-        request_id: bytes,
-        scope: str | None,
-        behaviour: _Behaviour,
-        request: object,
-        context: Context,
-    ) -> Any:
-        began_s, status, request_ids = perf_counter(), "OK", [request_id]
-        open_request.set(request_ids)
-        cache_scope.set(scope)
-        context.set_trailing_metadata((("x-request-id", request_id.decode()),))
+    async def answer(self, call: GrpcCall) -> None:
+        request = call.request
+        request_id = choose_request_id(request.headers.get("x-request-id"))
+        open_request.set(request_ids := [request_id])
+        method, status = self._methods.get(request.path), GrpcStatus.UNIMPLEMENTED
         try:
-            return await behaviour(request, context)
-        except BaseException as error:
-            unless_aborted = "CANCELLED" if isinstance(error, asyncio.CancelledError) else "UNKNOWN"
-            status = _CODE_NAMES[code] if (code := context.code()) else unless_aborted
-            raise
-        finally:
-            seconds = perf_counter() - began_s
-            self._counts.count((method, status), seconds)
-            if self._logs_requests or status != "OK":
-                log_request("gRPC", method, status, seconds, _client(context))
-            request_ids.clear()
+            if request.method == "POST" and _CONTENT_TYPE.fullmatch(request.headers.get("content-type", b"")):
+                status, details = await self._run(method, call)
+                await call.finish(status, details, request_id)
+            else:  # any other client would take gRPC's own refusal, a 200, for success
+                await request.respond(415)
+        except HTTPunkError:
+            status = status or GrpcStatus.CANCELLED
+        name, seconds = method.name if method else UNMATCHED, monotonic() - call.began_s
+        self._counts.count((name, status.name), seconds)
+        if self._logs_requests or status:
+            log_request("gRPC", name, status.name, seconds, call.connection.client)
+        request_ids.clear()
 
-
-async def _probe(handler: Any, unread: object, context: Context) -> Any:
-    """No probe's answer depends on its request."""
-    return await handler.unary_unary(b"", context)
-
-
-async def _refuse(code: StatusCode, message: str, unread: object, context: Context) -> None:
-    await context.abort(code, message)
-
-
-def _text(metadata: dict[str, Any], name: str) -> bytes:
-    return str(metadata.get(name, "")).encode(errors="replace")
-
-
-def _client(context: Context) -> str:
-    """gRPC gives ipv4:HOST:PORT, or ipv6:[HOST]:PORT with the brackets escaped."""
-    return unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]") or "unknown"
+    async def _run(self, method: GrpcMethod | None, call: GrpcCall) -> tuple[GrpcStatus, str]:
+        keys, headers = self._keys, call.request.headers
+        objection, scope = keys.admit(headers.get("authorization", b"")) if keys else _KEYLESS
+        if objection and not (method and method.is_probe):
+            return GrpcStatus.UNAUTHENTICATED, objection
+        if method is None:
+            return GrpcStatus.UNIMPLEMENTED, "Handrail has no such method."
+        cache_scope.set(scope)
+        try:
+            call.take_room(CALL_BYTES)
+            await method.answer(call)
+            return GrpcStatus.OK, ""
+        except (asyncio.CancelledError, HTTPunkError):
+            error = call.interruption or cancelled_error()
+        except Exception as unexpected:
+            # Its frames hold both the message and itself, a cycle that would wait for the collector.
+            error = reportable(unexpected).with_traceback(None)
+        return status_of(error), error.message

@@ -4,7 +4,6 @@ import asyncio
 import gzip
 import random
 import re
-import socket
 import ssl
 import time
 from contextlib import asynccontextmanager
@@ -20,14 +19,11 @@ from handrail.core.limits import RequestLimits
 from handrail.protocols.http import EventStream, Route, deferred
 from handrail.server.connections import ClientTimeouts, ConnectionLimit
 from handrail.server.exchange import HttpService
-from handrail.server.grpc_listener import GrpcListener
 from handrail.server.http.connection import HttpConnection
 from handrail.server.http.parsing import MAX_BODY_CHUNKS, MAX_HEAD_BYTES
 from handrail.server.listener import TcpListener
 from handrail.server.port import Port
-from handrail.server.records import RequestCounts
 from handrail.server.routing import Router
-from handrail.settings.options import AccessOptions
 
 MAX_BODY_BYTES = 2**22
 IMPATIENT = ClientTimeouts(stall_s=0.2)
@@ -379,36 +375,6 @@ def test_under_tls_a_large_answer_comes_whole_and_an_idle_client_does_not_hold_u
         client.writer.transport.pause_reading()
         site.listener.drain()
         await site.serving
-
-
-@pytest.mark.parametrize(
-    "sent", [b"", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0\0\0\0\4\1\0\0\0\0"]
-)
-def test_a_grpc_client_that_freezes_is_cut_off(sent):
-    def read_to_the_end(address):
-        with socket.create_connection(address, timeout=20) as connection:
-            connection.sendall(sent)
-            while connection.recv(4096):
-                pass
-
-    async def scenario():
-        port = Port("127.0.0.1", 0, host_flag="--host", number_flag="--port")
-        port.bind()
-        address, options = (
-            port.socket.getsockname(),
-            {"access": AccessOptions(), "tls": None, "logs_requests": False},
-        )
-        listener = GrpcListener(
-            port, None, None, RequestCounts("grpc", ()), max_message_bytes=1, patience=IMPATIENT, **options
-        )
-        await listener.open()
-        try:
-            await asyncio.to_thread(read_to_the_end, address)
-        finally:
-            listener.drain()
-            await listener.serve()
-
-    uvloop.run(scenario())
 
 
 @pytest.mark.parametrize(("pack", "headers"), [(bytes, []), (gzip.compress, [b"Content-Encoding: gzip"])])

@@ -1,34 +1,39 @@
 """The methods of GRPCInferenceService, and gRPC's own health check."""
 
+import asyncio
 import json
 import re
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import grpc
 from google.protobuf import json_format, message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import TensorResult
+from handrail.core.events import Event, TensorResult
 from handrail.core.records import Buffer
 from handrail.core.repository import Repository, TensorModel
-from handrail.core.streams import ask
-from handrail.protocols.grpc.infer import Forwarding, parse_infer, read_parameters, render_without_data
-from handrail.protocols.grpc.memory import SMALL_BYTES, Allowance, Holding
-from handrail.protocols.grpc.statuses import Context, abort, fit_to_show, shutting_down
+from handrail.core.streams import no_answer
+from handrail.protocols.grpc.call import CALL_BYTES, GrpcCall
+from handrail.protocols.grpc.infer import Forwarding, parse_infer, read_parameters, render_infer
+from handrail.protocols.grpc.inputs import decode_infer
 from handrail.protocols.grpc.stream import InferStream
 from handrail.protocols.grpc.wire import decode, encode
 from handrail.protocols.kserve import documents
 from handrail.protocols.kserve.control import load_model, unload_model
 from handrail.protocols.kserve.documents import parse_version
-from handrail.schemas.messages import service_descriptor
+from handrail.protocols.offload import offload
+from handrail.schemas.messages import message_class, service_descriptor
 
-_Handler = grpc.RpcMethodHandler
-# It is given the request and a response to fill in. ModelInfer also returns its outputs' data.
-_Method = Callable[[Any, Any, Context], Awaitable[list[Buffer] | None]]
+_Fill = Callable[[Any, Any], Awaitable[None]]  # is given the request, and a response to fill in
 
+_INFERENCE = service_descriptor("inference.GRPCInferenceService")
+_HEALTH = service_descriptor("grpc.health.v1.Health")
+_InferResponse = message_class("ModelInferResponse")
+_PROBES = ("ServerLive", "ServerReady", "Check")
 _REFUSED_METHODS = {
     "SystemSharedMemoryRegister": "shared memory",
     "CudaSharedMemoryRegister": "shared memory",
@@ -37,26 +42,37 @@ _REFUSED_METHODS = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class GrpcMethod:
+    name: str
+    answer: Callable[[GrpcCall], Awaitable[None]]
+    is_probe: bool  # it needs no key, and reads no message
+
+
+class _ResultSink:
+    def __init__(self) -> None:
+        self.result: Event | None = None
+        self.ended: asyncio.Future[HandrailError | None] = asyncio.Future()
+
+    def send(self, event: Event) -> None:
+        self.result = event
+
+    def end(self, error: HandrailError | None) -> None:
+        if not self.ended.cancelled():
+            self.ended.set_result(error)
+
+
 class InferenceService:
     def __init__(
-        self,
-        repository: Repository,
-        header_pattern: re.Pattern[str] | None,
-        allowance: Allowance,
-        *,
-        hides_key: bool = False,
+        self, repository: Repository, header_pattern: re.Pattern[str] | None, *, hides_key: bool
     ) -> None:
         self._repository = repository
         self._header_pattern = header_pattern
-        self._allowance = allowance
         self._hidden_header = "authorization" if hides_key else None
-        self._streams: set[InferStream] = set()
-        self._is_draining = False
 
-    def handlers(self) -> list[grpc.GenericRpcHandler]:
-        inference = service_descriptor("inference.GRPCInferenceService")
-        health = service_descriptor("grpc.health.v1.Health")
-        methods: dict[str, _Method] = {
+    def methods(self) -> dict[str | None, GrpcMethod]:
+        """By their paths."""
+        fills: dict[str, _Fill] = {
             "ServerLive": self._server_live,
             "ServerReady": self._server_ready,
             "ServerMetadata": self._server_metadata,
@@ -64,7 +80,6 @@ class InferenceService:
             "ModelMetadata": self._model_metadata,
             "ModelConfig": self._model_config,
             "ModelStatistics": self._model_statistics,
-            "ModelInfer": self._infer,
             "RepositoryIndex": self._index,
             "RepositoryModelLoad": self._load,
             "RepositoryModelUnload": self._unload,
@@ -73,82 +88,76 @@ class InferenceService:
             "CudaSharedMemoryStatus": _no_regions,
             "CudaSharedMemoryUnregister": _no_regions,
         }
-        handlers = {
-            name: _unary(inference.methods_by_name[name], method, self._allowance)
-            for name, method in methods.items()
+        answers = {name: _unary(_INFERENCE.methods_by_name[name], fill) for name, fill in fills.items()}
+        answers |= {name: partial(_refuse, name) for name in _REFUSED_METHODS}
+        answers |= {"ModelInfer": self._infer, "ModelStreamInfer": self._stream_infer}
+        check = _unary(_HEALTH.methods_by_name["Check"], self._check_health)
+        return {
+            f"/{service.full_name}/{name}": GrpcMethod(name, answer, name in _PROBES)
+            for service, served in ((_INFERENCE, answers), (_HEALTH, {"Check": check}))
+            for name, answer in served.items()
         }
-        handlers |= {name: _refusal(name, feature) for name, feature in _REFUSED_METHODS.items()}
-        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream_infer)
-        check = _unary(health.methods_by_name["Check"], self._check_health, self._allowance)
-        return [
-            grpc.method_handlers_generic_handler(inference.full_name, handlers),
-            grpc.method_handlers_generic_handler(health.full_name, {"Check": check}),
-        ]
 
-    def drain(self) -> None:
-        self._is_draining = True
-        for stream in self._streams:
-            stream.drain()
-
-    async def _server_live(self, request: Any, response: Any, context: Context) -> None:
+    async def _server_live(self, request: Any, response: Any) -> None:
         response.live = True
 
-    async def _server_ready(self, request: Any, response: Any, context: Context) -> None:
+    async def _server_ready(self, request: Any, response: Any) -> None:
         response.ready = await self._is_ready()
 
-    async def _check_health(self, request: Any, response: Any, context: Context) -> None:
+    async def _check_health(self, request: Any, response: Any) -> None:
         response.status = response.SERVING if await self._is_ready() else response.NOT_SERVING
 
-    async def _server_metadata(self, request: Any, response: Any, context: Context) -> None:
+    async def _server_metadata(self, request: Any, response: Any) -> None:
         _fill(response, documents.server_metadata())
 
-    async def _model_ready(self, request: Any, response: Any, context: Context) -> None:
+    async def _model_ready(self, request: Any, response: Any) -> None:
         try:
             response.ready = await self._find(request.name, request.version).is_ready()
         except HandrailError:
             response.ready = False
 
-    async def _model_metadata(self, request: Any, response: Any, context: Context) -> None:
+    async def _model_metadata(self, request: Any, response: Any) -> None:
         version = parse_version(request.version)
         _fill(response, documents.model_metadata(self._repository, request.name, version))
 
-    async def _model_config(self, request: Any, response: Any, context: Context) -> None:
+    async def _model_config(self, request: Any, response: Any) -> None:
         config_json = self._find(request.name, request.version).info.config_json
         assert config_json, "every tensor model has a config"
         _fill(response.config, json.loads(config_json))
 
-    async def _model_statistics(self, request: Any, response: Any, context: Context) -> None:
+    async def _model_statistics(self, request: Any, response: Any) -> None:
         version = parse_version(request.version)
         _fill(response, documents.model_statistics(self._repository, request.name, version))
 
-    async def _infer(self, request: Any, response: Any, context: Context) -> list[Buffer]:
-        model = self._find(request.model_name, request.model_version)
-        call = parse_infer(request, model, self._forwarding(context), takes_stream=False)
-        return render_without_data(response, model, call, await ask(model, call.request, TensorResult))
-
-    async def _stream_infer(self, requests: object, context: Context) -> None:
-        if self._is_draining:
-            await abort(context, shutting_down())
-        ends_on_error = ("triton_grpc_error", "true") in _headers(context)
-        holding = Holding(self._allowance, context)
-        stream = InferStream(
-            self._repository, context, self._forwarding(context), holding, ends_on_error=ends_on_error
-        )
-        self._streams.add(stream)
+    async def _infer(self, call: GrpcCall) -> None:
+        received = await decode_infer(await call.read_only())
+        if received.unpacked_bytes:
+            call.take_room(received.unpacked_bytes)
+        model = self._find(received.message.model_name, received.message.model_version)
+        infer = await parse_infer(received, model, self._forwarding(call), takes_stream=False)
+        cancel = model.submit(infer.request, sink := _ResultSink())
         try:
-            await stream.run()
+            error = await sink.ended
         finally:
-            self._streams.remove(stream)
+            cancel()
+        if error or not isinstance(sink.result, TensorResult):
+            raise error or no_answer(model)
+        parts = encode(response := _InferResponse(), await render_infer(response, model, infer, sink.result))
+        del received, infer, cancel  # `_reply` gives their room back
+        await _reply(call, parts)
 
-    async def _index(self, request: Any, response: Any, context: Context) -> None:
+    async def _stream_infer(self, call: GrpcCall) -> None:
+        await InferStream(self._repository, call, self._forwarding(call)).run()
+
+    async def _index(self, request: Any, response: Any) -> None:
         _refuse_repository_name(request)
         _fill(response, {"models": documents.repository_index(self._repository, ready_only=request.ready)})
 
-    async def _load(self, request: Any, response: Any, context: Context) -> None:
+    async def _load(self, request: Any, response: Any) -> None:
         _refuse_repository_name(request)
         await load_model(self._repository, request.model_name, read_parameters(request.parameters))
 
-    async def _unload(self, request: Any, response: Any, context: Context) -> None:
+    async def _unload(self, request: Any, response: Any) -> None:
         _refuse_repository_name(request)
         await unload_model(self._repository, request.model_name, read_parameters(request.parameters))
 
@@ -162,52 +171,44 @@ class InferenceService:
     def _find(self, name: str, version: str) -> TensorModel:
         return self._repository.find(name, parse_version(version))
 
-    def _forwarding(self, context: Context) -> Forwarding | None:
+    def _forwarding(self, call: GrpcCall) -> Forwarding | None:
         if self._header_pattern is None:
             return None
-        shown = [(name, value) for name, value in _headers(context) if name != self._hidden_header]
+        shown = [(name, value) for name, value in call.metadata if name != self._hidden_header]
         return Forwarding(shown, self._header_pattern)
 
 
-async def _no_regions(request: Any, response: Any, context: Context) -> None:
+async def _no_regions(request: Any, response: Any) -> None:
     """None can be registered, and many clients list or unregister them out of habit."""
 
 
-def _unary(descriptor: MethodDescriptor, method: _Method, allowance: Allowance) -> "_Handler[bytes, bytes]":
+async def _refuse(name: str, call: GrpcCall) -> None:
+    raise HandrailError(
+        f"Handrail does not support {_REFUSED_METHODS[name]} ({name}).", ErrorCode.UNSUPPORTED
+    )
+
+
+def _unary(descriptor: MethodDescriptor, fill: _Fill) -> Callable[[GrpcCall], Awaitable[None]]:
     request_class = message_factory.GetMessageClass(descriptor.input_type)
     response_class = message_factory.GetMessageClass(descriptor.output_type)
 
-    async def answer(data: bytes, context: Context) -> bytes:
-        try:
-            if holding := (Holding(allowance, context) if len(data) > SMALL_BYTES else None):
-                holding.take(len(data))
-            response = response_class()
-            raw_outputs = await method(decode(request_class, data), response, context)
-            if len(encoded := encode(response, raw_outputs or ())) > SMALL_BYTES:
-                (holding or Holding(allowance, context)).trade(len(encoded))
-            return encoded
-        except Exception as error:
-            await abort(context, fit_to_show(error))
+    async def answer(call: GrpcCall) -> None:
+        data = b"" if descriptor.name in _PROBES else await call.read_only()
+        request, response = await offload(len(data), decode, request_class, data), response_class()
+        await fill(request, response)
+        await _reply(call, encode(response))
 
-    return grpc.unary_unary_rpc_method_handler(answer)
+    return answer
 
 
-def _refusal(name: str, feature: str) -> "_Handler[bytes, bytes]":
-    async def refuse(data: bytes, context: Context) -> bytes:
-        await abort(
-            context, HandrailError(f"Handrail does not support {feature} ({name}).", ErrorCode.UNSUPPORTED)
-        )
-
-    return grpc.unary_unary_rpc_method_handler(refuse)
+async def _reply(call: GrpcCall, parts: list[Buffer]) -> None:
+    call.give_room(call.request_bytes - CALL_BYTES)
+    call.count_unread(size := sum(map(len, parts)))
+    await call.write(parts, size)
 
 
 def _fill(message: Message, document: dict[str, Any]) -> None:
     json_format.ParseDict(document, message)
-
-
-def _headers(context: Context) -> list[tuple[str, str]]:
-    """Binary metadata, whose names end in -bin, is left out."""
-    return [(name, value) for name, value in context.invocation_metadata() or () if isinstance(value, str)]
 
 
 def _refuse_repository_name(request: Any) -> None:

@@ -1,56 +1,62 @@
-"""Errors as gRPC statuses."""
+"""Errors as gRPC statuses, which end every call in its trailers."""
 
-import logging
-from typing import NoReturn
+import re
+from enum import IntEnum
+from urllib.parse import quote
 
-from grpc import StatusCode
-from grpc.aio import ServicerContext
-
-from handrail.core.errors import ErrorCode, HandrailError, internal_error
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.protocols.http import printable
 
-Context = ServicerContext[bytes, bytes]
+
+class GrpcStatus(IntEnum):
+    OK = 0
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    RESOURCE_EXHAUSTED = 8
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    UNAUTHENTICATED = 16
+
 
 _STATUSES = {
-    ErrorCode.INVALID: StatusCode.INVALID_ARGUMENT,
-    ErrorCode.TOO_LONG: StatusCode.INVALID_ARGUMENT,
-    ErrorCode.NOT_FOUND: StatusCode.NOT_FOUND,
-    ErrorCode.TOO_LARGE: StatusCode.RESOURCE_EXHAUSTED,
-    ErrorCode.UNSUPPORTED: StatusCode.UNIMPLEMENTED,
-    ErrorCode.UNAVAILABLE: StatusCode.UNAVAILABLE,
-    ErrorCode.OVERLOADED: StatusCode.UNAVAILABLE,
-    ErrorCode.TIMED_OUT: StatusCode.DEADLINE_EXCEEDED,
-    ErrorCode.UNKNOWN: StatusCode.UNKNOWN,
-    ErrorCode.ALREADY_EXISTS: StatusCode.ALREADY_EXISTS,
-    ErrorCode.CANCELLED: StatusCode.CANCELLED,
+    ErrorCode.INVALID: GrpcStatus.INVALID_ARGUMENT,
+    ErrorCode.TOO_LONG: GrpcStatus.INVALID_ARGUMENT,
+    ErrorCode.NOT_FOUND: GrpcStatus.NOT_FOUND,
+    ErrorCode.TOO_LARGE: GrpcStatus.RESOURCE_EXHAUSTED,
+    ErrorCode.UNSUPPORTED: GrpcStatus.UNIMPLEMENTED,
+    ErrorCode.UNAVAILABLE: GrpcStatus.UNAVAILABLE,
+    ErrorCode.OVERLOADED: GrpcStatus.UNAVAILABLE,
+    ErrorCode.TIMED_OUT: GrpcStatus.DEADLINE_EXCEEDED,
+    ErrorCode.UNKNOWN: GrpcStatus.UNKNOWN,
+    ErrorCode.ALREADY_EXISTS: GrpcStatus.ALREADY_EXISTS,
+    ErrorCode.CANCELLED: GrpcStatus.CANCELLED,
 }
 
 # The details travel in a header, where a byte that is not plain ASCII takes three. A client that gets
 # over 8 KiB of headers drops the status, and reports RESOURCE_EXHAUSTED in its place.
 _MAX_DETAILS_BYTES = 2400
 _GAP = b" [...] "
+_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
 
-def fit_to_show(error: Exception) -> HandrailError:
-    """An unexpected error is described only in the log."""
-    if isinstance(error, HandrailError):
-        return error
-    logging.getLogger("handrail").error("A request failed inside Handrail.", exc_info=error)
-    return internal_error()
+def status_of(error: HandrailError) -> GrpcStatus:
+    return _STATUSES.get(error.code, GrpcStatus.INTERNAL)
 
 
 def shutting_down() -> HandrailError:
     return HandrailError("The server is shutting down.", ErrorCode.UNAVAILABLE)
 
 
-async def abort(context: Context, error: HandrailError) -> NoReturn:
-    await context.abort(_STATUSES.get(error.code, StatusCode.INTERNAL), _details(error.message))
-
-
-def _details(message: str) -> str:
+def encode_details(message: str) -> str:
     """Too long a message loses its middle: one that quotes its input often gives the cause last."""
     encoded = printable(message).encode()
     if len(encoded) > _MAX_DETAILS_BYTES:
         kept = (_MAX_DETAILS_BYTES - len(_GAP)) // 2
         encoded = encoded[:kept] + _GAP + encoded[-kept:]
-    return encoded.decode(errors="ignore")
+    escaped = quote(encoded.decode(errors="ignore"), _UNESCAPED)
+    return re.sub("^ | $", "%20", escaped)  # HTTP/2 allows no space at either end of a value

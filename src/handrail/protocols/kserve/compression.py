@@ -12,7 +12,7 @@ _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _WEIGHT = re.compile(r"q=([01](?:\.[0-9]*)?)")
 
 
-def decompress(body: bytes, encoding: str, max_body_bytes: int) -> bytes:
+def decompress(body: bytes | bytearray, encoding: str, max_body_bytes: int) -> bytes:
     """Stops at the limit, however much more the body would come to."""
     if encoding not in _WINDOW_BITS:
         message = f"Handrail does not support Content-Encoding: {encoding}; use gzip or deflate."

@@ -1,0 +1,239 @@
+"""gRPC's framing, flow control and timeouts, as a client on another HTTP/2 library sees them."""
+
+import asyncio
+import gzip
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import uvloop
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from handrail.core.capacity import Capacity
+from handrail.core.events import TensorResult
+from handrail.core.model import ModelInfo, ModelKind
+from handrail.core.signature import Signature
+from handrail.core.streams import GeneratorModel
+from handrail.protocols.grpc import stream as streams
+from handrail.protocols.grpc.service import InferenceService
+from handrail.schemas.messages import message_class
+from handrail.server.connections import ClientTimeouts, ConnectionLimit
+from handrail.server.grpc_connection import GrpcConnection
+from handrail.server.grpc_gate import GrpcGate
+from handrail.server.listener import TcpListener
+from handrail.server.port import Port
+from handrail.server.records import RequestCounts
+from handrail.settings.options import AccessOptions
+from tests.support.http2 import Http2Client, framed
+from tests.support.servers import wait_until
+
+Request, StreamResponse = message_class("ModelInferRequest"), message_class("ModelStreamInferResponse")
+INVALID_ARGUMENT, DEADLINE_EXCEEDED, UNIMPLEMENTED = 3, 4, 12
+
+
+class Echo(GeneratorModel):
+    """A request with the id `wait` is never answered."""
+
+    info = ModelInfo("model", ModelKind.TRITON, signature=Signature({}, {}, 0))
+    begun = waiting = 0
+
+    async def answer(self, request):
+        self.begun += 1
+        if request.request_id == "wait":
+            self.waiting += 1
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self.waiting -= 1
+        yield TensorResult(request.inputs)
+
+
+def request(content=b"", **fields):
+    inputs = [{"name": "A", "datatype": "UINT8", "shape": [len(content)]}]
+    return Request(inputs=inputs, raw_input_contents=[content], **fields).SerializeToString()
+
+
+@contextmanager
+def served(stall_s=60, max_connections=100):
+    """At the end nothing may be held, and no task left."""
+    port, model, capacity = Port("127.0.0.1", 0, host_flag="", number_flag=""), Echo(), Capacity(2**24)
+    service = InferenceService(SimpleNamespace(find=lambda name, version: model), None, hides_key=False)
+    gate = GrpcGate(service.methods(), AccessOptions(), RequestCounts("grpc", ()), logs_requests=False)
+    connect = partial(GrpcConnection, gate.answer, capacity, 2**24, ClientTimeouts(stall_s=stall_s))
+    listener, loop = TcpListener(port, connect, ConnectionLimit(max_connections)), uvloop.new_event_loop()
+    port.bind()
+    port.listen()
+
+    async def serve():
+        await listener.serve()
+        await asyncio.to_thread(wait_until, lambda: len(asyncio.all_tasks(loop)) == 1, 10)
+
+    with ThreadPoolExecutor(1) as thread:
+        serving = thread.submit(loop.run_until_complete, serve())
+        try:
+            yield SimpleNamespace(connect=partial(Http2Client, port.address), model=model, port=port)
+        finally:
+            loop.call_soon_threadsafe(listener.drain)
+            serving.result()
+            loop.close()
+    assert (capacity.bodies.held_bytes, capacity.answers.held_bytes) == (0, 0)
+
+
+@pytest.fixture(scope="module")
+def site():
+    with served() as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def impatient():
+    with served(stall_s=0.2) as site:
+        yield site
+
+
+@settings(max_examples=40, deadline=None)
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 1, 300, 70_000, 600_000]), st.booleans()), max_size=4), st.data()
+)
+def test_messages_arrive_whole_however_frames_cut_them(site, kinds, data):
+    contents = [(bytes(range(251)) * 2400)[:size] for size, _ in kinds]
+    sent = b"".join(
+        framed((gzip.compress if packs else bytes)(request(content)), is_compressed=packs)
+        for content, (_, packs) in zip(contents, kinds, strict=True)
+    )
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(sent)) | st.integers(0, min(len(sent), 8)))))
+    with site.connect() as client:
+        call = client.open("ModelStreamInfer", ("grpc-encoding", "gzip"))
+        for start, end in pairwise([0, *cuts, len(sent)]):
+            client.send(call, sent[start:end])
+        client.send(call, b"", ends=True)
+        assert client.status(call) == (0, "")
+    responses = [StreamResponse.FromString(one).infer_response for one in client.messages(call)]
+    assert [response.raw_output_contents[0] for response in responses] == contents
+
+
+@pytest.mark.parametrize(
+    ("sent", "encoding", "code", "cause"),
+    [
+        (b"", "identity", INVALID_ARGUMENT, "exactly one message"),
+        (framed(request()) * 2, "identity", INVALID_ARGUMENT, "exactly one message"),
+        (framed(request())[:3], "identity", INVALID_ARGUMENT, "middle of a message"),
+        (framed(request())[:-1], "identity", INVALID_ARGUMENT, "middle of a message"),
+        (framed(b"a", is_compressed=True), "identity", INVALID_ARGUMENT, "no grpc-encoding"),
+        (framed(b"abcd", is_compressed=True), "gzip", INVALID_ARGUMENT, "not valid gzip"),
+        (framed(b"a", is_compressed=True), "snappy", UNIMPLEMENTED, "use gzip or deflate"),
+    ],
+    ids=range(7),
+)
+def test_faulty_framing_fails_only_its_call(site, sent, encoding, code, cause):
+    with site.connect() as client:
+        faulty, sound = (client.open("ModelInfer", ("grpc-encoding", encoding)) for _ in range(2))
+        client.send(faulty, sent, ends=True)
+        status, message = client.status(faulty)
+        client.send(sound, framed(request()), ends=True)
+        assert (status, cause in message, client.status(sound)) == (code, True, (0, ""))
+
+
+def test_a_large_frame_may_come_in_one_packet_with_the_consent_to_it(site):
+    with site.connect(waits_for_settings=False) as client:
+        client.receive()  # and what it owes for the settings is sent only with the call
+        call = client.open("ModelInfer")
+        client.h2.send_data(call, framed(request(bytes(20_000))), end_stream=True)
+        assert client.status(call) == (0, "")
+
+
+def test_what_is_not_grpc_gets_an_http_error(site):
+    with site.connect() as client:
+        call = client.open("ServerLive", content_type="text/plain")
+        while call not in client.ended:
+            client.receive()
+        assert client.headers[call] == {":status": "415"}
+
+
+def test_the_server_keeps_the_deadline_itself(site):
+    with site.connect() as client:
+        call = client.open("ModelInfer", ("grpc-timeout", "50m"))
+        client.send(call, framed(request(id="wait")), ends=True)
+        assert client.status(call)[0] == DEADLINE_EXCEEDED
+        wait_until(lambda: not site.model.waiting)
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_hundreds_of_calls_can_be_abandoned_at_once(site, hangs_up):
+    with site.connect() as client:
+        calls = [client.open("ModelInfer") for _ in range(300)]
+        for call in calls:
+            client.send(call, framed(request(id="wait")), ends=True)
+        wait_until(lambda: site.model.waiting == 300)
+        if not hangs_up:
+            for call in calls:
+                client.h2.reset_stream(call)
+            client.sync()
+            wait_until(lambda: not site.model.waiting)
+    wait_until(lambda: not site.model.waiting)
+
+
+@pytest.mark.parametrize(("size", "most"), [(100, streams.MAX_OPEN_REQUESTS), (2**18, 4)])
+def test_a_stream_that_is_not_read_is_held_back_until_it_is(site, monkeypatch, size, most):
+    monkeypatch.setattr(streams, "MAX_HELD_BYTES", 2**20 if most == 4 else 2**30)
+    before = site.model.begun
+    with site.connect() as client:
+        client.h2.update_settings({4: 0})  # the window of each stream
+        call = client.open("ModelStreamInfer")
+        for _ in range(2 * most):
+            client.send(call, framed(request(bytes(size))))
+        client.send(call, b"", ends=True)
+        wait_until(lambda: site.model.begun - before >= (most if size == 100 else 2))
+        other = client.open("ModelConfig")
+        client.send(other, framed(b"\xff"), ends=True)
+        assert client.status(other)[0] == INVALID_ARGUMENT
+        assert site.model.begun - before <= most
+        client.h2.update_settings({4: 2**16})
+        assert (client.status(call), len([*client.messages(call)])) == ((0, ""), 2 * most)
+
+
+@pytest.mark.parametrize(
+    ("method", "sent", "ends"),
+    [
+        ("ModelInfer", b"", False),
+        ("ModelInfer", framed(request()), False),
+        ("ModelStreamInfer", framed(request())[:2], False),
+        ("ModelStreamInfer", framed(request()) + framed(request())[:-1], False),
+        ("ModelInfer", framed(request(bytes(2**17))), True),
+    ],
+    ids=["no message", "no end", "half a length", "half a message", "an unread response"],
+)
+def test_a_call_that_stalls_times_out_and_an_idle_stream_does_not(impatient, method, sent, ends):
+    with impatient.connect(reads_responses=False) as client:
+        idle, call = client.open("ModelStreamInfer"), client.open(method)
+        client.send(call, sent, ends=ends)
+        assert client.status(call) == (DEADLINE_EXCEEDED, "A message stalled for 0.2 s.")
+        client.send(idle, b"", ends=True)
+        assert client.status(idle) == (0, "")
+
+
+@pytest.mark.parametrize("sent", [b"", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"])
+def test_a_client_that_answers_no_ping_is_cut_off(impatient, sent):
+    with socket.create_connection(impatient.port.socket.getsockname(), timeout=20) as connection:
+        connection.sendall(sent)
+        while connection.recv(4096):
+            pass
+
+
+def test_at_the_limit_on_connections_the_oldest_idle_one_goes():
+    with served(max_connections=3) as site, site.connect() as busy:
+        busy.send(busy.open("ModelInfer"), framed(request(id="wait")), ends=True)
+        wait_until(lambda: site.model.waiting)
+        with site.connect() as oldest, site.connect() as newer:
+            oldest.open("ModelStreamInfer")
+            oldest.sync()
+            newer.sync()
+            with site.connect(), pytest.raises(ConnectionError):
+                oldest.sync()
+            busy.sync()
+            newer.sync()
