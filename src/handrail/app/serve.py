@@ -20,7 +20,7 @@ from handrail.server.allocator import reuse_large_buffers
 from handrail.server.application import build_application
 from handrail.server.connections import ClientTimeouts, ConnectionLimit, raise_open_file_limit
 from handrail.server.http.connection import HttpConnection
-from handrail.server.listener import Listener, ListenerGroup, TcpListener
+from handrail.server.listener import TcpListener
 from handrail.server.port import Port
 from handrail.server.tls import Tls, load_tls
 from handrail.settings.options import (
@@ -81,11 +81,11 @@ def serve(settings: Settings, *, on_loading: Announce, on_ready: Announce) -> No
     if server.grpc_is_optional and (not ports.http or _serves_triton(manager)):
         ports = replace(ports, grpc=bind_grpc())
     warn_if_exposed(ports.addresses, server.access)
-    listener = _build_listener(ports, manager, server, settings.limits)
+    listeners = _build_listeners(ports, manager, server, settings.limits)
     urls = ports.urls(allows_metrics=server.allows_metrics)
     announce_loading, announce_ready = (partial(one, manager.catalog, urls) for one in (on_loading, on_ready))
     reuse_large_buffers()
-    uvloop.run(_serve(manager, listener, server.drain_s, announce_loading, announce_ready))
+    uvloop.run(_serve(manager, listeners, server.drain_s, announce_loading, announce_ready))
 
 
 def warn_if_exposed(addresses: list[str], access: AccessOptions) -> None:
@@ -121,9 +121,9 @@ def _serves_triton(manager: ModelManager) -> bool:
     return any(model.info.kind is ModelKind.TRITON for model in manager.catalog)
 
 
-def _build_listener(
+def _build_listeners(
     ports: _Ports, manager: ModelManager, options: ServerOptions, limits: RequestLimits
-) -> Listener:
+) -> list[TcpListener]:
     application = build_application(
         manager.catalog,
         manager.repository,
@@ -134,7 +134,7 @@ def _build_listener(
         logs_requests=options.logs_requests,
     )
     limit, context = ConnectionLimit(raise_open_file_limit()), ports.tls.context if ports.tls else None
-    listeners: list[Listener] = []
+    listeners = []
     for port, service in ((ports.http, application.everything), (ports.metrics, application.metrics_only)):
         if port:
             connect = partial(HttpConnection, service, application.capacity.answers, ClientTimeouts())
@@ -152,18 +152,22 @@ def _build_listener(
         )
         context = ports.tls.http2_context if ports.tls else None
         listeners.append(TcpListener(ports.grpc, connect_grpc, limit, context))
-    return ListenerGroup(listeners)
+    return listeners
 
 
 async def _serve(
     manager: ModelManager,
-    listener: Listener,
+    listeners: list[TcpListener],
     drain_s: float,
     on_loading: Callable[[], None],
     on_ready: Callable[[], None],
 ) -> None:
-    await listener.open()
-    serving = asyncio.create_task(listener.serve())
+    def each(action: Callable[[TcpListener], None]) -> None:
+        for listener in listeners:
+            action(listener)
+
+    each(TcpListener.open)
+    serving = asyncio.gather(*map(TcpListener.serve, listeners))
     loading = asyncio.create_task(manager.start())
     signalled = asyncio.Event()
     loop = asyncio.get_running_loop()
@@ -171,7 +175,7 @@ async def _serve(
     def on_signal() -> None:
         if signalled.is_set():
             manager.kill()
-            loop.call_later(_FLUSH_S, listener.abort)
+            loop.call_later(_FLUSH_S, each, TcpListener.abort)
         signalled.set()
         loading.cancel()
 
@@ -185,11 +189,11 @@ async def _serve(
             loading.result()
             on_ready()
             await signalled.wait()
-            listener.drain()
+            each(TcpListener.drain)
             await asyncio.wait([serving], timeout=drain_s)
     finally:
-        listener.drain()
+        each(TcpListener.drain)
         await manager.stop()
         await asyncio.wait([serving], timeout=_FLUSH_S)
-        listener.abort()
+        each(TcpListener.abort)
         await serving

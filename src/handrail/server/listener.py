@@ -4,10 +4,9 @@ import asyncio
 import logging
 import socket
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
 
 from handrail.server.connections import ConnectionLimit, Slot
 from handrail.server.port import Port
@@ -30,42 +29,6 @@ class ClientConnection(asyncio.Protocol):
         raise NotImplementedError
 
 
-class Listener(Protocol):
-    async def open(self) -> None:
-        """Take connections from now on."""
-
-    async def serve(self) -> None:
-        """Answer requests until `drain` is called and those in flight have ended."""
-
-    def drain(self) -> None:
-        """Take no more requests."""
-
-    def abort(self) -> None:
-        """Cut the connections that are still open."""
-
-
-class ListenerGroup:
-    """Several listeners as one. They open in the order given."""
-
-    def __init__(self, members: Sequence[Listener]) -> None:
-        self._members = members
-
-    async def open(self) -> None:
-        for member in self._members:
-            await member.open()
-
-    async def serve(self) -> None:
-        await asyncio.gather(*(member.serve() for member in self._members))
-
-    def drain(self) -> None:
-        for member in self._members:
-            member.drain()
-
-    def abort(self) -> None:
-        for member in self._members:
-            member.abort()
-
-
 class TcpListener:
     """It accepts for itself, as asyncio's server shows nothing of a connection during its handshake."""
 
@@ -84,10 +47,11 @@ class TcpListener:
         self._handshakes: dict[Slot, asyncio.Task[object]] = {}
         self._draining, self._emptied = asyncio.Event(), asyncio.Event()
 
-    async def open(self) -> None:
+    def open(self) -> None:
         self._port.listen()
 
     async def serve(self) -> None:
+        """Answer requests until `drain` is called and those in flight have ended."""
         self._watch_port()
         try:
             await self._draining.wait()

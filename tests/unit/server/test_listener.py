@@ -111,7 +111,7 @@ async def served(timeouts, deadline_s, has_tls, max_connections):
     service = HttpService(Router(routes), RequestLimits(max_body_bytes=MAX_BODY_BYTES), site.capacity.bodies)
     connect = partial(HttpConnection, service, site.capacity.answers, timeouts or ClientTimeouts())
     site.listener, site.address = TcpListener(port, connect, site.limit, tls), port.socket.getsockname()
-    await site.listener.open()
+    site.listener.open()
     site.serving = asyncio.create_task(site.listener.serve())
     async with asyncio.timeout(deadline_s):
         try:
