@@ -15,7 +15,7 @@ from handrail.protocols.kserve import bodies, flat_bodies, long_lists
 from tests.unit.protocols.invented import signature, spec
 
 CUTS = st.integers(1, 12)
-TEXTS = st.text('"\\[]{},: é', max_size=4)
+TEXTS = st.text('"\\[]{},: é\N{GRINNING FACE}', max_size=6)
 ELEMENTS = {"INT8": st.integers(0, 99), "FP64": st.floats(), "BYTES": TEXTS}
 
 
@@ -75,7 +75,7 @@ def test_a_document_and_its_depth_are_exact_wherever_a_string_or_an_escape_is_cu
         items = value.values() if isinstance(value, dict) else value
         return 0 if isinstance(value, str) else 1 + max(map(depth, items), default=0)
 
-    text = json.dumps([document]).encode()
+    text = json.dumps([document], ensure_ascii=size % 2).encode()
     with cut_every(size):
         assert json_text.parse_json(text, bounded=True) == [document]
         assert json_text.is_too_deep(text, depth(document))

@@ -56,6 +56,8 @@ MAX_STOP_STRINGS = 16
 # JSON that the front parses, apart from the elements of its tensors.
 MAX_JSON_NODES = 2**18  # strings, keys, lists and objects
 MAX_JSON_VALUES = 2**20 + MAX_JSON_NODES  # items of lists and objects; admits MAX_PROMPT_IDS
+
+MAX_CLASSES = 2**18  # in one output of the classification extension
 MAX_LABEL_CHARACTERS = 2**22  # of a KServe request's id, names and parameters together
 
 # One image or video.

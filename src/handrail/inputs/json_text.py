@@ -14,11 +14,18 @@ from itertools import accumulate
 from typing import Any, NoReturn
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import DEFAULT_LIMITS, MAX_JSON_NODES, MAX_JSON_VALUES, past_limit
+from handrail.core.limits import (
+    DEFAULT_LIMITS,
+    MAX_JSON_NODES,
+    MAX_JSON_VALUES,
+    MAX_PROMPT_CHARACTERS,
+    past_limit,
+)
 from handrail.core.records import Buffer
 
 SLICE_BYTES = 2**16
 
+_LONGEST_ESCAPE = len(r"\ud83d\ude00")
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: one level down, one level up
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 _NOT_PUNCTUATION = _NOT_STRUCTURE.replace(b",", b"")
@@ -64,12 +71,34 @@ def _load_large(body: bytes, load: Callable[..., Any]) -> Any:
     kept_to, view = 0, memoryview(body)
     with suppress(ValueError):  # only the whole text tells where it is broken
         for start, end in _find_long_strings(body):
-            strings[key := f"0.{secrets.randbits(128)}"] = load(str(view[start:end], "utf-8"))
+            strings[key := f"0.{secrets.randbits(128)}"] = _load_string(view[start + 1 : end - 1])
             pieces += (view[kept_to:start], f" {key} ".encode())
             kept_to = end
         if pieces:
             return load(str(b"".join([*pieces, view[kept_to:]]), "utf-8-sig"))
     return load(str(body, "utf-8-sig"))
+
+
+def _load_string(rest: memoryview) -> str:
+    parts: list[str] = []
+    while rest:
+        size, part = _load_slice(rest)
+        parts.append(part)
+        rest = rest[size:]
+    if sum(map(len, parts)) > MAX_PROMPT_CHARACTERS and not all(map(str.isascii, parts)):
+        found = "The body has a string that is not ASCII, with too many characters"
+        raise HandrailError(f"{found}; the limit is {MAX_PROMPT_CHARACTERS}.", ErrorCode.TOO_LONG)
+    return "".join(parts)
+
+
+def _load_slice(string: memoryview) -> tuple[int, str]:
+    """Lengthened until it ends outside an escape, a character and a surrogate pair."""
+    for size in range(SLICE_BYTES, SLICE_BYTES + _LONGEST_ESCAPE):
+        with suppress(ValueError):
+            part = json.loads(f'"{str(string[:size], "utf-8")}"')
+            if not "\ud800" <= part[-1] <= "\udbff":
+                return size, part
+    raise ValueError
 
 
 def _find_long_strings(text: bytes) -> Iterator[tuple[int, int]]:

@@ -19,6 +19,7 @@ PREFIX = struct.Struct("<QQ")  # bytes of outline, bytes of buffers
 MAX_PACKET_BYTES = 2**33
 
 _SCALARS = frozenset([str, int, float, bool, type(None)])
+_HUGE_BYTES = 2**25
 _MANY_ITEMS = 2**12  # more integers than this, such as token ids, travel as a buffer
 LARGEST_JOINED_BYTES = 2**16  # above this, a copy costs more than another write
 # The C halves of json.dumps and json.loads, which would be set up anew for each packet.
@@ -95,13 +96,16 @@ class PacketSplitter:
         self._pieces: list[Buffer] = []
         self._missing_bytes = PREFIX.size
 
-    def feed(self, data: bytes) -> Iterator[Any]:
+    def feed(self, data: bytes | bytearray) -> Iterator[Any]:
         if self._pieces:
-            self._pieces.append(data)
+            if isinstance(first := self._pieces[0], bytearray):
+                first += data
+            else:
+                self._pieces.append(data)
             self._missing_bytes -= len(data)
             if self._missing_bytes > 0:
                 return
-            data = b"".join(self._pieces)
+            data = first if isinstance(first, bytearray) else b"".join(self._pieces)
         whole = memoryview(data)
         start, size = 0, len(whole)
         while (end := start + PREFIX.size) <= size:
@@ -113,7 +117,9 @@ class PacketSplitter:
                 break
             yield decode(data[start + PREFIX.size : middle], whole[middle:end])
             start = end
-        self._pieces, self._missing_bytes = [bytes(whole[start:])] if start < size else [], end - size
+        # A huge packet grows as it comes, since one join at its end would stall the loop.
+        keep = bytearray if end - size > _HUGE_BYTES else bytes
+        self._pieces, self._missing_bytes = [keep(whole[start:])] if start < size else [], end - size
 
 
 def _flatten(value: Any, buffers: list[Buffer]) -> Any:

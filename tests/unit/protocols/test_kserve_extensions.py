@@ -9,7 +9,7 @@ import pytest
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
-from handrail.core.limits import RequestLimits
+from handrail.core.limits import MAX_CLASSES, RequestLimits
 from handrail.core.statistics import Duration
 from handrail.core.tensors import Tensor, unpack_strings
 from handrail.protocols.kserve.classes import classify
@@ -44,6 +44,16 @@ def test_without_batching_the_whole_tensor_is_ranked_and_ties_keep_their_order()
 def test_only_numbers_can_be_classified(datatype):
     with pytest.raises(HandrailError, match=f"{datatype}, which cannot be classified"):
         classes_of(Tensor("x", datatype, (0,), b""), 1)
+
+
+def test_a_row_of_several_slices_is_ranked_whole_and_its_classes_have_a_limit():
+    scores = bytearray(MAX_CLASSES + 1)
+    scores[5] = scores[100_000] = 7
+    scores[-1] = 9
+    tensor = Tensor("x", "UINT8", (len(scores),), scores)
+    assert classes_of(tensor, 4) == ((4,), ["9:262144", "7:5", "7:100000", "0:0"])
+    with pytest.raises(HandrailError, match=f"the limit is {MAX_CLASSES}"):
+        classes_of(tensor, len(scores))
 
 
 @pytest.mark.parametrize(

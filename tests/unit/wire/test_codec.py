@@ -67,3 +67,10 @@ def test_a_long_tuple_comes_back_with_its_types(last):
     value = (b"odd", (*range(5000), last), b"after")
     before, items, after = round_trip(value)
     assert ((before, items, after), type(items[-1])) == (value, type(last))
+
+
+def test_a_huge_packet_is_split_from_its_neighbours():
+    values = [("a",), (bytes(range(256)) * 2**18,), ("b",)]
+    data, splitter = b"".join(map(codec.encode, values)), codec.PacketSplitter()
+    pieces = (data[at : at + 2**20] for at in range(0, len(data), 2**20))
+    assert [value for piece in pieces for value in splitter.feed(piece)] == values

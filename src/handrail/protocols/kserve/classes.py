@@ -2,14 +2,15 @@
 
 import heapq
 import math
-import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
+from handrail.core.limits import MAX_CLASSES
 from handrail.core.signature import Signature
-from handrail.core.tensors import BF16, BYTES, ELEMENT_FORMATS, Tensor, pack_strings
+from handrail.core.tensors import BF16, BYTES, Tensor, pack_strings
+from handrail.protocols.kserve.values import SLICE_ELEMENTS, unpack_numbers
 
 
 def classify(result: TensorResult, class_counts: Mapping[str, int], signature: Signature) -> TensorResult:
@@ -30,10 +31,25 @@ def _top_classes(tensor: Tensor, count: int, signature: Signature) -> Tensor:
         raise HandrailError(f"The classification of '{tensor.name}' must be a count, not {count}.")
     batch_shape = tensor.shape[:1] if signature.max_batch_size else ()
     width = math.prod(tensor.shape[len(batch_shape) :])
-    rows = struct.iter_unpack(f"<{width}{ELEMENT_FORMATS[tensor.datatype]}", tensor.data) if width else ()
+    if (total := math.prod(batch_shape) * min(count, width)) > MAX_CLASSES:
+        raise HandrailError(
+            f"The output '{tensor.name}' would have {total} classes; the limit is {MAX_CLASSES}."
+        )
+    rows = (_rank(tensor, start, width, count) for start in range(0, tensor.element_count, width or 1))
     labels = signature.outputs[tensor.name].labels
-    classes = (_describe(row[index], index, labels) for row in rows for index in _highest(row, count))
+    classes = (_describe(score, index, labels) for row in rows for score, index in row)
     return Tensor(tensor.name, BYTES, (*batch_shape, min(count, width)), pack_strings(classes))
+
+
+def _rank(tensor: Tensor, start: int, width: int, count: int) -> list[tuple[float, int]]:
+    """The highest scores of one row, with their indices. A wide row is read in slices."""
+    best: list[tuple[float, int]] = []
+    for at in range(0, width, SLICE_ELEMENTS):
+        scores = unpack_numbers(tensor, start + at, min(width - at, SLICE_ELEMENTS))
+        best += [(scores[index], at + index) for index in _highest(scores, count)]
+        if at:
+            best = [best[place] for place in _highest([score for score, _ in best], count)]
+    return best
 
 
 def _highest(scores: Sequence[float], count: int) -> list[int]:

@@ -1,10 +1,9 @@
 """The endpoints that run a model: infer, generate and generate_stream."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
 
 from starlette.responses import Response
 
@@ -21,13 +20,10 @@ from handrail.protocols.kserve.compression import choose_encoding, compress
 from handrail.protocols.kserve.documents import parse_version, signature_of
 from handrail.protocols.kserve.flat_bodies import parse_generate, render_generate
 from handrail.protocols.kserve.headers import compile_header_pattern, forward_headers
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
+from handrail.protocols.offload import MAX_INLINE_BYTES, offload
 
 _JSON_LENGTH_HEADER = bodies.JSON_LENGTH_HEADER.lower().encode()
 _PASSING_TROUBLES = (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.TIMED_OUT)
-_MAX_INLINE_BYTES = 2**18  # converting or compressing this much takes a few milliseconds
 
 
 def addressed_version(request: Request) -> tuple[str, int | None]:
@@ -46,7 +42,7 @@ class Inference:
         model = self._find(request)  # an unknown model is reported before a broken body
         if json_bytes is None:
             call = bodies.parse_raw(body, signature_of(model))
-        elif json_bytes <= _MAX_INLINE_BYTES:
+        elif json_bytes <= MAX_INLINE_BYTES:
             call = bodies.parse_infer(body, json_bytes, request.limits.max_json_depth)
         else:
             responder.defer(self._infer_large, request, json_bytes)
@@ -55,14 +51,11 @@ class Inference:
         return model.submit(self._with_headers(model, call.request, request), sink)
 
     async def _infer_large(self, request: Request, json_bytes: int) -> Response:
-        call = await asyncio.to_thread(
-            bodies.parse_infer, request.body, json_bytes, request.limits.max_json_depth
-        )
+        max_depth, signature = request.limits.max_json_depth, self._find(request).info.signature
+        call = await offload(json_bytes, bodies.parse_infer, request.body, json_bytes, max_depth, signature)
         model, encoding = self._find(request), _encoding_for(request)
         result = await ask(model, self._with_headers(model, call.request, request), TensorResult)
-        return await _convert(
-            _work_bytes(call, result, encoding), _render_infer, model, call, result, encoding
-        )
+        return await _render_large(model, call, result, encoding)
 
     async def generate(self, request: Request) -> Response:
         model, call = await self._read_generate(request)
@@ -73,7 +66,7 @@ class Inference:
                 message = f"The model '{model.info.name}' sent {count}; use generate_stream for it."
                 return error_response(message, 200)  # Triton's status for this
         response = Response(await _render(model, call, first), media_type="application/json")
-        return await _convert(len(response.body), _compress, response, _encoding_for(request))
+        return await _compress_large(response, _encoding_for(request))
 
     async def generate_stream(self, request: Request) -> Response:
         model, call = await self._read_generate(request)
@@ -91,7 +84,7 @@ class Inference:
 
     async def _read_generate(self, request: Request) -> tuple[TensorModel, TensorRequest]:
         body, max_depth = request.body, request.limits.max_json_depth
-        call = await _convert(len(body), parse_generate, body, signature_of(self._find(request)), max_depth)
+        call = await offload(len(body), parse_generate, body, signature_of(self._find(request)), max_depth)
         model = self._find(request)
         return model, self._with_headers(model, call, request)
 
@@ -121,11 +114,11 @@ class _InferSink:
         model, call, result, encoding = self.model, self.call, self.result, self.encoding
         if error or not isinstance(result, TensorResult):
             self.responder.fail(error or no_answer(model))
-        elif (size_bytes := _work_bytes(call, result, encoding)) > _MAX_INLINE_BYTES:
-            self.responder.defer(_convert, size_bytes, _render_infer, model, call, result, encoding)
+        elif _work_bytes(call, result, encoding) > MAX_INLINE_BYTES:
+            self.responder.defer(_render_large, model, call, result, encoding)
         else:
             try:
-                response = _render_infer(model, call, result, encoding)
+                response = _compress(_render_infer(model, call, result), encoding)
             except Exception as failure:
                 self.responder.fail(failure)
             else:
@@ -141,19 +134,24 @@ def _work_bytes(call: bodies.InferCall, result: TensorResult, encoding: str | No
     return size_bytes
 
 
-def _render_infer(
-    model: TensorModel, call: bodies.InferCall, result: TensorResult, encoding: str | None
-) -> Response:
+def _render_infer(model: TensorModel, call: bodies.InferCall, result: TensorResult) -> Response:
     if call.class_counts:
         result = classify(result, call.class_counts, signature_of(model))
-    return _compress(bodies.render_infer(model.info, call, result), encoding)
+    return bodies.render_infer(model.info, call, result)
 
 
-async def _convert(size_bytes: int, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """Large work goes to a thread, so that other clients are served meanwhile. Small work saves the trip."""
-    if size_bytes <= _MAX_INLINE_BYTES:
-        return work(*args, **kwargs)
-    return await asyncio.to_thread(work, *args, **kwargs)
+async def _render_large(
+    model: TensorModel, call: bodies.InferCall, result: TensorResult, encoding: str | None
+) -> Response:
+    response = await offload(_work_bytes(call, result, None), _render_infer, model, call, result)
+    return await _compress_large(response, encoding)
+
+
+async def _compress_large(response: Response, encoding: str | None) -> Response:
+    """zlib lets go of the GIL, so many threads can be at it."""
+    if encoding and len(response.body) > MAX_INLINE_BYTES:
+        return await asyncio.to_thread(_compress, response, encoding)
+    return _compress(response, encoding)
 
 
 def _encoding_for(request: Request) -> str | None:
@@ -179,7 +177,7 @@ async def _next_result(events: AsyncGenerator[Event, None]) -> TensorResult | No
 
 async def _render(model: TensorModel, call: TensorRequest, result: TensorResult) -> bytes:
     size_bytes = sum(len(tensor.data) for tensor in result.outputs)
-    return await _convert(size_bytes, render_generate, model.info, call, result)
+    return await offload(size_bytes, render_generate, model.info, call, result)
 
 
 async def _relay(

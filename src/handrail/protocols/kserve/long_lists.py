@@ -6,6 +6,7 @@ Each long list of scalars, flat or nested, is cut out of the document, and a lis
 import re
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from handrail.core.limits import MAX_JSON_NODES
 from handrail.inputs.json_text import SLICE_BYTES, as_utf8, blank_strings, check_depth, parse_json
 
 _LONG_BYTES = 2**12
+_WHOLE_BYTES = 2**22  # a longer slice holds one huge string
 _FEW_VALUES = 32  # a list of so few stays, as it may be a shape
 _SPACE = b" \t\r\n"
 _OPENS_LIST = re.compile(rb":[ \t\r\n]{0,4096}\[")
@@ -44,10 +46,7 @@ class LongList:
     def __iter__(self) -> Iterator[list[Any]]:
         for before, part, after in self._slices:
             text = b"".join([b"[" * before, part, b"]" * after])
-            try:
-                yield msgspec.json.decode(text)
-            except (msgspec.DecodeError, UnicodeError):
-                yield self._parse_slowly(text)
+            yield self._parse(text)
 
     def measure_nesting(self) -> tuple[int, ...]:
         """The length of the list, of its first item, of that one's first item, and so on."""
@@ -64,9 +63,12 @@ class LongList:
                 return (self.count,)
         return tuple(sizes)
 
-    def _parse_slowly(self, text: bytes) -> Any:
+    def _parse(self, text: bytes) -> Any:
+        if len(text) <= _WHOLE_BYTES:
+            with suppress(msgspec.DecodeError, UnicodeError):
+                return msgspec.json.decode(text)
         try:
-            return parse_json(text, self._max_depth, allow_nan=True)
+            return parse_json(text, self._max_depth, allow_nan=True, bounded=True)
         except HandrailError as error:
             raise HandrailError(f"{error.message} That is within a part of a long list.") from error
 

@@ -20,6 +20,7 @@ from handrail.protocols.kserve import documents
 from handrail.protocols.kserve.control import load_model, unload_model
 from handrail.protocols.kserve.inference import Inference, addressed_version
 from handrail.protocols.kserve.json_text import parse_document
+from handrail.protocols.offload import offload
 
 _T = TypeVar("_T")
 
@@ -115,7 +116,8 @@ class _Endpoints:
 
 
 async def _read_optional(request: Request, shape: type[_T]) -> _T:
-    return parse_document(request.body or b"{}", shape, request.limits.max_json_depth)
+    body = request.body or b"{}"
+    return await offload(len(body), parse_document, body, shape, request.limits.max_json_depth)
 
 
 def _shared_memory_routes(root: str, feature: str) -> list[Route]:

@@ -25,7 +25,7 @@ from handrail.core.tensors import (
 from handrail.protocols.kserve.json_text import encode_json
 from handrail.protocols.kserve.long_lists import LongList, Values
 
-_SLICE_ELEMENTS = 2**15
+SLICE_ELEMENTS = 2**15
 _GAP = msgspec.Raw(b"\0")  # no JSON holds this byte
 _JSON_TYPES: dict[str, set[type]] = {BYTES: {str}, "BOOL": {bool}, "FP32": {int, float}, "FP64": {int, float}}
 _JSON_TYPE_NAMES = {
@@ -49,11 +49,11 @@ def pack_values(name: str, datatype: str, shape: tuple[int, ...], values: Values
         return Tensor(name, datatype, shape, _pack_long(name, datatype, values))
     if values and type(values[0]) is list:
         values, _ = _flatten(values)
-    if len(values) <= _SLICE_ELEMENTS:
+    if len(values) <= SLICE_ELEMENTS:
         data = _pack(name, datatype, values)
     else:
-        starts = range(0, len(values), _SLICE_ELEMENTS)
-        data = b"".join([_pack(name, datatype, values[start : start + _SLICE_ELEMENTS]) for start in starts])
+        starts = range(0, len(values), SLICE_ELEMENTS)
+        data = b"".join([_pack(name, datatype, values[start : start + SLICE_ELEMENTS]) for start in starts])
     _check_count(name, shape, len(values))
     return Tensor(name, datatype, shape, data)
 
@@ -64,13 +64,13 @@ def encode_values(tensor: Tensor, long_lists: list[list[bytes]]) -> msgspec.Raw:
     if tensor.datatype in BINARY_ONLY:
         raise HandrailError(f"The output '{tensor.name}' is {tensor.datatype}, {advice}")
     try:
-        if len(tensor.data) > _SLICE_ELEMENTS and tensor.element_count > 1:
+        if len(tensor.data) > SLICE_ELEMENTS and tensor.element_count > 1:
             first, *others = [b"," + encode_json(values)[1:-1] for values in _unpack(tensor)]
             long_lists.append([b"[", first[1:], *others, b"]"])
             return _GAP
         if tensor.datatype == BYTES:
             return msgspec.Raw(msgspec.json.encode([*map(bytes.decode, iterate_strings(tensor))]))
-        return msgspec.Raw(encode_json(_unpack_numbers(tensor, 0, tensor.element_count)))
+        return msgspec.Raw(encode_json(unpack_numbers(tensor, 0, tensor.element_count)))
     except UnicodeDecodeError as error:
         raise HandrailError(f"The output '{tensor.name}' has bytes that are not UTF-8, {advice}") from error
 
@@ -125,13 +125,13 @@ def _unpack(tensor: Tensor) -> Iterator[Sequence[object]]:
     count = tensor.element_count
     if tensor.datatype == BYTES:
         texts = map(bytes.decode, iterate_strings(tensor))
-        while some := list(islice(texts, _SLICE_ELEMENTS)):
+        while some := list(islice(texts, SLICE_ELEMENTS)):
             yield some
         return
-    for start in range(0, count, _SLICE_ELEMENTS):
-        yield _unpack_numbers(tensor, start, min(count - start, _SLICE_ELEMENTS))
+    for start in range(0, count, SLICE_ELEMENTS):
+        yield unpack_numbers(tensor, start, min(count - start, SLICE_ELEMENTS))
 
 
-def _unpack_numbers(tensor: Tensor, start: int, count: int) -> Sequence[object]:
+def unpack_numbers(tensor: Tensor, start: int, count: int) -> Sequence[float]:
     offset = start * ELEMENT_BYTES[tensor.datatype]
     return struct.unpack_from(f"<{count}{ELEMENT_FORMATS[tensor.datatype]}", tensor.data, offset)
