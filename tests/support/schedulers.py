@@ -63,18 +63,18 @@ class Bench:
         self.calls[call.id] = call
         return call.id
 
-    def take(self, seat=0):
-        return [call.id for call in self.scheduler.take(seat)]
+    def take(self, rank=0):
+        return [call.id for call in self.scheduler.take(rank)]
 
-    def run(self, seat=0):
+    def run(self, rank=0):
         """Take a batch, and answer it."""
-        for call_id in (batch := self.take(seat)):
+        for call_id in (batch := self.take(rank)):
             self.calls[call_id].deliver(Reply(call_id, None, final=True))
             self.close(call_id)
         return batch
 
-    def run_all(self, seat=0):
-        return list(iter(lambda: self.run(seat), []))
+    def run_all(self, rank=0):
+        return list(iter(lambda: self.run(rank), []))
 
     def close(self, call_id):
         self.calls[call_id].end()

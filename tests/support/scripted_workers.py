@@ -24,7 +24,7 @@ class ScriptedWorker:
         else:
             self.received.put_nowait(frame)
 
-    async def relay(self, handle):
+    async def read_frames(self, handle):
         while (frame := await self.receive()) is not None:
             handle(frame)
 

@@ -41,7 +41,7 @@ def log_request(method: str, path: str, status: Status, seconds: float, client: 
 
 
 @dataclass(slots=True)
-class _Series:
+class _Histogram:
     counts: list[int] = field(default_factory=lambda: [0] * (len(_BOUNDS_S) + 1))  # each bucket's own
     total_s: float = 0.0
 
@@ -52,13 +52,13 @@ class RequestCounts(Collector):
     def __init__(self, protocol: str, label_names: tuple[str, ...]) -> None:
         self._prefix = f"handrail_{protocol}"
         self._label_names = (*label_names, "status")
-        self._series: dict[tuple[Status, ...], _Series] = {}
+        self._series: dict[tuple[Status, ...], _Histogram] = {}
 
     def count(self, labels: tuple[Status, ...], seconds: float) -> None:
         """The status is the last label. The caller keeps each to a fixed set of values."""
         series = self._series.get(labels)
         if series is None:
-            series = self._series[labels] = _Series()
+            series = self._series[labels] = _Histogram()
         series.counts[bisect_left(_BOUNDS_S, seconds)] += 1
         series.total_s += seconds
 

@@ -29,7 +29,7 @@ class Progress:
 
 
 @dataclass(slots=True)
-class Tally:
+class ModelCounters:
     """Counts over all the workers that a model has had."""
 
     generate_calls: dict[str, int]

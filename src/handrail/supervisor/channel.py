@@ -25,7 +25,7 @@ class Channel:
         for sender in (self._ours[0], self._ours[1], self._theirs[2]):
             with suppress(OSError):
                 sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        self._orders, self._interruptions, self._incoming = _Outlet(), _Outlet(), _Inlet()
+        self._commands, self._interruptions, self._incoming = _FrameWriter(), _FrameWriter(), _FrameReader()
         self._transports: list[asyncio.BaseTransport] = []
 
     @property
@@ -34,7 +34,7 @@ class Channel:
 
     async def open(self) -> None:
         loop = asyncio.get_running_loop()
-        protocols = (self._orders, self._interruptions, self._incoming)
+        protocols = (self._commands, self._interruptions, self._incoming)
         for connection, protocol in zip(self._ours, protocols, strict=True):
             transport, _ = await loop.create_unix_connection(lambda: protocol, sock=connection)  # noqa: B023
             self._transports.append(transport)
@@ -44,7 +44,7 @@ class Channel:
             connection.close()
 
     def send(self, frame: ToWorker) -> None:
-        (self._orders if isinstance(frame, Order) else self._interruptions).send(frame)
+        (self._commands if isinstance(frame, Order) else self._interruptions).send(frame)
 
     async def flush(self) -> None:
         """Wait while the worker is far behind in reading the answers to its questions."""
@@ -54,9 +54,9 @@ class Channel:
         """None when the worker has gone."""
         return await self._incoming.receive()
 
-    async def relay(self, handle: Callable[[FromWorker], None]) -> None:
+    async def read_frames(self, handle: Callable[[FromWorker], None]) -> None:
         """Hand over each frame as it arrives, with no trip through the event loop, until the last."""
-        await self._incoming.relay(handle)
+        await self._incoming.read_frames(handle)
 
     def stop_reading(self) -> None:
         """What has arrived is still read. A process that the worker forked cannot hold the end back."""
@@ -70,7 +70,7 @@ class Channel:
             connection.close()
 
 
-class _Outlet(asyncio.Protocol):
+class _FrameWriter(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(self) -> None:
@@ -95,7 +95,7 @@ class _Outlet(asyncio.Protocol):
         self.has_room.set()
 
 
-class _Inlet(asyncio.Protocol):
+class _FrameReader(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(self) -> None:
@@ -111,7 +111,7 @@ class _Inlet(asyncio.Protocol):
             await self._changed.wait()
         return self._unread.popleft() if self._unread else None
 
-    async def relay(self, handle: Callable[[FromWorker], None]) -> None:
+    async def read_frames(self, handle: Callable[[FromWorker], None]) -> None:
         while self._unread:
             handle(self._unread.popleft())
         self._handle = handle

@@ -14,7 +14,7 @@ _LONG_GRACE_RANGE_S = (3.0, 60.0)
 _OVERDUE_POLL_S = 0.25
 
 
-class Watched(Protocol):
+class TimedWorker(Protocol):
     @property
     def batch_began_ns(self) -> int | None:
         """None between batches."""
@@ -31,7 +31,7 @@ class Watched(Protocol):
 class Deadlines:
     """One timer, for the oldest piece of work, as setting one for each call costs more."""
 
-    def __init__(self, timeout_s: float, watched: Watched) -> None:
+    def __init__(self, timeout_s: float, watched: TimedWorker) -> None:
         self._timeout_s = timeout_s
         self._long_grace_s = sorted([timeout_s, *_LONG_GRACE_RANGE_S])[1]
         self._watched = watched

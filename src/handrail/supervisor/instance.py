@@ -11,9 +11,9 @@ from handrail.core.events import Failure
 from handrail.core.model import ModelState
 from handrail.core.upstream import Asker, Services
 from handrail.logs.child_output import print_as
-from handrail.supervisor.calls import OpenCall, Tally
-from handrail.supervisor.conversation import Conversation, WarmUp
+from handrail.supervisor.calls import ModelCounters, OpenCall
 from handrail.supervisor.process import WorkerOptions, spawn_worker
+from handrail.supervisor.worker_client import WarmUp, WorkerClient
 from handrail.wire.frames import Load, Loaded, Stop
 
 logger = logging.getLogger("handrail")
@@ -28,12 +28,12 @@ _STABLE_AFTER_S = 10.0  # a worker that lived this long is replaced without dela
 
 
 @dataclass(frozen=True, slots=True)
-class Host:
+class InstanceContext:
     """What an instance needs of its model."""
 
     options: WorkerOptions
     services: Services | None
-    tally: Tally
+    counters: ModelCounters
     warm_ups: Sequence[WarmUp]
     load_frame: Callable[[], Load]
     on_free: Callable[[], None]  # whenever the instance can take a batch
@@ -42,33 +42,33 @@ class Host:
 
 
 class Instance:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, context: InstanceContext) -> None:
         self.state = ModelState.LOADING
         self.details: dict[str, str] = {}
-        self._host = host
-        self._conversation: Conversation | None = None  # with the last worker that loaded
+        self._context = context
+        self._client: WorkerClient | None = None  # with the last worker that loaded
         self._supervision: asyncio.Task[None] | None = None
         self._is_paused = False
 
     @property
     def usage(self) -> dict[str, float]:
-        return self._conversation.usage if self._conversation else {}
+        return self._client.usage if self._client else {}
 
     @property
     def asker(self) -> Asker | None:
-        return self._conversation
+        return self._client
 
     def has_room(self, *, early: bool) -> bool:
         """For a batch, or with `early` for one call behind the running batch."""
-        talk = self._conversation
-        if not talk or self.state is not ModelState.READY or self._is_paused or talk.is_given_up:
+        client = self._client
+        if not client or self.state is not ModelState.READY or self._is_paused or client.is_given_up:
             return False
-        return (not talk.is_in_batch or (early and talk.takes_early)) and not talk.is_blocked
+        return (not client.is_in_batch or (early and client.takes_early)) and not client.is_blocked
 
     @property
-    def _loaded(self) -> Conversation:
-        assert self._conversation
-        return self._conversation
+    def _loaded(self) -> WorkerClient:
+        assert self._client
+        return self._client
 
     async def start(self) -> None:
         """Return when it can answer. A first load that fails is an error, and is not tried again."""
@@ -79,8 +79,8 @@ class Instance:
         self._loaded.send_batch(calls)
 
     def cancel(self, call: OpenCall) -> None:
-        if self._conversation:
-            self._conversation.cancel(call)
+        if self._client:
+            self._client.cancel(call)
 
     async def probe(self) -> bool:
         return self.state is ModelState.READY and await self._loaded.probe()
@@ -88,12 +88,12 @@ class Instance:
     async def pause(self) -> None:
         """Take no more work, and return when all that it has is done."""
         self._is_paused = True
-        if self._conversation:
-            await self._conversation.wait_until_idle()
+        if self._client:
+            await self._client.wait_until_idle()
 
     def resume(self) -> None:
         self._is_paused = False
-        self._host.on_free()
+        self._context.on_free()
 
     async def stop(self) -> None:
         """Let the worker finish its batch and close its runtime, within a grace period."""
@@ -102,8 +102,8 @@ class Instance:
             await self._ask_to_stop(self._supervision)
         else:
             self.kill()
-        if self._conversation:
-            await self._conversation.worker.end(_EXIT_GRACE_S)
+        if self._client:
+            await self._client.worker.end(_EXIT_GRACE_S)
         self.kill()
         if self._supervision:
             await asyncio.wait([self._supervision])
@@ -111,16 +111,16 @@ class Instance:
     def kill(self) -> None:
         """`stop` must still be awaited."""
         self.state = ModelState.STOPPED
-        if self._conversation:
-            self._conversation.worker.kill()
-            self._conversation.hang_up()
-            self._conversation.fail_calls(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+        if self._client:
+            self._client.worker.kill()
+            self._client.disconnect()
+            self._client.fail_calls(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
         if self._supervision and not self._supervision.cancelling():
             self._supervision.cancel()
 
     async def _ask_to_stop(self, supervision: asyncio.Task[None]) -> None:
         """Supervision reads replies until the worker has sent its last, and then returns."""
-        options = self._host.options
+        options = self._context.options
         self._loaded.worker.send(Stop())
         await asyncio.wait([supervision], timeout=_STOP_GRACE_S)
         if options.clean_up_s > _STOP_GRACE_S and not self._loaded.is_in_batch:
@@ -132,61 +132,61 @@ class Instance:
             )
 
     async def _load(self) -> None:
-        host = self._host
-        failed = f"'{host.options.name}' failed to load"
+        context = self._context
+        failed = f"'{context.options.name}' failed to load"
         try:
-            load = host.load_frame()
-            if host.options.check_load:
-                load = await asyncio.to_thread(host.options.check_load, load)
-            worker = await spawn_worker(host.options)
+            load = context.load_frame()
+            if context.options.check_load:
+                load = await asyncio.to_thread(context.options.check_load, load)
+            worker = await spawn_worker(context.options)
         except (HandrailError, OSError) as error:
             raise HandrailError(f"{failed}: {error}", ErrorCode.UNAVAILABLE) from error
-        conversation = Conversation(worker, host.options, host.services, host.tally, host.on_free)
+        client = WorkerClient(worker, context.options, context.services, context.counters, context.on_free)
         try:
-            answer = await conversation.load(load, host.warm_ups)
+            answer = await client.load(load, context.warm_ups)
         except asyncio.CancelledError:
-            conversation.hang_up()
+            client.disconnect()
             await worker.end(grace_s=0)
             raise
         if self.state is ModelState.STOPPED:
             answer = Failure(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
         if not isinstance(answer, Loaded):
-            conversation.hang_up()
+            client.disconnect()
             worker.send(Stop())  # it may have loaded, and only its warm-up failed
             ending = await worker.end(_EXIT_GRACE_S)
             self._log_traceback(answer.traceback if answer else "")
             cause = answer.message if isinstance(answer, Failure) else f"its worker {ending}."
             raise HandrailError(f"{failed}: {cause}", ErrorCode.UNAVAILABLE)
-        self._conversation, self.state, self.details = conversation, ModelState.READY, answer.details
-        host.tally.logged_traceback = ""
-        host.on_free()
+        self._client, self.state, self.details = client, ModelState.READY, answer.details
+        context.counters.logged_traceback = ""
+        context.on_free()
 
     def _log_traceback(self, traceback: str) -> None:
-        if traceback not in ("", self._host.tally.logged_traceback):
-            self._host.tally.logged_traceback = traceback
-            print_as(self._host.options.name, traceback)
+        if traceback not in ("", self._context.counters.logged_traceback):
+            self._context.counters.logged_traceback = traceback
+            print_as(self._context.options.name, traceback)
 
     async def _supervise(self) -> None:
         delay_s = 0.0
         while True:
             started_at = time.monotonic()
-            await self._loaded.relay()
+            await self._loaded.read_frames()
             if self.state is ModelState.STOPPED:
                 return
-            await self._bury()
+            await self._handle_death()
             if time.monotonic() - started_at > _STABLE_AFTER_S:
                 delay_s = 0.0
             delay_s = await self._replace(delay_s)
 
-    async def _bury(self) -> None:
+    async def _handle_death(self) -> None:
         self.state = ModelState.RESTARTING
-        self._loaded.hang_up()
-        self._host.on_death(self, self._loaded.recall_early())
-        self._host.tally.restarts += 1
+        self._loaded.disconnect()
+        self._context.on_death(self, self._loaded.recall_early())
+        self._context.counters.restarts += 1
         ending = await self._loaded.worker.end(_EXIT_GRACE_S)
         if self._loaded.is_given_up:
             ending = "kept a request past --timeout,"
-        message = f"The worker of '{self._host.options.name}' {ending} and is being restarted."
+        message = f"The worker of '{self._context.options.name}' {ending} and is being restarted."
         logger.error(message)
         self._loaded.fail_calls(message, ErrorCode.INTERNAL)
 
@@ -199,6 +199,6 @@ class Instance:
                 await self._load()
             except HandrailError as error:
                 logger.error("%s (next try in %g s)", error, delay_s)
-                self._host.on_failed_restart()
+                self._context.on_failed_restart()
             else:
                 return delay_s

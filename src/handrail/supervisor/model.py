@@ -18,11 +18,11 @@ from handrail.core.model import Activity, Cancel, ModelState, Sink
 from handrail.core.requests import GenerationRequest, Request
 from handrail.core.specs import RuntimeSpec
 from handrail.core.upstream import Services
-from handrail.supervisor.calls import OpenCall, Progress, Tally
-from handrail.supervisor.conversation import WarmUp
-from handrail.supervisor.instance import SHUTTING_DOWN, Host, Instance
+from handrail.supervisor.calls import ModelCounters, OpenCall, Progress
+from handrail.supervisor.instance import SHUTTING_DOWN, Instance, InstanceContext
 from handrail.supervisor.process import WorkerOptions
-from handrail.supervisor.scheduler import OneAtATime, Scheduler
+from handrail.supervisor.scheduler import FifoScheduler, RequestScheduler
+from handrail.supervisor.worker_client import WarmUp
 from handrail.targets.plan import ModelPlan
 from handrail.wire.frames import Load
 
@@ -44,13 +44,13 @@ class SupervisedModel:
         options: WorkerOptions,
         copies: int = 1,
         *,
-        scheduler: Scheduler | None = None,
+        scheduler: RequestScheduler | None = None,
         services: Services | None = None,
     ) -> None:
         self.info = plan.info
         self.spec = plan.spec  # what the next worker will load
         self.options = options
-        self._scheduler = scheduler or OneAtATime()
+        self._scheduler = scheduler or FifoScheduler()
         # With a choice of copy, a call that is sent early might have done better elsewhere.
         self._sends_early = copies == 1 and self._scheduler.allows_early
         self._services = services
@@ -59,10 +59,10 @@ class SupervisedModel:
         self._calls: dict[int, OpenCall] = {}  # those that have not ended, oldest first
         self._call_ids = itertools.count()
         self._emptied: asyncio.Event | None = None
-        self._tally = Tally({"engine": 0, "transformers": 0} if options.acceleration else {})
+        self._counters = ModelCounters({"engine": 0, "transformers": 0} if options.acceleration else {})
         self._is_stopped = False
         self._instances: set[Instance] = set()  # also those on their way in or out
-        self._serving = [self._add_instance(seat) for seat in range(copies)]
+        self._serving = [self._add_instance(rank) for rank in range(copies)]
 
     @property
     def state(self) -> ModelState:
@@ -77,14 +77,14 @@ class SupervisedModel:
     @property
     def activity(self) -> Activity:
         is_waiting = [call.progress.execution is None for call in self._calls.values()]
-        usage = self._tally.usage.copy()
+        usage = self._counters.usage.copy()
         for instance in self._instances:
             for name, value in instance.usage.items():
                 usage[name] += value
-        tally = self._tally
-        counts = (tally.restarts, tally.timeouts, tally.begun, tally.waited_ns / 1e9)
+        counters = self._counters
+        counts = (counters.restarts, counters.timeouts, counters.begun, counters.waited_ns / 1e9)
         return Activity(
-            is_waiting.count(False), is_waiting.count(True), tally.generate_calls, dict(usage), *counts
+            is_waiting.count(False), is_waiting.count(True), counters.generate_calls, dict(usage), *counts
         )
 
     async def start(self) -> None:
@@ -98,13 +98,13 @@ class SupervisedModel:
 
         Even a constructor must not run beside a call, as it may warm up through the same temporary file.
         """
-        successors = [self._add_instance(seat) for seat in range(len(self._serving))]
+        successors = [self._add_instance(rank) for rank in range(len(self._serving))]
         try:
             await run_together(instance.pause() for instance in self._serving)
             await run_together(instance.start() for instance in successors)
             self._serving = successors
-            for seat in range(len(successors)):
-                self._scheduler.vacate(seat)
+            for rank in range(len(successors)):
+                self._scheduler.reset_rank(rank)
         finally:
             for instance in self._serving:
                 instance.resume()
@@ -174,24 +174,24 @@ class SupervisedModel:
         sink, call.sink = call.sink, None  # which may hold this call: the cycle would keep both for the GC
         sink.end(error)
 
-    def _spec_for(self, seat: int) -> RuntimeSpec:
+    def _spec_for(self, rank: int) -> RuntimeSpec:
         return self.spec
 
-    def _add_instance(self, seat: int) -> Instance:
+    def _add_instance(self, rank: int) -> Instance:
         options = self.options
-        host = Host(
+        context = InstanceContext(
             options,
             self._services,
-            self._tally,
+            self._counters,
             self._warm_ups,
             load_frame=lambda: Load(
-                self._spec_for(seat), options.aliases, options.compat, options.acceleration
+                self._spec_for(rank), options.aliases, options.compat, options.acceleration
             ),
             on_free=self._dispatch,
-            on_death=self._vacate,
+            on_death=self._reset_rank,
             on_failed_restart=self._give_up,
         )
-        self._instances.add(instance := Instance(host))
+        self._instances.add(instance := Instance(context))
         return instance
 
     async def _stop(self, instances: set[Instance]) -> None:
@@ -199,17 +199,17 @@ class SupervisedModel:
         self._instances -= instances
 
     def _dispatch(self) -> None:
-        for seat, instance in enumerate(self._serving):
-            while instance.has_room(early=self._sends_early) and (calls := self._scheduler.take(seat)):
+        for rank, instance in enumerate(self._serving):
+            while instance.has_room(early=self._sends_early) and (calls := self._scheduler.take(rank)):
                 self._hand_over(calls, instance)
 
     def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:
         instance.take(calls)
 
-    def _vacate(self, instance: Instance, unbegun: Sequence[OpenCall]) -> None:
+    def _reset_rank(self, instance: Instance, unbegun: Sequence[OpenCall]) -> None:
         self._scheduler.put_back(unbegun)
         if instance in self._serving:
-            self._scheduler.vacate(self._serving.index(instance))
+            self._scheduler.reset_rank(self._serving.index(instance))
             self._dispatch()
 
     def _give_up(self) -> None:

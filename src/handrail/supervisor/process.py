@@ -17,7 +17,7 @@ from handrail.core.limits import QueueLimits
 from handrail.core.specs import Acceleration, RuntimeSpec
 from handrail.logs.child_output import LabelledOutput
 from handrail.supervisor.channel import Channel
-from handrail.supervisor.lifeline import Lifeline
+from handrail.supervisor.parent_death import ParentDeathPipe
 from handrail.supervisor.temporary import TMP, paths_to_keep
 from handrail.targets.environments import python_for
 from handrail.wire.frames import Load
@@ -50,7 +50,7 @@ class WorkerProcess:
         self, pid: int, status: asyncio.Task[int], channel: Channel, clean_up: Callable[[], None]
     ) -> None:
         self.send, self.flush = channel.send, channel.flush
-        self.receive, self.relay = channel.receive, channel.relay
+        self.receive, self.read_frames = channel.receive, channel.read_frames
         self._pid = pid
         self._status = status
         self._channel = channel
@@ -85,7 +85,7 @@ async def spawn_worker(options: WorkerOptions) -> WorkerProcess:
     python = await _choose_python(options, variables)
     private_tmp = _plan_private_tmp(options, python, variables) if options.has_private_tmp else None
     output = LabelledOutput(options.name, all_to_stderr=options.print_to_stderr)
-    channel, lifeline = Channel(), Lifeline()
+    channel, death_pipe = Channel(), ParentDeathPipe()
     try:
         await channel.open()
         process = await asyncio.create_subprocess_exec(
@@ -95,22 +95,22 @@ async def spawn_worker(options: WorkerOptions) -> WorkerProcess:
             stdout=output.stdout,
             stderr=output.stderr,
             env=variables | ({"TMPDIR": str(TMP)} if private_tmp else {}),
-            pass_fds=[*channel.worker_descriptors, lifeline.worker_end],
+            pass_fds=[*channel.worker_descriptors, death_pipe.worker_end],
             # A group of its own: Ctrl-C reaches only the front, and the worker's children die with it.
             start_new_session=True,
         )
     except BaseException:
         channel.close()
-        lifeline.close()
+        death_pipe.close()
         _delete(private_tmp)
         raise
     finally:
         channel.close_worker_ends()
         output.start()
-    lifeline.tie(process.pid)
+    death_pipe.tie(process.pid)
 
     def clean_up() -> None:
-        lifeline.close()
+        death_pipe.close()
         output.drain()
         _delete(private_tmp)
 

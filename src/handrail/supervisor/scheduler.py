@@ -7,8 +7,8 @@ from typing import Protocol
 from handrail.supervisor.calls import OpenCall
 
 
-class Scheduler(Protocol):
-    """A seat is a copy's place in its model, counted from 0. The processes that fill it come and go."""
+class RequestScheduler(Protocol):
+    """A rank is the index of a copy of the model, counted from 0. The processes that have it come and go."""
 
     # Whether a call may be taken before its copy is free. With any choice of order or batch, it may not.
     allows_early: bool = False
@@ -19,13 +19,13 @@ class Scheduler(Protocol):
     def remove(self, call: OpenCall) -> None:
         """Its caller is done with it, whether it is waiting, running or answered. May be repeated."""
 
-    def take(self, seat: int) -> Sequence[OpenCall]:
+    def take(self, rank: int) -> Sequence[OpenCall]:
         """The next batch for a copy that is free, or nothing."""
 
-    def vacate(self, seat: int) -> None:
-        """The process in that seat has gone, with all that it remembered."""
+    def reset_rank(self, rank: int) -> None:
+        """The process of that rank has gone, with all that it remembered."""
 
-    def seat_of(self, call: OpenCall) -> int | None:
+    def rank_of(self, call: OpenCall) -> int | None:
         """The only one that may take this waiting call; None if any may."""
         return None
 
@@ -34,7 +34,7 @@ class Scheduler(Protocol):
         assert not calls
 
 
-class OneAtATime(Scheduler):
+class FifoScheduler(RequestScheduler):
     allows_early = True
 
     def __init__(self) -> None:
@@ -46,10 +46,10 @@ class OneAtATime(Scheduler):
     def remove(self, call: OpenCall) -> None:
         self._waiting.pop(call.id, None)
 
-    def take(self, seat: int) -> Sequence[OpenCall]:
+    def take(self, rank: int) -> Sequence[OpenCall]:
         return (self._waiting.popitem(last=False)[1],) if self._waiting else ()
 
-    def vacate(self, seat: int) -> None:
+    def reset_rank(self, rank: int) -> None:
         """Any copy will do for any call."""
 
     def put_back(self, calls: Sequence[OpenCall]) -> None:

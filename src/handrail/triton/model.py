@@ -73,8 +73,8 @@ class TritonModel(SupervisedModel):
             self._dispatch()
 
     def workers_for(self, call: OpenCall) -> list[Asker | None]:
-        seat = self._scheduler.seat_of(call)
-        return [instance.asker for index, instance in enumerate(self._serving) if seat in (None, index)]
+        rank = self._scheduler.rank_of(call)
+        return [instance.asker for index, instance in enumerate(self._serving) if rank in (None, index)]
 
     def signal_cancellation(self, call: OpenCall) -> None:
         """Its `is_cancelled()` turns true, and it stays open."""
@@ -114,8 +114,8 @@ class TritonModel(SupervisedModel):
             for call in calls:
                 self._order.join(call.sink)
 
-    def _spec_for(self, seat: int) -> TritonSpec:
-        return self._specs[seat]
+    def _spec_for(self, rank: int) -> TritonSpec:
+        return self._specs[rank]
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from handrail.core.requests import TensorRequest
 from handrail.core.signature import Signature
 from handrail.core.tensors import BYTES, ELEMENT_BYTES, Tensor, zeros
 from handrail.schemas.model_config import Config
-from handrail.supervisor.conversation import WarmUp
+from handrail.supervisor.worker_client import WarmUp
 
 _MAX_INPUT_BYTES = 2**30  # of one input, over a whole batch
 

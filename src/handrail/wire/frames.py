@@ -1,11 +1,11 @@
-"""The conversation between the front process and a worker.
+"""The frames between the front process and a worker.
 
 The front sends Load, and the worker answers Loaded or Failure. The worker then runs each Batch in turn, and
 acknowledges it with one BatchTaken before it reads the next: that is how user code gets one call at a time.
 Replies carry their call's id, so they may come in any order, before or after BatchTaken.
 A worker's own questions go the other way: each Ask gets Replies with its id.
 
-Three sockets carry this, each in one direction. The worker's main thread reads Orders itself, which saves a
+Three sockets carry this, each in one direction. The worker's main thread reads Commands itself, which saves a
 hand-over between threads, while another thread stays free for Interruptions. The third socket is for the
 worker's frames, so that a failed write to a dying worker cannot lose its last words.
 """

@@ -18,7 +18,7 @@ from handrail.patches.overlap import OverlappingRuntime
 from handrail.patches.scopes import ScopedRuntime, Scopes
 from handrail.patches.user_code_lock import UserCodeLock
 from handrail.wire.frames import Load, Loaded
-from handrail.worker.link import Link
+from handrail.worker.channel import FrontChannel
 from handrail.worker.runtimes import load_runtime
 
 logger = logging.getLogger("handrail")
@@ -33,24 +33,24 @@ def main(descriptors: list[int]) -> NoReturn:
     # Hugging Face's container sets up the root logger in this way, and handlers count on it.
     logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(asctime)s %(levelname)s %(message)s")
     scopes = Scopes()
-    link = Link(descriptors, scopes)
+    channel = FrontChannel(descriptors, scopes)
     try:
-        sys.exit(_serve(link, scopes))
+        sys.exit(_serve(channel, scopes))
     finally:
         # A thread of the user's can keep the interpreter alive for good, even after their own sys.exit().
-        link.close()
+        channel.close()
 
 
-def _serve(link: Link, scopes: Scopes) -> int:
-    loaded = _load(link.open(), link, scopes)
+def _serve(channel: FrontChannel, scopes: Scopes) -> int:
+    loaded = _load(channel.open(), channel, scopes)
     if isinstance(loaded, Failure):
-        link.send(loaded)
+        channel.send(loaded)
         return 1
     runtime, details = loaded
-    link.send(Loaded(details))
-    while (calls := link.next_batch()) is not None:
+    channel.send(Loaded(details))
+    while (calls := channel.next_batch()) is not None:
         _execute(runtime, calls)
-        link.end_batch()
+        channel.end_batch()
     runtime.close()
     return 0
 

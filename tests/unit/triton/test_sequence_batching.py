@@ -98,7 +98,7 @@ def test_a_death_ends_the_sequences_that_had_state_there_and_moves_the_others():
     bench = sequences()
     assert send(bench, "a< a").run(0) == [0]
     send(bench, "b< b")
-    bench.scheduler.vacate(0)
+    bench.scheduler.reset_rank(0)
     assert "held its state was replaced" in bench.error_of(1).message
     with pytest.raises(HandrailError, match="lost its state"):
         send(bench, "a")
@@ -168,15 +168,15 @@ class Processes:
         self.states = [{}, {}]
         self.ran = []
 
-    def run(self, seat):
-        batch = self.bench.run(seat)
+    def run(self, rank):
+        batch = self.bench.run(rank)
         parameters = [self.bench.calls[call_id].request.parameters for call_id in batch]
         assert len({given["sequence_id"] for given in parameters}) == len(batch) <= 2
         for call_id, given in zip(batch, parameters, strict=True):
             assert (
-                given["sequence_start"] or self.states[seat][given["sequence_id"]] == self.previous[call_id]
+                given["sequence_start"] or self.states[rank][given["sequence_id"]] == self.previous[call_id]
             )
-            self.states[seat][given["sequence_id"]] = call_id
+            self.states[rank][given["sequence_id"]] = call_id
         self.ran += batch
 
 
@@ -186,7 +186,7 @@ def test_every_request_runs_once_on_its_own_state_or_fails(seed, strategy):
     chance, bench = random.Random(seed), sequences(**strategy)
     processes, last, cancelled = Processes(bench), {}, set()
     for _ in range(500):
-        name, seat = chance.choice("abcdefgh"), chance.randrange(2)
+        name, rank = chance.choice("abcdefgh"), chance.randrange(2)
         waiting = [call.id for call in bench.calls.values() if not call.has_ended]
         match chance.choices(["send", "run", "wait", "cancel", "die"], [20, 12, 4, 1, 1])[0]:
             case "send":
@@ -196,15 +196,15 @@ def test_every_request_runs_once_on_its_own_state_or_fails(seed, strategy):
                     continue
                 processes.previous[max(bench.calls)], last[name] = last.get(name), max(bench.calls)
             case "run":
-                processes.run(seat)
+                processes.run(rank)
             case "wait":
                 bench.clock.advance(chance.randrange(40))
             case "cancel" if waiting:
                 cancelled.add(call_id := chance.choice(waiting))
                 bench.close(call_id)
             case "die":
-                bench.scheduler.vacate(seat)
-                processes.states[seat].clear()
+                bench.scheduler.reset_rank(rank)
+                processes.states[rank].clear()
     for _ in bench.calls:
         processes.run(0)
         processes.run(1)
@@ -226,11 +226,11 @@ def test_only_the_api_key_that_began_a_sequence_reaches_it(starts):
     bench.add(scope="theirs", sequence_id="a", sequence_start=True)
 
 
-def test_a_waiting_request_is_bound_to_the_seat_of_its_sequence():
+def test_a_waiting_request_is_bound_to_the_rank_of_its_sequence():
     bench = sequences(max_batch_size=1)
-    bench.take(seat=1)
+    bench.take(rank=1)
     send(bench, "a< b<")
-    assert [bench.scheduler.seat_of(call) for call in bench.calls.values()] == [1, None]
+    assert [bench.scheduler.rank_of(call) for call in bench.calls.values()] == [1, None]
 
 
 def test_iterative_sequences_take_turns_when_a_batch_cannot_hold_them_all():

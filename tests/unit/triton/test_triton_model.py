@@ -18,7 +18,7 @@ from handrail.core.streams import ask, stream
 from handrail.core.tensors import zeros
 from handrail.core.upstream import IsModelReady, Usage
 from handrail.schemas.model_config import is_decoupled, parse_config
-from handrail.supervisor import conversation
+from handrail.supervisor import worker_client
 from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
 from handrail.triton.model import TritonModel
@@ -227,7 +227,7 @@ async def test_checks_of_readiness_share_a_call_and_silence_or_death_is_no(monke
     async with started(monkeypatch, details={"is_ready": "", "version": "1"}) as (model, worker):
         assert model.details == {"version": "1"}
         with monkeypatch.context() as patch:
-            patch.setattr(conversation, "PROBE_TIMEOUT_S", 0)
+            patch.setattr(worker_client, "PROBE_TIMEOUT_S", 0)
             assert await asyncio.gather(model.is_ready(), model.is_ready()) == [False, False]
             assert not await model.is_ready()
         assert (worker.received.get_nowait(), worker.received.qsize()) == (Probe(), 0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from handrail.schemas.model_config import Config, is_decoupled
-from handrail.supervisor.scheduler import OneAtATime, Scheduler
+from handrail.supervisor.scheduler import FifoScheduler, RequestScheduler
 from handrail.triton.scheduling.clock import Clock
 from handrail.triton.scheduling.dynamic import DynamicScheduler
 from handrail.triton.scheduling.iterative import IterativeScheduler
@@ -23,7 +23,7 @@ def preserves_ordering(config: Config) -> bool:
     return bool(batching.get("preserve_ordering"))
 
 
-def scheduler_for(config: Config, clock: Clock, wake: Callable[[], None]) -> Scheduler:
+def scheduler_for(config: Config, clock: Clock, wake: Callable[[], None]) -> RequestScheduler:
     """`wake` is called when time alone may have made a batch due. HandrailError: the options are wrong."""
     if config.get("sequence_batching", {}).get("iterative_sequence"):
         return IterativeScheduler(config, clock, wake)
@@ -31,4 +31,4 @@ def scheduler_for(config: Config, clock: Clock, wake: Callable[[], None]) -> Sch
         return SequenceScheduler(config, clock, wake)
     if "dynamic_batching" in config:
         return DynamicScheduler(config, clock, wake)
-    return OneAtATime()
+    return FifoScheduler()

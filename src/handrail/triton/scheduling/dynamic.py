@@ -9,7 +9,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.requests import TensorRequest
 from handrail.schemas.model_config import Config
 from handrail.supervisor.calls import OpenCall
-from handrail.supervisor.scheduler import Scheduler
+from handrail.supervisor.scheduler import RequestScheduler
 from handrail.triton.scheduling.batches import Batcher, Candidate, read_batch_rules
 from handrail.triton.scheduling.clock import Clock, Timer
 from handrail.triton.statistics import RejectionError
@@ -27,7 +27,7 @@ class _PriorityLevel:
         return len(self.timely) + len(self.delayed)
 
 
-class DynamicScheduler(Scheduler):
+class DynamicScheduler(RequestScheduler):
     def __init__(self, config: Config, clock: Clock, wake: Callable[[], None]) -> None:
         self._name = config["name"]
         self._block: Config = config["dynamic_batching"]
@@ -66,13 +66,13 @@ class DynamicScheduler(Scheduler):
         if timeout := self._timeouts.pop(call.id, None):
             timeout.cancel()
 
-    def take(self, seat: int) -> Sequence[OpenCall]:
+    def take(self, rank: int) -> Sequence[OpenCall]:
         batch = self._batcher.choose(self._candidates())
         for call in batch:
             self.remove(call)
         return batch
 
-    def vacate(self, seat: int) -> None:
+    def reset_rank(self, rank: int) -> None:
         """Any instance will do for any call."""
 
     def _candidates(self) -> Iterator[Candidate]:

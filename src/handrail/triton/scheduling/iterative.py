@@ -50,10 +50,10 @@ class IterativeScheduler(SequenceScheduler):
         if not call.progress.execution:
             super().remove(call)
 
-    def vacate(self, seat: int) -> None:
-        for sequence in self._slots.get(seat, {}).values():
+    def reset_rank(self, rank: int) -> None:
+        for sequence in self._slots.get(rank, {}).values():
             self._forget(sequence.id)
-        super().vacate(seat)
+        super().reset_rank(rank)
 
     def release(self, sequence_id: SequenceId, *, runs_again: bool) -> None:
         if (first := self._running.get(sequence_id)) is None:

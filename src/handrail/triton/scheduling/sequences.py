@@ -15,7 +15,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import TensorRequest
 from handrail.schemas.model_config import Config
 from handrail.supervisor.calls import OpenCall, Progress
-from handrail.supervisor.scheduler import Scheduler
+from handrail.supervisor.scheduler import RequestScheduler
 from handrail.triton.scheduling.batches import Batcher, BatchRules, Candidate, read_batch_rules
 from handrail.triton.scheduling.clock import Clock, Timer
 from handrail.triton.scheduling.controls import ControlInputs, SequenceId
@@ -32,11 +32,11 @@ class OpenSequence:
     newest_round: int = 0
     running_round: int = 0  # the one whose state the model has
     is_open: bool = True  # the newest round can take more requests
-    place: tuple[int, int] | None = None  # seat and slot
+    place: tuple[int, int] | None = None  # rank and slot
     idle_timer: Timer | None = None
 
 
-class SequenceScheduler(Scheduler):
+class SequenceScheduler(RequestScheduler):
     def __init__(self, config: Config, clock: Clock, wake: Callable[[], None]) -> None:
         block = config["sequence_batching"]
         self._name = config["name"]
@@ -49,7 +49,7 @@ class SequenceScheduler(Scheduler):
         self._wake = wake
         self._sequences: dict[SequenceId, OpenSequence] = {}
         self._backlog: OrderedDict[SequenceId, OpenSequence] = OrderedDict()  # those that have no slot
-        self._slots: dict[int, dict[int, OpenSequence]] = {}  # by seat, if a process fills it; then by slot
+        self._slots: dict[int, dict[int, OpenSequence]] = {}  # by rank, if a process fills it; then by slot
         self._blank_ids = itertools.count(-1, -1)
 
     def add(self, call: OpenCall) -> None:
@@ -77,11 +77,11 @@ class SequenceScheduler(Scheduler):
             _end_round(sequence, sequence.rounds[call.id], cause, ErrorCode.CANCELLED)
         self._settle(sequence)
 
-    def take(self, seat: int) -> Sequence[OpenCall]:
-        if seat not in self._slots:
-            self._slots[seat] = {}
+    def take(self, rank: int) -> Sequence[OpenCall]:
+        if rank not in self._slots:
+            self._slots[rank] = {}
             self._fill_slots()
-        heads = [sequence.waiting[0] for sequence in self._slots[seat].values() if self._is_due(sequence)]
+        heads = [sequence.waiting[0] for sequence in self._slots[rank].values() if self._is_due(sequence)]
         heads.sort(key=lambda head: (head.call.progress.arrived_ns, head.call.id))
         calls = self._batcher.choose(heads)
         by_slot = {self._advance(self._sequences[id_of(call)]): call for call in calls}
@@ -91,8 +91,8 @@ class SequenceScheduler(Scheduler):
             return [by_slot.get(slot) or self._blank_like(calls[0]) for slot in range(max(by_slot) + 1)]
         return [by_slot[slot] for slot in sorted(by_slot)]
 
-    def vacate(self, seat: int) -> None:
-        displaced = list(self._slots.pop(seat, {}).values())
+    def reset_rank(self, rank: int) -> None:
+        displaced = list(self._slots.pop(rank, {}).values())
         for sequence in reversed(displaced):
             sequence.place, self._backlog[sequence.id] = None, sequence
             self._backlog.move_to_end(sequence.id, last=False)
@@ -102,7 +102,7 @@ class SequenceScheduler(Scheduler):
             self._settle(sequence)
         self._fill_slots()
 
-    def seat_of(self, call: OpenCall) -> int | None:
+    def rank_of(self, call: OpenCall) -> int | None:
         sequence = self._sequences.get(id_of(call))
         return sequence.place[0] if sequence and sequence.place else None
 
@@ -135,12 +135,12 @@ class SequenceScheduler(Scheduler):
 
     def _fill_slots(self) -> None:
         while self._backlog and self._slots:
-            seat, taken = min(self._slots.items(), key=lambda item: len(item[1]))
+            rank, taken = min(self._slots.items(), key=lambda item: len(item[1]))
             if len(taken) == self._slot_count:
                 return
             slot = next(slot for slot in itertools.count() if slot not in taken)
             _, sequence = self._backlog.popitem(last=False)
-            taken[slot], sequence.place = sequence, (seat, slot)
+            taken[slot], sequence.place = sequence, (rank, slot)
 
     def _advance(self, sequence: OpenSequence) -> int:
         """Its first waiting request is about to run. Returns its slot."""
@@ -167,8 +167,8 @@ class SequenceScheduler(Scheduler):
         if sequence.idle_timer:
             sequence.idle_timer.cancel()
         if sequence.place:
-            seat, slot = sequence.place
-            del self._slots[seat][slot]
+            rank, slot = sequence.place
+            del self._slots[rank][slot]
             self._fill_slots()
 
     def _blank_like(self, call: OpenCall) -> OpenCall:

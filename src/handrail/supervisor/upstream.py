@@ -16,7 +16,7 @@ from handrail.wire.frames import Ask, Withdraw
 logger = logging.getLogger("handrail")
 
 
-class OpenAsks:
+class UpstreamCalls:
     def __init__(
         self, worker: WorkerProcess, services: Services, asker: Asker, on_unblocked: Callable[[], None]
     ) -> None:

@@ -12,10 +12,10 @@ from handrail.core.events import Failure, Readiness, Reply, TensorFault
 from handrail.core.requests import Request
 from handrail.core.upstream import Change, GenerateCalled, Services, Usage
 from handrail.core.usage import LEVELS
-from handrail.supervisor.asks import OpenAsks
-from handrail.supervisor.calls import Execution, OpenCall, Tally
+from handrail.supervisor.calls import Execution, ModelCounters, OpenCall
 from handrail.supervisor.deadlines import Deadlines
 from handrail.supervisor.process import WorkerOptions, WorkerProcess
+from handrail.supervisor.upstream import UpstreamCalls
 from handrail.wire.frames import Ask, Batch, BatchTaken, Cancel, FromWorker, Load, Loaded, Probe, Withdraw
 
 PROBE_TIMEOUT_S = 5.0
@@ -34,7 +34,7 @@ class WarmUp:
     count: int = 1
 
 
-class Conversation:
+class WorkerClient:
     """`on_free` is called whenever the worker can take another batch."""
 
     def __init__(
@@ -42,7 +42,7 @@ class Conversation:
         worker: WorkerProcess,
         options: WorkerOptions,
         services: Services | None,
-        tally: Tally,
+        counters: ModelCounters,
         on_free: Callable[[], None],
     ) -> None:
         self.worker = worker
@@ -51,8 +51,8 @@ class Conversation:
         self.is_given_up = False
         self.usage: dict[str, float] = {}
         self._options = options
-        self._asks = OpenAsks(worker, services, self, on_free) if services else None
-        self._tally = tally
+        self._asks = UpstreamCalls(worker, services, self, on_free) if services else None
+        self._counters = counters
         self._on_free = on_free
         self._deadlines = Deadlines(options.queue.timeout_s, self)
         self._held: dict[int, OpenCall] = {}  # the calls that the worker has not ended, wanted or not
@@ -84,13 +84,13 @@ class Conversation:
         if isinstance(answer, Loaded):
             for warm_up in warm_ups:
                 for _ in range(warm_up.count):
-                    if not isinstance(ending := await self._rehearse(warm_up), BatchTaken):
+                    if not isinstance(ending := await self._warm_up(warm_up), BatchTaken):
                         return ending
         return answer
 
-    async def relay(self) -> None:
+    async def read_frames(self) -> None:
         """Returns when the worker has gone."""
-        await self.worker.relay(self._handle)
+        await self.worker.read_frames(self._handle)
 
     def send_batch(self, calls: Sequence[OpenCall]) -> None:
         requests = {}
@@ -116,7 +116,7 @@ class Conversation:
 
     def expire(self, call: OpenCall) -> None:
         if not call.has_ended:
-            self._tally.timeouts += 1
+            self._counters.timeouts += 1
             name, timeout_s = self._options.name, self._options.queue.timeout_s
             message = f"'{name}' did not finish the request within {timeout_s:g} s (--timeout)."
             call.end(HandrailError(message, ErrorCode.TIMED_OUT))
@@ -140,10 +140,10 @@ class Conversation:
             self._idleness.clear()
             await self._idleness.wait()
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Nothing more will be read from the worker."""
         for name in self.usage.keys() - LEVELS:
-            self._tally.usage[name] += self.usage[name]
+            self._counters.usage[name] += self.usage[name]
         self.usage = {}
         self._deadlines.stop()
         if self._asks:
@@ -162,8 +162,8 @@ class Conversation:
         for call in calls:
             execution.rows += call.progress.rows
             call.progress.execution = execution
-            self._tally.begun += 1
-            self._tally.waited_ns += execution.started_ns - call.progress.arrived_ns
+            self._counters.begun += 1
+            self._counters.waited_ns += execution.started_ns - call.progress.arrived_ns
         self.is_in_batch, self._batch_began_ns = True, execution.started_ns
         self._deadlines.start()
 
@@ -174,7 +174,7 @@ class Conversation:
             self._begin([self._early.popleft()])
         self._on_free()
 
-    async def _rehearse(self, warm_up: WarmUp) -> BatchTaken | Failure | None:
+    async def _warm_up(self, warm_up: WarmUp) -> BatchTaken | Failure | None:
         self._warm_up_id -= len(warm_up.requests)
         requests = dict(enumerate(warm_up.requests, self._warm_up_id))
         unanswered, self.is_in_batch = set(requests), True
@@ -205,7 +205,7 @@ class Conversation:
         elif isinstance(frame, Readiness):
             self._answer_probe(is_ready=frame.is_ready)
         elif isinstance(frame, GenerateCalled):
-            self._tally.generate_calls["engine" if frame.on_engine else "transformers"] += 1
+            self._counters.generate_calls["engine" if frame.on_engine else "transformers"] += 1
         elif isinstance(frame, Usage):
             self.usage = frame.values
         if self._idleness:

@@ -28,14 +28,14 @@ _BATCH_TAKEN = codec.encode(BatchTaken())
 _REMEMBERED_CANCELS = 4096  # well above the calls that can be on their way here at once
 
 
-class Link:
+class FrontChannel:
     """A thread reads interruptions, so a cancellation or the front's death is seen while user code runs."""
 
     def __init__(self, descriptors: Sequence[int], scopes: Scopes) -> None:
         self._scopes = scopes
         self._sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
-        orders, interruptions, self._outgoing = self._sockets
-        self._orders, self._interruptions = orders.makefile("rb"), interruptions.makefile("rb")
+        commands, interruptions, self._outgoing = self._sockets
+        self._commands, self._interruptions = commands.makefile("rb"), interruptions.makefile("rb")
         self._send_lock = threading.Lock()
         self._main_thread_id = threading.get_ident()
         self._delayed: list[Buffer] = []  # replies that leave with BatchTaken
@@ -48,10 +48,10 @@ class Link:
     def open(self) -> Load:
         for connection in self._sockets:
             connection.set_inheritable(False)
-        load = _receive(self._orders)
+        load = _receive(self._commands)
         assert isinstance(load, Load)
         os.register_at_fork(after_in_child=self._disown)
-        threading.Thread(target=self._read_interruptions, name="handrail-link", daemon=True).start()
+        threading.Thread(target=self._read_interruptions, name="handrail-channel", daemon=True).start()
         return load
 
     def close(self) -> None:
@@ -61,7 +61,7 @@ class Link:
 
     def next_batch(self) -> list[Call] | None:
         """None when it is time to stop."""
-        while isinstance(batch := _receive(self._orders), Batch):
+        while isinstance(batch := _receive(self._commands), Batch):
             calls = [self._open_call(call_id, one, batch.scope) for call_id, one in batch.requests.items()]
             if not (batch.is_early and calls[0].cancelled):
                 self._scopes.admit(batch.scope, self._open_calls.values())

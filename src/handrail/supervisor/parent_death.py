@@ -6,7 +6,7 @@ import signal
 import sys
 
 
-class Lifeline:
+class ParentDeathPipe:
     """A pipe that is never written to. Its closing is the one event for which its reader is signalled."""
 
     def __init__(self) -> None:
