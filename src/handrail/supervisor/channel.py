@@ -11,7 +11,7 @@ from handrail.wire import (
     codec,
     tensor_packets,  # noqa: F401
 )
-from handrail.wire.frames import FromWorker, Order, ToWorker
+from handrail.wire.frames import Command, FromWorker, ToWorker
 
 logger = logging.getLogger("handrail")
 
@@ -44,7 +44,7 @@ class Channel:
             connection.close()
 
     def send(self, frame: ToWorker) -> None:
-        (self._commands if isinstance(frame, Order) else self._interruptions).send(frame)
+        (self._commands if isinstance(frame, Command) else self._interruptions).send(frame)
 
     async def flush(self) -> None:
         """Wait while the worker is far behind in reading the answers to its questions."""

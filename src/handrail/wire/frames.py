@@ -83,7 +83,7 @@ class Withdraw:
     ask_id: int
 
 
-Order = Load | Batch | Stop
+Command = Load | Batch | Stop
 Interruption = Cancel | Probe | Reply
-ToWorker = Order | Interruption
+ToWorker = Command | Interruption
 FromWorker = Loaded | Failure | Reply | BatchTaken | Readiness | Ask | Withdraw | Notice

@@ -32,7 +32,7 @@ class Forwarding:
 
 
 @dataclass(frozen=True, slots=True)
-class InferCall:
+class GrpcInferCall:
     request: TensorRequest
     class_counts: dict[str, int]
     wants_empty_final: bool
@@ -40,13 +40,13 @@ class InferCall:
 
 def parse_infer(
     received: InferMessage, model: TensorModel, forwarding: Forwarding | None, *, takes_stream: bool
-) -> Awaitable[InferCall]:
+) -> Awaitable[GrpcInferCall]:
     return offload(received.parsed_bytes, _parse_infer, received, model, forwarding, takes_stream)
 
 
 def _parse_infer(
     received: InferMessage, model: TensorModel, forwarding: Forwarding | None, takes_stream: bool
-) -> InferCall:
+) -> GrpcInferCall:
     message = received.message
     inputs, outputs = message.inputs[: _MAX_ENTRIES + 1], message.outputs[: _MAX_ENTRIES + 1]
     if len(inputs) + len(outputs) > _MAX_ENTRIES:
@@ -61,11 +61,11 @@ def _parse_infer(
     request = TensorRequest(read_inputs(received, inputs), names, message.id, parameters, takes_stream)
     if forwarding:
         request = forward_headers(request, model.info, forwarding.headers, forwarding.pattern)
-    return InferCall(request, _read_class_counts(outputs), wants_empty_final)
+    return GrpcInferCall(request, _read_class_counts(outputs), wants_empty_final)
 
 
 async def render_infer(
-    response: Any, model: TensorModel, call: InferCall, result: TensorResult
+    response: Any, model: TensorModel, call: GrpcInferCall, result: TensorResult
 ) -> list[Buffer]:
     """Fills in a ModelInferResponse. Returns its raw_output_contents, encoded, which protobuf would copy."""
     if call.class_counts:

@@ -19,7 +19,7 @@ from handrail.core.records import Buffer
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.streams import stream
 from handrail.protocols.grpc.call import WINDOW_BYTES, GrpcCall
-from handrail.protocols.grpc.infer import Forwarding, InferCall, parse_infer, render_infer
+from handrail.protocols.grpc.infer import Forwarding, GrpcInferCall, parse_infer, render_infer
 from handrail.protocols.grpc.inputs import decode_infer
 from handrail.protocols.grpc.statuses import shutting_down
 from handrail.protocols.grpc.wire import delimit, encode
@@ -39,7 +39,7 @@ _FINAL = "triton_final_response"
 
 
 @dataclass(slots=True)
-class _Exchange:
+class _StreamRequest:
     """One request's place on the stream, and what a response with no outputs says of it."""
 
     held_bytes: int  # of the request
@@ -113,8 +113,8 @@ class InferStream:
         if (data := await self._call.read()) is None:
             return False
         self._call.take_room(_REQUEST_BYTES)
-        exchange, is_in_order = _Exchange(len(data)), True
-        opened: tuple[TensorModel, InferCall] | HandrailError
+        exchange, is_in_order = _StreamRequest(len(data)), True
+        opened: tuple[TensorModel, GrpcInferCall] | HandrailError
         try:
             received = await decode_infer(data)
             message = received.message
@@ -134,7 +134,7 @@ class InferStream:
         return True
 
     async def _answer(
-        self, exchange: _Exchange, opened: tuple[TensorModel, InferCall] | HandrailError
+        self, exchange: _StreamRequest, opened: tuple[TensorModel, GrpcInferCall] | HandrailError
     ) -> None:
         """Tasks start in the order they were made, and this one first waits inside the model."""
         try:
@@ -153,7 +153,9 @@ class InferStream:
         self._call.end_request(_REQUEST_BYTES)
         self._request_ended.set()
 
-    async def _relay(self, exchange: _Exchange, model: TensorModel, call: InferCall) -> list[Buffer] | None:
+    async def _relay(
+        self, exchange: _StreamRequest, model: TensorModel, call: GrpcInferCall
+    ) -> list[Buffer] | None:
         """Writes every response but the last, which it returns, so that no model waits for a slow reader."""
         last = _without_outputs(exchange, is_final=True) if call.wants_empty_final else None
         async with aclosing(stream(model, call.request)) as events:
@@ -169,7 +171,7 @@ class InferStream:
         return last
 
     async def _render_error(
-        self, exchange: _Exchange, error: HandrailError, *, is_final: bool
+        self, exchange: _StreamRequest, error: HandrailError, *, is_final: bool
     ) -> list[Buffer]:
         """Or end the stream with it, if the client asked for that."""
         if self._ends_on_error:
@@ -180,7 +182,7 @@ class InferStream:
         message = printable(error.message) or "The model gave an error with no message."
         return _without_outputs(exchange, is_final=is_final, error_message=message)
 
-    async def _write(self, exchange: _Exchange, parts: list[Buffer]) -> None:
+    async def _write(self, exchange: _StreamRequest, parts: list[Buffer]) -> None:
         self._call.count_unread(size := sum(map(len, parts)))
         await exchange.wait_for_turn()
         async with self._writing:
@@ -190,14 +192,14 @@ class InferStream:
                 raise _StreamEndedError from error
 
 
-async def _render_result(model: TensorModel, call: InferCall, result: TensorResult) -> list[Buffer]:
+async def _render_result(model: TensorModel, call: GrpcInferCall, result: TensorResult) -> list[Buffer]:
     response = _InferResponse()
     tail = await render_infer(response, model, call, result)
     response.parameters[_FINAL].bool_param = result.is_last
     return encode(_Response(), delimit(_INFER_RESPONSE, encode(response, tail)))
 
 
-def _without_outputs(exchange: _Exchange, *, is_final: bool, error_message: str = "") -> list[Buffer]:
+def _without_outputs(exchange: _StreamRequest, *, is_final: bool, error_message: str = "") -> list[Buffer]:
     fields: dict[str, object] = {"id": exchange.id}
     if exchange.model_name:
         fields |= {"model_name": exchange.model_name, "model_version": exchange.model_version}
