@@ -173,6 +173,14 @@ def test_matching_metadata_becomes_parameters(client):
     assert said(client.infer("plain", steps(["parameters"]), headers=headers)) == {"x-team": "blue"}
 
 
+@pytest.mark.parametrize("size", [17_000, 300_000])
+def test_metadata_is_passed_on_whole_or_refused(client, size):
+    headers = {"x-team": "a" * 15_000}
+    assert said(client.infer("plain", steps(["parameters"]), headers=headers)) == headers
+    headers = {"x-team": "a" * size}
+    assert refusal(client.infer, "plain", steps(["parameters"]), headers=headers)[0] == "RESOURCE_EXHAUSTED"
+
+
 @pytest.mark.parametrize(
     ("code", "status"),
     [

@@ -20,6 +20,8 @@ MAX_CALLS = 2048  # a client keeps any more waiting on its own side
 
 _QUICK_S = 0.02  # a call that ends within this is spared the task that listens for its cancellation
 _FAREWELL_S = 1.0
+# Input that is this slow to read is a flood of tiny frames, and gets only so much of each turn of the loop.
+_DENSE_S_PER_BYTE, _DENSE_BYTES = 2e-8, 2**14
 _MAX_FRAME_BYTES = 2**17  # each frame costs Python microseconds, and half of one is in no budget
 _PING = b"\0\0\x08\x06" + bytes(13)  # the whole frame, which httpunk has no call to send
 _SETTINGS_ACK = b"\0\0\0\x04\x01" + bytes(4)
@@ -70,7 +72,8 @@ class GrpcConnection(ClientConnection):
         self.is_writable = asyncio.Event()
         self.is_writable.set()
         self._calls: dict[GrpcCall, asyncio.Task[None] | None] = {}  # each with its watcher
-        self._heard_s = monotonic()
+        self._heard_s = self._fed_s = monotonic()
+        self._fed_bytes = 0
         self.is_draining = self._has_unwatched = self._is_lost = self._is_closed = False
         self._server = H2Server(
             self,
@@ -80,6 +83,7 @@ class GrpcConnection(ClientConnection):
             initial_window_size=WINDOW_BYTES,
             initial_connection_window_size=4 * WINDOW_BYTES,  # so that a stream held back stops no other
             data_frame_budget=4 * WINDOW_BYTES,  # such a stream's window may fill with tiny frames
+            max_header_list_size=2**19,  # httpunk 0.4 silently drops any more; the gate refuses far less
             max_frame_size=_MAX_FRAME_BYTES,
             max_send_buf_size=PIECE_BYTES,
             auto_date_header=False,
@@ -146,6 +150,7 @@ class GrpcConnection(ClientConnection):
 
     async def receive_some(self, max_bytes: int) -> bytes:
         """A client that does not read is not heard, or the answers to its pings and resets would pile up."""
+        is_dense = monotonic() - self._fed_s > self._fed_bytes * _DENSE_S_PER_BYTE
         if self._received:
             await asyncio.sleep(0)
         else:
@@ -153,9 +158,14 @@ class GrpcConnection(ClientConnection):
             await self._arrival
         if not self.is_writable.is_set():
             await self.is_writable.wait()
-        if len(self._received) == 2 and not self._transport.is_closing():
+        data = self._received.popleft()
+        if is_dense and len(data) > _DENSE_BYTES:
+            self._received.appendleft(data[_DENSE_BYTES:])
+            data = data[:_DENSE_BYTES]
+        elif len(self._received) == 1 and not self._transport.is_closing():
             self._transport.resume_reading()
-        return self._received.popleft()
+        self._fed_s, self._fed_bytes = monotonic(), len(data)
+        return data
 
     async def send_all(self, data: memoryview) -> None:
         if self._is_closed or self._transport.is_closing():

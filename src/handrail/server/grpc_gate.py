@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Mapping
+from itertools import chain
 from time import monotonic
 
 from httpunk import HTTPunkError
@@ -18,6 +19,7 @@ from handrail.server.records import UNMATCHED, RequestCounts, choose_request_id,
 from handrail.settings.options import AccessOptions
 
 _KEYLESS = Admission(None, NO_KEY_SCOPE)
+_MAX_METADATA_BYTES = 2**14
 _CONTENT_TYPE = re.compile(rb"application/grpc(\+proto)?(;.*)?")
 
 
@@ -56,6 +58,8 @@ class GrpcGate:
 
     async def _run(self, method: GrpcMethod | None, call: GrpcCall) -> tuple[GrpcStatus, str]:
         keys, headers = self._keys, call.request.headers
+        if sum(map(len, chain(*headers.raw_items()))) > _MAX_METADATA_BYTES:
+            return GrpcStatus.RESOURCE_EXHAUSTED, "The call's metadata is larger than the limit of 16 KiB."
         objection, scope = keys.admit(headers.get("authorization", b"")) if keys else _KEYLESS
         if objection and not (method and method.is_probe):
             return GrpcStatus.UNAUTHENTICATED, objection

@@ -57,7 +57,7 @@ def _parse_infer(
     parameters = read_parameters(message.parameters)
     if not isinstance(wants_empty_final := parameters.pop(_EMPTY_FINAL, False), bool):
         raise HandrailError(f"The parameter '{_EMPTY_FINAL}' must be a bool.")
-    names = tuple(output.name for output in outputs)
+    names = tuple([output.name for output in outputs])
     request = TensorRequest(read_inputs(received, inputs), names, message.id, parameters, takes_stream)
     if forwarding:
         request = forward_headers(request, model.info, forwarding.headers, forwarding.pattern)
@@ -85,7 +85,7 @@ async def render_infer(
 
 def read_parameters(entries: Mapping[str, Any]) -> Parameters:
     parameters = {}
-    for name in sorted(entries):  # protobuf's own order differs from run to run
+    for name in sorted(entries) if entries else ():  # protobuf's own order differs from run to run
         if not (field := entries[name].WhichOneof("parameter_choice")):
             raise HandrailError(f"The parameter '{name}' has no value.")
         parameters[name] = getattr(entries[name], field)

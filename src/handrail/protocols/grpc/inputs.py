@@ -78,19 +78,22 @@ def _unpacked_bytes(entry: Any, typed: list[memoryview]) -> int:
 
 
 def read_inputs(received: InferMessage, entries: list[Any]) -> tuple[Tensor, ...]:
-    blobs, tensors = received.raw_contents, []
+    blobs, typed, tensors = received.raw_contents, received.typed_contents, []
     if blobs and len(blobs) != len(entries):
         raise HandrailError(f"The request has {len(entries)} inputs, but {len(blobs)} raw_input_contents.")
     for index, entry in enumerate(entries):
-        typed = received.typed_contents
-        slices = _decode_slices(typed[index]) if typed else [entry.contents]
+        slices = _decode_slices(typed[index]) if typed else _contents_of(entry)
         if not blobs:
             tensors.append(_read_contents(entry, slices))
-        elif any(contents.ListFields() for contents in slices):
+        elif slices and any(contents.ListFields() for contents in slices):
             raise HandrailError(f"The input '{entry.name}' has contents, beside raw_input_contents.")
         else:
             tensors.append(Tensor(entry.name, entry.datatype, _read_shape(entry), blobs[index]))
     return tuple(tensors)
+
+
+def _contents_of(entry: Any) -> Iterable[Any]:
+    return [entry.contents] if entry.HasField("contents") else []
 
 
 def _decode_slices(typed: list[memoryview]) -> Iterable[Any]:
