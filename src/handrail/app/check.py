@@ -3,13 +3,14 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from handrail.app.targets import ResolvedTarget, identify, naming_origin, refuse_own_unused, refuse_unused
+from handrail.app.targets import ResolvedTarget, identify, refuse_own_unused, refuse_unused
 from handrail.check.findings import CheckReport, Finding
 from handrail.check.machine import Conditions, Machine, this_machine
 from handrail.check.targets import check_target
 from handrail.core.errors import HandrailError
 from handrail.core.specs import NO_DRAFTS
 from handrail.settings.options import ModelGroup, Settings, TargetSettings
+from handrail.settings.toml_file import naming_origin
 from handrail.targets.resolve import find_aliases, find_locally, needs_base, split_name
 
 __all__ = ["CheckReport", "Finding", "check"]
@@ -41,7 +42,7 @@ def check(settings: Settings) -> CheckReport:
 def _check(target: TargetSettings, machine: Machine, *, has_company: bool) -> CheckReport:
     own, code = target.settings, target.settings.code
     machine = replace(machine, variables={**machine.variables, **own.environment})
-    with naming_origin(target):
+    with naming_origin(target.origin):
         try:
             plain = Conditions(machine, find_aliases(own.aliases), weights=own.engine.weights)
             overlap = code.overlap and code.accelerate

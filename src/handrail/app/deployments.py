@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from handrail.app.manager import plan_targets
 from handrail.app.replicas import ReplicaBuilder
-from handrail.app.targets import ResolvedTarget, naming_origin
+from handrail.app.targets import ResolvedTarget
 from handrail.app.triton_targets import TritonTargets
 from handrail.app.workers import count_copies
 from handrail.cluster.units import DeclaredModel, Layout, Unit, deployment_name
@@ -15,6 +15,7 @@ from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.specs import EngineSpec, HandlerSpec
 from handrail.schemas.model_config import Config
 from handrail.settings.options import ControlMode, ModelSettings, Scaling, Settings
+from handrail.settings.toml_file import naming_origin
 from handrail.targets.plan import ModelPlan
 from handrail.triton.devices import Devices
 from handrail.triton.load_jobs import LoadPlanner
@@ -44,13 +45,11 @@ def plan_layout(settings: Settings) -> Layout:
     units: list[Unit] = []
     for one, plan in fixed:
         builder = ReplicaBuilder((one,), settings.triton, _scaling(one), sharers[_handler_file(plan)])
-        with naming_origin(one.target):
+        with naming_origin(one.target.origin):
             units.append(_fixed_unit(plan, one.target.settings, builder, units))
     if located := [one for one in resolved if not isinstance(one.found, ModelPlan)]:
         units.append(_triton_unit(located, settings, units))
-    names: list[str] = []
-    for found in (one.found for one in resolved):
-        names += [found.info.name] if isinstance(found, ModelPlan) else [one.name for one in found.scan()]
+    names = [name for one in resolved for name in one.names()]
     names += [declared.info.name for unit in units for declared in unit.models]
     return Layout(tuple(units), tuple(dict.fromkeys(names)), settings.triton.control.has_strict_readiness)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 
-from handrail.app.targets import ResolvedTarget, naming_origin, resolve_targets
+from handrail.app.targets import ResolvedTarget, resolve_targets
 from handrail.app.triton_targets import TritonTargets
 from handrail.app.workers import WorkerPlanner, count_copies, plan_workers
 from handrail.core.errors import HandrailError
@@ -13,11 +13,11 @@ from handrail.core.model import Catalog, Model, ModelKind
 from handrail.core.specs import TritonSpec
 from handrail.logs.progress import step, watched_steps, watching
 from handrail.settings.options import ModelSettings, Settings, TritonOptions
+from handrail.settings.toml_file import naming_origin
 from handrail.supervisor.adapters import AdaptedModel, attach_adapters
 from handrail.supervisor.model import SupervisedModel, run_together
 from handrail.targets.plan import ModelPlan
 from handrail.targets.resolve import find_aliases
-from handrail.targets.triton_models import Location
 from handrail.triton.load_jobs import name_clash
 from handrail.triton.loader import LoadOptions
 from handrail.triton.repository import ModelRepository
@@ -81,7 +81,7 @@ def plan_targets(settings: Settings) -> list[ResolvedTarget]:
     """Their names have been checked, and their plans have their limits and adapters."""
     resolved = resolve_targets(settings)
     fixed = [one for one in resolved if isinstance(one.found, ModelPlan)]
-    names = _names_in_order([one.found for one in resolved])
+    names = [name for one in resolved for name in one.names()]
     plans = [_own_plan(one) for one in fixed]
     _check_names([plan.info.name for plan in plans], names)
     _check_adapter_names([name for one in fixed for name in one.target.adapters], names)
@@ -105,7 +105,7 @@ def build_manager(
             models.append(SupervisedModel(plan, workers.options(plan, own), count_copies(plan, own)))
             served[plan.info.name] = [_with_adapters(models[-1], own)]
     catalog = Catalog(neighbours)
-    for name in _names_in_order([one.found for one in resolved]):
+    for name in (name for one in resolved for name in one.names()):
         catalog.put(name, served.get(name, ()))
     located = TritonTargets(resolved)
     options = LoadOptions(
@@ -126,15 +126,8 @@ def _own_plan(resolved: ResolvedTarget) -> ModelPlan:
     assert isinstance(plan, ModelPlan)
     assert not isinstance(plan.spec, TritonSpec)
     plan = replace(plan, spec=replace(plan.spec, limits=target.settings.limits))
-    with naming_origin(target):
+    with naming_origin(target.origin):
         return attach_adapters([plan], target.adapters, target.settings.aliases)[0]
-
-
-def _names_in_order(found: list[ModelPlan | Location]) -> list[str]:
-    names = []
-    for one in found:
-        names += [source.name for source in one.scan()] if isinstance(one, Location) else [one.info.name]
-    return names
 
 
 def _check_names(fixed_names: list[str], names: list[str]) -> None:

@@ -1,8 +1,7 @@
 """What each target turns out to be, and whether the settings given for it suit that."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -17,6 +16,7 @@ from handrail.settings.options import (
     Settings,
     TargetSettings,
 )
+from handrail.settings.toml_file import naming_origin
 from handrail.targets.container_variables import target_from_variables
 from handrail.targets.environments import find_python
 from handrail.targets.plan import ModelPlan
@@ -44,6 +44,11 @@ _DESCRIPTIONS = {
 class ResolvedTarget:
     target: TargetSettings
     found: ModelPlan | Location
+
+    def names(self) -> list[str]:
+        """Of its models. A repository is scanned for them."""
+        found = self.found
+        return [found.info.name] if isinstance(found, ModelPlan) else [one.name for one in found.scan()]
 
     def belongs_to(self, group: ModelGroup) -> bool:
         plan = self.found if isinstance(self.found, ModelPlan) else None
@@ -86,7 +91,7 @@ def resolve_targets(settings: Settings) -> list[ResolvedTarget]:
 
 
 def identify(target: TargetSettings) -> ResolvedTarget:
-    with naming_origin(target):
+    with naming_origin(target.origin):
         target = _with_folders(target)
         own = target.settings
         variables = {**os.environ, **own.environment}
@@ -94,7 +99,7 @@ def identify(target: TargetSettings) -> ResolvedTarget:
 
 
 def refuse_own_unused(resolved: ResolvedTarget) -> None:
-    with naming_origin(resolved.target):
+    with naming_origin(resolved.target.origin):
         refuse_unused(resolved.target.requirements, [resolved], "this model is not one")
 
 
@@ -107,16 +112,6 @@ def refuse_unused(
         if requirement.group is ModelGroup.ACCELERATED:
             raise HandrailError(f"{requirement.label} needs --accelerate.")
         raise HandrailError(f"{requirement.label} applies to {_DESCRIPTIONS[requirement.group]}, and {lack}.")
-
-
-@contextmanager
-def naming_origin(target: TargetSettings) -> Iterator[None]:
-    try:
-        yield
-    except HandrailError as error:
-        if target.origin is None:
-            raise
-        raise HandrailError(f"{target.origin}: {error.message}", error.code) from error
 
 
 def _named_by_variables(shared: ModelSettings, *, runs_here: bool) -> str:
@@ -134,7 +129,7 @@ def _named_by_variables(shared: ModelSettings, *, runs_here: bool) -> str:
 
 
 def _vet_for_base_install(target: TargetSettings) -> None:
-    with naming_origin(target):
+    with naming_origin(target.origin):
         own = replace(target.settings, aliases=find_aliases(target.settings.aliases))
         refuse_if_engine_needed(split_name(target.text)[1], own, {**os.environ, **own.environment})
 
@@ -150,6 +145,6 @@ def _with_python(resolved: ResolvedTarget, find: Callable[[str], str]) -> Resolv
     target, code = resolved.target, resolved.target.settings.code
     if code.python is None or not resolved.belongs_to(ModelGroup.CODE):
         return resolved
-    with naming_origin(target):
+    with naming_origin(target.origin):
         settings = replace(target.settings, code=replace(code, python=find(code.python)))
     return replace(resolved, target=replace(target, settings=settings))

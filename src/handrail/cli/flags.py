@@ -43,7 +43,7 @@ def read_flags(flags: Mapping[str, Texts]) -> SettingValues:
     for keyword, texts in flags.items():
         if texts:
             name = f"--{keyword.replace('_', '-')}"
-            values[name] = True if texts is True else SETTINGS[name].read(texts, name)
+            values[name] = True if texts is True else SETTINGS[name].read(texts)
     return values
 
 

@@ -67,23 +67,24 @@ class Setting:
             return attrgetter(self.to)(DEFAULT_SETTINGS)
         return self.default
 
-    def read(self, texts: Sequence[str], label: str) -> object:
-        """`label` is its flag, key or keyword, whichever the user wrote."""
+    def read(self, texts: Sequence[str]) -> object:
+        """`texts` has a value for each time that its flag was given."""
         if self.arity is Arity.ONE:
-            return self._parse(texts[-1], label)
+            return self.parse(texts[-1], self.name)
         if self.arity is Arity.LIST:
-            return tuple(self._parse(text, label) for text in texts)
+            return tuple(self.parse(text, self.name) for text in texts)
         found: dict[str, object] = {}
         for text in texts:
             name, equals, rest = text.partition("=")
             if not (name and equals):
-                raise HandrailError(f"{label} takes a name, '=' and a value, and '{text}' is not that.")
-            value = self._parse(rest, label)
+                raise HandrailError(f"{self.name} takes a name, '=' and a value, and '{text}' is not that.")
+            value = self.parse(rest, self.name)
             if found.setdefault(name, value) != value:
-                raise HandrailError(f"{label} gives '{name}' two values.")
+                raise HandrailError(f"{self.name} gives '{name}' two values.")
         return found
 
-    def _parse(self, text: str, label: str) -> object:
+    def parse(self, text: str, label: str) -> object:
+        """`label` is its flag, key or keyword, whichever the user wrote."""
         try:
             return self.type.parse(text)
         except ValueError as error:

@@ -9,7 +9,13 @@ from handrail.settings.declarations import SETTINGS, SettingValues
 from handrail.settings.options import ModelGroup, ModelRequirement, Settings, TargetSettings
 from handrail.settings.resolve import needs_model, resolve
 from handrail.settings.setting import Arity, EntryPoint, Setting
-from handrail.settings.toml_file import ModelEntry, SettingsFile, is_settings_file, read_settings_file
+from handrail.settings.toml_file import (
+    ModelEntry,
+    SettingsFile,
+    is_settings_file,
+    naming_origin,
+    read_settings_file,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,10 +59,8 @@ class SettingSources:
         adapters = {name: values["--lora"][name] for name in entry.values["--lora"]}
         own = (SETTINGS[name] for name in entry.values)
         requirements = tuple(_own_requirement(one, one.applies_to, entry) for one in own if one.applies_to)
-        try:
+        with naming_origin(entry.origin):
             return TargetSettings(entry.target, resolve(values).model, adapters, requirements, entry.origin)
-        except HandrailError as error:
-            raise HandrailError(f"{entry.origin}: {error.message}") from error
 
 
 def read_sources(targets: Sequence[str], given: SettingValues) -> SettingSources:

@@ -7,7 +7,7 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime, time
@@ -62,7 +62,7 @@ def read_settings_file(name: str) -> SettingsFile:
     if re.match("[^/=]+=", name) and not os.path.exists(name):  # noqa: PTH110
         raise HandrailError(f"'{name}' gives a settings file a name; give each model a name in the file.")
     document, folder = _parse(name), _absolute(name, Path.cwd()).parent
-    with _within(name):
+    with naming_origin(name, escape):
         _check_version(document.pop("version", VERSION))
         tables = document.pop("models", [])
         if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
@@ -89,11 +89,14 @@ def _parse(name: str) -> dict[str, Any]:
 
 
 @contextmanager
-def _within(place: str) -> Iterator[None]:
+def naming_origin(origin: str | None, spell: Callable[[str], str] = str) -> Iterator[None]:
+    """Starts the message of a fault with its place in a file, if it has one."""
     try:
         yield
     except HandrailError as error:
-        raise HandrailError(f"{place}: {escape(error.message)}") from error
+        if origin is None:
+            raise
+        raise HandrailError(f"{origin}: {spell(error.message)}", error.code) from error
 
 
 def _check_version(version: object) -> None:
@@ -111,7 +114,7 @@ def _entry(table: dict[str, Any], folder: Path, origin: str) -> ModelEntry:
     target, name = table.pop("target", None), table.pop("name", None)
     if isinstance(known_as := name or target, str):
         origin += f" ('{escape(known_as)}')"
-    with _within(origin):
+    with naming_origin(origin, escape):
         values = _read_table(table, folder, is_model=True)
         if not (isinstance(target, str) and target and "\0" not in target):
             raise HandrailError('it needs a target, as in target = "./folder" or a Hub id.')
@@ -137,7 +140,20 @@ def _read_table(table: dict[str, Any], folder: Path, *, is_model: bool) -> Setti
 
 def read_value(setting: Setting, value: object, key: str, folder: Path) -> object:
     """Of one of TOML's types. `key` names it in messages, and paths start from `folder`."""
-    return setting.read(_texts(setting, value, key, folder), key)
+
+    def read(item: object, label: str = key) -> object:
+        return setting.parse(_text(setting, item, label, folder), key)
+
+    if setting.arity is Arity.ONE:
+        return read(value)
+    if setting.arity is Arity.LIST:
+        return tuple(map(read, value if isinstance(value, list) else [value]))
+    if not isinstance(value, dict):
+        name, _, meaning = setting.type.metavar.partition("=")
+        raise HandrailError(f'{key} takes a table, as in {key} = {{ "{name}" = "{meaning}" }}.')
+    if not all(re.fullmatch("[^=\0]+", name) for name in value):
+        raise HandrailError(f"a name in {key} is empty, or holds '=' or a null character.")
+    return {_as_argument(name): read(item, f"{key}.{name}") for name, item in value.items()}
 
 
 def _find_setting(key: str, *, is_model: bool) -> Setting:
@@ -156,23 +172,6 @@ def _find_setting(key: str, *, is_model: bool) -> Setting:
     nearest = difflib.get_close_matches(key.lower().replace("_", "-"), known, n=1)
     hint = f"did you mean '{nearest[0]}'?" if nearest else "the settings are the flags of `handrail serve`."
     raise HandrailError(f"there is no setting '{key}'; {hint}")
-
-
-def _texts(setting: Setting, value: object, key: str, folder: Path) -> list[str]:
-    """The value as the command line would give it."""
-    if setting.arity is Arity.LIST and isinstance(value, list):
-        return [_text(setting, item, key, folder) for item in value]
-    if setting.arity is not Arity.PAIRS:
-        return [_text(setting, value, key, folder)]
-    if not isinstance(value, dict):
-        name, _, meaning = setting.type.metavar.partition("=")
-        raise HandrailError(f'{key} takes a table, as in {key} = {{ "{name}" = "{meaning}" }}.')
-    if not all(re.fullmatch("[^=\0]+", name) for name in value):
-        raise HandrailError(f"a name in {key} is empty, or holds '=' or a null character.")
-    return [
-        f"{_as_argument(name)}={_text(setting, item, f'{key}.{name}', folder)}"
-        for name, item in value.items()
-    ]
 
 
 def _text(setting: Setting, value: object, label: str, folder: Path) -> str:
