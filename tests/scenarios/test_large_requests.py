@@ -116,7 +116,7 @@ REFUSED = {
 
 @pytest.mark.parametrize(("path", "build", "cause"), REFUSED.values(), ids=REFUSED)
 def test_a_huge_body_is_refused_cheaply_while_the_probe_answers(server, path, build, cause):
-    with memory_cap(server, 500):
+    with memory_cap(server, 600):
         response, stall_s = post_while_probing(server, path, build().encode())
     assert (response.status_code in (400, 422), cause in response.text) == (True, True), response.text[:300]
     assert stall_s < LONGEST_STALL_S

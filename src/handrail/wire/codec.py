@@ -18,7 +18,7 @@ from handrail.core.records import FIELDS_BY_TYPE, TYPES_BY_NAME, Buffer
 PREFIX = struct.Struct("<QQ")  # bytes of outline, bytes of buffers
 MAX_PACKET_BYTES = 2**33
 
-_SCALARS = frozenset([str, int, float, bool, type(None)])
+_SCALARS = frozenset([int, float, bool, type(None)])
 _HUGE_BYTES = 2**25
 _MANY_ITEMS = 2**12  # more integers than this, such as token ids, travel as a buffer
 LARGEST_JOINED_BYTES = 2**16  # above this, a copy costs more than another write
@@ -123,7 +123,11 @@ class PacketSplitter:
 
 
 def _flatten(value: Any, buffers: list[Buffer]) -> Any:
-    """Anything but a scalar becomes a list that begins with its tag."""
+    """Anything but a small scalar becomes a list that begins with its tag."""
+    if type(value) is str:
+        if len(value) <= LARGEST_JOINED_BYTES:
+            return value
+        return ["text", _flatten(value.encode(errors="surrogatepass"), buffers)]  # escapes would swell it
     if (fields := FIELDS_BY_TYPE.get(type(value))) is not None:
         node = [type(value).__name__]
         for name in fields:
@@ -161,6 +165,8 @@ def _restore(node: list[Any], unread: list[memoryview]) -> Any:
             node[place] = _restore(item, unread)
     if tag == "tuple":
         return tuple(node)
+    if tag == "text":
+        return str(node[0], "utf-8", "surrogatepass")
     if tag == "integers":
         return tuple(memoryview(node[0]).cast("q"))
     if tag == "dict":

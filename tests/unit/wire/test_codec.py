@@ -74,3 +74,9 @@ def test_a_huge_packet_is_split_from_its_neighbours():
     data, splitter = b"".join(map(codec.encode, values)), codec.PacketSplitter()
     pieces = (data[at : at + 2**20] for at in range(0, len(data), 2**20))
     assert [value for piece in pieces for value in splitter.feed(piece)] == values
+
+
+def test_a_long_text_travels_unescaped():
+    text = "é\n\ud800" * 2**15
+    assert round_trip(("a", text, b"after")) == ("a", text, b"after")
+    assert codec.encode(text).endswith(text.encode(errors="surrogatepass"))
