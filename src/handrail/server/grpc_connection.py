@@ -93,7 +93,8 @@ class GrpcConnection(ClientConnection):
         """Send GOAWAY, and close when the open calls have ended."""
         if not self._is_lost:
             self.is_draining = True
-            self._farewell = asyncio.ensure_future(self._server.graceful_shutdown())
+            if not self._is_closed:
+                self._farewell = asyncio.ensure_future(self._server.graceful_shutdown())
             for call in self._calls:
                 if call.on_drain:
                     call.on_drain()
@@ -176,6 +177,8 @@ class GrpcConnection(ClientConnection):
 
     def close(self) -> None:
         """Closing with input on its way would reset the connection, and the client might lose its answers."""
+        if self._is_closed:
+            return
         self.data_received(b"")
         self._is_closed = True
         if not self._transport.is_closing():
@@ -187,6 +190,8 @@ class GrpcConnection(ClientConnection):
             async with self._server:
                 async for request in self._server:
                     self._loop.create_task(self._run(request))  # `_calls` holds it from its first step
+        self.close()
+        del self._server  # it refers back to this, and the collector does not know how large its buffers are
 
     async def _run(self, request: ServerRequest) -> None:
         call = GrpcCall(request, self)

@@ -70,9 +70,10 @@ class GrpcGate:
             call.take_room(CALL_BYTES)
             await method.answer(call)
             return GrpcStatus.OK, ""
-        except (asyncio.CancelledError, HTTPunkError):
-            error = call.interruption or cancelled_error()
-        except Exception as unexpected:
-            # Its frames hold both the message and itself, a cycle that would wait for the collector.
-            error = reportable(unexpected).with_traceback(None)
+        except (asyncio.CancelledError, Exception) as ended:
+            if isinstance(ended, asyncio.CancelledError | HTTPunkError):
+                error = call.interruption or cancelled_error()
+            else:
+                error = reportable(ended)
+            ended.__traceback__ = None  # its frames hold the messages, in a cycle with itself
         return status_of(error), error.message

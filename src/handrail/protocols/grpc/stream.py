@@ -81,6 +81,8 @@ class InferStream:
         except ExceptionGroup as group:
             first = group.exceptions[0]
             raise (isinstance(first, _StreamEndedError) and first.__cause__) or first from None
+        finally:
+            self._reading = None  # once cancelled, it holds its frames, and so this
         if self._is_cut_short:
             raise shutting_down()
 
