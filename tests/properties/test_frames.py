@@ -14,7 +14,7 @@ from handrail.core.requests import GenerationRequest, HandlerRequest, Message, S
 from handrail.core.tensors import Tensor
 from handrail.core.upstream import Usage
 from handrail.wire import codec
-from handrail.wire.frames import Batch, Cancel, Stop
+from handrail.wire.frames import Batch, BatchTaken, Cancel, Stop
 from tests.support.mutations import changed_bytes, in_pieces
 
 texts, numbers = st.text(st.characters(), max_size=3), st.integers(0, 2**64)
@@ -36,7 +36,7 @@ contents = st.one_of(
 frames = st.one_of(
     st.builds(Batch, st.dictionaries(numbers, requests, max_size=2), st.booleans()),
     st.builds(Reply, numbers, contents, st.booleans()),
-    st.builds(Cancel, numbers) | st.sampled_from([Stop(), Usage({"a": 1.5})]),
+    st.builds(Cancel, numbers) | st.sampled_from([Stop(), BatchTaken(), Usage({"a": 1.5})]),
 )
 conversations = st.lists(frames, min_size=1, max_size=3)
 
@@ -51,6 +51,18 @@ def test_frames_come_back_equal_however_they_are_cut(sent, data):
     stream = io.BytesIO(b"".join(map(codec.encode, sent)))
     assert split(data.draw(in_pieces(stream.getvalue()))) == sent
     assert [codec.read_packet(stream) for _ in sent] == sent
+
+
+@given(st.lists(conversations, min_size=1, max_size=2), st.data())
+def test_frames_that_share_a_packet_come_back_in_order(groups, data):
+    builder, parts = codec.PacketBuilder(), []
+    for group in groups:
+        for frame in group:
+            builder.add(frame)
+        parts += builder.take()
+    stream = io.BytesIO(b"".join(parts))
+    assert split(data.draw(in_pieces(stream.getvalue()))) == [frame for group in groups for frame in group]
+    assert [codec.read_values(stream) for _ in groups] == groups
 
 
 @given(conversations, st.data())

@@ -63,7 +63,7 @@ class DecoderProcess:
         outline_bytes, buffer_bytes = codec.PREFIX.unpack(self._read(codec.PREFIX.size, timeout))
         if outline_bytes + buffer_bytes > self._max_answer_bytes:
             raise self._crashed()
-        answer = codec.decode(bytes(self._read(outline_bytes, timeout)), self._read(buffer_bytes, timeout))
+        answer = codec.decode(bytes(self._read(outline_bytes, timeout)), self._read(buffer_bytes, timeout))[0]
         if isinstance(answer, Failure):
             self.answers_due = 0
             self._sound = answer.code is not ErrorCode.TOO_LARGE

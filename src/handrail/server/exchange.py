@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Protocol
@@ -158,19 +158,19 @@ class Exchange:
     def _dispatch(self, content: bytes | HandrailError) -> None:
         assert self._route
         self.wants_body, self._pieces, self._request.content = False, [], content
+        previous = cache_scope.set(self._scope)
         try:
-            self._on_end = self._context().run(self._route.endpoint, self._request, self)
+            self._on_end = self._route.endpoint(self._request, self)
         except Exception as error:
             self.fail(error)
+        finally:
+            cache_scope.reset(previous)
 
-    def _context(self) -> Context:
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
         context = copy_context()
         context.run(cache_scope.set, self._scope)
         context.run(open_request.set, self._open_ids)
-        return context
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        self._task = asyncio.create_task(work, context=self._context())
+        self._task = asyncio.create_task(work, context=context)
         # Not a `finally` in the task, which may be cancelled before its first step.
         self._task.add_done_callback(self._after_task)
 

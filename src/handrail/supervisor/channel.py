@@ -11,7 +11,7 @@ from handrail.wire import (
     codec,
     tensor_packets,  # noqa: F401
 )
-from handrail.wire.frames import Command, FromWorker, ToWorker
+from handrail.wire.frames import Batch, Command, FromWorker, ToWorker
 
 logger = logging.getLogger("handrail")
 
@@ -76,10 +76,22 @@ class _FrameWriter(asyncio.Protocol):
     def __init__(self) -> None:
         self.has_room = asyncio.Event()
         self.has_room.set()
+        self._packet = codec.PacketBuilder()
 
     def send(self, frame: ToWorker) -> None:
-        if not self._transport.is_closing():
-            for part in codec.encode_parts(frame):
+        """The worker is in no hurry for an early batch, so those of one turn of the loop leave together."""
+        self._packet.add(frame)
+        if (
+            not (type(frame) is Batch and frame.is_early)
+            or self._packet.buffer_bytes > codec.LARGEST_JOINED_BYTES
+        ):
+            self._write()
+        elif len(self._packet.nodes) == 1:
+            asyncio.get_running_loop().call_soon(self._write)
+
+    def _write(self) -> None:
+        for part in self._packet.take() if self._packet.nodes else ():
+            if not self._transport.is_closing():
                 self._transport.write(part)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

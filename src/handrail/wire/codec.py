@@ -1,7 +1,8 @@
 """Turns records into bytes for another process, and back.
 
-A packet is two lengths, a JSON outline, then every buffer in the order of the outline. Buffers are never
-escaped or parsed, and decoding builds only types marked with `@record`, so a packet cannot run code.
+A packet is two lengths, a JSON outline, then every buffer in the order of the outline. The outline lists one
+value or several. Buffers are never escaped or parsed, and decoding builds only types marked with `@record`,
+so a packet cannot run code.
 Sequences come back as tuples, and buffers as views of the packet.
 """
 
@@ -22,30 +23,50 @@ _SCALARS = frozenset([int, float, bool, type(None)])
 _HUGE_BYTES = 2**25
 _MANY_ITEMS = 2**12  # more integers than this, such as token ids, travel as a buffer
 LARGEST_JOINED_BYTES = 2**16  # above this, a copy costs more than another write
-# The C halves of json.dumps and json.loads, which would be set up anew for each packet.
-_json: Any = json
-_write_json = _json.encoder.c_make_encoder(
-    None, None, _json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
-)
-_read_json = _json.JSONDecoder().scan_once
+_write_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_read_json = json.JSONDecoder().raw_decode
+
+Flatten = Callable[[Any, list[Buffer]], list[Any] | None]
+Restore = Callable[[list[Any], list[memoryview]], Any]  # see `_restore`
 
 # Filled while modules are imported, and constant from then on.
-_flatteners: dict[type, Callable[[Any, list[Buffer]], list[Any] | None]] = {}
-_restorers: dict[str, Callable[[list[Any], memoryview], Any]] = {}
+_flatteners: dict[type, Flatten] = {}
+_restorers: dict[str, Restore] = {}
 
 
 class CorruptPacketError(Exception):
     """The bytes are not a packet, so nothing after them can be trusted either."""
 
 
-def add_shortcut(
-    cls: type,
-    tag: str,
-    flatten: Callable[[Any, list[Buffer]], list[Any] | None],
-    restore: Callable[[list[Any], memoryview], Any],
-) -> None:
-    """A flat outline, beginning with `tag`, for whole packets of a busy type. `flatten` may decline."""
+def add_shortcut(cls: type, tag: str, flatten: Flatten, restore: Restore) -> None:
+    """A flat outline, beginning with `tag`, for a packet's values of a busy type. `flatten` may decline."""
     _flatteners[cls], _restorers[tag] = flatten, restore
+
+
+class PacketBuilder:
+    """Values that share a packet share the fixed costs of writing and reading one."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Any] = []
+        self.buffer_bytes = 0
+        self._buffers: list[Buffer] = []
+
+    def add(self, value: object) -> None:
+        """Its buffers are not copied, and must not change until the packet has been sent."""
+        buffers: list[Buffer] = []
+        shortcut = _flatteners.get(type(value))
+        self.nodes.append((shortcut and shortcut(value, buffers)) or _flatten(value, buffers))
+        for buffer in buffers:
+            self.buffer_bytes += len(buffer)
+        self._buffers += buffers
+
+    def take(self) -> list[Buffer]:
+        """The packet, in pieces if it is large. The next is then begun."""
+        nodes, buffers, buffer_bytes = self.nodes, self._buffers, self.buffer_bytes
+        self.nodes, self._buffers, self.buffer_bytes = [], [], 0
+        outline = _write_json(nodes).encode()
+        parts = [PREFIX.pack(len(outline), buffer_bytes) + outline, *buffers]
+        return parts if buffer_bytes > LARGEST_JOINED_BYTES else [b"".join(parts)]
 
 
 def encode(value: object) -> bytes:
@@ -53,31 +74,29 @@ def encode(value: object) -> bytes:
 
 
 def encode_parts(value: object) -> list[Buffer]:
-    """A packet in pieces. Large buffers are among them uncopied, and must not change until they are sent."""
-    buffers: list[Buffer] = []
-    shortcut = _flatteners.get(type(value))
-    node = (shortcut and shortcut(value, buffers)) or _flatten(value, buffers)
-    outline, buffer_bytes = "".join(_write_json(node, 0)).encode(), 0
-    for buffer in buffers:
-        buffer_bytes += len(buffer)
-    parts = [PREFIX.pack(len(outline), buffer_bytes) + outline, *buffers]
-    return parts if buffer_bytes > LARGEST_JOINED_BYTES else [b"".join(parts)]
+    (packet := PacketBuilder()).add(value)
+    return packet.take()
 
 
-def decode(outline: Buffer, buffers: Buffer) -> Any:
+def decode(outline: Buffer, buffers: Buffer) -> list[Any]:
     try:
-        node, _ = _read_json(str(outline, "ascii"), 0)
-        if type(node) is not list:
-            return node
-        if shortcut := _restorers.get(node[0]):
-            return shortcut(node, memoryview(buffers))
-        return _restore(node, [memoryview(buffers)])
-    except (ValueError, TypeError, LookupError, RecursionError, StopIteration) as error:
+        values, unread = [], [memoryview(buffers)]
+        for node in _read_json(str(outline, "ascii"))[0]:
+            values.append(_restorers.get(node[0], _restore)(node, unread) if type(node) is list else node)
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise CorruptPacketError from error
+    if not values:
+        raise CorruptPacketError
+    return values
 
 
 def read_packet(stream: io.BufferedIOBase) -> Any:
-    """Block until the next value has arrived. Its buffers are writable. EOFError: the peer has gone."""
+    """The value of a packet that holds only one."""
+    return read_values(stream)[0]
+
+
+def read_values(stream: io.BufferedIOBase) -> list[Any]:
+    """Block until the next packet has arrived. Its buffers are writable. EOFError: the peer has gone."""
     if len(prefix := stream.read(PREFIX.size)) < PREFIX.size:
         raise EOFError
     outline_bytes, buffer_bytes = PREFIX.unpack(prefix)
@@ -115,7 +134,7 @@ class PacketSplitter:
             middle = end + outline_bytes
             if (end := middle + buffer_bytes) > size:
                 break
-            yield decode(data[start + PREFIX.size : middle], whole[middle:end])
+            yield from decode(data[start + PREFIX.size : middle], whole[middle:end])
             start = end
         # A huge packet grows as it comes, since one join at its end would stall the loop.
         keep = bytearray if end - size > _HUGE_BYTES else bytes

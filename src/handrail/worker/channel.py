@@ -6,9 +6,8 @@ import signal
 import socket
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from io import BufferedIOBase
 from typing import Any, NoReturn
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -24,7 +23,7 @@ from handrail.wire import (
 )
 from handrail.wire.frames import Ask, Batch, BatchTaken, Cancel, FromWorker, Load, Probe, Withdraw
 
-_BATCH_TAKEN = codec.encode(BatchTaken())
+_BATCH_TAKEN = BatchTaken()
 _REMEMBERED_CANCELS = 4096  # well above the calls that can be on their way here at once
 
 
@@ -35,10 +34,10 @@ class FrontChannel:
         self._scopes = scopes
         self._sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
         commands, interruptions, self._outgoing = self._sockets
-        self._commands, self._interruptions = commands.makefile("rb"), interruptions.makefile("rb")
+        self._commands, self._interruptions = _read_frames(commands), _read_frames(interruptions)
         self._send_lock = threading.Lock()
         self._main_thread_id = threading.get_ident()
-        self._delayed: list[Buffer] = []  # replies that leave with BatchTaken
+        self._delayed = codec.PacketBuilder()  # replies that leave with BatchTaken
         self._open_calls: dict[int, Call] = {}
         self._cancelled_ids: OrderedDict[int, None] = OrderedDict()  # a Cancel may overtake its Batch
         self._open_asks: dict[int, Callable[[Reply], None]] = {}
@@ -48,7 +47,7 @@ class FrontChannel:
     def open(self) -> Load:
         for connection in self._sockets:
             connection.set_inheritable(False)
-        load = _receive(self._commands)
+        load = next(self._commands)
         assert isinstance(load, Load)
         os.register_at_fork(after_in_child=self._disown)
         threading.Thread(target=self._read_interruptions, name="handrail-channel", daemon=True).start()
@@ -61,7 +60,7 @@ class FrontChannel:
 
     def next_batch(self) -> list[Call] | None:
         """None when it is time to stop."""
-        while isinstance(batch := _receive(self._commands), Batch):
+        while isinstance(batch := next(self._commands), Batch):
             calls = [self._open_call(call_id, one, batch.scope) for call_id, one in batch.requests.items()]
             if not (batch.is_early and calls[0].cancelled):
                 self._scopes.admit(batch.scope, self._open_calls.values())
@@ -71,8 +70,8 @@ class FrontChannel:
         return None
 
     def end_batch(self) -> None:
-        parts, self._delayed = [*self._delayed, _BATCH_TAKEN], []
-        self._write(parts if sum(map(len, parts)) > codec.LARGEST_JOINED_BYTES else [b"".join(parts)])
+        self._delayed.add(_BATCH_TAKEN)
+        self._write(self._delayed.take())
 
     def send(self, frame: FromWorker) -> None:
         self._write(codec.encode_parts(frame))
@@ -119,16 +118,15 @@ class FrontChannel:
             self._cancelled_ids.popitem(last=False)
 
     def _deliver(self, reply: Reply) -> None:
-        parts = codec.encode_parts(reply)
         may_wait = reply.final and self._open_calls.pop(reply.call_id).ends_with_batch
         if may_wait and threading.get_ident() == self._main_thread_id:
-            self._delayed += parts
+            self._delayed.add(reply)
         else:
-            self._write(parts)
+            self.send(reply)
 
     def _read_interruptions(self) -> None:
         while True:
-            match _receive(self._interruptions):
+            match next(self._interruptions):
                 case Cancel(call_id):
                     self._cancel(call_id)
                 case Reply(ask_id, final=final) as reply:
@@ -142,9 +140,11 @@ class FrontChannel:
         self.send(Readiness(self._is_ready()))
 
 
-def _receive(stream: BufferedIOBase) -> Any:
+def _read_frames(connection: socket.socket) -> Iterator[Any]:
+    stream = connection.makefile("rb")
     try:
-        return codec.read_packet(stream)
+        while True:
+            yield from codec.read_values(stream)
     except (EOFError, OSError):
         _exit_with_children()
 

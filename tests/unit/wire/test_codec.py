@@ -59,7 +59,7 @@ def test_only_records_are_written_or_built():
     with pytest.raises(TypeError):
         codec.encode(object())
     with pytest.raises(codec.CorruptPacketError):
-        codec.decode(b'["Path", "file"]', b"")
+        codec.decode(b'[["Path", "file"]]', b"")
 
 
 @pytest.mark.parametrize("last", [-(2**63), 2**64, True, 0.5, "a"])
