@@ -28,10 +28,17 @@ class Statistics:
     inference_count: int = 0  # rows of the requests that succeeded
     success: Duration = field(default_factory=Duration)  # from arrival to the last response
     fail: Duration = field(default_factory=Duration)
-    queue: Duration = field(default_factory=Duration)  # this and the next: of the requests that succeeded
-    compute: Duration = field(default_factory=Duration)
+    queued_ns: int = 0  # by the requests that succeeded
     failures: Counter[FailureReason] = field(default_factory=Counter)
     batches: dict[int, Duration] = field(default_factory=lambda: defaultdict(Duration))  # by rows
+
+    @property
+    def queue(self) -> Duration:
+        return Duration(self.success.count, self.queued_ns)
+
+    @property
+    def compute(self) -> Duration:
+        return Duration(self.success.count, self.success.ns - self.queued_ns)
 
     @property
     def execution_count(self) -> int:

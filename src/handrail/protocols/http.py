@@ -40,20 +40,19 @@ def body_too_large(max_bytes: int, subject: str = "body") -> HandrailError:
     )
 
 
-class Request:
+class Request(msgspec.Struct):
     """An endpoint gets it when its body has arrived, or has been refused."""
 
-    path_params: dict[str, str]
+    method: str
+    path: str
+    query: bytes
+    header_list: HeaderList
+    headers: dict[bytes, bytes]  # the last of each name
+    client: str  # this and the next: the addresses of the connection's ends
+    server: str
+    path_params: dict[str, str] = msgspec.field(default_factory=dict)
     limits: RequestLimits = DEFAULT_LIMITS
     content: bytes | HandrailError = b""
-
-    def __init__(
-        self, method: str, path: str, query: bytes, header_list: HeaderList, client: str, server: str
-    ) -> None:
-        """`client` and `server` are the addresses of the connection's ends."""
-        self.method, self.path, self.query = method, path, query
-        self.header_list, self.headers = header_list, dict(header_list)
-        self.client, self.server = client, server
 
     @property
     def body(self) -> bytes:

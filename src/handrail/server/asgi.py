@@ -43,7 +43,13 @@ class AsgiApplication:
             return
         client, server = ((scope.get(end) or ["unknown"])[0] for end in ("client", "server"))
         request = Request(
-            scope["method"], scope["path"], scope["query_string"], scope["headers"], client, server
+            scope["method"],
+            scope["path"],
+            scope["query_string"],
+            scope["headers"],
+            dict(scope["headers"]),
+            client,
+            server,
         )
         exchange = Exchange(self._service, request, output := _Messages())
         try:

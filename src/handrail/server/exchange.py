@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Protocol
 
+import msgspec
 from starlette.responses import Response
 
 from handrail.core.access import NO_KEY_SCOPE, cache_scope
@@ -48,31 +49,33 @@ class Output(Protocol):
         """Comes exactly once, when no more of the request's work is running."""
 
 
-class Exchange:
+class Exchange(msgspec.Struct):
     """Its carrier calls `open`, `feed` for as long as it `wants_body`, and `cancel` if the client goes."""
 
-    wants_body = False
+    _service: HttpService
+    _request: Request
+    _output: Output
+    wants_body: bool = False
+    _began_s: float = msgspec.field(default_factory=perf_counter)
+    _id: bytes = b""
+    _open_ids: list[bytes] = msgspec.field(default_factory=list)  # see `open_request`
+    _added_headers: HeaderList = msgspec.field(default_factory=list)
     _route: Route | None = None
     _scope: str | None = NO_KEY_SCOPE
-    _status = 0  # once the response has begun
-    _is_whole = _is_cancelled = _has_ended = False
-    _received_bytes = _held_bytes = 0
+    _pieces: list[bytes] = msgspec.field(default_factory=list)
+    _held_bytes: int = 0
     _task: asyncio.Task[None] | None = None
     _on_end: Cancel | None = None
-
-    def __init__(self, service: HttpService, request: Request, output: Output) -> None:
-        self._service = service
-        self._request = request
-        self._output = output
-        self._began_s = perf_counter()
-        self._id = choose_request_id(request.headers.get(b"x-request-id"))
-        self._open_ids = [self._id]  # see `open_request`
-        self._added_headers = [(b"x-request-id", self._id)]
-        self._pieces: list[bytes] = []
+    _status: int = 0  # once the response has begun
+    _is_whole: bool = False
+    _is_cancelled: bool = False
+    _has_ended: bool = False
 
     def open(self) -> None:
         """A request that is refused here is never asked for its body."""
         service, request = self._service, self._request
+        self._id = choose_request_id(request.headers.get(b"x-request-id"))
+        self._added_headers.append((b"x-request-id", self._id))
         if service.gate:
             if isinstance(admitted := service.gate.admit(request, self._added_headers), Response):
                 self.respond(admitted)
@@ -90,10 +93,9 @@ class Exchange:
 
     def feed(self, pieces: list[bytes], *, is_last: bool) -> None:
         size = sum(map(len, pieces))
-        self._received_bytes += size
         self._pieces += pieces
         try:
-            if self._received_bytes > self._service.limits.max_body_bytes:
+            if self._held_bytes + size > self._service.limits.max_body_bytes:
                 raise body_too_large(self._service.limits.max_body_bytes)
             self._hold(size)
         except HandrailError as error:
@@ -167,7 +169,7 @@ class Exchange:
             cache_scope.reset(previous)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        context = copy_context()
+        context, self._open_ids[:] = copy_context(), [self._id]
         context.run(cache_scope.set, self._scope)
         context.run(open_request.set, self._open_ids)
         self._task = asyncio.create_task(work, context=context)

@@ -1,9 +1,14 @@
-"""A request on its way through a model. Each ends in exactly one final reply or one error."""
+"""A request on its way through a model. Each ends in exactly one final reply or one error.
+
+What the front makes for every request is a Struct, as those are built without running any Python.
+"""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+import msgspec
 
 from handrail.core.access import NO_KEY_SCOPE
 from handrail.core.errors import HandrailError, reportable
@@ -12,19 +17,17 @@ from handrail.core.model import Sink
 from handrail.core.requests import Request
 
 
-@dataclass(slots=True)
-class Execution:
+class Execution(msgspec.Struct):
     """One batch, shared by the requests in it."""
 
     rows: int
-    started_ns: int = field(default_factory=time.monotonic_ns)
+    started_ns: int = msgspec.field(default_factory=time.monotonic_ns)
     is_counted: bool = False
 
 
-@dataclass(slots=True)
-class Progress:
+class Progress(msgspec.Struct):
     rows: int = 1
-    arrived_ns: int = field(default_factory=time.monotonic_ns)
+    arrived_ns: int = msgspec.field(default_factory=time.monotonic_ns)
     execution: Execution | None = None  # None while it waits
 
 
@@ -41,28 +44,17 @@ class ModelCounters:
     usage: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # of past ones
 
 
-class OpenCall:
-    """`on_end` is called once, and is to end the sink. With no sink, nobody waits for the reply."""
+class OpenCall(msgspec.Struct, eq=False):
+    """With no sink, nobody waits for the reply, and it is made as one that has ended."""
 
-    __slots__ = ("_on_end", "has_ended", "id", "is_answered", "progress", "request", "scope", "sink")
-
-    def __init__(
-        self,
-        call_id: int,
-        request: Request,
-        progress: Progress,
-        scope: str | None = NO_KEY_SCOPE,
-        sink: Sink | None = None,
-        on_end: Callable[["OpenCall", HandrailError | None], None] | None = None,
-    ) -> None:
-        self.id = call_id
-        self.request = request
-        self.progress = progress
-        self.scope = scope  # its caller's `cache_scope`
-        self.sink = sink
-        self.is_answered = sink is None  # by the worker, in full: a caller that leaves now cancels nothing
-        self.has_ended = sink is None
-        self._on_end = on_end
+    id: int
+    request: Request
+    progress: Progress
+    scope: str | None = NO_KEY_SCOPE  # its caller's `cache_scope`
+    sink: Sink | None = None
+    on_end: Callable[["OpenCall", HandrailError | None], None] | None = None  # once; it is to end the sink
+    is_answered: bool = False  # by the worker, in full: a caller that leaves now cancels nothing
+    has_ended: bool = False
 
     def deliver(self, reply: Reply) -> None:
         if self.has_ended:
@@ -83,5 +75,5 @@ class OpenCall:
     def end(self, error: HandrailError | None = None) -> None:
         if not self.has_ended:
             self.has_ended = True
-            assert self._on_end
-            self._on_end(self, error)
+            assert self.on_end
+            self.on_end(self, error)

@@ -58,12 +58,13 @@ class Instance:
     def asker(self) -> Asker | None:
         return self._client
 
-    def has_room(self, *, early: bool) -> bool:
-        """For a batch, or with `early` for one call behind the running batch."""
+    def free_client(self, early: bool) -> WorkerClient | None:
+        """Its worker, if that has room for a batch, or with `early` for one call behind the running batch."""
         client = self._client
-        if not client or self.state is not ModelState.READY or self._is_paused or client.is_given_up:
-            return False
-        return (not client.is_in_batch or (early and client.takes_early)) and not client.is_blocked
+        if not client or (client.is_in_batch and not (early and client.takes_early)):
+            return None
+        is_held = self._is_paused or client.is_given_up or client.blocking_asks
+        return client if self.state is ModelState.READY and not is_held else None
 
     @property
     def _loaded(self) -> WorkerClient:
@@ -74,9 +75,6 @@ class Instance:
         """Return when it can answer. A first load that fails is an error, and is not tried again."""
         await self._load()
         self._supervision = asyncio.create_task(self._supervise())
-
-    def take(self, calls: Sequence[OpenCall]) -> None:
-        self._loaded.send_batch(calls)
 
     def cancel(self, call: OpenCall) -> None:
         if self._client:

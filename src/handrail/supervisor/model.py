@@ -22,7 +22,7 @@ from handrail.supervisor.calls import ModelCounters, OpenCall, Progress
 from handrail.supervisor.instance import SHUTTING_DOWN, Instance, InstanceContext
 from handrail.supervisor.process import WorkerOptions
 from handrail.supervisor.scheduler import FifoScheduler, RequestScheduler
-from handrail.supervisor.worker_client import WarmUp
+from handrail.supervisor.worker_client import WarmUp, WorkerClient
 from handrail.targets.plan import ModelPlan
 from handrail.wire.frames import Load
 
@@ -200,11 +200,13 @@ class SupervisedModel:
 
     def _dispatch(self) -> None:
         for rank, instance in enumerate(self._serving):
-            while instance.has_room(early=self._sends_early) and (calls := self._scheduler.take(rank)):
-                self._hand_over(calls, instance)
+            while (client := instance.free_client(self._sends_early)) and (
+                calls := self._scheduler.take(rank)
+            ):
+                self._hand_over(calls, client)
 
-    def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:
-        instance.take(calls)
+    def _hand_over(self, calls: Sequence[OpenCall], client: WorkerClient) -> None:
+        client.send_batch(calls)
 
     def _reset_rank(self, instance: Instance, unbegun: Sequence[OpenCall]) -> None:
         self._scheduler.put_back(unbegun)

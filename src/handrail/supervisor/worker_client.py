@@ -52,6 +52,8 @@ class WorkerClient:
         self.usage: dict[str, float] = {}
         self._options = options
         self._asks = UpstreamCalls(worker, services, self, on_free) if services else None
+        # It waits for another model. Under --overlap, or on its event loop, that may be between batches.
+        self.blocking_asks = self._asks.blocking if self._asks else set()
         self._counters = counters
         self._on_free = on_free
         self._deadlines = Deadlines(options.queue.timeout_s, self)
@@ -70,11 +72,6 @@ class WorkerClient:
     @property
     def held_calls(self) -> Iterable[OpenCall]:
         return self._held.values()
-
-    @property
-    def is_blocked(self) -> bool:
-        """It waits for another model. Under --overlap, or on its event loop, that may be between batches."""
-        return bool(self._asks and self._asks.blocking)
 
     async def load(self, load: Load, warm_ups: Sequence[WarmUp]) -> Loaded | Failure | None:
         """None if the worker has gone."""

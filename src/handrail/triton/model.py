@@ -4,9 +4,11 @@ import asyncio
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import msgspec
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, TensorResult
@@ -18,9 +20,9 @@ from handrail.core.statistics import Statistics
 from handrail.core.upstream import Asker, Release, Services
 from handrail.schemas.model_config import Config
 from handrail.supervisor.calls import OpenCall
-from handrail.supervisor.instance import Instance
 from handrail.supervisor.model import SupervisedModel
 from handrail.supervisor.process import WorkerOptions
+from handrail.supervisor.worker_client import WorkerClient
 from handrail.targets.plan import ModelPlan
 from handrail.triton.deadlocks import await_call
 from handrail.triton.scheduling import preserves_ordering, scheduler_for
@@ -108,8 +110,8 @@ class TritonModel(SupervisedModel):
         await_call(self, call)
         return partial(self._cancel, call)
 
-    def _hand_over(self, calls: Sequence[OpenCall], instance: Instance) -> None:
-        instance.take(calls)
+    def _hand_over(self, calls: Sequence[OpenCall], client: WorkerClient) -> None:
+        client.send_batch(calls)
         if self._order:
             for call in calls:
                 self._order.join(call.sink)
@@ -118,8 +120,7 @@ class TritonModel(SupervisedModel):
         return self._specs[rank]
 
 
-@dataclass(slots=True)
-class _ResponseSink:
+class _ResponseSink(msgspec.Struct):
     """Counts a request's responses, and gives them the shapes that its client is to see."""
 
     sink: Sink

@@ -4,6 +4,8 @@ import time
 from types import TracebackType
 from typing import Self
 
+import msgspec
+
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, TensorFault, TensorResult
 from handrail.core.statistics import FailureReason, Statistics
@@ -17,14 +19,13 @@ class RejectionError(HandrailError):
         super().__init__(message, ErrorCode.UNAVAILABLE)
 
 
-class RequestOutcome:
-    """A `with` block around the whole of one request, from its check to its last response."""
+class RequestOutcome(msgspec.Struct):
+    """Of one request, from its check to its last response. It can be a `with` block around the whole."""
 
-    def __init__(self, statistics: Statistics) -> None:
-        self.progress = Progress()
-        self._statistics = statistics
-        self._has_fault = False
-        self._is_recorded = False
+    _statistics: Statistics
+    progress: Progress = msgspec.field(default_factory=Progress)
+    _has_fault: bool = False
+    _is_recorded: bool = False
 
     def __enter__(self) -> Self:
         return self
@@ -62,8 +63,7 @@ class RequestOutcome:
         execution = progress.execution or Execution(progress.rows, progress.arrived_ns)
         statistics.inference_count += progress.rows
         statistics.success.add(now_ns - progress.arrived_ns)
-        statistics.queue.add(execution.started_ns - progress.arrived_ns)
-        statistics.compute.add(now_ns - execution.started_ns)
+        statistics.queued_ns += execution.started_ns - progress.arrived_ns
         if not execution.is_counted:
             execution.is_counted = True
             statistics.batches[execution.rows].add(now_ns - execution.started_ns)

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
 
+import msgspec
 from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError, reportable
@@ -99,8 +99,7 @@ class Inference:
         return forward_headers(call, model.info, headers, self._header_pattern)
 
 
-@dataclass(slots=True)
-class _InferSink:
+class _InferSink(msgspec.Struct):
     model: TensorModel
     call: bodies.InferCall
     encoding: str | None

@@ -5,6 +5,7 @@ from collections import deque
 from urllib.parse import unquote
 
 import httptools
+import msgspec
 
 from handrail.protocols.http import HeaderList, Request
 
@@ -22,14 +23,12 @@ class RefusalError(Exception):
         self.status, self.message = status, message
 
 
-class IncomingRequest:
-    is_whole = False
-
-    def __init__(self, request: Request, *, is_http_1_1: bool, keeps_alive: bool) -> None:
-        self.request = request
-        self.is_http_1_1 = is_http_1_1
-        self.keeps_alive = keeps_alive
-        self.pieces: list[bytes] | None = []  # of its body, not yet taken; None: the rest is dropped
+class IncomingRequest(msgspec.Struct):
+    request: Request
+    is_http_1_1: bool
+    keeps_alive: bool
+    pieces: list[bytes] | None  # of its body, not yet taken; None: the rest is dropped
+    is_whole: bool = False
 
 
 class RequestParser:
@@ -80,11 +79,8 @@ class RequestParser:
         if len(self.requests) >= MAX_PIPELINED:
             raise RefusalError(429, "Too many requests wait on this connection.")
         is_http_1_1 = self._parser.get_http_version() == "1.1"
-        self._incoming = IncomingRequest(
-            self._make_request(is_http_1_1),
-            is_http_1_1=is_http_1_1,
-            keeps_alive=is_http_1_1 and self._parser.should_keep_alive(),
-        )
+        keeps_alive = is_http_1_1 and self._parser.should_keep_alive()
+        self._incoming = IncomingRequest(self._make_request(is_http_1_1), is_http_1_1, keeps_alive, [])
         self.requests.append(self._incoming)
 
     def on_chunk_header(self) -> None:
@@ -107,11 +103,9 @@ class RequestParser:
         if not target.startswith(b"/"):  # a whole URL, as a proxy is sent
             authority, _, target = target.partition(b"://")[2].partition(b"/")
             target = b"/" + target
-        path = target.decode(errors="replace")
-        method = self._parser.get_method().decode()
-        request = Request(
-            method, unquote(path) if "%" in path else path, query, self._headers, self._client, self._server
-        )
+        path = unquote(target) if b"%" in target else target.decode(errors="replace")
+        method, headers = self._parser.get_method().decode(), self._headers
+        request = Request(method, path, query, headers, dict(headers), self._client, self._server)
         _check_headers(request, is_http_1_1)
         if authority:  # RFC 9112, 3.2.2
             request.headers[b"host"] = authority

@@ -66,7 +66,9 @@ class IterativeScheduler(SequenceScheduler):
             request = _as_step(self._controls.detach(request_of(first)), sequence_id, is_first=False)
             request = self._controls.attach(request, sequence_id)
             progress = Progress(arrived_ns=self._clock.now_ns())
-            step = OpenCall(next(self._blank_ids), request, progress, first.scope)
+            step = OpenCall(
+                next(self._blank_ids), request, progress, first.scope, is_answered=True, has_ended=True
+            )
             sequence.rounds[step.id] = number
             sequence.waiting.appendleft(self._batcher.describe(step))
         else:

@@ -173,7 +173,7 @@ class SequenceScheduler(RequestScheduler):
 
     def _blank_like(self, call: OpenCall) -> OpenCall:
         request = self._controls.blank_like(request_of(call))
-        return OpenCall(next(self._blank_ids), request, Progress(rows=0))
+        return OpenCall(next(self._blank_ids), request, Progress(rows=0), is_answered=True, has_ended=True)
 
 
 def _end_round(sequence: OpenSequence, number: int, cause: str, code: ErrorCode) -> None:
