@@ -8,6 +8,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from io import BufferedReader
 from typing import Any, NoReturn
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -22,6 +23,7 @@ from handrail.wire import (
     tensor_packets,  # noqa: F401
 )
 from handrail.wire.frames import Ask, Batch, BatchTaken, Cancel, FromWorker, Load, Probe, Withdraw
+from handrail.worker.polling import PollingReader
 
 _BATCH_TAKEN = BatchTaken()
 _REMEMBERED_CANCELS = 4096  # well above the calls that can be on their way here at once
@@ -34,7 +36,9 @@ class FrontChannel:
         self._scopes = scopes
         self._sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
         commands, interruptions, self._outgoing = self._sockets
-        self._commands, self._interruptions = _read_frames(commands), _read_frames(interruptions)
+        self._command_reader = PollingReader(commands)
+        self._commands = _read_frames(BufferedReader(self._command_reader))
+        self._interruptions = _read_frames(interruptions.makefile("rb"))
         self._send_lock = threading.Lock()
         self._main_thread_id = threading.get_ident()
         self._delayed = codec.PacketBuilder()  # replies that leave with BatchTaken
@@ -61,6 +65,8 @@ class FrontChannel:
     def next_batch(self) -> list[Call] | None:
         """None when it is time to stop."""
         while isinstance(batch := next(self._commands), Batch):
+            if batch.is_early:
+                self._command_reader.pause_polling()
             calls = [self._open_call(call_id, one, batch.scope) for call_id, one in batch.requests.items()]
             if not (batch.is_early and calls[0].cancelled):
                 self._scopes.admit(batch.scope, self._open_calls.values())
@@ -140,8 +146,7 @@ class FrontChannel:
         self.send(Readiness(self._is_ready()))
 
 
-def _read_frames(connection: socket.socket) -> Iterator[Any]:
-    stream = connection.makefile("rb")
+def _read_frames(stream: BufferedReader) -> Iterator[Any]:
     try:
         while True:
             yield from codec.read_values(stream)
