@@ -21,7 +21,7 @@ from handrail.protocols.kserve.compression import decompress
 
 CALL_BYTES = 2**13  # about what an open call takes before any message
 WINDOW_BYTES = 2**22  # what a client may send on a stream beyond what has been read
-PIECE_BYTES = 2**20  # of a response, which HTTP/2 is handed one at a time
+PIECE_BYTES = 2**18  # of a response, handed on one at a time; a connection keeps buffers of this size
 
 _SMALL_CALLS = 4  # times SMALL_BYTES is what one connection may always hold
 _PREFIX = struct.Struct(">BI")
