@@ -185,7 +185,9 @@ def _text(setting: Setting, value: object, label: str, folder: Path) -> str:
         raise HandrailError(f"{label} holds a null character.")
     if value_type.path_kind and not text:
         raise HandrailError(f"{label} is empty.")
-    return _anchor(text, value_type.path_kind, folder) if value_type.path_kind else text
+    if value_type.path_kind and text not in value_type.reserved:
+        return _anchor(text, value_type.path_kind, folder)
+    return text
 
 
 def _as_argument(text: str) -> str:

@@ -23,6 +23,7 @@ class ValueType:
     parse: Callable[[str], object] = str  # raises ValueError, or a HandrailError with a message of its own
     toml_types: tuple[type, ...] = (str,)
     path_kind: PathKind | None = None
+    reserved: tuple[str, ...] = ()  # words that are never paths
 
 
 def text(metavar: str, path_kind: PathKind | None = None) -> ValueType:

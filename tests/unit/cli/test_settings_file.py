@@ -14,6 +14,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.limits import QueueLimits
 from handrail.core.specs import Weights
 from handrail.settings.declarations import SETTINGS
+from handrail.settings.keywords import read_keywords
 from tests.support.servers import write_files
 
 MODEL = '[[models]]\ntarget = "./echo"\n'
@@ -149,6 +150,15 @@ def test_a_flag_beats_a_models_setting_which_beats_the_top_level(load, monkeypat
     assert own.environment == {"A": "top", "B": "own", "C": "flag", "HF_TRUST_REMOTE_CODE": "0"}
     assert before == after == settings.model
     assert (after.code.workers, after.queue.timeout_s, after.code.compat) == (2, 4, True)
+
+
+@pytest.mark.parametrize("word", ["none", "lookup"])
+def test_a_folder_does_not_hide_a_way_of_drafting(load, site, word):
+    for folder in (Path.cwd(), site):
+        (folder / word).mkdir()
+        assert load(f'draft = "{word}"\n{CHAT}')[0].model.engine.draft == word
+    assert load(f'draft = "./{word}"\n{CHAT}')[0].model.engine.draft == str(site / word)
+    assert read_keywords("org/chat", {"draft": word}).model.engine.draft == word
 
 
 def test_paths_start_from_the_file(load, site):

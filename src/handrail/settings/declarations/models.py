@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from handrail.core.errors import HandrailError
-from handrail.core.specs import Weights
+from handrail.core.specs import LOOKUP, NO_DRAFTS, Weights
 from handrail.settings.options import ModelGroup
 from handrail.settings.setting import CHECK, LOAD, RUN, SERVE, Arity, Setting
 from handrail.settings.value_types import (
@@ -15,6 +15,7 @@ from handrail.settings.value_types import (
     SIZE_OR_ZERO,
     SWITCH,
     PathKind,
+    ValueType,
     enum_choice,
     text,
     whole,
@@ -96,7 +97,7 @@ ALL = (
     ),
     _engine(
         "--draft",
-        text("MODEL", PathKind.PATH_OR_NAME),
+        ValueType("MODEL", "a string", path_kind=PathKind.PATH_OR_NAME, reserved=(LOOKUP, NO_DRAFTS)),
         "What guesses tokens ahead: lookup, none, or a small model's folder or Hub id.",
         "model.engine.draft",
     ),
