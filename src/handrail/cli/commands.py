@@ -1,7 +1,10 @@
 """The commands. Each imports what it runs only when it is chosen, to keep help quick."""
 
+import click
+
 from handrail.cli import bench, check, run, serve
 from handrail.cli.help import CommandGroup
+from handrail.core.version import __version__
 
 commands = CommandGroup(
     commands=[serve.serve, run.run, check.check, bench.bench],
@@ -12,6 +15,6 @@ commands = CommandGroup(
         handrail check ./my-handler
         handrail bench http://127.0.0.1:8000
     """,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    add_help_option=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+click.version_option(__version__, message="handrail %(version)s")(commands)

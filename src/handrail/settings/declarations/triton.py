@@ -162,9 +162,7 @@ ALL = (
     ),
     _for_listeners("--http-port", PORT, "As --port.", synonym_of="--port"),
     _for_listeners("--grpc-port", PORT, "For gRPC.", shown_default="--port + 1, if Triton models are served"),
-    _for_listeners(
-        "--metrics-port", PORT, "For metrics.", shown_default="--port + 2, with --model-repository"
-    ),
+    _for_listeners("--metrics-port", PORT, "For metrics.", shown_default="--port + 2, with a repository"),
     _for_listeners("--http-address", _HOST, "For HTTP.", shown_default="--host"),
     _for_listeners("--grpc-address", _HOST, "For gRPC.", shown_default="--host"),
     _for_listeners("--metrics-address", _HOST, "For metrics.", shown_default="that of HTTP"),
