@@ -14,7 +14,8 @@ MAX_UNREAD_ANSWERS = 4
 MIN_SHARED_BYTES = 256 * 2**20
 
 _READING_OVERSHOOT = 4  # how far past the bound the answers of clients that are reading may go
-_SWEEP_S = 0.25
+# Silence is counted in sweeps, as a clock would take a stall of the loop for one of the clients.
+_SWEEP_S, _SILENT_SWEEPS = 0.05, 5
 
 
 class BodyBudget:
@@ -45,22 +46,21 @@ class UnreadAnswers:
     def __init__(self, max_body_bytes: int) -> None:
         self.max_bytes = max(MAX_UNREAD_ANSWERS * max_body_bytes, MIN_SHARED_BYTES)
         self.held_bytes = 0
-        self._bytes_by_recipient: dict[Recipient, int] = {}
-        self._reading: set[Recipient] = set()  # since the last sweep
+        self._bytes_by_recipient: dict[Recipient, int] = {}  # the one that has been silent longest first
+        self._heard_at: dict[Recipient, int] = {}  # as a count of sweeps
+        self._sweeps = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def hold(self, recipient: Recipient, size: int) -> None:
         """Set what is kept for it, in all. Due again whenever it has read more, and with 0 at the end."""
         self.held_bytes += size - self._bytes_by_recipient.pop(recipient, 0)
         if not size:
-            self._reading.discard(recipient)
+            self._heard_at.pop(recipient, None)
             return
-        self._bytes_by_recipient[recipient] = size
+        self._bytes_by_recipient[recipient], self._heard_at[recipient] = size, self._sweeps
         while self.held_bytes - size > _READING_OVERSHOOT * self.max_bytes:
             self._cut_off(next(iter(self._bytes_by_recipient)))
         self._sweep_soon()
-        if self._timer:
-            self._reading.add(recipient)
 
     @property
     def _is_over(self) -> bool:
@@ -69,13 +69,13 @@ class UnreadAnswers:
 
     def _sweep_soon(self) -> None:
         if self._timer is None and self._is_over:
-            self._reading.clear()
             self._timer = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
 
     def _sweep(self) -> None:
         self._timer = None
+        self._sweeps += 1
         for recipient in list(self._bytes_by_recipient):
-            if self._is_over and recipient not in self._reading:
+            if self._is_over and self._sweeps - self._heard_at[recipient] >= _SILENT_SWEEPS:
                 self._cut_off(recipient)
         self._sweep_soon()
 
