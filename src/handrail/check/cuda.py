@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
-from handrail.check.program import Function, Program, argument, last_name
+from handrail.check.program import Function, Program, argument, last_name, reachable
 
 _CUDA = re.compile(r"cuda(:\d+)?")
 _QUESTIONS = {"is_available", "device_count", "is_cuda", "is_flash_attn_2_available", "find_spec"}
@@ -24,9 +24,7 @@ def find_cuda(analysis: CodeAnalysis) -> Iterator[Finding]:
     worst: dict[ast.AST, tuple[bool, str]] = {}
     for call in program.nodes(ast.Call):
         for origin, spelling in _uses(analysis, call):
-            if not (
-                _is_guarded(program, call) or _is_guarded(program, origin) or _is_revised(program, origin)
-            ):
+            if not _is_chosen(program, call, origin):
                 worst[origin] = max(worst.get(origin, (False, "")), (_fails(call, spelling), spelling))
         yield from () if has_cuda else _flash_attention(analysis, call)
     yield from () if has_cuda else _refusals(analysis)
@@ -81,23 +79,21 @@ def _fails(call: ast.Call, spelling: str) -> bool:
 
 def _flash_attention(analysis: CodeAnalysis, call: ast.Call) -> Iterator[Finding]:
     program = analysis.program
-    for option in analysis.values.options(call, "attn_implementation", "_attn_implementation"):
-        for text, found in analysis.values.texts(option):
-            is_chosen = _is_guarded(program, found.origin) or _is_revised(program, found.origin)
-            is_tried = any(
-                isinstance(parent, ast.Try) and _retries(parent) for parent, _ in program.ancestors(call)
-            )
-            if text.startswith("flash_attention") and not (
-                is_chosen or is_tried or _is_guarded(program, call)
-            ):
-                problem = f'"{text}" needs a CUDA device, and this machine has none.'
-                yield program.finding(found.origin, Kind.CUDA, Severity.ERROR, problem, 'Use "sdpa" instead.')
+    for text, found in analysis.values.option_texts(call, "attn_implementation", "_attn_implementation"):
+        is_tried = any(_retries(parent) for parent, _ in program.ancestors(call))
+        if text.startswith("flash_attention") and not (is_tried or _is_chosen(program, call, found.origin)):
+            problem = f'"{text}" needs a CUDA device, and this machine has none.'
+            yield program.finding(found.origin, Kind.CUDA, Severity.ERROR, problem, 'Use "sdpa" instead.')
 
 
-def _retries(attempt: ast.Try) -> bool:
-    return any(
-        last_name(node) == "from_pretrained" for handler in attempt.handlers for node in ast.walk(handler)
-    )
+def _retries(node: ast.AST) -> bool:
+    handlers = node.handlers if isinstance(node, ast.Try) else ()
+    return any(last_name(part) == "from_pretrained" for handler in handlers for part in ast.walk(handler))
+
+
+def _is_chosen(program: Program, call: ast.Call, origin: ast.AST) -> bool:
+    """Whether the call, or the value that is written at `origin`, depends on what device there is."""
+    return _is_guarded(program, call) or _is_guarded(program, origin) or _is_revised(program, origin)
 
 
 def _is_revised(program: Program, origin: ast.AST) -> bool:
@@ -144,18 +140,15 @@ def _falls_back(handler: ast.ExceptHandler) -> bool:
 
 def _asks(program: Program, test: ast.AST) -> bool:
     """Whether a condition depends on the device, directly or through variables and functions."""
-    seen, waiting = set(), [test]
-    while waiting:
-        if (expression := waiting.pop()) in seen:
-            continue
-        seen.add(expression)
-        for node in ast.walk(expression):
-            if last_name(node) in _QUESTIONS:
-                return True
-            if isinstance(node, ast.Compare) or last_name(node) == "startswith":
-                texts = (str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant))
-                if any(map(_ANSWERS.fullmatch, texts)):
-                    return True
-            waiting += program.assigned(node)
-            waiting += program.nodes(ast.Return, program.definitions.get(last_name(node), []))
-    return False
+
+    def inputs(node: ast.AST) -> list[ast.AST]:
+        return [*ast.iter_child_nodes(node), *program.assigned(node), *program.results(node)]
+
+    return any(map(_is_question, reachable([test], inputs)))
+
+
+def _is_question(node: ast.AST) -> bool:
+    if isinstance(node, ast.Compare) or last_name(node) == "startswith":
+        texts = (str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant))
+        return any(map(_ANSWERS.fullmatch, texts))
+    return last_name(node) in _QUESTIONS

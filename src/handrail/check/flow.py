@@ -3,7 +3,16 @@
 import ast
 from collections.abc import Iterator, Sequence
 
-from handrail.check.program import Function, Program, Variable, bindings, last_name, parameters
+from handrail.check.program import (
+    Function,
+    Program,
+    Variable,
+    arguments,
+    bind,
+    bindings,
+    last_name,
+    parameters,
+)
 
 _CHANGING_METHODS = {
     *("add", "append", "appendleft", "extend", "insert", "put", "setdefault", "update"),
@@ -36,8 +45,7 @@ class RequestFlow:
         yield from bindings(node)
         if isinstance(node, ast.Call):
             if isinstance(node.func, ast.Attribute) and node.func.attr in _CHANGING_METHODS:
-                given = [*node.args, *(keyword.value for keyword in node.keywords)]
-                yield from ((node.func, part) for part in given or [node.func])
+                yield from ((node.func, part) for part in arguments(node) or [node.func])
             elif self._program.dotted(node) == "setattr" and node.args:
                 yield ast.Attribute(node.args[0], "", ast.Store()), node
 
@@ -59,6 +67,5 @@ class RequestFlow:
         if isinstance(node, ast.Call):
             for function in self._program.definitions.get(last_name(node), ()):
                 if isinstance(function, Function):
-                    given = dict(zip((one.arg for one in parameters(function)), node.args, strict=False))
-                    given.update({keyword.arg: keyword.value for keyword in node.keywords if keyword.arg})
+                    given = bind(node, function)
                     self._held |= {(function, name) for name in given if self.carries_request(given[name])}

@@ -2,10 +2,11 @@
 
 import ast
 from collections.abc import Iterator
+from functools import partial
 
 from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
-from handrail.check.program import Program, argument, last_name
+from handrail.check.program import Program, argument, last_name, reachable
 
 _COPIERS = ("dict", "copy", "deepcopy")
 
@@ -17,7 +18,7 @@ def find_old_configs(analysis: CodeAnalysis, call: ast.Call) -> Iterator[Finding
     if not (is_pipeline or last_name(call) == "generate"):
         return
     unpacked = [keyword.value for keyword in call.keywords if keyword.arg is None]
-    if any(_lists_every_option(program, table, set()) for table in unpacked):
+    if any(_lists_every_option(program, one) for one in reachable(unpacked, partial(_made_from, program))):
         may_pass = _settings(program, "num_beams") and _settings(program, "num_return_sequences")
         yield analysis.curable(
             call,
@@ -33,39 +34,33 @@ def find_old_configs(analysis: CodeAnalysis, call: ast.Call) -> Iterator[Finding
             yield analysis.curable(call, Kind.OUTDATED_CALL, Severity.WARNING, problem, "set do_sample=False")
 
 
-def _lists_every_option(program: Program, node: ast.expr, seen: set[ast.expr]) -> bool:
-    """Whether a dictionary is a config's own, or is built from it."""
-    if node in seen:
-        return False
-    seen.add(node)
+def _made_from(program: Program, node: ast.expr) -> list[ast.expr]:
+    """The objects of which this one is a copy, a merger or another name."""
+    match node:
+        case ast.Dict(keys=keys, values=values):
+            return [value for key, value in zip(keys, values, strict=True) if key is None]
+        case ast.BinOp(left=left, op=ast.BitOr(), right=right):
+            return [left, right]
+        case ast.Call(func=ast.Attribute(value=table, attr="copy"), args=[]):
+            return [table]
+        case ast.Call(args=args, keywords=keywords) if last_name(node) in _COPIERS:
+            return [*args, *(keyword.value for keyword in keywords if keyword.arg is None)]
+    return program.assigned(node)
+
+
+def _lists_every_option(program: Program, node: ast.expr) -> bool:
+    """Whether a dictionary is a config's own."""
     match node:
         case (
             ast.Call(func=ast.Attribute(value=config, attr="to_dict"))
             | ast.Call(func=ast.Name(id="vars"), args=[config])
             | ast.Attribute(value=config, attr="__dict__")
         ):
-            return _is_config(program, config, set())
-        case ast.Dict(keys=keys, values=values):
-            parts = [value for key, value in zip(keys, values, strict=True) if key is None]
-        case ast.BinOp(left=left, op=ast.BitOr(), right=right):
-            parts = [left, right]
-        case ast.Call(func=ast.Attribute(value=table, attr="copy"), args=[]):
-            parts = [table]
-        case ast.Call(args=args, keywords=keywords) if last_name(node) in _COPIERS:
-            parts = [*args, *(keyword.value for keyword in keywords if keyword.arg is None)]
-        case _:
-            parts = program.assigned(node)
-    return any(_lists_every_option(program, part, seen) for part in parts)
-
-
-def _is_config(program: Program, node: ast.expr, seen: set[ast.expr]) -> bool:
-    if last_name(node) == "generation_config" or "GenerationConfig" in program.dotted(node).split("."):
-        return True
-    seen.add(node)
-    sources = (
-        node.args if isinstance(node, ast.Call) and last_name(node) in _COPIERS else program.assigned(node)
-    )
-    return any(_is_config(program, source, seen) for source in sources if source not in seen)
+            return any(
+                last_name(one) == "generation_config" or "GenerationConfig" in program.dotted(one).split(".")
+                for one in reachable([config], partial(_made_from, program))
+            )
+    return False
 
 
 def _settings(program: Program, option: str) -> list[ast.expr]:

@@ -8,7 +8,7 @@ from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.packages import distribution_of, is_installed
 from handrail.check.program import Program, last_name
-from handrail.check.sources import Import
+from handrail.check.sources import Import, imported_modules
 
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 
@@ -24,10 +24,7 @@ def find_missing_imports(analysis: CodeAnalysis) -> Iterator[Finding]:
         if isinstance(statement, ast.ImportFrom) and statement.level:
             yield from _check_relative(program, statement, is_sure=not is_conditional)
             continue
-        names = (
-            [statement.module] if isinstance(statement, ast.ImportFrom) else [a.name for a in statement.names]
-        )
-        for module in ((name or "").partition(".")[0] for name in names):
+        for module in (name.partition(".")[0] for name in imported_modules(statement)):
             if _is_provided(analysis, module):
                 continue
             problem = f"'{module}' is not installed, not beside this file and not named in requirements.txt."
@@ -120,14 +117,12 @@ def _needs(analysis: CodeAnalysis) -> Iterator[tuple[ast.AST, str, str]]:
     calls = program.nodes(ast.Call)
     for call in calls:
         name = last_name(call)
-        flags = values.options(call, "load_in_4bit", "load_in_8bit")
-        if name in ("BitsAndBytesConfig", "from_pretrained") and any(
-            v.value for f in flags for v in values.of(f)
-        ):
+        is_quantised = values.turns_on(call, "load_in_4bit", "load_in_8bit")
+        if name in ("BitsAndBytesConfig", "from_pretrained") and is_quantised:
             yield call, "bitsandbytes", "Loading in 4 or 8 bits"
         if name != "from_pretrained":
             continue
-        if any(found.value for option in values.options(call, "device_map") for found in values.of(option)):
+        if values.turns_on(call, "device_map"):
             yield call, "accelerate", "device_map"
         named = " ".join(
             [program.dotted(call), *(text for part in call.args for text, _ in values.texts(part))]

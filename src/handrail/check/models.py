@@ -108,16 +108,10 @@ def _loaded_bytes(analysis: CodeAnalysis, call: ast.Call, size: WeightSize) -> t
     given = values.options(call, "quantization_config")
     configs = [node for node in given if not (isinstance(node, ast.Constant) and node.value is None)]
     makers = [maker for node in configs for maker in (node, *analysis.program.assigned(node))]
-
-    def asks_for(name: str) -> bool:
-        options = (
-            o for one in (call, *makers) if isinstance(one, ast.Call) for o in values.options(one, name)
-        )
-        return any(found.value for option in options for found in values.of(option))
-
-    if asks_for("load_in_8bit"):
+    calls = [one for one in (call, *makers) if isinstance(one, ast.Call)]
+    if any(values.turns_on(one, "load_in_8bit") for one in calls):
         return size.parameters * 1.05, "in 8 bits"
-    if configs or asks_for("load_in_4bit"):
+    if configs or any(values.turns_on(one, "load_in_4bit") for one in calls):
         return size.parameters * 0.6, "in 4 bits"
     options = values.options(call, "dtype", "torch_dtype")
     named = [text.removeprefix("torch.") for option in options for text, _ in values.texts(option)]

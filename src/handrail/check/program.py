@@ -5,7 +5,7 @@ Functions are matched to their callers by name alone, which may take in too much
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,10 +30,44 @@ def argument(call: ast.Call, position: int | None, *keywords: str) -> ast.expr |
     return next((keyword.value for keyword in call.keywords if keyword.arg in keywords), None)
 
 
+def arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
+def receiver_of(call: ast.Call) -> ast.expr | None:
+    """`a.b` for `a.b.c()`."""
+    return call.func.value if isinstance(call.func, ast.Attribute) else None
+
+
+def reachable(starts: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """`starts`, and all that `onward` leads to from them, once each. Depth first, from the last."""
+    seen, waiting = set(), list(starts)
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            waiting += onward(node)
+
+
 def parameters(function: Function) -> list[ast.arg]:
     """Those that take a position, without `self`."""
     found = [*function.args.posonlyargs, *function.args.args]
     return found[1:] if found and found[0].arg in ("self", "cls") else found
+
+
+def defaults(function: Function) -> dict[str, ast.expr]:
+    signature = function.args
+    pairs = [
+        *zip([*signature.posonlyargs, *signature.args][::-1], signature.defaults[::-1], strict=False),
+        *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
+    ]
+    return {parameter.arg: default for parameter, default in pairs if default}
+
+
+def bind(call: ast.Call, function: Function) -> dict[str, ast.expr]:
+    """What the call gives each parameter, by name."""
+    named = {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
+    return named | dict(zip((one.arg for one in parameters(function)), call.args, strict=False))
 
 
 class Program:
@@ -42,6 +76,7 @@ class Program:
         self.parents: dict[ast.AST, ast.AST] = {}
         self.definitions: dict[str, list[Definition]] = defaultdict(list)
         self.assignments: dict[Variable, list[ast.expr]] = defaultdict(list)
+        self._stored: dict[Variable | None, list[ast.expr]] = defaultdict(list)
         self._files: dict[ast.AST, Path] = {}
         self._bodies: dict[ast.AST, list[ast.AST]] = defaultdict(list)  # by function or module
         self._locals: set[Variable] = set()
@@ -64,18 +99,7 @@ class Program:
 
     def reach(self, starts: Iterable[ast.AST]) -> list[ast.AST]:
         """These functions or modules, and every function that they mention, however indirectly."""
-        found: dict[ast.AST, None] = {}
-        waiting = list(starts)
-        while waiting:
-            if (scope := waiting.pop()) in found:
-                continue
-            found[scope] = None
-            if isinstance(scope, ast.ClassDef):  # a library may call any method of a class that it is given
-                waiting += [member for member in scope.body if isinstance(member, Function)]
-            for node in self._bodies[scope]:
-                name = self.dotted(node).rpartition(".")[2] if isinstance(node, ast.Name) else last_name(node)
-                waiting += () if name.startswith("__") else self.definitions.get(name, ())
-        return list(found)
+        return list(reachable(starts, self._mentioned_in))
 
     def ancestors(self, node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
         """Each node around this one, from the inside out, with its child that leads here."""
@@ -115,7 +139,11 @@ class Program:
             node = node.value
         key = (self._files[node], node.id if isinstance(node, ast.Name) else "")
         is_imported = key in self._imported and key not in self._own_imports
-        return is_imported and not isinstance((self.variable(node) or (None,))[0], Function)
+        return is_imported and not self.is_local(node)
+
+    def is_local(self, node: ast.AST) -> bool:
+        scope, _ = self.variable(node) or (None, "")
+        return isinstance(scope, Function)
 
     def variable(self, node: ast.AST) -> Variable | None:
         """What a name, an attribute of `self`, or a name in one of the model's modules or classes means."""
@@ -146,14 +174,29 @@ class Program:
         function, name = self.variable(node) or (None, "")
         if not isinstance(function, Function):
             return []
-        names = [one.arg for one in parameters(function)]
-        if name not in (*names, *(one.arg for one in function.args.kwonlyargs)):
-            return []
-        position = names.index(name) if name in names else None
-        return [(call, value) for call in self.callers(function) if (value := argument(call, position, name))]
+        return [(call, value) for call in self.callers(function) if (value := bind(call, function).get(name))]
+
+    def stored(self, node: ast.AST) -> list[ast.expr]:
+        """All that goes into a variable: by assignment, from a loop, a `with` or a caller, or as an item."""
+        variable = self.variable(node)
+        return [*self._stored[variable], *(value for _, value in self.passed(node))] if variable else []
+
+    def returned(self, functions: Iterable[ast.AST]) -> list[ast.expr]:
+        return [statement.value for statement in self.nodes(ast.Return, functions) if statement.value]
+
+    def results(self, node: ast.AST) -> list[ast.expr]:
+        """What the model's own functions of this name return."""
+        return self.returned(self.definitions.get(last_name(node), ()))
 
     def finding(self, node: ast.AST, kind: Kind, severity: Severity, problem: str, remedy: str) -> Finding:
         return Finding(kind, severity, self._files[node], getattr(node, "lineno", 1), problem, remedy)
+
+    def _mentioned_in(self, scope: ast.AST) -> Iterator[ast.AST]:
+        if isinstance(scope, ast.ClassDef):  # a library may call any method of a class that it is given
+            yield from (member for member in scope.body if isinstance(member, Function))
+        for node in self._bodies[scope]:
+            name = self.dotted(node).rpartition(".")[2] if isinstance(node, ast.Name) else last_name(node)
+            yield from () if name.startswith("__") else self.definitions.get(name, ())
 
     def _index(self, file: Path, tree: ast.Module) -> None:
         waiting: list[tuple[ast.AST, ast.AST, ast.AST]] = [(tree, tree, tree)]
@@ -193,9 +236,14 @@ class Program:
 
     def _index_assignments(self) -> None:
         for node in self._files:
-            for target, value in bindings(node) if isinstance(node, ast.Assign | ast.AnnAssign) else ():
+            for target, value in bindings(node):
                 if variable := self.variable(target):
-                    self.assignments[variable].append(value)
+                    self._stored[variable].append(value)
+                    if isinstance(node, ast.Assign | ast.AnnAssign):
+                        self.assignments[variable].append(value)
+            match node:
+                case ast.Call(func=ast.Attribute(items, "append" | "extend" | "insert"), args=[*_, item]):
+                    self._stored[self.variable(items)].append(item)
 
 
 def bindings(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:

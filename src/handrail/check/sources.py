@@ -34,6 +34,12 @@ class Sources:
         return [file for name in own for root in roots for file in _files_along(root, name)]
 
 
+def imported_modules(statement: Import) -> list[str]:
+    if isinstance(statement, ast.ImportFrom):
+        return [statement.module or ""]
+    return [alias.name for alias in statement.names]
+
+
 def read_sources(entry: Path, roots: Sequence[Path]) -> Sources:
     sources, waiting = Sources(roots), [entry]
     while waiting:

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
-from handrail.check.program import Function, argument, last_name
+from handrail.check.program import Function, argument, arguments, last_name, receiver_of
 
 _TEMPORARY = re.compile(r"(?:^|\s)((?:/tmp|/var/tmp|/dev/shm)/\S+)")
 _SAVING_CALLS = {"save": 0, "savefig": 0, "imwrite": 0, "to_csv": 0, "export": 0, "urlretrieve": 1}
@@ -25,7 +25,7 @@ def find_fixed_paths(analysis: CodeAnalysis) -> Iterator[Finding]:
         if last_name(call) in _HARMLESS_CALLS or _is_reading(analysis, call):
             continue
         # Any library or command may write the file, so one with such a name is enough.
-        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        given = arguments(call)
         given += [item for node in given if isinstance(node, ast.List | ast.Tuple) for item in node.elts]
         for text, found in (pair for node in given for pair in values.texts(node)):
             for path in _TEMPORARY.findall(text):
@@ -49,8 +49,7 @@ def _is_reading(analysis: CodeAnalysis, call: ast.Call) -> bool:
 
 
 def written_path(analysis: CodeAnalysis, call: ast.Call) -> ast.expr | None:
-    name = last_name(call)
-    receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
+    name, receiver = last_name(call), receiver_of(call)
     if name == "open" and not _is_reading(analysis, call):
         return receiver if receiver and len(call.args) < 2 else argument(call, 0, "file")
     if name in ("write_bytes", "write_text"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from handrail.check.machine import Machine
-from handrail.check.program import Function, Program, argument, last_name, parameters
+from handrail.check.program import Function, Program, argument, bind, defaults, last_name, parameters
 
 _SAME_VALUE = ("str", "Path", "device", "abspath", "fspath", "int")
 _MAX_VALUES = 16
@@ -101,6 +101,13 @@ class ValueResolver:
         tables = [keyword.value for keyword in call.keywords if keyword.arg in (None, "model_kwargs")]
         return found + [entry for table in tables for entry in self.entries(table, *names)]
 
+    def option_texts(self, call: ast.Call, *names: str) -> list[tuple[str, KnownValue]]:
+        return [pair for option in self.options(call, *names) for pair in self.texts(option)]
+
+    def turns_on(self, call: ast.Call, *names: str) -> bool:
+        """Whether one of these options is given a value that is true."""
+        return any(found.value for found in self._each(self.options(call, *names)))
+
     def _each(self, nodes: Iterable[ast.AST | None]) -> list[KnownValue]:
         return [value for node in nodes for value in self.of(node)]
 
@@ -130,22 +137,19 @@ class ValueResolver:
             return self.of(argument(call, 0))
         if name == "get":
             return self.of(argument(call, 1))
-        functions = self._program.definitions.get(name, [])
-        return self._each(node.value for node in self._program.nodes(ast.Return, functions))
+        return self._each(self._program.results(call))
 
     def _passed(self, node: ast.AST) -> list[KnownValue]:
         """A parameter holds what its callers pass, or its default where one of them passes nothing."""
         function, name = self._program.variable(node) or (None, "")
         if not isinstance(function, Function):
             return []
-        positional, keywords = parameters(function), function.args.kwonlyargs
-        parameter = next((one for one in (*positional, *keywords) if one.arg == name), None)
+        listed = (*parameters(function), *function.args.kwonlyargs)
+        parameter = next((one for one in listed if one.arg == name), None)
         if parameter is None:
             return []
         if parameter is self._folder_name:
             return [KnownValue(str(self._folder), parameter)]
-        defaults = dict(zip(positional[::-1], function.args.defaults[::-1], strict=False))
-        default = {**defaults, **dict(zip(keywords, function.args.kw_defaults, strict=True))}.get(parameter)
-        position = positional.index(parameter) if parameter in positional else None
-        passed = [argument(call, position, name) or default for call in self._program.callers(function)]
+        default = defaults(function).get(name)
+        passed = [bind(call, function).get(name, default) for call in self._program.callers(function)]
         return self._each(passed or [default])

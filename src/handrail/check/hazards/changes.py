@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from handrail.check.analysis import CodeAnalysis
 from handrail.check.hazards.phases import Phases
 from handrail.check.hazards.sharing import SharingAnalysis
-from handrail.check.program import Function, argument, last_name
+from handrail.check.program import Function, argument, last_name, receiver_of
 
 _ADAPTER_METHODS = re.compile(
     r"(set|load|add|add_weighted|delete|enable|disable|merge|unmerge|set_active)_adapter(s|_layers)?"
@@ -103,7 +103,7 @@ def _by_call(
     analysis: CodeAnalysis, phases: Phases, sharing: SharingAnalysis, call: ast.Call
 ) -> Iterator[StateChange]:
     program, name, callee = analysis.program, last_name(call), call.func
-    receiver = callee.value if isinstance(callee, ast.Attribute) else None
+    receiver = receiver_of(call)
     is_ours = bool(phases.named(callee)) and (receiver is None or _is_own_object(analysis, phases, receiver))
     if _ADAPTER_METHODS.fullmatch(name) and not is_ours:
         yield StateChange(call, receiver or callee, is_adapter_switch=True)

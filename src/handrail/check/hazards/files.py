@@ -8,7 +8,7 @@ from dataclasses import replace
 from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.hazards.phases import Phases
-from handrail.check.program import Function, argument, bindings, last_name
+from handrail.check.program import argument, last_name, receiver_of
 from handrail.check.state import find_fixed_paths, open_modes, written_path
 
 _UNIQUE = re.compile(
@@ -45,7 +45,7 @@ def find_shared_files(analysis: CodeAnalysis, phases: Phases) -> Iterator[Findin
 
 def _changed_paths(analysis: CodeAnalysis, phases: Phases, call: ast.Call) -> list[ast.expr]:
     name, dotted = last_name(call), analysis.program.dotted(call)
-    receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
+    receiver = receiver_of(call)
     if dotted in _DESTINATIONS:
         path = argument(call, _DESTINATIONS[dotted], "dst", "extract_dir", "filename", "out", "output")
     elif name == "extractall":
@@ -88,13 +88,5 @@ def _sources(analysis: CodeAnalysis, phases: Phases, node: ast.AST) -> list[ast.
     """What a local variable is given, or what one of the model's functions returns."""
     program = analysis.program
     if isinstance(node, ast.Call):
-        return [one.value for one in program.nodes(ast.Return, phases.called(node.func)) if one.value]
-    function, _ = variable = program.variable(node) or (None, "")
-    if not isinstance(function, Function):
-        return []
-    pairs = (pair for statement in program.nodes(ast.AST, [function]) for pair in bindings(statement))
-    found = [value for target, value in pairs if program.variable(target) == variable]
-    for call in program.nodes(ast.Call, [function]):
-        if isinstance(call.func, ast.Attribute) and call.func.attr == "append":
-            found += call.args if program.variable(call.func.value) == variable else ()
-    return [*found, *(value for _, value in program.passed(node))]
+        return program.returned(phases.called(node.func))
+    return program.stored(node) if program.is_local(node) else []

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from handrail.check.analysis import CodeAnalysis
 from handrail.check.hazards.phases import Phases
-from handrail.check.program import Function, argument, last_name
+from handrail.check.program import argument, last_name
 
 _GENERATING_TASKS = re.compile(
     r"text(2text)?-generation|conversational|summarization|translation.*|[\w-]+-to-text|any-to-any"
@@ -52,7 +52,6 @@ def _runs_a_model(analysis: CodeAnalysis, phases: Phases, node: ast.AST) -> bool
     if program.is_library(callee) or _NOT_A_MODEL.search(ast.unparse(callee)):
         return False
     if isinstance(callee, ast.Name):
-        scope, _ = program.variable(callee) or (None, "")
-        return not phases.named(callee) and (isinstance(scope, Function) or bool(program.assigned(callee)))
+        return not phases.named(callee) and (program.is_local(callee) or bool(program.assigned(callee)))
     is_held = not isinstance(callee, ast.Attribute) or bool(program.assigned(callee))
     return is_held or (not phases.named(callee) and bool(_RUNNING.match(last_name(callee))))

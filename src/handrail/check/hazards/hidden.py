@@ -7,7 +7,7 @@ from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.hazards.phases import Phases
 from handrail.check.packages import is_installed
-from handrail.check.sources import Import
+from handrail.check.sources import Import, imported_modules
 
 REMEDY = "Write it as plain functions and imports, or serve without --overlap."
 _RUNNING_TEXT = (
@@ -35,10 +35,8 @@ def _cause(analysis: CodeAnalysis, node: ast.AST) -> str | None:
         if name in _RUNNING_TEXT or not modules or any(_is_own(analysis, module) for module in modules):
             return f"What {name}() runs cannot be read"
     elif isinstance(node, Import) and not program.sources.files_of(node, program.file(node)):
-        modules = (
-            [node.module or ""] if isinstance(node, ast.ImportFrom) else [one.name for one in node.names]
-        )
-        if module := next((one for one in modules if _is_own(analysis, one)), None):
+        own = (one for one in imported_modules(node) if _is_own(analysis, one))
+        if module := next(own, None):
             return f"The model's module {module} is found only through a change to sys.path"
     return None
 

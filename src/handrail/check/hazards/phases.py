@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from handrail.check.analysis import CodeAnalysis
 from handrail.check.code import LOADING_HOOKS, has_unseen_base
-from handrail.check.program import Function, last_name
+from handrail.check.program import Function, defaults, last_name
 
 CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _CACHING = ("cache", "cached", "cached_property", "lru_cache", "memoize")
@@ -164,7 +164,7 @@ class Phases:
         ]
 
     def _decorating(self, function: Function) -> list[ast.AST]:
-        early = [*function.decorator_list, *function.args.defaults, *filter(None, function.args.kw_defaults)]
+        early = [*function.decorator_list, *defaults(function).values()]
         return [node for expression in early for node in ast.walk(expression)]
 
 

@@ -5,11 +5,11 @@ one, and so on up to OWN. Order is ignored: a variable has the least distance of
 """
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from handrail.check.analysis import CodeAnalysis
 from handrail.check.hazards.phases import Phases, is_cached
-from handrail.check.program import Function, Variable, bindings, last_name
+from handrail.check.program import Function, Variable, arguments, bindings, defaults, last_name
 
 OWN = 6
 _TAKING = {"get", "getattr", "setdefault", "pop", "popleft", "next", "choice", "min", "max", "__getitem__"}
@@ -33,10 +33,6 @@ def _around(distance: int) -> int:
 
 def _inside(distance: int) -> int:
     return distance if distance == OWN else max(distance - 1, 0)
-
-
-def _given(call: ast.Call) -> list[ast.expr]:
-    return [*call.args, *(keyword.value for keyword in call.keywords)]
 
 
 class SharingAnalysis:
@@ -103,8 +99,7 @@ class SharingAnalysis:
             return found
         program, callee = self._program, call.func
         held = [part for value in program.assigned(callee) for part in ast.walk(value)]
-        scope, _ = program.variable(callee) or (None, "")
-        is_computed = isinstance(scope, Function) or isinstance(callee, ast.Subscript | ast.Call)
+        is_computed = program.is_local(callee) or isinstance(callee, ast.Subscript | ast.Call)
         is_indirect = is_computed or any(map(self._phases.named, held))
         return [one for one in self._phases.escaped if is_indirect and not _is_operator(one)]
 
@@ -159,20 +154,18 @@ class SharingAnalysis:
 
     def _seed(self, function: Function) -> None:
         """Mark what it has that is shared whoever calls it: `self`, defaults and its class's attributes."""
-        owner, arguments = self._program.parents[function], function.args
-        positional = [*arguments.posonlyargs, *arguments.args]
+        owner, signature = self._program.parents[function], function.args
+        positional = [*signature.posonlyargs, *signature.args]
         is_wrapper = isinstance(owner, Function) and self._wraps_a_method(owner)
         is_bound = owner in self._lasting and self._is_method(function) and function.name != "__init__"
         for first in positional[:1]:
             if is_bound or is_wrapper or (first.arg == "self" and not isinstance(owner, ast.ClassDef)):
                 self._lower((function, first.arg), 0)
-        if is_wrapper and arguments.vararg and not positional:
-            self._lower((function, arguments.vararg.arg), 1)
-        defaults = zip(positional[::-1], arguments.defaults[::-1], strict=False)
-        keyword_defaults = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
-        for parameter, default in (*defaults, *keyword_defaults):
-            if default and not self.is_immutable(default) and not isinstance(default, ast.Tuple):
-                self._lower((function, parameter.arg), 0)
+        if is_wrapper and signature.vararg and not positional:
+            self._lower((function, signature.vararg.arg), 1)
+        for name, default in defaults(function).items():
+            if not self.is_immutable(default) and not isinstance(default, ast.Tuple):
+                self._lower((function, name), 0)
         members = owner.body if isinstance(owner, ast.ClassDef) and owner not in self._lasting else ()
         for target, value in (pair for member in members for pair in bindings(member)):
             if not self.is_immutable(value) and last_name(value).lower() != "field":
@@ -213,43 +206,38 @@ class SharingAnalysis:
 
     def _pass_arguments(self, call: ast.Call) -> None:
         for function in self.callees(call):
-            for name, distance in self._bound(call, function):
-                self._lower((function, name), distance)
+            self._bind(call, function)
         # partial(f, x), Thread(target=f, args=(x,)) and map(f, xs)
-        handed = [
-            one for node in _given(call) for one in self._phases.named(node) if isinstance(one, Function)
-        ]
-        others = [node for node in _given(call) if not self._phases.named(node)]
-        for function in handed:
-            items = [
-                item for node in others for item in (node.elts if isinstance(node, ast.Tuple) else [node])
-            ]
-            for name, distance in self._bound(ast.Call(call.func, items, call.keywords), function):
-                self._lower((function, name), distance)
+        others = [node for node in arguments(call) if not self._phases.named(node)]
+        items = [item for node in others for item in (node.elts if isinstance(node, ast.Tuple) else [node])]
+        for handed in (one for node in arguments(call) for one in self._phases.named(node)):
+            if isinstance(handed, Function):
+                self._bind(ast.Call(call.func, items, call.keywords), handed)
         if isinstance(call.func, ast.Attribute) and call.args:
             if call.func.attr in _ADDING:
                 self._store(call.func.value, _around(self.distance(call.args[-1])))
             elif call.func.attr in ("update", "extend"):
                 self._store(call.func.value, max(self.distance(call.args[0]), 1))
 
-    def _bound(self, call: ast.Call, function: Function) -> Iterator[tuple[str, int]]:
+    def _bind(self, call: ast.Call, function: Function) -> None:
         names = [one.arg for one in (*function.args.posonlyargs, *function.args.args)]
         names = names[1:] if self._is_method(function) else names
         known = {*names, *(one.arg for one in function.args.kwonlyargs)}
         for position, node in enumerate(call.args):
             takers = names[position:] if isinstance(node, ast.Starred) else names[position : position + 1]
-            yield from ((name, self.distance(node)) for name in takers)
+            for name in takers:
+                self._lower((function, name), self.distance(node))
             if function.args.vararg and not takers:
-                yield function.args.vararg.arg, _around(self.distance(node))
+                self._lower((function, function.args.vararg.arg), _around(self.distance(node)))
         for keyword in call.keywords:
             if keyword.arg in known:
-                yield keyword.arg, self.distance(keyword.value)
+                self._lower((function, keyword.arg), self.distance(keyword.value))
             elif keyword.arg is None:
                 for name in known:
                     entries = self._analysis.values.entries(keyword.value, name)
-                    yield name, self._least(entries)
+                    self._lower((function, name), self._least(entries))
             elif function.args.kwarg:
-                yield function.args.kwarg.arg, _around(self.distance(keyword.value))
+                self._lower((function, function.args.kwarg.arg), _around(self.distance(keyword.value)))
 
     def _store(self, target: ast.expr, distance: int) -> None:
         if isinstance(target, ast.Subscript):

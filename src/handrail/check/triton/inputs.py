@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from handrail.check.analysis import CodeAnalysis
-from handrail.check.program import Function, Program, argument, last_name, parameters
+from handrail.check.program import Function, Program, argument, bind, last_name
 from handrail.check.triton.outputs import STRING, named_type
 from handrail.check.triton.tensors import TensorUse
 from handrail.core.signature import ANY_SIZE
@@ -105,9 +105,9 @@ def _onward(program: Program, use: TensorUse, node: ast.AST, dims: Dims) -> Iter
             yield parent, dims
         case ast.Call(args=given) if node in given:
             for callee in program.definitions.get(last_name(parent), ()):
-                taking = parameters(callee)[given.index(node) :][:1] if isinstance(callee, Function) else []
+                bound = bind(parent, callee) if isinstance(callee, Function) else {}
                 reads = program.nodes(ast.Name, [callee])
-                yield from ((read, dims) for one in taking for read in reads if read.id == one.arg)
+                yield from ((read, dims) for read in reads if bound.get(read.id) is node)
 
 
 def _reads(program: Program, target: ast.expr) -> list[ast.Name]:

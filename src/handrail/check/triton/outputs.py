@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from handrail.check.analysis import CodeAnalysis
-from handrail.check.program import Program, argument, last_name
+from handrail.check.program import Program, argument, last_name, reachable
 from handrail.check.triton.tensors import TensorUse
 from handrail.core.signature import ANY_SIZE
 from handrail.triton.config_draft import InferredTensor
@@ -29,11 +29,7 @@ def infer_output(analysis: CodeAnalysis, name: str, uses: Sequence[TensorUse]) -
     program = analysis.program
     types, shapes = [], []
     for use in uses:
-        steps = [
-            step
-            for step in _history(program, use, argument(use.calls[0], 1), set())
-            if isinstance(step, ast.Call)
-        ]
+        steps = [step for step in _history(program, use) if isinstance(step, ast.Call)]
         types += [found for step in steps if (found := named_type(program, step) or _literal_type(step))][:1]
         shapes += [shape for step in steps if (shape := _shape(step, is_text=STRING in types))][:1]
     is_type_known = len(set(types)) == 1
@@ -57,27 +53,22 @@ def named_type(program: Program, call: ast.Call) -> str | None:
     return None
 
 
-def _history(
-    program: Program, use: TensorUse, node: ast.expr | None, seen: set[ast.AST]
-) -> Iterator[ast.expr]:
+def _history(program: Program, use: TensorUse) -> Iterator[ast.expr]:
     """The expressions that the array has been, the latest first."""
-    if node is None or node in seen:
-        return
-    seen.add(node)
-    yield node
-    earlier: list[ast.expr | None] = [*program.assigned(node)[::-1]]
-    callers = program.passed(node)
-    earlier += [value for call, value in callers if call in use.calls] or [value for _, value in callers]
-    if isinstance(node, ast.Call):
-        earlier += [
-            one.value for one in program.nodes(ast.Return, program.definitions.get(last_name(node), ()))
-        ]
-        if isinstance(node.func, ast.Attribute) and node.func.attr in _KEEPING:
-            earlier.append(node.func.value)
-        elif last_name(node) in ("to_dlpack", "ascontiguousarray"):
-            earlier.append(argument(node, 0))
-    for one in earlier:
-        yield from _history(program, use, one, seen)
+
+    def earlier(node: ast.expr) -> list[ast.expr]:
+        callers = program.passed(node)
+        found = program.assigned(node)[::-1]
+        found += [value for call, value in callers if call in use.calls] or [value for _, value in callers]
+        if isinstance(node, ast.Call):
+            found += program.results(node)
+            if isinstance(node.func, ast.Attribute) and node.func.attr in _KEEPING:
+                found.append(node.func.value)
+            elif last_name(node) in ("to_dlpack", "ascontiguousarray"):
+                found += node.args[:1]
+        return found[::-1]
+
+    return reachable(use.calls[0].args[1:2], earlier)
 
 
 def _literal_type(call: ast.Call) -> str | None:

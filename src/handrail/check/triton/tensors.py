@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from handrail.check.analysis import CodeAnalysis
-from handrail.check.program import Program, argument, bindings, last_name
+from handrail.check.program import Program, argument, last_name, reachable
 from handrail.check.triton.api import api_calls
 
 
@@ -68,27 +68,9 @@ def _looped_over(program: Program, name: ast.expr) -> Iterator[ast.expr]:
 
 def _feeding(program: Program, starts: Iterable[ast.AST], ends: set[ast.Call]) -> set[ast.AST]:
     """Every node whose value may end up in one of `starts`, without looking inside the `ends`."""
-    found: set[ast.AST] = set()
-    waiting = list(starts)
-    while waiting:
-        if (node := waiting.pop()) in found:
-            continue
-        found.add(node)
-        if node in ends:
-            continue
-        waiting += ast.iter_child_nodes(node)
-        waiting += [value for _, value in program.passed(node)]
-        if isinstance(node, ast.Call):
-            waiting += program.nodes(ast.Return, program.definitions.get(last_name(node), ()))
-        elif last_name(node) != "self" and (variable := program.variable(node)):
-            for other in program.nodes(ast.AST, [program.scope(node)]):
-                waiting += [
-                    value for target, value in bindings(other) if program.variable(target) == variable
-                ]
-                if isinstance(other, ast.Call) and last_name(other) in ("append", "extend", "insert"):
-                    waiting += (
-                        other.args
-                        if program.variable(getattr(other.func, "value", other)) == variable
-                        else ()
-                    )
-    return found
+
+    def inputs(node: ast.AST) -> list[ast.AST]:
+        results = program.results(node) if isinstance(node, ast.Call) else []
+        return [] if node in ends else [*ast.iter_child_nodes(node), *program.stored(node), *results]
+
+    return set(reachable(starts, inputs))
