@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from handrail.check.code import ModelCode, Rule, check_code
+from handrail.check.analysis import ModelCode
+from handrail.check.code import Rule, check_code
 from handrail.check.findings import Finding, Kind, Severity
 from handrail.check.machine import Conditions
 from handrail.check.overlap import calls_generate, overlap_hazards, runs_sequences

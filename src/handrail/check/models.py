@@ -49,7 +49,7 @@ def find_model_faults(analysis: CodeAnalysis) -> Iterator[Finding]:
             if not local and source not in told:
                 told.add(source)
                 yield _hub_id(analysis, source, found)
-            measured = (is_own and analysis.hub_id) or str(local or source)
+            measured = (is_own and analysis.code.hub_id) or str(local or source)
             if loads_weights(program.dotted(call)) and (size := measure_once(measured)):
                 yield from _too_large(
                     analysis, call, "The model in this folder" if is_own else f"'{source}'", size
@@ -67,7 +67,7 @@ def _sources(analysis: CodeAnalysis, call: ast.Call) -> list[tuple[str, KnownVal
 def _misplaced(analysis: CodeAnalysis, source: str, found: KnownValue) -> Finding | None:
     if source == "/repository" or source.startswith("/repository/"):
         problem = f"'{source}' is where Inference Endpoints keeps the model, and does not exist here."
-    elif source and find_path(str(analysis.folder / source)):
+    elif source and find_path(str(analysis.code.folder / source)):
         problem = f"'{source}' is looked for in the server's working directory, not in the model's folder."
     else:
         return None

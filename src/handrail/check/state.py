@@ -29,7 +29,7 @@ def find_fixed_paths(analysis: CodeAnalysis) -> Iterator[Finding]:
         given += [item for node in given if isinstance(node, ast.List | ast.Tuple) for item in node.elts]
         for text, found in (pair for node in given for pair in values.texts(node)):
             for path in _TEMPORARY.findall(text):
-                if PurePosixPath(path).suffix and not path.startswith(f"{analysis.folder}/"):
+                if PurePosixPath(path).suffix and not path.startswith(f"{analysis.code.folder}/"):
                     places.setdefault(path, found.origin)
     for path, origin in places.items():
         problem = f"Every request uses the file '{path}', so two at once could swap their users' data."

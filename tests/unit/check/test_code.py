@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from handrail.check.code import ModelCode, check_code
+from handrail.check.analysis import ModelCode
+from handrail.check.code import check_code
 from handrail.check.findings import Kind, Severity
 from handrail.check.machine import Conditions, Machine
 from tests.support.marks import assert_as_marked

@@ -5,9 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from handrail.check.analysis import CodeAnalysis
-from handrail.check.hazards.phases import Phases
-from handrail.check.hazards.sharing import SharingAnalysis
+from handrail.check.hazards.analysis import HazardAnalysis
 from handrail.check.program import Function, argument, last_name, receiver_of
 
 _ADAPTER_METHODS = re.compile(
@@ -54,57 +52,49 @@ class StateChange:
     is_adapter_switch: bool = False
 
 
-def find_changes(
-    analysis: CodeAnalysis, phases: Phases, sharing: SharingAnalysis, nodes: Iterable[ast.AST]
-) -> Iterator[StateChange]:
+def find_changes(analysis: HazardAnalysis, nodes: Iterable[ast.AST]) -> Iterator[StateChange]:
     for node in nodes:
         if isinstance(node, ast.Call):
-            yield from _by_call(analysis, phases, sharing, node)
-        elif isinstance(node, ast.Attribute) and is_kept_method(analysis, phases, node):
-            yield from [StateChange(node, node.value)] if sharing.is_shared(node.value) else ()
-        elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and _is_written(
-            analysis, sharing, node
-        ):
+            yield from _by_call(analysis, node)
+        elif isinstance(node, ast.Attribute) and is_kept_method(analysis, node):
+            yield from [StateChange(node, node.value)] if analysis.sharing.is_shared(node.value) else ()
+        elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and _is_written(analysis, node):
             yield StateChange(node, node)
 
 
-def is_kept_method(analysis: CodeAnalysis, phases: Phases, node: ast.Attribute) -> bool:
+def is_kept_method(analysis: HazardAnalysis, node: ast.Attribute) -> bool:
     """`seen.append`, not called here but handed on to be called from anywhere."""
     is_called = getattr(analysis.program.parents[node], "func", None) is node
     is_changing = node.attr in _FILLING or bool(_ADAPTER_METHODS.fullmatch(node.attr))
     is_foreign = not (
-        phases.named(node) or analysis.program.is_library(node) or analysis.program.assigned(node)
+        analysis.phases.named(node) or analysis.program.is_library(node) or analysis.program.assigned(node)
     )
     return is_changing and is_foreign and not is_called
 
 
-def _is_written(
-    analysis: CodeAnalysis, sharing: SharingAnalysis, target: ast.Name | ast.Attribute | ast.Subscript
-) -> bool:
+def _is_written(analysis: HazardAnalysis, target: ast.Name | ast.Attribute | ast.Subscript) -> bool:
     if isinstance(target.ctx, ast.Load):
         return False
     program, statement = analysis.program, analysis.program.parents[target]
     if isinstance(statement, ast.AnnAssign) and not statement.value:
         return False
-    if isinstance(statement, ast.AugAssign) and sharing.is_shared(target):
+    if isinstance(statement, ast.AugAssign) and analysis.sharing.is_shared(target):
         # Adding a number or a string makes a new object, except to an array.
         origins = (origin for value in program.assigned(target) for origin in program.assigned(value))
         is_array = any(program.dotted(origin).startswith(("torch.", "numpy.")) for origin in origins)
-        if is_array or not sharing.is_immutable(statement.value):
+        if is_array or not analysis.sharing.is_immutable(statement.value):
             return True
     if not isinstance(target, ast.Name):
-        return sharing.is_shared(target.value)
+        return analysis.sharing.is_shared(target.value)
     owner, _ = program.variable(target) or (None, "")
     is_local = owner in (None, program.scope(target))
-    return not is_local and (not isinstance(owner, Function) or sharing.is_shared(target))
+    return not is_local and (not isinstance(owner, Function) or analysis.sharing.is_shared(target))
 
 
-def _by_call(
-    analysis: CodeAnalysis, phases: Phases, sharing: SharingAnalysis, call: ast.Call
-) -> Iterator[StateChange]:
-    program, name, callee = analysis.program, last_name(call), call.func
-    receiver = receiver_of(call)
-    is_ours = bool(phases.named(callee)) and (receiver is None or _is_own_object(analysis, phases, receiver))
+def _by_call(analysis: HazardAnalysis, call: ast.Call) -> Iterator[StateChange]:
+    program, sharing = analysis.program, analysis.sharing
+    name, callee, receiver = last_name(call), call.func, receiver_of(call)
+    is_ours = bool(analysis.phases.named(callee)) and (receiver is None or _is_own_object(analysis, receiver))
     if _ADAPTER_METHODS.fullmatch(name) and not is_ours:
         yield StateChange(call, receiver or callee, is_adapter_switch=True)
     elif _PROCESS_WIDE.fullmatch(dotted := program.dotted(call)):
@@ -129,11 +119,11 @@ def _changes_first(dotted: str) -> bool:
     return dotted in _CHANGING_FIRST or (dotted.startswith("torch.") and dotted.endswith("_"))
 
 
-def _is_own_object(analysis: CodeAnalysis, phases: Phases, node: ast.expr) -> bool:
+def _is_own_object(analysis: HazardAnalysis, node: ast.expr) -> bool:
     """Whether its methods are the model's own code, which is read in its turn."""
-    if last_name(node) in ("self", "cls", "super") or phases.named(node):
+    if last_name(node) in ("self", "cls", "super") or analysis.phases.named(node):
         return True
     values = [one for one in analysis.program.assigned(node) if not isinstance(one, ast.Constant)]
     is_module = isinstance(node, ast.Name) and not values and not analysis.program.is_library(node)
-    made = (isinstance(one, ast.Call) and phases.named(one.func) for one in values)
+    made = (isinstance(one, ast.Call) and analysis.phases.named(one.func) for one in values)
     return is_module or (bool(values) and all(made))

@@ -3,9 +3,8 @@
 import ast
 from collections.abc import Iterator
 
-from handrail.check.analysis import CodeAnalysis
 from handrail.check.findings import Finding, Kind, Severity
-from handrail.check.hazards.phases import Phases
+from handrail.check.hazards.analysis import HazardAnalysis
 from handrail.check.packages import is_installed
 from handrail.check.sources import Import, imported_modules
 
@@ -20,15 +19,15 @@ _RUNNING_TEXT = (
 _IMPORTING = ("__import__", "importlib.import_module")
 
 
-def find_hidden_code(analysis: CodeAnalysis, phases: Phases) -> Iterator[Finding]:
+def find_hidden_code(analysis: HazardAnalysis) -> Iterator[Finding]:
     program = analysis.program
-    for node in {**phases.loading, **phases.answering}:
+    for node in {**analysis.phases.loading, **analysis.phases.answering}:
         if cause := _cause(analysis, node):
             problem = f"{cause}, so nothing shows that requests stay apart."
             yield program.finding(node, Kind.HIDDEN_CODE, Severity.ERROR, problem, REMEDY)
 
 
-def _cause(analysis: CodeAnalysis, node: ast.AST) -> str | None:
+def _cause(analysis: HazardAnalysis, node: ast.AST) -> str | None:
     program = analysis.program
     if isinstance(node, ast.Call) and (name := program.dotted(node)) in (*_RUNNING_TEXT, *_IMPORTING):
         modules = [text for text, _ in analysis.values.texts(node.args[0] if node.args else None)]
@@ -41,9 +40,9 @@ def _cause(analysis: CodeAnalysis, node: ast.AST) -> str | None:
     return None
 
 
-def _is_own(analysis: CodeAnalysis, module: str) -> bool:
+def _is_own(analysis: HazardAnalysis, module: str) -> bool:
     top = module.partition(".")[0]
     if not top.isidentifier() or is_installed(top):
         return False
-    files = (file for pattern in (f"{top}.py", f"{top}/*.py") for file in analysis.folder.rglob(pattern))
-    return any("site-packages" not in file.relative_to(analysis.folder).parts for file in files)
+    files = (file for pattern in (f"{top}.py", f"{top}/*.py") for file in analysis.code.folder.rglob(pattern))
+    return any("site-packages" not in file.relative_to(analysis.code.folder).parts for file in files)

@@ -7,31 +7,29 @@ takes nothing from the request and touches only what was empty, it runs once, an
 import ast
 from collections.abc import Iterator
 
-from handrail.check.analysis import CodeAnalysis
+from handrail.check.hazards.analysis import HazardAnalysis
 from handrail.check.hazards.changes import StateChange, find_changes
 from handrail.check.hazards.generating import may_generate
-from handrail.check.hazards.phases import Phases
-from handrail.check.hazards.sharing import SharingAnalysis
 from handrail.check.program import Function, last_name
 
 
-def find_first_uses(analysis: CodeAnalysis, phases: Phases, sharing: SharingAnalysis) -> dict[ast.AST, None]:
+def find_first_uses(analysis: HazardAnalysis) -> dict[ast.AST, None]:
     """The nodes of every such block."""
     found: dict[ast.AST, None] = {}
-    for node in phases.answering:
+    for node in analysis.phases.answering:
         for guard, block in _guarded_blocks(analysis, node):
             nodes = [part for statement in block for part in ast.walk(statement)]
-            if any(map(analysis.flow.carries_request, block)) or may_generate(analysis, phases, nodes):
+            if any(map(analysis.flow.carries_request, block)) or may_generate(analysis, nodes):
                 continue
-            reached = phases.follow(nodes)
-            changes = list(find_changes(analysis, phases, sharing, reached))
+            reached = analysis.phases.follow(nodes)
+            changes = list(find_changes(analysis, reached))
             is_shut = any(_shuts(analysis, change, guard) for change in changes)
             if is_shut and all(_was_empty(analysis, change, guard, reached) for change in changes):
                 found |= dict.fromkeys(nodes)
     return found
 
 
-def _guarded_blocks(analysis: CodeAnalysis, node: ast.AST) -> Iterator[tuple[str, list[ast.stmt]]]:
+def _guarded_blocks(analysis: HazardAnalysis, node: ast.AST) -> Iterator[tuple[str, list[ast.stmt]]]:
     """The statements that run only while something is empty, with the source of that something."""
     if not isinstance(node, ast.If):
         return
@@ -62,13 +60,15 @@ def _asks_if_empty(test: ast.expr) -> tuple[str, bool] | None:
     return None
 
 
-def _shuts(analysis: CodeAnalysis, change: StateChange, guard: str) -> bool:
+def _shuts(analysis: HazardAnalysis, change: StateChange, guard: str) -> bool:
     statement = analysis.program.parents[change.node]
     is_emptied = isinstance(statement, ast.Assign) and _is_empty(statement.value)
     return change.node is change.changed and ast.unparse(change.node) == guard and not is_emptied
 
 
-def _was_empty(analysis: CodeAnalysis, change: StateChange, guard: str, reached: dict[ast.AST, None]) -> bool:
+def _was_empty(
+    analysis: HazardAnalysis, change: StateChange, guard: str, reached: dict[ast.AST, None]
+) -> bool:
     if change.node is change.changed and ast.unparse(change.node) == guard:
         return True
     holder = analysis.flow.holder(change.changed)

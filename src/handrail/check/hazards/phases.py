@@ -7,8 +7,7 @@ an entry in a table, a wrapper or a thread.
 import ast
 from collections.abc import Collection, Iterable, Iterator
 
-from handrail.check.analysis import CodeAnalysis
-from handrail.check.code import LOADING_HOOKS, has_unseen_base
+from handrail.check.analysis import LOADING_HOOKS, CodeAnalysis, has_unseen_base, methods_of
 from handrail.check.program import Function, defaults, last_name
 
 CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
@@ -17,11 +16,6 @@ _CACHING = ("cache", "cached", "cached_property", "lru_cache", "memoize")
 
 def is_cached(function: Function) -> bool:
     return any(last_name(decorator) in _CACHING for decorator in function.decorator_list)
-
-
-def methods_of(classes: Iterable[ast.AST]) -> list[Function]:
-    bodies = (cls.body for cls in classes if isinstance(cls, ast.ClassDef))
-    return [member for body in bodies for member in body if isinstance(member, Function)]
 
 
 class Phases:

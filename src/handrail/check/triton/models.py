@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from handrail.check.acceleration import check_served_code
-from handrail.check.code import ModelCode, Rule, analyse
+from handrail.check.analysis import CodeAnalysis, ModelCode
+from handrail.check.code import Rule
 from handrail.check.findings import CheckReport, ConfigDraft, Finding, Kind, Severity
 from handrail.check.machine import Conditions
-from handrail.check.packages import Packages
 from handrail.check.triton import api, configs, rules
 from handrail.check.triton.config_inference import infer_config
 from handrail.core.errors import HandrailError
@@ -114,14 +114,10 @@ def _rules(config: Config | None, models: Collection[str]) -> list[Rule]:
 
 
 def _has_hook(code: ModelCode) -> bool:
-    return any(b"def auto_complete_config" in file.read_bytes() for file in code.read().trees)
+    return any(b"def auto_complete_config" in file.read_bytes() for file in code.sources.trees)
 
 
 def _draft(code: ModelCode, conditions: Conditions) -> Iterator[ConfigDraft]:
-    sources = code.read()
     with suppress(RecursionError):  # the check of the code has reported it
-        if (
-            code.file in sources.trees
-            and (analysis := analyse(code, sources, conditions, Packages({}))).entry
-        ):
+        if code.file in code.sources.trees and (analysis := CodeAnalysis(code, conditions)).entry:
             yield ConfigDraft(code.folder / CONFIG_FILE, draft_config(infer_config(analysis)))
