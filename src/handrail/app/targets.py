@@ -80,7 +80,7 @@ def resolve_targets(settings: Settings) -> list[ResolvedTarget]:
             _vet_for_base_install(target)
     resolved = []
     for target in targets:
-        resolved.append(identify(target))
+        resolved.append(_identify(target))
         refuse_own_unused(resolved[-1])  # before the next download
     resolved += [
         ResolvedTarget(_with_folders(TargetSettings(str(one.path), shared)), one) for one in repositories
@@ -90,7 +90,7 @@ def resolve_targets(settings: Settings) -> list[ResolvedTarget]:
     return [_with_python(one, find_each_once) for one in resolved]
 
 
-def identify(target: TargetSettings) -> ResolvedTarget:
+def _identify(target: TargetSettings) -> ResolvedTarget:
     with naming_origin(target.origin):
         target = _with_folders(target)
         own = target.settings

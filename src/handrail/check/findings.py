@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
+from handrail.targets.plan import ModelPlan
+from handrail.targets.triton_models import Location
+
 
 class Severity(Enum):
     ERROR = "error"  # it will fail on this machine, with these flags
@@ -61,6 +64,7 @@ class CheckReport:
     facts: tuple[str, ...]  # how each model will be served
     findings: tuple[Finding, ...]
     drafts: tuple[ConfigDraft, ...] = ()
+    found: ModelPlan | Location | None = None  # what one TARGET holds, if that could be told
 
     @classmethod
     def joined(cls, reports: Sequence["CheckReport"]) -> "CheckReport":

@@ -14,7 +14,6 @@ from handrail.core.specs import EngineOptions, EngineSpec, PipelineSpec
 from handrail.schemas.model_config import MODEL_FILE
 from handrail.targets.hub.cache import find_snapshot
 from handrail.targets.hub.download import look_up
-from handrail.targets.plan import ModelPlan
 from handrail.targets.resolve import (
     base_of,
     base_revision,
@@ -23,7 +22,7 @@ from handrail.targets.resolve import (
     needs_base,
     split_name,
 )
-from handrail.targets.triton_models import Location, ModelSource
+from handrail.targets.triton_models import Location
 
 _SMALL_FILES = (
     *("*.py", "*.pbtxt", "*requirements*.txt", "*constraints*.txt", "README.md"),
@@ -32,55 +31,41 @@ _SMALL_FILES = (
 
 
 def check_target(target: str, conditions: Conditions) -> CheckReport:
-    """Raises only if the target cannot be found, or if a flag does not apply to it."""
+    """Raises only if the target cannot be found."""
     name, location = split_name(target)
     with tempfile.TemporaryDirectory() as scratch:
         copies = _RepositoryCopies(Path(scratch), conditions)
         path = copies.locate(location)
         if path in copies.hub_ids:  # a cached copy's folder is named after its commit
             name = name or Path(location).name
-        try:
-            found = _identify(name, path, copies.locate_base(path), conditions)
-        except HandrailError as error:
-            report = CheckReport((), (Finding(Kind.TARGET, Severity.ERROR, path, None, error.message, ""),))
-        else:
-            if isinstance(found, ModelPlan):
-                report = _check_plan(found, copies.hub_ids, conditions)
-            else:
-                report = check_models(found, conditions, copies.hub_ids.get(path))
+        report = _check_path(name, path, copies, conditions)
         findings = tuple(map(copies.rename, report.findings))
-        return CheckReport(
-            report.facts, findings, tuple(replace(one, file=copies.shown(one.file)) for one in report.drafts)
-        )
+        drafts = tuple(replace(one, file=copies.shown(one.file)) for one in report.drafts)
+        return replace(report, findings=findings, drafts=drafts)
 
 
-def _identify(
-    name: str | None, path: Path, aliases: dict[str, str], conditions: Conditions
-) -> ModelPlan | list[ModelSource]:
-    target = f"{name}={path}" if name else str(path)
+def _check_path(
+    name: str | None, path: Path, copies: "_RepositoryCopies", conditions: Conditions
+) -> CheckReport:
+    target, options = f"{name}={path}" if name else str(path), EngineOptions(conditions.weights)
     try:
-        found = identify_target(
-            target, EngineOptions(conditions.weights), aliases, conditions.machine.variables
-        )
-    except HandrailError:
+        found = identify_target(target, options, copies.locate_base(path), conditions.machine.variables)
+    except HandrailError as error:
+        refusal = Finding(Kind.TARGET, Severity.ERROR, path, None, error.message, "")
         # A folder with only a model.py lacks just the config, which can be drafted.
-        if (path / MODEL_FILE).is_file() and (
-            sources := Location(path / MODEL_FILE, name or path.name).scan()
-        ):
-            return sources
-        raise
-    return found.scan() if isinstance(found, Location) else found
-
-
-def _check_plan(plan: ModelPlan, hub_ids: dict[Path, str], conditions: Conditions) -> CheckReport:
-    spec = plan.spec
-    if isinstance(spec, EngineSpec | PipelineSpec):
-        for flag, is_given in (("--compat", conditions.compat), ("--accelerate", conditions.accelerate)):
-            if is_given:
-                raise HandrailError(f"{flag} applies to handlers and Triton models, and there is none here.")
-        return check_checkpoint(plan.info.name, spec, hub_ids.get(Path(spec.folder)), conditions.machine)
-    findings = check_served_code(spec, hub_ids.get(Path(spec.model_folder)), conditions)
-    return CheckReport((f"{plan.info.name} will be served as a handler.",), tuple(findings))
+        file = path / MODEL_FILE
+        sources = Location(file, name or path.name).scan() if file.is_file() else []
+        report = check_models(sources, conditions, copies.hub_ids.get(path))
+        return CheckReport((), (refusal, *report.findings), report.drafts)
+    if isinstance(found, Location):
+        report = check_models(found.scan(), conditions, copies.hub_ids.get(path))
+    elif isinstance(spec := found.spec, EngineSpec | PipelineSpec):
+        hub_id = copies.hub_ids.get(Path(spec.folder))
+        report = check_checkpoint(found.info.name, spec, hub_id, conditions.machine)
+    else:
+        findings = check_served_code(spec, copies.hub_ids.get(Path(spec.model_folder)), conditions)
+        report = CheckReport((f"{found.info.name} will be served as a handler.",), tuple(findings))
+    return replace(report, found=found)
 
 
 class _RepositoryCopies:

@@ -139,7 +139,9 @@ def test_a_hub_repository_is_checked_without_its_weights_and_leaves_no_cache(tmp
         variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "127.0.0.1"}
         variables |= {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0", "CUDA_VISIBLE_DEVICES": ""}
         result = run_handrail("check", "org/big", env=variables)
+        misfit = run_handrail("check", "org/big", "--weights", "int4", env=variables)
         hub.shutdown()
+    assert "--weights applies to checkpoints" in misfit.stderr
     assert "org/big/handler.py:3: error: The model in this folder needs" in result.stdout, result.stderr
     assert "going by the Hub's metadata" in result.stdout
     assert not any(path.endswith(".safetensors") for path in hub.paths)

@@ -184,7 +184,9 @@ def test_overlap_leaves_alone_a_model_that_does_not_generate(tmp_path):
 @pytest.fixture
 def draft(tmp_path):
     def draft(body):
-        (draft,) = check_target(str(write_files(tmp_path, {"model.py": model(body)})), HERE).drafts
+        report = check_target(str(write_files(tmp_path, {"model.py": model(body)})), HERE)
+        assert report.will_fail  # `serve` takes no such folder
+        (draft,) = report.drafts
         draft.file.write_text(draft.text)
         return read_config(draft.file, "m"), draft.text
 
