@@ -16,6 +16,7 @@ from handrail.core.upstream import Usage
 from handrail.wire import codec
 from handrail.wire.frames import Batch, BatchTaken, Cancel, Stop
 from tests.support.mutations import changed_bytes, in_pieces
+from tests.support.packets import split
 
 texts, numbers = st.text(st.characters(), max_size=3), st.integers(0, 2**64)
 parameters = st.dictionaries(texts, texts | numbers | st.booleans() | st.floats(allow_nan=False), max_size=2)
@@ -39,11 +40,6 @@ frames = st.one_of(
     st.builds(Cancel, numbers) | st.sampled_from([Stop(), BatchTaken(), Usage({"a": 1.5})]),
 )
 conversations = st.lists(frames, min_size=1, max_size=3)
-
-
-def split(pieces):
-    splitter = codec.PacketSplitter()
-    return [frame for piece in pieces for frame in splitter.feed(piece)]
 
 
 @given(conversations, st.data())

@@ -107,7 +107,7 @@ class _FrameWriter(asyncio.Protocol):
         self.has_room.set()
 
 
-class _FrameReader(asyncio.Protocol):
+class _FrameReader(asyncio.BufferedProtocol):
     _transport: asyncio.Transport
 
     def __init__(self) -> None:
@@ -135,9 +135,12 @@ class _FrameReader(asyncio.Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, size_hint: int) -> memoryview:
+        return self._splitter.room()
+
+    def buffer_updated(self, count: int) -> None:
         try:
-            for frame in self._splitter.feed(data):
+            for frame in self._splitter.split(count):
                 self._handle(frame)
         except Exception:
             logger.exception("A worker sent what cannot be read, and is given up.")

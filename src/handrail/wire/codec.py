@@ -8,6 +8,7 @@ Sequences come back as tuples, and buffers as views of the packet.
 
 import io
 import json
+import mmap
 import struct
 from array import array
 from collections.abc import Callable, Iterator
@@ -109,24 +110,25 @@ def read_values(stream: io.BufferedIOBase) -> list[Any]:
 
 
 class PacketSplitter:
-    """For an event loop: takes a stream in whatever pieces it comes, and copies each byte at most twice."""
+    """For an event loop, which reads into `room`. A large packet goes straight into a buffer of its own."""
 
     def __init__(self) -> None:
-        self._pieces: list[Buffer] = []
-        self._missing_bytes = PREFIX.size
+        self._shared = self._buffer = memoryview(bytearray(LARGEST_JOINED_BYTES))
+        self._filled_bytes = 0
 
-    def feed(self, data: bytes | bytearray) -> Iterator[Any]:
-        if self._pieces:
-            if isinstance(first := self._pieces[0], bytearray):
-                first += data
-            else:
-                self._pieces.append(data)
-            self._missing_bytes -= len(data)
-            if self._missing_bytes > 0:
-                return
-            data = first if isinstance(first, bytearray) else b"".join(self._pieces)
-        whole = memoryview(data)
-        start, size = 0, len(whole)
+    def room(self) -> memoryview:
+        return self._buffer[self._filled_bytes :]
+
+    def split(self, count: int) -> Iterator[Any]:
+        """So many more bytes have been read."""
+        start, size = 0, self._filled_bytes + count
+        if self._buffer is self._shared:
+            whole = memoryview(bytes(self._shared[:size]))
+        elif size == len(self._buffer):
+            whole = self._buffer
+        else:
+            self._filled_bytes = size
+            return
         while (end := start + PREFIX.size) <= size:
             outline_bytes, buffer_bytes = PREFIX.unpack_from(whole, start)
             if outline_bytes + buffer_bytes > MAX_PACKET_BYTES:
@@ -134,11 +136,16 @@ class PacketSplitter:
             middle = end + outline_bytes
             if (end := middle + buffer_bytes) > size:
                 break
-            yield from decode(data[start + PREFIX.size : middle], whole[middle:end])
+            yield from decode(whole[start + PREFIX.size : middle], whole[middle:end])
             start = end
-        # A huge packet grows as it comes, since one join at its end would stall the loop.
-        keep = bytearray if end - size > _HUGE_BYTES else bytes
-        self._pieces, self._missing_bytes = [keep(whole[start:])] if start < size else [], end - size
+        self._buffer = self._shared if end - start <= len(self._shared) else _allocate(end - start)
+        self._filled_bytes = size - start
+        self._buffer[: size - start] = whole[start:]
+
+
+def _allocate(size: int) -> memoryview:
+    """Clearing a huge buffer at once would stall the loop, and a map's pages are cleared as they are used."""
+    return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size > _HUGE_BYTES else bytearray(size))
 
 
 def _flatten(value: Any, buffers: list[Buffer]) -> Any:

@@ -10,6 +10,7 @@ from handrail.core.events import Failure, Reply
 from handrail.core.requests import HandlerRequest
 from handrail.wire import codec
 from handrail.wire.frames import Batch, Stop
+from tests.support.packets import split
 
 _scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 _keys = st.sampled_from(["buffer", "dict", "Stop"]) | st.text() | st.integers()  # the codec's own tags too
@@ -69,11 +70,12 @@ def test_a_long_tuple_comes_back_with_its_types(last):
     assert ((before, items, after), type(items[-1])) == (value, type(last))
 
 
-def test_a_huge_packet_is_split_from_its_neighbours():
-    values = [("a",), (bytes(range(256)) * 2**18,), ("b",)]
-    data, splitter = b"".join(map(codec.encode, values)), codec.PacketSplitter()
-    pieces = (data[at : at + 2**20] for at in range(0, len(data), 2**20))
-    assert [value for piece in pieces for value in splitter.feed(piece)] == values
+@pytest.mark.parametrize("size", [*range(2**16 - 48, 2**16 - 36), 2**20, 2**26])
+def test_a_large_packet_is_split_from_its_neighbours(size):
+    """The first sizes lie about that of the buffer which small packets share."""
+    values = [("a",), ((bytes(range(251)) * (size // 250))[:size],), ("b",)] * 2
+    data = b"".join(map(codec.encode, values))
+    assert split(data[at : at + 2**20] for at in range(0, len(data), 2**20)) == values
 
 
 def test_a_long_text_travels_unescaped():

@@ -1,0 +1,14 @@
+"""Reads packets as an event loop does."""
+
+from handrail.wire.codec import PacketSplitter
+
+
+def split(pieces):
+    splitter, values = PacketSplitter(), []
+    for piece in pieces:
+        while piece:
+            room = splitter.room()
+            count = min(len(room), len(piece))
+            room[:count], piece = piece[:count], piece[count:]
+            values += splitter.split(count)
+    return values
