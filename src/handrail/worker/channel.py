@@ -23,7 +23,7 @@ from handrail.wire import (
     tensor_packets,  # noqa: F401
 )
 from handrail.wire.frames import Ask, Batch, BatchTaken, Cancel, FromWorker, Load, Probe, Withdraw
-from handrail.worker.polling import PollingReader
+from handrail.worker.polling import BUFFER_BYTES, PollingReader
 
 _BATCH_TAKEN = BatchTaken()
 _REMEMBERED_CANCELS = 4096  # well above the calls that can be on their way here at once
@@ -37,7 +37,7 @@ class FrontChannel:
         self._sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
         commands, interruptions, self._outgoing = self._sockets
         self._command_reader = PollingReader(commands)
-        self._commands = _read_frames(BufferedReader(self._command_reader))
+        self._commands = _read_frames(BufferedReader(self._command_reader, BUFFER_BYTES))
         self._interruptions = _read_frames(interruptions.makefile("rb"))
         self._send_lock = threading.Lock()
         self._main_thread_id = threading.get_ident()

@@ -10,6 +10,7 @@ from typing import Any
 # Waking a sleeping core takes as long as a quick model's whole answer, most of all in a virtual machine.
 _MAX_POLL_S = 0.0005
 _PAUSED_READS = 32
+BUFFER_BYTES = 2**13  # of the BufferedReader around it, which reads the rest of a large packet directly
 
 
 class PollingReader(io.RawIOBase):
@@ -33,7 +34,7 @@ class PollingReader(io.RawIOBase):
         began_s = perf_counter()
         if self._paused_reads:
             self._paused_reads -= 1
-        elif self._waited_s < _MAX_POLL_S:
+        elif self._waited_s < _MAX_POLL_S and len(buffer) <= BUFFER_BYTES:  # else the front is busy sending
             while not self._poller.poll(0) and perf_counter() - began_s < _MAX_POLL_S:
                 os.sched_yield()  # the front or the client may want this core
         count = self._connection.recv_into(buffer)
