@@ -16,7 +16,7 @@ from handrail.engine.ops.reference import TorchOps
 from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.vision_cache import VisionCache
 from handrail.engine.visual import Visual
-from handrail.worker.runtimes.generate.downloads import Downloads
+from handrail.worker.runtimes.generate.media_reader import MediaReader
 from handrail.worker.runtimes.generate.preparation import Preparation
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.prompts import PromptBuilder
@@ -59,7 +59,8 @@ def prompt_maker(folder, engine, decoders):
     """Returns a function from the parts of one user message to a prompt."""
     sees = engine.network.encoder is not None
     text = TextEncoder(load_processor(folder, sees=sees), engine.context_tokens, sees=sees)
-    builder = PromptBuilder(text, engine, decoders, VisionCache(0), Downloads(FetchPolicy()))
+    reader = MediaReader(FetchPolicy(), decoders, requests_with_pixels=4)
+    builder = PromptBuilder(text, engine.network.encoder, reader, VisionCache(0))
 
     def build(*parts):
         with ExitStack() as held:

@@ -69,9 +69,7 @@ class ScriptedModel:
         self.tokenizer = tokenizer
         self.width = len(tokenizer) + PADDING
         config = {"eos_token_id": ends or tokenizer.eos_token_id}
-        defaults = read_defaults(
-            folder, config, refuses_unimplemented=options.pop("refuses_unimplemented", True)
-        )
+        defaults = read_defaults(folder, config)
         self.replies = ReplyFactory(defaults, tokenizer, context_tokens, self.width, **options)
 
     def encode(self, text):

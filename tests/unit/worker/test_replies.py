@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Accepted, Finished, FinishReason, PromptScores, Text, Token
 from handrail.core.requests import GenerationRequest, MarkedText, Message, Sampling, TokenIds
-from handrail.worker.runtimes.generate.replies.defaults import read_defaults, unimplemented_options
+from handrail.worker.runtimes.generate.replies.defaults import check_implemented, read_defaults
 from tests.support.checkpoints import tiny_llama
 from tests.support.replies import Heard, ScriptedModel, sentencepiece_tokenizer
 
@@ -184,7 +184,8 @@ def test_an_older_checkpoint_has_its_defaults_in_its_config(tmp_path):
     defaults = read_defaults(tmp_path, {})
     assert (defaults.sampling, defaults.max_length) == ({"repetition_penalty": 1.5}, None)
     (tmp_path / "config.json").write_text('{"no_repeat_ngram_size": 3}')
-    assert unimplemented_options(tmp_path) == ["no_repeat_ngram_size"]
+    with pytest.raises(HandrailError, match=r"model's no_repeat_ngram_size \(3\)\.$"):
+        check_implemented(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -213,10 +214,9 @@ def test_a_damaged_generation_config_is_named_at_load(tmp_path, content):
 
 
 def test_an_option_that_we_lack_is_refused_unless_transformers_will_apply_it(tmp_path):
-    assert unimplemented_options(tmp_path) == []
+    check_implemented(tmp_path)
     configured(tmp_path, num_beams=4, min_length=0, min_p=0.1)
-    assert unimplemented_options(tmp_path) == ["num_beams"]
-    with pytest.raises(HandrailError, match=r"num_beams \(4\)"):
-        ScriptedModel(sentencepiece_tokenizer(), folder=tmp_path)
-    model = ScriptedModel(sentencepiece_tokenizer(), folder=tmp_path, refuses_unimplemented=False)
+    with pytest.raises(HandrailError, match=r"model's num_beams \(4\)\.$"):
+        check_implemented(tmp_path)
+    model = ScriptedModel(sentencepiece_tokenizer(), folder=tmp_path)
     assert model.answer(GenerationRequest("a"), "ok").text == " ok"

@@ -25,10 +25,7 @@ def adapter_folders(spec: EngineSpec) -> list[Path]:
 
 
 class AdapterRegistry(Generic[_Variant]):
-    """A variant is all that a runtime needs to answer as the base, or as one adapter.
-
-    Any thread may `find`. A request keeps the variant that it began with, even if that is unloaded.
-    """
+    """Any thread may `find`. A request keeps the variant that it began with, even if that is unloaded."""
 
     def __init__(self, spec: EngineSpec, base: _Variant, read: Callable[[Path], _Variant]) -> None:
         self._read_variant = read

@@ -3,28 +3,60 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import ErrorCode, HandrailError, reportable
 from handrail.core.events import Done
 from handrail.core.requests import LoadAdapter, TokenizeRequest, UnloadAdapter
 from handrail.core.runtime import Call
+from handrail.core.specs import EngineSpec
 from handrail.engine.engine import TooLongError
 from handrail.worker.runtimes.generate.adapters import AdapterRegistry
-from handrail.worker.runtimes.generate.engine_loop import fail_unexpectedly
-from handrail.worker.runtimes.generate.preparation import Preparation
+from handrail.worker.runtimes.generate.preparation import Preparation, RequestGroups
+from handrail.worker.runtimes.generate.replies.defaults import GenerationDefaults
+from handrail.worker.runtimes.generate.tokenizers import Tokenizers
+from handrail.worker.runtimes.generate.tokens import TextEncoder
 
 
-class GenerationRuntime(ABC):
-    _adapters: AdapterRegistry[Any]
-    _remedy: str  # names the flag, if one makes the context shorter than the model's own
+class Variant(Protocol):
+    """All that a runtime needs to answer as the base model, or with one adapter."""
+
+    @property
+    def text(self) -> TextEncoder: ...
+
+
+_Variant = TypeVar("_Variant", bound=Variant)
+
+
+class GenerationRuntime(ABC, Generic[_Variant]):
+    def __init__(self, spec: EngineSpec, tokenizers: Tokenizers, details: dict[str, str]) -> None:
+        self._tokenizers = tokenizers
+        self._context = context = tokenizers.context
+        self._groups = RequestGroups()
+        self._base = self._load_variant(None, tokenizers.base, tokenizers.defaults)
+        self._adapters = AdapterRegistry(spec, self._base, self._read_adapter)
+        text = self._adapters.default.text
+        self.details = details | {
+            "context": f"{context.prompt_tokens} tokens{context.remedy}",
+            # The playground offers uploads by these words.
+            "reads": "text, images, video" if text.sees_video else "text, images" if text.sees else "text",
+        }
 
     def execute(self, calls: Sequence[Call]) -> None:
         for call in calls:
             threading.Thread(target=self._answer, args=(call,), name="prepare", daemon=True).start()
 
     @abstractmethod
+    def _load_variant(self, folder: Path | None, text: TextEncoder, defaults: GenerationDefaults) -> _Variant:
+        """`folder` is an adapter's, or None for the base."""
+
+    @abstractmethod
     def _generate(self, call: Call) -> None: ...
+
+    def _read_adapter(self, folder: Path) -> _Variant:
+        text = self._tokenizers.encoder_of(folder)
+        return self._load_variant(folder, text, self._tokenizers.defaults_of(folder, text))
 
     def _load_adapter(self, call: Call, name: str, folder: str) -> None:
         self._adapters.load(name, folder)
@@ -44,15 +76,7 @@ class GenerationRuntime(ABC):
                 case _:
                     self._generate(call)
         except TooLongError as error:
-            call.fail(HandrailError(f"{error.message.removesuffix('.')}{self._remedy}.", ErrorCode.TOO_LONG))
-        except HandrailError as error:
-            call.fail(error)
-        except Exception:
-            fail_unexpectedly(call)
-
-    def _name_inputs(self) -> str:
-        """The playground offers uploads by these words."""
-        text = self._adapters.default.text
-        if not text.sees:
-            return "text"
-        return "text, images, video" if hasattr(text.processor, "video_processor") else "text, images"
+            message = f"{error.message.removesuffix('.')}{self._context.remedy}."
+            call.fail(HandrailError(message, ErrorCode.TOO_LONG))
+        except Exception as error:
+            call.fail(reportable(error))

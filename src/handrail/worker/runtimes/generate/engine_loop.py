@@ -1,31 +1,22 @@
 """Keeps the engine stepping while there is work, and hands each new token to its reply."""
 
-import logging
 import queue
-from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
-from handrail.core.errors import HandrailError, internal_error
-from handrail.core.runtime import Call
+from handrail.core.errors import HandrailError, reportable
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.sequence import Sequence
 from handrail.engine.stats import StatsReporter
 from handrail.worker.runtimes.generate.replies.reply import ReplyStream
 
-logger = logging.getLogger("handrail")
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class EngineJob:
     prompt: Prompt
     reply: ReplyStream
-
-
-def fail_unexpectedly(*calls: Call) -> None:
-    """Call this while handling the exception."""
-    logger.exception("Generation failed inside Handrail.")
-    for call in calls:
-        call.fail(internal_error())
+    held: ExitStack  # closed when the prompt has been read, or is no longer wanted
+    is_read: bool = False
 
 
 class EngineLoop:
@@ -35,13 +26,11 @@ class EngineLoop:
         self._engine = engine
         self._stats = stats
         stats.watch(engine)
-        self._inbox: queue.SimpleQueue[tuple[EngineJob, Callable[[], None]] | None] = queue.SimpleQueue()
-        self._replies: dict[Sequence, ReplyStream] = {}
-        self._unread: dict[Sequence, Callable[[], None]] = {}
+        self._inbox: queue.SimpleQueue[EngineJob | None] = queue.SimpleQueue()
+        self._jobs: dict[Sequence, EngineJob] = {}
 
-    def submit(self, job: EngineJob, on_prompt_done: Callable[[], None]) -> None:
-        """`on_prompt_done` is called once, when the prompt has been read or is no longer wanted."""
-        self._inbox.put((job, on_prompt_done))
+    def submit(self, job: EngineJob) -> None:
+        self._inbox.put(job)
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -49,47 +38,45 @@ class EngineLoop:
     def run(self) -> None:
         while self._take_job():
             self._retire()
-            while self._replies and self._inbox.empty():
+            while self._jobs and self._inbox.empty():
                 self._step()
                 self._retire()
 
     def _take_job(self) -> bool:
         """Blocks while the engine is idle. False means stop."""
-        if (submitted := self._inbox.get()) is not None:
-            self._start(*submitted)
-        return submitted is not None
+        if (job := self._inbox.get()) is not None:
+            self._start(job)
+        return job is not None
 
     def _step(self) -> None:
         try:
             for sequence in self._engine.step():
-                self._prompt_done(sequence)
-                self._replies[sequence].push(sequence.tokens[-1])
-        except Exception:
-            fail_unexpectedly(*(reply.call for reply in self._replies.values()))
+                if not (job := self._jobs[sequence]).is_read:
+                    job.is_read, job.reply.cached_tokens = True, sequence.skipped
+                    job.held.close()
+                job.reply.push(sequence.tokens[-1])
+        except Exception as error:
+            failure = reportable(error)
+            for job in self._jobs.values():
+                job.reply.call.fail(failure)
 
-    def _start(self, job: EngineJob, on_prompt_done: Callable[[], None]) -> None:
+    def _start(self, job: EngineJob) -> None:
+        reply = job.reply
         try:
-            sequence = self._engine.add(
-                job.prompt, job.reply, job.reply.score if job.reply.scores_prompt else None
-            )
+            sequence = self._engine.add(job.prompt, reply, reply.score if reply.scores_prompt else None)
         except HandrailError as error:
-            job.reply.call.fail(error)
-            on_prompt_done()
+            reply.call.fail(error)
+            job.held.close()
             return
-        self._replies[sequence], self._unread[sequence] = job.reply, on_prompt_done
+        self._jobs[sequence] = job
         self._stats.count_visuals(job.prompt)
-        job.reply.begin()
-
-    def _prompt_done(self, sequence: Sequence) -> None:
-        if sequence in self._unread:
-            self._replies[sequence].cached_tokens = sequence.skipped
-            self._unread.pop(sequence)()
+        reply.begin()
 
     def _retire(self) -> None:
-        for sequence, reply in list(self._replies.items()):
-            if reply.call.cancelled or reply.call.ended:
-                reply.call.finish()
-                self._prompt_done(sequence)
+        for sequence, job in list(self._jobs.items()):
+            if (call := job.reply.call).cancelled or call.ended:
+                call.finish()
+                job.held.close()
                 self._engine.remove(sequence)
-                del self._replies[sequence]
-        self._stats.report(is_idle=not self._replies)
+                del self._jobs[sequence]
+        self._stats.report(is_idle=not self._jobs)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
 from handrail.core.requests import GenerationRequest, RequestGroup
 from handrail.core.runtime import Call
 
@@ -19,7 +19,7 @@ IsCancelled = Callable[[], bool]
 
 def check_cancelled(is_cancelled: IsCancelled) -> None:
     if is_cancelled():
-        raise HandrailError("The request was cancelled.", ErrorCode.CANCELLED)
+        raise cancelled_error()
 
 
 @contextmanager

@@ -9,9 +9,8 @@ import gc
 import logging
 import os
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,35 +31,29 @@ from handrail.engine.stats import StatsReporter
 from handrail.engine.vision_cache import VisionCache
 from handrail.media.decoders import Decoders
 from handrail.targets.remote_code import trusts_remote_code
-from handrail.worker.runtimes.generate.adapters import AdapterRegistry, adapter_folders, read_adapter
+from handrail.worker.runtimes.generate.adapters import adapter_folders, read_adapter
 from handrail.worker.runtimes.generate.base import GenerationRuntime
-from handrail.worker.runtimes.generate.downloads import Downloads
+from handrail.worker.runtimes.generate.context import ContextLimits
 from handrail.worker.runtimes.generate.engine_loop import EngineJob, EngineLoop
-from handrail.worker.runtimes.generate.preparation import RequestGroups
+from handrail.worker.runtimes.generate.media_reader import MediaReader
 from handrail.worker.runtimes.generate.processors import load_processor
-from handrail.worker.runtimes.generate.prompts import PromptBuilder, PromptVisual
+from handrail.worker.runtimes.generate.prompts import PromptBuilder
 from handrail.worker.runtimes.generate.replies import ReplyFactory
 from handrail.worker.runtimes.generate.replies.defaults import (
+    GenerationDefaults,
+    check_implemented,
     has_generation_config,
     read_defaults,
-    unimplemented_options,
 )
+from handrail.worker.runtimes.generate.tilers import PromptVisual
 from handrail.worker.runtimes.generate.tokenizers import Tokenizers
 from handrail.worker.runtimes.generate.tokens import TextEncoder
+
+_REQUESTS_WITH_PIXELS = 4
 
 
 class _BeyondEngineError(Exception):
     """The checkpoint may be sound, but the engine would not compute it faithfully."""
-
-
-@contextmanager
-def _within_the_engine() -> Iterator[None]:
-    try:
-        yield
-    except HandrailError as error:
-        if error.code is not ErrorCode.UNSUPPORTED:
-            raise
-        raise _BeyondEngineError(error.message[0].lower() + error.message[1:].removesuffix(".")) from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,60 +64,50 @@ class _EngineVariant:
     replies: ReplyFactory
 
 
-class EngineRuntime(GenerationRuntime):
+class EngineRuntime(GenerationRuntime[_EngineVariant]):
     """Build it on the thread that will call `run`."""
-
-    _adapters: AdapterRegistry[_EngineVariant]
 
     def __init__(self, spec: EngineSpec, stats: StatsReporter) -> None:
         folder = Path(spec.folder)
-        downloads = Downloads(spec.options.fetching)
+        self._reader = MediaReader(spec.options.fetching, Decoders(spec.limits), _REQUESTS_WITH_PIXELS)
         check_remote_code(folder)
-        with _within_the_engine():
-            check_architecture(stored := read_json(folder / "config.json"))
-            if "AutoModel" in str(stored.get("auto_map")) and trusts_remote_code():
-                raise _BeyondEngineError("its model is remote code")
-            config = read_config(folder)
-            self._engine, vision_cache, self.details = _load_engine(spec, config)
-        network = self._engine.network
-        context_tokens, self._remedy = _measure_context(self._engine, spec.limits.max_total_tokens)
-        self.details["context"] = f"{context_tokens} tokens{self._remedy}"
-        self._decoders = Decoders(spec.limits)
-        sees = network.encoder is not None
-        text = TextEncoder(load_processor(folder, sees=sees), context_tokens, sees=sees)
-        self._tokenizers = Tokenizers(folder, text, read_defaults(folder, config), context_tokens)
-        self._prompts = PromptBuilder(text, self._engine, self._decoders, vision_cache, downloads)
-        replies = self._tokenizers.replies_for(
-            self._tokenizers.defaults, text, network.decoder.vocabulary_size
-        )
-        self._adapters = AdapterRegistry(
-            spec, _EngineVariant(None, text, self._prompts, replies), self._adapt
-        )
-        self.details["reads"] = self._name_inputs()
+        try:
+            config = _read_implemented_config(spec)
+            self._engine, self._vision_cache, details = _load_engine(spec, config)
+        except HandrailError as error:
+            if error.code is not ErrorCode.UNSUPPORTED:
+                raise
+            raise _BeyondEngineError(error.message[0].lower() + error.message[1:].removesuffix(".")) from None
+        context = _measure_context(self._engine, spec.limits.max_total_tokens)
+        sees = self._engine.network.encoder is not None
+        text = TextEncoder(load_processor(folder, sees=sees), context.prompt_tokens, sees=sees)
+        super().__init__(spec, Tokenizers(folder, text, read_defaults(folder, config), context), details)
         self._loop = EngineLoop(self._engine, stats)
-        self._groups = RequestGroups()
         self._stopped = threading.Event()
 
     def run(self) -> None:
         try:
-            if self._engine.network.encoder is not None:
-                self._decoders.start()
+            if self._base.text.sees:
+                self._reader.decoders.start()
             self._loop.run()
         finally:
-            self._decoders.close()
+            self._reader.decoders.close()
             self._stopped.set()
 
     def close(self) -> None:
         self._loop.stop()
         self._stopped.wait()
 
-    def _adapt(self, folder: Path) -> _EngineVariant:
-        tokenizers, network = self._tokenizers, self._engine.network
-        text = tokenizers.encoder_of(folder)
-        defaults = tokenizers.defaults_of(folder, text, refuses_unimplemented=True)
-        adapter = read_adapter(folder, network, tokenizers.count_own_tokens(text))
-        replies = tokenizers.replies_for(defaults, text, network.decoder.count_vocabulary(adapter))
-        return _EngineVariant(adapter, text, self._prompts.with_text(text), replies)
+    def _load_variant(
+        self, folder: Path | None, text: TextEncoder, defaults: GenerationDefaults
+    ) -> _EngineVariant:
+        network, adapter = self._engine.network, None
+        if folder:
+            _check_adapter_options(folder)
+            adapter = read_adapter(folder, network, self._tokenizers.count_own_tokens(text))
+        prompts = PromptBuilder(text, network.encoder, self._reader, self._vision_cache)
+        replies = self._tokenizers.replies_for(defaults, text, network.decoder.count_vocabulary(adapter))
+        return _EngineVariant(adapter, text, prompts, replies)
 
     def _generate(self, call: Call) -> None:
         preparation = self._groups.join(call, lambda: call.cancelled)
@@ -132,20 +115,33 @@ class EngineRuntime(GenerationRuntime):
         with ExitStack() as held:
             variant = self._adapters.find(request.adapter)
             prompt = variant.prompts.build(preparation, variant.adapter, held)
-            check_length(len(prompt.tokens), variant.text.context_tokens)
+            check_length(len(prompt.tokens), self._context.prompt_tokens)
             self._engine.check(prompt.tokens, variant.adapter)
-            job = EngineJob(prompt, variant.replies.open(call, request, prompt.tokens))
-            self._loop.submit(job, held.pop_all().close)
+            reply = variant.replies.open(call, request, prompt.tokens)
+            self._loop.submit(EngineJob(prompt, reply, held.pop_all()))
+
+
+def _read_implemented_config(spec: EngineSpec) -> Config:
+    folder = Path(spec.folder)
+    check_architecture(stored := read_json(folder / "config.json"))
+    if "AutoModel" in str(stored.get("auto_map")) and trusts_remote_code():
+        raise _BeyondEngineError("its model is remote code")
+    config = read_config(folder)
+    check_implemented(folder)
+    for adapter in adapter_folders(spec):
+        _check_adapter_options(adapter)
+    return config
+
+
+def _check_adapter_options(folder: Path) -> None:
+    if has_generation_config(folder):
+        check_implemented(folder, "an adapter's")
 
 
 def _load_engine(
     spec: EngineSpec, config: Config
 ) -> tuple[Engine, VisionCache[PromptVisual], dict[str, str]]:
     folder, options = Path(spec.folder), spec.options
-    for one in (folder, *filter(has_generation_config, adapter_folders(spec))):
-        if missing := unimplemented_options(one):
-            owner = "this model's" if one is folder else "an adapter's"
-            raise _BeyondEngineError(f"the engine does not implement {owner} {', '.join(missing)}")
     is_quantised = check_quantisation(config)
     ops = choose_ops(options.weights, options.device, stored_quantised=is_quantised)
     check_memory(folder, "engine", ops.weights, find_device(options.device), options.draft_model)
@@ -159,12 +155,12 @@ def _load_engine(
     return engine, VisionCache(vision_bytes), details
 
 
-def _measure_context(engine: Engine, max_total_tokens: int | None) -> tuple[int, str]:
-    """With the words that name the flag, if one makes it shorter than the model's own."""
+def _measure_context(engine: Engine, max_total_tokens: int | None) -> ContextLimits:
     held, whole = engine.context_tokens, engine.network.decoder.context_tokens
     if max_total_tokens and max_total_tokens < held:
-        return max_total_tokens, " (--max-total-tokens)"
-    return held, f" (a larger --cache-memory allows up to {whole})" if held < whole else ""
+        return ContextLimits(max_total_tokens, max_total_tokens, remedy=" (--max-total-tokens)")
+    remedy = f" (a larger --cache-memory allows up to {whole})" if held < whole else ""
+    return ContextLimits(held, held, remedy=remedy)
 
 
 def load_generator(spec: EngineSpec, front: Front | None = None) -> Runtime:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from handrail.worker.runtimes.generate.context import ContextLimits
 from handrail.worker.runtimes.generate.processors import adapt_processor, digest_processor
 from handrail.worker.runtimes.generate.replies import ReplyFactory
 from handrail.worker.runtimes.generate.replies.defaults import (
@@ -18,19 +19,12 @@ class Tokenizers:
     """Any thread may use it. A tokenizer is large, so adapters with equal files share theirs."""
 
     def __init__(
-        self,
-        folder: Path,
-        base: TextEncoder,
-        defaults: GenerationDefaults,
-        reply_tokens: int,
-        *,
-        separate_prompt: bool = False,
+        self, folder: Path, base: TextEncoder, defaults: GenerationDefaults, context: ContextLimits
     ) -> None:
         self._folder = folder
         self.base = base
         self.defaults = defaults
-        self._reply_tokens = reply_tokens
-        self._separate_prompt = separate_prompt
+        self.context = context
         self._encoders: WeakValueDictionary[bytes, TextEncoder] = WeakValueDictionary()
         self._replies: WeakValueDictionary[tuple[bytes, str, int], ReplyFactory] = WeakValueDictionary()
 
@@ -48,13 +42,10 @@ class Tokenizers:
         """The size of an adapter's tokenizer if that has grown, else 0."""
         return size if (size := len(text.tokenizer)) > len(self.base.tokenizer) else 0
 
-    def defaults_of(
-        self, adapter: Path, text: TextEncoder, *, refuses_unimplemented: bool
-    ) -> GenerationDefaults:
+    def defaults_of(self, adapter: Path, text: TextEncoder) -> GenerationDefaults:
         defaults, end = self.defaults, text.tokenizer.eos_token_id
         if is_configured := has_generation_config(adapter):
-            ends = {"eos_token_id": list(defaults.end_tokens)}
-            defaults = read_defaults(adapter, ends, refuses_unimplemented=refuses_unimplemented)
+            defaults = read_defaults(adapter, {"eos_token_id": list(defaults.end_tokens)})
         # Trainers teach the tokenizer's end token, and often save no generation config, or the base's.
         is_taught = not is_configured and (adapter / "tokenizer_config.json").exists()
         if end is not None and (is_taught or end != self.base.tokenizer.eos_token_id):
@@ -67,8 +58,8 @@ class Tokenizers:
             replies = self._replies[key] = ReplyFactory(
                 defaults,
                 text.tokenizer,
-                self._reply_tokens,
+                self.context.reply_tokens,
                 logit_count,
-                separate_prompt=self._separate_prompt,
+                separate_prompt=self.context.separate_prompt,
             )
         return replies

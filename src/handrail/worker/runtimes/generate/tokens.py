@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Tokenized
 from handrail.core.limits import MAX_TOKENIZED
-from handrail.core.requests import GenerationRequest, MarkedText, TokenIds
+from handrail.core.requests import GenerationRequest, MarkedText, Modality, TokenIds
 from handrail.engine.engine import TooLongError
 from handrail.inputs.generation import count_characters, media_of
 from handrail.worker.runtimes.generate.chats import ChatTemplate
@@ -42,6 +42,7 @@ class TextEncoder:
         self.digest = digest
         self._template = ChatTemplate(self.processor, sees=sees)
         self.sees = sees
+        self.sees_video = hasattr(processor, "video_processor")
         self.context_tokens = context_tokens
         longest = max(map(len, self.tokenizer.get_vocab()))
         self._most_characters = max(context_tokens * longest, _ALWAYS_READ_CHARACTERS)
@@ -52,9 +53,7 @@ class TextEncoder:
     def text_of(self, preparation: Preparation) -> str:
         """With one placeholder for each image and video."""
         request = preparation.request
-        if (media := media_of(request)) and not self.sees:
-            item = {"image": "an image", "video": "a video"}[media[0].modality.value]
-            raise HandrailError(f"This model reads text only, but the request has {item}.")
+        self._check_media(request)
         match request.prompt:
             case str(text) if self.sees and _MARKDOWN_IMAGE.search(text):
                 raise HandrailError("An image written as ![](URL) would be read as text; send it in a chat.")
@@ -107,6 +106,17 @@ class TextEncoder:
         """A tokenizer leaves them to a chat's template; a processor adds them unless the template has."""
         opened = self.tokenizer.bos_token is not None and text.startswith(self.tokenizer.bos_token)
         return not isinstance(request.prompt, tuple) or (self.sees and not opened)
+
+    def _check_media(self, request: GenerationRequest) -> None:
+        if not (media := media_of(request)):
+            return
+        if not self.sees:
+            item = {"image": "an image", "video": "a video"}[media[0].modality.value]
+            raise HandrailError(f"This model reads text only, but the request has {item}.")
+        if not self.sees_video and any(item.modality is Modality.VIDEO for item in media):
+            raise HandrailError("This model reads text and images, but the request has a video.")
+        if request.truncate:
+            raise HandrailError("A prompt with images or videos cannot be truncated.")
 
     def _run(self, preparation: Preparation, step: str, characters: int, work: Callable[[], _T]) -> _T:
         def if_wanted() -> _T:

@@ -9,8 +9,8 @@ from transformers.models.auto import modeling_auto
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.checkpoint_files import check_remote_code, read_json, reading
-from handrail.engine.engine import TooLongError
 from handrail.targets.remote_code import needs_remote_code, trusts_remote_code
+from handrail.worker.runtimes.generate.context import ContextLimits
 
 # In this order, because a model that sees is often listed as a text model too.
 _FAMILIES: tuple[tuple[Any, bool], ...] = (
@@ -36,24 +36,6 @@ class Architecture:
     model_class: Any
     sees: bool
     is_remote: bool = False  # then `model_class` is the Auto class that finds the checkpoint's own
-
-
-@dataclass(frozen=True, slots=True)
-class ContextLimits:
-    prompt_tokens: int
-    reply_tokens: int  # with the prompt, unless that is separate
-    separate_prompt: bool  # an encoder reads it
-    remedy: str = ""  # names the flag, if one makes it shorter than the model's own
-
-    def check(self, prompt_tokens: int) -> None:
-        if not prompt_tokens:
-            raise HandrailError("The prompt is empty.")
-        if prompt_tokens + (not self.separate_prompt) > self.prompt_tokens:
-            holds = "" if self.separate_prompt else ", which must also hold the reply"
-            raise TooLongError(
-                f"The prompt has {prompt_tokens} tokens, too many for the context of "
-                f"{self.prompt_tokens} tokens{holds}."
-            )
 
 
 def read_architecture(folder: Path) -> Architecture:

@@ -7,26 +7,26 @@ from functools import partial
 from pathlib import Path
 
 from handrail.core import limits
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
 from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.media.decoders import Decoders
-from handrail.worker.runtimes.generate.adapters import AdapterRegistry
 from handrail.worker.runtimes.generate.base import GenerationRuntime
-from handrail.worker.runtimes.generate.fallback.adapters import without_adapter
+from handrail.worker.runtimes.generate.fallback.adapters import adapt_model, without_adapter
 from handrail.worker.runtimes.generate.fallback.architecture import measure_context, read_architecture
 from handrail.worker.runtimes.generate.fallback.generation import FallbackJob, generate
 from handrail.worker.runtimes.generate.fallback.generation_config import GenerationOptions
 from handrail.worker.runtimes.generate.fallback.loading import check_options, load_model
-from handrail.worker.runtimes.generate.fallback.prompts import InputBuilder
-from handrail.worker.runtimes.generate.fallback.variants import FallbackVariant, adapt_variant
-from handrail.worker.runtimes.generate.preparation import RequestGroups
+from handrail.worker.runtimes.generate.fallback.media import MediaProcessor
+from handrail.worker.runtimes.generate.fallback.variants import FallbackVariant, read_generation_config
+from handrail.worker.runtimes.generate.media_reader import MediaReader
 from handrail.worker.runtimes.generate.processors import load_processor
-from handrail.worker.runtimes.generate.replies.defaults import read_defaults
+from handrail.worker.runtimes.generate.replies.defaults import GenerationDefaults, read_defaults
 from handrail.worker.runtimes.generate.tokenizers import Tokenizers
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
 _POLL_S = 0.1
+_REQUESTS_WITH_PIXELS = 2  # one that runs, and the next
 
 
 def load_fallback(spec: EngineSpec, reason: str) -> Runtime:
@@ -39,48 +39,46 @@ def load_fallback(spec: EngineSpec, reason: str) -> Runtime:
         raise
 
 
-class FallbackRuntime(GenerationRuntime):
+class FallbackRuntime(GenerationRuntime[FallbackVariant]):
     """Build it on `owner`'s thread, so that a single team of OpenMP threads does all of the model's work."""
-
-    _adapters: AdapterRegistry[FallbackVariant]
 
     def __init__(self, spec: EngineSpec, reason: str, owner: ThreadPoolExecutor) -> None:
         folder = Path(spec.folder)
         architecture = read_architecture(folder)
         check_options(spec.options, reason)
         context = measure_context(folder, architecture.config, spec.limits.max_total_tokens)
-        self._remedy = context.remedy
         sees = architecture.sees
         text = TextEncoder(load_processor(folder, sees=sees), context.prompt_tokens, sees=sees)
         with without_adapter(folder) as plain:
-            model, weights = load_model(plain, architecture, spec.options)
-        options = GenerationOptions(model)
-        self._decoders = Decoders(spec.limits) if sees else None
-        embedding_count = len(model.get_input_embeddings().weight)
-        prompts = InputBuilder(text, context, embedding_count, self._decoders, spec.options.fetching)
-        config = architecture.config.to_dict() | options.facts
-        defaults = read_defaults(folder, config, refuses_unimplemented=False)
-        tokenizers = Tokenizers(
-            folder, text, defaults, context.reply_tokens, separate_prompt=context.separate_prompt
-        )
-        replies = tokenizers.replies_for(defaults, text, options.logit_count)
-        base = FallbackVariant(model, options, text, prompts, replies)
-        self._adapters = AdapterRegistry(spec, base, partial(adapt_variant, base, tokenizers))
-        self._groups = RequestGroups()
+            self._model, weights = load_model(plain, architecture, spec.options)
+        self._options = GenerationOptions(self._model)
+        self._reader = MediaReader(spec.options.fetching, Decoders(spec.limits), _REQUESTS_WITH_PIXELS)
         self._owner = owner
         self._closing = False
-        self.details = {
-            "weights": weights,
-            "ops": f"transformers, as {reason}",
-            "context": f"{context.prompt_tokens} tokens{context.remedy}",
-            "reads": self._name_inputs(),
-        }
+        defaults = read_defaults(folder, architecture.config.to_dict() | self._options.facts)
+        details = {"weights": weights, "ops": f"transformers, as {reason}"}
+        super().__init__(spec, Tokenizers(folder, text, defaults, context), details)
 
     def close(self) -> None:
         self._closing = True
         self._owner.shutdown()
-        if self._decoders:
-            self._decoders.close()
+        self._reader.decoders.close()
+
+    def _load_variant(
+        self, folder: Path | None, text: TextEncoder, defaults: GenerationDefaults
+    ) -> FallbackVariant:
+        model, options = self._model, self._options
+        if folder:
+            model = adapt_model(model, folder, self._tokenizers.count_own_tokens(text))
+            model.generation_config = read_generation_config(folder, options.stored)
+            model.generation_config.eos_token_id = sorted(defaults.end_tokens) or None
+            options = GenerationOptions(model)
+        if folder and text is self._base.text:
+            media = self._base.media  # it holds a copy of the tokenizer
+        else:
+            media = MediaProcessor(text, self._reader) if text.sees else None
+        replies = self._tokenizers.replies_for(defaults, text, options.logit_count)
+        return FallbackVariant(model, options, text, media, replies)
 
     def _load_adapter(self, call: Call, name: str, folder: str) -> None:
         self._run_on_owner(call, lambda: self._adapters.load(name, folder))
@@ -90,7 +88,7 @@ class FallbackRuntime(GenerationRuntime):
         request = preparation.request
         variant = self._adapters.find(request.adapter)
         with ExitStack() as held:
-            inputs = variant.prompts.build(preparation, held)
+            inputs = variant.build_inputs(preparation, self._context, held)
             del preparation  # with the files that it has fetched
             held.callback(inputs.clear)  # a cancelled job stays in the queue until its turn
             tokens = inputs["input_ids"][0].tolist()
@@ -116,7 +114,7 @@ class FallbackRuntime(GenerationRuntime):
 
     def _check_wanted(self, call: Call) -> None:
         if call.cancelled:
-            raise HandrailError("The request was cancelled.", ErrorCode.CANCELLED)
+            raise cancelled_error()
         if self._closing:
             raise HandrailError("The model is shutting down.", ErrorCode.UNAVAILABLE)
 

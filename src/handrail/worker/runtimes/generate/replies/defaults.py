@@ -87,17 +87,16 @@ def has_generation_config(folder: Path) -> bool:
     return (folder / _FILE).exists()
 
 
-def unimplemented_options(folder: Path) -> list[str]:
-    """Those in the generation config that only transformers can apply."""
+def check_implemented(folder: Path, owner: str = "this model's") -> None:
+    """Refuses a generation config with options that only transformers can apply."""
     stored = _read(folder)
-    return [name for name, neutral in _NOT_IMPLEMENTED.items() if stored.get(name, neutral) != neutral]
+    if names := [name for name, neutral in _NOT_IMPLEMENTED.items() if stored.get(name, neutral) != neutral]:
+        options = ", ".join(f"{name} ({stored[name]!r})" for name in names)
+        raise HandrailError(f"The engine does not implement {owner} {options}.", ErrorCode.UNSUPPORTED)
 
 
-def read_defaults(folder: Path, config: Config, *, refuses_unimplemented: bool = True) -> GenerationDefaults:
+def read_defaults(folder: Path, config: Config) -> GenerationDefaults:
     stored = _read(folder)
-    if refuses_unimplemented and (names := unimplemented_options(folder)):
-        message = f"The engine does not implement this model's {names[0]} ({stored[names[0]]!r})."
-        raise HandrailError(message, ErrorCode.UNSUPPORTED)
     for name, value in stored.items():
         if wanted := _unmet_rule(name, value):
             raise HandrailError(f"In {folder / _FILE}, {name} must be {wanted}, not {value!r}.")

@@ -1,12 +1,11 @@
 """One request's answer: it takes tokens, sends events, and decides when the generation is over."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from handrail.core.errors import HandrailError, internal_error
+from handrail.core.errors import reportable
 from handrail.core.events import Accepted, Event, Finished, FinishReason, Text, Token
 from handrail.core.runtime import Call
 from handrail.engine.sampling import Sampler
@@ -67,7 +66,7 @@ class ReplyStream:
             if self._prompt_scorer:
                 self._prompt_scorer.push(logits)
         except Exception as error:
-            self._fail(error)
+            self.call.fail(reportable(error))
 
     def choose(self, logits: Tensor, history: Sequence[int]) -> int:
         """logits: float32 [vocabulary], on the CPU."""
@@ -77,7 +76,7 @@ class ReplyStream:
             if self._scorer:
                 (self._score,) = self._scorer.score(logits[None], [token])
         except Exception as error:
-            self._fail(error)
+            self.call.fail(reportable(error))
             return 0
         return token
 
@@ -91,7 +90,7 @@ class ReplyStream:
             if reason := self._take(token) if self._rules.generates else FinishReason.LENGTH:
                 self._finish(reason)
         except Exception as error:
-            self._fail(error)
+            self.call.fail(reportable(error))
 
     def _take(self, token: int) -> FinishReason | None:
         self._generated.append(token)
@@ -132,9 +131,3 @@ class ReplyStream:
         counts = self._prompt_tokens, len(self._generated)
         stop_string = self._parser.stop_string or ""
         self.call.finish(Finished(reason, *counts, stop_string, self.cached_tokens, self._rules.seed))
-
-    def _fail(self, error: Exception) -> None:
-        if not isinstance(error, HandrailError):
-            logging.getLogger("handrail").exception("A reply failed inside Handrail.")
-            error = internal_error()
-        self.call.fail(error)

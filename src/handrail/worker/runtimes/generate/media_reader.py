@@ -1,0 +1,61 @@
+"""From a request's URLs and files to pixels, within bounds that all of a model's requests share."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from transformers.video_utils import VideoMetadata
+
+from handrail.core.requests import Media
+from handrail.core.specs import FetchPolicy
+from handrail.inputs.generation import media_of
+from handrail.media.budget import PixelBudget
+from handrail.media.decoders import Decoders
+from handrail.media.fetching import Fetcher
+from handrail.media.network import NetworkAccess
+from handrail.media.records import Picture
+from handrail.worker.runtimes.generate.preparation import IsCancelled, Preparation, slot
+
+_REQUESTS_WITH_DOWNLOADS = 16
+
+
+class MediaReader:
+    """Any thread may use it. Building one checks the policy."""
+
+    def __init__(self, policy: FetchPolicy, decoders: Decoders, requests_with_pixels: int) -> None:
+        self.decoders = decoders
+        # Pixels are far larger than the files they come from, so only so many requests hold them at once.
+        self.pixel_slots = threading.BoundedSemaphore(requests_with_pixels)
+        self._download_slots = threading.BoundedSemaphore(_REQUESTS_WITH_DOWNLOADS)
+        self._fetcher = Fetcher(policy, NetworkAccess())
+
+    @contextmanager
+    def fetch(self, preparation: Preparation) -> Iterator[list[Media]]:
+        """Once, however many replies are asked for. Decode the files inside the block, which holds a slot."""
+        media, is_cancelled = media_of(preparation.request), preparation.is_cancelled
+
+        def download() -> list[Media]:
+            decoding.enter_context(slot(self._download_slots, is_cancelled))
+            return self._fetcher.fetch(media, is_cancelled)
+
+        with ExitStack() as decoding:
+            yield preparation.once("files", download) if any(item.url for item in media) else media
+
+    @contextmanager
+    def read_video(
+        self,
+        media: Media,
+        choose_frames: Callable[[Any], list[int]],
+        budget: PixelBudget,
+        is_cancelled: IsCancelled,
+    ) -> Iterator[tuple[Iterator[Picture], Any]]:
+        """The chosen frames, each decoded when it is asked for, and what a processor must be told of them."""
+        with self.decoders.open_video(media.data, is_cancelled) as video:
+            facts = video.facts
+            metadata = VideoMetadata(
+                facts.frame_count, facts.fps, facts.width, facts.height, facts.duration_s
+            )
+            metadata.frames_indices = indices = choose_frames(metadata)
+            budget.spend(facts.width, facts.height, len(indices))
+            yield video.frames(indices), metadata
