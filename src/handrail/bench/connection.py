@@ -53,10 +53,10 @@ class BenchConnection:
         try:
             return await self._wire.send(request)
         except BaseException:
-            self.close()  # the rest of this answer must not be taken for the next
+            await self.aclose()  # the rest of this answer must not be taken for the next
             raise
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         if self._wire:
             self._wire.transport.abort()
             self._wire = None

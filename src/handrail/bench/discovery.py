@@ -1,7 +1,7 @@
 """Chooses the route over HTTP: the one in the URL, or else by what the server says that it serves."""
 
 import re
-from contextlib import closing
+from contextlib import aclosing
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -29,7 +29,7 @@ async def find_http_target(address: BenchUrl, work: Workload) -> BenchTarget:
     assert path, "every part of the second pattern is optional"
     if path["name"] and work.model not in (None, unquote(path["name"])):
         raise HandrailError(f"The URL names the model '{unquote(path['name'])}'; leave out --model.")
-    with closing(BenchConnection(address)) as connection:
+    async with aclosing(BenchConnection(address)) as connection:
         name = unquote(path["name"]) if path["name"] else work.model
         server = _Server(connection, address, path["base"], work, name)
         route = path["route"] or ""

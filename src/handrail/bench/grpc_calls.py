@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import cache, partial
 from pathlib import Path
 from time import perf_counter
@@ -21,7 +21,6 @@ from handrail.core.errors import HandrailError
 from handrail.core.tensors import Tensor, pack_strings
 from handrail.schemas.messages import message_class, to_plain
 
-_Request = Callable[[int], bytes]
 _InferRequest: Any = message_class("ModelInferRequest")
 
 _SERVICE = "/inference.GRPCInferenceService"
@@ -64,34 +63,26 @@ async def find_grpc_target(address: BenchUrl, work: Workload) -> BenchTarget:
     config = await _find_config(address, work.model)
     method = method or (_STREAM if config.streams else _UNARY)
     streams = method == _STREAM
-    if work.data is None:
-        request = partial(
-            _synthetic_request, config.name, SyntheticInputs(config, work, streams=streams), streams
-        )
-    else:
-        request = partial(_repeat, _given(config.name, work.data, streams))
-    client = partial(_StreamClient if streams else _UnaryClient, address, request)
-    return BenchTarget(
-        f"gRPC {'stream' if streams else 'unary'}", f"{address.origin}/{method}", config.name, client
-    )
+    protocol, client = ("gRPC stream", _StreamClient) if streams else ("gRPC unary", _GrpcClient)
+    request = _plan_requests(config, work, streams)
+    return BenchTarget(protocol, f"{address.origin}/{method}", config.name, request, partial(client, address))
 
 
 async def _find_config(address: BenchUrl, name: str | None) -> TritonConfig:
-    async with _channel(address) as channel:
+    async with aclosing(_GrpcClient(address)) as client:
         if not name:
-            if not (models := (await _ask(channel, address, "RepositoryIndex", ready=True)).models):
+            if not (models := (await client.ask("RepositoryIndex", ready=True)).models):
                 raise HandrailError("The server has no model that is ready.")
             name = models[0].name
-        return read_config(to_plain((await _ask(channel, address, "ModelConfig", name=name)).config))
+        return read_config(to_plain((await client.ask("ModelConfig", name=name)).config))
 
 
-async def _ask(channel: aio.Channel, address: BenchUrl, method: str, **fields: object) -> Any:
-    request = message_class(f"{method}Request")(**fields).SerializeToString()
-    call: Any = channel.unary_unary(f"{_SERVICE}/{method}")
-    try:
-        return _decode(f"{method}Response", await call(request, metadata=address.metadata))
-    except aio.AioRpcError as error:
-        raise _failure(error.code(), error.details()) from error
+def _plan_requests(config: TritonConfig, work: Workload, streams: bool) -> Callable[[int], bytes]:
+    if work.data is not None:
+        given = _given(config.name, work.data, streams)
+        return lambda _: given
+    made_up = SyntheticInputs(config, work, streams=streams)
+    return lambda number: _encode(config.name, made_up.tensors(number), made_up.parameters(number), streams)
 
 
 def _channel(address: BenchUrl) -> aio.Channel:
@@ -106,14 +97,6 @@ def _credentials() -> ChannelCredentials:
     """The authorities that HTTPS trusts, so that SSL_CERT_FILE serves both."""
     file = ssl.get_default_verify_paths().cafile
     return ssl_channel_credentials(Path(file).read_bytes() if file else None)
-
-
-def _repeat(request: bytes, number: int) -> bytes:
-    return request
-
-
-def _synthetic_request(model: str, synthetic: SyntheticInputs, streams: bool, number: int) -> bytes:
-    return _encode(model, synthetic.tensors(number), synthetic.parameters(number), streams)
 
 
 def _given(model: str, data: bytes, streams: bool) -> bytes:
@@ -178,49 +161,46 @@ def _holds_output(response: Any) -> bool:
     return bool(response.outputs)
 
 
-class _UnaryClient:
-    def __init__(self, address: BenchUrl, request: _Request) -> None:
-        self._request = request
-        self._channel = _channel(address)
+class _GrpcClient:
+    def __init__(self, address: BenchUrl) -> None:
+        self._channel: Any = _channel(address)
         self._metadata = address.metadata
         self._infer: Any = self._channel.unary_unary(f"{_SERVICE}/{_UNARY}")
 
-    async def send(self, number: int) -> RequestSample:
-        request, sample = self._request(number), RequestSample()
-        try:
-            data = await self._infer(request, metadata=self._metadata)
-        except aio.AioRpcError as error:
-            raise _failure(error.code(), error.details()) from error
+    async def ask(self, method: str, **fields: object) -> Any:
+        stub, request = self._channel.unary_unary(f"{_SERVICE}/{method}"), message_class(f"{method}Request")
+        return _decode(f"{method}Response", await self._call(stub, request(**fields).SerializeToString()))
+
+    async def send(self, request: bytes) -> RequestSample:
+        sample = RequestSample()
+        data = await self._call(self._infer, request)
         sample.ended_s = perf_counter()
         _take_counts(_decode("ModelInferResponse", data), sample)
         return sample
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._channel.close()
 
-
-class _StreamClient:
-    def __init__(self, address: BenchUrl, request: _Request) -> None:
-        self._request = request
-        self._channel = _channel(address)
-        self._metadata = address.metadata
-        self._call: Any = None
-
-    async def send(self, number: int) -> RequestSample:
-        call: Any = self._call or self._channel.stream_stream(f"{_SERVICE}/{_STREAM}")(
-            metadata=self._metadata
-        )
-        self._call = None
+    async def _call(self, stub: Any, request: bytes) -> Any:
         try:
-            sample = await _exchange(call, self._request(number))
+            return await stub(request, metadata=self._metadata)
+        except aio.AioRpcError as error:
+            raise _failure(error.code(), error.details()) from error
+
+
+class _StreamClient(_GrpcClient):
+    _stream: Any = None
+
+    async def send(self, request: bytes) -> RequestSample:
+        call = self._stream or self._channel.stream_stream(f"{_SERVICE}/{_STREAM}")(metadata=self._metadata)
+        self._stream = None
+        try:
+            sample = await _exchange(call, request)
         except BaseException:
             call.cancel()  # the rest of this answer must not be taken for the next
             raise
-        self._call = call
+        self._stream = call
         return sample
-
-    async def close(self) -> None:
-        await self._channel.close()
 
 
 async def _exchange(call: Any, request: bytes) -> RequestSample:

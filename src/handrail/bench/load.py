@@ -16,13 +16,14 @@ async def apply_load(target: BenchTarget, load: LoadProfile) -> BenchReport:
     """If it is cancelled, as by Ctrl-C, it drops the open requests and reports on the others."""
     clients = [target.new_client() for _ in range(load.clients)]
     try:
-        return await _LoadRun(load).measure(clients)
+        return await _LoadRun(target, load).measure(clients)
     finally:
-        await asyncio.gather(*(client.close() for client in clients))
+        await asyncio.gather(*(client.aclose() for client in clients))
 
 
 class _LoadRun:
-    def __init__(self, load: LoadProfile) -> None:
+    def __init__(self, target: BenchTarget, load: LoadProfile) -> None:
+        self._request = target.request
         self._load = load
         self._stats = SampleStats()
         self._last_end_s = 0.0
@@ -69,7 +70,7 @@ class _LoadRun:
     async def _send(self, client: Client, number: int) -> RequestSample | RequestError:
         try:
             async with asyncio.timeout(self._load.timeout_s):
-                return await client.send(number)
+                return await client.send(self._request(number))
         except TimeoutError:
             return RequestError("timed out", f"no whole answer in {self._load.timeout_s:g} s")
         except RequestError as error:

@@ -89,7 +89,7 @@ class Routes:
 
     def _target(self, protocol: str, path: str, model: str | None, request: _Request) -> BenchTarget:
         url = f"{self._address.origin}{path}{self._address.query}"
-        return BenchTarget(protocol, url, model, partial(_HttpClient, self._address, request))
+        return BenchTarget(protocol, url, model, request, partial(_HttpClient, self._address))
 
 
 def _flat_body(synthetic: SyntheticInputs, number: int) -> dict[str, Any]:
@@ -97,13 +97,6 @@ def _flat_body(synthetic: SyntheticInputs, number: int) -> dict[str, Any]:
     return synthetic.parameters(number) | {name: it[0] if len(it) == 1 else it for name, it in values.items()}
 
 
-class _HttpClient:
-    def __init__(self, address: BenchUrl, request: _Request) -> None:
-        self._connection = BenchConnection(address)
-        self._request = request
-
-    async def send(self, number: int) -> RequestSample:
-        return read_answer(await self._connection.exchange(self._request(number)))
-
-    async def close(self) -> None:
-        self._connection.close()
+class _HttpClient(BenchConnection):
+    async def send(self, request: bytes) -> RequestSample:
+        return read_answer(await self.exchange(request))

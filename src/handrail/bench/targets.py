@@ -31,10 +31,10 @@ class RequestSample:
 class Client(Protocol):
     """One connection, which carries one request at a time and is opened again after it breaks."""
 
-    async def send(self, number: int) -> RequestSample:
-        """Raises RequestError. The clock starts once the request is built."""
+    async def send(self, request: bytes) -> RequestSample:
+        """Raises RequestError."""
 
-    async def close(self) -> None: ...
+    async def aclose(self) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,4 +42,5 @@ class BenchTarget:
     protocol: str
     url: str
     model: str | None
+    request: Callable[[int], bytes]  # from its number; it is built before its clock starts
     new_client: Callable[[], Client]
