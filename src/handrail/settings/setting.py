@@ -1,6 +1,7 @@
 """What is declared about a setting. Its flag, its help, its key in a file and its keyword come from that."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, Flag, auto
 from operator import attrgetter
@@ -85,7 +86,7 @@ class Setting:
 
     def parse(self, text: str, label: str) -> object:
         """`label` is its flag, key or keyword, whichever the user wrote."""
-        try:
-            return self.type.parse(text)
-        except ValueError as error:
-            raise HandrailError(f"{label} takes {self.type.expected}, and '{text}' is not that.") from error
+        with suppress(ValueError):
+            if self.type.accepts(value := self.type.parse(text)):
+                return value
+        raise HandrailError(f"{label} takes {self.type.expected}, and '{text}' is not that.")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Any
 
 BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
@@ -23,6 +24,7 @@ class ValueType:
     parse: Callable[[str], object] = str  # raises ValueError, or a HandrailError with a message of its own
     toml_types: tuple[type, ...] = (str,)
     path_kind: PathKind | None = None
+    accepts: Callable[[Any], object] = lambda _: True  # a test of what `parse` gave
     reserved: tuple[str, ...] = ()  # words that are never paths
 
 
@@ -31,12 +33,12 @@ def text(metavar: str, path_kind: PathKind | None = None) -> ValueType:
 
 
 def whole(least: int = 0, most: int | None = None, metavar: str = "N") -> ValueType:
-    def parse(given: str) -> int:
-        if not least <= int(given) <= (most or 2**62):
-            raise ValueError(given)
-        return int(given)
+    expected = f"a whole number from {least}{f' to {most}' if most else ''}"
+    return ValueType(metavar, expected, int, (int,), accepts=lambda count: least <= count <= (most or 2**62))
 
-    return ValueType(metavar, f"a whole number from {least}{f' to {most}' if most else ''}", parse, (int,))
+
+def number(metavar: str, expected: str, accepts: Callable[[float], bool]) -> ValueType:
+    return ValueType(metavar, expected, float, (int, float), accepts=accepts)
 
 
 def choice(*choices: str) -> ValueType:
@@ -55,12 +57,6 @@ def boolean(given: str) -> bool:
     if given.lower() not in BOOLEANS:
         raise ValueError(given)
     return BOOLEANS[given.lower()]
-
-
-def _seconds(given: str) -> float:
-    if not 0 <= float(given) < math.inf:
-        raise ValueError(given)
-    return float(given)
 
 
 def _size(given: str) -> int:
@@ -85,7 +81,7 @@ def _pattern(given: str) -> str:
 SWITCH = ValueType("", "true or false", boolean, (bool,))
 BOOLEAN = ValueType("BOOL", "true or false", boolean, (bool,))
 PORT = whole(0, 65535, "PORT")
-SECONDS = ValueType("SECONDS", "a number of seconds from 0", _seconds, (int, float))
+SECONDS = number("SECONDS", "a number of seconds from 0", lambda seconds: 0 <= seconds < math.inf)
 # Of memory, a bare 4 could mean bytes or gigabytes, so it needs a unit.
 SIZE = ValueType("SIZE", "a size such as 512MiB or 4GB", _size)
 SIZE_OR_ZERO = ValueType(

@@ -6,17 +6,15 @@ from functools import partial
 
 from handrail.settings.options import Scaling
 from handrail.settings.setting import Setting
-from handrail.settings.value_types import ValueType
+from handrail.settings.value_types import ValueType, number
 
 _MAX_REPLICAS = 10_000
 _SMALLEST_SHARE = 0.0001  # of a resource, in Ray
 
 
-def _address(given: str) -> str:
+def _is_address(given: str) -> bool:
     match = re.fullmatch(r"local|auto|(?:[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", given)
-    if not match or int(match[1] or 1) not in range(1, 65536):
-        raise ValueError(given)
-    return given
+    return match is not None and int(match[1] or 1) in range(1, 65536)
 
 
 def _replicas(given: str) -> Scaling:
@@ -27,16 +25,12 @@ def _replicas(given: str) -> Scaling:
     return Scaling(*counts)
 
 
-def _cpus(given: str) -> float:
-    if not (float(given) == 0 or _SMALLEST_SHARE <= float(given) < math.inf):
-        raise ValueError(given)
-    return float(given)
+def _is_share(count: float) -> bool:
+    return count == 0 or _SMALLEST_SHARE <= count < math.inf
 
 
-def _gpus(given: str) -> float:
-    if (count := _cpus(given)) > 1 and not count.is_integer():
-        raise ValueError(given)
-    return count
+def _is_gpu_share(count: float) -> bool:
+    return _is_share(count) and (count < 1 or count.is_integer())
 
 
 _cluster = partial(Setting, section="Ray cluster")
@@ -52,13 +46,13 @@ SCALING = (
     ),
     _scaling(
         "--cpus",
-        ValueType("X", "a number such as 0.5 or 4", _cpus, (int, float)),
+        number("X", "a number such as 0.5 or 4", _is_share),
         "The cores that each replica reserves.",
         "model.scaling.cpus",
     ),
     _scaling(
         "--gpus",
-        ValueType("X", "a whole number, or a fraction below 1", _gpus, (int, float)),
+        number("X", "a whole number, or a fraction below 1", _is_gpu_share),
         "The GPUs that each replica reserves.",
         "model.scaling.gpus",
     ),
@@ -66,7 +60,7 @@ SCALING = (
 ALL = (
     _cluster(
         "--ray",
-        ValueType("ADDRESS", "local, auto, or the HOST:PORT of a cluster's head", _address),
+        ValueType("ADDRESS", "local, auto, or the HOST:PORT of a cluster's head", accepts=_is_address),
         "Run the models on this Ray cluster; local starts one.",
         "ray",
     ),

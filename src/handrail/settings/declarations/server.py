@@ -34,12 +34,6 @@ def _origin(given: str) -> str:
     return f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}"
 
 
-def _host(given: str) -> str:
-    if not re.fullmatch(_HOST, given.lower()):
-        raise ValueError(given)
-    return given.lower()
-
-
 _listening = partial(Setting, section="Listening")
 _access = partial(Setting, section="Access and logs")
 
@@ -67,7 +61,7 @@ ACCESS = (
     ),
     _access(
         "--allowed-host",
-        ValueType("NAME", "a name with no scheme or port", _host),
+        ValueType("NAME", "a name with no scheme or port", str.lower, accepts=re.compile(_HOST).fullmatch),
         "A name by which browsers reach a keyless server.",
         "server.access.allowed_hosts",
         arity=Arity.LIST,
