@@ -26,37 +26,20 @@ from handrail.triton.repository import ModelRepository
 class LocalModelManager:
     """Handlers and checkpoints are fixed at the start. Triton models are the repository's."""
 
-    def __init__(
-        self, models: list[SupervisedModel], catalog: Catalog, repository: ModelRepository, *, reloads: bool
-    ) -> None:
+    def __init__(self, models: list[SupervisedModel], catalog: Catalog, repository: ModelRepository) -> None:
         self._models = models
-        self._reloads = reloads
-        self._watchers: list[asyncio.Task[None]] = []
         self._steps = watched_steps()
         self.catalog = catalog
         self.repository = repository
 
     async def start(self) -> None:
         """Load every model. The first failure ends the other loads, and is raised."""
-        started = asyncio.Event()
-        if self._reloads:
-            from handrail.supervisor.reloading import reload_on_edit
-
-            self._watchers = [
-                asyncio.create_task(reload_on_edit(model, folder.resolve(), started))
-                for model in self._models
-                if (folder := model.options.code_folder)
-            ]
         fixed_starts = (_shown(model.info.name, model.start) for model in self._models)
         with watching(self._steps):
             await run_together([*fixed_starts, _shown("Triton models", self.repository.start)])
-        started.set()
 
     async def stop(self) -> None:
-        for watcher in self._watchers:
-            watcher.cancel()
-        stops = [*(model.stop() for model in self._models), self.repository.stop()]
-        await asyncio.gather(*stops, *([asyncio.wait(self._watchers)] if self._watchers else []))
+        await asyncio.gather(*(model.stop() for model in self._models), self.repository.stop())
 
     def kill(self) -> None:
         for model in self._models:
@@ -74,7 +57,7 @@ def plan_manager(settings: Settings, *, print_to_stderr: bool = False) -> LocalM
     resolved = plan_targets(settings)
     plans = [one.found for one in resolved if isinstance(one.found, ModelPlan)]
     workers = plan_workers(plans, settings.triton.finalize_s, print_to_stderr=print_to_stderr)
-    return build_manager(resolved, settings.triton, workers, reloads=settings.model.code.reload)
+    return build_manager(resolved, settings.triton, workers)
 
 
 def plan_targets(settings: Settings) -> list[ResolvedTarget]:
@@ -95,7 +78,6 @@ def build_manager(
     triton: TritonOptions,
     workers: WorkerPlanner,
     *,
-    reloads: bool = False,
     neighbours: Iterable[Model] = (),
 ) -> LocalModelManager:
     """`neighbours` run elsewhere, and are here for the Triton models to call."""
@@ -113,11 +95,10 @@ def build_manager(
         located.devices,
         triton.log,
         triton.control.completes_config,
-        reloads,
     )
     repository = ModelRepository(located.locations, catalog, triton.control, options)
     repository.prepare()
-    return LocalModelManager(models, catalog, repository, reloads=reloads)
+    return LocalModelManager(models, catalog, repository)
 
 
 def _own_plan(resolved: ResolvedTarget) -> ModelPlan:

@@ -61,6 +61,7 @@ class SupervisedModel:
         self._emptied: asyncio.Event | None = None
         self._counters = ModelCounters({"engine": 0, "transformers": 0} if options.acceleration else {})
         self._is_stopped = False
+        self._watcher: asyncio.Task[None] | None = None  # of the code, under --reload
         self._instances: set[Instance] = set()  # also those on their way in or out
         self._serving = [self._add_instance(rank) for rank in range(copies)]
 
@@ -88,10 +89,16 @@ class SupervisedModel:
         )
 
     async def start(self) -> None:
+        started = asyncio.Event()
+        if self.options.reloads_on_edit:
+            from handrail.supervisor.reloading import reload_on_edit
+
+            self._watcher = asyncio.create_task(reload_on_edit(self.options, self.reload, started))
         jobs = [instance.start() for instance in self._serving]
         if self.options.advise:
             jobs.append(asyncio.to_thread(self.options.advise, self.info.name, self.spec))
         await run_together(jobs)
+        started.set()
 
     async def reload(self) -> None:
         """Requests wait while new copies load, and go to the old ones after all if that fails.
@@ -119,8 +126,12 @@ class SupervisedModel:
 
     async def stop(self) -> None:
         self._is_stopped = True
+        if self._watcher:
+            self._watcher.cancel()
         await self._stop(set(self._instances))
         self.kill()
+        if self._watcher:
+            await asyncio.wait([self._watcher])
 
     def kill(self) -> None:
         """Fail every open request and end the workers now. `stop` must still be awaited."""

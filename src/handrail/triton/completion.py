@@ -23,7 +23,8 @@ def may_have_hook(plan: ModelPlan) -> bool:
 async def complete(plan: ModelPlan, options: WorkerOptions, devices: Devices) -> ModelPlan:
     assert isinstance(plan.spec, TritonSpec)
     name, spec = plan.info.name, replace(plan.spec, only_completes_config=True)
-    worker = SupervisedModel(replace(plan, spec=spec), replace(options, acceleration=None))
+    options = replace(options, acceleration=None, reloads_on_edit=False)
+    worker = SupervisedModel(replace(plan, spec=spec), options)
     try:
         await worker.start()
         config_json = worker.details["config"]

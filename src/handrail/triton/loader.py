@@ -33,7 +33,6 @@ class LoadOptions:
     devices: Devices
     log: LogOptions
     completes_config: bool
-    reloads_on_edit: bool
 
 
 class Loader:
@@ -42,7 +41,6 @@ class Loader:
         self._repository = repository
         self._deadlocks = DeadlockDetector()
         self._running: dict[TritonModel, RepositoryServices] = {}
-        self._watchers: dict[TritonModel, asyncio.Task[None]] = {}
 
     def needs_completion(self, plan: ModelPlan) -> bool:
         return self._options.completes_config and may_have_hook(plan)
@@ -101,11 +99,6 @@ class Loader:
         services = RepositoryServices(self._repository, self._deadlocks)
         model = services.model = TritonModel(plan, options, services)
         self._running[model] = services
-        started = asyncio.Event()
-        if self._options.reloads_on_edit and (folder := options.code_folder):
-            from handrail.supervisor.reloading import reload_on_edit
-
-            self._watchers[model] = asyncio.create_task(reload_on_edit(model, folder.resolve(), started))
         try:
             await model.start()
         except Exception:
@@ -115,14 +108,10 @@ class Loader:
             model.kill()
             await self._stop(model)
             raise
-        started.set()
         return model
 
     async def _stop(self, model: TritonModel) -> None:
-        watchers = [self._watchers.pop(model)] if model in self._watchers else []
-        for watcher in watchers:
-            watcher.cancel()
-        await asyncio.gather(model.stop(), *([asyncio.wait(watchers)] if watchers else []))
+        await model.stop()
         if services := self._running.pop(model, None):
             services.close()
 
