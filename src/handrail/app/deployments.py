@@ -17,7 +17,6 @@ from handrail.schemas.model_config import Config
 from handrail.settings.options import ControlMode, ModelSettings, Scaling, Settings
 from handrail.settings.toml_file import naming_origin
 from handrail.targets.plan import ModelPlan
-from handrail.triton.devices import Devices
 from handrail.triton.load_jobs import LoadPlanner
 from handrail.triton.planning import config_of
 
@@ -25,13 +24,6 @@ from handrail.triton.planning import config_of
 _BATCHED_REQUESTS = 8
 # These say what a model is, so its workers must have the command's and not only their node's.
 _MODEL_VARIABLES = ("HF_TASK", "HF_DEFAULT_PIPELINE_NAME", "HF_TRUST_REMOTE_CODE")
-
-
-class _Unplaced(Devices):
-    """The GPUs that count are those of the replicas' nodes."""
-
-    def place(self, config: Config) -> Config:
-        return config
 
 
 def plan_layout(settings: Settings) -> Layout:
@@ -112,7 +104,8 @@ def _triton_unit(resolved: list[ResolvedTarget], settings: Settings, earlier: li
     if any(_scaling(one) != scaling for one in resolved):
         raise HandrailError("Triton models are one deployment, so their replicas, cpus and gpus must agree.")
     other_names = [declared.info.name for unit in earlier for declared in unit.models]
-    planner = LoadPlanner(tuple(located.locations), _Unplaced(), other_names, tracks_files=False)
+    # No instance is placed here: the GPUs that count are those of the replicas' nodes.
+    planner = LoadPlanner(tuple(located.locations), lambda config: config, other_names, tracks_files=False)
     sources = planner.scan()
     jobs = planner.plan(sources, sources, {})
     if faults := [job.fault for job in jobs if job.fault]:

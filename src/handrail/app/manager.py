@@ -16,10 +16,10 @@ from handrail.settings.options import ModelSettings, Settings, TritonOptions
 from handrail.settings.toml_file import naming_origin
 from handrail.supervisor.adapters import AdaptedModel, attach_adapters
 from handrail.supervisor.model import SupervisedModel, run_together
+from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
 from handrail.targets.resolve import find_aliases
 from handrail.triton.load_jobs import name_clash
-from handrail.triton.loader import LoadOptions
 from handrail.triton.repository import ModelRepository
 
 
@@ -90,13 +90,11 @@ def build_manager(
     for name in (name for one in resolved for name in one.names()):
         catalog.put(name, served.get(name, ()))
     located = TritonTargets(resolved)
-    options = LoadOptions(
-        lambda plan: workers.options(plan, located.settings_of(plan.info.name)),
-        located.devices,
-        triton.log,
-        triton.control.completes_config,
-    )
-    repository = ModelRepository(located.locations, catalog, triton.control, options)
+
+    def worker_options(plan: ModelPlan) -> WorkerOptions:
+        return workers.options(plan, located.settings_of(plan.info.name))
+
+    repository = ModelRepository(located.locations, catalog, triton, worker_options, located.place)
     repository.prepare()
     return LocalModelManager(models, catalog, repository)
 

@@ -16,8 +16,7 @@ from handrail.settings.options import ModelGroup, ModelSettings, Scaling, Triton
 from handrail.targets.environments import find_python
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import Location
-from handrail.triton.devices import Devices
-from handrail.triton.load_jobs import LoadPlanner
+from handrail.triton.load_jobs import scan_locations
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,5 +79,5 @@ def _move_draft(options: EngineOptions, locate: Locate) -> EngineOptions:
 
 def _root_of(location: Location) -> Path:
     """An ensemble's members may lie beside the folder that was given."""
-    sources = LoadPlanner((location,), Devices(), (), tracks_files=False).scan().values()
+    sources = scan_locations([location]).values()
     return Path(os.path.commonpath([location.path, *(one.folder for named in sources for one in named)]))

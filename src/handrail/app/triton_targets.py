@@ -1,24 +1,11 @@
 """Which target's settings a Triton model has. It is looked up at each load, as such models come and go."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-
 from handrail.app.targets import ResolvedTarget
 from handrail.schemas.model_config import Config
 from handrail.settings.options import ModelSettings
 from handrail.targets.triton_models import Location
 from handrail.triton.devices import Devices
-from handrail.triton.load_jobs import LoadPlanner
-
-
-@dataclass(frozen=True)
-class _DevicesByModel(Devices):
-    """A model's `env` may hide GPUs, and its `compat` may do without them."""
-
-    of_model: Callable[[str], Devices] = field(kw_only=True)
-
-    def place(self, config: Config) -> Config:
-        return self.of_model(config["name"]).place(config)
+from handrail.triton.load_jobs import scan_locations
 
 
 class TritonTargets:
@@ -27,13 +14,13 @@ class TritonTargets:
         self.locations = [location for location, _ in located]
         self._settings = [settings for _, settings in located]
         self._devices = [Devices(one.environment, falls_back=one.code.compat) for one in self._settings]
-        self.devices: Devices = _DevicesByModel(of_model=self._devices_of)
 
     def settings_of(self, name: str) -> ModelSettings:
         return self._settings[self._owner(name)]
 
-    def _devices_of(self, name: str) -> Devices:
-        return self._devices[self._owner(name)]
+    def place(self, config: Config) -> Config:
+        """A model's `env` may hide GPUs, and its `compat` may do without them."""
+        return self._devices[self._owner(config["name"])].place(config)
 
     def _owner(self, name: str) -> int:
         """The target that holds the model, or else the ensemble that brought it in."""
@@ -43,6 +30,6 @@ class TritonTargets:
             if any(source.name == name for source in location.scan()):
                 return index
         for index, location in enumerate(self.locations):
-            if name in LoadPlanner((location,), self.devices, (), tracks_files=False).scan():
+            if name in scan_locations([location]):
                 return index
         return 0  # its folder has just gone, so the load will fail whatever the settings

@@ -9,9 +9,9 @@ from handrail.schemas.model_config import is_ensemble, parse_config
 from handrail.supervisor.model import SupervisedModel
 from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
-from handrail.triton.devices import Devices
+from handrail.triton.devices import Place
 from handrail.triton.hooks import may_define_hook
-from handrail.triton.planning import with_config
+from handrail.triton.planning import failing_the_load, with_config
 from handrail.triton.support import check_supported
 
 
@@ -20,7 +20,7 @@ def may_have_hook(plan: ModelPlan) -> bool:
     return not plan.info.is_ensemble and may_define_hook(Path(plan.spec.file))
 
 
-async def complete(plan: ModelPlan, options: WorkerOptions, devices: Devices) -> ModelPlan:
+async def complete(plan: ModelPlan, options: WorkerOptions, place: Place) -> ModelPlan:
     assert isinstance(plan.spec, TritonSpec)
     name, spec = plan.info.name, replace(plan.spec, only_completes_config=True)
     options = replace(options, acceleration=None, reloads_on_edit=False)
@@ -31,11 +31,9 @@ async def complete(plan: ModelPlan, options: WorkerOptions, devices: Devices) ->
     finally:
         worker.kill()
         await worker.stop()
-    try:
+    with failing_the_load(name, "after auto_complete_config, "):
         config = parse_config(config_json, name)
         if config["name"] != name or is_ensemble(config):
             raise HandrailError("it must not rename the model or make an ensemble of it")
         check_supported(config)
-        return with_config(plan, devices.place(config))
-    except HandrailError as error:
-        raise HandrailError(f"'{name}' failed to load: after auto_complete_config, {error}.") from error
+        return with_config(plan, place(config))

@@ -4,7 +4,7 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -22,6 +22,8 @@ driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
 print(count.value)
 """
 _PROBE_TIMEOUT_S = 60
+
+Place = Callable[[Config], Config]  # `Devices.place`, of the devices that the config's model may use
 
 
 @dataclass(frozen=True)

@@ -24,15 +24,12 @@ def execution_env_path(plan: ModelPlan) -> Path | None:
 async def execution_python(plan: ModelPlan) -> str | None:
     if (path := execution_env_path(plan)) is None:
         return None
-    try:
-        if not path.exists():
-            raise HandrailError(f"{PARAMETER} names '{path}', which does not exist; --python overrides it.")
-        folder = path if path.is_dir() else _top_of(await unpacked(path))
-        if not (folder / "bin/python").exists():
-            raise HandrailError(f"{PARAMETER} names '{path}', which has no working bin/python.")
-        return await asyncio.to_thread(find_python, str(folder.absolute()), PARAMETER)
-    except (HandrailError, OSError) as error:
-        raise HandrailError(f"'{plan.info.name}' failed to load: {error}") from error
+    if not path.exists():
+        raise HandrailError(f"{PARAMETER} names '{path}', which does not exist; --python overrides it.")
+    folder = path if path.is_dir() else _top_of(await unpacked(path))
+    if not (folder / "bin/python").exists():
+        raise HandrailError(f"{PARAMETER} names '{path}', which has no working bin/python.")
+    return await asyncio.to_thread(find_python, str(folder.absolute()), PARAMETER)
 
 
 def check_sent_environment(sent: Config, read_own: Callable[[], Config]) -> None:

@@ -10,14 +10,12 @@ from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from handrail.core.errors import HandrailError, internal_error
-from handrail.core.model import Model
 from handrail.supervisor.instance import SHUTTING_DOWN
 from handrail.supervisor.model import run_together
 from handrail.targets.plan import ModelPlan
 from handrail.triton.entries import UNLOADED, LoadedVersion, RepositoryEntry
 from handrail.triton.load_jobs import LoadJob
 from handrail.triton.loader import Loader, is_busy
-from handrail.triton.pending import PendingModel
 
 logger = logging.getLogger("handrail")
 
@@ -33,16 +31,11 @@ class ModelLifecycle:
     """
 
     def __init__(
-        self,
-        loader: Loader,
-        publish: Callable[[RepositoryEntry], None],
-        find: Callable[[str, int], Model],
-        hide: Callable[[str], str],
+        self, loader: Loader, publish: Callable[[RepositoryEntry], None], hide: Callable[[str], str]
     ) -> None:
         self.entries: dict[str, RepositoryEntry] = {}
         self._loader = loader
         self._publish = publish
-        self._find = find
         self._hide = hide
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -54,15 +47,7 @@ class ModelLifecycle:
         for job in jobs:
             entry = self.entry(job.name)
             if not (entry.served or entry.pending):
-                entry.pending = [
-                    PendingModel(
-                        plan.info,
-                        self._find,
-                        has_final_config=not self._loader.needs_completion(plan),
-                        max_waiting=self._loader.max_waiting(plan),
-                    )
-                    for plan in job.plans
-                ]
+                entry.pending = [self._loader.stand_in(plan) for plan in job.plans]
                 self._publish(entry)
 
     def load(self, jobs: list[LoadJob]) -> dict[str, LoadTask]:

@@ -1,6 +1,6 @@
 """What one round of loading is to do: the models asked for, and the members of their ensembles."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from handrail.core.model import ModelInfo
 from handrail.schemas.model_config import CONFIG_FILE, read_config
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import Location, ModelSource
-from handrail.triton.devices import Devices
+from handrail.triton.devices import Place
 from handrail.triton.ensemble.steps import member_names
 from handrail.triton.fingerprints import Fingerprint, fingerprint
 from handrail.triton.planning import config_of, plan_model
@@ -27,23 +27,40 @@ class LoadJob:
     config_json: str | None = None  # sent in place of the config file
 
 
+def scan_locations(locations: Sequence[Location], other_names: Collection[str] = ()) -> Sources:
+    """An ensemble whose folder alone was given finds the members that it lacks beside itself."""
+    sources: Sources = {}
+
+    def add_members(folder: Path) -> None:
+        try:
+            members = member_names(read_config(folder / CONFIG_FILE, folder.name))
+        except HandrailError:  # planning reports it, if the folder is a model's
+            return
+        if missing := [name for name in members if name not in sources and name not in other_names]:
+            for source in Location(folder.parent, is_repository=True).scan():
+                if source.name in missing and source.name not in sources:
+                    sources[source.name] = [source]
+                    add_members(source.folder)
+
+    for location in locations:
+        for source in location.scan():
+            sources.setdefault(source.name, []).append(source)
+    for location in locations:
+        add_members(location.path)
+    return sources
+
+
 @dataclass(frozen=True, slots=True)
 class LoadPlanner:
     """Only reads files, so it may run in a thread."""
 
     locations: tuple[Location, ...]
-    devices: Devices
+    place: Place
     other_names: Collection[str]  # of the handlers and checkpoints
     tracks_files: bool
 
     def scan(self) -> Sources:
-        sources: Sources = {}
-        for location in self.locations:
-            for source in location.scan():
-                sources.setdefault(source.name, []).append(source)
-        for location in self.locations:
-            self._add_members(location.path, sources)
-        return sources
+        return scan_locations(self.locations, self.other_names)
 
     def files_of(self, sources: list[ModelSource]) -> Fingerprint:
         folders = (source.folder for source in sources if self.tracks_files)
@@ -71,24 +88,12 @@ class LoadPlanner:
             add(name, ())
         return list(jobs.values())
 
-    def _add_members(self, folder: Path, sources: Sources) -> None:
-        """An ensemble whose folder alone was given finds the members that it lacks beside itself."""
-        try:
-            members = member_names(read_config(folder / CONFIG_FILE, folder.name))
-        except HandrailError:  # planning reports it, if the folder is a model's
-            return
-        if missing := [name for name in members if name not in sources and name not in self.other_names]:
-            for source in Location(folder.parent, is_repository=True).scan():
-                if source.name in missing and source.name not in sources:
-                    sources[source.name] = [source]
-                    self._add_members(source.folder, sources)
-
     def _job(self, name: str, sources: list[ModelSource], config_json: str | None) -> LoadJob:
         job = LoadJob(name, files=self.files_of(sources), config_json=config_json)
         if (count := len(sources) + (name in self.other_names)) > 1:
             return replace(job, fault=name_clash(name, count))
         try:
-            plans = plan_model(sources[0], self.devices, config_json)
+            plans = plan_model(sources[0], self.place, config_json)
         except HandrailError as error:
             return replace(job, fault=error.message)
         return replace(job, plans=tuple(plans), members=members_of(plans[0].info))

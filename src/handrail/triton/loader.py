@@ -3,23 +3,24 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from handrail.core.errors import HandrailError
 from handrail.core.repository import Repository, TensorModel
-from handrail.core.specs import LogOptions, TritonSpec
+from handrail.core.specs import TritonSpec
+from handrail.settings.options import TritonOptions
 from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
 from handrail.triton.completion import complete, may_have_hook
 from handrail.triton.deadlocks import DeadlockDetector
-from handrail.triton.devices import Devices
+from handrail.triton.devices import Place
 from handrail.triton.ensemble.model import Ensemble
 from handrail.triton.ensemble.steps import check_ensemble
 from handrail.triton.entries import LoadedVersion
 from handrail.triton.execution_env import execution_python
 from handrail.triton.fingerprints import Fingerprint, drop_stale_bytecode, of_version
 from handrail.triton.model import TritonModel
-from handrail.triton.planning import config_of, with_config
+from handrail.triton.pending import PendingModel
+from handrail.triton.planning import config_of, failing_the_load, with_config
 from handrail.triton.services import RepositoryServices
 
 logger = logging.getLogger("handrail")
@@ -27,36 +28,39 @@ logger = logging.getLogger("handrail")
 _IDLE_CHECK_S = 0.05
 
 
-@dataclass(frozen=True, slots=True)
-class LoadOptions:
-    worker_options: Callable[[ModelPlan], WorkerOptions]
-    devices: Devices
-    log: LogOptions
-    completes_config: bool
-
-
 class Loader:
-    def __init__(self, options: LoadOptions, repository: Repository) -> None:
-        self._options = options
+    def __init__(
+        self,
+        repository: Repository,
+        options: TritonOptions,
+        worker_options: Callable[[ModelPlan], WorkerOptions],
+        place: Place,
+    ) -> None:
         self._repository = repository
+        self._options = options
+        self._worker_options = worker_options
+        self._place = place
         self._deadlocks = DeadlockDetector()
         self._running: dict[TritonModel, RepositoryServices] = {}
 
-    def needs_completion(self, plan: ModelPlan) -> bool:
-        return self._options.completes_config and may_have_hook(plan)
-
-    def max_waiting(self, plan: ModelPlan) -> int:
-        return self._options.worker_options(plan).queue.max_waiting
+    def stand_in(self, plan: ModelPlan) -> PendingModel:
+        return PendingModel(
+            plan.info,
+            self._repository.find,
+            has_final_config=not self._needs_completion(plan),
+            max_waiting=self._max_waiting(plan),
+        )
 
     async def load(self, plan: ModelPlan, files: Fingerprint, current: LoadedVersion | None) -> LoadedVersion:
         """Returns `current` if it was loaded from the same plan and files."""
         files = of_version(files, plan.info.version)
         if plan.info.is_ensemble:
-            plan = self._check_ensemble(plan)
+            with failing_the_load(plan.info.name):
+                plan = with_config(plan, check_ensemble(config_of(plan.info), self._repository))
         if current and (current.plan, current.files) == (plan, files):
             return current
         if plan.info.is_ensemble:
-            return LoadedVersion(Ensemble(plan.info, self._repository, self.max_waiting(plan)), plan, files)
+            return LoadedVersion(Ensemble(plan.info, self._repository, self._max_waiting(plan)), plan, files)
         assert plan.code_folder
         await asyncio.to_thread(drop_stale_bytecode, plan.code_folder, files)
         return LoadedVersion(await self._start(*await self._prepare(plan)), plan, files)
@@ -77,20 +81,21 @@ class Loader:
         for model in self._running:
             model.kill()
 
-    def _check_ensemble(self, plan: ModelPlan) -> ModelPlan:
-        try:
-            return with_config(plan, check_ensemble(config_of(plan.info), self._repository))
-        except HandrailError as error:
-            raise HandrailError(f"'{plan.info.name}' failed to load: {error}.") from error
+    def _needs_completion(self, plan: ModelPlan) -> bool:
+        return self._options.control.completes_config and may_have_hook(plan)
+
+    def _max_waiting(self, plan: ModelPlan) -> int:
+        return self._worker_options(plan).queue.max_waiting
 
     async def _prepare(self, plan: ModelPlan) -> tuple[ModelPlan, WorkerOptions]:
         """Settles the model's Python and its final config."""
         assert isinstance(plan.spec, TritonSpec)
         plan = replace(plan, spec=replace(plan.spec, log=self._options.log))
-        options = self._options.worker_options(plan)
-        options = replace(options, python=options.python or await execution_python(plan))
-        if self.needs_completion(plan):
-            plan = await complete(plan, options, self._options.devices)
+        options = self._worker_options(plan)
+        with failing_the_load(plan.info.name):
+            options = replace(options, python=options.python or await execution_python(plan))
+        if self._needs_completion(plan):
+            plan = await complete(plan, options, self._place)
         if (signature := plan.info.signature) and not (signature.inputs or signature.outputs):
             logger.warning("'%s' declares no tensors; `handrail check` drafts a config.", plan.info.name)
         return plan, options

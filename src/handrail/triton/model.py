@@ -3,14 +3,13 @@
 import asyncio
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
 from handrail.core.events import Event, TensorResult
 from handrail.core.model import Cancel, ModelState, Sink
 from handrail.core.requests import Request, TensorRequest
@@ -25,6 +24,7 @@ from handrail.supervisor.process import WorkerOptions
 from handrail.supervisor.worker_client import WorkerClient
 from handrail.targets.plan import ModelPlan
 from handrail.triton.deadlocks import await_call
+from handrail.triton.planning import failing_the_load
 from handrail.triton.scheduling import preserves_ordering, scheduler_for
 from handrail.triton.scheduling.clock import LoopClock
 from handrail.triton.scheduling.iterative import IterativeScheduler
@@ -46,7 +46,7 @@ class TritonModel(SupervisedModel):
         self._signature = plan.info.signature
         self._specs = list(_instance_specs(plan.spec, self._config))
         self._order = ResponseOrder() if preserves_ordering(self._config) else None
-        with _failing_the_load(plan.info.name):
+        with failing_the_load(plan.info.name):
             scheduler = scheduler_for(self._config, LoopClock(), self._dispatch)
         super().__init__(plan, options, len(self._specs), scheduler=scheduler, services=services)
 
@@ -60,7 +60,7 @@ class TritonModel(SupervisedModel):
 
     async def start(self) -> None:
         folder = Path(self._specs[0].model_folder)
-        with _failing_the_load(self.info.name):
+        with failing_the_load(self.info.name):
             self._warm_ups += await asyncio.to_thread(read_warm_ups, self._config, self._signature, folder)
         await super().start()
         self.is_starting = False
@@ -134,14 +134,6 @@ class _ResponseSink(msgspec.Struct):
     def end(self, error: HandrailError | None) -> None:
         self.outcome.record(error)
         self.sink.end(error)
-
-
-@contextmanager
-def _failing_the_load(name: str) -> Iterator[None]:
-    try:
-        yield
-    except HandrailError as error:
-        raise HandrailError(f"'{name}' failed to load: {error}.", ErrorCode.UNAVAILABLE) from error
 
 
 def _instance_specs(spec: TritonSpec, config: Config) -> Iterator[TritonSpec]:

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +21,7 @@ from handrail.schemas.model_config import (
 )
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import ModelSource, versions_in
-from handrail.triton.devices import Devices
+from handrail.triton.devices import Place
 from handrail.triton.execution_env import check_sent_environment
 from handrail.triton.hooks import may_define_hook
 from handrail.triton.signatures import file_inside, signature_of, with_labels
@@ -28,7 +30,7 @@ from handrail.triton.support import check_model_files, check_supported
 SERVE_THE_REST = "To serve the other models, add --exit-on-error=false."
 
 
-def plan_model(source: ModelSource, devices: Devices, config_json: str | None = None) -> list[ModelPlan]:
+def plan_model(source: ModelSource, place: Place, config_json: str | None = None) -> list[ModelPlan]:
     """`config_json` stands in for the config file. An ensemble's plan names no file."""
     try:
         config = _choose_config(source, config_json)
@@ -36,7 +38,7 @@ def plan_model(source: ModelSource, devices: Devices, config_json: str | None = 
         files = _find_code(source, config)
         if config_json is None and is_blank(source.folder / CONFIG_FILE) and not _may_complete(files):
             raise HandrailError(f"{CONFIG_FILE} is empty; it must declare the model's inputs and outputs")
-        config = devices.place(config)
+        config = place(config)
         return [_plan(config, source.folder, file, version) for version, file in files.items()]
     except (HandrailError, OSError) as error:
         code = error.code if isinstance(error, HandrailError) else ErrorCode.INVALID
@@ -61,6 +63,15 @@ def config_of(info: ModelInfo) -> Config:
     assert info.config_json
     config: Config = json.loads(info.config_json)
     return config
+
+
+@contextmanager
+def failing_the_load(name: str, stage: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (HandrailError, OSError) as error:
+        message = f"'{name}' failed to load: {stage}{str(error).removesuffix('.')}."
+        raise HandrailError(message, ErrorCode.UNAVAILABLE) from error
 
 
 def _choose_config(source: ModelSource, config_json: str | None) -> Config:

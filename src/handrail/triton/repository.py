@@ -2,23 +2,26 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from handrail.core.custom_metrics import CustomMetrics
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelsByName, ModelState
 from handrail.core.repository import IndexEntry, TensorModel
-from handrail.settings.options import ControlMode, ControlOptions
+from handrail.settings.options import ControlMode, TritonOptions
 from handrail.supervisor.instance import SHUTTING_DOWN
+from handrail.supervisor.process import WorkerOptions
+from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import Location
 from handrail.triton.deadlocks import await_loads
+from handrail.triton.devices import Place
 from handrail.triton.entries import RepositoryEntry, index_entry
 from handrail.triton.execution_env import execution_env_path
 from handrail.triton.fingerprints import Fingerprint
 from handrail.triton.lifecycle import LoadTask, ModelLifecycle
 from handrail.triton.load_jobs import LoadJob, LoadPlanner, Sources, members_of
-from handrail.triton.loader import Loader, LoadOptions
+from handrail.triton.loader import Loader
 from handrail.triton.paths import PrivateFolders
 from handrail.triton.pending import PendingModel
 from handrail.triton.planning import SERVE_THE_REST
@@ -31,19 +34,24 @@ class ModelRepository:
     """Keeps the Triton models in `catalog` up to date. The catalog's other models are shown as views."""
 
     def __init__(
-        self, locations: Iterable[Location], catalog: Catalog, control: ControlOptions, options: LoadOptions
+        self,
+        locations: Iterable[Location],
+        catalog: Catalog,
+        options: TritonOptions,
+        worker_options: Callable[[ModelPlan], WorkerOptions],
+        place: Place,
     ) -> None:
         self.custom_metrics = CustomMetrics()
         self._catalog = catalog
-        self._control = control
+        self._control = options.control
         self._views = {model.info.name: tensor_view(model) for model in catalog}
         self._served = ModelsByName(self._views.values())
-        tracks_files = control.mode is not ControlMode.NONE
-        self._planner = LoadPlanner(tuple(locations), options.devices, self._views.keys(), tracks_files)
-        self._loader = Loader(options, self)
+        tracks_files = self._control.mode is not ControlMode.NONE
+        self._planner = LoadPlanner(tuple(locations), place, self._views.keys(), tracks_files)
         self._private = PrivateFolders()
         self._private.add([Path(options.log.file).parent] if options.log.file else [])
-        self._lifecycle = ModelLifecycle(self._loader, self._publish, self.find, self._private.hide)
+        loader = Loader(self, options, worker_options, place)
+        self._lifecycle = ModelLifecycle(loader, self._publish, self._private.hide)
         self._first_jobs: list[LoadJob] = []
         self._has_started = False
         self._is_stopping = False

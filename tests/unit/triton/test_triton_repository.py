@@ -13,7 +13,7 @@ from tests.support.servers import write_files
 
 CODE = "class TritonPythonModel: ..."
 INPUT = 'input { name: "X" data_type: TYPE_FP32 dims: [-1, 4] }\n'
-NO_GPU = Devices({"CUDA_VISIBLE_DEVICES": ""})
+NO_GPU = Devices({"CUDA_VISIBLE_DEVICES": ""}).place
 LABELLED = 'output { name: "Y" data_type: TYPE_FP32 dims: 2 label_filename: "%s" }'
 
 

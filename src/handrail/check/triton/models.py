@@ -45,7 +45,7 @@ def check_models(sources: list[ModelSource], conditions: Conditions, hub_id: str
     faults: dict[str, list[Finding]] = {source.name: [] for source in sources}
     for source in sources:
         try:
-            plans = plan_model(source, devices)
+            plans = plan_model(source, devices.place)
             if not plans[0].info.is_ensemble:
                 configs.check_options(plans[0], has_all_files=hub_id is None)
             planned[source.name] = plans
