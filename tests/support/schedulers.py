@@ -23,7 +23,8 @@ class FakeTimer:
 
 
 class FakeClock:
-    def __init__(self):
+    def __init__(self, dispatch):
+        self._dispatch = dispatch
         self._now_ns = 0
         self.timers = []
 
@@ -40,6 +41,7 @@ class FakeClock:
             if timer.is_set and timer.due_ns <= self._now_ns:
                 timer.cancel()
                 timer.callback()
+                self._dispatch()
         self.timers = [timer for timer in self.timers if timer.is_set]
 
 
@@ -49,10 +51,10 @@ class Bench:
     def __init__(self, max_batch_size=4, ragged=False, **blocks):
         inputs = [{"name": "X", "allow_ragged_batch": ragged}, {"name": "R", "optional": True}]
         config = parse_config(json.dumps({"max_batch_size": max_batch_size, "input": inputs, **blocks}), "m")
-        self.clock = FakeClock()
+        self.clock = FakeClock(self._wake)
         self.wakes = 0
         self.calls, self._errors = {}, {}
-        self.scheduler = scheduler_for(config, self.clock, self._wake)
+        self.scheduler = scheduler_for(config, self.clock)
         self._ids = itertools.count()
 
     def add(self, rows=1, width=1, names="X", scope="", **parameters):

@@ -47,7 +47,7 @@ class TritonModel(SupervisedModel):
         self._specs = list(_instance_specs(plan.spec, self._config))
         self._order = ResponseOrder() if preserves_ordering(self._config) else None
         with failing_the_load(plan.info.name):
-            scheduler = scheduler_for(self._config, LoopClock(), self._dispatch)
+            scheduler = scheduler_for(self._config, LoopClock(self._dispatch))
         super().__init__(plan, options, len(self._specs), scheduler=scheduler, services=services)
 
     @property

@@ -65,7 +65,7 @@ def check_options(plan: ModelPlan, *, has_all_files: bool) -> None:
         raise HandrailError(f"{PARAMETER} names '{path}', which does not exist")
     if not may_have_hook(plan):
         config = config_of(plan.info)
-        scheduler_for(config, LoopClock(), lambda: None)
+        scheduler_for(config, LoopClock(lambda: None))
         if has_all_files:
             read_warm_ups(config, plan.info.signature, plan.code_folder)
 

@@ -1,6 +1,6 @@
 """Triton's ways to queue and group requests, chosen by a model's config."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from handrail.schemas.model_config import Config, is_decoupled
 from handrail.supervisor.scheduler import FifoScheduler, RequestScheduler
@@ -23,12 +23,12 @@ def preserves_ordering(config: Config) -> bool:
     return bool(batching.get("preserve_ordering"))
 
 
-def scheduler_for(config: Config, clock: Clock, wake: Callable[[], None]) -> RequestScheduler:
-    """`wake` is called when time alone may have made a batch due. HandrailError: the options are wrong."""
+def scheduler_for(config: Config, clock: Clock) -> RequestScheduler:
+    """HandrailError: the options are wrong."""
     if config.get("sequence_batching", {}).get("iterative_sequence"):
-        return IterativeScheduler(config, clock, wake)
+        return IterativeScheduler(config, clock)
     if "sequence_batching" in config:
-        return SequenceScheduler(config, clock, wake)
+        return SequenceScheduler(config, clock)
     if "dynamic_batching" in config:
-        return DynamicScheduler(config, clock, wake)
+        return DynamicScheduler(config, clock)
     return FifoScheduler()

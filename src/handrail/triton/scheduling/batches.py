@@ -1,6 +1,6 @@
 """Which requests share a batch, and when it leaves. A batch is only a list: tensors are never joined."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from handrail.core.errors import HandrailError
@@ -35,13 +35,10 @@ class Candidate:
 
 
 class Batcher:
-    """`wake` is called when a batch that was held back may have become due."""
-
-    def __init__(self, rules: BatchRules, config: Config, clock: Clock, wake: Callable[[], None]) -> None:
+    def __init__(self, rules: BatchRules, config: Config, clock: Clock) -> None:
         self._rules = rules
         self._ragged_inputs = {entry["name"] for entry in config["input"] if entry["allow_ragged_batch"]}
         self._clock = clock
-        self._wake = wake
         self._timer: Timer | None = None
         self._due_ns = 0
 
@@ -84,4 +81,3 @@ class Batcher:
 
     def _on_timer(self) -> None:
         self._timer = None
-        self._wake()

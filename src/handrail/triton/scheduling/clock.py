@@ -16,23 +16,26 @@ class Clock(Protocol):
     def now_ns(self) -> int: ...
 
     def call_at(self, due_ns: int, callback: Callable[[], None]) -> Timer:
-        """It rings once, never early and never before this returns."""
+        """It rings once, never early and never before this returns. Then the model looks for a batch."""
 
 
 class LoopClock:
+    def __init__(self, dispatch: Callable[[], None]) -> None:
+        self._dispatch = dispatch
+
     def now_ns(self) -> int:
         return time.monotonic_ns()
 
     def call_at(self, due_ns: int, callback: Callable[[], None]) -> Timer:
-        return _LoopTimer(due_ns, callback)
+        return _LoopTimer(due_ns, callback, self._dispatch)
 
 
 class _LoopTimer:
     """uvloop rounds timers to milliseconds, and a batching delay is often shorter than one."""
 
-    def __init__(self, due_ns: int, callback: Callable[[], None]) -> None:
+    def __init__(self, due_ns: int, *callbacks: Callable[[], None]) -> None:
         self._due_ns = due_ns
-        self._callback = callback
+        self._callbacks = callbacks
         self._timer = self._sleep()
 
     def cancel(self) -> None:
@@ -46,4 +49,5 @@ class _LoopTimer:
         if time.monotonic_ns() < self._due_ns:
             self._timer = self._sleep()
         else:
-            self._callback()
+            for callback in self._callbacks:
+                callback()

@@ -1,7 +1,7 @@
 """`dynamic_batching`: one queue for all instances, with priority levels and limits on waiting."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -28,7 +28,7 @@ class _PriorityLevel:
 
 
 class DynamicScheduler(RequestScheduler):
-    def __init__(self, config: Config, clock: Clock, wake: Callable[[], None]) -> None:
+    def __init__(self, config: Config, clock: Clock) -> None:
         self._name = config["name"]
         self._block: Config = config["dynamic_batching"]
         self._policies = {
@@ -36,9 +36,8 @@ class DynamicScheduler(RequestScheduler):
         }
         self._default_policy: Config = self._block.get("default_queue_policy", {})
         self._check_priorities()
-        self._batcher = Batcher(read_batch_rules(self._block, config["max_batch_size"]), config, clock, wake)
+        self._batcher = Batcher(read_batch_rules(self._block, config["max_batch_size"]), config, clock)
         self._clock = clock
-        self._wake = wake
         self._levels: dict[int, _PriorityLevel] = {}  # only those in use, as a config may allow 2**64
         self._timeouts: dict[int, Timer] = {}
 
@@ -95,7 +94,6 @@ class DynamicScheduler(RequestScheduler):
                     f"Request timeout expired after {timeout_us} us in the queue of '{self._name}'."
                 )
             )
-        self._wake()
 
     def _check_priorities(self) -> None:
         levels = self._block["priority_levels"]

@@ -6,7 +6,7 @@ and only the model's release frees the slot, so a cancelled request is still see
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -21,8 +21,8 @@ _FIRST_OWN_ID = 2**30  # far from the ids that clients choose, and still an INT3
 
 
 class IterativeScheduler(SequenceScheduler):
-    def __init__(self, config: Config, clock: Clock, wake: Callable[[], None]) -> None:
-        super().__init__(config, clock, wake)
+    def __init__(self, config: Config, clock: Clock) -> None:
+        super().__init__(config, clock)
         self._own_ids = itertools.count()
         self._running: dict[SequenceId, OpenCall] = {}  # the first call of each sequence that has begun
         self._in_step: set[SequenceId] = set()  # those of them that the model has not released

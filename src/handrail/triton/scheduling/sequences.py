@@ -7,7 +7,7 @@ sequence that has begun to run never moves: it ends with its instance's process.
 import itertools
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -37,16 +37,15 @@ class OpenSequence:
 
 
 class SequenceScheduler(RequestScheduler):
-    def __init__(self, config: Config, clock: Clock, wake: Callable[[], None]) -> None:
+    def __init__(self, config: Config, clock: Clock) -> None:
         block = config["sequence_batching"]
         self._name = config["name"]
         self._slot_count, rules = _read_strategy(block, config["max_batch_size"])
-        self._batcher = Batcher(rules, config, clock, wake)
+        self._batcher = Batcher(rules, config, clock)
         self._controls = ControlInputs(config)
         self._is_direct = "oldest" not in block
         self._idle_ns = 1000 * block["max_sequence_idle_microseconds"]
         self._clock = clock
-        self._wake = wake
         self._sequences: dict[SequenceId, OpenSequence] = {}
         self._backlog: OrderedDict[SequenceId, OpenSequence] = OrderedDict()  # those that have no slot
         self._slots: dict[int, dict[int, OpenSequence]] = {}  # by rank, if a process fills it; then by slot
@@ -155,11 +154,7 @@ class SequenceScheduler(RequestScheduler):
             self._drop(sequence)
         elif not sequence.rounds:
             due_ns = self._clock.now_ns() + self._idle_ns
-            sequence.idle_timer = self._clock.call_at(due_ns, partial(self._expire, sequence))
-
-    def _expire(self, sequence: OpenSequence) -> None:
-        self._drop(sequence)
-        self._wake()
+            sequence.idle_timer = self._clock.call_at(due_ns, partial(self._drop, sequence))
 
     def _drop(self, sequence: OpenSequence) -> None:
         del self._sequences[sequence.id]
