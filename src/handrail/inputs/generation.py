@@ -1,8 +1,6 @@
-"""What every route into a checkpoint allows of a generation's options, and how it reads their media."""
+"""What every route into a checkpoint allows of a generation, and how it reads its chat and media."""
 
 import re
-from dataclasses import replace
-from typing import TypedDict
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_PROMPT_CHARACTERS, RequestLimits, past_limit
@@ -12,42 +10,12 @@ from handrail.core.requests import (
     MarkedText,
     Media,
     Modality,
-    Sampling,
     TokenIds,
 )
 from handrail.inputs.base64_text import decode_base64
 
-
-class Range(TypedDict, total=False):
-    """Inclusive bounds, spelled as the arguments of `msgspec.Meta`."""
-
-    ge: float
-    le: float
-
-
-TOKEN_COUNT = Range(ge=1)
-TEMPERATURE = Range(ge=0, le=1e6)
-TOP_K_OR_NO_LIMIT = Range(ge=-1)  # vLLM's clients send -1 for no limit
-PROBABILITY = Range(ge=0, le=1)
-REPETITION_PENALTY = Range(ge=1e-3, le=1e3)
-ADDITIVE_PENALTY = Range(ge=-2, le=2)
-SEED = Range(ge=-(2**63), le=2**63 - 1)
-TOKEN_ID = Range(ge=0, le=2**31 - 1)
-MAX_STOP_CHARACTERS = 1024
-MAX_STOP_TOKENS = 1024
-
 _URL_SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
 _FETCHED_SCHEMES = ("http", "https", "file")
-
-
-def imply_sampling(given: Sampling) -> Sampling:
-    """For clients that have no `do_sample`: a temperature, or a narrower choice of tokens, turns it on."""
-    narrows = given.top_k not in (None, -1) or given.top_p not in (None, 1) or bool(given.min_p)
-    return replace(
-        given,
-        do_sample=given.temperature is not None or narrows or None,
-        top_k=given.top_k and max(given.top_k, 0),
-    )
 
 
 def choose_ending(

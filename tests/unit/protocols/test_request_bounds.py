@@ -5,7 +5,7 @@ import json
 import pytest
 
 from handrail.core import limits
-from handrail.inputs.generation import MAX_STOP_TOKENS
+from handrail.protocols.generation.sampling import MAX_STOP_TOKENS
 from tests.unit.protocols.scripted import USER, ScriptedModel, http_client, post
 
 CHAT = "/v1/chat/completions"

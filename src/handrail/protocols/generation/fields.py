@@ -15,19 +15,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import (
     MAX_CHOICES,
     MAX_DOCUMENT_DEPTH,
-    MAX_STOP_STRINGS,
     MAX_TOP_TOKENS,
-)
-from handrail.inputs.generation import (
-    ADDITIVE_PENALTY,
-    MAX_STOP_CHARACTERS,
-    MAX_STOP_TOKENS,
-    PROBABILITY,
-    REPETITION_PENALTY,
-    SEED,
-    TEMPERATURE,
-    TOKEN_COUNT,
-    TOKEN_ID,
 )
 from handrail.inputs.json_text import as_utf8, check_counts, is_too_deep, parse_json
 from handrail.protocols.http import Request
@@ -36,19 +24,10 @@ from handrail.protocols.offload import MAX_INLINE_BYTES, offload
 _T = TypeVar("_T")
 
 NonEmpty = Annotated[str, Meta(min_length=1)]
-TokenCount = Annotated[int, Meta(**TOKEN_COUNT)]
+TokenCount = Annotated[int, Meta(ge=1)]
 ChoiceCount = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 TopTokenCount = Annotated[int, Meta(ge=0, le=MAX_TOP_TOKENS)]
-Temperature = Annotated[float, Meta(**TEMPERATURE)]
-TopK = Annotated[int, Meta(ge=0)]
-Probability = Annotated[float, Meta(**PROBABILITY)]
-RepetitionPenalty = Annotated[float, Meta(**REPETITION_PENALTY)]
-AdditivePenalty = Annotated[float, Meta(**ADDITIVE_PENALTY)]
-Seed = Annotated[int, Meta(**SEED)]
-StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
-StopStrings = Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)]
-TokenId = Annotated[int, Meta(**TOKEN_ID)]
-StopTokens = Annotated[tuple[TokenId, ...], Meta(max_length=MAX_STOP_TOKENS)]
+TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))

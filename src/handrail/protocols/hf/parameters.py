@@ -1,46 +1,29 @@
 """The `parameters` that every kind of `inputs` takes on a checkpoint."""
 
+from dataclasses import replace
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, MarkedText, Message, Sampling
 from handrail.inputs.generation import choose_ending
-from handrail.protocols.generation.fields import (
-    AdditivePenalty,
-    Probability,
-    RepetitionPenalty,
-    Seed,
-    StopStrings,
-    StopTokens,
-    Strict,
-    Temperature,
-    TokenCount,
-    TopK,
-    drop_defaults,
-)
+from handrail.protocols.generation.fields import TokenCount, drop_defaults
 from handrail.protocols.generation.grammars import Format, to_grammar
 from handrail.protocols.generation.names import select
 from handrail.protocols.generation.replies import CollectedReply
+from handrail.protocols.generation.sampling import SamplingOptions, StopStrings, read_sampling
 from handrail.protocols.http import Json
 
 _NOT_IMPLEMENTED: Json = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "watermark": False}
 
 
-class Parameters(Strict):
+class Parameters(SamplingOptions, kw_only=True):
     max_new_tokens: TokenCount | None = None
     do_sample: bool | None = None
-    temperature: Temperature | None = None
-    top_k: TopK | None = None
-    top_p: Probability | None = None
-    min_p: Probability | None = None
+    top_k: Annotated[int, Meta(ge=0)] | None = None
     typical_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    repetition_penalty: RepetitionPenalty | None = None
-    frequency_penalty: AdditivePenalty | None = None
-    seed: Seed | None = None
     stop: StopStrings | None = None
-    stop_token_ids: StopTokens = ()
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     return_full_text: bool | None = None
@@ -66,17 +49,7 @@ class Parameters(Strict):
         # In TGI a sampling option turns sampling on; in transformers, only do_sample does.
         options = (self.temperature, self.top_k, self.top_p, self.min_p, self.typical_p)
         is_implied = follows_tgi and any(option is not None for option in options)
-        return Sampling(
-            do_sample=is_implied or self.do_sample,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            typical_p=self.typical_p,
-            repetition_penalty=self.repetition_penalty,
-            frequency_penalty=self.frequency_penalty,
-            seed=self.seed,
-        )
+        return replace(read_sampling(structs.asdict(self)), do_sample=is_implied or self.do_sample)
 
 
 def drop_idle_parameters(data: Json, also_idle: Json) -> Json:

@@ -2,23 +2,19 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from handrail.core.limits import MAX_BIASED_TOKENS
-from handrail.core.requests import GenerationRequest, Message, Sampling, TokenIds
-from handrail.inputs.generation import TOP_K_OR_NO_LIMIT, imply_sampling
-from handrail.protocols.generation.fields import (
+from handrail.core.requests import GenerationRequest, Message, TokenIds
+from handrail.protocols.generation.fields import ChoiceCount, Strict, TokenId
+from handrail.protocols.generation.sampling import (
     AdditivePenalty,
-    ChoiceCount,
-    Probability,
-    RepetitionPenalty,
-    Seed,
+    SamplingOptions,
     StopString,
     StopStrings,
-    StopTokens,
-    Strict,
-    Temperature,
-    TokenId,
+    TopKOrNoLimit,
+    imply_sampling,
+    read_sampling,
 )
 
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
@@ -41,22 +37,15 @@ class _StreamOptions(Strict):
     include_obfuscation: bool = False
 
 
-class Options(Strict, kw_only=True):
+class Options(SamplingOptions, kw_only=True):
     model: str | None = None
     n: ChoiceCount = 1
     stream: bool = False
     stream_options: _StreamOptions | None = None
-    temperature: Temperature | None = None
-    top_k: Annotated[int, Meta(**TOP_K_OR_NO_LIMIT)] | None = None
-    top_p: Probability | None = None
-    min_p: Probability | None = None
-    repetition_penalty: RepetitionPenalty | None = None
+    top_k: TopKOrNoLimit | None = None
     presence_penalty: AdditivePenalty | None = None
-    frequency_penalty: AdditivePenalty | None = None
     logit_bias: Annotated[dict[TokenId, _Bias], Meta(max_length=MAX_BIASED_TOKENS)] | None = None
-    seed: Seed | None = None
     stop: StopString | StopStrings | None = None
-    stop_token_ids: StopTokens = ()
     ignore_eos: bool = False
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     # Labels for the caller's records, and hints about a provider's routing, billing, storage and speed.
@@ -74,22 +63,9 @@ class Options(Strict, kw_only=True):
     def generation(self, prompt: str | TokenIds | tuple[Message, ...]) -> GenerationRequest:
         return GenerationRequest(
             prompt,
-            imply_sampling(self._sampling()),
+            imply_sampling(read_sampling(structs.asdict(self))),
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
-        )
-
-    def _sampling(self) -> Sampling:
-        return Sampling(
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=self.logit_bias or None,
-            seed=self.seed,
         )

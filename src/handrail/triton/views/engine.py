@@ -4,14 +4,15 @@ import struct
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 
-from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Finished, FinishReason, TensorResult, Text
 from handrail.core.model import Model
-from handrail.core.requests import GenerationRequest, MarkedText, Message, Modality, Sampling, TensorRequest
+from handrail.core.requests import GenerationRequest, MarkedText, Message, Modality, TensorRequest
 from handrail.core.signature import ANY_SIZE
 from handrail.core.streams import stream
 from handrail.core.tensors import BYTES, Tensor
-from handrail.inputs.generation import imply_sampling, read_media
+from handrail.inputs.generation import read_media
+from handrail.protocols.generation.replies import UnfinishedError
+from handrail.protocols.generation.sampling import imply_sampling, read_sampling
 from handrail.protocols.offload import offload
 from handrail.triton.streams import require_stream
 from handrail.triton.views.options import OPTIONS, PROMPT, Options, read_options
@@ -21,17 +22,6 @@ _TEXT = "text_output"
 
 # These come with the last response, if they are named or their `return_` option is set.
 _SUMMARY = {"finish_reason": BYTES, "num_input_tokens": "UINT32", "num_output_tokens": "UINT32"}
-
-_SAMPLING = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "seed",
-)
 
 
 class EngineView(TensorView):
@@ -61,16 +51,16 @@ class EngineView(TensorView):
                 elif isinstance(event, Finished):
                     yield _last_result("".join(unsent), event, wanted)
                     return
-        raise HandrailError("The generation ended without finishing.", ErrorCode.INTERNAL)
+        raise UnfinishedError
 
 
 def _generation(text: str, options: Options) -> GenerationRequest:
     return GenerationRequest(
         _prompt(text, options),
-        imply_sampling(Sampling(**{name: options[name] for name in _SAMPLING if name in options})),
+        imply_sampling(read_sampling(options)),
         max_new_tokens=options.get("max_tokens"),
         stop=(*options.get("stop", ()), *options.get("stop_words", ())),
-        stop_token_ids=tuple(options.get("stop_token_ids", ())),
+        stop_token_ids=options.get("stop_token_ids", ()),
         ignore_eos=options.get("ignore_eos", False),
         echo_prompt=not options.get("exclude_input_in_output", True),
         adapter=options.get("lora_name") or None,

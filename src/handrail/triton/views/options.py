@@ -6,17 +6,16 @@ of those wins: vLLM's sample client sends the same options in two of the three.
 
 import struct
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
-from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_STOP_STRINGS
+from handrail.core.errors import HandrailError
 from handrail.core.requests import TensorRequest
 from handrail.core.tensors import BYTES, ELEMENT_FORMATS, Tensor, unpack_strings
-from handrail.inputs import generation as bounds
 from handrail.inputs.json_text import check_counts
+from handrail.protocols.generation import sampling
+from handrail.protocols.generation.fields import TokenCount, drop_defaults
 
 PROMPT = "text_input"
 _JSON_OPTIONS = "sampling_parameters"
@@ -31,28 +30,22 @@ class Option:
 
 
 _SWITCH = Option("BOOL", bool)
-_PROBABILITY = Option("FP32", Annotated[float, Meta(**bounds.PROBABILITY)])
-_PENALTY = Option("FP32", Annotated[float, Meta(**bounds.ADDITIVE_PENALTY)])
-_StopString = Annotated[str, Meta(max_length=bounds.MAX_STOP_CHARACTERS)]
-_TokenId = Annotated[int, Meta(**bounds.TOKEN_ID)]
-_STOP = Option(BYTES, Annotated[list[_StopString], Meta(max_length=MAX_STOP_STRINGS)], is_list=True)
+_STOP = Option(BYTES, sampling.StopStrings, is_list=True)
 
 OPTIONS = {
     "stream": _SWITCH,
-    "max_tokens": Option("INT32", Annotated[int, Meta(**bounds.TOKEN_COUNT)]),
-    "temperature": Option("FP32", Annotated[float, Meta(**bounds.TEMPERATURE)]),
-    "top_k": Option("INT32", Annotated[int, Meta(**bounds.TOP_K_OR_NO_LIMIT)]),
-    "top_p": _PROBABILITY,
-    "min_p": _PROBABILITY,
-    "repetition_penalty": Option("FP32", Annotated[float, Meta(**bounds.REPETITION_PENALTY)]),
-    "presence_penalty": _PENALTY,
-    "frequency_penalty": _PENALTY,
-    "seed": Option("UINT64", Annotated[int, Meta(**bounds.SEED)]),
+    "max_tokens": Option("INT32", TokenCount),
+    "temperature": Option("FP32", sampling.Temperature),
+    "top_k": Option("INT32", sampling.TopKOrNoLimit),
+    "top_p": Option("FP32", sampling.Probability),
+    "min_p": Option("FP32", sampling.Probability),
+    "repetition_penalty": Option("FP32", sampling.RepetitionPenalty),
+    "presence_penalty": Option("FP32", sampling.AdditivePenalty),
+    "frequency_penalty": Option("FP32", sampling.AdditivePenalty),
+    "seed": Option("UINT64", sampling.Seed),
     "stop": _STOP,
     "stop_words": _STOP,
-    "stop_token_ids": Option(
-        "INT32", Annotated[list[_TokenId], Meta(max_length=bounds.MAX_STOP_TOKENS)], is_list=True
-    ),
+    "stop_token_ids": Option("INT32", sampling.StopTokens, is_list=True),
     "bad_words": Option(BYTES, list[str], is_list=True),
     "beam_width": Option("INT32", int),
     "n": Option("INT32", int),
@@ -85,10 +78,7 @@ def read_options(request: TensorRequest) -> tuple[str, Options]:
     options = _check(request.parameters) | from_inputs
     if text := options.get(_JSON_OPTIONS):
         options |= _check(_parse(text)) | from_inputs
-    for name, only in _ONLY_VALUES.items():
-        if options.get(name, only) != only:
-            raise HandrailError(f"'{name}' is supported only as {only}.", ErrorCode.UNSUPPORTED)
-    return prompt, options
+    return prompt, drop_defaults(options, _ONLY_VALUES)
 
 
 def _elements(tensor: Tensor) -> list[Any]:
