@@ -95,6 +95,9 @@ OPTIONS = {
         "llama", "llama3", original_max_position_embeddings=128, low_freq_factor=1.0, high_freq_factor=4.0
     ),
     "yarn rope": scaled("qwen3", "yarn", original_max_position_embeddings=128),
+    "yarn rope with its own gain": scaled(
+        "llama", "yarn", original_max_position_embeddings=128, mscale=3.0, mscale_all_dim=0.5, truncate=False
+    ),
     "tuned yarn": scaled(
         "qwen2", "yarn", original_max_position_embeddings=128, beta_fast=4, attention_factor=1.3
     ),

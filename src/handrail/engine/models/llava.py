@@ -69,10 +69,13 @@ class LlavaNextEncoder(LlavaEncoder):
 
     def layout(self, tile_count: int, height: int, width: int) -> Tensor:
         """The overview, then the grid's patches line by line without the padding, each line closed."""
+        from transformers.image_processing_utils import select_best_resolution  # slow, and needs Pillow
+
         overview = torch.arange(self.tile_tokens)
         if tile_count == 1:
             return torch.cat([overview, torch.tensor([-1])])
-        down, across = (pixels // self.tile_pixels for pixels in self._canvas_for(height, width))
+        canvas = select_best_resolution((height, width), self._canvases)
+        down, across = (pixels // self.tile_pixels for pixels in canvas)
         side = self._tower.side
         tiles = torch.arange(self.tile_tokens, tile_count * self.tile_tokens).view(down, across, side, side)
         lines = tiles.transpose(1, 2).reshape(down * side, across * side)
@@ -81,15 +84,6 @@ class LlavaNextEncoder(LlavaEncoder):
         else:
             lines = _trim(lines.T, width * (lines.shape[0] / height)).T
         return torch.cat([overview, torch.cat([lines, torch.full((len(lines), 1), -1)], dim=1).flatten()])
-
-    def _canvas_for(self, height: int, width: int) -> list[int]:
-        """The one that keeps the most of the picture's pixels; of those, the smallest."""
-
-        def merit(canvas: list[int]) -> tuple[int, int]:
-            scale = min(canvas[0] / height, canvas[1] / width)
-            return min(int(height * scale) * int(width * scale), height * width), -canvas[0] * canvas[1]
-
-        return max(self._canvases, key=merit)
 
 
 def _trim(lines: Tensor, filled: float) -> Tensor:
