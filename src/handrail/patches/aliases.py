@@ -13,15 +13,17 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 _PACKAGES = {"diffusers", "huggingface_hub", "peft", "transformers"}
 _LOADING_METHODS = ("from_pretrained", "load_adapter")
 # Each of these takes a folder wherever it takes a Hub id.
 _LOADING_FUNCTIONS = {"transformers.pipelines": "pipeline", "transformers.utils.hub": "cached_files"}
 
+_T = TypeVar("_T")
 Aliases = dict[str, str]
 Function = Callable[..., Any]
+Wrap = Callable[[Function], Function]
 Patch = Callable[[ModuleType], None]
 
 
@@ -46,7 +48,7 @@ def classes_defined_in(module: ModuleType) -> list[type]:
     return [cls for cls in classes if vars(cls).get("__module__") == module.__name__]
 
 
-def wrap_method(cls: type, name: str, wrap: Callable[[Function], Function]) -> None:
+def wrap_method(cls: type, name: str, wrap: Wrap) -> None:
     """Does nothing to a class that only inherits the method."""
     method = vars(cls).get(name)
     if isinstance(method, classmethod):
@@ -55,27 +57,38 @@ def wrap_method(cls: type, name: str, wrap: Callable[[Function], Function]) -> N
         setattr(cls, name, wrap(method))
 
 
+def adjusting(adjust: Callable[[list[Any], dict[str, Any], _T], None], context: _T) -> Wrap:
+    """Before each call, `adjust` may edit its positional and its named arguments in place."""
+
+    def wrap(function: Function) -> Function:
+        @functools.wraps(function)
+        def adjusted(*args: Any, **kwargs: Any) -> Any:
+            adjust(positional := list(args), kwargs, context)
+            return function(*positional, **kwargs)
+
+        return adjusted
+
+    return wrap
+
+
 def _patch(module: ModuleType, aliases: Aliases) -> None:
-    members = vars(module)
+    members, with_folders = vars(module), adjusting(_use_folders, aliases)
     for cls in classes_defined_in(module):
         for method in _LOADING_METHODS:
-            wrap_method(cls, method, functools.partial(_with_folders, aliases=aliases))
+            wrap_method(cls, method, with_folders)
     if (name := _LOADING_FUNCTIONS.get(module.__name__)) in members:
-        members[name] = _with_folders(members[name], aliases)
+        members[name] = with_folders(members[name])
     for name in ("hf_hub_download", "snapshot_download"):
         if name in members and members[name].__module__ == module.__name__:
             members[name] = _without_download(members[name], aliases)
 
 
-def _with_folders(function: Function, aliases: Aliases) -> Function:
+def _use_folders(args: list[Any], kwargs: dict[str, Any], aliases: Aliases) -> None:
     def swap(value: object) -> object:
         return aliases.get(value, value) if isinstance(value, str) else value
 
-    @functools.wraps(function)
-    def redirected(*args: Any, **kwargs: Any) -> Any:
-        return function(*map(swap, args), **{name: swap(value) for name, value in kwargs.items()})
-
-    return redirected
+    args[:] = map(swap, args)
+    kwargs.update({name: swap(value) for name, value in kwargs.items()})
 
 
 def _without_download(download: Function, aliases: Aliases) -> Function:

@@ -5,13 +5,13 @@ from pathlib import Path
 from types import ModuleType
 
 from handrail.core.specs import HandlerSpec, RuntimeSpec, TritonSpec
-from handrail.patches.aliases import classes_defined_in, patch_on_import, wrap_method
+from handrail.patches.aliases import adjusting, classes_defined_in, patch_on_import, wrap_method
 from handrail.patches.compat.devices import DeviceMapper
 from handrail.patches.compat.fixes import FixLog
-from handrail.patches.compat.generating import with_greedy_default, with_old_defaults
+from handrail.patches.compat.generating import default_to_greedy, fill_old_defaults
 from handrail.patches.compat.hints import stop_suggesting
-from handrail.patches.compat.loading import with_devices, with_fitting_weights
-from handrail.patches.compat.processors import with_either_order
+from handrail.patches.compat.loading import fit_weights, place_devices
+from handrail.patches.compat.processors import put_images_first, takes_images_first
 from handrail.patches.compat.torch_calls import patch_torch
 from handrail.patches.compat.torch_cuda import patch_cuda_module
 
@@ -41,19 +41,19 @@ def _patch_torch(module: ModuleType, devices: DeviceMapper) -> None:
 
 
 def _patch_loaders(module: ModuleType, fixes: FixLog, devices: DeviceMapper) -> None:
-    placed = functools.partial(with_devices, devices=devices)
+    placed = adjusting(place_devices, devices)
     for cls in classes_defined_in(module):
         ancestors = {ancestor.__name__ for ancestor in cls.__mro__}
         if cls.__name__ == "PreTrainedModel" and module.__name__ == "transformers.modeling_utils":
-            wrap_method(cls, "from_pretrained", functools.partial(with_fitting_weights, fixes=fixes))
-        if "ProcessorMixin" in ancestors:
-            wrap_method(cls, "__call__", functools.partial(with_either_order, fixes=fixes))
+            wrap_method(cls, "from_pretrained", adjusting(fit_weights, fixes))
+        if "ProcessorMixin" in ancestors and takes_images_first(cls):
+            wrap_method(cls, "__call__", adjusting(put_images_first, fixes))
         if cls.__name__ == "Pipeline":
             wrap_method(cls, "__init__", placed)
             for name in ("__init__", "__call__"):
-                wrap_method(cls, name, functools.partial(with_greedy_default, fixes=fixes))
+                wrap_method(cls, name, adjusting(default_to_greedy, fixes))
         if "GenerationMixin" in ancestors:
-            wrap_method(cls, "generate", functools.partial(with_old_defaults, fixes=fixes))
+            wrap_method(cls, "generate", adjusting(fill_old_defaults, fixes))
         wrap_method(cls, "from_pretrained", placed)
         wrap_method(cls, "load_adapter", placed)
     members = vars(module)

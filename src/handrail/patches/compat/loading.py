@@ -1,11 +1,9 @@
 """Adjusts the arguments of `from_pretrained` and `pipeline`: devices, quantisation and precision."""
 
 import copy
-import functools
 import sys
 from typing import Any
 
-from handrail.patches.aliases import Function
 from handrail.patches.compat.devices import DeviceMapper
 from handrail.patches.compat.fixes import FixLog
 from handrail.system import memory
@@ -14,46 +12,35 @@ _QUANTISING_OPTIONS = ("load_in_4bit", "load_in_8bit", "bnb_4bit_", "llm_int8_")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
-def with_devices(function: Function, devices: DeviceMapper) -> Function:
+def place_devices(args: list[Any], kwargs: dict[str, Any], devices: DeviceMapper) -> None:
     """Libraries act on a device's name before torch sees it, so it is translated for them too."""
-
-    @functools.wraps(function)
-    def placed(*args: Any, **kwargs: Any) -> Any:
-        for name in kwargs.keys() & {"device", "device_map", "torch_device"}:
-            if isinstance(given := kwargs[name], dict):
-                kwargs[name] = {part: devices.place(device) for part, device in given.items()}
-            else:
-                kwargs[name] = devices.place(given)
-        if any(map(devices.is_missing, kwargs.get("max_memory") or ())):
-            devices.note()
-            kwargs["max_memory"] = None  # its share for the CPU was meant for the overflow only
-        return function(*args, **kwargs)
-
-    return placed
+    for name in kwargs.keys() & {"device", "device_map", "torch_device"}:
+        if isinstance(given := kwargs[name], dict):
+            kwargs[name] = {part: devices.place(device) for part, device in given.items()}
+        else:
+            kwargs[name] = devices.place(given)
+    if any(map(devices.is_missing, kwargs.get("max_memory") or ())):
+        devices.note()
+        kwargs["max_memory"] = None  # its share for the CPU was meant for the overflow only
 
 
-def with_fitting_weights(from_pretrained: Function, fixes: FixLog) -> Function:
-    @functools.wraps(from_pretrained)
-    def fitted(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        torch, transformers = sys.modules["torch"], sys.modules["transformers"]
-        is_version_4 = transformers.__version__.startswith("4.")
-        if not is_version_4:
-            _gather_quantising_options(kwargs, transformers, fixes)
-        source = args[0] if args else kwargs.get("pretrained_model_name_or_path")
-        needed = _fp32_bytes(cls, source, kwargs, torch, follows_config=not is_version_4)
-        if needed > (
-            room := memory.memory_limit_bytes() * memory.SHARE_FOR_WEIGHTS - memory.resident_bytes()
-        ):
-            fixes.note(
-                f"{cls.__name__} needs {needed / 2**30:.1f} GiB as fp32 and "
-                f"{max(room, 0) / 2**30:.1f} GiB are to be had, so it loads as bf16"
-            )
-            name = "torch_dtype" if is_version_4 and "dtype" not in kwargs else "dtype"
-            kwargs.pop("torch_dtype", None)
-            kwargs[name] = torch.bfloat16
-        return from_pretrained(cls, *args, **kwargs)
-
-    return fitted
+def fit_weights(args: list[Any], kwargs: dict[str, Any], fixes: FixLog) -> None:
+    torch, transformers = sys.modules["torch"], sys.modules["transformers"]
+    is_version_4 = transformers.__version__.startswith("4.")
+    if not is_version_4:
+        _gather_quantising_options(kwargs, transformers, fixes)
+    cls, *given = args
+    source = given[0] if given else kwargs.get("pretrained_model_name_or_path")
+    needed = _fp32_bytes(cls, source, kwargs, torch, follows_config=not is_version_4)
+    room = memory.memory_limit_bytes() * memory.SHARE_FOR_WEIGHTS - memory.resident_bytes()
+    if needed > room:
+        fixes.note(
+            f"{cls.__name__} needs {needed / 2**30:.1f} GiB as fp32 and "
+            f"{max(room, 0) / 2**30:.1f} GiB are to be had, so it loads as bf16"
+        )
+        name = "torch_dtype" if is_version_4 and "dtype" not in kwargs else "dtype"
+        kwargs.pop("torch_dtype", None)
+        kwargs[name] = torch.bfloat16
 
 
 def _gather_quantising_options(kwargs: dict[str, Any], transformers: Any, fixes: FixLog) -> None:

@@ -1,34 +1,29 @@
 """Lets a processor take its text first, as transformers 4 did."""
 
-import functools
 import inspect
 import os
 import re
 from typing import Any
 
-from handrail.patches.aliases import Function
 from handrail.patches.compat.fixes import FixLog
 
 # transformers 5 also takes a picture as a URL, a path or base64.
 _PICTURE_SOURCE = re.compile(r"(https?://|data:image/)\S+|[A-Za-z0-9+/]{64,}=*")
 
 
-def with_either_order(call: Function, fixes: FixLog) -> Function:
-    if list(inspect.signature(call).parameters)[1:3] != ["images", "text"]:
-        return call
-
-    @functools.wraps(call)
-    def reordered(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if args and "text" not in kwargs and _is_text_first(args, kwargs):
-            fixes.note("the processor was given its text first, and takes it second")
-            images = args[1] if len(args) > 1 else kwargs.pop("images", None)
-            args = (images, args[0], *args[2:])
-        return call(self, *args, **kwargs)
-
-    return reordered
+def takes_images_first(processor: type) -> bool:
+    return list(inspect.signature(processor.__call__).parameters)[1:3] == ["images", "text"]
 
 
-def _is_text_first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def put_images_first(args: list[Any], kwargs: dict[str, Any], fixes: FixLog) -> None:
+    given = args[1:]  # after the processor itself
+    if given and "text" not in kwargs and _is_text_first(given, kwargs):
+        fixes.note("the processor was given its text first, and takes it second")
+        images = given[1] if len(given) > 1 else kwargs.pop("images", None)
+        args[1:3] = images, given[0]
+
+
+def _is_text_first(args: list[Any], kwargs: dict[str, Any]) -> bool:
     first, second = _first_item(args[0]), _first_item(args[1:])
     if not isinstance(first, str):
         return False
