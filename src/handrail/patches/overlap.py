@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from handrail.core.errors import ErrorCode, HandrailError, internal_error
+from handrail.core.errors import cancelled_error, internal_error
 from handrail.core.runtime import Call, Runtime
 from handrail.patches.user_code_lock import UserCodeLock
 
@@ -48,7 +48,7 @@ class OverlappingRuntime:
                 # A call that was failed to end a deadlock would otherwise run now, and begin the next one.
                 if all(call.cancelled for call in calls):
                     for call in calls:
-                        call.fail(HandrailError("The request was cancelled.", ErrorCode.CANCELLED))
+                        call.fail(cancelled_error())
                     return
                 with settings:
                     self._runtime.execute(calls)

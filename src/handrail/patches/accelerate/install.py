@@ -10,7 +10,6 @@ import os
 import re
 import sys
 import threading
-from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -133,10 +132,21 @@ class Accelerator:
 
     def _find_dispatcher(self) -> "Dispatcher":
         if self._dispatcher is None:
-            self._dispatcher = _load_dispatcher(self._acceleration, self._code_lock, self._stats, self._lock)
+            self._dispatcher = self._load_dispatcher()
         if isinstance(self._dispatcher, str):
             raise FallbackError(self._dispatcher)
         return self._dispatcher
+
+    def _load_dispatcher(self) -> "Dispatcher | str":
+        version = sys.modules["transformers"].__version__
+        if not _OLDEST_TRANSFORMERS <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _NEXT_TRANSFORMERS:
+            return f"the engine needs transformers 5.27 or a later 5.x, and this environment has {version}"
+        try:
+            from handrail.patches.accelerate.dispatch import Dispatcher
+        except Exception as error:
+            raise_if_signalled(error)
+            return f"the engine cannot be imported in this environment ({type(error).__name__}: {error})"
+        return Dispatcher(self._acceleration, self._code_lock, self._stats, self._lock)
 
     def _with_release(self, apply: Function) -> Function:
         """Code moves a model to free the memory that it was in, so the engine must let go at once."""
@@ -158,23 +168,6 @@ def install_accelerator(
     accelerator = Accelerator(acceleration, front, code_lock, scopes, StatsReporter(front.tell))
     patch_on_import(["transformers"], accelerator.patch)
     return accelerator
-
-
-def _load_dispatcher(
-    acceleration: Acceleration,
-    code_lock: UserCodeLock,
-    stats: StatsReporter,
-    lock: AbstractContextManager[object],
-) -> "Dispatcher | str":
-    version = sys.modules["transformers"].__version__
-    if not _OLDEST_TRANSFORMERS <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _NEXT_TRANSFORMERS:
-        return f"the engine needs transformers 5.27 or a later 5.x, and this environment has {version}"
-    try:
-        from handrail.patches.accelerate.dispatch import Dispatcher
-    except Exception as error:
-        raise_if_signalled(error)
-        return f"the engine cannot be imported in this environment ({type(error).__name__}: {error})"
-    return Dispatcher(acceleration, code_lock, stats, lock)
 
 
 def _find_models() -> list[Any]:

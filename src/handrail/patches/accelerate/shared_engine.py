@@ -20,21 +20,25 @@ from handrail.patches.accelerate.native_resources import release_openmp_threads
 
 
 class _Row:
+    """A chooser that leaves the choice for when all the rows of the call have their logits."""
+
+    logits: Tensor
+
     def __init__(self, engine: Engine, prompt: Prompt) -> None:
         self.cached_tokens = 0
         self.generated_tokens = 0
-        self._chooser = _DeferredChooser()
-        self.sequence: Sequence | None = engine.add(prompt, self._chooser)
+        self._is_fresh = False
+        self.sequence: Sequence | None = engine.add(prompt, self)
 
     @property
     def is_ready(self) -> bool:
-        return self.sequence is None or self._chooser.is_fresh
+        return self.sequence is None or self._is_fresh
 
-    def take_logits(self) -> Tensor:
-        self._chooser.is_fresh = False
-        return self._chooser.logits
+    def choose(self, logits: Tensor, history: list[int]) -> None:
+        self.logits, self._is_fresh = logits, True
 
     def append(self, token: int) -> None:
+        self._is_fresh = False
         if self.sequence is not None:
             if not self.generated_tokens:
                 self.cached_tokens = self.sequence.skipped
@@ -45,16 +49,6 @@ class _Row:
         if self.sequence is not None:
             engine.remove(self.sequence)
             self.sequence = None
-
-
-class _DeferredChooser:
-    """A chooser that leaves the choice for when all the rows of the call have their logits."""
-
-    logits: Tensor
-    is_fresh = False
-
-    def choose(self, logits: Tensor, history: list[int]) -> None:
-        self.logits, self.is_fresh = logits, True
 
 
 class GenerateJob:
@@ -150,7 +144,7 @@ class SharedEngine:
             job.rows[index].leave(self._engine)
         if not all(row.is_ready for row in job.rows):
             return
-        tokens = job.decoding.choose(torch.stack([row.take_logits() for row in job.rows]))
+        tokens = job.decoding.choose(torch.stack([row.logits for row in job.rows]))
         if not job.rows[0].generated_tokens:
             with self._stats.generations() as counts:
                 counts.count_first_token(monotonic() - job.arrived_s)
