@@ -237,7 +237,7 @@ def test_further_quantising_options_are_kept(server):
 )
 def test_only_fp32_that_would_not_fit_becomes_bf16(server, options, bytes_per_weight, dtype):
     code = (
-        "from handrail.core import memory\n"
+        "from handrail.system import memory\n"
         f"limit = load().num_parameters() * {bytes_per_weight}\n"
         "with mock.patch.multiple(memory, memory_limit_bytes=lambda: limit, resident_bytes=lambda: 0):\n"
         f"    model = load({options})\n"
