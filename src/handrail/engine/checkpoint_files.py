@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +68,27 @@ def has_template(folder: Path) -> bool:
     )
 
 
-class StoredTensors(Mapping[str, Tensor]):
-    """Reads a tensor when it is asked for, so that loading never holds a second copy of the model.
+class LazyTensors(Mapping[str, Tensor]):
+    """Reads a tensor when it is asked for, so that loading never holds a second copy of the model."""
 
-    The files stay open, so they may be deleted or replaced. One that was overwritten is not read again.
-    """
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._readers = readers
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+class StoredTensors(LazyTensors):
+    """The files stay open, so they may be deleted or replaced. One that was overwritten is not read again."""
 
     def __init__(self, folder: Path, stem: str = "model") -> None:
         self._files: dict[str, _WeightsFile] = {}
@@ -79,6 +96,7 @@ class StoredTensors(Mapping[str, Tensor]):
             with reading(path.name, folder):
                 file = _WeightsFile(path)
             self._files.update(dict.fromkeys(file.names, file))
+        super().__init__({name: partial(file.read, name) for name, file in self._files.items()})
 
     @property
     def stored_bytes(self) -> int:
@@ -90,36 +108,26 @@ class StoredTensors(Mapping[str, Tensor]):
         opened = {file.path.resolve(): file.opened for file in self._files.values()}
         return str([(path, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for path, one in opened.items()])
 
-    def __getitem__(self, name: str) -> Tensor:
-        file = self._files[name]
-        file.check_unchanged()
-        with reading(f"weight '{name}'", file.path):
-            return file.read(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
-
 
 class _WeightsFile:
     def __init__(self, path: Path) -> None:
         self.path, self.opened = path, path.stat()
-        self.read: Callable[[str], Tensor]
+        self._read: Callable[[str], Tensor]
         if path.suffix == ".safetensors":
             # Not mapped: the system refuses to map a file that is larger than its memory.
             stored = safe_open(path, "pt", backend="pread")
-            self.names, self.read = list(stored.keys()), stored.get_tensor
+            self.names, self._read = list(stored.keys()), stored.get_tensor
         else:
             tensors = _unpickle(path)
             self.names = list(tensors)
-            self.read = lambda name: tensors[name].detach().clone(memory_format=torch.contiguous_format)
+            self._read = lambda name: tensors[name].detach().clone(memory_format=torch.contiguous_format)
 
-    def check_unchanged(self) -> None:
+    def read(self, name: str) -> Tensor:
+        self._check_unchanged()
+        with reading(f"weight '{name}'", self.path):
+            return self._read(name)
+
+    def _check_unchanged(self) -> None:
         with suppress(OSError):
             now, then = self.path.stat(), self.opened
             if now.st_ino == then.st_ino and (now.st_size, now.st_mtime_ns) != (

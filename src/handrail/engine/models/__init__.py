@@ -2,20 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
 
+from handrail.engine.checkpoint_files import LazyTensors
 from handrail.engine.models import llava
 from handrail.engine.models.bitsandbytes import check_quantisation, read_matrix
-from handrail.engine.models.checkpoint import (
-    OUTPUT_LAYER,
-    Config,
-    LayerInventory,
-    RenamedTensors,
-    WeightScope,
-    unsupported,
-)
+from handrail.engine.models.checkpoint import OUTPUT_LAYER, Config, LayerInventory, WeightScope, unsupported
 from handrail.engine.models.decoder import DECODER_TYPES, Decoder
 from handrail.engine.models.projection import Adapted
 from handrail.engine.models.smolvlm import SmolVlmEncoder
@@ -82,7 +77,8 @@ def build_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Ne
     check_architecture(config)
     check_quantisation(config)
     definition = _DEFINITIONS[config["model_type"]]
-    root = WeightScope(RenamedTensors(tensors, definition.current_name), ops, LayerInventory())
+    renamed = {definition.current_name(name): partial(tensors.__getitem__, name) for name in tensors}
+    root = WeightScope(LazyTensors(renamed), ops, LayerInventory())
     text = config["text_config"] if definition.encoder else config
     # The small part first, so that an option of its own is refused before the long wait for the decoder.
     encoder = (

@@ -1,6 +1,6 @@
 """A model's config and weights, read with errors that name what is wrong."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -29,24 +29,6 @@ def require(config: Config, **implemented: object) -> None:
     for option, value in implemented.items():
         if config.get(option) not in (None, value):
             raise unsupported(option, config[option])
-
-
-class RenamedTensors(Mapping[str, Tensor]):
-    def __init__(self, tensors: Mapping[str, Tensor], rename: Callable[[str], str]) -> None:
-        self._tensors = tensors
-        self._old_names = {rename(name): name for name in tensors}
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._tensors[self._old_names[name]]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._old_names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._old_names)
-
-    def __len__(self) -> int:
-        return len(self._old_names)
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from handrail.patches.accelerate.fallback import FallbackError, raise_if_signall
 from handrail.patches.accelerate.fingerprints import TensorFingerprint
 from handrail.patches.accelerate.shared_engine import SharedEngine
 from handrail.patches.accelerate.snapshot import ModelSnapshot, check_against_config
-from handrail.patches.accelerate.weights import LiveTensors, check_room, choose_live_ops, find_device
+from handrail.patches.accelerate.weights import check_room, choose_live_ops, find_device, live_tensors
 
 _RUNNING_ROWS = 256  # all the rows of a call run together, and a handler's batch may be large
 
@@ -38,7 +38,7 @@ class PackedModel:
         # With --overlap the user's code may edit a weight while the engine is reading it.
         self.is_private = acceleration.overlaps and device.type == "cpu"
         config = {**snapshot.structure.config, "quantization_config": None}  # the layers themselves say that
-        network = build_network(config, LiveTensors(snapshot, copies=self.is_private), ops)
+        network = build_network(config, live_tensors(snapshot, copies=self.is_private), ops)
         # A cast of the model rounds these too.
         frequencies = model.get_decoder().rotary_emb.inv_freq
         network.decoder.rotary.frequencies = frequencies.detach().float().cpu().clone()

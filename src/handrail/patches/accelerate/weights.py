@@ -1,12 +1,13 @@
 """A live model's tensors as the engine reads a checkpoint's, and the operations that suit them."""
 
-from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from handrail.core.specs import Weights
+from handrail.engine.checkpoint_files import LazyTensors
 from handrail.engine.models.bitsandbytes import with_plain_codes, with_plain_scales
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.interface import Ops
@@ -17,36 +18,26 @@ from handrail.system import memory
 from handrail.targets.weight_sizes import QUANTISED_BYTES
 
 
-class LiveTensors(Mapping[str, Tensor]):
-    """It holds no module, so it does not keep the model alive."""
+def live_tensors(snapshot: ModelSnapshot, *, copies: bool) -> LazyTensors:
+    """They hold no module, so they do not keep the model alive."""
+    tensors = {name: tensor.data for name, tensor in snapshot.tensors.items()}
+    rearranged: dict[str, Any] = {}
+    for name, state in snapshot.quant_states.items():
+        if getattr(state, "packing_format_for_cpu", False):
+            state = rearranged[name] = with_plain_scales(state)
+        tensors.update({f"{name}.{key}": one for key, one in state.as_dict(packed=True).items()})
 
-    def __init__(self, snapshot: ModelSnapshot, *, copies: bool) -> None:
-        self._copies = copies
-        self._tensors = {name: tensor.data for name, tensor in snapshot.tensors.items()}
-        self._rearranged: dict[str, Any] = {}
-        for name, state in snapshot.quant_states.items():
-            if getattr(state, "packing_format_for_cpu", False):
-                state = self._rearranged[name] = with_plain_scales(state)
-            self._tensors.update({f"{name}.{key}": one for key, one in state.as_dict(packed=True).items()})
-
-    def __getitem__(self, name: str) -> Tensor:
-        tensor = self._tensors[name]
-        if name in self._rearranged:
-            return with_plain_codes(tensor, self._rearranged[name])[0]
-        if self._copies and name.endswith("embed_tokens.weight"):
+    def read(name: str) -> Tensor:
+        tensor = tensors[name]
+        if name in rearranged:
+            return with_plain_codes(tensor, rearranged[name])[0]
+        if copies and name.endswith("embed_tokens.weight"):
             halved = tensor.to(torch.bfloat16, copy=True)
             if all(map(torch.equal, halved.split(4096), tensor.split(4096))):
                 return halved
-        return tensor.clone() if self._copies else tensor
+        return tensor.clone() if copies else tensor
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._tensors
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
+    return LazyTensors({name: partial(read, name) for name in tensors})
 
 
 def find_device(snapshot: ModelSnapshot) -> torch.device:
