@@ -16,7 +16,7 @@ from handrail.engine.ops.reference import TorchOps
 from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.vision_cache import VisionCache
 from handrail.engine.visual import Visual
-from handrail.worker.runtimes.generate.media_reader import MediaReader
+from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.preparation import Preparation
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.prompts import PromptBuilder
@@ -59,7 +59,7 @@ def prompt_maker(folder, engine, decoders):
     """Returns a function from the parts of one user message to a prompt."""
     sees = engine.network.encoder is not None
     text = TextEncoder(load_processor(folder, sees=sees), engine.context_tokens, sees=sees)
-    reader = MediaReader(FetchPolicy(), decoders, requests_with_pixels=4)
+    reader = PixelReader(FetchPolicy(), decoders, requests_with_pixels=4)
     builder = PromptBuilder(text, engine.network.encoder, reader, VisionCache(0))
 
     def build(*parts):

@@ -13,7 +13,7 @@ from handrail.engine.models.projection import Adapter
 from handrail.engine.vision_cache import VisionCache, digest_of
 from handrail.inputs.generation import media_of
 from handrail.media.budget import PixelBudget
-from handrail.worker.runtimes.generate.media_reader import MediaReader
+from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.preparation import IsCancelled, Preparation, slot
 from handrail.worker.runtimes.generate.tilers import PromptVisual, Tiler
 from handrail.worker.runtimes.generate.tokens import TextEncoder
@@ -26,7 +26,7 @@ class PromptBuilder:
         self,
         text: TextEncoder,
         encoder: TileEncoder | None,
-        reader: MediaReader,
+        reader: PixelReader,
         cache: VisionCache[PromptVisual],
     ) -> None:
         self._text = text

@@ -35,7 +35,7 @@ from handrail.worker.runtimes.generate.adapters import adapter_folders, read_ada
 from handrail.worker.runtimes.generate.base import GenerationRuntime
 from handrail.worker.runtimes.generate.context import ContextLimits
 from handrail.worker.runtimes.generate.engine_loop import EngineJob, EngineLoop
-from handrail.worker.runtimes.generate.media_reader import MediaReader
+from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.prompts import PromptBuilder
 from handrail.worker.runtimes.generate.replies import ReplyFactory
@@ -69,7 +69,7 @@ class EngineRuntime(GenerationRuntime[_EngineVariant]):
 
     def __init__(self, spec: EngineSpec, stats: StatsReporter) -> None:
         folder = Path(spec.folder)
-        self._reader = MediaReader(spec.options.fetching, Decoders(spec.limits), _REQUESTS_WITH_PIXELS)
+        self._reader = PixelReader(spec.options.fetching, Decoders(spec.limits), _REQUESTS_WITH_PIXELS)
         check_remote_code(folder)
         try:
             config = _read_implemented_config(spec)

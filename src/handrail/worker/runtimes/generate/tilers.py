@@ -17,7 +17,7 @@ from handrail.engine.visual import Visual
 from handrail.media.budget import PixelBudget
 from handrail.media.records import Picture
 from handrail.media.shapes import check_aspect_ratio
-from handrail.worker.runtimes.generate.media_reader import MediaReader
+from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.preparation import IsCancelled
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
@@ -34,7 +34,7 @@ _Tiled = tuple[list[Tensor], Tensor, str]  # the tiles, layout and text of a Pro
 
 
 class Tiler:
-    def __init__(self, text: TextEncoder, encoder: TileEncoder, reader: MediaReader) -> None:
+    def __init__(self, text: TextEncoder, encoder: TileEncoder, reader: PixelReader) -> None:
         self._processor = text.processor
         self._context_tokens = text.context_tokens
         self._encoder = encoder

@@ -17,7 +17,7 @@ from handrail.core.requests import Media, Modality
 from handrail.inputs.generation import media_of
 from handrail.media.budget import PixelBudget
 from handrail.media.shapes import check_aspect_ratio
-from handrail.worker.runtimes.generate.media_reader import MediaReader
+from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.preparation import IsCancelled, Preparation, slot
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
@@ -28,7 +28,7 @@ _TILING_SWITCHES = ("crop_to_patches", "do_image_splitting", "do_pan_and_scan")
 class MediaProcessor:
     """Any thread may use it."""
 
-    def __init__(self, text: TextEncoder, reader: MediaReader) -> None:
+    def __init__(self, text: TextEncoder, reader: PixelReader) -> None:
         self._text = text
         # A processor sets padding on its tokenizer, which must not happen under another thread's feet.
         self._processor = copy.deepcopy(text.processor)

@@ -19,7 +19,7 @@ from handrail.worker.runtimes.generate.fallback.generation_config import Generat
 from handrail.worker.runtimes.generate.fallback.loading import check_options, load_model
 from handrail.worker.runtimes.generate.fallback.media import MediaProcessor
 from handrail.worker.runtimes.generate.fallback.variants import FallbackVariant, read_generation_config
-from handrail.worker.runtimes.generate.media_reader import MediaReader
+from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.replies.defaults import GenerationDefaults, read_defaults
 from handrail.worker.runtimes.generate.tokenizers import Tokenizers
@@ -52,7 +52,7 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
         with without_adapter(folder) as plain:
             self._model, weights = load_model(plain, architecture, spec.options)
         self._options = GenerationOptions(self._model)
-        self._reader = MediaReader(spec.options.fetching, Decoders(spec.limits), _REQUESTS_WITH_PIXELS)
+        self._reader = PixelReader(spec.options.fetching, Decoders(spec.limits), _REQUESTS_WITH_PIXELS)
         self._owner = owner
         self._closing = False
         defaults = read_defaults(folder, architecture.config.to_dict() | self._options.facts)

@@ -20,7 +20,7 @@ from handrail.worker.runtimes.generate.preparation import IsCancelled, Preparati
 _REQUESTS_WITH_DOWNLOADS = 16
 
 
-class MediaReader:
+class PixelReader:
     """Any thread may use it. Building one checks the policy."""
 
     def __init__(self, policy: FetchPolicy, decoders: Decoders, requests_with_pixels: int) -> None:
