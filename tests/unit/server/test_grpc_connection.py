@@ -19,6 +19,7 @@ from handrail.core.events import TensorResult
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.signature import Signature
 from handrail.core.streams import GeneratorModel
+from handrail.protocols.grpc import infer
 from handrail.protocols.grpc import stream as streams
 from handrail.protocols.grpc.service import InferenceService
 from handrail.schemas.messages import message_class
@@ -62,12 +63,14 @@ def request(content=b"", **fields):
 def served(stall_s=60, max_connections=100):
     """At the end nothing may be held, and no task left."""
     port, model, capacity = Port("127.0.0.1", 0, host_flag="", number_flag=""), Echo(), Capacity(2**24)
-    service = InferenceService(SimpleNamespace(find=lambda name, version: model), None, hides_key=False)
+    service = InferenceService(SimpleNamespace(find=lambda name, version: site.model), None, hides_key=False)
     gate = GrpcGate(service.methods(), AccessOptions(), RequestCounts("grpc", ()), logs_requests=False)
     connect = partial(GrpcConnection, gate.answer, capacity, 2**24, ClientTimeouts(stall_s=stall_s))
     listener, loop = TcpListener(port, connect, ConnectionLimit(max_connections)), uvloop.new_event_loop()
     port.bind()
     port.listen()
+    drain = partial(loop.call_soon_threadsafe, listener.drain)
+    site = SimpleNamespace(connect=partial(Http2Client, port.address), model=model, port=port, drain=drain)
 
     async def serve():
         await listener.serve()
@@ -76,9 +79,9 @@ def served(stall_s=60, max_connections=100):
     with ThreadPoolExecutor(1) as thread:
         serving = thread.submit(loop.run_until_complete, serve())
         try:
-            yield SimpleNamespace(connect=partial(Http2Client, port.address), model=model, port=port)
+            yield site
         finally:
-            loop.call_soon_threadsafe(listener.drain)
+            drain()
             serving.result()
             loop.close()
     assert (capacity.bodies.held_bytes, capacity.answers.held_bytes) == (0, 0)
@@ -145,6 +148,23 @@ def test_a_large_frame_may_come_in_one_packet_with_the_consent_to_it(site):
         call = client.open("ModelInfer")
         client.h2.send_data(call, framed(request(bytes(20_000))), end_stream=True)
         assert client.status(call) == (0, "")
+
+
+@pytest.mark.parametrize("method", ["ModelInfer", "ModelStreamInfer"])
+def test_a_model_that_is_reloaded_while_a_request_is_parsed_does_not_get_it(site, monkeypatch, method):
+    retired, read_inputs = site.model, infer.read_inputs
+
+    def reload_and_read(*arguments):
+        site.model = Echo()
+        return read_inputs(*arguments)
+
+    monkeypatch.setattr(infer, "read_inputs", reload_and_read)
+    inputs = [{"name": "A", "datatype": "FP32", "shape": [2**15], "contents": {"fp32_contents": [1] * 2**15}}]
+    with site.connect() as client:
+        client.send(
+            call := client.open(method), framed(Request(inputs=inputs).SerializeToString()), ends=True
+        )
+        assert (client.status(call), site.model is retired, site.model.begun) == ((0, ""), False, 1)
 
 
 def test_what_is_not_grpc_gets_an_http_error(site):

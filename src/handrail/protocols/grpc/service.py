@@ -25,7 +25,7 @@ from handrail.protocols.grpc.wire import decode, encode
 from handrail.protocols.kserve import documents
 from handrail.protocols.kserve.control import load_model, unload_model
 from handrail.protocols.kserve.documents import parse_version
-from handrail.protocols.offload import offload
+from handrail.protocols.offload import MAX_INLINE_BYTES, offload
 from handrail.schemas.messages import message_class, service_descriptor
 
 _Fill = Callable[[Any, Any], Awaitable[None]]  # is given the request, and a response to fill in
@@ -133,8 +133,11 @@ class InferenceService:
         received = await decode_infer(await call.read_only())
         if received.unpacked_bytes:
             call.take_room(received.unpacked_bytes)
-        model = self._find(received.message.model_name, received.message.model_version)
+        address = received.message.model_name, received.message.model_version
+        model = self._find(*address)
         infer = await parse_infer(received, model, self._forwarding(call), takes_stream=False)
+        if received.parsed_bytes > MAX_INLINE_BYTES:  # a reload may have replaced it during the wait
+            model = self._find(*address)
         cancel = model.submit(infer.request, sink := _ResultSink())
         try:
             error = await sink.ended

@@ -116,7 +116,7 @@ class InferStream:
             return False
         self._call.take_room(_REQUEST_BYTES)
         exchange, is_in_order = _StreamRequest(len(data)), True
-        opened: tuple[TensorModel, GrpcInferCall] | HandrailError
+        opened: GrpcInferCall | HandrailError
         try:
             received = await decode_infer(data)
             message = received.message
@@ -126,7 +126,7 @@ class InferStream:
             is_in_order = not (model.info.is_decoupled or model.info.kind is ModelKind.ENGINE)
             self._call.take_room(received.unpacked_bytes)
             exchange.held_bytes += received.unpacked_bytes
-            opened = model, await parse_infer(received, model, self._forwarding, takes_stream=True)
+            opened = await parse_infer(received, model, self._forwarding, takes_stream=True)
         except HandrailError as error:
             opened = error.with_traceback(None)
         if is_in_order:
@@ -135,14 +135,12 @@ class InferStream:
         tasks.create_task(self._answer(exchange, opened))
         return True
 
-    async def _answer(
-        self, exchange: _StreamRequest, opened: tuple[TensorModel, GrpcInferCall] | HandrailError
-    ) -> None:
+    async def _answer(self, exchange: _StreamRequest, opened: GrpcInferCall | HandrailError) -> None:
         """Tasks start in the order they were made, and this one first waits inside the model."""
         try:
             if isinstance(opened, HandrailError):
                 raise opened
-            last = await self._relay(exchange, *opened)
+            last = await self._relay(exchange, opened)
         except _StreamEndedError:
             raise
         except Exception as error:
@@ -155,10 +153,10 @@ class InferStream:
         self._call.end_request(_REQUEST_BYTES)
         self._request_ended.set()
 
-    async def _relay(
-        self, exchange: _StreamRequest, model: TensorModel, call: GrpcInferCall
-    ) -> list[Buffer] | None:
+    async def _relay(self, exchange: _StreamRequest, call: GrpcInferCall) -> list[Buffer] | None:
         """Writes every response but the last, which it returns, so that no model waits for a slow reader."""
+        # Again, as a reload may have replaced it since the request was read.
+        model = self._repository.find(exchange.model_name, parse_version(exchange.model_version))
         last = _without_outputs(exchange, is_final=True) if call.wants_empty_final else None
         async with aclosing(stream(model, call.request)) as events:
             async for event in events:
