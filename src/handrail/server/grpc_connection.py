@@ -80,6 +80,7 @@ class GrpcConnection(ClientConnection):
             backend=Backend.asyncio,
             max_concurrent_streams=MAX_CALLS,
             max_pending_accept_reset_streams=MAX_CALLS,  # a client may cancel them all at once
+            max_local_error_reset_streams=None,  # it would count each frame that crosses its call's refusal
             initial_window_size=WINDOW_BYTES,
             initial_connection_window_size=4 * WINDOW_BYTES,  # so that a stream held back stops no other
             data_frame_budget=4 * WINDOW_BYTES,  # such a stream's window may fill with tiny frames

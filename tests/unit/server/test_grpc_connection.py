@@ -167,6 +167,19 @@ def test_a_model_that_is_reloaded_while_a_request_is_parsed_does_not_get_it(site
         assert (client.status(call), site.model is retired, site.model.begun) == ((0, ""), False, 1)
 
 
+def test_messages_that_cross_the_end_of_their_calls_do_not_end_the_connection(site):
+    with site.connect() as client:
+        for _ in range(4):
+            probes = [client.open("ServerLive") for _ in range(500)]
+            client.flush()
+            for probe in probes:
+                client.h2.send_data(probe, framed(b""), end_stream=True)
+            late = client.h2.data_to_send()
+            assert client.status(probes[-1]) == (0, "")
+            client.socket.sendall(late)
+            client.sync()
+
+
 def test_what_is_not_grpc_gets_an_http_error(site):
     with site.connect() as client:
         call = client.open("ServerLive", content_type="text/plain")
