@@ -204,6 +204,8 @@ class GrpcConnection(ClientConnection):
             call.release()
             if watcher := self._calls.pop(call):
                 watcher.cancel()
+            if self.is_draining:  # the farewell is counted from here, as its answer is still on its way
+                self._heard_s = monotonic()
             self._leave_if_done()
 
     def _watch_calls_soon(self) -> None:

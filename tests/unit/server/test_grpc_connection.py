@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -256,6 +257,30 @@ def test_a_client_that_answers_no_ping_is_cut_off(impatient, sent):
         connection.sendall(sent)
         while connection.recv(4096):
             pass
+
+
+def test_an_answer_that_is_made_late_in_a_drain_has_time_to_arrive():
+    async def answer(request):
+        await asyncio.sleep(1.2)  # longer than a drain waits for a silent client
+        yield TensorResult(request.inputs)
+
+    with served() as site, site.connect() as client:
+        site.model.answer = answer
+        client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
+        client.h2.update_settings({4: 2**20})  # the window of each stream
+        client.h2.increment_flow_control_window(2**20)
+        client.send(client.open("ModelInfer"), framed(request(b"a" * 200_000)), ends=True)
+        client.sync()
+        site.drain()
+        received = b""  # as bytes, since h2 takes no frame after GOAWAY
+        while b"aaaa" not in received:
+            received += client.socket.recv(2**12)
+        time.sleep(0.3)  # a distant client's first acknowledgement
+        client.h2.increment_flow_control_window(1)
+        client.flush()
+        while data := client.socket.recv(2**18):
+            received += data
+        assert received.count(b"a") >= 200_000
 
 
 def test_at_the_limit_on_connections_the_oldest_idle_one_goes():

@@ -6,8 +6,9 @@ import random
 import re
 import ssl
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from functools import partial
+from http.client import HTTPSConnection
 
 import pytest
 import trustme
@@ -79,6 +80,13 @@ class Site:
 
         return EventStream(items())
 
+    async def trickle(self, request):
+        async def items():
+            await self.release.wait()
+            yield b"last"
+
+        return EventStream(items())
+
     async def large(self, request):
         return Response(bytes(2**25))
 
@@ -103,7 +111,7 @@ def tls_contexts():
 async def served(timeouts, deadline_s, has_tls, max_connections):
     site = Site()
     tls, site.trust = tls_contexts() if has_tls else (None, None)
-    endpoints = (site.echo, site.wait, site.split, site.flood, site.large)
+    endpoints = (site.echo, site.wait, site.split, site.flood, site.trickle, site.large)
     routes = [Route(f"/{one.__name__}", deferred(one), ("POST",)) for one in endpoints]
     port = Port("127.0.0.1", 0, host_flag="--host", number_flag="--port")
     port.bind()
@@ -375,6 +383,18 @@ def test_under_tls_a_large_answer_comes_whole_and_an_idle_client_does_not_hold_u
         client.writer.transport.pause_reading()
         site.listener.drain()
         await site.serving
+
+
+def test_under_tls_a_stream_that_ends_during_a_drain_does_not_hold_it_up():
+    @on_site(has_tls=True, deadline_s=20)
+    async def _(site):
+        with closing(HTTPSConnection(*site.address, context=site.trust)) as pooled:  # it sends no farewell
+            await asyncio.to_thread(pooled.request, "POST", "/trickle")
+            response = await asyncio.to_thread(pooled.getresponse)
+            site.listener.drain()
+            site.release.set()
+            assert await asyncio.to_thread(response.read) == b"data: last\n\n"
+            await site.serving
 
 
 @pytest.mark.parametrize(("pack", "headers"), [(bytes, []), (gzip.compress, [b"Content-Encoding: gzip"])])

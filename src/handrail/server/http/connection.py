@@ -12,6 +12,8 @@ from handrail.server.http.writer import ResponseWriter, render_head
 from handrail.server.listener import ClientConnection
 from handrail.server.records import choose_request_id
 
+_DRAIN_AGAIN_S = 1.0
+
 
 class HttpConnection(ClientConnection):
     _transport: asyncio.Transport
@@ -39,9 +41,12 @@ class HttpConnection(ClientConnection):
         self._write_progress = (0, 0)
 
     def drain(self) -> None:
+        if self._is_lost:
+            return
+        self._loop.call_later(_DRAIN_AGAIN_S, self.drain)  # for when its answer has been written
         if self._current:
             self._current.keeps_alive = False
-        elif not self._transport.is_closing():
+        else:
             # TLS would wait half a minute for the client's own farewell, which an idle one never sends.
             if self._transport.get_extra_info("sslcontext") and not self._transport.get_write_buffer_size():
                 self._slot.shut_down(socket.SHUT_RD)
@@ -179,9 +184,8 @@ class HttpConnection(ClientConnection):
         self._slot.mark_idle()
         if not last.keeps_alive:
             self._close(has_unread_input=self._parser.is_in_request or self._is_paused)
-        elif (
-            self._parser.requests
-        ):  # later, as this may be a model's callback, and others get their turn first
+        elif self._parser.requests:
+            # Later, as this may be a model's callback, and others get their turn first.
             self._loop.call_soon(self._advance)
 
     def _refuse(self, refusal: RefusalError) -> None:
