@@ -77,7 +77,10 @@ class EventQueue:
             await self._next_arrival()
         item, weight_bytes = self._unread.popleft()
         if isinstance(item, HandrailError):
-            raise item
+            try:
+                raise item
+            finally:
+                del item  # or its traceback would hold it, and the request, in a cycle
         if weight_bytes:
             self._backlog.remove(self, weight_bytes)
         return item

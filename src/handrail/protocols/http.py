@@ -58,7 +58,8 @@ class Request(msgspec.Struct):
     def body(self) -> bytes:
         """A refusal is raised here, so that each protocol words it in its own shape."""
         if isinstance(self.content, HandrailError):
-            raise self.content
+            # A new one: the frames that it passes hold the first, and the cycle would keep the body.
+            raise HandrailError(self.content.message, self.content.code)
         return self.content
 
 

@@ -99,7 +99,7 @@ class Exchange(msgspec.Struct):
                 raise body_too_large(self._service.limits.max_body_bytes)
             self._hold(size)
         except HandrailError as error:
-            self._dispatch(error.with_traceback(None))
+            self._dispatch(error)
             return
         if not is_last:
             return
@@ -153,7 +153,7 @@ class Exchange(msgspec.Struct):
             content = await asyncio.to_thread(decompress, body, encoding, self._service.limits.max_body_bytes)
             self._hold(len(content))
         except HandrailError as error:
-            self._dispatch(error.with_traceback(None))
+            self._dispatch(error)
         else:
             self._dispatch(content)
 

@@ -1,9 +1,11 @@
 """gRPC's framing, flow control and timeouts, as a client on another HTTP/2 library sees them."""
 
 import asyncio
+import gc
 import gzip
 import socket
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handrail.core.capacity import Capacity
+from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.signature import Signature
@@ -179,6 +182,27 @@ def test_messages_that_cross_the_end_of_their_calls_do_not_end_the_connection(si
             assert client.status(probes[-1]) == (0, "")
             client.socket.sendall(late)
             client.sync()
+
+
+@pytest.mark.parametrize("ends_stream", ["false", "true"])
+def test_a_request_that_fails_is_freed_without_the_collector(site, monkeypatch, ends_stream):
+    tensors = []
+
+    def submit(request, sink):
+        tensors.append(weakref.ref(request.inputs[0].data))
+        asyncio.get_running_loop().call_soon(sink.end, HandrailError("No."))
+        return lambda: None
+
+    monkeypatch.setattr(site.model, "submit", submit)
+    gc.disable()
+    try:
+        with site.connect() as client:
+            call = client.open("ModelStreamInfer", ("triton_grpc_error", ends_stream))
+            client.send(call, framed(request(bytes(2**17))), ends=True)
+            client.status(call)
+            wait_until(lambda: tensors[0]() is None, 5)
+    finally:
+        gc.enable()
 
 
 def test_what_is_not_grpc_gets_an_http_error(site):

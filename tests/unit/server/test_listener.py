@@ -1,11 +1,13 @@
 """The HTTP listener, through real sockets on loopback."""
 
 import asyncio
+import gc
 import gzip
 import random
 import re
 import ssl
 import time
+import tracemalloc
 from contextlib import asynccontextmanager, closing
 from functools import partial
 from http.client import HTTPSConnection
@@ -113,6 +115,7 @@ async def served(timeouts, deadline_s, has_tls, max_connections):
     tls, site.trust = tls_contexts() if has_tls else (None, None)
     endpoints = (site.echo, site.wait, site.split, site.flood, site.trickle, site.large)
     routes = [Route(f"/{one.__name__}", deferred(one), ("POST",)) for one in endpoints]
+    routes.append(Route("/at_once", lambda request, out: out.respond(Response(request.body)), ("POST",)))
     port = Port("127.0.0.1", 0, host_flag="--host", number_flag="--port")
     port.bind()
     site.capacity, site.limit = capacity.Capacity(MAX_BODY_BYTES), ConnectionLimit(max_connections)
@@ -412,6 +415,23 @@ def test_open_bodies_share_one_budget(monkeypatch, pack, headers):
         await holder.answer()
         other.send(post(bytes(100_000)))
         assert (await other.answer())[0] == 200
+
+
+def test_a_body_that_cannot_be_decompressed_is_freed_without_the_collector():
+    @on_site()
+    async def _(site):
+        gc.disable()
+        tracemalloc.start()
+        try:
+            client = await site.connect(
+                post(bytes(MAX_BODY_BYTES), b"Content-Encoding: gzip", path=b"/at_once")
+            )
+            assert (await client.answer())[0] == 400
+            async with asyncio.timeout(5):
+                await until(lambda: tracemalloc.get_traced_memory()[0] < MAX_BODY_BYTES)
+        finally:
+            tracemalloc.stop()
+            gc.enable()
 
 
 def test_a_drain_closes_idle_connections_and_finishes_open_requests():

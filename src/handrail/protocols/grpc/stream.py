@@ -79,8 +79,10 @@ class InferStream:
             async with asyncio.TaskGroup() as tasks:
                 self._reading = tasks.create_task(self._read(tasks))
         except ExceptionGroup as group:
-            first = group.exceptions[0]
-            raise (isinstance(first, _StreamEndedError) and first.__cause__) or first from None
+            first: BaseException = group.exceptions[0]
+            if isinstance(first, _StreamEndedError):  # its frames hold a request, and the group is in a cycle
+                first = first.with_traceback(None).__cause__ or first
+            raise first from None
         finally:
             self._reading = None  # once cancelled, it holds its frames, and so this
         if self._is_cut_short:
