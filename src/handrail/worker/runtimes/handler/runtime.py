@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from handrail.core.errors import HandrailError
-from handrail.core.events import HandlerResult
+from handrail.core.events import Event
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.requests import HandlerRequest
 from handrail.core.runtime import Call
@@ -52,7 +52,7 @@ class HandlerRuntime:
         if self._loop:
             self._loop.close()
 
-    def _answer(self, call: Call) -> HandlerResult | None:
+    def _answer(self, call: Call) -> Event | None:
         """None after a stream."""
         assert isinstance(call.request, HandlerRequest)
         request = self._with_defaults(call.request)

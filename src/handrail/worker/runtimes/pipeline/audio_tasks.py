@@ -23,7 +23,6 @@ from handrail.worker.runtimes.pipeline.queries import (
     Words,
     convert,
     one_or_all,
-    read_labels,
 )
 from handrail.worker.runtimes.pipeline.text_tasks import Activation
 
@@ -36,11 +35,6 @@ def _listen(pipeline: Any, query: Query) -> Any:
     rate_hz = pipeline.feature_extractor.sampling_rate
     sounds = [query.media.sound(item, rate_hz) for item in each(query.inputs)]
     return one_or_all(query.inputs, [pipeline(sound, **query.options) for sound in sounds])
-
-
-def _listen_for_labels(pipeline: Any, query: Query) -> Any:
-    options = {**query.options, "candidate_labels": read_labels(query.options)}
-    return _listen(pipeline, Query(query.inputs, options, query.media))
 
 
 def _transcribe(pipeline: Any, query: Query) -> Any:
@@ -93,7 +87,7 @@ def _speak(pipeline: Any, query: Query) -> bytes:
 TASKS = {
     "audio-classification": Task(_listen, {"top_k": Count, "function_to_apply": Activation}, _AUDIO),
     "zero-shot-audio-classification": Task(
-        _listen_for_labels, {"candidate_labels": Word | Words, "hypothesis_template": Template}, _AUDIO
+        _listen, {"candidate_labels": Word | Words, "hypothesis_template": Template}, _AUDIO
     ),
     "automatic-speech-recognition": Task(
         _transcribe,

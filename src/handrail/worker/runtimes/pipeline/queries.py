@@ -90,15 +90,6 @@ def read_texts(value: object, name: str = "inputs", most: int = MAX_PIPELINE_TEX
     return texts
 
 
-def read_labels(options: Options) -> list[str]:
-    labels = options.get("candidate_labels", [])
-    if isinstance(labels, str):
-        labels = [label.strip() for label in labels.split(",") if label.strip()]
-    if not labels:
-        raise HandrailError("This task needs the parameter 'candidate_labels'.")
-    return list(labels)
-
-
 def one_or_all(inputs: object, results: Sequence[Any]) -> Any:
     """A list of inputs gets a list of results."""
     return results if isinstance(inputs, list) else results[0]
@@ -128,4 +119,14 @@ def _read_options(task: Task, given: Options) -> Options:
             known = ", ".join(task.options) or "none"
             message = f"This task has no parameter '{spelling[:100]}'. It takes: {known}."
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
+    if "candidate_labels" in task.options:
+        options["candidate_labels"] = _read_labels(options.get("candidate_labels", []))
     return options
+
+
+def _read_labels(labels: str | list[str]) -> list[str]:
+    if isinstance(labels, str):
+        labels = [label.strip() for label in labels.split(",") if label.strip()]
+    if not labels:
+        raise HandrailError("This task needs the parameter 'candidate_labels'.")
+    return labels

@@ -1,7 +1,6 @@
 """A pipeline, run as a built-in handler."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,9 @@ from typing import Any
 import transformers
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Embeddings
+from handrail.core.events import Embeddings, Event
 from handrail.core.model import EMBEDDING_TASKS
-from handrail.core.requests import EmbeddingRequest, HandlerRequest
+from handrail.core.requests import EmbeddingRequest
 from handrail.core.runtime import Call
 from handrail.core.specs import PipelineSpec
 from handrail.engine.engine import TooLongError
@@ -28,7 +27,7 @@ from handrail.worker.runtimes.pipeline.queries import Task, read_query
 _Embedder = Callable[[EmbeddingRequest], Embeddings]
 
 
-class PipelineRuntime:
+class PipelineRuntime(HandlerRuntime):
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -39,52 +38,37 @@ class PipelineRuntime:
         is_shortened: bool,
     ) -> None:
         """`is_shortened`: --max-total-tokens is less than the model reads."""
+        # Not the task's own name, for which a handler's base64 is decoded before `MediaReader` sees it.
+        kind = "audio" if checkpoint.task in audio_tasks.TASKS else ""
+        super().__init__(self._run_task, checkpoint.limits, task=kind, decodes_images=False)
         self.details = {"task": checkpoint.task, "device": str(checkpoint.device)}
-        self._task = task
+        self._pipeline_task = task
         self._pipeline = pipeline
         self._embed = embed
         self._is_shortened = is_shortened
         self._decoders = Decoders(checkpoint.limits, max_children=1)
         self._call: Call | None = None
-        # Not the task's own name, for which a handler's base64 is decoded before `MediaReader` sees it.
-        self._handler = HandlerRuntime(
-            self._answer,
-            checkpoint.limits,
-            task="audio" if checkpoint.task in audio_tasks.TASKS else "",
-            decodes_images=False,
-        )
-
-    def execute(self, calls: Sequence[Call]) -> None:
-        for call in calls:
-            if isinstance(call.request, HandlerRequest):
-                self._call = call
-                self._handler.execute([call])
-                self._call = None
-                continue
-            assert isinstance(call.request, EmbeddingRequest)
-            assert self._embed
-            try:
-                with self._naming_the_flag():
-                    call.finish(self._embed(call.request))
-            except HandrailError as error:
-                call.fail(error)
 
     def close(self) -> None:
         self._decoders.close()
-        self._handler.close()
+        super().close()
 
-    def _answer(self, data: dict[str, Any]) -> Any:
-        media = MediaReader(self._decoders, lambda: bool(self._call and self._call.cancelled))
-        with self._naming_the_flag():
-            return self._task.answer(self._pipeline, read_query(self._task, data, media))
-
-    @contextmanager
-    def _naming_the_flag(self) -> Iterator[None]:
+    def _answer(self, call: Call) -> Event | None:
+        self._call = call
         try:
-            yield
+            if isinstance(call.request, EmbeddingRequest):
+                assert self._embed
+                return self._embed(call.request)
+            return super()._answer(call)
         except TooLongError as error:
             remedy = " That limit is --max-total-tokens." if self._is_shortened else ""
             raise HandrailError(error.message + remedy, ErrorCode.TOO_LONG) from error
+        finally:
+            self._call = None
+
+    def _run_task(self, data: dict[str, Any]) -> Any:
+        media = MediaReader(self._decoders, lambda: bool(self._call and self._call.cancelled))
+        return self._pipeline_task.answer(self._pipeline, read_query(self._pipeline_task, data, media))
 
 
 def load_pipeline(spec: PipelineSpec) -> PipelineRuntime:

@@ -19,7 +19,6 @@ from handrail.worker.runtimes.pipeline.queries import (
     Words,
     convert,
     one_or_all,
-    read_labels,
     read_texts,
 )
 
@@ -103,9 +102,9 @@ def _fill(pipeline: Any, query: Query) -> Any:
 
 
 def _choose_labels(pipeline: Any, query: Query) -> Any:
-    labels = read_labels(query.options)
+    labels = query.options["candidate_labels"]
     texts = read_texts(query.inputs, most=max(1, MAX_PIPELINE_TEXTS // len(labels)))
-    options = {"hypothesis_template": _HYPOTHESIS, **query.options, "candidate_labels": labels}
+    options = {"hypothesis_template": _HYPOTHESIS, **query.options}
     if not options.pop("truncate", True):
         for text, label in itertools.product(texts, labels):
             _fit(pipeline, [text, options["hypothesis_template"].format(label)], False)

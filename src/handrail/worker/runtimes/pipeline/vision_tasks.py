@@ -17,7 +17,6 @@ from handrail.worker.runtimes.pipeline.queries import (
     Word,
     Words,
     one_or_all,
-    read_labels,
 )
 from handrail.worker.runtimes.pipeline.text_tasks import Activation
 
@@ -30,11 +29,6 @@ _Few = Annotated[int, Meta(ge=1, le=64)]
 def _look(pipeline: Any, query: Query) -> Any:
     images = [query.media.image(item) for item in each(query.inputs)]
     return one_or_all(query.inputs, [pipeline(image, **query.options) for image in images])
-
-
-def _look_for_labels(pipeline: Any, query: Query) -> Any:
-    options = {**query.options, "candidate_labels": read_labels(query.options)}
-    return _look(pipeline, Query(query.inputs, options, query.media))
 
 
 def _match(pipeline: Any, query: Query) -> Any:
@@ -106,10 +100,10 @@ TASKS = {
         _IMAGE,
     ),
     "zero-shot-image-classification": Task(
-        _look_for_labels, {"candidate_labels": Word | Words, "hypothesis_template": Template}, _IMAGE
+        _look, {"candidate_labels": Word | Words, "hypothesis_template": Template}, _IMAGE
     ),
     "zero-shot-object-detection": Task(
-        _look_for_labels, {"candidate_labels": Word | Words, "threshold": Fraction, "top_k": Count}, _IMAGE
+        _look, {"candidate_labels": Word | Words, "threshold": Fraction, "top_k": Count}, _IMAGE
     ),
     "keypoint-matching": Task(_match, {"threshold": Fraction}),
     "document-question-answering": Task(
