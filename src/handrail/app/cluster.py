@@ -40,15 +40,8 @@ def _prefix(server: ServerOptions) -> str:
 
 
 def build_serve_application(settings: Settings) -> object:
-    layout, server = plan_layout(settings), settings.server
+    layout = plan_layout(settings)
 
-    from handrail.cluster.ingress import IngressOptions, bind_application
+    from handrail.cluster.ingress import bind_application
 
-    options = IngressOptions(
-        server.access,
-        settings.limits,
-        server.http_header_pattern,
-        server.allows_metrics,
-        server.drain_s,
-    )
-    return bind_application(layout, options)
+    return bind_application(layout, settings.server, settings.limits)

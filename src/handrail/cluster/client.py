@@ -5,7 +5,6 @@ import io
 import logging
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,7 +16,7 @@ from ray.serve.exceptions import RayServeException
 from handrail.cluster.packets import ReplicaCall, sequence_of
 from handrail.cluster.units import Unit
 from handrail.core.backlog import Backlog
-from handrail.core.errors import ErrorCode, HandrailError, cancelled_error, internal_error
+from handrail.core.errors import ErrorCode, HandrailError, cancelled_error, internal_error, reportable
 from handrail.core.events import Readiness
 from handrail.core.model import Cancel, ModelState, Sink
 from handrail.core.streams import EventQueue
@@ -30,17 +29,10 @@ _SILENCE_POLL_S = 1.0
 _SILENCE_GRACE_S = 120  # beyond --timeout, for a replica to replace a stuck worker
 
 
-@dataclass(frozen=True, slots=True)
-class DeploymentAddress:
-    deployment: str
-    application: str | None = None  # None: that of the replica which asks
-
-
 class DeploymentClient:
-    def __init__(self, unit: Unit, place: DeploymentAddress, *, is_watched: bool = True) -> None:
+    def __init__(self, unit: Unit, *, is_watched: bool = True) -> None:
         """Whoever watches the deployment keeps `state` and `replicas` up to date."""
         self.unit = unit
-        self.place = place
         self.state = ModelState.LOADING if is_watched else ModelState.READY
         self.replicas = 0 if is_watched else unit.scaling.most
         self._is_deployed = asyncio.Event()
@@ -55,7 +47,7 @@ class DeploymentClient:
 
     @cached_property
     def handle(self) -> Any:
-        return serve.get_deployment_handle(self.place.deployment, self.place.application)
+        return serve.get_deployment_handle(self.unit.name, self.unit.application)
 
     def open(self) -> None:
         """Calls wait until the deployment exists."""
@@ -120,8 +112,8 @@ class DeploymentClient:
         except (RayError, RayServeException) as cause:
             logger.warning("A replica of '%s' failed a request: %s", call.model, type(cause).__name__)
             error = HandrailError(f"A replica of '{call.model}' was lost during the request.", error.code)
-        except Exception:
-            logger.exception("A request failed inside Handrail.")
+        except Exception as cause:
+            error = reportable(cause)
         finally:
             opened.end(error)  # unless it has ended
 

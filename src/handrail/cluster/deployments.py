@@ -5,7 +5,6 @@ from typing import Any
 
 from ray import serve
 
-from handrail.cluster.client import DeploymentAddress
 from handrail.cluster.folders import this_node
 from handrail.cluster.replica import REPLICA_VARIABLES, Assignment, Replica
 from handrail.cluster.sequences import SequenceRouter
@@ -19,16 +18,11 @@ _PACE = {"look_back_period_s": 15, "upscale_delay_s": 5, "downscale_delay_s": 60
 _LONGEST_DRAIN_S = 86_400
 
 
-def bind_units(
-    layout: Layout, places: Mapping[str, DeploymentAddress], variables: Mapping[str, str]
-) -> dict[str, serve.Application]:
+def bind_unit(unit: Unit, layout: Layout, variables: Mapping[str, str]) -> serve.Application:
     """This process's node is the one that has the folders."""
-    callable_units = tuple((unit, places[unit.name]) for unit in layout.units if not unit.is_triton)
-    bound = {}
-    for unit in layout.units:
-        assignment = Assignment(unit, this_node(), callable_units if unit.is_triton else (), __version__)
-        bound[unit.name] = serve.deployment(**_options(unit, variables))(Replica).bind(assignment)
-    return bound
+    neighbours = tuple(other for other in layout.units if unit.is_triton and not other.is_triton)
+    assignment = Assignment(unit, this_node(), neighbours, __version__)
+    return serve.deployment(**_options(unit, variables))(Replica).bind(assignment)
 
 
 def _options(unit: Unit, variables: Mapping[str, str]) -> dict[str, Any]:

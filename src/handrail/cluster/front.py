@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import cast
 
@@ -12,7 +11,7 @@ from ray.exceptions import ActorDiedError, RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import DeploymentStatusOverview
 
-from handrail.cluster.client import DeploymentAddress, DeploymentClient
+from handrail.cluster.client import DeploymentClient
 from handrail.cluster.packets import ReplicaCall
 from handrail.cluster.remote import RemoteModel, RemoteTritonModel
 from handrail.cluster.repository import ClusterRepository
@@ -32,8 +31,8 @@ _OUR_ERROR = f"{HandrailError.__module__}.{HandrailError.__name__}: "
 
 
 class ClusterFront:
-    def __init__(self, layout: Layout, places: Mapping[str, DeploymentAddress]) -> None:
-        self._clients = [DeploymentClient(unit, places[unit.name]) for unit in layout.units]
+    def __init__(self, layout: Layout) -> None:
+        self._clients = [DeploymentClient(unit) for unit in layout.units]
         self._models = {
             declared.info.name: RemoteModel(client, declared)
             for client in self._clients
@@ -87,8 +86,8 @@ class ClusterFront:
             applications = {}
         statuses = []
         for client in self._clients:
-            application = applications.get(client.place.application or "")
-            status = application.deployments.get(client.place.deployment) if application else None
+            application = applications.get(client.unit.application or "")
+            status = application.deployments.get(client.unit.name) if application else None
             counts = status.replica_states if status else {}
             client.replicas = sum(count for state, count in counts.items() if state in _SERVING_STATES)
             statuses.append((client, status))

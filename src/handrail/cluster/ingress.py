@@ -1,13 +1,12 @@
 """The routes, keys and limits as a deployment behind Serve's proxy, for `serve deploy` and KubeRay."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ray import serve
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from handrail.cluster.client import DeploymentAddress
-from handrail.cluster.deployments import NO_LIMIT, QUIET_LOGS, bind_units
+from handrail.cluster.deployments import NO_LIMIT, QUIET_LOGS, bind_unit
 from handrail.cluster.front import ClusterFront
 from handrail.cluster.ports import keep_to_loopback
 from handrail.cluster.units import INGRESS, Layout
@@ -15,27 +14,20 @@ from handrail.core.limits import RequestLimits
 from handrail.server.application import build_application
 from handrail.server.asgi import AsgiApplication
 from handrail.settings.declarations.server import KEY_VARIABLE
-from handrail.settings.options import AccessOptions
-
-
-@dataclass(frozen=True, slots=True)
-class IngressOptions:
-    access: AccessOptions
-    limits: RequestLimits
-    header_pattern: str | None
-    allows_metrics: bool
-    drain_s: float
+from handrail.settings.options import ServerOptions
 
 
 class Ingress:
-    async def __init__(self, layout: Layout, options: IngressOptions, *handles: object) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, layout: Layout, options: ServerOptions, limits: RequestLimits, *handles: object
+    ) -> None:
         """Serve deploys only what an ingress is given, hence `handles`."""
         keep_to_loopback()
         application = serve.get_replica_context().app_name
+        units = tuple(replace(unit, application=application) for unit in layout.units)
         self._options = options
-        self._front = ClusterFront(
-            layout, {unit.name: DeploymentAddress(unit.name, application) for unit in layout.units}
-        )
+        self._limits = limits
+        self._front = ClusterFront(replace(layout, units=units))
         await self._front.start()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -45,8 +37,8 @@ class Ingress:
         application = build_application(
             front.catalog,
             front.repository,
-            limits=options.limits,
-            header_pattern=options.header_pattern,
+            limits=self._limits,
+            header_pattern=options.http_header_pattern,
             allows_metrics=options.allows_metrics,
             access=replace(options.access, api_keys=keys),
         )
@@ -68,8 +60,8 @@ class _BehindProxy:
         await self._app({**scope, "path": path or "/", "root_path": ""}, receive, send)
 
 
-def bind_application(layout: Layout, options: IngressOptions) -> serve.Application:
-    units = bind_units(layout, {unit.name: DeploymentAddress(unit.name) for unit in layout.units}, {})
+def bind_application(layout: Layout, options: ServerOptions, limits: RequestLimits) -> serve.Application:
+    units = [bind_unit(unit, layout, {}) for unit in layout.units]
     deployment = serve.deployment(
         name=INGRESS,
         max_ongoing_requests=NO_LIMIT,
@@ -77,4 +69,4 @@ def bind_application(layout: Layout, options: IngressOptions) -> serve.Applicati
         graceful_shutdown_timeout_s=options.drain_s,
         logging_config=QUIET_LOGS,
     )
-    return deployment(serve.ingress()(Ingress)).bind(layout, options, *units.values())
+    return deployment(serve.ingress()(Ingress)).bind(layout, options, limits, *units)

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 import ray
 from ray import serve
 
-from handrail.cluster.client import DeploymentAddress
-from handrail.cluster.deployments import QUIET_LOGS, bind_units
+from handrail.cluster.deployments import QUIET_LOGS, bind_unit
 from handrail.cluster.front import ClusterFront
 from handrail.cluster.units import Layout
 from handrail.core.errors import ErrorCode, HandrailError
@@ -23,11 +23,11 @@ class ClusterModelManager:
     """Each unit is an application with no route, named `prefix` and then the unit's name."""
 
     def __init__(self, layout: Layout, prefix: str, variables: Mapping[str, str]) -> None:
-        self._layout = layout
+        units = tuple(replace(unit, application=prefix + unit.name) for unit in layout.units)
+        self._layout = replace(layout, units=units)
         self._prefix = prefix
         self._variables = variables
-        self._places = {unit.name: DeploymentAddress(unit.name, prefix + unit.name) for unit in layout.units}
-        self._front = ClusterFront(layout, self._places)
+        self._front = ClusterFront(self._layout)
         self._deploying: asyncio.Future[None] | None = None
         self._is_killed = False
         self.catalog = self._front.catalog
@@ -62,9 +62,11 @@ class ClusterModelManager:
         serve.start(proxy_location="Disabled", logging_config=QUIET_LOGS)  # no effect if Serve is running
         for name in self._own_applications():  # a killed command at the same address left these
             serve.delete(name)
-        bound = bind_units(self._layout, self._places, self._variables)
         targets = [
-            serve.RunTarget(one, self._prefix + name, route_prefix=None) for name, one in bound.items()
+            serve.RunTarget(
+                bind_unit(unit, self._layout, self._variables), self._prefix + unit.name, route_prefix=None
+            )
+            for unit in self._layout.units
         ]
         serve.run_many(targets, wait_for_applications_running=False)
 

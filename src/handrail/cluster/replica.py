@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import logging
 import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -12,15 +11,15 @@ from pathlib import Path
 
 from ray import serve
 
-from handrail.cluster.client import DeploymentAddress, DeploymentClient
+from handrail.cluster.client import DeploymentClient
 from handrail.cluster.folders import locate
 from handrail.cluster.packets import ReplicaCall, sequence_of
 from handrail.cluster.ports import keep_to_loopback
 from handrail.cluster.remote import RemoteModel
 from handrail.cluster.units import Unit
 from handrail.core.access import cache_scope
-from handrail.core.errors import HandrailError, internal_error
-from handrail.core.events import Done, Event, Failure, Readiness, Reply
+from handrail.core.errors import HandrailError, reportable
+from handrail.core.events import Done, Failure, Readiness, Reply
 from handrail.core.manager import ModelManager
 from handrail.core.model import ModelInfo
 from handrail.core.requests import LoadAdapter
@@ -43,7 +42,7 @@ Description = list[tuple[ModelInfo, dict[str, str]]]  # each version of each mod
 class Assignment:
     unit: Unit
     origin: str  # the node that has the unit's folders
-    neighbours: tuple[tuple[Unit, DeploymentAddress], ...]
+    neighbours: tuple[Unit, ...]
     version: str
 
 
@@ -58,8 +57,8 @@ class Replica:
         self._unit = unit = assignment.unit
         self._locate = partial(locate, assignment.origin)
         neighbours = [
-            RemoteModel(DeploymentClient(other, place, is_watched=False), declared)
-            for other, place in assignment.neighbours
+            RemoteModel(DeploymentClient(other, is_watched=False), declared)
+            for other in assignment.neighbours
             for declared in other.models
         ]
         self._manager = await asyncio.to_thread(unit.build, self._locate, neighbours)
@@ -99,31 +98,23 @@ class Replica:
             answering.cancel()
 
     async def _answer(self, call: ReplicaCall, replies: asyncio.Queue[Reply]) -> None:
-        failure = None
+        assert self._manager
+        last: Readiness | Failure | None = None
         cache_scope.set(call.scope)
         try:
-            async with aclosing(self._events(call)) as events:
-                async for event in events:
-                    await replies.put(Reply(0, event, final=False))
-        except HandrailError as error:
-            failure = Failure(error.message, error.code)
-        except Exception:
-            logging.getLogger("handrail").exception("A request failed inside Handrail.")
-            failure = Failure(internal_error().message, internal_error().code)
-        await replies.put(Reply(0, failure, final=True))
-
-    async def _events(self, call: ReplicaCall) -> AsyncGenerator[Event, None]:
-        assert self._manager
-        if call.adapter:
-            await self._load_adapter(call.adapter)
-        if call.request is None:
-            yield Readiness(await self._manager.repository.find(call.model, call.version).is_ready())
-            return
-        async with aclosing(
-            stream(self._manager.catalog.find(call.model, call.version), call.request)
-        ) as events:
-            async for event in events:
-                yield event
+            if call.adapter:
+                await self._load_adapter(call.adapter)
+            if call.request is None:
+                last = Readiness(await self._manager.repository.find(call.model, call.version).is_ready())
+            else:
+                model = self._manager.catalog.find(call.model, call.version)
+                async with aclosing(stream(model, call.request)) as events:
+                    async for event in events:
+                        await replies.put(Reply(0, event, final=False))
+        except Exception as cause:
+            error = reportable(cause)
+            last = Failure(error.message, error.code)
+        await replies.put(Reply(0, last, final=True))
 
     @serve.multiplexed(max_num_models_per_replica=-1)  # type: ignore[untyped-decorator]
     async def _load_adapter(self, name: str) -> None:

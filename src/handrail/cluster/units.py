@@ -36,6 +36,7 @@ class Unit:
     build: Callable[[Locate, Sequence[Model]], ModelManager]
     adapters: dict[str, str] = field(default_factory=dict)  # name -> folder
     has_sequences: bool = False
+    application: str | None = None  # the one that holds the deployment; None: that of the replica which asks
 
     @property
     def is_triton(self) -> bool:

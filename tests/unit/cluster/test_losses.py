@@ -8,7 +8,7 @@ import pytest
 from ray.exceptions import ActorDiedError
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 
-from handrail.cluster.client import DeploymentAddress, DeploymentClient
+from handrail.cluster.client import DeploymentClient
 from handrail.cluster.front import ClusterFront
 from handrail.cluster.packets import ReplicaCall
 from handrail.cluster.sequences import SequenceRouter
@@ -46,11 +46,11 @@ class Stalling:
 
 def unit(timeout_s):
     declared = DeclaredModel(ModelInfo("app", ModelKind.HANDLER), QueueLimits(timeout_s))
-    return Unit("app", (declared,), Scaling(), copies=1, concurrency=1, build=None)
+    return Unit("app", (declared,), Scaling(), copies=1, concurrency=1, build=None, application="all")
 
 
 def linked(handle, timeout_s=0):
-    client = DeploymentClient(unit(timeout_s), DeploymentAddress("app"), is_watched=False)
+    client = DeploymentClient(unit(timeout_s), is_watched=False)
     client.handle = handle
     return client
 
@@ -95,7 +95,7 @@ def watched(monkeypatch, *outcomes):
 
     monkeypatch.setattr("ray.serve.status", status)
     monkeypatch.setattr("handrail.cluster.front._POLL_S", 0.01)
-    front = ClusterFront(Layout((unit(0),), ("app",)), {"app": DeploymentAddress("app", "all")})
+    front = ClusterFront(Layout((unit(0),), ("app",)))
     [client] = front._clients
     client.handle = Stalling()
     client.open()
