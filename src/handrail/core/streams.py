@@ -27,6 +27,7 @@ async def stream(model: Model, request: Request) -> AsyncGenerator[Event, None]:
             yield event
     finally:
         cancel()
+        del cancel  # it may hold the error, whose traceback holds this frame
         await queue.close()
 
 

@@ -1,7 +1,9 @@
 """Requests on their way through ensembles of invented models."""
 
 import asyncio
-from contextlib import aclosing
+import gc
+import weakref
+from contextlib import aclosing, suppress
 
 import pytest
 
@@ -9,6 +11,7 @@ from handrail.core import backlog
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import TensorFault, TensorResult
 from handrail.core.model import ModelState
+from handrail.core.requests import TensorRequest
 from handrail.core.statistics import FailureReason
 from handrail.core.streams import stream
 from handrail.core.tensors import Tensor
@@ -331,3 +334,24 @@ def test_a_request_past_the_queues_limit_is_refused(models):
         await asyncio.wait(admitted)
 
     run(scenario())
+
+
+def test_a_failed_runs_tensors_are_freed_without_the_collector(models):
+    def refuse(x):
+        raise HandrailError("No.")
+
+    member = models.add("double", refuse)
+    ensemble = models.ensemble(DOUBLE_TWICE)
+
+    async def fail():
+        data = memoryview(bytes(4))
+        with suppress(HandrailError):
+            await collect(ensemble, TensorRequest((Tensor("a", "INT32", (1,), data),)))
+        member.requests.clear()
+        return weakref.ref(data)
+
+    gc.disable()
+    try:
+        assert run(fail())() is None
+    finally:
+        gc.enable()

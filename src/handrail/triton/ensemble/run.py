@@ -63,6 +63,7 @@ class EnsembleRun:
             self.flow.close()
             if self._tasks:
                 await asyncio.wait(self._tasks)
+            self._error = None  # its traceback holds this run, and the cycle would keep the tensors
 
     def spawn(self, work: Callable[[], Work]) -> None:
         task = asyncio.create_task(self._guard(work))
