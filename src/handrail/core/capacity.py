@@ -46,26 +46,24 @@ class UnreadAnswers:
     def __init__(self, max_body_bytes: int) -> None:
         self.max_bytes = max(MAX_UNREAD_ANSWERS * max_body_bytes, MIN_SHARED_BYTES)
         self.held_bytes = 0
-        self._bytes_by_recipient: dict[Recipient, int] = {}  # the one that has been silent longest first
-        self._heard_at: dict[Recipient, int] = {}  # as a count of sweeps
+        self._held: dict[Recipient, tuple[int, int]] = {}  # bytes and the sweep it was heard in, oldest first
         self._sweeps = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def hold(self, recipient: Recipient, size: int) -> None:
         """Set what is kept for it, in all. Due again whenever it has read more, and with 0 at the end."""
-        self.held_bytes += size - self._bytes_by_recipient.pop(recipient, 0)
+        self.held_bytes += size - self._held.pop(recipient, (0, 0))[0]
         if not size:
-            self._heard_at.pop(recipient, None)
             return
-        self._bytes_by_recipient[recipient], self._heard_at[recipient] = size, self._sweeps
+        self._held[recipient] = size, self._sweeps
         while self.held_bytes - size > _READING_OVERSHOOT * self.max_bytes:
-            self._cut_off(next(iter(self._bytes_by_recipient)))
+            self._cut_off(next(iter(self._held)))
         self._sweep_soon()
 
     @property
     def _is_over(self) -> bool:
         """No answer is too large for an idle server."""
-        return self.held_bytes > self.max_bytes and len(self._bytes_by_recipient) > 1
+        return self.held_bytes > self.max_bytes and len(self._held) > 1
 
     def _sweep_soon(self) -> None:
         if self._timer is None and self._is_over:
@@ -74,8 +72,8 @@ class UnreadAnswers:
     def _sweep(self) -> None:
         self._timer = None
         self._sweeps += 1
-        for recipient in list(self._bytes_by_recipient):
-            if self._is_over and self._sweeps - self._heard_at[recipient] >= _SILENT_SWEEPS:
+        for recipient, (_, heard_at) in list(self._held.items()):
+            if self._is_over and self._sweeps - heard_at >= _SILENT_SWEEPS:
                 self._cut_off(recipient)
         self._sweep_soon()
 

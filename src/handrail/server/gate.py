@@ -52,10 +52,8 @@ class Gate:
     def record(
         self, request: Request, request_id: bytes, route: Route | None, status: int, seconds: float
     ) -> None:
-        method, label = (
-            request.method if request.method in _METHODS else "other",
-            route.path if route else UNMATCHED,
-        )
+        method = request.method if request.method in _METHODS else "other"
+        label = route.path if route else UNMATCHED
         if label in PLAYGROUND_PATHS and status < 400:
             return  # an open tab polls every second, which would fill the log and pass for traffic
         self._counts.count((method, label, status), seconds)

@@ -214,8 +214,6 @@ class WorkerClient:
                 del self._held[call.id]
                 self._cancelled.discard(call.id)
             call.deliver(reply)
-            if call.has_ended and not call.is_answered:  # its sink refused the event
-                self.cancel(call)
 
     def _answer_probe(self, *, is_ready: bool) -> None:
         if self._probe and not self._probe.done():

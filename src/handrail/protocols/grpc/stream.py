@@ -97,9 +97,7 @@ class InferStream:
         while await self._read_one(tasks):
             while self._is_full:
                 self._request_ended.clear()
-                self._call.give_room(
-                    -WINDOW_BYTES
-                )  # the client may send this meanwhile, so it is never refused
+                self._call.give_room(-WINDOW_BYTES)  # never refused, as the client may send it meanwhile
                 await self._request_ended.wait()
                 self._call.give_room(WINDOW_BYTES)
 

@@ -45,8 +45,7 @@ class LongList:
 
     def __iter__(self) -> Iterator[list[Any]]:
         for before, part, after in self._slices:
-            text = b"".join([b"[" * before, part, b"]" * after])
-            yield self._parse(text)
+            yield self._parse(b"".join([b"[" * before, part, b"]" * after]))
 
     def measure_nesting(self) -> tuple[int, ...]:
         """The length of the list, of its first item, of that one's first item, and so on."""

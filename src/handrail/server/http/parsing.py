@@ -128,21 +128,16 @@ class RequestParser:
 
 def _check_headers(request: Request, is_http_1_1: bool) -> None:
     """RFC 9112, 3.2 and 6.1."""
-    headers = request.headers
+    headers, header_list = request.headers, request.header_list
     if (host := headers.get(b"host")) is None:
         if is_http_1_1:
             raise RefusalError(400, "An HTTP/1.1 request needs a Host header.")
     elif not _HOST.fullmatch(host):
         raise RefusalError(400, "The Host header is not a host's name or address.")
-    if (
-        len(headers) < len(request.header_list)
-        and sum(name == b"host" for name, _ in request.header_list) > 1
-    ):
+    if len(headers) < len(header_list) and sum(name == b"host" for name, _ in header_list) > 1:
         raise RefusalError(400, "The request has more than one Host header.")
     if b"transfer-encoding" in headers:
-        codings = [
-            value.strip().lower() for name, value in request.header_list if name == b"transfer-encoding"
-        ]
+        codings = [value.strip().lower() for name, value in header_list if name == b"transfer-encoding"]
         if b"content-length" not in headers and codings[-1].endswith(b"chunked") and codings != [b"chunked"]:
             raise RefusalError(501, "The only transfer coding is chunked; compress with Content-Encoding.")
 
