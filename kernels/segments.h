@@ -2,7 +2,9 @@
  * integers, so the multipliers spend hardly any of their time on scales, and every register holds a sum.
  *
  * Eight bits would be too coarse for a segment that has an outlier. So each group of a row is first multiplied by
- * a Hadamard matrix, which spreads the outlier over the group; the weights were multiplied by its inverse. */
+ * a Hadamard matrix, which spreads the outlier over the group; the weights were multiplied by its inverse.
+ * Sylvester's matrix would gather a group's mean, as after a GELU, into one outlier. So some inputs first change
+ * their signs, in a pattern that spreads the mean too. `hadamard` in quantise.py is the same matrix. */
 #pragma once
 
 #include "prologue.h"
@@ -15,6 +17,10 @@ typedef struct {
 } SegmentInputs;
 
 INLINE void rotate_group(Floats values[GROUP_VECTORS]) {
+    EACH(vector, GROUP_VECTORS) {
+        Ints index = lane_numbers() + vector * LANES, pairs = index & index >> 1;
+        values[vector] *= choose(((pairs ^ pairs >> 2) & 1) != 0, splat(-1), splat(1));
+    }
     UNROLLED for (int distance = 1; distance < LANES; distance *= 2) {
         Floats signs = choose((lane_numbers() & distance) != 0, splat(-1), splat(1));
         EACH(vector, GROUP_VECTORS)

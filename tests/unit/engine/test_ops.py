@@ -57,10 +57,7 @@ def test_integer_products_differ_from_exact_ones_only_by_rounding(native, kind, 
         expected = TorchOps(Weights.EXACT).linear(held, bias, prologue)(source)
         actual = native(weights).linear(weight, bias, prologue)(source)
         given = apply_prologue(prologue, source)
-        # The rotation gathers a group's mean into one number, which coarsens the scale. GELU's mean is large.
-        counts_mean = weights is Weights.INT8 and "gelu" in kind and not native()._saturates
-        size = given.square().mean().sqrt() if counts_mean else given.std()
-        assert (actual - expected).square().mean().sqrt() < error * size
+        assert (actual - expected).square().mean().sqrt() < error * given.std()
 
 
 @pytest.mark.parametrize(("weights", "error"), [(Weights.INT8, 0.04), (Weights.AUTO, 0.001)])

@@ -70,8 +70,11 @@ def to_rotated_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 @cache
 def hadamard() -> Tensor:
-    """[GROUP, GROUP] of 1 and -1. Its square is GROUP times the identity."""
-    signs = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
+    """[GROUP, GROUP] of 1 and -1, as `rotate_group` in kernels/segments.h. Its rows are orthogonal."""
+    flips = [(row & row >> 1 & 0b101).bit_count() for row in range(GROUP)]
+    signs = [
+        [(-1) ** (flips[row] + (row & column).bit_count()) for column in range(GROUP)] for row in range(GROUP)
+    ]
     return torch.tensor(signs, dtype=torch.float32, device="cpu")
 
 
