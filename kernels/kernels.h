@@ -110,11 +110,14 @@ typedef struct {
 typedef struct {
     int64_t first_row, end_row, strips, lines, part_count;
     const UpdatePart *parts;
-    const float *down; /* [strips][inputs][STRIP] */
-    const float *up;   /* [lines][PANEL] */
+    bool is_bfloat16;  /* the next two, which are otherwise float32 */
+    const char *down;  /* [strips][inputs][STRIP] */
+    const char *up;    /* [lines][PANEL] */
     const float *affine; /* [2][outputs]: factors for row x weights, then terms that are added to it */
     const float *norm_weight, *norm_bias; /* [inputs], in place of the task's */
 } Update;
+
+static inline int64_t update_weight_bytes(bool is_bfloat16) { return is_bfloat16 ? sizeof(uint16_t) : sizeof(float); }
 
 typedef struct {
     int64_t rows, inputs, outputs;

@@ -48,19 +48,34 @@ static void apply_affine(const LinearTask *task, float *sums, int64_t first_row,
 static Upcoming part_of_updates(const LinearTask *task, int64_t part, int64_t parts, int64_t rounds) {
     int64_t matrices = 2 * task->update_count, slices = count_of(parts, matrices);
     const Update *update = task->updates + part % matrices / 2;
-    int64_t floats = part % 2 ? update->lines * PANEL : update->strips * task->inputs * STRIP;
-    const float *matrix = part % 2 ? update->up : update->down;
-    return (Upcoming){(const char *)(matrix + floats * (part / matrices) / slices),
-                      count_of(floats * sizeof(float), slices * rounds)};
+    int64_t weights = part % 2 ? update->lines * PANEL : update->strips * task->inputs * STRIP;
+    int64_t bytes = weights * update_weight_bytes(update->is_bfloat16);
+    return (Upcoming){(part % 2 ? update->up : update->down) + bytes * (part / matrices) / slices,
+                      count_of(bytes, slices * rounds)};
 }
 
-INLINE void shrink_rows(int rows, const AdaptedRows *adapted, float *first, const float *down, int64_t inputs,
+/* `add_float32` over one of an update's matrices, from its weight number `first`. */
+INLINE void add_update(int rows, int vectors, Tile sums, const float *inputs, int64_t input_stride,
+                       const Update *update, const char *matrix, int64_t first, int64_t matrix_stride, int64_t depth) {
+    if (!update->is_bfloat16) {
+        add_float32(rows, vectors, sums, inputs, input_stride, (const float *)matrix + first, matrix_stride, depth);
+        return;
+    }
+    const uint16_t *line = (const uint16_t *)matrix + first;
+    _Pragma("GCC unroll 4") for (int64_t step = 0; step < depth; step++, line += matrix_stride) {
+        Floats weights[PANEL_VECTORS];
+        EACH(vector, vectors) weights[vector] = load_bfloat16(line + vector * LANES);
+        add_outer_product(rows, vectors, sums, inputs + step, input_stride, weights);
+    }
+}
+
+INLINE void shrink_rows(int rows, const AdaptedRows *adapted, float *first, const Update *update, int64_t inputs,
                         int64_t strip) {
     const int vectors = STRIP / LANES;
     float *ranks = first + adapted->first_rank + strip * STRIP;
     Tile sums;
     clear_tile(rows, vectors, sums);
-    add_float32(rows, vectors, sums, first, adapted->stride, down, STRIP, inputs);
+    add_update(rows, vectors, sums, first, adapted->stride, update, update->down, strip * inputs * STRIP, STRIP, inputs);
     EACH(row, rows) EACH(vector, vectors) store(ranks + row * adapted->stride + vector * LANES, sums[row][vector]);
 }
 
@@ -76,20 +91,19 @@ static void shrink(const LinearTask *task, const AdaptedRows *adapted, Worker *w
         const Update *update = task->updates;
         while (piece >= piece_count(update)) piece -= piece_count(update++);
         int64_t row = update->first_row + piece / update->strips * FLOAT_TILE_ROWS, strip = piece % update->strips;
-        const float *down = update->down + strip * task->inputs * STRIP;
-#define SHRINK(rows) shrink_rows(rows, adapted, adapted->floats + row * adapted->stride, down, task->inputs, strip)
+#define SHRINK(rows) shrink_rows(rows, adapted, adapted->floats + row * adapted->stride, update, task->inputs, strip)
         WITH_CONSTANT_ROWS(smaller(FLOAT_TILE_ROWS, update->end_row - row), FLOAT_TILE_ROWS, SHRINK)
     }
 }
 
-/* up: [rank][PANEL] */
-INLINE void expand_rows(int rows, const LinearTask *task, const float *ranks, int64_t stride, const float *up,
-                        int64_t rank, int64_t first_row, int64_t panel) {
+/* It reads [rank][PANEL] of `up`, from this line. */
+INLINE void expand_rows(int rows, const LinearTask *task, const float *ranks, int64_t stride, const Update *update,
+                        int64_t line, int64_t rank, int64_t first_row, int64_t panel) {
     const int vectors = VECTORS_FOR(rows);
     for (int column = 0; column < PANEL; column += vectors * LANES) {
         Tile sums;
         clear_tile(rows, vectors, sums);
-        add_float32(rows, vectors, sums, ranks, stride, up + column, PANEL, rank);
+        add_update(rows, vectors, sums, ranks, stride, update, update->up, line * PANEL + column, PANEL, rank);
         EACH(vector, vectors) {
             int64_t output = panel * PANEL + column + vector * LANES, left = task->outputs - output;
             EACH(row, rows) {
@@ -103,10 +117,10 @@ INLINE void expand_rows(int rows, const LinearTask *task, const float *ranks, in
 static void expand_panel(const LinearTask *task, const AdaptedRows *adapted, const Update *update, int64_t panel) {
     for (const UpdatePart *part = update->parts; part < update->parts + update->part_count; part++) {
         if (panel < part->first_panel || panel >= part->end_panel) continue;
-        const float *up = update->up + (part->first_line + (panel - part->first_panel) * part->rank) * PANEL;
+        int64_t line = part->first_line + (panel - part->first_panel) * part->rank;
         for (int64_t row = update->first_row; row < update->end_row; row += FLOAT_TILE_ROWS) {
             const float *ranks = adapted->floats + row * adapted->stride + adapted->first_rank + part->first_rank;
-#define EXPAND(rows) expand_rows(rows, task, ranks, adapted->stride, up, part->rank, row, panel)
+#define EXPAND(rows) expand_rows(rows, task, ranks, adapted->stride, update, line, part->rank, row, panel)
             WITH_CONSTANT_ROWS(smaller(FLOAT_TILE_ROWS, update->end_row - row), FLOAT_TILE_ROWS, EXPAND)
         }
     }

@@ -56,23 +56,25 @@ static bool update_fits(const LinearTask *task, const Update *update, const Py_b
     }
     for (const Update *earlier = task->updates; earlier < update; earlier++)
         if (earlier->first_row < update->end_row && update->first_row < earlier->end_row) return false;
-    return holds(buffers + DOWN, update->strips * task->inputs * STRIP) &&
+    return buffers[DOWN].len == update->strips * task->inputs * STRIP * update_weight_bytes(update->is_bfloat16) &&
            absent_or_holds(buffers + AFFINE, 2 * task->outputs) &&
            holds(buffers + OWN_NORM_WEIGHT, update->norm_weight && task->norm_weight ? task->inputs : 0) &&
            holds(buffers + OWN_NORM_BIAS, update->norm_weight && task->norm_bias ? task->inputs : 0) &&
            within(update->first_row, 0, update->end_row + 1) && update->end_row <= task->rows;
 }
 
-/* entry: ((parts, down, up, affine, norm_weight, norm_bias), first_row, end_row) */
+/* entry: ((parts, down, up, affine, norm_weight, norm_bias, is_bfloat16), first_row, end_row) */
 static bool read_update(PyObject *entry, const LinearTask *task, Update *update, Py_buffer *buffers) {
-    int first_row, end_row;
-    if (!PyArg_ParseTuple(entry, "(y*y*y*z*z*z*)ii", buffers + PARTS, buffers + DOWN, buffers + UP, buffers + AFFINE,
-                          buffers + OWN_NORM_WEIGHT, buffers + OWN_NORM_BIAS, &first_row, &end_row))
+    int is_bfloat16, first_row, end_row;
+    if (!PyArg_ParseTuple(entry, "(y*y*y*z*z*z*p)ii", buffers + PARTS, buffers + DOWN, buffers + UP, buffers + AFFINE,
+                          buffers + OWN_NORM_WEIGHT, buffers + OWN_NORM_BIAS, &is_bfloat16, &first_row, &end_row))
         return false;
+    int64_t size = update_weight_bytes(is_bfloat16);
     *update = (Update){
-        .first_row = first_row, .end_row = end_row, .strips = buffers[DOWN].len / sizeof(float[STRIP]) / task->inputs,
+        .first_row = first_row, .end_row = end_row, .is_bfloat16 = is_bfloat16,
+        .strips = buffers[DOWN].len / size / STRIP / task->inputs,
         .part_count = buffers[PARTS].len / sizeof(UpdatePart), .parts = buffers[PARTS].buf,
-        .lines = buffers[UP].len / sizeof(float[PANEL]), .down = buffers[DOWN].buf, .up = buffers[UP].buf,
+        .lines = buffers[UP].len / size / PANEL, .down = buffers[DOWN].buf, .up = buffers[UP].buf,
         .affine = buffers[AFFINE].buf, .norm_weight = buffers[OWN_NORM_WEIGHT].buf,
         .norm_bias = buffers[OWN_NORM_BIAS].buf,
     };

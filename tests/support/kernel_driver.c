@@ -44,12 +44,14 @@ static void answer(Buffer written) { fwrite(written.bytes, 1, written.size, stdo
 
 static void read_update(int64_t inputs, Update *update) {
     Buffer parts = buffer(), down = buffer(), up = buffer();
-    *update = (Update){.strips = down.size / sizeof(float[STRIP]) / inputs, .down = down.bytes, .up = up.bytes,
-                       .lines = up.size / sizeof(float[PANEL]),
+    *update = (Update){.down = down.bytes, .up = up.bytes,
                        .part_count = parts.size / sizeof(UpdatePart), .parts = parts.bytes};
     update->affine = buffer().bytes;
     update->norm_weight = buffer().bytes;
     update->norm_bias = buffer().bytes;
+    update->is_bfloat16 = integer();
+    update->strips = down.size / update_weight_bytes(update->is_bfloat16) / STRIP / inputs;
+    update->lines = up.size / update_weight_bytes(update->is_bfloat16) / PANEL;
     update->first_row = integer();
     update->end_row = integer();
 }

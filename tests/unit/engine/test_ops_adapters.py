@@ -1,5 +1,7 @@
 """Low-rank updates inside the kernels' matrix product."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -59,13 +61,27 @@ def make_updates(linear, adapters):
     return [RowUpdate(prepared[adapter], first, end) for adapter, first, end in RUNS]
 
 
+def in_bfloat16(adapters):
+    def rounded(part):
+        return replace(part, down=part.down.bfloat16().float(), up=part.up.bfloat16().float())
+
+    return [([*map(rounded, parts)], *rest) for parts, *rest in adapters]
+
+
+@pytest.mark.parametrize("was_bfloat16", [False, True])
 @pytest.mark.parametrize(("weights", "dtype"), STORAGE)
-def test_updates_add_what_torch_adds_whatever_the_weights(native, weights, dtype):
-    layer, adapters = make_layer(dtype), make_adapters()
+def test_updates_add_what_torch_adds_and_are_rounded_only_with_the_weights(
+    native, weights, dtype, was_bfloat16
+):
+    layer, adapters = make_layer(dtype), in_bfloat16(make_adapters()) if was_bfloat16 else make_adapters()
+    held = adapters if weights in (Weights.EXACT, Weights.AUTO) else in_bfloat16(adapters)
     rows, residual = torch.randn(31, INPUTS), torch.randn(31, OUTPUTS)
     actual, expected = (
-        linear(rows, residual, make_updates(linear, adapters)) - linear(rows, residual)
-        for linear in (native(weights).linear(*layer), TorchOps(Weights.EXACT).linear(*layer))
+        linear(rows, residual, make_updates(linear, own)) - linear(rows, residual)
+        for linear, own in (
+            (native(weights).linear(*layer), adapters),
+            (TorchOps(Weights.EXACT).linear(*layer), held),
+        )
     )
     assert expected[4].abs().max() > 1
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)

@@ -50,6 +50,7 @@ _ENDLESS_WINDOW = 2**62
 class NativeLinear:
     run: _Run
     update_arena: Arena
+    rounds_updates: bool  # to bfloat16, whose error is far below that of weights in 8 bits or fewer
     arguments: _Arguments
     inputs: int
     outputs: int
@@ -70,8 +71,13 @@ class NativeLinear:
     def prepare_update(
         self, parts: Sequence[LowRankPart], affine: Tensor | None = None, norm: Norm | None = None
     ) -> object:
-        packed = map(self.update_arena.copy, pack_update(parts, self.inputs))
-        return (*packed, _floats(affine), *_describe(norm)[2:])
+        """A step of a few rows takes as long as its bytes do to read, so they are halved if they can be."""
+        table, *matrices = pack_update(parts, self.inputs)
+        is_bfloat16 = self.rounds_updates or all(torch.equal(one.bfloat16().float(), one) for one in matrices)
+        if is_bfloat16:
+            matrices = [one.bfloat16().view(torch.int16) for one in matrices]
+        packed = map(self.update_arena.copy, (table, *matrices))
+        return (*packed, _floats(affine), *_describe(norm)[2:], is_bfloat16)
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +133,8 @@ class NativeOps:
                 cache.write_later(key, packed)
         matrix = (packed.format, lazy.inputs, lazy.outputs, _view(packed.data), _floats(packed.levels))
         arguments = (*matrix, _floats(bias), *_describe(prologue))
-        return NativeLinear(self._run, self._update_arena, arguments, lazy.inputs, lazy.outputs)
+        is_quantised = self.weights not in (Weights.EXACT, Weights.AUTO)
+        return NativeLinear(self._run, self._update_arena, is_quantised, arguments, lazy.inputs, lazy.outputs)
 
     def cache_weights(self, root: Path, checkpoint: str, limit_bytes: int) -> None:
         self._weight_cache = WeightCache(root, f"{checkpoint} {self.weights} {self._saturates}", limit_bytes)
