@@ -23,7 +23,7 @@ _TEXT_ROWS: dict[Row, tuple[Load, int]] = {
     Row("echo-grpc16", "echo, gRPC, 16 connections", _RATE, 1): (loads.grpc_text, 16),
 }
 _TENSOR_ROWS: dict[Row, tuple[Load, int]] = {
-    Row("tensor-http", "4 MB tensor, HTTP", _RATE, None): (loads.http_tensor, 1),
+    Row("tensor-http", "4 MB tensor, HTTP", _RATE, 1): (loads.http_tensor, 1),
     Row("tensor-grpc", "4 MB tensor, gRPC", _RATE, 1): (loads.grpc_tensor, 1),
 }
 _START = Row("start", "start to ready, echo", SECONDS, 1)
