@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 # Waking a sleeping core takes as long as a quick model's whole answer, most of all in a virtual machine.
-_MAX_POLL_S = 0.0005
+_MAX_POLL_S = 0.001
 _PAUSED_READS = 32
 BUFFER_BYTES = 2**13  # of the BufferedReader around it, which reads the rest of a large packet directly
 
