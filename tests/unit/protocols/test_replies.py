@@ -1,7 +1,9 @@
 """Several generations as one stream."""
 
 import asyncio
+import gc
 import json
+import weakref
 
 import pytest
 
@@ -9,6 +11,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Accepted, HandlerItem, Text
 from handrail.core.model import Catalog, ModelKind
 from handrail.core.requests import GenerationRequest, Sampling
+from handrail.core.streams import GeneratorModel
 from handrail.protocols import http
 from handrail.protocols.generation.replies import collect, merge, repeat
 from handrail.protocols.openai import answers
@@ -126,3 +129,30 @@ def test_a_stream_that_waits_is_kept_alive(monkeypatch, path, body, before, afte
 def test_a_full_queue_invites_a_retry_and_a_deadline_does_not(path, body, code, status, retry_after):
     response = post(ScriptedModel([HandrailError("Not now.", code)]), path, body)
     assert (response.status_code, response.headers.get("retry-after")) == (status, retry_after)
+
+
+@pytest.mark.parametrize("before", [[], [Accepted()]])
+def test_a_generation_that_fails_is_freed_without_the_collector(before):
+    class Prompt(str): ...
+
+    class Failing(GeneratorModel):
+        async def answer(self, request):
+            for event in before:
+                yield event
+            await asyncio.sleep(0.001)
+            raise HandrailError("No.")
+
+    async def is_freed():
+        kept = weakref.ref(prompt := Prompt("a"))
+        try:
+            await collect(Failing(), [GenerationRequest(prompt)])
+        except HandrailError:
+            del prompt
+        await asyncio.sleep(0.001)
+        return kept() is None
+
+    gc.disable()
+    try:
+        assert asyncio.run(is_freed())
+    finally:
+        gc.enable()

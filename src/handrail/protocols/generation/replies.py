@@ -55,6 +55,7 @@ async def merge(
     arrivals: asyncio.Queue[Numbered | Exception] = asyncio.Queue(len(generations))
     relays = [asyncio.create_task(_relay(model, 0, generations[0], arrivals))]
     unfinished = len(generations)
+    arrival: Numbered | Exception | None
     try:
         for index, generation in enumerate(generations[1:], 1):
             await asyncio.sleep(0)  # each may be megabytes to encode, so other clients get a turn
@@ -69,6 +70,7 @@ async def merge(
             if not isinstance(arrival[1], Accepted):
                 yield arrival
     finally:
+        arrival = None  # as in `_await_acceptance`
         for relay in relays:
             relay.cancel()
         await asyncio.wait(relays)
@@ -97,7 +99,10 @@ async def _await_acceptance(
                 unaccepted -= isinstance(arrival[1], Accepted)
                 held.append(arrival)
     if isinstance(arrival, Exception):
-        raise arrival
+        try:
+            raise arrival
+        finally:
+            del arrival  # or its traceback would hold it, and the request, in a cycle
     return held
 
 
