@@ -80,7 +80,7 @@ def test_a_cpu_without_dot_products_multiplies_every_format(native):
     for dtype in (torch.float32, torch.bfloat16):
         test_exact_products(native, "layer", dtype)
     test_integer_products(native, "silu_gate", Weights.INT8, 0.012)
-    test_stored_four_bits(native, four_bits.Code.FP4)
+    test_stored_four_bits(native, four_bits.Codebook.FP4)
     for weights in four_bits.FOUR_BITS:
         test_four_bit_products(native, weights)
         test_extreme_four_bit_sums(native, weights)
