@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
 
 _PIECE_BYTES = 2**18
 
@@ -19,7 +19,7 @@ class FetchLimits:
 
     def check_time(self) -> None:
         if self.is_cancelled():
-            raise HandrailError("The request was cancelled.", ErrorCode.CANCELLED)
+            raise cancelled_error()
         if time.monotonic() > self.deadline:
             raise HandrailError(self.too_slow)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import TypeVar
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
 from handrail.core.events import Failure
 from handrail.core.limits import RequestLimits
 from handrail.media.records import Job
@@ -33,7 +33,7 @@ class DecodeTimeout:
 
     def check(self) -> None:
         if self.is_cancelled():
-            raise HandrailError("The request was cancelled.", ErrorCode.CANCELLED)
+            raise cancelled_error()
         if self.waited_s > self.timeout_s:
             raise HandrailError(
                 f"Decoding the file took more than {self.timeout_s:g} s: send a shorter or smaller one.",

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Failure
 from handrail.core.model import ModelState
+from handrail.core.streams import cancel_once
 from handrail.core.upstream import Asker, Services
 from handrail.logs.child_output import print_as
 from handrail.supervisor.calls import ModelCounters, OpenCall
@@ -113,8 +114,8 @@ class Instance:
             self._client.worker.kill()
             self._client.disconnect()
             self._client.fail_calls(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
-        if self._supervision and not self._supervision.cancelling():
-            self._supervision.cancel()
+        if self._supervision:
+            cancel_once(self._supervision)
 
     async def _ask_to_stop(self, supervision: asyncio.Task[None]) -> None:
         """Supervision reads replies until the worker has sent its last, and then returns."""

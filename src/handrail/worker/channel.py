@@ -11,7 +11,7 @@ from contextlib import suppress
 from io import BufferedReader
 from typing import Any, NoReturn
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import cancelled_error
 from handrail.core.events import Readiness, Reply
 from handrail.core.records import Buffer
 from handrail.core.requests import Request
@@ -71,7 +71,7 @@ class FrontChannel:
             if not (batch.is_early and calls[0].cancelled):
                 self._scopes.admit(batch.scope, self._open_calls.values())
                 return calls
-            calls[0].fail(HandrailError("The request was cancelled.", ErrorCode.CANCELLED))
+            calls[0].fail(cancelled_error())
             self.end_batch()
         return None
 

@@ -1,6 +1,6 @@
 """What becomes of a request when `execute` has returned: a model may have it run again."""
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
 from handrail.core.requests import TensorRequest
 from handrail.core.runtime import Call, Front
 from handrail.core.upstream import Release
@@ -47,7 +47,7 @@ class Rescheduler:
     def _end_step(self, request: ServedRequest) -> None:
         sender, sequence_id = request.sender, request.correlation_id()
         if request.is_rescheduled and sequence_id in self._last_steps:
-            sender.abandon(HandrailError("The request was cancelled.", ErrorCode.CANCELLED))
+            sender.abandon(cancelled_error())
         self._last_steps.discard(sequence_id)
         if runs_again := request.is_rescheduled and not sender.call.ended:
             self._senders[sequence_id] = sender
