@@ -1,9 +1,14 @@
 """What every test may use."""
 
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it is imported
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -1,8 +1,12 @@
-"""Which device a name stands for, and the type that activations have on it."""
+"""Which device a name stands for, what it can run, and how numbers get there."""
 
 import re
+from functools import cache
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from handrail.core.errors import HandrailError
 
@@ -34,6 +38,28 @@ def half_type(gpu: torch.device) -> torch.dtype:
     else:
         has_bfloat16 = torch.backends.mps.is_macos_or_newer(14, 0)
     return torch.bfloat16 if has_bfloat16 else torch.float16
+
+
+@cache
+def triton_problem(gpu: torch.device) -> str | None:
+    """Why kernels in Triton's language cannot run there. Most often the machine has no C compiler."""
+    try:
+        from handrail.engine.ops.cuda.launch import try_kernel
+
+        try_kernel(gpu)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
+    return None
+
+
+def upload(values: Tensor | ArrayLike, device: torch.device) -> Tensor:
+    """As `.to(device)`, which would first wait for all that a GPU has been given to do."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def _missing(name: str, reason: str) -> HandrailError:

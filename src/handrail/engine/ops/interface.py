@@ -4,11 +4,12 @@ Activations are contiguous rows, of the type and on the device that `Ops.place` 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from handrail.core.specs import Weights
@@ -54,6 +55,9 @@ class AttentionLayer:
     window: int | None = None  # a query sees so many keys at most, its own included
     query_norm: RmsNorm | None = None  # over each head, before the rotation
     key_norm: RmsNorm | None = None
+    _: KW_ONLY
+    soft_cap: float | None = None  # a scaled score becomes soft_cap * tanh(score / soft_cap)
+    sinks: Tensor | None = None  # [query heads]: a score that joins each softmax, and has no value
 
 
 # By index, the layers in which adapters have their own norms over heads. Such a weight is [rows, size].
@@ -146,6 +150,13 @@ class Ops(Protocol):
     @property
     def weights(self) -> Weights:
         """How `linear` stores a matrix. AUTO stands for 16-bit integers."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """Operations return before they are done, and reading a result waits for them."""
 
     @property
     def is_batch_invariant(self) -> bool:

@@ -98,6 +98,8 @@ class NativeAttention:
 
 
 class NativeOps:
+    device = torch.device("cpu")
+    is_asynchronous = False
     is_batch_invariant = True
 
     def __init__(self, weights: Weights, instruction_set: str, threads: int) -> None:
@@ -149,6 +151,8 @@ class NativeOps:
                 f"Attention heads of size {heads.size} are not supported; the limit is {_MAX_HEAD_SIZE}."
             )
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
+        if any(layer.soft_cap is not None or layer.sinks is not None for layer in layers):
+            raise HandrailError("The CPU's kernels have no soft caps or sinks.", ErrorCode.UNSUPPORTED)
         return NativeKvCache(self._run, heads, layers, block_count, self._rounds_cache)
 
     def full_attention(self, heads: Heads, row_count: int) -> Attention:

@@ -91,6 +91,10 @@ class TorchOps:
     borrows: bool = False  # another owner keeps the matrices alive, so exact ones are never copied
     is_batch_invariant = False
 
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.device.type == "cuda"
+
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.device, self.dtype)
 
