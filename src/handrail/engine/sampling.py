@@ -1,21 +1,27 @@
 """From one row of logits to one token, by transformers' rules and in their order.
 
 The arithmetic is NumPy's: a row is too small to be worth waking torch's threads for.
+`batch_sampling` applies the same rules to a whole batch on a GPU.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from handrail.engine.ops.devices import upload
+
+TokenMask = NDArray[np.uint8]  # a bit for each token, the lowest first; tokens past its end are forbidden
 _Floats = NDArray[np.floating]
 _Indices = NDArray[np.intp]
 
 # Weights, as shares of the largest, above which top-p looks for its tokens before it sorts them all.
 _NUCLEUS_FLOORS = (1e-3, 1e-5, 0.0)
+_IMPOSSIBLE = -9999.0  # JSON has no infinity
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,22 +39,41 @@ class Sampler:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     generator: torch.Generator | None = None
 
+    @property
+    def counts_tokens(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty)
+
+    @property
+    def changes_scores(self) -> bool:
+        return bool(self.logit_bias) or self.counts_tokens or self.repetition_penalty != 1
+
+    def next_point(self) -> float:
+        """One number a token, however many candidates there are, so that steps do not disturb each other."""
+        return torch.rand((), dtype=torch.float64, generator=self.generator).item()
+
+    def describe_draw(self, history: Sequence[int]) -> "Draw":
+        return Draw(self, history)
+
+    def accept(self, drawn: "Drawn") -> int:
+        return drawn.token
+
     def choose(self, logits: Tensor, history: Sequence[int], generated: Sequence[int] = ()) -> int:
         """`generated` is the end of `history`. Logits that are not numbers still give a token."""
-        scores = self._adjust(logits.numpy(), history, generated)
+        scores = self._adjust(logits.cpu().numpy(), history, generated)
+        best = int(scores.argmax())
         if self.temperature == 0:
-            return int(scores.argmax())
+            return best
+        point = self.next_point()
+        if not np.isfinite(scores[best]):
+            return best
         tokens, weights = self._candidates(scores)
         if not len(tokens):
-            return int(scores.argmax())
-        # One number a token, however many candidates there are, so that steps do not disturb each other.
-        point = torch.rand((), dtype=torch.float64, generator=self.generator).item()
+            return best
         bounds = weights.cumsum(out=weights)
         return int(tokens[bounds[:-1].searchsorted(point * bounds[-1], side="right")])
 
     def _adjust(self, scores: _Floats, history: Sequence[int], generated: Sequence[int]) -> _Floats:
-        counts_tokens = self.presence_penalty or self.frequency_penalty
-        if not (self.logit_bias or counts_tokens or self.repetition_penalty != 1):
+        if not self.changes_scores:
             return scores
         scores = scores.astype(np.float64)
         if self.logit_bias:
@@ -57,7 +82,7 @@ class Sampler:
             seen = np.array(history, np.intp)
             seen = seen[seen < len(scores)]  # an image's placeholder may have no logit
             scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
-        if counts_tokens:
+        if self.counts_tokens:
             seen, counts = np.unique(np.array(generated, np.intp), return_counts=True)
             scores[seen] -= self.presence_penalty + self.frequency_penalty * counts
         return scores
@@ -82,15 +107,89 @@ class Sampler:
         return tokens, weights
 
 
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """All that decides a sequence's next token, but for the logits."""
+
+    sampler: Sampler
+    history: Sequence[int]  # an `array("i")` is read far faster than a list
+    generated: Sequence[int] = ()  # the end of `history`
+    allowed: TokenMask | None = None
+    alternatives: int | None = None  # None: no log-probabilities
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Log-probabilities: the model's own, before any option of the request has changed its logits."""
+
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    token: int
+    score: Score = field(default_factory=Score)
+    is_dead_end: bool = False  # the model can write no allowed token, so `token` means nothing
+
+
+@runtime_checkable
+class DrawingChooser(Protocol):
+    """A chooser that lets the engine draw its token, on the device and with those of the whole batch."""
+
+    def describe_draw(self, history: Sequence[int]) -> Draw:
+        """`history` only grows from one call to the next."""
+
+    def accept(self, drawn: Drawn) -> int:
+        """Never raises, as that would fail the whole batch."""
+
+
+def draw_token(logits: Tensor, draw: Draw) -> Drawn:
+    """logits: float32 [vocabulary], on any device."""
+    scores = logits = logits.cpu()
+    if draw.allowed is not None:
+        allowed = np.unpackbits(draw.allowed, count=len(logits), bitorder="little").view(np.bool_)
+        left = np.full(len(logits), -np.inf, np.float32)
+        np.copyto(left, logits.numpy(), where=allowed)
+        if not left.max() > -np.inf:
+            return Drawn(0, is_dead_end=True)
+        scores = torch.from_numpy(left)
+    token = draw.sampler.choose(scores, draw.history, draw.generated)
+    if draw.alternatives is None:
+        return Drawn(token)
+    return Drawn(token, score_tokens(logits[None], [token], draw.alternatives)[0])
+
+
+def score_tokens(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Score]:
+    """logits: [tokens, vocabulary], on any device."""
+    ids = upload(np.array(tokens, np.int64), logits.device)
+    columns = (column.tolist() for column in compute_logprobs(logits, ids, alternatives))
+    return [Score(own, tuple(zip(*others, strict=True))) for own, *others in zip(*columns, strict=True)]
+
+
+def compute_logprobs(logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Those of the tokens, [rows]; then the likeliest tokens and theirs, both [rows, alternatives]."""
+    logprobs = logits.float().log_softmax(-1).nan_to_num_(_IMPOSSIBLE, neginf=_IMPOSSIBLE)
+    width = logprobs.shape[1]
+    own = logprobs.gather(1, tokens[:, None].clamp(max=width - 1))[:, 0]
+    best = logprobs.topk(min(alternatives, width))
+    # An image's placeholder may have no logit.
+    return own.masked_fill(tokens >= width, _IMPOSSIBLE), best.indices, best.values
+
+
 def _nucleus(weights: _Floats, share: float) -> _Indices:
-    """The fewest tokens that hold `share` of the weight."""
+    """The fewest tokens that hold `share` of the weight. Among equals, the lowest ids come first."""
     wanted = share * weights.sum()
     for floor in _NUCLEUS_FLOORS:
         heavy = np.flatnonzero(weights > floor)
         if weights[heavy].sum() >= wanted:
             break
-    heavy = heavy[np.argsort(-weights[heavy])]
-    return np.sort(heavy[: weights[heavy].cumsum().searchsorted(wanted) + 1])
+    weights = weights[heavy]
+    ranked = np.sort(weights)[::-1]
+    count = ranked.cumsum()[:-1].searchsorted(wanted) + 1
+    kept = weights > ranked[count - 1]
+    kept[np.flatnonzero(weights == ranked[count - 1])[: count - kept.sum()]] = True
+    return heavy[np.flatnonzero(kept)]
 
 
 def _likely(weights: _Floats, share: float) -> _Indices:

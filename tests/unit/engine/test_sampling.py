@@ -62,8 +62,8 @@ def test_a_forbidden_token_is_never_drawn():
 
 
 def test_top_p_sorts_only_the_few_tokens_that_can_matter(monkeypatch):
-    sizes, argsort = [], np.argsort
-    monkeypatch.setattr(np, "argsort", lambda values: sizes.append(len(values)) or argsort(values))
+    sizes, sort = [], np.sort
+    monkeypatch.setattr(np, "sort", lambda values: sizes.append(len(values)) or sort(values))
     seeded(temperature=1.0, top_p=0.9).choose(torch.cat([LOGITS, torch.full((50_000,), -15.0)]), HISTORY)
     assert sizes == [len(LOGITS)]
 

@@ -8,9 +8,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import FinishReason
 from handrail.core.requests import GenerationRequest, Grammar, GrammarKind, Message, Sampling
+from handrail.engine.batch_sampling import draw_tokens
 from handrail.worker.runtimes.generate.chats import ChatTemplate
 from handrail.worker.runtimes.generate.replies import constraints, grammars
-from tests.support.replies import ScriptedModel, sentencepiece_tokenizer, wordpiece_tokenizer
+from tests.support.replies import Heard, ScriptedModel, sentencepiece_tokenizer, wordpiece_tokenizer
 
 PERSON = {
     "type": "object",
@@ -169,6 +170,27 @@ def test_each_limit_holds_at_its_boundary(smollm2, make, limit, complaint):
 def test_a_reply_that_the_model_cannot_continue_fails_alone(smollm2):
     heard = smollm2.run(asking(regex("세")), lambda _: torch.zeros(20))
     assert "no token that the grammar allows" in heard.failure.message
+
+
+def test_replies_that_are_drawn_as_a_batch_are_those_chosen_alone(smollm2):
+    sampling = Sampling(True, 0.9, top_k=9, repetition_penalty=1.5, frequency_penalty=0.5, seed=1)
+    requests = [
+        asking(regex("[a-z]{40}"), sampling=sampling, max_new_tokens=6, top_tokens=2),
+        GenerationRequest("ok", sampling, 6),
+        asking(regex("세")),
+    ]
+    wide = 3 * torch.randn(smollm2.width, generator=torch.Generator().manual_seed(0))
+    logits, prompt = [wide, wide, wide[:20]], wide.topk(2).indices.tolist()
+    heard, histories = [Heard() for _ in requests], [list(prompt) for _ in requests]
+    replies = [one.open(smollm2.replies, asked, prompt) for one, asked in zip(heard, requests, strict=True)]
+    for _ in range(6):
+        draws = [reply.describe_draw(own) for reply, own in zip(replies, histories, strict=True)]
+        for reply, own, drawn in zip(replies, histories, draw_tokens(logits, draws).wait(), strict=True):
+            own.append(reply.accept(drawn))
+            reply.push(own[-1])
+    for together, request, row in zip(heard, requests, logits, strict=True):
+        assert together == smollm2.run(request, lambda _, row=row: row, prompt)
+    assert [bool(one.failure) for one in heard] == [False, False, True]
 
 
 def test_what_a_grammar_cannot_go_with_is_refused(smollm2):

@@ -5,14 +5,12 @@ import threading
 from typing import Any
 
 import numpy as np
-import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
-from numpy.typing import NDArray
-from torch import Tensor
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import Grammar
+from handrail.engine.sampling import TokenMask
 from handrail.worker.runtimes.generate.replies.grammars import GrammarWriter
 from handrail.worker.runtimes.generate.replies.reasoning import Thinking
 from handrail.worker.runtimes.generate.replies.tools import ToolSet
@@ -27,33 +25,30 @@ class Constraint:
     def __init__(self, matcher: LLMatcher, end_tokens: frozenset[int], stop_tokens: list[int]) -> None:
         self._matcher = matcher
         self._stop_tokens = stop_tokens
-        self._end_tokens = list(end_tokens)
-        self._allowed = self._find_allowed()
-
-    def restrict(self, logits: Tensor) -> Tensor:
-        """The logits may be more or fewer than the tokenizer's tokens."""
-        scores = np.full(len(logits), -np.inf, np.float32)
-        shared = min(len(scores), len(self._allowed))
-        np.copyto(scores[:shared], logits.numpy()[:shared], where=self._allowed[:shared])
-        if not scores.max() > -np.inf:
-            raise HandrailError("The model can write no token that the grammar allows.")
-        return torch.from_numpy(scores)
+        self._end_tokens = end_tokens
+        self.allowed = self._find_allowed()
 
     def push(self, token: int) -> bool:
         """True once nothing more can follow."""
         self._matcher.consume_token(token)
         self._check()
         if not self._matcher.is_stopped():
-            self._allowed = self._find_allowed()
+            self.allowed = self._find_allowed()
         return self._matcher.is_stopped()
 
-    def _find_allowed(self) -> NDArray[np.bool_]:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8).astype(np.bool_)
+    def _find_allowed(self) -> TokenMask:
+        bits = bytearray(self._matcher.compute_bitmask())
         self._check()
-        # An end token may be ordinary text too, which llguidance would allow in the middle.
-        allowed[self._end_tokens] = self._matcher.is_accepting()
-        allowed[self._stop_tokens] |= self._matcher.is_accepting()  # it may be how this model ends its turn
-        return allowed
+        if self._matcher.is_accepting():
+            for token in (
+                *self._end_tokens,
+                *self._stop_tokens,
+            ):  # a stop may be how this model ends its turn
+                bits[token // 8] |= 1 << token % 8
+        else:
+            for token in self._end_tokens:  # one may be ordinary text too, which llguidance would allow here
+                bits[token // 8] &= ~(1 << token % 8)
+        return np.frombuffer(bits, np.uint8)
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -1,16 +1,17 @@
 """One request's answer: it takes tokens, sends events, and decides when the generation is over."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from handrail.core.errors import reportable
+from handrail.core.errors import HandrailError, reportable
 from handrail.core.events import Accepted, Event, Finished, FinishReason, Text, Token
 from handrail.core.runtime import Call
-from handrail.engine.sampling import Sampler
+from handrail.engine.sampling import Draw, Drawn, Sampler, Score, draw_token
 from handrail.worker.runtimes.generate.replies.constraints import Constraint
-from handrail.worker.runtimes.generate.replies.logprobs import PromptScorer, Score, Scorer
+from handrail.worker.runtimes.generate.replies.logprobs import PromptScorer, Scorer
 from handrail.worker.runtimes.generate.replies.output_parser import OutputParser
 
 
@@ -30,7 +31,8 @@ class DecodingRules:
 class ReplyStream:
     """In order: `begin`, `score` if it is wanted, then `choose` and `push` in turn until the call ends.
 
-    None of the last three raises, as that would fail the whole batch: each fails its own call instead.
+    `describe_draw` and `accept` may stand in for `choose`.
+    After `begin` nothing raises, as that would fail the whole batch: each fails its own call instead.
     """
 
     def __init__(
@@ -51,8 +53,9 @@ class ReplyStream:
         self._parser = parser
         self._scorer = scorer
         self._prompt_scorer = prompt_scorer
-        self._generated: list[int] = []
-        self._score = Score(None)  # of the token last chosen
+        self._history = array("i")
+        self._generated = array("i")
+        self._score = Score()  # of the token last chosen
         self._unsent: list[Event] = []
 
     def begin(self) -> None:
@@ -69,16 +72,24 @@ class ReplyStream:
             self.call.fail(reportable(error))
 
     def choose(self, logits: Tensor, history: Sequence[int]) -> int:
-        """logits: float32 [vocabulary], on the CPU."""
+        """logits: float32 [vocabulary]."""
         try:
-            allowed = self._rules.constraint.restrict(logits) if self._rules.constraint else logits
-            token = self._rules.sampler.choose(allowed, history, self._generated)
-            if self._scorer:
-                (self._score,) = self._scorer.score(logits[None], [token])
+            return self.accept(draw_token(logits, self.describe_draw(history)))
         except Exception as error:
             self.call.fail(reportable(error))
             return 0
-        return token
+
+    def describe_draw(self, history: Sequence[int]) -> Draw:
+        self._history.extend(history[len(self._history) :])
+        allowed = self._rules.constraint.allowed if self._rules.constraint else None
+        alternatives = self._scorer.alternatives if self._scorer else None
+        return Draw(self._rules.sampler, self._history, self._generated, allowed, alternatives)
+
+    def accept(self, drawn: Drawn) -> int:
+        if drawn.is_dead_end:
+            self.call.fail(HandrailError("The model can write no token that the grammar allows."))
+        self._score = drawn.score
+        return drawn.token
 
     def push(self, token: int) -> None:
         if self.call.ended:
