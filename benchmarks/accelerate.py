@@ -19,9 +19,10 @@ import httpx
 import peft
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.harness import Sample, compare, served
+from benchmarks.random_weights import without_weights
 from benchmarks.video import request_about
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,10 +36,12 @@ _TOPICS = ("food", "homes", "senses", "young", "travels", "enemies", "history", 
 def save_adapter(base: str, folder: Path) -> None:
     torch.manual_seed(0)
     config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
-    for name, parameter in model.named_parameters():
-        if ".lora_B." in name:  # PEFT starts these at zero
-            parameter.data.normal_(std=0.01)
+    model = peft.get_peft_model(without_weights(AutoConfig.from_pretrained(base)), config)
+    for name, layer in model.named_modules():
+        if name.endswith(".lora_A.default"):
+            layer.to_empty(device="cpu").reset_parameters()
+        elif name.endswith(".lora_B.default"):  # PEFT starts these at zero
+            layer.to_empty(device="cpu").weight.data.normal_(std=0.01)
     model.save_pretrained(str(folder), save_embedding_layers=False)
 
 
@@ -49,8 +52,8 @@ def prompts() -> Iterator[str]:
     )
 
 
-def write(client: httpx.Client, prompt: str) -> str:
-    body = {"inputs": prompt, "parameters": {"max_new_tokens": NEW_TOKENS, "do_sample": False}}
+def write(client: httpx.Client, prompt: str, *, samples: bool = False) -> str:
+    body = {"inputs": prompt, "parameters": {"max_new_tokens": NEW_TOKENS, "do_sample": samples}}
     (answer,) = client.post("/", json=body).raise_for_status().json()
     if "error" in answer:
         sys.exit(f"The handler failed: {answer['error']}")
@@ -58,13 +61,18 @@ def write(client: httpx.Client, prompt: str) -> str:
 
 
 def write_together(
-    client: httpx.Client, unused: Iterator[str], count: int, length: Callable[[str], int]
+    client: httpx.Client,
+    unused: Iterator[str],
+    count: int,
+    length: Callable[[str], int],
+    *,
+    samples: bool = False,
 ) -> Sample:
     """Seconds for each NEW_TOKENS written, so that a reply which ends early earns nothing."""
     chosen = [next(unused) for _ in range(count)]
     with ThreadPoolExecutor(count) as pool:
         started = time.perf_counter()
-        replies = list(pool.map(partial(write, client), chosen))
+        replies = list(pool.map(partial(write, client, samples=samples), chosen))
         seconds = time.perf_counter() - started
     if not (tokens := sum(map(length, replies))):
         sys.exit("The model wrote nothing, so there is no speed to measure.")

@@ -5,6 +5,7 @@ import platform
 import re
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,20 +26,25 @@ class Sample:
 
 
 @contextmanager
-def served(target: str, *flags: str) -> Iterator[httpx.Client]:
-    """A new server, which has answered nothing yet."""
-    handrail = Path(sys.executable).with_name("handrail")
-    command = [str(handrail), "serve", target, *flags, "--port", "0"]
+def served(target: str, *flags: str, watch: Callable[[str], object] = str) -> Iterator[httpx.Client]:
+    """A new server, which has answered nothing yet. `watch` is given each line of its log."""
+    command = [sys.executable, "-m", "handrail", "serve", target, *flags, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
-        log = server.stdout
-        assert log is not None
+        assert server.stdout is not None
+        log = _watched(server.stdout, watch)
         try:
             url = _await_url(log)
-            Thread(target=log.read, daemon=True).start()  # a full pipe would stall the server
+            Thread(target=deque, args=(log, 0), daemon=True).start()  # a full pipe would stall the server
             with httpx.Client(base_url=url, timeout=900, trust_env=False) as client:
                 yield client
         finally:
             server.terminate()
+
+
+def _watched(log: Iterator[str], watch: Callable[[str], object]) -> Iterator[str]:
+    for line in log:
+        watch(line)
+        yield line
 
 
 def _await_url(log: Iterator[str]) -> str:
@@ -52,7 +58,7 @@ def _await_url(log: Iterator[str]) -> str:
 
 def compare(peer: Callable[[], Sample], ours: Callable[[], Sample], rounds: int, target: float) -> bool:
     """Print every round and the ratio of the medians. Returns whether that reaches the target."""
-    print(_describe_machine())
+    print(describe_machine())
     sides = [("peer", peer), ("Handrail", ours)]
     seconds: dict[str, list[float]] = {name: [] for name, _ in sides}
     for number in range(1, rounds + 1):
@@ -78,6 +84,6 @@ def describe_processor() -> str:
     return f"{named[1] if named else platform.machine()} ({features}), {cpus} CPUs"
 
 
-def _describe_machine() -> str:
+def describe_machine() -> str:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
     return f"{describe_processor()}; {libraries}"

@@ -6,7 +6,6 @@ quick, or if a peak passes 1.3 times the weights as the engine holds them, plus 
 """
 
 import argparse
-import json
 import os
 import sys
 import time
@@ -15,61 +14,19 @@ from pathlib import Path
 from random import choices
 from tempfile import TemporaryDirectory
 
-import torch
-from safetensors.torch import save_file
-from transformers import Qwen3Config
-
 from benchmarks.harness import describe_processor
 from benchmarks.memory import own_process, watching
 from benchmarks.peers.drivers.handrail import generate, load
+from benchmarks.random_weights import QWEN3_8B, count_layer_weights, write_checkpoint
 
-LAYERS, WIDTH, INNER, HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY = 36, 4096, 12288, 32, 8, 128, 151936
-MATRICES = {
-    "self_attn.q_proj": (HEADS * HEAD_SIZE, WIDTH),
-    "self_attn.k_proj": (KV_HEADS * HEAD_SIZE, WIDTH),
-    "self_attn.v_proj": (KV_HEADS * HEAD_SIZE, WIDTH),
-    "self_attn.o_proj": (WIDTH, HEADS * HEAD_SIZE),
-    "mlp.gate_proj": (INNER, WIDTH),
-    "mlp.up_proj": (INNER, WIDTH),
-    "mlp.down_proj": (WIDTH, INNER),
-}
-NORMS = {
-    "input_layernorm": WIDTH,
-    "post_attention_layernorm": WIDTH,
-    "self_attn.q_norm": HEAD_SIZE,
-    "self_attn.k_norm": HEAD_SIZE,
-}
 BITS = {"int8": 8, "int4": 4.5}  # int8 has 8.5 on x86 without VNNI
 PROMPT_TOKENS, NEW_TOKENS, LIMIT, SECOND_START = 48, 16, 1.3, 5
 
 
-def random_matrix(*shape: int) -> torch.Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
-
-
-def write_checkpoint(folder: Path) -> None:
-    """Every layer has the same values, which are slow to draw."""
-    folder.mkdir(parents=True, exist_ok=True)
-    layer = {name: random_matrix(*shape) for name, shape in MATRICES.items()}
-    layer |= {name: torch.ones(size) for name, size in NORMS.items()}
-    table = random_matrix(VOCABULARY, WIDTH)
-    shards = [{"model.embed_tokens": table}, {"lm_head": table, "model.norm": torch.ones(WIDTH)}]
-    shards += [{f"model.layers.{at}.{name}": layer[name] for name in layer} for at in range(LAYERS)]
-    files: dict[str, str] = {}
-    for number, shard in enumerate(shards):
-        weights, file = {f"{name}.weight": shard[name] for name in shard}, f"model-{number}.safetensors"
-        save_file(weights, folder / file)
-        files |= dict.fromkeys(weights, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "vocab_size": VOCABULARY}
-    heads = {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": HEAD_SIZE}
-    Qwen3Config.from_dict({"num_hidden_layers": LAYERS, **sizes, **heads}).save_pretrained(folder)
-
-
 def held_bytes(weights: str) -> float:
     """The output layer is always int8, and the embeddings stay in bfloat16."""
-    layers = LAYERS * sum(outputs * inputs for outputs, inputs in MATRICES.values())
-    return (layers * BITS[weights] + VOCABULARY * WIDTH * (BITS["int8"] + 16)) / 8
+    table = QWEN3_8B.vocab_size * QWEN3_8B.hidden_size
+    return (count_layer_weights(QWEN3_8B) * BITS[weights] + table * (BITS["int8"] + 16)) / 8
 
 
 def measure(folder: Path, weights: str) -> tuple[float, bool]:
@@ -79,9 +36,12 @@ def measure(folder: Path, weights: str) -> tuple[float, bool]:
         network = load(str(folder), weights)
         load_s = time.perf_counter() - started
         network.ops.finish_caching()
-        prompt = choices(range(VOCABULARY), k=PROMPT_TOKENS)
+        prompt = choices(range(QWEN3_8B.vocab_size), k=PROMPT_TOKENS)
         [times] = generate(str(folder), weights, [prompt], NEW_TOKENS)["times"]
-    cache = (PROMPT_TOKENS + NEW_TOKENS) * LAYERS * KV_HEADS * HEAD_SIZE * 8
+    decoder = network.decoder
+    cache = (
+        (PROMPT_TOKENS + NEW_TOKENS) * len(decoder.layers) * decoder.heads.kv_count * decoder.heads.size * 8
+    )
     held, peak = held_bytes(weights), max(readings)
     print(f"{describe_processor()}; {weights}: loaded in {load_s:.1f} s")
     decode_rate = (NEW_TOKENS - 1) / (times[-1] - times[0])
@@ -105,7 +65,7 @@ def main() -> None:
     parser.add_argument("--weights", choices=BITS, help="without it, the checkpoint is only written")
     options = parser.parse_args()
     if not (options.folder / "config.json").exists():
-        write_checkpoint(options.folder)
+        write_checkpoint(QWEN3_8B, options.folder)
     sys.exit(options.weights is not None and not start_twice(options.folder, options.weights))
 
 

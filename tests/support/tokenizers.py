@@ -14,7 +14,7 @@ CHAT_TEMPLATE = (
 _SPACE = "Ġ"  # as byte-level vocabularies write it
 
 
-def make_tokenizer(size=512):
+def make_tokenizer(size: int = 512) -> transformers.TokenizersBackend:
     """The special tokens, every byte, then " a", " b" ... " aa", " ab" ... until there are `size` tokens."""
     letters = string.ascii_lowercase
     words = (

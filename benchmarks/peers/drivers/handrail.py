@@ -1,6 +1,8 @@
 """Handrail's engine, stepped as its worker steps it."""
 
+from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 from typing import Any, cast
 
@@ -64,11 +66,21 @@ def generate(
     engine = start_engine(model, weights, draft)
     engine.clear_prefix_cache()  # as the peers keep no prompts
     adapters = load_adapters(engine, adapter_count)
+    adapted = [Prompt(tokens, adapter=adapter) for tokens, adapter in zip(prompts, cycle(adapters))]
+    *_, streams = step_through(engine, adapted, new_tokens, end_token=end_token)
+    return streams.answer() | {"note": engine.network.ops.description}
+
+
+def step_through(
+    engine: Engine,
+    prompts: list[Prompt],
+    new_tokens: int,
+    make_sampler: Callable[[], Sampler] = Sampler,
+    end_token: int | None = None,
+) -> Iterator[Streams]:
+    """Yields after every step."""
     streams = Streams(len(prompts))
-    running = {
-        engine.add(Prompt(tokens, adapter=adapters[index % len(adapters)]), Sampler()): index
-        for index, tokens in enumerate(prompts)
-    }
+    running = {engine.add(prompt, make_sampler()): index for index, prompt in enumerate(prompts)}
     while running:
         advanced = engine.step()
         streams.record({running[sequence]: sequence.tokens[-1] for sequence in advanced})
@@ -78,7 +90,7 @@ def generate(
             if len(streams.tokens[running[sequence]]) == new_tokens or sequence.tokens[-1] == end_token:
                 engine.remove(sequence)
                 del running[sequence]
-    return streams.answer() | {"note": engine.network.ops.description}
+        yield streams
 
 
 @torch.inference_mode()
