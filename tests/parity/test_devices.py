@@ -3,7 +3,6 @@
 import copy
 from dataclasses import replace
 
-import bitsandbytes
 import pytest
 import torch
 from torch.nn import functional
@@ -37,7 +36,7 @@ def dtype(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def ops(request, dtype):
     torch.manual_seed(0)
-    return TorchOps(Weights.EXACT, "torch", torch.device(request.param), dtype, uses_bitsandbytes=True)
+    return TorchOps(Weights.EXACT, "torch", torch.device(request.param), dtype)
 
 
 def relative_error(actual, expected):
@@ -128,36 +127,28 @@ def test_decoding_rows_attend_together_and_as_they_do_alone(ops, monkeypatch, wi
 
 
 @pytest.mark.parametrize(
-    ("weights", "stored", "by_bitsandbytes"),
+    ("weights", "stored"),
     [
-        (Weights.NF4, None, True),
-        (Weights.EXACT, Codebook.NF4, True),
-        (Weights.EXACT, Codebook.FP4, True),
-        (Weights.INT4, None, False),
-        (Weights.INT8, None, False),
-        (Weights.EXACT, None, False),
+        (Weights.NF4, None),
+        (Weights.EXACT, Codebook.NF4),
+        (Weights.EXACT, Codebook.FP4),
+        (Weights.INT4, None),
+        (Weights.INT8, None),
+        (Weights.EXACT, None),
     ],
 )
 @pytest.mark.parametrize(("count", "inputs"), [(1, 128), (40, 128), (3, 100)])
-def test_every_kind_of_weights_takes_an_adapter(
-    ops, monkeypatch, weights, stored, by_bitsandbytes, count, inputs
-):
-    multiply, calls = bitsandbytes.matmul_4bit, []
-    monkeypatch.setattr(
-        bitsandbytes, "matmul_4bit", lambda *given, **named: calls.append(1) or multiply(*given, **named)
-    )
+def test_every_kind_of_weights_takes_an_adapter(ops, weights, stored, count, inputs):
     weight, bias, rows = torch.randn(96, inputs) / 10, torch.randn(96), torch.randn(count, inputs)
     weight = to_four_bits(weight, stored, 64) if stored else weight
     part = LowRankPart(32, torch.randn(4, inputs) / 10, torch.randn(40, 4))
-    same_values = to_four_bits(weight, Codebook.NF4, 64) if weights is Weights.NF4 else weight
     actual, expected = (
         linear(own.place(rows), None, [RowUpdate(linear.prepare_update([part]), 0, 1)])
-        for own, matrix in [(replace(ops, weights=weights), weight), (TorchOps(weights), same_values)]
-        for linear in [own.linear(matrix, bias)]
+        for own in [replace(ops, weights=weights), TorchOps(weights)]
+        for linear in [own.linear(weight, bias)]
     )
     assert (actual.dtype, actual.device.type) == (ops.dtype, ops.device.type)
     assert relative_error(actual, expected) < torch.finfo(ops.dtype).eps
-    assert bool(calls) == by_bitsandbytes
 
 
 @pytest.fixture
@@ -176,7 +167,6 @@ def test_a_gpu_is_preferred_and_keeps_exact_weights(pretend_gpus):
     first, second = choose_ops(Weights.AUTO), choose_ops(Weights.NF4, "cuda:1")
     assert (first.description, first.weights) == ("torch (cuda:0, bfloat16)", Weights.EXACT)
     assert (second.description, second.weights) == ("torch (cuda:1, float16)", Weights.NF4)
-    assert second.uses_bitsandbytes
     assert choose_ops(Weights.AUTO, "cpu").description.startswith("native")
     with pytest.raises(HandrailError, match="the last GPU is cuda:1"):
         choose_ops(Weights.AUTO, "cuda:2")

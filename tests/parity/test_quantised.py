@@ -76,9 +76,9 @@ def yardstick(smollm2_folder):
     [
         choose_ops(Weights.INT4, "cpu"),
         choose_ops(Weights.NF4, "cpu"),
-        TorchOps(Weights.NF4, "torch through bitsandbytes", uses_bitsandbytes=True),
+        TorchOps(Weights.NF4),
     ],
-    ids=["int4", "nf4", "nf4-as-on-cuda"],
+    ids=["int4", "nf4", "nf4-as-on-a-gpu"],
 )
 @torch.inference_mode()
 def test_four_bits_keep_the_distribution_of_smollm2_as_well_as_bitsandbytes(smollm2_folder, yardstick, ops):
@@ -100,7 +100,6 @@ def assert_engines_agree(folder, model, conversations):
     for ops in (
         choose_ops(Weights.AUTO, "cpu", stored_quantised=check_quantisation(config)),
         TorchOps(Weights.EXACT),
-        TorchOps(Weights.EXACT, uses_bitsandbytes=True),
     ):
         engine = Engine(build_network(config, StoredTensors(folder), ops))
         prompts = [make_prompt(engine, parts) for parts in conversations]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from handrail.core.specs import Weights
-from handrail.engine.ops import _kernels, reference
+from handrail.engine.ops import _kernels
 from handrail.engine.ops.interface import Activation, RmsNorm, Role
 from handrail.engine.ops.matrices import Codebook, FourBitMatrix, as_floats, stack_matrices
 from handrail.engine.ops.native import NativeOps
@@ -138,7 +138,7 @@ def test_zeros_stay_zero_and_a_nan_spoils_only_its_block(code):
 def test_torch_gives_the_same_in_pieces(monkeypatch, weights):
     weight, bias, source = torch.randn(50, 70), torch.randn(50), torch.randn(3, 70)
     whole = TorchOps(weights).linear(weight, bias)(source)
-    monkeypatch.setattr(reference, "PIECE_WEIGHTS", 500)
+    monkeypatch.setattr("handrail.engine.ops.quantise.PIECE_WEIGHTS", 500)
     torch.testing.assert_close(TorchOps(weights).linear(weight, bias)(source), whole)
 
 

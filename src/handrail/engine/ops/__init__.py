@@ -15,7 +15,7 @@ def choose_ops(weights: Weights, device: str = "auto", *, stored_quantised: bool
     if place.type != "cpu":
         dtype = half_type(place)
         description = f"torch ({place}, {str(dtype).removeprefix('torch.')})"
-        return TorchOps(unless_faster, description, place, dtype, uses_bitsandbytes=place.type == "cuda")
+        return TorchOps(unless_faster, description, place, dtype)
     try:
         from handrail.engine.ops._kernels import instruction_sets
     except ImportError:

@@ -13,6 +13,8 @@ from handrail.engine.ops.matrices import Codebook, FourBitMatrix, Matrix, as_flo
 
 GROUP = 32
 SEGMENT = 8 * GROUP
+# A quantised matrix is never whole in floats: it is made, and restored, in pieces of so many weights.
+PIECE_WEIGHTS = 2**23
 # A row's segment has a length of 32,768 at most, so with this one their dot product stays below 2**31.
 _MAX_SEGMENT_LENGTH = 65500
 # The kernels sum each half of a group in 16 bits, which is safe while the half's length is within this
@@ -38,6 +40,20 @@ def choose_storage(weight: Matrix, weights: Weights, role: Role) -> Weights:
     if weights in (Weights.INT4, Weights.NF4) and role is not Role.DECODER and not is_so_already:
         return Weights.INT8
     return weights
+
+
+def quantise_in_pieces(
+    weight: Matrix, storage: Weights, device: torch.device
+) -> list[Int8Matrix | FourBitMatrix]:
+    """Each piece has some of the outputs. EXACT is only for a matrix that is in four bits already."""
+    pieces = (piece.to(device) for piece in weight.split(max(1, PIECE_WEIGHTS // weight.shape[1])))
+    if storage is Weights.INT8:
+        return [quantise(as_floats(piece)) for piece in pieces]
+    if isinstance(weight, FourBitMatrix) and storage is Weights.EXACT:
+        code = weight.code
+    else:
+        code = Codebook(storage.value)
+    return [to_four_bits(piece, code, GROUP) for piece in pieces]
 
 
 def quantise(weight: Tensor) -> Int8Matrix:

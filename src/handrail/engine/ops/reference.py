@@ -25,13 +25,10 @@ from handrail.engine.ops.interface import (
     TransformerLayer,
     Updates,
 )
-from handrail.engine.ops.matrices import Codebook, FourBitMatrix, Matrix, as_floats, stack_matrices
+from handrail.engine.ops.matrices import FourBitMatrix, Matrix, stack_matrices
 from handrail.engine.ops.prologues import apply_prologue, place_prologue
-from handrail.engine.ops.quantise import GROUP, Int8Matrix, choose_storage, quantise, to_four_bits
+from handrail.engine.ops.quantise import Int8Matrix, choose_storage, quantise_in_pieces
 
-# A quantised matrix is never whole in floats: it is made, and restored, in pieces of so many weights.
-PIECE_WEIGHTS = 2**23
-_BITSANDBYTES_BLOCK = 64  # its own default
 _CPU = torch.device("cpu")
 
 _Product = Callable[[Tensor], Tensor]  # rows @ weight.T + bias
@@ -87,7 +84,6 @@ class TorchOps:
     description: str = "torch"
     device: torch.device = _CPU
     dtype: torch.dtype = torch.float32
-    uses_bitsandbytes: bool = False  # to multiply by NF4 and FP4 matrices
     borrows: bool = False  # another owner keeps the matrices alive, so exact ones are never copied
     is_batch_invariant = False
 
@@ -148,24 +144,7 @@ class TorchOps:
     def _make_product(self, weight: Matrix, bias: Tensor | None, storage: Weights) -> _Product:
         if storage is Weights.EXACT and isinstance(weight, Tensor):
             return partial(functional.linear, weight=self.place(weight), bias=bias)
-        if storage is Weights.EXACT and isinstance(weight, FourBitMatrix) and self.uses_bitsandbytes:
-            return _bitsandbytes_product(weight.to(self.device), bias, self.dtype)
-        inputs = weight.shape[1]
-        pieces = (piece.to(self.device) for piece in weight.split(max(1, PIECE_WEIGHTS // inputs)))
-        if storage is Weights.INT8:
-            return partial(_restore_and_multiply, [quantise(as_floats(piece)) for piece in pieces], bias)
-        code = (
-            weight.code
-            if isinstance(weight, FourBitMatrix) and storage is Weights.EXACT
-            else Codebook(storage.value)
-        )
-        if code is Codebook.INT4 or not self.uses_bitsandbytes:
-            return partial(
-                _restore_and_multiply, [to_four_bits(piece, code, GROUP) for piece in pieces], bias
-            )
-        whole = stack_matrices([to_four_bits(piece, code, _BITSANDBYTES_BLOCK) for piece in pieces])
-        assert isinstance(whole, FourBitMatrix)
-        return _bitsandbytes_product(whole, bias, self.dtype)
+        return partial(_restore_and_multiply, quantise_in_pieces(weight, storage, self.device), bias)
 
 
 def _side_by_side(products: Sequence[_Product], rows: Tensor) -> Tensor:
@@ -177,27 +156,3 @@ def _restore_and_multiply(
 ) -> Tensor:
     result = torch.cat([functional.linear(rows, piece.restore().to(rows.dtype)) for piece in pieces], dim=1)
     return result if bias is None else result.add_(bias)
-
-
-def _bitsandbytes_product(matrix: FourBitMatrix, bias: Tensor | None, dtype: torch.dtype) -> _Product:
-    # Slow to import, and only CUDA needs it.
-    from bitsandbytes import matmul_4bit  # type: ignore[attr-defined]
-    from bitsandbytes.functional import QuantState
-
-    outputs, padded_inputs = len(matrix.codes), 2 * matrix.codes.shape[1]
-    codes, padding = matrix.codes.reshape(-1, 1), padded_inputs - matrix.inputs
-    state = QuantState(  # type: ignore[no-untyped-call]
-        absmax=matrix.scales.flatten(),
-        shape=torch.Size((outputs, padded_inputs)),
-        code=matrix.code.levels.to(codes.device),
-        blocksize=matrix.block_size,
-        quant_type=matrix.code.value,
-        dtype=dtype,
-    )
-
-    def multiply(rows: Tensor) -> Tensor:
-        padded = functional.pad(rows, (0, padding)) if padding else rows
-        result: Tensor = matmul_4bit(padded, codes, state, bias=bias)
-        return result
-
-    return multiply

@@ -59,7 +59,7 @@ def choose_live_ops(weights: Weights, device: torch.device, dtype: torch.dtype, 
     description = ops.description
     if device.type == "cuda":
         description = f"torch ({device}, {str(dtype).removeprefix('torch.')})"
-    return TorchOps(ops.weights, description, device, dtype, ops.uses_bitsandbytes, borrows=True)
+    return TorchOps(ops.weights, description, device, dtype, borrows=True)
 
 
 def check_room(snapshot: ModelSnapshot, weights: Weights) -> None:
