@@ -7,6 +7,7 @@ from statistics import median
 
 import torch
 from torch.profiler import profile
+from transformers import PreTrainedModel
 
 from benchmarks.gpu.models import median_seconds, release_memory, synchronize, text_config
 from benchmarks.gpu.workload import STREAMS, TOY, Figures, Prepared, Settings, random_prompts, summarise
@@ -126,14 +127,18 @@ def _steps(
     return step_through(engine, prompts, new_tokens, sampler)
 
 
+def build_engine(settings: Settings, model: PreTrainedModel, weights: Weights) -> Engine:
+    """With the model's shape, and weights of its own."""
+    tensors, ops = random_tensors(model, settings.size.device), choose_ops(weights, settings.size.device)
+    network = build_network(model.config.to_dict(), tensors, ops)
+    release_memory()
+    kv_bytes, _ = divide_cache(settings.cache_bytes, network, _NO_DRAFTS)
+    return Engine(network, capacity_within(kv_bytes, network, _NO_DRAFTS), _NO_DRAFTS)
+
+
 def _start(settings: Settings, weights: Weights = Weights.AUTO) -> Engine:
     if weights not in _engines:
         _engines.clear()
         release_memory()
-        config, device = text_config(settings.size), settings.size.device
-        tensors = random_tensors(without_weights(config), device)
-        network = build_network(config.to_dict(), tensors, choose_ops(weights, device))
-        release_memory()
-        kv_bytes, _ = divide_cache(settings.cache_bytes, network, _NO_DRAFTS)
-        _engines[weights] = Engine(network, capacity_within(kv_bytes, network, _NO_DRAFTS), _NO_DRAFTS)
+        _engines[weights] = build_engine(settings, without_weights(text_config(settings.size)), weights)
     return _engines[weights]

@@ -43,6 +43,7 @@ GROUPS = [
         "engine",
         {f"{form}-{count}": ("decode", count, form) for form in ("int8", "int4", "nf4") for count in _COUNTS},
     ),
+    Group("vision", "vision", {"tower": ("tower",)}),
     *(
         Group("peers", "peers", {f"compiled-{count}": ("compiled", count)}, ("compile_steps", count))
         for count in _COUNTS

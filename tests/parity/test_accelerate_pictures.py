@@ -11,7 +11,7 @@ import transformers
 from handrail.core.specs import Weights
 from handrail.engine.engine import Engine
 from handrail.engine.models.decoder import Decoder
-from handrail.engine.visual import Visual
+from handrail.engine.models.smolvlm import SmolVlmEncoder
 from tests.support.acceleration import Bench, left_padded, spy
 from tests.support.checkpoints import save_adapter, tiny_llava, tiny_llava_next, tiny_smolvlm
 
@@ -81,23 +81,23 @@ def test_pixels_that_do_not_fit_the_prompt_raise_transformers_error(bench, place
 
 
 def test_only_new_pixels_go_through_the_tower(bench, monkeypatch, tmp_path):
-    encoded, tiles = spy(monkeypatch, Visual, "encode_tile"), pixels(1, 3)
+    encoded, tiles = spy(monkeypatch, SmolVlmEncoder, "__call__"), pixels(1, 3)
     model = save_adapter(tiny_smolvlm(), tmp_path, target_modules=["fc1"])
 
-    def tiles_encoded(question):
+    def batches(question):
         encoded.clear()
         bench.generate(model, **left_padded([question, *IMAGE * 12, *range(40)]), pixel_values=tiles)
-        return len(encoded)
+        return [len(arguments[1]) for arguments, _ in encoded]
 
-    assert (tiles_encoded(5), tiles_encoded(6)) == (3, 0)
+    assert (batches(5), batches(6)) == ([3], [])
     tiles[0, 1, :, 8:] *= -3
-    assert tiles_encoded(6) == 1
+    assert batches(6) == [1]
     with model.disable_adapter():
-        assert tiles_encoded(6) == 3
+        assert batches(6) == [3]
 
 
 def test_keys_share_neither_pixels_nor_blocks(bench, monkeypatch):
-    encoded, added = spy(monkeypatch, Visual, "encode_tile"), spy(monkeypatch, Engine, "add")
+    encoded, added = spy(monkeypatch, SmolVlmEncoder, "__call__"), spy(monkeypatch, Engine, "add")
     model, batch = tiny_smolvlm(), left_padded(*[[5, *IMAGE * 4, *range(40)]] * 2)
 
     def tiles_and_cached_tokens(scope):

@@ -98,7 +98,7 @@ def test_the_same_holds_for_a_vision_tower(make, tower, connector, tmp_path):
         "biases": {"bias": "all", "lora_bias": True},
         "DoRA": {"use_dora": True, "target_modules": ["fc1", "q_proj", "patch_embedding"]},
     }
-    assert_one_batch_matches_peft(make(), kinds, tmp_path, lambda _: [words(3), Picture(1)])
+    assert_one_batch_matches_peft(make(), kinds, tmp_path, lambda _: [words(3), Picture(1), Picture(1)])
 
 
 def test_only_the_new_rows_of_a_resized_vocabulary_are_kept(tmp_path):

@@ -136,8 +136,8 @@ def test_images_are_tiled_and_worded_as_in_transformers(processor, build_prompt,
 @torch.inference_mode()
 def test_int8_keeps_the_direction_of_picture_embeddings(exact_engine, build_prompt):
     tile = build_prompt(Media(Modality.IMAGE, make_picture((512, 512)))).visuals[0].tiles[-1]
-    actual = load_engine(smolvlm2_folder(), Weights.INT8).network.encoder(tile)
-    cosine = torch.cosine_similarity(actual, exact_engine.network.encoder(tile)).mean()
+    actual = load_engine(smolvlm2_folder(), Weights.INT8).network.encoder([tile])
+    cosine = torch.cosine_similarity(actual, exact_engine.network.encoder([tile])).mean()
     print(f"mean cosine {cosine:.5f}")
     assert 0.998 <= cosine < 1
 

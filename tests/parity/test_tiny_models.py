@@ -11,7 +11,7 @@ from handrail.core.specs import Weights
 from handrail.engine.engine import Prompt
 from handrail.engine.models import build_network
 from handrail.engine.sampling import Sampler
-from handrail.engine.scheduler import Scheduler
+from handrail.engine.scheduler import Scheduler, SchedulerCapacity
 from handrail.engine.visual import Visual
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.checkpoints import (
@@ -237,6 +237,27 @@ def test_a_step_that_fails_leaves_no_unfilled_block_in_the_cache(monkeypatch):
             engine.step()
     engine.remove(sequence)
     assert_same_results(greedy_run(engine, [prompt], NEW_TOKENS), [expected_result(model, parts, prompt)])
+
+
+@pytest.mark.parametrize(("failing", "tiles_left"), [("engine.models.vision", 5), ("engine.visual", 1)])
+def test_a_picture_survives_running_out_of_memory_between_batches(failing, tiles_left, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    model, picture = tiny_llava_next(), Picture(5, (41, 70))
+    engine = make_engine(model, make_ops("torch"), SchedulerCapacity(block_count=8, step_tokens=40))
+    batches = count_calls(monkeypatch, type(engine.network.encoder), "__call__")
+    prompt = make_prompt(engine, parts := [words(3), picture, words(2), picture])
+    prompt = replace(prompt, visuals=prompt.visuals[:1] * 2)
+    sequence = engine.add(prompt, Sampler())
+    with monkeypatch.context() as patches:
+        patches.setattr(f"handrail.{failing}.upload", run_out)
+        with pytest.raises(torch.OutOfMemoryError):
+            [engine.step() for _ in range(3)]
+    engine.remove(sequence)
+    assert prompt.visuals[0].tiles_left == tiles_left
+    assert_same_results(greedy_run(engine, [prompt], NEW_TOKENS), [expected_result(model, parts, prompt)])
+    assert sorted(len(call[1]) for call in batches) == ([1, 2, 2, 2] if tiles_left == 5 else [1, 1, 2, 2])
 
 
 def one_tile(width=32):

@@ -110,7 +110,7 @@ def see(model: str, weights: str, seed: int, side: int) -> dict[str, Any]:
     encoder = load(model, weights).encoder
     assert encoder is not None
     tile = torch.from_numpy(normalise(random_frame(seed, side)))
-    return time_tower(lambda: encoder(tile))
+    return time_tower(lambda: encoder([tile]))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from handrail.engine.models.projection import AdaptedRows, Adapter, all_rows
 from handrail.engine.scheduler import RUNNING_SEQUENCES, Scheduler, SchedulerCapacity
 from handrail.engine.sequence import PlaceholderRange, Sequence
 from handrail.engine.speculation import DraftCounts, Drafting, Speculator
-from handrail.engine.visual import Visual
+from handrail.engine.visual import Visual, encode_tiles
 
 CACHE_BYTES = 2 * 2**30
 DEFAULT_DRAFTING = Drafting()
@@ -119,7 +119,7 @@ class Engine:
         try:
             advanced = self._choose(self._compute(self._speculator.extend(plan.spans))) if plan.spans else []
             if plan.tile_owner is not None:
-                self._encode_tile(plan.tile_owner)
+                self._encode_tiles(plan.tile_owner)
         except BaseException:
             self.clear_prefix_cache()  # the plan has published blocks that were never filled
             raise
@@ -133,12 +133,10 @@ class Engine:
                 sequence.tokens.append(token)
         return sequences
 
-    def _encode_tile(self, sequence: Sequence) -> None:
-        awaited, encoder = sequence.awaited, self.network.encoder
-        assert awaited is not None
+    def _encode_tiles(self, sequence: Sequence) -> None:
+        prompt, encoder = self._states[sequence].prompt, self.network.encoder
         assert encoder is not None
-        assert isinstance(awaited.visual, Visual)
-        awaited.visual.encode_tile(encoder, self._states[sequence].prompt.adapter)
+        encode_tiles(prompt.visuals, encoder, prompt.adapter, self._scheduler.capacity.step_tokens)
 
     def _compute(self, spans: dict[Sequence, Span]) -> list[Sequence]:
         """Returns the sequences that now have logits."""

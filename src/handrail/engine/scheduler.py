@@ -15,7 +15,7 @@ RUNNING_SEQUENCES = 64
 
 @dataclass(frozen=True, slots=True)
 class SchedulerOutput:
-    """Compute the spans, and encode the next tile of the visual that one sequence awaits."""
+    """Compute the spans, and encode the next tiles that one sequence awaits."""
 
     tile_owner: Sequence | None
     spans: dict[Sequence, Span]
@@ -103,7 +103,7 @@ class Scheduler:
             self._waiting.append(sequence)
 
     def _choose_tile_owner(self) -> Sequence | None:
-        """A tile costs as much as hundreds of tokens, so running streams wait for only one at a time.
+        """A batch of tiles costs as much as a step's tokens, so running streams wait for one at a time.
 
         The oldest and the nearest to done take turns: a picture passes a long video, but none can starve it.
         """

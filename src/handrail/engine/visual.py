@@ -2,12 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from handrail.engine.models import TileEncoder
 from handrail.engine.models.projection import Adapter, all_rows
+from handrail.engine.ops.devices import upload
 
 
 class Visual:
@@ -28,10 +30,27 @@ class Visual:
     def tiles_left(self) -> int:
         return len(self.tiles)
 
-    def encode_tile(self, encoder: TileEncoder, adapter: Adapter | None) -> None:
-        self._encoded.append(encoder(self.tiles[0], all_rows(adapter)))
+    def accept(self, rows: Tensor, separator: Tensor | None) -> None:
+        """The embeddings of its next tile. If this runs out of memory, nothing has changed."""
+        encoded = [*self._encoded, rows]
+        if len(self.tiles) == 1:
+            separators = [] if separator is None else [separator[None]]
+            self.embeddings = torch.cat(encoded + separators)[upload(self.layout, rows.device)]
+            encoded = []
+        self._encoded = encoded
         self.tiles.popleft()
-        if not self.tiles:
-            separators = [] if encoder.separator is None else [encoder.separator[None]]
-            self.embeddings = torch.cat(self._encoded + separators)[self.layout]
-            self._encoded = []
+
+
+def encode_tiles(
+    visuals: Iterable[Visual], encoder: TileEncoder, adapter: Adapter | None, patches: int
+) -> None:
+    """The next tiles in one batch: as many as have so many patches, but at least one.
+
+    A batch spans visuals, as under --accelerate every frame of a video is one.
+    """
+    waiting = ((visual, tile) for visual in dict.fromkeys(visuals) for tile in visual.tiles)
+    owners, tiles = zip(*islice(waiting, max(1, patches // encoder.tile_patches)), strict=True)
+    for visual, rows in zip(
+        owners, encoder(tiles, all_rows(adapter)).split(encoder.tile_tokens), strict=True
+    ):
+        visual.accept(rows, encoder.separator)

@@ -42,12 +42,16 @@ def generator(tmp_path_factory):
 def work(monkeypatch):
     counts = Counter()
 
-    def count(owner, method, name):
+    def count(owner, method, name, size):
         original = getattr(owner, method)
-        monkeypatch.setattr(owner, method, lambda *arguments: counts.update([name]) or original(*arguments))
+        monkeypatch.setattr(
+            owner,
+            method,
+            lambda *arguments: counts.update({name: size(arguments[1])}) or original(*arguments),
+        )
 
-    count(Decoders, "open_video", "decodings")
-    count(SmolVlmEncoder, "__call__", "tiles")
+    count(Decoders, "open_video", "decodings", lambda _: 1)
+    count(SmolVlmEncoder, "__call__", "tiles", len)
     return counts
 
 
@@ -100,16 +104,16 @@ def test_other_settings_miss_and_so_does_only_an_adapter_that_changes_the_tower(
 
 
 def test_a_client_that_leaves_frees_its_pixels_and_its_place(generator, monkeypatch):
-    seeing, may_go_on, encode = threading.Event(), threading.Event(), Visual.encode_tile
+    seeing, may_go_on, encode = threading.Event(), threading.Event(), SmolVlmEncoder.__call__
     encoded = []
 
-    def encode_slowly(visual, *arguments):
+    def encode_slowly(encoder, tiles, adapted):
         seeing.set()
         assert may_go_on.wait(60)
-        encoded.append(visual.digest)
-        encode(visual, *arguments)
+        encoded.append(len(tiles))
+        return encode(encoder, tiles, adapted)
 
-    monkeypatch.setattr(Visual, "encode_tile", encode_slowly)
+    monkeypatch.setattr(SmolVlmEncoder, "__call__", encode_slowly)
     calls = [start(generator, "What?", clip(frames))[0] for frames in range(10, 16)]
     assert seeing.wait(60)
     for call in calls:

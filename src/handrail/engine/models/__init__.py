@@ -1,6 +1,6 @@
 """Model definitions. They read weights by their Hub names and compute only through `ops`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -21,11 +21,12 @@ from handrail.engine.ops.matrices import as_floats
 class TileEncoder(Protocol):
     placeholder: int  # the token whose embeddings a picture replaces
     tile_pixels: int
+    tile_patches: int  # the rows that a tile has in the tower
     tile_tokens: int
     separator: Tensor | None  # an embedding that belongs to no tile
 
-    def __call__(self, tile: Tensor, adapted: Adapted = ()) -> Tensor:
-        """[3, tile_pixels, tile_pixels] -> [tile_tokens, the decoder's width]"""
+    def __call__(self, tiles: Sequence[Tensor], adapted: Adapted = ()) -> Tensor:
+        """[tiles, 3, tile_pixels, tile_pixels], on any device -> [tiles * tile_tokens, decoder width]"""
 
     def layout(self, tile_count: int, height: int, width: int) -> Tensor:
         """The `Visual.layout` of a picture of this size."""

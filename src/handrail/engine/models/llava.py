@@ -1,6 +1,7 @@
 """The connectors of LLaVA, which sees one tile, and of LLaVA-NeXT, which sees an overview and a grid."""
 
 import re
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -42,7 +43,8 @@ class LlavaEncoder:
         self._first_row = int(config["vision_feature_select_strategy"] == "default")
         self.placeholder: int = config["image_token_index"]
         self.tile_pixels = self._tower.tile_pixels
-        self.tile_tokens = self._tower.row_count - self._first_row
+        self.tile_patches = self._tower.row_count
+        self.tile_tokens = self.tile_patches - self._first_row
         projector, width = own / "multi_modal_projector", config["text_config"]["hidden_size"]
         bias, activation = (
             config["multimodal_projector_bias"],
@@ -51,8 +53,9 @@ class LlavaEncoder:
         self._widen = projector.project(vision["hidden_size"], bias=bias, linear_1=width)
         self._mix = projector.project(width, activation, bias=bias, linear_2=width)
 
-    def __call__(self, tile: Tensor, adapted: Adapted = ()) -> Tensor:
-        return self._mix(self._widen(self._tower(tile, adapted)[self._first_row :], adapted), adapted)
+    def __call__(self, tiles: Sequence[Tensor], adapted: Adapted = ()) -> Tensor:
+        patches = self._tower(tiles, adapted).view(len(tiles), self.tile_patches, -1)[:, self._first_row :]
+        return self._mix(self._widen(patches.flatten(0, 1).contiguous(), adapted), adapted)
 
     def layout(self, tile_count: int, height: int, width: int) -> Tensor:
         return torch.arange(tile_count * self.tile_tokens)

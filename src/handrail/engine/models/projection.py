@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from handrail.engine.ops.devices import upload
 from handrail.engine.ops.interface import Linear, Norm, Role, RowUpdate, Updates
 
 
@@ -99,9 +100,9 @@ class PlainWeight:
     base: Tensor
 
     def __call__(self, adapted: Adapted) -> Tensor:
-        """All rows of a tile have one adapter."""
+        """All the tiles of a batch have one adapter."""
         own = adapted[0].adapter.plain.get(self.name) if adapted else None
-        return self.base if own is None else own.to(self.base)
+        return self.base if own is None else upload(own, self.base.device).to(self.base.dtype)
 
 
 class NamedNorm(NamedTuple):

@@ -1,5 +1,7 @@
 """The connector of SmolVLM and Idefics3: each square of neighbouring patches becomes one token."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -21,14 +23,15 @@ class SmolVlmEncoder:
         self._side = self._tower.side // self._square
         self.placeholder: int = config["image_token_id"]
         self.tile_pixels = self._tower.tile_pixels
+        self.tile_patches = self._tower.row_count
         self.tile_tokens = self._side**2
         inputs, width = vision["hidden_size"] * self._square**2, config["text_config"]["hidden_size"]
         self._project = (own / "connector.modality_projection").project(inputs, bias=False, proj=width)
 
-    def __call__(self, tile: Tensor, adapted: Adapted = ()) -> Tensor:
-        patches = self._norm(self._tower(tile, adapted), adapted)
-        grid = patches.reshape(self._side, self._square, self._side, self._square, -1)
-        return self._project(grid.transpose(1, 2).reshape(self.tile_tokens, -1), adapted)
+    def __call__(self, tiles: Sequence[Tensor], adapted: Adapted = ()) -> Tensor:
+        patches = self._norm(self._tower(tiles, adapted), adapted)
+        grid = patches.reshape(len(tiles) * self._side, self._square, self._side, self._square, -1)
+        return self._project(grid.transpose(1, 2).reshape(len(tiles) * self.tile_tokens, -1), adapted)
 
     def layout(self, tile_count: int, height: int, width: int) -> Tensor:
         return torch.arange(tile_count * self.tile_tokens)

@@ -1,4 +1,6 @@
-"""The vision transformer, which sees one square tile. CLIP is SigLIP with a class token and a first norm."""
+"""The vision transformer, which sees square tiles. CLIP is SigLIP with a class token and a first norm."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -6,6 +8,7 @@ from torch.nn import functional
 
 from handrail.engine.models.checkpoint import Config, WeightScope, require, unsupported
 from handrail.engine.models.projection import Adapted, NamedNorm, PlainWeight, gather_updates
+from handrail.engine.ops.devices import upload
 from handrail.engine.ops.interface import Activation, Heads, LayerNorm, TransformerLayer
 
 _ACTIVATIONS = {
@@ -68,18 +71,19 @@ class VisionTransformer:
         for index in range(depth, config["num_hidden_layers"]):
             own.leave_unused(f"encoder.layers.{index}")
 
-    def __call__(self, tile: Tensor, adapted: Adapted) -> Tensor:
-        """[3, tile_pixels, tile_pixels] -> [row_count, width]"""
-        covered = self.side * self._patch
-        grid = tile[:, :covered, :covered].reshape(3, self.side, self._patch, self.side, self._patch)
-        patches = grid.permute(1, 3, 0, 2, 4).reshape(self.side**2, -1).contiguous()
-        positions = self._positions(adapted)
-        hidden = self._embed(self._ops.place(patches), adapted, positions[-len(patches) :])
+    def __call__(self, tiles: Sequence[Tensor], adapted: Adapted) -> Tensor:
+        """[tiles, 3, tile_pixels, tile_pixels] -> [tiles * row_count, width]"""
+        count, side, patch, positions = len(tiles), self.side, self._patch, self._positions(adapted)
+        pixels = self._ops.place(torch.stack([upload(tile, positions.device) for tile in tiles]))
+        grid = pixels[..., : side * patch, : side * patch].reshape(count, 3, side, patch, side, patch)
+        patches = grid.permute(0, 2, 4, 1, 3, 5).reshape(count * side**2, -1).contiguous()
+        hidden = self._embed(patches, adapted, positions[-(side**2) :].repeat(count, 1))
         if self._opening is not None:
             class_row, norm = self._opening
-            hidden = norm(torch.cat([class_row(adapted) + positions[:1], hidden]), adapted)
-        attend = self._ops.full_attention(self._heads, self.row_count)
-        return self._ops.run_layers(self._layers, hidden, attend, gather_updates(adapted, self.row_count))
+            first = (class_row(adapted) + positions[0]).expand(count, 1, -1)
+            hidden = norm(torch.cat([first, hidden.view(count, side**2, -1)], dim=1).flatten(0, 1), adapted)
+        attend = self._ops.full_attention(self._heads, self.row_count, count)
+        return self._ops.run_layers(self._layers, hidden, attend, gather_updates(adapted, len(hidden)))
 
 
 def _norm(config: Config, own: WeightScope) -> NamedNorm:

@@ -185,8 +185,8 @@ class Ops(Protocol):
     def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> KvCache:
         """On a CPU, its memory is reserved but not touched until a block is used."""
 
-    def full_attention(self, heads: Heads, row_count: int) -> Attention:
-        """Every row sees every row, and nothing is kept."""
+    def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
+        """Each tile has `row_count` rows, which see all of one another, and nothing is kept."""
 
     def run_layers(
         self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates

@@ -155,10 +155,12 @@ class NativeOps:
             raise HandrailError("The CPU's kernels have no soft caps or sinks.", ErrorCode.UNSUPPORTED)
         return NativeKvCache(self._run, heads, layers, block_count, self._rounds_cache)
 
-    def full_attention(self, heads: Heads, row_count: int) -> Attention:
-        blocks = range(blocks_for(row_count))
-        cache = self.kv_cache(heads, [AttentionLayer()], len(blocks))
-        return cache.attention([Span(0, row_count, blocks)], None, causal=False)
+    def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
+        each = blocks_for(row_count)
+        spans = [Span(0, row_count, range(tile * each, (tile + 1) * each)) for tile in range(tile_count)]
+        return self.kv_cache(heads, [AttentionLayer()], tile_count * each).attention(
+            spans, None, causal=False
+        )
 
     def run_layers(
         self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates

@@ -91,9 +91,9 @@ class TorchKvCache:
         return _SpanBatch(first_rows + tokens, slots, mask.repeat_interleave(sharing, dim=1)[:, None])
 
 
-def attend_all(heads: Heads, qkv: Tensor) -> Tensor:
-    queries, keys, values = _split_heads(heads, qkv)
-    return _attend(queries[None], keys[None], values[None], mask=None)[0]
+def attend_all(heads: Heads, qkv: Tensor, tile_count: int) -> Tensor:
+    queries, keys, values = (part.unflatten(0, (tile_count, -1)) for part in _split_heads(heads, qkv))
+    return _attend(queries, keys, values, mask=None).flatten(0, 1)
 
 
 def _over_heads(norm: RmsNorm | None, like: Tensor) -> Prologue:

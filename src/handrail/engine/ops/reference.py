@@ -129,8 +129,8 @@ class TorchOps:
     ) -> paged.TorchKvCache:
         return paged.TorchKvCache(heads, layers, block_count, self.device, self.dtype)
 
-    def full_attention(self, heads: Heads, row_count: int) -> Attention:
-        return lambda layer, qkv: paged.attend_all(heads, qkv)
+    def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
+        return lambda layer, qkv: paged.attend_all(heads, qkv, tile_count)
 
     def run_layers(
         self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates
