@@ -18,6 +18,14 @@ settings.register_profile("long", _UNHURRIED, derandomize=False, max_examples=30
 settings.load_profile("quick")  # unless --hypothesis-profile names the other
 
 
+def pytest_itemcollected(item):
+    needs_gpu = item.get_closest_marker("cuda")
+    if needs_gpu or item.path.is_relative_to(Path(__file__).with_name("gpu")):
+        item.add_marker("gpu")
+    if needs_gpu and not torch.cuda.is_available():
+        item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
 @pytest.fixture(scope="session")
 def smollm2_folder():
     from huggingface_hub import snapshot_download

@@ -21,8 +21,6 @@ from handrail.system import memory
 from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, left_padded, spy
 from tests.support.checkpoints import save_adapter, tiny_llama
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
 
 @pytest.fixture
 def bench(monkeypatch):
@@ -264,7 +262,7 @@ def test_what_the_engine_lacks_falls_back(bench, monkeypatch, caplog):
     assert all(reason in caplog.text for reason in ("'gpt2'", "hidden_act ('relu')", "no room"))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_torch_multiplies_by_the_live_tensors(bench, monkeypatch, device):
     if device == "cpu":
         monkeypatch.setattr(weights, "choose_ops", lambda kind, *_, **__: TorchOps(kind))

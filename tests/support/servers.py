@@ -14,6 +14,8 @@ import httpx
 import psutil
 
 HANDRAIL = str(Path(sys.executable).with_name("handrail"))
+# Where Handrail is not installed, it is run from the checkout that PYTHONPATH names.
+_COMMAND = [HANDRAIL] if Path(HANDRAIL).exists() else [sys.executable, "-P", "-m", "handrail"]
 
 
 def wait_until(condition, timeout_s=60):
@@ -42,7 +44,7 @@ def write_files(folder, files):
 
 def run_handrail(*arguments, env=None, timeout_s=300):
     return subprocess.run(
-        [HANDRAIL, *map(str, arguments)],
+        [*_COMMAND, *map(str, arguments)],
         capture_output=True,
         text=True,
         timeout=timeout_s,
@@ -107,7 +109,7 @@ def serve(*arguments, wait=True, env=None, under=()):
     with tempfile.TemporaryDirectory() as folder:
         log_file = Path(folder, "log")
         with log_file.open("ab") as log:
-            command = [*under, HANDRAIL, "serve", *map(str, arguments), "--port", "0"]
+            command = [*under, *_COMMAND, "serve", *map(str, arguments), "--port", "0"]
             process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **(env or {})})
         try:
             server = Server(process, log_file)
