@@ -162,11 +162,15 @@ def pretend_gpus(monkeypatch):
     return pretend
 
 
-def test_a_gpu_is_preferred_and_keeps_exact_weights(pretend_gpus):
+def test_a_gpu_is_preferred_and_keeps_exact_weights(pretend_gpus, monkeypatch):
+    monkeypatch.setattr(
+        "handrail.engine.ops.triton_problem", lambda gpu: "no compiler" if gpu.index else None
+    )
     pretend_gpus((9, 0), (7, 5))
     first, second = choose_ops(Weights.AUTO), choose_ops(Weights.NF4, "cuda:1")
-    assert (first.description, first.weights) == ("torch (cuda:0, bfloat16)", Weights.EXACT)
-    assert (second.description, second.weights) == ("torch (cuda:1, float16)", Weights.NF4)
+    assert (first.description, first.weights) == ("triton (cuda:0, bfloat16)", Weights.EXACT)
+    assert second.description == "torch (cuda:1, float16; Triton's faster kernels cannot run: no compiler)"
+    assert second.weights is Weights.NF4
     assert choose_ops(Weights.AUTO, "cpu").description.startswith("native")
     with pytest.raises(HandrailError, match="the last GPU is cuda:1"):
         choose_ops(Weights.AUTO, "cuda:2")

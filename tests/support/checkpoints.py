@@ -181,7 +181,7 @@ def greedy_run(engine, prompts, count):
 
     class Recorder(list):
         def choose(self, logits, history):
-            self.append(logits)
+            self.append(logits.cpu())
             return int(logits.argmax())
 
     recorders = [Recorder() for _ in prompts]

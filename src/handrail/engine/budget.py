@@ -1,5 +1,7 @@
 """Whether a model's weights fit in memory, and how much its caches get when the operator does not say."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -10,7 +12,6 @@ from handrail.engine.blocks import blocks_for
 from handrail.engine.engine import CACHE_BYTES, block_bytes
 from handrail.engine.loader import DRAFT_WEIGHTS
 from handrail.engine.models import Network
-from handrail.engine.ops.interface import Ops
 from handrail.engine.speculation import Drafting
 from handrail.system.memory import SHARE_FOR_WEIGHTS, memory_limit_bytes
 from handrail.targets.weight_sizes import Runner, gibibytes, held_bytes, measure_folder, suggest_format
@@ -40,15 +41,41 @@ def check_memory(
         )
 
 
-def divide_cache(given_bytes: int | None, network: Network, drafting: Drafting) -> tuple[int, int]:
-    """The bytes of the KV cache, which a draft model shares, and of the vision cache."""
+def divide_cache(
+    given_bytes: int | None, network: Network, drafting: Drafting, *, is_guest: bool = False
+) -> tuple[int, int]:
+    """The bytes of the KV cache, which a draft model shares, and of the vision cache.
+
+    A guest runs in the user's process, whose own code may want more of the GPU later.
+    """
     kv_eighths = 8 - _VISION_EIGHTHS if network.encoder else 8
-    one_context = blocks_for(network.decoder.context_tokens) * block_bytes(network, drafting)
-    total = given_bytes or max(CACHE_BYTES, min(-(-one_context * 8 // kv_eighths), _spare_bytes(network.ops)))
+    one_context = -(
+        -blocks_for(network.decoder.context_tokens) * block_bytes(network, drafting) * 8 // kv_eighths
+    )
+    if given_bytes:
+        total = given_bytes
+    elif network.ops.device.type == "cuda":
+        free = _free_bytes(network.ops.device)
+        total = max(free // (4 if is_guest else 2), min(one_context, free // 2))
+    else:
+        total = max(CACHE_BYTES, min(one_context, memory_limit_bytes() // 4))
     kv_bytes = total * kv_eighths // 8
     return kv_bytes, total - kv_bytes
 
 
-def _spare_bytes(ops: Ops) -> int:
-    device = ops.place(torch.empty(0)).device
-    return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else memory_limit_bytes() // 4
+@contextmanager
+def refusing_overflow(device: torch.device) -> Iterator[None]:
+    """Turns a GPU's lack of memory during a load into a refusal."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        whole = gibibytes(torch.cuda.mem_get_info(device)[1])
+        raise HandrailError(
+            f"The model and its caches do not fit in what is free of the {whole} on {device}. "
+            "Use a smaller --cache-memory, or --weights with fewer bits."
+        ) from None
+
+
+def _free_bytes(gpu: torch.device) -> int:
+    torch.cuda.empty_cache()  # what loading has left with torch's allocator
+    return torch.cuda.mem_get_info(gpu)[0]

@@ -1,58 +1,60 @@
-"""The step loop: plan, compute, sample. One thread uses an engine, and decides when a sequence ends."""
+"""The step loop: plan, compute, sample. One thread uses an engine, and decides when a sequence ends.
 
-from bisect import bisect_left
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+On a GPU, tokens are drawn on the device, and the next step is launched before the host has read them. So the
+device computes while the host plans, and while the caller turns tokens into text.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from handrail.core.errors import HandrailError
-from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.engine.batch_sampling import draw_tokens
+from handrail.engine.blocks import BLOCK_TOKENS, blocks_for
 from handrail.engine.models import Network
-from handrail.engine.models.projection import AdaptedRows, Adapter, all_rows
-from handrail.engine.scheduler import RUNNING_SEQUENCES, Scheduler, SchedulerCapacity
+from handrail.engine.models.projection import Adapter
+from handrail.engine.ops.devices import size_steps
+from handrail.engine.runner import ModelRunner, Scorer, SequenceState
+from handrail.engine.runner import Prompt as Prompt
+from handrail.engine.sampling import DrawingChooser
+from handrail.engine.scheduler import Scheduler, SchedulerCapacity
 from handrail.engine.sequence import PlaceholderRange, Sequence
 from handrail.engine.speculation import DraftCounts, Drafting, Speculator
-from handrail.engine.visual import Visual, encode_tiles
+from handrail.engine.visual import encode_tiles
 
 CACHE_BYTES = 2 * 2**30
 DEFAULT_DRAFTING = Drafting()
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    tokens: list[int]
-    visuals: tuple[Visual, ...] = ()  # their embeddings replace those of the placeholder tokens, in order
-    adapter: Adapter | None = None
-    salt: bytes = b""  # only prompts with equal salts share cached blocks
 
 
 class TooLongError(HandrailError):
     """A prompt does not fit in the context."""
 
 
+class SequenceError(HandrailError):
+    """The GPU had no memory for a step. Remove this sequence; the others go on."""
+
+    def __init__(self, sequence: Sequence, cause: torch.OutOfMemoryError) -> None:
+        super().__init__(
+            "The GPU ran out of memory for this request. Try again, or leave more free with a smaller "
+            "--cache-memory.",
+            ErrorCode.UNAVAILABLE,
+        )
+        self.sequence = sequence
+        self.__cause__ = cause.with_traceback(None)  # its frames hold the step's tensors
+
+
 class TokenChooser(Protocol):
+    """On a GPU, one that is also a `DrawingChooser` is asked in that way."""
+
     def choose(self, logits: Tensor, history: list[int]) -> int | None:
-        """logits: float32 [vocabulary], on the CPU.
+        """logits: float32 [vocabulary], on the network's device.
 
         None pauses the sequence until a token is appended to it. The same logits may come again meanwhile.
         """
-
-
-Scorer = Callable[[Tensor], None]  # is given the logits of a prompt's rows in order, all but the last
-
-
-@dataclass(slots=True)
-class _SequenceState:
-    prompt: Prompt
-    places: list[list[int]]  # for each visual, the positions that it fills
-    chooser: TokenChooser
-    scorer: Scorer | None
-    scored: int = 0
-    logits: list[Tensor] = field(default_factory=list)  # after its last token and after each draft
 
 
 class Engine:
@@ -66,10 +68,15 @@ class Engine:
         capacity = capacity or capacity_within(CACHE_BYTES, network, drafting)
         self.network = network
         self.context_tokens = min(decoder.context_tokens, capacity.sequence_tokens)
-        self._cache = network.ops.kv_cache(decoder.heads, decoder.attention_layers, capacity.block_count)
+        self._states: dict[Sequence, SequenceState] = {}
+        self._choosers: dict[Sequence, TokenChooser] = {}
+        self._drawers: dict[Sequence, DrawingChooser] = {}
+        self._runner = ModelRunner(network, capacity, self._states)
         self._scheduler = Scheduler(capacity)
         self._speculator = Speculator(drafting, network, self._scheduler, self.context_tokens)
-        self._states: dict[Sequence, _SequenceState] = {}
+        self._looks_ahead = drafting.model is None  # a draft model reads the tokens on the host
+        self._ahead: list[Sequence] = []  # their logits were launched during the last step
+        self._failure: SequenceError | None = None  # of that launch
         self.drafts = DraftCounts()
 
     @property
@@ -97,13 +104,19 @@ class Engine:
         )
         scope = (prompt.adapter.digest if prompt.adapter else bytes(32)) + prompt.salt
         sequence = Sequence(list(prompt.tokens), tuple(placeholders), scope, may_skip=scorer is None)
-        self._states[sequence] = _SequenceState(prompt, places, chooser, scorer)
+        self._states[sequence] = SequenceState(prompt, places, scorer)
+        self._choosers[sequence] = chooser
+        if self.network.ops.is_asynchronous and isinstance(chooser, DrawingChooser):
+            self._drawers[sequence] = chooser
         self._scheduler.add(sequence)
         return sequence
 
     def remove(self, sequence: Sequence) -> None:
         """Due at the latest when the sequence has `context_tokens` tokens."""
-        del self._states[sequence]
+        del self._states[sequence], self._choosers[sequence]
+        self._drawers.pop(sequence, None)
+        if sequence in self._ahead:
+            self._ahead.remove(sequence)
         self._scheduler.remove(sequence)
 
     def clear_prefix_cache(self) -> None:
@@ -111,110 +124,77 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Returns the sequences whose choosers were asked. If it raises, remove every sequence."""
-        if accepted := self._scheduler.accept_drafts():
-            self.drafts.accepted += len(accepted)
-            return self._choose(accepted)
-        plan = self._scheduler.plan()
-        try:
-            advanced = self._choose(self._compute(self._speculator.extend(plan.spans))) if plan.spans else []
-            if plan.tile_owner is not None:
-                self._encode_tiles(plan.tile_owner)
-        except BaseException:
-            self.clear_prefix_cache()  # the plan has published blocks that were never filled
-            raise
-        return advanced
+        """Returns the sequences whose choosers were asked.
 
-    def _choose(self, sequences: list[Sequence]) -> list[Sequence]:
+        If it raises anything but a `SequenceError`, remove every sequence.
+        """
+        failure, self._failure = self._failure, None
+        if failure is not None and failure.sequence in self._states:
+            raise failure
+        ready, self._ahead = self._ahead, []
+        if not ready:
+            ready = self._scheduler.accept_drafts()
+            self.drafts.accepted += len(ready)
+        ready = ready or self._launch()
+        if ready and all(sequence in self._drawers for sequence in ready):
+            self._draw(ready)
+        else:
+            self._choose(ready)
+        return ready
+
+    def _launch(self, drawn: Tensor | None = None) -> list[Sequence]:
+        """Plans and computes a step. Returns the sequences that then have logits."""
+        plan = self._scheduler.plan()
+        ready: list[Sequence] = []
+        if plan.spans:
+            with self._failing(max(plan.spans, key=lambda sequence: plan.spans[sequence].length)):
+                ready = self._runner.compute(self._speculator.extend(plan.spans), drawn)
+            self.drafts.drafted += sum(len(sequence.drafts) for sequence in ready)
+        if plan.tile_owner is not None:
+            with self._failing(plan.tile_owner):
+                self._encode_tiles(plan.tile_owner)
+        return ready
+
+    @contextmanager
+    def _failing(self, sequence: Sequence) -> Iterator[None]:
+        """If memory runs out, this sequence fails, and the others are computed again."""
+        try:
+            yield
+        except BaseException as error:
+            self.clear_prefix_cache()  # the plan has published blocks that were never filled
+            if not isinstance(error, torch.OutOfMemoryError):
+                raise
+            self._scheduler.preempt_all()
+            raise SequenceError(sequence, error) from error
+
+    def _choose(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            state = self._states[sequence]
-            token = state.chooser.choose(state.logits[-1 - len(sequence.drafts)], sequence.tokens)
+            token = self._choosers[sequence].choose(self._logits_of(sequence), sequence.tokens)
             if token is not None:
                 sequence.tokens.append(token)
-        return sequences
+
+    def _draw(self, sequences: list[Sequence]) -> None:
+        with self._failing(sequences[-1]):
+            draws = [self._drawers[sequence].describe_draw(sequence.tokens) for sequence in sequences]
+            pending = draw_tokens([self._logits_of(sequence) for sequence in sequences], draws)
+        for index, sequence in enumerate(sequences):
+            self._scheduler.expect_token(sequence, index)
+        adapters = (self._states[sequence].prompt.adapter for sequence in sequences)
+        if self._looks_ahead and not any(adapter and adapter.embeddings for adapter in adapters):
+            try:
+                self._ahead = self._launch(pending.tokens)
+            except SequenceError as failure:  # the tokens that were drawn still count
+                self._failure = failure
+        for sequence, drawn in zip(sequences, pending.wait(), strict=True):
+            self._scheduler.settle_token(sequence, self._drawers[sequence].accept(drawn))
+
+    def _logits_of(self, sequence: Sequence) -> Tensor:
+        return self._states[sequence].logits[-1 - len(sequence.drafts)]
 
     def _encode_tiles(self, sequence: Sequence) -> None:
         prompt, encoder = self._states[sequence].prompt, self.network.encoder
         assert encoder is not None
         encode_tiles(prompt.visuals, encoder, prompt.adapter, self._scheduler.capacity.step_tokens)
-
-    def _compute(self, spans: dict[Sequence, Span]) -> list[Sequence]:
-        """Returns the sequences that now have logits."""
-        decoder = self.network.decoder
-        # Rows with the same adapter go together, so that its matrices are read once.
-        spans = {
-            one: spans[one] for one in sorted(spans, key=lambda one: id(self._states[one].prompt.adapter))
-        }
-        lengths = {sequence: span.length for sequence, span in spans.items()}
-        positions = [position for span in spans.values() for position in range(span.start, span.end)]
-        adapted = self._adapted(lengths)
-        head_norms = decoder.adapt_attention(adapted, len(positions))
-        attend = self._cache.attention(list(spans.values()), decoder.rotary(positions), head_norms)
-        counts = {sequence: self._count_wanted_rows(sequence, span) for sequence, span in spans.items()}
-        ends = zip(accumulate(lengths.values()), counts.values(), strict=True)
-        rows = [row for end, count in ends for row in range(end - count, end)]
-        hidden = decoder.some_rows(self._embed(spans, adapted), attend, adapted, rows)
-        last_rows: dict[Sequence, range] = {}
-        for (sequence, span), end in zip(spans.items(), accumulate(counts.values()), strict=True):
-            if self._states[sequence].scorer is not None:
-                self._score(self._states[sequence], span, hidden[end - span.length : end])
-            if span.end >= len(sequence.tokens):
-                last_rows[sequence] = range(end - 1 - len(sequence.drafts), end)
-        if last_rows:
-            self._keep_logits(hidden, last_rows)
-        return list(last_rows)
-
-    def _keep_logits(self, hidden: Tensor, last_rows: dict[Sequence, range]) -> None:
-        rows = [row for own in last_rows.values() for row in own]
-        adapted = self._adapted({sequence: len(own) for sequence, own in last_rows.items()})
-        wanted = hidden if len(rows) == len(hidden) else hidden[rows]
-        logits = iter(self.network.decoder.logits_by_row(wanted, adapted))
-        for sequence, own in last_rows.items():
-            self._states[sequence].logits = [next(logits) for _ in own]
-        self.drafts.drafted += len(rows) - len(last_rows)
-
-    def _count_wanted_rows(self, sequence: Sequence, span: Span) -> int:
-        """Those at the end of the span whose logits are needed."""
-        if self._states[sequence].scorer is not None:
-            return span.length
-        return max(span.end + 1 - len(sequence.tokens), 0)
-
-    def _embed(self, spans: dict[Sequence, Span], adapted: list[AdaptedRows]) -> Tensor:
-        tokens = []
-        for sequence, span in spans.items():
-            tokens += sequence.tokens[span.start : span.end]
-            if sequence.drafts:  # a draft model may know more tokens; the chooser never takes those
-                last = self.network.decoder.count_vocabulary(self._states[sequence].prompt.adapter) - 1
-                tokens += [min(token, last) for token in sequence.drafts]
-        hidden = self.network.decoder.embed(tokens, adapted)
-        first_row = 0
-        for sequence, span in spans.items():
-            state = self._states[sequence]
-            for visual, places in zip(state.prompt.visuals, state.places, strict=True):
-                inside = slice(bisect_left(places, span.start), bisect_left(places, span.end))
-                if rows := [first_row + position - span.start for position in places[inside]]:
-                    assert visual.embeddings is not None
-                    hidden[rows] = visual.embeddings[inside]
-            first_row += span.length
-        return hidden
-
-    def _adapted(self, row_counts: dict[Sequence, int]) -> list[AdaptedRows]:
-        adapted, first = [], 0
-        for adapter, sequences in groupby(row_counts, lambda sequence: self._states[sequence].prompt.adapter):
-            end = first + sum(row_counts[sequence] for sequence in sequences)
-            if adapter is not None:
-                adapted.append(AdaptedRows(adapter, first, end))
-            first = end
-        return adapted
-
-    def _score(self, state: _SequenceState, span: Span, hidden: Tensor) -> None:
-        """After a preemption, rows come again that have been scored."""
-        assert state.scorer is not None
-        end = min(span.end, len(state.prompt.tokens) - 1)
-        if state.scored < end:
-            rows = hidden[state.scored - span.start : end - span.start]
-            state.scorer(self.network.decoder.logits(rows, all_rows(state.prompt.adapter)))
-            state.scored = end
 
     def _locate_visuals(self, prompt: Prompt) -> list[list[int]]:
         encoder = self.network.encoder
@@ -252,4 +232,6 @@ def capacity_within(
     decoder, size = network.decoder, block_bytes(network, drafting)
     if cache_bytes < size:
         raise HandrailError(f"The cache memory is too small: {BLOCK_TOKENS} tokens take {size:,} bytes.")
-    return SchedulerCapacity(min(cache_bytes // size, blocks_for(decoder.context_tokens) * RUNNING_SEQUENCES))
+    step_tokens, running = size_steps(network.ops.device)
+    block_count = min(cache_bytes // size, blocks_for(decoder.context_tokens) * running)
+    return SchedulerCapacity(block_count, step_tokens, running)

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from handrail.engine.blocks import BLOCK_TOKENS, BlockPool, Span
 from handrail.engine.sequence import Sequence
 
-RUNNING_SEQUENCES = 64
-
 
 @dataclass(frozen=True, slots=True)
 class SchedulerOutput:
@@ -25,7 +23,7 @@ class SchedulerOutput:
 class SchedulerCapacity:
     block_count: int
     step_tokens: int = 256
-    running_sequences: int = RUNNING_SEQUENCES
+    running_sequences: int = 64
 
     @property
     def sequence_tokens(self) -> int:
@@ -53,6 +51,20 @@ class Scheduler:
         if self._set_aside.pop(sequence, None) is None:
             (self._running if sequence in self._running else self._waiting).remove(sequence)
         self.pool.release(sequence.blocks)
+
+    def expect_token(self, sequence: Sequence, index: int) -> None:
+        """It can then be planned as if its next token were known, until `settle_token`."""
+        sequence.tokens.append(0)
+        sequence.pending = index
+
+    def settle_token(self, sequence: Sequence, token: int) -> None:
+        sequence.tokens[-1], sequence.pending = token, None
+        if sequence.computed == len(sequence.tokens):
+            self._publish(sequence, sequence.computed - 1)
+
+    def preempt_all(self) -> None:
+        while self._running:
+            self._preempt_youngest()
 
     def accept_drafts(self) -> list[Sequence]:
         """Those whose new token was guessed, and so is computed. Call it before `plan`."""
@@ -126,10 +138,15 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, length: int) -> Span:
         span = Span(sequence.computed, length, tuple(sequence.blocks))
-        for index in range(span.start // BLOCK_TOKENS, span.end // BLOCK_TOKENS):
-            self.pool.publish(sequence.blocks[index], sequence.key(index))
         sequence.computed = span.end
+        self._publish(sequence, span.start)
         return span
+
+    def _publish(self, sequence: Sequence, start: int) -> None:
+        """The blocks that were filled since `start`, but for one whose last token is not yet known."""
+        end = min(sequence.computed, len(sequence.tokens) - (sequence.pending is not None))
+        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+            self.pool.publish(sequence.blocks[index], sequence.key(index))
 
     def _rewind(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
@@ -145,9 +162,12 @@ class Scheduler:
                 index += 1
                 continue
             assert len(self._running) > 1, "a sequence is longer than the whole cache"
-            youngest = self._running.pop()
-            self._rewind(youngest)
-            self._waiting.appendleft(youngest)
+            self._preempt_youngest()
+
+    def _preempt_youngest(self) -> None:
+        youngest = self._running.pop()
+        self._rewind(youngest)
+        self._waiting.appendleft(youngest)
 
     def _admit(self) -> None:
         most = min(self.capacity.running_sequences, self.capacity.step_tokens)

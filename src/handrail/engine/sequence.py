@@ -37,6 +37,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     # Guesses at the tokens after `computed`. Their keys and values are in its blocks too.
     drafts: deque[int] = field(default_factory=deque)
+    pending: int | None = None  # its last token is a stand-in for this one of those that a GPU is drawing
     _keys: list[bytes] = field(default_factory=list)
 
     @property

@@ -8,12 +8,15 @@ from torch import Tensor
 from handrail.engine.models.checkpoint import Config, WeightScope, require, unsupported
 from handrail.engine.models.projection import Adapted, Adapter, NamedNorm, among_rows, gather_updates
 from handrail.engine.models.rotary import Rotary
+from handrail.engine.ops.devices import take_rows, upload
 from handrail.engine.ops.interface import (
+    CAPTURED_ROWS,
     Activation,
     AdaptedLayers,
     Attention,
     AttentionLayer,
     Heads,
+    KvCache,
     RmsNorm,
     TransformerLayer,
 )
@@ -84,7 +87,7 @@ class Decoder:
         self.is_tied = tied
         self.embedding_layer = (own / "embed_tokens").name
         self._ops = own.ops
-        self.embeddings = own.read("embed_tokens.weight", self.vocabulary_size, width)
+        self.embeddings = own.read("embed_tokens.weight", self.vocabulary_size, width).to(own.ops.device)
         # The largest matrix is read while there is still room for it in floats.
         self.output = root.output_layer(self.embeddings, _norm(config, own / "norm", width), tied=tied)
         layers = [own / f"layers.{index}" for index in range(config["num_hidden_layers"])]
@@ -101,16 +104,27 @@ class Decoder:
         """The tokens that a prompt may hold."""
         return adapter.embeddings.token_count if adapter and adapter.embeddings else self.vocabulary_size
 
+    def make_cache(self, block_count: int, step_tokens: int) -> KvCache:
+        cache = self._ops.kv_cache(self.heads, self.attention_layers, block_count)
+        self._ops.warm_up(self.layers, cache, step_tokens)
+        return cache
+
     def embed(self, tokens: list[int], adapted: Adapted = ()) -> Tensor:
         ids = torch.tensor(tokens)
         own = [
             (one.adapter.embeddings, slice(one.first, one.end)) for one in adapted if one.adapter.embeddings
         ]
         # A token beyond the base's is in a row that is overwritten.
-        hidden = self._ops.place(self.embeddings[ids.clamp(max=self.vocabulary_size - 1) if own else ids])
+        hidden = self.look_up(
+            upload(ids.clamp(max=self.vocabulary_size - 1) if own else ids, self._ops.device)
+        )
         for embeddings, rows in own:
             hidden[rows] = self._ops.place(embeddings(ids[rows]))
         return hidden
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """The base's embeddings, for tokens that are on the device."""
+        return self._ops.place(self.embeddings[ids])
 
     def adapt_attention(self, adapted: Adapted, row_count: int) -> AdaptedLayers:
         changing = [one for one in adapted if one.adapter.plain]
@@ -131,24 +145,24 @@ class Decoder:
 
     def some_rows(self, hidden: Tensor, attend: Attention, adapted: Adapted, wanted: list[int]) -> Tensor:
         """As `self(...)[wanted]`, for ascending rows. The others end with the last layer's attention."""
-        if len(wanted) == len(hidden):
-            return self(hidden, attend, adapted)
+        if len(wanted) == len(hidden) or (self._ops.is_asynchronous and len(hidden) <= CAPTURED_ROWS):
+            return take_rows(self(hidden, attend, adapted), wanted)
         *earlier, (qkv, merge, up, down) = self.layers
         updates = gather_updates(adapted, len(hidden))
         hidden = self._ops.run_layers(earlier, hidden, attend, updates)
         mixed = attend(len(earlier), qkv(hidden, None, updates.get(qkv, ())))
         updates = gather_updates(among_rows(adapted, wanted), len(wanted))
-        hidden = hidden[wanted]
+        hidden = take_rows(hidden, wanted)
         if not wanted:
             return hidden
-        hidden = merge(mixed[wanted], hidden, updates.get(merge, ()))
+        hidden = merge(take_rows(mixed, wanted), hidden, updates.get(merge, ()))
         return down(up(hidden, None, updates.get(up, ())), hidden, updates.get(down, ()))
 
     def logits(self, hidden: Tensor, adapted: Adapted = ()) -> Tensor:
         """For rows that have one vocabulary, as those of one adapter have."""
         if any(one.adapter.output for one in adapted):
             return torch.stack(self.logits_by_row(hidden, adapted))
-        return self.output(hidden, adapted).float().cpu()
+        return self.output(hidden, adapted).float()
 
     def logits_by_row(self, hidden: Tensor, adapted: Adapted) -> list[Tensor]:
         """An adapter's vocabulary may have another size."""
@@ -158,7 +172,7 @@ class Decoder:
             return list(self.logits(hidden, adapted))
         logits: dict[int, Tensor] = {}
         if shared := [row for row in every if not any(row in rows for one, rows in own if one.is_whole)]:
-            products = self.output(hidden[shared], among_rows(adapted, shared)).float().cpu()
+            products = self.output(take_rows(hidden, shared), among_rows(adapted, shared)).float()
             logits.update(zip(shared, products, strict=True))
         for output, rows in own:
             given = [logits[row] for row in rows if row in logits]

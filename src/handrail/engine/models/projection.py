@@ -39,11 +39,11 @@ class OwnOutput:
         """shared: for each row, the logits from the base's layer; none if this one `is_whole`."""
         if self.linear is None:
             return torch.stack([row[: self.token_count] for row in shared])
-        own = self.linear(hidden, None, [RowUpdate(self.update, 0, len(hidden))]).float().cpu()
+        own = self.linear(hidden, None, [RowUpdate(self.update, 0, len(hidden))]).float()
         if self.is_whole:
             return own
         logits = functional.pad(torch.stack(list(shared)), (0, self.token_count - len(shared[0])))
-        logits[:, self.tokens] = own
+        logits[:, upload(self.tokens, own.device)] = own
         return logits
 
 

@@ -1,9 +1,9 @@
-"""Two implementations of one interface: `native` kernels for CPUs, and plain `torch` for any device."""
+"""Three implementations of one interface: `native` kernels for CPUs, `cuda` for GPUs, and plain `torch`."""
 
 import torch
 
 from handrail.core.specs import Weights
-from handrail.engine.ops.devices import find_device, half_type
+from handrail.engine.ops.devices import find_device, half_type, triton_problem
 from handrail.engine.ops.interface import Ops
 from handrail.engine.ops.reference import TorchOps
 
@@ -13,9 +13,7 @@ def choose_ops(weights: Weights, device: str = "auto", *, stored_quantised: bool
     place = find_device(device)
     unless_faster = Weights.EXACT if weights is Weights.AUTO else weights
     if place.type != "cpu":
-        dtype = half_type(place)
-        description = f"torch ({place}, {str(dtype).removeprefix('torch.')})"
-        return TorchOps(unless_faster, description, place, dtype)
+        return choose_gpu_ops(unless_faster, place, half_type(place))
     try:
         from handrail.engine.ops._kernels import instruction_sets
     except ImportError:
@@ -26,6 +24,19 @@ def choose_ops(weights: Weights, device: str = "auto", *, stored_quantised: bool
     best = instruction_sets()[0]
     is_faster = has_fast_int16(best) and not stored_quantised
     return NativeOps(weights if is_faster else unless_faster, best, torch.get_num_threads())
+
+
+def choose_gpu_ops(weights: Weights, gpu: torch.device, dtype: torch.dtype) -> TorchOps:
+    place = f"{gpu}, {str(dtype).removeprefix('torch.')}"
+    if gpu.type != "cuda":
+        return TorchOps(weights, f"torch ({place})", gpu, dtype)
+    if problem := triton_problem(gpu):
+        return TorchOps(
+            weights, f"torch ({place}; Triton's faster kernels cannot run: {problem})", gpu, dtype
+        )
+    from handrail.engine.ops.cuda.ops import TritonOps
+
+    return TritonOps(weights, f"triton ({place})", gpu, dtype)
 
 
 def describe_ops(ops: Ops, *, stored_quantised: bool) -> dict[str, str]:

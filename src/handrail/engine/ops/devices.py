@@ -40,6 +40,14 @@ def half_type(gpu: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float16
 
 
+def size_steps(device: torch.device) -> tuple[int, int]:
+    """The most tokens in a step, and the most sequences. A full step takes about as long on any card."""
+    if device.type != "cuda":
+        return 256, 64
+    card = torch.cuda.get_device_properties(device)
+    return 2 ** (card.multi_processor_count.bit_length() + 4), min(max(card.total_memory >> 30, 16), 64) * 4
+
+
 @cache
 def triton_problem(gpu: torch.device) -> str | None:
     """Why kernels in Triton's language cannot run there. Most often the machine has no C compiler."""
@@ -60,6 +68,13 @@ def upload(values: Tensor | ArrayLike, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def take_rows(rows: Tensor, wanted: list[int]) -> Tensor:
+    """`rows[wanted]`, for ascending rows."""
+    if len(wanted) == len(rows):
+        return rows
+    return rows[upload(np.array(wanted, np.int64), rows.device)]
 
 
 def _missing(name: str, reason: str) -> HandrailError:

@@ -16,6 +16,8 @@ from handrail.core.specs import Weights
 from handrail.engine.blocks import Span
 from handrail.engine.ops.matrices import Matrix as Matrix
 
+CAPTURED_ROWS = 256  # a GPU runs all the layers for up to so many rows as one graph
+
 
 @dataclass(frozen=True, slots=True)
 class RmsNorm:
@@ -184,6 +186,9 @@ class Ops(Protocol):
 
     def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> KvCache:
         """On a CPU, its memory is reserved but not touched until a block is used."""
+
+    def warm_up(self, layers: Sequence[TransformerLayer], cache: KvCache, step_tokens: int) -> None:
+        """Does now what would hold up or fail the first steps. It may overwrite any block."""
 
     def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
         """Each tile has `row_count` rows, which see all of one another, and nothing is kept."""

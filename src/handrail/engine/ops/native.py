@@ -21,6 +21,7 @@ from handrail.engine.ops.interface import (
     Attention,
     AttentionLayer,
     Heads,
+    KvCache,
     LayerNorm,
     LazyMatrices,
     Linear,
@@ -154,6 +155,9 @@ class NativeOps:
         if any(layer.soft_cap is not None or layer.sinks is not None for layer in layers):
             raise HandrailError("The CPU's kernels have no soft caps or sinks.", ErrorCode.UNSUPPORTED)
         return NativeKvCache(self._run, heads, layers, block_count, self._rounds_cache)
+
+    def warm_up(self, layers: Sequence[TransformerLayer], cache: KvCache, step_tokens: int) -> None:
+        pass
 
     def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
         each = blocks_for(row_count)

@@ -16,7 +16,9 @@ from handrail.engine.ops.interface import (
     Attention,
     AttentionLayer,
     Heads,
+    KvCache,
     LazyMatrices,
+    Linear,
     LowRankPart,
     Norm,
     Prologue,
@@ -99,7 +101,7 @@ class TorchOps:
 
     def linear(
         self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
-    ) -> TorchLinear:
+    ) -> Linear:
         storage = choose_storage(weight, self.weights, role)
         bias = None if bias is None else self.place(bias)
         placed = place_prologue(prologue, self.device, self.dtype)
@@ -111,9 +113,7 @@ class TorchOps:
     def finish_caching(self) -> None:
         pass
 
-    def joint_linear(
-        self, lazy: LazyMatrices, bias: Tensor | None, prologue: Prologue, role: Role
-    ) -> TorchLinear:
+    def joint_linear(self, lazy: LazyMatrices, bias: Tensor | None, prologue: Prologue, role: Role) -> Linear:
         weights = lazy.read()
         if not (self.borrows and self.weights is Weights.EXACT and len(weights) > 1):
             return self.linear(stack_matrices(weights), bias, prologue, role)
@@ -124,10 +124,11 @@ class TorchOps:
         placed = place_prologue(prologue, self.device, self.dtype)
         return TorchLinear(partial(_side_by_side, products), bias, placed, self.device, self.dtype)
 
-    def kv_cache(
-        self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int
-    ) -> paged.TorchKvCache:
+    def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> KvCache:
         return paged.TorchKvCache(heads, layers, block_count, self.device, self.dtype)
+
+    def warm_up(self, layers: Sequence[TransformerLayer], cache: KvCache, step_tokens: int) -> None:
+        pass
 
     def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
         return lambda layer, qkv: paged.attend_all(heads, qkv, tile_count)

@@ -47,7 +47,7 @@ class Speculator:
         self._model = None
         if drafting.model is not None:
             cost = step_bytes(drafting.model) / step_bytes(network)
-            self._model = DraftModel(drafting.model, scheduler.capacity.block_count, cost)
+            self._model = DraftModel(drafting.model, scheduler.capacity, cost)
 
     def extend(self, spans: dict[Sequence, Span]) -> dict[Sequence, Span]:
         """Gives drafts to the sequences that are decoding, and lengthens their spans by them."""

@@ -15,6 +15,7 @@ from handrail.core.specs import Weights
 from handrail.engine.blocks import Span
 from handrail.engine.models import Network
 from handrail.engine.ops.interface import Role
+from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.sequence import Sequence
 from handrail.engine.speculation.rates import HitRates
 
@@ -37,10 +38,10 @@ class _DraftHistory:
 
 
 class DraftModel:
-    def __init__(self, network: Network, block_count: int, cost: float) -> None:
+    def __init__(self, network: Network, capacity: SchedulerCapacity, cost: float) -> None:
         """`cost`: of a step of this model, over one of the large model."""
-        self._decoder = decoder = network.decoder
-        self._cache = network.ops.kv_cache(decoder.heads, decoder.attention_layers, block_count)
+        self._decoder = network.decoder
+        self._cache = network.decoder.make_cache(capacity.block_count, capacity.step_tokens)
         self._cost = cost
         self._histories: WeakKeyDictionary[Sequence, _DraftHistory] = WeakKeyDictionary()
 
@@ -85,7 +86,7 @@ class DraftModel:
         rows = [end - 1 for sequence, end in ends if sequence in wanted]
         hidden = decoder.embed([min(token, last_known) for _, tokens in pieces.values() for token in tokens])
         hidden = decoder.some_rows(hidden, self._cache.attention(spans, decoder.rotary(positions)), (), rows)
-        return list(decoder.logits(hidden)) if rows else []
+        return list(decoder.logits(hidden).cpu()) if rows else []
 
 
 def step_bytes(network: Network) -> float:

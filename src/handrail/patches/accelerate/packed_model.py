@@ -5,7 +5,7 @@ from typing import Any
 
 from handrail.core.errors import HandrailError
 from handrail.core.specs import Acceleration, Weights
-from handrail.engine.budget import divide_cache
+from handrail.engine.budget import divide_cache, refusing_overflow
 from handrail.engine.engine import Engine, capacity_within
 from handrail.engine.loader import load_drafting
 from handrail.engine.models import build_network
@@ -43,7 +43,7 @@ class PackedModel:
         frequencies = model.get_decoder().rotary_emb.inv_freq
         network.decoder.rotary.frequencies = frequencies.detach().float().cpu().clone()
         drafting = load_drafting(options, config, str(device))
-        kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, drafting)
+        kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, drafting, is_guest=True)
         self.capacity = replace(capacity_within(kv_bytes, network, drafting), running_sequences=_RUNNING_ROWS)
         self.engine = Engine(network, self.capacity, drafting)
         self.shared_engine = SharedEngine(self.engine, stats)
@@ -59,12 +59,13 @@ class PackCacheEntry:
     def __init__(
         self, model: Any, snapshot: ModelSnapshot, acceleration: Acceleration, stats: StatsReporter
     ) -> None:
-        find_device(snapshot)
+        device = find_device(snapshot)
         self._structure = snapshot.structure
         self.fingerprint = TensorFingerprint(snapshot.watched)
         self._outcome: PackedModel | str
         try:
-            self._outcome = PackedModel(model, snapshot, acceleration, stats)
+            with refusing_overflow(device):
+                self._outcome = PackedModel(model, snapshot, acceleration, stats)
         except HandrailError as error:
             self._outcome = error.message[0].lower() + error.message[1:].removesuffix(".")
         except Exception as error:

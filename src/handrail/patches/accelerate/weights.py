@@ -1,5 +1,6 @@
 """A live model's tensors as the engine reads a checkpoint's, and the operations that suit them."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from handrail.core.specs import Weights
 from handrail.engine.checkpoint_files import LazyTensors
 from handrail.engine.models.bitsandbytes import with_plain_codes, with_plain_scales
-from handrail.engine.ops import choose_ops
+from handrail.engine.ops import choose_gpu_ops, choose_ops
 from handrail.engine.ops.interface import Ops
 from handrail.engine.ops.reference import TorchOps
 from handrail.patches.accelerate.fallback import FallbackError
@@ -50,16 +51,13 @@ def find_device(snapshot: ModelSnapshot) -> torch.device:
 
 
 def choose_live_ops(weights: Weights, device: torch.device, dtype: torch.dtype, *, is_quantised: bool) -> Ops:
-    """Where torch does the multiplying, it is by the model's own tensors and in their type."""
+    """On a GPU, or without the kernels, the products are by the model's own tensors and in their type."""
     if weights is Weights.AUTO and dtype not in (torch.bfloat16, torch.float16):
         weights = Weights.EXACT  # AUTO may compute in 16 bits
     ops = choose_ops(weights, str(device), stored_quantised=is_quantised)
-    if not isinstance(ops, TorchOps):
-        return ops
-    description = ops.description
     if device.type == "cuda":
-        description = f"torch ({device}, {str(dtype).removeprefix('torch.')})"
-    return TorchOps(ops.weights, description, device, dtype, borrows=True)
+        ops = choose_gpu_ops(ops.weights, device, dtype)
+    return replace(ops, dtype=dtype, borrows=True) if isinstance(ops, TorchOps) else ops
 
 
 def check_room(snapshot: ModelSnapshot, weights: Weights) -> None:

@@ -4,8 +4,10 @@ import queue
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+import torch
+
 from handrail.core.errors import HandrailError, reportable
-from handrail.engine.engine import Engine, Prompt
+from handrail.engine.engine import Engine, Prompt, SequenceError
 from handrail.engine.sequence import Sequence
 from handrail.engine.stats import StatsReporter
 from handrail.worker.runtimes.generate.replies.reply import ReplyStream
@@ -55,6 +57,10 @@ class EngineLoop:
                     job.is_read, job.reply.cached_tokens = True, sequence.skipped
                     job.held.close()
                 job.reply.push(sequence.tokens[-1])
+        except SequenceError as error:
+            self._jobs[error.sequence].reply.call.fail(HandrailError(error.message, error.code))
+        except torch.AcceleratorError:
+            raise  # CUDA stays broken for this process, so only a new worker can serve
         except Exception as error:
             failure = reportable(error)
             for job in self._jobs.values():

@@ -17,7 +17,7 @@ from pathlib import Path
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import EngineSpec
-from handrail.engine.budget import check_memory, divide_cache
+from handrail.engine.budget import check_memory, divide_cache, refusing_overflow
 from handrail.engine.checkpoint_files import check_remote_code, has_template, read_config, read_json
 from handrail.engine.engine import Engine, capacity_within, check_length
 from handrail.engine.loader import load_drafting, load_network
@@ -73,7 +73,8 @@ class EngineRuntime(GenerationRuntime[_EngineVariant]):
         check_remote_code(folder)
         try:
             config = _read_implemented_config(spec)
-            self._engine, self._vision_cache, details = _load_engine(spec, config)
+            with refusing_overflow(find_device(spec.options.device)):
+                self._engine, self._vision_cache, details = _load_engine(spec, config)
         except HandrailError as error:
             if error.code is not ErrorCode.UNSUPPORTED:
                 raise

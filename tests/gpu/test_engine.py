@@ -1,0 +1,144 @@
+"""Whole models on Triton's kernels and their graphs, against transformers and PEFT."""
+
+import copy
+from dataclasses import replace
+from itertools import repeat
+
+import pytest
+import torch
+
+from handrail.core.specs import Weights
+from handrail.engine.ops.cuda import ops as cuda_ops
+from handrail.engine.ops.cuda.ops import TritonOps, capture_layers
+from handrail.engine.ops.reference import TorchOps
+from handrail.engine.scheduler import SchedulerCapacity
+from handrail.worker.runtimes.generate.adapters import read_adapter
+from tests.support.adapters import KINDS, load_with_peft, train_adapter
+from tests.support.checkpoints import (
+    greedy_reference,
+    greedy_run,
+    tiny_decoder,
+    tiny_llava_next,
+    tiny_smolvlm,
+)
+from tests.support.engines import (
+    PLACEHOLDER,
+    Picture,
+    assert_same_results,
+    make_engine,
+    make_prompt,
+    transformers_inputs,
+    words,
+)
+
+HAS_GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
+# The interpreter takes a second for a step.
+STEPS, LENGTHS = (40, (1, 20, 45, 300)) if HAS_GPU else (3, (1, 9))
+CAPACITY = SchedulerCapacity(block_count=64, step_tokens=280)
+MODELS = {
+    "mistral": (lambda: tiny_decoder("mistral", sliding_window=9), []),
+    "qwen2": (lambda: tiny_decoder("qwen2"), []),
+    "qwen3": (lambda: tiny_decoder("qwen3", tie_word_embeddings=True), []),
+    "smolvlm": (tiny_smolvlm, [(2, (32, 32))]),
+    "llava_next": (tiny_llava_next, [(3, (30, 60))]),
+}
+
+
+def start_engine(model, device, dtype=torch.float32, weights=Weights.EXACT):
+    """With the list of the graphs that it replays. On a CPU, a graph is the function that it would record."""
+    engine = make_engine(model, TritonOps(weights, "triton", device, dtype), CAPACITY)
+    cache, replayed = engine._runner._cache, []
+    if not HAS_GPU:
+        capture_layers(engine.network.decoder.layers, cache, lambda run: run)
+    for key, replay in cache.graphs._replays.items():
+        cache.graphs._replays[key] = lambda key=key, replay=replay: (replayed.append(key), replay())
+    return engine, replayed
+
+
+def expected_for(model, parts, prompt, steps=STEPS):
+    return greedy_reference(model, transformers_inputs(model, parts, prompt), steps)
+
+
+@pytest.mark.parametrize("name", MODELS if HAS_GPU else ["qwen3", "smolvlm"])
+def test_float32_gives_transformers_logits(device, name):
+    make_model, pictures = MODELS[name]
+    model = make_model()
+    engine, replayed = start_engine(model, device)
+    conversations = [[words(count), *(Picture(*one) for one in pictures), words(2)] for count in LENGTHS]
+    prompts = [make_prompt(engine, parts) for parts in conversations]
+    expected = list(map(expected_for, repeat(model), conversations, prompts))
+    assert_same_results(greedy_run(engine, prompts, STEPS), expected)
+    assert len(replayed) >= STEPS - 1
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["qwen3", "llava_next"])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+@torch.inference_mode()
+def test_half_types_lose_no_more_than_in_transformers(device, name, half):
+    make_model, pictures = MODELS[name]
+    model = make_model()
+    half_model = copy.deepcopy(model).to(device)
+    for parameter in half_model.parameters():  # as on loading: the rotary frequencies stay in float32
+        parameter.data = parameter.data.to(half)
+    engine, _ = start_engine(model, device, half)
+    conversations = [[words(count), *(Picture(*one) for one in pictures), words(2)] for count in LENGTHS]
+    prompts = [make_prompt(engine, parts) for parts in conversations]
+    ours = theirs = 0
+    results = greedy_run(engine, prompts, STEPS)
+    for parts, prompt, (tokens, logits) in zip(conversations, prompts, results, strict=True):
+        # A near tie may fall either way, so transformers is given the engine's tokens.
+        tokens = tokens[: [*tokens[:-1], PLACEHOLDER].index(PLACEHOLDER) + 1]  # it would look for a picture
+        inputs = transformers_inputs(model, parts, replace(prompt, tokens=prompt.tokens + tokens[:-1]))
+        placed = {
+            key: one.to(device, half if one.is_floating_point() else None) for key, one in inputs.items()
+        }
+        exact = model(**inputs).logits[0, -len(tokens) :]
+        ours += (logits[: len(tokens)] - exact).square().sum()
+        theirs += (half_model(**placed).logits[0, -len(tokens) :].cpu() - exact).square().sum()
+    assert ours.sqrt() < 1.1 * theirs.sqrt()
+
+
+@pytest.mark.parametrize("is_captured", [True, False])
+def test_all_that_peft_saves_shares_a_batch_with_the_base(device, is_captured, tmp_path):
+    """An adapter's own norms keep a step out of the graphs."""
+    with_norms = ["saved norms and layers"]
+    others = [name for name in KINDS if name not in with_norms] if HAS_GPU else ["DoRA", "saved tables"]
+    kinds = {name: KINDS[name] for name in (others if is_captured else [*with_norms, "own biases"])}
+    model, steps = tiny_decoder("qwen3", attention_bias=True), min(STEPS, 16)
+    engine, replayed = start_engine(model, device)
+    prompts, expected = [], []
+    for name, options in {"base": {}, **kinds}.items():
+        oracle, adapter, grows = model, None, options.get("grows", 0)
+        if options:
+            folder = train_adapter(model, tmp_path / name, **options)
+            oracle, adapter = load_with_peft(model, folder, grows), read_adapter(folder, engine.network)
+        parts = [[5, 7, 98 + grows, *words(2)]]
+        prompts.append(make_prompt(engine, parts, adapter))
+        expected.append(expected_for(oracle, parts, prompts[-1], steps))
+    assert_same_results(greedy_run(engine, prompts, steps), expected)
+    assert {has_adapters for _, has_adapters in replayed} == ({True} if is_captured else set())
+
+
+@pytest.mark.parametrize("weights", [Weights.INT8, Weights.INT4, Weights.NF4] if HAS_GPU else [Weights.NF4])
+def test_quantised_weights_give_the_logits_of_the_plain_path(device, weights):
+    model = tiny_decoder("qwen3")
+    engines = start_engine(model, device, weights=weights)[0], make_engine(model, TorchOps(weights))
+    prompts = [make_prompt(engines[0], [words(count)]) for count in LENGTHS]
+    assert_same_results(*(greedy_run(engine, prompts, STEPS) for engine in engines))
+
+
+@needs_gpu
+def test_a_model_that_cannot_be_captured_runs_without_graphs_and_says_so(device, monkeypatch, caplog):
+    def multiply_and_read(weight, rows, out, added, multiply=cuda_ops.multiply_floats):
+        multiply(weight, rows, out, added)
+        out.sum().item()
+
+    monkeypatch.setattr(cuda_ops, "multiply_floats", multiply_and_read)
+    model, parts = tiny_decoder("qwen3"), [words(9)]
+    engine = make_engine(model, TritonOps(Weights.EXACT, "triton", device), CAPACITY)
+    assert "no CUDA graphs" in caplog.text
+    prompt = make_prompt(engine, parts)
+    assert_same_results(greedy_run(engine, [prompt], STEPS), [expected_for(model, parts, prompt)])
+    assert torch.rand(3, device=device).isfinite().all()  # torch's generator knows that the capture is over
