@@ -18,7 +18,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.gpu.rows import GROUPS, Group, describe_targets, reached
-from benchmarks.gpu.workers import Worker
+from benchmarks.gpu.workers import Worker, choose_context
 from benchmarks.gpu.workload import REAL, TOY, Figures, Settings
 
 _SHARED_CACHE_BYTES = 8 * 2**30  # it holds the job, and leaves room for the peers that are compiling
@@ -62,18 +62,18 @@ def _choose_rows(names: list[str], *, profiles: bool) -> tuple[str, ...]:
 
 
 def _measure(settings: Settings, limit_s: float, stack: ExitStack) -> Iterator[tuple[str, Figures]]:
-    """A process in which a row failed may have lost its GPU, so the next row gets a new one."""
     groups = [group for group in GROUPS if group.rows.keys() & settings.rows]
+    context = choose_context({group.module for group in groups}, settings.size.device)
     workers: dict[Group, Worker] = {}
     for group in groups:
-        workers[group] = stack.enter_context(closing(Worker(group.module)))
+        workers[group] = stack.enter_context(closing(Worker(group.module, context)))
         if group.head_start:
             workers[group].begin(group.head_start[0], settings, *group.head_start[1:])
     for group in groups:
         worker: Worker | None = workers.pop(group)
         for row in filter(settings.rows.__contains__, group.rows):
             function, *arguments = group.rows[row]
-            worker = worker or stack.enter_context(closing(Worker(group.module)))
+            worker = worker or stack.enter_context(closing(Worker(group.module, context)))
             try:
                 worker.prepare(limit_s, function, settings, *arguments)
                 figures = worker.measure(limit_s, workers.values())
@@ -81,8 +81,9 @@ def _measure(settings: Settings, limit_s: float, stack: ExitStack) -> Iterator[t
                 traceback.print_exception(error.__cause__ or error, limit=0)
                 late = isinstance(error, TimeoutError)
                 figures = {"error": f"it took over {limit_s:g} s" if late else repr(error)[:300]}
-                worker.close()
-                worker = None
+                if late or group.computes:
+                    worker.close()
+                    worker = None
             yield row, figures
         if worker:
             worker.close()
@@ -102,6 +103,7 @@ def main() -> None:
     options, started = _parse(), time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers are ended too
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every worker might compile transformers again
+    os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")  # on a GPU, transformers fetches kernels
     rows = _choose_rows(options.rows, profiles=options.profile)
     cache_bytes = _SHARED_CACHE_BYTES if any(row.startswith("compiled") for row in rows) else None
     results: dict[str, Figures] = {}

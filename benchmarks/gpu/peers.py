@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import ContinuousBatchingConfig, GenerationConfig, StaticCache
 
 from benchmarks.gpu.models import build_peer, synchronize, text_config
-from benchmarks.gpu.workload import Figures, Prepared, Settings, Size, random_prompts, summarise
+from benchmarks.gpu.workload import TOY, Figures, Prepared, Settings, Size, random_prompts, summarise
 from benchmarks.peers.drivers.jobs import Streams
 from benchmarks.peers.drivers.transformers import Recorder
 
@@ -79,7 +79,8 @@ def continuous(settings: Settings, count: int) -> Prepared:
         max_requests_per_batch=count,
         safety_margin=0.0,
         allow_block_sharing=False,
-        use_cuda_graph=True,
+        auto_switch_to_flash=False,  # it would fetch that from the Hub
+        use_cuda_graph=size != TOY,
         # With these, all the steps of decoding replay one graph.
         q_padding_interval_size=count,
         kv_padding_interval_size=count * size.new_tokens,

@@ -22,6 +22,7 @@ class Group:
     module: str
     rows: dict[str, Call]
     head_start: Call | None = None  # begun at once, while earlier groups run
+    computes: bool = True  # the process itself, so that after a failure its GPU may be lost to it
 
 
 GROUPS = [
@@ -53,6 +54,7 @@ GROUPS = [
         "handlers",
         {f"handler-{way}": ("serve", f"handler-{way}") for way in ("plain", "accelerate", "overlap")},
         ("write_folders",),
+        computes=False,
     ),
 ]
 

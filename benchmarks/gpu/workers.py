@@ -7,6 +7,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from multiprocessing import get_context
+from multiprocessing.context import BaseContext
 
 import psutil  # type: ignore[import-untyped]
 
@@ -15,12 +16,19 @@ from benchmarks.gpu.workload import Figures
 _prepared: list[tuple[ExitStack, Callable[[], Figures]]] = []  # in a worker, between its two calls for a row
 
 
+def choose_context(modules: Iterable[str], device: str) -> BaseContext:
+    """Forking saves each worker its imports, but an import may start CUDA, which a fork cannot then use."""
+    context = get_context("forkserver" if device == "cpu" else "spawn")
+    context.set_forkserver_preload([f"benchmarks.gpu.{module}" for module in modules])
+    return context
+
+
 class Worker:
     """Calls the functions of one of this package's modules."""
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, context: BaseContext) -> None:
         self._module = module
-        self._pool = ProcessPoolExecutor(1, get_context("spawn"))
+        self._pool = ProcessPoolExecutor(1, context)
         self._process = psutil.Process(self._pool.submit(os.getpid).result())
         self._begun: Future[None] = self._pool.submit(_call, module, "")
 
