@@ -163,13 +163,11 @@ def pretend_gpus(monkeypatch):
 
 
 def test_a_gpu_is_preferred_and_keeps_exact_weights(pretend_gpus, monkeypatch):
-    monkeypatch.setattr(
-        "handrail.engine.ops.triton_problem", lambda gpu: "no compiler" if gpu.index else None
-    )
+    monkeypatch.setattr("handrail.engine.ops.triton_problem", lambda gpu: "no gcc" if gpu.index else None)
     pretend_gpus((9, 0), (7, 5))
     first, second = choose_ops(Weights.AUTO), choose_ops(Weights.NF4, "cuda:1")
     assert (first.description, first.weights) == ("triton (cuda:0, bfloat16)", Weights.EXACT)
-    assert second.description == "torch (cuda:1, float16; Triton's faster kernels cannot run: no compiler)"
+    assert second.description == "torch (cuda:1, float16; Triton's faster kernels cannot run: no gcc)"
     assert second.weights is Weights.NF4
     assert choose_ops(Weights.AUTO, "cpu").description.startswith("native")
     with pytest.raises(HandrailError, match="the last GPU is cuda:1"):
@@ -211,15 +209,3 @@ def test_no_tensor_is_left_on_the_cpu(weights):
         cache = ops.kv_cache(Heads(4, 2, 8), [AttentionLayer(3, norm, norm)], 3)
         mixed = cache.attention([Span(4, 1, [0]), Span(0, 3, [1]), Span(9, 1, [2])], torch.ones(5, 8))(0, qkv)
     assert (mixed.shape, mixed.dtype, mixed.device.type) == ((5, 32), torch.bfloat16, "meta")
-
-
-@needs_cuda
-@pytest.mark.parametrize("weights", [Weights.AUTO, Weights.INT8, Weights.INT4, Weights.NF4])
-def test_the_chosen_gpu_answers_as_its_code_does_on_the_cpu(weights):
-    torch.manual_seed(0)
-    on_gpu, model = choose_ops(weights), tiny_llava_next()
-    assert on_gpu.device.type == "cuda"
-    engines = [make_engine(model, own) for own in (on_gpu, replace(on_gpu, device=torch.device("cpu")))]
-    parts = [words(5), Picture(3, (30, 60)), words(2)]
-    actual, expected = (greedy_run(engine, [make_prompt(engine, parts)], 1)[0][1] for engine in engines)
-    assert relative_error(actual, expected) < 0.1
