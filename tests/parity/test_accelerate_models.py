@@ -5,11 +5,13 @@ import gc
 import weakref
 from types import SimpleNamespace
 
+import kernels
 import peft
 import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.integrations import hub_kernels
 from transformers.models.llama import modeling_llama
 
 from handrail.core.specs import Weights
@@ -251,6 +253,30 @@ def test_a_fallback_lasts_as_long_as_its_cause(bench):
     with mlp(model).register_forward_pre_hook(lambda module, given: -given[0]):
         bench.generate(model, "transformers")
     bench.generate(model)
+
+
+def test_only_transformers_default_kernels_may_replace_a_forward(bench, monkeypatch):
+    class Silu(nn.Module):
+        def forward(self, input):  # noqa: A002
+            return input * input.sigmoid()
+
+    loaded = SimpleNamespace(module=SimpleNamespace(layers=SimpleNamespace(Silu=Silu)))
+    monkeypatch.setattr(kernels, "get_loaded_kernels", lambda: [loaded])
+    monkeypatch.setattr(kernels.LayerRepository, "load", lambda _: Silu)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    monkeypatch.setattr("kernels._internals.layer.layer._CACHED_LAYER", {})
+    others = {"SiLU": {"cuda": kernels.LayerRepository("someone/activation", layer_name="Silu", version=1)}}
+    activation = mlp(model := llama()).act_fn
+    for mapping, place in [
+        (others, "transformers"),
+        (hub_kernels.get_kernel_mapping_transformers(), "engine"),
+    ]:
+        with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
+            kernels.kernelize(activation, mode=kernels.Mode.INFERENCE, device="cuda")
+        assert activation.forward.__func__ is Silu.forward
+        bench.generate(model, place)
+    activation.forward = negated(activation.forward)
+    bench.generate(model, "transformers")
 
 
 def test_what_the_engine_lacks_falls_back(bench, monkeypatch, caplog):

@@ -94,8 +94,9 @@ def test_what_cannot_be_served_is_refused_with_the_cause(tmp_path, load, config,
         load(tmp_path, options=EngineOptions(**options))
 
 
-def test_a_config_cannot_choose_the_attention_kernel(tmp_path, load):
+def test_neither_a_config_nor_transformers_brings_in_a_kernel(tmp_path, load, monkeypatch):
     model = save_tiny(tmp_path)
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: pytest.fail("it may fetch"))
     edit_json(tmp_path / "config.json", attn_implementation="no_such_kernel")
     assert ask(load(tmp_path)).text == reference(model)
 

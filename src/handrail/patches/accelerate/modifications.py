@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import GenerationMixin, cache_utils, masking_utils, modeling_rope_utils, modeling_utils
-from transformers.integrations import sdpa_attention
+from transformers.integrations import hub_kernels, sdpa_attention
 
 from handrail.patches.accelerate.fallback import FallbackError
 
@@ -69,7 +69,7 @@ def check_module(name: str, module: nn.Module) -> list[str] | None:
     for key in _overridable_names(kind).intersection(vars(module)):
         if callable(value := vars(module)[key]):
             is_restored = getattr(value, "__func__", None) is getattr(kind, key) and value.__self__ is module
-            if not is_restored:
+            if not is_restored and not (key == "forward" and _is_default_kernel(module, value)):
                 raise FallbackError(f"'{key}' has been replaced on {describe(name)}")
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
         if isinstance(hook, partial) and _is_named(hook.func, "_adapter_names_pre_forward_hook"):
@@ -87,6 +87,21 @@ def _check_members(owner: str, members: Iterable[tuple[str, object]]) -> None:
     for name, member in members:
         if callable(member) and not isinstance(member, type) and not _is_from_library(member):
             raise FallbackError(f"'{name}' has been replaced in {owner}")
+
+
+def _is_default_kernel(module: Any, forward: object) -> bool:
+    """As it loads a model onto a GPU, transformers gives norms and activations kernels from the Hub."""
+    if (repository := vars(module).get("_kernel_repo")) is None:
+        return False
+    from kernels import get_loaded_kernels  # type: ignore[attr-defined]  # mypy finds our C folder
+
+    defaults = hub_kernels.get_kernel_mapping_transformers().get(module.kernel_layer_name, {})
+    packages = (getattr(kernel.module, "layers", None) for kernel in get_loaded_kernels())
+    return repository in defaults.get("cuda", {}).values() and any(
+        forward == MethodType(layer.forward, module)
+        for package in packages
+        if (layer := getattr(package, repository.layer_name, None))
+    )
 
 
 @cache

@@ -44,6 +44,7 @@ def load_model(folder: Path, architecture: Architecture, options: EngineOptions)
             # A config may name a kernel on the Hub for these, which is remote code.
             attn_implementation=None,
             experts_implementation=None,
+            use_kernels=False,  # on a GPU it would fetch others unasked, and fail with no network
             ignore_mismatched_sizes=True,  # they are reported below
             output_loading_info=True,
             trust_remote_code=architecture.is_remote,
