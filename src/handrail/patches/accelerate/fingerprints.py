@@ -4,10 +4,12 @@ torch does not count an edit through `.data`, NumPy or a storage, so every byte 
 time than one token does on transformers, and on a GPU it waits for the device once.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+from handrail.engine.ops.devices import triton_problem
 
 _WORD_BYTES = 8
 _ROW_WORDS = 1021  # a prime, so that the checksum's rows and columns do not line up with a matrix's
@@ -24,8 +26,7 @@ class TensorFingerprint:
         self._stamps = _stamp(tensors)
         self._aliases = [tensor.detach() for tensor in tensors]  # these share the counts
         distinct = dict(zip(self._stamps, tensors, strict=True))  # tied weights come twice
-        self._grids = [_ChecksumGrid(tensor.data) for tensor in distinct.values()]
-        self._device = tensors[0].device
+        self._read_checksum = _prepare_checksum([_bytes_of(tensor.data) for tensor in distinct.values()])
         self._checksum = self._read_checksum()
 
     @property
@@ -41,8 +42,21 @@ class TensorFingerprint:
         addresses = {alias.data_ptr() for alias in self._aliases}
         return any(tensor.data_ptr() in addresses for tensor in tensors)
 
-    def _read_checksum(self) -> Tensor:
-        return torch.cat([part.to(self._device) for grid in self._grids for part in grid.read()])
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """From its first value to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided([last + 1 if tensor.numel() else 0], [1]).view(torch.uint8)
+
+
+def _prepare_checksum(regions: list[Tensor]) -> Callable[[], Tensor]:
+    device, *others = {region.device for region in regions}
+    if device.type == "cuda" and not others and triton_problem(device) is None:
+        from handrail.engine.ops.cuda.checksum import Checksum
+
+        return Checksum(regions).read
+    grids = [_ChecksumGrid(region) for region in regions]
+    return lambda: torch.cat([part.to(regions[0].device) for grid in grids for part in grid.read()])
 
 
 class _ChecksumGrid:
@@ -52,9 +66,7 @@ class _ChecksumGrid:
     in every column, which one value, a swap or a permutation of a matrix's rows does not.
     """
 
-    def __init__(self, tensor: Tensor) -> None:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        data = tensor.as_strided([last + 1 if tensor.numel() else 0], [1]).view(torch.uint8)
+    def __init__(self, data: Tensor) -> None:
         start, row_bytes = -int(data.storage_offset()) % _WORD_BYTES, _ROW_WORDS * _WORD_BYTES
         rows = max(len(data) - start, 0) // row_bytes
         end = start + rows * row_bytes
@@ -62,7 +74,7 @@ class _ChecksumGrid:
         self._blocks: Sequence[Tensor] = ()
         if rows:
             words = data[start:end].view(torch.int64).view(rows, _ROW_WORDS)
-            self._blocks = words.split(_CPU_BLOCK_ROWS if tensor.is_cpu else rows)
+            self._blocks = words.split(_CPU_BLOCK_ROWS if data.is_cpu else rows)
 
     def read(self) -> Iterator[Tensor]:
         """As bytes, in which NaN equals itself."""
