@@ -14,7 +14,7 @@ import torch
 
 from handrail.engine.engine import Engine
 from handrail.engine.ops.reference import TorchOps
-from handrail.patches.accelerate import weights
+from handrail.patches.accelerate import decoding, weights
 from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, Recorder, left_padded, spy
 from tests.support.checkpoints import save_adapter, tiny_llama
 from tests.support.servers import wait_until
@@ -28,6 +28,13 @@ def bench(monkeypatch):
 @pytest.fixture
 def model():
     return tiny_llama(eos_token_id=None, pad_token_id=0)
+
+
+@pytest.fixture(params=["cpu", "as a gpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, model, monkeypatch):
+    if request.param == "as a gpu":
+        monkeypatch.setattr(decoding, "_SYNCHRONOUS_DEVICES", ())
+    return model.to("cuda" if request.param == "cuda" else "cpu").device
 
 
 def in_threads(calls):
@@ -62,12 +69,12 @@ def alone(bench, requests):
         return [request() for request in requests]
 
 
-def test_sixteen_seeded_requests_share_steps_and_get_their_own_tokens(bench, model, monkeypatch):
+def test_sixteen_seeded_requests_share_steps_and_get_their_own_tokens(bench, model, monkeypatch, device):
     def request(seed):
         torch.manual_seed(seed)
-        first = model.generate(PROMPT + seed, **NEW_TOKENS, do_sample=bool(seed % 4))
-        second = model.generate(**left_padded(first[0].tolist()), **NEW_TOKENS, do_sample=True)
-        return second.tolist(), torch.rand(()).item()
+        first = model.generate(PROMPT.to(device) + seed, **NEW_TOKENS, do_sample=bool(seed % 4))
+        second = model.generate(first, attention_mask=torch.ones_like(first), **NEW_TOKENS, do_sample=True)
+        return second.tolist(), torch.rand((), device=device).item()
 
     requests, steps = [partial(request, seed) for seed in range(16)], spy(monkeypatch, Engine, "step")
     assert overlap(bench, monkeypatch, requests) == alone(bench, requests)
@@ -83,7 +90,7 @@ def test_unseeded_requests_differ(bench, model, monkeypatch):
     assert len(set(answers)) == 8
 
 
-def test_callbacks_run_on_their_thread_with_the_turn_held(bench, model, monkeypatch):
+def test_callbacks_run_on_their_thread_with_the_turn_held(bench, model, monkeypatch, device):
     def request(length, expects_turn=True):
         caller, streamer = threading.get_ident(), Recorder()
 
@@ -92,7 +99,8 @@ def test_callbacks_run_on_their_thread_with_the_turn_held(bench, model, monkeypa
             return tokens.shape[1] == length
 
         torch.manual_seed(length)
-        model.generate(PROMPT, **NEW_TOKENS, do_sample=True, stopping_criteria=[stop], streamer=streamer)
+        callbacks = {"stopping_criteria": [stop], "streamer": streamer}
+        model.generate(PROMPT.to(device), **NEW_TOKENS, do_sample=True, **callbacks)
         return streamer.seen
 
     found = overlap(bench, monkeypatch, [partial(request, length) for length in range(10, 16)])

@@ -46,7 +46,7 @@ class _EngineCall:
                 with self.yielder.away() if self.yielder else nullcontext():
                     shared_engine.wait(job)
                 if decoding.calls_back:
-                    decoding.judge()
+                    decoding.call_back()
         if self.yielder and not self.packed.is_private and not self.fingerprint.is_intact:
             raise RuntimeError("Another request edited the model's weights while generate() was using them.")
         self.packed.vision_cache.keep(visual for prompt in job.prompts for visual in prompt.visuals)

@@ -7,7 +7,7 @@ thread, and nothing runs while no call is open. Only the driver touches the engi
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import monotonic
+from time import monotonic, sleep
 
 import torch
 from torch import Tensor
@@ -15,8 +15,10 @@ from torch import Tensor
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.sequence import Sequence
 from handrail.engine.stats import StatsReporter
-from handrail.patches.accelerate.decoding import Decoding
+from handrail.patches.accelerate.decoding import Decoding, choose_tokens
 from handrail.patches.accelerate.native_resources import release_openmp_threads
+
+_CALLBACK_POLL_S = 0.001
 
 
 class _Row:
@@ -57,8 +59,9 @@ class GenerateJob:
         self.decoding = decoding
         self.rows: list[_Row] = []
         self.error: BaseException | None = None
-        self.is_due = True  # it is the caller's move: to begin, to judge a token, or to leave
+        self.is_due = True  # it is the caller's move: to begin, to call back with a token, or to leave
         self.is_withdrawn = False
+        self.is_awaited = False  # it is calling back with a token that a GPU has yet to compute
         self.arrived_s = monotonic()
 
 
@@ -117,46 +120,49 @@ class SharedEngine:
             with self._changed:
                 self._sweep()
                 jobs = list(self._jobs)
-            for job in jobs:
-                if not (job.is_due or job.is_withdrawn):
-                    self._attend(job)
+            self._advance([job for job in jobs if not (job.is_due or job.is_withdrawn) and self._attend(job)])
             if own.is_due:
                 return
             try:
                 self._engine.step()
+                _await_callbacks([job for job in jobs if job.is_awaited])
             except BaseException as error:
                 for job in (job for job in jobs if not job.decoding.is_finished):
                     self._end(job, error if job is own else RuntimeError(f"The engine failed: {error!r}"))
 
-    def _attend(self, job: GenerateJob) -> None:
+    def _attend(self, job: GenerateJob) -> bool:
+        """Returns whether all its rows have their logits."""
         try:
-            if not job.rows:
-                for prompt in job.prompts:
-                    job.rows.append(_Row(self._engine, prompt))
-                    self._stats.count_visuals(prompt)
-            else:
-                self._advance(job)
+            for prompt in job.prompts[len(job.rows) :]:
+                job.rows.append(_Row(self._engine, prompt))
+                self._stats.count_visuals(prompt)
         except Exception as error:
             self._end(job, error)
-
-    def _advance(self, job: GenerateJob) -> None:
+            return False
         for index in job.decoding.padded_rows:
             job.rows[index].leave(self._engine)
-        if not all(row.is_ready for row in job.rows):
-            return
-        tokens = job.decoding.choose(torch.stack([row.logits for row in job.rows]))
-        if not job.rows[0].generated_tokens:
-            with self._stats.generations() as counts:
-                counts.count_first_token(monotonic() - job.arrived_s)
-        # The engine goes on with them while the caller judges, so a callback does not cost its call a step.
-        for row, token in zip(job.rows, tokens, strict=True):
-            row.append(token)
-        if job.decoding.calls_back:
-            self._wake(job)
-            return
-        job.decoding.judge()
-        if job.decoding.is_finished:
-            self._end(job, None)
+        return all(row.is_ready for row in job.rows)
+
+    def _advance(self, jobs: list[GenerateJob]) -> None:
+        errors = choose_tokens({job.decoding: [row.logits for row in job.rows] for job in jobs})
+        calling_back = []
+        for job in jobs:
+            if job.decoding in errors:
+                self._end(job, errors.pop(job.decoding))
+                continue
+            if not job.rows[0].generated_tokens:
+                with self._stats.generations() as counts:
+                    counts.count_first_token(monotonic() - job.arrived_s)
+            # The engine goes on with them during a callback, so that does not cost its call a step.
+            for row, token in zip(job.rows, job.decoding.latest, strict=True):
+                row.append(token)
+            if job.decoding.is_finished:
+                self._end(job, None)
+            elif job.decoding.calls_back:
+                job.is_awaited = job.decoding.tokens.is_cuda
+                calling_back.append(job)
+        if calling_back:
+            self._wake(*calling_back)
 
     def _end(self, job: GenerateJob, error: BaseException | None) -> None:
         job.error = error
@@ -164,9 +170,10 @@ class SharedEngine:
             row.leave(self._engine)
         self._wake(job)
 
-    def _wake(self, job: GenerateJob) -> None:
+    def _wake(self, *jobs: GenerateJob) -> None:
         with self._changed:
-            job.is_due = True
+            for job in jobs:
+                job.is_due = True
             self._changed.notify_all()
 
     def _sweep(self) -> None:
@@ -181,3 +188,14 @@ class SharedEngine:
                     generated=sum(row.generated_tokens for row in job.rows),
                 )
         self._stats.report(is_idle=not self._jobs)
+
+
+def _await_callbacks(jobs: list[GenerateJob]) -> None:
+    """A GPU's step returns at once, and a call that is not back for the next choice sits a step out."""
+    is_computing = True
+    while is_computing and any(job.is_due and not job.is_withdrawn for job in jobs):
+        # One more round follows the step's end, which a stopping criterion awaits to read its tokens.
+        is_computing = not torch.cuda.current_stream(jobs[0].decoding.tokens.device).query()
+        sleep(_CALLBACK_POLL_S)
+    for job in jobs:
+        job.is_awaited = False
