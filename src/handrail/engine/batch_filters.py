@@ -19,7 +19,7 @@ from handrail.engine.sampling import Sampler
 BLOCK = 128  # tokens; a count of them fits in a byte
 
 
-class Kind(NamedTuple):
+class FilterKind(NamedTuple):
     """Rows of one kind go together, so that none makes another pay for a sort."""
 
     has_top_k: bool
@@ -44,8 +44,8 @@ class Filters(NamedTuple):
         return cls(sampler.temperature, top_k, top_p, sampler.min_p, typical_p, sampler.next_point())
 
     @property
-    def kind(self) -> Kind:
-        return Kind(self.top_k > 0, not self.top_k and self.top_p < 1, self.typical_p < 1)
+    def kind(self) -> FilterKind:
+        return FilterKind(self.top_k > 0, not self.top_k and self.top_p < 1, self.typical_p < 1)
 
 
 class _Weigher:
