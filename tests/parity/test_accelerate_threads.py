@@ -14,6 +14,7 @@ import torch
 
 from handrail.engine.engine import Engine
 from handrail.engine.ops.reference import TorchOps
+from handrail.engine.runner import ModelRunner
 from handrail.patches.accelerate import decoding, weights
 from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, Recorder, left_padded, spy
 from tests.support.checkpoints import save_adapter, tiny_llama
@@ -263,9 +264,27 @@ def test_a_failed_step_ends_every_open_call_and_the_next_one_works(bench, model,
         raise MemoryError("no memory")
 
     with monkeypatch.context() as patches:
-        patches.setattr(Engine, "_compute", fail)
+        patches.setattr(ModelRunner, "compute", fail)
         overlap(bench, monkeypatch, [ask] * 3)
     bench.generate(model)
+
+
+def test_a_call_that_runs_out_of_memory_fails_alone_with_torchs_error(bench, model, monkeypatch):
+    def compute(runner, spans, *arguments):
+        if any(span.length > 50 for span in spans.values()):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(runner, spans, *arguments)
+
+    def ask_too_much():
+        with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+            model.generate(**left_padded([5], list(range(1, 80))), **NEW_TOKENS)
+
+    def ask():
+        return model.generate(PROMPT, **NEW_TOKENS).tolist()
+
+    real = ModelRunner.compute
+    monkeypatch.setattr(ModelRunner, "compute", compute)
+    assert overlap(bench, monkeypatch, [ask, ask_too_much, ask])[::2] == alone(bench, [ask, ask])
 
 
 def test_a_call_survives_a_change_of_the_default_type(bench, model):

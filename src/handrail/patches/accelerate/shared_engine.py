@@ -12,7 +12,7 @@ from time import monotonic, sleep
 import torch
 from torch import Tensor
 
-from handrail.engine.engine import Engine, Prompt
+from handrail.engine.engine import Engine, Prompt, SequenceError
 from handrail.engine.sequence import Sequence
 from handrail.engine.stats import StatsReporter
 from handrail.patches.accelerate.decoding import Decoding, choose_tokens
@@ -126,6 +126,9 @@ class SharedEngine:
             try:
                 self._engine.step()
                 _await_callbacks([job for job in jobs if job.is_awaited])
+            except SequenceError as error:
+                (job,) = (job for job in jobs if any(row.sequence is error.sequence for row in job.rows))
+                self._end(job, error.__cause__)  # torch's own error, which is what a handler catches
             except BaseException as error:
                 for job in (job for job in jobs if not job.decoding.is_finished):
                     self._end(job, error if job is own else RuntimeError(f"The engine failed: {error!r}"))
