@@ -2,10 +2,13 @@
 
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn import functional
+from transformers.models.gemma2 import modeling_gemma2
+from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.llama import modeling_llama
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -84,7 +87,7 @@ def test_the_norm_rounds_as_in_transformers(ops):
 def test_the_rotation_rounds_as_in_transformers(ops, monkeypatch):
     seen = []
     monkeypatch.setattr(
-        functional, "scaled_dot_product_attention", lambda *given: seen.extend(given) or given[0]
+        functional, "scaled_dot_product_attention", lambda *given, **_: seen.extend(given) or given[0]
     )
     qkv, angles = ops.place(torch.randn(20, 48)), 7 * torch.rand(20, 8)
     cache = ops.kv_cache(Heads(1, 1, 16), [AttentionLayer()], 1)
@@ -95,35 +98,89 @@ def test_the_rotation_rounds_as_in_transformers(ops, monkeypatch):
     assert torch.equal(torch.cat(seen[:2]), torch.cat(expected))
 
 
-@pytest.mark.parametrize("window", [None, 20])
-@pytest.mark.parametrize(("most_keys", "calls"), [(paged.MAX_GATHERED_KEYS, 2), (1, 5)])
-def test_decoding_rows_attend_together_and_as_they_do_alone(ops, monkeypatch, window, most_keys, calls):
-    cache = ops.kv_cache(Heads(4, 2, 8), [AttentionLayer(window)], 10)
+HEADS = Heads(4, 2, 16)
+# The first two share a prefix. Decoding rows lie at both ends of a block, on both sides of prompts' chunks.
+SPANS = [
+    Span(70, 1, [7, 2, 5]),
+    Span(63, 1, [7, 0]),
+    Span(0, 1, [9]),
+    Span(60, 6, [1, 8, 11]),
+    Span(0, 25, [10]),
+    Span(32, 1, [4, 3, 6]),
+]
 
-    def attend(spans, qkv):
-        return cache.attention(spans, torch.full((len(qkv), 8), 0.7))(0, ops.place(qkv))
 
-    attend([Span(0, 320, range(10))], torch.full((320, 64), torch.nan))  # what a reused block may hold
-    spans = [
-        Span(70, 1, [7, 2, 5]),
-        Span(0, 1, [9]),
-        Span(30, 6, [1, 8]),
-        Span(32, 1, [4, 3]),
-        Span(5, 1, [6]),
-    ]
-    for span in spans:
+def attend(cache, spans, qkv):
+    unturned = torch.tensor([1.0] * 8 + [0.0] * 8).expand(len(qkv), -1)
+    return cache.attention(spans, unturned)(0, qkv)
+
+
+def fill_cache(ops, layer, key_bias=0.0):
+    """Returns the cache with all before SPANS in it, and each sequence's rows up to its span's end."""
+    cache = ops.kv_cache(HEADS, [layer], 12)
+    stale = ops.place(torch.full((32, 128), torch.nan))  # what a reused block may hold
+    attend(cache, [Span(0, 32, [block]) for block in range(12)], stale.repeat(12, 1))
+    by_block = torch.randn(12, 32, 128)
+    by_block[:, :, 64:96] += key_bias * torch.randn(32)
+    sequences = [ops.place(by_block[span.blocks].flatten(0, 1)[: span.end]) for span in SPANS]
+    for span, rows in zip(SPANS, sequences, strict=True):
         if span.start:
-            attend([Span(0, span.start, span.blocks)], torch.randn(span.start, 64))
-    new_rows = [torch.randn(span.length, 64) for span in spans]
-    attention, counted = functional.scaled_dot_product_attention, []
-    monkeypatch.setattr(paged, "MAX_GATHERED_KEYS", most_keys)
-    monkeypatch.setattr(
-        functional, "scaled_dot_product_attention", lambda *given: counted.append(1) or attention(*given)
+            attend(cache, [Span(0, span.start, span.blocks)], rows[: span.start])
+    return cache, sequences
+
+
+def eager_attention(layer, qkv):
+    queries, keys, values = qkv.float().cpu().view(1, -1, 8, 16).transpose(1, 2).split([4, 2, 2], dim=1)
+    ages = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
+    mask = torch.where((ages >= 0) & (ages < (layer.window or len(qkv))), 0.0, -torch.inf)[None, None]
+    module = SimpleNamespace(num_key_value_groups=2, training=False, sinks=layer.sinks)
+    model = modeling_gemma2 if layer.sinks is None else modeling_gpt_oss
+    mixed, _ = model.eager_attention_forward(
+        module, queries, keys, values, mask, scaling=0.25, softcap=layer.soft_cap
     )
-    together = attend(spans, torch.cat(new_rows))
-    assert len(counted) == calls
-    alone = torch.cat([attend([span], rows) for span, rows in zip(spans, new_rows, strict=True)])
-    assert relative_error(together, alone.float().cpu()) < torch.finfo(ops.dtype).eps
+    return mixed[0].flatten(1)
+
+
+def attention_errors(ops, layer, key_bias=0.0):
+    """Each row's, in units of the type's precision."""
+    cache, sequences = fill_cache(ops, layer, key_bias)
+    pairs = list(zip(SPANS, sequences, strict=True))
+    actual = attend(cache, SPANS, torch.cat([rows[span.start :] for span, rows in pairs]))
+    expected = torch.cat([eager_attention(layer, rows)[span.start :] for span, rows in pairs])
+    return (actual.float().cpu() - expected).norm(dim=1) / expected.norm(dim=1) / torch.finfo(ops.dtype).eps
+
+
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"soft_cap": 1.5}, {"sinks": torch.tensor([-200, 1.0, 4.0, 200])}],
+    ids=["plain", "gemma2", "gpt_oss"],
+)
+@pytest.mark.parametrize("most_visits", [paged.MAX_VISITS, 3])
+def test_a_mixed_step_attends_as_in_transformers(ops, monkeypatch, window, options, most_visits):
+    monkeypatch.setattr(paged, "MAX_VISITS", most_visits)
+    assert attention_errors(ops, AttentionLayer(window, **options)).max() < 1.5
+
+
+def test_a_large_bias_of_the_keys_costs_no_precision(ops):
+    """Qwen2's first layers have one. It adds the same to all of a row's scores."""
+    assert attention_errors(ops, AttentionLayer(), key_bias=50).max() < 1.5
+
+
+def test_decoding_copies_no_keys_and_a_first_chunk_needs_no_mask(monkeypatch):
+    attention, masks = functional.scaled_dot_product_attention, []
+    monkeypatch.setattr(
+        functional,
+        "scaled_dot_product_attention",
+        lambda *given, **named: masks.append(given[3]) or attention(*given, **named),
+    )
+    cache = TorchOps(Weights.EXACT).kv_cache(HEADS, [AttentionLayer()], 65)
+    attend(cache, [Span(0, 2048, range(64))], torch.randn(2048, 128))
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        attend(cache, [Span(2048, 1, range(65))], torch.randn(1, 128))
+    assert masks == [None]
+    key_bytes = 2048 * HEADS.kv_count * HEADS.size * 4
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < key_bytes / 2
 
 
 @pytest.mark.parametrize(
