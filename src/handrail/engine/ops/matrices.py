@@ -8,6 +8,8 @@ from math import gcd
 import torch
 from torch import Tensor
 
+from handrail.engine.ops.devices import upload
+
 
 class Codebook(Enum):
     """What the sixteen values of four bits stand for."""
@@ -70,7 +72,7 @@ Matrix = Tensor | FourBitMatrix
 
 def look_up(code: Codebook, codes: Tensor) -> Tensor:
     """Bytes of two codes each -> their levels: float32 [2 * bytes]."""
-    pairs = torch.cartesian_prod(code.levels, code.levels).to(codes.device)
+    pairs = upload(torch.cartesian_prod(code.levels, code.levels), codes.device)
     return pairs.index_select(0, codes.flatten().int()).flatten()
 
 
