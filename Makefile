@@ -26,7 +26,7 @@ serve: $(INSTALLED)
 
 # Two files at a time. OpenMP's threads must then not spin for long, as they would on the other file's core.
 test: $(INSTALLED)
-	GOMP_SPINCOUNT=300 .venv/bin/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+	GOMP_SPINCOUNT=300 .venv/bin/pytest --numprocesses 2 --dist loadfile -m 'quick or not gpu'
 
 # Only the files that hold such tests are named: the others import packages that a GPU machine may lack.
 GPU_TESTS = OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest --numprocesses auto --maxprocesses 16 --dist loadgroup \

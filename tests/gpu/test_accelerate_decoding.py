@@ -12,6 +12,8 @@ from handrail.patches.accelerate.dry_run import prepare_call
 from tests.support.acceleration import PROMPT, spy
 from tests.support.checkpoints import tiny_llama
 
+pytestmark = pytest.mark.quick
+
 STEPS = 6
 QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.9}
 CALLS = [

@@ -95,6 +95,7 @@ def check_score(logits, ours, theirs):
 
 
 @pytest.mark.parametrize(("rows", "batches"), [(1, 150), (4, 50), (60, 12)])
+@pytest.mark.quick
 def test_any_batch_draws_what_each_row_would_alone(device, rows, batches, monkeypatch):
     monkeypatch.setattr(batch_sampling, "_WIDE_LOGITS", 20_000)
     rng = random.Random(rows)

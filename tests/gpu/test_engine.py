@@ -32,7 +32,6 @@ from tests.support.engines import (
 )
 
 HAS_GPU = torch.cuda.is_available()
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
 # The interpreter takes a second for a step.
 STEPS, LENGTHS = (40, (1, 20, 45, 300)) if HAS_GPU else (3, (1, 9))
 CAPACITY = SchedulerCapacity(block_count=64, step_tokens=280)
@@ -72,7 +71,7 @@ def test_float32_gives_transformers_logits(device, name):
     assert len(replayed) >= STEPS - 1
 
 
-@needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("name", ["qwen3", "llava_next"])
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
 @torch.inference_mode()
@@ -129,7 +128,7 @@ def test_quantised_weights_give_the_logits_of_the_plain_path(device, weights):
     assert_same_results(*(greedy_run(engine, prompts, STEPS) for engine in engines))
 
 
-@needs_gpu
+@pytest.mark.cuda
 def test_a_model_that_cannot_be_captured_runs_without_graphs_and_says_so(device, monkeypatch, caplog):
     def multiply_and_read(weight, rows, out, added, multiply=cuda_ops.multiply_floats):
         multiply(weight, rows, out, added)

@@ -75,7 +75,9 @@ ATTENTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.quick] * ("sinks" in name)) for name in ATTENTIONS]
+)
 def test_attention_over_scattered_blocks_that_held_nan(ops, name):
     heads, layer = ATTENTIONS[name][0], ATTENTIONS[name][1]()
     # The tokens that each sequence has already, and those of the step.

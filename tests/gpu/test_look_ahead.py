@@ -16,6 +16,8 @@ from handrail.engine.speculation import Drafting
 from tests.support.checkpoints import tiny_decoder, tiny_smolvlm
 from tests.support.engines import Picture, make_engine, make_prompt, words
 
+pytestmark = pytest.mark.quick
+
 ROOMY, CRAMPED = SchedulerCapacity(64), SchedulerCapacity(block_count=4, step_tokens=17)
 
 
@@ -99,7 +101,7 @@ def test_a_step_without_memory_fails_one_sequence(ops, monkeypatch, failing_step
     assert engine.free_blocks == ROOMY.block_count
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_no_step_waits_for_the_whole_device(ops):
     engine = make_engine(tiny_smolvlm(), ops, ROOMY)

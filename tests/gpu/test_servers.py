@@ -17,8 +17,6 @@ from tests.support.checkpoints import randomise, save_adapter, tiny_decoder
 from tests.support.servers import serve, write_files
 from tests.support.tokenizers import make_tokenizer
 
-pytestmark = pytest.mark.slow
-
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda:0" if HAS_GPU else "cpu"
 SMALL_CACHE = ("--cache-memory", "64MiB")  # many servers share the card

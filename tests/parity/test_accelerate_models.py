@@ -17,6 +17,7 @@ from transformers.models.llama import modeling_llama
 from handrail.core.specs import Weights
 from handrail.engine.engine import Engine
 from handrail.engine.models.decoder import Decoder
+from handrail.engine.ops.cuda import ops as cuda_ops
 from handrail.engine.ops.reference import TorchOps
 from handrail.patches.accelerate import snapshot, weights
 from handrail.system import memory
@@ -301,6 +302,12 @@ def test_torch_multiplies_by_the_live_tensors(bench, monkeypatch, device):
         nn.functional,
         "linear",
         lambda rows, weight, bias: used.add(weight.data_ptr()) or linear(rows, weight, bias),
+    )
+    multiply = cuda_ops.multiply_floats
+    monkeypatch.setattr(
+        cuda_ops,
+        "multiply_floats",
+        lambda weight, *rest: used.add(weight.data_ptr()) or multiply(weight, *rest),
     )
     assert model.generate(PROMPT.to(device), **NEW_TOKENS).device.type == device
     assert bench.places == ["engine", "engine"]

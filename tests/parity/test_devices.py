@@ -22,7 +22,6 @@ from handrail.engine.ops.reference import TorchOps
 from tests.support.checkpoints import greedy_run, tiny_decoder, tiny_llava_next, tiny_smolvlm
 from tests.support.engines import PLACEHOLDER, Picture, make_engine, make_prompt, transformers_inputs, words
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 MODELS = {
     "mistral": (lambda: tiny_decoder("mistral", sliding_window=9), []),
     "qwen3": (lambda: tiny_decoder("qwen3"), []),
@@ -36,7 +35,7 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def ops(request, dtype):
     torch.manual_seed(0)
     return TorchOps(Weights.EXACT, "torch", torch.device(request.param), dtype)
