@@ -22,8 +22,8 @@ DEVICE = "cuda:0" if HAS_GPU else "cpu"
 SMALL_CACHE = ("--cache-memory", "64MiB")  # many servers share the card
 TOKENIZER = make_tokenizer()
 NEW_TOKENS = 24
-# In nats. bfloat16 moves these models' log-probabilities by up to 0.1, and a wrong formula by more than 1.
-TOLERANCE = 0.25
+# In nats. transformers' own bfloat16 moves these models' log-probabilities by 0.04 as a rule, and up to 0.6.
+MEAN_ERROR, MAX_ERROR = 0.12, 0.8
 PROMPTS = [TOKENIZER.decode(range(260 + n, 263 + 14 * n)) for n in range(16)]  # of 3 to 198 tokens
 SCHEMA = {
     "type": "object",
@@ -114,10 +114,15 @@ def exact_logprobs(model, prompt, tokens):
     return model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
 
 
+def assert_small(errors):
+    assert errors.abs().mean() < MEAN_ERROR
+    assert errors.abs().max() < MAX_ERROR
+
+
 def assert_among_best(logprobs, tokens, count=1):
     assert len(tokens) == NEW_TOKENS
     shortfalls = logprobs.topk(count).values[:, -1] - logprobs[range(len(tokens)), tokens]
-    assert shortfalls.max() < TOLERANCE
+    assert_small(shortfalls.clamp(min=0))
 
 
 def chat(server, prompt, **options):
@@ -139,10 +144,9 @@ def checked_chat(server, model, prompt, /, **options):
     asked = TOKENIZER.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
     logprobs = exact_logprobs(model, asked["input_ids"], tokens)
     assert_among_best(logprobs, tokens, options.get("top_k", 1))
-    for entry, row in zip(entries, logprobs, strict=True):
-        assert entry["logprob"] == pytest.approx(row[token_of(entry)].item(), abs=TOLERANCE)
-        best = [one["logprob"] for one in entry["top_logprobs"]]
-        assert best == pytest.approx(row.topk(3).values.tolist(), abs=TOLERANCE)
+    told = torch.tensor([[one["logprob"] for one in (entry, *entry["top_logprobs"])] for entry in entries])
+    assert_small(told[:, 0] - logprobs[range(len(tokens)), tokens])
+    assert_small(told[:, 1:] - logprobs.topk(3).values)
     return tokens
 
 
@@ -170,6 +174,8 @@ class TestCheckpoint:
         server, models = checkpoint
         plain, tuned = (checked_chat(server, model, PROMPTS[5], model=name) for name, model in models.items())
         assert plain != tuned
+        with pytest.raises(AssertionError):
+            checked_chat(server, models["base"], PROMPTS[5], model="tuned")
 
     def test_a_seed_repeats_its_reply(self, checkpoint):
         server, models = checkpoint

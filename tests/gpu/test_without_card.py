@@ -208,3 +208,8 @@ def test_every_launch_compiles_and_fits_in_shared_memory(monkeypatch, name, dtyp
     needs = measure_shared_bytes(monkeypatch, launches, card)
     assert max(needs.values()) > 0
     assert not {launch: size for launch, size in needs.items() if size > card.shared_bytes}
+
+
+def test_tiles_for_a_larger_card_do_not_fit(monkeypatch):
+    launches = record_launches(monkeypatch, CARDS["H100"], SHAPES["heads of 256"], torch.float16, FORMATS[:1])
+    assert max(measure_shared_bytes(monkeypatch, launches, CARDS["L4"]).values()) > CARDS["L4"].shared_bytes
