@@ -23,6 +23,7 @@ typedef struct {
     float peak[FLOAT_TILE_ROWS], fade[FLOAT_TILE_ROWS + LANES];        /* `mixed` fades when the peak rises */
     float query_scale[FLOAT_TILE_ROWS], weight_scale[FLOAT_TILE_ROWS]; /* if they are rounded */
     int64_t first_key[FLOAT_TILE_ROWS], end_key[FLOAT_TILE_ROWS];      /* those that the query sees; neither falls */
+    float sink[FLOAT_TILE_ROWS];                                       /* in bits */
     float *results[FLOAT_TILE_ROWS];
     int64_t first, end; /* the part of this chunk that the tile meets; it begins with a block */
     int rows;
@@ -125,6 +126,12 @@ OUT_OF_LINE void mix(const AttentionTask *task, QueryTile *tile, const Chunk *ch
     WITH_CONSTANT_KIND(MIX)
 }
 
+OUT_OF_LINE void cap_scores(QueryTile *tile, int64_t end, float cap) {
+    for (int row = 0; row < tile->rows; row++)
+        for (float *scores = tile->scores[row] + tile->first; scores < tile->scores[row] + end; scores += LANES)
+            store(scores, cap * hyperbolic_tangent(load(scores) * (1 / cap)));
+}
+
 /* Hides the keys that a row does not see. */
 INLINE void mask_row(QueryTile *tile, int row, const Chunk *chunk, int64_t end) {
     float *scores = tile->scores[row];
@@ -173,6 +180,7 @@ INLINE void soften_rows(bool rounded, QueryTile *tile, const Chunk *chunk, int64
 OUT_OF_LINE void soften(const AttentionTask *task, QueryTile *tile, const Chunk *chunk) {
     int64_t end = count_of(tile->end, PANEL) * PANEL;
     bool sees_all = tile->first_key[tile->rows - 1] <= chunk->first_key && tile->end_key[0] >= chunk->first_key + CHUNK;
+    if (task->soft_cap) cap_scores(tile, end, task->soft_cap * LOG2_E);
     for (int row = 0; !sees_all && row < tile->rows; row++) mask_row(tile, row, chunk, end);
     if (task->rounded && sees_all)
         soften_rows(true, tile, chunk, 0, CHUNK);
@@ -232,11 +240,12 @@ static void open_tile(const AttentionTask *task, const Span *span, int64_t kv_he
     tile->rows = smaller(FLOAT_TILE_ROWS, span->length * sharing - first_query);
     for (int row = 0; row < tile->rows; row++) {
         int64_t token = (first_query + row) / sharing, head = kv_head * sharing + (first_query + row) % sharing;
-        rotate(task, span->first_row + token, head, LOG2_E / sqrtf(task->head_size), tile->queries[row]);
+        rotate(task, span->first_row + token, head, task->scale * LOG2_E, tile->queries[row]);
         tile->query_scale[row] = finish_head(task, tile->queries[row], FULL_LENGTH);
         memset(tile->mixed[row], 0, padded_size(task) * sizeof(float));
         tile->peak[row] = -FLT_MAX; /* finite, as a chunk may hold no key that this query sees */
         tile->totals[row] = splat(0);
+        if (task->sinks) tile->sink[row] = task->sinks[head] * LOG2_E;
         tile->end_key[row] = span->start + (task->causal ? token + 1 : span->length);
         tile->first_key[row] = greater(tile->end_key[row] - task->window, 0);
         tile->results[row] = task->result + ((span->first_row + token) * task->heads + head) * task->head_size;
@@ -246,6 +255,7 @@ static void open_tile(const AttentionTask *task, const Span *span, int64_t kv_he
 static void close_tile(const AttentionTask *task, const QueryTile *tile) {
     for (int row = 0; row < tile->rows; row++) {
         float total = sum_lanes(tile->totals[row]);
+        if (task->sinks) total += exp2f(tile->sink[row] - tile->peak[row]); /* if it overflows, the result is 0 */
         for (int64_t at = 0; at < task->head_size; at += LANES)
             store_first(tile->results[row] + at, load(tile->mixed[row] + at) / total, task->head_size - at);
     }

@@ -14,7 +14,7 @@ enum {
     STRIP = 16,         /* the ranks of an adapter whose weights are stored together */
     LEVELS = 16,        /* the values that a 4-bit code may stand for */
     STREAMS = 4,        /* the places from which a matrix is read at once */
-    MAX_HEAD_SIZE = 256,
+    MAX_HEAD_SIZE = 576,
     CACHE_LINE = 64,
 };
 
@@ -153,6 +153,9 @@ typedef struct {
     bool rounded; /* keys and values are held, and multiplied, as 16-bit integers */
     bool causal;
     int64_t window; /* a query sees so many keys at most, the latest ones */
+    float scale;    /* of the scores */
+    float soft_cap; /* a scaled score becomes soft_cap * tanh(score / soft_cap); 0 for none */
+    const float *sinks; /* [heads]: a score that joins each softmax, and has no value; or NULL */
     HeadNorm query_norm, key_norm;
     const Span *spans;
     const int32_t *block_table;

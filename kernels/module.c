@@ -129,7 +129,7 @@ static bool read_linear(PyObject *arguments, PyObject *updates, LinearTask *task
     return true;
 }
 
-enum { SPANS, BLOCK_TABLE, ROTARY, KEYS, VALUES, QUERY_NORM, KEY_NORM, QKV, MIXED, ATTENTION_BUFFERS };
+enum { SPANS, BLOCK_TABLE, ROTARY, KEYS, VALUES, SINKS, QUERY_NORM, KEY_NORM, QKV, MIXED, ATTENTION_BUFFERS };
 
 /* The spans must cover the rows in order, and own a block of the cache for each of their tokens. */
 static bool spans_fit(const AttentionTask *task, int64_t rows, int64_t table_size, int64_t blocks) {
@@ -148,11 +148,13 @@ static bool spans_fit(const AttentionTask *task, int64_t rows, int64_t table_siz
 static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) {
     int64_t size = task->head_size, block_slots = task->kv_heads * PANEL;
     if (!within(task->heads, 1, MAX_HEADS) || task->kv_heads < 1 || task->heads % task->kv_heads ||
-        !within(size, 1, MAX_HEAD_SIZE + 1) || (task->rotary && size % 2) || task->window < 1)
+        !within(size, 1, MAX_HEAD_SIZE + 1) || (task->rotary && size % 2) || task->window < 1 ||
+        !(task->soft_cap >= 0))
         return false;
     int64_t rows = buffers[MIXED].len / sizeof(float) / (task->heads * size);
     int64_t blocks = buffers[KEYS].len / sizeof(float) / (block_slots * key_lines(task));
     return holds(buffers + MIXED, rows * task->heads * size) && absent_or_holds(buffers + ROTARY, rows * size) &&
+           absent_or_holds(buffers + SINKS, task->heads) &&
            absent_or_holds(buffers + QUERY_NORM, task->query_norm.row_stride ? rows * size : size) &&
            absent_or_holds(buffers + KEY_NORM, task->key_norm.row_stride ? rows * size : size) &&
            holds(buffers + QKV, rows * (task->heads + 2 * task->kv_heads) * size) &&
@@ -163,17 +165,17 @@ static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) 
 static bool read_attention(PyObject *arguments, AttentionTask *task, Held *held) {
     int heads, kv_heads, head_size, rounded, causal;
     long long window;
-    float query_epsilon, key_epsilon;
+    float scale, soft_cap, query_epsilon, key_epsilon;
     if (!hold(held, ATTENTION_BUFFERS, 0)) return false;
     Py_buffer *buffers = held->buffers;
-    if (!PyArg_ParseTuple(arguments, "iiippy*y*z*w*w*Lz*fz*fy*w*", &heads, &kv_heads, &head_size, &rounded, &causal,
-                          buffers + SPANS, buffers + BLOCK_TABLE, buffers + ROTARY, buffers + KEYS, buffers + VALUES,
-                          &window, buffers + QUERY_NORM, &query_epsilon, buffers + KEY_NORM, &key_epsilon,
-                          buffers + QKV, buffers + MIXED))
+    if (!PyArg_ParseTuple(arguments, "iiippy*y*z*w*w*Lffz*z*fz*fy*w*", &heads, &kv_heads, &head_size, &rounded,
+                          &causal, buffers + SPANS, buffers + BLOCK_TABLE, buffers + ROTARY, buffers + KEYS,
+                          buffers + VALUES, &window, &scale, &soft_cap, buffers + SINKS, buffers + QUERY_NORM,
+                          &query_epsilon, buffers + KEY_NORM, &key_epsilon, buffers + QKV, buffers + MIXED))
         return false;
     *task = (AttentionTask){
         .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .rounded = rounded, .causal = causal,
-        .window = window,
+        .window = window, .scale = scale, .soft_cap = soft_cap, .sinks = buffers[SINKS].buf,
         .query_norm = {buffers[QUERY_NORM].buf, query_epsilon, holds(buffers + QUERY_NORM, head_size) ? 0 : head_size},
         .key_norm = {buffers[KEY_NORM].buf, key_epsilon, holds(buffers + KEY_NORM, head_size) ? 0 : head_size},
         .span_count = buffers[SPANS].len / sizeof(Span), .spans = buffers[SPANS].buf,

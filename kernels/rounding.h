@@ -6,7 +6,7 @@
 
 #include "tiles.h"
 
-/* Rounding lengthens 256 numbers by 8 at most, so each still fits. */
+/* No number is larger than the length, so each fits. */
 enum { FULL_LENGTH = 32760 };
 
 /* What to divide numbers by, given their squares summed lane by lane. */

@@ -216,6 +216,15 @@ INLINE Floats exponential(Floats x) {
     return choose(x < -80, splat(0), (Floats)((Words)series + ((Words)rounded << 23)));
 }
 
+/* Near zero, where 1 - exp(-2x) would cancel, it is a Pade approximant that holds to within 1e-7. */
+INLINE Floats hyperbolic_tangent(Floats x) {
+    Floats size = magnitude(x), square = x * x, decay = exponential(-2 * size);
+    Floats above = size * multiply_add(square + 105, square, splat(945));
+    Floats below = multiply_add(multiply_add(square, splat(15), splat(420)), square, splat(945));
+    Floats ratio = choose(size >= 1, 1 - decay, above) / choose(size >= 1, 1 + decay, below);
+    return (Floats)((Ints)ratio | ((Ints)x & INT32_MIN));
+}
+
 /* For x up to 0. Exactly 0 below -100. */
 INLINE Floats power_of_two(Floats x, bool is_rough) {
 #if defined(__AVX512BW__)

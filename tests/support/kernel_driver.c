@@ -100,6 +100,9 @@ static void attention(const InstructionSet *set, int threads) {
     task.keys = keys.bytes;
     task.values = values.bytes;
     task.window = integer();
+    task.scale = real();
+    task.soft_cap = real();
+    task.sinks = buffer().bytes;
     task.query_norm = head_norm(task.head_size);
     task.key_norm = head_norm(task.head_size);
     task.qkv = buffer().bytes;

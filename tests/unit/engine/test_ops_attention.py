@@ -1,7 +1,11 @@
 """Attention on every instruction set that this CPU runs, against the torch ops."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from transformers.models.gemma2 import modeling_gemma2
+from transformers.models.gpt_oss import modeling_gpt_oss
 
 from handrail.core.specs import Weights
 from handrail.engine.blocks import Span, blocks_for
@@ -108,6 +112,45 @@ def test_a_16_bit_cache_is_close_to_torch_and_the_same_however_it_is_cut_up(nati
         assert torch.equal(actual, whole)
 
 
+def test_the_largest_heads_match_torch(native):
+    """One scale serves a whole head, so a 16-bit cache's error grows with the root of the size."""
+    heads, layer, pieces = Heads(2, 1, 576), AttentionLayer(), [[139], [1]]
+    sequences = [make_sequence(heads, 140)]
+    [wanted] = run_attention(TorchOps(Weights.EXACT), heads, sequences, pieces, layer)
+    for ops, error in ((native(), 1e-5), (rounding_ops(native), 3e-3)):
+        [actual] = run_attention(ops, heads, sequences, pieces, layer, poison=True)
+        assert ((actual - wanted).norm(dim=1) < error * wanted.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        AttentionLayer(scale=0.02),
+        AttentionLayer(70, scale=0.3, soft_cap=2.5),
+        AttentionLayer(scale=0.2, soft_cap=1e4),
+        AttentionLayer(70, scale=0.1, sinks=torch.tensor([-200, 1.0, 4.0, 200])),
+    ],
+    ids=["scale", "low cap", "high cap", "sinks"],
+)
+def test_scales_caps_and_sinks_match_transformers_however_it_is_cut_up(native, layer):
+    heads, length = Heads(4, 2, 24), 150
+    qkv = make_sequence(heads, length)[0]
+    sequences = [(qkv, torch.tensor([1.0, 0]).repeat_interleave(12).expand(length, -1))]
+    ages = torch.arange(length)[:, None] - torch.arange(length)
+    mask = torch.where((ages >= 0) & (ages < (layer.window or length)), 0, -torch.inf)[None, None]
+    expected, _ = (modeling_gemma2 if layer.sinks is None else modeling_gpt_oss).eager_attention_forward(
+        SimpleNamespace(num_key_value_groups=2, training=False, sinks=layer.sinks),
+        *qkv.view(1, length, 8, 24).transpose(1, 2).split([4, 2, 2], dim=1),
+        mask,
+        scaling=layer.scale,
+        softcap=layer.soft_cap,
+    )
+    for ops, tolerance in ((native(), 2e-5), (rounding_ops(native), 5e-3)):
+        [actual] = run_attention(ops, heads, sequences, [[40], [1], [108], [1]], layer, poison=True)
+        torch.testing.assert_close(actual, expected[0].flatten(1), atol=tolerance, rtol=0)
+        assert torch.equal(actual, *run_attention(ops, heads, sequences, [[length]], layer))
+
+
 @pytest.mark.parametrize("size", [1, 7, 64])
 @pytest.mark.parametrize("value", [0, -1e-6, 1e6])
 def test_16_bit_sums_survive_equal_tokens_with_one_large_number(native, size, value):
@@ -151,7 +194,13 @@ def test_spans_that_do_not_fit_are_refused(native):
 
 
 @pytest.mark.parametrize(
-    "layer", [AttentionLayer(window=0), AttentionLayer(key_norm=RmsNorm(torch.ones(3), 0.1))]
+    "layer",
+    [
+        AttentionLayer(window=0),
+        AttentionLayer(key_norm=RmsNorm(torch.ones(3), 0.1)),
+        AttentionLayer(soft_cap=-1),
+        AttentionLayer(sinks=torch.ones(2)),
+    ],
 )
 def test_layers_that_do_not_fit_are_refused(native, layer):
     cache = native().kv_cache(Heads(1, 1, 2), [layer], 1)

@@ -58,6 +58,7 @@ class AttentionLayer:
     query_norm: RmsNorm | None = None  # over each head, before the rotation
     key_norm: RmsNorm | None = None
     _: KW_ONLY
+    scale: float | None = None  # of the scores; None: one over the root of a head's size
     soft_cap: float | None = None  # a scaled score becomes soft_cap * tanh(score / soft_cap)
     sinks: Tensor | None = None  # [query heads]: a score that joins each softmax, and has no value
 

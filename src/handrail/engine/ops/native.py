@@ -43,7 +43,7 @@ from handrail.engine.ops.weight_cache import WeightCache
 _Arguments = tuple[object, ...]
 _Call = tuple[_Arguments, ...]  # `read_task` in kernels/module.c reads it
 _Run = Callable[[tuple[_Call, ...]], None]
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_SIZE = 576
 _ENDLESS_WINDOW = 2**62
 
 
@@ -152,8 +152,6 @@ class NativeOps:
                 f"Attention heads of size {heads.size} are not supported; the limit is {_MAX_HEAD_SIZE}."
             )
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
-        if any(layer.soft_cap is not None or layer.sinks is not None for layer in layers):
-            raise HandrailError("The CPU's kernels have no soft caps or sinks.", ErrorCode.UNSUPPORTED)
         return NativeKvCache(self._run, heads, layers, block_count, self._rounds_cache)
 
     def warm_up(self, layers: Sequence[TransformerLayer], cache: KvCache, step_tokens: int) -> None:
@@ -198,7 +196,8 @@ class NativeKvCache:
         blocks = (len(layers), block_count, heads.kv_count)
         keys, values = (_empty(*blocks, lines, BLOCK_TOKENS) for lines in _cache_lines(heads, is_rounded))
         self._layers = [
-            (_view(keys[at]), _view(values[at]), *_describe_layer(layer)) for at, layer in enumerate(layers)
+            (_view(keys[at]), _view(values[at]), *_describe_layer(layer, heads))
+            for at, layer in enumerate(layers)
         ]
 
     def attention(
@@ -218,7 +217,7 @@ class NativeKvCache:
         step = (heads.query_count, heads.kv_count, heads.size, self._is_rounded, causal, *places, angles)
         layers = list(self._layers)
         for index, layer in (adapted or {}).items():
-            layers[index] = (*layers[index][:2], *_describe_layer(layer))
+            layers[index] = (*layers[index][:2], *_describe_layer(layer, heads))
         return NativeAttention(self._run, step, layers, heads.query_count * heads.size)
 
 
@@ -265,9 +264,11 @@ def _describe(prologue: Prologue) -> tuple[int, float, memoryview | None, memory
             return 6, 0.0, None, None
 
 
-def _describe_layer(layer: AttentionLayer) -> list[object]:
-    """The window, then the weight and epsilon of the queries' norm and of the keys'."""
-    described: list[object] = [_ENDLESS_WINDOW if layer.window is None else layer.window]
+def _describe_layer(layer: AttentionLayer, heads: Heads) -> list[object]:
+    """The window, scale, cap and sinks, then the weight and epsilon of the queries' norm and of the keys'."""
+    window = _ENDLESS_WINDOW if layer.window is None else layer.window
+    scale = heads.size**-0.5 if layer.scale is None else layer.scale
+    described: list[object] = [window, float(scale), float(layer.soft_cap or 0), _floats(layer.sinks)]
     for norm in (layer.query_norm, layer.key_norm):
         described += (None, 0.0) if norm is None else (_floats(norm.weight), norm.epsilon)
     return described
