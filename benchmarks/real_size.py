@@ -38,10 +38,7 @@ def measure(folder: Path, weights: str) -> tuple[float, bool]:
         network.ops.finish_caching()
         prompt = choices(range(QWEN3_8B.vocab_size), k=PROMPT_TOKENS)
         [times] = generate(str(folder), weights, [prompt], NEW_TOKENS)["times"]
-    decoder = network.decoder
-    cache = (
-        (PROMPT_TOKENS + NEW_TOKENS) * len(decoder.layers) * decoder.heads.kv_count * decoder.heads.size * 8
-    )
+    cache = (PROMPT_TOKENS + NEW_TOKENS) * network.decoder.token_bytes
     held, peak = held_bytes(weights), max(readings)
     print(f"{describe_processor()}; {weights}: loaded in {load_s:.1f} s")
     decode_rate = (NEW_TOKENS - 1) / (times[-1] - times[0])

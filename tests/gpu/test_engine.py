@@ -47,7 +47,7 @@ MODELS = {
 def start_engine(model, device, dtype=torch.float32, weights=Weights.EXACT):
     """With the list of the graphs that it replays. On a CPU, a graph is the function that it would record."""
     engine = make_engine(model, TritonOps(weights, "triton", device, dtype), CAPACITY)
-    cache, replayed = engine._runner._cache, []
+    cache, replayed = engine._runner._forward.args[0], []
     if not HAS_GPU:
         capture_layers(engine.network.decoder.layers, cache, lambda run: run)
     for key, replay in cache.graphs._replays.items():

@@ -15,7 +15,7 @@ from handrail.core.specs import Weights
 from handrail.engine import runner
 from handrail.engine.adapters import assemble_adapter
 from handrail.engine.engine import Engine, Prompt
-from handrail.engine.models import build_network
+from handrail.engine.models import build_network, fused
 from handrail.engine.ops.cuda import kv_cache, ops
 from handrail.engine.ops.cuda.ops import TritonOps
 from handrail.engine.ops.devices import size_steps, upload
@@ -147,10 +147,10 @@ MISTAKES = {
     "a kernel is given the host's numbers": (kv_cache, "upload", lambda values, _: torch.as_tensor(values)),
     "torch is given the host's numbers": in_each_product(lambda rows: rows * torch.ones(rows.shape)),
     "an upload waits": (runner, "upload", lambda values, device: torch.as_tensor(values).to(device)),
-    "rows are chosen by a list": (runner, "take_rows", lambda rows, wanted: rows[wanted]),
-    "rows are chosen by a mask": (runner, "take_rows", lambda rows, _: rows[rows[:, 0] > 0]),
-    "rows are copied to the host": (runner, "take_rows", lambda rows, _: rows.cpu()),
-    "rows are read as a list": (runner, "take_rows", lambda rows, _: rows.tolist()),
+    "rows are chosen by a list": (fused, "take_rows", lambda rows, wanted: rows[wanted]),
+    "rows are chosen by a mask": (fused, "take_rows", lambda rows, _: rows[rows[:, 0] > 0]),
+    "rows are copied to the host": (fused, "take_rows", lambda rows, _: rows.cpu()),
+    "rows are read as a list": (fused, "take_rows", lambda rows, _: rows.tolist()),
     "a graph reads a value": in_each_product(lambda rows: rows.sum().item()),
     "a graph uploads": in_each_product(lambda rows: upload([1], rows.device)),
 }

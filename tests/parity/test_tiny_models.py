@@ -8,7 +8,7 @@ import torch
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
-from handrail.engine.engine import Prompt
+from handrail.engine.engine import Prompt, SequenceError
 from handrail.engine.models import build_network
 from handrail.engine.sampling import Sampler
 from handrail.engine.scheduler import Scheduler, SchedulerCapacity
@@ -252,7 +252,7 @@ def test_a_picture_survives_running_out_of_memory_between_batches(failing, tiles
     sequence = engine.add(prompt, Sampler())
     with monkeypatch.context() as patches:
         patches.setattr(f"handrail.{failing}.upload", run_out)
-        with pytest.raises(torch.OutOfMemoryError):
+        with pytest.raises(SequenceError):
             [engine.step() for _ in range(3)]
     engine.remove(sequence)
     assert prompt.visuals[0].tiles_left == tiles_left

@@ -7,10 +7,10 @@ import torch
 
 from handrail.core.requests import GenerationRequest, Message
 from handrail.core.specs import FetchPolicy, Weights
-from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.checkpoint_files import StoredTensors, read_config
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.models import build_network
+from handrail.engine.models.decoder import score_alone
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.reference import TorchOps
 from handrail.engine.scheduler import SchedulerCapacity
@@ -44,10 +44,7 @@ def load_engine(folder, weights=Weights.EXACT):
 
 def engine_logits(folder, ops, tokens):
     decoder = build_network(read_config(folder), StoredTensors(folder), ops).decoder
-    blocks = range(blocks_for(len(tokens)))
-    cache = ops.kv_cache(decoder.heads, decoder.attention_layers, len(blocks))
-    attend = cache.attention([Span(0, len(tokens), blocks)], decoder.rotary(list(range(len(tokens)))))
-    return decoder.logits(decoder(decoder.embed(tokens), attend))
+    return score_alone(decoder, tokens)
 
 
 def mean_divergence(exact_logits, logits):

@@ -13,11 +13,11 @@ from benchmarks.peers.drivers.jobs import Streams, normalise, random_frame, serv
 from handrail import __version__
 from handrail.core.specs import NO_DRAFTS, EngineOptions, Weights
 from handrail.engine.adapters import assemble_adapter
-from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.checkpoint_files import read_config
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.loader import load_drafting, load_network
 from handrail.engine.models import Network
+from handrail.engine.models.decoder import score_alone
 from handrail.engine.models.projection import Adapter
 from handrail.engine.ops import choose_ops
 from handrail.engine.sampling import Sampler
@@ -96,11 +96,8 @@ def step_through(
 @torch.inference_mode()
 def score(model: str, weights: str, tokens: list[int], file: str) -> dict[str, Any]:
     """Saves the logits of every token. The bytes are those of the matrices that a step reads."""
-    network, blocks = load(model, weights), range(blocks_for(len(tokens)))
-    decoder = network.decoder
-    cache = network.ops.kv_cache(decoder.heads, decoder.attention_layers, len(blocks))
-    attend = cache.attention([Span(0, len(tokens), blocks)], decoder.rotary(list(range(len(tokens)))))
-    numpy.save(file, decoder.logits(decoder(decoder.embed(tokens), attend)).numpy())
+    network = load(model, weights)
+    numpy.save(file, score_alone(network.decoder, tokens).numpy())
     linears = {projection.linear for projection in network.inventory.projections.values()}
     return {"bytes": sum(len(cast(Any, linear).arguments[3]) for linear in linears)}
 

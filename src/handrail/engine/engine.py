@@ -222,7 +222,7 @@ def check_length(prompt_tokens: int, context_tokens: int) -> None:
 
 
 def block_bytes(network: Network, drafting: Drafting = DEFAULT_DRAFTING) -> int:
-    own = len(network.decoder.layers) * network.ops.token_bytes(network.decoder.heads) * BLOCK_TOKENS
+    own = network.decoder.token_bytes * BLOCK_TOKENS
     return own + (block_bytes(drafting.model) if drafting.model else 0)
 
 

@@ -4,16 +4,18 @@ On a GPU nothing here waits for the device, unless a prompt is scored or an adap
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, islice
 
+import torch
 from torch import Tensor
 
 from handrail.engine.blocks import Span
 from handrail.engine.models import Network
-from handrail.engine.models.projection import AdaptedRows, Adapter, all_rows
-from handrail.engine.ops.devices import take_rows, upload
+from handrail.engine.models.decoder import PackedBatch, RowValues, positions_in
+from handrail.engine.models.projection import AdaptedRows, Adapter
+from handrail.engine.ops.devices import upload
 from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.sequence import Sequence
 from handrail.engine.visual import Visual
@@ -46,44 +48,35 @@ class ModelRunner:
     ) -> None:
         self._decoder = network.decoder
         self._device = network.ops.device
-        self._cache = network.decoder.make_cache(capacity.block_count, capacity.step_tokens)
+        self._forward = network.decoder.start(capacity.block_count, capacity.step_tokens)
         self._states = states
 
     def compute(self, spans: dict[Sequence, Span], drawn: Tensor | None = None) -> list[Sequence]:
         """Returns the sequences that now have logits. `drawn` holds the tokens that are pending."""
-        decoder = self._decoder
         # Rows with the same adapter go together, so that its matrices are read once.
         spans = {
             one: spans[one] for one in sorted(spans, key=lambda one: id(self._states[one].prompt.adapter))
         }
-        lengths = {sequence: span.length for sequence, span in spans.items()}
-        positions = [position for span in spans.values() for position in range(span.start, span.end)]
-        adapted = self._adapted(lengths)
-        head_norms = decoder.adapt_attention(adapted, len(positions))
-        attend = self._cache.attention(list(spans.values()), decoder.rotary(positions), head_norms)
-        counts = {sequence: self._count_wanted_rows(sequence, span) for sequence, span in spans.items()}
-        ends = zip(accumulate(lengths.values()), counts.values(), strict=True)
-        rows = [row for end, count in ends for row in range(end - count, end)]
-        hidden = self._embed(spans, adapted)
-        if drawn is not None:
-            self._embed_pending(hidden, spans, drawn)
-        hidden = decoder.some_rows(hidden, attend, adapted, rows)
-        last_rows: dict[Sequence, range] = {}
-        for (sequence, span), end in zip(spans.items(), accumulate(counts.values()), strict=True):
-            if self._states[sequence].scorer is not None:
-                self._score(self._states[sequence], span, hidden[end - span.length : end])
-            if span.end >= len(sequence.tokens):
-                last_rows[sequence] = range(end - 1 - len(sequence.drafts), end)
-        if last_rows:
-            self._keep_logits(hidden, last_rows)
-        return list(last_rows)
-
-    def _keep_logits(self, hidden: Tensor, last_rows: dict[Sequence, range]) -> None:
-        rows = [row for own in last_rows.values() for row in own]
-        adapted = self._adapted({sequence: len(own) for sequence, own in last_rows.items()})
-        logits = iter(self._decoder.logits_by_row(take_rows(hidden, rows), adapted))
-        for sequence, own in last_rows.items():
-            self._states[sequence].logits = [next(logits) for _ in own]
+        counts = [self._count_wanted_rows(*pair) for pair in spans.items()]
+        ends = list(accumulate(span.length for span in spans.values()))
+        batch = PackedBatch(
+            list(spans.values()),
+            self._gather_tokens(spans),
+            positions_in(list(spans.values())),
+            [row for end, count in zip(ends, counts, strict=True) for row in range(end - count, end)],
+            self._group_adapters(spans),
+            None if drawn is None else self._locate_pending(spans, ends, drawn),
+            list(self._locate_pictures(spans, ends)),
+        )
+        logits, ready = self._forward(batch), []
+        for (sequence, span), count in zip(spans.items(), counts, strict=True):
+            state, kept = self._states[sequence], max(span.end + 1 - len(sequence.tokens), 0)
+            if count > kept:
+                self._score(state, span.start, islice(logits, count - kept))
+            if kept:
+                state.logits = list(islice(logits, kept))
+                ready.append(sequence)
+        return ready
 
     def _count_wanted_rows(self, sequence: Sequence, span: Span) -> int:
         """Those at the end of the span whose logits are needed."""
@@ -91,51 +84,51 @@ class ModelRunner:
             return span.length
         return max(span.end + 1 - len(sequence.tokens), 0)
 
-    def _embed(self, spans: dict[Sequence, Span], adapted: list[AdaptedRows]) -> Tensor:
+    def _gather_tokens(self, spans: dict[Sequence, Span]) -> list[int]:
         tokens = []
         for sequence, span in spans.items():
             tokens += sequence.tokens[span.start : span.end]
             if sequence.drafts:  # a draft model may know more tokens; the chooser never takes those
                 last = self._decoder.count_vocabulary(self._states[sequence].prompt.adapter) - 1
                 tokens += [min(token, last) for token in sequence.drafts]
-        hidden = self._decoder.embed(tokens, adapted)
-        first_row = 0
-        for sequence, span in spans.items():
+        return tokens
+
+    def _locate_pictures(self, spans: dict[Sequence, Span], ends: list[int]) -> Iterator[RowValues]:
+        for (sequence, span), end in zip(spans.items(), ends, strict=True):
             state = self._states[sequence]
             for visual, places in zip(state.prompt.visuals, state.places, strict=True):
                 inside = slice(bisect_left(places, span.start), bisect_left(places, span.end))
-                if rows := [first_row + position - span.start for position in places[inside]]:
+                if rows := [end + position - span.end for position in places[inside]]:
                     assert visual.embeddings is not None
-                    hidden[upload(rows, self._device)] = visual.embeddings[inside]
-            first_row += span.length
-        return hidden
+                    yield RowValues(upload(rows, self._device), visual.embeddings[inside])
 
-    def _embed_pending(self, hidden: Tensor, spans: dict[Sequence, Span], drawn: Tensor) -> None:
-        ends = accumulate(span.length for span in spans.values())
+    def _locate_pending(
+        self, spans: dict[Sequence, Span], ends: list[int], drawn: Tensor
+    ) -> RowValues | None:
         pairs = [
             (end - 1, one.pending)
             for (one, span), end in zip(spans.items(), ends, strict=True)
             if one.pending is not None and span.end == len(one.tokens)
         ]
-        if pairs:
-            rows, sources = upload(pairs, self._device).unbind(1)
-            hidden[rows] = self._decoder.look_up(drawn[sources])
+        if not pairs:
+            return None
+        rows, sources = upload(pairs, self._device).unbind(1)
+        return RowValues(rows, drawn[sources])
 
-    def _adapted(self, row_counts: dict[Sequence, int]) -> list[AdaptedRows]:
+    def _group_adapters(self, spans: dict[Sequence, Span]) -> list[AdaptedRows]:
         adapted, first = [], 0
-        for adapter, sequences in groupby(row_counts, lambda sequence: self._states[sequence].prompt.adapter):
-            end = first + sum(row_counts[sequence] for sequence in sequences)
+        for adapter, sequences in groupby(spans, lambda sequence: self._states[sequence].prompt.adapter):
+            end = first + sum(spans[sequence].length for sequence in sequences)
             if adapter is not None:
                 adapted.append(AdaptedRows(adapter, first, end))
             first = end
         return adapted
 
-    def _score(self, state: SequenceState, span: Span, hidden: Tensor) -> None:
-        """After a preemption, rows come again that have been scored."""
+    def _score(self, state: SequenceState, start: int, logits: Iterator[Tensor]) -> None:
+        """After a preemption, rows come again that have been scored, and those of the reply."""
         assert state.scorer is not None
-        while state.scored < (
-            end := min(span.end, len(state.prompt.tokens) - 1, state.scored + _SCORED_ROWS)
-        ):
-            rows = hidden[state.scored - span.start : end - span.start]
-            state.scorer(self._decoder.logits(rows, all_rows(state.prompt.adapter)))
-            state.scored = end
+        while rows := list(islice(logits, _SCORED_ROWS)):
+            if new := rows[state.scored - start : max(len(state.prompt.tokens) - 1 - start, 0)]:
+                state.scorer(torch.stack(new))
+                state.scored += len(new)
+            start += len(rows)

@@ -13,7 +13,7 @@ from torch import Tensor
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.adapters.options import is_copied, rank_and_scale, trained_tokens
 from handrail.engine.models import Network
-from handrail.engine.models.checkpoint import OUTPUT_LAYER, Config
+from handrail.engine.models.checkpoint import Config
 
 _TENSOR_NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<layer>.*?)"
@@ -105,7 +105,7 @@ def read_changes(
     for name, layer in layers.items():
         if layer.keys.keys() & _LOW_RANK_PARTS:
             changes.low_ranks[name] = _read_low_rank(config, layer, *_measure(layer, network, count))
-        if _TOKEN_ROWS in layer.keys and name in (decoder.embedding_layer, OUTPUT_LAYER):
+        if _TOKEN_ROWS in layer.keys and name in (decoder.embedding_layer, decoder.output_layer):
             tokens = trained_tokens(config, layer.spellings, count)
             rows = layer.floats(_TOKEN_ROWS, len(tokens), decoder.width)
             changes.token_rows[name] = TokenRows(torch.tensor(tokens, dtype=torch.int64), rows)
@@ -115,7 +115,9 @@ def read_changes(
             if (bare := part.removeprefix("base.")) == part or bare not in layer.keys:
                 changes.weights[f"{name}.{bare}"] = layer.read(part)
     if decoder.is_tied and decoder.embedding_layer in changes.token_rows:
-        changes.token_rows.setdefault(OUTPUT_LAYER, changes.token_rows[decoder.embedding_layer])
+        changes.token_rows.setdefault(
+            network.decoder.output_layer, changes.token_rows[decoder.embedding_layer]
+        )
     return changes
 
 
@@ -134,7 +136,7 @@ def _group_by_layer(tensors: Mapping[str, Tensor], network: Network) -> dict[str
 
 def _read_tables(config: Config, layers: dict[str, _StoredLayer], network: Network) -> dict[str, Tensor]:
     """Takes the whole embeddings and output weights out of `layers`. Tied ones may be saved as one."""
-    names, tables, shared = (network.decoder.embedding_layer, OUTPUT_LAYER), {}, None
+    names, tables, shared = (network.decoder.embedding_layer, network.decoder.output_layer), {}, None
     for layer in (layers[name] for name in names if name in layers):
         for part in ("base.weight", "weight"):
             if part in layer.keys:
@@ -154,7 +156,7 @@ def _measure(layer: _StoredLayer, network: Network, token_count: int) -> tuple[i
     """Its outputs and its inputs."""
     if layer.name == network.decoder.embedding_layer:
         return network.decoder.width, token_count
-    if layer.name == OUTPUT_LAYER:
+    if layer.name == network.decoder.output_layer:
         return token_count, network.decoder.width
     if (projection := network.inventory.projections.get(layer.name)) is None:
         message = f"it changes '{layer.spellings[1]}', which is no linear layer of this model"

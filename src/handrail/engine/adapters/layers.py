@@ -9,7 +9,6 @@ from torch import Tensor
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.adapters.changes import AdapterChanges, LowRank, misfit
 from handrail.engine.models import Network
-from handrail.engine.models.checkpoint import OUTPUT_LAYER
 from handrail.engine.models.projection import Projection
 from handrail.engine.ops.interface import LowRankPart, Norm
 
@@ -18,10 +17,12 @@ _ROWS_AT_ONCE = 256
 
 def drop_unchanged(changes: AdapterChanges, network: Network) -> None:
     """Checks the saved weights against the base's. The vocabulary's may have another number of rows."""
-    tables = (f"{network.decoder.embedding_layer}.weight", f"{OUTPUT_LAYER}.weight")
+    tables = (f"{network.decoder.embedding_layer}.weight", f"{network.decoder.output_layer}.weight")
     for name, saved in [pair for pair in changes.weights.items() if pair[0] not in tables]:
         if name not in network.tensors:
             raise HandrailError(f"it holds '{name}', which this model lacks: it was made for another")
+        if name in network.inventory.transposed:
+            saved = changes.weights[name] = saved.T.contiguous()
         base = network.read_weight(name)
         if saved.shape != base.shape:
             raise misfit(name, saved, base.shape)

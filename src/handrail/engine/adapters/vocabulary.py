@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.adapters.changes import AdapterChanges, LowRank, TokenRows
 from handrail.engine.adapters.layers import dora_factors, neutral_affine, own_norm, unless_neutral
 from handrail.engine.models import Network
-from handrail.engine.models.checkpoint import OUTPUT_LAYER
 from handrail.engine.models.projection import OwnOutput, Projection
 from handrail.engine.ops.interface import Linear, LowRankPart, Norm, Role
 
@@ -67,12 +67,12 @@ def _adapt_output(
     changes: AdapterChanges, network: Network
 ) -> tuple[OwnOutput | None, dict[Projection, object]]:
     shared, count, base_count = network.decoder.output, changes.token_count, network.decoder.vocabulary_size
-    low_rank, norm = changes.low_ranks.get(OUTPUT_LAYER), own_norm(shared, changes)
+    low_rank, norm = changes.low_ranks.get(network.decoder.output_layer), own_norm(shared, changes)
     affine = neutral_affine(count)
     is_dora, own = low_rank is not None and low_rank.magnitude is not None, None
-    if is_dora or _may_have_own_rows(OUTPUT_LAYER, changes, network):
-        base = network.read_weight(f"{OUTPUT_LAYER}.weight")
-        own = _find_own_rows(OUTPUT_LAYER, base, changes)
+    if is_dora or _may_have_own_rows(network.decoder.output_layer, changes, network):
+        base = network.read_weight(f"{network.decoder.output_layer}.weight")
+        own = _find_own_rows(network.decoder.output_layer, base, changes)
         if 2 * len(own.tokens) > count:
             own = TokenRows(torch.arange(count), _whole_table(base, own, count))
         if is_dora and low_rank is not None:
@@ -81,8 +81,10 @@ def _adapt_output(
         affine[1] = low_rank.bias * affine[0]
     output = None
     if own is not None and len(own.tokens):
-        assert shared.norm is not None
-        linear = network.ops.linear(own.rows, None, norm or shared.norm.norm, Role.OUTPUT)
+        if f"{network.decoder.output_layer}.bias" in network.tensors:
+            message = "the engine cannot change the rows of an output layer that has a bias"
+            raise HandrailError(message, ErrorCode.UNSUPPORTED)
+        linear = network.ops.linear(own.rows, None, norm or (shared.norm and shared.norm.norm), Role.OUTPUT)
         output = OwnOutput(count, own.tokens, linear, _prepare(linear, own.tokens, low_rank, affine, None))
     elif count != base_count:
         output = OwnOutput(count, torch.arange(0), None, None)

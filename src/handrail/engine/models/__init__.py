@@ -10,8 +10,9 @@ from torch import Tensor
 from handrail.engine.checkpoint_files import LazyTensors
 from handrail.engine.models import llava
 from handrail.engine.models.bitsandbytes import check_quantisation, read_matrix
-from handrail.engine.models.checkpoint import OUTPUT_LAYER, Config, LayerInventory, WeightScope, unsupported
-from handrail.engine.models.decoder import DECODER_TYPES, Decoder
+from handrail.engine.models.checkpoint import Config, LayerInventory, WeightScope, unsupported
+from handrail.engine.models.decoder import Decoder
+from handrail.engine.models.fused import DECODER_TYPES, FusedDecoder
 from handrail.engine.models.projection import Adapted
 from handrail.engine.models.smolvlm import SmolVlmEncoder
 from handrail.engine.ops.interface import Ops, Role
@@ -43,7 +44,7 @@ class Network:
 
     def read_weight(self, name: str) -> Tensor:
         """With the checkpoint's values, however the engine holds it; on the CPU."""
-        if name == f"{OUTPUT_LAYER}.weight" and name not in self.tensors:
+        if name == f"{self.decoder.output_layer}.weight" and name not in self.tensors:
             return self.decoder.embeddings.cpu()
         return as_floats(read_matrix(self.tensors, name)).cpu()
 
@@ -86,5 +87,14 @@ def build_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Ne
         definition.encoder(config, replace(root, role=Role.VISION) / "model") if definition.encoder else None
     )
     tied = any(part.get("tie_word_embeddings") for part in (config, text))
-    decoder = Decoder(text, root / definition.decoder_prefix, root, tied=tied)
+    decoder = FusedDecoder(text, root / definition.decoder_prefix, root, tied=tied)
     return Network(decoder, encoder, root.inventory, definition.current_name, root.tensors, ops)
+
+
+def build_module_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Network:
+    """On transformers' own modules. Raises an error with the code UNSUPPORTED if they fail the proof."""
+    from handrail.engine.models.modules.decoder import load_module_decoder  # it imports transformers' models
+
+    check_quantisation(config)
+    decoder, root = load_module_decoder(config, tensors, ops)
+    return Network(decoder, None, root.inventory, str, root.tensors, ops)

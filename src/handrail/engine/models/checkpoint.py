@@ -16,8 +16,6 @@ from handrail.engine.ops.interface import Activation, LazyMatrices, Matrix, Ops,
 Config = Mapping[str, Any]  # config.json, with transformers' defaults filled in
 _Prologue = NamedNorm | Activation | None
 
-OUTPUT_LAYER = "lm_head"
-
 
 def unsupported(option: str, value: object) -> HandrailError:
     message = f"The engine does not implement this model's {option} ({value!r})."
@@ -38,6 +36,7 @@ class LayerInventory:
     projections: dict[str, Projection] = field(default_factory=dict)  # by each of their layers' names
     norms: set[str] = field(default_factory=set)  # the layers that are their prologues
     plain: dict[str, Role] = field(default_factory=dict)  # the other weights that an adapter may replace
+    transposed: set[str] = field(default_factory=set)  # weights that files hold as [inputs, outputs]
     unused_prefixes: list[str] = field(default_factory=list)  # of layers that no result depends on
 
     def is_unused(self, layer: str) -> bool:
@@ -82,7 +81,7 @@ class WeightScope:
         """A convolution whose stride is its size is a linear layer over each patch."""
         kernel = self.read(f"{name}.weight", outputs, *patch).flatten(1)
         biases = self.vector(f"{name}.bias", outputs) if bias else None
-        return self._register(lambda: [kernel], kernel.shape[1], biases, None, {name: outputs})
+        return self.register(lambda: [kernel], kernel.shape[1], biases, None, {name: outputs})
 
     def project(self, inputs: int, prologue: _Prologue = None, *, bias: bool, **outputs: int) -> Projection:
         """`outputs` names linear layers over the same input, and gives the size of each."""
@@ -93,20 +92,20 @@ class WeightScope:
         biases = (
             torch.cat([self.vector(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
         )
-        return self._register(read, inputs, biases, prologue, outputs)
+        return self.register(read, inputs, biases, prologue, outputs)
 
-    def output_layer(self, embeddings: Tensor, prologue: _Prologue, *, tied: bool) -> Projection:
+    def output_layer(self, name: str, embeddings: Tensor, prologue: _Prologue, *, tied: bool) -> Projection:
         own = replace(self, role=Role.OUTPUT)
         vocabulary_size, width = embeddings.shape
         # As in transformers, an output layer that the checkpoint holds is used whatever the config says.
-        if tied and "lm_head.weight" not in self.tensors:
-            return own._register(lambda: [embeddings], width, None, prologue, {OUTPUT_LAYER: vocabulary_size})
-        return own.project(width, prologue, bias=False, lm_head=vocabulary_size)
+        if tied and f"{name}.weight" not in self.tensors:
+            return own.register(lambda: [embeddings], width, None, prologue, {name: vocabulary_size})
+        return own.project(width, prologue, bias=False, **{name: vocabulary_size})
 
     def leave_unused(self, name: str) -> None:
         self.inventory.unused_prefixes.append(f"{self.prefix}{name}.")
 
-    def _register(
+    def register(
         self,
         read: Callable[[], list[Matrix]],
         inputs: int,

@@ -1,14 +1,19 @@
-"""The text decoder. Llama, Mistral, Qwen2 and Qwen3 differ only in biases, windows and norms over heads."""
+"""The decoder whose layers run as one operation, with no Python between them.
 
+It is for Llama, Mistral, Qwen2 and Qwen3, which differ only in biases, windows and norms over heads.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
-import torch
 from torch import Tensor
 
 from handrail.engine.models.checkpoint import Config, WeightScope, require, unsupported
-from handrail.engine.models.projection import Adapted, Adapter, NamedNorm, among_rows, gather_updates
+from handrail.engine.models.decoder import Decoder, Forward, PackedBatch
+from handrail.engine.models.projection import Adapted, NamedNorm, among_rows, gather_updates
 from handrail.engine.models.rotary import Rotary
-from handrail.engine.ops.devices import take_rows, upload
+from handrail.engine.ops.devices import take_rows
 from handrail.engine.ops.interface import (
     CAPTURED_ROWS,
     Activation,
@@ -22,6 +27,7 @@ from handrail.engine.ops.interface import (
 )
 
 DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+_LOGIT_ROWS = 256  # at a time: those of a GPU's whole step would take gigabytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +79,9 @@ def _read_layer(config: Config, traits: _DecoderTraits, heads: Heads, own: Weigh
     )
 
 
-class Decoder:
+class FusedDecoder(Decoder):
+    description = "fused layers"
+
     def __init__(self, config: Config, own: WeightScope, root: WeightScope, *, tied: bool) -> None:
         traits = _read_traits(config)
         require(config, hidden_act="silu", is_causal=True, attention_chunk_size=None)
@@ -82,14 +90,12 @@ class Decoder:
         self.heads = Heads(head_count, config["num_key_value_heads"], head_size)
         self.rotary = Rotary(config, head_size)
         self.context_tokens = self.rotary.context_tokens
-        self.vocabulary_size: int = config["vocab_size"]
-        self.width: int = width
-        self.is_tied = tied
-        self.embedding_layer = (own / "embed_tokens").name
-        self._ops = own.ops
-        self.embeddings = own.read("embed_tokens.weight", self.vocabulary_size, width).to(own.ops.device)
+        self.token_bytes = config["num_hidden_layers"] * own.ops.token_bytes(self.heads)
+        self.is_batch_invariant = own.ops.is_batch_invariant
+        embeddings = own.read("embed_tokens.weight", config["vocab_size"], width).to(own.ops.device)
         # The largest matrix is read while there is still room for it in floats.
-        self.output = root.output_layer(self.embeddings, _norm(config, own / "norm", width), tied=tied)
+        output = root.output_layer("lm_head", embeddings, _norm(config, own / "norm", width), tied=tied)
+        super().__init__(own.ops, (own / "embed_tokens").name, embeddings, output, is_tied=tied)
         layers = [own / f"layers.{index}" for index in range(config["num_hidden_layers"])]
         self.layers = [_read_layer(config, traits, self.heads, layer) for layer in layers]
         norms = ("self_attn.q_norm", "self_attn.k_norm") if traits.head_norms else ()
@@ -100,33 +106,26 @@ class Decoder:
             for window, layer in zip(traits.windows, layers, strict=True)
         ]
 
-    def count_vocabulary(self, adapter: Adapter | None) -> int:
-        """The tokens that a prompt may hold."""
-        return adapter.embeddings.token_count if adapter and adapter.embeddings else self.vocabulary_size
+    def start(self, block_count: int, step_tokens: int) -> Forward:
+        cache = self.ops.kv_cache(self.heads, self.attention_layers, block_count)
+        self.ops.warm_up(self.layers, cache, step_tokens)
+        return partial(self._forward, cache)
 
-    def make_cache(self, block_count: int, step_tokens: int) -> KvCache:
-        cache = self._ops.kv_cache(self.heads, self.attention_layers, block_count)
-        self._ops.warm_up(self.layers, cache, step_tokens)
-        return cache
-
-    def embed(self, tokens: list[int], adapted: Adapted = ()) -> Tensor:
-        ids = torch.tensor(tokens)
-        own = [
-            (one.adapter.embeddings, slice(one.first, one.end)) for one in adapted if one.adapter.embeddings
-        ]
-        # A token beyond the base's is in a row that is overwritten.
-        hidden = self.look_up(
-            upload(ids.clamp(max=self.vocabulary_size - 1) if own else ids, self._ops.device)
+    def _forward(self, cache: KvCache, batch: PackedBatch) -> Iterator[Tensor]:
+        head_norms = self._adapt_attention(batch.adapted, len(batch.tokens))
+        attend = cache.attention(batch.spans, self.rotary(batch.positions), head_norms)
+        hidden = self.embed(self.upload_tokens(batch), batch)
+        for rows, embeddings in batch.pictures:
+            hidden[rows] = embeddings
+        hidden = self._run_layers(hidden, attend, batch.adapted, batch.wanted)
+        return (
+            row
+            for first in range(0, len(hidden), _LOGIT_ROWS)
+            for own in [slice(first, first + _LOGIT_ROWS)]
+            for row in self.logits_by_row(hidden[own], among_rows(batch.adapted, batch.wanted[own]))
         )
-        for embeddings, rows in own:
-            hidden[rows] = self._ops.place(embeddings(ids[rows]))
-        return hidden
 
-    def look_up(self, ids: Tensor) -> Tensor:
-        """The base's embeddings, for tokens that are on the device."""
-        return self._ops.place(self.embeddings[ids])
-
-    def adapt_attention(self, adapted: Adapted, row_count: int) -> AdaptedLayers:
+    def _adapt_attention(self, adapted: Adapted, row_count: int) -> AdaptedLayers:
         changing = [one for one in adapted if one.adapter.plain]
         layers = {}
         for index, names in enumerate(self._head_norm_names if changing else ()):
@@ -139,17 +138,13 @@ class Decoder:
                 layers[index] = replace(layer, query_norm=query, key_norm=key)
         return layers
 
-    def __call__(self, hidden: Tensor, attend: Attention, adapted: Adapted = ()) -> Tensor:
-        """hidden: [rows, width]. Pass the rows that need them on to `logits`."""
-        return self._ops.run_layers(self.layers, hidden, attend, gather_updates(adapted, len(hidden)))
-
-    def some_rows(self, hidden: Tensor, attend: Attention, adapted: Adapted, wanted: list[int]) -> Tensor:
-        """As `self(...)[wanted]`, for ascending rows. The others end with the last layer's attention."""
-        if len(wanted) == len(hidden) or (self._ops.is_asynchronous and len(hidden) <= CAPTURED_ROWS):
-            return take_rows(self(hidden, attend, adapted), wanted)
-        *earlier, (qkv, merge, up, down) = self.layers
+    def _run_layers(self, hidden: Tensor, attend: Attention, adapted: Adapted, wanted: list[int]) -> Tensor:
+        """Returns the wanted rows. Outside a graph, the others end with the last layer's attention."""
         updates = gather_updates(adapted, len(hidden))
-        hidden = self._ops.run_layers(earlier, hidden, attend, updates)
+        if len(wanted) == len(hidden) or (self.ops.is_asynchronous and len(hidden) <= CAPTURED_ROWS):
+            return take_rows(self.ops.run_layers(self.layers, hidden, attend, updates), wanted)
+        *earlier, (qkv, merge, up, down) = self.layers
+        hidden = self.ops.run_layers(earlier, hidden, attend, updates)
         mixed = attend(len(earlier), qkv(hidden, None, updates.get(qkv, ())))
         updates = gather_updates(among_rows(adapted, wanted), len(wanted))
         hidden = take_rows(hidden, wanted)
@@ -157,27 +152,6 @@ class Decoder:
             return hidden
         hidden = merge(take_rows(mixed, wanted), hidden, updates.get(merge, ()))
         return down(up(hidden, None, updates.get(up, ())), hidden, updates.get(down, ()))
-
-    def logits(self, hidden: Tensor, adapted: Adapted = ()) -> Tensor:
-        """For rows that have one vocabulary, as those of one adapter have."""
-        if any(one.adapter.output for one in adapted):
-            return torch.stack(self.logits_by_row(hidden, adapted))
-        return self.output(hidden, adapted).float()
-
-    def logits_by_row(self, hidden: Tensor, adapted: Adapted) -> list[Tensor]:
-        """An adapter's vocabulary may have another size."""
-        every = range(len(hidden))
-        own = [(one.adapter.output, every[one.first : one.end]) for one in adapted if one.adapter.output]
-        if not own:
-            return list(self.logits(hidden, adapted))
-        logits: dict[int, Tensor] = {}
-        if shared := [row for row in every if not any(row in rows for one, rows in own if one.is_whole)]:
-            products = self.output(take_rows(hidden, shared), among_rows(adapted, shared)).float()
-            logits.update(zip(shared, products, strict=True))
-        for output, rows in own:
-            given = [logits[row] for row in rows if row in logits]
-            logits.update(zip(rows, output(hidden[rows.start : rows.stop], given), strict=True))
-        return [logits[row] for row in every]
 
 
 def _norm_by_row(norm: RmsNorm | None, name: str, adapted: Adapted, row_count: int) -> RmsNorm:

@@ -138,11 +138,13 @@ class Attention(Protocol):
 
 
 class KvCache(Protocol):
-    def attention(self, spans: Sequence[Span], rotary: Tensor, adapted: AdaptedLayers = None) -> Attention:
+    def attention(
+        self, spans: Sequence[Span], rotary: Tensor | None, adapted: AdaptedLayers = None
+    ) -> Attention:
         """Causal, for one step whose rows are the spans in order.
 
-        rotary: [rows, size], cosines and then sines. A span may read a block that another span of the
-        same step fills.
+        rotary: [rows, size], cosines and then sines; None if the rows need no rotation. A span may read a
+        block that another span of the same step fills.
         """
 
 

@@ -92,10 +92,13 @@ class TorchKvCache:
             key_heads[:, None] * heads.size + np.arange(heads.size + 1, dtype=np.int32), device
         )
 
-    def attention(self, spans: Sequence[Span], rotary: Tensor, adapted: AdaptedLayers = None) -> Attention:
+    def attention(
+        self, spans: Sequence[Span], rotary: Tensor | None, adapted: AdaptedLayers = None
+    ) -> Attention:
         device = self._values.device
-        cosines, sines = upload(rotary, device).to(self._values.dtype)[:, None].chunk(2, dim=2)
-        cosines, signed_sines = torch.cat([cosines, cosines], dim=2), torch.cat([-sines, sines], dim=2)
+        if rotary is not None:
+            cosines, sines = upload(rotary, device).to(self._values.dtype)[:, None].chunk(2, dim=2)
+            cosines, signed_sines = torch.cat([cosines, cosines], dim=2), torch.cat([-sines, sines], dim=2)
         new_places = upload([place for span in spans for place in _new_places(span)], device).unbind(1)
         plans = {kind: _plan(spans, *kind, device) for kind in set(map(_kind, self._layers))}
 
@@ -105,7 +108,10 @@ class TorchKvCache:
             if adapted and (own := adapted.get(layer)):
                 query_norm, key_norm = _over_heads(own.query_norm, qkv), _over_heads(own.key_norm, qkv)
             both = torch.cat([apply_prologue(query_norm, queries), apply_prologue(key_norm, keys)], dim=1)
-            both = both * cosines + both.roll(self._heads.size // 2, 2) * signed_sines
+            if rotary is not None:
+                both = both * cosines + both.roll(self._heads.size // 2, 2) * signed_sines
+            if (scale := self._layers[layer].scale) is not None:
+                both[:, : queries.shape[1]] *= scale * self._heads.size**0.5
             queries, keys = both.split([queries.shape[1], keys.shape[1]], dim=1)
             self._keys[layer][new_places], self._values[layer][new_places] = keys, values
             mixed = torch.empty_like(queries)

@@ -42,7 +42,7 @@ class Speculator:
         self._scheduler = scheduler
         self._context_tokens = context_tokens
         # Elsewhere a guess would change the rounding of the rows beside it.
-        self._looks_up = drafting.looks_up and network.ops.is_batch_invariant
+        self._looks_up = drafting.looks_up and network.decoder.is_batch_invariant
         self._lookups: WeakKeyDictionary[Sequence, PromptLookup] = WeakKeyDictionary()
         self._model = None
         if drafting.model is not None:

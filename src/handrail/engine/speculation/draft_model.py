@@ -14,6 +14,7 @@ from torch import Tensor
 from handrail.core.specs import Weights
 from handrail.engine.blocks import Span
 from handrail.engine.models import Network
+from handrail.engine.models.decoder import PackedBatch, positions_in
 from handrail.engine.ops.interface import Role
 from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.sequence import Sequence
@@ -41,7 +42,7 @@ class DraftModel:
     def __init__(self, network: Network, capacity: SchedulerCapacity, cost: float) -> None:
         """`cost`: of a step of this model, over one of the large model."""
         self._decoder = network.decoder
-        self._cache = network.decoder.make_cache(capacity.block_count, capacity.step_tokens)
+        self._forward = network.decoder.start(capacity.block_count, capacity.step_tokens)
         self._cost = cost
         self._histories: WeakKeyDictionary[Sequence, _DraftHistory] = WeakKeyDictionary()
 
@@ -79,14 +80,12 @@ class DraftModel:
     def _compute(
         self, pieces: dict[Sequence, tuple[int, list[int]]], wanted: dict[Sequence, float]
     ) -> list[Tensor]:
-        decoder, last_known = self._decoder, self._decoder.vocabulary_size - 1
+        last_known = self._decoder.vocabulary_size - 1
         spans = [Span(start, len(tokens), one.blocks) for one, (start, tokens) in pieces.items()]
-        positions = [position for span in spans for position in range(span.start, span.end)]
         ends = zip(pieces, accumulate(span.length for span in spans), strict=True)
         rows = [end - 1 for sequence, end in ends if sequence in wanted]
-        hidden = decoder.embed([min(token, last_known) for _, tokens in pieces.values() for token in tokens])
-        hidden = decoder.some_rows(hidden, self._cache.attention(spans, decoder.rotary(positions)), (), rows)
-        return list(decoder.logits(hidden).cpu()) if rows else []
+        known = [min(token, last_known) for _, tokens in pieces.values() for token in tokens]
+        return [row.cpu() for row in self._forward(PackedBatch(spans, known, positions_in(spans), rows))]
 
 
 def step_bytes(network: Network) -> float:

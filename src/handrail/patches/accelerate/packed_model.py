@@ -9,6 +9,7 @@ from handrail.engine.budget import divide_cache, refusing_overflow
 from handrail.engine.engine import Engine, capacity_within
 from handrail.engine.loader import load_drafting
 from handrail.engine.models import build_network
+from handrail.engine.models.fused import FusedDecoder
 from handrail.engine.ops.reference import TorchOps
 from handrail.engine.stats import StatsReporter
 from handrail.engine.vision_cache import VisionCache
@@ -39,6 +40,7 @@ class PackedModel:
         self.is_private = acceleration.overlaps and device.type == "cpu"
         config = {**snapshot.structure.config, "quantization_config": None}  # the layers themselves say that
         network = build_network(config, live_tensors(snapshot, copies=self.is_private), ops)
+        assert isinstance(network.decoder, FusedDecoder)
         # A cast of the model rounds these too.
         frequencies = model.get_decoder().rotary_emb.inv_freq
         network.decoder.rotary.frequencies = frequencies.detach().float().cpu().clone()

@@ -39,15 +39,15 @@ def rotate_and_store(
     slot = tl.load(slots + row).to(tl.int64)
     if slot < 0:
         return
-    source, angles = qkv + row * (group + 2) * kv_count * size, rotary + row * size
+    source = qkv + row * (group + 2) * kv_count * size
     own, target = head * group * size, queries + row * group * kv_count * size
     _rotate(
-        source + own, target + own, angles, query_norm, row * norm_stride, query_epsilon,
+        source + own, target + own, rotary, row, query_norm, norm_stride, query_epsilon,
         group, size, padded_group, padded_size,
     )  # fmt: skip
     source += (group * kv_count + head) * size
     place = ((slot // _BLOCK * kv_count + head) * _BLOCK + slot % _BLOCK) * size
-    _rotate(source, keys + place, angles, key_norm, row * norm_stride, key_epsilon, 1, size, 1, padded_size)
+    _rotate(source, keys + place, rotary, row, key_norm, norm_stride, key_epsilon, 1, size, 1, padded_size)
     columns = tl.arange(0, padded_size)
     value = tl.load(source + kv_count * size + columns, columns < size)
     tl.store(values + place + columns, value, columns < size)
@@ -57,9 +57,10 @@ def rotate_and_store(
 def _rotate(
     source: tl.tensor,
     target: tl.tensor,
-    angles: tl.tensor,
+    rotary: tl.tensor,
+    row: tl.tensor,
     norm: tl.tensor,
-    norm_start: tl.tensor,
+    norm_stride: tl.tensor,
     epsilon: tl.tensor,
     count: tl.constexpr,
     size: tl.constexpr,
@@ -73,12 +74,15 @@ def _rotate(
     second = tl.load(source + half + places, inside, other=0).to(tl.float32)
     if norm is not None:
         factor = tl.rsqrt(tl.sum(first * first + second * second, 1) / size + epsilon)[:, None]
-        first *= factor * tl.load(norm + norm_start + columns, columns < half, other=0).to(tl.float32)
-        second *= factor * tl.load(norm + norm_start + half + columns, columns < half, other=0).to(tl.float32)
-    cosines = tl.load(angles + columns, columns < half, other=0)
-    sines = tl.load(angles + half + columns, columns < half, other=0)
-    tl.store(target + places, first * cosines - second * sines, inside)
-    tl.store(target + half + places, second * cosines + first * sines, inside)
+        weights = norm + row * norm_stride
+        first *= factor * tl.load(weights + columns, columns < half, other=0).to(tl.float32)
+        second *= factor * tl.load(weights + half + columns, columns < half, other=0).to(tl.float32)
+    if rotary is not None:
+        cosines = tl.load(rotary + row * size + columns, columns < half, other=0)
+        sines = tl.load(rotary + row * size + half + columns, columns < half, other=0)
+        first, second = first * cosines - second * sines, second * cosines + first * sines
+    tl.store(target + places, first, inside)
+    tl.store(target + half + places, second, inside)
 
 
 @triton.jit(do_not_specialize=["window"])

@@ -97,6 +97,7 @@ class LayerGraphs:
             return None
         if attend.adapted or (table is not None and (max_rank(table) > _MAX_RANK or _has_norms(updates))):
             return None
+        assert attend.rotary is not None
         padded = _ROW_COUNTS[bisect_left(_ROW_COUNTS, count)]
         self._write_tiles(tiles, padded)
         if table is not None:

@@ -44,14 +44,21 @@ class TritonKvCache:
         self._sizes = (heads.kv_count, self._group, heads.size, padded_size(heads))
 
     def attention(
-        self, spans: Sequence[Span], rotary: Tensor, adapted: AdaptedLayers = None
+        self, spans: Sequence[Span], rotary: Tensor | None, adapted: AdaptedLayers = None
     ) -> "StepAttention":
         tiles = StepTiles.cut(spans, self._narrow.lines // self._group, self._wide.lines // self._group)
         own = {index: _place(layer, self.device) for index, layer in (adapted or {}).items()}
-        return StepAttention(self, tiles, upload(rotary.float(), self.device), own)
+        return StepAttention(
+            self, tiles, None if rotary is None else upload(rotary.float(), self.device), own
+        )
 
     def attend(
-        self, tiles: DeviceTiles, rotary: Tensor, index: int, qkv: Tensor, own: AttentionLayer | None = None
+        self,
+        tiles: DeviceTiles,
+        rotary: Tensor | None,
+        index: int,
+        qkv: Tensor,
+        own: AttentionLayer | None = None,
     ) -> Tensor:
         layer, heads = own or self.layers[index], self.heads
         queries, mixed = (qkv.new_empty(len(qkv), heads.query_count * heads.size) for _ in range(2))
@@ -77,7 +84,7 @@ class TritonKvCache:
                     layer.soft_cap,
                     layer.sinks,
                 ),
-                *(size**-0.5, *self._sizes, shape.lines, shape.keys),
+                *(layer.scale or size**-0.5, *self._sizes, shape.lines, shape.keys),
                 num_warps=shape.warps,
                 num_stages=shape.stages,
             )
@@ -100,7 +107,7 @@ class TritonKvCache:
 class StepAttention:
     cache: TritonKvCache
     tiles: StepTiles
-    rotary: Tensor
+    rotary: Tensor | None
     adapted: dict[int, AttentionLayer]
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:

@@ -1,0 +1,35 @@
+"""How the exchanged parts learn of the step. transformers hands its own arguments on only in some models."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from handrail.engine.models.decoder import PackedBatch
+from handrail.engine.ops.interface import Updates
+
+# Takes the queries, keys and values, each [1, heads, rows, size], the mask and transformers' options.
+Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleStep:
+    batch: PackedBatch
+    updates: Updates
+    attend: Attend | None  # None where transformers' own attention runs
+
+
+class StepSlot:
+    """One for a tree of modules, each of which has it as an attribute. It is filled during a step."""
+
+    step: ModuleStep
+
+    def attach(self, model: nn.Module) -> None:
+        for module in model.modules():
+            vars(module)["handrail_slot"] = self
+
+
+def step_of(module: nn.Module) -> ModuleStep:
+    slot: StepSlot = vars(module)["handrail_slot"]
+    return slot.step

@@ -1,0 +1,132 @@
+"""Builds a model's modules without weights, and fills them from a checkpoint one tensor at a time."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto import modeling_auto
+from transformers.pytorch_utils import Conv1D
+
+from handrail.core.errors import HandrailError
+from handrail.engine.checkpoint_files import LazyTensors
+from handrail.engine.models.checkpoint import Config, WeightScope, unsupported
+from handrail.engine.models.modules.layers import HeldWeight, PackedLinear, hold_weight
+from handrail.engine.models.projection import Projection
+from handrail.engine.ops.interface import Role
+
+
+def find_model_class(config: Config) -> Any:
+    """Needs only what config.json itself says."""
+    name = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(config.get("model_type")))
+    saved_as = config.get("architectures") or [name]
+    # A name that transformers no longer has is an earlier one of the same class.
+    if (
+        name is None
+        or config.get("is_encoder_decoder")
+        or (saved_as[0] != name and hasattr(transformers, saved_as[0]))
+    ):
+        raise unsupported("architecture", saved_as[0] or config.get("model_type"))
+    return getattr(transformers, name)
+
+
+def build_modules(config: Config, dtype: torch.dtype) -> Any:
+    """Parameters are on the meta device. Buffers that no checkpoint holds have their values, on the CPU."""
+    find_model_class(config)
+    plain = {name: value for name, value in config.items() if name != "quantization_config"}
+    own = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(plain)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            own, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+        )
+    stored = model.state_dict().keys()
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name not in stored:
+            _set_tensor(model, name, torch.empty_like(buffer, device="cpu"))
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()  # as from_pretrained does, for those buffers
+    return model.eval().requires_grad_(False)
+
+
+def name_of(model: nn.Module, wanted: nn.Module) -> str:
+    return next(str(name) for name, module in model.named_modules() if module is wanted)
+
+
+def untangle(model: Any, root: WeightScope) -> WeightScope:
+    """With every matrix as [outputs, inputs], and every tied weight under all its names but the output's."""
+    readers: dict[str, Callable[[], Tensor]] = {
+        name: partial(root.tensors.__getitem__, name) for name in root.tensors
+    }
+    output = f"{name_of(model, model.get_output_embeddings())}.weight"
+    for names in model.all_tied_weights_keys.items():
+        for name, other in (names, names[::-1]):
+            if name not in readers and other in readers and name != output:
+                readers[name] = readers[other]
+    for layer, module in model.named_modules():
+        name = f"{layer}.weight"
+        # bitsandbytes transposes such a matrix itself.
+        if type(module) is Conv1D and name in readers and f"{name}.absmax" not in readers:
+            root.inventory.transposed.add(name)
+            readers[name] = partial(_transposed, readers[name])
+    return replace(root, tensors=LazyTensors(readers))
+
+
+def read_output_layer(model: Any, root: WeightScope, embeddings: Tensor) -> tuple[Projection, bool]:
+    """With whether it is tied to the embeddings."""
+    layer = model.get_output_embeddings()
+    name, own = name_of(model, layer), replace(root, role=Role.OUTPUT)
+    if type(layer) is not nn.Linear or layer.weight.shape != embeddings.shape:
+        raise unsupported("output layer", layer)
+    is_tied, (outputs, inputs) = f"{name}.weight" in model.all_tied_weights_keys, layer.weight.shape
+    if is_tied and f"{name}.weight" not in root.tensors:
+        bias = None if layer.bias is None else root.vector(f"{name}.bias", outputs)
+        return own.register(lambda: [embeddings], inputs, bias, None, {name: outputs}), is_tied
+    return own.project(inputs, None, bias=layer.bias is not None, **{name: outputs}), is_tied
+
+
+def fill_modules(model: Any, root: WeightScope) -> None:
+    """Exchanges the matrices that are left, and reads all that is still on the meta device."""
+    like = root.ops.place(torch.empty(0))
+    for name, module in list(model.named_modules()):
+        if type(module) in (nn.Linear, Conv1D):
+            outputs, inputs = module.weight.shape[:: -1 if type(module) is Conv1D else 1]
+            projection = root.project(inputs, None, bias=module.bias is not None, **{name: outputs})
+            model.set_submodule(name, PackedLinear(projection, like))
+        elif isinstance(module, nn.Embedding) and isinstance(module.weight, Tensor):
+            table = root.read(f"{name}.weight", *module.weight.shape).to(like.device)
+            hold_weight(module, HeldWeight(table.shape, like, partial(_look_up, table, like.dtype)))
+    for name, tensor in [
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ]:
+        _set_tensor(
+            model, name, (_read_like(root, name, tensor) if tensor.is_meta else tensor).to(like.device)
+        )
+
+
+def _read_like(root: WeightScope, name: str, empty: Tensor) -> Tensor:
+    if empty.is_floating_point():
+        return root.read(name, *empty.shape).to(empty.dtype)
+    if name not in root.tensors:
+        raise HandrailError(f"The checkpoint has no weight '{name}'.")
+    return root.tensors[name]
+
+
+def _set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    layer, _, part = name.rpartition(".")
+    module = model.get_submodule(layer)
+    is_parameter = isinstance(getattr(module, part), nn.Parameter)
+    setattr(module, part, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+
+
+def _transposed(read: Callable[[], Tensor]) -> Tensor:
+    return read().T.contiguous()
+
+
+def _look_up(table: Tensor, dtype: torch.dtype, indices: Tensor) -> Tensor:
+    return table[indices].to(dtype)
