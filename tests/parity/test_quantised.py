@@ -15,7 +15,7 @@ from handrail.core.specs import Weights
 from handrail.engine.checkpoint_files import StoredTensors, read_config
 from handrail.engine.engine import Engine
 from handrail.engine.models import build_network
-from handrail.engine.models.bitsandbytes import check_quantisation, read_matrix
+from handrail.engine.models.quantised import check_quantisation, read_matrix, unpack
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.matrices import FourBitMatrix, as_floats
 from handrail.engine.ops.reference import TorchOps
@@ -121,7 +121,7 @@ def test_a_saved_decoder_answers_as_in_transformers(tmp_path, sizes, options):
     folder, model = save_quantised(
         tiny_llama(**sizes), transformers.AutoModelForCausalLM, tmp_path, **options
     )
-    matrix = read_matrix(StoredTensors(folder), "model.layers.0.mlp.down_proj.weight")
+    matrix = read_matrix(unpack({}, StoredTensors(folder)), "model.layers.0.mlp.down_proj.weight")
     assert isinstance(matrix, FourBitMatrix) == (sizes == ALIGNED)
     assert_engines_agree(folder, model, [[words(40)], [words(3)]])
 
@@ -167,7 +167,7 @@ def test_a_matrix_has_the_values_that_bitsandbytes_restores(kind, twice, shape, 
     tensors, expected = quantise_with_bitsandbytes(
         shape, quant_type=kind, compress_statistics=twice, blocksize=block_size, quant_storage=storage
     )
-    matrix = read_matrix(tensors, "layer.weight")
+    matrix = read_matrix(unpack({}, tensors), "layer.weight")
     assert isinstance(matrix, FourBitMatrix) == (shape[1] % 32 == 0)
     torch.testing.assert_close(as_floats(matrix), expected, atol=1e-7, rtol=1e-6)
 
@@ -179,17 +179,17 @@ def test_a_weight_with_a_part_cut_short_is_refused_by_name(suffix):
     tensors, _ = quantise_with_bitsandbytes((8, 64), quant_type="nf4", compress_statistics=True)
     tensors[f"layer.weight{suffix}"] = tensors[f"layer.weight{suffix}"][:-1]
     with pytest.raises(HandrailError, match=r"'layer\.weight' is damaged"):
-        read_matrix(tensors, "layer.weight")
+        read_matrix(unpack({}, tensors), "layer.weight")
 
 
 def test_a_missing_part_is_named_and_a_plain_weight_is_itself():
     tensors, plain = quantise_with_bitsandbytes((8, 64), quant_type="nf4")
     del tensors["layer.weight.absmax"]
-    with pytest.raises(HandrailError, match=r"lacks its 'layer\.weight\.absmax'"):
-        read_matrix(tensors, "layer.weight")
+    with pytest.raises(HandrailError, match=r"'layer\.weight' lacks its '\.absmax'"):
+        read_matrix(unpack({}, tensors), "layer.weight")
     assert read_matrix({"layer.weight": plain}, "layer.weight") is plain
     with pytest.raises(KeyError):
-        read_matrix(tensors, "other.weight")
+        read_matrix(unpack({}, tensors), "other.weight")
 
 
 def test_only_four_bit_configs_of_bitsandbytes_are_accepted():
@@ -199,7 +199,6 @@ def test_only_four_bit_configs_of_bitsandbytes_are_accepted():
     assert not check_quantisation({})
     for settings, name in [
         (transformers.BitsAndBytesConfig(load_in_8bit=True).to_dict(), "LLM.int8"),
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
         ({**live, "bnb_4bit_quant_type": "af4"}, "af4"),
         ({"quant_method": "bitsandbytes"}, "neither"),
         ({"bits": 4}, "unnamed"),

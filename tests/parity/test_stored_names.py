@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import transformers as hf
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from handrail.core.errors import HandrailError
 from handrail.engine.checkpoint_files import LazyTensors, StoredTensors
@@ -69,19 +69,14 @@ def test_only_the_sources_of_a_tensor_are_read_and_a_misfit_is_named(tmp_path):
     assert not read
     tensors["model.layers.1.mlp.experts.down_proj"]
     assert read == [f"model.layers.1.block_sparse_moe.experts.{i}.w2.weight" for i in range(2)]
-    stored[read[0]] = stored[read[0]][1:]
-    with pytest.raises(HandrailError, match=r"do not make up 'model\.layers\.1\.mlp\.experts\.down_proj'"):
-        tensors["model.layers.1.mlp.experts.down_proj"]
+    stored[read[0].replace("w2", "w3")] = torch.ones(3, 3)
+    with pytest.raises(HandrailError, match=r"do not make up 'model\.layers\.1\.mlp\.experts\.gate_up_proj'"):
+        tensors["model.layers.1.mlp.experts.gate_up_proj"]
 
 
-def test_what_describes_a_weight_and_an_adapters_layers_are_renamed_too(tmp_path):
+def test_an_adapters_layers_are_renamed_too():
     old, new = "language_model.model.layers.0.mlp.up_proj.", "model.language_model.layers.0.mlp.up_proj."
-    save_file(
-        {f"{old}weight": torch.ones(1), f"{old}weight.absmax": torch.ones(2)}, tmp_path / "model.safetensors"
-    )
     model = without_weights(tiny_llava())
-    sizes = {name: len(tensor) for name, tensor in module_tensors(model, StoredTensors(tmp_path)).items()}
-    assert sizes == {f"{new}weight": 1, f"{new}weight.absmax": 2}
     rename = current_name(model)
     assert [rename(name) for name in (old, new, f"{old}weight", "other.")] == [
         new,

@@ -289,7 +289,7 @@ def test_a_prompt_that_would_fail_a_step_is_refused(prompt, complaint):
             "rope_type",
             ErrorCode.UNSUPPORTED,
         ),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq", ErrorCode.UNSUPPORTED),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq", ErrorCode.UNSUPPORTED),
         ({"sliding_window": 8}, "sliding_window", ErrorCode.UNSUPPORTED),
         ({"attention_chunk_size": 8}, "attention_chunk_size", ErrorCode.UNSUPPORTED),
         ({"model_type": "gpt2"}, "gpt2", ErrorCode.UNSUPPORTED),

@@ -1,5 +1,6 @@
 """How a checkpoint with no handler will be served, and whether it fits."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from handrail.check.findings import CheckReport, Finding, Kind, Severity
@@ -8,7 +9,7 @@ from handrail.check.packages import is_installed
 from handrail.check.sizes import measure
 from handrail.core.specs import EngineSpec, PipelineSpec, Weights
 from handrail.targets.weight_files import find_weights, stored_config
-from handrail.targets.weight_sizes import Runner, gibibytes, held_bytes, suggest_format
+from handrail.targets.weight_sizes import Runner, find_quantisation, gibibytes, held_bytes, suggest_format
 
 # The front may not import the engine; a test holds this list to the engine's own.
 ENGINE_MODEL_TYPES = ("idefics3", "llama", "llava", "llava_next", "mistral", "qwen2", "qwen3", "smolvlm")
@@ -34,6 +35,7 @@ def check_checkpoint(
     weights = spec.options.weights if isinstance(spec, EngineSpec) else Weights.AUTO
     if weights is Weights.AUTO and not machine.has_x86_kernels:
         weights = Weights.EXACT
+    size = replace(size, quantisation=find_quantisation(stored_config(folder)))  # the Hub's metadata lacks it
     needed, form = held_bytes(size, runner, weights, on_gpu=machine.has_cuda)
     need = (
         f"Its weights need about {gibibytes(needed)} {form}, going by {size.evidence}; "
@@ -57,6 +59,6 @@ def _way(spec: EngineSpec | PipelineSpec) -> tuple[str, Runner]:
     adapted = ", with the adapter as its default" if spec.default_adapter else ""
     if kind not in ENGINE_MODEL_TYPES:
         return f"through transformers, as the engine lacks the architecture '{kind}'{adapted}", "fallback"
-    if isinstance(quantisation, dict) and not quantisation.get("load_in_4bit"):
+    if quantisation is not None and find_quantisation(config) is None:
         return f"through transformers, as the engine lacks its quantisation{adapted}", "fallback"
     return f"on the engine{adapted}", "engine"

@@ -31,11 +31,12 @@ def _from_hub(hub_id: str) -> WeightSize | None:
         return None
     stored = sum(count * type_bytes(kind) for kind, count in counts.items())
     is_quantised = bool((info.config or {}).get("quantization_config"))
-    if is_quantised:  # the Hub may count such weights before packing
-        stored = min(stored, sum(counts.values()))
-    return WeightSize(
-        sum(counts.values()), stored, is_quantised, "the Hub's metadata", max(counts, key=counts.__getitem__)
-    )
+    total, coded = sum(counts.values()), 0
+    floats = {kind: count for kind, count in counts.items() if kind in ("BF16", "F16", "F32")} or counts
+    if is_quantised:  # the Hub counts such weights before packing
+        stored, coded = min(stored, total), total - sum(floats.values())
+    dtype = max(floats, key=floats.__getitem__)
+    return WeightSize(total, stored, is_quantised, "the Hub's metadata", dtype, coded=coded)
 
 
 def _from_name(hub_id: str) -> WeightSize | None:
@@ -45,6 +46,5 @@ def _from_name(hub_id: str) -> WeightSize | None:
     # A name may also hold a context length, such as 1M.
     counts = {float(m[1] or 1) * float(m[2]) * (1e9 if m[3] in "bB" else 1e6): m[0] for m in found}
     count, is_quantised = max(counts), bool(_NAMED_QUANTISATION.search(hub_id))
-    return WeightSize(
-        count, count * (0.6 if is_quantised else 2), is_quantised, f"the '{counts[count]}' in its name"
-    )
+    stored, evidence = count * (0.6 if is_quantised else 2), f"the '{counts[count]}' in its name"
+    return WeightSize(count, stored, is_quantised, evidence, coded=count * is_quantised)

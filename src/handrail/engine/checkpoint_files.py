@@ -71,20 +71,30 @@ def has_template(folder: Path) -> bool:
 class LazyTensors(Mapping[str, Tensor]):
     """Reads a tensor when it is asked for, so that loading never holds a second copy of the model."""
 
-    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
-        self._readers = readers
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]], *, from_files: bool = False) -> None:
+        self.readers, self.from_files = readers, from_files
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._readers[name]()
+        return self.readers[name]()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._readers
+        return name in self.readers
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
+        return iter(self.readers)
 
     def __len__(self) -> int:
-        return len(self._readers)
+        return len(self.readers)
+
+
+def reader_of(tensors: Mapping[str, Tensor], name: str) -> Callable[[], Tensor]:
+    """To put a tensor into another mapping. A reader may offer more than floats, and this keeps it."""
+    return tensors.readers[name] if isinstance(tensors, LazyTensors) else partial(tensors.__getitem__, name)
+
+
+def is_from_files(tensors: Mapping[str, Tensor]) -> bool:
+    """Then they are named and arranged as they were saved, rather than as a live model holds them."""
+    return isinstance(tensors, LazyTensors) and tensors.from_files
 
 
 class StoredTensors(LazyTensors):
@@ -96,7 +106,9 @@ class StoredTensors(LazyTensors):
             with reading(path.name, folder):
                 file = _WeightsFile(path)
             self._files.update(dict.fromkeys(file.names, file))
-        super().__init__({name: partial(file.read, name) for name, file in self._files.items()})
+        super().__init__(
+            {name: partial(file.read, name) for name, file in self._files.items()}, from_files=True
+        )
 
     @property
     def stored_bytes(self) -> int:

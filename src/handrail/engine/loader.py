@@ -6,8 +6,8 @@ from handrail.core.errors import HandrailError
 from handrail.core.specs import LOOKUP, EngineOptions, Weights
 from handrail.engine.checkpoint_files import StoredTensors, read_config
 from handrail.engine.models import Network, build_network
-from handrail.engine.models.bitsandbytes import check_quantisation
 from handrail.engine.models.checkpoint import Config
+from handrail.engine.models.quantised import check_quantisation
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.interface import Ops
 from handrail.engine.speculation import Drafting

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from handrail.core.errors import HandrailError
 from handrail.core.specs import Weights
+from handrail.targets.quantisation import Quantisation, read_quantisation
 from handrail.targets.weight_files import stored_config, weight_files
 
 Runner = Literal["engine", "fallback", "pipeline"]
@@ -18,6 +19,9 @@ Runner = Literal["engine", "fallback", "pipeline"]
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _PICKLED_TYPES = {b"BFloat16": "BF16", b"Half": "F16", b"Float": "F32"}
 QUANTISED_BYTES = {Weights.INT8: 8.5 / 8, Weights.INT4: 4.5 / 8, Weights.NF4: 4.5 / 8}  # with their scales
+_KEPT_BYTES = 5 / 8  # a 4-bit code with a float32 scale for each 32
+_CODED = "coded"  # in place of a type
+_DESCRIBES_CODES = re.compile(r"(_scale(_inv|s)?|_zero_point|_shape|g_idx|\.qzeros|\.scales)$|\.weight\.")
 _SMALLER: dict[Runner, tuple[Weights, ...]] = {
     "engine": (Weights.INT8, Weights.INT4),
     "fallback": (Weights.NF4,),
@@ -29,51 +33,72 @@ _SMALLER: dict[Runner, tuple[Weights, ...]] = {
 class WeightSize:
     parameters: float
     stored_bytes: float
-    is_quantised: bool  # then it stays as it is stored
+    is_quantised: bool
     evidence: str  # completes "going by"
     dtype: str = "BF16"  # of most of the parameters, as safetensors spells it
     embeddings: int = 0  # parameters of the table of token embeddings
     is_tied: bool = False  # the files hold that table once, though it is the output layer too
+    quantisation: Quantisation | None = None  # if the engine reads it
+    coded: float = 0  # the parameters that are stored as its codes
 
 
 def measure_folder(folder: Path, evidence: str = "its files") -> WeightSize | None:
     """None unless every file of the weights is there and readable."""
     counts: Counter[str] = Counter()
+    config = stored_config(folder)
+    quantisation = find_quantisation(config)
     try:
         files = weight_files(folder)
         for file in files:
-            counts.update(_count_safetensors(file) if file.suffix == ".safetensors" else _count_pickle(file))
-        stored_bytes, dtype = sum(file.stat().st_size for file in files), counts.most_common()[0][0]
+            is_safe = file.suffix == ".safetensors"
+            counts.update(_count_safetensors(file, quantisation) if is_safe else _count_pickle(file))
+        stored_bytes, parameters = sum(file.stat().st_size for file in files), counts.total()
+        coded, dtype = counts.pop(_CODED, 0), counts.most_common()[0][0]
     except (HandrailError, OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
-    config = stored_config(folder)
-    is_tied = bool(config.get("tie_word_embeddings"))
-    is_quantised = bool(config.get("quantization_config"))
+    is_quantised, is_tied = bool(config.get("quantization_config")), bool(config.get("tie_word_embeddings"))
+    embeddings = _embeddings(config)
     return WeightSize(
-        counts.total(), stored_bytes, is_quantised, evidence, dtype, _embeddings(config), is_tied
+        parameters, stored_bytes, is_quantised, evidence, dtype, embeddings, is_tied, quantisation, coded
     )
+
+
+def find_quantisation(config: dict[str, Any]) -> Quantisation | None:
+    with suppress(HandrailError):
+        return read_quantisation(config)
+    return None
 
 
 def held_bytes(size: WeightSize, runner: Runner, weights: Weights, *, on_gpu: bool) -> tuple[float, str]:
     """With words for the form. For the engine, `weights` is `Ops.weights`, where AUTO means 16 bits."""
-    stored_width = size.stored_bytes / max(size.parameters, 1)
-    if size.is_quantised:
+    method = size.quantisation.method if size.quantisation else None
+    # transformers has no kernels for these on a CPU.
+    is_unpacked = runner == "engine" or (method in ("fp8", "compressed-tensors", "mxfp4") and not on_gpu)
+    if size.is_quantised and not (method and is_unpacked):
         return size.stored_bytes, "as they are stored"
+    stored_width = type_bytes(size.dtype) if method else size.stored_bytes / max(size.parameters, 1)
     tables = size.embeddings * (1 if size.is_tied else 2)
     layers = max(size.parameters - tables, 0)
     if runner != "engine":
         width = stored_width if on_gpu else 4
-        if weights is Weights.NF4:
+        if weights is Weights.NF4 and not method:
             return layers * QUANTISED_BYTES[weights] + tables * width, "as nf4"
         return size.parameters * width, "as they are stored" if on_gpu else "as fp32"
+    keeps_codes = size.quantisation is not None and size.quantisation.keeps_four_bits
     if weights in QUANTISED_BYTES:
         width, form = QUANTISED_BYTES[weights], f"as {weights.value}"
-    elif on_gpu or weights is Weights.AUTO or size.dtype == "BF16":
+    elif on_gpu or (weights is Weights.AUTO and not keeps_codes) or size.dtype == "BF16":
         width, form = 2, "in 16 bits"
     else:
         width, form = 4, "as fp32"
+    coded, coded_width = min(size.coded, layers), width
+    if keeps_codes and weights not in QUANTISED_BYTES:
+        coded_width, form = _KEPT_BYTES, "in their own 4 bits"
+    elif coded and weights is Weights.EXACT and not on_gpu:  # a code times its scale outgrows bfloat16
+        coded_width, form = 4, "as fp32"
     # The engine packs an output layer of its own, in no fewer than 8 bits, beside the table as it is stored.
-    return layers * width + size.embeddings * (stored_width + max(width, QUANTISED_BYTES[Weights.INT8])), form
+    both_tables = size.embeddings * (stored_width + max(width, QUANTISED_BYTES[Weights.INT8]))
+    return coded * coded_width + (layers - coded) * width + both_tables, form
 
 
 def suggest_format(size: WeightSize, runner: Runner, room_bytes: float, *, on_gpu: bool) -> str:
@@ -92,13 +117,22 @@ def type_bytes(dtype: str) -> float:
     return int(bits[0]) / 8 if (bits := re.search(r"\d+", dtype)) else 1
 
 
-def _count_safetensors(file: Path) -> Counter[str]:
+def _count_safetensors(file: Path, quantisation: Quantisation | None) -> Counter[str]:
     with file.open("rb") as stream:
         header = json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), _MAX_HEADER_BYTES)))
     header.pop("__metadata__", None)
     counts: Counter[str] = Counter()
-    for entry in header.values():
-        counts[entry["dtype"]] += math.prod(entry["shape"])
+    for name, entry in header.items():
+        dtype, count = entry["dtype"], math.prod(entry["shape"])
+        if quantisation and _DESCRIBES_CODES.search(name):
+            continue
+        # bitsandbytes may call its bytes any type, but always stores one column.
+        if quantisation and (
+            dtype in ("I32", "U8") or (name.endswith(".weight") and entry["shape"][1:] == [1])
+        ):
+            counts[_CODED] += int(count * 8 * type_bytes(dtype)) // quantisation.bits
+        else:
+            counts[_CODED if quantisation and type_bytes(dtype) == 1 else dtype] += count
     return counts
 
 

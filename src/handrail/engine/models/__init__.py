@@ -2,21 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Protocol
 
 from torch import Tensor
 
-from handrail.engine.checkpoint_files import LazyTensors
+from handrail.engine.checkpoint_files import LazyTensors, reader_of
 from handrail.engine.models import llava
-from handrail.engine.models.bitsandbytes import check_quantisation, read_matrix
 from handrail.engine.models.checkpoint import Config, LayerInventory, WeightScope, unsupported
 from handrail.engine.models.decoder import Decoder
 from handrail.engine.models.fused import DECODER_TYPES, FusedDecoder
 from handrail.engine.models.projection import Adapted
+from handrail.engine.models.quantised import unpack
 from handrail.engine.models.smolvlm import SmolVlmEncoder
 from handrail.engine.ops.interface import Ops, Role
-from handrail.engine.ops.matrices import as_floats
 
 
 class TileEncoder(Protocol):
@@ -46,7 +44,7 @@ class Network:
         """With the checkpoint's values, however the engine holds it; on the CPU."""
         if name == f"{self.decoder.output_layer}.weight" and name not in self.tensors:
             return self.decoder.embeddings.cpu()
-        return as_floats(read_matrix(self.tensors, name)).cpu()
+        return self.tensors[name].cpu()
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +75,8 @@ def check_architecture(config: Config) -> None:
 def build_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Network:
     """Raises an error with the code UNSUPPORTED for a model that it would not compute faithfully."""
     check_architecture(config)
-    check_quantisation(config)
-    definition = _DEFINITIONS[config["model_type"]]
-    renamed = {definition.current_name(name): partial(tensors.__getitem__, name) for name in tensors}
+    definition, tensors = _DEFINITIONS[config["model_type"]], unpack(config, tensors)
+    renamed = {definition.current_name(name): reader_of(tensors, name) for name in tensors}
     root = WeightScope(LazyTensors(renamed), ops, LayerInventory())
     text = config["text_config"] if definition.encoder else config
     # The small part first, so that an option of its own is refused before the long wait for the decoder.
@@ -95,6 +92,5 @@ def build_module_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops
     """On transformers' own modules. Raises an error with the code UNSUPPORTED if they fail the proof."""
     from handrail.engine.models.modules.decoder import load_module_decoder  # it imports transformers' models
 
-    check_quantisation(config)
-    decoder, root = load_module_decoder(config, tensors, ops)
+    decoder, root = load_module_decoder(config, unpack(config, tensors), ops)
     return Network(decoder, None, root.inventory, str, root.tensors, ops)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.engine.models.bitsandbytes import read_matrix
 from handrail.engine.models.projection import NamedNorm, PlainWeight, Projection
+from handrail.engine.models.quantised import read_matrix
 from handrail.engine.ops.interface import Activation, LazyMatrices, Matrix, Ops, Role
 
 Config = Mapping[str, Any]  # config.json, with transformers' defaults filled in
@@ -129,7 +129,7 @@ class WeightScope:
         name = self.prefix + name
         if name not in self.tensors:
             raise HandrailError(f"The checkpoint has no weight '{name}'.")
-        matrix = read_matrix(self.tensors, name) if name.endswith(".weight") else self.tensors[name]
+        matrix = read_matrix(self.tensors, name)
         if tuple(matrix.shape) != shape:
             found = f"The weight '{name}' has the shape {list(matrix.shape)}"
             raise HandrailError(f"{found}, but the config asks for {list(shape)}.")

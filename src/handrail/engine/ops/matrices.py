@@ -16,7 +16,8 @@ class Codebook(Enum):
 
     INT4 = "int4"
     NF4 = "nf4"
-    FP4 = "fp4"
+    FP4 = "fp4"  # bitsandbytes' own
+    E2M1 = "e2m1"  # of MXFP4 and NVFP4
 
     @property
     def levels(self) -> Tensor:
@@ -31,6 +32,7 @@ _LEVELS: dict[Codebook, Sequence[float]] = {
     Codebook.INT4: range(-8, 8),
     Codebook.NF4: (*(-level for level in _NF4_BELOW_ZERO), *_NF4_FROM_ZERO),
     Codebook.FP4: [sign * level / 12 for sign in (1, -1) for level in _FP4_TWELFTHS],
+    Codebook.E2M1: [sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)],
 }
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from handrail.core.specs import Weights
 from handrail.engine.checkpoint_files import LazyTensors
-from handrail.engine.models.bitsandbytes import with_plain_codes, with_plain_scales
+from handrail.engine.models.quantised.bitsandbytes import with_plain_codes, with_plain_scales
 from handrail.engine.ops import choose_gpu_ops, choose_ops
 from handrail.engine.ops.interface import Ops
 from handrail.engine.ops.reference import TorchOps

@@ -12,10 +12,11 @@ from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 from handrail.core.errors import HandrailError
-from handrail.engine.checkpoint_files import LazyTensors
+from handrail.engine.checkpoint_files import LazyTensors, reader_of
 from handrail.engine.models.checkpoint import Config, WeightScope, unsupported
 from handrail.engine.models.modules.layers import HeldWeight, PackedLinear, hold_weight
 from handrail.engine.models.projection import Projection
+from handrail.engine.models.quantised import QuantisedReader
 from handrail.engine.ops.interface import Role
 
 
@@ -59,9 +60,7 @@ def name_of(model: nn.Module, wanted: nn.Module) -> str:
 
 def untangle(model: Any, root: WeightScope) -> WeightScope:
     """With every matrix as [outputs, inputs], and every tied weight under all its names but the output's."""
-    readers: dict[str, Callable[[], Tensor]] = {
-        name: partial(root.tensors.__getitem__, name) for name in root.tensors
-    }
+    readers = {name: reader_of(root.tensors, name) for name in root.tensors}
     output = f"{name_of(model, model.get_output_embeddings())}.weight"
     for names in model.all_tied_weights_keys.items():
         for name, other in (names, names[::-1]):
@@ -69,8 +68,7 @@ def untangle(model: Any, root: WeightScope) -> WeightScope:
                 readers[name] = readers[other]
     for layer, module in model.named_modules():
         name = f"{layer}.weight"
-        # bitsandbytes transposes such a matrix itself.
-        if type(module) is Conv1D and name in readers and f"{name}.absmax" not in readers:
+        if type(module) is Conv1D and name in readers and not isinstance(readers[name], QuantisedReader):
             root.inventory.transposed.add(name)
             readers[name] = partial(_transposed, readers[name])
     return replace(root, tensors=LazyTensors(readers))

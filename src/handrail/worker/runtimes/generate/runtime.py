@@ -22,9 +22,9 @@ from handrail.engine.checkpoint_files import check_remote_code, has_template, re
 from handrail.engine.engine import Engine, capacity_within, check_length
 from handrail.engine.loader import load_drafting, load_network
 from handrail.engine.models import check_architecture
-from handrail.engine.models.bitsandbytes import check_quantisation
 from handrail.engine.models.checkpoint import Config
 from handrail.engine.models.projection import Adapter
+from handrail.engine.models.quantised import check_quantisation
 from handrail.engine.ops import choose_ops, describe_ops
 from handrail.engine.ops.devices import find_device
 from handrail.engine.stats import StatsReporter

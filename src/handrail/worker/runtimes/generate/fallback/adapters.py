@@ -20,7 +20,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.adapters.changes import split_name
 from handrail.engine.adapters.options import ACCEPTED_VALUES, check_rank
 from handrail.engine.checkpoint_files import StoredTensors, read_json, reading
-from handrail.engine.models.bitsandbytes import with_plain_codes, with_plain_scales
+from handrail.engine.models.quantised.bitsandbytes import with_plain_codes, with_plain_scales
 
 # Options that alter the base model, act only through PEFT's own `generate`, or import a module by name.
 _ACCEPTED_VALUES: dict[str, tuple[object, ...]] = {

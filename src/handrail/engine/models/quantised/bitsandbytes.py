@@ -1,4 +1,4 @@
-"""Checkpoints that bitsandbytes saved in four bits. Reading one does not need that library.
+"""Checkpoints that bitsandbytes saved in four bits.
 
 `NAME.weight` holds the codes of the flattened matrix, and the tensors under `NAME.weight.` describe them.
 """
@@ -12,52 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.ops.matrices import Codebook, FourBitMatrix, Matrix, look_up
 from handrail.engine.ops.quantise import GROUP
+from handrail.targets.quantisation import Quantisation
 
-_CODES = {"nf4": Codebook.NF4, "fp4": Codebook.FP4}
-
-
-def check_quantisation(config: Mapping[str, Any]) -> bool:
-    """Whether the checkpoint is quantised. One that `read_matrix` cannot read is refused."""
-    settings = config.get("quantization_config")
-    if settings is None:
-        return False
-    # Early versions of transformers wrote no method, as there was only this one.
-    is_early = "load_in_4bit" in settings or "load_in_8bit" in settings
-    method = settings.get("quant_method", "bitsandbytes" if is_early else "an unnamed method")
-    method = getattr(method, "value", method)  # a live model's config holds an enum
-    kind = settings.get("bnb_4bit_quant_type", "fp4")
-    if method != "bitsandbytes":
-        found = str(method)
-    elif settings.get("load_in_8bit"):
-        # Its results depend on how it splits outliers from each batch, not on its weights alone.
-        found = "bitsandbytes' LLM.int8"
-    elif not settings.get("load_in_4bit"):
-        found = "bitsandbytes with neither load_in_4bit nor load_in_8bit"
-    elif kind not in _CODES:
-        found = f"bitsandbytes' {kind}"
-    else:
-        return True
-    message = f"This model's quantization_config names {found}; the engine reads bitsandbytes' NF4 and FP4."
-    raise HandrailError(message, ErrorCode.UNSUPPORTED)
+_CODES = {".quant_state.bitsandbytes__nf4": Codebook.NF4, ".quant_state.bitsandbytes__fp4": Codebook.FP4}
+MARKERS = tuple(_CODES)
+PARTS = ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 
 
-def read_matrix(tensors: Mapping[str, Tensor], name: str) -> Matrix:
-    """name: ends in ".weight". Raises KeyError if there is no such weight."""
-    stored = tensors[name]
-    for kind, code in _CODES.items():
-        if (description := tensors.get(f"{name}.quant_state.bitsandbytes__{kind}")) is None:
-            continue
-        try:
-            state = json.loads(bytes(description.tolist()))
-            return _assemble(code, stored, _read_scales(tensors, name, state), state)
-        except KeyError as error:
-            raise HandrailError(f"The quantised weight '{name}' lacks its {error}.") from None
-        except (ValueError, TypeError) as error:
-            raise HandrailError(f"The quantised weight '{name}' is damaged: {error}.") from None
-    return stored
+def read_four_bits(parts: Mapping[str, Tensor], _: Quantisation) -> Matrix:
+    marker = next(one for one in MARKERS if one in parts)
+    state = json.loads(bytes(parts[marker].tolist()))
+    return _assemble(_CODES[marker], parts[""], _read_scales(parts, state), state)
 
 
 def with_plain_scales(state: Any) -> Any:
@@ -74,15 +41,15 @@ def with_plain_codes(codes: Tensor, state: Any) -> tuple[Tensor, Any]:
     return _convert_weight_packed_for_cpu_inverse(codes, copy.copy(state))
 
 
-def _read_scales(tensors: Mapping[str, Tensor], name: str, state: Mapping[str, Any]) -> Tensor:
-    scales = tensors[f"{name}.absmax"].flatten()
+def _read_scales(parts: Mapping[str, Tensor], state: Mapping[str, Any]) -> Tensor:
+    scales = parts[".absmax"].flatten()
     if "nested_blocksize" not in state:
         if not scales.is_floating_point():
             raise ValueError("its scales are not floats")
         return scales.float()
     # Double quantisation: each scale is itself a byte's level, times a scale of scales, plus their mean.
-    levels = tensors[f"{name}.nested_quant_map"].float().flatten()
-    outer = tensors[f"{name}.nested_absmax"].float().flatten()
+    levels = parts[".nested_quant_map"].float().flatten()
+    outer = parts[".nested_absmax"].float().flatten()
     block_size = state["nested_blocksize"]
     _check_blocks(len(scales), block_size, outer)
     if scales.dtype != torch.uint8 or len(levels) != 256:
