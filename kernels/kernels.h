@@ -119,6 +119,22 @@ typedef struct {
 
 static inline int64_t update_weight_bytes(bool is_bfloat16) { return is_bfloat16 ? sizeof(uint16_t) : sizeof(float); }
 
+/* Makes a linear task a layer of experts. Its rows are then pairs of a token and an expert, token by token. The
+ * experts' matrices are packed as one, each padded to whole panels, and the bias is [experts][outputs]. */
+typedef struct {
+    int64_t experts;       /* 0 for a plain layer */
+    int64_t choices;       /* the pairs of a token */
+    int64_t repeats;       /* the pairs that share a row of the source */
+    const int32_t *order;  /* [rows]: the pairs, sorted by expert */
+    const int32_t *starts; /* [experts + 1]: places in `order` */
+    const float *shares;   /* [rows], or NULL */
+    float *mixed;          /* [tokens][outputs]: the sum of a token's results times their shares */
+} Routing;
+
+static inline int64_t stacked_outputs(int64_t experts, int64_t outputs) {
+    return experts ? experts * count_of(outputs, PANEL) * PANEL : outputs;
+}
+
 typedef struct {
     int64_t rows, inputs, outputs;
     Format format;
@@ -133,6 +149,7 @@ typedef struct {
     float *result;         /* [rows][outputs]; it may be the residual */
     int64_t update_count;
     const Update *updates; /* no two share a row */
+    Routing routing;
 } LinearTask;
 
 /* Consecutive rows that are consecutive tokens of one sequence. */

@@ -22,6 +22,7 @@ typedef struct {
     char *bytes;
     int64_t tiles, groups, segments, tile_rows, group_bytes;
     int64_t filled_rows; /* of each tile but the last. Even tiles are quicker than full ones and a thin one. */
+    int64_t first_panel, stream_bytes; /* of the weights; only an expert's begin after the first panel */
     AdaptedRows adapted;
     Levels levels;
 } Prepared;
@@ -53,9 +54,15 @@ INLINE int64_t tile_bytes(const Prepared *prepared) {
     return count_of(bytes, CACHE_LINE) * CACHE_LINE;
 }
 
+/* Where a row stands in the result. */
+INLINE int64_t place_of(const LinearTask *task, int64_t row) {
+    return task->routing.order ? task->routing.order[row] : row;
+}
+
 /* Each kind of work has a short loop of its own over a segment, as the CPU can then overlap several groups. */
 OUT_OF_LINE void prepare_row(const LinearTask *task, const Prepared *prepared, int64_t row) {
-    const float *source = task->source + row * task->inputs * (task->prologue == SILU_GATE ? 2 : 1);
+    int64_t source_row = task->routing.order ? place_of(task, row) / task->routing.repeats : row;
+    const float *source = task->source + source_row * task->inputs * (task->prologue == SILU_GATE ? 2 : 1);
     Moments moments = measure(task, source);
     int64_t stride = prepared->tile_rows * prepared->group_bytes, place = row % prepared->filled_rows;
     char *tile = prepared->bytes + row / prepared->filled_rows * tile_bytes(prepared);
@@ -88,7 +95,7 @@ OUT_OF_LINE void prepare_row(const LinearTask *task, const Prepared *prepared, i
 /* Rows of the result lie too far apart for the CPU to foresee. */
 INLINE void prefetch_results(const LinearTask *task, int64_t first_row, int64_t rows, int64_t panel) {
     for (int64_t row = first_row; row < first_row + rows; row++) {
-        const char *first = (const char *)(task->result + row * task->outputs + panel * PANEL);
+        const char *first = (const char *)(task->result + place_of(task, row) * task->outputs + panel * PANEL);
         EACH(line, (int)sizeof(float[PANEL]) / CACHE_LINE) __builtin_prefetch(first + line * CACHE_LINE, 1);
     }
 }
@@ -100,7 +107,7 @@ static void store_panel(const LinearTask *task, float *sums, int64_t first_row, 
         int64_t column = panel * PANEL + vector * LANES, left = task->outputs - column;
         Floats bias = task->bias ? load_first(task->bias + column, left) : splat(0);
         for (int64_t row = 0; row < rows; row++) {
-            int64_t at = (first_row + row) * task->outputs + column;
+            int64_t at = place_of(task, first_row + row) * task->outputs + column;
             Floats value = load(sums + row * PANEL + vector * LANES) + bias;
             if (task->residual) value += load_first(task->residual + at, left);
             store_first(task->result + at, value, left);
@@ -199,7 +206,8 @@ static TileProduct *const products[FORMAT_COUNT] = {
 };
 
 static Panel find_panel(const LinearTask *task, const Prepared *prepared, int64_t index) {
-    int64_t stream = stream_bytes(task->format, task->inputs, task->outputs), size = packed_bytes(task->format);
+    int64_t stream = prepared->stream_bytes, size = packed_bytes(task->format);
+    index += prepared->first_panel;
     const uint16_t *scales = (const uint16_t *)((const char *)task->weights + STREAMS * stream);
     Panel panel = {.scales = scales + index * prepared->segments * PANEL};
     EACH(group, STREAMS) {
@@ -292,27 +300,25 @@ static int64_t prepared_group_bytes(Format format) {
     return takes_int8_rows(format) ? sizeof(Int8Inputs) : sizeof(float[GROUP]);
 }
 
-/* Returns the bytes of scratch that it takes. With no worker, it only counts them. */
-static int64_t lay_out(const LinearTask *task, const Worker *worker, Prepared *prepared) {
+/* Returns the bytes of scratch that it takes. With no scratch, it only counts them. */
+static int64_t lay_out(const LinearTask *task, char *scratch, Prepared *prepared) {
     *prepared = (Prepared){
         .groups = count_of(task->inputs, GROUP),
         .tile_rows = takes_int8_rows(task->format) ? INT8_TILE_ROWS : FLOAT_TILE_ROWS,
         .segments = has_segments(task->format) ? count_of(task->inputs, SEGMENT * GROUP) : 0,
         .group_bytes = prepared_group_bytes(task->format),
+        .stream_bytes = stream_bytes(task->format, task->inputs, stacked_outputs(task->routing.experts, task->outputs)),
         .adapted = lay_out_adapted_rows(task),
     };
     prepared->tiles = count_of(task->rows, prepared->tile_rows);
     prepared->filled_rows = count_of(task->rows, greater(prepared->tiles, 1));
     int64_t adapted_bytes = task->rows * prepared->adapted.stride * sizeof(float);
-    if (worker) {
-        prepared->adapted.floats = (float *)worker->scratch;
-        prepared->bytes = worker->scratch + adapted_bytes;
+    if (scratch) {
+        prepared->adapted.floats = (float *)scratch;
+        prepared->bytes = scratch + adapted_bytes;
+        if (has_levels(task->format)) tabulate(task->levels, &prepared->levels);
     }
     return adapted_bytes + prepared->tiles * tile_bytes(prepared);
-}
-
-int64_t KERNEL(scratch_bytes)(const LinearTask *task) {
-    return lay_out(task, NULL, &(Prepared){0});
 }
 
 static bool restores(const LinearTask *task) {
@@ -327,22 +333,93 @@ static int64_t count_row_blocks(const LinearTask *task, const Prepared *prepared
     return greater(count_of(tiles, RESTORED_BLOCK_TILES), smaller(enough_for_all, tiles / MIN_ROW_BLOCK_TILES));
 }
 
-void KERNEL(linear)(const LinearTask *task, Worker *worker) {
-    if (task->rows == 0) return;
+static void prepare_tile(const LinearTask *task, const Prepared *prepared, int64_t tile) {
+    int64_t end_row = smaller((tile + 1) * prepared->filled_rows, task->rows);
+    LinearTask own;
+    for (int64_t row = tile * prepared->filled_rows; row < end_row; row++)
+        prepare_row(with_adapted_norm(task, row, &own), prepared, row);
+}
+
+/* An item is one of the blocks of rows times a panel. */
+static void multiply_item(const LinearTask *task, const Prepared *prepared, int64_t blocks, int64_t item) {
+    int64_t panels = count_of(task->outputs, PANEL), block = item / panels, tiles = prepared->tiles;
+    (restores(task) ? multiply_restored_panel : multiply_panel)(task, prepared, block * tiles / blocks,
+                                                                (block + 1) * tiles / blocks, item % panels);
+}
+
+/* Goes through the experts in use. Each is a task of its own, and a stage has the items of all. */
+typedef struct {
+    const LinearTask *whole;
+    const Worker *worker; /* NULL to count the scratch */
+    bool multiplies;      /* or else prepares */
+    int64_t next_expert, end_byte, first_item, end_item, blocks;
+    LinearTask task;
     Prepared prepared;
-    lay_out(task, worker, &prepared);
-    if (has_levels(task->format)) tabulate(task->levels, &prepared.levels);
-    int64_t panels = count_of(task->outputs, PANEL), blocks = count_row_blocks(task, &prepared, worker->count);
-    SHARE_OUT(tile, prepared.tiles, worker) {
-        int64_t end_row = smaller((tile + 1) * prepared.filled_rows, task->rows);
-        LinearTask own;
-        for (int64_t row = tile * prepared.filled_rows; row < end_row; row++)
-            prepare_row(with_adapted_norm(task, row, &own), &prepared, row);
+} ExpertWalk;
+
+/* To the expert that has the item, or else to the last one. */
+static void walk_to(ExpertWalk *walk, int64_t item) {
+    const LinearTask *whole = walk->whole;
+    const int32_t *starts = whole->routing.starts;
+    if (item < walk->first_item) walk->next_expert = walk->end_byte = walk->end_item = 0;
+    while (item >= walk->end_item && walk->next_expert < whole->routing.experts) {
+        int64_t expert = walk->next_expert++, panels = count_of(whole->outputs, PANEL);
+        if (starts[expert] == starts[expert + 1]) continue;
+        walk->task = *whole;
+        walk->task.rows = starts[expert + 1] - starts[expert];
+        walk->task.routing.order += starts[expert];
+        if (whole->bias) walk->task.bias += expert * whole->outputs;
+        char *scratch = walk->worker ? walk->worker->scratch + walk->end_byte : NULL;
+        walk->end_byte += lay_out(&walk->task, scratch, &walk->prepared);
+        walk->prepared.first_panel = expert * panels;
+        walk->blocks = count_row_blocks(&walk->task, &walk->prepared, 1);
+        walk->first_item = walk->end_item;
+        walk->end_item += walk->multiplies ? walk->blocks * panels : walk->prepared.tiles;
     }
-    SHARE_OUT(item, blocks * panels, worker) {
-        int64_t block = item / panels, tiles = prepared.tiles;
-        (restores(task) ? multiply_restored_panel : multiply_panel)(task, &prepared, block * tiles / blocks,
-                                                                    (block + 1) * tiles / blocks, item % panels);
+}
+
+static void mix_token(const LinearTask *task, int64_t token) {
+    int64_t choices = task->routing.choices, outputs = task->outputs;
+    for (int64_t at = 0; at < outputs; at += LANES) {
+        Floats sum = splat(0);
+        for (int64_t pair = token * choices; pair < (token + 1) * choices; pair++)
+            sum = multiply_add(splat(task->routing.shares[pair]),
+                               load_first(task->result + pair * outputs + at, outputs - at), sum);
+        store_first(task->routing.mixed + token * outputs + at, sum, outputs - at);
     }
+}
+
+static void run_experts(const LinearTask *task, Worker *worker) {
+    for (int stage = 0; stage < 2; stage++) {
+        ExpertWalk walk = {.whole = task, .worker = worker, .multiplies = stage};
+        walk_to(&walk, INT64_MAX);
+        SHARE_OUT(item, walk.end_item, worker) {
+            walk_to(&walk, item);
+            if (walk.multiplies)
+                multiply_item(&walk.task, &walk.prepared, walk.blocks, item - walk.first_item);
+            else
+                prepare_tile(&walk.task, &walk.prepared, item - walk.first_item);
+        }
+    }
+    if (task->routing.shares) SHARE_OUT(token, task->rows / task->routing.choices, worker) mix_token(task, token);
+}
+
+int64_t KERNEL(scratch_bytes)(const LinearTask *task) {
+    if (!task->routing.experts) return lay_out(task, NULL, &(Prepared){0});
+    ExpertWalk walk = {.whole = task};
+    walk_to(&walk, INT64_MAX);
+    return walk.end_byte;
+}
+
+static void run_plain(const LinearTask *task, Worker *worker) {
+    Prepared prepared;
+    lay_out(task, worker->scratch, &prepared);
+    int64_t blocks = count_row_blocks(task, &prepared, worker->count);
+    SHARE_OUT(tile, prepared.tiles, worker) prepare_tile(task, &prepared, tile);
+    SHARE_OUT(item, blocks * count_of(task->outputs, PANEL), worker) multiply_item(task, &prepared, blocks, item);
     if (task->update_count) add_updates(task, &prepared.adapted, worker);
+}
+
+void KERNEL(linear)(const LinearTask *task, Worker *worker) {
+    if (task->rows) (task->routing.experts ? run_experts : run_plain)(task, worker);
 }

@@ -3,6 +3,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "routing.h"
 #include "sets.h"
 
 /* Written once, on import. */
@@ -23,23 +24,25 @@ static bool holds(const Py_buffer *buffer, int64_t floats) { return buffer->len 
 static bool absent_or_holds(const Py_buffer *buffer, int64_t floats) { return !buffer->buf || holds(buffer, floats); }
 
 /* Far above any model or machine; no product of sizes overflows. */
-enum { MAX_FEATURES = 1 << 24, MAX_HEADS = 1 << 12, MAX_THREADS = 1 << 16 };
+enum { MAX_FEATURES = 1 << 24, MAX_HEADS = 1 << 12, MAX_EXPERTS = 1 << 12, MAX_THREADS = 1 << 16 };
 
 static bool refuse(const char *reason) {
     PyErr_SetString(PyExc_ValueError, reason);
     return false;
 }
 
-enum { WEIGHTS, LEVEL_TABLE, BIAS, NORM_WEIGHT, NORM_BIAS, SOURCE, RESIDUAL, PRODUCT, LINEAR_BUFFERS };
+enum { WEIGHTS, LEVEL_TABLE, BIAS, NORM_WEIGHT, NORM_BIAS, SOURCE, RESIDUAL, PRODUCT, CHOSEN, SHARES, SUMS,
+       LINEAR_BUFFERS };
 
 static bool linear_fits(const LinearTask *task, const Py_buffer *buffers) {
     bool normed = task->prologue == RMS_NORM || task->prologue == LAYER_NORM;
-    return buffers[WEIGHTS].len == matrix_bytes(task->format, task->inputs, task->outputs) &&
+    int64_t experts = task->routing.experts, source_rows = task->rows / task->routing.repeats;
+    return buffers[WEIGHTS].len == matrix_bytes(task->format, task->inputs, stacked_outputs(experts, task->outputs)) &&
            holds(buffers + LEVEL_TABLE, has_levels(task->format) ? LEVELS : 0) &&
-           absent_or_holds(buffers + BIAS, task->outputs) &&
+           absent_or_holds(buffers + BIAS, greater(experts, 1) * task->outputs) &&
            holds(buffers + NORM_WEIGHT, normed ? task->inputs : 0) &&
            holds(buffers + NORM_BIAS, task->prologue == LAYER_NORM ? task->inputs : 0) &&
-           holds(buffers + SOURCE, task->rows * task->inputs * (task->prologue == SILU_GATE ? 2 : 1)) &&
+           holds(buffers + SOURCE, source_rows * task->inputs * (task->prologue == SILU_GATE ? 2 : 1)) &&
            absent_or_holds(buffers + RESIDUAL, task->rows * task->outputs) &&
            holds(buffers + PRODUCT, task->rows * task->outputs);
 }
@@ -86,6 +89,7 @@ typedef struct {
     Py_buffer *buffers;
     Py_ssize_t buffer_count;
     Update *updates;
+    int32_t *sorted;
 } Held;
 
 static bool hold(Held *held, int own_buffers, Py_ssize_t update_count) {
@@ -100,9 +104,28 @@ static bool hold(Held *held, int own_buffers, Py_ssize_t update_count) {
 static void release(Held *held) {
     for (Py_ssize_t index = 0; index < held->buffer_count; index++) PyBuffer_Release(held->buffers + index);
     PyMem_Free(held->buffers);
+    PyMem_Free(held->sorted);
 }
 
-static bool read_linear(PyObject *arguments, PyObject *updates, LinearTask *task, Held *held) {
+/* routing: (experts, choices, repeats, chosen, shares, mixed) */
+static bool read_routing(PyObject *routing, LinearTask *task, Held *held) {
+    int experts, choices, repeats;
+    Py_buffer *buffers = held->buffers;
+    if (!PyArg_ParseTuple(routing, "iiiy*z*w*", &experts, &choices, &repeats, buffers + CHOSEN, buffers + SHARES,
+                          buffers + SUMS))
+        return false;
+    task->routing = (Routing){experts, choices, repeats, .shares = buffers[SHARES].buf, .mixed = buffers[SUMS].buf};
+    bool fits = within(experts, 1, MAX_EXPERTS + 1) && choices > 0 && (repeats == 1 || repeats == choices) &&
+                task->rows < INT32_MAX && task->rows % choices == 0 && task->update_count == 0 &&
+                buffers[CHOSEN].len == task->rows * (int64_t)sizeof(int64_t) &&
+                absent_or_holds(buffers + SHARES, task->rows) &&
+                holds(buffers + SUMS, task->routing.shares ? task->rows / choices * task->outputs : 0);
+    if (!fits) return refuse("linear: the routing does not fit the sizes given");
+    if (!(held->sorted = PyMem_Malloc(routing_bytes(task)))) return PyErr_NoMemory();
+    return sort_pairs(task, buffers[CHOSEN].buf, held->sorted) || refuse("linear: a row goes to no expert");
+}
+
+static bool read_linear(PyObject *arguments, PyObject *updates, PyObject *routing, LinearTask *task, Held *held) {
     int format, inputs, outputs, prologue;
     float epsilon;
     if (!hold(held, LINEAR_BUFFERS, PyTuple_Size(updates))) return false;
@@ -119,8 +142,9 @@ static bool read_linear(PyObject *arguments, PyObject *updates, LinearTask *task
         .norm_weight = buffers[NORM_WEIGHT].buf, .norm_bias = buffers[NORM_BIAS].buf,
         .weights = buffers[WEIGHTS].buf, .levels = buffers[LEVEL_TABLE].buf, .bias = buffers[BIAS].buf,
         .source = buffers[SOURCE].buf, .residual = buffers[RESIDUAL].buf, .result = buffers[PRODUCT].buf,
-        .update_count = PyTuple_Size(updates), .updates = held->updates,
+        .update_count = PyTuple_Size(updates), .updates = held->updates, .routing = {.repeats = 1},
     };
+    if (valid && routing && !read_routing(routing, task, held)) return false;
     if (!valid || !linear_fits(task, buffers)) return refuse("linear: the buffers do not fit the sizes given");
     for (Py_ssize_t index = 0; index < task->update_count; index++) {
         Py_buffer *own = buffers + LINEAR_BUFFERS + index * UPDATE_BUFFERS;
@@ -185,13 +209,14 @@ static bool read_attention(PyObject *arguments, AttentionTask *task, Held *held)
     return attention_fits(task, buffers) || refuse("attention: the buffers do not fit the sizes given");
 }
 
-/* call: (arguments, updates) for a linear layer, (arguments,) for attention */
+/* call: (arguments, updates) for a linear layer, (arguments, (), routing) for experts, (arguments,) for attention */
 static bool read_task(PyObject *call, Task *task, Held *held) {
-    PyObject *arguments, *updates = NULL;
-    if (!PyArg_ParseTuple(call, "O!|O!", &PyTuple_Type, &arguments, &PyTuple_Type, &updates)) return false;
+    PyObject *arguments, *updates = NULL, *routing = NULL;
+    if (!PyArg_ParseTuple(call, "O!|O!O!", &PyTuple_Type, &arguments, &PyTuple_Type, &updates, &PyTuple_Type, &routing))
+        return false;
     task->is_attention = updates == NULL;
     return task->is_attention ? read_attention(arguments, &task->attention, held)
-                              : read_linear(arguments, updates, &task->linear, held);
+                              : read_linear(arguments, updates, routing, &task->linear, held);
 }
 
 static bool read_and_run(int set, int threads, PyObject *calls, Task *tasks, Held *held) {

@@ -4,6 +4,7 @@ Neither shows results, races or speed.
 """
 
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -19,6 +20,7 @@ from handrail.engine.models import build_network, fused
 from handrail.engine.ops.cuda import kv_cache, ops
 from handrail.engine.ops.cuda.ops import TritonOps
 from handrail.engine.ops.devices import size_steps, upload
+from handrail.engine.ops.interface import Activation
 from handrail.engine.ops.reference import TorchOps
 from handrail.engine.sampling import Draw, Sampler
 from handrail.engine.scheduler import SchedulerCapacity
@@ -26,6 +28,7 @@ from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import KINDS, train_adapter
 from tests.support.checkpoints import tiny_decoder, tiny_llava_next, tiny_smolvlm
 from tests.support.engines import Picture, make_engine, make_prompt, words
+from tests.support.experts import lazy_experts
 from tests.support.fake_cuda import CARDS, CUDA, HostWaitError, WrongDeviceError, fake_gpu
 from tests.support.launches import measure_shared_bytes
 
@@ -208,6 +211,24 @@ def test_every_launch_compiles_and_fits_in_shared_memory(monkeypatch, name, dtyp
     needs = measure_shared_bytes(monkeypatch, launches, card)
     assert max(needs.values()) > 0
     assert not {launch: size for launch, size in needs.items() if size > card.shared_bytes}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("T4", "float16"), ("A100", "float32"), ("A100", "bfloat16"), ("L4", "bfloat16"), ("H100", "bfloat16")],
+)
+def test_experts_can_be_captured_compile_and_fit_in_shared_memory(monkeypatch, name, dtype):
+    card, dtype = CARDS[name], getattr(torch, dtype)
+    with fake_gpu(monkeypatch, card) as gpu:
+        up, down = (
+            torch.empty(32, *shape, device=CUDA, dtype=dtype) for shape in ((1024, 1024), (512, 1024))
+        )
+        layer = (lazy_experts(up, up[:, 0]), Activation.SILU_GATE, lazy_experts(down.mT))
+        for weights, tokens in product(FORMATS[:3], (1, 200, 4096)):
+            experts = TritonOps(weights, "", CUDA, dtype, borrows=True).experts(*layer)
+            step = (up.new_empty(tokens, 1024), up.new_empty(tokens, 8).long(), up.new_empty(tokens, 8))
+            gpu.capture(partial(experts, *step))
+    assert 0 < max(measure_shared_bytes(monkeypatch, gpu.launches, card).values()) <= card.shared_bytes
 
 
 def test_tiles_for_a_larger_card_do_not_fit(monkeypatch):

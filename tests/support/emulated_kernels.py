@@ -58,9 +58,10 @@ class EmulatedKernels:
     def run(self, instruction_set, threads, calls):
         for arguments, *linear_only in calls:
             if linear_only:
-                [updates] = linear_only
+                updates, routing = linear_only[0], linear_only[1] if linear_only[1:] else [0]
                 flat = [value for buffers, *rows in updates for value in (*buffers, *rows)]
-                self._call([0, instruction_set, threads, *arguments, len(updates), *flat], [arguments[-1]])
+                written = [arguments[-1], *routing[5:]]
+                self._call([0, instruction_set, threads, *arguments, len(updates), *flat, *routing], written)
             else:
                 keys, values, result = arguments[8], arguments[9], arguments[-1]
                 self._call([1, instruction_set, threads, *arguments], [keys, values, result])

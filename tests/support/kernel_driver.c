@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "routing.h"
 #include "sets.h"
 
 typedef struct {
@@ -56,6 +57,18 @@ static void read_update(int64_t inputs, Update *update) {
     update->end_row = integer();
 }
 
+/* Returns the buffer of the mixed rows, which is empty for a plain layer. */
+static Buffer read_routing(LinearTask *task) {
+    if (!(task->routing.experts = integer())) return (Buffer){0};
+    task->routing.choices = integer();
+    task->routing.repeats = integer();
+    if (!sort_pairs(task, buffer().bytes, hold(routing_bytes(task)))) abort();
+    task->routing.shares = buffer().bytes;
+    Buffer mixed = buffer();
+    task->routing.mixed = mixed.bytes;
+    return mixed;
+}
+
 static void linear(const InstructionSet *set, int threads) {
     LinearTask task = {.format = integer()};
     task.inputs = integer();
@@ -76,8 +89,10 @@ static void linear(const InstructionSet *set, int threads) {
     Update *updates = hold(task.update_count * sizeof *updates);
     for (int64_t index = 0; index < task.update_count; index++) read_update(task.inputs, updates + index);
     task.updates = updates;
+    Buffer mixed = read_routing(&task);
     if (!run_tasks(set, &(Task){.linear = task}, 1, threads)) abort();
     answer(result);
+    if (mixed.size) answer(mixed);
 }
 
 static HeadNorm head_norm(int64_t size) {

@@ -11,6 +11,7 @@ from tests.support.emulated_kernels import COMPILER, EMULATOR, build_driver, emu
 from tests.unit.engine import test_ops as products
 from tests.unit.engine import test_ops_adapters as adapters
 from tests.unit.engine import test_ops_attention as attention
+from tests.unit.engine import test_ops_experts as experts
 from tests.unit.engine import test_ops_four_bits as four_bits
 
 pytestmark = pytest.mark.skipif(
@@ -58,6 +59,7 @@ test_extreme_four_bit_sums = four_bits.test_sums_survive_the_most_extreme_groups
 test_four_bit_batches = four_bits.test_a_row_is_the_same_in_any_batch_and_on_any_threads
 test_updates = adapters.test_updates_add_what_torch_adds_and_are_rounded_only_with_the_weights
 test_updated_batches = adapters.test_an_updated_row_is_the_same_alone_and_among_others
+test_experts = experts.test_experts_are_linear_layers_and_a_row_is_the_same_in_any_batch
 test_window = attention.test_blocks_before_the_window_are_not_read
 test_16_bit_sums = attention.test_16_bit_sums_survive_equal_tokens_with_one_large_number
 test_caps_and_sinks = attention.test_scales_caps_and_sinks_match_transformers_however_it_is_cut_up

@@ -117,6 +117,30 @@ class Linear(Protocol):
         """
 
 
+class LazyExperts(NamedTuple):
+    """One matrix of each of a layer's experts. They are read only if no cache has them."""
+
+    name: str  # empty: no cache may keep them
+    experts: int
+    outputs: int
+    inputs: int
+    read: Callable[[int], Matrix]
+    borrow: Callable[[], Tensor]  # a view of all, [experts, outputs, inputs], where a live model has them
+    bias: Tensor | None  # [experts, outputs]
+
+
+ExpertActivation = Activation | Callable[[Tensor], Tensor]  # of each row by itself
+ExpertNorm = Callable[[Tensor, Tensor], Tensor]  # takes the experts' results, and the expert of each
+
+
+class Experts(Protocol):
+    def __call__(self, rows: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """For each row, the sum over its experts of share * norm(down(activation(up(row)))).
+
+        chosen: int64 [rows, choices]. shares: the same shape, of any floating type.
+        """
+
+
 class TransformerLayer(NamedTuple):
     """hidden += merge(attention(qkv(hidden))), and then hidden += down(up(hidden))."""
 
@@ -177,6 +201,11 @@ class Ops(Protocol):
 
     def joint_linear(self, lazy: LazyMatrices, bias: Tensor | None, prologue: Prologue, role: Role) -> Linear:
         """One layer with the outputs of several matrices, in order."""
+
+    def experts(
+        self, up: LazyExperts, activation: ExpertActivation, down: LazyExperts, norm: ExpertNorm | None = None
+    ) -> Experts:
+        """A call reads only the experts in use. An activation or norm in torch is not batch invariant."""
 
     def cache_weights(self, root: Path, checkpoint: str, limit_bytes: int) -> None:
         """`joint_linear` may keep its work on disk. `checkpoint` changes whenever the weights do."""

@@ -15,14 +15,19 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
 from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.ops import _kernels
+from handrail.engine.ops.experts import RoutedExperts, stack_experts
 from handrail.engine.ops.interface import (
     Activation,
     AdaptedLayers,
     Attention,
     AttentionLayer,
+    ExpertActivation,
+    ExpertNorm,
+    Experts,
     Heads,
     KvCache,
     LayerNorm,
+    LazyExperts,
     LazyMatrices,
     Linear,
     LowRankPart,
@@ -36,6 +41,7 @@ from handrail.engine.ops.interface import (
 )
 from handrail.engine.ops.matrices import Matrix, stack_matrices
 from handrail.engine.ops.memory import Arena
+from handrail.engine.ops.native_experts import FusedExperts, NativeGroupedProduct
 from handrail.engine.ops.packing import PANEL, pack, pack_update
 from handrail.engine.ops.quantise import choose_storage
 from handrail.engine.ops.weight_cache import WeightCache
@@ -126,6 +132,29 @@ class NativeOps:
         return self.joint_linear(LazyMatrices("", outputs, inputs, lambda: [weight]), bias, prologue, role)
 
     def joint_linear(self, lazy: LazyMatrices, bias: Tensor | None, prologue: Prologue, role: Role) -> Linear:
+        arguments = (*self._pack(lazy, role, lazy.outputs), _floats(bias), *_describe(prologue))
+        is_quantised = self.weights not in (Weights.EXACT, Weights.AUTO)
+        return NativeLinear(self._run, self._update_arena, is_quantised, arguments, lazy.inputs, lazy.outputs)
+
+    def experts(
+        self, up: LazyExperts, activation: ExpertActivation, down: LazyExperts, norm: ExpertNorm | None = None
+    ) -> Experts:
+        prologue, activate = (None, activation) if callable(activation) else (activation, _unchanged)
+        first, second = self._group(up, None), self._group(down, prologue)
+        if prologue is not None and norm is None:
+            return FusedExperts(first, second)
+        return RoutedExperts(_unchanged, first, activate, second, norm)
+
+    def _group(self, lazy: LazyExperts, prologue: Prologue) -> NativeGroupedProduct:
+        padded = lazy.outputs + -lazy.outputs % PANEL
+        stack = LazyMatrices(
+            lazy.name, lazy.experts * padded, lazy.inputs, lambda: [stack_experts(lazy, padded, self.device)]
+        )
+        arguments = (*self._pack(stack, Role.DECODER, lazy.outputs), _floats(lazy.bias), *_describe(prologue))
+        return NativeGroupedProduct(self._run, arguments, lazy.experts, lazy.outputs)
+
+    def _pack(self, lazy: LazyMatrices, role: Role, outputs: int) -> _Arguments:
+        """outputs: of one product."""
         cache, allocate = self._weight_cache if lazy.name else None, self._weight_arena.allocate
         key = f"{lazy.name} {lazy.outputs} {lazy.inputs} {role.value}"
         if not (packed := cache and cache.read(key, allocate)):
@@ -134,10 +163,7 @@ class NativeOps:
             packed = pack(weight, storage, allocate, saturates=self._saturates)
             if cache:
                 cache.write_later(key, packed)
-        matrix = (packed.format, lazy.inputs, lazy.outputs, _view(packed.data), _floats(packed.levels))
-        arguments = (*matrix, _floats(bias), *_describe(prologue))
-        is_quantised = self.weights not in (Weights.EXACT, Weights.AUTO)
-        return NativeLinear(self._run, self._update_arena, is_quantised, arguments, lazy.inputs, lazy.outputs)
+        return packed.format, lazy.inputs, outputs, _view(packed.data), _floats(packed.levels)
 
     def cache_weights(self, root: Path, checkpoint: str, limit_bytes: int) -> None:
         self._weight_cache = WeightCache(root, f"{checkpoint} {self.weights} {self._saturates}", limit_bytes)
@@ -230,6 +256,10 @@ def _cache_lines(heads: Heads, is_rounded: bool) -> tuple[int, int]:
     """`key_lines` and `value_lines` in kernels/kernels.h: the words of one token's key and of its value."""
     padded = heads.size + -heads.size % PANEL
     return ((heads.size + 1) // 2 + 1, padded // 2 + 1) if is_rounded else (heads.size, padded)
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _empty(*shape: int) -> Tensor:

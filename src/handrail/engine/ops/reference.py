@@ -1,5 +1,6 @@
 """The operations in plain torch: what runs on a GPU or without kernels, and the kernels' reference."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,11 +13,16 @@ from torch.nn import functional
 
 from handrail.core.specs import Weights
 from handrail.engine.ops import paged
+from handrail.engine.ops.experts import RoutedExperts, mix_pairs
 from handrail.engine.ops.interface import (
     Attention,
     AttentionLayer,
+    ExpertActivation,
+    ExpertNorm,
+    Experts,
     Heads,
     KvCache,
+    LazyExperts,
     LazyMatrices,
     Linear,
     LowRankPart,
@@ -124,6 +130,15 @@ class TorchOps:
         placed = place_prologue(prologue, self.device, self.dtype)
         return TorchLinear(partial(_side_by_side, products), bias, placed, self.device, self.dtype)
 
+    def experts(
+        self, up: LazyExperts, activation: ExpertActivation, down: LazyExperts, norm: ExpertNorm | None = None
+    ) -> Experts:
+        activate = activation if callable(activation) else partial(apply_prologue, activation)
+        first, second = (
+            partial(_multiply_pairs, self._make_products(one), one.outputs) for one in (up, down)
+        )
+        return RoutedExperts(_sort_pairs, first, activate, second, norm)
+
     def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> KvCache:
         return paged.TorchKvCache(heads, layers, block_count, self.device, self.dtype)
 
@@ -142,10 +157,32 @@ class TorchOps:
             hidden = down(up(hidden, None, updates.get(up, ())), hidden, updates.get(down, ()))
         return hidden
 
+    def _make_products(self, lazy: LazyExperts) -> list[_Product]:
+        borrows = self.borrows and self.weights is Weights.EXACT
+        weights = lazy.borrow().unbind() if borrows else map(lazy.read, range(lazy.experts))
+        biases = [None] * lazy.experts if lazy.bias is None else self.place(lazy.bias).unbind()
+        return [self._make_product(*pair, self.weights) for pair in zip(weights, biases, strict=True)]
+
     def _make_product(self, weight: Matrix, bias: Tensor | None, storage: Weights) -> _Product:
         if storage is Weights.EXACT and isinstance(weight, Tensor):
             return partial(functional.linear, weight=self.place(weight), bias=bias)
         return partial(_restore_and_multiply, quantise_in_pieces(weight, storage, self.device), bias)
+
+
+def _sort_pairs(chosen: Tensor) -> dict[int, Tensor]:
+    """The pairs of each expert in use. On a GPU this waits for the router."""
+    experts, order = chosen.flatten().sort(stable=True)
+    counts = Counter(experts.tolist())
+    return dict(zip(counts, order.split(list(counts.values())), strict=True))
+
+
+def _multiply_pairs(
+    products: Sequence[_Product], outputs: int, rows: Tensor, routes: dict[int, Tensor], shares: Tensor | None
+) -> Tensor:
+    result = rows.new_empty(sum(map(len, routes.values())), outputs)
+    for expert, pairs in routes.items():
+        result[pairs] = products[expert](rows[pairs // (len(result) // len(rows))])
+    return result if shares is None else mix_pairs(result, shares)
 
 
 def _side_by_side(products: Sequence[_Product], rows: Tensor) -> Tensor:

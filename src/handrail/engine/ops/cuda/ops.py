@@ -12,17 +12,24 @@ from torch import Tensor
 from handrail.core.specs import Weights
 from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.ops.cuda.adapters import Segments, max_rank, tabulate
+from handrail.engine.ops.cuda.experts import GroupedProduct, route
 from handrail.engine.ops.cuda.graphs import Capture, GraphCapture, LayerGraphs
 from handrail.engine.ops.cuda.kv_cache import StepAttention, TritonKvCache
 from handrail.engine.ops.cuda.launch import Product
 from handrail.engine.ops.cuda.linear import TritonLinear, multiply_floats, run_in_place
+from handrail.engine.ops.cuda.prologues import apply_prologue
 from handrail.engine.ops.cuda.quantised import pack_product
 from handrail.engine.ops.devices import upload
+from handrail.engine.ops.experts import RoutedExperts, stack_experts
 from handrail.engine.ops.interface import (
     Attention,
     AttentionLayer,
+    ExpertActivation,
+    ExpertNorm,
+    Experts,
     Heads,
     KvCache,
+    LazyExperts,
     LazyMatrices,
     Linear,
     Prologue,
@@ -57,6 +64,12 @@ class TritonOps(TorchOps):
             self.device,
             self.dtype,
         )
+
+    def experts(
+        self, up: LazyExperts, activation: ExpertActivation, down: LazyExperts, norm: ExpertNorm | None = None
+    ) -> Experts:
+        activate = activation if callable(activation) else partial(_activate, activation)
+        return RoutedExperts(partial(route, up.experts), self._group(up), activate, self._group(down), norm)
 
     def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> KvCache:
         return TritonKvCache(heads, layers, block_count, self.device, self.dtype)
@@ -104,6 +117,15 @@ class TritonOps(TorchOps):
             reason = str(error).strip().partition("\n")[0]
             logging.getLogger("handrail").warning("Decoding is slower, as it has no CUDA graphs: %s", reason)
 
+    def _group(self, lazy: LazyExperts) -> GroupedProduct:
+        bias = None if lazy.bias is None else self.place(lazy.bias).contiguous()
+        if self.borrows and self.weights is Weights.EXACT:
+            return GroupedProduct(self.place(lazy.borrow()), bias, lazy.outputs)
+        stack = stack_experts(lazy, lazy.outputs, self.device)
+        if self.weights is Weights.EXACT and isinstance(stack, Tensor):
+            return GroupedProduct(self.place(stack).view(lazy.experts, lazy.outputs, -1), bias, lazy.outputs)
+        return GroupedProduct(pack_product(stack, self.weights, self.device), bias, lazy.outputs)
+
     def _pack(self, weight: Matrix, storage: Weights) -> Product:
         if storage is Weights.EXACT and isinstance(weight, Tensor):
             return partial(multiply_floats, self.place(weight))
@@ -112,6 +134,11 @@ class TritonOps(TorchOps):
 
 def capture_layers(layers: Sequence[TransformerLayer], cache: TritonKvCache, capture: Capture) -> None:
     cache.graphs = LayerGraphs(_flatten(layers), cache.attend, cache.heads.size, capture)
+
+
+def _activate(activation: Prologue, rows: Tensor) -> Tensor:
+    with torch.cuda.device_of(rows):
+        return apply_prologue(activation, rows)
 
 
 def _flatten(layers: Sequence[TransformerLayer]) -> list[TritonLinear]:

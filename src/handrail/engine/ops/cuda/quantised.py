@@ -11,7 +11,7 @@ from torch import Tensor
 
 from handrail.core.specs import Weights
 from handrail.engine.ops.cuda import quantised_kernels as kernels
-from handrail.engine.ops.cuda.launch import Card, Product, card_of
+from handrail.engine.ops.cuda.launch import Card, card_of
 from handrail.engine.ops.matrices import Codebook, FourBitMatrix, Matrix
 from handrail.engine.ops.quantise import Int8Matrix, quantise_in_pieces
 
@@ -40,7 +40,7 @@ def choose_tiling(card: Card, dtype: torch.dtype, is_int8: bool, row_count: int)
     return Tiling(64, 128, 64, 4, 3, 2) if row_count <= 192 else None
 
 
-def pack_product(weight: Matrix, storage: Weights, device: torch.device) -> Product:
+def pack_product(weight: Matrix, storage: Weights, device: torch.device) -> "_QuantisedProduct":
     """Codes that are kept, and are on the device already, are not copied."""
     if isinstance(weight, FourBitMatrix) and storage.value in (Weights.EXACT.value, weight.code.value):
         kept = weight.to(device)
