@@ -17,7 +17,7 @@ GPU_READY := $(INSTALLED)
 GPU_PYTHON := .venv/bin/python
 endif
 
-.PHONY: setup serve test test-gpu gpu-wheels lint
+.PHONY: setup serve test sweep test-gpu gpu-wheels lint
 
 setup: $(INSTALLED)
 
@@ -27,6 +27,10 @@ serve: $(INSTALLED)
 # Two files at a time. OpenMP's threads must then not spin for long, as they would on the other file's core.
 test: $(INSTALLED)
 	GOMP_SPINCOUNT=300 .venv/bin/pytest --numprocesses 2 --dist loadfile -m 'quick or not gpu'
+
+# Every architecture of transformers, or those in MODELS, on the engine.
+sweep: $(INSTALLED)
+	OMP_NUM_THREADS=1 .venv/bin/python -m tests.sweep $(MODELS)
 
 # Only the files that hold such tests are named: the others import packages that a GPU machine may lack.
 GPU_TESTS = OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest --numprocesses auto --maxprocesses 16 --dist loadgroup \
