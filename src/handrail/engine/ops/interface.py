@@ -73,6 +73,7 @@ class Role(Enum):
     DECODER = "decoder"
     OUTPUT = "output"
     VISION = "vision"
+    ROUTER = "router"  # never rounded: it is small, and an error sends a token to another expert
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,6 +36,8 @@ class Int8Matrix:
 
 def choose_storage(weight: Matrix, weights: Weights, role: Role) -> Weights:
     """How one matrix is held when the model's are to be `weights`."""
+    if role is Role.ROUTER:
+        return Weights.EXACT
     is_so_already = isinstance(weight, FourBitMatrix) and weight.code.value == weights.value
     if weights in (Weights.INT4, Weights.NF4) and role is not Role.DECODER and not is_so_already:
         return Weights.INT8

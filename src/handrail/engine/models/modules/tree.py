@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from handrail.core.errors import HandrailError
 from handrail.engine.checkpoint_files import LazyTensors, reader_of
 from handrail.engine.models.checkpoint import Config, WeightScope, unsupported
+from handrail.engine.models.modules.experts import exchange_experts
 from handrail.engine.models.modules.layers import HeldWeight, PackedLinear, hold_weight
 from handrail.engine.models.projection import Projection
 from handrail.engine.models.quantised import QuantisedReader
@@ -90,6 +91,7 @@ def read_output_layer(model: Any, root: WeightScope, embeddings: Tensor) -> tupl
 def fill_modules(model: Any, root: WeightScope) -> None:
     """Exchanges the matrices that are left, and reads all that is still on the meta device."""
     like = root.ops.place(torch.empty(0))
+    exchange_experts(model, root)
     for name, module in list(model.named_modules()):
         if type(module) in (nn.Linear, Conv1D):
             outputs, inputs = module.weight.shape[:: -1 if type(module) is Conv1D else 1]
