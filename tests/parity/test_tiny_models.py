@@ -283,16 +283,10 @@ def test_a_prompt_that_would_fail_a_step_is_refused(prompt, complaint):
 @pytest.mark.parametrize(
     ("change", "complaint", "code"),
     [
-        ({"hidden_act": "relu"}, "hidden_act", ErrorCode.UNSUPPORTED),
-        (
-            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1.0}},
-            "rope_type",
-            ErrorCode.UNSUPPORTED,
-        ),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq", ErrorCode.UNSUPPORTED),
         ({"sliding_window": 8}, "sliding_window", ErrorCode.UNSUPPORTED),
         ({"attention_chunk_size": 8}, "attention_chunk_size", ErrorCode.UNSUPPORTED),
-        ({"model_type": "gpt2"}, "gpt2", ErrorCode.UNSUPPORTED),
+        ({"model_type": "t5"}, "t5", ErrorCode.UNSUPPORTED),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Classification", ErrorCode.UNSUPPORTED),
         ({"num_hidden_layers": 3}, "no weight 'model.layers.2", ErrorCode.INVALID),
         ({"intermediate_size": 81}, r"gate_proj.weight' has the shape \[80, 48\]", ErrorCode.INVALID),

@@ -28,7 +28,7 @@ def save(folder, kind):
         checkpoints.tiny_llama(vocab_size=len(fallbacks.tokenizer())).save_pretrained(folder)
         fallbacks.tokenizer().save_pretrained(folder)
     elif kind == "fallback":
-        fallbacks.save_tiny(folder)
+        fallbacks.save_tiny(folder, no_repeat_ngram_size=9)
     else:
         pipelines.bert(folder, hf.BertModel)
     return folder

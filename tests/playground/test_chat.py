@@ -42,7 +42,7 @@ def server(browser, tmp_path_factory):
     save_adapter(transformers.AutoModelForImageTextToText.from_pretrained(tiny), folder / "pirate")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
     tokenizer.chat_template = None
-    for part in (tokenizer, tiny_decoder("gpt_neox", vocab_size=len(tokenizer))):
+    for part in (tokenizer, tiny_decoder("bloom", vocab_size=len(tokenizer))):
         part.save_pretrained(folder / "base")
     with serve(write_files(folder, {"models.toml": SETTINGS}) / "models.toml") as running:
         yield running

@@ -23,12 +23,10 @@ TEXT = "The keeper climbed 41 steps. " * 22_500  # 650 KB
 
 
 def save_fallback(folder):
-    """The engine does not implement GPT-2."""
-    config = transformers.GPT2Config(
-        vocab_size=49280, n_embd=8, n_layer=1, n_head=1, n_positions=8192, bos_token_id=1, eos_token_id=2
-    )
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(smolvlm2_folder())
+    """Bloom computes its attention itself, so the engine cannot batch it."""
+    config = transformers.BloomConfig(vocab_size=49280, hidden_size=8, n_layer=1, n_head=1)
+    transformers.BloomForCausalLM(config).save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smolvlm2_folder(), model_max_length=8192)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     tokenizer.save_pretrained(folder)
     return folder

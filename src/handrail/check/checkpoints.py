@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from handrail.check.findings import CheckReport, Finding, Kind, Severity
 from handrail.check.machine import Machine
 from handrail.check.packages import is_installed
 from handrail.check.sizes import measure
 from handrail.core.specs import EngineSpec, PipelineSpec, Weights
+from handrail.targets.generation_options import list_unimplemented
 from handrail.targets.weight_files import find_weights, stored_config
 from handrail.targets.weight_sizes import Runner, find_quantisation, gibibytes, held_bytes, suggest_format
 
 # The front may not import the engine; a test holds this list to the engine's own.
-ENGINE_MODEL_TYPES = ("idefics3", "llama", "llava", "llava_next", "mistral", "qwen2", "qwen3", "smolvlm")
+FUSED_MODEL_TYPES = ("idefics3", "llama", "llava", "llava_next", "mistral", "qwen2", "qwen3", "smolvlm")
 
 
 def check_checkpoint(
@@ -54,11 +56,24 @@ def check_checkpoint(
 def _way(spec: EngineSpec | PipelineSpec) -> tuple[str, Runner]:
     if isinstance(spec, PipelineSpec):
         return f"by the {spec.task} pipeline", "pipeline"
-    config = stored_config(Path(spec.folder))
-    kind, quantisation = config.get("model_type"), config.get("quantization_config")
+    config = stored_config(folder := Path(spec.folder))
     adapted = ", with the adapter as its default" if spec.default_adapter else ""
-    if kind not in ENGINE_MODEL_TYPES:
-        return f"through transformers, as the engine lacks the architecture '{kind}'{adapted}", "fallback"
-    if quantisation is not None and find_quantisation(config) is None:
-        return f"through transformers, as the engine lacks its quantisation{adapted}", "fallback"
-    return f"on the engine{adapted}", "engine"
+    if reason := _why_not_engine(config, stored_config(folder, "generation_config.json") or config):
+        return f"through transformers' generate(){adapted}, as the engine lacks {reason}", "fallback"
+    if (kind := config.get("model_type")) in FUSED_MODEL_TYPES:
+        return f"on the engine's fused layers{adapted}", "engine"
+    return (
+        f"on the engine through transformers' modules{adapted}, as there are no fused layers for {kind}; "
+        "if they fail the proof at the start, through generate()"
+    ), "engine"
+
+
+def _why_not_engine(config: dict[str, Any], generation: dict[str, Any]) -> str | None:
+    """As far as the files tell."""
+    if config.get("is_encoder_decoder"):
+        return "encoder-decoders"
+    if "vision_config" in config and config.get("model_type") not in FUSED_MODEL_TYPES:
+        return "its vision tower"
+    if config.get("quantization_config") is not None and find_quantisation(config) is None:
+        return "its quantisation"
+    return f"its {options}" if (options := list_unimplemented(generation)) else None

@@ -32,6 +32,11 @@ class HandrailError(Exception):
         self.message = message
         self.code = code
 
+    @property
+    def clause(self) -> str:
+        """The message, for the middle of a sentence."""
+        return self.message[:1].lower() + self.message[1:].removesuffix(".")
+
 
 def cancelled_error() -> HandrailError:
     return HandrailError("The request was cancelled.", ErrorCode.CANCELLED)

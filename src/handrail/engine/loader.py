@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import transformers
+
 from handrail.core.errors import HandrailError
 from handrail.core.specs import LOOKUP, EngineOptions, Weights
 from handrail.engine.checkpoint_files import StoredTensors, read_config
 from handrail.engine.models import Network, build_network
 from handrail.engine.models.checkpoint import Config
+from handrail.engine.models.context import TRAINED_LENGTH, read_trained_length
 from handrail.engine.models.quantised import check_quantisation
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.interface import Ops
@@ -21,8 +24,9 @@ _VOCABULARY_SLACK = 0.02  # the sizes of one family pad the same tokens differen
 def load_network(folder: Path, config: Config, ops: Ops, options: EngineOptions) -> Network:
     tensors = StoredTensors(folder)
     if options.weight_cache_bytes and tensors.stored_bytes >= _LEAST_CACHED_BYTES:
-        ops.cache_weights(cache_folder("weights"), tensors.identity, options.weight_cache_bytes)
-    return build_network(config, tensors, ops)
+        identity = f"{tensors.identity} {transformers.__version__}"  # which converts some stored weights
+        ops.cache_weights(cache_folder("weights"), identity, options.weight_cache_bytes)
+    return build_network({**config, TRAINED_LENGTH: read_trained_length(folder)}, tensors, ops)
 
 
 def load_drafting(options: EngineOptions, served: Config, device: str) -> Drafting:

@@ -1,5 +1,6 @@
 """How much memory this process may use."""
 
+import ctypes
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -25,3 +26,9 @@ def resident_bytes() -> int:
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except OSError:
         return 0
+
+
+def trim_heap() -> None:
+    """Packing weights leaves holes in glibc's heap that can be more than half as large as they are."""
+    if hasattr(process := ctypes.CDLL(None), "malloc_trim"):
+        process.malloc_trim(0)

@@ -18,6 +18,7 @@ from handrail.core.requests import (
     TokenIds,
     TokenizeRequest,
 )
+from tests.support.checkpoints import tiny_decoder
 from tests.support.fallbacks import (
     COUNT,
     PROMPT,
@@ -33,20 +34,32 @@ from tests.support.fallbacks import (
 from tests.support.servers import serve, wait_until
 
 
+def save_bloom(folder):
+    """It computes its attention itself, which only the trial at the start shows."""
+    words = transformers.AutoTokenizer.from_pretrained(download("google-t5/t5-small"))
+    for part in (words, tiny_decoder("bloom", vocab_size=len(words), tie_word_embeddings=False)):
+        part.save_pretrained(folder)
+    edit_json(folder / "config.json", max_position_embeddings=None)  # as published: the tokenizer has it
+    return folder
+
+
 @pytest.mark.parametrize(
-    ("repository", "family", "prompt"),
+    ("family", "reason"),
     [
-        ("distilbert/distilgpt2", "AutoModelForCausalLM", "The lighthouse keeper climbed the"),
-        ("google-t5/t5-small", "AutoModelForSeq2SeqLM", "translate English to German: The house is old."),
+        ("AutoModelForCausalLM", "this model's code fails on"),
+        ("AutoModelForSeq2SeqLM", "the engine does not"),
     ],
 )
-def test_a_real_model_gives_transformers_text_through_the_usual_routes(repository, family, prompt):
-    folder = download(repository)
+def test_a_model_that_the_engine_refuses_gives_transformers_text_through_the_usual_routes(
+    tmp_path, family, reason
+):
+    folder = save_bloom(tmp_path) if "Causal" in family else download("google-t5/t5-small")
+    prompt = "translate English to German: The house is old."
     with serve(folder, wait=False) as server:
         model = getattr(transformers, family).from_pretrained(folder)
         expected = reference(model, transformers.AutoTokenizer.from_pretrained(folder), prompt)
         server.wait_for_log("Ready at")
-        assert "ops: transformers, as " in server.log
+        assert f"ops: transformers, as {reason}" in server.log
         body = {"inputs": prompt, "parameters": {"max_new_tokens": COUNT}}
         assert server.client.post("/generate", json=body).json()["generated_text"] == expected
         too_long = server.client.post("/generate", json={"inputs": "word " * 1100})

@@ -8,7 +8,7 @@ import numpy
 import pytest
 from safetensors.numpy import save_file
 
-from handrail.check.checkpoints import ENGINE_MODEL_TYPES
+from handrail.check.checkpoints import FUSED_MODEL_TYPES
 from handrail.check.findings import Kind
 from handrail.check.machine import Conditions, Machine
 from handrail.check.targets import check_target
@@ -61,8 +61,10 @@ def test_bad_arguments_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("config", "way", "enough_bytes"),
     [
-        (LLAMA, "on the engine", 23_000),
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "through transformers", 45_000),
+        (LLAMA, "on the engine's fused layers", 23_000),
+        (LLAMA | {"num_beams": 4}, "generate(), as the engine lacks its num_beams (4)", 45_000),
+        (LLAMA | {"is_encoder_decoder": True}, "generate(), as the engine lacks encoder-decoders", 45_000),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "transformers' modules", 23_000),
         ({"architectures": ["BertForTokenClassification"]}, "by the token-classification pipeline", 45_000),
     ],
 )
@@ -151,7 +153,7 @@ def test_a_hub_repository_is_checked_without_its_weights_and_leaves_no_cache(tmp
 def test_the_list_of_architectures_is_the_engines():
     from handrail.engine.models import _DEFINITIONS
 
-    assert set(ENGINE_MODEL_TYPES) == set(_DEFINITIONS)
+    assert set(FUSED_MODEL_TYPES) == set(_DEFINITIONS)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Model definitions. They read weights by their Hub names and compute only through `ops`."""
+"""Builds a model for the engine: on fused layers if they implement it, or else on transformers' modules."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.checkpoint_files import LazyTensors, reader_of
 from handrail.engine.models import llava
 from handrail.engine.models.checkpoint import Config, LayerInventory, WeightScope, unsupported
@@ -39,6 +40,11 @@ class Network:
     current_name: Callable[[str], str]  # of a weight that a file may spell in an older way
     tensors: Mapping[str, Tensor]  # the checkpoint's, by their current names
     ops: Ops
+    why_not_fused: str = ""
+
+    @property
+    def description(self) -> str:
+        return ", as ".join(filter(None, (self.decoder.description, self.why_not_fused)))
 
     def read_weight(self, name: str) -> Tensor:
         """With the checkpoint's values, however the engine holds it; on the CPU."""
@@ -63,10 +69,17 @@ _DEFINITIONS = {
 }
 
 
+def has_fused_layers(config: Config) -> bool:
+    return str(config.get("model_type")) in _DEFINITIONS
+
+
 def check_architecture(config: Config) -> None:
     """Needs only what config.json itself says."""
-    if str(config.get("model_type")) not in _DEFINITIONS:
-        raise unsupported("architecture", config.get("model_type"))
+    if not has_fused_layers(config):
+        from handrail.engine.models.modules.tree import find_model_class
+
+        find_model_class(config)
+        return
     for name in config.get("architectures") or ():
         if not str(name).endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise unsupported("architecture", name)
@@ -75,6 +88,19 @@ def check_architecture(config: Config) -> None:
 def build_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Network:
     """Raises an error with the code UNSUPPORTED for a model that it would not compute faithfully."""
     check_architecture(config)
+    if not has_fused_layers(config):
+        reason = f"there are no fused layers for {config['model_type']}"
+    else:
+        try:
+            return build_fused_network(config, tensors, ops)
+        except HandrailError as error:
+            if error.code is not ErrorCode.UNSUPPORTED or config["model_type"] not in DECODER_TYPES:
+                raise
+            reason = error.clause.replace("the engine does not", "the fused layers do not")
+    return replace(build_module_network(config, tensors, ops), why_not_fused=reason)
+
+
+def build_fused_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Network:
     definition, tensors = _DEFINITIONS[config["model_type"]], unpack(config, tensors)
     renamed = {definition.current_name(name): reader_of(tensors, name) for name in tensors}
     root = WeightScope(LazyTensors(renamed), ops, LayerInventory())

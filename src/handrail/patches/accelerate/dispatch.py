@@ -17,7 +17,6 @@ from handrail.patches.accelerate.decoding import Decoding
 from handrail.patches.accelerate.dry_run import prepare_call, read_arguments
 from handrail.patches.accelerate.fallback import FallbackError
 from handrail.patches.accelerate.fingerprints import TensorFingerprint
-from handrail.patches.accelerate.native_resources import trim_heap
 from handrail.patches.accelerate.packed_model import PackCacheEntry, PackedModel
 from handrail.patches.accelerate.prompts import build_prompts
 from handrail.patches.accelerate.shared_engine import GenerateJob
@@ -25,6 +24,7 @@ from handrail.patches.accelerate.snapshot import ModelSnapshot, take_snapshot
 from handrail.patches.accelerate.yielding import Yielder, may_yield
 from handrail.patches.aliases import Function
 from handrail.patches.user_code_lock import UserCodeLock
+from handrail.system.memory import trim_heap
 
 
 @dataclass(frozen=True, slots=True)

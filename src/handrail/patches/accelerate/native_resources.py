@@ -1,4 +1,4 @@
-"""Gives back the threads and the memory that native libraries keep for later, where they allow it."""
+"""Gives back the threads that OpenMP keeps for later, where it allows that."""
 
 import ctypes
 
@@ -14,9 +14,3 @@ def release_openmp_threads() -> None:
     """
     if hasattr(_PROCESS, "omp_pause_resource_all"):  # torch brings it
         _PROCESS.omp_pause_resource_all(_SOFTLY)
-
-
-def trim_heap() -> None:
-    """Packing leaves holes in glibc's heap that can be more than half as large as the copy."""
-    if hasattr(_PROCESS, "malloc_trim"):
-        _PROCESS.malloc_trim(0)

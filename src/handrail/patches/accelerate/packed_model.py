@@ -8,7 +8,7 @@ from handrail.core.specs import Acceleration, Weights
 from handrail.engine.budget import divide_cache, refusing_overflow
 from handrail.engine.engine import Engine, capacity_within
 from handrail.engine.loader import load_drafting
-from handrail.engine.models import build_network
+from handrail.engine.models import build_fused_network
 from handrail.engine.models.fused import FusedDecoder
 from handrail.engine.ops.reference import TorchOps
 from handrail.engine.stats import StatsReporter
@@ -39,7 +39,7 @@ class PackedModel:
         # With --overlap the user's code may edit a weight while the engine is reading it.
         self.is_private = acceleration.overlaps and device.type == "cpu"
         config = {**snapshot.structure.config, "quantization_config": None}  # the layers themselves say that
-        network = build_network(config, live_tensors(snapshot, copies=self.is_private), ops)
+        network = build_fused_network(config, live_tensors(snapshot, copies=self.is_private), ops)
         assert isinstance(network.decoder, FusedDecoder)
         # A cast of the model rounds these too.
         frequencies = model.get_decoder().rotary_emb.inv_freq
@@ -69,7 +69,7 @@ class PackCacheEntry:
             with refusing_overflow(device):
                 self._outcome = PackedModel(model, snapshot, acceleration, stats)
         except HandrailError as error:
-            self._outcome = error.message[0].lower() + error.message[1:].removesuffix(".")
+            self._outcome = error.clause
         except Exception as error:
             raise_if_signalled(error)
             self._outcome = reason_for(error)

@@ -8,8 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from handrail.core.errors import HandrailError
-from handrail.engine.models import check_architecture
+from handrail.engine.models import has_fused_layers
 from handrail.patches.accelerate.fallback import FallbackError
 from handrail.patches.accelerate.modifications import (
     check_attention,
@@ -76,12 +75,8 @@ class ModelSnapshot:
 
 def take_snapshot(model: Any) -> ModelSnapshot:
     kind = type(model)
-    try:
-        check_architecture({"model_type": model.config.model_type})
-    except HandrailError:
-        raise FallbackError(
-            f"the engine does not have the architecture '{model.config.model_type}'"
-        ) from None
+    if not has_fused_layers({"model_type": model.config.model_type}):
+        raise FallbackError(f"the engine does not have the architecture '{model.config.model_type}'")
     if not kind.__module__.startswith("transformers.models."):
         raise FallbackError("its class is not transformers' own")
     check_global_hooks()

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import DynamicCache
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.blocks import Span
 from handrail.engine.models.checkpoint import Config, LayerInventory, WeightScope, unsupported
+from handrail.engine.models.context import TRAINED_LENGTH, count_context
 from handrail.engine.models.decoder import Decoder, Forward, PackedBatch
 from handrail.engine.models.modules import tree
 from handrail.engine.models.modules.attention import (
@@ -28,9 +30,6 @@ from handrail.engine.models.projection import among_rows, gather_updates
 from handrail.engine.models.stored_names import module_tensors
 from handrail.engine.ops.devices import take_rows, upload
 from handrail.engine.ops.interface import Ops
-
-_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "context_length", "seq_length")
-_UNSTATED_CONTEXT_TOKENS = 4096
 
 
 class _OutputLayer(nn.Module):
@@ -76,6 +75,7 @@ class ModuleDecoder(Decoder):
         self._slot.attach(model)
         self._calls: list[AttentionCall] = []
         self._run_alone([0, 0, 0], TRACED, trace_attention(self._calls, self.context_tokens))
+        _check_cache_windows(model, self._calls, self.context_tokens)
         # A model that keeps nothing still needs its blocks counted.
         self.token_bytes = max(sum(ops.token_bytes(call.heads) for call in self._calls), 1)
 
@@ -156,5 +156,12 @@ def _measure_context(model: Any) -> int:
     for module in model.modules():
         if "longrope" in str(getattr(module, "rope_type", "")):  # it turns on the longest sequence in a step
             raise unsupported("rope_type", "longrope")
-    stated = (getattr(model.config.get_text_config(), name, None) for name in _CONTEXT_NAMES)
-    return next((count for count in stated if isinstance(count, int) and count > 0), _UNSTATED_CONTEXT_TOKENS)
+    return count_context(model.config, getattr(model.config, TRAINED_LENGTH, None))
+
+
+def _check_cache_windows(model: Any, calls: list[AttentionCall], context_tokens: int) -> None:
+    """generate() forgets what leaves its cache's window, even in a model whose masks have none."""
+    for layer in DynamicCache(config=model.config).layers:
+        window = getattr(layer, "sliding_window", None) or context_tokens
+        if window < context_tokens and all(call.layer.window != window for call in calls):
+            raise unsupported("sliding_window or attention_chunk_size", window)

@@ -8,11 +8,14 @@ and steps the engine, and each request is prepared on a thread that ends with it
 import gc
 import logging
 import os
+import re
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Call, Front, Runtime
@@ -21,8 +24,8 @@ from handrail.engine.budget import check_memory, divide_cache, refusing_overflow
 from handrail.engine.checkpoint_files import check_remote_code, has_template, read_config, read_json
 from handrail.engine.engine import Engine, capacity_within, check_length
 from handrail.engine.loader import load_drafting, load_network
-from handrail.engine.models import check_architecture
-from handrail.engine.models.checkpoint import Config
+from handrail.engine.models import check_architecture, has_fused_layers
+from handrail.engine.models.checkpoint import Config, unsupported
 from handrail.engine.models.projection import Adapter
 from handrail.engine.models.quantised import check_quantisation
 from handrail.engine.ops import choose_ops, describe_ops
@@ -30,11 +33,13 @@ from handrail.engine.ops.devices import find_device
 from handrail.engine.stats import StatsReporter
 from handrail.engine.vision_cache import VisionCache
 from handrail.media.decoders import Decoders
+from handrail.system.memory import trim_heap
 from handrail.targets.remote_code import trusts_remote_code
 from handrail.worker.runtimes.generate.adapters import adapter_folders, read_adapter
 from handrail.worker.runtimes.generate.base import GenerationRuntime
 from handrail.worker.runtimes.generate.context import ContextLimits
 from handrail.worker.runtimes.generate.engine_loop import EngineJob, EngineLoop
+from handrail.worker.runtimes.generate.fallback.architecture import read_architecture
 from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.prompts import PromptBuilder
@@ -52,10 +57,6 @@ from handrail.worker.runtimes.generate.tokens import TextEncoder
 _REQUESTS_WITH_PIXELS = 4
 
 
-class _BeyondEngineError(Exception):
-    """The checkpoint may be sound, but the engine would not compute it faithfully."""
-
-
 @dataclass(frozen=True, slots=True)
 class _EngineVariant:
     adapter: Adapter | None
@@ -70,15 +71,9 @@ class EngineRuntime(GenerationRuntime[_EngineVariant]):
     def __init__(self, spec: EngineSpec, stats: StatsReporter) -> None:
         folder = Path(spec.folder)
         self._reader = PixelReader(spec.options.fetching, Decoders(spec.limits), _REQUESTS_WITH_PIXELS)
-        check_remote_code(folder)
-        try:
-            config = _read_implemented_config(spec)
-            with refusing_overflow(find_device(spec.options.device)):
-                self._engine, self._vision_cache, details = _load_engine(spec, config)
-        except HandrailError as error:
-            if error.code is not ErrorCode.UNSUPPORTED:
-                raise
-            raise _BeyondEngineError(error.message[0].lower() + error.message[1:].removesuffix(".")) from None
+        config = _read_implemented_config(spec)
+        with refusing_overflow(find_device(spec.options.device)):
+            self._engine, self._vision_cache, details = _load_engine(spec, config)
         context = _measure_context(self._engine, spec.limits.max_total_tokens)
         sees = self._engine.network.encoder is not None
         text = TextEncoder(load_processor(folder, sees=sees), context.prompt_tokens, sees=sees)
@@ -125,8 +120,11 @@ class EngineRuntime(GenerationRuntime[_EngineVariant]):
 def _read_implemented_config(spec: EngineSpec) -> Config:
     folder = Path(spec.folder)
     check_architecture(stored := read_json(folder / "config.json"))
-    if "AutoModel" in str(stored.get("auto_map")) and trusts_remote_code():
-        raise _BeyondEngineError("its model is remote code")
+    if re.search("AutoModel|AutoConfig", str(stored.get("auto_map"))) and trusts_remote_code():
+        raise HandrailError("Its model is remote code.", ErrorCode.UNSUPPORTED)
+    # This also refuses a checkpoint that has a causal class but was not trained as one.
+    if not has_fused_layers(stored) and read_architecture(folder).sees:
+        raise unsupported("vision tower", stored["model_type"])
     config = read_config(folder)
     check_implemented(folder)
     for adapter in adapter_folders(spec):
@@ -150,7 +148,7 @@ def _load_engine(
     network = load_network(folder, config, ops, options)
     kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, drafting)
     engine = Engine(network, capacity_within(kv_bytes, network, drafting), drafting)
-    details = describe_ops(ops, stored_quantised=is_quantised)
+    details = describe_ops(ops, stored_quantised=is_quantised) | {"layers": network.description}
     if options.draft_model:
         details["draft"] = "lookup and a model"
     return engine, VisionCache(vision_bytes), details
@@ -173,19 +171,34 @@ def load_generator(spec: EngineSpec, front: Front | None = None) -> Runtime:
 
 
 def _load_engine_or_fallback(spec: EngineSpec, front: Front | None) -> Runtime:
+    """Of a family that has no fused layers, transformers may load what the engine takes for a fault."""
+    check_remote_code(folder := Path(spec.folder))
+    is_familiar = has_fused_layers(read_json(folder / "config.json"))
     try:
         return _start_engine(spec, StatsReporter(front.tell if front else None))
-    except _BeyondEngineError as error:
-        reason = str(error)
+    except HandrailError as error:
+        if error.code is not ErrorCode.UNSUPPORTED and is_familiar:
+            raise
+        refusal = HandrailError(error.message, error.code)
     gc.collect()  # the error's frames hold whatever had been loaded
+    trim_heap()
+    torch.cuda.empty_cache()
     from handrail.worker.runtimes.generate.fallback.runtime import load_fallback
 
-    return load_fallback(spec, reason)
+    try:
+        return load_fallback(spec, refusal.clause)
+    except HandrailError:
+        if refusal.code is ErrorCode.UNSUPPORTED:
+            raise
+        raise refusal from None
 
 
 def _start_engine(spec: EngineSpec, stats: StatsReporter) -> EngineRuntime:
     loaded: Future[EngineRuntime] = Future()
-    threading.Thread(target=_load_and_run, args=(spec, stats, loaded), name="engine", daemon=True).start()
+    thread = threading.Thread(target=_load_and_run, args=(spec, stats, loaded), name="engine", daemon=True)
+    thread.start()
+    if loaded.exception():
+        thread.join()  # it holds the error too
     return loaded.result()
 
 

@@ -9,6 +9,7 @@ from transformers.models.auto import modeling_auto
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.checkpoint_files import check_remote_code, read_json, reading
+from handrail.engine.models.context import count_context, read_trained_length
 from handrail.targets.remote_code import needs_remote_code, trusts_remote_code
 from handrail.worker.runtimes.generate.context import ContextLimits
 
@@ -25,9 +26,6 @@ _REMOTE_FAMILIES = (
     ("AutoModelForCausalLM", False),
 )
 _GENERATIVE_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
-_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length", "seq_length")
-_UNSTATED_CONTEXT_TOKENS = 4096
-_NO_LIMIT = 10**9  # a tokenizer that has none reports 10**30
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,20 +55,9 @@ def read_architecture(folder: Path) -> Architecture:
 
 
 def measure_context(folder: Path, config: Any, max_total_tokens: int | None) -> ContextLimits:
-    """The tokenizer's limit stands in where positions are relative, as the length it was trained on."""
-    file = folder / "tokenizer_config.json"
-    trained = read_json(file).get("model_max_length") if file.exists() else None
-    default = trained if isinstance(trained, int) and 0 < trained < _NO_LIMIT else _UNSTATED_CONTEXT_TOKENS
-
-    def limit(side: str) -> int:
-        part = getattr(config, side, None) if config.is_encoder_decoder else None
-        text = part if isinstance(part, transformers.PreTrainedConfig) else config
-        text = getattr(text, "text_config", None) or text
-        stated = (getattr(text, name, None) for name in (f"max_{side}_position_embeddings", *_CONTEXT_NAMES))
-        return next((count for count in stated if isinstance(count, int) and count > 0), default)
-
-    prompt_tokens, reply_tokens = limit("encoder"), limit("decoder")
-    most = max_total_tokens or _NO_LIMIT
+    trained = read_trained_length(folder)
+    prompt_tokens, reply_tokens = (count_context(config, trained, side) for side in ("encoder", "decoder"))
+    most = max_total_tokens or max(prompt_tokens, reply_tokens)
     remedy = " (--max-total-tokens)" if most < prompt_tokens else ""
     return ContextLimits(
         min(prompt_tokens, most), min(reply_tokens, most), bool(config.is_encoder_decoder), remedy

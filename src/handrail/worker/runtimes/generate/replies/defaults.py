@@ -14,37 +14,10 @@ from handrail.core.requests import Sampling
 from handrail.engine.checkpoint_files import read_json, reading
 from handrail.engine.models.checkpoint import Config
 from handrail.engine.sampling import Sampler
+from handrail.targets.generation_options import NOT_IMPLEMENTED, list_unimplemented
 
 _FILE = "generation_config.json"
 
-# Options that would change the tokens, each with the value at which it does nothing.
-_NOT_IMPLEMENTED: dict[str, object] = {
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "dola_layers": None,
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "exponential_decay_length_penalty": None,
-    "force_words_ids": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "guidance_scale": 1,
-    "max_time": None,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "penalty_alpha": 0,
-    "sequence_bias": None,
-    "stop_strings": [],
-    "suppress_tokens": [],
-    "token_healing": False,
-    "top_h": None,
-    "watermarking_config": None,
-}
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 # The type of each number that is read, and its least and greatest value.
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -89,9 +62,7 @@ def has_generation_config(folder: Path) -> bool:
 
 def check_implemented(folder: Path, owner: str = "this model's") -> None:
     """Refuses a generation config with options that only transformers can apply."""
-    stored = _read(folder)
-    if names := [name for name, neutral in _NOT_IMPLEMENTED.items() if stored.get(name, neutral) != neutral]:
-        options = ", ".join(f"{name} ({stored[name]!r})" for name in names)
+    if options := list_unimplemented(_read(folder)):
         raise HandrailError(f"The engine does not implement {owner} {options}.", ErrorCode.UNSUPPORTED)
 
 
@@ -136,7 +107,7 @@ def _read(folder: Path) -> dict[str, Any]:
 def _read_older(folder: Path) -> dict[str, Any]:
     """Older checkpoints keep these options in config.json, often with all of transformers' own defaults."""
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    stored = {name: config.get(name) for name in (*_NOT_IMPLEMENTED, *_SAMPLING, *_RANGES)}
+    stored = {name: config.get(name) for name in (*NOT_IMPLEMENTED, *_SAMPLING, *_RANGES)}
     return _without_nulls(stored | ({"max_length": None} if stored["max_length"] == 20 else {}))
 
 
