@@ -9,7 +9,7 @@ import torch
 
 from handrail.core.specs import Weights
 from handrail.engine.ops.cuda import ops as cuda_ops
-from handrail.engine.ops.cuda.ops import TritonOps, capture_layers
+from handrail.engine.ops.cuda.ops import TritonOps
 from handrail.engine.ops.reference import TorchOps
 from handrail.engine.scheduler import SchedulerCapacity
 from handrail.worker.runtimes.generate.adapters import read_adapter
@@ -44,15 +44,26 @@ MODELS = {
 }
 
 
+@pytest.fixture
+def replayed(monkeypatch):
+    """For each graph that is replayed, whether it has adapters. On a CPU, a graph is just its function."""
+    replays, make_capture = [], cuda_ops.GraphCapture if HAS_GPU else lambda device: lambda run: run
+
+    def make_counting(device):
+        capture = make_capture(device)
+
+        def count(run):
+            replay = capture(run)
+            return lambda: (replays.append(bool(run.args[1])), replay())
+
+        return count
+
+    monkeypatch.setattr(cuda_ops, "GraphCapture", make_counting)
+    return replays
+
+
 def start_engine(model, device, dtype=torch.float32, weights=Weights.EXACT):
-    """With the list of the graphs that it replays. On a CPU, a graph is the function that it would record."""
-    engine = make_engine(model, TritonOps(weights, "triton", device, dtype), CAPACITY)
-    cache, replayed = engine._runner._forward.args[0], []
-    if not HAS_GPU:
-        capture_layers(engine.network.decoder.layers, cache, lambda run: run)
-    for key, replay in cache.graphs._replays.items():
-        cache.graphs._replays[key] = lambda key=key, replay=replay: (replayed.append(key), replay())
-    return engine, replayed
+    return make_engine(model, TritonOps(weights, "triton", device, dtype), CAPACITY)
 
 
 def expected_for(model, parts, prompt, steps=STEPS):
@@ -60,10 +71,10 @@ def expected_for(model, parts, prompt, steps=STEPS):
 
 
 @pytest.mark.parametrize("name", MODELS if HAS_GPU else ["qwen3", "smolvlm"])
-def test_float32_gives_transformers_logits(device, name):
+def test_float32_gives_transformers_logits(device, replayed, name):
     make_model, pictures = MODELS[name]
     model = make_model()
-    engine, replayed = start_engine(model, device)
+    engine = start_engine(model, device)
     conversations = [[words(count), *(Picture(*one) for one in pictures), words(2)] for count in LENGTHS]
     prompts = [make_prompt(engine, parts) for parts in conversations]
     expected = list(map(expected_for, repeat(model), conversations, prompts))
@@ -81,7 +92,7 @@ def test_half_types_lose_no_more_than_in_transformers(device, name, half):
     half_model = copy.deepcopy(model).to(device)
     for parameter in half_model.parameters():  # as on loading: the rotary frequencies stay in float32
         parameter.data = parameter.data.to(half)
-    engine, _ = start_engine(model, device, half)
+    engine = start_engine(model, device, half)
     conversations = [[words(count), *(Picture(*one) for one in pictures), words(2)] for count in LENGTHS]
     prompts = [make_prompt(engine, parts) for parts in conversations]
     ours = theirs = 0
@@ -100,13 +111,13 @@ def test_half_types_lose_no_more_than_in_transformers(device, name, half):
 
 
 @pytest.mark.parametrize("is_captured", [True, False])
-def test_all_that_peft_saves_shares_a_batch_with_the_base(device, is_captured, tmp_path):
+def test_all_that_peft_saves_shares_a_batch_with_the_base(device, replayed, is_captured, tmp_path):
     """An adapter's own norms keep a step out of the graphs."""
     with_norms = ["saved norms and layers"]
     others = [name for name in KINDS if name not in with_norms] if HAS_GPU else ["DoRA", "saved tables"]
     kinds = {name: KINDS[name] for name in (others if is_captured else [*with_norms, "own biases"])}
     model, steps = tiny_decoder("qwen3", attention_bias=True), min(STEPS, 16)
-    engine, replayed = start_engine(model, device)
+    engine = start_engine(model, device)
     prompts, expected = [], []
     for name, options in {"base": {}, **kinds}.items():
         oracle, adapter, grows = model, None, options.get("grows", 0)
@@ -117,13 +128,14 @@ def test_all_that_peft_saves_shares_a_batch_with_the_base(device, is_captured, t
         prompts.append(make_prompt(engine, parts, adapter))
         expected.append(expected_for(oracle, parts, prompts[-1], steps))
     assert_same_results(greedy_run(engine, prompts, steps), expected)
-    assert {has_adapters for _, has_adapters in replayed} == ({True} if is_captured else set())
+    assert set(replayed) == ({True} if is_captured else set())
 
 
 @pytest.mark.parametrize("weights", [Weights.INT8, Weights.INT4, Weights.NF4] if HAS_GPU else [Weights.NF4])
+@pytest.mark.usefixtures("replayed")
 def test_quantised_weights_give_the_logits_of_the_plain_path(device, weights):
     model = tiny_decoder("qwen3")
-    engines = start_engine(model, device, weights=weights)[0], make_engine(model, TorchOps(weights))
+    engines = start_engine(model, device, weights=weights), make_engine(model, TorchOps(weights))
     prompts = [make_prompt(engines[0], [words(count)]) for count in LENGTHS]
     assert_same_results(*(greedy_run(engine, prompts, STEPS) for engine in engines))
 

@@ -155,23 +155,33 @@ MISTAKES = {
     "rows are copied to the host": (fused, "take_rows", lambda rows, _: rows.cpu()),
     "rows are read as a list": (fused, "take_rows", lambda rows, _: rows.tolist()),
     "a graph reads a value": in_each_product(lambda rows: rows.sum().item()),
-    "a graph uploads": in_each_product(lambda rows: upload([1], rows.device)),
 }
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_planted_mistake_is_found(monkeypatch, mistake):
     model = tiny_decoder("qwen3")
-    monkeypatch.setattr(*MISTAKES[mistake])
 
     def serve(gpu):
+        if MISTAKES[mistake][0] is not fused:  # its warm-up, which may wait, would meet those first
+            monkeypatch.setattr(*MISTAKES[mistake])
         engine = start_engine(model)
+        monkeypatch.setattr(*MISTAKES[mistake])
         with gpu.without_waiting():
             run_steps(engine, text_prompts())
 
     error = WrongDeviceError if " is given " in mistake else HostWaitError
     with fake_gpu(monkeypatch, CARDS["H100"]) as gpu, pytest.raises(error):
         serve(gpu)
+
+
+def test_a_step_that_uploads_runs_without_graphs_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(*in_each_product(lambda rows: upload([1], rows.device)))
+    model = tiny_decoder("qwen3")
+    with fake_gpu(monkeypatch, CARDS["H100"]) as gpu:
+        run_steps(start_engine(model), text_prompts())
+    assert "no CUDA graphs" in caplog.text
+    assert not gpu.replays
 
 
 def record_launches(monkeypatch, card, config, dtype, formats):

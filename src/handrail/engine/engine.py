@@ -72,6 +72,8 @@ class Engine:
         self._choosers: dict[Sequence, TokenChooser] = {}
         self._drawers: dict[Sequence, DrawingChooser] = {}
         self._runner = ModelRunner(network, capacity, self._states)
+        if network.ops.is_asynchronous:
+            self._runner.warm_up(min(capacity.step_tokens, self.context_tokens))
         self._scheduler = Scheduler(capacity)
         self._speculator = Speculator(drafting, network, self._scheduler, self.context_tokens)
         self._looks_ahead = drafting.model is None  # a draft model reads the tokens on the host

@@ -11,7 +11,7 @@ from itertools import accumulate, groupby, islice
 import torch
 from torch import Tensor
 
-from handrail.engine.blocks import Span
+from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.models import Network
 from handrail.engine.models.decoder import PackedBatch, RowValues, positions_in
 from handrail.engine.models.projection import AdaptedRows, Adapter
@@ -50,6 +50,12 @@ class ModelRunner:
         self._device = network.ops.device
         self._forward = network.decoder.start(capacity.block_count, capacity.step_tokens)
         self._states = states
+
+    @torch.inference_mode()
+    def warm_up(self, token_count: int) -> None:
+        """Compiles a long step's kernels and takes its memory, which would hold up or fail a request."""
+        spans = [Span(0, token_count, range(blocks_for(token_count)))]
+        list(self._forward(PackedBatch(spans, [0] * token_count, positions_in(spans), [token_count - 1])))
 
     def compute(self, spans: dict[Sequence, Span], drawn: Tensor | None = None) -> list[Sequence]:
         """Returns the sequences that now have logits. `drawn` holds the tokens that are pending."""

@@ -61,7 +61,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def start(self, block_count: int, step_tokens: int) -> Forward:
-        """With a new KV cache."""
+        """With a new KV cache. With no `step_tokens` it is for a few steps only, so nothing is captured."""
 
     def count_vocabulary(self, adapter: Adapter | None) -> int:
         """The tokens that a prompt may hold."""
@@ -108,5 +108,5 @@ class Decoder(ABC):
 def score_alone(decoder: Decoder, tokens: list[int]) -> Tensor:
     """[tokens, vocabulary], from one step with a cache of its own."""
     rows, blocks = list(range(len(tokens))), range(blocks_for(len(tokens)))
-    forward = decoder.start(len(blocks), len(tokens))
+    forward = decoder.start(len(blocks), 0)
     return torch.stack(list(forward(PackedBatch([Span(0, len(tokens), blocks)], tokens, rows, rows))))

@@ -3,12 +3,13 @@
 It is for Llama, Mistral, Qwen2 and Qwen3, which differ only in biases, windows and norms over heads.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import Tensor
 
+from handrail.engine.blocks import Span
 from handrail.engine.models.checkpoint import Config, WeightScope, require, unsupported
 from handrail.engine.models.decoder import Decoder, Forward, PackedBatch
 from handrail.engine.models.projection import Adapted, NamedNorm, among_rows, gather_updates
@@ -23,7 +24,9 @@ from handrail.engine.ops.interface import (
     Heads,
     KvCache,
     RmsNorm,
+    RowFunction,
     TransformerLayer,
+    Updates,
 )
 
 DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -108,16 +111,25 @@ class FusedDecoder(Decoder):
 
     def start(self, block_count: int, step_tokens: int) -> Forward:
         cache = self.ops.kv_cache(self.heads, self.attention_layers, block_count)
-        self.ops.warm_up(self.layers, cache, step_tokens)
-        return partial(self._forward, cache)
+        run: RowFunction = self._run_all
+        if step_tokens:
+            example = cache.attention([Span(0, 1, [0])], self.rotary([0]))
+            linears = [linear for layer in self.layers for linear in layer]
+            run = self.ops.capture(run, [self.ops.place(self.embeddings[:1])], [example], linears)
+        return partial(self._forward, cache, run)
 
-    def _forward(self, cache: KvCache, batch: PackedBatch) -> Iterator[Tensor]:
+    def _forward(self, cache: KvCache, run: RowFunction, batch: PackedBatch) -> Iterator[Tensor]:
         head_norms = self._adapt_attention(batch.adapted, len(batch.tokens))
         attend = cache.attention(batch.spans, self.rotary(batch.positions), head_norms)
         hidden = self.embed(self.upload_tokens(batch), batch)
         for rows, embeddings in batch.pictures:
             hidden[rows] = embeddings
-        hidden = self._run_layers(hidden, attend, batch.adapted, batch.wanted)
+        if len(batch.wanted) == len(hidden) or (self.ops.is_asynchronous and len(hidden) <= CAPTURED_ROWS):
+            hidden = take_rows(
+                run([hidden], [attend], gather_updates(batch.adapted, len(hidden))), batch.wanted
+            )
+        else:
+            hidden = self._run_some(hidden, attend, batch.adapted, batch.wanted)
         return (
             row
             for first in range(0, len(hidden), _LOGIT_ROWS)
@@ -138,11 +150,12 @@ class FusedDecoder(Decoder):
                 layers[index] = replace(layer, query_norm=query, key_norm=key)
         return layers
 
-    def _run_layers(self, hidden: Tensor, attend: Attention, adapted: Adapted, wanted: list[int]) -> Tensor:
-        """Returns the wanted rows. Outside a graph, the others end with the last layer's attention."""
+    def _run_all(self, inputs: Sequence[Tensor], attentions: Sequence[Attention], updates: Updates) -> Tensor:
+        return self.ops.run_layers(self.layers, inputs[0], attentions[0], updates)
+
+    def _run_some(self, hidden: Tensor, attend: Attention, adapted: Adapted, wanted: list[int]) -> Tensor:
+        """Returns the wanted rows. The others end with the last layer's attention."""
         updates = gather_updates(adapted, len(hidden))
-        if len(wanted) == len(hidden) or (self.ops.is_asynchronous and len(hidden) <= CAPTURED_ROWS):
-            return take_rows(self.ops.run_layers(self.layers, hidden, attend, updates), wanted)
         *earlier, (qkv, merge, up, down) = self.layers
         hidden = self.ops.run_layers(earlier, hidden, attend, updates)
         mixed = attend(len(earlier), qkv(hidden, None, updates.get(qkv, ())))

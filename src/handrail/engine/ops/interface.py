@@ -162,6 +162,10 @@ class Attention(Protocol):
         """
 
 
+# A step that is decided by tensors with a line for each row, attentions and updates. It gives such a tensor.
+RowFunction = Callable[[Sequence[Tensor], Sequence[Attention], Updates], Tensor]
+
+
 class KvCache(Protocol):
     def attention(
         self, spans: Sequence[Span], rotary: Tensor | None, adapted: AdaptedLayers = None
@@ -220,8 +224,17 @@ class Ops(Protocol):
     def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> KvCache:
         """On a CPU, its memory is reserved but not touched until a block is used."""
 
-    def warm_up(self, layers: Sequence[TransformerLayer], cache: KvCache, step_tokens: int) -> None:
-        """Does now what would hold up or fail the first steps. It may overwrite any block."""
+    def capture(
+        self,
+        run: RowFunction,
+        inputs: Sequence[Tensor],
+        attentions: Sequence[Attention],
+        linears: Sequence[Linear],
+    ) -> RowFunction:
+        """The same function, which a GPU may then replay as a graph for up to CAPTURED_ROWS rows.
+
+        `inputs` and `attentions` are examples. `linears` are all that it computes with.
+        """
 
     def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
         """Each tile has `row_count` rows, which see all of one another, and nothing is kept."""

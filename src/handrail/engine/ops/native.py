@@ -25,7 +25,6 @@ from handrail.engine.ops.interface import (
     ExpertNorm,
     Experts,
     Heads,
-    KvCache,
     LayerNorm,
     LazyExperts,
     LazyMatrices,
@@ -35,6 +34,7 @@ from handrail.engine.ops.interface import (
     Prologue,
     RmsNorm,
     Role,
+    RowFunction,
     RowUpdate,
     TransformerLayer,
     Updates,
@@ -180,8 +180,14 @@ class NativeOps:
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
         return NativeKvCache(self._run, heads, layers, block_count, self._rounds_cache)
 
-    def warm_up(self, layers: Sequence[TransformerLayer], cache: KvCache, step_tokens: int) -> None:
-        pass
+    def capture(
+        self,
+        run: RowFunction,
+        inputs: Sequence[Tensor],
+        attentions: Sequence[Attention],
+        linears: Sequence[Linear],
+    ) -> RowFunction:
+        return run
 
     def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
         each = blocks_for(row_count)

@@ -29,6 +29,7 @@ from handrail.engine.ops.interface import (
     Norm,
     Prologue,
     Role,
+    RowFunction,
     RowUpdate,
     TransformerLayer,
     Updates,
@@ -142,8 +143,14 @@ class TorchOps:
     def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> KvCache:
         return paged.TorchKvCache(heads, layers, block_count, self.device, self.dtype)
 
-    def warm_up(self, layers: Sequence[TransformerLayer], cache: KvCache, step_tokens: int) -> None:
-        pass
+    def capture(
+        self,
+        run: RowFunction,
+        inputs: Sequence[Tensor],
+        attentions: Sequence[Attention],
+        linears: Sequence[Linear],
+    ) -> RowFunction:
+        return run
 
     def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
         return lambda layer, qkv: paged.attend_all(heads, qkv, tile_count)

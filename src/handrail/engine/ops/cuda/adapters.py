@@ -7,7 +7,7 @@ A layer's table is int64 [1 + segments, 6]. It starts with the number of segment
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,7 +16,8 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from handrail.engine.ops.interface import LowRankPart, Prologue, RowUpdate
+from handrail.engine.ops.devices import upload
+from handrail.engine.ops.interface import LowRankPart, Prologue, RowUpdate, Updates
 
 FIELDS = 6
 _TILE = 16  # rows, and ranks: the least that `tl.dot` takes
@@ -52,9 +53,24 @@ class JoinedUpdate:
         return cls(down, up, affine, norm, fields)
 
 
-class Segments(NamedTuple):
-    table: Tensor  # one layer's
-    max_rank: int
+class TabledUpdates(list[RowUpdate]):
+    """One layer's, with their table on the device. In a graph the list is empty, and the table changes."""
+
+    def __init__(self, updates: Sequence[RowUpdate], table: Tensor, rank: int) -> None:
+        super().__init__(updates)
+        self.table, self.max_rank = table, rank
+
+
+def upload_tables(updates: Updates, device: torch.device) -> Updates:
+    """All layers' in one copy."""
+    if not updates or isinstance(next(iter(updates.values())), TabledUpdates):
+        return updates
+    table = tabulate(list(updates.values()))
+    rank, tables = max_rank(table), upload(table, device).unbind(1)
+    return {
+        linear: TabledUpdates(own, one, rank)
+        for (linear, own), one in zip(updates.items(), tables, strict=True)
+    }
 
 
 def tabulate(layers: Sequence[Sequence[RowUpdate]]) -> NDArray[np.int64]:
@@ -72,16 +88,16 @@ def max_rank(table: NDArray[np.int64]) -> int:
 
 
 def add_updates(
-    rows: Tensor, product: Tensor, residual: Tensor | None, out: Tensor, segments: Segments
+    rows: Tensor, product: Tensor, residual: Tensor | None, out: Tensor, updates: TabledUpdates
 ) -> None:
     """out = product + updates + residual. `out` may be either of those."""
     (count, inputs), outputs = rows.shape, out.shape[1]
-    tiles, width = triton.cdiv(count, _TILE), triton.cdiv(max(segments.max_rank, 1), _TILE) * _TILE
+    tiles, width = triton.cdiv(count, _TILE), triton.cdiv(max(updates.max_rank, 1), _TILE) * _TILE
     splits = min(max(_MAX_SPLITS**2 // tiles, 1), _MAX_SPLITS, triton.cdiv(inputs, _INPUT_BLOCK))
     lowered = rows.new_empty(splits, count, width, dtype=torch.float32)
     # tf32 has as many digits as float16, and the result is rounded to a half type anyway.
     precision = "ieee" if rows.dtype is torch.float32 else "tf32"
-    shared = (segments.table, segments.table.stride(0), lowered, count, width, precision, _TILE)
+    shared = (updates.table, updates.table.stride(0), lowered, count, width, precision, _TILE)
     _multiply_down[tiles, splits, min(width // _TILE, _RANK_LANES)](rows, inputs, *shared, _INPUT_BLOCK)
     _multiply_up[tiles, triton.cdiv(outputs, _OUTPUT_BLOCK)](
         product, residual, out, outputs, splits, *shared, _OUTPUT_BLOCK, _MAX_SPLITS, num_stages=1

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -15,9 +14,6 @@ from handrail.engine.ops.cuda.launch import card_of
 from handrail.engine.ops.cuda.tiles import DeviceTiles, StepTiles, TileShape, choose_shapes, padded_size
 from handrail.engine.ops.devices import upload
 from handrail.engine.ops.interface import AdaptedLayers, AttentionLayer, Heads, RmsNorm
-
-if TYPE_CHECKING:
-    from handrail.engine.ops.cuda.graphs import LayerGraphs
 
 _MAX_SPLITS = 32
 _PROGRAMS_A_PROCESSOR = 4
@@ -33,10 +29,8 @@ class TritonKvCache:
         dtype: torch.dtype,
     ) -> None:
         self.heads = heads
-        self.block_count = block_count
         self.device = device
         self.layers = [_place(layer, device) for layer in layers]
-        self.graphs: LayerGraphs | None = None
         shape = (len(layers), block_count, heads.kv_count, BLOCK_TOKENS, heads.size)
         self._keys, self._values = (torch.empty(shape, device=device, dtype=dtype).unbind() for _ in range(2))
         self._group = heads.query_count // heads.kv_count

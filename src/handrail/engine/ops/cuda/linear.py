@@ -1,4 +1,4 @@
-"""A linear layer with its prologue and its adapters, and a stack of transformer layers made of them."""
+"""A linear layer with its prologue and its adapters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,11 +7,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from handrail.engine.ops.cuda.adapters import JoinedUpdate, Segments, add_updates, max_rank, tabulate
+from handrail.engine.ops.cuda.adapters import JoinedUpdate, TabledUpdates, add_updates, upload_tables
 from handrail.engine.ops.cuda.launch import Product
 from handrail.engine.ops.cuda.prologues import apply_prologue
-from handrail.engine.ops.devices import upload
-from handrail.engine.ops.interface import Attention, LowRankPart, Norm, Prologue, RowUpdate, Updates
+from handrail.engine.ops.interface import LowRankPart, Norm, Prologue, RowUpdate
 from handrail.engine.ops.prologues import place_prologue
 
 
@@ -35,30 +34,24 @@ class TritonLinear:
     def __call__(
         self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
     ) -> Tensor:
-        segments = None
         if updates:
-            table = tabulate([updates])
-            segments = Segments(upload(table, self.device)[:, 0], max_rank(table))
+            updates = upload_tables({self: updates}, self.device)[self]
         with torch.cuda.device_of(rows):
-            return self.apply(
-                rows.contiguous(), None if residual is None else residual.clone(), updates, segments
-            )
+            return self.apply(rows.contiguous(), None if residual is None else residual.clone(), updates)
 
-    def apply(
-        self, rows: Tensor, residual: Tensor | None, updates: Sequence[RowUpdate], segments: Segments | None
-    ) -> Tensor:
-        """It adds to `residual` in place. Of `updates` it reads only the norms; the rest is in `segments`."""
+    def apply(self, rows: Tensor, residual: Tensor | None, updates: Sequence[RowUpdate]) -> Tensor:
+        """It adds to `residual` in place. `updates` are `TabledUpdates`, or there are none."""
         prepared = apply_prologue(self.prologue, rows)
         for update, first, end in updates:
             if (norm := cast(JoinedUpdate, update).norm) is not None:
                 prepared[first:end] = apply_prologue(norm, rows[first:end])
-        if residual is not None and segments is None and self.bias is None:
+        if residual is not None and not isinstance(updates, TabledUpdates) and self.bias is None:
             return self._multiply(prepared, residual, residual)
         product = self._multiply(prepared, rows.new_empty(len(rows), sum(self.sizes)), self.bias)
-        if segments is None:
+        if not isinstance(updates, TabledUpdates):
             return product if residual is None else residual.add_(product)
         out = product if residual is None else residual
-        add_updates(prepared, product, residual, out, segments)
+        add_updates(prepared, product, residual, out, updates)
         return out
 
     def prepare_update(
@@ -79,20 +72,3 @@ class TritonLinear:
         for product, columns, term in zip(self.products, out.split(self.sizes, 1), terms, strict=True):
             product(rows, columns, term)
         return out
-
-
-def run_in_place(
-    linears: Sequence[TritonLinear],
-    hidden: Tensor,
-    attend: Attention,
-    updates: Updates,
-    segments: Sequence[Segments | None],
-) -> None:
-    """`linears` are those of each `TransformerLayer` in turn."""
-
-    def apply(at: int, rows: Tensor, residual: Tensor | None = None) -> Tensor:
-        return linears[at].apply(rows, residual, updates.get(linears[at], ()), segments[at])
-
-    for at in range(0, len(linears), 4):
-        apply(at + 1, attend(at // 4, apply(at, hidden)), hidden)
-        apply(at + 3, apply(at + 2, hidden), hidden)

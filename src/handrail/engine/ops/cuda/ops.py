@@ -10,16 +10,15 @@ import torch
 from torch import Tensor
 
 from handrail.core.specs import Weights
-from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
-from handrail.engine.ops.cuda.adapters import Segments, max_rank, tabulate
+from handrail.engine.ops.cuda.adapters import upload_tables
+from handrail.engine.ops.cuda.capture import GraphCapture
 from handrail.engine.ops.cuda.experts import GroupedProduct, route
-from handrail.engine.ops.cuda.graphs import Capture, GraphCapture, LayerGraphs
-from handrail.engine.ops.cuda.kv_cache import StepAttention, TritonKvCache
+from handrail.engine.ops.cuda.graphs import StepGraphs
+from handrail.engine.ops.cuda.kv_cache import TritonKvCache
 from handrail.engine.ops.cuda.launch import Product
-from handrail.engine.ops.cuda.linear import TritonLinear, multiply_floats, run_in_place
+from handrail.engine.ops.cuda.linear import TritonLinear, multiply_floats
 from handrail.engine.ops.cuda.prologues import apply_prologue
 from handrail.engine.ops.cuda.quantised import pack_product
-from handrail.engine.ops.devices import upload
 from handrail.engine.ops.experts import RoutedExperts, stack_experts
 from handrail.engine.ops.interface import (
     Attention,
@@ -34,6 +33,7 @@ from handrail.engine.ops.interface import (
     Linear,
     Prologue,
     Role,
+    RowFunction,
     TransformerLayer,
     Updates,
 )
@@ -77,45 +77,41 @@ class TritonOps(TorchOps):
     def run_layers(
         self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates
     ) -> Tensor:
-        linears = _flatten(layers)
-        own = [updates.get(linear, ()) for linear in linears]
-        table = tabulate(own) if any(own) else None
+        updates = upload_tables(updates, self.device)
+
+        def apply(linear: Linear, rows: Tensor, residual: Tensor | None = None) -> Tensor:
+            return cast(TritonLinear, linear).apply(rows, residual, updates.get(linear, ()))
+
+        hidden = hidden.clone(memory_format=torch.contiguous_format)
         with torch.cuda.device_of(hidden):
-            if isinstance(attend, StepAttention) and (graphs := attend.cache.graphs):
-                replayed = graphs.replay(linears, hidden, attend, updates, table)
-                if replayed is not None:
-                    return replayed
-            segments: list[Segments | None] = [None] * len(linears)
-            if table is not None:
-                rank, tables = max_rank(table), upload(table, self.device).unbind(1)
-                segments = [
-                    Segments(one, rank) if has else None for one, has in zip(tables, own, strict=True)
-                ]
-            hidden = hidden.clone(memory_format=torch.contiguous_format)
-            run_in_place(linears, hidden, attend, updates, segments)
+            for index, (qkv, merge, up, down) in enumerate(layers):
+                apply(merge, attend(index, apply(qkv, hidden)), hidden)
+                apply(down, apply(up, hidden), hidden)
         return hidden
 
     # What a capture makes of torch's random state must stay usable outside inference mode.
     @torch.inference_mode(False)
     @torch.no_grad()
-    def warm_up(self, layers: Sequence[TransformerLayer], cache: KvCache, step_tokens: int) -> None:
-        assert isinstance(cache, TritonKvCache)
-        if not self.is_asynchronous:
-            return
-        count = min(step_tokens, cache.block_count * BLOCK_TOKENS)
-        attend = cache.attention(
-            [Span(0, count, range(blocks_for(count)))], torch.zeros(count, cache.heads.size)
-        )
-        hidden = self.place(torch.zeros(count, _flatten(layers)[0].inputs, device=self.device))
-        self.run_layers(layers, hidden, attend, {})
+    def capture(
+        self,
+        run: RowFunction,
+        inputs: Sequence[Tensor],
+        attentions: Sequence[Attention],
+        linears: Sequence[Linear],
+    ) -> RowFunction:
+        def launch(inputs: Sequence[Tensor], attentions: Sequence[Attention], updates: Updates) -> Tensor:
+            return run(inputs, attentions, upload_tables(updates, self.device))
+
+        graphs = StepGraphs(launch, inputs, attentions, linears)
         try:
-            with torch.cuda.device_of(hidden):
-                capture_layers(layers, cache, GraphCapture(self.device))
+            with torch.cuda.device_of(inputs[0]):
+                graphs.capture(GraphCapture(self.device))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             reason = str(error).strip().partition("\n")[0]
             logging.getLogger("handrail").warning("Decoding is slower, as it has no CUDA graphs: %s", reason)
+        return graphs
 
     def _group(self, lazy: LazyExperts) -> GroupedProduct:
         bias = None if lazy.bias is None else self.place(lazy.bias).contiguous()
@@ -132,14 +128,6 @@ class TritonOps(TorchOps):
         return pack_product(weight, storage, self.device)
 
 
-def capture_layers(layers: Sequence[TransformerLayer], cache: TritonKvCache, capture: Capture) -> None:
-    cache.graphs = LayerGraphs(_flatten(layers), cache.attend, cache.heads.size, capture)
-
-
 def _activate(activation: Prologue, rows: Tensor) -> Tensor:
     with torch.cuda.device_of(rows):
         return apply_prologue(activation, rows)
-
-
-def _flatten(layers: Sequence[TransformerLayer]) -> list[TritonLinear]:
-    return [cast(TritonLinear, linear) for layer in layers for linear in layer]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -94,6 +95,5 @@ class StepTiles:
     def pack(self, row_count: int, narrow_count: int) -> NDArray[np.int32]:
         """For `DeviceTiles.within`, padded with rows and tiles that do nothing."""
         numbers = self.slots + [-1] * (row_count + -row_count % 4 - len(self.slots))
-        for tile in (*self.narrow, *[(0, 0, 0, 0)] * (narrow_count - len(self.narrow)), *self.wide):
-            numbers += tile
+        numbers += chain(*self.narrow, [0] * 4 * (narrow_count - len(self.narrow)), *self.wide)
         return np.array(numbers + self.tables, np.int32)
