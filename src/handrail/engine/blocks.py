@@ -18,6 +18,9 @@ class Span:
     start: int
     length: int
     blocks: Sequence[int]  # the sequence's, from its first token on
+    # For recurrent layers: the slots of the state before it (none is read if it starts at 0) and after it.
+    source: int = 0
+    target: int = 0
 
     @property
     def end(self) -> int:
@@ -58,6 +61,20 @@ class BlockPool:
         if key not in self._blocks_by_key:
             self._blocks_by_key[key], self._keys_by_block[block] = block, key
 
+    def withdraw(self, key: bytes) -> None:
+        if (block := self._blocks_by_key.pop(key, None)) is not None:
+            del self._keys_by_block[block]
+            if block in self._idle:
+                del self._idle[block]
+                self._blank.append(block)
+
+    def has(self, key: bytes) -> bool:
+        return key in self._blocks_by_key
+
+    def is_shared(self, block: int) -> bool:
+        """Others may read it, now or later."""
+        return block in self._keys_by_block or self._holders[block] > 1
+
     def share(self, blocks: list[int], index: int, key: bytes) -> bool:
         """Put the block with this key, if there is one, at `index`, which may be just past the end."""
         if (block := self._blocks_by_key.get(key)) is None:
@@ -70,10 +87,8 @@ class BlockPool:
 
     def forget(self) -> None:
         """Withdraw all that was published."""
-        self._blank.extend(self._idle)
-        self._idle.clear()
-        self._blocks_by_key.clear()
-        self._keys_by_block.clear()
+        for key in list(self._blocks_by_key):
+            self.withdraw(key)
 
     def _take(self) -> int:
         if self._blank:

@@ -9,7 +9,7 @@ import torch
 from handrail.core.errors import HandrailError
 from handrail.core.specs import Weights
 from handrail.engine.blocks import blocks_for
-from handrail.engine.engine import CACHE_BYTES, block_bytes
+from handrail.engine.engine import CACHE_BYTES, block_bytes, state_bytes
 from handrail.engine.loader import DRAFT_WEIGHTS
 from handrail.engine.models import Network
 from handrail.engine.speculation import Drafting
@@ -49,9 +49,10 @@ def divide_cache(
     A guest runs in the user's process, whose own code may want more of the GPU later.
     """
     kv_eighths = 8 - _VISION_EIGHTHS if network.encoder else 8
-    one_context = -(
-        -blocks_for(network.decoder.context_tokens) * block_bytes(network, drafting) * 8 // kv_eighths
-    )
+    needed = blocks_for(network.decoder.context_tokens) * block_bytes(network, drafting)
+    if network.decoder.state_bytes:  # states take up to half
+        needed = 2 * max(needed, state_bytes(network))
+    one_context = -(-needed * 8 // kv_eighths)
     if given_bytes:
         total = given_bytes
     elif network.ops.device.type == "cuda":

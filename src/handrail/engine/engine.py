@@ -21,6 +21,7 @@ from handrail.engine.ops.devices import size_steps
 from handrail.engine.runner import ModelRunner, Scorer, SequenceState
 from handrail.engine.runner import Prompt as Prompt
 from handrail.engine.sampling import DrawingChooser
+from handrail.engine.saved_states import SPARE_STATES
 from handrail.engine.scheduler import Scheduler, SchedulerCapacity
 from handrail.engine.sequence import PlaceholderRange, Sequence
 from handrail.engine.speculation import DraftCounts, Drafting, Speculator
@@ -74,7 +75,7 @@ class Engine:
         self._runner = ModelRunner(network, capacity, self._states)
         if network.ops.is_asynchronous:
             self._runner.warm_up(min(capacity.step_tokens, self.context_tokens))
-        self._scheduler = Scheduler(capacity)
+        self._scheduler = Scheduler(capacity, is_recurrent=decoder.state_bytes > 0)
         self._speculator = Speculator(drafting, network, self._scheduler, self.context_tokens)
         self._looks_ahead = drafting.model is None  # a draft model reads the tokens on the host
         self._ahead: list[Sequence] = []  # their logits were launched during the last step
@@ -122,7 +123,7 @@ class Engine:
         self._scheduler.remove(sequence)
 
     def clear_prefix_cache(self) -> None:
-        self._scheduler.pool.forget()
+        self._scheduler.clear_prefix_cache()
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
@@ -228,12 +229,23 @@ def block_bytes(network: Network, drafting: Drafting = DEFAULT_DRAFTING) -> int:
     return own + (block_bytes(drafting.model) if drafting.model else 0)
 
 
+def state_bytes(network: Network, running_sequences: int = 1) -> int:
+    return SchedulerCapacity(0, 0, running_sequences).state_count * network.decoder.state_bytes
+
+
 def capacity_within(
-    cache_bytes: int, network: Network, drafting: Drafting = DEFAULT_DRAFTING
+    cache_bytes: int, network: Network, drafting: Drafting = DEFAULT_DRAFTING, most_running: int | None = None
 ) -> SchedulerCapacity:
+    """Recurrent states get up to half of it, and that limits the number of running sequences."""
     decoder, size = network.decoder, block_bytes(network, drafting)
-    if cache_bytes < size:
-        raise HandrailError(f"The cache memory is too small: {BLOCK_TOKENS} tokens take {size:,} bytes.")
+    if cache_bytes < (least := size + state_bytes(network)):
+        what = f"{BLOCK_TOKENS} tokens{' and the recurrent states' if decoder.state_bytes else ''}"
+        raise HandrailError(f"The cache memory is too small: {what} take {least:,} bytes.")
     step_tokens, running = size_steps(network.ops.device)
+    running = most_running or running
+    if decoder.state_bytes:
+        slots = (cache_bytes - size) // 2 // decoder.state_bytes
+        running = max(min(running, (slots - SPARE_STATES) // 2), 1)
+        cache_bytes -= state_bytes(network, running)
     block_count = min(cache_bytes // size, blocks_for(decoder.context_tokens) * running)
     return SchedulerCapacity(block_count, step_tokens, running)

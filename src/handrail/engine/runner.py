@@ -48,7 +48,9 @@ class ModelRunner:
     ) -> None:
         self._decoder = network.decoder
         self._device = network.ops.device
-        self._forward = network.decoder.start(capacity.block_count, capacity.step_tokens)
+        self._forward = network.decoder.start(
+            capacity.block_count, capacity.step_tokens, capacity.state_count
+        )
         self._states = states
 
     @torch.inference_mode()

@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from handrail.engine.blocks import BLOCK_TOKENS, BlockPool, Span
+from handrail.engine.saved_states import SPARE_STATES, SavedStates
 from handrail.engine.sequence import Sequence
 
 
@@ -29,10 +30,16 @@ class SchedulerCapacity:
     def sequence_tokens(self) -> int:
         return self.block_count * BLOCK_TOKENS
 
+    @property
+    def state_count(self) -> int:
+        """A span may read one slot and write another. Those that no sequence holds keep saved states."""
+        return 2 * self.running_sequences + SPARE_STATES
+
 
 class Scheduler:
-    def __init__(self, capacity: SchedulerCapacity) -> None:
+    def __init__(self, capacity: SchedulerCapacity, *, is_recurrent: bool = False) -> None:
         self.pool = BlockPool(capacity.block_count)
+        self.states = SavedStates(capacity.state_count, self.pool) if is_recurrent else None
         self.capacity = capacity
         # Both are in order of arrival, and every running sequence came before every waiting one.
         self._running: list[Sequence] = []
@@ -50,7 +57,12 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if self._set_aside.pop(sequence, None) is None:
             (self._running if sequence in self._running else self._waiting).remove(sequence)
-        self.pool.release(sequence.blocks)
+        self._release(sequence)
+
+    def clear_prefix_cache(self) -> None:
+        self.pool.forget()
+        if self.states:
+            self.states.pool.forget()
 
     def expect_token(self, sequence: Sequence, index: int) -> None:
         """It can then be planned as if its next token were known, until `settle_token`."""
@@ -61,6 +73,8 @@ class Scheduler:
         sequence.tokens[-1], sequence.pending = token, None
         if sequence.computed == len(sequence.tokens):
             self._publish(sequence, sequence.computed - 1)
+            if self.states:
+                self.states.save(sequence)
 
     def preempt_all(self) -> None:
         while self._running:
@@ -89,14 +103,17 @@ class Scheduler:
         self._recall()
         self._make_room()
         self._admit()
-        spans = {}
+        spans: dict[Sequence, Span] = {}
         # One token is set aside for each sequence, so that no prompt stalls another's stream.
         spare = self.capacity.step_tokens - len(self._running)
         for sequence in self._running:
             self._skip_cached(sequence)
-            if length := min(sequence.computable - sequence.computed, spare + 1):
+            stop = self.states.next_stop(sequence, spans) if self.states else len(sequence.tokens)
+            if length := min(min(sequence.computable, stop) - sequence.computed, spare + 1):
                 spans[sequence] = self._advance(sequence, length)
                 spare -= length - 1
+        if self.states:
+            self.states.close_step(spans)
         plan = SchedulerOutput(self._choose_tile_owner(), spans)
         if self._waiting and not spans and plan.tile_owner is None:
             self._set_paused_aside()
@@ -128,16 +145,20 @@ class Scheduler:
 
     def _skip_cached(self, sequence: Sequence) -> None:
         """Tried in every step, so that equal prompts that come together are computed once."""
-        index = sequence.computed // BLOCK_TOKENS
+        if not sequence.may_skip:
+            return
         # The last token is always computed, for its logits.
-        while sequence.may_skip and (end := (index + 1) * BLOCK_TOKENS) < len(sequence.tokens):
+        most = self.states.restore(sequence) if self.states else (len(sequence.tokens) - 1) // BLOCK_TOKENS
+        for index in range(sequence.computed // BLOCK_TOKENS, most):
             if not self.pool.share(sequence.blocks, index, sequence.key(index)):
                 break
+            end = (index + 1) * BLOCK_TOKENS
             sequence.skipped += end - sequence.computed
-            sequence.computed, index = end, index + 1
+            sequence.computed = end
 
     def _advance(self, sequence: Sequence, length: int) -> Span:
-        span = Span(sequence.computed, length, tuple(sequence.blocks))
+        slots = self.states.assign(sequence) if self.states else ()
+        span = Span(sequence.computed, length, tuple(sequence.blocks), *slots)
         sequence.computed = span.end
         self._publish(sequence, span.start)
         return span
@@ -148,8 +169,13 @@ class Scheduler:
         for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
             self.pool.publish(sequence.blocks[index], sequence.key(index))
 
-    def _rewind(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
+        if self.states:
+            self.states.pool.release(sequence.state)
+
+    def _rewind(self, sequence: Sequence) -> None:
+        self._release(sequence)
         sequence.computed = sequence.skipped = 0
         sequence.drafts.clear()
 

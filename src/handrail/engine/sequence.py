@@ -38,6 +38,10 @@ class Sequence:
     # Guesses at the tokens after `computed`. Their keys and values are in its blocks too.
     drafts: deque[int] = field(default_factory=deque)
     pending: int | None = None  # its last token is a stand-in for this one of those that a GPU is drawing
+    # For a recurrent model only.
+    state: list[int] = field(default_factory=list)  # its one slot, once it has computed or skipped a token
+    fork: int = 0  # where its tokens leave those of the cached blocks
+    passing_key: bytes | None = None  # of a state that stays saved only until it saves the next
     _keys: list[bytes] = field(default_factory=list)
 
     @property

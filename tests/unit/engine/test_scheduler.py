@@ -1,6 +1,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -39,9 +40,12 @@ def test_a_paused_sequence_steps_aside_for_one_that_waits_and_returns_with_its_n
 class Simulation:
     """Stands in for the engine: it notes what each slot of the cache holds, and invents the outputs."""
 
-    def __init__(self, capacity):
+    def __init__(self, capacity, *, is_recurrent=False, looks_ahead=False):
         self.capacity = capacity
-        self.scheduler = Scheduler(capacity)
+        self.scheduler = Scheduler(capacity, is_recurrent=is_recurrent)
+        self.looks_ahead = looks_ahead
+        self.ready = []
+        self.states = {}
         self.wanted = {}
         self.slots = {}
         self.endings = Counter()
@@ -66,8 +70,15 @@ class Simulation:
         raise AssertionError("a sequence never ends")
 
     def step(self):
+        pending, self.ready = [one for one in self.ready if one in self.wanted], []
+        for sequence in pending:
+            self.scheduler.expect_token(sequence, 0)
         plan = self.scheduler.plan()
+        for sequence in pending:
+            self.scheduler.settle_token(sequence, 1)
         assert plan.spans or plan.tile_owner or not self.wanted
+        if self.scheduler.states:
+            self.advance_states(plan.spans)
         assert sum(span.length for span in plan.spans.values()) <= self.capacity.step_tokens
         assert len(plan.spans) <= self.capacity.running_sequences
         for sequence, span in plan.spans.items():
@@ -79,6 +90,15 @@ class Simulation:
         held = {block for sequence in self.wanted for block in sequence.blocks}
         assert len(held) == self.capacity.block_count - self.scheduler.pool.free_count
         return plan
+
+    def advance_states(self, spans):
+        targets = Counter(span.target for span in spans.values())
+        for sequence, span in spans.items():
+            assert targets[span.target] == 1
+            if span.start:
+                assert span.source == span.target or span.source not in targets
+                assert self.states[span.source] == meaning(sequence, span.start - 1)
+            self.states[span.target] = meaning(sequence, span.end - 1)
 
     def write(self, sequence, span):
         assert span.length > 0
@@ -97,15 +117,20 @@ class Simulation:
             block, slot = divmod(position, BLOCK_TOKENS)
             assert self.slots[span.blocks[block], slot] == meaning(sequence, position)
         if span.end == len(sequence.tokens):
-            sequence.tokens.append(0)
-            if len(sequence.tokens) == self.wanted[sequence]:
+            if len(sequence.tokens) + 1 == self.wanted[sequence]:
+                sequence.tokens.append(0)
                 self.remove(sequence)
+            elif self.looks_ahead:
+                self.ready.append(sequence)
+            else:
+                sequence.tokens.append(0)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=80)
 @given(st.randoms(use_true_random=True), st.integers(5, 14), st.integers(1, 70), st.integers(1, 6))
 def test_every_sequence_ends_once_sees_its_own_past_and_leaks_no_block(random, blocks, step_tokens, running):
-    simulation = Simulation(SchedulerCapacity(blocks, step_tokens, running))
+    capacity = SchedulerCapacity(blocks, step_tokens, running)
+    simulation = Simulation(capacity, is_recurrent=random.random() < 0.6, looks_ahead=random.random() < 0.5)
     clips = [Clip(bytes([number]), random.randint(1, 3)) for number in range(2)]
     added = []
     for _ in range(10):
@@ -121,6 +146,10 @@ def test_every_sequence_ends_once_sees_its_own_past_and_leaks_no_block(random, b
         )
         if random.random() < 0.2:
             simulation.remove(random.choice(list(simulation.wanted)))
+        if random.random() < 0.1:
+            simulation.scheduler.preempt_all()
+        if random.random() < 0.1:
+            simulation.scheduler.clear_prefix_cache()
         for _ in range(random.randint(0, 5)):
             simulation.step()
     simulation.run()
@@ -128,6 +157,24 @@ def test_every_sequence_ends_once_sees_its_own_past_and_leaks_no_block(random, b
     lent = []
     assert simulation.scheduler.pool.grow(lent, blocks * BLOCK_TOKENS)
     assert sorted(lent) == list(range(blocks))
+    if states := simulation.scheduler.states:
+        assert states.pool.free_count == capacity.state_count
+
+
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_a_chat_goes_on_from_the_latest_state_that_its_next_turn_shares(looks_ahead):
+    def skipped(*next_prompts):
+        simulation = Simulation(SchedulerCapacity(99, 256, 1), is_recurrent=True, looks_ahead=looks_ahead)
+        first = simulation.add(range(130), 200)
+        simulation.run()
+        turns = [simulation.add([*first.tokens[:kept], *[-kept] * 9], 1) for kept in next_prompts]
+        simulation.run()
+        return [turn.skipped for turn in turns]
+
+    assert skipped(330) == [320]
+    assert skipped(130) == [128], "the template rewrites the reply"
+    assert skipped(126) == [96], "it rewrites the prompt's last tokens too"
+    assert skipped(70, 71) == [0, 64], "the second chat with a system prompt saves its state for the third"
 
 
 def test_a_stream_gains_a_token_in_every_step_of_a_long_prompt_and_of_a_video():
@@ -153,8 +200,9 @@ def test_the_youngest_sequence_is_preempted_and_starts_again():
     assert (span.start, span.length) == (0, 6)
 
 
-def test_equal_prompts_that_come_together_are_computed_once():
-    simulation = Simulation(SchedulerCapacity(200))
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_equal_prompts_that_come_together_are_computed_once(is_recurrent):
+    simulation = Simulation(SchedulerCapacity(200), is_recurrent=is_recurrent)
     for _ in range(4):
         simulation.add(range(1000), 1)
     simulation.run()

@@ -46,6 +46,7 @@ class Decoder(ABC):
     description: str  # for the start-up summary
     context_tokens: int
     token_bytes: int  # in the KV cache, over all layers
+    state_bytes = 0  # what recurrent layers keep for one sequence, however long
     is_batch_invariant: bool
 
     def __init__(
@@ -60,8 +61,8 @@ class Decoder(ABC):
         self.is_tied = is_tied
 
     @abstractmethod
-    def start(self, block_count: int, step_tokens: int) -> Forward:
-        """With a new KV cache. With no `step_tokens` it is for a few steps only, so nothing is captured."""
+    def start(self, block_count: int, step_tokens: int, state_count: int = 1) -> Forward:
+        """With new caches. With no `step_tokens` it is for a few steps only, so nothing is captured."""
 
     def count_vocabulary(self, adapter: Adapter | None) -> int:
         """The tokens that a prompt may hold."""

@@ -109,7 +109,7 @@ class FusedDecoder(Decoder):
             for window, layer in zip(traits.windows, layers, strict=True)
         ]
 
-    def start(self, block_count: int, step_tokens: int) -> Forward:
+    def start(self, block_count: int, step_tokens: int, state_count: int = 1) -> Forward:
         cache = self.ops.kv_cache(self.heads, self.attention_layers, block_count)
         run: RowFunction = self._run_all
         if step_tokens:

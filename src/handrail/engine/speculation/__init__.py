@@ -7,6 +7,7 @@ the logits that it would have had anyway, so no answer changes.
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from handrail.core.errors import HandrailError
 from handrail.engine.blocks import Span
 from handrail.engine.models import Network
 from handrail.engine.scheduler import Scheduler
@@ -42,10 +43,14 @@ class Speculator:
         self._scheduler = scheduler
         self._context_tokens = context_tokens
         # Elsewhere a guess would change the rounding of the rows beside it.
-        self._looks_up = drafting.looks_up and network.decoder.is_batch_invariant
+        self._looks_up = (
+            drafting.looks_up and network.decoder.is_batch_invariant and not network.decoder.state_bytes
+        )
         self._lookups: WeakKeyDictionary[Sequence, PromptLookup] = WeakKeyDictionary()
         self._model = None
         if drafting.model is not None:
+            _refuse_states(network, "served")
+            _refuse_states(drafting.model, "draft")
             cost = step_bytes(drafting.model) / step_bytes(network)
             self._model = DraftModel(drafting.model, scheduler.capacity, cost)
 
@@ -79,3 +84,11 @@ class Speculator:
             if tokens := lookup.propose(sequence.tokens, limit, least_chance):
                 drafts[sequence] = tokens[: self._scheduler.reserve(sequence, len(tokens))]
         return drafts
+
+
+def _refuse_states(network: Network, role: str) -> None:
+    if network.decoder.state_bytes:
+        raise HandrailError(
+            f"The {role} model has recurrent layers, whose state cannot take back a wrong guess. "
+            "Leave out --draft."
+        )

@@ -1,6 +1,5 @@
 """The engine's counterpart of one live model, for as long as that does not change."""
 
-from dataclasses import replace
 from typing import Any
 
 from handrail.core.errors import HandrailError
@@ -46,7 +45,7 @@ class PackedModel:
         network.decoder.rotary.frequencies = frequencies.detach().float().cpu().clone()
         drafting = load_drafting(options, config, str(device))
         kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, drafting, is_guest=True)
-        self.capacity = replace(capacity_within(kv_bytes, network, drafting), running_sequences=_RUNNING_ROWS)
+        self.capacity = capacity_within(kv_bytes, network, drafting, _RUNNING_ROWS)
         self.engine = Engine(network, self.capacity, drafting)
         self.shared_engine = SharedEngine(self.engine, stats)
         self.adapters = LiveAdapters(network)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ from handrail.engine.models.modules.attention import (
 )
 from handrail.engine.models.modules.layers import HeldWeight, hold_weight
 from handrail.engine.models.modules.proof import prove
-from handrail.engine.models.modules.step import Attend, ModuleStep, StepSlot
+from handrail.engine.models.modules.recurrent import ModuleStates, Shape, exchange_recurrences, trace_states
+from handrail.engine.models.modules.step import Attend, ModuleStep, StateStep, StepSlot
 from handrail.engine.models.projection import among_rows, gather_updates
 from handrail.engine.models.stored_names import module_tensors
 from handrail.engine.ops.devices import take_rows, upload
@@ -71,36 +73,43 @@ class ModuleDecoder(Decoder):
         model.set_submodule(self.output_layer, self._head)
         hold_weight(table, HeldWeight(embeddings.shape, like, self._look_up))
         table.register_forward_hook(self._insert_pictures)
+        exchange_recurrences(model)
         tree.fill_modules(model, root)
         self._slot.attach(model)
         self._calls: list[AttentionCall] = []
-        self._run_alone([0, 0, 0], TRACED, trace_attention(self._calls, self.context_tokens))
+        self._state_shapes: list[Shape] = []
+        states = trace_states(self._state_shapes, ops, [Span(0, 3, ())])
+        self._run_alone([0, 0, 0], TRACED, trace_attention(self._calls, self.context_tokens), states)
+        self.state_bytes = sum(map(prod, self._state_shapes)) * torch.float32.itemsize
         _check_cache_windows(model, self._calls, self.context_tokens)
         # A model that keeps nothing still needs its blocks counted.
         self.token_bytes = max(sum(ops.token_bytes(call.heads) for call in self._calls), 1)
 
-    def start(self, block_count: int, step_tokens: int) -> Forward:
-        return partial(self._forward, ModuleKvCache(self.ops, self._calls, block_count))
+    def start(self, block_count: int, step_tokens: int, state_count: int = 1) -> Forward:
+        states = ModuleStates(self.ops, self._state_shapes, state_count)
+        return partial(self._forward, ModuleKvCache(self.ops, self._calls, block_count), states)
 
     def score_plainly(self, tokens: list[int]) -> Tensor:
         """[tokens, vocabulary], with transformers' own attention."""
         return self._run_alone(tokens, "eager", None)
 
-    def _forward(self, cache: ModuleKvCache, batch: PackedBatch) -> Iterator[Tensor]:
-        logits = self._run(batch, cache.attention(batch.spans))
+    def _forward(self, cache: ModuleKvCache, states: ModuleStates, batch: PackedBatch) -> Iterator[Tensor]:
+        logits = self._run(batch, cache.attention(batch.spans), states.step(batch.spans))
         return (row[:width] for row, width in zip(logits, self._head.widths, strict=True))
 
-    def _run_alone(self, tokens: list[int], implementation: str, attend: Attend | None) -> Tensor:
+    def _run_alone(
+        self, tokens: list[int], implementation: str, attend: Attend | None, states: StateStep | None = None
+    ) -> Tensor:
         rows = list(range(len(tokens)))
         self._choose_attention(implementation)
         try:
-            return self._run(PackedBatch([Span(0, len(rows), ())], tokens, rows, rows), attend)
+            return self._run(PackedBatch([Span(0, len(rows), ())], tokens, rows, rows), attend, states)
         finally:
             self._choose_attention(PAGED)
 
     @torch.inference_mode()
-    def _run(self, batch: PackedBatch, attend: Attend | None) -> Tensor:
-        self._slot.step = ModuleStep(batch, gather_updates(batch.adapted, len(batch.tokens)), attend)
+    def _run(self, batch: PackedBatch, attend: Attend | None, states: StateStep | None) -> Tensor:
+        self._slot.step = ModuleStep(batch, gather_updates(batch.adapted, len(batch.tokens)), attend, states)
         try:
             ids, positions = self.upload_tokens(batch), upload(batch.positions, self.ops.device)
             output = self._model(

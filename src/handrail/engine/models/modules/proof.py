@@ -24,12 +24,12 @@ _LEAST_TOLERANCES = {True: 1e-3, False: 0.02}  # for exact float32, and for all 
 @torch.inference_mode()
 def prove(decoder: Decoder, score_plainly: Callable[[list[int]], Tensor]) -> None:
     """Raises an error with the code UNSUPPORTED."""
-    forward, random = decoder.start(3, 3 * _TOKENS), Random(0)
+    forward, random = decoder.start(3, 3 * _TOKENS, 3), Random(0)
     texts = [random.choices(range(decoder.vocabulary_size), k=_TOKENS) for _ in range(3)]
 
     def pack(*pieces: tuple[int, int, int]) -> PackedBatch:
-        """Each piece is a text, which has the block of the same number, a start and an end."""
-        spans = [Span(start, end - start, [text]) for text, start, end in pieces]
+        """Each piece is a text, which has the block and the state of the same number, a start and an end."""
+        spans = [Span(start, end - start, [text], text, text) for text, start, end in pieces]
         tokens = [token for text, start, end in pieces for token in texts[text][start:end]]
         return PackedBatch(spans, tokens, positions_in(spans), list(range(len(tokens))))
 

@@ -2,15 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from handrail.engine.models.decoder import PackedBatch
 from handrail.engine.ops.interface import Updates
+from handrail.engine.ops.recurrence import Recurrence
 
 # Takes the queries, keys and values, each [1, heads, rows, size], the mask and transformers' options.
 Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
+
+
+class StateStep(NamedTuple):
+    recurrence: Recurrence
+    take: Callable[[tuple[int, ...]], Tensor]  # the next call's states, given the shape of one
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +24,7 @@ class ModuleStep:
     batch: PackedBatch
     updates: Updates
     attend: Attend | None  # None where transformers' own attention runs
+    states: StateStep | None = None  # likewise for its recurrent layers
 
 
 class StepSlot:

@@ -1,0 +1,127 @@
+"""Models with recurrent layers: one for each way in which transformers mixes tokens there."""
+
+import pytest
+import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from handrail.core.errors import HandrailError
+from handrail.engine.engine import Engine, Prompt, capacity_within
+from handrail.engine.models import build_module_network
+from handrail.engine.scheduler import SchedulerCapacity
+from handrail.engine.speculation import Drafting
+from handrail.worker.runtimes.generate.adapters import read_adapter
+from tests.support.adapters import load_with_peft, train_adapter
+from tests.support.checkpoints import greedy_run, tiny_decoder
+from tests.support.engines import CRAMPED, assert_same_results, make_ops, words
+
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+MODELS = {
+    "qwen3_5_text": HYBRID
+    | {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 10,
+        "linear_value_head_dim": 6,
+        "head_dim": 16,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True, "head_dim": 8},
+    "granitemoehybrid": HYBRID
+    | {"num_local_experts": 0, "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 5, "head_dim": 8}
+    | {"shared_intermediate_size": 40, "mamba_chunk_size": 16},
+    "mamba": {"state_size": 5},
+}
+NEW_TOKENS = 6
+
+
+def make_model(name):
+    return tiny_decoder(name, attn_implementation="eager", bos_token_id=1, eos_token_id=2, **MODELS[name])
+
+
+def build(model, kind="native"):
+    return build_module_network(model.config.to_dict(), model.state_dict(), make_ops(kind))
+
+
+@torch.inference_mode()
+def check(engine, oracles, prompts, count=NEW_TOKENS):
+    """Against one pass of transformers over each prompt with its reply."""
+    results, expected = greedy_run(engine, prompts, count), []
+    for oracle, prompt, (reply, _) in zip(oracles, prompts, results, strict=True):
+        logits = oracle(torch.tensor([prompt.tokens + reply[:-1]]), use_cache=False).logits[0, -count:]
+        expected.append((logits.argmax(1).tolist(), logits))
+    assert_same_results(results, expected)
+    return [reply for reply, _ in results]
+
+
+def record_spans(engine, monkeypatch):
+    spans, compute = [], engine._runner.compute
+    monkeypatch.setattr(
+        engine._runner, "compute", lambda step, drawn: spans.extend(step.items()) or compute(step, drawn)
+    )
+    return spans
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_alone_batched_chunked_cached_and_preempted(name, monkeypatch):
+    torch.manual_seed(0)
+    model = make_model(name)
+    for kind in ("torch", "native"):
+        network = build(model, kind)
+        engine, first = Engine(network, SchedulerCapacity(16)), words(93)
+        spans = record_spans(engine, monkeypatch)
+        [reply] = check(engine, [model], [Prompt(first)])
+        spans.clear()
+        turns = [first + reply + words(3), first + words(2), words(1), words(2)]
+        check(engine, [model] * 4, list(map(Prompt, turns)))
+        assert [span.start for _, span in spans[:4]] == [96, 64, 0, 0]
+
+        # Blocks run out. The third gives way before it has saved a state, and the second after.
+        engine = Engine(network, SchedulerCapacity(4, step_tokens=21))
+        spans = record_spans(engine, monkeypatch)
+        check(engine, [model] * 3, [Prompt(words(count)) for count in (61, 30, 20)])
+        _, second, third = dict(spans)
+        assert second.skipped == 32
+        assert [span.start for sequence, span in spans if sequence is third].count(0) == 2
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_adapter_shares_a_batch_with_the_base_but_no_state(name, tmp_path):
+    model, tokens = make_model(name), words(40)
+    engine = Engine(build(model))
+    folder = train_adapter(model, tmp_path, target_modules=r".*\.in_proj(_qkv|_a)?")
+    adapted, oracle = (
+        Prompt(tokens, adapter=read_adapter(folder, engine.network)),
+        load_with_peft(model, folder),
+    )
+    check(engine, [model], [Prompt(tokens)])
+    check(engine, [oracle, model], [adapted, Prompt(tokens)])
+
+
+def test_the_cache_memory_holds_the_states_and_limits_the_running_sequences():
+    network = build(make_model("qwen3_5_text"))
+    decoder = network.decoder
+    assert decoder.state_bytes == 4 * (4 * 10 * 6 + 3 * (2 * 2 * 10 + 4 * 6))
+    for cache_bytes, running in [(21_000, 1), (100_000, 11), (10**7, 64)]:
+        capacity = capacity_within(cache_bytes, network)
+        used = capacity.state_count * decoder.state_bytes + capacity.sequence_tokens * decoder.token_bytes
+        assert (capacity.running_sequences, used <= cache_bytes, capacity.block_count > 0) == (
+            running,
+            True,
+            True,
+        )
+    with pytest.raises(HandrailError, match="too small"):
+        capacity_within(5 * decoder.state_bytes, network)
+
+
+def test_the_proof_refuses_a_mixer_beside_the_known_ones(monkeypatch):
+    model, norm = make_model("qwen3_5_text"), modeling_qwen3_5.Qwen3_5RMSNormGated
+    plain = norm.forward
+    monkeypatch.setattr(norm, "forward", lambda self, x, gate: plain(self, x, gate) + 1e-9 * x.roll(4, 0))
+    with pytest.raises(HandrailError, match="mixes tokens outside attention"):
+        build(model)
+
+
+def test_a_draft_model_is_refused_on_either_side():
+    recurrent, plain = build(make_model("lfm2")), build(tiny_decoder("llama"))
+    for served, draft, role in [(recurrent, plain, "served"), (plain, recurrent, "draft")]:
+        with pytest.raises(HandrailError, match=f"The {role} model has recurrent layers"):
+            Engine(served, CRAMPED, Drafting(model=draft))
