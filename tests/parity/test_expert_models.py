@@ -10,9 +10,12 @@ from handrail.core.specs import Weights
 from handrail.engine.checkpoint_files import StoredTensors
 from handrail.engine.engine import Engine
 from handrail.engine.models import build_module_network
+from handrail.engine.models.checkpoint import LayerInventory, WeightScope
+from handrail.engine.models.modules.experts import exchange_experts
 from handrail.engine.ops.native_experts import FusedExperts
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import load_with_peft, train_adapter
+from tests.support.architectures import tiny_model
 from tests.support.checkpoints import greedy_run, tiny_decoder
 from tests.support.engines import (
     CRAMPED,
@@ -23,6 +26,7 @@ from tests.support.engines import (
     make_prompt,
     words,
 )
+from tests.support.experts import random_routing
 
 MODELS = {
     "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 20},
@@ -57,6 +61,19 @@ def test_batched_chunked_cached_and_preempted(name, tmp_path):
         prompts = [make_prompt(engine, parts) for parts in conversations]
         expected = map(expected_result, repeat(model), conversations, prompts)
         assert_same_results(greedy_run(engine, prompts, NEW_TOKENS), list(expected))
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "ergo", "gemma4_text"])
+def test_experts_with_no_gate_with_a_norm_or_with_another_activation(name):
+    options = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 20}
+    model = tiny_model(name, **(options if name == "gemma4_text" else {}))
+    experts = next(one for one in model.modules() if hasattr(one, "has_gate"))
+    experts.config._experts_implementation = "eager"
+    step = (torch.randn(9, 64), *random_routing(9, 8, 2))
+    expected = experts(*step)
+    exchange_experts(model, WeightScope(model.state_dict(), make_ops("native"), LayerInventory()))
+    assert not list(experts.parameters(recurse=False))
+    torch.testing.assert_close(experts(*step), expected)
 
 
 def test_experts_are_packed_and_routers_are_not_rounded():
