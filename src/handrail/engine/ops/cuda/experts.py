@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from handrail.engine.ops.cuda.launch import Card, card_of
-from handrail.engine.ops.cuda.quantised import _QuantisedProduct
-from handrail.engine.ops.cuda.quantised_kernels import _load_weights
+from handrail.engine.ops.cuda.quantised import QuantisedProduct
+from handrail.engine.ops.cuda.quantised_kernels import load_weights
 
 _SORTED_AT_ONCE = 1024
 
@@ -52,7 +52,7 @@ def route(expert_count: int, chosen: Tensor) -> Routes:
 
 @dataclass(frozen=True, slots=True)
 class GroupedProduct:
-    weights: Tensor | _QuantisedProduct  # [experts, outputs, inputs] with any strides, or those as one matrix
+    weights: Tensor | QuantisedProduct  # [experts, outputs, inputs] with any strides, or those as one matrix
     bias: Tensor | None  # [experts, outputs]
     outputs: int
 
@@ -68,13 +68,13 @@ class GroupedProduct:
             matrix = (
                 held.codes,
                 held.scales,
-                held._levels,
+                held.levels,
                 0,
                 0,
                 0,
                 *counts,
-                held._block_size,
-                held._lookup(rows),
+                held.block_size,
+                held.lookup(rows),
             )
         grid = (triton.cdiv(self.outputs, tiling.outputs), min(pairs, pairs // tiling.rows + experts))
         with torch.cuda.device_of(rows):
@@ -124,7 +124,7 @@ def _multiply(
     expert_count: int,
     output_count: int,
     input_count: int,
-    weights: tl.tensor,  # floats with the three strides, or the codes that `_load_weights` takes
+    weights: tl.tensor,  # floats with the three strides, or the codes that `load_weights` takes
     scales: tl.tensor,
     levels: tl.tensor,
     expert_stride: int,
@@ -163,7 +163,7 @@ def _multiply(
             is_weight = (inputs[:, None] < input_count) & is_output
             matrix = tl.load(weights + expert.to(tl.int64) * expert_stride + places, is_weight, 0.0)
         else:
-            matrix = _load_weights(
+            matrix = load_weights(
                 weights, scales, levels, stacked, step, code_count, scale_count, block_size, lookup,
                 tile_inputs, tile.dtype,
             ).T  # fmt: skip

@@ -40,24 +40,24 @@ def choose_tiling(card: Card, dtype: torch.dtype, is_int8: bool, row_count: int)
     return Tiling(64, 128, 64, 4, 3, 2) if row_count <= 192 else None
 
 
-def pack_product(weight: Matrix, storage: Weights, device: torch.device) -> "_QuantisedProduct":
+def pack_product(weight: Matrix, storage: Weights, device: torch.device) -> "QuantisedProduct":
     """Codes that are kept, and are on the device already, are not copied."""
     if isinstance(weight, FourBitMatrix) and storage.value in (Weights.EXACT.value, weight.code.value):
         kept = weight.to(device)
-        return _QuantisedProduct(kept.codes.contiguous(), kept.scales.contiguous(), kept.code, kept.inputs)
+        return QuantisedProduct(kept.codes.contiguous(), kept.scales.contiguous(), kept.code, kept.inputs)
     pieces = quantise_in_pieces(weight, storage, device)
     codes = torch.cat([one.values.flatten(1) if isinstance(one, Int8Matrix) else one.codes for one in pieces])
     scales = torch.cat([one.scales.bfloat16() for one in pieces])  # to which they are rounded already
     code = None if storage is Weights.INT8 else Codebook(storage.value)
-    return _QuantisedProduct(codes, scales, code, weight.shape[1])
+    return QuantisedProduct(codes, scales, code, weight.shape[1])
 
 
-class _QuantisedProduct:
+class QuantisedProduct:
     def __init__(self, codes: Tensor, scales: Tensor, code: Codebook | None, inputs: int) -> None:
         """code: None for int8."""
         self.codes, self.scales, self.code, self.inputs = codes, scales, code, inputs
-        self._levels = None if code is None else code.levels.to(codes.device)
-        self._block_size = codes.shape[1] * (1 if code is None else 2) // scales.shape[1]
+        self.levels = None if code is None else code.levels.to(codes.device)
+        self.block_size = codes.shape[1] * (1 if code is None else 2) // scales.shape[1]
 
     def __call__(self, rows: Tensor, out: Tensor, added: Tensor | None) -> None:
         tiling = choose_tiling(card_of(rows.device), rows.dtype, self.code is None, len(rows))
@@ -84,11 +84,11 @@ class _QuantisedProduct:
             int(added is not None),
         )
         kernels.multiply[(*tiles, parts)](
-            *(rows, self.codes, self.scales, self._levels, sums, *result),
+            *(rows, self.codes, self.scales, self.levels, sums, *result),
             *(row_count, outputs, self.inputs, self.codes.shape[1], self.scales.shape[1], steps),
             *(
-                self._block_size,
-                self._lookup(rows),
+                self.block_size,
+                self.lookup(rows),
                 tiling.rows,
                 tiling.outputs,
                 tiling.inputs,
@@ -110,13 +110,13 @@ class _QuantisedProduct:
             codes, scales = self.codes[chosen], self.scales[chosen]
             piece = scratch[: len(codes)]
             kernels.restore[_tile_count(len(piece), 8), _tile_count(self.inputs, 512)](
-                *(codes, scales, self._levels, piece),
+                *(codes, scales, self.levels, piece),
                 *(
                     *piece.shape,
                     codes.shape[1],
                     scales.shape[1],
-                    self._block_size,
-                    self._lookup(rows),
+                    self.block_size,
+                    self.lookup(rows),
                     8,
                     512,
                 ),
@@ -126,7 +126,7 @@ class _QuantisedProduct:
             else:
                 torch.addmm(added[..., chosen], rows, piece.T, out=out[:, chosen])
 
-    def _lookup(self, rows: Tensor) -> str | None:
+    def lookup(self, rows: Tensor) -> str | None:
         if self.code is None or rows.dtype is torch.float32 or rows.is_cpu:  # the interpreter runs no PTX
             return None
         return kernels.lookup_assembly(self.code, rows.dtype)

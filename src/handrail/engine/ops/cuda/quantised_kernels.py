@@ -55,7 +55,7 @@ def _repeat(tile: tl.tensor, times: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_weights(
+def load_weights(
     codes: tl.tensor,
     scales: tl.tensor,
     levels: tl.tensor,
@@ -141,7 +141,7 @@ def multiply(
     for step in range(part * steps, (part + 1) * steps):
         inputs = step * tile_inputs + tl.arange(0, tile_inputs)[None, :]
         tile = tl.load(rows + own_rows * input_count + inputs, is_row & (inputs < input_count), 0.0)
-        weights = _load_weights(
+        weights = load_weights(
             codes,
             scales,
             levels,
@@ -210,7 +210,7 @@ def restore(
     inputs = step * tile_inputs + tl.arange(0, tile_inputs)[None, :]
     wrapped = outputs % output_count
     dtype: tl.constexpr = out.dtype.element_ty
-    weights = _load_weights(
+    weights = load_weights(
         codes, scales, levels, wrapped, step, code_count, scale_count, block_size, lookup, tile_inputs, dtype
     )
     is_inside = (outputs[:, None] < output_count) & (inputs < input_count)
