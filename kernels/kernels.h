@@ -194,11 +194,46 @@ static inline int64_t value_lines(const AttentionTask *task) {
     return count_of(task->head_size, PANEL) * words_for(task, PANEL) + task->rounded;
 }
 
+/* The same for a recurrent layer. No span writes a slot that another reads or writes. */
 typedef struct {
-    bool is_attention;
+    int32_t first_row, length;
+    int32_t source, target; /* the slots of the state before it and after it; a negative source stands for zeros */
+} StateSpan;
+
+/* ops/recurrence.py says what these two compute. */
+typedef struct {
+    int64_t taps, channels, span_count;
+    bool silu;
+    const StateSpan *spans;
+    const float *weight; /* [taps][channels] */
+    const float *bias;   /* [channels], or NULL */
+    const float *source; /* [rows][channels] */
+    float *states;       /* [slots][taps - 1][channels] */
+    float *result;       /* [rows][channels] */
+} ConvolutionTask;
+
+typedef struct {
+    int64_t heads, key_size, value_size, groups, span_count;
+    int64_t decays; /* of a head in a row: 1, or key_size */
+    bool is_delta;
+    const StateSpan *spans;
+    const float *query, *key; /* [rows][groups][key_size] */
+    const float *value;       /* [rows][heads][value_size] */
+    const float *log_decay;   /* [rows][heads][decays] */
+    const float *strength;    /* [rows][heads] */
+    float *states;            /* [slots][heads][key_size * value_size] */
+    float *result;            /* [rows][heads][value_size] */
+} ScanTask;
+
+typedef enum { LINEAR_TASK, ATTENTION_TASK, CONVOLUTION_TASK, SCAN_TASK } TaskKind;
+
+typedef struct {
+    TaskKind kind;
     union {
         LinearTask linear;
         AttentionTask attention;
+        ConvolutionTask convolution;
+        ScanTask scan;
     };
 } Task;
 
@@ -206,6 +241,8 @@ typedef struct {
 typedef struct Worker Worker;
 typedef void LinearKernel(const LinearTask *task, Worker *worker);
 typedef void AttentionKernel(const AttentionTask *task, Worker *worker);
+typedef void ConvolutionKernel(const ConvolutionTask *task, Worker *worker);
+typedef void ScanKernel(const ScanTask *task, Worker *worker);
 typedef int64_t ScratchBytes(const LinearTask *task);
 
 #define JOIN_NAMES(name, suffix) name##_##suffix

@@ -209,14 +209,84 @@ static bool read_attention(PyObject *arguments, AttentionTask *task, Held *held)
     return attention_fits(task, buffers) || refuse("attention: the buffers do not fit the sizes given");
 }
 
-/* call: (arguments, updates) for a linear layer, (arguments, (), routing) for experts, (arguments,) for attention */
+enum { STATE_SPANS, STATES, OUTPUTS, INPUTS, TAPS, TAP_BIAS, CONVOLUTION_BUFFERS };
+enum { QUERIES = INPUTS + 1, SCAN_KEYS, LOG_DECAYS, STRENGTHS, SCAN_BUFFERS };
+
+/* The number of rows, if the spans cover them in order and their slots exist; otherwise -1. */
+static int64_t count_state_rows(const Py_buffer *buffers, int64_t slot_floats, int64_t width) {
+    const StateSpan *spans = buffers[STATE_SPANS].buf, *end = spans + buffers[STATE_SPANS].len / sizeof *spans;
+    int64_t slots = slot_floats ? buffers[STATES].len / (int64_t)sizeof(float) / slot_floats : INT32_MAX, row = 0;
+    for (const StateSpan *span = spans; span < end; row += span++->length)
+        if (span->first_row != row || span->length < 1 || span->source >= slots || !within(span->target, 0, slots)) return -1;
+    return holds(buffers + INPUTS, row * width) && holds(buffers + OUTPUTS, row * width) ? row : -1;
+}
+
+static bool read_convolution(PyObject *arguments, ConvolutionTask *task, Held *held) {
+    int taps, channels, silu;
+    if (!hold(held, CONVOLUTION_BUFFERS, 0)) return false;
+    Py_buffer *buffers = held->buffers;
+    if (!PyArg_ParseTuple(arguments, "iipy*z*y*y*w*w*", &taps, &channels, &silu, buffers + TAPS, buffers + TAP_BIAS,
+                          buffers + INPUTS, buffers + STATE_SPANS, buffers + STATES, buffers + OUTPUTS))
+        return false;
+    *task = (ConvolutionTask){
+        .taps = taps, .channels = channels, .silu = silu, .weight = buffers[TAPS].buf, .bias = buffers[TAP_BIAS].buf,
+        .span_count = buffers[STATE_SPANS].len / sizeof(StateSpan), .spans = buffers[STATE_SPANS].buf,
+        .source = buffers[INPUTS].buf, .states = buffers[STATES].buf, .result = buffers[OUTPUTS].buf,
+    };
+    bool fits = within(taps, 1, MAX_FEATURES) && within(channels, 1, MAX_FEATURES) &&
+                holds(buffers + TAPS, task->taps * channels) && absent_or_holds(buffers + TAP_BIAS, channels) &&
+                count_state_rows(buffers, (task->taps - 1) * channels, channels) >= 0;
+    return fits || refuse("convolution: the buffers do not fit the sizes given");
+}
+
+static bool scan_fits(const ScanTask *task, const Py_buffer *buffers) {
+    int64_t size = task->key_size, width = task->heads * task->value_size;
+    if (task->heads < 1 || !within(width, 1, MAX_FEATURES) || !within(size, 1, MAX_HEAD_SIZE + 1) || task->groups < 1 ||
+        task->heads % task->groups || (task->decays != 1 && task->decays != size))
+        return false;
+    int64_t rows = count_state_rows(buffers, width * size, width);
+    return holds(buffers + QUERIES, rows * task->groups * size) && holds(buffers + SCAN_KEYS, rows * task->groups * size) &&
+           holds(buffers + LOG_DECAYS, rows * task->heads * task->decays) && holds(buffers + STRENGTHS, rows * task->heads);
+}
+
+static bool read_scan(PyObject *arguments, ScanTask *task, Held *held) {
+    int heads, key_size, value_size, groups, decays, is_delta;
+    if (!hold(held, SCAN_BUFFERS, 0)) return false;
+    Py_buffer *buffers = held->buffers;
+    if (!PyArg_ParseTuple(arguments, "iiiiipy*y*y*y*y*y*w*w*", &heads, &key_size, &value_size, &groups, &decays, &is_delta,
+                          buffers + QUERIES, buffers + SCAN_KEYS, buffers + INPUTS, buffers + LOG_DECAYS,
+                          buffers + STRENGTHS, buffers + STATE_SPANS, buffers + STATES, buffers + OUTPUTS))
+        return false;
+    *task = (ScanTask){
+        .heads = heads, .key_size = key_size, .value_size = value_size, .groups = groups, .decays = decays,
+        .span_count = buffers[STATE_SPANS].len / sizeof(StateSpan), .spans = buffers[STATE_SPANS].buf,
+        .is_delta = is_delta, .query = buffers[QUERIES].buf, .key = buffers[SCAN_KEYS].buf, .value = buffers[INPUTS].buf,
+        .log_decay = buffers[LOG_DECAYS].buf, .strength = buffers[STRENGTHS].buf, .states = buffers[STATES].buf,
+        .result = buffers[OUTPUTS].buf,
+    };
+    return scan_fits(task, buffers) || refuse("scan: the buffers do not fit the sizes given");
+}
+
+static bool read_recurrence(PyObject *call, Task *task, Held *held) {
+    int kind;
+    PyObject *arguments;
+    if (!PyArg_ParseTuple(call, "iO!", &kind, &PyTuple_Type, &arguments)) return false;
+    task->kind = kind;
+    if (kind == CONVOLUTION_TASK) return read_convolution(arguments, &task->convolution, held);
+    return kind == SCAN_TASK ? read_scan(arguments, &task->scan, held) : refuse("there is no such kind of task");
+}
+
+/* call: (arguments, updates) for a linear layer, (arguments, (), routing) for experts, (arguments,) for attention,
+ * (kind, arguments) for a recurrent layer */
 static bool read_task(PyObject *call, Task *task, Held *held) {
     PyObject *arguments, *updates = NULL, *routing = NULL;
+    if (PyTuple_Check(call) && PyTuple_Size(call) && PyLong_Check(PyTuple_GetItem(call, 0)))
+        return read_recurrence(call, task, held);
     if (!PyArg_ParseTuple(call, "O!|O!O!", &PyTuple_Type, &arguments, &PyTuple_Type, &updates, &PyTuple_Type, &routing))
         return false;
-    task->is_attention = updates == NULL;
-    return task->is_attention ? read_attention(arguments, &task->attention, held)
-                              : read_linear(arguments, updates, routing, &task->linear, held);
+    task->kind = updates ? LINEAR_TASK : ATTENTION_TASK;
+    return updates ? read_linear(arguments, updates, routing, &task->linear, held)
+                   : read_attention(arguments, &task->attention, held);
 }
 
 static bool read_and_run(int set, int threads, PyObject *calls, Task *tasks, Held *held) {

@@ -11,14 +11,19 @@ typedef struct {
     const char *name;
     LinearKernel *linear;
     AttentionKernel *attention;
+    ConvolutionKernel *convolution;
+    ScanKernel *scan;
     ScratchBytes *scratch_bytes;
 } InstructionSet;
 
 #define DECLARE(name) \
     LinearKernel linear_##name; \
     AttentionKernel attention_##name; \
+    ConvolutionKernel convolution_##name; \
+    ScanKernel scan_##name; \
     ScratchBytes scratch_bytes_##name; \
-    static const InstructionSet name = {#name, linear_##name, attention_##name, scratch_bytes_##name};
+    static const InstructionSet name = {#name, linear_##name, attention_##name, convolution_##name, scan_##name, \
+                                        scratch_bytes_##name};
 
 DECLARE(portable)
 #if defined(__x86_64__)
@@ -59,7 +64,7 @@ static int find_usable_sets(const InstructionSet *usable[MAX_SETS]) {
 static bool run_tasks(const InstructionSet *set, const Task *tasks, int64_t count, int threads) {
     int64_t counter_bytes = (threads + 1) * sizeof(Counter), scratch_bytes = 0;
     for (const Task *task = tasks; task < tasks + count; task++)
-        if (!task->is_attention) scratch_bytes = greater(scratch_bytes, set->scratch_bytes(&task->linear));
+        if (task->kind == LINEAR_TASK) scratch_bytes = greater(scratch_bytes, set->scratch_bytes(&task->linear));
     Counter *counters = aligned_alloc(CACHE_LINE, counter_bytes + scratch_bytes);
     if (!counters) return false;
     memset(counters, 0, counter_bytes);
@@ -68,10 +73,12 @@ static bool run_tasks(const InstructionSet *set, const Task *tasks, int64_t coun
         Worker worker = {.index = omp_get_thread_num(), .count = omp_get_num_threads(), .taken = counters,
                          .done = counters + threads, .scratch = (char *)counters + counter_bytes};
         for (const Task *task = tasks; task < tasks + count; task++) {
-            if (task->is_attention)
-                set->attention(&task->attention, &worker);
-            else
-                set->linear(&task->linear, &worker);
+            switch (task->kind) {
+            case LINEAR_TASK: set->linear(&task->linear, &worker); break;
+            case ATTENTION_TASK: set->attention(&task->attention, &worker); break;
+            case CONVOLUTION_TASK: set->convolution(&task->convolution, &worker); break;
+            case SCAN_TASK: set->scan(&task->scan, &worker); break;
+            }
         }
     }
     free(counters);

@@ -57,7 +57,10 @@ class EmulatedKernels:
 
     def run(self, instruction_set, threads, calls):
         for arguments, *linear_only in calls:
-            if linear_only:
+            if isinstance(arguments, int):
+                [own] = linear_only
+                self._call([arguments, instruction_set, threads, *own], own[-2:])
+            elif linear_only:
                 updates, routing = linear_only[0], linear_only[1] if linear_only[1:] else [0]
                 flat = [value for buffers, *rows in updates for value in (*buffers, *rows)]
                 written = [arguments[-1], *routing[5:]]

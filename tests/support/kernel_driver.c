@@ -123,20 +123,64 @@ static void attention(const InstructionSet *set, int threads) {
     task.qkv = buffer().bytes;
     Buffer result = buffer();
     task.result = result.bytes;
-    if (!run_tasks(set, &(Task){.is_attention = true, .attention = task}, 1, threads)) abort();
+    if (!run_tasks(set, &(Task){.kind = ATTENTION_TASK, .attention = task}, 1, threads)) abort();
     answer(keys);
     answer(values);
     answer(result);
 }
+
+/* Reads the last arguments, which are the same for both kinds of recurrence, and runs the task. */
+static void recur(const InstructionSet *set, int threads, Task *task, const StateSpan **spans, int64_t *span_count,
+                  float **states, float **result) {
+    Buffer table = buffer(), kept = buffer(), computed = buffer();
+    *spans = table.bytes;
+    *span_count = table.size / sizeof(StateSpan);
+    *states = kept.bytes;
+    *result = computed.bytes;
+    if (!run_tasks(set, task, 1, threads)) abort();
+    answer(kept);
+    answer(computed);
+}
+
+static void convolution(const InstructionSet *set, int threads) {
+    Task task = {.kind = CONVOLUTION_TASK};
+    ConvolutionTask *own = &task.convolution;
+    own->taps = integer();
+    own->channels = integer();
+    own->silu = integer();
+    own->weight = buffer().bytes;
+    own->bias = buffer().bytes;
+    own->source = buffer().bytes;
+    recur(set, threads, &task, &own->spans, &own->span_count, &own->states, &own->result);
+}
+
+static void scan(const InstructionSet *set, int threads) {
+    Task task = {.kind = SCAN_TASK};
+    ScanTask *own = &task.scan;
+    own->heads = integer();
+    own->key_size = integer();
+    own->value_size = integer();
+    own->groups = integer();
+    own->decays = integer();
+    own->is_delta = integer();
+    own->query = buffer().bytes;
+    own->key = buffer().bytes;
+    own->value = buffer().bytes;
+    own->log_decay = buffer().bytes;
+    own->strength = buffer().bytes;
+    recur(set, threads, &task, &own->spans, &own->span_count, &own->states, &own->result);
+}
+
+static void (*const KINDS[])(const InstructionSet *, int) = {linear, attention, convolution, scan};
 
 int main(void) {
     const InstructionSet *usable[MAX_SETS];
     int count = find_usable_sets(usable);
     for (int index = 0; index < count; index++) printf("%s%c", usable[index]->name, index + 1 < count ? ' ' : '\n');
     while (fflush(stdout) == 0) {
-        bool is_attention = integer();
+        TaskKind kind = integer();
         const InstructionSet *set = usable[integer()];
-        (is_attention ? attention : linear)(set, integer());
+        KINDS[kind](set, integer());
         while (held_count) free(held[--held_count]);
     }
 }

@@ -13,6 +13,7 @@ from tests.unit.engine import test_ops_adapters as adapters
 from tests.unit.engine import test_ops_attention as attention
 from tests.unit.engine import test_ops_experts as experts
 from tests.unit.engine import test_ops_four_bits as four_bits
+from tests.unit.engine import test_ops_recurrence as recurrence
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)),
@@ -63,6 +64,8 @@ test_experts = experts.test_experts_are_linear_layers_and_a_row_is_the_same_in_a
 test_window = attention.test_blocks_before_the_window_are_not_read
 test_16_bit_sums = attention.test_16_bit_sums_survive_equal_tokens_with_one_large_number
 test_caps_and_sinks = attention.test_scales_caps_and_sinks_match_transformers_however_it_is_cut_up
+test_convolution = recurrence.test_convolution_matches_torch_however_it_is_cut_up
+test_scan = recurrence.test_a_scan_matches_transformers_however_it_is_cut_up
 test_huge_scores = attention.test_huge_scores_pick_one_value
 
 

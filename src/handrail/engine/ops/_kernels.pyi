@@ -1,7 +1,7 @@
 from typing import TypeAlias
 
 # `read_task` in kernels/module.c has the arguments.
-_Call: TypeAlias = tuple[tuple[object, ...], ...]
+_Call: TypeAlias = tuple[int | tuple[object, ...], ...]
 
 def instruction_sets() -> tuple[str, ...]: ...
 def run(instruction_set: int, threads: int, calls: tuple[_Call, ...], /) -> None: ...

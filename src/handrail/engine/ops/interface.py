@@ -15,6 +15,7 @@ from torch import Tensor
 from handrail.core.specs import Weights
 from handrail.engine.blocks import Span
 from handrail.engine.ops.matrices import Matrix as Matrix
+from handrail.engine.ops.recurrence import Recurrence
 
 CAPTURED_ROWS = 256  # a GPU runs all the layers for up to so many rows as one graph
 
@@ -235,6 +236,9 @@ class Ops(Protocol):
 
         `inputs` and `attentions` are examples. `linears` are all that it computes with.
         """
+
+    def recurrence(self, spans: Sequence[Span]) -> Recurrence:
+        """For one step whose rows are the spans in order. None may write a slot that another uses."""
 
     def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
         """Each tile has `row_count` rows, which see all of one another, and nothing is kept."""

@@ -42,6 +42,7 @@ from handrail.engine.ops.interface import (
 from handrail.engine.ops.matrices import Matrix, stack_matrices
 from handrail.engine.ops.memory import Arena
 from handrail.engine.ops.native_experts import FusedExperts, NativeGroupedProduct
+from handrail.engine.ops.native_recurrence import NativeRecurrence
 from handrail.engine.ops.packing import PANEL, pack, pack_update
 from handrail.engine.ops.quantise import choose_storage
 from handrail.engine.ops.weight_cache import WeightCache
@@ -188,6 +189,9 @@ class NativeOps:
         linears: Sequence[Linear],
     ) -> RowFunction:
         return run
+
+    def recurrence(self, spans: Sequence[Span]) -> NativeRecurrence:
+        return NativeRecurrence(self._run, spans)
 
     def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
         each = blocks_for(row_count)

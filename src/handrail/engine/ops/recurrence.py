@@ -33,7 +33,7 @@ class ScanInputs(NamedTuple):
 
 
 class Recurrence(Protocol):
-    """For one step, whose rows are the spans in order. Inputs may have any floating type and any strides."""
+    """Inputs may have any floating type and any strides."""
 
     def convolve(
         self, states: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from handrail.core.specs import Weights
+from handrail.engine.blocks import Span
 from handrail.engine.ops import paged
 from handrail.engine.ops.experts import RoutedExperts, mix_pairs
 from handrail.engine.ops.interface import (
@@ -37,6 +38,7 @@ from handrail.engine.ops.interface import (
 from handrail.engine.ops.matrices import FourBitMatrix, Matrix, stack_matrices
 from handrail.engine.ops.prologues import apply_prologue, place_prologue
 from handrail.engine.ops.quantise import Int8Matrix, choose_storage, quantise_in_pieces
+from handrail.engine.ops.recurrence import TorchRecurrence
 
 _CPU = torch.device("cpu")
 
@@ -151,6 +153,9 @@ class TorchOps:
         linears: Sequence[Linear],
     ) -> RowFunction:
         return run
+
+    def recurrence(self, spans: Sequence[Span]) -> TorchRecurrence:
+        return TorchRecurrence(spans, self.device)
 
     def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
         return lambda layer, qkv: paged.attend_all(heads, qkv, tile_count)

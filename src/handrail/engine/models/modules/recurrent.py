@@ -20,7 +20,7 @@ from handrail.engine.blocks import Span
 from handrail.engine.models.checkpoint import unsupported
 from handrail.engine.models.modules.step import StateStep, step_of
 from handrail.engine.ops.interface import Ops
-from handrail.engine.ops.recurrence import ScanInputs, TorchRecurrence
+from handrail.engine.ops.recurrence import ScanInputs
 
 Shape = tuple[int, ...]
 _KERNEL_ADVICE = logging.getLogger("transformers.integrations.hub_kernels")
@@ -49,7 +49,7 @@ def trace_states(shapes: list[Shape], ops: Ops, spans: Sequence[Span]) -> StateS
         shapes.append(shape)
         return torch.empty(1, *shape, dtype=torch.float32, device=ops.device)
 
-    return StateStep(TorchRecurrence(spans, ops.device), take)
+    return StateStep(ops.recurrence(spans), take)
 
 
 class ModuleStates:
@@ -63,11 +63,7 @@ class ModuleStates:
 
     def step(self, spans: Sequence[Span]) -> StateStep | None:
         layers = iter(self._layers)
-        return (
-            StateStep(TorchRecurrence(spans, self._ops.device), lambda _: next(layers))
-            if self._layers
-            else None
-        )
+        return StateStep(self._ops.recurrence(spans), lambda _: next(layers)) if self._layers else None
 
 
 def _forward(layer: nn.Module, exchanged: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
