@@ -45,8 +45,31 @@ MAY_THINK = (
     + "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
 )
 MUST_THINK = HERMES + "{{ '<think>\\n' }}"
+GRANITE_3 = "{# <|start_of_role|> #}Answer with <|tool_call|> and a list." + _TURNS.replace("CALLS", "")
+PHI_4_MINI = """{% for message in messages %}<|{{ message.role }}|>{{ message.content }}
+{%- if message.tools %}<|tool|>{{ message.tools }}<|/tool|>{% endif %}<|end|>{% endfor %}<|assistant|>"""
+QWEN_XML = _TURNS.replace(
+    "CALLS",
+    """{% for call in message.tool_calls %}<tool_call><function={{ call.function.name }}>
+{{ call.function.arguments | tojson }}</function></tool_call>{% endfor %}{# </think> #}""",
+)
+LFM2 = _TURNS.replace("CALLS", "").replace("Tools: ", "List of tools: ")
+GEMMA_4 = """{# <|tool_call>call: #}{{ tools | tojson }}{% for message in messages %}
+<|turn>{{ message.role | replace("assistant", "model") }}
+{{ message.content }}
+{% endfor %}{% if add_generation_prompt %}{{ '<|turn>model\\n' }}
+{%- if enable_thinking is false %}{{ '<|channel>thought\\n<channel|>' }}{% endif %}{% endif %}"""
+HARMONY = """{% for tool in tools or [] %}{{ tool.function.name + tool.function.description }}{% endfor %}
+{% for message in messages %}<|start|>{{ message.role }}<|channel|>final<|message|>{{ message.content }}
+{{- message.tool_calls | default("") | tojson }}<|end|>{% endfor %}
+{%- if add_generation_prompt %}<|start|>assistant{% endif %}"""
 
-MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"]
+MARKERS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"),
+    *("<|tool_call|>", "<|/tool_call|>", "<|tool_call_start|>", "<|tool_call_end|>"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+    *("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>"),
+]
 MARKER_KINDS = ["spelled", "added", "special"]
 
 WEATHER = {
@@ -70,8 +93,8 @@ def question(**options):
 class ChatModel(ScriptedModel):
     """Its markers are several tokens, an ordinary added token or a special one."""
 
-    def __init__(self, folder, marker_kind):
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+    def __init__(self, folder, marker_kind, **options):
+        tokenizer = AutoTokenizer.from_pretrained(folder, **options)
         if marker_kind != "spelled":
             tokenizer.add_tokens(MARKERS, special_tokens=marker_kind == "special")
         super().__init__(tokenizer)

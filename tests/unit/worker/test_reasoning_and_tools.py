@@ -22,6 +22,7 @@ from handrail.worker.runtimes.generate.replies.tool_parser import ToolCallParser
 from handrail.worker.runtimes.generate.replies.tools import tool_set_for
 from tests.support.templates import (
     FUNCTIONS,
+    GRANITE_3,
     HERMES,
     HERMES_LIST,
     LLAMA,
@@ -29,6 +30,7 @@ from tests.support.templates import (
     MAY_THINK,
     MISTRAL,
     MUST_THINK,
+    PHI_4_MINI,
     ChatModel,
     question,
     tools,
@@ -44,6 +46,8 @@ FORMATS = {
     "hermes": (HERMES, f"{TAGGED}\n<tool_call>\n{TIME}\n</tool_call>", BOTH),
     "hermes list": (HERMES_LIST, f"<tool_call>[{WEATHER}, {TIME}]</tool_call>", BOTH),
     "mistral": (MISTRAL, f"[TOOL_CALLS] [{WEATHER}, {TIME}]", BOTH),
+    "granite 3": (GRANITE_3, f"<|tool_call|>[{WEATHER}, {TIME}]", BOTH),
+    "phi-4-mini": (PHI_4_MINI, f"<|tool_call|>[{WEATHER}, {TIME}]<|/tool_call|>", BOTH),
     "llama": (LLAMA, WEATHER.replace("arguments", "parameters"), BOTH[:1]),
 }
 each_format = pytest.mark.parametrize(("template", "script", "calls"), FORMATS.values(), ids=FORMATS)
@@ -299,7 +303,7 @@ def test_a_closing_tag_inside_an_argument_does_not_close_the_call(model):
     ("template", "offer", "complaint"),
     [
         (HERMES.replace("<tool_call>", "<call>"), tools(), "format for tool calls is unknown"),
-        (HERMES.replace("<tool_call>", "<tool_call><function="), tools(), "format for tool calls is unknown"),
+        (HERMES.replace("<tool_call>", "<tool_call><arg_key>"), tools(), "format for tool calls is unknown"),
         (MISTRAL + "[ARGS]", tools(), "format for tool calls is unknown"),
         (HERMES, tools(ToolChoice.REQUIRED, only="launch"), "'launch' must be called"),
         (HERMES, tools(ToolChoice.REQUIRED, functions=[]), "has no tools"),

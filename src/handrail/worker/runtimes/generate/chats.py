@@ -21,14 +21,15 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import ChatEnding, GenerationRequest, Media, Message, ToolCall
 from handrail.inputs.generation import ending_of
 from handrail.worker.runtimes.generate.preparation import IsCancelled, check_cancelled
-from handrail.worker.runtimes.generate.replies.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
-from handrail.worker.runtimes.generate.replies.tools import (
-    ID_CHARACTERS,
+from handrail.worker.runtimes.generate.replies.formats import (
+    HARMONY,
     MISTRAL,
+    PHI_4_MINI,
     format_of,
-    offered_tools,
     template_of,
 )
+from handrail.worker.runtimes.generate.replies.reasoning import THINK_TAGS, Thinking
+from handrail.worker.runtimes.generate.replies.tools import ID_CHARACTERS, offered_tools
 
 MAX_RENDERED_CHARACTERS = 16 * 2**20
 RENDER_TIMEOUT_S = 5.0
@@ -68,9 +69,10 @@ class ChatTemplate:
         assert isinstance(request.prompt, tuple)
         messages, arguments, variables = request.prompt, self._arguments(request), _variables_of(source)
         uses_tools = tools or any(message.tool_calls or message.role == "tool" for message in messages)
-        if uses_tools and "tools" not in _variables_of(template_of(self._templater, has_tools=True)):
+        if uses_tools and not _takes_tools(template_of(self._templater, has_tools=True)):
             raise HandrailError("This model's chat template has no place for tools.", ErrorCode.UNSUPPORTED)
         chat = [self._message(message, source) for message in messages]
+        _suit_family(source, chat, tools)
         read = {name: value for name, value in arguments.items() if name in variables}
         effort = _effort_arguments(request.reasoning_effort, variables)
         options = {"tools": tools or None, **_ending_options(request), **effort, **read}
@@ -171,6 +173,27 @@ class ChatTemplate:
         return all(f"({role} text)" in text for role in roles) and "'type'" not in text
 
 
+def _takes_tools(source: str) -> bool:
+    return "tools" in _variables_of(source) or format_of(source) is PHI_4_MINI
+
+
+def _suit_family(source: str, chat: list[dict[str, Any]], tools: list[Any]) -> None:
+    """Changes what two families' templates would lose or refuse."""
+    form = format_of(source)
+    if form is PHI_4_MINI and tools and "tools" not in _variables_of(source):
+        if chat[0]["role"] != "system":
+            chat.insert(0, {"role": "system", "content": ""})
+        chat[0]["tools"] = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+    if form is HARMONY:
+        for tool in tools:
+            tool["function"]["description"] = tool["function"].get("description") or ""
+        for message in chat:
+            if len(message.get("tool_calls", ())) > 1:
+                raise HandrailError("This model's chat template has a place for one tool call in a message.")
+            if "tool_calls" in message and message["content"] and "reasoning_content" in message:
+                message["content"] = f"{message.pop('reasoning_content')}\n{message['content']}"
+
+
 def _ending_options(request: GenerationRequest) -> dict[str, bool]:
     assert isinstance(request.prompt, tuple)
     if (ending := ending_of(request)) is not ChatEnding.OPEN:
@@ -188,7 +211,9 @@ def _effort_arguments(effort: str | None, variables: frozenset[str]) -> dict[str
 
 
 def _may_think(source: str, text: str) -> bool:
-    return Thinking.after(text) is not Thinking.OVER and (THINK_OPEN in source or THINK_CLOSE in source)
+    markers = form.thinking if (form := format_of(source)) else THINK_TAGS
+    is_known = markers.open in source or markers.close in source
+    return is_known and Thinking.after(text, markers) is not Thinking.OVER
 
 
 def _changes_nothing(name: str, value: Any, source: str, text: str) -> bool:

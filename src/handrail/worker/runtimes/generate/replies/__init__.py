@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from typing import Any
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -10,16 +11,23 @@ from handrail.core.runtime import Call
 from handrail.inputs.generation import continued_text, needs_template
 from handrail.worker.runtimes.generate.replies.constraints import Constraints
 from handrail.worker.runtimes.generate.replies.defaults import GenerationDefaults
+from handrail.worker.runtimes.generate.replies.formats import ToolFormat, format_of, template_of
 from handrail.worker.runtimes.generate.replies.logprobs import PromptScorer, Scorer
 from handrail.worker.runtimes.generate.replies.output_parser import OutputParser
-from handrail.worker.runtimes.generate.replies.reasoning import THINK_CLOSE, Thinking
+from handrail.worker.runtimes.generate.replies.reasoning import THINK_TAGS, Thinking, ThinkingMarkers
 from handrail.worker.runtimes.generate.replies.reply import DecodingRules, ReplyStream
 from handrail.worker.runtimes.generate.replies.stops import read_stops
+from handrail.worker.runtimes.generate.replies.template_parser import (
+    CALLS,
+    TemplateParser,
+    load_family_template,
+    load_own_template,
+)
 from handrail.worker.runtimes.generate.replies.text import Detokeniser
-from handrail.worker.runtimes.generate.replies.tools import template_of, tool_set_for
+from handrail.worker.runtimes.generate.replies.tools import ToolSet, tool_set_for
 from handrail.worker.runtimes.generate.replies.vocabulary import Vocabulary
 
-_THINKING_CONTEXT_TOKENS = 16  # holds a marker and its line breaks, even at a token a byte
+_THINKING_CONTEXT_TOKENS = 24  # holds a marker and its line breaks, even at a token a byte
 
 
 class ReplyFactory:
@@ -41,6 +49,7 @@ class ReplyFactory:
         self._vocabulary = Vocabulary(tokenizer)
         self._logit_count = logit_count
         self._tokenizer = tokenizer
+        self._own_template = load_own_template(tokenizer)
         self._constraints = Constraints(tokenizer, self._vocabulary, self._defaults.end_tokens)
         self._context_tokens = context_tokens
         self._separate_prompt = separate_prompt
@@ -50,15 +59,19 @@ class ReplyFactory:
         self._check(request)
         context = [] if self._separate_prompt else prompt
         template = template_of(self._tokenizer, has_tools=request.tools is not None)
-        tool_set = tool_set_for(request, template)
+        own_reads_calls = self._own_template is not None and CALLS in self._own_template.fields
+        tool_set = tool_set_for(request, template, has_own_parser=own_reads_calls)
         is_constrained = request.grammar is not None or (tool_set is not None and tool_set.enforced)
         if is_constrained and request.ignore_eos:
             raise HandrailError("ignore_eos cannot be honoured under a grammar, which ends the reply itself.")
-        thinking = self._thinking(request, context, template, is_constrained=is_constrained)
+        response_template, markers = self._choose_reading(
+            request, format_of(template), tool_set, is_constrained=is_constrained
+        )
+        thinking = self._thinking(request, context, template, markers, is_constrained=is_constrained)
         stops = read_stops(request, self._vocabulary.special_ids)
         constraint = None
         if is_constrained:
-            constraint = self._constraints.compile(request.grammar, tool_set, thinking, stops.tokens)
+            constraint = self._constraints.compile(request.grammar, tool_set, thinking, markers, stops.tokens)
         rules = DecodingRules(
             *self._defaults.sampler(request.sampling),
             constraint,
@@ -73,17 +86,64 @@ class ReplyFactory:
         text = Detokeniser(self._vocabulary, context, drops_space=drops_space, verbatim=is_constrained)
         echo = self._echo(request, prompt)
         scorer = Scorer(self._vocabulary, rules.end_tokens | stops.tokens, request.top_tokens or 0)
+        parser: OutputParser | TemplateParser
+        if response_template is None:
+            parser = OutputParser(
+                request, text, echo, thinking, tool_set, stops, self._vocabulary.special_ids
+            )
+        else:
+            parser = TemplateParser(
+                response_template,
+                self._vocabulary.spell(context),
+                text,
+                echo,
+                tool_set,
+                stops,
+                self._vocabulary,
+                separates=request.separate_reasoning,
+                verbatim=request.grammar is not None,
+            )
         return ReplyStream(
             call,
             len(prompt),
             rules,
-            OutputParser(request, text, echo, thinking, tool_set, stops, self._vocabulary.special_ids),
+            parser,
             None if request.top_tokens is None else scorer,
             PromptScorer(scorer, Detokeniser(self._vocabulary), prompt) if request.score_prompt else None,
         )
 
+    def _choose_reading(
+        self,
+        request: GenerationRequest,
+        form: ToolFormat | None,
+        tool_set: ToolSet | None,
+        *,
+        is_constrained: bool,
+    ) -> tuple[Any, ThinkingMarkers]:
+        """The response template, if `OutputParser` will not do, and the markers for a grammar.
+
+        A grammar writes the family's format, which the checkpoint's own template need not read.
+        """
+        if not isinstance(request.prompt, tuple) or not (request.separate_reasoning or tool_set):
+            return None, THINK_TAGS
+        own = self._own_template
+        if own is not None and not is_constrained and (tool_set is None or CALLS in own.fields):
+            return own, THINK_TAGS
+        if form is None or form.response_template is None:
+            return None, THINK_TAGS
+        if form.around_name is None and (tool_set is None or is_constrained):
+            return None, THINK_TAGS
+        markers = replace(form.thinking, answer_head="") if continued_text(request) else form.thinking
+        return load_family_template(form), markers
+
     def _thinking(
-        self, request: GenerationRequest, context: list[int], template: str, *, is_constrained: bool
+        self,
+        request: GenerationRequest,
+        context: list[int],
+        template: str,
+        markers: ThinkingMarkers,
+        *,
+        is_constrained: bool,
     ) -> Thinking:
         """Where the reply starts. OVER also stands for a request to which thinking is text like any other."""
         is_chat = isinstance(request.prompt, tuple)
@@ -91,12 +151,12 @@ class ReplyFactory:
             return Thinking.OVER
         if (start := continued_text(request)).strip():
             return Thinking.within(start)
-        state = Thinking.after(self._vocabulary.spell(context[-_THINKING_CONTEXT_TOKENS:]))
+        state = Thinking.after(self._vocabulary.spell(context[-_THINKING_CONTEXT_TOKENS:]), markers)
         if state is Thinking.POSSIBLE and is_constrained:
             # A grammar leaves room for thinking only if the model is known to think.
             arguments = json.loads(request.template_arguments_json)
             is_off = arguments.get("enable_thinking", request.reasoning_effort != "none") is False
-            return state if is_chat and THINK_CLOSE in template and not is_off else Thinking.OVER
+            return state if is_chat and markers.close in template and not is_off else Thinking.OVER
         return state
 
     def _check(self, request: GenerationRequest) -> None:

@@ -12,7 +12,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import Grammar
 from handrail.engine.sampling import TokenMask
 from handrail.worker.runtimes.generate.replies.grammars import GrammarWriter
-from handrail.worker.runtimes.generate.replies.reasoning import Thinking
+from handrail.worker.runtimes.generate.replies.reasoning import Thinking, ThinkingMarkers
 from handrail.worker.runtimes.generate.replies.tools import ToolSet
 from handrail.worker.runtimes.generate.replies.vocabulary import Vocabulary
 
@@ -75,10 +75,11 @@ class Constraints:
         grammar: Grammar | None,
         tool_set: ToolSet | None,
         thinking: Thinking,
+        markers: ThinkingMarkers,
         stop_tokens: frozenset[int],
     ) -> Constraint:
         try:
-            source = GrammarWriter(self._special_id).write(grammar, tool_set, thinking)
+            source = GrammarWriter(self._special_id, markers).write(grammar, tool_set, thinking)
         except UnicodeError as error:
             raise HandrailError("The grammar is not valid Unicode.") from error
         limits = LLParserLimits(verbose_errors=False)

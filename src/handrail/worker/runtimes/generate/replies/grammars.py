@@ -6,6 +6,7 @@ would kill the worker.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,8 @@ from llguidance import LLMatcher, regex_to_lark
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import Grammar, GrammarKind
-from handrail.worker.runtimes.generate.replies.reasoning import THINK_CLOSE, THINK_GAP, THINK_OPEN, Thinking
+from handrail.worker.runtimes.generate.replies.formats import ToolFormat
+from handrail.worker.runtimes.generate.replies.reasoning import Thinking, ThinkingMarkers
 from handrail.worker.runtimes.generate.replies.tools import ToolSet
 
 MAX_SCHEMA_DEPTH = 64
@@ -24,6 +26,7 @@ MAX_REFERENCE_DEPTH = 2048  # summed over every $ref
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,32}"}
 _LENIENT_OPTIONS = _JSON_OPTIONS | {"lenient": True}  # passes over the keywords that it cannot enforce
 _ANY_TEXT = "/(?s:.*)/"
+_TAG = re.compile(r"(<[^<>]+>)")
 # Forcing looks ahead through every byte that has no alternative, which a short regex can make millions.
 _HEADER = '%llguidance {"no_forcing": true}'
 
@@ -31,7 +34,8 @@ _HEADER = '%llguidance {"no_forcing": true}'
 class GrammarWriter:
     """Writes one grammar. `special_id` finds a marker that is a token which no text in a grammar matches."""
 
-    def __init__(self, special_id: Callable[[str], int | None]) -> None:
+    def __init__(self, special_id: Callable[[str], int | None], markers: ThinkingMarkers) -> None:
+        self._markers = markers
         self._special_id = special_id
         self._rules: list[str] = []
         self._demands, self._guides = _SchemaBudget(), _SchemaBudget()
@@ -39,7 +43,7 @@ class GrammarWriter:
     def write(self, grammar: Grammar | None, tool_set: ToolSet | None, thinking: Thinking) -> str:
         if tool_set is None:
             assert grammar is not None
-            answer = self._answer(grammar)
+            answer = f"{self._marker(self._markers.answer_head)} {self._answer(grammar)}"
         else:
             answer = self._answer_or_calls(grammar, tool_set)
         return "\n".join([_HEADER, f"start: {self._thought(thinking)} {answer}", *self._rules])
@@ -47,12 +51,12 @@ class GrammarWriter:
     def _thought(self, thinking: Thinking) -> str:
         if thinking is Thinking.OVER:
             return ""
-        gap = json.dumps(THINK_GAP)
+        markers, gap = self._markers, self._marker(self._markers.gap)
         if thinking is Thinking.BEGUN:
-            return f"{self._until(THINK_CLOSE)} {gap}"
-        if (token := self._special_id(THINK_OPEN)) is not None:
-            return f"(<[{token}]> {self._until(THINK_CLOSE)} {gap})?"
-        return f"({self._until(THINK_CLOSE, json.dumps(THINK_OPEN))} {gap})?"
+            return f"{self._until(markers.close)} {gap}"
+        if (opening := self._marker(markers.open)).startswith("<["):
+            return f"({opening} {self._until(markers.close)} {gap})?"
+        return f"({self._until(markers.close, opening)} {gap})?"
 
     def _answer(self, grammar: Grammar) -> str:
         if grammar.kind is GrammarKind.REGEX:
@@ -66,28 +70,32 @@ class GrammarWriter:
         return self._json(schema)
 
     def _answer_or_calls(self, grammar: Grammar | None, tool_set: ToolSet) -> str:
-        form = tool_set.format
+        form, head = tool_set.format, self._marker(self._markers.answer_head)
+        assert form is not None
         if tool_set.required:
             return self._calls(tool_set, self._marker(form.opener))
         if grammar is None:
             if not form.opener:
                 return self._rule(rf"/\s*([^{{\s](?s:.*))?/ | {self._calls(tool_set, '')}")
-            return self._rule(f"{_ANY_TEXT} | {self._calls(tool_set, self._until(form.opener))}")
+            opening = self._marker(form.opener) if head else self._until(form.opener)
+            return self._rule(f"{head} {_ANY_TEXT} | {self._calls(tool_set, opening)}")
         if not form.opener:
             message = (
                 "This model's tool calls are bare JSON, so optional tools and a grammar cannot be combined."
             )
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
-        return self._rule(f"{self._answer(grammar)} | {self._calls(tool_set, self._marker(form.opener))}")
+        return self._rule(
+            f"{head} {self._answer(grammar)} | {self._calls(tool_set, self._marker(form.opener))}"
+        )
 
     def _calls(self, tool_set: ToolSet, opening: str) -> str:
         form = tool_set.format
-        # Each schema stays a document of its own, so that its references still find their targets.
-        choices = (
-            f'{json.dumps(form.call_head(name))} {self._arguments(tool_set, name)} "}}"'
-            for name in tool_set.schemas
-        )
+        assert form is not None
+        choices = (self._call(form, name, self._arguments(tool_set, name)) for name in tool_set.schemas)
         call, closer = self._rule(" | ".join(choices)), self._marker(form.closer)
+        if form.around_name:
+            more = f"({self._marker(form.opener)} {call} {closer})*" if tool_set.parallel and closer else ""
+            return f"{opening} {call} {closer} {more}"
         if form.listed:
             more = f'(", " {call})*' if tool_set.parallel else ""
             return f'{opening} / ?\\[/ {call} {more} "]" {closer}'
@@ -97,8 +105,15 @@ class GrammarWriter:
         more = f'("\\n" {self._marker(form.opener)} {body})*' if tool_set.parallel else ""
         return f"{opening} {body} {more}"
 
+    def _call(self, form: ToolFormat, name: str, arguments: str) -> str:
+        if form.around_name is None:
+            return f'{json.dumps(form.call_head(name))} {arguments} "}}"'
+        before, after = form.around_name
+        return f"{json.dumps(before + name)} {self._marker(after)} {arguments}"
+
     def _arguments(self, tool_set: ToolSet, name: str) -> str:
         """Only a strict function's schema can be refused. Another's guides a forced call, where it can."""
+        # Each schema stays a document of its own, so that its references still find their targets.
         schema = tool_set.schemas[name]
         if name in tool_set.strict:
             return self._json(schema)
@@ -122,9 +137,9 @@ class GrammarWriter:
         return self._rule(_json_rule({} if schema is True else schema, _JSON_OPTIONS))
 
     def _marker(self, marker: str) -> str:
-        if (token := self._special_id(marker)) is not None:
-            return f"<[{token}]>"
-        return json.dumps(marker) if marker else ""
+        """It may be several tags, with text between them."""
+        pieces = [(piece, self._special_id(piece)) for piece in _TAG.split(marker) if piece]
+        return " ".join(json.dumps(piece) if token is None else f"<[{token}]>" for piece, token in pieces)
 
     def _until(self, marker: str, head: str = "") -> str:
         """Any text and then the marker. A reply is read as text, so it also counts when spelled out."""

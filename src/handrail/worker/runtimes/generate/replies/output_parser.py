@@ -40,7 +40,7 @@ class OutputParser:
             self._end_markers[special_ids[THINK_CLOSE]] = THINK_CLOSE
         self._calls = ToolCallParser(tool_set) if tool_set else None
         markers = [] if thinking is Thinking.OVER else [THINK_OPEN, THINK_CLOSE]
-        if tool_set:
+        if tool_set and tool_set.format:
             markers += [tool_set.format.opener, tool_set.format.closer, tool_set.format.prelude]
         # Special tokens have no text, but these must be seen.
         self._markers = stops.stand_ins | {special_ids[one]: one for one in markers if one in special_ids}

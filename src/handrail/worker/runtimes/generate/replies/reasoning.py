@@ -1,5 +1,6 @@
 """Tells a model's thinking, which can only open its reply, from its answer."""
 
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from handrail.worker.runtimes.generate.replies.text import undecided_from
@@ -8,18 +9,29 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 THINK_GAP = "\n\n"  # between the thinking and the answer
 
 
+@dataclass(frozen=True, slots=True)
+class ThinkingMarkers:
+    open: str
+    close: str
+    gap: str = ""  # after the thinking
+    answer_head: str = ""  # before an answer, whether or not the model has thought
+
+
+THINK_TAGS = ThinkingMarkers(THINK_OPEN, THINK_CLOSE, THINK_GAP)
+
+
 class Thinking(Enum):
     POSSIBLE = auto()
     BEGUN = auto()
     OVER = auto()
 
     @classmethod
-    def after(cls, prompt: str) -> "Thinking":
+    def after(cls, prompt: str, markers: ThinkingMarkers = THINK_TAGS) -> "Thinking":
         """A template may open the block for the model, or write an empty one to keep it from thinking."""
         prompt = prompt.rstrip()
-        if prompt.endswith(THINK_OPEN):
+        if prompt.endswith(markers.open.rstrip()):
             return cls.BEGUN
-        return cls.OVER if prompt.endswith(THINK_CLOSE) else cls.POSSIBLE
+        return cls.OVER if prompt.endswith(markers.close) else cls.POSSIBLE
 
     @classmethod
     def within(cls, start: str) -> "Thinking":

@@ -13,6 +13,7 @@ from handrail.engine.sampling import Draw, Drawn, Sampler, Score, draw_token
 from handrail.worker.runtimes.generate.replies.constraints import Constraint
 from handrail.worker.runtimes.generate.replies.logprobs import PromptScorer, Scorer
 from handrail.worker.runtimes.generate.replies.output_parser import OutputParser
+from handrail.worker.runtimes.generate.replies.template_parser import TemplateParser
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +41,7 @@ class ReplyStream:
         call: Call,
         prompt_tokens: int,
         rules: DecodingRules,
-        parser: OutputParser,
+        parser: OutputParser | TemplateParser,
         scorer: Scorer | None,
         prompt_scorer: PromptScorer | None,
     ) -> None:

@@ -1,8 +1,9 @@
-"""Finds the tool calls in an answer as it streams. What is no valid call is passed on as text."""
+"""Finds the calls in JSON in an answer as it streams. What is no valid call is passed on as text."""
 
 import json
 import secrets
 import string
+from collections.abc import Container
 from typing import Any
 
 from handrail.core.requests import ToolCall
@@ -16,6 +17,7 @@ class ToolCallParser:
     """White space next to a call belongs to it."""
 
     def __init__(self, tool_set: ToolSet) -> None:
+        assert tool_set.format is not None
         self._format = tool_set.format
         self._names = tool_set.schemas.keys()
         self._held = ""
@@ -77,24 +79,25 @@ class ToolCallParser:
         self._body_start = None
         try:
             value, used = json.JSONDecoder().raw_decode(body)
-            calls = [self._call(item) for item in (value if value and isinstance(value, list) else [value])]
+            calls = [
+                make_call(item, self._names)
+                for item in (value if value and isinstance(value, list) else [value])
+            ]
         except (ValueError, RecursionError):
             return [self._release(closed)]
         self._held, self._after_call = body[used:].lstrip() + self._held[closed:], True
         return [*calls]
 
-    def _call(self, item: Any) -> ToolCall:
-        if (
-            not isinstance(item, dict)
-            or not isinstance(name := item.get("name"), str)
-            or name not in self._names
-        ):
-            raise ValueError("not a call to one of the tools")
-        arguments = item.get("arguments", item.get("parameters", {}))
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        if not isinstance(arguments, dict):
-            raise ValueError("the arguments are not an object")
-        # Both steps refuse what Python's parser lets through: infinities, and halves of surrogate pairs.
-        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
-        return ToolCall("".join(secrets.choice(_ID_ALPHABET) for _ in range(ID_CHARACTERS)), name, text)
+
+def make_call(item: Any, names: Container[str]) -> ToolCall:
+    """Raises ValueError unless it is a valid call to one of these functions."""
+    if not isinstance(item, dict) or not isinstance(name := item.get("name"), str) or name not in names:
+        raise ValueError("not a call to one of the tools")
+    arguments = item.get("arguments", item.get("parameters", {}))
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("the arguments are not an object")
+    # Both steps refuse what Python's parser lets through: infinities, and halves of surrogate pairs.
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
+    return ToolCall("".join(secrets.choice(_ID_ALPHABET) for _ in range(ID_CHARACTERS)), name, text)
