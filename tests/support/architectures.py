@@ -84,7 +84,10 @@ _EXCEPTIONS = {
     "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "full_attn_idxs": [1, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "llama4_text": {"attention_chunk_size": 32},
     "mamba2": {"num_heads": 8},
+    # Past that length its generate() drops the cache, but does not read the prompt again as Phi-3's does.
+    "phi4_multimodal": {"original_max_position_embeddings": 160, "rope_parameters": None},
     "phi3": _LONGROPE,
     "qwen4_exp_text": _INDEXER,
     "rwkv": {"attention_hidden_size": 64},
@@ -126,7 +129,7 @@ def _randomise(model):
         if not tensor.is_floating_point():
             continue
         if tensor.dim() < 2:
-            tensor += 0.2 * torch.randn(tensor.shape)
+            tensor += 0.2 * min(float(tensor.abs().mean()) or 1, 1) * torch.randn(tensor.shape)
         else:
             inputs = tensor.shape[-1] if "expert" in name else tensor[0].numel()
             tensor.normal_(std=inputs**-0.5)

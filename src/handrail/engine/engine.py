@@ -107,6 +107,7 @@ class Engine:
         )
         scope = (prompt.adapter.digest if prompt.adapter else bytes(32)) + prompt.salt
         sequence = Sequence(list(prompt.tokens), tuple(placeholders), scope, may_skip=scorer is None)
+        sequence.short_tokens = self.network.decoder.short_tokens
         self._states[sequence] = SequenceState(prompt, places, scorer)
         self._choosers[sequence] = chooser
         if self.network.ops.is_asynchronous and isinstance(chooser, DrawingChooser):

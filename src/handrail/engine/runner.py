@@ -75,6 +75,7 @@ class ModelRunner:
             self._group_adapters(spans),
             None if drawn is None else self._locate_pending(spans, ends, drawn),
             list(self._locate_pictures(spans, ends)),
+            lengths=[len(sequence.tokens) for sequence in spans],
         )
         logits, ready = self._forward(batch), []
         for (sequence, span), count in zip(spans.items(), counts, strict=True):

@@ -85,7 +85,7 @@ class Scheduler:
         accepted = []
         for sequence in self._running:
             if sequence.drafts and (new := sequence.tokens[sequence.computed :]):
-                if new == [sequence.drafts.popleft()]:
+                if new == [sequence.drafts.popleft()] and not sequence.is_outgrown:
                     self._advance(sequence, 1)
                     accepted.append(sequence)
                 else:
@@ -101,6 +101,9 @@ class Scheduler:
     def plan(self) -> SchedulerOutput:
         """The plan counts as done. A sequence that it completes is paused until a token is appended to it."""
         self._recall()
+        for sequence in [one for one in (*self._running, *self._waiting) if one.is_outgrown]:
+            self._rewind(sequence)
+            sequence.become_long()
         self._make_room()
         self._admit()
         spans: dict[Sequence, Span] = {}

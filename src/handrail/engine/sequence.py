@@ -38,6 +38,7 @@ class Sequence:
     # Guesses at the tokens after `computed`. Their keys and values are in its blocks too.
     drafts: deque[int] = field(default_factory=deque)
     pending: int | None = None  # its last token is a stand-in for this one of those that a GPU is drawing
+    short_tokens: int | None = None  # once it has more, nothing that was computed for it holds
     # For a recurrent model only.
     state: list[int] = field(default_factory=list)  # its one slot, once it has computed or skipped a token
     fork: int = 0  # where its tokens leave those of the cached blocks
@@ -57,6 +58,15 @@ class Sequence:
     def computable(self) -> int:
         awaited = self.awaited
         return len(self.tokens) if awaited is None else max(awaited.start, self.computed)
+
+    @property
+    def is_outgrown(self) -> bool:
+        return self.short_tokens is not None and len(self.tokens) > self.short_tokens
+
+    def become_long(self) -> None:
+        """It then shares blocks only with other long sequences."""
+        self.scope, self.short_tokens = sha256(self.scope).digest() + b"long", None
+        self._keys.clear()
 
     def key(self, index: int) -> bytes:
         """Stands for all that a full block's contents depend on: the scope, and the prompt up to its end."""

@@ -26,6 +26,14 @@ def count_context(config: Any, trained_length: int | None, side: str = "decoder"
     text = part if isinstance(part, transformers.PreTrainedConfig) else config
     text = getattr(text, "text_config", None) or text
     stated = [getattr(text, name, None) for name in (f"max_{side}_position_embeddings", *_NAMES)]
-    return next(
+    count = next(
         one for one in (*stated, trained_length, _UNSTATED_TOKENS) if isinstance(one, int) and one > 0
     )
+    return max(count, _stretched_by_yarn(getattr(text, "rope_parameters", None) or {}))
+
+
+def _stretched_by_yarn(rope: dict[str, Any]) -> int:
+    """Model cards have users add YaRN to a config, and leave its `max_position_embeddings` as it was."""
+    if rope.get("rope_type") != "yarn" or not rope.get("factor"):
+        return 0
+    return int(rope.get("original_max_position_embeddings", 0) * rope["factor"])

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -32,6 +32,7 @@ class PackedBatch:
     adapted: Adapted = ()
     drawn: RowValues | None = None  # tokens that only the device knows yet, in place of those in `tokens`
     pictures: Sequence[RowValues] = ()  # embeddings in place of the tokens' own
+    lengths: Sequence[int] = field(default=(), kw_only=True)  # of the spans' sequences; none: they end there
 
 
 def positions_in(spans: Sequence[Span]) -> list[int]:
@@ -47,6 +48,7 @@ class Decoder(ABC):
     context_tokens: int
     token_bytes: int  # in the KV cache, over all layers
     state_bytes = 0  # what recurrent layers keep for one sequence, however long
+    short_tokens: int | None = None  # all the tokens of a longer sequence are computed in another way
     is_batch_invariant: bool
 
     def __init__(

@@ -3,9 +3,11 @@
 One traced run tells what each call asks for. The calls of every later step must come in the same order.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,10 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from handrail.engine.blocks import Span
+from handrail.engine.blocks import BLOCK_TOKENS, Span
 from handrail.engine.models.checkpoint import unsupported
+from handrail.engine.models.modules.masks import MaskRule, find_reach
 from handrail.engine.models.modules.step import Attend, step_of
-from handrail.engine.ops.interface import Attention, AttentionLayer, Heads, Ops
+from handrail.engine.ops.interface import AttentionLayer, Heads, Ops
 
 PAGED, TRACED = "handrail", "handrail_traced"  # only the second has masks
 # Tensors that models hand to every implementation, and that do not change the result.
@@ -24,16 +27,11 @@ _IDLE_OPTIONS = {"position_ids", "cache_position", "logits_to_keep", "input_ids"
 
 
 @dataclass(frozen=True, slots=True)
-class _MaskRule:
-    """Stands in for a mask. A model that computes with it fails the trace, as it should."""
-
-    allows: Callable[..., Tensor]  # takes the indices of the batch, the head, the query and the key
-
-
-@dataclass(frozen=True, slots=True)
 class AttentionCall:
     heads: Heads  # a smaller value is padded to the size of a key, and both to an even size
     layer: AttentionLayer
+    chunk: int | None  # as in `Reach`
+    owner: int  # the call that keeps its keys and values: itself, or an earlier one that had the same
 
 
 def _attend(
@@ -46,17 +44,19 @@ def _attend(
 
 AttentionInterface.register(PAGED, _attend)
 AttentionInterface.register(TRACED, _attend)
-AttentionMaskInterface.register(TRACED, lambda mask_function, **_: _MaskRule(mask_function))
+AttentionMaskInterface.register(TRACED, lambda mask_function, device, **_: MaskRule(mask_function, device))
 
 
 def trace_attention(calls: list[AttentionCall], context_tokens: int) -> Attend:
     """Adds each call to the list."""
+    reach_of = cache(partial(find_reach, context_tokens=context_tokens))
+    seen: list[tuple[Tensor, Tensor, object]] = []  # each call's keys, values and way to attend
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         (batch, query_count, rows, size), kv_count = query.shape, key.shape[1]
         if batch != 1 or key.shape[2] != rows or value.shape[1] != kv_count or query_count % kv_count:
             raise unsupported("shape of attention", [list(one.shape) for one in (query, key, value)])
-        if not isinstance(mask, _MaskRule):
+        if not isinstance(mask, MaskRule):
             raise unsupported("attention mask", "one of its own making")
         sinks = options.pop("s_aux", None)
         for name, option in options.items():
@@ -64,41 +64,39 @@ def trace_attention(calls: list[AttentionCall], context_tokens: int) -> Attend:
                 raise unsupported("input to attention", name)
         padded = max(size, value.shape[3])
         heads = Heads(query_count, kv_count, padded + padded % 2)
-        window, scale = _find_window(mask, context_tokens), options.get("scaling") or size**-0.5
-        layer = AttentionLayer(window, scale=scale, soft_cap=options.get("softcap"), sinks=sinks)
-        calls.append(AttentionCall(heads, layer))
+        reach, scale = reach_of(mask), options.get("scaling") or size**-0.5
+        layer = AttentionLayer(reach.window, scale=scale, soft_cap=options.get("softcap"), sinks=sinks)
+        way = (heads, reach, scale, layer.soft_cap, id(sinks))
+        seen.append((key, value, way))
+        owner = next(at for at, one in enumerate(seen) if one[0] is key and one[1] is value and one[2] == way)
+        calls.append(AttentionCall(heads, layer, reach.chunk, owner))
         return query.new_zeros(1, rows, query_count, value.shape[3])
 
     return attend
 
 
-def _find_window(mask: _MaskRule, context_tokens: int) -> int | None:
-    """From the mask, since not every model tells its window to the attention."""
-    zero, keys = torch.zeros(1, dtype=torch.int64), torch.arange(context_tokens)
-    window = int(mask.allows(zero, zero, keys[-1:], keys).sum())
-    for query in (0, 1, context_tokens // 2, context_tokens - 2, context_tokens - 1):
-        if not torch.equal(
-            mask.allows(zero, zero, zero + query, keys), (keys <= query) & (keys > query - window)
-        ):
-            raise unsupported("attention mask", "neither causal nor a sliding window")
-    return window if window < context_tokens else None
-
-
 class ModuleKvCache:
-    """A cache for each shape of heads. All number their blocks alike."""
+    """A cache for each shape of heads and size of chunks. All number their blocks alike."""
 
     def __init__(self, ops: Ops, calls: Sequence[AttentionCall], block_count: int) -> None:
-        self._calls = calls
-        self._caches = {
-            heads: ops.kv_cache(heads, [call.layer for call in calls if call.heads == heads], block_count)
-            for heads in dict.fromkeys(call.heads for call in calls)
-        }
+        layers: dict[tuple[Heads, int | None], list[AttentionLayer]] = defaultdict(list)
+        self._turns: list[tuple[AttentionCall, int]] = []  # each call, and its layer in its cache
+        for number, call in enumerate(calls):
+            kept = layers[call.heads, call.chunk]
+            if call.owner == number:
+                self._turns.append((call, len(kept)))
+                kept.append(call.layer)
+            else:  # it stores the same keys and values in the same places again
+                self._turns.append((call, self._turns[call.owner][1]))
+        self._caches = {kind: ops.kv_cache(kind[0], kept, block_count) for kind, kept in layers.items()}
 
     def attention(self, spans: Sequence[Span]) -> Attend:
-        turns = self._take_turns({heads: one.attention(spans, None) for heads, one in self._caches.items()})
+        steps = {kind: one.attention(_cut(spans, kind[1]), None) for kind, one in self._caches.items()}
+        turns = iter(self._turns)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-            call, paged, index = next(turns)
+            call, index = next(turns)
+            paged = steps[call.heads, call.chunk]
             size, rows = call.heads.size, query.shape[2]
             parts = (query, key, value)
             padded = (
@@ -110,8 +108,15 @@ class ModuleKvCache:
 
         return attend
 
-    def _take_turns(self, steps: dict[Heads, Attention]) -> Iterator[tuple[AttentionCall, Attention, int]]:
-        used: Counter[Heads] = Counter()
-        for call in self._calls:
-            yield call, steps[call.heads], used[call.heads]
-            used[call.heads] += 1
+
+def _cut(spans: Sequence[Span], chunk: int | None) -> Sequence[Span]:
+    """Each chunk passes as a sequence of its own. The rows have been rotated, so positions do not matter."""
+    if chunk is None:
+        return spans
+    pieces = []
+    for span in spans:
+        edges = [span.start, *range(span.start - span.start % chunk + chunk, span.end, chunk), span.end]
+        for start, end in pairwise(edges):
+            blocks = span.blocks[(start - start % chunk) // BLOCK_TOKENS :]
+            pieces.append(replace(span, start=start % chunk, length=end - start, blocks=blocks))
+    return pieces

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import DynamicCache
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.blocks import Span
-from handrail.engine.models.checkpoint import Config, LayerInventory, WeightScope, unsupported
+from handrail.engine.models.checkpoint import Config, LayerInventory, WeightScope
 from handrail.engine.models.context import TRAINED_LENGTH, count_context
 from handrail.engine.models.decoder import Decoder, Forward, PackedBatch
 from handrail.engine.models.modules import tree
@@ -24,14 +23,19 @@ from handrail.engine.models.modules.attention import (
     ModuleKvCache,
     trace_attention,
 )
+from handrail.engine.models.modules.cache import EmptyCache, check_cached_kinds, check_cached_windows
+from handrail.engine.models.modules.dry_run import stand_in
 from handrail.engine.models.modules.layers import HeldWeight, hold_weight
-from handrail.engine.models.modules.proof import prove
+from handrail.engine.models.modules.longrope import exchange_longrope
+from handrail.engine.models.modules.proof import prove, prove_no_leak
 from handrail.engine.models.modules.recurrent import ModuleStates, Shape, exchange_recurrences, trace_states
 from handrail.engine.models.modules.step import Attend, ModuleStep, StateStep, StepSlot
 from handrail.engine.models.projection import among_rows, gather_updates
 from handrail.engine.models.stored_names import module_tensors
 from handrail.engine.ops.devices import take_rows, upload
 from handrail.engine.ops.interface import Ops
+
+_IMPOSSIBLE = -1e4  # a logit; JSON has no infinity
 
 
 class _OutputLayer(nn.Module):
@@ -67,10 +71,16 @@ class ModuleDecoder(Decoder):
         embeddings = root.read(f"{name}.weight", *table.weight.shape).to(ops.device)
         output, is_tied = tree.read_output_layer(model, root, embeddings)
         super().__init__(ops, name, embeddings, output, is_tied=is_tied)
-        self.context_tokens = _measure_context(model)
+        self.context_tokens = count_context(model.config, getattr(model.config, TRAINED_LENGTH, None))
+        self.short_tokens = exchange_longrope(model)
+        self._cache: EmptyCache | None = None
         self._model, self._slot = model, StepSlot()
-        self._head = _OutputLayer(self, self._slot, HeldWeight(embeddings.shape, like))
-        model.set_submodule(self.output_layer, self._head)
+        layer = model.get_output_embeddings()
+        self._head = _OutputLayer(self, self._slot, HeldWeight(layer.weight.shape, like))
+        if type(layer) is nn.Linear:
+            model.set_submodule(self.output_layer, self._head)
+        else:  # a subclass keeps its code
+            hold_weight(layer, HeldWeight(layer.weight.shape, like, multiply=self._head))
         hold_weight(table, HeldWeight(embeddings.shape, like, self._look_up))
         table.register_forward_hook(self._insert_pictures)
         exchange_recurrences(model)
@@ -81,9 +91,11 @@ class ModuleDecoder(Decoder):
         states = trace_states(self._state_shapes, ops, [Span(0, 3, ())])
         self._run_alone([0, 0, 0], TRACED, trace_attention(self._calls, self.context_tokens), states)
         self.state_bytes = sum(map(prod, self._state_shapes)) * torch.float32.itemsize
-        _check_cache_windows(model, self._calls, self.context_tokens)
+        reaches = [call.layer.window or call.chunk for call in self._calls]
+        check_cached_windows(model.config, reaches, self.context_tokens)
         # A model that keeps nothing still needs its blocks counted.
-        self.token_bytes = max(sum(ops.token_bytes(call.heads) for call in self._calls), 1)
+        owners = {call.owner for call in self._calls}
+        self.token_bytes = max(sum(ops.token_bytes(self._calls[one].heads) for one in owners), 1)
 
     def start(self, block_count: int, step_tokens: int, state_count: int = 1) -> Forward:
         states = ModuleStates(self.ops, self._state_shapes, state_count)
@@ -93,27 +105,57 @@ class ModuleDecoder(Decoder):
         """[tokens, vocabulary], with transformers' own attention."""
         return self._run_alone(tokens, "eager", None)
 
+    def reads_cache_length(self) -> bool:
+        """Whether the logits change with it, though the positions are given."""
+        near, far = EmptyCache(config=self._model.config), EmptyCache(config=self._model.config)
+        far.length = self.context_tokens - 3
+        logits = self._run_alone([3, 4, 5], "eager", None, cache=near)
+        return near.was_asked and not torch.equal(
+            logits, self._run_alone([3, 4, 5], "eager", None, cache=far)
+        )
+
+    def tell_cache_length(self) -> None:
+        """In every step from now on."""
+        self._cache = EmptyCache(config=self._model.config)
+
     def _forward(self, cache: ModuleKvCache, states: ModuleStates, batch: PackedBatch) -> Iterator[Tensor]:
-        logits = self._run(batch, cache.attention(batch.spans), states.step(batch.spans))
+        inputs = {}
+        if self._cache is not None:
+            terms = [position - row for row, position in enumerate(batch.positions)]
+            self._cache.length = upload(terms, self.ops.device)
+            # Without a mask, a model would make one as long as the cache.
+            inputs = {"cache": self._cache, "attention_mask": torch.ones_like(self._cache.length)[None]}
+        logits = self._run(batch, cache.attention(batch.spans), states.step(batch.spans), **inputs)
+        if missing := self.vocabulary_size - self._head.weight.shape[0]:  # tokens that it can only read
+            return iter(functional.pad(logits, (0, missing), value=_IMPOSSIBLE).unbind())
         return (row[:width] for row, width in zip(logits, self._head.widths, strict=True))
 
     def _run_alone(
-        self, tokens: list[int], implementation: str, attend: Attend | None, states: StateStep | None = None
+        self,
+        tokens: list[int],
+        implementation: str,
+        attend: Attend | None,
+        states: StateStep | None = None,
+        **inputs: Any,
     ) -> Tensor:
         rows = list(range(len(tokens)))
         self._choose_attention(implementation)
         try:
-            return self._run(PackedBatch([Span(0, len(rows), ())], tokens, rows, rows), attend, states)
+            return self._run(
+                PackedBatch([Span(0, len(rows), ())], tokens, rows, rows), attend, states, **inputs
+            )
         finally:
             self._choose_attention(PAGED)
 
     @torch.inference_mode()
-    def _run(self, batch: PackedBatch, attend: Attend | None, states: StateStep | None) -> Tensor:
+    def _run(
+        self, batch: PackedBatch, attend: Attend | None, states: StateStep | None, **inputs: Any
+    ) -> Tensor:
         self._slot.step = ModuleStep(batch, gather_updates(batch.adapted, len(batch.tokens)), attend, states)
         try:
             ids, positions = self.upload_tokens(batch), upload(batch.positions, self.ops.device)
             output = self._model(
-                input_ids=ids[None], position_ids=positions[None], use_cache=False, return_dict=True
+                input_ids=ids[None], position_ids=positions[None], use_cache=False, return_dict=True, **inputs
             )
         finally:
             del self._slot.step
@@ -143,9 +185,23 @@ def load_module_decoder(
     with _refusing_faults():
         model = tree.build_modules(config, ops.place(torch.empty(0)).dtype)
         root = tree.untangle(model, WeightScope(module_tensors(model, stored), ops, LayerInventory()))
+        reads_cache_length = _prove_dry(config, root)
         decoder = ModuleDecoder(model, root)
-        prove(decoder, decoder.score_plainly)
+        if reads_cache_length:
+            decoder.tell_cache_length()
+        prove_no_leak(decoder)
     return decoder, root
+
+
+def _prove_dry(config: Config, root: WeightScope) -> bool:
+    """Returns whether the model `reads_cache_length`."""
+    model = tree.build_modules(config, torch.float32)
+    check_cached_kinds(model.config)
+    decoder = ModuleDecoder(model, stand_in(model, root))
+    if reads_cache_length := decoder.reads_cache_length():
+        decoder.tell_cache_length()
+    prove(decoder, decoder.score_plainly)
+    return reads_cache_length
 
 
 @contextmanager
@@ -159,18 +215,3 @@ def _refusing_faults() -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         message = f"This model's code fails on the engine's layers ({type(error).__name__}: {cause})."
         raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
-
-
-def _measure_context(model: Any) -> int:
-    for module in model.modules():
-        if "longrope" in str(getattr(module, "rope_type", "")):  # it turns on the longest sequence in a step
-            raise unsupported("rope_type", "longrope")
-    return count_context(model.config, getattr(model.config, TRAINED_LENGTH, None))
-
-
-def _check_cache_windows(model: Any, calls: list[AttentionCall], context_tokens: int) -> None:
-    """generate() forgets what leaves its cache's window, even in a model whose masks have none."""
-    for layer in DynamicCache(config=model.config).layers:
-        window = getattr(layer, "sliding_window", None) or context_tokens
-        if window < context_tokens and all(call.layer.window != window for call in calls):
-            raise unsupported("sliding_window or attention_chunk_size", window)

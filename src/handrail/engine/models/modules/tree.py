@@ -1,5 +1,6 @@
 """Builds a model's modules without weights, and fills them from a checkpoint one tensor at a time."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,10 +16,11 @@ from handrail.core.errors import HandrailError
 from handrail.engine.checkpoint_files import LazyTensors, reader_of
 from handrail.engine.models.checkpoint import Config, WeightScope, unsupported
 from handrail.engine.models.modules.experts import exchange_experts
-from handrail.engine.models.modules.layers import HeldWeight, PackedLinear, hold_weight
+from handrail.engine.models.modules.layers import HeldWeight, PackedLinear, hold_weight, multiply_rows
 from handrail.engine.models.projection import Projection
-from handrail.engine.models.quantised import QuantisedReader
+from handrail.engine.models.quantised import QuantisedReader, read_matrix
 from handrail.engine.ops.interface import Role
+from handrail.engine.ops.matrices import as_floats
 
 
 def find_model_class(config: Config) -> Any:
@@ -44,7 +46,10 @@ def build_modules(config: Config, dtype: torch.dtype) -> Any:
         model = transformers.AutoModelForCausalLM.from_config(
             own, dtype=dtype, attn_implementation="eager", trust_remote_code=False
         )
-    stored = model.state_dict().keys()
+    stored = model.state_dict()
+    for name, tensor in stored.items():
+        if not tensor.is_meta:  # torch.normal(), for one, ignores the default device
+            _set_tensor(model, name, tensor.to("meta"))
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if name not in stored:
             _set_tensor(model, name, torch.empty_like(buffer, device="cpu"))
@@ -79,34 +84,54 @@ def read_output_layer(model: Any, root: WeightScope, embeddings: Tensor) -> tupl
     """With whether it is tied to the embeddings."""
     layer = model.get_output_embeddings()
     name, own = name_of(model, layer), replace(root, role=Role.OUTPUT)
-    if type(layer) is not nn.Linear or layer.weight.shape != embeddings.shape:
+    if not isinstance(layer, nn.Linear) or layer.out_features > len(embeddings):
         raise unsupported("output layer", layer)
     is_tied, (outputs, inputs) = f"{name}.weight" in model.all_tied_weights_keys, layer.weight.shape
+    has_bias = layer.bias is not None and type(layer) is nn.Linear  # a subclass adds its own
     if is_tied and f"{name}.weight" not in root.tensors:
-        bias = None if layer.bias is None else root.vector(f"{name}.bias", outputs)
+        bias = root.vector(f"{name}.bias", outputs) if has_bias else None
         return own.register(lambda: [embeddings], inputs, bias, None, {name: outputs}), is_tied
-    return own.project(inputs, None, bias=layer.bias is not None, **{name: outputs}), is_tied
+    return own.project(inputs, None, bias=has_bias, **{name: outputs}), is_tied
 
 
 def fill_modules(model: Any, root: WeightScope) -> None:
     """Exchanges the matrices that are left, and reads all that is still on the meta device."""
     like = root.ops.place(torch.empty(0))
     exchange_experts(model, root)
+    # The weights that transformers keeps in float32 beside a half type.
+    precise = re.compile("|".join(model._get_dtype_plan(like.dtype)).replace("*", ".*") or "$^")
     for name, module in list(model.named_modules()):
-        if type(module) in (nn.Linear, Conv1D):
-            outputs, inputs = module.weight.shape[:: -1 if type(module) is Conv1D else 1]
-            projection = root.project(inputs, None, bias=module.bias is not None, **{name: outputs})
-            model.set_submodule(name, PackedLinear(projection, like))
-        elif isinstance(module, nn.Embedding) and isinstance(module.weight, Tensor):
+        if isinstance(module, nn.Linear | Conv1D) and module.weight.is_meta:
+            if not precise.search(f"{name}.weight"):
+                _exchange_linear(model, name, root)
+        elif isinstance(module, nn.Embedding) and module.weight.is_meta:
             table = root.read(f"{name}.weight", *module.weight.shape).to(like.device)
             hold_weight(module, HeldWeight(table.shape, like, partial(_look_up, table, like.dtype)))
     for name, tensor in [
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
     ]:
-        _set_tensor(
-            model, name, (_read_like(root, name, tensor) if tensor.is_meta else tensor).to(like.device)
-        )
+        if tensor.is_meta:
+            tensor = _read_like(root, name, tensor.float() if precise.search(name) else tensor)
+        _set_tensor(model, name, tensor.to(like.device))
+
+
+def _exchange_linear(model: Any, name: str, root: WeightScope) -> None:
+    layer, like = model.get_submodule(name), root.ops.place(torch.empty(0))
+    outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
+
+    def read() -> Tensor:
+        root.inventory.projections.pop(name, None)  # an adapter would not reach this copy
+        return as_floats(read_matrix(root.tensors, f"{name}.weight"))
+
+    if type(layer) in (nn.Linear, Conv1D):
+        bias = None if layer.bias is None else root.ops.place(root.vector(f"{name}.bias", outputs))
+        projection = root.project(inputs, None, bias=bias is not None, **{name: outputs})
+        model.set_submodule(name, PackedLinear(projection, like, bias, read))
+    elif isinstance(layer, nn.Linear):  # a subclass keeps its code and its bias
+        own = replace(root, role=Role.ROUTER) if "Router" in type(layer).__name__ else root
+        multiply = partial(multiply_rows, layer, own.project(inputs, None, bias=False, **{name: outputs}))
+        hold_weight(layer, HeldWeight(layer.weight.shape, like, multiply=multiply, read=read))
 
 
 def _read_like(root: WeightScope, name: str, empty: Tensor) -> Tensor:
