@@ -247,7 +247,7 @@ static void open_tile(const AttentionTask *task, const Span *span, int64_t kv_he
         tile->totals[row] = splat(0);
         if (task->sinks) tile->sink[row] = task->sinks[head] * LOG2_E;
         tile->end_key[row] = span->start + (task->causal ? token + 1 : span->length);
-        tile->first_key[row] = greater(tile->end_key[row] - task->window, 0);
+        tile->first_key[row] = greater(span->start + token + 1 - task->window, 0);
         tile->results[row] = task->result + ((span->first_row + token) * task->heads + head) * task->head_size;
     }
 }

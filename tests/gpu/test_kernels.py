@@ -45,7 +45,7 @@ def test_norms_and_activations(ops):
         assert_near(apply_prologue(placed, rows), prologues.apply_prologue(widened, rows.double().cpu()), 1)
 
 
-def attend_whole(qkv, rotary, heads, layer):
+def attend_whole(qkv, rotary, heads, layer, causal=True):
     """One sequence, by the definition."""
     counts = [heads.query_count, heads.kv_count, heads.kv_count]
     queries, keys, values = qkv.double().unflatten(1, (-1, heads.size)).split(counts, dim=1)
@@ -62,7 +62,7 @@ def attend_whole(qkv, rotary, heads, layer):
     if layer.soft_cap:
         scores = layer.soft_cap * (scores / layer.soft_cap).tanh()
     ages = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
-    scores.masked_fill_((ages < 0) | (ages >= (layer.window or len(qkv))), -torch.inf)
+    scores.masked_fill_((ages < 0) & causal | (ages >= (layer.window or len(qkv))), -torch.inf)
     if layer.sinks is not None:
         scores = torch.cat([scores, layer.sinks[:, None, None].expand(-1, len(qkv), 1)], dim=2)
     return torch.einsum("hqk,khs->qhs", scores.softmax(2)[..., : len(qkv)], values).flatten(1)
@@ -106,6 +106,10 @@ def test_attention_over_scattered_blocks_that_held_nan(ops, name):
             for each in (rows, rotaries, expected)
         )
         assert_near(cache.attention(spans, rotary)(0, ops.place(qkv)), wanted, 2)
+    if layer.query_norm:  # one kind is enough, as the interpreter is slow
+        wholes = zip(rows, rotaries, pieces, strict=True)
+        wanted = torch.cat([attend_whole(*one, heads, layer, False)[start:] for *one, (start, _) in wholes])
+        assert_near(cache.attention(spans, rotary, causal=False)(0, ops.place(qkv)), wanted, 2)
 
 
 @pytest.mark.parametrize(("borrows", "has_bias"), [(False, True), (True, False)])

@@ -73,6 +73,22 @@ def test_paged_attention_matches_torch_however_it_is_cut_up(native, heads, windo
         )
 
 
+@pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (20, None), (20, 3.0)])
+def test_a_span_may_attend_both_ways_within_its_window(native, window, soft_cap):
+    heads, spans = Heads(2, 2, 16), [Span(0, 40, [2, 0, 3, 1]), Span(40, 70, [2, 0, 3, 1])]
+    qkv, _ = make_sequence(heads, 110)
+    queries, keys, values = qkv.view(110, 3, 2, 16).permute(1, 2, 0, 3)
+    scores = queries @ keys.mT / 4
+    scores = soft_cap * (scores / soft_cap).tanh() if soft_cap else scores
+    too_old = torch.arange(110)[:, None] - torch.arange(110) >= (window or 110)
+    expected = (scores.masked_fill(too_old, -torch.inf).softmax(2) @ values).transpose(0, 1).flatten(1)
+    for ops in (native(), TorchOps(Weights.EXACT)):
+        cache = ops.kv_cache(heads, [AttentionLayer(window, soft_cap=soft_cap)], 4)
+        cache.attention(spans[:1], None)(0, qkv[:40])
+        actual = cache.attention(spans[1:], None, causal=False)(0, qkv[40:])
+        torch.testing.assert_close(actual, expected[40:], atol=5e-5, rtol=1e-5)
+
+
 def test_each_row_may_have_its_own_norms_over_heads(native):
     heads, lengths = HEADS[0], (5, 1)
     layers = [AttentionLayer(None, *(RmsNorm(torch.randn(heads.size), 0.5) for _ in "qk")) for _ in lengths]

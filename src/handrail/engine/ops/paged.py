@@ -93,14 +93,19 @@ class TorchKvCache:
         )
 
     def attention(
-        self, spans: Sequence[Span], rotary: Tensor | None, adapted: AdaptedLayers = None
+        self,
+        spans: Sequence[Span],
+        rotary: Tensor | None,
+        adapted: AdaptedLayers = None,
+        *,
+        causal: bool = True,
     ) -> Attention:
         device = self._values.device
         if rotary is not None:
             cosines, sines = upload(rotary, device).to(self._values.dtype)[:, None].chunk(2, dim=2)
             cosines, signed_sines = torch.cat([cosines, cosines], dim=2), torch.cat([-sines, sines], dim=2)
         new_places = upload([place for span in spans for place in _new_places(span)], device).unbind(1)
-        plans = {kind: _plan(spans, *kind, device) for kind in set(map(_kind, self._layers))}
+        plans = {kind: _plan(spans, *kind, causal, device) for kind in set(map(_kind, self._layers))}
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             queries, keys, values = _split_heads(self._heads, qkv)
@@ -173,17 +178,17 @@ def _kind(layer: AttentionLayer) -> tuple[int | None, bool]:
 
 
 def _plan(
-    spans: Sequence[Span], window: int | None, can_fuse: bool, device: torch.device
+    spans: Sequence[Span], window: int | None, can_fuse: bool, causal: bool, device: torch.device
 ) -> tuple[list[_Chunk], list[_Visits]]:
     chunks, readers = [], []
     is_small = device.type == "cpu" and len(spans) == 1 and spans[0].end <= FEW_KEYS
     for row, span in zip(accumulate((span.length for span in spans), initial=0), spans, strict=False):
         reach = window or span.end
         if can_fuse and (span.length > 1 or is_small):
-            chunks.append(_plan_chunk(row, span, reach, device))
+            chunks.append(_plan_chunk(row, span, reach, causal, device))
         else:
             for own_row, end in enumerate(range(span.start + 1, span.end + 1), row):
-                readers.append(_Reader(own_row, *_locate(span, end - reach, end)))
+                readers.append(_Reader(own_row, *_locate(span, end - reach, end if causal else span.end)))
     return chunks, [_plan_visits(group, device) for group in _divide(readers)]
 
 
@@ -193,14 +198,16 @@ def _locate(span: Span, first: int, end: int) -> tuple[Sequence[int], slice]:
     return span.blocks[first_block : blocks_for(end)], slice(first, end - first_block * BLOCK_TOKENS)
 
 
-def _plan_chunk(row: int, span: Span, reach: int, device: torch.device) -> _Chunk:
+def _plan_chunk(row: int, span: Span, reach: int, causal: bool, device: torch.device) -> _Chunk:
     rows = slice(row, row + span.length)
-    if span.start == 0 and span.length <= reach:
+    if causal and span.start == 0 and span.length <= reach:
         return _Chunk(rows)
     blocks, seen = _locate(span, span.start + 1 - reach, span.end)
     positions = torch.arange(seen.start, seen.stop, device=device)
     ages = positions[-span.length :, None] - positions
-    return _Chunk(rows, (upload(blocks, device), seen), (ages >= 0) & (ages < reach))
+    return _Chunk(
+        rows, (upload(blocks, device), seen), (ages >= 0) & (ages < reach) if causal else ages < reach
+    )
 
 
 def _divide(readers: Sequence[_Reader]) -> Iterator[Sequence[_Reader]]:

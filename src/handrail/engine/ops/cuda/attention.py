@@ -104,6 +104,7 @@ def attend(
     padded_size: tl.constexpr,
     line_count: tl.constexpr,
     key_count: tl.constexpr,  # in one turn of the loop
+    causal: tl.constexpr,
 ) -> None:
     """The grid's last axis splits the keys, so that a few rows still fill the card."""
     head, tile, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -116,7 +117,7 @@ def attend(
     inside = (tokens < row_count)[:, None] & (columns < size)
     places = (((first_row + tokens).to(tl.int64) * kv_count * group + heads) * size)[:, None] + columns
     query = tl.load(queries + places, inside, other=0)
-    positions, end = (start + tokens)[:, None], start + row_count
+    positions, end = (start + tokens)[:, None], start + row_count if causal else tl.load(table - 1)
 
     oldest = 0 if window is None else tl.maximum(start + 1 - window, 0) // key_count * key_count
     share = tl.cdiv(end - oldest, splits * key_count) * key_count
@@ -138,7 +139,7 @@ def attend(
             scores *= scale * _LOG2_E
         else:
             scores = (2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1) * (soft_cap * _LOG2_E)
-        is_seen = seen[None, :] <= positions
+        is_seen = seen[None, :] <= (positions if causal else tl.maximum(positions, end - 1))
         if window is not None:
             is_seen &= seen[None, :] > positions - window
         scores = tl.where(is_seen, scores, -float("inf"))

@@ -38,12 +38,19 @@ class TritonKvCache:
         self._sizes = (heads.kv_count, self._group, heads.size, padded_size(heads))
 
     def attention(
-        self, spans: Sequence[Span], rotary: Tensor | None, adapted: AdaptedLayers = None
+        self,
+        spans: Sequence[Span],
+        rotary: Tensor | None,
+        adapted: AdaptedLayers = None,
+        *,
+        causal: bool = True,
     ) -> "StepAttention":
-        tiles = StepTiles.cut(spans, self._narrow.lines // self._group, self._wide.lines // self._group)
+        tiles = StepTiles.cut(
+            spans, self._narrow.lines // self._group, self._wide.lines // self._group, causal
+        )
         own = {index: _place(layer, self.device) for index, layer in (adapted or {}).items()}
         return StepAttention(
-            self, tiles, None if rotary is None else upload(rotary.float(), self.device), own
+            self, tiles, None if rotary is None else upload(rotary.float(), self.device), own, causal
         )
 
     def attend(
@@ -53,6 +60,7 @@ class TritonKvCache:
         index: int,
         qkv: Tensor,
         own: AttentionLayer | None = None,
+        causal: bool = True,
     ) -> Tensor:
         layer, heads = own or self.layers[index], self.heads
         queries, mixed = (qkv.new_empty(len(qkv), heads.query_count * heads.size) for _ in range(2))
@@ -78,7 +86,7 @@ class TritonKvCache:
                     layer.soft_cap,
                     layer.sinks,
                 ),
-                *(layer.scale or size**-0.5, *self._sizes, shape.lines, shape.keys),
+                *(layer.scale or size**-0.5, *self._sizes, shape.lines, shape.keys, causal),
                 num_warps=shape.warps,
                 num_stages=shape.stages,
             )
@@ -103,10 +111,13 @@ class StepAttention:
     tiles: StepTiles
     rotary: Tensor | None
     adapted: dict[int, AttentionLayer]
+    causal: bool
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
         with torch.cuda.device_of(qkv):
-            return self.cache.attend(self._uploaded, self.rotary, layer, qkv, self.adapted.get(layer))
+            return self.cache.attend(
+                self._uploaded, self.rotary, layer, qkv, self.adapted.get(layer), self.causal
+            )
 
     @cached_property
     def _uploaded(self) -> DeviceTiles:

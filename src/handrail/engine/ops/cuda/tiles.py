@@ -76,9 +76,11 @@ class StepTiles:
     tables: list[int]
 
     @classmethod
-    def cut(cls, spans: Sequence[Span], narrow_rows: int, wide_rows: int) -> "StepTiles":
+    def cut(cls, spans: Sequence[Span], narrow_rows: int, wide_rows: int, causal: bool = True) -> "StepTiles":
         tiles = cls([], [], [], [])
         for span in spans:
+            if not causal:
+                tiles.tables.append(span.end)  # the kernel finds it just before the blocks
             row, table = len(tiles.slots) - span.start, len(tiles.tables)
             kind, most = (
                 (tiles.narrow, narrow_rows) if span.length <= _SHORT_SPAN else (tiles.wide, wide_rows)
