@@ -1,7 +1,8 @@
 """Unchanged handlers under --accelerate, against the same handlers served without it.
 
 The text handler loads a hard-coded base model and the adapter in its own folder. It is given SmolLM2-135M
-and a rank-16 adapter with random weights. No prompt is sent to a server twice.
+and a rank-16 adapter with random weights. It is also given granite-4.0-350m, which runs through
+transformers' modules. No prompt is sent to a server twice.
 """
 
 import argparse
@@ -26,8 +27,14 @@ from benchmarks.random_weights import without_weights
 from benchmarks.video import request_about
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 NEW_TOKENS = 64
 CLIENTS = 16
+# For each base: the flags, the clients, and how many times faster it must be.
+_ROWS = {
+    BASE: [(["--accelerate"], 1, 5), (["--accelerate", "--overlap"], CLIENTS, 15)],
+    GRANITE: [(["--accelerate", "--weights", "int8"], 1, 4)],
+}
 QUESTIONS = ("Describe this video.", "Where does this take place?")
 _ANIMALS = ("Otters", "Bees", "Whales", "Foxes", "Owls", "Ants", "Horses", "Crabs", "Wolves", "Bats")
 _TOPICS = ("food", "homes", "senses", "young", "travels", "enemies", "history", "sleep", "bodies", "sounds")
@@ -92,8 +99,8 @@ def is_same(subject: str, theirs: str, ours: str) -> bool:
     return ours == theirs
 
 
-def measure_text(handler: Path, hard_coded_id: str, rounds: int) -> Iterator[bool]:
-    base = snapshot_download(BASE, allow_patterns=["*.json", "model.safetensors"])
+def measure_text(handler: Path, hard_coded_id: str, repository: str, rounds: int) -> Iterator[bool]:
+    base = snapshot_download(repository, allow_patterns=["*.json", "*.jinja", "model.safetensors"])
     tokenizer = AutoTokenizer.from_pretrained(base)
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(handler / "handler.py", folder)
@@ -102,12 +109,9 @@ def measure_text(handler: Path, hard_coded_id: str, rounds: int) -> Iterator[boo
         with serve() as plain:
             story = "Tell me a long story about a lighthouse."
             with serve("--accelerate", "--weights", "exact") as exact:
-                yield is_same("Text", write(plain, story), write(exact, story))
-            for flags, count, target in (
-                (["--accelerate"], 1, 5),
-                (["--accelerate", "--overlap"], CLIENTS, 15),
-            ):
-                print(f"\nText, {count} at a time, {' '.join(flags)}")
+                yield is_same(repository, write(plain, story), write(exact, story))
+            for flags, count, target in _ROWS[repository]:
+                print(f"\n{repository}, {count} at a time, {' '.join(flags)}")
                 with serve(*flags) as fast:
                     write(fast, story)
                     theirs, ours = (
@@ -140,6 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text-handler", type=Path, help="a folder whose handler.py loads a PEFT adapter")
     parser.add_argument("--base-id", default="Qwen/Qwen3-8B", help="the base model that it names")
+    parser.add_argument("--base", choices=_ROWS, help="the only model to give it")
     parser.add_argument("--video-handler", type=Path, help="a folder whose handler.py runs SmolVLM2")
     parser.add_argument("--clip", type=Path)
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 7))
@@ -150,7 +155,8 @@ def main() -> None:
         parser.error("give --text-handler, --video-handler with --clip, or all three")
     results: list[bool] = []
     if options.text_handler:
-        results += measure_text(options.text_handler, options.base_id, options.rounds)
+        for repository in [options.base] if options.base else _ROWS:
+            results += measure_text(options.text_handler, options.base_id, repository, options.rounds)
     if options.video_handler:
         results += measure_video(options.video_handler, options.clip, options.rounds)
     sys.exit(not all(results))

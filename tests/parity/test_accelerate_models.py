@@ -22,7 +22,7 @@ from handrail.engine.ops.reference import TorchOps
 from handrail.patches.accelerate import snapshot, weights
 from handrail.system import memory
 from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, left_padded, spy
-from tests.support.checkpoints import save_adapter, tiny_llama
+from tests.support.checkpoints import save_adapter, tiny_decoder, tiny_llama
 
 
 @pytest.fixture
@@ -281,12 +281,11 @@ def test_only_transformers_default_kernels_may_replace_a_forward(bench, monkeypa
 
 
 def test_what_the_engine_lacks_falls_back(bench, monkeypatch, caplog):
-    config = transformers.GPT2Config(n_embd=8, n_head=1, n_layer=1, vocab_size=99, eos_token_id=1)
-    bench.generate(transformers.GPT2LMHeadModel(config).eval(), "transformers")
-    bench.generate(llama(hidden_act="relu"), "transformers")
+    bench.generate(tiny_decoder("bloom"), "transformers")
+    bench.generate(llama(sliding_window=8), "transformers")
     monkeypatch.setattr(memory, "memory_limit_bytes", lambda: 1000)
     bench.generate(llama(), "transformers")
-    assert all(reason in caplog.text for reason in ("'gpt2'", "hidden_act ('relu')", "no room"))
+    assert all(reason in caplog.text for reason in ("BloomForCausalLM", "sliding_window", "no room"))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -29,15 +29,16 @@ def module_tensors(model: "PreTrainedModel", stored: Mapping[str, Tensor]) -> La
     from transformers.core_model_loading import dot_natural_key
 
     names = _Names(model)
+    buffers = dict(model.named_buffers(remove_duplicate=False))  # files lack some that a live model has
     # A conversion may keep a weight's name, and a live model's weights have been through it.
-    is_live = not is_from_files(stored) and stored.keys() <= names.held.keys()
+    is_live = not is_from_files(stored) and stored.keys() <= {*names.held, *buffers}
     readers: dict[str, Callable[[], Tensor]] = {}
     converted: dict[str, _Sources] = defaultdict(list)
     for name in sorted(stored, key=dot_natural_key):  # experts are stacked in this order
         target, pattern = (name, None) if is_live else names.find(name)
         if target in names.held and pattern is not None:
             converted[target].append((name, pattern))
-        elif target in names.held:
+        elif is_live or target in names.held:
             readers.setdefault(target, reader_of(stored, name))
     untouched = copy.deepcopy(model) if converted else model  # a conversion may look up shapes in it
     for first, sources in converted.items():

@@ -19,7 +19,7 @@ from handrail.patches.aliases import Function
 _PICTURE_ARGUMENTS = ("pixel_values", "pixel_attention_mask", "image_sizes")
 _MODEL_ARGUMENTS = {"input_ids", "attention_mask", *_PICTURE_ARGUMENTS}
 _CALL_ARGUMENTS = {"self", "inputs", "generation_config", "stopping_criteria", "streamer", "kwargs"}
-_CACHES = (None, "dynamic", "static")
+_CACHES = (None, "dynamic", "static", "hybrid", "hybrid_chunked", "sliding_window")
 # Options that end up in transformers' processors and criteria, or that its decoding loop does not read.
 # Any other has to be off, so one that a later transformers adds is refused too.
 _KNOWN_OPTIONS = {

@@ -175,4 +175,5 @@ def _find_models() -> list[Any]:
         return []
     gc.collect()
     # Not isinstance(), which would wake a library's lazy objects.
-    return [one for one in gc.get_objects() if generation.GenerationMixin in type(one).__mro__]
+    models = [one for one in gc.get_objects() if generation.GenerationMixin in type(one).__mro__]
+    return [one for one in models if "handrail_slot" not in vars(one)]  # those are the engine's own

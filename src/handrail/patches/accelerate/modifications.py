@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import GenerationMixin, cache_utils, masking_utils, modeling_rope_utils, modeling_utils
-from transformers.integrations import hub_kernels, sdpa_attention
+from transformers.integrations import hub_kernels, moe, sdpa_attention
 
 from handrail.patches.accelerate.fallback import FallbackError
 
 _LIBRARIES = {
-    *("bitsandbytes", "handrail", "huggingface_hub", "kernels", "peft", "torch", "transformers"),
-    *("typing_extensions", *sys.stdlib_module_names),
+    *("accelerate", "bitsandbytes", "handrail", "huggingface_hub", "kernels", "peft", "torch"),
+    *("transformers", "typing_extensions", *sys.stdlib_module_names),
 }
 # transformers leaves the first in place once it has collected hidden states. The second is for training.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
@@ -24,10 +24,11 @@ _OPERATORS = {
     "torch": (torch, frozenset(dir(torch._C._VariableFunctions))),
     "torch.Tensor": (torch.Tensor, frozenset(dir(torch._C.TensorBase))),
 }
-_SHARED_CODE = (
-    *(nn.functional, masking_utils, modeling_rope_utils, sdpa_attention),
+_ATTENTIONS = ("eager", "sdpa", "flex_attention", *(f"flash_attention_{version}" for version in "234"))
+_SHARED_CODE: tuple[Any, ...] = (
+    *(nn.functional, masking_utils, modeling_rope_utils, sdpa_attention, moe),
     *(cache_utils.Cache, cache_utils.DynamicCache),
-    *(cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer),
+    *dict.fromkeys(cache_utils.DYNAMIC_LAYER_TYPE_MAPPING.values()),
 )
 
 
@@ -50,8 +51,17 @@ def check_functions() -> None:
             raise FallbackError(f"the torch function mode {type(mode).__name__} is on")
 
 
-def check_attention(name: str) -> None:
-    for registry in (modeling_utils.ALL_ATTENTION_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS):
+def check_implementations(model: Any) -> None:
+    """The functions that its config names for its attention and its experts."""
+    if (attention := model.config._attn_implementation) not in _ATTENTIONS:
+        raise FallbackError(f"the engine does not know the attention '{attention}'")
+    if attention == "sdpa" and not model._supports_sdpa:  # it has neither soft caps nor sinks
+        raise FallbackError("its attention has been forced to be 'sdpa'")
+    for registry, name in (
+        (modeling_utils.ALL_ATTENTION_FUNCTIONS, attention),
+        (masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, attention),
+        (moe.ALL_EXPERTS_FUNCTIONS, model.config._experts_implementation),
+    ):
         _check_members(type(registry).__name__, [(name, registry.get(name))])
 
 

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
+
 from handrail.core.errors import HandrailError
 from handrail.core.specs import Acceleration, Weights
 from handrail.engine.budget import divide_cache, refusing_overflow
 from handrail.engine.engine import Engine, capacity_within
 from handrail.engine.loader import load_drafting
-from handrail.engine.models import build_fused_network
+from handrail.engine.models import build_network
 from handrail.engine.models.fused import FusedDecoder
 from handrail.engine.ops.reference import TorchOps
 from handrail.engine.stats import StatsReporter
@@ -37,12 +39,12 @@ class PackedModel:
             check_room(snapshot, ops.weights)
         # With --overlap the user's code may edit a weight while the engine is reading it.
         self.is_private = acceleration.overlaps and device.type == "cpu"
-        config = {**snapshot.structure.config, "quantization_config": None}  # the layers themselves say that
-        network = build_fused_network(config, live_tensors(snapshot, copies=self.is_private), ops)
-        assert isinstance(network.decoder, FusedDecoder)
-        # A cast of the model rounds these too.
-        frequencies = model.get_decoder().rotary_emb.inv_freq
-        network.decoder.rotary.frequencies = frequencies.detach().float().cpu().clone()
+        # The class and the layers themselves say these.
+        config = model.config.to_dict() | {"architectures": None, "quantization_config": None}
+        network = build_network(config, live_tensors(snapshot, copies=self.is_private), ops)
+        if isinstance(network.decoder, FusedDecoder):  # a cast of the model rounds these too
+            frequencies = model.get_decoder().rotary_emb.inv_freq
+            network.decoder.rotary.frequencies = frequencies.detach().float().cpu().clone()
         drafting = load_drafting(options, config, str(device))
         kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, drafting, is_guest=True)
         self.capacity = capacity_within(kv_bytes, network, drafting, _RUNNING_ROWS)
@@ -51,7 +53,7 @@ class PackedModel:
         self.adapters = LiveAdapters(network)
         self.vision_cache: VisionCache[Visual] = VisionCache(vision_bytes)
         self.is_exact = ops.weights in (Weights.AUTO, Weights.EXACT)
-        self.description = f"{ops.weights.value} weights, {ops.description}"
+        self.description = f"{ops.weights.value} weights, {ops.description}, {network.description}"
 
 
 class PackCacheEntry:
@@ -65,7 +67,8 @@ class PackCacheEntry:
         self.fingerprint = TensorFingerprint(snapshot.watched)
         self._outcome: PackedModel | str
         try:
-            with refusing_overflow(device):
+            # Some constructors draw numbers, even for the meta device.
+            with refusing_overflow(device), torch.random.fork_rng(devices=[]):
                 self._outcome = PackedModel(model, snapshot, acceleration, stats)
         except HandrailError as error:
             self._outcome = error.clause

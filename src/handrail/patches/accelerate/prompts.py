@@ -48,6 +48,8 @@ def build_prompts(
     # One for each input, as those of a batch with no scope may be different keys'.
     salts = [salt_for(scope).encode() for _ in rows[::repeats]]
     if encoder is None:
+        if prepared.pictures:
+            raise FallbackError("the engine does not take this model's pictures")
         return [Prompt(tokens, (), adapters[row], salts[row // repeats]) for row, tokens in enumerate(rows)]
     pictures = deque(_read_pictures(prepared.pictures, encoder, config, packed.dtype))
     if prepared.pictures and not pictures:
@@ -86,6 +88,14 @@ def _check_room(prepared: PreparedCall, packed: PackedModel, rows: list[list[int
     if len(rows) > packed.capacity.running_sequences:
         raise FallbackError(f"the batch has more than {packed.capacity.running_sequences} rows")
     new_tokens = max(prepared.config.max_length, prepared.criteria.max_length) - prepared.tokens.shape[1]
+    network = packed.engine.network
+    # There a table of positions ends, or a model's own code changes its rotary embeddings for all rows.
+    if network.why_not_fused and max(map(len, rows)) + new_tokens > network.decoder.context_tokens:
+        raise FallbackError("a row may grow beyond the model's context")
+    # transformers turns to LongRoPE's other angles for all rows at once, and most models keep the old keys.
+    short = network.decoder.short_tokens
+    if short and min(map(len, rows)) <= short < prepared.tokens.shape[1] + new_tokens:
+        raise FallbackError(f"the model's rotary embeddings change after {short:,} tokens")
     if sum(blocks_for(len(tokens) + new_tokens) for tokens in rows) > packed.capacity.block_count:
         room = f"{packed.capacity.sequence_tokens:,} tokens"
         raise FallbackError(f"the batch may grow beyond the {room} that --cache-memory holds")

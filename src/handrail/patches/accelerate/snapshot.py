@@ -7,45 +7,35 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
 
 from handrail.engine.models import has_fused_layers
 from handrail.patches.accelerate.fallback import FallbackError
 from handrail.patches.accelerate.modifications import (
-    check_attention,
     check_class,
     check_functions,
     check_global_hooks,
+    check_implementations,
     check_module,
     describe,
 )
+from handrail.patches.accelerate.settings import SettingsReader
 
 _LORA_LAYERS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
 _FOUR_BIT_LAYER = ("bitsandbytes.nn.modules", "Linear4bit")
-_ATTENTIONS = (
-    "eager",
-    "sdpa",
-    "flex_attention",
-    "flash_attention_2",
-    "flash_attention_3",
-    "flash_attention_4",
-)
-_PLAIN_TYPES = {bool, int, float, str, type(None)}
-# No logit depends on these, and handlers set some of them for every request.
-_IDLE_OPTIONS = {"architectures", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache"}
-_IDLE_SETTINGS = {"gradient_checkpointing", "padding_idx", "training"}
 
 
 @dataclass(frozen=True, slots=True)
 class ModuleInfo:
-    kind: type
+    kind: type | None  # None: a linear layer in four bits
     settings: dict[str, object]  # such as a norm's epsilon
 
 
 @dataclass(frozen=True, slots=True)
 class ModelStructure:
-    """All but the values. An adapter is no part of it, and a 4-bit layer is a linear layer."""
+    """All but the values. An adapter is no part of it."""
 
-    config: dict[str, Any]
     modules: dict[str, ModuleInfo] = field(default_factory=dict)
     tensor_names: list[str] = field(default_factory=list)
 
@@ -58,10 +48,11 @@ class LoraLayer:
 
 @dataclass(frozen=True, slots=True)
 class ModelSnapshot:
-    structure: ModelStructure
+    structure: ModelStructure = field(default_factory=ModelStructure)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     quant_states: dict[str, Any] = field(default_factory=dict)  # by the name of the 4-bit tensor
     lora_layers: dict[str, LoraLayer] = field(default_factory=dict)
+    tables: set[str] = field(default_factory=set)  # the names of embeddings' weights
     kinds: set[type] = field(default_factory=set)
 
     @property
@@ -74,15 +65,16 @@ class ModelSnapshot:
 
 
 def take_snapshot(model: Any) -> ModelSnapshot:
-    kind = type(model)
-    if not has_fused_layers({"model_type": model.config.model_type}):
-        raise FallbackError(f"the engine does not have the architecture '{model.config.model_type}'")
+    kind, family = type(model), model.config.model_type
     if not kind.__module__.startswith("transformers.models."):
         raise FallbackError("its class is not transformers' own")
+    is_causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family) == kind.__name__
+    if not (is_causal or has_fused_layers({"model_type": family})):
+        raise FallbackError(f"the engine does not have the architecture '{family}'")
     check_global_hooks()
     check_functions()
-    snapshot = ModelSnapshot(ModelStructure(_without_idle_options(model.config.to_dict())))
-    _visit("", model, snapshot)
+    snapshot = ModelSnapshot()
+    _visit("", model, snapshot, SettingsReader())
     for one in snapshot.kinds:
         check_class(one)
     snapshot.structure.tensor_names.extend(snapshot.tensors)
@@ -91,15 +83,18 @@ def take_snapshot(model: Any) -> ModelSnapshot:
 
 def check_against_config(model: Any, structure: ModelStructure) -> None:
     """The engine builds from the config, so the model must still be what transformers builds from it."""
-    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+    with torch.device("meta"):
         blank = type(model)(copy.deepcopy(model.config)).eval()
     expected = take_snapshot(blank).structure
     for name in [*expected.modules, *structure.modules]:
         found, wanted = structure.modules.get(name), expected.modules.get(name)
         if found is None or wanted is None:
             raise FallbackError(f"{describe(name)} has been {'added' if found else 'removed'}")
+        if found.kind is None and wanted.kind in (nn.Linear, Conv1D):
+            continue
         if found.kind is not wanted.kind:
-            raise FallbackError(f"{describe(name)} is a {found.kind.__module__}.{found.kind.__name__}")
+            kind = f"{found.kind.__module__}.{found.kind.__name__}" if found.kind else "4-bit layer"
+            raise FallbackError(f"{describe(name)} is a {kind}")
         for key, value in wanted.settings.items():
             if found.settings.get(key) != value:
                 raise FallbackError(f"the {key} of {describe(name)} is not what the config gives")
@@ -107,18 +102,22 @@ def check_against_config(model: Any, structure: ModelStructure) -> None:
         raise FallbackError(f"the weight '{min(odd)}' has been added or removed")
 
 
-def _visit(name: str, module: Any, snapshot: ModelSnapshot) -> None:
+def _visit(name: str, module: Any, snapshot: ModelSnapshot, settings: SettingsReader) -> None:
     snapshot.kinds.add(kind := type(module))
     names_by_row = check_module(name, module)
     origin = (kind.__module__, kind.__name__)
     if origin in _LORA_LAYERS and name not in snapshot.lora_layers:
         snapshot.lora_layers[name] = LoraLayer(module, names_by_row)
-        _visit(name, module.base_layer, snapshot)
+        _visit(name, module.base_layer, snapshot, settings)
         return
     prefix, is_four_bit = f"{name}." if name else "", origin == _FOUR_BIT_LAYER
     if module.training and kind is not nn.Linear and not is_four_bit:
         raise FallbackError("the model is in training mode; call its eval()")
-    snapshot.structure.modules[name] = ModuleInfo(nn.Linear if is_four_bit else kind, _read_settings(module))
+    if isinstance(module, transformers.PreTrainedModel):
+        check_implementations(module)
+    elif isinstance(module, nn.Embedding):
+        snapshot.tables.add(f"{prefix}weight")
+    snapshot.structure.modules[name] = ModuleInfo(None if is_four_bit else kind, settings.read(module))
     for key, tensor in (*module._parameters.items(), *module._buffers.items()):
         if is_four_bit and key == "weight" and getattr(tensor, "quant_state", None) is not None:
             snapshot.quant_states[prefix + key] = tensor.quant_state
@@ -128,27 +127,4 @@ def _visit(name: str, module: Any, snapshot: ModelSnapshot) -> None:
             snapshot.tensors[prefix + key] = tensor
     for key, child in module._modules.items():
         if child is not None:
-            _visit(prefix + key, child, snapshot)
-
-
-def _read_settings(module: Any) -> dict[str, object]:
-    if isinstance(module, transformers.PreTrainedModel):
-        if (attention := module.config._attn_implementation) not in _ATTENTIONS:
-            raise FallbackError(f"the engine does not know the attention '{attention}'")
-        check_attention(attention)
-        return {}
-    if isinstance(module, nn.Linear):
-        return {}  # its weights say it all
-    return {
-        key: value
-        for key, value in vars(module).items()
-        if type(value) in _PLAIN_TYPES and key[0] != "_" and key not in _IDLE_SETTINGS
-    }
-
-
-def _without_idle_options(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_idle_options(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in _IDLE_OPTIONS
-    }
+            _visit(prefix + key, child, snapshot, settings)

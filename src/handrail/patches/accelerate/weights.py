@@ -22,6 +22,7 @@ from handrail.targets.weight_sizes import QUANTISED_BYTES
 def live_tensors(snapshot: ModelSnapshot, *, copies: bool) -> LazyTensors:
     """They hold no module, so they do not keep the model alive."""
     tensors = {name: tensor.data for name, tensor in snapshot.tensors.items()}
+    tables = snapshot.tables
     rearranged: dict[str, Any] = {}
     for name, state in snapshot.quant_states.items():
         if getattr(state, "packing_format_for_cpu", False):
@@ -32,11 +33,12 @@ def live_tensors(snapshot: ModelSnapshot, *, copies: bool) -> LazyTensors:
         tensor = tensors[name]
         if name in rearranged:
             return with_plain_codes(tensor, rearranged[name])[0]
-        if copies and name.endswith("embed_tokens.weight"):
+        if copies and name in tables:
             halved = tensor.to(torch.bfloat16, copy=True)
             if all(map(torch.equal, halved.split(4096), tensor.split(4096))):
                 return halved
-        return tensor.clone() if copies else tensor
+        # A model's code may update a small tensor in place, and the engine runs that code too.
+        return tensor.clone() if copies or tensor.dim() < 2 else tensor
 
     return LazyTensors({name: partial(read, name) for name in tensors})
 
@@ -66,7 +68,7 @@ def check_room(snapshot: ModelSnapshot, weights: Weights) -> None:
     for name, tensor in snapshot.tensors.items():
         if name in snapshot.quant_states:
             needed += 2 * tensor.nbytes * QUANTISED_BYTES.get(weights, 5 / 8)
-        elif not name.endswith("embed_tokens.weight"):
+        elif name not in snapshot.tables:
             is_halved = weights is Weights.AUTO or tensor.dtype is torch.bfloat16
             needed += tensor.numel() * QUANTISED_BYTES.get(weights, 2 if is_halved else 4)
     if needed > memory.memory_limit_bytes() * memory.SHARE_FOR_WEIGHTS - memory.resident_bytes():

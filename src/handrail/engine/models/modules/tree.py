@@ -111,7 +111,7 @@ def fill_modules(model: Any, root: WeightScope) -> None:
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
     ]:
-        if tensor.is_meta:
+        if tensor.is_meta or name in root.tensors:  # a live model has buffers that files lack
             tensor = _read_like(root, name, tensor.float() if precise.search(name) else tensor)
         _set_tensor(model, name, tensor.to(like.device))
 
