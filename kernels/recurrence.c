@@ -6,7 +6,7 @@
 #include "simd.h"
 #include "team.h"
 
-enum { CONVOLVED_CHANNELS = 512, WIDE_VECTORS = 4 };
+enum { CONVOLVED_CHANNELS = 512, WIDE_VECTORS = 4, WIDE = WIDE_VECTORS * LANES };
 
 #define NORM_EPSILON 1e-6f
 
@@ -17,19 +17,32 @@ INLINE const float *input_at(const ConvolutionTask *task, const StateSpan *span,
     return task->states + ((span->source + (int64_t)1) * (task->taps - 1) + place) * task->channels;
 }
 
+/* `count` channels of one row, from `first` on. They fill so many vectors, whose sums then overlap in time. */
+INLINE void convolve_vectors(const ConvolutionTask *task, const StateSpan *span, int64_t place, int64_t first, int vectors,
+                             int64_t count) {
+    Floats sums[WIDE_VECTORS];
+    UNROLLED for (int one = 0; one < vectors; one++)
+        sums[one] = task->bias ? load_first(task->bias + first + one * LANES, count) : splat(0);
+    for (int64_t tap = 0; tap < task->taps; tap++) {
+        const float *input = input_at(task, span, place - (task->taps - 1) + tap);
+        if (!input) continue;
+        UNROLLED for (int one = 0; one < vectors; one++) {
+            int64_t at = first + one * LANES;
+            Floats weight = load_first(task->weight + tap * task->channels + at, count);
+            sums[one] = multiply_add(load_first(input + at, count), weight, sums[one]);
+        }
+    }
+    if (task->silu) UNROLLED for (int one = 0; one < vectors; one++) sums[one] /= 1 + exponential(minimum(-sums[one], splat(80)));
+    float *result = task->result + (span->first_row + place) * task->channels + first;
+    UNROLLED for (int one = 0; one < vectors; one++) store_first(result + one * LANES, sums[one], count);
+}
+
 static void convolve_channels(const ConvolutionTask *task, const StateSpan *span, int64_t first, int64_t end) {
     int64_t kept = task->taps - 1;
     for (int64_t place = 0; place < span->length; place++) {
-        float *result = task->result + (span->first_row + place) * task->channels;
-        for (int64_t at = first; at < end; at += LANES) {
-            Floats sum = task->bias ? load_first(task->bias + at, end - at) : splat(0);
-            for (int64_t tap = 0; tap <= kept; tap++) {
-                const float *input = input_at(task, span, place - kept + tap), *weight = task->weight + tap * task->channels;
-                if (input) sum = multiply_add(load_first(input + at, end - at), load_first(weight + at, end - at), sum);
-            }
-            if (task->silu) sum /= 1 + exponential(minimum(-sum, splat(80)));
-            store_first(result + at, sum, end - at);
-        }
+        int64_t at = first;
+        for (; at + WIDE <= end; at += WIDE) convolve_vectors(task, span, place, at, WIDE_VECTORS, WIDE);
+        for (; at < end; at += LANES) convolve_vectors(task, span, place, at, 1, end - at);
     }
     /* Oldest first, as the target may be the source. */
     for (int64_t line = 0; line < kept; line++) {
@@ -118,32 +131,40 @@ INLINE void scan_column(const ScanTask *task, HeadRow row, const float *before, 
 }
 
 /* A head's state is held as its parts end to end, each [key_size][width]. */
-static void scan_part(const ScanTask *task, const StateSpan *span, int64_t head, int64_t first_column, int64_t width) {
-    int64_t slot_size = task->heads * task->value_size * task->key_size, group = head / (task->heads / task->groups);
+INLINE void scan_part(const ScanTask *task, const StateSpan *span, int64_t place, int64_t head, int64_t group,
+                      int64_t first_column, int64_t width) {
+    int64_t slot_size = task->heads * task->value_size * task->key_size;
     float *part = task->states + (head * task->value_size + first_column) * task->key_size;
     float *after = part + span->target * slot_size;
-    const float *before = span->source < 0 ? memset(after, 0, width * task->key_size * sizeof(float))
-                                           : part + span->source * slot_size;
-    for (int64_t place = 0; place < span->length; place++, before = after) {
-        HeadRow row = head_row(task, span->first_row + place, head, group, first_column);
-        if (width == WIDE_VECTORS * LANES)
-            scan_columns(task, row, before, after, WIDE_VECTORS, WIDE_VECTORS * LANES);
-        else if (width == 1 && !task->is_delta)
-            scan_column(task, row, before, after);
-        else
-            scan_columns(task, row, before, after, 1, width);
+    const float *before = place             ? after
+                          : span->source < 0 ? memset(after, 0, width * task->key_size * sizeof(float))
+                                             : part + span->source * slot_size;
+    HeadRow row = head_row(task, span->first_row + place, head, group, first_column);
+    if (width == WIDE)
+        scan_columns(task, row, before, after, WIDE_VECTORS, WIDE);
+    else if (width == 1 && !task->is_delta)
+        scan_column(task, row, before, after);
+    else
+        scan_columns(task, row, before, after, 1, width);
+}
+
+/* Narrow heads take each token together, as their inputs lie side by side. */
+static void scan_heads(const ScanTask *task, const StateSpan *span, int64_t first_head, int64_t end_head) {
+    int64_t size = task->value_size, sharing = task->heads / task->groups, first_group = first_head / sharing;
+    for (int64_t first = 0, width; first < size; first += width) {
+        width = size - first >= WIDE ? WIDE : smaller(size - first, LANES);
+        for (int64_t place = 0; place < span->length; place++)
+            for (int64_t head = first_head, group = first_group; head < end_head; head++) {
+                group += head == (group + 1) * sharing;
+                scan_part(task, span, place, head, group, first, width);
+            }
     }
 }
 
 void KERNEL(scan)(const ScanTask *task, Worker *worker) {
-    int64_t size = task->value_size, heads = count_of(WIDE_VECTORS * LANES, size); /* of an item */
-    int64_t items = count_of(task->heads, heads);
+    int64_t heads = count_of(WIDE, task->value_size), items = count_of(task->heads, heads); /* of an item, of a span */
     SHARE_OUT(item, task->span_count * items, worker) {
         int64_t first_head = item % items * heads;
-        for (int64_t head = first_head; head < smaller(first_head + heads, task->heads); head++)
-            for (int64_t first = 0, width; first < size; first += width) {
-                width = size - first >= WIDE_VECTORS * LANES ? WIDE_VECTORS * LANES : smaller(size - first, LANES);
-                scan_part(task, task->spans + item / items, head, first, width);
-            }
+        scan_heads(task, task->spans + item / items, first_head, smaller(first_head + heads, task->heads));
     }
 }
