@@ -1,55 +1,25 @@
-"""Models with recurrent layers: one for each way in which transformers mixes tokens there."""
+"""Models with recurrent layers, against transformers and PEFT."""
 
 import pytest
 import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from handrail.core.errors import HandrailError
+from handrail.core.specs import Weights
 from handrail.engine.engine import Engine, Prompt, capacity_within
 from handrail.engine.models import build_module_network
+from handrail.engine.models.decoder import score_alone
 from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.speculation import Drafting
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import load_with_peft, train_adapter
-from tests.support.checkpoints import greedy_run, tiny_decoder
-from tests.support.engines import CRAMPED, assert_same_results, make_ops, words
-
-HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
-MODELS = {
-    "qwen3_5_text": HYBRID
-    | {
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 10,
-        "linear_value_head_dim": 6,
-        "head_dim": 16,
-    },
-    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True, "head_dim": 8},
-    "granitemoehybrid": HYBRID
-    | {"num_local_experts": 0, "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 5, "head_dim": 8}
-    | {"shared_intermediate_size": 40, "mamba_chunk_size": 16},
-    "mamba": {"state_size": 5},
-}
-NEW_TOKENS = 6
+from tests.support.checkpoints import tiny_decoder
+from tests.support.engines import CRAMPED, make_ops, mean_divergence, words
+from tests.support.recurrent import MODELS, check, make_model
 
 
-def make_model(name):
-    return tiny_decoder(name, attn_implementation="eager", bos_token_id=1, eos_token_id=2, **MODELS[name])
-
-
-def build(model, kind="native"):
-    return build_module_network(model.config.to_dict(), model.state_dict(), make_ops(kind))
-
-
-@torch.inference_mode()
-def check(engine, oracles, prompts, count=NEW_TOKENS):
-    """Against one pass of transformers over each prompt with its reply."""
-    results, expected = greedy_run(engine, prompts, count), []
-    for oracle, prompt, (reply, _) in zip(oracles, prompts, results, strict=True):
-        logits = oracle(torch.tensor([prompt.tokens + reply[:-1]]), use_cache=False).logits[0, -count:]
-        expected.append((logits.argmax(1).tolist(), logits))
-    assert_same_results(results, expected)
-    return [reply for reply, _ in results]
+def build(model, kind="native", weights=Weights.EXACT):
+    return build_module_network(model.config.to_dict(), model.state_dict(), make_ops(kind, weights))
 
 
 def record_spans(engine, monkeypatch):
@@ -94,6 +64,25 @@ def test_an_adapter_shares_a_batch_with_the_base_but_no_state(name, tmp_path):
     )
     check(engine, [model], [Prompt(tokens)])
     check(engine, [oracle, model], [adapted, Prompt(tokens)])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_format_passes_the_proof_and_stays_near_the_exact_logits(name):
+    torch.manual_seed(0)
+    model, tokens = make_model(name), words(40)
+    exact = model(torch.tensor([tokens])).logits[0].detach()
+    unrelated = mean_divergence(exact, exact.roll(1, 0))
+    shares = {Weights.AUTO: 1e-5, Weights.INT8: 0.02, Weights.INT4: 0.4, Weights.NF4: 0.4}
+    for weights, share in shares.items():
+        logits = score_alone(build(model, weights=weights).decoder, tokens)
+        assert mean_divergence(exact, logits) < share * unrelated, weights
+
+
+def test_an_adapter_of_a_weight_that_a_recurrence_reads_is_refused(tmp_path):
+    model = make_model("mamba")
+    folder = train_adapter(model, tmp_path, target_modules=["dt_proj"])
+    with pytest.raises(HandrailError, match="dt_proj"):
+        read_adapter(folder, build(model))
 
 
 def test_the_cache_memory_holds_the_states_and_limits_the_running_sequences():

@@ -95,7 +95,8 @@ _EXCEPTIONS = {
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zamba2": {
         "num_key_value_heads": 4,
-        "mamba_headdim": 16,
+        "mamba_headdim": 32,
+        "time_step_min": 1e-9,  # transformers applies it to a prompt's tokens, but not to a reply's
         "kv_channels": 16,
         "layers_block_type": ["linear_attention", "hybrid"] * 2,
         "hybrid_layer_ids": [1, 3],

@@ -139,13 +139,31 @@ def _scan_mamba(
     *_: Any,
     **__: Any,
 ) -> Tensor:
-    """Each channel is a head. The key and the query are [1, rows, size], the rest [1, channels, rows]."""
-    value, bias = hidden[0].T, module.dt_proj.bias
-    step = functional.softplus(step[0].T.float() + (0 if bias is None else bias))
-    log_decay = step[..., None] * -module.A_log.float().exp()
-    inputs = ScanInputs(query.transpose(0, 1), key.transpose(0, 1), value[..., None], log_decay, step)
-    mixed = _scan(layer, inputs, is_delta=False)[..., 0].addcmul_(value, module.D)
-    return mixed.T * functional.silu(gate)
+    """The key and the query are [1, rows, size], the rest [1, channels, rows]."""
+    rates, bias = -module.A_log.float().exp(), module.dt_proj.bias
+    return _scan_channels(layer, hidden, step, rates, key.mT, query.mT, module.D, gate, bias, True)
+
+
+def _scan_channels(
+    layer: nn.Module,
+    hidden: Tensor,
+    step: Tensor,
+    rates: Tensor,
+    key: Tensor,
+    query: Tensor,
+    D: Tensor,  # noqa: N803 - transformers passes it by name
+    z: Tensor,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    **_: Any,
+) -> Tensor:
+    """Mamba-1, in which each channel is a head. The activations are [1, channels or size, rows]."""
+    value, step = hidden[0].T, step[0].T.float() + (0 if delta_bias is None else delta_bias)
+    step = functional.softplus(step) if delta_softplus else step
+    query, key = (one.permute(2, 0, 1) for one in (query, key))
+    inputs = ScanInputs(query, key, value[..., None], step[..., None] * rates, step)
+    mixed = _scan(layer, inputs, is_delta=False)[..., 0].addcmul_(value, D)
+    return mixed.T * functional.silu(z)
 
 
 def _scan(layer: nn.Module, inputs: ScanInputs, *, is_delta: bool) -> Tensor:
@@ -170,4 +188,5 @@ _EXCHANGES: dict[str, Callable[..., Any]] = {
     "chunk_kimi_delta_attention": _apply_delta_rule,
     "mamba2_scan_forward": _scan_mamba2,
     "mamba_scan_forward": _scan_mamba,
+    "mamba_selective_scan": _scan_channels,
 }
