@@ -10,7 +10,6 @@ from dataclasses import replace
 import peft
 import pytest
 import tokenizers
-import torch
 import transformers
 from PIL import Image
 
@@ -19,7 +18,6 @@ from handrail.core.errors import HandrailError
 from handrail.core.requests import GenerationRequest, LoadAdapter, Media, Message, Modality, TokenizeRequest
 from handrail.core.specs import EngineOptions, EngineSpec, Weights
 from handrail.targets import resolve as targets
-from handrail.worker.runtimes.generate.fallback.adapters import adapt_model
 from handrail.worker.runtimes.generate.fallback.runtime import load_fallback
 from handrail.worker.runtimes.generate.processors import adapt_processor
 from handrail.worker.runtimes.generate.runtime import load_generator
@@ -231,35 +229,6 @@ def test_what_an_adapters_tokenizer_lacks_is_the_bases(root, base, tmp_path):
     (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": "!"}))
     joined = adapt_processor(make_tokenizer(), root / "base", tmp_path, sees=False)
     assert (len(joined), joined.eos_token) == (257, "!")
-
-
-def test_on_transformers_tied_layers_get_pefts_logits_and_the_base_keeps_its_own(tmp_path):
-    model, prompt = tiny_llama(tie_word_embeddings=True, attention_bias=True), torch.tensor([[5, 7, 9, 97]])
-    before = model(prompt).logits
-    for name, options in KINDS.items():
-        folder = train_adapter(model, tmp_path / name, **options)
-        oracle = load_with_peft(model, folder, options.get("grows", 0))
-        assert torch.equal(adapt_model(model, folder, 0)(prompt).logits, oracle(prompt).logits), name
-    assert torch.equal(model(prompt).logits, before)
-
-
-@torch.no_grad()
-def test_on_transformers_dora_reads_four_bit_weights_that_have_been_used(tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 32}
-    tiny_llama(**sizes).save_pretrained(tmp_path)
-    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    model, plain = (
-        transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=nf4, device_map="cpu")
-        for _ in range(2)
-    )
-    plain, prompt = plain.dequantize().float(), torch.tensor([[5, 7, 9, 97]])
-    folder = train_adapter(plain, tmp_path / "adapter", **KINDS["DoRA"])
-    expected = load_with_peft(plain, folder)(prompt).logits
-    early, before = adapt_model(model, folder, 0), model(prompt).logits
-    # With AVX-512's bfloat16, the base's first call has rounded its scales to that type.
-    for adapted, tolerance in ((early, 1e-4), (adapt_model(model, folder, 0), 0.1)):
-        torch.testing.assert_close(adapted(prompt).logits, expected, rtol=0, atol=tolerance)
-    assert torch.equal(model(prompt).logits, before)
 
 
 @pytest.mark.parametrize("tied", [False, True])

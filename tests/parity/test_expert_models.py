@@ -4,7 +4,6 @@ from itertools import repeat
 
 import pytest
 import torch
-import transformers
 
 from handrail.core.errors import HandrailError
 from handrail.core.specs import Weights
@@ -14,7 +13,6 @@ from handrail.engine.models import build_module_network
 from handrail.engine.models.checkpoint import LayerInventory, WeightScope
 from handrail.engine.models.modules.experts import exchange_experts
 from handrail.engine.ops.native_experts import FusedExperts
-from handrail.targets.weight_sizes import held_bytes, measure_folder
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import load_with_peft, train_adapter
 from tests.support.architectures import tiny_model
@@ -85,19 +83,6 @@ def test_experts_are_packed_and_routers_are_not_rounded():
     assert not list(block.experts.parameters())
     router = block.gate.wg.projection.linear(torch.eye(48)).T
     assert torch.equal(router, model.model.layers[0].mlp.gate.wg.weight)
-
-
-@pytest.mark.parametrize("name", ["mixtral", "granitemoe"])
-def test_the_estimate_knows_that_only_the_engine_quantises_experts(name, tmp_path):
-    make_model(name).save_pretrained(tmp_path)
-    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=nf4)
-    fallback, engine = (
-        held_bytes(measure_folder(tmp_path), runner, Weights.NF4, on_gpu=False)[0]
-        for runner in ("fallback", "engine")
-    )
-    assert fallback == pytest.approx(loaded.get_memory_footprint(), rel=0.03)
-    assert engine < fallback / 3
 
 
 def test_an_adapter_may_change_attention_but_not_the_experts(tmp_path):

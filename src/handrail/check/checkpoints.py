@@ -59,7 +59,7 @@ def _way(spec: EngineSpec | PipelineSpec) -> tuple[str, Runner]:
     config = stored_config(folder := Path(spec.folder))
     adapted = ", with the adapter as its default" if spec.default_adapter else ""
     if reason := _why_not_engine(config, stored_config(folder, "generation_config.json") or config):
-        return f"through transformers' generate(){adapted}, as the engine lacks {reason}", "fallback"
+        return f"through transformers' generate(){adapted}, as the engine lacks {reason}", "engine"
     if (kind := config.get("model_type")) in FUSED_MODEL_TYPES:
         return f"on the engine's fused layers{adapted}", "engine"
     return (

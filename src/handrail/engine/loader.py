@@ -21,11 +21,17 @@ _LEAST_CACHED_BYTES = 10**9  # a smaller checkpoint is packed in a few seconds
 _VOCABULARY_SLACK = 0.02  # the sizes of one family pad the same tokens differently
 
 
-def load_network(folder: Path, config: Config, ops: Ops, options: EngineOptions) -> Network:
+def open_weights(folder: Path, ops: Ops, options: EngineOptions) -> StoredTensors:
+    """What `ops` packs from them may come from the disk's cache, and goes there."""
     tensors = StoredTensors(folder)
     if options.weight_cache_bytes and tensors.stored_bytes >= _LEAST_CACHED_BYTES:
         identity = f"{tensors.identity} {transformers.__version__}"  # which converts some stored weights
         ops.cache_weights(cache_folder("weights"), identity, options.weight_cache_bytes)
+    return tensors
+
+
+def load_network(folder: Path, config: Config, ops: Ops, options: EngineOptions) -> Network:
+    tensors = open_weights(folder, ops, options)
     return build_network({**config, TRAINED_LENGTH: read_trained_length(folder)}, tensors, ops)
 
 

@@ -14,20 +14,14 @@ from handrail.core.specs import Weights
 from handrail.targets.quantisation import Quantisation, read_quantisation
 from handrail.targets.weight_files import stored_config, weight_files
 
-Runner = Literal["engine", "fallback", "pipeline"]
+Runner = Literal["engine", "pipeline"]  # a model on generate() has the engine's layers
 
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _PICKLED_TYPES = {b"BFloat16": "BF16", b"Half": "F16", b"Float": "F32"}
 QUANTISED_BYTES = {Weights.INT8: 8.5 / 8, Weights.INT4: 4.5 / 8, Weights.NF4: 4.5 / 8}  # with their scales
 _KEPT_BYTES = 5 / 8  # a 4-bit code with a float32 scale for each 32
 _CODED = "coded"  # in place of a type
-_EXPERTS = "experts"  # counted beside the types
 _DESCRIBES_CODES = re.compile(r"(_scale(_inv|s)?|_zero_point|_shape|g_idx|\.qzeros|\.scales)$|\.weight\.")
-_SMALLER: dict[Runner, tuple[Weights, ...]] = {
-    "engine": (Weights.INT8, Weights.INT4),
-    "fallback": (Weights.NF4,),
-    "pipeline": (),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +35,6 @@ class WeightSize:
     is_tied: bool = False  # the files hold that table once, though it is the output layer too
     quantisation: Quantisation | None = None  # if the engine reads it
     coded: float = 0  # the parameters that are stored as its codes
-    experts: int = (
-        0  # parameters that transformers holds in stacks of matrices, and bitsandbytes leaves alone
-    )
 
 
 def measure_folder(folder: Path, evidence: str = "its files") -> WeightSize | None:
@@ -56,7 +47,6 @@ def measure_folder(folder: Path, evidence: str = "its files") -> WeightSize | No
         for file in files:
             is_safe = file.suffix == ".safetensors"
             counts.update(_count_safetensors(file, quantisation) if is_safe else _count_pickle(file))
-        experts = counts.pop(_EXPERTS, 0)
         stored_bytes, parameters = sum(file.stat().st_size for file in files), counts.total()
         coded, dtype = counts.pop(_CODED, 0), counts.most_common()[0][0]
     except (HandrailError, OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -64,16 +54,7 @@ def measure_folder(folder: Path, evidence: str = "its files") -> WeightSize | No
     is_quantised, is_tied = bool(config.get("quantization_config")), bool(config.get("tie_word_embeddings"))
     embeddings = _embeddings(config)
     return WeightSize(
-        parameters,
-        stored_bytes,
-        is_quantised,
-        evidence,
-        dtype,
-        embeddings,
-        is_tied,
-        quantisation,
-        coded,
-        experts,
+        parameters, stored_bytes, is_quantised, evidence, dtype, embeddings, is_tied, quantisation, coded
     )
 
 
@@ -95,9 +76,6 @@ def held_bytes(size: WeightSize, runner: Runner, weights: Weights, *, on_gpu: bo
     layers = max(size.parameters - tables, 0)
     if runner != "engine":
         width = stored_width if on_gpu else 4
-        if weights is Weights.NF4 and not method:
-            kept = tables + size.experts
-            return max(size.parameters - kept, 0) * QUANTISED_BYTES[weights] + kept * width, "as nf4"
         return size.parameters * width, "as they are stored" if on_gpu else "as fp32"
     keeps_codes = size.quantisation is not None and size.quantisation.keeps_four_bits
     if weights in QUANTISED_BYTES:
@@ -118,7 +96,7 @@ def held_bytes(size: WeightSize, runner: Runner, weights: Weights, *, on_gpu: bo
 
 def suggest_format(size: WeightSize, runner: Runner, room_bytes: float, *, on_gpu: bool) -> str:
     """What to do about weights that do not fit: the most accurate format that does."""
-    for weights in _SMALLER[runner]:
+    for weights in (Weights.INT8, Weights.INT4) if runner == "engine" else ():
         if (needed := held_bytes(size, runner, weights, on_gpu=on_gpu)[0]) <= room_bytes:
             return f"Serve with --weights {weights.value}, which needs about {gibibytes(needed)}."
     return "Serve a smaller model."
@@ -141,8 +119,6 @@ def _count_safetensors(file: Path, quantisation: Quantisation | None) -> Counter
         dtype, count = entry["dtype"], math.prod(entry["shape"])
         if quantisation and _DESCRIBES_CODES.search(name):
             continue
-        if len(entry["shape"]) == 3 or re.search(r"\.experts\.\d+\.", name):
-            counts[_EXPERTS] += count
         # bitsandbytes may call its bytes any type, but always stores one column.
         if quantisation and (
             dtype in ("I32", "U8") or (name.endswith(".weight") and entry["shape"][1:] == [1])

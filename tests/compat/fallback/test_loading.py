@@ -57,29 +57,15 @@ def test_an_unfit_adapter_is_refused_and_changes_nothing(tmp_path, load):
         assert ask(runtime).text == reference(model)
 
 
-def test_nf4_gives_the_text_of_bitsandbytes(tmp_path, load):
-    exact = reference(save_tiny(tmp_path))
-    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    model = transformers.GPT2LMHeadModel.from_pretrained(tmp_path, quantization_config=nf4, device_map="cpu")
-    runtime = load(tmp_path, options=EngineOptions(Weights.NF4, "cpu"))
-    assert runtime.details == {
-        "weights": "nf4",
-        "ops": "transformers, as the test says so",
-        "context": "40 tokens",
-        "reads": "text",
-    }
-    assert ask(runtime).text == reference(model) != exact
-
-
 @pytest.mark.parametrize(
     ("config", "options", "cause"),
     [
-        ({}, {"weights": Weights.INT8}, "but not int8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {"weights": Weights.INT8}, "cannot become int8"),
         ({}, {"cache_bytes": 2**30}, "--cache-memory"),
         ({}, {"draft": "/small"}, "--draft does not apply"),
         ({}, {"device": "cuda:99"}, "'cuda:99' is not available"),
-        ({"n_layer": 3}, {}, "'transformer.h.2.* is missing"),
-        ({"n_positions": 50}, {}, "'transformer.wpe.weight'.* does not fit"),
+        ({"n_layer": 3}, {}, "has no weight 'transformer.h.2"),
+        ({"n_positions": 50}, {}, "'transformer.wpe.weight' has the shape"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, {}, "--trust-remote-code"),
         ({"architectures": ["GPT2ForSequenceClassification"]}, {}, "not generate text.*handler.py"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, {}, "not generate text"),

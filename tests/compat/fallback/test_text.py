@@ -18,6 +18,7 @@ from handrail.core.requests import (
     TokenIds,
     TokenizeRequest,
 )
+from handrail.core.specs import EngineOptions, Weights
 from tests.support.checkpoints import tiny_decoder
 from tests.support.fallbacks import (
     COUNT,
@@ -46,7 +47,7 @@ def save_bloom(folder):
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
-        ("AutoModelForCausalLM", "this model's code fails on"),
+        ("AutoModelForCausalLM", "the engine does not implement this model's attention"),
         ("AutoModelForSeq2SeqLM", "the engine does not"),
     ],
 )
@@ -151,7 +152,7 @@ def test_a_grammar_holds_even_against_a_token_that_the_config_bans(tmp_path, loa
 
 
 def test_log_probabilities_are_the_models_own(tmp_path, load):
-    model, runtime = save_tiny(tmp_path), load(tmp_path)
+    model, runtime = save_tiny(tmp_path), load(tmp_path, options=EngineOptions(Weights.EXACT, "cpu"))
     heard = ask(runtime, sampling=Sampling(repetition_penalty=2.0), top_tokens=0, score_prompt=True)
     tokens = [*heard.of(events.PromptScores)[0].tokens, *heard.of(events.Token)]
     ids = torch.tensor([token.id for token in tokens])

@@ -62,8 +62,8 @@ def test_bad_arguments_are_named(tmp_path):
     ("config", "way", "enough_bytes"),
     [
         (LLAMA, "on the engine's fused layers", 23_000),
-        (LLAMA | {"num_beams": 4}, "generate(), as the engine lacks its num_beams (4)", 45_000),
-        (LLAMA | {"is_encoder_decoder": True}, "generate(), as the engine lacks encoder-decoders", 45_000),
+        (LLAMA | {"num_beams": 4}, "generate(), as the engine lacks its num_beams (4)", 23_000),
+        (LLAMA | {"is_encoder_decoder": True}, "generate(), as the engine lacks encoder-decoders", 23_000),
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "transformers' modules", 23_000),
         ({"architectures": ["BertForTokenClassification"]}, "by the token-classification pipeline", 45_000),
     ],

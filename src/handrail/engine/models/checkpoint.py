@@ -65,7 +65,7 @@ class WeightScope:
         return self.prefix.removesuffix(".")
 
     def read(self, name: str, *shape: int) -> Tensor:
-        tensor = self._read_matrix(name, shape)
+        tensor = self.read_matrix(name, *shape)
         if not isinstance(tensor, Tensor):
             raise unsupported("quantised weight", self.prefix + name)
         return tensor
@@ -87,7 +87,7 @@ class WeightScope:
         """`outputs` names linear layers over the same input, and gives the size of each."""
 
         def read() -> list[Matrix]:
-            return [self._read_matrix(f"{name}.weight", (size, inputs)) for name, size in outputs.items()]
+            return [self.read_matrix(f"{name}.weight", size, inputs) for name, size in outputs.items()]
 
         biases = (
             torch.cat([self.vector(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
@@ -125,7 +125,7 @@ class WeightScope:
         self.inventory.projections.update(dict.fromkeys(outputs, projection))
         return projection
 
-    def _read_matrix(self, name: str, shape: tuple[int, ...]) -> Matrix:
+    def read_matrix(self, name: str, *shape: int) -> Matrix:
         name = self.prefix + name
         if name not in self.tensors:
             raise HandrailError(f"The checkpoint has no weight '{name}'.")

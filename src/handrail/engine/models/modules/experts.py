@@ -29,21 +29,33 @@ ExpertsInterface.register(_IMPLEMENTATION, _run_experts)
 
 def exchange_experts(model: Any, root: WeightScope) -> None:
     """Their matrices and routers. What else they hold, such as a norm, is still to be read."""
-    for name, module in list(model.named_modules()):
-        if not (hasattr(module, "has_gate") and hasattr(module, "_apply_gate")):  # the interface adds these
-            continue
-        up, down = (
-            _take_matrices(module, root / name, part)
-            for part in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-        )
-        norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
-        vars(module)["handrail_experts"] = root.ops.experts(up, _find_activation(module), down, norm)
+    for name, module in find_experts(model):
+        vars(module)["handrail_experts"] = pack_experts(module, root / name)
+        for part in name_stacks(module):
+            shape = getattr(module, part).shape
+            delattr(module, part)
+            vars(module)[part] = HeldWeight(shape, root.ops.place(torch.empty(0)))
         module.config._experts_implementation = _IMPLEMENTATION
-        _exchange_routers(model, name.rpartition(".")[0], up.experts, replace(root, role=Role.ROUTER))
+        _exchange_routers(model, name.rpartition(".")[0], shape[0], replace(root, role=Role.ROUTER))
 
 
-def _take_matrices(module: Any, scope: WeightScope, part: str) -> LazyExperts:
-    """The module keeps only their shape and type."""
+def find_experts(model: nn.Module) -> list[tuple[str, Any]]:
+    """The modules that go through the interface, which adds these attributes."""
+    modules = model.named_modules()
+    return [(name, one) for name, one in modules if hasattr(one, "has_gate") and hasattr(one, "_apply_gate")]
+
+
+def name_stacks(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def pack_experts(module: Any, scope: WeightScope) -> Experts:
+    up, down = (_open_stack(module, scope, part) for part in name_stacks(module))
+    norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
+    return scope.ops.experts(up, _find_activation(module), down, norm)
+
+
+def _open_stack(module: Any, scope: WeightScope, part: str) -> LazyExperts:
     name, shape, is_transposed = scope.prefix + part, getattr(module, part).shape, module.is_transposed
     count, (outputs, inputs) = shape[0], shape[:0:-1] if is_transposed else shape[1:]
     if name not in scope.tensors:
@@ -63,8 +75,6 @@ def _take_matrices(module: Any, scope: WeightScope, part: str) -> LazyExperts:
         stack = scope.read(part, *shape)
         return stack.mT if is_transposed else stack
 
-    delattr(module, part)
-    vars(module)[part] = HeldWeight(shape, scope.ops.place(torch.empty(0)))
     bias = scope.read(f"{part}_bias", count, outputs) if module.has_bias else None
     return LazyExperts(name, count, outputs, inputs, read, borrow, bias)
 

@@ -1,7 +1,7 @@
 """Builds a model's modules without weights, and fills them from a checkpoint one tensor at a time."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -46,18 +46,26 @@ def build_modules(config: Config, dtype: torch.dtype) -> Any:
         model = transformers.AutoModelForCausalLM.from_config(
             own, dtype=dtype, attn_implementation="eager", trust_remote_code=False
         )
-    stored = model.state_dict()
-    for name, tensor in stored.items():
-        if not tensor.is_meta:  # torch.normal(), for one, ignores the default device
-            _set_tensor(model, name, tensor.to("meta"))
-    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+    initialise_absent(model, model.state_dict().keys())
+    return model.eval().requires_grad_(False)
+
+
+def initialise_absent(model: Any, stored: Container[str]) -> None:
+    """As from_pretrained does, on the CPU. The tensors that are `stored` are left on the meta device."""
+    for name, tensor in _list_tensors(model):
         if name not in stored:
-            _set_tensor(model, name, torch.empty_like(buffer, device="cpu"))
+            set_tensor(model, name, torch.zeros_like(tensor, device="cpu"))
+        elif not tensor.is_meta:  # torch.normal(), for one, ignores the default device
+            set_tensor(model, name, tensor.to("meta"))
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
     with torch.random.fork_rng(devices=[]):
-        model.initialize_weights()  # as from_pretrained does, for those buffers
-    return model.eval().requires_grad_(False)
+        model.initialize_weights()
+
+
+def match_precise(model: Any, dtype: torch.dtype) -> re.Pattern[str]:
+    """The names of the weights that transformers keeps in float32 beside a half type."""
+    return re.compile("|".join(model._get_dtype_plan(dtype)).replace("*", ".*") or "$^")
 
 
 def name_of(model: nn.Module, wanted: nn.Module) -> str:
@@ -98,8 +106,7 @@ def fill_modules(model: Any, root: WeightScope) -> None:
     """Exchanges the matrices that are left, and reads all that is still on the meta device."""
     like = root.ops.place(torch.empty(0))
     exchange_experts(model, root)
-    # The weights that transformers keeps in float32 beside a half type.
-    precise = re.compile("|".join(model._get_dtype_plan(like.dtype)).replace("*", ".*") or "$^")
+    precise = match_precise(model, like.dtype)
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear | Conv1D) and module.weight.is_meta:
             if not precise.search(f"{name}.weight"):
@@ -107,13 +114,10 @@ def fill_modules(model: Any, root: WeightScope) -> None:
         elif isinstance(module, nn.Embedding) and module.weight.is_meta:
             table = root.read(f"{name}.weight", *module.weight.shape).to(like.device)
             hold_weight(module, HeldWeight(table.shape, like, partial(_look_up, table, like.dtype)))
-    for name, tensor in [
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    ]:
+    for name, tensor in _list_tensors(model):
         if tensor.is_meta or name in root.tensors:  # a live model has buffers that files lack
-            tensor = _read_like(root, name, tensor.float() if precise.search(name) else tensor)
-        _set_tensor(model, name, tensor.to(like.device))
+            tensor = read_like(root, name, tensor.float() if precise.search(name) else tensor)
+        set_tensor(model, name, tensor.to(like.device))
 
 
 def _exchange_linear(model: Any, name: str, root: WeightScope) -> None:
@@ -134,7 +138,11 @@ def _exchange_linear(model: Any, name: str, root: WeightScope) -> None:
         hold_weight(layer, HeldWeight(layer.weight.shape, like, multiply=multiply, read=read))
 
 
-def _read_like(root: WeightScope, name: str, empty: Tensor) -> Tensor:
+def _list_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+
+
+def read_like(root: WeightScope, name: str, empty: Tensor) -> Tensor:
     if empty.is_floating_point():
         return root.read(name, *empty.shape).to(empty.dtype)
     if name not in root.tensors:
@@ -142,11 +150,12 @@ def _read_like(root: WeightScope, name: str, empty: Tensor) -> Tensor:
     return root.tensors[name]
 
 
-def _set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
     layer, _, part = name.rpartition(".")
     module = model.get_submodule(layer)
-    is_parameter = isinstance(getattr(module, part), nn.Parameter)
-    setattr(module, part, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+    if isinstance(getattr(module, part), nn.Parameter) and not isinstance(tensor, nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    setattr(module, part, tensor)
 
 
 def _transposed(read: Callable[[], Tensor]) -> Tensor:

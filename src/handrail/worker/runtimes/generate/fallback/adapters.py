@@ -6,9 +6,8 @@ one. So an adapter may resize the vocabulary or bring its own biases, and no oth
 
 import copy
 import logging
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.adapters.changes import split_name
 from handrail.engine.adapters.options import ACCEPTED_VALUES, check_rank
 from handrail.engine.checkpoint_files import StoredTensors, read_json, reading
-from handrail.engine.models.quantised.bitsandbytes import with_plain_codes, with_plain_scales
+from handrail.worker.runtimes.generate.fallback.packed_weight import PackedWeight
 
 # Options that alter the base model, act only through PEFT's own `generate`, or import a module by name.
 _ACCEPTED_VALUES: dict[str, tuple[object, ...]] = {
@@ -32,19 +31,6 @@ _ACCEPTED_VALUES: dict[str, tuple[object, ...]] = {
 }
 # With the embeddings, PEFT saves their trained copy and a tied layer's rows again, and does not read those.
 _SAVED_TWICE = (".modules_to_save.", ".token_adapter.trainable_tokens_delta")
-
-
-@contextmanager
-def without_adapter(folder: Path) -> Iterator[Path]:
-    """transformers would put an adapter that lies beside a checkpoint into the base model itself."""
-    if not (folder / "adapter_config.json").exists():
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as links:
-        for file in folder.iterdir():
-            if file.name != "adapter_config.json":
-                (Path(links) / file.name).symlink_to(file.absolute())
-        yield Path(links)
 
 
 def adapt_model(base: Any, folder: Path, tokenizer_size: int) -> Any:
@@ -86,10 +72,10 @@ def _share_tensors(base: Any) -> Any:
     """A plain parameter is a new object over the same memory, so that its `data` may be exchanged."""
     shared: dict[int, object] = {id(buffer): buffer.detach() for buffer in base.buffers()}
     for parameter in base.parameters():
+        if isinstance(parameter, PackedWeight):  # its own copy shares all that is packed
+            continue
         is_plain = type(parameter) is nn.Parameter
         shared[id(parameter)] = nn.Parameter(parameter.data, requires_grad=False) if is_plain else parameter
-        if (state := getattr(parameter, "quant_state", None)) is not None:
-            shared[id(state)] = state
     return copy.deepcopy(base, shared)
 
 
@@ -109,6 +95,9 @@ def _count_tokens(model: Any, tensors: Mapping[str, Tensor], tokenizer_size: int
 def _resize(model: Any, token_count: int) -> None:
     if token_count == (old_count := len(model.get_input_embeddings().weight)):
         return
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        if isinstance(layer.weight, PackedWeight):
+            layer.weight.unpack()
     # transformers would draw new rows from very close to the mean, after a long wait for the covariance.
     model.resize_token_embeddings(token_count, mean_resizing=False)
     for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
@@ -125,25 +114,16 @@ def _attach(model: Any, config: dict[str, Any], tensors: dict[str, Tensor]) -> A
     adapted = peft.PeftModel(model, peft.LoraConfig(**known))
     with ExitStack() as hooks:
         for module in adapted.modules():
-            if getattr(module, "lora_magnitude_vector", None):
-                _keep_readable(module.base_layer)
             hooks.enter_context(module.register_load_state_dict_pre_hook(_copy_before_writing))
         return peft.set_peft_model_state_dict(adapted, tensors)
-
-
-def _keep_readable(layer: Any) -> None:
-    """DoRA reads the weight, and PEFT misreads a 4-bit one that bitsandbytes has rearranged for a CPU."""
-    if getattr(layer, "support_avx512bf16_for_cpu", False) and layer.weight.is_cpu:
-        layer.support_avx512bf16_for_cpu = False
-        layer.weight = weight = copy.deepcopy(layer.weight)
-        if getattr(state := weight.quant_state, "packing_format_for_cpu", False):
-            weight.data, weight.quant_state = with_plain_codes(weight.data, with_plain_scales(state))
 
 
 def _copy_before_writing(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     for name, held in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
         if prefix + name not in state:
             continue
+        if isinstance(held, PackedWeight):
+            held.unpack()
         if type(held) not in (nn.Parameter, Tensor):
             raise HandrailError(
                 f"its '{prefix}{name}' would overwrite a quantised weight", ErrorCode.UNSUPPORTED

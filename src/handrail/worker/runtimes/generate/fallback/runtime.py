@@ -12,7 +12,7 @@ from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.media.decoders import Decoders
 from handrail.worker.runtimes.generate.base import GenerationRuntime
-from handrail.worker.runtimes.generate.fallback.adapters import adapt_model, without_adapter
+from handrail.worker.runtimes.generate.fallback.adapters import adapt_model
 from handrail.worker.runtimes.generate.fallback.architecture import measure_context, read_architecture
 from handrail.worker.runtimes.generate.fallback.generation import FallbackJob, generate
 from handrail.worker.runtimes.generate.fallback.generation_config import GenerationOptions
@@ -49,14 +49,13 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
         context = measure_context(folder, architecture.config, spec.limits.max_total_tokens)
         sees = architecture.sees
         text = TextEncoder(load_processor(folder, sees=sees), context.prompt_tokens, sees=sees)
-        with without_adapter(folder) as plain:
-            self._model, weights = load_model(plain, architecture, spec.options)
+        self._model, details = load_model(folder, architecture, spec.options)
         self._options = GenerationOptions(self._model)
         self._reader = PixelReader(spec.options.fetching, Decoders(spec.limits), _REQUESTS_WITH_PIXELS)
         self._owner = owner
         self._closing = False
         defaults = read_defaults(folder, architecture.config.to_dict() | self._options.facts)
-        details = {"weights": weights, "ops": f"transformers, as {reason}"}
+        details["ops"] = f"transformers, as {reason}"
         super().__init__(spec, Tokenizers(folder, text, defaults, context), details)
 
     def close(self) -> None:
