@@ -7,7 +7,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-KERNELS = ["kernels/linear.c", "kernels/attention.c", "kernels/recurrence.c"]
+KERNELS = ["kernels/linear.c", "kernels/attention.c", "kernels/recurrence.c", "kernels/rows.c"]
 # The compiler fuses no multiply and add by itself: it would do so differently for different tile sizes.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra"]
 DEBUG = ["-Og", "-g"]

@@ -225,7 +225,43 @@ typedef struct {
     float *result;            /* [rows][heads][value_size] */
 } ScanTask;
 
-typedef enum { LINEAR_TASK, ATTENTION_TASK, CONVOLUTION_TASK, SCAN_TASK } TaskKind;
+typedef enum {
+    /* Number by number. An operand has as many as the target, or one. */
+    COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, IS_LESS, IS_EQUAL, KEEP_IF,
+    EXPONENTIAL, TANH, SIGMOID, SILU, EXACT_GELU, TANH_GELU, SOFTPLUS, SQUARE_ROOT, SINE, COSINE,
+    SUM,          /* of the first operand */
+    FIND_LARGEST, /* their places in the first operand, in falling order */
+    TAKE,         /* from the first operand, at the places in the second */
+    OPERATION_COUNT
+} Operation;
+
+enum { LOCALS, CONSTANTS };
+
+/* Some of a row's numbers, in the [rows][width] that begin at start * rows in the task's memory. With no width,
+ * `start` is LOCALS or CONSTANTS. */
+typedef struct {
+    int32_t start, width, offset, count;
+} Operand;
+
+typedef struct {
+    int32_t operation;
+    Operand target, first, second;
+} Instruction;
+
+/* The same instructions for each row. */
+typedef struct {
+    int64_t rows, instruction_count;
+    int64_t local_count; /* the floats that last only while a row is worked on */
+    const Instruction *instructions;
+    const float *constants;
+    float *memory;
+} RowTask;
+
+static inline int64_t local_bytes(const RowTask *task) {
+    return count_of(task->local_count * sizeof(float), CACHE_LINE) * CACHE_LINE;
+}
+
+typedef enum { LINEAR_TASK, ATTENTION_TASK, CONVOLUTION_TASK, SCAN_TASK, ROW_TASK } TaskKind;
 
 typedef struct {
     TaskKind kind;
@@ -234,6 +270,7 @@ typedef struct {
         AttentionTask attention;
         ConvolutionTask convolution;
         ScanTask scan;
+        RowTask row;
     };
 } Task;
 
@@ -243,6 +280,7 @@ typedef void LinearKernel(const LinearTask *task, Worker *worker);
 typedef void AttentionKernel(const AttentionTask *task, Worker *worker);
 typedef void ConvolutionKernel(const ConvolutionTask *task, Worker *worker);
 typedef void ScanKernel(const ScanTask *task, Worker *worker);
+typedef void RowKernel(const RowTask *task, Worker *worker);
 typedef int64_t ScratchBytes(const LinearTask *task);
 
 #define JOIN_NAMES(name, suffix) name##_##suffix

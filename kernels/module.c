@@ -267,21 +267,61 @@ static bool read_scan(PyObject *arguments, ScanTask *task, Held *held) {
     return scan_fits(task, buffers) || refuse("scan: the buffers do not fit the sizes given");
 }
 
-static bool read_recurrence(PyObject *call, Task *task, Held *held) {
+enum { INSTRUCTIONS, ROW_CONSTANTS, MEMORY, ROW_BUFFERS };
+
+static bool operand_fits(const RowTask *task, const Py_buffer *buffers, Operand own) {
+    int64_t room = own.width ? own.width
+                   : own.start == LOCALS ? task->local_count
+                                         : buffers[ROW_CONSTANTS].len / (int64_t)sizeof(float);
+    int64_t end = own.width ? ((int64_t)own.start + own.width) * task->rows : 0;
+    return own.start >= 0 && own.offset >= 0 && within(own.count, 1, room - own.offset + 1) &&
+           end <= buffers[MEMORY].len / (int64_t)sizeof(float);
+}
+
+static bool instruction_fits(const RowTask *task, const Py_buffer *buffers, const Instruction *own) {
+    int32_t count = own->target.count, first = own->first.count, second = own->second.count;
+    bool agree = own->operation == SUM            ? count == 1
+                 : own->operation == FIND_LARGEST ? count <= first && first <= MAX_FEATURES
+                 : own->operation == TAKE         ? count == second && first <= MAX_FEATURES
+                                                  : (first == 1 || first == count) && (second == 1 || second == count);
+    return agree && within(own->operation, 0, OPERATION_COUNT) && (own->target.width || own->target.start == LOCALS) &&
+           operand_fits(task, buffers, own->target) && operand_fits(task, buffers, own->first) &&
+           operand_fits(task, buffers, own->second);
+}
+
+static bool read_rows(PyObject *arguments, RowTask *task, Held *held) {
+    int rows, local_count;
+    if (!hold(held, ROW_BUFFERS, 0)) return false;
+    Py_buffer *buffers = held->buffers;
+    if (!PyArg_ParseTuple(arguments, "y*y*iiw*", buffers + INSTRUCTIONS, buffers + ROW_CONSTANTS, &local_count, &rows,
+                          buffers + MEMORY))
+        return false;
+    *task = (RowTask){
+        .rows = rows, .local_count = local_count, .instruction_count = buffers[INSTRUCTIONS].len / sizeof(Instruction),
+        .instructions = buffers[INSTRUCTIONS].buf, .constants = buffers[ROW_CONSTANTS].buf, .memory = buffers[MEMORY].buf,
+    };
+    bool fits = rows >= 0 && local_count >= 0;
+    for (int64_t at = 0; fits && at < task->instruction_count; at++)
+        fits = instruction_fits(task, buffers, task->instructions + at);
+    return fits || refuse("rows: the instructions do not fit the buffers");
+}
+
+static bool read_by_kind(PyObject *call, Task *task, Held *held) {
     int kind;
     PyObject *arguments;
     if (!PyArg_ParseTuple(call, "iO!", &kind, &PyTuple_Type, &arguments)) return false;
     task->kind = kind;
+    if (kind == ROW_TASK) return read_rows(arguments, &task->row, held);
     if (kind == CONVOLUTION_TASK) return read_convolution(arguments, &task->convolution, held);
     return kind == SCAN_TASK ? read_scan(arguments, &task->scan, held) : refuse("there is no such kind of task");
 }
 
 /* call: (arguments, updates) for a linear layer, (arguments, (), routing) for experts, (arguments,) for attention,
- * (kind, arguments) for a recurrent layer */
+ * (kind, arguments) for the others */
 static bool read_task(PyObject *call, Task *task, Held *held) {
     PyObject *arguments, *updates = NULL, *routing = NULL;
     if (PyTuple_Check(call) && PyTuple_Size(call) && PyLong_Check(PyTuple_GetItem(call, 0)))
-        return read_recurrence(call, task, held);
+        return read_by_kind(call, task, held);
     if (!PyArg_ParseTuple(call, "O!|O!O!", &PyTuple_Type, &arguments, &PyTuple_Type, &updates, &PyTuple_Type, &routing))
         return false;
     task->kind = updates ? LINEAR_TASK : ATTENTION_TASK;

@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "activations.h"
 #include "tiles.h"
 
 enum { GROUP_VECTORS = GROUP / LANES };
@@ -28,21 +29,6 @@ static Moments measure(const LinearTask *task, const float *row) {
     return (Moments){mean, 1 / sqrtf(sum_lanes(squares) / size + task->epsilon)};
 }
 
-INLINE Floats times_sigmoid(Floats value, Floats of) {
-    return value / (1 + exponential(minimum(splat(80), -of)));
-}
-
-/* The share of a normal distribution that lies below x. Its tail is exp(-x^2 / 2) times a polynomial in
- * 1 / (1 + |x| / 4), fitted by least squares to within 6e-8. */
-INLINE Floats normal_below(Floats x) {
-    static const float fitted[] = {0.361444831f,   -0.303943634f, 0.317272395f,
-                                   0.00532876328f, 0.11767973f, 0.098191075f};
-    Floats near = 1 / multiply_add(magnitude(x), splat(0.25f), splat(1)), series = splat(-0.095973216f);
-    EACH(term, 6) series = multiply_add(series, near, splat(fitted[term]));
-    Floats tail = series * near * exponential(-0.5f * x * x);
-    return choose(x < 0, tail, 1 - tail);
-}
-
 /* One vector of the transformed row; zero from lane `left` on. */
 INLINE Floats transform_vector(Prologue prologue, const LinearTask *task, const float *row, Moments moments,
                                int64_t at, int64_t left) {
@@ -53,8 +39,8 @@ INLINE Floats transform_vector(Prologue prologue, const LinearTask *task, const 
     case LAYER_NORM:
         return multiply_add((x - moments.mean) * moments.inverse_deviation, load_first(task->norm_weight + at, left),
                             load_first(task->norm_bias + at, left));
-    case GELU_TANH: /* (1 + tanh y) / 2 is the sigmoid of 2y; the factor is 2 sqrt(2 / pi) */
-        return times_sigmoid(x, 1.5957691216f * x * multiply_add(x * x, splat(0.044715f), splat(1)));
+    case GELU_TANH:
+        return tanh_gelu(x);
     case GELU:
         return x * normal_below(x);
     case QUICK_GELU:

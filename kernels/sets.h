@@ -13,6 +13,7 @@ typedef struct {
     AttentionKernel *attention;
     ConvolutionKernel *convolution;
     ScanKernel *scan;
+    RowKernel *rows;
     ScratchBytes *scratch_bytes;
 } InstructionSet;
 
@@ -21,9 +22,10 @@ typedef struct {
     AttentionKernel attention_##name; \
     ConvolutionKernel convolution_##name; \
     ScanKernel scan_##name; \
+    RowKernel rows_##name; \
     ScratchBytes scratch_bytes_##name; \
     static const InstructionSet name = {#name, linear_##name, attention_##name, convolution_##name, scan_##name, \
-                                        scratch_bytes_##name};
+                                        rows_##name, scratch_bytes_##name};
 
 DECLARE(portable)
 #if defined(__x86_64__)
@@ -63,8 +65,10 @@ static int find_usable_sets(const InstructionSet *usable[MAX_SETS]) {
 /* One task after another, waking the threads only once. False if there was no memory to work in. */
 static bool run_tasks(const InstructionSet *set, const Task *tasks, int64_t count, int threads) {
     int64_t counter_bytes = (threads + 1) * sizeof(Counter), scratch_bytes = 0;
-    for (const Task *task = tasks; task < tasks + count; task++)
+    for (const Task *task = tasks; task < tasks + count; task++) {
         if (task->kind == LINEAR_TASK) scratch_bytes = greater(scratch_bytes, set->scratch_bytes(&task->linear));
+        if (task->kind == ROW_TASK) scratch_bytes = greater(scratch_bytes, threads * local_bytes(&task->row));
+    }
     Counter *counters = aligned_alloc(CACHE_LINE, counter_bytes + scratch_bytes);
     if (!counters) return false;
     memset(counters, 0, counter_bytes);
@@ -78,6 +82,7 @@ static bool run_tasks(const InstructionSet *set, const Task *tasks, int64_t coun
             case ATTENTION_TASK: set->attention(&task->attention, &worker); break;
             case CONVOLUTION_TASK: set->convolution(&task->convolution, &worker); break;
             case SCAN_TASK: set->scan(&task->scan, &worker); break;
+            case ROW_TASK: set->rows(&task->row, &worker); break;
             }
         }
     }

@@ -9,6 +9,7 @@ from pathlib import Path
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 ROOT = Path(__file__).parents[2]
+ROW_TASK = 4
 
 # Optimising the portable kernels in full takes half a minute. The NEON kernels keep setup.py's flags.
 HASTY_COMPILER = f"""#!/bin/sh
@@ -59,7 +60,9 @@ class EmulatedKernels:
         for arguments, *linear_only in calls:
             if isinstance(arguments, int):
                 [own] = linear_only
-                self._call([arguments, instruction_set, threads, *own], own[-2:])
+                self._call(
+                    [arguments, instruction_set, threads, *own], own[-1 if arguments == ROW_TASK else -2 :]
+                )
             elif linear_only:
                 updates, routing = linear_only[0], linear_only[1] if linear_only[1:] else [0]
                 flat = [value for buffers, *rows in updates for value in (*buffers, *rows)]

@@ -171,7 +171,19 @@ static void scan(const InstructionSet *set, int threads) {
     recur(set, threads, &task, &own->spans, &own->span_count, &own->states, &own->result);
 }
 
-static void (*const KINDS[])(const InstructionSet *, int) = {linear, attention, convolution, scan};
+static void rows(const InstructionSet *set, int threads) {
+    Buffer instructions = buffer();
+    RowTask task = {.instructions = instructions.bytes, .instruction_count = instructions.size / sizeof(Instruction)};
+    task.constants = buffer().bytes;
+    task.local_count = integer();
+    task.rows = integer();
+    Buffer memory = buffer();
+    task.memory = memory.bytes;
+    if (!run_tasks(set, &(Task){.kind = ROW_TASK, .row = task}, 1, threads)) abort();
+    answer(memory);
+}
+
+static void (*const KINDS[])(const InstructionSet *, int) = {linear, attention, convolution, scan, rows};
 
 int main(void) {
     const InstructionSet *usable[MAX_SETS];

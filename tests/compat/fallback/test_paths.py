@@ -33,7 +33,12 @@ def save(folder, model_type, **options):
     ("model_type", "options", "line", "words"),
     [
         ("llama", {}, "layers", "fused layers"),
-        ("granite", {}, "layers", "transformers' modules, as there are no fused layers for granite"),
+        (
+            "granite",
+            {},
+            "layers",
+            "transformers' modules (lowered), as there are no fused layers for granite",
+        ),
         ("llama", {"hidden_act": "relu"}, "layers", "fused layers do not implement this model's hidden_act"),
         ("llama", {"rope_parameters": DYNAMIC}, "layers", "rope_type ('dynamic')"),
         ("llama", {"sliding_window": 8}, "ops", "transformers, as the engine does not implement"),

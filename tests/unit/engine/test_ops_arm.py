@@ -8,6 +8,7 @@ import torch
 from handrail.core.specs import Weights
 from handrail.engine.ops import native as native_module
 from tests.support.emulated_kernels import COMPILER, EMULATOR, build_driver, emulate
+from tests.unit.engine import test_lowering as lowering
 from tests.unit.engine import test_ops as products
 from tests.unit.engine import test_ops_adapters as adapters
 from tests.unit.engine import test_ops_attention as attention
@@ -66,6 +67,7 @@ test_16_bit_sums = attention.test_16_bit_sums_survive_equal_tokens_with_one_larg
 test_caps_and_sinks = attention.test_scales_caps_and_sinks_match_transformers_however_it_is_cut_up
 test_convolution = recurrence.test_convolution_matches_torch_however_it_is_cut_up
 test_scan = recurrence.test_a_scan_matches_transformers_however_it_is_cut_up
+test_row_instructions = lowering.test_instructions_give_what_torch_gives_in_any_batch
 test_huge_scores = attention.test_huge_scores_pick_one_value
 
 

@@ -119,4 +119,8 @@ def build_module_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops
     from handrail.engine.models.modules.decoder import load_module_decoder  # it imports transformers' models
 
     decoder, root = load_module_decoder(config, unpack(config, tensors), ops)
+    if ops.is_batch_invariant:  # only our CPU kernels are, and they may not have been compiled
+        from handrail.engine.models.lowering import lower
+
+        lower(decoder)
     return Network(decoder, None, root.inventory, str, root.tensors, ops)

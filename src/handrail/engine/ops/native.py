@@ -113,7 +113,7 @@ class NativeOps:
     def __init__(self, weights: Weights, instruction_set: str, threads: int) -> None:
         self.weights = weights
         self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
-        self._run = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set), threads)
+        self.run_tasks = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set), threads)
         self._rounds_cache = weights is not Weights.EXACT and has_fast_int16(instruction_set)
         self._saturates = instruction_set in ("avx2", "avx512")
         self._weight_cache: WeightCache | None = None
@@ -135,7 +135,9 @@ class NativeOps:
     def joint_linear(self, lazy: LazyMatrices, bias: Tensor | None, prologue: Prologue, role: Role) -> Linear:
         arguments = (*self._pack(lazy, role, lazy.outputs), _floats(bias), *_describe(prologue))
         is_quantised = self.weights not in (Weights.EXACT, Weights.AUTO)
-        return NativeLinear(self._run, self._update_arena, is_quantised, arguments, lazy.inputs, lazy.outputs)
+        return NativeLinear(
+            self.run_tasks, self._update_arena, is_quantised, arguments, lazy.inputs, lazy.outputs
+        )
 
     def experts(
         self, up: LazyExperts, activation: ExpertActivation, down: LazyExperts, norm: ExpertNorm | None = None
@@ -152,7 +154,7 @@ class NativeOps:
             lazy.name, lazy.experts * padded, lazy.inputs, lambda: [stack_experts(lazy, padded, self.device)]
         )
         arguments = (*self._pack(stack, Role.DECODER, lazy.outputs), _floats(lazy.bias), *_describe(prologue))
-        return NativeGroupedProduct(self._run, arguments, lazy.experts, lazy.outputs)
+        return NativeGroupedProduct(self.run_tasks, arguments, lazy.experts, lazy.outputs)
 
     def _pack(self, lazy: LazyMatrices, role: Role, outputs: int) -> _Arguments:
         """outputs: of one product."""
@@ -179,7 +181,7 @@ class NativeOps:
                 f"Attention heads of size {heads.size} are not supported; the limit is {_MAX_HEAD_SIZE}."
             )
             raise HandrailError(message, ErrorCode.UNSUPPORTED)
-        return NativeKvCache(self._run, heads, layers, block_count, self._rounds_cache)
+        return NativeKvCache(self.run_tasks, heads, layers, block_count, self._rounds_cache)
 
     def capture(
         self,
@@ -191,7 +193,7 @@ class NativeOps:
         return run
 
     def recurrence(self, spans: Sequence[Span]) -> NativeRecurrence:
-        return NativeRecurrence(self._run, spans)
+        return NativeRecurrence(self.run_tasks, spans)
 
     def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
         each = blocks_for(row_count)
@@ -218,7 +220,7 @@ class NativeOps:
                 up.describe(rows, None, inner, updates.get(up, ())),
                 down.describe(inner, rows, rows, updates.get(down, ())),
             )
-        self._run(tuple(calls))
+        self.run_tasks(tuple(calls))
         return result
 
 

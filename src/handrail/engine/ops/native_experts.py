@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _Call = tuple[tuple[object, ...], ...]
+_Rows = np.ndarray | memoryview
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,20 +19,20 @@ class NativeGroupedProduct:
     outputs: int
 
     def __call__(self, rows: Tensor, chosen: Tensor, shares: Tensor | None) -> Tensor:
-        call, result = self.describe(rows.numpy(), chosen.contiguous().numpy(), shares)
-        self.run((call,))
-        return torch.from_numpy(result)
-
-    def describe(
-        self, rows: np.ndarray, chosen: np.ndarray, shares: Tensor | None
-    ) -> tuple[_Call, np.ndarray]:
-        """With the array that will hold the result."""
-        tokens, choices = chosen.shape
-        pairs = np.empty((chosen.size, self.outputs), np.float32)
-        mixed = np.empty((0 if shares is None else tokens, self.outputs), np.float32)
+        result = torch.empty(
+            chosen.numel() if shares is None else len(chosen), self.outputs, dtype=torch.float32
+        )
         factors = None if shares is None else shares.float().contiguous().numpy()
-        routing = (self.experts, choices, 1 if len(rows) == chosen.size else choices, chosen, factors, mixed)
-        return ((*self.arguments, rows, None, pairs), (), routing), pairs if shares is None else mixed
+        self.run((self.describe(rows.numpy(), chosen.contiguous().numpy(), factors, result.numpy()),))
+        return result
+
+    def describe(self, rows: _Rows, chosen: np.ndarray, shares: _Rows | None, result: _Rows) -> _Call:
+        """The result has a row for each pair; with shares, one for each token."""
+        choices = chosen.shape[1]
+        spare = np.empty((0 if shares is None else chosen.size, self.outputs), np.float32)
+        pairs, mixed = (result, spare) if shares is None else (spare, result)
+        routing = (self.experts, choices, 1 if len(rows) == chosen.size else choices, chosen, shares, mixed)
+        return (*self.arguments, rows, None, pairs), (), routing
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +43,11 @@ class FusedExperts:
     down: NativeGroupedProduct
 
     def __call__(self, rows: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        experts = chosen.contiguous().numpy()
-        first, inner = self.up.describe(rows.numpy(), experts, None)
-        second, result = self.down.describe(inner, experts, shares)
-        self.up.run((first, second))
-        return torch.from_numpy(result)
+        result = torch.empty(len(chosen), self.down.outputs, dtype=torch.float32)
+        routing = chosen.contiguous().numpy(), shares.float().contiguous().numpy()
+        self.up.run(self.describe(rows.numpy(), *routing, result.numpy()))
+        return result
+
+    def describe(self, rows: _Rows, chosen: np.ndarray, shares: _Rows, result: _Rows) -> tuple[_Call, _Call]:
+        inner = np.empty((chosen.size, self.up.outputs), np.float32)
+        return self.up.describe(rows, chosen, None, inner), self.down.describe(inner, chosen, shares, result)

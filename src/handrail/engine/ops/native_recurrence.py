@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from handrail.engine.blocks import Span
@@ -26,17 +25,26 @@ class NativeRecurrence:
         self, states: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool
     ) -> Tensor:
         weights = weight.numpy(), None if bias is None else bias.numpy()
-        return self._call(_CONVOLUTION, states, rows.shape, *weight.shape, silu, *weights, _floats(rows))
+        return self.call(_CONVOLUTION, (*weight.shape, silu, *weights), states, [rows], rows.shape)
 
     def scan(self, states: Tensor, inputs: ScanInputs, *, is_delta: bool) -> Tensor:
         sizes = *states.shape[1:], inputs.key.shape[1], inputs.log_decay.shape[2]
-        return self._call(_SCAN, states, inputs.value.shape, *sizes, is_delta, *map(_floats, inputs))
+        return self.call(_SCAN, (*sizes, is_delta), states, inputs, inputs.value.shape)
 
-    def _call(self, kind: int, states: Tensor, shape: torch.Size, *arguments: object) -> Tensor:
-        result = np.empty(shape, np.float32)
-        self._run(((kind, (*arguments, self._spans, states.numpy(), result)),))
+    def call(
+        self,
+        kind: int,
+        fixed: tuple[object, ...],
+        states: Tensor,
+        sources: Sequence[Tensor],
+        shape: torch.Size,
+    ) -> Tensor:
+        """fixed: the arguments that are the same in every step. shape: of the result."""
+        result, floats = np.empty(shape, np.float32), [one.float().contiguous().numpy() for one in sources]
+        self._run((self.describe(kind, fixed, states, floats, result),))
         return torch.from_numpy(result)
 
-
-def _floats(tensor: Tensor) -> NDArray[np.float32]:
-    return tensor.float().contiguous().numpy()
+    def describe(
+        self, kind: int, fixed: tuple[object, ...], states: Tensor, sources: Sequence[object], result: object
+    ) -> tuple[object, ...]:
+        return kind, (*fixed, *sources, self._spans, states.numpy(), result)

@@ -19,7 +19,7 @@ from handrail.engine.blocks import BLOCK_TOKENS, Span
 from handrail.engine.models.checkpoint import unsupported
 from handrail.engine.models.modules.masks import MaskRule, find_reach
 from handrail.engine.models.modules.step import Attend, step_of
-from handrail.engine.ops.interface import AttentionLayer, Heads, Ops
+from handrail.engine.ops.interface import Attention, AttentionLayer, Heads, Ops
 
 PAGED, TRACED = "handrail", "handrail_traced"  # only the second has masks
 # Tensors that models hand to every implementation, and that do not change the result.
@@ -90,8 +90,12 @@ class ModuleKvCache:
                 self._turns.append((call, self._turns[call.owner][1]))
         self._caches = {kind: ops.kv_cache(kind[0], kept, block_count) for kind, kept in layers.items()}
 
-    def attention(self, spans: Sequence[Span]) -> Attend:
-        steps = {kind: one.attention(_cut(spans, kind[1]), None) for kind, one in self._caches.items()}
+    def attentions(self, spans: Sequence[Span]) -> list[Attention]:
+        """One for each cache."""
+        return [one.attention(_cut(spans, chunk), None) for (_, chunk), one in self._caches.items()]
+
+    def attend_with(self, attentions: Sequence[Attention]) -> Attend:
+        steps = dict(zip(self._caches, attentions, strict=True))
         turns = iter(self._turns)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:

@@ -1,6 +1,6 @@
 """The decoder that is a model's own modules. A step passes through them as one sequence of packed rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from math import prod
@@ -33,9 +33,11 @@ from handrail.engine.models.modules.step import Attend, ModuleStep, StateStep, S
 from handrail.engine.models.projection import among_rows, gather_updates
 from handrail.engine.models.stored_names import module_tensors
 from handrail.engine.ops.devices import take_rows, upload
-from handrail.engine.ops.interface import Ops
+from handrail.engine.ops.interface import Attention, Ops
 
 _IMPOSSIBLE = -1e4  # a logit; JSON has no infinity
+# A quicker way to a step's logits. It gives None for a step that it cannot compute.
+_Lowered = Callable[[PackedBatch, Sequence[Attention], StateStep | None], Iterator[Tensor] | None]
 
 
 class _OutputLayer(nn.Module):
@@ -73,24 +75,25 @@ class ModuleDecoder(Decoder):
         super().__init__(ops, name, embeddings, output, is_tied=is_tied)
         self.context_tokens = count_context(model.config, getattr(model.config, TRAINED_LENGTH, None))
         self.short_tokens = exchange_longrope(model)
-        self._cache: EmptyCache | None = None
-        self._model, self._slot = model, StepSlot()
+        self.length_cache: EmptyCache | None = None
+        self.lowered: _Lowered | None = None
+        self._model, self._slot, self.table = model, StepSlot(), table
         layer = model.get_output_embeddings()
-        self._head = _OutputLayer(self, self._slot, HeldWeight(layer.weight.shape, like))
+        self.head = _OutputLayer(self, self._slot, HeldWeight(layer.weight.shape, like))
         if type(layer) is nn.Linear:
-            model.set_submodule(self.output_layer, self._head)
+            model.set_submodule(self.output_layer, self.head)
         else:  # a subclass keeps its code
-            hold_weight(layer, HeldWeight(layer.weight.shape, like, multiply=self._head))
+            hold_weight(layer, HeldWeight(layer.weight.shape, like, multiply=self.head))
         hold_weight(table, HeldWeight(embeddings.shape, like, self._look_up))
         table.register_forward_hook(self._insert_pictures)
         exchange_recurrences(model)
         tree.fill_modules(model, root)
         self._slot.attach(model)
         self._calls: list[AttentionCall] = []
-        self._state_shapes: list[Shape] = []
-        states = trace_states(self._state_shapes, ops, [Span(0, 3, ())])
+        self.state_shapes: list[Shape] = []
+        states = trace_states(self.state_shapes, ops, [Span(0, 3, ())])
         self._run_alone([0, 0, 0], TRACED, trace_attention(self._calls, self.context_tokens), states)
-        self.state_bytes = sum(map(prod, self._state_shapes)) * torch.float32.itemsize
+        self.state_bytes = sum(map(prod, self.state_shapes)) * torch.float32.itemsize
         reaches = [call.layer.window or call.chunk for call in self._calls]
         check_cached_windows(model.config, reaches, self.context_tokens)
         # A model that keeps nothing still needs its blocks counted.
@@ -98,8 +101,28 @@ class ModuleDecoder(Decoder):
         self.token_bytes = max(sum(ops.token_bytes(self._calls[one].heads) for one in owners), 1)
 
     def start(self, block_count: int, step_tokens: int, state_count: int = 1) -> Forward:
-        states = ModuleStates(self.ops, self._state_shapes, state_count)
-        return partial(self._forward, ModuleKvCache(self.ops, self._calls, block_count), states)
+        return partial(self._forward, *self.make_caches(block_count, state_count))
+
+    def make_caches(self, block_count: int, state_count: int) -> tuple[ModuleKvCache, ModuleStates]:
+        states = ModuleStates(self.ops, self.state_shapes, state_count)
+        return ModuleKvCache(self.ops, self._calls, block_count), states
+
+    def describe_step(self, batch: PackedBatch) -> dict[str, Any]:
+        """The model's arguments. The last axis of each is that of the rows."""
+        positions = upload(batch.positions, self.ops.device)
+        return {"input_ids": self.upload_tokens(batch)[None], "position_ids": positions[None]}
+
+    @torch.inference_mode()
+    def run_step(self, step: ModuleStep, inputs: Mapping[str, Any]) -> Tensor:
+        with self._slot.holding(step):
+            logits: Tensor = self._model(**inputs, use_cache=False, return_dict=True).logits[0].float()
+        return logits
+
+    def embed_step(self, batch: PackedBatch, ids: Tensor) -> Tensor:
+        """Through the model's own module, which may scale them."""
+        with self._slot.holding(ModuleStep(batch, {}, None)):
+            hidden: Tensor = self.table(ids)
+        return hidden
 
     def score_plainly(self, tokens: list[int]) -> Tensor:
         """[tokens, vocabulary], with transformers' own attention."""
@@ -116,19 +139,27 @@ class ModuleDecoder(Decoder):
 
     def tell_cache_length(self) -> None:
         """In every step from now on."""
-        self._cache = EmptyCache(config=self._model.config)
+        self.length_cache = EmptyCache(config=self._model.config)
 
     def _forward(self, cache: ModuleKvCache, states: ModuleStates, batch: PackedBatch) -> Iterator[Tensor]:
-        inputs = {}
-        if self._cache is not None:
-            terms = [position - row for row, position in enumerate(batch.positions)]
-            self._cache.length = upload(terms, self.ops.device)
-            # Without a mask, a model would make one as long as the cache.
-            inputs = {"cache": self._cache, "attention_mask": torch.ones_like(self._cache.length)[None]}
-        logits = self._run(batch, cache.attention(batch.spans), states.step(batch.spans), **inputs)
-        if missing := self.vocabulary_size - self._head.weight.shape[0]:  # tokens that it can only read
-            return iter(functional.pad(logits, (0, missing), value=_IMPOSSIBLE).unbind())
-        return (row[:width] for row, width in zip(logits, self._head.widths, strict=True))
+        attentions, state_step = cache.attentions(batch.spans), states.step(batch.spans)
+        rows = self.lowered(batch, attentions, state_step) if self.lowered else None
+        if rows is None:
+            logits = self._run(
+                batch, cache.attend_with(attentions), state_step, **self._describe_cache(batch)
+            )
+            rows = (row[:width] for row, width in zip(logits, self.head.widths, strict=True))
+        if missing := self.vocabulary_size - self.head.weight.shape[0]:  # tokens that it can only read
+            return (functional.pad(row, (0, missing), value=_IMPOSSIBLE) for row in rows)
+        return rows
+
+    def _describe_cache(self, batch: PackedBatch) -> dict[str, Any]:
+        if self.length_cache is None:
+            return {}
+        terms = [position - row for row, position in enumerate(batch.positions)]
+        self.length_cache.length = length = upload(terms, self.ops.device)
+        # Without a mask, a model would make one as long as the cache.
+        return {"cache": self.length_cache, "attention_mask": torch.ones_like(length)[None]}
 
     def _run_alone(
         self,
@@ -147,20 +178,11 @@ class ModuleDecoder(Decoder):
         finally:
             self._choose_attention(PAGED)
 
-    @torch.inference_mode()
     def _run(
         self, batch: PackedBatch, attend: Attend | None, states: StateStep | None, **inputs: Any
     ) -> Tensor:
-        self._slot.step = ModuleStep(batch, gather_updates(batch.adapted, len(batch.tokens)), attend, states)
-        try:
-            ids, positions = self.upload_tokens(batch), upload(batch.positions, self.ops.device)
-            output = self._model(
-                input_ids=ids[None], position_ids=positions[None], use_cache=False, return_dict=True, **inputs
-            )
-        finally:
-            del self._slot.step
-        logits: Tensor = output.logits[0].float()
-        return logits
+        step = ModuleStep(batch, gather_updates(batch.adapted, len(batch.tokens)), attend, states)
+        return self.run_step(step, self.describe_step(batch) | inputs)
 
     def _choose_attention(self, implementation: str) -> None:
         configs = {id(one.config): one.config for one in self._model.modules() if hasattr(one, "config")}
@@ -181,7 +203,7 @@ class ModuleDecoder(Decoder):
 
 def load_module_decoder(
     config: Config, stored: Mapping[str, Tensor], ops: Ops
-) -> tuple[Decoder, WeightScope]:
+) -> tuple[ModuleDecoder, WeightScope]:
     with _refusing_faults():
         model = tree.build_modules(config, ops.place(torch.empty(0)).dtype)
         root = tree.untangle(model, WeightScope(module_tensors(model, stored), ops, LayerInventory()))

@@ -105,4 +105,5 @@ def multiply_rows(layer: Any, projection: Projection, hidden: Tensor) -> Tensor:
     rows = hidden.reshape(-1, projection.inputs).to(layer.weight.dtype).contiguous()
     if (updates := step.updates.get(linear, ())) and len(rows) != len(step.batch.tokens):
         raise RuntimeError(f"An adapter changes {min(projection.outputs)}, whose rows are not tokens.")
-    return linear(rows, None, updates).view(*hidden.shape[:-1], layer.weight.shape[0]).to(hidden.dtype)
+    product = step.call(linear, rows, None, updates)
+    return product.view(*hidden.shape[:-1], layer.weight.shape[0]).to(hidden.dtype)

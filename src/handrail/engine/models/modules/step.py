@@ -1,6 +1,8 @@
 """How the exchanged parts learn of the step. transformers hands its own arguments on only in some models."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ class ModuleStep:
     updates: Updates
     attend: Attend | None  # None where transformers' own attention runs
     states: StateStep | None = None  # likewise for its recurrent layers
+    call: Callable[..., Tensor] = operator.call  # for linear layers and experts, so that a trace sees them
 
 
 class StepSlot:
@@ -35,6 +38,14 @@ class StepSlot:
     def attach(self, model: nn.Module) -> None:
         for module in model.modules():
             vars(module)["handrail_slot"] = self
+
+    @contextmanager
+    def holding(self, step: ModuleStep) -> Iterator[None]:
+        self.step = step
+        try:
+            yield
+        finally:
+            del self.step
 
 
 def step_of(module: nn.Module) -> ModuleStep:

@@ -1,0 +1,119 @@
+/* All that a model does to one token between two products: norms, rotations, gates, residuals and routing.
+ *
+ * A row goes through all the instructions before the next does, so what is in between stays in the cache. */
+
+#include <math.h>
+
+#include "activations.h"
+#include "team.h"
+
+/* What one row's operands point into. */
+typedef struct {
+    const RowTask *task;
+    float *locals;
+    int64_t row;
+} Row;
+
+INLINE float *locate(const Row *row, const Operand *operand) {
+    const RowTask *task = row->task;
+    if (!operand->width) return (operand->start == LOCALS ? row->locals : (float *)task->constants) + operand->offset;
+    return task->memory + operand->start * task->rows + row->row * operand->width + operand->offset;
+}
+
+/* log(1 + e) is twice the inverse hyperbolic tangent of e / (2 + e), which is at most a third. */
+INLINE Floats softplus(Floats x) {
+    Floats e = exponential(-magnitude(x)), ratio = e / (2 + e), series = splat(1.f / 15);
+    EACH(term, 7) series = multiply_add(series, ratio * ratio, splat(1.f / (13 - 2 * term)));
+    return maximum(splat(0), x) + 2 * ratio * series;
+}
+
+INLINE Floats compute(Operation operation, Floats a, Floats b) {
+    switch (operation) {
+    case ADD: return a + b;
+    case SUBTRACT: return a - b;
+    case MULTIPLY: return a * b;
+    case DIVIDE: return a / b;
+    case MAXIMUM: return choose(a < b, b, a);
+    case MINIMUM: return choose(b < a, b, a);
+    case IS_LESS: return choose(a < b, splat(1), splat(0));
+    case IS_EQUAL: return choose(a == b, splat(1), splat(0));
+    case KEEP_IF: return choose(b != 0, a, splat(0));
+    case EXPONENTIAL: return choose(a > 88, splat(INFINITY), exponential(a));
+    case TANH: return hyperbolic_tangent(a);
+    case SIGMOID: return times_sigmoid(splat(1), a);
+    case SILU: return times_sigmoid(a, a);
+    case EXACT_GELU: return a * normal_below(a);
+    case TANH_GELU: return tanh_gelu(a);
+    case SOFTPLUS: return softplus(a);
+    default: return a;
+    }
+}
+
+/* An operand of one number stands for as many as are needed. */
+INLINE void map_vectors(Operation operation, const Instruction *own, float *to, const float *a, const float *b) {
+    const int64_t count = own->target.count;
+    const bool one_a = own->first.count == 1, one_b = own->second.count == 1;
+    const Floats only_a = splat(*a), only_b = splat(*b);
+    for (int64_t at = 0; at < count; at += LANES) {
+        Floats first = one_a ? only_a : load_first(a + at, count - at);
+        Floats second = one_b ? only_b : load_first(b + at, count - at);
+        store_first(to + at, compute(operation, first, second), count - at);
+    }
+}
+
+INLINE void map_numbers(float function(float), const Instruction *own, float *to, const float *a) {
+    for (int64_t at = 0; at < own->target.count; at++) to[at] = function(a[own->first.count == 1 ? 0 : at]);
+}
+
+static float sum(const float *from, int64_t count) {
+    Floats even = splat(0), odd = splat(0);
+    for (int64_t at = 0; at < count; at += 2 * LANES) {
+        even += load_first(from + at, count - at);
+        odd += load_first(from + at + LANES, count - at - LANES);
+    }
+    return sum_lanes(even + odd);
+}
+
+INLINE float number_at(const float *table, int64_t size, float place) {
+    return place >= 0 && place < size ? table[(int64_t)place] : NAN;
+}
+
+/* Of equal numbers the earlier comes first. Even among NaNs, no place comes twice. */
+static void find_largest(const float *from, int64_t count, float *places, int64_t wanted) {
+    for (int64_t next = 0; next < count; next++) {
+        int64_t at = smaller(next, wanted);
+        for (; at > 0 && number_at(from, count, places[at - 1]) < from[next]; at--)
+            if (at < wanted) places[at] = places[at - 1];
+        if (at < wanted) places[at] = next;
+    }
+}
+
+static void take(const float *table, int64_t size, const float *places, float *to, int64_t count) {
+    for (int64_t at = 0; at < count; at++) to[at] = number_at(table, size, places[at]);
+}
+
+static void run_row(const Row *row) {
+    const Instruction *own = row->task->instructions, *end = own + row->task->instruction_count;
+    for (; own < end; own++) {
+        float *to = locate(row, &own->target);
+        const float *a = locate(row, &own->first), *b = locate(row, &own->second);
+#define MAP(operation) case operation: map_vectors(operation, own, to, a, b); break;
+        switch ((Operation)own->operation) {
+            MAP(COPY) MAP(ADD) MAP(SUBTRACT) MAP(MULTIPLY) MAP(DIVIDE) MAP(MAXIMUM) MAP(MINIMUM) MAP(IS_LESS)
+            MAP(IS_EQUAL) MAP(KEEP_IF) MAP(EXPONENTIAL) MAP(TANH) MAP(SIGMOID) MAP(SILU) MAP(EXACT_GELU)
+            MAP(TANH_GELU) MAP(SOFTPLUS)
+        case SQUARE_ROOT: map_numbers(sqrtf, own, to, a); break;
+        case SINE: map_numbers(sinf, own, to, a); break;
+        case COSINE: map_numbers(cosf, own, to, a); break;
+        case SUM: *to = sum(a, own->first.count); break;
+        case FIND_LARGEST: find_largest(a, own->first.count, to, own->target.count); break;
+        case TAKE: take(a, own->first.count, b, to, own->target.count); break;
+        case OPERATION_COUNT: break;
+        }
+    }
+}
+
+void KERNEL(rows)(const RowTask *task, Worker *worker) {
+    Row row = {task, (float *)(worker->scratch + worker->index * local_bytes(task)), 0};
+    SHARE_OUT(item, task->rows, worker) row.row = item, run_row(&row);
+}

@@ -1,0 +1,117 @@
+"""The parts of a lowered step. Most only add a task to a list, which the kernels then run in one call."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from handrail.engine.ops.interface import Updates
+from handrail.engine.ops.native import NativeLinear
+from handrail.engine.ops.native_experts import FusedExperts
+
+Rows = Any  # a memoryview of float32 [rows, width]
+_ROW_TASK = 4  # `TaskKind` in kernels/kernels.h
+
+
+class StepArguments(NamedTuple):
+    """All that differs from one step to the next."""
+
+    inputs: Sequence[Tensor]  # each [rows, width]
+    attentions: Sequence[Any]  # NativeAttention
+    recurrence: Any  # NativeRecurrence, if there are states
+    states: Sequence[Tensor]
+    updates: Updates
+
+
+class TaskQueue:
+    def __init__(self, run: Callable[[Any], None], arguments: StepArguments, row_floats: int) -> None:
+        self._run, self.arguments, self.row_count = run, arguments, len(arguments.inputs[0])
+        self.memory = torch.empty(self.row_count * row_floats, dtype=torch.float32).numpy().data
+        self.tasks: list[object] = []
+
+    def finish(self) -> None:
+        if self.tasks:
+            self._run(tuple(self.tasks))
+            self.tasks.clear()
+
+
+Stage = Callable[..., None]  # takes the queue, its result and its sources
+
+
+@dataclass(frozen=True, slots=True)
+class RowStage:
+    instructions: bytes
+    constants: bytes
+    local_count: int
+
+    def __call__(self, queue: TaskQueue) -> None:
+        own = self.instructions, self.constants, self.local_count, queue.row_count, queue.memory
+        queue.tasks.append((_ROW_TASK, own))
+
+
+@dataclass(frozen=True, slots=True)
+class InputStage:
+    number: int
+
+    def __call__(self, queue: TaskQueue, result: Rows) -> None:
+        queue.finish()
+        np.asarray(result)[:] = queue.arguments.inputs[self.number].numpy()
+
+
+@dataclass(frozen=True, slots=True)
+class LinearStage:
+    linear: NativeLinear
+
+    def __call__(self, queue: TaskQueue, result: Rows, rows: Rows) -> None:
+        updates = queue.arguments.updates.get(self.linear, ())
+        queue.tasks.append(self.linear.describe(rows, None, result, updates))
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionStage:
+    cache: int
+    layer: int
+
+    def __call__(self, queue: TaskQueue, result: Rows, qkv: Rows) -> None:
+        queue.tasks.append(queue.arguments.attentions[self.cache].describe(self.layer, qkv, result))
+
+
+@dataclass(frozen=True, slots=True)
+class RecurrentStage:
+    layer: int
+    kind: int
+    fixed: tuple[object, ...] = field(compare=False)
+
+    def __call__(self, queue: TaskQueue, result: Rows, *sources: Rows) -> None:
+        recurrence, states = queue.arguments.recurrence, queue.arguments.states[self.layer]
+        queue.tasks.append(recurrence.describe(self.kind, self.fixed, states, sources, result))
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertStage:
+    experts: Any
+
+    def __call__(self, queue: TaskQueue, result: Rows, rows: Rows, chosen: Rows, shares: Rows) -> None:
+        queue.finish()  # the kernels sort the rows by expert before they start on a list
+        numbers = np.array(chosen, np.int64)
+        if isinstance(self.experts, FusedExperts):
+            queue.tasks += self.experts.describe(rows, numbers, shares, result)
+        else:
+            given = as_tensor(rows), torch.from_numpy(numbers), as_tensor(shares)
+            as_tensor(result).copy_(self.experts(*given))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class LookUpStage:
+    table: Tensor
+
+    def __call__(self, queue: TaskQueue, result: Rows, indices: Rows) -> None:
+        queue.finish()
+        as_tensor(result).copy_(self.table[as_tensor(indices).long()].flatten(1))
+
+
+def as_tensor(rows: Rows) -> Tensor:
+    return torch.from_numpy(np.asarray(rows))
