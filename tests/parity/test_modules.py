@@ -1,10 +1,13 @@
 """Models that run through transformers' own modules, and the proof that they may."""
 
+from dataclasses import replace
 from itertools import repeat
+from types import MethodType
 
 import pytest
 import torch
-from transformers.models.granite import modeling_granite
+from torch.nn import functional
+from transformers.models.mixtral import modeling_mixtral
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
@@ -12,9 +15,9 @@ from handrail.engine.engine import Engine
 from handrail.engine.models import build_module_network
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import KINDS, load_with_peft, train_adapter
+from tests.support.architectures import tiny_model
 from tests.support.checkpoints import greedy_run, tiny_decoder
 from tests.support.engines import (
-    CRAMPED,
     NEW_TOKENS,
     assert_same_results,
     expected_result,
@@ -22,40 +25,51 @@ from tests.support.engines import (
     make_prompt,
     words,
 )
+from tests.sweep.text import check_text
 
+WIDE_HEADS = {"head_dim": 256, "per_layer_config": {1: {"head_dim": 512}, 3: {"head_dim": 512}}}
+# One of each kind, beside those with experts and with recurrent layers. `make sweep` has all.
+MODELS = {
+    "gpt2": {},  # learned positions and transposed matrices
+    "gemma2": {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
+    "gemma4_text": WIDE_HEADS,  # and shared keys, and embeddings for each layer
+    "phi3": {},  # LongRoPE
+    "deepseek_v3": {},  # latent attention, with keys that are larger than values
+    "llama4_text": {},  # chunks, a scale that follows the cache's length, and its own code for experts
+}
 MULTIPLIERS = {
     "embedding_multiplier": 3,
     "attention_multiplier": 0.4,
     "residual_multiplier": 0.5,
     "logits_scaling": 2,
 }
-MODELS = {
-    "gpt2": {},
-    "gpt_neox": {},
-    "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
-    "gemma3_text": {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
-    "granite": MULTIPLIERS,
-}
 
 
 def make_model(name):
-    return tiny_decoder(name, attn_implementation="eager", bos_token_id=1, eos_token_id=2, **MODELS[name])
+    options = MULTIPLIERS if name == "granite" else {}
+    return tiny_decoder(name, attn_implementation="eager", bos_token_id=1, eos_token_id=2, **options)
 
 
 def build(model, ops):
     return build_module_network(model.config.to_dict(), model.state_dict(), ops)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_batched_chunked_cached_and_preempted(name):
-    torch.manual_seed(0)
-    model, shared = make_model(name), words(34)
-    conversations = [[shared, words(3)], [words(1)], [shared, words(9)]]
-    for kind in ("torch", "native"):
-        engine = Engine(build(model, make_ops(kind)), CRAMPED)
-        prompts = [make_prompt(engine, parts) for parts in conversations]
-        expected = map(expected_result, repeat(model), conversations, prompts)
-        assert_same_results(greedy_run(engine, prompts, NEW_TOKENS), list(expected))
+@pytest.mark.parametrize(("name", "kind"), [*zip(MODELS, repeat("native")), ("gemma2", "torch")])
+def test_alone_cached_batched_chunked_and_preempted(name, kind):
+    model = tiny_model(name, **MODELS[name])
+    check_text(model, build(model, make_ops(kind)))
+
+
+@pytest.mark.parametrize(
+    ("name", "lost"), [("gemma2", "window"), ("gemma2", "soft_cap"), ("gpt_oss", "sinks")]
+)
+def test_the_sweep_notices_what_attention_leaves_out(name, lost):
+    model = tiny_model(name, **MODELS.get(name, {}))
+    network = build(model, make_ops("native"))
+    calls = network.decoder._calls
+    calls[:] = [replace(call, layer=replace(call.layer, **{lost: None})) for call in calls]
+    with pytest.raises(AssertionError, match="alone, 70 tokens: off by"):
+        check_text(model, network)
 
 
 @pytest.mark.parametrize(
@@ -81,44 +95,59 @@ def test_adapters_share_a_batch_with_the_base(name, kinds, tmp_path):
     assert_same_results(greedy_run(engine, prompts, NEW_TOKENS), expected)
 
 
-def leak_from_the_token_before(monkeypatch):
-    mlp = modeling_granite.GraniteMLP.forward
-    monkeypatch.setattr(
-        modeling_granite.GraniteMLP, "forward", lambda self, x: mlp(self, x) + 1e-9 * x.roll(1, 1)
-    )
+def test_rounding_does_not_fail_the_proof_of_a_deep_model_with_sharp_attention():
+    shape = {"num_hidden_layers": 32, "hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
+    build(tiny_model("granite", attention_multiplier=1.0, **shape), make_ops("torch"))
 
 
-def count_positions_by_row(monkeypatch):
-    rotary = modeling_granite.GraniteRotaryEmbedding.forward
-    monkeypatch.setattr(
-        modeling_granite.GraniteRotaryEmbedding,
-        "forward",
-        lambda self, x, position_ids: rotary(self, x, torch.arange(x.shape[1])[None]),
-    )
+def leak_from_the_token_before(hidden, forward):
+    return forward(hidden) + 1e-9 * hidden.roll(1, 1)
 
 
-def stretch_by_the_longest(monkeypatch):
-    rotary = modeling_granite.GraniteRotaryEmbedding.forward
-    monkeypatch.setattr(
-        modeling_granite.GraniteRotaryEmbedding,
-        "forward",
-        lambda self, x, position_ids: rotary(self, x, position_ids / (1 + (position_ids.max() > 100))),
-    )
+def leak_from_far_before(hidden, forward):
+    return forward(hidden) + 1e-9 * functional.pad(hidden, (0, 0, 128, 0))[:, :-128]
 
 
-@pytest.mark.parametrize("weights", [Weights.EXACT, Weights.INT8])
+def leak_without_nans(hidden, forward):
+    return forward(hidden) + 0.1 * hidden.roll(1, 1).nan_to_num()
+
+
+def leak_from_the_step_before(hidden, forward):
+    before, forward.__self__.kept = getattr(forward.__self__, "kept", 0), hidden.mean()
+    return forward(hidden) + 1e-9 * before
+
+
+def route_by_the_token_before(hidden, forward):
+    scores, shares, _ = forward(hidden)
+    return scores, shares, forward(hidden.roll(1, 0))[2]
+
+
+def count_positions_by_row(hidden, forward, position_ids):
+    return forward(hidden, torch.arange(hidden.shape[1])[None])
+
+
+def stretch_by_the_longest(hidden, forward, position_ids):
+    return forward(hidden, position_ids / (1 + (position_ids.max() > 100)))
+
+
 @pytest.mark.parametrize(
-    ("plant", "reason"),
+    ("layer", "plant", "reason"),
     [
-        (leak_from_the_token_before, "mixes tokens outside attention"),
-        (count_positions_by_row, "read in pieces"),
-        (stretch_by_the_longest, "the others' positions"),
+        ("SparseMoeBlock", leak_from_the_token_before, "mixes tokens outside attention"),
+        ("SparseMoeBlock", leak_from_far_before, "mixes tokens outside attention"),
+        ("SparseMoeBlock", leak_from_the_step_before, "depends on the others' tokens"),
+        ("SparseMoeBlock", leak_without_nans, "depends on the others' tokens"),
+        ("TopKRouter", route_by_the_token_before, "experts depend on the others' tokens"),
+        ("RotaryEmbedding", count_positions_by_row, "read in pieces"),
+        ("RotaryEmbedding", stretch_by_the_longest, "the others' positions"),
     ],
 )
-def test_the_proof_refuses_a_model_that_packing_would_change(monkeypatch, plant, reason, weights):
-    model, ops = make_model("granite"), make_ops("native", weights)
-    build(model, ops)
-    plant(monkeypatch)
+def test_the_proof_refuses_a_model_that_packing_would_change(monkeypatch, layer, plant, reason):
+    model, kind = tiny_model("mixtral"), getattr(modeling_mixtral, f"Mixtral{layer}")
+    own = kind.forward
+    monkeypatch.setattr(
+        kind, "forward", lambda self, hidden, **rest: plant(hidden, MethodType(own, self), **rest)
+    )
     with pytest.raises(HandrailError, match=reason) as refusal:
-        build(model, ops)
+        build(model, make_ops("native", Weights.INT8))
     assert refusal.value.code is ErrorCode.UNSUPPORTED

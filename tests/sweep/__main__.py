@@ -1,6 +1,6 @@
 """Tries every causal and image-text architecture of the installed transformers on the engine.
 
-python -m tests.sweep [--only causal|image-text] [--verbose] [MODEL_TYPE ...]
+python -m tests.sweep [--only causal|image-text] [--every-format] [--verbose] [MODEL_TYPE ...]
 """
 
 import argparse
@@ -24,7 +24,7 @@ from handrail.engine.checkpoint_files import StoredTensors, read_config
 from handrail.engine.models import build_module_network
 from handrail.engine.ops import choose_ops
 from tests.support.architectures import CAUSAL, IMAGE_TEXT, tiny_model
-from tests.sweep.text import check_text
+from tests.sweep.text import check_adapter, check_rounded, check_text
 
 ENGINE, FALLBACK, UNBUILT, WRONG = "engine", "fallback", "not built", "WRONG"
 _KINDS = {"causal": CAUSAL, "image-text": IMAGE_TEXT}
@@ -32,7 +32,11 @@ _LIMIT_S = 60
 _LIMIT_BYTES = 4 * 2**30
 
 
-def judge(kind, name, folder, report):
+def load(folder, weights):
+    return build_module_network(read_config(folder), StoredTensors(folder), choose_ops(weights, "cpu"))
+
+
+def judge(kind, name, formats, folder, report):
     """Reports ahead of each stage what its failure would mean, as it may end the process."""
     report(UNBUILT)
     model = tiny_model(name, sees=kind == "image-text")
@@ -42,9 +46,7 @@ def judge(kind, name, folder, report):
             raise ValueError("transformers' own logits are not finite.")
     report(WRONG)
     try:
-        network = build_module_network(
-            read_config(folder), StoredTensors(folder), choose_ops(Weights.EXACT, "cpu")
-        )
+        network = load(folder, Weights.EXACT)
     except HandrailError as error:
         if error.code is ErrorCode.UNSUPPORTED:
             report(FALLBACK)
@@ -53,14 +55,17 @@ def judge(kind, name, folder, report):
         report(FALLBACK)
         raise HandrailError("The engine reads only its text.")
     check_text(model, network)
+    check_adapter(model, network, folder / "adapter")
+    for weights in formats:
+        check_rounded(network, load(folder, weights))
     report(ENGINE)
 
 
-def _judge_in_child(kind, name, folder, pipe, is_verbose):
+def _judge_in_child(kind, name, formats, folder, pipe, is_verbose):
     most_bytes = psutil.Process().memory_info().vms + _LIMIT_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
     try:
-        judge(kind, name, folder, lambda verdict: pipe.send({"verdict": verdict}))
+        judge(kind, name, formats, folder, lambda verdict: pipe.send({"verdict": verdict}))
         pipe.send({"reason": ""})
     except Exception as error:
         if is_verbose:
@@ -69,12 +74,12 @@ def _judge_in_child(kind, name, folder, pipe, is_verbose):
         pipe.send({"reason": named + " ".join(str(error).split())[:200]})
 
 
-def judge_apart(kind, name, is_verbose):
+def judge_apart(kind, name, formats, is_verbose):
     """In a fork, which has transformers imported already."""
     found = {"verdict": UNBUILT, "reason": "It crashed, or ran out of time."}
     receiver, sender = multiprocessing.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder, receiver, sender:
-        arguments = (kind, name, Path(folder), sender, is_verbose)
+        arguments = (kind, name, formats, Path(folder), sender, is_verbose)
         child = multiprocessing.get_context("fork").Process(target=_judge_in_child, args=arguments)
         child.start()
         child.join(_LIMIT_S)
@@ -88,22 +93,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL_TYPE")
     parser.add_argument("--only", choices=_KINDS)
+    parser.add_argument("--every-format", action="store_true", help="of weights, and not only exact and int8")
     parser.add_argument("--verbose", action="store_true", help="print tracebacks")
     options = parser.parse_args()
     if unknown := set(options.names) - {*CAUSAL, *IMAGE_TEXT}:
         parser.error(f"transformers has no such architecture: {', '.join(sorted(unknown))}")
+    formats = [one for one in Weights if one is not Weights.EXACT] if options.every_format else [Weights.INT8]
     torch.set_num_threads(1)  # a fork has no other
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:  # what this imports, no child has to
-        judge("causal", "gpt2", Path(folder), lambda verdict: None)
+        judge("causal", "gpt2", (), Path(folder), lambda verdict: None)
     gc.freeze()
     counts = {kind: Counter() for kind in _KINDS if options.only in (None, kind)}
     for kind, count in counts.items():
         for name in _KINDS[kind]:
             if name in (options.names or [name]):
-                verdict, reason = judge_apart(kind, name, options.verbose)
+                verdict, reason = judge_apart(kind, name, formats, options.verbose)
                 count[verdict] += 1
                 print(f"{kind:11}{name:26}{verdict:10}{reason}".rstrip(), flush=True)
     for kind, count in counts.items():

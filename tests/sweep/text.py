@@ -4,21 +4,27 @@ from random import Random
 
 import torch
 
+from handrail.core.specs import Weights
 from handrail.engine.engine import Engine, Prompt
+from handrail.engine.models.decoder import score_alone
 from handrail.engine.scheduler import SchedulerCapacity
+from handrail.worker.runtimes.generate.adapters import read_adapter
+from tests.support.adapters import load_with_peft, train_adapter
 from tests.support.checkpoints import greedy_run
 
 _NEW_TOKENS = 5
 _TOLERANCE = 1e-3  # of the logits' spread
 _ROOMY = SchedulerCapacity(block_count=16, step_tokens=256)
 _CRAMPED = SchedulerCapacity(block_count=4, step_tokens=17)  # it also preempts
+_WORDS = Random(0).choices(range(3, 98), k=150)
+# Of the logits' spread, in the median row. Narrow random matrices suffer far more than trained ones.
+_ROUNDING = {Weights.AUTO: 0.01, Weights.INT8: 0.15, Weights.INT4: 0.7, Weights.NF4: 0.7}
 
 
 @torch.inference_mode()
 def check_text(model, network):
     """Raises AssertionError. The lengths lie before, across and after the tiny configs' thresholds."""
-    words = Random(0).choices(range(3, 98), k=150)
-    texts = [words[:70], words[70:71], words[:38], words[:34] + words[100:120]]
+    texts = [_WORDS[:70], _WORDS[70:71], _WORDS[:38], _WORDS[:34] + _WORDS[100:120]]
     roomy = Engine(network, _ROOMY)
     runs = {
         "alone": (roomy, texts[:1]),
@@ -32,8 +38,36 @@ def check_text(model, network):
         for text, (tokens, logits) in zip(chosen, results, strict=True):
             if (whole := (*text, *tokens)) not in expected:
                 expected[whole] = _follow(model, text, tokens)
-            error = float((logits - expected[whole]).abs().max() / expected[whole].std())
-            assert error < _TOLERANCE, f"{way}, {len(text)} tokens: off by {error:.2g} of the logits' spread"
+            _compare(logits, expected[whole], f"{way}, {len(text)} tokens")
+
+
+def check_adapter(model, network, folder):
+    """One that changes every layer that it may, in a step with the base."""
+    layers = network.inventory.projections.keys() - {network.decoder.output_layer}
+    if "mamba" in str(model.config.to_dict()):  # PEFT refuses this one there
+        layers = {name for name in layers if not name.endswith(".out_proj")}
+    train_adapter(model, folder, target_modules=sorted(layers))
+    prompts = [Prompt(_WORDS[:9]), Prompt(_WORDS[:20], adapter=read_adapter(folder, network))]
+    results = greedy_run(Engine(network, _ROOMY), prompts, 2)
+    oracles = {"beside an adapter": model, "adapted": load_with_peft(model, folder)}
+    for (way, oracle), prompt, (tokens, logits) in zip(oracles.items(), prompts, results, strict=True):
+        _compare(logits, _follow(oracle, prompt.tokens, tokens), way)
+
+
+@torch.inference_mode()
+def check_rounded(exact, network):
+    """Both are networks of one model. The second has another format of weights."""
+    expected, logits = (score_alone(one.decoder, _WORDS[:20]) for one in (exact, network))
+    weights, error = network.ops.weights, float(((logits - expected).std(1) / expected.std(1)).median())
+    assert error < _ROUNDING[weights], f"{weights.value}: off by {error:.2g} of the logits' spread"
+    left = sum(one.numel() for one in network.decoder._model.parameters() if one.dim() > 1)
+    share = left / sum(one.numel() for one in exact.tensors.values())
+    assert share < 0.1, f"{weights.value}: {share:.0%} of the weights are matrices that stay in floats"
+
+
+def _compare(logits, expected, way):
+    error = float((logits - expected).abs().max() / expected.std())
+    assert error < _TOLERANCE, f"{way}: off by {error:.2g} of the logits' spread"
 
 
 def _follow(model, text, tokens):

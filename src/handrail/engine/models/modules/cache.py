@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicCompressedLayer
 
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.models.checkpoint import unsupported
 
 
@@ -35,7 +36,10 @@ def check_cached_kinds(config: Any) -> None:
     for layer in DynamicCache(config=config).layers:
         is_foreign = type(layer).__module__ != DynamicCache.__module__
         if is_foreign or isinstance(layer, DynamicCompressedLayer):
-            raise unsupported("attention", "one that selects or compresses keys")
+            message = (
+                f"This model selects or compresses its keys, in a cache of its own ({type(layer).__name__})."
+            )
+            raise HandrailError(message, ErrorCode.UNSUPPORTED)
 
 
 def check_cached_windows(config: Any, reaches: Sequence[int | None], context_tokens: int) -> None:

@@ -6,7 +6,7 @@ on the CPU whatever the model will run in, so that rounding can neither hide a f
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from zlib import crc32
@@ -21,6 +21,7 @@ from handrail.engine.ops.interface import Experts, LazyExperts, LazyMatrices, Ro
 from handrail.engine.ops.reference import TorchOps
 
 # With gains of one, attention that is not scaled is so sharp that rounding grows from layer to layer.
+_GAIN, _HEAD_GAIN = 0.5, 0.3  # of a product; of a norm over heads
 _HEAD_NORM = re.compile(r"\b(q|k|query|key)_?(layer_?)?norm")
 
 
@@ -33,7 +34,7 @@ def stand_in(model: Any, root: WeightScope) -> WeightScope:
         for name, empty in model.state_dict().items()
         if name in root.tensors
     }
-    return WeightScope(LazyTensors(readers), _DryOps(Weights.EXACT), LayerInventory())
+    return WeightScope(LazyTensors(readers), DryOps(Weights.EXACT), LayerInventory())
 
 
 def _invent(name: str, shape: torch.Size) -> Tensor:
@@ -42,7 +43,7 @@ def _invent(name: str, shape: torch.Size) -> Tensor:
     noise = _noise(name, sum(shape))
     if len(shape) > 1:  # each row is the one before, shifted
         return noise.mul(shape[-1] ** -0.5).as_strided(shape, [1] * len(shape))
-    return (0.1 * noise + (not name.endswith("bias"))) * (0.3 if _HEAD_NORM.search(name) else 1)
+    return (0.1 * noise + (not name.endswith("bias"))) * (_HEAD_GAIN if _HEAD_NORM.search(name) else 1)
 
 
 def _noise(name: str, count: int) -> Tensor:
@@ -61,15 +62,22 @@ class _DryLinear:
         self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
     ) -> Tensor:
         taken = rows.repeat(1, self._repeats).narrow(1, self._first, len(self._signs))
-        return torch.addcmul(rows.mean(1, keepdim=True), taken, self._signs.float())
+        return torch.addcmul(rows.mean(1, keepdim=True), taken, self._signs.float()).mul_(_GAIN)
 
 
 @dataclass(frozen=True, slots=True)
-class _DryOps(TorchOps):
+class DryOps(TorchOps):
+    routes: list[Tensor] = field(default_factory=list)  # for each call of experts, those that its rows chose
+
     def joint_linear(self, lazy: LazyMatrices, *_: Any) -> Any:
         return _DryLinear(lazy.name, lazy.inputs, lazy.outputs)
 
     def experts(self, up: LazyExperts, activation: Any, down: LazyExperts, norm: Any = None) -> Experts:
-        """All are alike, so that a tie between two changes nothing."""
+        """All are alike, so that a tie between two changes nothing. Only `routes` shows the choice."""
         product = _DryLinear(up.name, up.inputs, down.outputs)
-        return lambda rows, chosen, shares: product(rows) * shares.sum(1, keepdim=True).tanh()
+
+        def run(rows: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+            self.routes.append(chosen.sort().values)
+            return product(rows) * shares.sum(1, keepdim=True).tanh()
+
+        return run

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.blocks import BLOCK_TOKENS
 from handrail.engine.models.checkpoint import unsupported
 
@@ -25,12 +26,17 @@ class MaskRule:
         return self
 
     def __radd__(self, scores: Tensor) -> NoReturn:
-        raise unsupported("attention", "one that computes with its mask itself")
+        raise _own_attention()
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in ("dtype", "size", "shape", "to"):
-            raise unsupported("attention", "one that computes with its mask itself")
+            raise _own_attention()
         raise AttributeError(name)
+
+
+def _own_attention() -> HandrailError:
+    message = "This model computes attention with its own code, which the engine cannot exchange."
+    return HandrailError(message, ErrorCode.UNSUPPORTED)
 
 
 class Reach(NamedTuple):
