@@ -19,13 +19,13 @@ from handrail.engine.ops.cuda.quantised_kernels import load_weights
 _SORTED_AT_ONCE = 1024
 
 
-class Routes(NamedTuple):
+class SortedPairs(NamedTuple):
     order: Tensor  # int32 [pairs], sorted by expert
     counts: Tensor  # int32 [experts]
     choices: int
 
 
-class _Tiling(NamedTuple):
+class _GroupTiling(NamedTuple):
     rows: int
     outputs: int
     inputs: int
@@ -33,21 +33,21 @@ class _Tiling(NamedTuple):
     stages: int
 
 
-def _choose_tiling(card: Card, dtype: torch.dtype, rows_each: float) -> _Tiling:
+def _choose_tiling(card: Card, dtype: torch.dtype, rows_each: float) -> _GroupTiling:
     if dtype is torch.float32 or card.capability < (8, 0):  # Triton uses no tensor cores for these
-        return _Tiling(4, 64, 64, 4, 2) if rows_each <= 4 else _Tiling(32, 64, 32, 4, 2)
+        return _GroupTiling(4, 64, 64, 4, 2) if rows_each <= 4 else _GroupTiling(32, 64, 32, 4, 2)
     if rows_each <= 12:
-        return _Tiling(16, 64, 128, 4, 4)
+        return _GroupTiling(16, 64, 128, 4, 4)
     if rows_each <= 96 or card.capability != (9, 0):
-        return _Tiling(64, 128, 64, 4, 3)
-    return _Tiling(128, 128, 64, 8, 3)
+        return _GroupTiling(64, 128, 64, 4, 3)
+    return _GroupTiling(128, 128, 64, 8, 3)
 
 
-def route(expert_count: int, chosen: Tensor) -> Routes:
+def route(expert_count: int, chosen: Tensor) -> SortedPairs:
     order, counts = (chosen.new_empty(size, dtype=torch.int32) for size in (chosen.numel(), expert_count))
     with torch.cuda.device_of(chosen):
         _sort_pairs[(expert_count,)](chosen.contiguous(), order, counts, len(order), _SORTED_AT_ONCE)
-    return Routes(order, counts, chosen.shape[1])
+    return SortedPairs(order, counts, chosen.shape[1])
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ class GroupedProduct:
     bias: Tensor | None  # [experts, outputs]
     outputs: int
 
-    def __call__(self, rows: Tensor, routes: Routes, shares: Tensor | None) -> Tensor:
+    def __call__(self, rows: Tensor, routes: SortedPairs, shares: Tensor | None) -> Tensor:
         pairs, experts, held = len(routes.order), len(routes.counts), self.weights
         tiling = _choose_tiling(card_of(rows.device), rows.dtype, pairs / experts)
         out = rows.new_empty(pairs, self.outputs)
