@@ -17,7 +17,7 @@ GPU_READY := $(INSTALLED)
 GPU_PYTHON := .venv/bin/python
 endif
 
-.PHONY: setup serve test sweep test-gpu gpu-wheels lint
+.PHONY: setup serve test test-published sweep test-gpu gpu-wheels lint
 
 setup: $(INSTALLED)
 
@@ -26,7 +26,11 @@ serve: $(INSTALLED)
 
 # Two files at a time. OpenMP's threads must then not spin for long, as they would on the other file's core.
 test: $(INSTALLED)
-	GOMP_SPINCOUNT=300 .venv/bin/pytest --numprocesses 2 --dist loadfile -m 'quick or not gpu'
+	GOMP_SPINCOUNT=300 .venv/bin/pytest --numprocesses 2 --dist loadfile -m '(quick or not gpu) and not published'
+
+# Larger checkpoints from the Hub against transformers. It needs 10 GB of memory.
+test-published: $(INSTALLED)
+	.venv/bin/pytest --capture=no -m published tests/published
 
 # Every architecture of transformers, or those in MODELS, on the engine.
 sweep: $(INSTALLED)

@@ -10,7 +10,6 @@ from PIL import Image
 
 from handrail.core.requests import Media, Modality
 from handrail.core.specs import Weights
-from handrail.engine.engine import Prompt
 from handrail.engine.ops import choose_ops
 from handrail.media.decoders import Decoders
 from handrail.targets.hub.download import download_repository
@@ -106,19 +105,6 @@ def test_the_default_gives_the_greedy_answers_of_transformers(smollm2, smollm2_f
     engine = load_engine(smollm2_folder, Weights.AUTO)
     prompts = list(map(prompt_maker(smollm2_folder, engine, Decoders()), QUESTIONS))
     assert [tokens for tokens, _ in greedy_run(engine, prompts, 48)] == expected.tolist()
-
-
-@pytest.mark.parametrize("repository", ["ibm-granite/granite-4.0-350m", "distilbert/distilgpt2"])
-@torch.inference_mode()
-def test_a_model_on_transformers_modules_is_exact_and_close_in_int8(repository):
-    """One pass over the engine's text shows each token that transformers would have chosen."""
-    folder = download_repository(repository)
-    prompt = transformers.AutoTokenizer.from_pretrained(folder).encode(topics["execmodel"][:1000])[:128]
-    [(tokens, _)] = greedy_run(load_engine(folder, Weights.EXACT), [Prompt(prompt)], 8)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    exact = model(torch.tensor([text := prompt + tokens[:-1]])).logits[0]
-    assert exact[-8:].argmax(1).tolist() == tokens
-    assert 0 < mean_divergence(exact, engine_logits(folder, choose_ops(Weights.INT8, "cpu"), text)) < 0.01
 
 
 def test_smolvlm2_answers_about_a_video_as_in_transformers(smolvlm2, processor, exact_engine, build_prompt):
