@@ -1,7 +1,8 @@
 """What the layers of experts share on every device. A pair is a token and one of its experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Generic, TypeVar
 
 import torch
@@ -52,6 +53,30 @@ def stack_experts(lazy: LazyExperts, outputs: int, device: torch.device) -> Matr
         stack = stack.to(torch.promote_types(stack.dtype, own.dtype))
         stack[at, : lazy.outputs] = own
     return stack.flatten(0, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class UnreadStack:
+    """What `stack_experts` would give, to be read in pieces."""
+
+    lazy: LazyExperts
+    outputs: int
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self.lazy.experts * self.outputs, self.lazy.inputs))
+
+    def split(self, outputs: int) -> Iterator[Matrix]:
+        """A piece may hold the end of one expert and the start of the next."""
+        run, waiting = gcd(outputs, self.outputs), list[Matrix]()
+        for at in range(self.lazy.experts):
+            for piece in _pad(self.lazy.read(at), self.outputs).split(run):
+                waiting.append(piece)
+                if len(waiting) * run == outputs:
+                    yield stack_matrices(waiting)
+                    waiting = []
+        if waiting:
+            yield stack_matrices(waiting)
 
 
 def _pad(matrix: Matrix, outputs: int) -> Matrix:

@@ -15,7 +15,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
 from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.ops import _kernels
-from handrail.engine.ops.experts import RoutedExperts, stack_experts
+from handrail.engine.ops.experts import RoutedExperts, UnreadStack, stack_experts
 from handrail.engine.ops.interface import (
     Activation,
     AdaptedLayers,
@@ -153,16 +153,24 @@ class NativeOps:
         stack = LazyMatrices(
             lazy.name, lazy.experts * padded, lazy.inputs, lambda: [stack_experts(lazy, padded, self.device)]
         )
-        arguments = (*self._pack(stack, Role.DECODER, lazy.outputs), _floats(lazy.bias), *_describe(prologue))
+        unread = None if self.weights in (Weights.EXACT, Weights.AUTO) else UnreadStack(lazy, padded)
+        packed = self._pack(stack, Role.DECODER, lazy.outputs, unread)
+        arguments = (*packed, _floats(lazy.bias), *_describe(prologue))
         return NativeGroupedProduct(self.run_tasks, arguments, lazy.experts, lazy.outputs)
 
-    def _pack(self, lazy: LazyMatrices, role: Role, outputs: int) -> _Arguments:
-        """outputs: of one product."""
+    def _pack(
+        self, lazy: LazyMatrices, role: Role, outputs: int, unread: UnreadStack | None = None
+    ) -> _Arguments:
+        """outputs: of one product. unread: the same matrix, which then is never whole in floats."""
         cache, allocate = self._weight_cache if lazy.name else None, self._weight_arena.allocate
         key = f"{lazy.name} {lazy.outputs} {lazy.inputs} {role.value}"
         if not (packed := cache and cache.read(key, allocate)):
-            weight = stack_matrices(lazy.read())
-            storage = choose_storage(weight, self.weights, role)
+            weight = unread or stack_matrices(lazy.read())
+            storage = (
+                self.weights
+                if isinstance(weight, UnreadStack)
+                else choose_storage(weight, self.weights, role)
+            )
             packed = pack(weight, storage, allocate, saturates=self._saturates)
             if cache:
                 cache.write_later(key, packed)

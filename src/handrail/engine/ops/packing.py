@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from handrail.core.specs import Weights
+from handrail.engine.ops.experts import UnreadStack
 from handrail.engine.ops.interface import LowRankPart
 from handrail.engine.ops.matrices import Codebook, FourBitMatrix, Matrix, as_floats
 from handrail.engine.ops.memory import reserve
@@ -55,7 +56,11 @@ class PackedMatrix:
 
 
 def pack(
-    weight: Matrix, storage: Weights, allocate: Callable[[int], Tensor] = reserve, *, saturates: bool = False
+    weight: Matrix | UnreadStack,
+    storage: Weights,
+    allocate: Callable[[int], Tensor] = reserve,
+    *,
+    saturates: bool = False,
 ) -> PackedMatrix:
     """`saturates`: the CPU sums pairs of byte products in 16 bits."""
     layout, code = _choose_format(weight, storage, saturates=saturates)
@@ -94,7 +99,7 @@ def pack_update(parts: Sequence[LowRankPart], inputs: int) -> tuple[Tensor, Tens
 
 
 def _choose_format(
-    weight: Matrix, storage: Weights, *, saturates: bool
+    weight: Matrix | UnreadStack, storage: Weights, *, saturates: bool
 ) -> tuple[PackedFormat, Codebook | None]:
     if storage is Weights.INT8:
         return PackedFormat.INT8 if saturates else PackedFormat.ROTATED_INT8, None
@@ -102,6 +107,7 @@ def _choose_format(
         return PackedFormat.INT4, Codebook.INT4
     if storage is Weights.NF4:
         return PackedFormat.BYTE_CODED, Codebook.NF4
+    assert not isinstance(weight, UnreadStack), "the other formats depend on all the values"
     if isinstance(weight, FourBitMatrix):
         return PackedFormat.FLOAT_CODED, weight.code
     if storage is Weights.AUTO:

@@ -52,4 +52,11 @@ def read_experts(tensors: Mapping[str, Tensor], name: str, *, transposed: bool) 
         opened = cache(reader.open)
         return lambda index: opened()[1](index)
     stack = cache(reader)
-    return lambda index: stack()[index].T.contiguous() if transposed else stack()[index]
+
+    def read(index: int) -> Tensor:
+        expert = stack()[index]
+        if index == len(stack()) - 1:  # or it would stay while the layer's other stack is read
+            stack.cache_clear()
+        return expert.T.contiguous() if transposed else expert
+
+    return read
