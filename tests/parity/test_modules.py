@@ -31,7 +31,7 @@ WIDE_HEADS = {"head_dim": 256, "per_layer_config": {1: {"head_dim": 512}, 3: {"h
 # One of each kind, beside those with experts and with recurrent layers. `make sweep` has all.
 MODELS = {
     "gpt2": {},  # learned positions and transposed matrices
-    "gemma2": {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
+    "gemma2": {},  # windows and soft caps
     "gemma4_text": WIDE_HEADS,  # and shared keys, and embeddings for each layer
     "phi3": {},  # LongRoPE
     "deepseek_v3": {},  # latent attention, with keys that are larger than values
@@ -64,7 +64,7 @@ def test_alone_cached_batched_chunked_and_preempted(name, kind):
     ("name", "lost"), [("gemma2", "window"), ("gemma2", "soft_cap"), ("gpt_oss", "sinks")]
 )
 def test_the_sweep_notices_what_attention_leaves_out(name, lost):
-    model = tiny_model(name, **MODELS.get(name, {}))
+    model = tiny_model(name)
     network = build(model, make_ops("native"))
     calls = network.decoder._calls
     calls[:] = [replace(call, layer=replace(call.layer, **{lost: None})) for call in calls]

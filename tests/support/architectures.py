@@ -37,6 +37,7 @@ _LIMITS = {
     r"mamba_(n|num)_heads": 8,
     r".*heads?(_per_layer)?": 4,
     r"rotary_dim": 8,
+    r"query_pre_attn_scalar": 16,
     r"qk_head_dim|attention_head_dim": 32,
     r".*(head_dim|headdim|head_size)|d_kv|kv_channels|.*d_state|.*state_size|.*rank": 16,
     r"(out_|text_)?hidden_size|d_model|n_embd|emb(ed|edding)?_(dim|size)|word_embed_proj_dim|lru_width": 64,
@@ -82,15 +83,18 @@ _EXCEPTIONS = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": _HYBRID},
     "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 2},
+    "kolibri1_1": {"kv_source_layers": None, "index_pool_size": 32, "index_num_heads": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "full_attn_idxs": [1, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_text": {"attention_chunk_size": 32},
+    "longcat_flash": {"num_layers": 2},  # each is two
     "mamba2": {"num_heads": 8},
     # Past that length its generate() drops the cache, but does not read the prompt again as Phi-3's does.
     "phi4_multimodal": {"original_max_position_embeddings": 160, "rope_parameters": None},
     "phi3": _LONGROPE,
     "qwen4_exp_text": _INDEXER,
     "rwkv": {"attention_hidden_size": 64},
+    "xlstm": {"hidden_size": 512, "embedding_dim": 512, "num_hidden_layers": 2, "num_blocks": 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zamba2": {
@@ -153,6 +157,8 @@ def _shrink_field(name, value, tokens):
         return _shrink(value, tokens)
     if type(value) is int and re.search(r"token_(id|index)", str(name)):
         return value if value < 3 else tokens.setdefault(value, VOCABULARY - 1 - len(tokens))
+    if type(value) is float and re.search(r"soft_?cap", str(name)):  # small scores would not reach it
+        return min(value, 2.0)
     if isinstance(value, list | tuple) and not re.fullmatch(_LAYER_NUMBERS, str(name)):
         return type(value)(_shrink_field(name, one, tokens) for one in value)
     limit = next((most for pattern, most in _LIMITS.items() if re.fullmatch(pattern, str(name))), None)
