@@ -73,7 +73,7 @@ def test_experts_with_no_gate_with_a_norm_or_with_another_activation(name):
     expected = experts(*step)
     exchange_experts(model, WeightScope(model.state_dict(), make_ops("native"), LayerInventory()))
     assert not list(experts.parameters(recurse=False))
-    torch.testing.assert_close(experts(*step), expected)
+    torch.testing.assert_close(experts.handrail_experts(*step), expected)
 
 
 def test_experts_are_packed_and_routers_are_not_rounded():

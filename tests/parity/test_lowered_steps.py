@@ -17,7 +17,7 @@ def build(model, weights=Weights.EXACT):
     return build_module_network(model.config.to_dict(), model.state_dict(), make_ops("native", weights))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma3_text", "granitemoe", "qwen3_5_text"])
 def test_a_reply_is_the_same_to_the_last_bit_in_any_batch(name):
     network = build(tiny_model(name), Weights.INT8)
     assert network.description == "transformers' modules (lowered)"

@@ -12,6 +12,7 @@ from transformers.integrations.moe import ExpertsInterface
 from handrail.core.errors import HandrailError
 from handrail.engine.models.checkpoint import WeightScope
 from handrail.engine.models.modules.layers import HeldWeight, PackedLinear
+from handrail.engine.models.modules.step import step_of
 from handrail.engine.models.quantised import read_experts
 from handrail.engine.ops.interface import Activation, ExpertActivation, Experts, LazyExperts, Matrix, Role
 
@@ -21,7 +22,7 @@ _IMPLEMENTATION = "handrail"
 def _run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     experts: Experts = module.handrail_experts
     rows = hidden_states.to(module.down_proj.dtype).contiguous()
-    return experts(rows, top_k_index.long(), top_k_weights).to(hidden_states.dtype)
+    return step_of(module).call(experts, rows, top_k_index.long(), top_k_weights).to(hidden_states.dtype)
 
 
 ExpertsInterface.register(_IMPLEMENTATION, _run_experts)
