@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Installs the peers of `python -m benchmarks.peers`, each in its own environment, with their models.
 #
-#     benchmarks/install_peers.sh FOLDER [wrk] [triton] [mosec] [llama.cpp] [openvino]
+#     benchmarks/install_peers.sh FOLDER [wrk] [triton] [mosec] [llama.cpp] [families] [openvino]
 #
+# `families` is llama.cpp with only the models of benchmarks/peers/families.py.
 # The default is all of them. What is already there is kept. PYTHON names Handrail's interpreter, and JOBS
 # the number of compilers. It needs Linux, CMake, Ninja and a C++ compiler; wrk comes from apt, as root.
 set -euo pipefail
@@ -72,11 +73,21 @@ convert_to_gguf() {
     mv "$file.part" "$file"
 }
 
-install_llama() {
-    local home=$peers/llama.cpp model
+prepare_llama() {
     add_packages llama.cpp diskcache jinja2 numpy scikit-build-core typing-extensions
     build_llama llama
-    mkdir -p "$home/models"
+    mkdir -p "$peers/llama.cpp/models"
+}
+
+install_families() {
+    prepare_llama
+    PYTHONPATH=$peers/llama.cpp/source/vendor/llama.cpp${PYTHONPATH:+:$PYTHONPATH} \
+        "$python" -m benchmarks.peers.exports.families "$peers"
+}
+
+install_llama() {
+    local home=$peers/llama.cpp model
+    prepare_llama
     for model in "${text_models[@]}"; do
         convert_to_gguf "$model" "$model-BF16" --outtype bf16
         PYTHONPATH=$home/source LLAMA_CPP_LIB_PATH=$home/build/bin \
@@ -97,10 +108,10 @@ install_openvino() {
     done
 }
 
-[ $# -ge 1 ] || set -- wrk triton mosec llama.cpp openvino
+[ $# -ge 1 ] || set -- wrk triton mosec llama.cpp families openvino
 for peer in "$@"; do
     case $peer in
-    wrk | triton | mosec | llama.cpp | openvino) "install_${peer%.cpp}" ;;
+    wrk | triton | mosec | llama.cpp | families | openvino) "install_${peer%.cpp}" ;;
     *) echo "There is no peer called '$peer'." >&2; exit 2 ;;
     esac
 done

@@ -9,5 +9,6 @@ VISION_MODEL = "SmolVLM2-256M-Video-Instruct"
 
 
 def checkpoint(model: str) -> Path:
+    repository = model if "/" in model else f"HuggingFaceTB/{model}"
     files = ["*.json", "merges.txt", "model.safetensors"]
-    return Path(snapshot_download(f"HuggingFaceTB/{model}", allow_patterns=files, ignore_patterns="*/*"))
+    return Path(snapshot_download(repository, allow_patterns=files, ignore_patterns="*/*"))

@@ -88,7 +88,7 @@ def _open(
         if work.adapter_count:
             adapted = partial(ours, adapter_count=work.adapter_count)
             return Lineup([_side(Entry(OURS, "", adapted), work), _side(Entry(UNADAPTED, "", ours), work)])
-        entries = [Entry(OURS, "", ours), *_peers(drivers, inputs.peers, model, width, work)]
+        entries = [Entry(OURS, "", ours), *list_peers(drivers, inputs.peers, model, width, work)]
         if row.key == "decode1-135m-int8":
             plain = partial(drivers.ask, TRANSFORMERS, "generate", model=folder)
             entries.append(Entry(TRANSFORMERS, "float32", plain))
@@ -99,7 +99,7 @@ def _open(
     return line_up
 
 
-def _peers(drivers: Drivers, peers: Path, model: str, width: Width, work: Work) -> Iterator[Entry]:
+def list_peers(drivers: Drivers, peers: Path, model: str, width: Width, work: Work) -> Iterator[Entry]:
     for kind, flash in product(width.gguf_types, (True, False)):
         if (file := peers / f"llama.cpp/models/{model}-{kind}.gguf").exists():
             ask = partial(drivers.ask, LLAMA, "generate", model=file, flash_attention=flash)
@@ -113,7 +113,7 @@ def _peers(drivers: Drivers, peers: Path, model: str, width: Width, work: Work) 
 
 
 def _side(entry: Entry, work: Work) -> Side:
-    return Side(entry.name, entry.setting, partial(_measure, entry, work), partial(_warm_up, entry, work))
+    return Side(entry.name, entry.setting, partial(measure, entry, work), partial(_warm_up, entry, work))
 
 
 def _warm_up(entry: Entry, work: Work, seed: int) -> None:
@@ -125,7 +125,7 @@ def _warm_up(entry: Entry, work: Work, seed: int) -> None:
         raise SideError(f"it continued a list of the months with the tokens {replies}, not {REPLY}")
 
 
-def _measure(entry: Entry, work: Work, seed: int) -> Reading:
+def measure(entry: Entry, work: Work, seed: int) -> Reading:
     random = Random(seed)
     prompts = [random.choices(WORDS, k=work.prompt_tokens) for _ in range(work.streams)]
     answer = entry.ask(prompts=prompts, new_tokens=work.new_tokens)
