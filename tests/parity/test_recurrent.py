@@ -13,7 +13,7 @@ from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.speculation import Drafting
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import load_with_peft, train_adapter
-from tests.support.checkpoints import tiny_decoder
+from tests.support.checkpoints import greedy_run, tiny_decoder
 from tests.support.engines import CRAMPED, make_ops, mean_divergence, words
 from tests.support.recurrent import MODELS, check, make_model
 
@@ -76,6 +76,17 @@ def test_every_format_passes_the_proof_and_stays_near_the_exact_logits(name):
     for weights, share in shares.items():
         logits = score_alone(build(model, weights=weights).decoder, tokens)
         assert mean_divergence(exact, logits) < share * unrelated, weights
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_reply_is_the_same_to_the_last_bit_from_a_saved_state_and_after_a_preemption(name):
+    network, texts = build(make_model(name), weights=Weights.INT8), [words(count) for count in (61, 30, 20)]
+    assert network.description.endswith("(lowered)")
+    roomy, prompts = Engine(network, SchedulerCapacity(16)), list(map(Prompt, texts))
+    alone = [greedy_run(roomy, [prompt], 6)[0][1] for prompt in prompts]
+    for engine in (roomy, Engine(network, SchedulerCapacity(4, step_tokens=21))):
+        for (_, logits), expected in zip(greedy_run(engine, prompts, 6), alone, strict=True):
+            assert torch.equal(logits, expected)
 
 
 def test_an_adapter_of_a_weight_that_a_recurrence_reads_is_refused(tmp_path):

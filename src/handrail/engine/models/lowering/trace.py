@@ -107,14 +107,19 @@ class StepTracer(TorchDispatchMode):
             self.add_stage(LookUpStage(first), _as_list(others[0]), result, is_pure=True)
         elif name in ("mm", "addmm") and not kwargs and self._is_router(*args):
             bias, (rows, weight) = first if name == "addmm" else None, args[-2:]
-            linear = cast(NativeLinear, self._ops.linear(weight.T.contiguous(), bias, role=Role.ROUTER))
-            self.add_stage(LinearStage(linear), [rows], result, is_pure=True)
+            self._add_product(weight.T, bias, rows, result)
+        elif name == "bmm" and len(first) == 1 < first.shape[2] and self._is_router(others[0], first):
+            self._add_product(first[0], None, others[0][0].T, result[0].T)  # Mamba has its tokens in columns
         else:
             found = self._compute(name, function, args, kwargs, result)
             for tensor, cells in zip(_as_list(result), _as_list(found), strict=True):
                 if tensor.dtype in (torch.float16, torch.bfloat16):
                     raise LoweringError("rounds to a half type")
                 self.cells(tensor)[...] = cells.reshape(tensor.shape)
+
+    def _add_product(self, weight: Tensor, bias: Tensor | None, rows: Tensor, result: Tensor) -> None:
+        linear = cast(NativeLinear, self._ops.linear(weight.contiguous(), bias, role=Role.ROUTER))
+        self.add_stage(LinearStage(linear), [rows], result, is_pure=True)
 
     def _compute(self, name: str, function: Any, args: Any, kwargs: Any, result: Any) -> Any:
         if name in ("copy", "to_copy"):
