@@ -11,6 +11,7 @@ from benchmarks.gpu.models import build_peer, median_seconds, text_config
 from benchmarks.gpu.workload import TOY, Prepared, Settings
 from handrail.core.specs import Weights
 from handrail.engine.engine import Prompt
+from handrail.engine.models.pictures import TileEncoder
 from handrail.engine.sampling import Sampler
 from handrail.engine.visual import Visual
 
@@ -37,7 +38,7 @@ def tower(settings: Settings) -> Prepared:
     peer = build_peer(config, device, AutoModelForImageTextToText)
     engine = build_engine(replace(settings, cache_bytes=2**28), peer, Weights.AUTO)
     encoder = engine.network.encoder
-    assert encoder is not None
+    assert isinstance(encoder, TileEncoder)
     side = encoder.tile_pixels
     frames, layout = torch.randn(_FRAMES, 3, side, side), encoder.layout(_FRAMES, side, side)
 

@@ -44,11 +44,12 @@ def test_a_batch_of_frames_with_padding_tiles(bench, model_type):
     bench.generate(model, "transformers", **batch, **pictures)
 
 
-def test_a_tile_whose_positions_transformers_rounds_falls_back(bench):
+def test_a_tile_whose_positions_transformers_rounds_takes_its_own_tower(bench):
     config = tiny_smolvlm().config
     config.vision_config.update({"image_size": 38, "patch_size": 1})
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    bench.generate(model, "transformers")
+    tile = torch.randn(1, 1, 3, 38, 38)
+    bench.generate(model, **left_padded([5, *IMAGE * 19**2, 7]), pixel_values=tile)
 
 
 def test_llava_even_after_transformers_has_left_its_hooks(bench):

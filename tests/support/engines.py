@@ -16,10 +16,12 @@ from handrail.engine.ops.reference import TorchOps
 from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.vision_cache import VisionCache
 from handrail.engine.visual import Visual
+from handrail.worker.runtimes.generate.media_processor import MediaProcessor
 from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.preparation import Preparation
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.prompts import PromptBuilder
+from handrail.worker.runtimes.generate.tile_maker import choose_maker
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 from tests.support.checkpoints import greedy_reference
 
@@ -57,7 +59,9 @@ def prompt_maker(folder, engine, decoders):
     sees = engine.network.encoder is not None
     text = TextEncoder(load_processor(folder, sees=sees), engine.context_tokens, sees=sees)
     reader = PixelReader(FetchPolicy(), decoders, requests_with_pixels=4)
-    builder = PromptBuilder(text, engine.network.encoder, reader, VisionCache(0))
+    tower = engine.network.encoder
+    maker = tower and choose_maker(MediaProcessor(text.processor, reader), tower, text.context_tokens)
+    builder = PromptBuilder(text, maker, reader, VisionCache(0))
 
     def build(*parts):
         with ExitStack() as held:

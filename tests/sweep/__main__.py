@@ -12,6 +12,7 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -24,6 +25,8 @@ from handrail.engine.checkpoint_files import StoredTensors, read_config
 from handrail.engine.models import build_module_network
 from handrail.engine.ops import choose_ops
 from tests.support.architectures import CAUSAL, IMAGE_TEXT, tiny_model
+from tests.support.processors import tiny_seeing
+from tests.sweep.pictures import Chats, check_pictures, check_rounded_pictures, check_tower_adapter
 from tests.sweep.text import check_adapter, check_rounded, check_text
 
 ENGINE, FALLBACK, UNBUILT, WRONG = "engine", "fallback", "not built", "WRONG"
@@ -39,26 +42,44 @@ def load(folder, weights):
 def judge(kind, name, formats, folder, report):
     """Reports ahead of each stage what its failure would mean, as it may end the process."""
     report(UNBUILT)
-    model = tiny_model(name, sees=kind == "image-text")
-    model.save_pretrained(folder)
-    with torch.inference_mode():
-        if kind == "causal" and not model(input_ids=torch.arange(3, 60)[None]).logits.isfinite().all():
-            raise ValueError("transformers' own logits are not finite.")
-    report(WRONG)
-    try:
+    (_judge_text if kind == "causal" else _judge_pictures)(name, formats, folder, report)
+    report(ENGINE)
+
+
+def _judge_text(name, formats, folder, report):
+    model = tiny_model(name)
+    with _loading(model, [{"input_ids": torch.arange(3, 60)[None]}], folder, report):
         network = load(folder, Weights.EXACT)
-    except HandrailError as error:
-        if error.code is ErrorCode.UNSUPPORTED:
-            report(FALLBACK)
-        raise
-    if kind == "image-text":
-        report(FALLBACK)
-        raise HandrailError("The engine reads only its text.")
     check_text(model, network)
     check_adapter(model, network, folder / "adapter")
     for weights in formats:
         check_rounded(network, load(folder, weights))
-    report(ENGINE)
+
+
+def _judge_pictures(name, formats, folder, report):
+    model, processor = tiny_seeing(name)
+    chats = Chats(processor)
+    with _loading(model, map(chats.inputs, chats.conversations()), folder, report):
+        exact = chats.open(load(folder, Weights.EXACT))
+    check_pictures(model, exact)
+    check_tower_adapter(model, exact, folder / "adapter")
+    for weights in formats:
+        check_rounded_pictures(exact, chats.open(load(folder, weights)))
+
+
+@contextmanager
+def _loading(model, samples, folder, report):
+    model.save_pretrained(folder)
+    with torch.inference_mode():
+        if not all(model(**inputs).logits.isfinite().all() for inputs in samples):
+            raise ValueError("transformers' own logits are not finite.")
+    report(WRONG)
+    try:
+        yield
+    except HandrailError as error:
+        if error.code is ErrorCode.UNSUPPORTED:
+            report(FALLBACK)
+        raise
 
 
 def _judge_in_child(kind, name, formats, folder, pipe, is_verbose):

@@ -12,13 +12,13 @@ from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import load_with_peft, train_adapter
 from tests.support.checkpoints import greedy_run
 
-_NEW_TOKENS = 5
+NEW_TOKENS = 5
 _TOLERANCE = 1e-3  # of the logits' spread
 _ROOMY = SchedulerCapacity(block_count=16, step_tokens=256)
 _CRAMPED = SchedulerCapacity(block_count=4, step_tokens=17)  # it also preempts
 _WORDS = Random(0).choices(range(3, 98), k=150)
 # Of the logits' spread, in the median row. Narrow random matrices suffer far more than trained ones.
-_ROUNDING = {Weights.AUTO: 0.01, Weights.INT8: 0.15, Weights.INT4: 0.7, Weights.NF4: 0.7}
+ROUNDING = {Weights.AUTO: 0.01, Weights.INT8: 0.15, Weights.INT4: 0.7, Weights.NF4: 0.7}
 
 
 @torch.inference_mode()
@@ -34,11 +34,11 @@ def check_text(model, network):
     }
     expected = {}
     for way, (engine, chosen) in runs.items():
-        results = greedy_run(engine, [Prompt(text) for text in chosen], _NEW_TOKENS)
+        results = greedy_run(engine, [Prompt(text) for text in chosen], NEW_TOKENS)
         for text, (tokens, logits) in zip(chosen, results, strict=True):
             if (whole := (*text, *tokens)) not in expected:
-                expected[whole] = _follow(model, text, tokens)
-            _compare(logits, expected[whole], f"{way}, {len(text)} tokens")
+                expected[whole] = follow(model, _as_inputs(text), tokens)
+            compare(logits, expected[whole], f"{way}, {len(text)} tokens")
 
 
 def check_adapter(model, network, folder):
@@ -51,7 +51,7 @@ def check_adapter(model, network, folder):
     results = greedy_run(Engine(network, _ROOMY), prompts, 2)
     oracles = {"beside an adapter": model, "adapted": load_with_peft(model, folder)}
     for (way, oracle), prompt, (tokens, logits) in zip(oracles.items(), prompts, results, strict=True):
-        _compare(logits, _follow(oracle, prompt.tokens, tokens), way)
+        compare(logits, follow(oracle, _as_inputs(prompt.tokens), tokens), way)
 
 
 @torch.inference_mode()
@@ -59,30 +59,33 @@ def check_rounded(exact, network):
     """Both are networks of one model. The second has another format of weights."""
     expected, logits = (score_alone(one.decoder, _WORDS[:20]) for one in (exact, network))
     weights, error = network.ops.weights, float(((logits - expected).std(1) / expected.std(1)).median())
-    assert error < _ROUNDING[weights], f"{weights.value}: off by {error:.2g} of the logits' spread"
+    assert error < ROUNDING[weights], f"{weights.value}: off by {error:.2g} of the logits' spread"
     left = sum(one.numel() for one in network.decoder._model.parameters() if one.dim() > 1)
     share = left / sum(one.numel() for one in exact.tensors.values())
     assert share < 0.1, f"{weights.value}: {share:.0%} of the weights are matrices that stay in floats"
 
 
-def _compare(logits, expected, way):
+def compare(logits, expected, way):
     error = float((logits - expected).abs().max() / expected.std())
     assert error < _TOLERANCE, f"{way}: off by {error:.2g} of the logits' spread"
 
 
-def _follow(model, text, tokens):
+def _as_inputs(text):
+    return {"input_ids": torch.tensor([text])}
+
+
+def follow(model, inputs, tokens):
     """The logits of `generate()`, and so of its cache, when it is made to choose these tokens."""
-    ids = torch.tensor([text])
+    ids = inputs["input_ids"]
     output = model.generate(
-        input_ids=ids,
-        attention_mask=torch.ones_like(ids),
+        **{"attention_mask": torch.ones_like(ids), **inputs},
         max_new_tokens=len(tokens),
         do_sample=False,
         num_beams=1,
         eos_token_id=[],
         forced_eos_token_id=None,
         pad_token_id=0,
-        prefix_allowed_tokens_fn=lambda _, so_far: [tokens[len(so_far) - len(text)]],
+        prefix_allowed_tokens_fn=lambda _, so_far: [tokens[len(so_far) - ids.shape[1]]],
         output_logits=True,
         return_dict_in_generate=True,
     )

@@ -18,6 +18,7 @@ from handrail.engine.engine import Engine, Prompt
 from handrail.engine.loader import load_drafting, load_network
 from handrail.engine.models import Network
 from handrail.engine.models.decoder import score_alone
+from handrail.engine.models.pictures import TileEncoder
 from handrail.engine.models.projection import Adapter
 from handrail.engine.ops import choose_ops
 from handrail.engine.sampling import Sampler
@@ -105,7 +106,7 @@ def score(model: str, weights: str, tokens: list[int], file: str) -> dict[str, A
 @torch.inference_mode()
 def see(model: str, weights: str, seed: int, side: int) -> dict[str, Any]:
     encoder = load(model, weights).encoder
-    assert encoder is not None
+    assert isinstance(encoder, TileEncoder)
     tile = torch.from_numpy(normalise(random_frame(seed, side)))
     return time_tower(lambda: encoder([tile]))
 

@@ -6,7 +6,6 @@ device computes while the host plans, and while the caller turns tokens into tex
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Protocol
 
 import torch
@@ -16,6 +15,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.batch_sampling import draw_tokens
 from handrail.engine.blocks import BLOCK_TOKENS, blocks_for
 from handrail.engine.models import Network
+from handrail.engine.models.pictures import PictureError
 from handrail.engine.models.projection import Adapter
 from handrail.engine.ops.devices import size_steps
 from handrail.engine.runner import ModelRunner, Scorer, SequenceState
@@ -25,7 +25,7 @@ from handrail.engine.saved_states import SPARE_STATES
 from handrail.engine.scheduler import Scheduler, SchedulerCapacity
 from handrail.engine.sequence import PlaceholderRange, Sequence
 from handrail.engine.speculation import DraftCounts, Drafting, Speculator
-from handrail.engine.visual import encode_tiles
+from handrail.engine.visual import encode_tiles, locate_visuals
 
 CACHE_BYTES = 2 * 2**30
 DEFAULT_DRAFTING = Drafting()
@@ -36,14 +36,14 @@ class TooLongError(HandrailError):
 
 
 class SequenceError(HandrailError):
-    """The GPU had no memory for a step. Remove this sequence; the others go on."""
+    """The GPU had no memory for a step, or a tower failed. Remove this sequence; the others go on."""
 
-    def __init__(self, sequence: Sequence, cause: torch.OutOfMemoryError) -> None:
-        super().__init__(
-            "The GPU ran out of memory for this request. Try again, or leave more free with a smaller "
-            "--cache-memory.",
-            ErrorCode.UNAVAILABLE,
-        )
+    def __init__(self, sequence: Sequence, cause: torch.OutOfMemoryError | PictureError) -> None:
+        if isinstance(cause, PictureError):
+            super().__init__(cause.message, cause.code)
+        else:
+            remedy = "Try again, or leave more free with a smaller --cache-memory"
+            super().__init__(f"The GPU ran out of memory for this request. {remedy}.", ErrorCode.UNAVAILABLE)
         self.sequence = sequence
         self.__cause__ = cause.with_traceback(None)  # its frames hold the step's tensors
 
@@ -79,7 +79,7 @@ class Engine:
         self._speculator = Speculator(drafting, network, self._scheduler, self.context_tokens)
         self._looks_ahead = drafting.model is None  # a draft model reads the tokens on the host
         self._ahead: list[Sequence] = []  # their logits were launched during the last step
-        self._failure: SequenceError | None = None  # of that launch
+        self._failure: SequenceError | None = None  # of the last launch, whose other results still count
         self.drafts = DraftCounts()
 
     @property
@@ -108,6 +108,7 @@ class Engine:
         scope = (prompt.adapter.digest if prompt.adapter else bytes(32)) + prompt.salt
         sequence = Sequence(list(prompt.tokens), tuple(placeholders), scope, may_skip=scorer is None)
         sequence.short_tokens = self.network.decoder.short_tokens
+        sequence.unsplit = tuple(prompt.layout.both_ways) if prompt.layout else ()
         self._states[sequence] = SequenceState(prompt, places, scorer)
         self._choosers[sequence] = chooser
         if self.network.ops.is_asynchronous and isinstance(chooser, DrawingChooser):
@@ -198,7 +199,10 @@ class Engine:
     def _encode_tiles(self, sequence: Sequence) -> None:
         prompt, encoder = self._states[sequence].prompt, self.network.encoder
         assert encoder is not None
-        encode_tiles(prompt.visuals, encoder, prompt.adapter, self._scheduler.capacity.step_tokens)
+        try:
+            encode_tiles(prompt.visuals, encoder, prompt.adapter, self._scheduler.capacity.step_tokens)
+        except PictureError as error:
+            self._failure = SequenceError(sequence, error)
 
     def _locate_visuals(self, prompt: Prompt) -> list[list[int]]:
         encoder = self.network.encoder
@@ -206,16 +210,10 @@ class Engine:
             if prompt.visuals:
                 raise HandrailError("This model reads text only.")
             return []
-        side = encoder.tile_pixels
-        if any(tile.shape != (3, side, side) for visual in prompt.visuals for tile in visual.tiles):
-            raise HandrailError(f"The model takes square tiles of {side} pixels; these are not.")
-        places = [position for position, token in enumerate(prompt.tokens) if token == encoder.placeholder]
-        counts = [len(visual.layout) for visual in prompt.visuals]
-        if sum(counts) != len(places):
-            raise HandrailError(
-                "The prompt's text holds image placeholders that no image fills; remove them."
-            )
-        return [places[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
+        for visual in prompt.visuals:
+            for tile in visual.tiles:
+                encoder.check(tile)
+        return locate_visuals(prompt.tokens, prompt.visuals, encoder)
 
 
 def check_length(prompt_tokens: int, context_tokens: int) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.models import Network
 from handrail.engine.models.decoder import PackedBatch, RowValues, positions_in
+from handrail.engine.models.pictures import PromptLayout
 from handrail.engine.models.projection import AdaptedRows, Adapter
 from handrail.engine.ops.devices import upload
 from handrail.engine.scheduler import SchedulerCapacity
@@ -31,6 +32,7 @@ class Prompt:
     visuals: tuple[Visual, ...] = ()  # their embeddings replace those of the placeholder tokens, in order
     adapter: Adapter | None = None
     salt: bytes = b""  # only prompts with equal salts share cached blocks
+    layout: PromptLayout | None = None  # from the tower's `arrange`
 
 
 @dataclass(slots=True)
@@ -76,6 +78,7 @@ class ModelRunner:
             None if drawn is None else self._locate_pending(spans, ends, drawn),
             list(self._locate_pictures(spans, ends)),
             lengths=[len(sequence.tokens) for sequence in spans],
+            layouts={at: own for at, one in enumerate(spans) if (own := self._states[one].prompt.layout)},
         )
         logits, ready = self._forward(batch), []
         for (sequence, span), count in zip(spans.items(), counts, strict=True):

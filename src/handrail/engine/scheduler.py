@@ -112,7 +112,8 @@ class Scheduler:
         for sequence in self._running:
             self._skip_cached(sequence)
             stop = self.states.next_stop(sequence, spans) if self.states else len(sequence.tokens)
-            if length := min(min(sequence.computable, stop) - sequence.computed, spare + 1):
+            most = min(stop - sequence.computed, max(spare, 0) + 1)
+            if length := sequence.fit_span(most, may_exceed=spare >= 0):
                 spans[sequence] = self._advance(sequence, length)
                 spare -= length - 1
         if self.states:

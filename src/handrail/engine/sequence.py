@@ -32,6 +32,7 @@ class Sequence:
     placeholders: tuple[PlaceholderRange, ...] = ()
     scope: bytes = b""  # only sequences with equal scopes share blocks
     may_skip: bool = True  # False: every token is computed, even if its block is cached
+    unsplit: tuple[range, ...] = ()  # no span may end inside one, as its tokens attend to its later ones
     computed: int = 0  # tokens whose keys and values are in the cache
     skipped: int = 0  # those of them that were found there
     blocks: list[int] = field(default_factory=list)
@@ -62,6 +63,15 @@ class Sequence:
     @property
     def is_outgrown(self) -> bool:
         return self.short_tokens is not None and len(self.tokens) > self.short_tokens
+
+    def fit_span(self, most: int, *, may_exceed: bool) -> int:
+        """The length of its next span. A stretch that cannot be split waits, or else exceeds `most`."""
+        end = min(self.computable, self.computed + most)
+        for run in self.unsplit:
+            if run.start < end < run.stop:
+                is_next = run.start <= self.computed < end and run.stop <= self.computable
+                end = run.stop if may_exceed and is_next else max(run.start, self.computed)
+        return end - self.computed
 
     def become_long(self) -> None:
         """It then shares blocks only with other long sequences."""

@@ -4,35 +4,35 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from hashlib import sha256
-from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from handrail.core.requests import Media
 from handrail.engine.visual import Visual
 
-_Visual = TypeVar("_Visual", bound=Visual)
+
+def digest_of(media: Iterable[Media], scope: bytes) -> bytes:
+    facts = [
+        (sha256(one.data).digest(), one.modality.value, one.one_tile, one.fps, one.max_frames)
+        for one in media
+    ]
+    return sha256(repr((scope, facts)).encode()).digest()
 
 
-def digest_of(media: Media, scope: bytes) -> bytes:
-    settings = repr((scope, media.modality.value, media.one_tile, media.fps, media.max_frames))
-    return sha256(sha256(media.data).digest() + settings.encode()).digest()
-
-
-class VisionCache(Generic[_Visual]):
+class VisionCache:
     """Any thread may use it. A visual that is in some prompt is shared even before it is encoded."""
 
     def __init__(self, most_bytes: int) -> None:
         self._spare_bytes = most_bytes
         self._lock = threading.Lock()
-        self._alive: WeakValueDictionary[bytes, _Visual] = WeakValueDictionary()
+        self._alive: WeakValueDictionary[bytes, Visual] = WeakValueDictionary()
         self._kept: OrderedDict[Visual, int] = OrderedDict()  # with their sizes, the stalest first
         self._makers: WeakValueDictionary[bytes, threading.Semaphore] = WeakValueDictionary()
 
-    def find(self, digest: bytes) -> _Visual | None:
+    def find(self, digest: bytes) -> Visual | None:
         with self._lock:
             return self._alive.get(digest)
 
-    def find_or_make(self, digest: bytes, make: Callable[[], _Visual]) -> _Visual:
+    def find_or_make(self, digest: bytes, make: Callable[[], Visual]) -> Visual:
         """Of several threads that miss together, one makes the visual; if it fails, the next tries."""
         with self._lock:
             turn = self._makers.setdefault(digest, threading.Semaphore())

@@ -1,13 +1,14 @@
 """One image or video on its way through the vision tower."""
 
 from collections import deque
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from handrail.engine.models import TileEncoder
+from handrail.core.errors import HandrailError
+from handrail.engine.models.pictures import PictureFacts, Tile, Tower
 from handrail.engine.models.projection import Adapter, all_rows
 from handrail.engine.ops.devices import upload
 
@@ -15,15 +16,18 @@ from handrail.engine.ops.devices import upload
 class Visual:
     """Pixels until it is encoded, then embeddings. Prompts may share it; only the engine changes it.
 
-    `digest` stands for all that the embeddings depend on. `layout` gives, for each of its tokens, a row of
-    the tiles' embeddings laid end to end, or -1 for the encoder's separator.
+    `digest` stands for all that the embeddings depend on. The other arguments are those of a `TiledPicture`.
     """
 
-    def __init__(self, digest: bytes, tiles: Iterable[Tensor], layout: Tensor) -> None:
+    def __init__(
+        self, digest: bytes, tiles: Iterable[Tile], layout: Tensor, facts: PictureFacts | None = None
+    ) -> None:
         self.digest = digest
-        self.tiles = deque(tiles)  # normalised pixels that have yet to be encoded
+        self.tiles = deque(tiles)  # those that have yet to be encoded
         self.layout = layout
-        self.embeddings: Tensor | None = None  # [tokens, the decoder's width]
+        self.facts = facts or PictureFacts()
+        self.texts: Sequence[str] = ()  # what its markers become, where the prompt is made from a text
+        self.embeddings: Tensor | None = None  # a row for each token
         self._encoded: list[Tensor] = []
 
     @property
@@ -41,16 +45,18 @@ class Visual:
         self.tiles.popleft()
 
 
-def encode_tiles(
-    visuals: Iterable[Visual], encoder: TileEncoder, adapter: Adapter | None, patches: int
-) -> None:
-    """The next tiles in one batch: as many as have so many patches, but at least one.
+def locate_visuals(tokens: list[int], visuals: Sequence[Visual], tower: Tower) -> list[list[int]]:
+    """For each, the positions that it fills."""
+    places = [position for position, token in enumerate(tokens) if token in tower.placeholders]
+    counts = [len(visual.layout) for visual in visuals]
+    if sum(counts) != len(places):
+        raise HandrailError("The prompt's text holds image placeholders that no image fills; remove them.")
+    return [places[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
 
-    A batch spans visuals, as under --accelerate every frame of a video is one.
-    """
-    waiting = ((visual, tile) for visual in dict.fromkeys(visuals) for tile in visual.tiles)
-    owners, tiles = zip(*islice(waiting, max(1, patches // encoder.tile_patches)), strict=True)
-    for visual, rows in zip(
-        owners, encoder(tiles, all_rows(adapter)).split(encoder.tile_tokens), strict=True
-    ):
-        visual.accept(rows, encoder.separator)
+
+def encode_tiles(visuals: Iterable[Visual], tower: Tower, adapter: Adapter | None, patches: int) -> None:
+    """The next tiles, in one batch. That spans visuals, as under --accelerate a frame may be one."""
+    waiting = [(visual, tile) for visual in dict.fromkeys(visuals) for tile in visual.tiles]
+    encoded = tower.encode((tile for _, tile in waiting), all_rows(adapter), patches)
+    for (visual, _), rows in zip(waiting, encoded, strict=False):
+        visual.accept(rows, tower.separator)

@@ -20,6 +20,7 @@ from handrail.engine.vision_cache import VisionCache
 from handrail.engine.visual import Visual
 from handrail.media.decoders import Decoders
 from handrail.worker.runtimes.generate.runtime import load_generator
+from handrail.worker.runtimes.generate.tile_maker import TileMaker
 from tests.support.checkpoints import save_adapter, save_tiny_smolvlm
 from tests.support.clips import make_clip
 from tests.support.servers import wait_until
@@ -121,9 +122,7 @@ def test_a_client_that_leaves_frees_its_pixels_and_its_place(generator, monkeypa
     may_go_on.set()
     wait_until(lambda: all(call.ended for call in calls))
     assert len(encoded) == 1
-    wait_until(
-        lambda: not any(type(one).__name__ == "WordedVisual" and one.tiles for one in gc.get_objects())
-    )
+    wait_until(lambda: not any(type(one) is Visual and one.texts and one.tiles for one in gc.get_objects()))
     ask(generator, "What?", clip(16))
 
 
@@ -141,7 +140,7 @@ def test_the_stalest_visual_goes_when_the_memory_is_full():
 
 
 def test_the_files_of_a_request_share_a_budget_of_pixels(generator, monkeypatch):
-    monkeypatch.setattr("handrail.worker.runtimes.generate.prompts.MAX_DECODED_BYTES", 3 * 64 * 48 * 3)
+    monkeypatch.setattr(TileMaker, "most_pixel_bytes", 3 * 64 * 48 * 3)
     _, replies = start(generator, clip(1), clip(3), cache_salt="past")
     assert "send fewer or smaller ones" in replies.get(timeout=60).content.message
     ask(generator, clip(1), clip(2), cache_salt="within")

@@ -1,8 +1,7 @@
 """Builds a model for the engine: on fused layers if they implement it, or else on transformers' modules."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from torch import Tensor
 
@@ -12,30 +11,16 @@ from handrail.engine.models import llava
 from handrail.engine.models.checkpoint import Config, LayerInventory, WeightScope, unsupported
 from handrail.engine.models.decoder import Decoder
 from handrail.engine.models.fused import DECODER_TYPES, FusedDecoder
-from handrail.engine.models.projection import Adapted
+from handrail.engine.models.pictures import TileEncoder, Tower
 from handrail.engine.models.quantised import unpack
 from handrail.engine.models.smolvlm import SmolVlmEncoder
 from handrail.engine.ops.interface import Ops, Role
 
 
-class TileEncoder(Protocol):
-    placeholder: int  # the token whose embeddings a picture replaces
-    tile_pixels: int
-    tile_patches: int  # the rows that a tile has in the tower
-    tile_tokens: int
-    separator: Tensor | None  # an embedding that belongs to no tile
-
-    def __call__(self, tiles: Sequence[Tensor], adapted: Adapted = ()) -> Tensor:
-        """[tiles, 3, tile_pixels, tile_pixels], on any device -> [tiles * tile_tokens, decoder width]"""
-
-    def layout(self, tile_count: int, height: int, width: int) -> Tensor:
-        """The `Visual.layout` of a picture of this size."""
-
-
 @dataclass(frozen=True, slots=True)
 class Network:
     decoder: Decoder
-    encoder: TileEncoder | None
+    encoder: Tower | None
     inventory: LayerInventory
     current_name: Callable[[str], str]  # of a weight that a file may spell in an older way
     tensors: Mapping[str, Tensor]  # the checkpoint's, by their current names
@@ -94,7 +79,7 @@ def build_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Ne
         try:
             return build_fused_network(config, tensors, ops)
         except HandrailError as error:
-            if error.code is not ErrorCode.UNSUPPORTED or config["model_type"] not in DECODER_TYPES:
+            if error.code is not ErrorCode.UNSUPPORTED:
                 raise
             reason = error.clause.replace("the engine does not", "the fused layers do not")
     return replace(build_module_network(config, tensors, ops), why_not_fused=reason)
@@ -116,11 +101,6 @@ def build_fused_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops)
 
 def build_module_network(config: Config, tensors: Mapping[str, Tensor], ops: Ops) -> Network:
     """On transformers' own modules. Raises an error with the code UNSUPPORTED if they fail the proof."""
-    from handrail.engine.models.modules.decoder import load_module_decoder  # it imports transformers' models
+    from handrail.engine.models.modules.loading import load_modules  # it imports transformers' models
 
-    decoder, root = load_module_decoder(config, unpack(config, tensors), ops)
-    if ops.is_batch_invariant:  # only our CPU kernels are, and they may not have been compiled
-        from handrail.engine.models.lowering import lower
-
-        lower(decoder)
-    return Network(decoder, None, root.inventory, str, root.tensors, ops)
+    return load_modules(config, unpack(config, tensors), ops)

@@ -1,7 +1,7 @@
 """What the engine asks of a text decoder, and the ends that all have: embeddings and an output layer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from handrail.engine.blocks import Span, blocks_for
+from handrail.engine.models.pictures import PromptLayout
 from handrail.engine.models.projection import Adapted, Adapter, Projection, among_rows
 from handrail.engine.ops.devices import take_rows, upload
 from handrail.engine.ops.interface import Ops
@@ -33,6 +34,7 @@ class PackedBatch:
     drawn: RowValues | None = None  # tokens that only the device knows yet, in place of those in `tokens`
     pictures: Sequence[RowValues] = ()  # embeddings in place of the tokens' own
     lengths: Sequence[int] = field(default=(), kw_only=True)  # of the spans' sequences; none: they end there
+    layouts: Mapping[int, PromptLayout] = field(default_factory=dict, kw_only=True)  # by the span's number
 
 
 def positions_in(spans: Sequence[Span]) -> list[int]:

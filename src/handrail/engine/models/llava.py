@@ -1,12 +1,14 @@
 """The connectors of LLaVA, which sees one tile, and of LLaVA-NeXT, which sees an overview and a grid."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from math import prod
 
 import torch
 from torch import Tensor
 
 from handrail.engine.models.checkpoint import Config, WeightScope, require, unsupported
+from handrail.engine.models.pictures import PictureError, Processed, TiledPicture, TileEncoder
 from handrail.engine.models.projection import Adapted
 from handrail.engine.models.vision import VisionTransformer, read_activation
 
@@ -25,8 +27,8 @@ def current_name(name: str) -> str:
     return name
 
 
-class LlavaEncoder:
-    separator: Tensor | None = None
+class LlavaEncoder(TileEncoder):
+    inputs = frozenset({"pixel_values"})
 
     def __init__(self, config: Config, own: WeightScope) -> None:
         vision, layer = config["vision_config"], config["vision_feature_layer"]
@@ -41,7 +43,9 @@ class LlavaEncoder:
         own.leave_unused("vision_tower.head")
         own.leave_unused("vision_tower.post_layernorm")
         self._first_row = int(config["vision_feature_select_strategy"] == "default")
-        self.placeholder: int = config["image_token_index"]
+        self.placeholder = config["image_token_index"]
+        self.placeholders = frozenset({self.placeholder})
+        self.patch_pixels = vision["patch_size"]
         self.tile_pixels = self._tower.tile_pixels
         self.tile_patches = self._tower.row_count
         self.tile_tokens = self.tile_patches - self._first_row
@@ -57,11 +61,15 @@ class LlavaEncoder:
         patches = self._tower(tiles, adapted).view(len(tiles), self.tile_patches, -1)[:, self._first_row :]
         return self._mix(self._widen(patches.flatten(0, 1).contiguous(), adapted), adapted)
 
-    def layout(self, tile_count: int, height: int, width: int) -> Tensor:
-        return torch.arange(tile_count * self.tile_tokens)
+    def _find_pictures(self, pixels: Tensor, processed: Processed) -> Iterator[TiledPicture]:
+        if pixels.dim() != 4:
+            raise PictureError("The model takes one tile for each image.")
+        return (self.tile([tile]) for tile in pixels)
 
 
 class LlavaNextEncoder(LlavaEncoder):
+    inputs = frozenset({"pixel_values", "image_sizes"})
+
     def __init__(self, config: Config, own: WeightScope) -> None:
         # The grid needs one row for each patch, and no more.
         is_clip = config["vision_config"]["model_type"] == "clip_vision_model"
@@ -70,15 +78,30 @@ class LlavaNextEncoder(LlavaEncoder):
         self.separator = own.ops.place(own.vector("image_newline", config["text_config"]["hidden_size"]))
         self._canvases: list[list[int]] = config["image_grid_pinpoints"]
 
-    def layout(self, tile_count: int, height: int, width: int) -> Tensor:
-        """The overview, then the grid's patches line by line without the padding, each line closed."""
+    def _find_pictures(self, pixels: Tensor, processed: Processed) -> Iterator[TiledPicture]:
+        """The images' tiles come end to end, or padded to the same number."""
+        sizes = torch.as_tensor(processed.get("image_sizes", [])).tolist()
+        counts = [1 + prod(self._choose_grid(*size)) for size in sizes]
+        if pixels.dim() == 4:
+            groups = list(pixels.split(counts)) if sum(counts) == len(pixels) else []
+        else:
+            groups = [padded[:count] for padded, count in zip(pixels, counts, strict=False)]
+        if not groups or list(map(len, groups)) != counts:
+            raise PictureError("The image_sizes do not fit the pixel_values.")
+        return (self.tile(list(tiles), *size) for tiles, size in zip(groups, sizes, strict=True))
+
+    def _choose_grid(self, height: int, width: int) -> list[int]:
+        """The tiles down and across."""
         from transformers.image_processing_utils import select_best_resolution  # slow, and needs Pillow
 
+        return [side // self.tile_pixels for side in select_best_resolution((height, width), self._canvases)]
+
+    def layout(self, tile_count: int, height: int, width: int) -> Tensor:
+        """The overview, then the grid's patches line by line without the padding, each line closed."""
         overview = torch.arange(self.tile_tokens)
         if tile_count == 1:
             return torch.cat([overview, torch.tensor([-1])])
-        canvas = select_best_resolution((height, width), self._canvases)
-        down, across = (pixels // self.tile_pixels for pixels in canvas)
+        down, across = self._choose_grid(height, width)
         side = self._tower.side
         tiles = torch.arange(self.tile_tokens, tile_count * self.tile_tokens).view(down, across, side, side)
         lines = tiles.transpose(1, 2).reshape(down * side, across * side)

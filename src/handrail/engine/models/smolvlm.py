@@ -1,17 +1,18 @@
 """The connector of SmolVLM and Idefics3: each square of neighbouring patches becomes one token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from handrail.engine.models.checkpoint import Config, WeightScope, unsupported
+from handrail.engine.models.pictures import PictureError, Processed, TiledPicture, TileEncoder
 from handrail.engine.models.projection import Adapted
 from handrail.engine.models.vision import PlainNorm, VisionTransformer
 
 
-class SmolVlmEncoder:
-    separator: Tensor | None = None
+class SmolVlmEncoder(TileEncoder):
+    inputs = frozenset({"pixel_values", "pixel_attention_mask"})
 
     def __init__(self, config: Config, own: WeightScope) -> None:
         vision = config["vision_config"]
@@ -21,7 +22,9 @@ class SmolVlmEncoder:
         self._norm = PlainNorm(vision, own / "vision_model.post_layernorm")
         self._square: int = config["scale_factor"]
         self._side = self._tower.side // self._square
-        self.placeholder: int = config["image_token_id"]
+        self.placeholder = config["image_token_id"]
+        self.placeholders = frozenset({self.placeholder})
+        self.patch_pixels = vision["patch_size"]
         self.tile_pixels = self._tower.tile_pixels
         self.tile_patches = self._tower.row_count
         self.tile_tokens = self._side**2
@@ -33,8 +36,16 @@ class SmolVlmEncoder:
         grid = patches.reshape(len(tiles) * self._side, self._square, self._side, self._square, -1)
         return self._project(grid.transpose(1, 2).reshape(len(tiles) * self.tile_tokens, -1), adapted)
 
-    def layout(self, tile_count: int, height: int, width: int) -> Tensor:
-        return torch.arange(tile_count * self.tile_tokens)
+    def _find_pictures(self, pixels: Tensor, processed: Processed) -> Iterator[TiledPicture]:
+        """Nothing tells which tiles belong together. One of zeros only pads the batch."""
+        masks = processed.get("pixel_attention_mask")
+        if pixels.dim() != 5 or (masks is not None and masks.shape != pixels[:, :, 0].shape):
+            raise PictureError("The pixel_values or their mask do not have the shape that the model takes.")
+        for index, tile in enumerate(pixels.flatten(0, 1)):
+            if tile.any():
+                if masks is not None and not masks.flatten(0, 1)[index].gt(0).all():
+                    raise PictureError("The pixel_attention_mask hides a part of a tile.")
+                yield self.tile([tile])
 
 
 def _has_ordered_positions(side: int) -> bool:

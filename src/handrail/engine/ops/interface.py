@@ -169,9 +169,14 @@ RowFunction = Callable[[Sequence[Tensor], Sequence[Attention], Updates], Tensor]
 
 class KvCache(Protocol):
     def attention(
-        self, spans: Sequence[Span], rotary: Tensor | None, adapted: AdaptedLayers = None
+        self,
+        spans: Sequence[Span],
+        rotary: Tensor | None,
+        adapted: AdaptedLayers = None,
+        *,
+        causal: bool = True,
     ) -> Attention:
-        """Causal, for one step whose rows are the spans in order.
+        """For one step whose rows are the spans in order. Unless `causal`, a row sees to its span's end.
 
         rotary: [rows, size], cosines and then sines; None if the rows need no rotation. A span may read a
         block that another span of the same step fills.

@@ -97,9 +97,10 @@ class Dispatcher:
         snapshot = take_snapshot(model)
         entry = self._find_or_pack(model, snapshot)
         packed = entry.packed
-        prepared = prepare_call(generate, model, arguments)
+        tower = packed.engine.network.encoder
+        prepared = prepare_call(generate, model, arguments, tower.inputs if tower else frozenset())
         adapters = packed.adapters.for_rows(snapshot.lora_layers, len(prepared.tokens))
-        prompts = build_prompts(prepared, packed, model.config, adapters, scope)
+        prompts = build_prompts(prepared, packed, adapters, scope)
         yielder = None
         # A call from a callback could not hide what PEFT has hooked to the outer call's model.
         if may_yield(self._code_lock) and not is_nested:

@@ -16,8 +16,7 @@ from transformers import GenerationConfig
 from handrail.patches.accelerate.fallback import FallbackError, raise_if_signalled
 from handrail.patches.aliases import Function
 
-_PICTURE_ARGUMENTS = ("pixel_values", "pixel_attention_mask", "image_sizes")
-_MODEL_ARGUMENTS = {"input_ids", "attention_mask", *_PICTURE_ARGUMENTS}
+_MODEL_ARGUMENTS = {"input_ids", "attention_mask"}
 _CALL_ARGUMENTS = {"self", "inputs", "generation_config", "stopping_criteria", "streamer", "kwargs"}
 _CACHES = (None, "dynamic", "static", "hybrid", "hybrid_chunked", "sliding_window")
 # Options that end up in transformers' processors and criteria, or that its decoding loop does not read.
@@ -48,6 +47,7 @@ class PreparedCall:
     tokens: Tensor  # [rows, length]; each prompt is there `config.num_return_sequences` times
     mask: Tensor | None
     pictures: dict[str, Any]  # for the prompts, not repeated
+    positions: Tensor | None  # likewise; [prompts, length], after any other axes
     processors: Any
     criteria: Any
     config: Any
@@ -56,7 +56,9 @@ class PreparedCall:
 class _DryRunMixin:
     """Goes ahead of a model's class. Its instances share the model's modules and configs."""
 
+    picture_names: frozenset[str]
     pictures: dict[str, Any]
+    positions: Tensor | None
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         raise FallbackError("this version of transformers runs the model while it prepares a call")
@@ -64,7 +66,7 @@ class _DryRunMixin:
     def _validate_model_kwargs(self, arguments: dict[str, Any]) -> None:
         super()._validate_model_kwargs(dict(arguments))  # type: ignore[misc]
         for name, value in arguments.items():
-            if value is not None and name not in _MODEL_ARGUMENTS:
+            if value is not None and name not in _MODEL_ARGUMENTS | self.picture_names:
                 raise FallbackError(f"the engine does not take '{name}'")
 
     def _validate_generation_mode(self, mode: Any, config: Any, *args: Any, **kwargs: Any) -> None:
@@ -78,8 +80,9 @@ class _DryRunMixin:
     def _maybe_prepare_encoder_kwargs_for_generation(
         self, inputs: Tensor, arguments: dict[str, Any], *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
-        taken = {name: arguments.pop(name, None) for name in _PICTURE_ARGUMENTS}
+        taken = {name: arguments.pop(name, None) for name in sorted(self.picture_names)}
         self.pictures = {name: value for name, value in taken.items() if value is not None}
+        self.positions = arguments.pop("position_ids", None)
         return arguments
 
     def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> None:
@@ -97,7 +100,13 @@ class _DryRunMixin:
             raise FallbackError("the engine does not take 'synced_gpus'")
         mask = rest.get("attention_mask")
         return PreparedCall(
-            tokens, mask, self.pictures, logits_processor, stopping_criteria, generation_config
+            tokens,
+            mask,
+            self.pictures,
+            self.positions,
+            logits_processor,
+            stopping_criteria,
+            generation_config,
         )
 
 
@@ -120,10 +129,13 @@ def read_arguments(
     return bound | others
 
 
-def prepare_call(generate: Function, model: Any, arguments: dict[str, Any]) -> PreparedCall:
+def prepare_call(
+    generate: Function, model: Any, arguments: dict[str, Any], picture_names: frozenset[str]
+) -> PreparedCall:
+    """picture_names: the arguments that the engine's tower takes."""
     kind: type = type(model)
     stand_in: Any = object.__new__(_dry_run_class(kind))
-    vars(stand_in).update(vars(model))
+    vars(stand_in).update(vars(model), picture_names=picture_names)
     try:
         # Processors hold on to these, and with --overlap the user's code runs on meanwhile.
         copies = {name: copy.deepcopy(arguments[name]) for name in arguments.keys() & _COPIED_ARGUMENTS}

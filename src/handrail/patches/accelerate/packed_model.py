@@ -14,7 +14,6 @@ from handrail.engine.models.fused import FusedDecoder
 from handrail.engine.ops.reference import TorchOps
 from handrail.engine.stats import StatsReporter
 from handrail.engine.vision_cache import VisionCache
-from handrail.engine.visual import Visual
 from handrail.patches.accelerate.adapters import LiveAdapters
 from handrail.patches.accelerate.fallback import FallbackError, raise_if_signalled, reason_for
 from handrail.patches.accelerate.fingerprints import TensorFingerprint
@@ -40,7 +39,10 @@ class PackedModel:
         # With --overlap the user's code may edit a weight while the engine is reading it.
         self.is_private = acceleration.overlaps and device.type == "cpu"
         # The class and the layers themselves say these.
-        config = model.config.to_dict() | {"architectures": None, "quantization_config": None}
+        config = model.config.to_dict() | {
+            "architectures": [type(model).__name__],
+            "quantization_config": None,
+        }
         network = build_network(config, live_tensors(snapshot, copies=self.is_private), ops)
         if isinstance(network.decoder, FusedDecoder):  # a cast of the model rounds these too
             frequencies = model.get_decoder().rotary_emb.inv_freq
@@ -51,7 +53,7 @@ class PackedModel:
         self.engine = Engine(network, self.capacity, drafting)
         self.shared_engine = SharedEngine(self.engine, stats)
         self.adapters = LiveAdapters(network)
-        self.vision_cache: VisionCache[Visual] = VisionCache(vision_bytes)
+        self.vision_cache = VisionCache(vision_bytes)
         self.is_exact = ops.weights in (Weights.AUTO, Weights.EXACT)
         self.description = f"{ops.weights.value} weights, {ops.description}, {network.description}"
 

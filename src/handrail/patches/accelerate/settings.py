@@ -12,7 +12,8 @@ from torch import Tensor, nn
 _PLAIN_TYPES = {bool, int, float, str, type(None)}
 # No logit depends on these, and handlers set some of them for every request.
 _IDLE_OPTIONS = {"architectures", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache"}
-_IDLE_SETTINGS = {"gradient_checkpointing", "padding_idx", "training", "vocab_size"}
+# rope_deltas is a note that generate() leaves for itself.
+_IDLE_SETTINGS = {"rope_deltas", "gradient_checkpointing", "padding_idx", "training", "vocab_size"}
 
 
 class SettingsReader:

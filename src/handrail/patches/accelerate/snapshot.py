@@ -7,10 +7,12 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from transformers.pytorch_utils import Conv1D
 
-from handrail.engine.models import has_fused_layers
 from handrail.patches.accelerate.fallback import FallbackError
 from handrail.patches.accelerate.modifications import (
     check_class,
@@ -68,8 +70,8 @@ def take_snapshot(model: Any) -> ModelSnapshot:
     kind, family = type(model), model.config.model_type
     if not kind.__module__.startswith("transformers.models."):
         raise FallbackError("its class is not transformers' own")
-    is_causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family) == kind.__name__
-    if not (is_causal or has_fused_layers({"model_type": family})):
+    mappings = (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    if kind.__name__ not in (one.get(family) for one in mappings) or model.config.is_encoder_decoder:
         raise FallbackError(f"the engine does not have the architecture '{family}'")
     check_global_hooks()
     check_functions()

@@ -90,9 +90,11 @@ class ModuleKvCache:
                 self._turns.append((call, self._turns[call.owner][1]))
         self._caches = {kind: ops.kv_cache(kind[0], kept, block_count) for kind, kept in layers.items()}
 
-    def attentions(self, spans: Sequence[Span]) -> list[Attention]:
+    def attentions(self, spans: Sequence[Span], *, causal: bool = True) -> list[Attention]:
         """One for each cache."""
-        return [one.attention(_cut(spans, chunk), None) for (_, chunk), one in self._caches.items()]
+        return [
+            one.attention(_cut(spans, chunk), None, causal=causal) for (_, chunk), one in self._caches.items()
+        ]
 
     def attend_with(self, attentions: Sequence[Attention]) -> Attend:
         steps = dict(zip(self._caches, attentions, strict=True))

@@ -1,7 +1,6 @@
 """The decoder that is a model's own modules. A step passes through them as one sequence of packed rows."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from math import prod
 from typing import Any
@@ -10,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.blocks import Span
-from handrail.engine.models.checkpoint import Config, LayerInventory, WeightScope
+from handrail.engine.models.checkpoint import WeightScope
 from handrail.engine.models.context import TRAINED_LENGTH, count_context
 from handrail.engine.models.decoder import Decoder, Forward, PackedBatch
 from handrail.engine.models.modules import tree
@@ -23,17 +21,14 @@ from handrail.engine.models.modules.attention import (
     ModuleKvCache,
     trace_attention,
 )
-from handrail.engine.models.modules.cache import EmptyCache, check_cached_kinds, check_cached_windows
-from handrail.engine.models.modules.dry_run import stand_in
+from handrail.engine.models.modules.cache import EmptyCache, check_cached_windows
 from handrail.engine.models.modules.layers import HeldWeight, hold_weight
 from handrail.engine.models.modules.longrope import exchange_longrope
-from handrail.engine.models.modules.proof import prove, prove_no_leak
 from handrail.engine.models.modules.recurrent import ModuleStates, Shape, exchange_recurrences, trace_states
 from handrail.engine.models.modules.step import Attend, ModuleStep, StateStep, StepSlot
 from handrail.engine.models.projection import among_rows, gather_updates
-from handrail.engine.models.stored_names import module_tensors
 from handrail.engine.ops.devices import take_rows, upload
-from handrail.engine.ops.interface import Attention, Ops
+from handrail.engine.ops.interface import Attention
 
 _IMPOSSIBLE = -1e4  # a logit; JSON has no infinity
 # A quicker way to a step's logits. It gives None for a step that it cannot compute.
@@ -107,6 +102,9 @@ class ModuleDecoder(Decoder):
         states = ModuleStates(self.ops, self.state_shapes, state_count)
         return ModuleKvCache(self.ops, self._calls, block_count), states
 
+    def open_attentions(self, cache: ModuleKvCache, batch: PackedBatch) -> list[Attention]:
+        return cache.attentions(batch.spans)
+
     def describe_step(self, batch: PackedBatch) -> dict[str, Any]:
         """The model's arguments. The last axis of each is that of the rows."""
         positions = upload(batch.positions, self.ops.device)
@@ -142,7 +140,7 @@ class ModuleDecoder(Decoder):
         self.length_cache = EmptyCache(config=self._model.config)
 
     def _forward(self, cache: ModuleKvCache, states: ModuleStates, batch: PackedBatch) -> Iterator[Tensor]:
-        attentions, state_step = cache.attentions(batch.spans), states.step(batch.spans)
+        attentions, state_step = self.open_attentions(cache, batch), states.step(batch.spans)
         rows = self.lowered(batch, attentions, state_step) if self.lowered else None
         if rows is None:
             logits = self._run(
@@ -199,41 +197,3 @@ class ModuleDecoder(Decoder):
         """After the module, which may scale the tokens' embeddings."""
         for rows, embeddings in self._slot.step.batch.pictures:
             hidden[0, rows] = embeddings
-
-
-def load_module_decoder(
-    config: Config, stored: Mapping[str, Tensor], ops: Ops
-) -> tuple[ModuleDecoder, WeightScope]:
-    with _refusing_faults():
-        model = tree.build_modules(config, ops.place(torch.empty(0)).dtype)
-        root = tree.untangle(model, WeightScope(module_tensors(model, stored), ops, LayerInventory()))
-        reads_cache_length = _prove_dry(config, root)
-        decoder = ModuleDecoder(model, root)
-        if reads_cache_length:
-            decoder.tell_cache_length()
-        prove_no_leak(decoder)
-    return decoder, root
-
-
-def _prove_dry(config: Config, root: WeightScope) -> bool:
-    """Returns whether the model `reads_cache_length`."""
-    model = tree.build_modules(config, torch.float32)
-    check_cached_kinds(model.config)
-    decoder = ModuleDecoder(model, stand_in(model, root))
-    if reads_cache_length := decoder.reads_cache_length():
-        decoder.tell_cache_length()
-    prove(decoder, decoder.score_plainly)
-    return reads_cache_length
-
-
-@contextmanager
-def _refusing_faults() -> Iterator[None]:
-    """Code that we have never seen may fail in any way on the exchanged parts, and still be sound."""
-    try:
-        yield
-    except (HandrailError, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        message = f"This model's code fails on the engine's layers ({type(error).__name__}: {cause})."
-        raise HandrailError(message, ErrorCode.UNSUPPORTED) from error

@@ -23,9 +23,21 @@ from handrail.engine.ops.interface import Role
 from handrail.engine.ops.matrices import as_floats
 
 
+def has_tower(config: Config) -> bool:
+    """A config may also have a class for text alone, as which the checkpoint may have been saved."""
+    model_type = str(config.get("model_type"))
+    name = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type)
+    if name is None or name != modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type):
+        saved_as = (config.get("architectures") or [name])[0]
+        return name is not None and (saved_as == name or not hasattr(transformers, saved_as))
+    return "text_config" in config or "vision_config" in config
+
+
 def find_model_class(config: Config) -> Any:
     """Needs only what config.json itself says."""
     name = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(config.get("model_type")))
+    if has_tower(config):
+        name = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[config["model_type"]]
     saved_as = config.get("architectures") or [name]
     # A name that transformers no longer has is an earlier one of the same class.
     if (
@@ -42,10 +54,11 @@ def build_modules(config: Config, dtype: torch.dtype) -> Any:
     find_model_class(config)
     plain = {name: value for name, value in config.items() if name != "quantization_config"}
     own = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(plain)
+    auto: Any = (
+        transformers.AutoModelForImageTextToText if has_tower(config) else transformers.AutoModelForCausalLM
+    )
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            own, dtype=dtype, attn_implementation="eager", trust_remote_code=False
-        )
+        model = auto.from_config(own, dtype=dtype, attn_implementation="eager", trust_remote_code=False)
     initialise_absent(model, model.state_dict().keys())
     return model.eval().requires_grad_(False)
 

@@ -1,36 +1,35 @@
 """From a request's text, chat and media to the engine's prompt, token for token as transformers builds it."""
 
-import re
 from contextlib import ExitStack
 from functools import cache, partial
 
 from handrail.core.errors import HandrailError
-from handrail.core.limits import MAX_DECODED_BYTES
 from handrail.core.requests import Media
 from handrail.engine.engine import Prompt, TooLongError
-from handrail.engine.models import TileEncoder
+from handrail.engine.models.pictures import PromptLayout
 from handrail.engine.models.projection import Adapter
 from handrail.engine.vision_cache import VisionCache, digest_of
+from handrail.engine.visual import Visual, locate_visuals
 from handrail.inputs.generation import media_of
 from handrail.media.budget import PixelBudget
+from handrail.worker.runtimes.generate.picture_maker import PictureMaker, split_at
 from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.preparation import IsCancelled, Preparation, slot
-from handrail.worker.runtimes.generate.tilers import PromptVisual, Tiler
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
 
 class PromptBuilder:
-    """Any thread may use it. Without an `encoder`, the model reads text only."""
+    """Any thread may use it. Without a `maker`, the model reads text only."""
 
     def __init__(
         self,
         text: TextEncoder,
-        encoder: TileEncoder | None,
+        maker: PictureMaker | None,
         reader: PixelReader,
-        cache: VisionCache[PromptVisual],
+        cache: VisionCache,
     ) -> None:
         self._text = text
-        self._tiler = Tiler(text, encoder, reader) if encoder else None
+        self._maker = maker
         self._reader = reader
         self._vision_cache = cache
 
@@ -47,15 +46,21 @@ class PromptBuilder:
         with self._reader.fetch(preparation) as files:
             visuals = self._read_visuals(files, scope, preparation.is_cancelled, held)
         held.callback(self._vision_cache.keep, visuals)
-        pieces[1::2] = [visual.text for visual in visuals]
-        return Prompt(self._text.encode(preparation, "".join(pieces)), tuple(visuals), adapter, salt)
+        pieces[1::2] = [text for visual in visuals for text in visual.texts]
+        tokens = self._text.encode(preparation, "".join(pieces))
+        return Prompt(tokens, tuple(visuals), adapter, salt, self._arrange(tokens, visuals))
+
+    def _arrange(self, tokens: list[int], visuals: list[Visual]) -> PromptLayout | None:
+        assert self._maker is not None
+        ends = (places[-1] + 1 for places in locate_visuals(tokens, visuals, self._maker.tower))
+        return self._maker.tower.arrange(tokens, [*zip((one.facts for one in visuals), ends, strict=True)])
 
     def _split_at_markers(self, preparation: Preparation, media: list[Media]) -> list[str]:
         """Every second piece is the placeholder of one image or video."""
         text = self._text.text_of(preparation)  # first, as it refuses media for a model that does not see
-        assert self._tiler is not None
-        markers = list(map(self._tiler.marker, media))
-        pieces = re.split(f"({'|'.join(map(re.escape, set(markers)))})", text)
+        assert self._maker is not None
+        markers = [self._maker.marker(item.modality) for item in media]
+        pieces = split_at(text, markers)
         if pieces[1::2] != markers:
             counts = f"{len(pieces) // 2} image and video placeholders for {len(media)} images and videos"
             is_chat = isinstance(preparation.request.prompt, tuple)
@@ -65,17 +70,17 @@ class PromptBuilder:
 
     def _read_visuals(
         self, media: list[Media], scope: bytes, is_cancelled: IsCancelled, held: ExitStack
-    ) -> list[PromptVisual]:
-        assert self._tiler is not None
+    ) -> list[Visual]:
+        assert self._maker is not None
         take_slot_once = cache(lambda: held.enter_context(slot(self._reader.pixel_slots, is_cancelled)))
-        budget = PixelBudget(MAX_DECODED_BYTES, self._reader.decoders.limits)
-        visuals: list[PromptVisual] = []
-        for item in media:
-            digest = digest_of(item, scope)
+        budget = PixelBudget(self._maker.most_pixel_bytes, self._reader.decoders.limits)
+        visuals: list[Visual] = []
+        for group in self._maker.group(media):
+            digest = digest_of(group, scope)
             if (visual := self._vision_cache.find(digest)) is None:
                 take_slot_once()
                 visual = self._vision_cache.find_or_make(
-                    digest, partial(self._tiler.tile, item, digest, budget, is_cancelled)
+                    digest, partial(self._maker.make, group, digest, budget, is_cancelled)
                 )
             visuals.append(visual)
             if sum(len(visual.layout) for visual in visuals) >= self._text.context_tokens:

@@ -26,6 +26,7 @@ from handrail.engine.engine import Engine, capacity_within, check_length
 from handrail.engine.loader import load_drafting, load_network
 from handrail.engine.models import check_architecture, has_fused_layers
 from handrail.engine.models.checkpoint import Config, unsupported
+from handrail.engine.models.pictures import takes_features
 from handrail.engine.models.projection import Adapter
 from handrail.engine.models.quantised import check_quantisation
 from handrail.engine.ops import choose_ops, describe_ops
@@ -40,6 +41,8 @@ from handrail.worker.runtimes.generate.base import GenerationRuntime
 from handrail.worker.runtimes.generate.context import ContextLimits
 from handrail.worker.runtimes.generate.engine_loop import EngineJob, EngineLoop
 from handrail.worker.runtimes.generate.fallback.architecture import read_architecture
+from handrail.worker.runtimes.generate.media_processor import MediaProcessor
+from handrail.worker.runtimes.generate.picture_maker import PictureMaker
 from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.prompts import PromptBuilder
@@ -50,7 +53,7 @@ from handrail.worker.runtimes.generate.replies.defaults import (
     has_generation_config,
     read_defaults,
 )
-from handrail.worker.runtimes.generate.tilers import PromptVisual
+from handrail.worker.runtimes.generate.tile_maker import choose_maker
 from handrail.worker.runtimes.generate.tokenizers import Tokenizers
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
@@ -77,6 +80,7 @@ class EngineRuntime(GenerationRuntime[_EngineVariant]):
         context = _measure_context(self._engine, spec.limits.max_total_tokens)
         sees = self._engine.network.encoder is not None
         text = TextEncoder(load_processor(folder, sees=sees), context.prompt_tokens, sees=sees)
+        self._base_maker: PictureMaker | None = None
         super().__init__(spec, Tokenizers(folder, text, read_defaults(folder, config), context), details)
         self._loop = EngineLoop(self._engine, stats)
         self._stopped = threading.Event()
@@ -101,9 +105,18 @@ class EngineRuntime(GenerationRuntime[_EngineVariant]):
         if folder:
             _check_adapter_options(folder)
             adapter = read_adapter(folder, network, self._tokenizers.count_own_tokens(text))
-        prompts = PromptBuilder(text, network.encoder, self._reader, self._vision_cache)
+        prompts = PromptBuilder(text, self._find_maker(text), self._reader, self._vision_cache)
         replies = self._tokenizers.replies_for(defaults, text, network.decoder.count_vocabulary(adapter))
         return _EngineVariant(adapter, text, prompts, replies)
+
+    def _find_maker(self, text: TextEncoder) -> PictureMaker | None:
+        if (tower := self._engine.network.encoder) is None:
+            return None
+        if self._base_maker and self._base_maker.media.processor is text.processor:
+            return self._base_maker
+        maker = choose_maker(MediaProcessor(text.processor, self._reader), tower, text.context_tokens)
+        self._base_maker = self._base_maker or maker
+        return maker
 
     def _generate(self, call: Call) -> None:
         preparation = self._groups.join(call, lambda: call.cancelled)
@@ -123,8 +136,9 @@ def _read_implemented_config(spec: EngineSpec) -> Config:
     if re.search("AutoModel|AutoConfig", str(stored.get("auto_map"))) and trusts_remote_code():
         raise HandrailError("Its model is remote code.", ErrorCode.UNSUPPORTED)
     # This also refuses a checkpoint that has a causal class but was not trained as one.
-    if not has_fused_layers(stored) and read_architecture(folder).sees:
-        raise unsupported("vision tower", stored["model_type"])
+    architecture = None if has_fused_layers(stored) else read_architecture(folder)
+    if architecture and architecture.sees and not takes_features(architecture.model_class):
+        raise unsupported("way of reading pictures", "not as embeddings of placeholders")
     config = read_config(folder)
     check_implemented(folder)
     for adapter in adapter_folders(spec):
@@ -137,9 +151,7 @@ def _check_adapter_options(folder: Path) -> None:
         check_implemented(folder, "an adapter's")
 
 
-def _load_engine(
-    spec: EngineSpec, config: Config
-) -> tuple[Engine, VisionCache[PromptVisual], dict[str, str]]:
+def _load_engine(spec: EngineSpec, config: Config) -> tuple[Engine, VisionCache, dict[str, str]]:
     folder, options = Path(spec.folder), spec.options
     is_quantised = check_quantisation(config)
     ops = choose_ops(options.weights, options.device, stored_quantised=is_quantised)

@@ -17,8 +17,8 @@ from handrail.worker.runtimes.generate.fallback.architecture import measure_cont
 from handrail.worker.runtimes.generate.fallback.generation import FallbackJob, generate
 from handrail.worker.runtimes.generate.fallback.generation_config import GenerationOptions
 from handrail.worker.runtimes.generate.fallback.loading import check_options, load_model
-from handrail.worker.runtimes.generate.fallback.media import MediaProcessor
 from handrail.worker.runtimes.generate.fallback.variants import FallbackVariant, read_generation_config
+from handrail.worker.runtimes.generate.media_processor import MediaProcessor
 from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.replies.defaults import GenerationDefaults, read_defaults
@@ -75,7 +75,7 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
         if folder and text is self._base.text:
             media = self._base.media  # it holds a copy of the tokenizer
         else:
-            media = MediaProcessor(text, self._reader) if text.sees else None
+            media = MediaProcessor(text.processor, self._reader) if text.sees else None
         replies = self._tokenizers.replies_for(defaults, text, options.logit_count)
         return FallbackVariant(model, options, text, media, replies)
 

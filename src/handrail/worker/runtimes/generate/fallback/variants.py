@@ -14,7 +14,7 @@ from handrail.engine.checkpoint_files import read_json, reading
 from handrail.inputs.generation import media_of
 from handrail.worker.runtimes.generate.context import ContextLimits
 from handrail.worker.runtimes.generate.fallback.generation_config import GenerationOptions
-from handrail.worker.runtimes.generate.fallback.media import MediaProcessor
+from handrail.worker.runtimes.generate.media_processor import MediaProcessor
 from handrail.worker.runtimes.generate.preparation import Preparation
 from handrail.worker.runtimes.generate.replies import ReplyFactory
 from handrail.worker.runtimes.generate.replies.defaults import has_generation_config
@@ -39,7 +39,7 @@ class FallbackVariant:
         tokens = self.text.encode(preparation)
         context.check(len(tokens))
         if self.media and media_of(preparation.request):
-            inputs = self.media.build(preparation, held)
+            inputs = self.media.build(self.text, preparation, held)
             context.check(inputs["input_ids"].shape[1])
             return inputs
         count = len(self.model.get_input_embeddings().weight)

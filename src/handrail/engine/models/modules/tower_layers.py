@@ -1,0 +1,157 @@
+"""A model's own vision tower, with our linear layers and, where nothing is masked, our attention.
+
+The tower is every module outside the text decoder. Its weights are held in at least 8 bits.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from handrail.engine.models.checkpoint import WeightScope, unsupported
+from handrail.engine.models.modules.layers import HeldWeight
+from handrail.engine.models.modules.step import step_of
+from handrail.engine.models.projection import Adapted, Projection
+from handrail.engine.ops.interface import Heads, Ops, Role
+
+TOWER = "handrail_tower"
+
+
+class TowerLinear(nn.Module):
+    """All the rows that pass through it together have one adapter."""
+
+    def __init__(self, projection: Projection, shape: torch.Size, like: Tensor) -> None:
+        super().__init__()
+        self.projection, self.weight = projection, HeldWeight(shape, like)
+        self.out_features, self.in_features = shape[0], projection.inputs
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        rows = hidden.reshape(-1, self.in_features).to(self.weight.dtype).contiguous()
+        products = self.projection(rows, step_of(self).batch.adapted)
+        return products.view(*hidden.shape[:-1], self.out_features).to(hidden.dtype)
+
+
+class PatchLinear(TowerLinear):
+    """A convolution whose stride is its size."""
+
+    def __init__(self, projection: Projection, shape: torch.Size, like: Tensor) -> None:
+        super().__init__(projection, shape, like)
+        self.kernel_size = self.stride = tuple(shape[2:])
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        axes = len(self.kernel_size)
+        for axis, size in enumerate(self.kernel_size, 2):
+            hidden = hidden.unfold(axis, size, size)
+        # [batch, channels, *grid, *patch] -> [batch, *grid, channels * patch]
+        return super().forward(hidden.movedim(1, 1 + axes).flatten(1 + axes)).movedim(-1, 1)
+
+
+def find_tower(model: Any) -> dict[str, nn.Module]:
+    """Its modules by name, without those that hold the decoder."""
+    text = {*model.get_decoder().modules(), model.get_input_embeddings(), model.get_output_embeddings()}
+    return {name: module for name, module in model.named_modules() if text.isdisjoint(module.modules())}
+
+
+def find_tower_configs(model: Any) -> list[Any]:
+    """Those that no other module has."""
+    tower = {*find_tower(model).values()}
+    shared = {id(one.config) for one in model.modules() if hasattr(one, "config") and one not in tower}
+    configs = {id(one.config): one.config for one in tower if hasattr(one, "config")}
+    return [config for key, config in configs.items() if key not in shared]
+
+
+def fill_tower(model: Any, root: WeightScope) -> None:
+    """Exchanges its matrices. Tables of positions stay tensors, as towers interpolate them."""
+    own, like = replace(root, role=Role.VISION), root.ops.place(torch.empty(0))
+    for name, module in find_tower(model).items():
+        vars(module)["handrail_attend"] = partial(_attend_fully, root.ops)
+        if isinstance(module, nn.Embedding):
+            table = root.ops.place(root.read(f"{name}.weight", *module.weight.shape))
+            module.weight = nn.Parameter(table, requires_grad=False)
+        elif type(module) is nn.Linear:
+            shape, bias = module.weight.shape, module.bias is not None
+            projection = own.project(shape[1], None, bias=bias, **{name: shape[0]})
+            model.set_submodule(name, TowerLinear(projection, shape, like))
+        elif type(module) in (nn.Conv2d, nn.Conv3d) and _cuts_patches(module):
+            model.set_submodule(name, _read_patches(own, name, module, like))
+    for name, module in find_tower(model).items():
+        if not isinstance(module, nn.Linear):  # a subclass is exchanged later
+            root.inventory.plain.update({f"{name}.{part}": Role.VISION for part in module._parameters})
+
+
+@contextmanager
+def own_weights(model: Any, adapted: Adapted) -> Iterator[None]:
+    """Puts an adapter's norms and tables in the tower for a while. All the rows there have one adapter."""
+    plain = adapted[0].adapter.plain if adapted else {}
+    places = {name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in plain}
+    kept = {name: module._parameters[part] for name, (module, part) in places.items()}
+    try:
+        for name, (module, part) in places.items():
+            module._parameters[part] = plain[name].to(kept[name])
+        yield
+    finally:
+        for name, (module, part) in places.items():
+            module._parameters[part] = kept[name]
+
+
+def stand_in_attention(model: Any) -> None:
+    """For the proof: it mixes the same rows as the real one, in no time."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        mixed = (value + key + value.mean(2, keepdim=True)).repeat(1, query.shape[1] // key.shape[1], 1, 1)
+        return ((mixed + query) / 2).transpose(1, 2).contiguous()
+
+    for module in find_tower(model).values():
+        vars(module)["handrail_attend"] = attend
+
+
+def _cuts_patches(layer: Any) -> bool:
+    is_padded = layer.padding != "valid" and any(layer.padding)
+    return layer.stride == layer.kernel_size and not is_padded and {layer.groups, *layer.dilation} == {1}
+
+
+def _read_patches(own: WeightScope, name: str, layer: Any, like: Tensor) -> PatchLinear:
+    shape = layer.weight.shape
+    return PatchLinear(own.project_patches(name, *shape, bias=layer.bias is not None), shape, like)
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    """[pictures, heads, rows, size] -> [pictures, rows, heads, size]"""
+    for name in ("softcap", "s_aux"):  # torch's attention would drop them
+        if options.get(name) is not None:
+            raise unsupported("input to the tower's attention", name)
+    is_causal = options.get("is_causal")
+    is_plain = (
+        attention_mask is None
+        and not (getattr(module, "is_causal", False) if is_causal is None else is_causal)
+        and options.get("position_bias") is None
+        and query.shape[2:] == key.shape[2:] == value.shape[2:]
+    )
+    if not is_plain:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    return vars(module)["handrail_attend"](query, key, value, options.get("scaling")), None
+
+
+def _attend_fully(ops: Ops, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    count, query_count, rows, size = query.shape
+    heads = Heads(query_count, key.shape[1], size + size % 2)
+    if abs((factor := (scale or size**-0.5) * heads.size**0.5) - 1) > 1e-9:
+        query = query * factor
+    pad = partial(functional.pad, pad=(0, 1)) if size % 2 else torch.as_tensor
+    qkv = ops.place(torch.cat([pad(one).transpose(1, 2) for one in (query, key, value)], dim=2))
+    mixed = ops.full_attention(heads, rows, count)(0, qkv.view(count * rows, -1))
+    return mixed.view(count, rows, query_count, -1)[..., :size].contiguous().to(query.dtype)
+
+
+AttentionInterface.register(TOWER, _attend)
+AttentionMaskInterface.register(TOWER, sdpa_mask)
