@@ -37,6 +37,7 @@ _LIMITS = {
     r"mamba_(n|num)_heads": 8,
     r".*heads?(_per_layer)?": 4,
     r"rotary_dim": 8,
+    r"time_step_rank|mamba_dt_rank": 4,  # a sixteenth of the width, as published
     r"query_pre_attn_scalar": 16,
     r"qk_head_dim|attention_head_dim": 32,
     r".*(head_dim|headdim|head_size)|d_kv|kv_channels|.*d_state|.*state_size|.*rank": 16,
@@ -96,7 +97,7 @@ _EXCEPTIONS = {
     "rwkv": {"attention_hidden_size": 64},
     "xlstm": {"hidden_size": 512, "embedding_dim": 512, "num_hidden_layers": 2, "num_blocks": 2},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "mamba_d_state": 5},
     "zamba2": {
         "num_key_value_heads": 4,
         "mamba_headdim": 32,
