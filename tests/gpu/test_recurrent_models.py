@@ -6,7 +6,7 @@ import torch
 from handrail.core.specs import Weights
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.models import build_module_network
-from handrail.engine.models.modules import attention, decoder, masks
+from handrail.engine.models.modules import attention, loading, masks
 from handrail.engine.ops.cuda.ops import TritonOps
 from handrail.engine.scheduler import SchedulerCapacity
 from tests.gpu.test_look_ahead import CRAMPED, ROOMY, AsynchronousOps, on_the_cpu, write
@@ -77,7 +77,7 @@ def test_half_types_stay_near_float32(device, name, half):
 def test_states_stay_on_the_device_and_a_step_waits_only_for_its_tokens(monkeypatch, name):
     model = make_model(name)
     # These two read values at the load.
-    monkeypatch.setattr(decoder, "prove", lambda *_: None)
+    monkeypatch.setattr(loading, "prove", lambda *_: None)
     monkeypatch.setattr(attention, "find_reach", lambda *_, **__: masks.Reach())
     with fake_gpu(monkeypatch, CARDS["H100"]) as gpu:
         engine = start_engine(model, CUDA, torch.bfloat16, SchedulerCapacity(64, 300))
