@@ -11,12 +11,14 @@ from functools import cached_property, partial
 import psutil
 import pytest
 import torch
+import transformers
 
 from handrail.engine.engine import Engine
 from handrail.engine.ops.reference import TorchOps
 from handrail.engine.runner import ModelRunner
 from handrail.patches.accelerate import decoding, weights
 from tests.support.acceleration import NEW_TOKENS, PROMPT, Bench, Recorder, left_padded, spy
+from tests.support.architectures import tiny_model
 from tests.support.checkpoints import save_adapter, tiny_llama
 from tests.support.servers import wait_until
 
@@ -81,6 +83,30 @@ def test_sixteen_seeded_requests_share_steps_and_get_their_own_tokens(bench, mod
     assert overlap(bench, monkeypatch, requests) == alone(bench, requests)
     assert bench.places == ["engine"] * 32
     assert max(len(advanced) for _, advanced in steps) == 16
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "granitemoehybrid", "lfm2"])
+def test_chats_with_any_kind_of_layer_share_steps_across_adapters(bench, monkeypatch, tmp_path, family):
+    """A second turn follows what the first has left in the caches, with the same adapter or without."""
+    tiny_model(family, eos_token_id=None, pad_token_id=0, tie_word_embeddings=False).save_pretrained(tmp_path)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)  # with its default attention
+    names = {name.rpartition(".")[2] for name, one in base.named_modules() if type(one) is torch.nn.Linear}
+    names &= {"q_proj", "o_proj", "in_proj", "in_proj_qkv", "up_proj", "w1"}
+    adapted = save_adapter(base, tmp_path / "adapter", target_modules=sorted(names))
+
+    def request(index):
+        torch.manual_seed(index)
+        tokens = torch.randint(3, 90, (1, 30 + index))
+        for name in (("default", "__base__")[index >> turn & 1] for turn in range(2)):
+            options = {"adapter_names": [name], "max_new_tokens": 5, "do_sample": index == 3}
+            tokens = adapted.generate(tokens, attention_mask=torch.ones_like(tokens), **options)
+        return tokens.tolist()
+
+    requests, steps = [partial(request, index) for index in range(4)], spy(monkeypatch, Engine, "step")
+    assert overlap(bench, monkeypatch, requests) == alone(bench, requests)
+    assert bench.places == ["engine"] * 8
+    assert max(len(advanced) for _, advanced in steps) == 4
 
 
 def test_unseeded_requests_differ(bench, model, monkeypatch):
