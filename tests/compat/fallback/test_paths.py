@@ -51,6 +51,18 @@ def test_each_path_gives_transformers_text_and_says_why(tmp_path, model_type, op
         assert ask(runtime).text == reference(model)
 
 
+def test_a_configs_beams_move_a_model_off_the_engine_and_its_stop_strings_do_not(tmp_path):
+    greedy = reference(model := save(tmp_path, "granite"))
+    edit_json(tmp_path / "generation_config.json", stop_strings=greedy[5:7])
+    with load(tmp_path) as runtime:
+        assert "layers" in runtime.details
+        assert ask(runtime).text == greedy.partition(greedy[5:7])[0]
+    edit_json(tmp_path / "generation_config.json", stop_strings=None, num_beams=3)
+    with load(tmp_path) as runtime:
+        assert runtime.details["ops"].endswith("num_beams (3)")
+        assert ask(runtime).text == reference(model, num_beams=3) != greedy
+
+
 def test_a_model_that_fails_the_proof_falls_back_and_leaves_nothing_behind(tmp_path, monkeypatch):
     mlp, held = modeling_gpt2.GPT2MLP.forward, []
     monkeypatch.setattr(modeling_gpt2.GPT2MLP, "forward", lambda self, x: mlp(self, x) + x.roll(1, 1) * 1e-9)

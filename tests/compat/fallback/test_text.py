@@ -47,7 +47,7 @@ def save_bloom(folder):
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
-        ("AutoModelForCausalLM", "the engine does not implement this model's attention"),
+        ("AutoModelForCausalLM", "this model computes attention with its own code"),
         ("AutoModelForSeq2SeqLM", "the engine does not"),
     ],
 )

@@ -183,8 +183,8 @@ def test_an_older_checkpoint_has_its_defaults_in_its_config(tmp_path):
     (tmp_path / "config.json").write_text('{"repetition_penalty": 1.5, "max_length": 20, "num_beams": 1}')
     defaults = read_defaults(tmp_path, {})
     assert (defaults.sampling, defaults.max_length) == ({"repetition_penalty": 1.5}, None)
-    (tmp_path / "config.json").write_text('{"no_repeat_ngram_size": 3}')
-    with pytest.raises(HandrailError, match=r"model's no_repeat_ngram_size \(3\)\.$"):
+    (tmp_path / "config.json").write_text('{"no_repeat_ngram_size": 3, "text_config": {"num_beams": 2}}')
+    with pytest.raises(HandrailError, match=r"model's no_repeat_ngram_size \(3\), num_beams \(2\)\.$"):
         check_implemented(tmp_path)
 
 
@@ -193,6 +193,7 @@ def test_an_older_checkpoint_has_its_defaults_in_its_config(tmp_path):
     [
         {"temperature": "hot"},
         {"top_k": 1.5},
+        {"stop_strings": ["a", 1]},
         {"top_p": 1.01},
         {"do_sample": "no"},
         {"eos_token_id": [2, "3"]},

@@ -43,11 +43,13 @@ def generate(
         if job.reply.scores_prompt:
             for rows in model(**inputs, use_cache=False).logits[0, :-1].split(_SCORED_ROWS):
                 job.reply.score(rows.float().cpu())
-        arguments = {**inputs, **options.arguments(job.request), "max_new_tokens": job.reply.token_limit}
+        rules = job.reply.rules
+        arguments = {**inputs, **options.arguments(job.request, rules.sampler)}
+        arguments["max_new_tokens"] = rules.token_limit
         if options.uses_beams:
             _search(model, job, arguments)
         else:
-            chooser = _Chooser(job.reply, options.watermark(), options.cutoffs(job.request.sampling))
+            chooser = _Chooser(job.reply, options.watermark(), options.cutoffs(rules.sampler))
             model.generate(**arguments, logits_processor=[chooser])
         assert job.reply.call.ended, "generate stopped before the reply did"
 
@@ -80,7 +82,7 @@ def _search(model: Any, job: FallbackJob, arguments: dict[str, Any]) -> None:
         lengths.append(input_ids.shape[1])
         return scores
 
-    torch.manual_seed(job.request.sampling.seed)  # nothing else in this process draws from it meanwhile
+    torch.manual_seed(job.reply.rules.seed or 0)  # nothing else in this process draws from it meanwhile
     best = model.generate(**arguments, logits_processor=[note_length])[0]
     for token in best[lengths[0] :].tolist():
         job.reply.push(token)

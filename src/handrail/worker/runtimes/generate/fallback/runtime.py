@@ -91,7 +91,7 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
             del preparation  # with the files that it has fetched
             held.callback(inputs.clear)  # a cancelled job stays in the queue until its turn
             tokens = inputs["input_ids"][0].tolist()
-            request = variant.options.complete(request, len(tokens))
+            variant.options.check(request)
             reply = variant.replies.open(call, request, tokens)
             if reply.scores_prompt:
                 _check_scorable(len(tokens), variant.options.logit_count)

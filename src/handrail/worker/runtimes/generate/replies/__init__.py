@@ -57,6 +57,7 @@ class ReplyFactory:
     def open(self, call: Call, request: GenerationRequest, prompt: list[int]) -> ReplyStream:
         """Refuses what cannot be honoured, and does the slow work that must not hold up a step."""
         self._check(request)
+        request = replace(request, stop=(*request.stop, *self._defaults.stop_strings))
         context = [] if self._separate_prompt else prompt
         template = template_of(self._tokenizer, has_tools=request.tools is not None)
         own_reads_calls = self._own_template is not None and CALLS in self._own_template.fields

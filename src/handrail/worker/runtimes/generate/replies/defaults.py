@@ -18,7 +18,7 @@ from handrail.targets.generation_options import NOT_IMPLEMENTED, list_unimplemen
 
 _FILE = "generation_config.json"
 
-_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 # The type of each number that is read, and its least and greatest value.
 _RANGES: dict[str, tuple[type, float, float]] = {
     "temperature": (float, 0, 1e6),
@@ -38,6 +38,7 @@ class GenerationDefaults:
     end_tokens: frozenset[int]
     max_new_tokens: int | None
     max_length: int | None
+    stop_strings: tuple[str, ...]
 
     def sampler(self, asked: Sampling) -> tuple[Sampler, int | None]:
         """With its seed, unless it is greedy."""
@@ -52,7 +53,9 @@ class GenerationDefaults:
         """How many tokens to choose at most. A reply always ends where the context does."""
         if asked is None:
             # Some checkpoints set max_length below their context; a longer prompt still gets its answer.
-            asked = self.max_new_tokens or max((self.max_length or 0) - prompt_tokens, 0) or context_tokens
+            # A decoder that is given no prompt starts from one token, which counts towards the length.
+            room = max((self.max_length or 0) - max(prompt_tokens, 1), 0)
+            asked = self.max_new_tokens or room or context_tokens
         return min(max(asked, 1), context_tokens - prompt_tokens)
 
 
@@ -73,11 +76,13 @@ def read_defaults(folder: Path, config: Config) -> GenerationDefaults:
             raise HandrailError(f"In {folder / _FILE}, {name} must be {wanted}, not {value!r}.")
     sources = (stored, config.get("text_config") or {}, config)
     ends: Any = next((ids for source in sources if (ids := source.get("eos_token_id")) is not None), [])
+    stops = stored.get("stop_strings", ())
     return GenerationDefaults(
-        sampling={name: stored[name] for name in _SAMPLING if name in stored},
+        sampling={name: stored[name] for name in SAMPLING if name in stored},
         end_tokens=frozenset([ends] if isinstance(ends, int) else ends),
         max_new_tokens=stored.get("max_new_tokens"),
         max_length=stored.get("max_length"),
+        stop_strings=(stops,) if isinstance(stops, str) else tuple(stops),
     )
 
 
@@ -87,6 +92,9 @@ def _unmet_rule(name: str, value: Any) -> str | None:
     if name == "eos_token_id":
         ids = value if isinstance(value, list) else [value]
         return None if all(type(one) is int and one >= 0 for one in ids) else "a token id or a list of them"
+    if name == "stop_strings":
+        stops = value if isinstance(value, list) else [value]
+        return None if all(isinstance(one, str) and one for one in stops) else "a string or a list of them"
     if name in _RANGES:
         kind, least, most = _RANGES[name]
         if type(value) not in (int, kind) or not least <= value <= most:
@@ -107,7 +115,9 @@ def _read(folder: Path) -> dict[str, Any]:
 def _read_older(folder: Path) -> dict[str, Any]:
     """Older checkpoints keep these options in config.json, often with all of transformers' own defaults."""
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    stored = {name: config.get(name) for name in (*NOT_IMPLEMENTED, *_SAMPLING, *_RANGES)}
+    inner = next(filter(None, map(config.get, ("decoder", "generator", "text_config"))), None)
+    config = (inner if isinstance(inner, dict) else {}) | _without_nulls(config)
+    stored = {name: config.get(name) for name in (*NOT_IMPLEMENTED, *SAMPLING, *_RANGES, "stop_strings")}
     return _without_nulls(stored | ({"max_length": None} if stored["max_length"] == 20 else {}))
 
 

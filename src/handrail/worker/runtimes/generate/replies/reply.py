@@ -48,9 +48,8 @@ class ReplyStream:
         self.call = call
         self.cached_tokens = 0  # set before the first `push`
         self.scores_prompt = prompt_scorer is not None
-        self.token_limit = rules.token_limit
         self._prompt_tokens = prompt_tokens
-        self._rules = rules
+        self.rules = rules
         self._parser = parser
         self._scorer = scorer
         self._prompt_scorer = prompt_scorer
@@ -82,9 +81,9 @@ class ReplyStream:
 
     def describe_draw(self, history: Sequence[int]) -> Draw:
         self._history.extend(history[len(self._history) :])
-        allowed = self._rules.constraint.allowed if self._rules.constraint else None
+        allowed = self.rules.constraint.allowed if self.rules.constraint else None
         alternatives = self._scorer.alternatives if self._scorer else None
-        return Draw(self._rules.sampler, self._history, self._generated, allowed, alternatives)
+        return Draw(self.rules.sampler, self._history, self._generated, allowed, alternatives)
 
     def accept(self, drawn: Drawn) -> int:
         if drawn.is_dead_end:
@@ -99,19 +98,19 @@ class ReplyStream:
             if self._prompt_scorer:
                 self.call.send(self._prompt_scorer.result())
                 self._prompt_scorer = None
-            if reason := self._take(token) if self._rules.generates else FinishReason.LENGTH:
+            if reason := self._take(token) if self.rules.generates else FinishReason.LENGTH:
                 self._finish(reason)
         except Exception as error:
             self.call.fail(reportable(error))
 
     def _take(self, token: int) -> FinishReason | None:
         self._generated.append(token)
-        reason = FinishReason.STOP_STRING if token in self._rules.stop_tokens else None
-        reason = FinishReason.EOS if token in self._rules.end_tokens else reason
-        ends, constraint = reason is not None, self._rules.constraint
+        reason = FinishReason.STOP_STRING if token in self.rules.stop_tokens else None
+        reason = FinishReason.EOS if token in self.rules.end_tokens else reason
+        ends, constraint = reason is not None, self.rules.constraint
         if not ends and constraint and constraint.push(token):
             reason = FinishReason.EOS
-        if not reason and len(self._generated) >= self.token_limit:
+        if not reason and len(self._generated) >= self.rules.token_limit:
             reason = FinishReason.LENGTH
         if self._scorer:
             self._queue_token(self._scorer.describe(token, self._score, self._parser.text))
@@ -142,4 +141,4 @@ class ReplyStream:
         self._flush()
         counts = self._prompt_tokens, len(self._generated)
         stop_string = self._parser.stop_string or ""
-        self.call.finish(Finished(reason, *counts, stop_string, self.cached_tokens, self._rules.seed))
+        self.call.finish(Finished(reason, *counts, stop_string, self.cached_tokens, self.rules.seed))
