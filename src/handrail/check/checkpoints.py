@@ -2,19 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from handrail.check.findings import CheckReport, Finding, Kind, Severity
 from handrail.check.machine import Machine
 from handrail.check.packages import is_installed
 from handrail.check.sizes import measure
 from handrail.core.specs import EngineSpec, PipelineSpec, Weights
-from handrail.targets.generation_options import list_unimplemented
+from handrail.targets.serving_path import ServingPath, ask_path
 from handrail.targets.weight_files import find_weights, stored_config
 from handrail.targets.weight_sizes import Runner, find_quantisation, gibibytes, held_bytes, suggest_format
-
-# The front may not import the engine; a test holds this list to the engine's own.
-FUSED_MODEL_TYPES = ("idefics3", "llama", "llava", "llava_next", "mistral", "qwen2", "qwen3", "smolvlm")
 
 
 def check_checkpoint(
@@ -22,9 +18,16 @@ def check_checkpoint(
 ) -> CheckReport:
     """`hub_id` is set if the spec's folder is a copy without the weights."""
     folder = Path(spec.folder)
-    way, runner = _way(spec)
-    facts, findings = [f"{name} will be served {way}."], []
-    if not (is_installed("torch") and is_installed("transformers")):
+    has_engine = is_installed("torch") and is_installed("transformers")
+    runner: Runner = "engine" if isinstance(spec, EngineSpec) else "pipeline"
+    findings = []
+    if isinstance(spec, PipelineSpec):
+        facts = [f"{name} will be served by the {spec.task} pipeline."]
+    elif (path := ask_path(spec, machine.variables) if has_engine else ServingPath()).refusal:
+        return CheckReport((), (Finding(Kind.TARGET, Severity.ERROR, folder, None, path.refusal, ""),))
+    else:
+        facts = [f"{name} will be served {_describe(path, is_adapted=bool(spec.default_adapter))}."]
+    if not has_engine:
         problem, remedy = "A checkpoint needs torch and transformers.", "Install Handrail's 'engine' extra."
         findings.append(Finding(Kind.IMPORT, Severity.ERROR, folder, None, problem, remedy))
     if (size := measure(hub_id or spec.folder)) is None:
@@ -53,27 +56,13 @@ def check_checkpoint(
     return CheckReport(tuple(facts), tuple(findings))
 
 
-def _way(spec: EngineSpec | PipelineSpec) -> tuple[str, Runner]:
-    if isinstance(spec, PipelineSpec):
-        return f"by the {spec.task} pipeline", "pipeline"
-    config = stored_config(folder := Path(spec.folder))
-    adapted = ", with the adapter as its default" if spec.default_adapter else ""
-    if reason := _why_not_engine(config, stored_config(folder, "generation_config.json") or config):
-        return f"through transformers' generate(){adapted}, as the engine lacks {reason}", "engine"
-    if (kind := config.get("model_type")) in FUSED_MODEL_TYPES:
-        return f"on the engine's fused layers{adapted}", "engine"
-    return (
-        f"on the engine through transformers' modules{adapted}, as there are no fused layers for {kind}; "
-        "if they fail the proof at the start, through generate()"
-    ), "engine"
-
-
-def _why_not_engine(config: dict[str, Any], generation: dict[str, Any]) -> str | None:
-    """As far as the files tell."""
-    if config.get("is_encoder_decoder"):
-        return "encoder-decoders"
-    if "vision_config" in config and config.get("model_type") not in FUSED_MODEL_TYPES:
-        return "its vision tower"
-    if config.get("quantization_config") is not None and find_quantisation(config) is None:
-        return "its quantisation"
-    return f"its {options}" if (options := list_unimplemented(generation)) else None
+def _describe(path: ServingPath, *, is_adapted: bool) -> str:
+    adapted = "with the adapter as its default, " if is_adapted else ""
+    if path.why_not_engine:
+        return f"{adapted}through transformers' generate(), as {path.why_not_engine}"
+    if not path.layers:
+        return f"{adapted}on the engine or through transformers' generate(); only the start can tell"
+    unless = (
+        "; or through generate(), if its pictures fail the proof at the start" if path.tries_pictures else ""
+    )
+    return f"{adapted}on the engine, through {path.layers}{unless}"

@@ -26,7 +26,7 @@ from handrail.targets.triton_models import Location
 
 _SMALL_FILES = (
     *("*.py", "*.pbtxt", "*requirements*.txt", "*constraints*.txt", "README.md"),
-    *("config.json", "adapter_config.json", "modules.json", "model_index.json", "config_sentence_*.json"),
+    *("*config.json", "modules.json", "model_index.json", "config_sentence_*.json"),
 )
 
 

@@ -8,22 +8,28 @@ import numpy
 import pytest
 from safetensors.numpy import save_file
 
-from handrail.check.checkpoints import FUSED_MODEL_TYPES
 from handrail.check.findings import Kind
 from handrail.check.machine import Conditions, Machine
 from handrail.check.targets import check_target
 from handrail.core.specs import Weights
 from handrail.system import memory
+from handrail.worker.runtimes.generate.dry_load import find_path
 from tests.support.servers import run_handrail, write_files
 
 CLEAN = "class EndpointHandler:\n    def __call__(self, data):\n        return data\n"
-LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2}
 COMMIT = "a" * 40
 REPOSITORY = {
     "handler.py": "from transformers import AutoModel\nclass EndpointHandler:\n"
     "    def __init__(self, path): AutoModel.from_pretrained(path)\n    def __call__(self, data): pass\n",
     "model.safetensors": "weights",
 }
+
+
+@pytest.fixture(autouse=True)
+def _asking_in_this_process(monkeypatch):
+    """A child takes seconds to import torch. The tests of the command still start one."""
+    monkeypatch.setattr("handrail.check.checkpoints.ask_path", lambda spec, _: find_path(spec))
 
 
 def checkpoint(folder, config):
@@ -52,8 +58,11 @@ def test_only_an_error_sets_the_status_and_text_stays_plain(tmp_path):
 def test_bad_arguments_are_named(tmp_path):
     assert "does not exist" in run_handrail("check", tmp_path / "absent").stderr
     assert "must be a folder" in run_handrail("check", tmp_path, "--alias", "a/b=absent").stderr
-    assert "--compat applies to" in run_handrail("check", checkpoint(tmp_path, LLAMA), "--compat").stderr
-    assert "GiB as int4" in run_handrail("check", tmp_path, "--weights", "int4").stdout
+    checkpoint(tmp_path, {"architectures": ["BertForTokenClassification"]})
+    assert "--compat applies to" in run_handrail("check", tmp_path, "--compat").stderr
+    told = run_handrail("check", checkpoint(tmp_path, LLAMA), "--weights", "int4").stdout
+    assert "through fused layers." in told
+    assert "GiB as int4" in told
     write_files(tmp_path, {"handler.py": CLEAN})
     assert "--weights applies to" in run_handrail("check", tmp_path, "--weights", "int4").stderr
 
@@ -61,10 +70,13 @@ def test_bad_arguments_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("config", "way", "enough_bytes"),
     [
-        (LLAMA, "on the engine's fused layers", 23_000),
-        (LLAMA | {"num_beams": 4}, "generate(), as the engine lacks its num_beams (4)", 23_000),
-        (LLAMA | {"is_encoder_decoder": True}, "generate(), as the engine lacks encoder-decoders", 23_000),
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "transformers' modules", 23_000),
+        (LLAMA, "on the engine, through fused layers.", 23_000),
+        (LLAMA | {"hidden_act": "relu"}, "modules, as the fused layers do not implement", 23_000),
+        (LLAMA | {"num_beams": 4}, "generate(), as the engine does not implement this model's num_", 23_000),
+        ({"model_type": "t5"}, "generate(), as the engine does not implement this model's arch", 23_000),
+        ({"model_type": "bloom"}, "generate(), as this model computes attention with its own", 23_000),
+        ({"model_type": "llama4_text"}, "only the start can tell", 23_000),
+        ({"model_type": "gpt2", "n_layer": 2}, "modules, as there are no fused layers for gpt2", 23_000),
         ({"architectures": ["BertForTokenClassification"]}, "by the token-classification pipeline", 45_000),
     ],
 )
@@ -85,6 +97,20 @@ def test_a_checkpoint_is_told_its_way_and_whether_it_fits(tmp_path, config, way,
 def test_a_checkpoint_is_sized_in_the_format_that_it_will_have(tmp_path, weights, has_x86_kernels, form):
     conditions = Conditions(Machine(2**30, has_x86_kernels=has_x86_kernels), weights=weights)
     assert f"GiB {form}," in check_target(str(checkpoint(tmp_path, LLAMA)), conditions).facts[1]
+
+
+def test_a_checkpoints_own_code_is_named_and_never_run(tmp_path, monkeypatch):
+    own = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Own"}}
+    write_files(
+        checkpoint(tmp_path, LLAMA | own | {"architectures": ["Own"]}), {"own.py": "raise SystemExit"}
+    )
+    monkeypatch.setenv("HF_TRUST_REMOTE_CODE", "0")
+    (finding,) = check_target(str(tmp_path), Conditions(Machine(2**30))).findings
+    assert "--trust-remote-code" in finding.problem
+    monkeypatch.setenv("HF_TRUST_REMOTE_CODE", "1")
+    assert (
+        "through transformers' generate()" in check_target(str(tmp_path), Conditions(Machine(2**30))).facts[0]
+    )
 
 
 def test_an_adapter_is_measured_by_its_base(tmp_path):
@@ -148,12 +174,6 @@ def test_a_hub_repository_is_checked_without_its_weights_and_leaves_no_cache(tmp
     assert "going by the Hub's metadata" in result.stdout
     assert not any(path.endswith(".safetensors") for path in hub.paths)
     assert not list(tmp_path.glob("models--*"))
-
-
-def test_the_list_of_architectures_is_the_engines():
-    from handrail.engine.models import _DEFINITIONS
-
-    assert set(FUSED_MODEL_TYPES) == set(_DEFINITIONS)
 
 
 @pytest.mark.parametrize(

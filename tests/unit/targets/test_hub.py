@@ -255,7 +255,8 @@ def test_the_containers_variables_download_a_revision_into_an_empty_folder_once(
         hub.refusal = 503
 
 
-def test_an_adapters_base_is_checked_at_its_revision(hub, tmp_path):
+def test_an_adapters_base_is_checked_at_its_revision(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("handrail.check.checkpoints.is_installed", lambda _: False)  # so no dry load
     hub.repositories[MODEL] = {"config.json": b'{"model_type": "llama"}', "model.safetensors": b"weights"}
     (tmp_path / "adapter_config.json").write_text(
         json.dumps({"base_model_name_or_path": MODEL, "revision": "v2"})

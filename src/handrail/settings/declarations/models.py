@@ -134,6 +134,7 @@ ALL = (
         SWITCH,
         "Run the Python that a checkpoint names. Sets HF_TRUST_REMOTE_CODE.",
         default=False,
+        entry_points=_EVERYWHERE,
         applies_to=ModelGroup.NOT_TRITON,
     ),
     _code(

@@ -37,6 +37,18 @@ def stand_in(model: Any, root: WeightScope) -> WeightScope:
     return WeightScope(LazyTensors(readers), DryOps(Weights.EXACT), LayerInventory())
 
 
+def invent_tensors(model: Any) -> LazyTensors:
+    """A whole checkpoint for a model on the meta device."""
+    return LazyTensors(
+        {
+            name: partial(_invent, name, empty.shape)
+            if empty.is_floating_point()
+            else partial(torch.ones_like, empty, device="cpu")
+            for name, empty in model.state_dict().items()
+        }
+    )
+
+
 def _invent(name: str, shape: torch.Size) -> Tensor:
     if shape.numel() == 1:
         return torch.ones(shape)

@@ -74,7 +74,7 @@ class EngineRuntime(GenerationRuntime[_EngineVariant]):
     def __init__(self, spec: EngineSpec, stats: StatsReporter) -> None:
         folder = Path(spec.folder)
         self._reader = PixelReader(spec.options.fetching, Decoders(spec.limits), _REQUESTS_WITH_PIXELS)
-        config = _read_implemented_config(spec)
+        config = read_implemented_config(spec)
         with refusing_overflow(find_device(spec.options.device)):
             self._engine, self._vision_cache, details = _load_engine(spec, config)
         context = _measure_context(self._engine, spec.limits.max_total_tokens)
@@ -130,7 +130,7 @@ class EngineRuntime(GenerationRuntime[_EngineVariant]):
             self._loop.submit(EngineJob(prompt, reply, held.pop_all()))
 
 
-def _read_implemented_config(spec: EngineSpec) -> Config:
+def read_implemented_config(spec: EngineSpec) -> Config:
     folder = Path(spec.folder)
     check_architecture(stored := read_json(folder / "config.json"))
     if re.search("AutoModel|AutoConfig", str(stored.get("auto_map"))) and trusts_remote_code():
