@@ -29,6 +29,7 @@ QWEN3_8B = Qwen3Config.from_dict(
     }
 )
 FIRST_WORD = 259  # the special tokens and the bytes come before it
+_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 _LOGIT_SPREAD = 4  # a few tokens then hold most of the probability, as with a trained model
 
 
@@ -59,16 +60,18 @@ def _draw(name: str, shape: torch.Size, device: str) -> Tensor:
     return tensor
 
 
-def write_checkpoint(config: PreTrainedConfig, folder: Path, device: str = "cpu") -> None:
+def write_checkpoint(
+    config: PreTrainedConfig, folder: Path, device: str = "cpu", kind: Any = AutoModelForCausalLM
+) -> None:
     """Every layer has the values of the first, as a CPU is slow to draw them."""
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = random_tensors(without_weights(config), device)
+    tensors = random_tensors(without_weights(config, kind), device)
     read = cache(lambda name: tensors[name].cpu())
     shards: dict[Path, dict[str, Tensor]] = defaultdict(dict)
     for name in tensors:
-        layer = re.search(r"\d+", name)
+        layer = _LAYER.search(name)
         file = folder / f"model-{layer[0] if layer else 'rest'}.safetensors"
-        shards[file][name] = read(re.sub(r"\d+", "0", name))
+        shards[file][name] = read(_LAYER.sub("0", name))
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(save_file, shards.values(), shards))
     files = {name: file.name for file, shard in shards.items() for name in shard}

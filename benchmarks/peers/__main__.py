@@ -13,7 +13,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from benchmarks.harness import describe_processor
-from benchmarks.peers import families, hosting, speculation, text, vision
+from benchmarks.peers import families, hosting, speculation, text, video_shape, vision
 from benchmarks.peers.ceilings import measure_ceilings
 from benchmarks.peers.chart import as_svg
 from benchmarks.peers.report import as_markdown
@@ -21,7 +21,14 @@ from benchmarks.peers.results import Results, read_results
 from benchmarks.peers.rounds import run_row
 from benchmarks.peers.rows import Inputs
 
-GROUPS = (*hosting.groups(), *text.groups(), *families.groups(), *vision.groups(), *speculation.groups())
+GROUPS = (
+    *hosting.groups(),
+    *text.groups(),
+    *families.groups(),
+    *vision.groups(),
+    *video_shape.groups(),
+    *speculation.groups(),
+)
 KEYS = [row.key for group in GROUPS for row in group.rows]
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,9 @@ import pytest
 import transformers
 from PIL import Image, ImageOps
 
-from tests.support.checkpoints import save_tiny_llava, save_tiny_smolvlm
+from tests.support.checkpoints import greedy_reference, process_chat, save_tiny_llava, save_tiny_smolvlm
 from tests.support.clips import draw_frame, make_clip, make_picture
+from tests.support.processors import save_tiny_seeing
 from tests.support.servers import serve
 
 LOSSLESS = {"codec": "libx264", "pixel_format": "yuv444p", "codec_options": {"qp": "0"}}
@@ -21,7 +23,12 @@ LOSSLESS = {"codec": "libx264", "pixel_format": "yuv444p", "codec_options": {"qp
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    return {"smol": save_tiny_smolvlm(root / "smol"), "llava": save_tiny_llava(root / "llava")}
+    save_tiny_seeing(root / "qwen", "qwen3_vl")
+    return {
+        "smol": save_tiny_smolvlm(root / "smol"),
+        "llava": save_tiny_llava(root / "llava"),
+        "qwen": root / "qwen",
+    }
 
 
 @pytest.fixture(scope="module")
@@ -214,3 +221,32 @@ def test_every_part_of_a_system_message_is_read_and_fields_that_ask_for_nothing_
 )
 def test_a_misplaced_image_is_refused_with_the_remedy(server, inputs, remedy):
     assert remedy in server.client.post("/models/llava", json={"inputs": inputs}).json()["error"]
+
+
+def test_a_model_with_its_own_tower_answers_as_transformers_does(server, folders, tmp_path):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folders["qwen"])
+    processor = transformers.AutoProcessor.from_pretrained(folders["qwen"])
+    picture, clip = make_picture((130, 70)), make_clip(40, **LOSSLESS)
+    (tmp_path / "clip.mp4").write_bytes(clip)
+    frames, metadata = transformers.video_utils.load_video(str(tmp_path / "clip.mp4"), backend="pyav")
+    media = [{"type": "video", "video": frames}, {"type": "image", "image": Image.open(io.BytesIO(picture))}]
+    for question, is_cached in (("what?", False), ("and why is that?", True)):
+        sampling = {"video_metadata": [replace(metadata)], "do_sample_frames": True}
+        inputs = process_chat(
+            processor, [*media, {"type": "text", "text": question}], processor_kwargs=sampling
+        )
+        expected = greedy_reference(model, inputs, 3)[1].log_softmax(1).max(1).values.tolist()
+        options = {"model": "qwen", "max_tokens": 3, "temperature": 0, "ignore_eos": True}
+        reply = post(server, video(clip), image(picture), question, **options).raise_for_status().json()
+        found = [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
+        assert found == pytest.approx(expected, abs=1e-3)
+        assert reply["usage"]["prompt_tokens"] == inputs["input_ids"].shape[1]
+        assert bool(reply["usage"]["prompt_tokens_details"]["cached_tokens"]) is is_cached
+    assert "no fused layers for qwen3_vl" in server.log
+    for parts, cause in [
+        ((image(picture, detail="low"),), "detail 'low'"),
+        ((image(picture), processor.video_token), "placeholders"),
+        ((image(make_picture((402, 2))),), "at most 200 times"),
+    ]:
+        refusal = post(server, *parts, model="qwen")
+        assert (refusal.status_code, cause in refusal.text) == (400, True), refusal.text

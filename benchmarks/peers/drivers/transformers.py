@@ -44,6 +44,24 @@ def see(model: str, seed: int, side: int) -> dict[str, Any]:
     return time_tower(lambda: network.connector(network.vision_model(pixels).last_hidden_state))
 
 
+def watch(model: str, clip: str, frames: int, question: str, new_tokens: int) -> dict[str, Any]:
+    """From the clip's file to the last token."""
+    network = load(model, transformers.AutoModelForImageTextToText)
+    processor = transformers.AutoProcessor.from_pretrained(model)  # type: ignore[no-untyped-call]
+    network.generate(torch.tensor([[5]]), max_new_tokens=1)  # this reads the weights from the disk
+    chat = [
+        {"role": "user", "content": [{"type": "video", "path": clip}, {"type": "text", "text": question}]}
+    ]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    started = time.perf_counter()
+    inputs = processor.apply_chat_template(
+        chat, **options, processor_kwargs={"num_frames": frames, "fps": None}
+    )
+    tokens = network.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)
+    seconds, count = time.perf_counter() - started, inputs["input_ids"].shape[1]
+    return {"seconds": seconds, "prompt_tokens": count, "new_tokens": tokens.shape[1] - count}
+
+
 @cache
 def load_handler(folder: str) -> Any:
     return runpy.run_path(f"{folder}/handler.py")["EndpointHandler"](folder)
@@ -57,4 +75,4 @@ def handle(folder: str, request: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    serve(f"{transformers.__version__} on torch {torch.__version__}", generate, see, handle)
+    serve(f"{transformers.__version__} on torch {torch.__version__}", generate, see, watch, handle)
