@@ -70,12 +70,14 @@ def write_shape(folder: Path) -> None:
     numbers = {f"{name}_id": words.convert_tokens_to_ids(token) for name, token in _TOKENS.items()}
     config = library.Qwen3VLConfig(text_config=_TEXT, vision_config=_VISION, **numbers)
     write_checkpoint(config, folder, kind=library.AutoModelForImageTextToText)
-    images, videos = library.Qwen2VLImageProcessor(patch_size=16), library.Qwen3VLVideoProcessor()
+    images = library.Qwen2VLImageProcessor(patch_size=16)
+    sizes = {"shortest_edge": 2**12, "longest_edge": 3 * 2**23}  # in pixels; a short clip keeps its size
+    videos = library.Qwen3VLVideoProcessor(size=sizes)
     library.Qwen3VLProcessor(images, words, videos, _TEMPLATE).save_pretrained(folder)
 
 
 def _open(inputs: Inputs, stack: ExitStack) -> Callable[[Row], Lineup]:
-    """Each round is measured once for both rows. transformers keeps nothing, so it is asked only the first."""
+    """A round serves both rows. transformers keeps nothing between calls, so it is asked only once."""
     if (clip := inputs.clip) is None:
         return lambda row: Lineup([], dict.fromkeys((OURS, TRANSFORMERS), "give --clip"))
     if not ((folder := inputs.peers / "shapes/qwen3-vl") / "tokenizer.json").exists():

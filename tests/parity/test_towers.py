@@ -1,4 +1,4 @@
-"""Image-text models on their own towers: one of each kind against transformers, and what the proof refuses."""
+"""Image-text models on their own towers: one of each kind, and what the proof refuses."""
 
 from functools import cache
 
@@ -58,6 +58,7 @@ def small_tiles(monkeypatch):
         ("gemma4", "native"),  # pictures that attend both ways, longer than a step and than the window
         ("gemma3", "torch"),
         ("internvl", "native"),  # a stack of tiles, and videos that pass as images
+        ("llava_onevision", "native"),  # grids of any resolution, and a template that reorders the media
     ],
 )
 def test_batched_cached_and_chunked_as_in_transformers(name, kind):

@@ -95,6 +95,7 @@ _PROCESSORS = {
     **{key: {"num_additional_image_tokens": 1} for key in _CLIP_LLAVAS},
     "aya_vision": {"img_size": 56, "patch_size": 28},
     "gemma3": {"image_seq_length": 16},
+    "vipllava": {"num_additional_image_tokens": 0},
     "internvl": {"image_seq_length": 4},
     "llava_onevision": {"num_image_tokens": 16},
 }
@@ -138,14 +139,18 @@ def _make_processor(model_type, config):
     accepted = inspect.signature(kind.__init__).parameters
     own = {name: value for name, value in geometry.items() if name in accepted}
     processor = kind(**parts, **(own | _PROCESSORS.get(model_type, {})))
-    template = _TEMPLATE.replace("IMAGE", str(processor.image_token))
-    video = str(getattr(processor, "video_token", ""))
+    image, video = str(processor.image_token), str(getattr(processor, "video_token", ""))
     if hasattr(processor, "video_start_id"):
-        start, end = processor.tokenizer.convert_ids_to_tokens(
-            [processor.video_start_id, processor.video_end_id]
+        ends = processor.tokenizer.convert_ids_to_tokens([processor.video_start_id, processor.video_end_id])
+        video = video.join(ends)
+    elif model_type.startswith("qwen3"):  # as published; its processor replaces a video's marks as well
+        image, video = (
+            one.join([processor.vision_start_token, processor.vision_end_token]) for one in (image, video)
         )
-        video = start + video + end
-    processor.chat_template = template.replace("VIDEO", video)
+    template = _TEMPLATE
+    if model_type == "llava_onevision":  # the published one also puts images first
+        template = template.replace("in message.content %}", "in message.content | sort(attribute='type') %}")
+    processor.chat_template = template.replace("IMAGE", image).replace("VIDEO", video)
     return processor
 
 

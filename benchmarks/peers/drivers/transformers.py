@@ -47,7 +47,7 @@ def see(model: str, seed: int, side: int) -> dict[str, Any]:
 def watch(model: str, clip: str, frames: int, question: str, new_tokens: int) -> dict[str, Any]:
     """From the clip's file to the last token."""
     network = load(model, transformers.AutoModelForImageTextToText)
-    processor = transformers.AutoProcessor.from_pretrained(model)  # type: ignore[no-untyped-call]
+    processor = transformers.AutoProcessor.from_pretrained(model)
     network.generate(torch.tensor([[5]]), max_new_tokens=1)  # this reads the weights from the disk
     chat = [
         {"role": "user", "content": [{"type": "video", "path": clip}, {"type": "text", "text": question}]}

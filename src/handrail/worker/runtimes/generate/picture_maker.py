@@ -33,10 +33,18 @@ class PictureMaker:
     def __init__(self, media: MediaProcessor, tower: Tower) -> None:
         self.media, self.tower = media, tower
         self._chats: dict[Modality, str] = {}  # with one marker each; its neighbours may decide token types
+        self._wrapped: dict[str, str] = {}  # a marker, with what the processor replaces along with it
         self._is_joint = False
 
     def marker(self, modality: Modality) -> str:
         return str(getattr(self.media.processor, f"{modality.value}_token"))
+
+    def split(self, text: str, modalities: Iterable[Modality]) -> list[str]:
+        """Every second piece is a marker."""
+        markers = set(map(self.marker, modalities))
+        for marker in markers & self._wrapped.keys():
+            text = text.replace(self._wrapped[marker], marker)
+        return re.split(f"({'|'.join(map(re.escape, markers))})", text)
 
     def group(self, media: list[Media]) -> list[list[Media]]:
         return [media] if self._is_joint else [[item] for item in media]
@@ -80,6 +88,8 @@ class PictureMaker:
         (found,) = processed.pop("text_replacement_offsets", [[]])
         if len(found) != len(decoded):
             raise unsupported("processor", type(self.media.processor).__name__)
+        for picture, replaced in zip(decoded, found, strict=True):
+            self._wrapped.setdefault(self.marker(_modality(picture)), replaced["text"])
         return processed, [one["replacement"] for one in found]
 
     def _write_chat(self, decoded: Sequence[_Decoded], question: str) -> str:
@@ -87,7 +97,7 @@ class PictureMaker:
         if processor.chat_template:
             parts = [*({"type": _modality(one).value} for one in decoded), {"type": "text", "text": question}]
             chat = str(processor.apply_chat_template([{"role": "user", "content": parts}], tokenize=False))
-            if split_at(chat, markers)[1::2] == markers:
+            if self.split(chat, map(_modality, decoded))[1::2] == markers:
                 return chat
             if len(decoded) == 1 and isinstance(decoded[0], Image.Image):
                 raise unsupported("chat template", f"one that does not write {markers[0]}")
@@ -95,7 +105,7 @@ class PictureMaker:
 
     def _has_same_tokens(self, decoded: Sequence[_Decoded], texts: list[str]) -> bool:
         chat = self._write_chat(decoded, "Describe it.")
-        pieces = split_at(chat, (self.marker(_modality(one)) for one in decoded))
+        pieces = self.split(chat, map(_modality, decoded))
         pieces[1::2] = texts
         tokens = self.media.processor.tokenizer("".join(pieces), add_special_tokens=False)["input_ids"]
         return bool(tokens == self.media.process(chat, decoded)["input_ids"][0].tolist())
@@ -103,11 +113,6 @@ class PictureMaker:
     def _require_same_tokens(self, decoded: Sequence[_Decoded], texts: list[str]) -> None:
         if not self._has_same_tokens(decoded, texts):
             raise unsupported("processor", "one that rewrites the text around a picture")
-
-
-def split_at(text: str, markers: Iterable[str]) -> list[str]:
-    """Every second piece is a marker."""
-    return re.split(f"({'|'.join(map(re.escape, set(markers)))})", text)
 
 
 def _modality(decoded: _Decoded) -> Modality:

@@ -1,5 +1,6 @@
 """From a request's text, chat and media to the engine's prompt, token for token as transformers builds it."""
 
+from collections import defaultdict, deque
 from contextlib import ExitStack
 from functools import cache, partial
 
@@ -12,7 +13,7 @@ from handrail.engine.vision_cache import VisionCache, digest_of
 from handrail.engine.visual import Visual, locate_visuals
 from handrail.inputs.generation import media_of
 from handrail.media.budget import PixelBudget
-from handrail.worker.runtimes.generate.picture_maker import PictureMaker, split_at
+from handrail.worker.runtimes.generate.picture_maker import PictureMaker
 from handrail.worker.runtimes.generate.pixel_reader import PixelReader
 from handrail.worker.runtimes.generate.preparation import IsCancelled, Preparation, slot
 from handrail.worker.runtimes.generate.tokens import TextEncoder
@@ -44,7 +45,9 @@ class PromptBuilder:
             (adapter.digest if adapter and adapter.changes_vision else bytes(32)) + self._text.digest + salt
         )
         with self._reader.fetch(preparation) as files:
-            visuals = self._read_visuals(files, scope, preparation.is_cancelled, held)
+            visuals = self._read_visuals(
+                self._order(files, pieces[1::2]), scope, preparation.is_cancelled, held
+            )
         held.callback(self._vision_cache.keep, visuals)
         pieces[1::2] = [text for visual in visuals for text in visual.texts]
         tokens = self._text.encode(preparation, "".join(pieces))
@@ -60,13 +63,21 @@ class PromptBuilder:
         text = self._text.text_of(preparation)  # first, as it refuses media for a model that does not see
         assert self._maker is not None
         markers = [self._maker.marker(item.modality) for item in media]
-        pieces = split_at(text, markers)
-        if pieces[1::2] != markers:
+        pieces = self._maker.split(text, (item.modality for item in media))
+        if sorted(pieces[1::2]) != sorted(markers):
             counts = f"{len(pieces) // 2} image and video placeholders for {len(media)} images and videos"
             is_chat = isinstance(preparation.request.prompt, tuple)
             advice = "the template adds them, so write none" if is_chat else "write one for each"
             raise HandrailError(f"The prompt has {counts} ({markers[0]}); {advice}.")
         return pieces
+
+    def _order(self, media: list[Media], markers: list[str]) -> list[Media]:
+        """A template may put a message's images before its videos. Each kind keeps its order."""
+        assert self._maker is not None
+        queues = defaultdict[str, deque[Media]](deque)
+        for item in media:
+            queues[self._maker.marker(item.modality)].append(item)
+        return [queues[marker].popleft() for marker in markers]
 
     def _read_visuals(
         self, media: list[Media], scope: bytes, is_cancelled: IsCancelled, held: ExitStack
