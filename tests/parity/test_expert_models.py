@@ -12,7 +12,9 @@ from handrail.engine.engine import Engine
 from handrail.engine.models import build_module_network
 from handrail.engine.models.checkpoint import LayerInventory, WeightScope
 from handrail.engine.models.modules.experts import exchange_experts
+from handrail.engine.ops.interface import Role
 from handrail.engine.ops.native_experts import FusedExperts
+from handrail.engine.speculation.draft_model import step_bytes
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import load_with_peft, train_adapter
 from tests.support.architectures import tiny_model
@@ -27,6 +29,7 @@ from tests.support.engines import (
     words,
 )
 from tests.support.experts import random_routing
+from tests.sweep.text import check_rounded, check_text
 
 MODELS = {
     "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 20},
@@ -83,6 +86,24 @@ def test_experts_are_packed_and_routers_are_not_rounded():
     assert not list(block.experts.parameters())
     router = block.gate.wg.projection.linear(torch.eye(48)).T
     assert torch.equal(router, model.model.layers[0].mlp.gate.wg.weight)
+
+
+@pytest.mark.parametrize("name", ["dbrx", "jetmoe"])
+def test_experts_that_a_model_slices_itself_are_packed_too(name):
+    model = tiny_model(name)
+    exact, rounded = (build(model, make_ops("native", one)) for one in (Weights.EXACT, Weights.INT8))
+    check_text(model, exact)
+    check_rounded(exact, rounded)
+    roles = {one.role for layer, one in rounded.inventory.projections.items() if "router" in layer}
+    assert roles == {Role.ROUTER}
+
+
+@pytest.mark.parametrize("name", ["mixtral", "llama4_text"])
+def test_a_steps_cost_counts_the_experts_that_a_token_chooses(name):
+    models = (tiny_model(name, num_experts_per_tok=count) for count in (1, 3))
+    one, three = (step_bytes(build(model, make_ops("torch", Weights.INT8))) for model in models)
+    layers, matrices, inputs, outputs = 4, 3, 64, 32
+    assert three - one == 2 * layers * matrices * inputs * outputs
 
 
 def test_an_adapter_may_change_attention_but_not_the_experts(tmp_path):

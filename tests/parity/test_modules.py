@@ -13,6 +13,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
 from handrail.engine.engine import Engine
 from handrail.engine.models import build_module_network
+from handrail.engine.speculation import Drafting
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import KINDS, load_with_peft, train_adapter
 from tests.support.architectures import tiny_model
@@ -93,6 +94,15 @@ def test_adapters_share_a_batch_with_the_base(name, kinds, tmp_path):
         prompts.append(make_prompt(engine, parts, adapter))
         expected.append(expected_result(oracle, parts, prompts[-1]))
     assert_same_results(greedy_run(engine, prompts, NEW_TOKENS), expected)
+
+
+def test_a_reply_outgrows_longropes_short_context_among_guesses():
+    model, parts = tiny_model("phi3"), [words(33)]
+    network = build(model, make_ops("native"))
+    engine = Engine(network, drafting=Drafting(model=network))
+    prompt = make_prompt(engine, parts)
+    assert_same_results(greedy_run(engine, [prompt], NEW_TOKENS), [expected_result(model, parts, prompt)])
+    assert engine.drafts.accepted
 
 
 def test_rounding_does_not_fail_the_proof_of_a_deep_model_with_sharp_attention():

@@ -1,5 +1,6 @@
 """Compares a causal model on the engine with transformers."""
 
+import re
 from random import Random
 
 import torch
@@ -43,7 +44,9 @@ def check_text(model, network):
 
 def check_adapter(model, network, folder):
     """One that changes every layer that it may, in a step with the base."""
-    layers = network.inventory.projections.keys() - {network.decoder.output_layer}
+    # PEFT cannot wrap a router that is a linear layer and returns more than its product.
+    plain = {name for name, layer in model.named_modules() if "Router" not in type(layer).__name__}
+    layers = (plain & network.inventory.projections.keys()) - {network.decoder.output_layer}
     if "mamba" in str(model.config.to_dict()):  # PEFT refuses this one there
         layers = {name for name in layers if not name.endswith(".out_proj")}
     train_adapter(model, folder, target_modules=sorted(layers))
@@ -57,12 +60,17 @@ def check_adapter(model, network, folder):
 @torch.inference_mode()
 def check_rounded(exact, network):
     """Both are networks of one model. The second has another format of weights."""
-    expected, logits = (score_alone(one.decoder, _WORDS[:20]) for one in (exact, network))
+    # Rounding may send a token to another expert, which moves all the later rows of its text.
+    texts = [_WORDS[start : start + 4] for start in range(0, 28, 4)]
+    expected, logits = (
+        torch.cat([score_alone(one.decoder, text) for text in texts]) for one in (exact, network)
+    )
     weights, error = network.ops.weights, float(((logits - expected).std(1) / expected.std(1)).median())
     assert error < ROUNDING[weights], f"{weights.value}: off by {error:.2g} of the logits' spread"
-    left = sum(one.numel() for one in network.decoder._model.parameters() if one.dim() > 1)
-    share = left / sum(one.numel() for one in exact.tensors.values())
-    assert share < 0.1, f"{weights.value}: {share:.0%} of the weights are matrices that stay in floats"
+    for name, left in network.decoder._model.named_parameters():
+        # Routers and what recurrent layers keep for each channel are narrow.
+        if left.dim() > 1 and min(left.shape[-2:]) > 16 and not re.search("vis|image|audio|projector", name):
+            raise AssertionError(f"{weights.value}: {name} stays in floats")
 
 
 def compare(logits, expected, way):

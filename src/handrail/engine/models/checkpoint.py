@@ -37,6 +37,7 @@ class LayerInventory:
     norms: set[str] = field(default_factory=set)  # the layers that are their prologues
     plain: dict[str, Role] = field(default_factory=dict)  # the other weights that an adapter may replace
     transposed: set[str] = field(default_factory=set)  # weights that files hold as [inputs, outputs]
+    routed: dict[str, int] = field(default_factory=dict)  # how many of experts' weights a token uses
     unused_prefixes: list[str] = field(default_factory=list)  # of layers that no result depends on
 
     def is_unused(self, layer: str) -> bool:

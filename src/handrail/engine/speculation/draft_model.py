@@ -93,7 +93,8 @@ def step_bytes(network: Network) -> float:
     width = {Weights.INT8: 1, Weights.INT4: 0.56, Weights.NF4: 0.56}.get(network.ops.weights, 2)
     widths = {Role.DECODER: width, Role.OUTPUT: max(width, 1), Role.VISION: 0, Role.ROUTER: 2}
     layers = network.inventory.projections.items()
-    return sum(one.inputs * len(one.outputs[name]) * widths[one.role] for name, one in layers)
+    plain = sum(one.inputs * len(one.outputs[name]) * widths[one.role] for name, one in layers)
+    return plain + width * sum(network.inventory.routed.values())
 
 
 def _best(logits: Tensor) -> tuple[int, int]:

@@ -25,6 +25,7 @@ from handrail.engine.models.modules.cache import EmptyCache, check_cached_window
 from handrail.engine.models.modules.layers import HeldWeight, hold_weight
 from handrail.engine.models.modules.longrope import exchange_longrope
 from handrail.engine.models.modules.recurrent import ModuleStates, Shape, exchange_recurrences, trace_states
+from handrail.engine.models.modules.stacks import counting_routed, exchange_stacks
 from handrail.engine.models.modules.step import Attend, ModuleStep, StateStep, StepSlot
 from handrail.engine.models.projection import among_rows, gather_updates
 from handrail.engine.ops.devices import take_rows, upload
@@ -82,12 +83,14 @@ class ModuleDecoder(Decoder):
         hold_weight(table, HeldWeight(embeddings.shape, like, self._look_up))
         table.register_forward_hook(self._insert_pictures)
         exchange_recurrences(model)
+        stacks = exchange_stacks(model, root)
         tree.fill_modules(model, root)
         self._slot.attach(model)
         self._calls: list[AttentionCall] = []
         self.state_shapes: list[Shape] = []
         states = trace_states(self.state_shapes, ops, [Span(0, 3, ())])
-        self._run_alone([0, 0, 0], TRACED, trace_attention(self._calls, self.context_tokens), states)
+        with counting_routed(model, stacks, root):
+            self._run_alone([0, 0, 0], TRACED, trace_attention(self._calls, self.context_tokens), states)
         self.state_bytes = sum(map(prod, self.state_shapes)) * torch.float32.itemsize
         reaches = [call.layer.window or call.chunk for call in self._calls]
         check_cached_windows(model.config, reaches, self.context_tokens)

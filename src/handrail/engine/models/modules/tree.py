@@ -137,6 +137,9 @@ def _exchange_linear(model: Any, name: str, root: WeightScope) -> None:
     layer, like = model.get_submodule(name), root.ops.place(torch.empty(0))
     outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
 
+    if "router" in name.split(".") or "Router" in type(layer).__name__:
+        root = replace(root, role=Role.ROUTER)
+
     def read() -> Tensor:
         root.inventory.projections.pop(name, None)  # an adapter would not reach this copy
         return as_floats(read_matrix(root.tensors, f"{name}.weight"))
@@ -146,8 +149,7 @@ def _exchange_linear(model: Any, name: str, root: WeightScope) -> None:
         projection = root.project(inputs, None, bias=bias is not None, **{name: outputs})
         model.set_submodule(name, PackedLinear(projection, like, bias, read))
     elif isinstance(layer, nn.Linear):  # a subclass keeps its code and its bias
-        own = replace(root, role=Role.ROUTER) if "Router" in type(layer).__name__ else root
-        multiply = partial(multiply_rows, layer, own.project(inputs, None, bias=False, **{name: outputs}))
+        multiply = partial(multiply_rows, layer, root.project(inputs, None, bias=False, **{name: outputs}))
         hold_weight(layer, HeldWeight(layer.weight.shape, like, multiply=multiply, read=read))
 
 
