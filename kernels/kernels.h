@@ -228,7 +228,7 @@ typedef struct {
 typedef enum {
     /* Number by number. An operand has as many as the target, or one. */
     COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, IS_LESS, IS_EQUAL, KEEP_IF,
-    EXPONENTIAL, TANH, SIGMOID, SILU, EXACT_GELU, TANH_GELU, SOFTPLUS, SQUARE_ROOT, SINE, COSINE,
+    EXPONENTIAL, TANH, SIGMOID, SILU, EXACT_GELU, TANH_GELU, SOFTPLUS, SQUARE_ROOT, SINE, COSINE, LOGARITHM, FLOOR,
     SUM,          /* of the first operand */
     FIND_LARGEST, /* their places in the first operand, in falling order */
     TAKE,         /* from the first operand, at the places in the second */

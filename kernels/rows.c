@@ -54,7 +54,14 @@ INLINE void map_vectors(Operation operation, const Instruction *own, float *to, 
     const int64_t count = own->target.count;
     const bool one_a = own->first.count == 1, one_b = own->second.count == 1;
     const Floats only_a = splat(*a), only_b = splat(*b);
-    for (int64_t at = 0; at < count; at += LANES) {
+    const int64_t whole = one_a ? 0 : count / LANES * LANES;
+    if (count == 1) {
+        *to = compute(operation, only_a, only_b)[0];
+        return;
+    }
+    for (int64_t at = 0; one_b && at < whole; at += LANES) store(to + at, compute(operation, load(a + at), only_b));
+    for (int64_t at = 0; !one_b && at < whole; at += LANES) store(to + at, compute(operation, load(a + at), load(b + at)));
+    for (int64_t at = whole; at < count; at += LANES) {
         Floats first = one_a ? only_a : load_first(a + at, count - at);
         Floats second = one_b ? only_b : load_first(b + at, count - at);
         store_first(to + at, compute(operation, first, second), count - at);
@@ -66,12 +73,11 @@ INLINE void map_numbers(float function(float), const Instruction *own, float *to
 }
 
 static float sum(const float *from, int64_t count) {
-    Floats even = splat(0), odd = splat(0);
-    for (int64_t at = 0; at < count; at += 2 * LANES) {
-        even += load_first(from + at, count - at);
-        odd += load_first(from + at + LANES, count - at - LANES);
-    }
-    return sum_lanes(even + odd);
+    Floats totals[4] = {0};
+    int64_t at = 0;
+    for (; at + 4 * LANES <= count; at += 4 * LANES) EACH(part, 4) totals[part] += load(from + at + part * LANES);
+    for (; at < count; at += LANES) totals[0] += load_first(from + at, count - at);
+    return sum_lanes((totals[0] + totals[1]) + (totals[2] + totals[3]));
 }
 
 INLINE float number_at(const float *table, int64_t size, float place) {
@@ -105,6 +111,8 @@ static void run_row(const Row *row) {
         case SQUARE_ROOT: map_numbers(sqrtf, own, to, a); break;
         case SINE: map_numbers(sinf, own, to, a); break;
         case COSINE: map_numbers(cosf, own, to, a); break;
+        case LOGARITHM: map_numbers(logf, own, to, a); break;
+        case FLOOR: map_numbers(floorf, own, to, a); break;
         case SUM: *to = sum(a, own->first.count); break;
         case FIND_LARGEST: find_largest(a, own->first.count, to, own->target.count); break;
         case TAKE: take(a, own->first.count, b, to, own->target.count); break;

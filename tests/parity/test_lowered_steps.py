@@ -17,7 +17,7 @@ def build(model, weights=Weights.EXACT):
     return build_module_network(model.config.to_dict(), model.state_dict(), make_ops("native", weights))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3_text", "granitemoe", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma4_text", "granitemoe", "qwen3_5_text"])
 def test_a_reply_is_the_same_to_the_last_bit_in_any_batch(name):
     network = build(tiny_model(name), Weights.INT8)
     assert network.description == "transformers' modules (lowered)"
@@ -27,6 +27,13 @@ def test_a_reply_is_the_same_to_the_last_bit_in_any_batch(name):
     for text, (_, logits) in zip(texts, together, strict=True):
         [(_, alone)] = greedy_run(Engine(network), [Prompt(text)], 4)
         assert torch.equal(logits, alone)
+
+
+@pytest.mark.parametrize("name", ["phi3", "gemma4"])
+def test_longrope_and_a_tower_are_lowered_but_leave_some_rounding_to_torch(name):
+    decoder = build(tiny_model(name)).decoder
+    assert decoder.lowered
+    assert not decoder.is_batch_invariant
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ FUNCTIONS = [
     lambda x: functional.layer_norm(x, [WIDTH], GAINS, GAINS.flip(0)),
     lambda x: torch.where(x > 1, 1 - x.clamp(-2, 9), x.roll(5, 1) ** 3) / (GAINS + 3),
     lambda x: x.view(-1, 6, 7).sum(1),
+    lambda x: (x * x + 1).floor().log() + ((x > 1) | (x < -2) & (x > -4)),
 ]
 
 
@@ -65,7 +66,7 @@ def lower(function, ops):
     with RefusingReads(tracer), tracer:
         result = function(example)
     program = build_program(tracer.graph, tracer.graph.pack(tracer.cells(result)))
-    return lambda rows: program(ops.run_tasks, StepArguments([rows], (), None, (), {}))
+    return lambda rows: program(ops.run_tasks, StepArguments(None, [rows], (), None, (), {}))
 
 
 def test_instructions_give_what_torch_gives_in_any_batch(native):

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,7 +41,7 @@ _TOLERANCE = 1e-4  # of a row's length
 @dataclass(frozen=True, slots=True)
 class LoweredStep:
     decoder: ModuleDecoder
-    program: StepProgram  # from the model's arguments and embeddings to the output layer's input
+    program: StepProgram  # from the model's arguments to the output layer's input
     forms: Mapping[str, torch.Size]  # of the arguments, less the axis of the rows
     after_output: Sequence[Callable[[Tensor], Tensor]]
 
@@ -66,10 +65,8 @@ class LoweredStep:
     ) -> Tensor:
         decoder = self.decoder
         arguments = StepArguments(
-            [
-                decoder.embed_step(batch, inputs["input_ids"])[0],
-                *(_by_row(inputs[one]) for one in self.forms),
-            ],
+            batch,
+            [_by_row(inputs[one]) for one in self.forms],
             attentions,
             states and states.recurrence,
             [states.take(shape) for shape in decoder.state_shapes] if states else (),
@@ -86,8 +83,8 @@ class LoweredStep:
 def lower(decoder: ModuleDecoder) -> None:
     """Its description tells the outcome."""
     try:
-        if decoder.length_cache is not None or decoder.short_tokens is not None:
-            raise LoweringError("looks at the length of a sequence")
+        if decoder.length_cache is not None:
+            raise LoweringError("asks its cache for its length")
         step = _trace(decoder)
         _prove(step)
     except Exception as error:  # a rule may be given arguments that it does not know
@@ -96,13 +93,14 @@ def lower(decoder: ModuleDecoder) -> None:
         return
     decoder.lowered, decoder.description = step, f"{decoder.description} (lowered)"
     experts = (one.stage.experts for one in step.program.stages if isinstance(one.stage, ExpertStage))
-    decoder.is_batch_invariant = all(isinstance(one, FusedExperts) for one in experts)
+    is_all_ours = decoder.short_tokens is None and all(isinstance(one, FusedExperts) for one in experts)
+    decoder.is_batch_invariant = is_all_ours  # LongRoPE and the other experts compute in torch
 
 
 def _trace(decoder: ModuleDecoder) -> LoweredStep:
     tracer, batch, results = StepTracer(decoder.ops), sample_batch([3, 4], [1, 2]), []
     inputs = decoder.describe_step(batch)
-    for number, tensor in enumerate(inputs.values(), 1):
+    for number, tensor in enumerate(inputs.values()):
         tracer.add_stage(InputStage(number), [], _by_row(tensor), is_pure=True)
 
     def watch(stage: Stage, sources: Sequence[Tensor], compute: Callable[[], Tensor]) -> Tensor:
@@ -110,10 +108,15 @@ def _trace(decoder: ModuleDecoder) -> LoweredStep:
             tracer.add_stage(stage, sources, result := compute(), is_pure=False)
         return result
 
-    def embedded(module: object, arguments: Any, hidden: Tensor) -> None:
-        if not np.array_equal(tracer.cells(arguments[0]), ids):
+    def entered_table(module: object, arguments: Any) -> None:
+        tracer.is_paused = True
+
+    def left_table(module: object, arguments: Any, hidden: Tensor) -> None:
+        if arguments[0].shape != (1, len(batch.tokens)):
             raise LoweringError("embeds other tokens than it is given")
-        tracer.add_stage(InputStage(0), [], hidden, is_pure=True)
+        stage = LookUpStage(lambda batch, ids: decoder.embed_step(batch, ids.T))
+        tracer.add_stage(stage, arguments, hidden, is_pure=True)
+        tracer.is_paused = False
 
     def entered_output(module: object, arguments: Any) -> None:
         results.append(tracer.graph.pack(tracer.cells(arguments[0])))
@@ -122,20 +125,18 @@ def _trace(decoder: ModuleDecoder) -> LoweredStep:
     def left_output(module: object, arguments: Any, logits: Tensor) -> None:
         tracer.is_paused, tracer.logits = False, logits
 
-    ids = tracer.cells(inputs["input_ids"]).copy()
     with (
-        decoder.table.register_forward_hook(embedded),
+        decoder.table.register_forward_pre_hook(entered_table),
+        decoder.table.register_forward_hook(left_table),
         decoder.head.register_forward_pre_hook(entered_output),
         decoder.head.register_forward_hook(left_output),
         RefusingReads(tracer),
         tracer,
     ):
         run_watched(decoder, batch, inputs, watch)
-    program = build_program(tracer.graph, *results)
-    tables = (one.stage.table for one in program.stages if isinstance(one.stage, LookUpStage))
-    if any(one is decoder.embeddings for one in tables):  # an adapter's own would be passed by
+    if any(table is decoder.embeddings for table in tracer.tables):  # an adapter's own would be passed by
         raise LoweringError("reads its embeddings in its own code")
-    return LoweredStep(decoder, program, _forms_of(inputs), tracer.after_output)
+    return LoweredStep(decoder, build_program(tracer.graph, *results), _forms_of(inputs), tracer.after_output)
 
 
 def _prove(step: LoweredStep) -> None:
@@ -179,7 +180,7 @@ def _compare(
             sources[2] = sources[2].gather(1, order)
     for pair in zip(given, expected, strict=True):
         _require_close(*pair)
-    as_tensor(result).copy_(answer.flatten(1))
+    as_tensor(result).copy_(answer.reshape(result.shape))
 
 
 def _require_close(rows: Tensor, expected: Tensor) -> None:

@@ -124,4 +124,4 @@ def _encode(graph: RowGraph, group: Sequence[GraphNode], kept: _SlotPool, local:
     operands[:, 2] += columns & 0xFFFFFFFF
     operations = np.repeat([one.operation for one in parts], [len(one.operands) for one in parts])
     table = np.column_stack([operations, operands.reshape(len(operations), -1)])
-    return RowStage(table.astype(np.int32).tobytes(), bytes(constants), local.size)
+    return RowStage(table.astype(np.int32, order="C").data, memoryview(constants), local.size)

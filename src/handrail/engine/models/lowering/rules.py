@@ -17,8 +17,9 @@ class TorchRules:
         def rule(operation: Operation) -> Callable[..., Cells]:
             return partial(graph.map, operation)
 
-        self.mul, self.div = rule(Operation.MULTIPLY), rule(Operation.DIVIDE)
-        self.maximum = self.clamp_min = rule(Operation.MAXIMUM)
+        self.mul = self.bitwise_and = rule(Operation.MULTIPLY)
+        self.div, self.log, self.floor = map(rule, (Operation.DIVIDE, Operation.LOGARITHM, Operation.FLOOR))
+        self.maximum = self.clamp_min = self.bitwise_or = rule(Operation.MAXIMUM)
         self.minimum = self.clamp_max = rule(Operation.MINIMUM)
         self.lt, self.eq = rule(Operation.IS_LESS), rule(Operation.IS_EQUAL)
         self.exp, self.sqrt = rule(Operation.EXPONENTIAL), rule(Operation.SQUARE_ROOT)

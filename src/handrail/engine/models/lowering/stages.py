@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from handrail.engine.models.decoder import PackedBatch
 from handrail.engine.ops.interface import Updates
 from handrail.engine.ops.native import NativeLinear
 from handrail.engine.ops.native_experts import FusedExperts
@@ -19,6 +20,7 @@ _ROW_TASK = 4  # `TaskKind` in kernels/kernels.h
 class StepArguments(NamedTuple):
     """All that differs from one step to the next."""
 
+    batch: PackedBatch
     inputs: Sequence[Tensor]  # each [rows, width]
     attentions: Sequence[Any]  # NativeAttention
     recurrence: Any  # NativeRecurrence, if there are states
@@ -43,8 +45,8 @@ Stage = Callable[..., None]  # takes the queue, its result and its sources
 
 @dataclass(frozen=True, slots=True)
 class RowStage:
-    instructions: bytes
-    constants: bytes
+    instructions: memoryview
+    constants: memoryview
     local_count: int
 
     def __call__(self, queue: TaskQueue) -> None:
@@ -104,13 +106,16 @@ class ExpertStage:
             as_tensor(result).copy_(self.experts(*given))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True)
 class LookUpStage:
-    table: Tensor
+    """What the model finds for a token or a position, in torch."""
+
+    look_up: Callable[[PackedBatch, Tensor], Tensor]  # from int64 [rows, width]
 
     def __call__(self, queue: TaskQueue, result: Rows, indices: Rows) -> None:
         queue.finish()
-        as_tensor(result).copy_(self.table[as_tensor(indices).long()].flatten(1))
+        found = self.look_up(queue.arguments.batch, as_tensor(indices).long())
+        as_tensor(result).copy_(found.reshape(result.shape))
 
 
 def as_tensor(rows: Rows) -> Tensor:

@@ -25,7 +25,7 @@ from handrail.engine.ops.native import NativeLinear
 # These move the numbers of their first argument, and change none.
 _MOVES = {"cat", "clone", "constant_pad_nd", "flip", "index", "index_select", "repeat", "roll", "stack"}
 # Whole numbers pass as floats, which hold any position or token but not what these make of them.
-_NOT_WHOLE = {"mul", "pow", "bitwise_not"}
+_NOT_WHOLE = {"mul", "pow", "bitwise_and", "bitwise_not", "bitwise_or"}
 _MOST_ROUTER_WEIGHTS = 2**23
 
 
@@ -35,6 +35,7 @@ class StepTracer(TorchDispatchMode):
         self.graph = RowGraph()
         self.logits: Tensor | None = None  # from the output layer on, operations are only noted
         self.after_output: list[Callable[[Tensor], Tensor]] = []
+        self.tables: list[Tensor] = []  # those that it looks into
         self._ops, self._rules, self.is_paused = ops, TorchRules(self.graph), False
         self._storages: WeakKeyDictionary[object, Cells] = WeakKeyDictionary()
 
@@ -104,7 +105,9 @@ class StepTracer(TorchDispatchMode):
     def _follow(self, name: str, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         first, *others = args
         if name in ("embedding", "index") and not self.is_traced(first) and len(_as_list(others[0])) == 1:
-            self.add_stage(LookUpStage(first), _as_list(others[0]), result, is_pure=True)
+            self.tables.append(first)
+            stage = LookUpStage(lambda _, indices: first[indices])
+            self.add_stage(stage, _as_list(others[0]), result, is_pure=True)
         elif name in ("mm", "addmm") and not kwargs and self._is_router(*args):
             bias, (rows, weight) = first if name == "addmm" else None, args[-2:]
             self._add_product(weight.T, bias, rows, result)

@@ -14,10 +14,12 @@ from handrail.engine.models.lowering.stages import (
     AttentionStage,
     ExpertStage,
     LinearStage,
+    LookUpStage,
     RecurrentStage,
     Stage,
 )
 from handrail.engine.models.modules.decoder import ModuleDecoder
+from handrail.engine.models.modules.longrope import LongRope
 from handrail.engine.models.modules.step import ModuleStep
 from handrail.engine.ops.interface import Attention
 from handrail.engine.ops.native import NativeLinear
@@ -42,6 +44,8 @@ def run_watched(
     def call(kernel: Any, *arguments: Any) -> Tensor:
         if isinstance(kernel, NativeLinear):
             return watch(LinearStage(kernel), arguments[:1], partial(kernel, *arguments))
+        if isinstance(kernel, LongRope):
+            return watch(LookUpStage(kernel), arguments[1:], partial(kernel, *arguments))
         return watch(ExpertStage(kernel), arguments, partial(kernel, *arguments))
 
     cache, states = decoder.make_caches(len(batch.spans[0].blocks), 1)

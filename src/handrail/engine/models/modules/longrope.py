@@ -3,6 +3,7 @@
 transformers chooses by the largest position in a step. Here each sequence's own length decides.
 """
 
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from handrail.engine.models.checkpoint import unsupported
+from handrail.engine.models.decoder import PackedBatch
 from handrail.engine.models.modules.step import step_of
 from handrail.engine.ops.devices import upload
 
@@ -23,21 +25,37 @@ def exchange_longrope(model: Any) -> int | None:
             limits.add(limit := module.config.rope_parameters.get("original_max_position_embeddings"))
             if limit is None or len(limits) > 1:
                 raise unsupported("rope_type", kind)
-            vars(module)["forward"] = partial(_rotate, module, limit)
+            vars(module)["forward"] = partial(_forward, module, limit)
     return min(limits, default=None)
 
 
-def _rotate(module: Any, limit: int, x: Tensor, position_ids: Tensor) -> list[Tensor]:
-    """Cosines and sines, each [1, rows, size]."""
-    batch, rotate = step_of(module).batch, partial(type(module).forward, module, x)
-    are_long = [length > limit for length in batch.lengths or (span.end for span in batch.spans)]
-    short, long = [], []
-    if not all(are_long):
-        short = list(rotate(position_ids.clamp(max=limit - 1)))
-    if any(are_long):  # one more position, which is past the limit
-        long = [one[..., :-1, :] for one in rotate(functional.pad(position_ids, (0, 1), value=limit))]
-    if not (short and long):
-        return short or long
-    rows = [is_long for is_long, span in zip(are_long, batch.spans, strict=True) for _ in range(span.length)]
-    chosen = upload(torch.tensor(rows)[:, None], x.device)
-    return [torch.where(chosen, *pair) for pair in zip(long, short, strict=True)]
+@dataclass(frozen=True, slots=True)
+class LongRope:
+    module: Any
+    limit: int
+    like: Tensor = field(compare=False)  # of the activations' type, and on their device
+
+    def __call__(self, batch: PackedBatch, positions: Tensor) -> Tensor:
+        """[rows, 1] -> [1, rows, cosines and then sines]"""
+        are_long = [length > self.limit for length in batch.lengths or (span.end for span in batch.spans)]
+        if not any(are_long):
+            return self._short(positions.T)
+        # One more position, which is past the limit.
+        long = self._rotate(functional.pad(positions.T, (0, 1), value=self.limit))[:, :-1]
+        if all(are_long):
+            return long
+        rows = [
+            is_long for is_long, span in zip(are_long, batch.spans, strict=True) for _ in range(span.length)
+        ]
+        return torch.where(upload(torch.tensor(rows)[:, None], long.device), long, self._short(positions.T))
+
+    def _short(self, position_ids: Tensor) -> Tensor:
+        return self._rotate(position_ids.clamp(max=self.limit - 1))
+
+    def _rotate(self, position_ids: Tensor) -> Tensor:
+        return torch.cat(type(self.module).forward(self.module, self.like, position_ids), dim=-1)
+
+
+def _forward(module: Any, limit: int, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+    step, rope = step_of(module), LongRope(module, limit, x.new_empty(0))
+    return step.call(rope, step.batch, position_ids.T).chunk(2, dim=-1)
