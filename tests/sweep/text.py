@@ -4,6 +4,7 @@ import re
 from random import Random
 
 import torch
+from safetensors.torch import load_file
 
 from handrail.core.specs import Weights
 from handrail.engine.engine import Engine, Prompt
@@ -52,7 +53,7 @@ def check_adapter(model, network, folder):
     train_adapter(model, folder, target_modules=sorted(layers))
     prompts = [Prompt(_WORDS[:9]), Prompt(_WORDS[:20], adapter=read_adapter(folder, network))]
     results = greedy_run(Engine(network, _ROOMY), prompts, 2)
-    oracles = {"beside an adapter": model, "adapted": load_with_peft(model, folder)}
+    oracles = {"beside an adapter": model, "adapted": _load_as_trained(model, folder)}
     for (way, oracle), prompt, (tokens, logits) in zip(oracles.items(), prompts, results, strict=True):
         compare(logits, follow(oracle, _as_inputs(prompt.tokens), tokens), way)
 
@@ -76,6 +77,14 @@ def check_rounded(exact, network):
 def compare(logits, expected, way):
     error = float((logits - expected).abs().max() / expected.std())
     assert error < _TOLERANCE, f"{way}: off by {error:.2g} of the logits' spread"
+
+
+def _load_as_trained(model, folder):
+    """PEFT renames what it loads, and so loses some of what it saved: for Laguna, the shared experts'."""
+    adapted, stored = load_with_peft(model, folder), load_file(folder / "adapter_model.safetensors")
+    named = {name.replace(".weight", ".default.weight"): one for name, one in stored.items()}
+    adapted.load_state_dict(named, strict=False)
+    return adapted
 
 
 def _as_inputs(text):
