@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from handrail.core.specs import Weights
+from handrail.engine.engine import Engine
+from handrail.engine.models import build_network
 from handrail.engine.ops.cuda import ops as cuda_ops
 from handrail.engine.ops.cuda.ops import TritonOps
 from handrail.engine.ops.reference import TorchOps
@@ -30,6 +32,9 @@ from tests.support.engines import (
     transformers_inputs,
     words,
 )
+from tests.support.processors import tiny_seeing
+from tests.sweep.pictures import WIDE, Chats, check_pictures
+from tests.sweep.text import follow
 
 HAS_GPU = torch.cuda.is_available()
 # The interpreter takes a second for a step.
@@ -153,3 +158,16 @@ def test_a_model_that_cannot_be_captured_runs_without_graphs_and_says_so(device,
     prompt = make_prompt(engine, parts)
     assert_same_results(greedy_run(engine, [prompt], STEPS), [expected_for(model, parts, prompt)])
     assert torch.rand(3, device=device).isfinite().all()  # torch's generator knows that the capture is over
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4", "qwen2_5_vl", "internvl"] if HAS_GPU else ["gemma3"])
+@torch.inference_mode()
+def test_a_models_own_tower(device, dtype, name):
+    model, processor = tiny_seeing(name)
+    chats, ops = Chats(processor), TritonOps(Weights.EXACT, "triton", device, dtype)
+    opened = chats.open(build_network(model.config.to_dict(), model.state_dict(), ops))
+    if HAS_GPU and dtype is torch.float32:
+        check_pictures(model, opened)
+    ((tokens, logits),) = greedy_run(Engine(opened.network, CAPACITY), [opened.prompt((WIDE,))], 2)
+    expected = follow(model, chats.inputs((WIDE,)), tokens)
+    assert (logits - expected).norm() / expected.norm() < max(30 * torch.finfo(dtype).eps, 1e-4)

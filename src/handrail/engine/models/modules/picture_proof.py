@@ -37,7 +37,8 @@ class _EarlyExit(Exception):  # noqa: N818
 def prove_pictures(make_copy: Callable[[], SeeingDecoder], tower: ModuleTower, sample: Processed) -> None:
     """Gives the tower and its decoder what was found, or raises an error with the code UNSUPPORTED."""
     own = tower.decoder
-    with refusing_faults(), torch.inference_mode():
+    # Some constructors draw numbers, and under --accelerate the generator is the user's.
+    with refusing_faults(), torch.random.fork_rng(devices=[]), torch.inference_mode():
         copy = make_copy()
         stand_in_attention(copy.model)
         copy.form, dry = own.form, ModuleTower(copy, lambda *_: None)

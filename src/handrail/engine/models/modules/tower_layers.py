@@ -1,9 +1,9 @@
-"""A model's own vision tower, with our linear layers and, where nothing is masked, our attention.
+"""A model's own vision tower, with our linear layers and, where only padding is masked, our attention.
 
 The tower is every module outside the text decoder. Its weights are held in at least 8 bits.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -132,14 +132,47 @@ def _attend(
             raise unsupported("input to the tower's attention", name)
     is_causal = options.get("is_causal")
     is_plain = (
-        attention_mask is None
-        and not (getattr(module, "is_causal", False) if is_causal is None else is_causal)
+        not (getattr(module, "is_causal", False) if is_causal is None else is_causal)
         and options.get("position_bias") is None
         and query.shape[2:] == key.shape[2:] == value.shape[2:]
     )
-    if not is_plain:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    return vars(module)["handrail_attend"](query, key, value, options.get("scaling")), None
+    attend, scale = vars(module)["handrail_attend"], options.get("scaling")
+    if is_plain and attention_mask is None:
+        return attend(query, key, value, scale), None
+    if is_plain and _hides_only_padding(attention_mask, query):
+        pictures = zip(query.split(1), key.split(1), value.split(1), attention_mask[:, 0, 0], strict=True)
+        return torch.cat([_attend_padded(attend, *one, scale) for one in pictures]), None
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+
+
+def _hides_only_padding(mask: Tensor, query: Tensor) -> bool:
+    """Asked on a CPU only, as a GPU would have to be waited for."""
+    count, _, rows, _ = query.shape
+    if mask.device.type != "cpu" or mask.dtype is not torch.bool or mask.shape != (count, 1, rows, rows):
+        return False
+    return bool(mask[:, 0, 0].any(1).all()) and (not mask.stride(2) or bool((mask == mask[:, :, :1]).all()))
+
+
+def _attend_padded(
+    attend: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_seen: Tensor,
+    scale: float | None,
+) -> Tensor:
+    """The rows that pad attend too, for a model that does not drop them."""
+    key, value, mixed = (
+        key[:, :, is_seen],
+        value[:, :, is_seen],
+        torch.empty_like(query).transpose(1, 2).contiguous(),
+    )
+    mixed[:, is_seen] = attend(query[:, :, is_seen], key, value, scale)
+    padding = functional.scaled_dot_product_attention(
+        query[:, :, ~is_seen], key, value, scale=scale, enable_gqa=True
+    )
+    mixed[:, ~is_seen] = padding.transpose(1, 2)
+    return mixed
 
 
 def _attend_fully(ops: Ops, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
