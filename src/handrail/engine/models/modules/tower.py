@@ -97,9 +97,9 @@ class ModuleTower(Tower):
         try:
             if results[number] is None:
                 results[number] = self.decoder.ops.place(join_features(self.run(modality, inputs, adapted)))
-        except (RuntimeError, ValueError, IndexError, TypeError) as error:
-            if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
-                raise
+        except (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except Exception as error:  # a model's code has its own ways to refuse pixels
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise PictureError(f"The model's vision tower cannot read this picture: {cause}.") from error
         if number == len(results) - 1 and (count := sum(map(len, results))) != row_count:
