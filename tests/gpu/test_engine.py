@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 
 import pytest
@@ -16,6 +17,7 @@ from handrail.engine.ops.reference import TorchOps
 from handrail.engine.scheduler import SchedulerCapacity
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import KINDS, load_with_peft, train_adapter
+from tests.support.architectures import tiny_model
 from tests.support.checkpoints import (
     greedy_reference,
     greedy_run,
@@ -46,6 +48,10 @@ MODELS = {
     "qwen3": (lambda: tiny_decoder("qwen3", tie_word_embeddings=True), []),
     "smolvlm": (tiny_smolvlm, [(2, (32, 32))]),
     "llava_next": (tiny_llava_next, [(3, (30, 60))]),
+    **{
+        name: (partial(tiny_model, name), [])
+        for name in ("gpt2", "gemma2", "gemma4_text", "gpt_oss", "qwen3_moe")
+    },
 }
 
 
@@ -75,12 +81,13 @@ def expected_for(model, parts, prompt, steps=STEPS):
     return greedy_reference(model, transformers_inputs(model, parts, prompt), steps)
 
 
-@pytest.mark.parametrize("name", MODELS if HAS_GPU else ["qwen3", "smolvlm"])
+@pytest.mark.parametrize("name", MODELS if HAS_GPU else ["qwen3", "smolvlm", "gpt_oss"])
 def test_float32_gives_transformers_logits(device, replayed, name):
     make_model, pictures = MODELS[name]
     model = make_model()
     engine = start_engine(model, device)
-    conversations = [[words(count), *(Picture(*one) for one in pictures), words(2)] for count in LENGTHS]
+    lengths = [min(count, engine.network.decoder.context_tokens - STEPS - 2) for count in LENGTHS]
+    conversations = [[words(count), *(Picture(*one) for one in pictures), words(2)] for count in lengths]
     prompts = [make_prompt(engine, parts) for parts in conversations]
     expected = list(map(expected_for, repeat(model), conversations, prompts))
     assert_same_results(greedy_run(engine, prompts, STEPS), expected)
@@ -134,6 +141,45 @@ def test_all_that_peft_saves_shares_a_batch_with_the_base(device, replayed, is_c
         expected.append(expected_for(oracle, parts, prompts[-1], steps))
     assert_same_results(greedy_run(engine, prompts, steps), expected)
     assert set(replayed) == ({True} if is_captured else set())
+
+
+def test_transformers_modules_are_captured_with_adapters(device, replayed, tmp_path):
+    """A row of the output layer's adapter keeps its step out of the graphs."""
+    model, parts = tiny_model("granite", num_hidden_layers=1), [words(5)]
+    engine = start_engine(model, device)
+    for name, targets in {"inner": ["q_proj", "down_proj"], "outer": ["q_proj", "lm_head"]}.items():
+        folder = train_adapter(model, tmp_path / name, target_modules=targets)
+        prompts = [make_prompt(engine, parts, one) for one in (None, read_adapter(folder, engine.network))]
+        expected = map(expected_for, (model, load_with_peft(model, folder)), repeat(parts), prompts)
+        replayed.clear()
+        assert_same_results(greedy_run(engine, prompts, STEPS), list(expected))
+        assert set(replayed) == ({True} if name == "inner" else set())
+
+
+@pytest.mark.parametrize("name", ["lfm2", "phi3"] if HAS_GPU else ["lfm2"])
+def test_models_whose_steps_need_the_host_run_without_graphs_and_say_so(device, replayed, name, caplog):
+    model, parts = tiny_model(name), [words(9)]
+    engine = start_engine(model, device)
+    assert "no CUDA graphs: the model" in caplog.text
+    prompt, steps = make_prompt(engine, parts), min(STEPS, 16)
+    assert_same_results(greedy_run(engine, [prompt], steps), [expected_for(model, parts, prompt, steps)])
+    assert not replayed
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])
+def test_replies_about_pictures_are_captured_with_their_positions(device, replayed, name):
+    """The interpreter would take minutes, so with no card a graph is the function on plain torch."""
+
+    class PlainGraphs(TorchOps):
+        def capture(self, run, *_):
+            return lambda *step: replayed.append(False) or run(*step)
+
+    model, processor = tiny_seeing(name)
+    ops = TritonOps(Weights.EXACT, "triton", device) if HAS_GPU else PlainGraphs(Weights.EXACT)
+    check_pictures(
+        model, Chats(processor).open(build_network(model.config.to_dict(), model.state_dict(), ops))
+    )
+    assert replayed
 
 
 @pytest.mark.parametrize("weights", [Weights.INT8, Weights.INT4, Weights.NF4] if HAS_GPU else [Weights.NF4])

@@ -17,6 +17,7 @@ from handrail.engine import runner
 from handrail.engine.adapters import assemble_adapter
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.models import build_network, fused
+from handrail.engine.models.modules import attention, masks
 from handrail.engine.ops.cuda import kv_cache, ops
 from handrail.engine.ops.cuda.ops import TritonOps
 from handrail.engine.ops.devices import size_steps, upload
@@ -26,6 +27,7 @@ from handrail.engine.sampling import Draw, Sampler
 from handrail.engine.scheduler import SchedulerCapacity
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.adapters import KINDS, train_adapter
+from tests.support.architectures import tiny_model
 from tests.support.checkpoints import tiny_decoder, tiny_llava_next, tiny_smolvlm
 from tests.support.engines import Picture, make_engine, make_prompt, words
 from tests.support.experts import lazy_experts
@@ -117,6 +119,22 @@ def test_a_step_waits_only_for_one_copy_of_its_tokens(monkeypatch, tmp_path, kin
             steps = run_steps(engine, prompts)
     assert 0 < gpu.host_copies <= steps
     assert bool(gpu.launches) == bool(gpu.replays) == (kind is TritonOps)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma4_text", "gpt_oss", "deepseek_v3"])
+def test_transformers_modules_are_captured_and_do_not_wait(monkeypatch, name):
+    def find_on_cpu(mask, **options):  # a mask's values are needed
+        return masks.find_reach(replace(mask, device=torch.device("cpu")), **options)
+
+    model = tiny_model(name)
+    monkeypatch.setattr(attention, "find_reach", find_on_cpu)
+    # Fake positions would pass for those of several sequences.
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+    with fake_gpu(monkeypatch, CARDS["H100"]) as gpu:
+        engine = start_engine(model)
+        with gpu.without_waiting():
+            run_steps(engine, [Prompt(words(count)) for count in (9, 100, 1)])
+    assert gpu.replays
 
 
 @pytest.mark.parametrize("kind", [TritonOps, TorchOps])

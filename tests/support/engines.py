@@ -36,6 +36,7 @@ def make_ops(kind, weights=Weights.EXACT):
 
 def make_engine(model, ops, capacity=None):
     weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    weights |= {name: buffer for name, buffer in model.named_buffers() if name in model.state_dict()}
     return Engine(build_network(model.config.to_dict(), weights, ops), capacity)
 
 

@@ -28,7 +28,7 @@ from handrail.engine.models.lowering.stages import (
 from handrail.engine.models.lowering.trace import RefusingReads, StepTracer
 from handrail.engine.models.lowering.watch import run_watched, sample_batch
 from handrail.engine.models.modules.decoder import ModuleDecoder
-from handrail.engine.models.modules.step import StateStep
+from handrail.engine.models.modules.step import StateStep, by_row, forms_of
 from handrail.engine.models.projection import among_rows, gather_updates
 from handrail.engine.ops.devices import take_rows
 from handrail.engine.ops.interface import Attention
@@ -48,7 +48,7 @@ class LoweredStep:
     def __call__(
         self, batch: PackedBatch, attentions: Sequence[Attention], states: StateStep | None
     ) -> Iterator[Tensor] | None:
-        if batch.pictures or _forms_of(inputs := self.decoder.describe_step(batch)) != self.forms:
+        if batch.pictures or forms_of(inputs := self.decoder.describe_step(batch)) != self.forms:
             return None
         hidden = self.compute_hidden(batch, inputs, attentions, states)
         if not batch.wanted:
@@ -66,7 +66,7 @@ class LoweredStep:
         decoder = self.decoder
         arguments = StepArguments(
             batch,
-            [_by_row(inputs[one]) for one in self.forms],
+            [by_row(inputs[one]) for one in self.forms],
             attentions,
             states and states.recurrence,
             [states.take(shape) for shape in decoder.state_shapes] if states else (),
@@ -101,7 +101,7 @@ def _trace(decoder: ModuleDecoder) -> LoweredStep:
     tracer, batch, results = StepTracer(decoder.ops), sample_batch([3, 4], [1, 2]), []
     inputs = decoder.describe_step(batch)
     for number, tensor in enumerate(inputs.values()):
-        tracer.add_stage(InputStage(number), [], _by_row(tensor), is_pure=True)
+        tracer.add_stage(InputStage(number), [], by_row(tensor), is_pure=True)
 
     def watch(stage: Stage, sources: Sequence[Tensor], compute: Callable[[], Tensor]) -> Tensor:
         with tracer.paused():
@@ -136,7 +136,7 @@ def _trace(decoder: ModuleDecoder) -> LoweredStep:
         run_watched(decoder, batch, inputs, watch)
     if any(table is decoder.embeddings for table in tracer.tables):  # an adapter's own would be passed by
         raise LoweringError("reads its embeddings in its own code")
-    return LoweredStep(decoder, build_program(tracer.graph, *results), _forms_of(inputs), tracer.after_output)
+    return LoweredStep(decoder, build_program(tracer.graph, *results), forms_of(inputs), tracer.after_output)
 
 
 def _prove(step: LoweredStep) -> None:
@@ -187,11 +187,3 @@ def _require_close(rows: Tensor, expected: Tensor) -> None:
     expected = expected.reshape(rows.shape).float()
     if not ((rows - expected).norm(dim=1) <= _TOLERANCE * expected.norm(dim=1)).all():
         raise LoweringError("computes something else than its trace")
-
-
-def _by_row(argument: Tensor) -> Tensor:
-    return argument.view(-1, argument.shape[-1]).T
-
-
-def _forms_of(inputs: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: one.shape[:-1] for name, one in inputs.items()}

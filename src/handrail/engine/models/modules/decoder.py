@@ -22,6 +22,7 @@ from handrail.engine.models.modules.attention import (
     trace_attention,
 )
 from handrail.engine.models.modules.cache import EmptyCache, check_cached_windows
+from handrail.engine.models.modules.captured import CapturedStep
 from handrail.engine.models.modules.layers import HeldWeight, hold_weight
 from handrail.engine.models.modules.longrope import exchange_longrope
 from handrail.engine.models.modules.recurrent import ModuleStates, Shape, exchange_recurrences, trace_states
@@ -86,6 +87,9 @@ class ModuleDecoder(Decoder):
         stacks = exchange_stacks(model, root)
         tree.fill_modules(model, root)
         self._slot.attach(model)
+        self._linears = list(
+            {one.linear: None for one in root.inventory.projections.values() if one is not output}
+        )
         self._calls: list[AttentionCall] = []
         self.state_shapes: list[Shape] = []
         states = trace_states(self.state_shapes, ops, [Span(0, 3, ())])
@@ -99,7 +103,12 @@ class ModuleDecoder(Decoder):
         self.token_bytes = max(sum(ops.token_bytes(self._calls[one].heads) for one in owners), 1)
 
     def start(self, block_count: int, step_tokens: int, state_count: int = 1) -> Forward:
-        return partial(self._forward, *self.make_caches(block_count, state_count))
+        cache, states = self.make_caches(block_count, state_count)
+        quicker = self.lowered
+        if step_tokens and quicker is None:
+            quicker = captured = CapturedStep(self.describe_step, self.run_step, cache)
+            captured.capture(self.ops, self._linears, self._find_obstacle())
+        return partial(self._forward, cache, states, quicker)
 
     def make_caches(self, block_count: int, state_count: int) -> tuple[ModuleKvCache, ModuleStates]:
         states = ModuleStates(self.ops, self.state_shapes, state_count)
@@ -142,9 +151,18 @@ class ModuleDecoder(Decoder):
         """In every step from now on."""
         self.length_cache = EmptyCache(config=self._model.config)
 
-    def _forward(self, cache: ModuleKvCache, states: ModuleStates, batch: PackedBatch) -> Iterator[Tensor]:
+    def _find_obstacle(self) -> str:
+        """To a graph: what each step would plan on the host."""
+        if self.state_shapes:
+            return "the model has recurrent layers"
+        is_measuring = self.length_cache is not None or self.short_tokens is not None
+        return "the model looks at the length of a sequence" if is_measuring else ""
+
+    def _forward(
+        self, cache: ModuleKvCache, states: ModuleStates, quicker: _Lowered | None, batch: PackedBatch
+    ) -> Iterator[Tensor]:
         attentions, state_step = self.open_attentions(cache, batch), states.step(batch.spans)
-        rows = self.lowered(batch, attentions, state_step) if self.lowered else None
+        rows = quicker(batch, attentions, state_step) if quicker else None
         if rows is None:
             logits = self._run(
                 batch, cache.attend_with(attentions), state_step, **self._describe_cache(batch)

@@ -1,12 +1,12 @@
 """How the exchanged parts learn of the step. transformers hands its own arguments on only in some models."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from handrail.engine.models.decoder import PackedBatch
 from handrail.engine.ops.interface import Updates
@@ -51,3 +51,13 @@ class StepSlot:
 def step_of(module: nn.Module) -> ModuleStep:
     slot: StepSlot = vars(module)["handrail_slot"]
     return slot.step
+
+
+def by_row(argument: Tensor) -> Tensor:
+    """One of the model's, whose last axis is that of the rows, as [rows, all else]."""
+    return argument.view(-1, argument.shape[-1]).T
+
+
+def forms_of(inputs: Mapping[str, Tensor]) -> dict[str, Size]:
+    """The shapes of the model's arguments, less the axis of the rows."""
+    return {name: one.shape[:-1] for name, one in inputs.items()}
