@@ -193,8 +193,17 @@ def test_a_planted_mistake_is_found(monkeypatch, mistake):
         serve(gpu)
 
 
-def test_a_step_that_uploads_runs_without_graphs_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(*in_each_product(lambda rows: upload([1], rows.device)))
+# transformers' modules run in inference mode.
+HOST_USES = {
+    "an upload": lambda rows: upload([1], rows.device),
+    "a copy in inference mode": torch.inference_mode()(lambda rows: torch.ones(3).to(rows.device)),
+    "a branch in inference mode": torch.inference_mode()(lambda rows: bool(rows.sum() > 0)),
+}
+
+
+@pytest.mark.parametrize("use", HOST_USES)
+def test_a_step_that_needs_the_host_runs_without_graphs_and_says_so(monkeypatch, caplog, use):
+    monkeypatch.setattr(*in_each_product(HOST_USES[use]))
     model = tiny_decoder("qwen3")
     with fake_gpu(monkeypatch, CARDS["H100"]) as gpu:
         run_steps(start_engine(model), text_prompts())

@@ -44,6 +44,11 @@ class RefusingTheHost(TorchDispatchMode):
     """Raises where work needs the host. A capture would too, but may leave torch unable to use the GPU."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # In inference mode, operations such as `to` and `is_nonzero` arrive whole, which hides their waits.
+        if function.namespace == "aten":
+            with self:
+                if (result := function.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
         result = function(*args, **(kwargs or {}))
         given = [one for some in args for one in (some if isinstance(some, list) else [some])]
         tensors = [one for one in (*given, result) if isinstance(one, Tensor)]
