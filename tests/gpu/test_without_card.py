@@ -233,16 +233,9 @@ def record_launches(monkeypatch, card, config, dtype, formats):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        (name, dtype)
-        for name, card in CARDS.items()
-        for dtype in ("float16", "bfloat16", "float32")
-        if dtype != "bfloat16" or card.capability >= (8, 0)
-    ],
-)
+@pytest.mark.parametrize(("name", "dtype"), list(product(CARDS, ("float16", "bfloat16", "float32"))))
 def test_every_launch_compiles_and_fits_in_shared_memory(monkeypatch, name, dtype, shape):
+    """A live model and one on generate() keep their type, so bfloat16 reaches a T4 too."""
     card, formats = CARDS[name], FORMATS if shape == "Qwen3-8B" else [Weights.EXACT]
     launches = record_launches(monkeypatch, card, SHAPES[shape], getattr(torch, dtype), formats)
     needs = measure_shared_bytes(monkeypatch, launches, card)

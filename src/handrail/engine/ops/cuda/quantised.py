@@ -129,6 +129,8 @@ class QuantisedProduct:
     def lookup(self, rows: Tensor) -> str | None:
         if self.code is None or rows.dtype is torch.float32 or rows.is_cpu:  # the interpreter runs no PTX
             return None
+        if rows.dtype is torch.bfloat16 and card_of(rows.device).capability < (8, 0):  # it has no such `fma`
+            return None
         return kernels.lookup_assembly(self.code, rows.dtype)
 
 
