@@ -62,6 +62,16 @@ def triton_problem(gpu: torch.device) -> str | None:
     return None
 
 
+def is_broken(device: torch.device) -> bool:
+    """Whether CUDA has failed for good. An error's type does not tell: cuBLAS and Triton raise their own."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError:
+            return True
+    return False
+
+
 def upload(values: Tensor | ArrayLike, device: torch.device) -> Tensor:
     """As `.to(device)`, which would first wait for all that a GPU has been given to do."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))

@@ -4,10 +4,9 @@ import queue
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import torch
-
 from handrail.core.errors import HandrailError, reportable
 from handrail.engine.engine import Engine, Prompt, SequenceError
+from handrail.engine.ops.devices import is_broken
 from handrail.engine.sequence import Sequence
 from handrail.engine.stats import StatsReporter
 from handrail.worker.runtimes.generate.replies.reply import ReplyStream
@@ -59,9 +58,9 @@ class EngineLoop:
                 job.reply.push(sequence.tokens[-1])
         except SequenceError as error:
             self._jobs[error.sequence].reply.call.fail(HandrailError(error.message, error.code))
-        except torch.AcceleratorError:
-            raise  # CUDA stays broken for this process, so only a new worker can serve
         except Exception as error:
+            if is_broken(self._engine.network.ops.device):
+                raise  # only a new worker can serve
             failure = reportable(error)
             for job in self._jobs.values():
                 job.reply.call.fail(failure)

@@ -1,15 +1,20 @@
 """The threads around a transformers model: one owns it, and each call has another that awaits its turn."""
 
+import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from handrail.core import limits
 from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
 from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineSpec
+from handrail.engine.ops.devices import is_broken
 from handrail.media.decoders import Decoders
 from handrail.worker.runtimes.generate.base import GenerationRuntime
 from handrail.worker.runtimes.generate.fallback.adapters import adapt_model
@@ -106,7 +111,17 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
         while not wait([turn], _POLL_S).done:
             if self._is_unwanted(call) and turn.cancel():
                 self._check_wanted(call)
-        turn.result()
+        try:
+            turn.result()
+        except torch.OutOfMemoryError:
+            raise HandrailError(
+                "The GPU ran out of memory for this request.", ErrorCode.UNAVAILABLE
+            ) from None
+        except Exception:
+            if is_broken(self._model.device):  # every later request would fail; a dead worker is restarted
+                logging.getLogger("handrail").exception("The GPU has failed.")
+                os._exit(1)
+            raise
 
     def _is_unwanted(self, call: Call) -> bool:
         return call.cancelled or self._closing
