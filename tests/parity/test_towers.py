@@ -111,12 +111,20 @@ def test_a_tower_that_mixes_frames_gets_a_video_whole(monkeypatch):
     assert load("qwen3_vl").prompt((CLIP,)).visuals[0].tiles_left == 1
 
 
-def test_text_that_attends_to_a_later_picture_fails_the_proof(monkeypatch):
-    def join_with_text(types, device=None):
-        return torch.where((types + types.roll(-1, 1)) > 0, 0, -1)
-
-    monkeypatch.setattr(modeling_gemma3, "get_block_sequence_ids_for_mask", join_with_text)
-    with pytest.raises(HandrailError, match="later ones outside a picture") as caught:
+@pytest.mark.parametrize(
+    ("find_blocks", "reason"),
+    [
+        (lambda types: types + types.roll(-1, 1) > 0, "later ones outside a picture"),
+        (lambda types: types == 0, "also change how it reads text"),  # as PaliGemma marks its prefix
+    ],
+)
+def test_text_that_attends_to_later_tokens_fails_the_proof(monkeypatch, find_blocks, reason):
+    monkeypatch.setattr(
+        modeling_gemma3,
+        "get_block_sequence_ids_for_mask",
+        lambda types, device=None: find_blocks(types).long() - 1,
+    )
+    with pytest.raises(HandrailError, match=reason) as caught:
         load("gemma3")
     assert caught.value.code is ErrorCode.UNSUPPORTED
 

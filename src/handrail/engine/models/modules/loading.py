@@ -13,7 +13,7 @@ from handrail.engine.models.modules import tree
 from handrail.engine.models.modules.cache import check_cached_kinds
 from handrail.engine.models.modules.decoder import ModuleDecoder
 from handrail.engine.models.modules.dry_run import stand_in
-from handrail.engine.models.modules.picture_proof import prove_pictures
+from handrail.engine.models.modules.picture_proof import prove_pictures, prove_text_types
 from handrail.engine.models.modules.proof import prove, prove_no_leak
 from handrail.engine.models.modules.seeing import SeeingDecoder
 from handrail.engine.models.modules.tower import ModuleTower
@@ -34,6 +34,8 @@ def load_modules(config: Config, stored: Mapping[str, Tensor], ops: Ops) -> Netw
         kind, rename = (SeeingDecoder, current_name(model)) if sees else (ModuleDecoder, str)
         dry = _build_dry(kind, config, root)
         prove(dry, dry.score_plainly)
+        if isinstance(dry, SeeingDecoder):
+            prove_text_types(dry)
         decoder = kind(model, root)
         if dry.length_cache is not None:
             decoder.tell_cache_length()

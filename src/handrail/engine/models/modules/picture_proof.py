@@ -49,6 +49,21 @@ def prove_pictures(make_copy: Callable[[], SeeingDecoder], tower: ModuleTower, s
     tower.cutters = dry.cutters | tower.cutters
 
 
+def prove_text_types(decoder: SeeingDecoder) -> None:
+    """A step with no picture is given no token types, so those of zero must mean plain text."""
+    rows = [0, 1, 2, 3]
+    batch = PackedBatch([Span(0, len(rows), ())], [3, 4, 5, 6], rows, rows)
+    names = [
+        name
+        for name in inspect.signature(decoder.model.forward).parameters
+        if name.endswith("token_type_ids")
+    ]
+    if zeros := {name: torch.zeros(1, len(rows), dtype=torch.int64) for name in names}:
+        typed = decoder.run_with("eager", batch, None, decoder.describe_step(batch) | zeros)
+        is_same = distance(typed, decoder.score_plainly(batch.tokens)) < _TOLERANCE
+        _require(is_same, "its token types also change how it reads text")
+
+
 def _prove(tower: ModuleTower, sample: Processed) -> None:
     decoder, tokens, found = tower.decoder, sample["input_ids"][0].tolist(), tower.find_inputs(sample)
     places = [place for place, token in enumerate(tokens) if token in tower.placeholders]
