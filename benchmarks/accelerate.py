@@ -52,9 +52,11 @@ def save_adapter(base: str, folder: Path) -> None:
     model.save_pretrained(str(folder), save_embedding_layers=False)
 
 
-def prompts() -> Iterator[str]:
+def prompts(repository: str) -> Iterator[str]:
+    # Without its chat template, Granite takes a bare request for a finished text.
+    opening = " Once upon a time," if repository == GRANITE else ""
     return (
-        f"{animal} and their {topic}: tell me a long story about them."
+        f"{animal} and their {topic}: tell me a long story about them.{opening}"
         for topic, animal in product(_TOPICS, _ANIMALS)
     )
 
@@ -116,7 +118,11 @@ def measure_text(handler: Path, hard_coded_id: str, repository: str, rounds: int
                     write(fast, story)
                     theirs, ours = (
                         partial(
-                            write_together, client, prompts(), count, lambda text: len(tokenizer.encode(text))
+                            write_together,
+                            client,
+                            prompts(repository),
+                            count,
+                            lambda text: len(tokenizer.encode(text)),
                         )
                         for client in (plain, fast)
                     )
