@@ -136,6 +136,12 @@ def test_a_batch_that_may_cross_longropes_limit_falls_back(bench):
     bench.generate(model, "transformers", max_new_tokens=20)
 
 
+def test_a_padded_batch_falls_back_if_the_model_counts_the_padding(bench):
+    model = make("pegasus")
+    bench.generate(model)
+    bench.generate(model, "transformers", **left_padded([5, 6, 7], list(range(9, 30))))
+
+
 def test_a_model_in_four_bits_runs_on_the_engine(bench, tmp_path):
     make("gpt2", n_embd=64).save_pretrained(tmp_path)
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")

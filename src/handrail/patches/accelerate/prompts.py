@@ -29,6 +29,8 @@ def build_prompts(
             raise FallbackError(
                 "a prompt is empty, longer than the context or outside the vocabulary"
             ) from None
+    if packed.engine.network.decoder.counts_padding and min(map(len, rows)) < prepared.tokens.shape[1]:
+        raise FallbackError("the model counts padding towards its positions")
     _check_room(prepared, packed, rows)
     repeats = prepared.config.num_return_sequences
     # One for each input, as those of a batch with no scope may be different keys'.

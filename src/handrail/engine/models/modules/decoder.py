@@ -149,7 +149,7 @@ class ModuleDecoder(Decoder):
 
     def tell_cache_length(self) -> None:
         """In every step from now on."""
-        self.length_cache = EmptyCache(config=self._model.config)
+        self.length_cache, self.counts_padding = EmptyCache(config=self._model.config), True
 
     def _find_obstacle(self) -> str:
         """To a graph: what each step would plan on the host."""
