@@ -79,6 +79,7 @@ def test_the_sweep_notices_what_attention_leaves_out(name, lost):
         ("granite", [KINDS[kind] for kind in ("DoRA", "saved tables", "adapted tables", "trained tokens")]),
         ("gemma3_text", [KINDS["adapted tables"]]),
         ("gpt2", [{"target_modules": ["c_attn"], "use_dora": True, "modules_to_save": ["attn.c_proj"]}]),
+        ("phi", [{"target_modules": ["q_proj", "lm_head"], "bias": "lora_only"}]),
     ],
 )
 def test_adapters_share_a_batch_with_the_base(name, kinds, tmp_path):

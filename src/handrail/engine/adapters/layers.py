@@ -24,6 +24,8 @@ def drop_unchanged(changes: AdapterChanges, network: Network) -> None:
         if name in network.inventory.transposed:
             saved = changes.weights[name] = saved.T.contiguous()
         base = network.read_weight(name)
+        if name == f"{network.decoder.output_layer}.bias" and len(base) != changes.token_count:
+            raise HandrailError("the engine cannot resize an output layer's bias", ErrorCode.UNSUPPORTED)
         if saved.shape != base.shape:
             raise misfit(name, saved, base.shape)
         if torch.equal(saved.float(), base.float()):
@@ -63,14 +65,18 @@ def _adapt_layer(
         if low_rank.bias is not None:
             affine[1] = low_rank.bias * affine[0]
         yield LowRankPart(first_output, low_rank.down, low_rank.up * affine[0, :, None])
-    if (bias := changes.weights.get(f"{name}.bias")) is not None:
-        affine[1] += bias.float() - network.read_weight(f"{name}.bias").float()
+    affine[1] += bias_change(name, changes, network)
     if weight is not None:
         # A whole weight passes as parts of full rank, and the base's is multiplied by zero.
         for first in range(0, len(weight), _ROWS_AT_ONCE):
             rows = slice(first, first + _ROWS_AT_ONCE)
             yield LowRankPart(first_output + first, weight[rows].flatten(1).float(), affine[0, rows].diag())
         affine[0] = 0
+
+
+def bias_change(layer: str, changes: AdapterChanges, network: Network) -> Tensor | float:
+    saved = changes.weights.get(f"{layer}.bias")
+    return 0.0 if saved is None else saved.float() - network.read_weight(f"{layer}.bias").float()
 
 
 def dora_factors(weight: Tensor, low_rank: LowRank) -> Tensor:

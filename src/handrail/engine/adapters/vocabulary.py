@@ -11,7 +11,13 @@ from torch import Tensor
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.adapters.changes import AdapterChanges, LowRank, TokenRows
-from handrail.engine.adapters.layers import dora_factors, neutral_affine, own_norm, unless_neutral
+from handrail.engine.adapters.layers import (
+    bias_change,
+    dora_factors,
+    neutral_affine,
+    own_norm,
+    unless_neutral,
+)
 from handrail.engine.models import Network
 from handrail.engine.models.projection import OwnOutput, Projection
 from handrail.engine.ops.interface import Linear, LowRankPart, Norm, Role
@@ -79,6 +85,7 @@ def _adapt_output(
             affine[0] = dora_factors(_whole_table(base, own, count), low_rank)
     if low_rank is not None and low_rank.bias is not None:
         affine[1] = low_rank.bias * affine[0]
+    affine[1] += bias_change(network.decoder.output_layer, changes, network)
     output = None
     if own is not None and len(own.tokens):
         if f"{network.decoder.output_layer}.bias" in network.tensors:
@@ -88,7 +95,7 @@ def _adapt_output(
         output = OwnOutput(count, own.tokens, linear, _prepare(linear, own.tokens, low_rank, affine, None))
     elif count != base_count:
         output = OwnOutput(count, torch.arange(0), None, None)
-    if (output and output.is_whole) or not (low_rank or norm):
+    if (output and output.is_whole) or not (low_rank or norm or affine[1].any()):
         return output, {}
     tokens = torch.arange(base_count).clamp(max=count - 1)  # logits beyond `count` are dropped
     return output, {shared: _prepare(shared.linear, tokens, low_rank, affine, norm)}
