@@ -106,6 +106,14 @@ def test_a_reply_outgrows_longropes_short_context_among_guesses():
     assert engine.drafts.accepted
 
 
+def test_a_draft_model_may_have_fewer_positions_than_the_served_one():
+    model, parts = tiny_model("gpt2"), [words(14)]
+    network, draft = (build(one, make_ops("native")) for one in (model, tiny_model("gpt2", n_positions=20)))
+    engine = Engine(network, drafting=Drafting(model=draft))
+    prompt = make_prompt(engine, parts)
+    assert_same_results(greedy_run(engine, [prompt], NEW_TOKENS), [expected_result(model, parts, prompt)])
+
+
 def test_rounding_does_not_fail_the_proof_of_a_deep_model_with_sharp_attention():
     shape = {"num_hidden_layers": 32, "hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
     build(tiny_model("granite", attention_multiplier=1.0, **shape), make_ops("torch"))

@@ -85,7 +85,9 @@ class DraftModel:
         ends = zip(pieces, accumulate(span.length for span in spans), strict=True)
         rows = [end - 1 for sequence, end in ends if sequence in wanted]
         known = [min(token, last_known) for _, tokens in pieces.values() for token in tokens]
-        return [row.cpu() for row in self._forward(PackedBatch(spans, known, positions_in(spans), rows))]
+        # Its table of positions may end before the large model's. Beyond that its guesses are only worse.
+        positions = [min(position, self._decoder.context_tokens - 1) for position in positions_in(spans)]
+        return [row.cpu() for row in self._forward(PackedBatch(spans, known, positions, rows))]
 
 
 def step_bytes(network: Network) -> float:
