@@ -114,6 +114,12 @@ def test_a_draft_model_may_have_fewer_positions_than_the_served_one():
     assert_same_results(greedy_run(engine, [prompt], NEW_TOKENS), [expected_result(model, parts, prompt)])
 
 
+def test_a_config_that_asks_for_more_outputs_than_logits_is_still_lowered():
+    model = tiny_model("mixtral")
+    config = model.config.to_dict() | {"output_router_logits": True, "return_dict": False}
+    assert "(lowered)" in build_module_network(config, model.state_dict(), make_ops("native")).description
+
+
 def test_rounding_does_not_fail_the_proof_of_a_deep_model_with_sharp_attention():
     shape = {"num_hidden_layers": 32, "hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
     build(tiny_model("granite", attention_multiplier=1.0, **shape), make_ops("torch"))

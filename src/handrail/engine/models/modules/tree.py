@@ -22,6 +22,15 @@ from handrail.engine.models.quantised import QuantisedReader, read_matrix
 from handrail.engine.ops.interface import Role
 from handrail.engine.ops.matrices import as_floats
 
+# A trainer may leave the last four set. They change what a step returns beside its logits, and slow it down.
+_UNUSED = {
+    "quantization_config",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+}
+
 
 def has_tower(config: Config) -> bool:
     """A config may also have a class for text alone, as which the checkpoint may have been saved."""
@@ -52,8 +61,7 @@ def find_model_class(config: Config) -> Any:
 def build_modules(config: Config, dtype: torch.dtype) -> Any:
     """Parameters are on the meta device. Buffers that no checkpoint holds have their values, on the CPU."""
     find_model_class(config)
-    plain = {name: value for name, value in config.items() if name != "quantization_config"}
-    own = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(plain)
+    own = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_without_unused(config))
     auto: Any = (
         transformers.AutoModelForImageTextToText if has_tower(config) else transformers.AutoModelForCausalLM
     )
@@ -61,6 +69,14 @@ def build_modules(config: Config, dtype: torch.dtype) -> Any:
         model = auto.from_config(own, dtype=dtype, attn_implementation="eager", trust_remote_code=False)
     initialise_absent(model, model.state_dict().keys())
     return model.eval().requires_grad_(False)
+
+
+def _without_unused(config: Config) -> dict[str, Any]:
+    return {
+        name: _without_unused(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name not in _UNUSED
+    }
 
 
 def initialise_absent(model: Any, stored: Container[str]) -> None:
