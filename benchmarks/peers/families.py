@@ -31,7 +31,7 @@ class Family:
         return checkpoint(self.source) if isinstance(self.source, str) else peers / "shapes" / self.key
 
 
-_SHAPE_ROWS = {"decode1": 0.9, "decode16": None, "prefill256": None}
+_SHAPE_ROWS = {"decode1": 0.9, "prefill256": None}
 _GEMMA = {
     "model_type": "gemma3_text",
     "num_hidden_layers": 26,
