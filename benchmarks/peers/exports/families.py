@@ -32,7 +32,8 @@ def convert(folder: Path, file: Path) -> None:
     kind = converter.get_model_class(fields["architectures"][0])
     kind.set_vocab, kind.no_mtp = kind._set_vocab_none, True
     part, q8 = file.with_suffix(".part"), converter.gguf.LlamaFileType.MOSTLY_Q8_0
-    writer = kind(folder, q8, part, fuse_qkv=True)
+    # With fewer tensors, llama.cpp reserves too little for the graph of a mixture of experts, and aborts.
+    writer = kind(folder, q8, part, fuse_qkv=not fields.get("num_local_experts"))
     writer.gguf_writer.add_vocab_size(fields["vocab_size"])
     writer.write()
     part.rename(file)
