@@ -97,6 +97,15 @@ def test_adapters_share_a_batch_with_the_base(name, kinds, tmp_path):
     assert_same_results(greedy_run(engine, prompts, NEW_TOKENS), expected)
 
 
+@pytest.mark.parametrize(("name", "cause"), [("gemma4_text", "several tables"), ("gptj", "layer's bias")])
+def test_new_tokens_are_left_to_peft_where_more_than_two_matrices_would_grow(name, cause, tmp_path):
+    model = tiny_model(name)
+    train_adapter(model, tmp_path, grows=3, target_modules=["q_proj"])
+    with pytest.raises(HandrailError, match=cause) as caught:
+        read_adapter(tmp_path, build(model, make_ops("torch")))
+    assert caught.value.code is ErrorCode.UNSUPPORTED
+
+
 def test_a_reply_outgrows_longropes_short_context_among_guesses():
     model, parts = tiny_model("phi3"), [words(33)]
     network = build(model, make_ops("native"))

@@ -52,6 +52,9 @@ def adapt_vocabulary(
     changes: AdapterChanges, network: Network
 ) -> tuple[OwnEmbeddings | None, OwnOutput | None, dict[Projection, object]]:
     """With the update to the base's output layer, if there is one."""
+    if network.decoder.has_other_tables and changes.token_count > network.decoder.vocabulary_size:
+        message = "the engine cannot add tokens to a model that has several tables of embeddings"
+        raise HandrailError(message, ErrorCode.UNSUPPORTED)
     return _adapt_embeddings(changes, network), *_adapt_output(changes, network)
 
 

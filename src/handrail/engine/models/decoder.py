@@ -51,6 +51,7 @@ class Decoder(ABC):
     token_bytes: int  # in the KV cache, over all layers
     state_bytes = 0  # what recurrent layers keep for one sequence, however long
     short_tokens: int | None = None  # all the tokens of a longer sequence are computed in another way
+    has_other_tables = False  # with a row for each token, beside the embeddings
     counts_padding = False  # in transformers, padding on the left moves a token's position
     is_batch_invariant: bool
 

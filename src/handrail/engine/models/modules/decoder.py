@@ -71,6 +71,8 @@ class ModuleDecoder(Decoder):
         output, is_tied = tree.read_output_layer(model, root, embeddings)
         super().__init__(ops, name, embeddings, output, is_tied=is_tied)
         self.context_tokens = count_context(model.config, getattr(model.config, TRAINED_LENGTH, None))
+        others = (one for one in model.modules() if isinstance(one, nn.Embedding) and one is not table)
+        self.has_other_tables = any(one.num_embeddings == len(embeddings) for one in others)
         self.short_tokens = exchange_longrope(model)
         self.length_cache: EmptyCache | None = None
         self.lowered: _Lowered | None = None
