@@ -23,6 +23,7 @@ typedef struct {
     int64_t tiles, groups, segments, tile_rows, group_bytes;
     int64_t filled_rows; /* of each tile but the last. Even tiles are quicker than full ones and a thin one. */
     int64_t first_panel, stream_bytes; /* of the weights; only an expert's begin after the first panel */
+    Outliers *outliers;                /* for each tile, if the format is ROTATED_INT8 */
     AdaptedRows adapted;
     Levels levels;
 } Prepared;
@@ -66,6 +67,8 @@ OUT_OF_LINE void prepare_row(const LinearTask *task, const Prepared *prepared, i
     Moments moments = measure(task, source);
     int64_t stride = prepared->tile_rows * prepared->group_bytes, place = row % prepared->filled_rows;
     char *tile = prepared->bytes + row / prepared->filled_rows * tile_bytes(prepared);
+    Outliers *outliers = prepared->outliers ? prepared->outliers + row / prepared->filled_rows : NULL;
+    OutlierPlace outlying = {.tile = outliers, .row = place, .room = OUTLIERS_IN_ROW};
     for (int64_t first = 0; first < prepared->groups; first += SEGMENT) {
         int64_t count = smaller(SEGMENT, prepared->groups - first);
         char *to = tile + first * stride + place * prepared->group_bytes;
@@ -78,9 +81,10 @@ OUT_OF_LINE void prepare_row(const LinearTask *task, const Prepared *prepared, i
             for (int64_t at = 0; at < count; at++) put_evens_first(values[at]);
         if (has_segments(task->format)) {
             SegmentInputs *segments = (SegmentInputs *)(tile + number_bytes(prepared));
+            outlying.first_group = first;
             segments[first / SEGMENT * prepared->tile_rows + place] =
                 task->format == INT16 ? round_to_int16(values, count, to, stride)
-                                      : round_to_rotated_int8(values, count, to, stride);
+                                      : round_to_rotated_int8(values, count, to, stride, &outlying);
         } else if (takes_int8_rows(task->format)) {
             float scales[SEGMENT];
             for (int64_t at = 0; at < count; at++) scales[at] = choose_scale(values[at]);
@@ -272,6 +276,12 @@ OUT_OF_LINE void multiply_restored_panel(const LinearTask *task, const Prepared 
     }
 }
 
+static void add_outliers(const Outliers *outliers, const Panel *panel, float *sums) {
+    for (const OutlyingGroup *own = outliers->groups; own < outliers->groups + outliers->count; own++)
+        add_outlier(own, pack_of(panel, ROTATED_INT8, own->group), panel->scales + own->group / SEGMENT * PANEL,
+                    sums + own->row * PANEL);
+}
+
 /* Of several tiles, each prefetches its part of the next panel. */
 static void multiply_panel(const LinearTask *task, const Prepared *prepared, int64_t first_tile, int64_t end_tile,
                            int64_t index) {
@@ -291,6 +301,7 @@ static void multiply_panel(const LinearTask *task, const Prepared *prepared, int
         panel.stride = count_of(share, steps_in_group(task->format) * (PANEL_VECTORS / VECTORS_FOR(rows)));
         if (tiles > 1) prefetch_results(task, first_row, rows, index);
         products[task->format](rows, inputs, &panel, prepared, tiles > 1 ? &errands : NULL, sums);
+        if (prepared->outliers) add_outliers(prepared->outliers + tile, &panel, sums);
         store_panel(task, sums, first_row, rows, index);
     }
 }
@@ -313,12 +324,15 @@ static int64_t lay_out(const LinearTask *task, char *scratch, Prepared *prepared
     prepared->tiles = count_of(task->rows, prepared->tile_rows);
     prepared->filled_rows = count_of(task->rows, greater(prepared->tiles, 1));
     int64_t adapted_bytes = task->rows * prepared->adapted.stride * sizeof(float);
+    int64_t rows_bytes = adapted_bytes + prepared->tiles * tile_bytes(prepared);
+    int64_t outlier_bytes = task->format == ROTATED_INT8 ? prepared->tiles * sizeof(Outliers) : 0;
     if (scratch) {
         prepared->adapted.floats = (float *)scratch;
         prepared->bytes = scratch + adapted_bytes;
+        if (outlier_bytes) prepared->outliers = (Outliers *)(scratch + rows_bytes);
         if (has_levels(task->format)) tabulate(task->levels, &prepared->levels);
     }
-    return adapted_bytes + prepared->tiles * tile_bytes(prepared);
+    return rows_bytes + outlier_bytes;
 }
 
 static bool restores(const LinearTask *task) {
@@ -336,6 +350,7 @@ static int64_t count_row_blocks(const LinearTask *task, const Prepared *prepared
 static void prepare_tile(const LinearTask *task, const Prepared *prepared, int64_t tile) {
     int64_t end_row = smaller((tile + 1) * prepared->filled_rows, task->rows);
     LinearTask own;
+    if (prepared->outliers) prepared->outliers[tile].count = 0;
     for (int64_t row = tile * prepared->filled_rows; row < end_row; row++)
         prepare_row(with_adapted_norm(task, row, &own), prepared, row);
 }

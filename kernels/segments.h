@@ -4,7 +4,10 @@
  * Eight bits would be too coarse for a segment that has an outlier. So each group of a row is first multiplied by
  * a Hadamard matrix, which spreads the outlier over the group; the weights were multiplied by its inverse.
  * Sylvester's matrix would gather a group's mean, as after a GELU, into one outlier. So some inputs first change
- * their signs, in a pattern that spreads the mean too. `hadamard` in quantise.py is the same matrix. */
+ * their signs, in a pattern that spreads the mean too. `hadamard` in quantise.py is the same matrix.
+ *
+ * A text's first token has a few activations thousands of times the rest, and no spreading would save the rest
+ * from rounding to zero. Such a group leaves its segment, and is multiplied in floats. */
 #pragma once
 
 #include "prologue.h"
@@ -15,6 +18,26 @@ typedef struct {
     float scale;
     int32_t opening;
 } SegmentInputs;
+
+/* A group is outlying if its peak is so many times another's, which would be left with two levels. */
+enum { OUTLIER_RATIO = 64, OUTLIERS_IN_ROW = 8 };
+
+typedef struct {
+    float values[GROUP]; /* rotated */
+    int32_t row, group;
+} OutlyingGroup;
+
+/* Of one tile, row after row. Most tiles have none. */
+typedef struct {
+    _Alignas(CACHE_LINE) int32_t count;
+    OutlyingGroup groups[FLOAT_TILE_ROWS * OUTLIERS_IN_ROW];
+} Outliers;
+
+/* Where one row's go. Each row has the same room, so that its result does not depend on the others. */
+typedef struct {
+    Outliers *tile;
+    int32_t row, first_group, room;
+} OutlierPlace;
 
 INLINE void rotate_group(Floats values[GROUP_VECTORS]) {
     EACH(vector, GROUP_VECTORS) {
@@ -33,16 +56,47 @@ INLINE void rotate_group(Floats values[GROUP_VECTORS]) {
     }
 }
 
+INLINE Floats peaks_of(const Floats values[GROUP_VECTORS]) {
+    Floats peaks = magnitude(values[0]);
+    EACH(vector, GROUP_VECTORS - 1) peaks = maximum(peaks, magnitude(values[vector + 1]));
+    return peaks;
+}
+
+/* Zeros take their place. Returns the peak of what is left. */
+OUT_OF_LINE float take_outliers(Floats (*values)[GROUP_VECTORS], int64_t groups, OutlierPlace *place) {
+    float peaks[SEGMENT], least = INFINITY, rest = 0;
+    int64_t outlying = 0;
+    for (int64_t group = 0; group < groups; group++) {
+        peaks[group] = largest_lane(peaks_of(values[group]));
+        least = peaks[group] < least ? peaks[group] : least;
+    }
+    for (int64_t group = 0; group < groups; group++) outlying += peaks[group] > OUTLIER_RATIO * least;
+    bool are_few = 2 * outlying <= groups; /* otherwise it is the small ones that stand out, as after a ReLU */
+    for (int64_t group = 0; group < groups; group++) {
+        if (are_few && place->room && peaks[group] > OUTLIER_RATIO * least) {
+            OutlyingGroup *own = place->tile->groups + place->tile->count++;
+            own->row = place->row, own->group = place->first_group + group, place->room--;
+            memcpy(own->values, values[group], sizeof own->values);
+            memset(values[group], 0, sizeof own->values);
+        } else {
+            rest = larger(rest, peaks[group]);
+        }
+    }
+    return rest;
+}
+
 /* It overwrites the values. Each group's bytes go `stride` after the last one's. */
-INLINE SegmentInputs round_to_rotated_int8(Floats (*values)[GROUP_VECTORS], int64_t groups, char *to, int64_t stride) {
-    Floats peaks = splat(0), sums = splat(0);
+INLINE SegmentInputs round_to_rotated_int8(Floats (*values)[GROUP_VECTORS], int64_t groups, char *to, int64_t stride,
+                                           OutlierPlace *place) {
+    Floats peaks = splat(0), least = splat(INFINITY), sums = splat(0);
     for (int64_t group = 0; group < groups; group++) {
         rotate_group(values[group]);
-        Floats own = magnitude(values[group][0]);
-        EACH(vector, GROUP_VECTORS - 1) own = maximum(own, magnitude(values[group][vector + 1]));
-        peaks = maximum(peaks, own);
+        Floats own = peaks_of(values[group]);
+        peaks = maximum(peaks, own), least = minimum(least, own);
     }
-    float scale = larger(1e-30f, largest_lane(peaks) * (1.f / 127));
+    float peak = largest_lane(peaks);
+    if (peak > OUTLIER_RATIO * largest_lane(least)) peak = take_outliers(values, groups, place);
+    float scale = larger(1e-30f, peak * (1.f / 127));
     for (int64_t group = 0; group < groups; group++) sums += round_to_bytes(values[group], scale, to + group * stride);
     float sum = sum_lanes(sums);
     /* The peak may have lost a NaN, but the sum has not. */
@@ -69,6 +123,22 @@ INLINE void add_segment_step(Format format, int rows, int vectors, IntTile dots,
     EACH(vector, vectors) weights[vector] = load_int8(((const RotatedWeights *)pack)->values[step][column + vector * LANES]);
     EACH(row, rows) EACH(vector, vectors)
         dots[row][vector] = dot_step(dots[row][vector], weights[vector], inputs + row * GROUP / 4, step);
+}
+
+/* scales: the panel's for the group's segment. result: the row's [PANEL]. */
+static void add_outlier(const OutlyingGroup *own, const RotatedWeights *pack, const uint16_t *scales, float *result) {
+    EACH(vector, PANEL_VECTORS) {
+        Floats dot = splat(0);
+        for (int step = 0; step < GROUP / 4; step++) {
+            Ints words = (Ints)load(pack->values[step][vector * LANES]);
+            EACH(byte, 4) {
+                Floats weights = __builtin_convertvector((words >> 8 * byte & 255) - 128, Floats);
+                dot = multiply_add(weights, splat(own->values[4 * step + byte]), dot);
+            }
+        }
+        float *sum = result + vector * LANES;
+        store(sum, multiply_add(dot, load_bfloat16(scales + vector * LANES), load(sum)));
+    }
 }
 
 /* Scales a segment's integer sums, and adds them to result: [rows][PANEL]. */

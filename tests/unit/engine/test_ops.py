@@ -74,6 +74,18 @@ def test_integer_sums_survive_the_most_extreme_groups(native, weights, error):
         torch.testing.assert_close(actual, groups @ groups.T, atol=error, rtol=0)
 
 
+def test_a_massive_activation_does_not_round_other_groups_to_zero(native):
+    weight, _, _, source = make_case(29, 600, 70, "none")
+    weight[:, :32] = weight[:, 288:320] = 0  # so that all of the result comes from the others
+    weight[64:] = torch.randn(6, 600) / 600**0.5  # but for these outputs
+    source[::3, 7], source[::2, 300] = 3e4, -1e4
+    linear, expected = native(Weights.INT8).linear(weight), source @ weight.T
+    actual = linear(source)
+    for own in (slice(64), slice(64, None)):
+        assert (actual - expected)[:, own].norm() < 0.02 * expected[:, own].norm()
+    assert torch.equal(actual, torch.cat([linear(row[None]) for row in source]))
+
+
 def test_16_bit_integers_keep_a_checkpoints_values():
     torch.manual_seed(0)
     weight = torch.randn(50, 600).bfloat16().float()
