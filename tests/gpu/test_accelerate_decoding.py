@@ -40,7 +40,9 @@ def arguments_for(model, options):
 
 
 def open_call(model, options, seed=0):
-    prepared = prepare_call(transformers.GenerationMixin.generate, model, arguments_for(model, options))
+    prepared = prepare_call(
+        transformers.GenerationMixin.generate, model, arguments_for(model, options), frozenset()
+    )
     return Decoding(prepared, None, torch.Generator(model.device).manual_seed(seed), is_exact=True)
 
 

@@ -207,6 +207,7 @@ def test_a_model_that_cannot_be_captured_runs_without_graphs_and_says_so(device,
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4", "qwen2_5_vl", "internvl"] if HAS_GPU else ["gemma3"])
+@pytest.mark.usefixtures("replayed")
 @torch.inference_mode()
 def test_a_models_own_tower(device, dtype, name):
     model, processor = tiny_seeing(name)
