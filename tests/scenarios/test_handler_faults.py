@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -128,7 +129,7 @@ def test_output_goes_to_the_log_whatever_its_encoding(folder):
     with serve(folder, "--env", "PYTHONIOENCODING=ascii") as server:
         assert tell(server, "chatter", text="✓").json() == ""
         for text in (r"printed \u2713", "raw", "on standard error"):
-            assert text in server.log
+            server.wait_for_log(re.escape(text), timeout_s=30)
 
 
 def test_a_crash_is_noticed_while_children_live_and_takes_them_along(server):
