@@ -16,6 +16,8 @@ _MAX_ACCEPTS = 16
 _ACCEPT_RETRY_S = 1.0
 # With little in the kernel's buffer, a client that reads slowly can be told from one that has stopped.
 _MAX_UNSENT_BYTES = 2**18
+# Conda's Python is built against headers that lack the name. 25 is Linux's number.
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 
 
 class ClientConnection(asyncio.Protocol):
@@ -99,7 +101,7 @@ class TcpListener:
     def _admit(self, sock: socket.socket) -> None:
         with suppress(OSError):  # the client may have gone already
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
         loop, slot = asyncio.get_running_loop(), Slot(self._limit, sock, self._forget)
         connection = self._connections[slot] = self._connect(slot)
         handshake = loop.create_task(loop.connect_accepted_socket(lambda: connection, sock, ssl=self._tls))
