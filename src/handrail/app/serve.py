@@ -18,8 +18,10 @@ from handrail.core.model import Catalog, ModelKind
 from handrail.protocols.kserve.headers import compile_header_pattern
 from handrail.server.allocator import reuse_large_buffers
 from handrail.server.application import build_application
+from handrail.server.caller_views import CallerRepository
 from handrail.server.connections import ClientTimeouts, ConnectionLimit, raise_open_file_limit
 from handrail.server.http.connection import HttpConnection
+from handrail.server.keys import Keys, warn_of_unknown_models
 from handrail.server.listener import TcpListener
 from handrail.server.port import Port
 from handrail.server.tls import Tls, load_tls
@@ -69,6 +71,7 @@ def serve(settings: Settings, *, on_loading: Announce, on_ready: Announce) -> No
     server = settings.server
     if not (server.http or server.grpc):
         raise HandrailError("--allow-http and --allow-grpc are both false, so no request could arrive.")
+    keys = Keys(server.access)  # before any process starts, as it takes secrets out of the environment
     tls = load_tls(server.access.tls) if server.access.tls else None
     bind_grpc = partial(_bind, server.grpc, "--grpc-address", "--grpc-port")
     ports = _Ports(
@@ -81,7 +84,8 @@ def serve(settings: Settings, *, on_loading: Announce, on_ready: Announce) -> No
     if server.grpc_is_optional and (not ports.http or _serves_triton(manager)):
         ports = replace(ports, grpc=bind_grpc())
     warn_if_exposed(ports.addresses, server.access)
-    listeners = _build_listeners(ports, manager, server, settings.limits)
+    warn_of_unknown_models(keys, manager.catalog, manager.repository)
+    listeners = _build_listeners(ports, manager, keys, server, settings.limits)
     urls = ports.urls(allows_metrics=server.allows_metrics)
     announce_loading, announce_ready = (partial(one, manager.catalog, urls) for one in (on_loading, on_ready))
     reuse_large_buffers()
@@ -90,7 +94,7 @@ def serve(settings: Settings, *, on_loading: Announce, on_ready: Announce) -> No
 
 def warn_if_exposed(addresses: list[str], access: AccessOptions) -> None:
     """Each address is a numeric HOST:PORT."""
-    if access.api_keys:
+    if access.key_count:
         return
     logger = logging.getLogger("handrail")
     hosts = {address: ipaddress.ip_address(address.rpartition(":")[0].strip("[]")) for address in addresses}
@@ -122,7 +126,7 @@ def _serves_triton(manager: ModelManager) -> bool:
 
 
 def _build_listeners(
-    ports: _Ports, manager: ModelManager, options: ServerOptions, limits: RequestLimits
+    ports: _Ports, manager: ModelManager, keys: Keys, options: ServerOptions, limits: RequestLimits
 ) -> list[TcpListener]:
     application = build_application(
         manager.catalog,
@@ -131,6 +135,7 @@ def _build_listeners(
         header_pattern=options.http_header_pattern,
         allows_metrics=options.allows_metrics,
         access=options.access,
+        keys=keys,
         logs_requests=options.logs_requests,
     )
     limit, context = ConnectionLimit(raise_open_file_limit()), ports.tls.context if ports.tls else None
@@ -144,9 +149,9 @@ def _build_listeners(
         from handrail.server.grpc_connection import GrpcConnection
         from handrail.server.grpc_gate import GrpcGate
 
-        pattern, access = compile_header_pattern(options.grpc_header_pattern), options.access
-        methods = InferenceService(manager.repository, pattern, hides_key=bool(access.api_keys)).methods()
-        gate = GrpcGate(methods, access, application.metrics.grpc, logs_requests=options.logs_requests)
+        pattern = compile_header_pattern(options.grpc_header_pattern)
+        methods = InferenceService(CallerRepository(manager.repository), pattern).methods()
+        gate = GrpcGate(methods, keys, application.metrics.grpc, logs_requests=options.logs_requests)
         connect_grpc = partial(
             GrpcConnection, gate.answer, application.capacity, limits.max_body_bytes, ClientTimeouts()
         )

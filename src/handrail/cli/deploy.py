@@ -33,4 +33,4 @@ def application(args: dict[str, Any]) -> Any:
     for reason, beginnings in _REFUSED.items():
         if flag := next((name for name in sources.shared if name.startswith(beginnings)), None):
             raise HandrailError(f"{flag} cannot be used in a Serve config: {reason}.")
-    return build_serve_application(sources.settings())
+    return build_serve_application(sources.hiding_secrets().settings())

@@ -59,7 +59,7 @@ def serve(targets: tuple[str, ...], **flags: Texts) -> None:
 
         def on_ready(catalog: Catalog, urls: "ServerUrls") -> None:
             end_progress()
-            summary.show_ready(catalog, urls, len(settings.server.access.api_keys))
+            summary.show_ready(catalog, urls, settings.server.access.key_count)
 
         serve(settings, on_loading=summary.show_loading, on_ready=on_ready)
 

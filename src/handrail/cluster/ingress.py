@@ -13,6 +13,7 @@ from handrail.cluster.units import INGRESS, Layout
 from handrail.core.limits import RequestLimits
 from handrail.server.application import build_application
 from handrail.server.asgi import AsgiApplication
+from handrail.server.keys import Keys, warn_of_unknown_models
 from handrail.settings.declarations.server import KEY_VARIABLE
 from handrail.settings.options import ServerOptions
 
@@ -33,14 +34,17 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> ASGIApp:
         options, front = self._options, self._front
         # A key that is set on this node, but not where the application was built, must not be overlooked.
-        keys = options.access.api_keys or tuple(os.environ.get(KEY_VARIABLE, "").split())
+        unnamed = options.access.api_keys or tuple(os.environ.get(KEY_VARIABLE, "").split())
+        keys = Keys(replace(options.access, api_keys=unnamed))
+        warn_of_unknown_models(keys, front.catalog, front.repository)
         application = build_application(
             front.catalog,
             front.repository,
             limits=self._limits,
             header_pattern=options.http_header_pattern,
             allows_metrics=options.allows_metrics,
-            access=replace(options.access, api_keys=keys),
+            access=options.access,
+            keys=keys,
         )
         return _BehindProxy(AsgiApplication(application.everything))
 

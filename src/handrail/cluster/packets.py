@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from handrail.core.access import NO_KEY_SCOPE
+from handrail.core.access import KEYLESS, Caller
 from handrail.core.records import record
 from handrail.core.requests import Request, TensorRequest
 
@@ -14,7 +14,7 @@ class ReplicaCall:
     version: int
     request: Request | None  # None: asks whether the model is ready
     adapter: str = ""  # to be loaded first
-    scope: str | None = NO_KEY_SCOPE  # its caller's `cache_scope`
+    caller: Caller = KEYLESS
 
 
 def sequence_of(request: Request | None) -> str:

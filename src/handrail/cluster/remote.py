@@ -3,7 +3,7 @@
 from handrail.cluster.client import DeploymentClient
 from handrail.cluster.packets import ReplicaCall
 from handrail.cluster.units import DeclaredModel
-from handrail.core.access import cache_scope
+from handrail.core.access import current_caller
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.model import Activity, Cancel, ModelState, Sink
@@ -45,7 +45,7 @@ class RemoteModel:
             limit = f"the limit is {self._max_waiting:,} (--max-queue)"
             raise HandrailError(f"The queue of '{self.info.name}' is full; {limit}.", ErrorCode.OVERLOADED)
         call = ReplicaCall(
-            self.info.name, self.info.version, request, self._adapter_of(request), cache_scope.get()
+            self.info.name, self.info.version, request, self._adapter_of(request), current_caller.get()
         )
         cancel = self._client.submit(call, ObservedSink(sink, on_end=self._count_end))
         self._open += 1

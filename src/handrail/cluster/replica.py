@@ -17,7 +17,7 @@ from handrail.cluster.packets import ReplicaCall, sequence_of
 from handrail.cluster.ports import keep_to_loopback
 from handrail.cluster.remote import RemoteModel
 from handrail.cluster.units import Unit
-from handrail.core.access import cache_scope
+from handrail.core.access import current_caller
 from handrail.core.errors import HandrailError, reportable
 from handrail.core.events import Done, Failure, Readiness, Reply
 from handrail.core.manager import ModelManager
@@ -100,7 +100,7 @@ class Replica:
     async def _answer(self, call: ReplicaCall, replies: asyncio.Queue[Reply]) -> None:
         assert self._manager
         last: Readiness | Failure | None = None
-        cache_scope.set(call.scope)
+        current_caller.set(call.caller)
         try:
             if call.adapter:
                 await self._load_adapter(call.adapter)

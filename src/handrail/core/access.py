@@ -1,13 +1,40 @@
-"""Keeps the cached work of one API key from every other."""
+"""Who made the request being served, and what they may do."""
 
 import secrets
 from contextvars import ContextVar
+from dataclasses import dataclass
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.records import record
 
 NO_KEY_SCOPE = ""
 
-# Stands for the API key of the request being served, and reveals nothing of it. Only requests with equal
-# scopes share cached work. None is for work that may be any key's, which shares nothing.
-cache_scope: ContextVar[str | None] = ContextVar("cache_scope", default=NO_KEY_SCOPE)
+
+@record
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Stands for an API key, and reveals nothing of its secret."""
+
+    name: str = ""  # fit for logs and labels; empty without a key
+    # Only requests with equal scopes share cached work. None is for work that may be any key's, which
+    # shares nothing.
+    scope: str | None = NO_KEY_SCOPE
+    is_admin: bool = True  # whether it may load, replace and unload models and adapters
+    models: tuple[str, ...] | None = None  # the names of those that it may use; None: all
+
+    def may_use(self, model_name: str) -> bool:
+        return self.models is None or model_name in self.models
+
+
+KEYLESS = Caller()  # the server itself, and every client of a server that asks for no key
+
+current_caller: ContextVar[Caller] = ContextVar("current_caller", default=KEYLESS)
+
+
+def require_admin() -> None:
+    if not current_caller.get().is_admin:
+        message = "This API key is for inference only; it cannot load or unload models or adapters."
+        raise HandrailError(message, ErrorCode.FORBIDDEN)
 
 
 def salt_for(scope: str | None) -> str:

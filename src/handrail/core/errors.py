@@ -9,6 +9,7 @@ from handrail.core.records import record
 @record
 class ErrorCode(Enum):
     INVALID = "invalid"  # the request or the setting is wrong
+    FORBIDDEN = "forbidden"  # the API key lacks the right
     NOT_FOUND = "not_found"
     TOO_LARGE = "too_large"
     TOO_LONG = "context_length_exceeded"  # the prompt; clients know it by this name, and shorten their chat

@@ -26,7 +26,7 @@ class Call:
         scope: str | None = NO_KEY_SCOPE,
     ) -> None:
         self.request = request
-        self.scope = scope  # the `cache_scope` of its batch
+        self.scope = scope  # the `Caller.scope` of its batch
         self.cancelled = False  # the client has gone; the call must still be ended
         self.ended = False
         # Set when `execute` will return before any more of the user's code runs. The last reply may then wait

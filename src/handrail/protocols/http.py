@@ -20,6 +20,7 @@ HeaderList = list[tuple[bytes, bytes]]  # the names are in lower case
 KEEP_ALIVE_S = 15.0  # proxies commonly close a connection that has been silent for 30 or 60
 
 _STATUSES = {
+    ErrorCode.FORBIDDEN: 403,
     ErrorCode.NOT_FOUND: 404,
     ErrorCode.TOO_LARGE: 413,
     ErrorCode.INTERNAL: 500,

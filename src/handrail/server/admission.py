@@ -1,10 +1,7 @@
-"""Which requests are let in: those with a key, or without keys, those that no foreign web page sent."""
+"""Which requests need no key, and which a server without keys lets in: all but a foreign web page's."""
 
-import hashlib
-import hmac
 import ipaddress
 import re
-from typing import NamedTuple
 
 from handrail.protocols.http import HeaderList, Request
 from handrail.server.playground.files import FILE_PATHS
@@ -12,8 +9,6 @@ from handrail.settings.options import ANY_ORIGIN, AccessOptions
 
 Headers = dict[bytes, bytes]
 
-NO_KEY = "This server needs an API key; send it in the header 'Authorization: Bearer KEY'."
-WRONG_KEY = "The API key is wrong."
 _FOREIGN_PAGE = "A web page from another origin may not call this server; --cors-origin lets one in."
 _FOREIGN_HOST = "A browser may not call this server by that host name; --allowed-host adds a name."
 
@@ -27,28 +22,6 @@ _HEADER_NAMES = re.compile(rb"[\w!#$%&'*+.^`|~, -]+")
 def is_open(method: str, path: str) -> bool:
     """Whether anyone at all may make this request."""
     return method in ("GET", "HEAD") and (path in _PROBES or path in _STATIC_FILES)
-
-
-class Admission(NamedTuple):
-    objection: str | None
-    cache_scope: str | None = None
-
-
-class Keys:
-    def __init__(self, access: AccessOptions) -> None:
-        self._scopes = {
-            hashlib.sha256(key).digest(): hmac.digest(access.scope_secret, key, "sha256")[:16].hex()
-            for key in map(str.encode, access.api_keys)
-        }
-
-    def admit(self, authorization: bytes) -> Admission:
-        """Digests are compared, and all of them, so that the time shows neither a length nor a prefix."""
-        scheme, _, key = authorization.partition(b" ")
-        if scheme.lower() != b"bearer":
-            return Admission(NO_KEY)
-        digest = hashlib.sha256(key.strip()).digest()
-        scopes = [scope for known, scope in self._scopes.items() if hmac.compare_digest(digest, known)]
-        return Admission(None, scopes[0]) if scopes else Admission(WRONG_KEY)
 
 
 class Origins:

@@ -12,8 +12,10 @@ from handrail.protocols.hf.status import status_routes
 from handrail.protocols.http import Route, deferred
 from handrail.protocols.kserve.routes import kserve_routes
 from handrail.protocols.openai.routes import openai_routes
+from handrail.server.caller_views import CallerCatalog, CallerRepository
 from handrail.server.exchange import HttpService
 from handrail.server.gate import Gate
+from handrail.server.keys import Keys
 from handrail.server.metrics import Metrics
 from handrail.server.playground.routes import playground_routes
 from handrail.server.routing import Router
@@ -36,10 +38,17 @@ def build_application(
     header_pattern: str | None = None,
     allows_metrics: bool = True,
     access: AccessOptions | None = None,
+    keys: Keys | None = None,
     logs_requests: bool = False,
 ) -> Application:
-    """Without a repository there is nothing under /v2. Without `access`, no request is checked or counted."""
+    """Without a repository there is nothing under /v2. Without `access`, no request is checked or counted.
+
+    `keys` are those of `access`, if another port shares them.
+    """
     metrics = Metrics(catalog, repository)
+    # No route gets the whole catalog or repository, so none can show a key more than it may use.
+    catalog = CallerCatalog(catalog)
+    repository = None if repository is None else CallerRepository(repository)
     metrics_routes = [Route("/metrics", deferred(metrics.report))] if allows_metrics else []
     routes = [
         *(kserve_routes(repository, header_pattern) if repository is not None else []),
@@ -50,6 +59,6 @@ def build_application(
         *playground_routes(catalog, limits),
     ]
     capacity = Capacity(limits.max_body_bytes)
-    gate = Gate(access, metrics.http, logs_requests=logs_requests) if access else None
+    gate = Gate(access, keys or Keys(access), metrics.http, logs_requests=logs_requests) if access else None
     services = (HttpService(Router(some), limits, capacity.bodies, gate) for some in (routes, metrics_routes))
     return Application(next(services), next(services), metrics, capacity)

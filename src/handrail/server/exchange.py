@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import msgspec
 from starlette.responses import Response
 
-from handrail.core.access import NO_KEY_SCOPE, cache_scope
+from handrail.core.access import KEYLESS, Caller, current_caller
 from handrail.core.capacity import BodyBudget
 from handrail.core.errors import HandrailError, reportable
 from handrail.core.limits import RequestLimits
@@ -61,7 +61,7 @@ class Exchange(msgspec.Struct):
     _open_ids: list[bytes] = msgspec.field(default_factory=list)  # see `open_request`
     _added_headers: HeaderList = msgspec.field(default_factory=list)
     _route: Route | None = None
-    _scope: str | None = NO_KEY_SCOPE
+    _caller: Caller = KEYLESS
     _pieces: list[bytes] = msgspec.field(default_factory=list)
     _held_bytes: int = 0
     _task: asyncio.Task[None] | None = None
@@ -80,7 +80,7 @@ class Exchange(msgspec.Struct):
             if isinstance(admitted := service.gate.admit(request, self._added_headers), Response):
                 self.respond(admitted)
                 return
-            self._scope = admitted
+            self._caller = admitted
         self._route, request.path_params = service.router.find(request.method, request.path)
         request.limits = service.limits
         if self._route is None:
@@ -160,17 +160,17 @@ class Exchange(msgspec.Struct):
     def _dispatch(self, content: bytes | HandrailError) -> None:
         assert self._route
         self.wants_body, self._pieces, self._request.content = False, [], content
-        previous = cache_scope.set(self._scope)
+        previous = current_caller.set(self._caller)
         try:
             self._on_end = self._route.endpoint(self._request, self)
         except Exception as error:
             self.fail(error)
         finally:
-            cache_scope.reset(previous)
+            current_caller.reset(previous)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         context, self._open_ids[:] = copy_context(), [self._id]
-        context.run(cache_scope.set, self._scope)
+        context.run(current_caller.set, self._caller)
         context.run(open_request.set, self._open_ids)
         self._task = asyncio.create_task(work, context=context)
         # Not a `finally` in the task, which may be cancelled before its first step.

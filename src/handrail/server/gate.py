@@ -5,10 +5,11 @@ from urllib.parse import quote
 
 from starlette.responses import Response
 
-from handrail.core.access import NO_KEY_SCOPE
+from handrail.core.access import KEYLESS, Caller
 from handrail.logs.lines import logged_as
 from handrail.protocols.http import HeaderList, Request, Route, json_response
-from handrail.server.admission import Keys, Origins, is_from_browser, is_open, preflight_headers
+from handrail.server.admission import Origins, is_from_browser, is_open, preflight_headers
+from handrail.server.keys import Keys
 from handrail.server.playground.routes import PLAYGROUND_PATHS
 from handrail.server.records import UNMATCHED, RequestCounts, log_request
 from handrail.settings.options import AccessOptions
@@ -20,32 +21,33 @@ _OPENAI_CODES = {401: "invalid_api_key", 403: "forbidden"}
 
 
 class Gate:
-    def __init__(self, access: AccessOptions, counts: RequestCounts, *, logs_requests: bool = False) -> None:
-        self._keys = Keys(access) if access.api_keys else None
+    def __init__(
+        self, access: AccessOptions, keys: Keys, counts: RequestCounts, *, logs_requests: bool = False
+    ) -> None:
+        self._keys = keys
         self._origins = Origins(access)
         self._has_cors = bool(access.cors_origins)
         self._counts = counts
         self._logs_requests = logs_requests
 
-    def admit(self, request: Request, added: HeaderList) -> Response | str | None:
-        """The request's `cache_scope`, or a response in its route's place. CORS headers go into `added`."""
-        method, headers = request.method, request.headers
+    def admit(self, request: Request, added: HeaderList) -> Response | Caller:
+        """Who made the request, or a response in its route's place. CORS headers go into `added`."""
+        method, headers, keys = request.method, request.headers, self._keys
         if self._has_cors:
             added += self._origins.cors_headers(headers)
-        if not (self._keys or is_from_browser(request)):
-            return NO_KEY_SCOPE
+        if not (keys.are_required or is_from_browser(request)):
+            return KEYLESS
         if method == "OPTIONS" and self._origins.allows(headers):
             return Response(status_code=204, headers=preflight_headers(headers))
-        if self._keys:
-            # The key is taken out, or header forwarding could hand it to a model.
-            objection, scope = self._keys.admit(headers.pop(b"authorization", b""))
-            request.header_list = [header for header in request.header_list if header[0] != b"authorization"]
+        if keys.are_required:
+            objection, caller = keys.admit(headers.pop(b"authorization", b""), headers.pop(b"x-api-key", b""))
+            request.header_list = [header for header in request.header_list if not keys.is_secret(*header)]
         else:
-            objection, scope = self._origins.objection(method, headers), NO_KEY_SCOPE
+            objection, caller = self._origins.objection(method, headers), KEYLESS
         if objection is None or is_open(method, request.path):
-            return scope
-        refusal = _error(request.path, objection, 401 if self._keys else 403)
-        if self._keys:
+            return caller
+        refusal = _error(request.path, objection, 401 if keys.are_required else 403)
+        if keys.are_required:
             refusal.headers["www-authenticate"] = "Bearer"
         return refusal
 

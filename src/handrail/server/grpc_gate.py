@@ -8,17 +8,16 @@ from time import monotonic
 
 from httpunk import HTTPunkError
 
-from handrail.core.access import NO_KEY_SCOPE, cache_scope
+from handrail.core.access import KEYLESS, current_caller
 from handrail.core.errors import cancelled_error, reportable
 from handrail.logs.lines import open_request
 from handrail.protocols.grpc.call import CALL_BYTES, GrpcCall
 from handrail.protocols.grpc.service import GrpcMethod
 from handrail.protocols.grpc.statuses import GrpcStatus, status_of
-from handrail.server.admission import Admission, Keys
+from handrail.server.keys import Admission, Keys
 from handrail.server.records import UNMATCHED, RequestCounts, choose_request_id, log_request
-from handrail.settings.options import AccessOptions
 
-_KEYLESS = Admission(None, NO_KEY_SCOPE)
+_KEYLESS = Admission(None, KEYLESS)
 _MAX_METADATA_BYTES = 2**14
 _CONTENT_TYPE = re.compile(rb"application/grpc(\+proto)?(;.*)?")
 
@@ -27,13 +26,13 @@ class GrpcGate:
     def __init__(
         self,
         methods: Mapping[str | None, GrpcMethod],
-        access: AccessOptions,
+        keys: Keys,
         counts: RequestCounts,
         *,
         logs_requests: bool,
     ) -> None:
         self._methods = methods
-        self._keys = Keys(access) if access.api_keys else None
+        self._keys = keys
         self._counts = counts
         self._logs_requests = logs_requests
 
@@ -60,12 +59,15 @@ class GrpcGate:
         keys, headers = self._keys, call.request.headers
         if sum(map(len, chain(*headers.raw_items()))) > _MAX_METADATA_BYTES:
             return GrpcStatus.RESOURCE_EXHAUSTED, "The call's metadata is larger than the limit of 16 KiB."
-        objection, scope = keys.admit(headers.get("authorization", b"")) if keys else _KEYLESS
+        objection, caller = _KEYLESS
+        if keys.are_required:
+            objection, caller = keys.admit(headers.get("authorization", b""), headers.get("x-api-key", b""))
+            call.is_secret = keys.is_secret
         if objection and not (method and method.is_probe):
             return GrpcStatus.UNAUTHENTICATED, objection
         if method is None:
             return GrpcStatus.UNIMPLEMENTED, "Handrail has no such method."
-        cache_scope.set(scope)
+        current_caller.set(caller)
         try:
             call.take_room(CALL_BYTES)
             await method.answer(call)

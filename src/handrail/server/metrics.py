@@ -7,6 +7,8 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
+from handrail.core.access import current_caller
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, ModelKind
 from handrail.core.repository import Repository
 from handrail.protocols.http import Request
@@ -44,6 +46,9 @@ class Metrics:
         self._returned_errors.labels(model_name).inc()
 
     async def report(self, request: Request) -> Response:
+        if current_caller.get().models is not None:  # a model's own metrics can have any name and labels
+            message = "The metrics cover every model, and this API key is limited to some."
+            raise HandrailError(message, ErrorCode.FORBIDDEN)
         triton = b"" if self._repository is None else render_triton_metrics(self._repository)
         return Response(generate_latest(self._registry) + triton, media_type=_TEXT_FORMAT)
 

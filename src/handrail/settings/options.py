@@ -72,15 +72,33 @@ class TlsFiles:
 
 
 @dataclass(frozen=True, slots=True)
+class ApiKey:
+    """One of `[[keys]]`. Its secret is given, or is in a variable, or in a file."""
+
+    name: str
+    secret: str = field(default="", repr=False)
+    variable: str = ""
+    file: str = ""
+    is_admin: bool = False
+    models: tuple[str, ...] | None = None  # None: all
+
+
+@dataclass(frozen=True, slots=True)
 class AccessOptions:
     """Origins and hosts are in lower case, as browsers send them."""
 
-    api_keys: tuple[str, ...] = field(default=(), repr=False)  # any will do; with none, none is asked for
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # unnamed, and with every right
     tls: TlsFiles | None = None
     cors_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()  # public names under which a browser may call a keyless server
+    named_keys: tuple[ApiKey, ...] = ()
     # Turns a key into its scope, in the same way on every port and ingress replica.
     scope_secret: bytes = field(default_factory=secrets.token_bytes, repr=False, compare=False)
+
+    @property
+    def key_count(self) -> int:
+        """With none, none is asked for."""
+        return len(self.api_keys) + len(self.named_keys)
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,7 +37,13 @@ class SettingSources:
             )
 
         entries = tuple(replace(entry, values=kept(entry.values)) for entry in self.file.entries)
-        return replace(self, file=SettingsFile(self.file.name, kept(self.file.values), entries))
+        file = SettingsFile(self.file.name, kept(self.file.values), entries)
+        return replace(self.hiding_secrets(), file=file)
+
+    def hiding_secrets(self) -> "SettingSources":
+        """For workers that would inherit the variables of `[[keys]]`, as no server has taken those away."""
+        blanks = {key.variable: "" for key in self.file.keys if key.variable}
+        return replace(self, given=_merge(SettingValues({"--env": blanks}), self.given)) if blanks else self
 
     def settings(self, spell: Callable[[Setting], str] = attrgetter("name")) -> Settings:
         """`spell` gives the way in which one of `given` was written, for messages."""
@@ -52,7 +58,8 @@ class SettingSources:
             for one in SETTINGS.values()
             if one.applies_to and needs_model(one, shared)
         )
-        return replace(settings, targets=targets, adapters=adapters, requirements=requirements)
+        server = replace(settings.server, access=replace(settings.server.access, named_keys=self.file.keys))
+        return replace(settings, server=server, targets=targets, adapters=adapters, requirements=requirements)
 
     def _target(self, entry: ModelEntry) -> TargetSettings:
         values = _merge(self.file.values, entry.values, self.given)

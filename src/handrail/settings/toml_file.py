@@ -19,12 +19,14 @@ from handrail.inputs.files import read_file
 from handrail.inputs.json_text import as_utf8
 from handrail.logs.lines import escape
 from handrail.settings.declarations import SETTINGS, SettingValues
+from handrail.settings.keys import read_key
+from handrail.settings.options import ApiKey
 from handrail.settings.setting import Arity, Setting
 from handrail.settings.value_types import PathKind
 
 VERSION = 1
 
-_FILE_KEYS = ("version", "models")
+_FILE_KEYS = ("version", "models", "keys")
 _MODEL_KEYS = ("target", "name")
 _NAME = re.compile(r"[^/=\x00-\x1f\x7f-\x9f]+")
 _TYPE_NAMES = {
@@ -52,6 +54,7 @@ class SettingsFile:
     name: str
     values: SettingValues
     entries: tuple[ModelEntry, ...]
+    keys: tuple[ApiKey, ...] = ()
 
 
 def is_settings_file(target: str) -> bool:
@@ -64,12 +67,30 @@ def read_settings_file(name: str) -> SettingsFile:
     document, folder = _parse(name), _absolute(name, Path.cwd()).parent
     with naming_origin(name, escape):
         _check_version(document.pop("version", VERSION))
-        tables = document.pop("models", [])
-        if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
-            raise HandrailError("each model starts with the line [[models]], followed by its target.")
+        tables = _pop_tables(
+            document, "models", "each model starts with the line [[models]], followed by its target."
+        )
+        keys = _pop_tables(document, "keys", "each key starts with the line [[keys]], followed by its name.")
         values = _read_table(document, folder, is_model=False)
     entries = (_entry(table, folder, f"{name}, model {number}") for number, table in enumerate(tables, 1))
-    return SettingsFile(name, values, tuple(entries))
+    return SettingsFile(name, values, tuple(entries), _read_keys(keys, folder, name))
+
+
+def _pop_tables(document: dict[str, Any], key: str, fault: str) -> list[dict[str, Any]]:
+    tables = document.pop(key, [])
+    if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
+        raise HandrailError(fault)
+    return tables
+
+
+def _read_keys(tables: list[dict[str, Any]], folder: Path, file_name: str) -> tuple[ApiKey, ...]:
+    keys: dict[str, ApiKey] = {}
+    for number, table in enumerate(tables, 1):
+        with naming_origin(f"{file_name}, key {number}", escape):
+            key = read_key(table, folder)
+            if keys.setdefault(key.name, key) is not key:
+                raise HandrailError(f"an earlier key is named '{key.name}' too.")
+    return tuple(keys.values())
 
 
 def _parse(name: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from handrail.core.access import NO_KEY_SCOPE
+from handrail.core.access import KEYLESS, NO_KEY_SCOPE, Caller
 from handrail.core.errors import HandrailError, reportable
 from handrail.core.events import Failure, Reply
 from handrail.core.model import Sink
@@ -50,11 +50,12 @@ class OpenCall(msgspec.Struct, eq=False):
     id: int
     request: Request
     progress: Progress
-    scope: str | None = NO_KEY_SCOPE  # its caller's `cache_scope`
+    scope: str | None = NO_KEY_SCOPE  # its `Caller.scope`
     sink: Sink | None = None
     on_end: Callable[["OpenCall", HandrailError | None], None] | None = None  # once; it is to end the sink
     is_answered: bool = False  # by the worker, in full: a caller that leaves now cancels nothing
     has_ended: bool = False
+    caller: Caller = KEYLESS
 
     def deliver(self, reply: Reply) -> None:
         if self.has_ended:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from handrail.core.access import NO_KEY_SCOPE, cache_scope, salt_for
+from handrail.core.access import NO_KEY_SCOPE, current_caller, salt_for
 from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
 from handrail.core.model import Activity, Cancel, ModelState, Sink
@@ -149,11 +149,12 @@ class SupervisedModel:
         if len(self._calls) >= len(self._serving) + (max_waiting := self.options.queue.max_waiting):
             message = f"The queue of '{self.info.name}' is full; the limit is {max_waiting:,} (--max-queue)."
             raise HandrailError(message, ErrorCode.OVERLOADED)
-        scope = cache_scope.get()
+        caller = current_caller.get()
+        scope = caller.scope
         if scope != NO_KEY_SCOPE and isinstance(request, GenerationRequest):
             # Scopes are equally long, so no client's salt can complete another key's.
             request = replace(request, cache_salt=salt_for(scope) + request.cache_salt)
-        call = OpenCall(next(self._call_ids), request, progress, scope, sink, self._on_end)
+        call = OpenCall(next(self._call_ids), request, progress, scope, sink, self._on_end, caller=caller)
         self._scheduler.add(call)
         self._calls[call.id] = call
         self._dispatch()

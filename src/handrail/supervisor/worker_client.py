@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from handrail.core.access import NO_KEY_SCOPE, cache_scope
+from handrail.core.access import NO_KEY_SCOPE, Caller, current_caller
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Failure, Readiness, Reply, TensorFault
 from handrail.core.requests import Request
@@ -194,9 +194,9 @@ class WorkerClient:
         elif isinstance(frame, BatchTaken):
             self._end_batch()
         elif isinstance(frame, Ask) and self._asks:
-            previous = cache_scope.set(frame.scope)  # the task that answers inherits it
+            previous = current_caller.set(self._caller_for(frame))  # the task that answers inherits it
             self._asks.handle(frame)
-            cache_scope.reset(previous)
+            current_caller.reset(previous)
         elif isinstance(frame, Withdraw | Change) and self._asks:
             self._asks.handle(frame)
         elif isinstance(frame, Readiness):
@@ -207,6 +207,14 @@ class WorkerClient:
             self.usage = frame.values
         if self._idleness:
             self._idleness.set()
+
+    def _caller_for(self, ask: Ask) -> Caller:
+        """A model has the least rights of the requests that it may be asking for; with none, all."""
+        callers = {call.caller for call in self._held.values() if ask.scope in (None, call.scope)}
+        if len(callers) == 1:
+            return replace(callers.pop(), scope=ask.scope)
+        models = None if all(caller.models is None for caller in callers) else ()
+        return Caller("", ask.scope, all(caller.is_admin for caller in callers), models)
 
     def _route(self, reply: Reply) -> None:
         if call := self._held.get(reply.call_id):

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
 
+from handrail.core.access import require_admin
 from handrail.core.errors import HandrailError
 from handrail.core.events import Done, Event, Readiness, Reading
 from handrail.core.repository import Repository, TensorModel
@@ -41,10 +42,12 @@ class RepositoryServices:
                     async for event in events:
                         yield event
             case LoadModel(name, config_json):
+                require_admin()
                 with self._deadlocks.watch(self.model, ask.asker, blocks_batch=False):
                     await self._repository.load(name, config_json)
                 yield Done()
             case UnloadModel(name, with_dependents):
+                require_admin()
                 with self._deadlocks.watch(self.model, ask.asker, blocks_batch=False):
                     await self._repository.unload(name, with_dependents=with_dependents)
                 yield Done()

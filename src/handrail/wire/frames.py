@@ -34,7 +34,7 @@ class Load:
 class Batch:
     requests: dict[int, Request]  # by call id
     is_early: bool = False  # sent while another ran; if it is cancelled before its turn, it is not run
-    scope: str | None = NO_KEY_SCOPE  # the `cache_scope` of its requests; None if they differ
+    scope: str | None = NO_KEY_SCOPE  # the `Caller.scope` of its requests; None if they differ
 
 
 @record
@@ -72,7 +72,7 @@ class Probe:
 class Ask:
     ask_id: int
     question: Question
-    scope: str | None = NO_KEY_SCOPE  # the `cache_scope` in which to answer it
+    scope: str | None = NO_KEY_SCOPE  # the `Caller.scope` in which to answer it
 
 
 @record

@@ -12,6 +12,7 @@ from handrail.protocols.http import Route, deferred
 from handrail.server.asgi import AsgiApplication
 from handrail.server.exchange import HttpService
 from handrail.server.gate import Gate
+from handrail.server.keys import Keys
 from handrail.server.records import RequestCounts
 from handrail.server.routing import Router
 from handrail.settings.options import AccessOptions
@@ -47,7 +48,8 @@ def call(
     pairs = [(k.encode(), v.encode()) for k, v in ({"host": "127.0.0.1:8000"} | (headers or {})).items()]
     scope = {"type": "http", "method": method, "path": path, "headers": pairs, "query_string": b""}
     scope["server"] = (address, 8000)
-    gate = Gate(AccessOptions(**access), counts or RequestCounts("http", ()))
+    options = AccessOptions(**access)
+    gate = Gate(options, Keys(options), counts or RequestCounts("http", ()))
     asyncio.run(
         AsgiApplication(HttpService(ROUTER, DEFAULT_LIMITS, BodyBudget(1), gate))(scope, receive, send)
     )

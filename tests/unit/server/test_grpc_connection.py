@@ -30,6 +30,7 @@ from handrail.schemas.messages import message_class
 from handrail.server.connections import ClientTimeouts, ConnectionLimit
 from handrail.server.grpc_connection import GrpcConnection
 from handrail.server.grpc_gate import GrpcGate
+from handrail.server.keys import Keys
 from handrail.server.listener import TcpListener
 from handrail.server.port import Port
 from handrail.server.records import RequestCounts
@@ -67,8 +68,8 @@ def request(content=b"", **fields):
 def served(stall_s=60, max_connections=100):
     """At the end nothing may be held, and no task left."""
     port, model, capacity = Port("127.0.0.1", 0, host_flag="", number_flag=""), Echo(), Capacity(2**24)
-    service = InferenceService(SimpleNamespace(find=lambda name, version: site.model), None, hides_key=False)
-    gate = GrpcGate(service.methods(), AccessOptions(), RequestCounts("grpc", ()), logs_requests=False)
+    service = InferenceService(SimpleNamespace(find=lambda name, version: site.model), None)
+    gate = GrpcGate(service.methods(), Keys(AccessOptions()), RequestCounts("grpc", ()), logs_requests=False)
     connect = partial(GrpcConnection, gate.answer, capacity, 2**24, ClientTimeouts(stall_s=stall_s))
     listener, loop = TcpListener(port, connect, ConnectionLimit(max_connections)), uvloop.new_event_loop()
     port.bind()

@@ -59,6 +59,7 @@ class GrpcCall:
         self.open_requests = self.request_bytes = self.response_bytes = 0
         self.interruption: HandrailError | None = None
         self.on_drain: Callable[[], None] | None = None
+        self.is_secret: Callable[[bytes, bytes], bool] | None = None  # of a header's name and value
         self._task = asyncio.current_task()
         self._chunks = request.aiter_bytes()
         self._unread = bytearray()
@@ -68,10 +69,13 @@ class GrpcCall:
 
     @property
     def metadata(self) -> list[tuple[str, str]]:
-        """Binary metadata is left out, and so is what gRPC itself sends."""
-        pairs = self.request.headers.items()
+        """Binary metadata and the API key are left out, and so is what gRPC itself sends."""
         return [
-            (key, value.decode(errors="replace")) for key, value in pairs if not _NOT_METADATA.fullmatch(key)
+            (name, value.decode(errors="replace"))
+            for name, value in self.request.headers.items()
+            if not (
+                _NOT_METADATA.fullmatch(name) or (self.is_secret and self.is_secret(name.encode(), value))
+            )
         ]
 
     @property

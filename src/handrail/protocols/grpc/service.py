@@ -63,12 +63,9 @@ class _ResultSink:
 
 
 class InferenceService:
-    def __init__(
-        self, repository: Repository, header_pattern: re.Pattern[str] | None, *, hides_key: bool
-    ) -> None:
+    def __init__(self, repository: Repository, header_pattern: re.Pattern[str] | None) -> None:
         self._repository = repository
         self._header_pattern = header_pattern
-        self._hidden_header = "authorization" if hides_key else None
 
     def methods(self) -> dict[str | None, GrpcMethod]:
         """By their paths."""
@@ -175,10 +172,7 @@ class InferenceService:
         return self._repository.find(name, parse_version(version))
 
     def _forwarding(self, call: GrpcCall) -> Forwarding | None:
-        if self._header_pattern is None:
-            return None
-        shown = [(name, value) for name, value in call.metadata if name != self._hidden_header]
-        return Forwarding(shown, self._header_pattern)
+        return Forwarding(call.metadata, self._header_pattern) if self._header_pattern else None
 
 
 async def _no_regions(request: Any, response: Any) -> None:

@@ -16,6 +16,7 @@ class GrpcStatus(IntEnum):
     DEADLINE_EXCEEDED = 4
     NOT_FOUND = 5
     ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
     RESOURCE_EXHAUSTED = 8
     UNIMPLEMENTED = 12
     INTERNAL = 13
@@ -26,6 +27,7 @@ class GrpcStatus(IntEnum):
 _STATUSES = {
     ErrorCode.INVALID: GrpcStatus.INVALID_ARGUMENT,
     ErrorCode.TOO_LONG: GrpcStatus.INVALID_ARGUMENT,
+    ErrorCode.FORBIDDEN: GrpcStatus.PERMISSION_DENIED,
     ErrorCode.NOT_FOUND: GrpcStatus.NOT_FOUND,
     ErrorCode.TOO_LARGE: GrpcStatus.RESOURCE_EXHAUSTED,
     ErrorCode.UNSUPPORTED: GrpcStatus.UNIMPLEMENTED,

@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 from starlette.responses import Response
 
+from handrail.core.access import require_admin
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done
 from handrail.core.model import RESERVED_NAMES, Catalog, Model
@@ -48,6 +49,7 @@ class ModelEndpoints:
         return json_response(self._card(selection))
 
     async def load_adapter(self, request: Request) -> Response:
+        require_admin()
         body = convert(await read_object(request), _LoadAdapterBody)
         base, name = select(checkpoints_for(self._catalog, request), body.model), body.lora_name
         if base.adapter:
@@ -64,6 +66,7 @@ class ModelEndpoints:
         return json_response(self._card(Selection(base.model, name)))
 
     async def unload_adapter(self, request: Request) -> Response:
+        require_admin()
         name = convert(await read_object(request), _UnloadAdapterBody).lora_name
         owners = [model for model in self._catalog if name in model.info.adapters]
         if not owners:

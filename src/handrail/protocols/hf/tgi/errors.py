@@ -7,6 +7,7 @@ from handrail.protocols.generation.replies import UnfinishedError
 from handrail.protocols.http import Json, json_response, printable
 
 _KINDS = {
+    ErrorCode.FORBIDDEN: (403, "validation"),
     ErrorCode.TOO_LARGE: (413, "validation"),
     ErrorCode.INTERNAL: (424, "generation"),
     ErrorCode.UNAVAILABLE: (429, "overloaded"),
