@@ -11,8 +11,9 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
 from handrail.engine.engine import Engine, Prompt, SequenceError
 from handrail.engine.models import build_network
-from handrail.engine.models.modules import tower
+from handrail.engine.models.modules import tower, tower_layers
 from handrail.engine.models.modules.tower import ModuleTower
+from handrail.engine.models.projection import Projection
 from handrail.engine.sampling import Sampler
 from handrail.engine.scheduler import SchedulerCapacity
 from tests.support.acceleration import Bench, spy
@@ -24,6 +25,7 @@ from tests.sweep.pictures import (
     TALL,
     WIDE,
     Chats,
+    check_paused_pictures,
     check_pictures,
     check_rounded_pictures,
     check_tower_adapter,
@@ -61,8 +63,21 @@ def small_tiles(monkeypatch):
         ("llava_onevision", "native"),  # grids of any resolution, and a template that reorders the media
     ],
 )
-def test_batched_cached_and_chunked_as_in_transformers(name, kind):
-    check_pictures(family(name)[0], load(name, kind=kind))
+def test_batched_cached_chunked_and_paused_as_in_transformers(name, kind):
+    network, chats, prompt_of = opened = load(name, kind=kind)
+    check_pictures(family(name)[0], opened)
+    check_paused_pictures(network, lambda: list(map(prompt_of, chats.conversations())))
+
+
+def test_a_large_product_or_attention_is_computed_in_pieces_with_the_same_bits(monkeypatch):
+    network, _, prompt_of = load("qwen3_vl", Weights.INT8)
+    runs = spy(monkeypatch, tower_layers, "_attend_heads"), spy(monkeypatch, Projection, "__call__")
+    counts = []
+    for products in (1e9, 1e3):
+        monkeypatch.setattr(tower_layers, "_PIECE_PRODUCTS", products)
+        check_paused_pictures(network, lambda: [prompt_of((WIDE,))])
+        counts.append([len(calls) for calls in runs])
+    assert all(both > 2 * whole for whole, both in zip(*counts, strict=True))
 
 
 def test_an_adapter_of_the_tower_with_its_own_norms_and_then_four_bits(tmp_path):

@@ -19,6 +19,7 @@ from handrail.engine.models.checkpoint import unsupported
 from handrail.engine.sampling import Sampler
 from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.vision_cache import VisionCache
+from handrail.engine.visual import encode_tiles
 from handrail.media.decoders import Decoders
 from handrail.worker.runtimes.generate.adapters import read_adapter
 from handrail.worker.runtimes.generate.media_processor import Clip, MediaProcessor
@@ -127,6 +128,23 @@ def check_pictures(model, opened):
             compare(logits, expected[key], f"{way}, chat {index}")
 
 
+@torch.inference_mode()
+def check_paused_pictures(network, make_prompts):
+    """The prompts take turns in the tower, an operation at a time, and get the same bits as alone."""
+
+    def encode(*, may_pause):
+        network.encoder.may_pause, prompts, calls = may_pause, make_prompts(), 0
+        while waiting := [one for one in prompts if any(visual.tiles_left for visual in one.visuals)]:
+            for prompt in waiting:
+                encode_tiles(prompt.visuals, network.encoder, prompt.adapter, 256, lambda: True)
+            calls += len(waiting)
+        return torch.cat([visual.embeddings for prompt in prompts for visual in prompt.visuals]), calls
+
+    (expected, batches), (actual, calls) = encode(may_pause=False), encode(may_pause=True)
+    assert calls > 2 * batches, "its tower does not pause"
+    assert torch.equal(actual, expected), "a pause changes its embeddings"
+
+
 def check_tower_adapter(model, opened, folder, **options):
     """One that changes the tower and the decoder, in a step with the base on the same pictures."""
     network, chats, prompt_of = opened
@@ -134,7 +152,10 @@ def check_tower_adapter(model, opened, folder, **options):
     layers = sorted(one for one in layers if type(model.get_submodule(one)) is torch.nn.Linear)
     train_adapter(model, folder, target_modules=layers, **options)
     inputs = chats.inputs(parts := chats.conversations()[0])
-    prompts = [prompt_of(parts), prompt_of(parts, read_adapter(folder, network))]
+    adapter = read_adapter(folder, network)
+    others = chats.conversations()[2:]
+    check_paused_pictures(network, lambda: [prompt_of(parts, adapter), *map(prompt_of, others)])
+    prompts = [prompt_of(parts), prompt_of(parts, adapter)]
     results = greedy_run(_roomy(network, prompts), prompts, 2)
     oracles = {"beside an adapter": model, "adapted": load_with_peft(model, folder)}
     for (way, oracle), (tokens, logits) in zip(oracles.items(), results, strict=True):

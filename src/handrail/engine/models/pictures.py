@@ -3,6 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -51,10 +52,15 @@ class Tower(ABC):
     placeholders: frozenset[int]  # the tokens whose embeddings a picture replaces
     inputs: frozenset[str]  # those of a processor's outputs that it reads, besides the tokens
     separator: Tensor | None = None  # an embedding that belongs to no tile
+    may_pause = False  # for its engine's owner to set, if one thread takes every step and computes it
 
     @abstractmethod
     def cut(self, processed: Processed) -> list[TiledPicture]:
         """In the order of their placeholders. They may share memory with `processed`."""
+
+    def encoding(self, adapted: Adapted) -> AbstractContextManager[None]:
+        """Entered around `encode`, and again after each pause: the steps between use the same model."""
+        return nullcontext()
 
     @abstractmethod
     def encode(self, tiles: Iterable[Tile], adapted: Adapted, patches: int) -> Sequence[Tensor]:

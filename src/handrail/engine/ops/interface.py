@@ -251,4 +251,4 @@ class Ops(Protocol):
     def run_layers(
         self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates
     ) -> Tensor:
-        """One after another, and as one operation: the kernels never return to Python in between."""
+        """One after another, and as one operation: the kernels return to Python only to pause."""

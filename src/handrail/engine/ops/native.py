@@ -46,6 +46,7 @@ from handrail.engine.ops.native_recurrence import NativeRecurrence
 from handrail.engine.ops.packing import PANEL, pack, pack_update
 from handrail.engine.ops.quantise import choose_storage
 from handrail.engine.ops.weight_cache import WeightCache
+from handrail.engine.pausing import is_pausable, pause
 
 _Arguments = tuple[object, ...]
 _Call = tuple[_Arguments, ...]  # `read_task` in kernels/module.c reads it
@@ -228,7 +229,9 @@ class NativeOps:
                 up.describe(rows, None, inner, updates.get(up, ())),
                 down.describe(inner, rows, rows, updates.get(down, ())),
             )
-        self.run_tasks(tuple(calls))
+        for part in [(call,) for call in calls] if is_pausable() else [tuple(calls)]:
+            pause()
+            self.run_tasks(part)
         return result
 
 

@@ -39,6 +39,7 @@ from handrail.engine.ops.matrices import FourBitMatrix, Matrix, stack_matrices
 from handrail.engine.ops.prologues import apply_prologue, place_prologue
 from handrail.engine.ops.quantise import Int8Matrix, choose_storage, quantise_in_pieces
 from handrail.engine.ops.recurrence import TorchRecurrence
+from handrail.engine.pausing import pause
 
 _CPU = torch.device("cpu")
 
@@ -166,7 +167,9 @@ class TorchOps:
         for index, (qkv, merge, up, down) in enumerate(layers):
             mixed = attend(index, qkv(hidden, None, updates.get(qkv, ())))
             hidden = merge(mixed, hidden, updates.get(merge, ()))
+            pause()
             hidden = down(up(hidden, None, updates.get(up, ())), hidden, updates.get(down, ()))
+            pause()
         return hidden
 
     def _make_products(self, lazy: LazyExperts) -> list[_Product]:

@@ -4,7 +4,8 @@ It follows generate(): the tower's features are made once, and each step hands t
 `mm_encoder_outputs`, with their positions and token types. So the model itself puts them in their places.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate, count
 from typing import Any
 
@@ -18,7 +19,7 @@ from handrail.engine.models.modules.attention import PAGED, ModuleKvCache
 from handrail.engine.models.modules.decoder import ModuleDecoder
 from handrail.engine.models.modules.features import split_features
 from handrail.engine.models.modules.step import Attend, ModuleStep
-from handrail.engine.models.modules.tower_layers import TOWER, fill_tower, find_tower_configs
+from handrail.engine.models.modules.tower_layers import TOWER, fill_tower, find_tower_configs, own_weights
 from handrail.engine.models.projection import Adapted
 from handrail.engine.ops.devices import upload
 from handrail.engine.ops.interface import Attention
@@ -80,12 +81,13 @@ class SeeingDecoder(ModuleDecoder):
 
         return list(map(join, causal, cache.attentions([span for _, span in parts], causal=False)))
 
-    @torch.inference_mode()
-    def run_tower(self, encode: Callable[[], Any], adapted: Adapted = ()) -> Any:
+    @contextmanager
+    def running_tower(self, adapted: Adapted) -> Iterator[None]:
         for config in self._tower_configs:
             config._attn_implementation = TOWER
-        with self._slot.holding(ModuleStep(PackedBatch([], [], [], [], adapted), {}, None)):
-            return encode()
+        step = ModuleStep(PackedBatch([], [], [], [], adapted), {}, None)
+        with torch.inference_mode(), own_weights(self.model, adapted), self._slot.holding(step):
+            yield
 
     def run_with(
         self, implementation: str, batch: PackedBatch, attend: Attend | None, inputs: Any = None

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from handrail.core.errors import HandrailError
 from handrail.engine.models.modules.features import join_features
 from handrail.engine.models.modules.seeing import SeeingDecoder, find_positions
 from handrail.engine.models.modules.tiles import Cutter, Inputs
-from handrail.engine.models.modules.tower_layers import own_weights
 from handrail.engine.models.pictures import (
     PictureError,
     PictureFacts,
@@ -92,11 +91,14 @@ class ModuleTower(Tower):
         grids = {name: torch.as_tensor(processed[name]).cpu() for name in self._grids & processed.keys()}
         return PictureFacts(types, grids)
 
+    def encoding(self, adapted: Adapted) -> AbstractContextManager[None]:
+        return self.decoder.running_tower(adapted)
+
     def encode(self, tiles: Iterable[Tile], adapted: Adapted, patches: int) -> Sequence[Tensor]:
         modality, inputs, results, number, row_count = next(iter(tiles))
         try:
             if results[number] is None:
-                results[number] = self.decoder.ops.place(join_features(self.run(modality, inputs, adapted)))
+                results[number] = self.decoder.ops.place(join_features(self._call(modality, inputs)))
         except (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:  # a model's code has its own ways to refuse pixels
@@ -106,11 +108,13 @@ class ModuleTower(Tower):
             raise PictureError(f"The vision tower gives {count} embeddings for {row_count} placeholders.")
         return [results[number]]
 
-    def run(self, modality: str, inputs: Inputs, adapted: Adapted = ()) -> Any:
-        placed = {name: self.place(value) for name, value in inputs.items()}
+    def run(self, modality: str, inputs: Inputs) -> Any:
+        with self.encoding(()):
+            return self._call(modality, inputs)
+
+    def _call(self, modality: str, inputs: Inputs) -> Any:
         encode: Any = self._encoders[modality]
-        with own_weights(self.decoder.model, adapted):
-            return self.decoder.run_tower(partial(encode, **placed, return_dict=True), adapted)
+        return encode(**{name: self.place(value) for name, value in inputs.items()}, return_dict=True)
 
     def place(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

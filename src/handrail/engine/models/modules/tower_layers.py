@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from math import ceil
 from typing import Any
 
 import torch
@@ -21,29 +22,39 @@ from handrail.engine.models.modules.layers import HeldWeight
 from handrail.engine.models.modules.step import step_of
 from handrail.engine.models.projection import Adapted, Projection
 from handrail.engine.ops.interface import Heads, Ops, Role
+from handrail.engine.pausing import is_pausable, pause
 
 TOWER = "handrail_tower"
+_PIECE_PRODUCTS = 2.5e9  # multiplications between two pauses: about 30 ms on two cores
 
 
 class TowerLinear(nn.Module):
     """All the rows that pass through it together have one adapter."""
 
-    def __init__(self, projection: Projection, shape: torch.Size, like: Tensor) -> None:
+    def __init__(self, projection: Projection, shape: torch.Size, ops: Ops) -> None:
         super().__init__()
-        self.projection, self.weight = projection, HeldWeight(shape, like)
+        self.projection, self.weight = projection, HeldWeight(shape, ops.place(torch.empty(0)))
+        self._ops = ops
         self.out_features, self.in_features = shape[0], projection.inputs
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.reshape(-1, self.in_features).to(self.weight.dtype).contiguous()
-        products = self.projection(rows, step_of(self).batch.adapted)
+        adapted = step_of(self).batch.adapted
+        if step := _size_pieces(self._ops, len(rows), self.in_features * self.out_features):
+            products = rows.new_empty(len(rows), self.out_features)
+            for result, piece in zip(products.split(step), rows.split(step), strict=True):
+                result.copy_(self.projection(piece, adapted))
+                pause()
+        else:
+            products = self.projection(rows, adapted)
         return products.view(*hidden.shape[:-1], self.out_features).to(hidden.dtype)
 
 
 class PatchLinear(TowerLinear):
     """A convolution whose stride is its size."""
 
-    def __init__(self, projection: Projection, shape: torch.Size, like: Tensor) -> None:
-        super().__init__(projection, shape, like)
+    def __init__(self, projection: Projection, shape: torch.Size, ops: Ops) -> None:
+        super().__init__(projection, shape, ops)
         self.kernel_size = self.stride = tuple(shape[2:])
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -70,7 +81,7 @@ def find_tower_configs(model: Any) -> list[Any]:
 
 def fill_tower(model: Any, root: WeightScope) -> None:
     """Exchanges its matrices. Tables of positions stay tensors, as towers interpolate them."""
-    own, like = replace(root, role=Role.VISION), root.ops.place(torch.empty(0))
+    own = replace(root, role=Role.VISION)
     for name, module in find_tower(model).items():
         vars(module)["handrail_attend"] = partial(_attend_fully, root.ops)
         if isinstance(module, nn.Embedding):
@@ -79,10 +90,12 @@ def fill_tower(model: Any, root: WeightScope) -> None:
         elif type(module) is nn.Linear:
             shape, bias = module.weight.shape, module.bias is not None
             projection = own.project(shape[1], None, bias=bias, **{name: shape[0]})
-            model.set_submodule(name, TowerLinear(projection, shape, like))
+            model.set_submodule(name, TowerLinear(projection, shape, root.ops))
         elif type(module) in (nn.Conv2d, nn.Conv3d) and _cuts_patches(module):
-            model.set_submodule(name, _read_patches(own, name, module, like))
+            model.set_submodule(name, _read_patches(own, name, module))
     for name, module in find_tower(model).items():
+        if not root.ops.is_asynchronous:
+            module.register_forward_pre_hook(lambda *_: pause())
         if not isinstance(module, nn.Linear):  # a subclass is exchanged later
             root.inventory.plain.update({f"{name}.{part}": Role.VISION for part in module._parameters})
 
@@ -118,9 +131,9 @@ def _cuts_patches(layer: Any) -> bool:
     return layer.stride == layer.kernel_size and not is_padded and {layer.groups, *layer.dilation} == {1}
 
 
-def _read_patches(own: WeightScope, name: str, layer: Any, like: Tensor) -> PatchLinear:
+def _read_patches(own: WeightScope, name: str, layer: Any) -> PatchLinear:
     shape = layer.weight.shape
-    return PatchLinear(own.project_patches(name, *shape, bias=layer.bias is not None), shape, like)
+    return PatchLinear(own.project_patches(name, *shape, bias=layer.bias is not None), shape, own.ops)
 
 
 def _attend(
@@ -177,6 +190,19 @@ def _attend_padded(
 
 def _attend_fully(ops: Ops, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     count, query_count, rows, size = query.shape
+    sharing = query_count // key.shape[1]
+    if not (step := _size_pieces(ops, key.shape[1], 2 * count * sharing * rows * rows * size)):
+        return _attend_heads(ops, query, key, value, scale)
+    mixed = query.new_empty(count, rows, query_count, size)
+    pieces = query.split(step * sharing, 1), key.split(step, 1), value.split(step, 1)
+    for result, queries, keys, values in zip(mixed.split(step * sharing, 2), *pieces, strict=True):
+        result.copy_(_attend_heads(ops, queries, keys, values, scale))
+        pause()
+    return mixed
+
+
+def _attend_heads(ops: Ops, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    count, query_count, rows, size = query.shape
     heads = Heads(query_count, key.shape[1], size + size % 2)
     if abs((factor := (scale or size**-0.5) * heads.size**0.5) - 1) > 1e-9:
         query = query * factor
@@ -184,6 +210,12 @@ def _attend_fully(ops: Ops, query: Tensor, key: Tensor, value: Tensor, scale: fl
     qkv = ops.place(torch.cat([pad(one).transpose(1, 2) for one in (query, key, value)], dim=2))
     mixed = ops.full_attention(heads, rows, count)(0, qkv.view(count * rows, -1))
     return mixed.view(count, rows, query_count, -1)[..., :size].contiguous().to(query.dtype)
+
+
+def _size_pieces(ops: Ops, count: int, products: int) -> int | None:
+    """How many of these rows or heads, each of so many products, to compute between pauses. None: all."""
+    pieces = ceil(count * products / _PIECE_PRODUCTS)
+    return ceil(count / pieces) if pieces > 1 and ops.is_batch_invariant and is_pausable() else None
 
 
 AttentionInterface.register(TOWER, _attend)

@@ -158,6 +158,8 @@ def _load_engine(spec: EngineSpec, config: Config) -> tuple[Engine, VisionCache,
     check_memory(folder, "engine", ops.weights, find_device(options.device), options.draft_model)
     drafting = load_drafting(options, config, options.device)
     network = load_network(folder, config, ops, options)
+    if network.encoder:
+        network.encoder.may_pause = not ops.is_asynchronous
     kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, drafting)
     engine = Engine(network, capacity_within(kv_bytes, network, drafting), drafting)
     details = describe_ops(ops, stored_quantised=is_quantised) | {"layers": network.description}
