@@ -171,6 +171,7 @@ class GenerationRequest:
     truncate: int | None = None  # keep only so many of a text's last tokens
     cache_salt: str = ""  # only requests with the same salt share cached work
     group: RequestGroup | None = None
+    share: str = ""  # the generations of one client's request have the same, and count as one in a queue
     grammar: Grammar | None = None
     tools: Tools | None = None
     template_arguments_json: str = "{}"  # variables for the chat template, such as enable_thinking

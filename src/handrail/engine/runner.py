@@ -11,6 +11,7 @@ from itertools import accumulate, groupby, islice
 import torch
 from torch import Tensor
 
+from handrail.core.owner import Owner
 from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.models import Network
 from handrail.engine.models.decoder import PackedBatch, RowValues, positions_in
@@ -33,6 +34,7 @@ class Prompt:
     adapter: Adapter | None = None
     salt: bytes = b""  # only prompts with equal salts share cached blocks
     layout: PromptLayout | None = None  # from the tower's `arrange`
+    owner: Owner = field(default_factory=Owner)
 
 
 @dataclass(slots=True)

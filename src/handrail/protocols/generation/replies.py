@@ -52,6 +52,9 @@ async def merge(
 
     After `accept_within_s` they are taken as accepted, so that a stream can begin and be kept alive.
     """
+    if len(generations) > 1:
+        share = uuid.uuid4().hex
+        generations = [replace(generation, share=share) for generation in generations]
     arrivals: asyncio.Queue[Numbered | Exception] = asyncio.Queue(len(generations))
     relays = [asyncio.create_task(_relay(model, 0, generations[0], arrivals))]
     unfinished = len(generations)

@@ -66,7 +66,7 @@ class GenerationRuntime(ABC, Generic[_Variant]):
             match call.request:
                 case TokenizeRequest(generation):
                     text = self._adapters.find(generation.adapter).text
-                    call.finish(text.tokenize(Preparation(generation, lambda: call.cancelled)))
+                    call.finish(text.tokenize(Preparation(generation, lambda: call.cancelled, call.scope)))
                 case LoadAdapter(name, folder):
                     self._load_adapter(call, name, folder)
                     call.finish(Done())

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from handrail.core.access import NO_KEY_SCOPE
 from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
+from handrail.core.owner import Owner
 from handrail.core.requests import GenerationRequest, RequestGroup
 from handrail.core.runtime import Call
 
@@ -47,9 +49,11 @@ class Preparation:
         self,
         request: GenerationRequest,
         is_cancelled: IsCancelled = lambda: False,
+        key: str | None = NO_KEY_SCOPE,
         shared: _SharedSteps | None = None,
     ) -> None:
         self.request = request
+        self.owner = Owner(key, request.share or object())
         self.is_cancelled = is_cancelled
         self._shared = shared or _SharedSteps(request)
 
@@ -87,7 +91,7 @@ class RequestGroups:
         request = call.request
         assert isinstance(request, GenerationRequest)
         if (group := request.group) is None:
-            return Preparation(request, is_cancelled)
+            return Preparation(request, is_cancelled, call.scope)
         with self._lock:
             if (shared := self._incomplete.get(group)) is None:
                 shared = self._incomplete[group] = _SharedSteps(request)
@@ -97,4 +101,4 @@ class RequestGroups:
             if shared.members == group.size:
                 self._incomplete.pop(group, None)
         call.request = request = replace(request, prompt=shared.prompt)
-        return Preparation(request, is_cancelled, shared)
+        return Preparation(request, is_cancelled, call.scope, shared)

@@ -39,7 +39,7 @@ class PromptBuilder:
         request = preparation.request
         salt = request.cache_salt.encode(errors="surrogatepass")
         if not (media := media_of(request)):
-            return Prompt(self._text.encode(preparation), (), adapter, salt)
+            return Prompt(self._text.encode(preparation), (), adapter, salt, owner=preparation.owner)
         pieces = self._split_at_markers(preparation, media)
         scope = (
             (adapter.digest if adapter and adapter.changes_vision else bytes(32)) + self._text.digest + salt
@@ -51,7 +51,9 @@ class PromptBuilder:
         held.callback(self._vision_cache.keep, visuals)
         pieces[1::2] = [text for visual in visuals for text in visual.texts]
         tokens = self._text.encode(preparation, "".join(pieces))
-        return Prompt(tokens, tuple(visuals), adapter, salt, self._arrange(tokens, visuals))
+        return Prompt(
+            tokens, tuple(visuals), adapter, salt, self._arrange(tokens, visuals), preparation.owner
+        )
 
     def _arrange(self, tokens: list[int], visuals: list[Visual]) -> PromptLayout | None:
         assert self._maker is not None

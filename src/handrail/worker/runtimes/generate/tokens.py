@@ -18,6 +18,7 @@ from handrail.engine.engine import TooLongError
 from handrail.inputs.generation import count_characters, media_of
 from handrail.worker.runtimes.generate.chats import ChatTemplate
 from handrail.worker.runtimes.generate.preparation import Preparation, check_cancelled
+from handrail.worker.runtimes.generate.turns import FairSlots
 
 _T = TypeVar("_T")
 
@@ -47,6 +48,7 @@ class TextEncoder:
         longest = max(map(len, self.tokenizer.get_vocab()))
         self._most_characters = max(context_tokens * longest, _ALWAYS_READ_CHARACTERS)
         self._pool = ThreadPoolExecutor(_THREADS, "tokenize")
+        self._turns = FairSlots(_THREADS)
         # The first call clears any truncation or padding that was saved, and must not race with another.
         self.tokenizer.encode("")
 
@@ -123,9 +125,12 @@ class TextEncoder:
             check_cancelled(preparation.is_cancelled)
             return work()
 
-        is_short = characters <= _SHORT_CHARACTERS
+        def in_turn() -> _T:
+            with self._turns.hold(preparation.owner, preparation.is_cancelled):
+                return self._pool.submit(if_wanted).result()
+
         key = (step, self.digest)  # an adapter may be replaced between two of a group
-        return preparation.once(key, work if is_short else lambda: self._pool.submit(if_wanted).result())
+        return preparation.once(key, work if characters <= _SHORT_CHARACTERS else in_turn)
 
     def _find_start(self, preparation: Preparation, text: str, most_tokens: int) -> int | None:
         """Where to begin reading for the tokens that are kept. None: they are over `most_tokens`."""

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ import torch
 
 from handrail.core import limits
 from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
+from handrail.core.owner import Owner
 from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.engine.ops.devices import is_broken
@@ -29,25 +30,25 @@ from handrail.worker.runtimes.generate.processors import load_processor
 from handrail.worker.runtimes.generate.replies.defaults import GenerationDefaults, read_defaults
 from handrail.worker.runtimes.generate.tokenizers import Tokenizers
 from handrail.worker.runtimes.generate.tokens import TextEncoder
+from handrail.worker.runtimes.generate.turns import FairSlots
 
-_POLL_S = 0.1
 _REQUESTS_WITH_PIXELS = 2  # one that runs, and the next
 
 
 def load_fallback(spec: EngineSpec, reason: str) -> Runtime:
     """`reason` completes the notice "transformers, as ..."."""
-    owner = ThreadPoolExecutor(1, "model")
+    thread = ThreadPoolExecutor(1, "model")
     try:
-        return owner.submit(FallbackRuntime, spec, reason, owner).result()
+        return thread.submit(FallbackRuntime, spec, reason, thread).result()
     except BaseException:
-        owner.shutdown(wait=False)
+        thread.shutdown(wait=False)
         raise
 
 
 class FallbackRuntime(GenerationRuntime[FallbackVariant]):
-    """Build it on `owner`'s thread, so that a single team of OpenMP threads does all of the model's work."""
+    """Build it on `thread`, so that a single team of OpenMP threads does all of the model's work."""
 
-    def __init__(self, spec: EngineSpec, reason: str, owner: ThreadPoolExecutor) -> None:
+    def __init__(self, spec: EngineSpec, reason: str, thread: ThreadPoolExecutor) -> None:
         folder = Path(spec.folder)
         architecture = read_architecture(folder)
         check_options(spec.options, reason)
@@ -57,7 +58,8 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
         self._model, details = load_model(folder, architecture, spec.options)
         self._options = GenerationOptions(self._model)
         self._reader = PixelReader(spec.options.fetching, Decoders(spec.limits), _REQUESTS_WITH_PIXELS)
-        self._owner = owner
+        self._thread = thread
+        self._turns = FairSlots(1)
         self._closing = False
         defaults = read_defaults(folder, architecture.config.to_dict() | self._options.facts)
         details["ops"] = f"transformers, as {reason}"
@@ -65,7 +67,7 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
 
     def close(self) -> None:
         self._closing = True
-        self._owner.shutdown()
+        self._thread.shutdown()
         self._reader.decoders.close()
 
     def _load_variant(
@@ -85,16 +87,16 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
         return FallbackVariant(model, options, text, media, replies)
 
     def _load_adapter(self, call: Call, name: str, folder: str) -> None:
-        self._run_on_owner(call, lambda: self._adapters.load(name, folder))
+        self._run_in_turn(call, Owner(call.scope, call), lambda: self._adapters.load(name, folder))
 
     def _generate(self, call: Call) -> None:
         preparation = self._groups.join(call, is_unwanted := partial(self._is_unwanted, call))
-        request = preparation.request
+        request, owner = preparation.request, preparation.owner
         variant = self._adapters.find(request.adapter)
         with ExitStack() as held:
             inputs = variant.build_inputs(preparation, self._context, held)
             del preparation  # with the files that it has fetched
-            held.callback(inputs.clear)  # a cancelled job stays in the queue until its turn
+            held.callback(inputs.clear)  # before its pixel slot is another's
             tokens = inputs["input_ids"][0].tolist()
             variant.options.check(request)
             reply = variant.replies.open(call, request, tokens)
@@ -102,17 +104,14 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
                 _check_scorable(len(tokens), variant.options.logit_count)
             reply.begin()
             job = FallbackJob(request, inputs, reply)
-            self._run_on_owner(call, lambda: generate(variant.model, variant.options, job, is_unwanted))
+            self._run_in_turn(call, owner, lambda: generate(variant.model, variant.options, job, is_unwanted))
         self._check_wanted(call)
 
-    def _run_on_owner(self, call: Call, work: Callable[[], None]) -> None:
-        self._check_wanted(call)
-        turn = self._owner.submit(work)
-        while not wait([turn], _POLL_S).done:
-            if self._is_unwanted(call) and turn.cancel():
-                self._check_wanted(call)
+    def _run_in_turn(self, call: Call, owner: Owner, work: Callable[[], None]) -> None:
         try:
-            turn.result()
+            with self._turns.hold(owner, lambda: call.cancelled):
+                self._check_wanted(call)
+                self._thread.submit(work).result()
         except torch.OutOfMemoryError:
             raise HandrailError(
                 "The GPU ran out of memory for this request.", ErrorCode.UNAVAILABLE
