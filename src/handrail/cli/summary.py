@@ -68,6 +68,8 @@ def _describe(model: Model) -> str:
     info = model.info
     kind = "ensemble" if info.is_ensemble else "pipeline" if info.task else info.kind.value
     facts = model.details | ({"adapters": ", ".join(info.adapters)} if info.adapters else {})
+    if model.state is ModelState.IDLE:
+        facts["state"] = "idle until a request comes"
     name, title = escape(info.name), bold(escape(info.name), sys.stderr)
     brief = escape("; ".join([kind, *(f"{label}: {value}" for label, value in facts.items())]))
     if len(f"{name} ({brief})") <= _LINE_WIDTH or not is_terminal(sys.stderr):

@@ -27,9 +27,21 @@ class ModelKind(Enum):
 class ModelState(Enum):
     LOADING = "loading"
     READY = "ready"
+    IDLE = "idle"  # it has no workers, and a request will start them
+    WAKING = "waking"  # one has, and waits for them
+    WAKE_FAILED = "failed to load"  # they did not start, and the next request tries again
     RESTARTING = "restarting"
     STOPPED = "stopped"
     FAILED = "unavailable"  # it did not load, and the server runs on without it
+
+    @property
+    def is_healthy(self) -> bool:
+        return self in (ModelState.READY, ModelState.IDLE, ModelState.WAKING)
+
+    @property
+    def makes_server_unready(self) -> bool:
+        """Only a request tries a failed wake again, and a load balancer sends none to an unready server."""
+        return not (self.is_healthy or self is ModelState.WAKE_FAILED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,10 +146,6 @@ class ModelsByName(Generic[_M]):
 
 class Catalog(ModelsByName[Model]):
     """The models that the server is meant to serve at present, whatever their state."""
-
-    @property
-    def ready(self) -> bool:
-        return all(model.state is ModelState.READY for model in self)
 
     def first(self) -> Model:
         for versions in self._by_name.values():

@@ -72,7 +72,7 @@ class RepositoryEntry:
 
 def index_entry(model: TensorModel) -> IndexEntry:
     name, version = model.info.name, model.info.version
-    if model.state is ModelState.READY:
+    if model.state.is_healthy:
         return IndexEntry(name, version, IndexState.READY)
     if model.state is ModelState.LOADING:
         return IndexEntry(name, version, IndexState.LOADING)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from handrail.core.custom_metrics import CustomMetrics
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelsByName, ModelState
+from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelsByName
 from handrail.core.repository import IndexEntry, TensorModel
 from handrail.settings.options import ControlMode, TritonOptions
 from handrail.supervisor.instance import SHUTTING_DOWN
@@ -87,7 +87,7 @@ class ModelRepository:
     async def check_ready(self) -> None:
         if self._has_started and not self._control.has_strict_readiness:
             return
-        unready = (model for model in self._catalog if model.state is not ModelState.READY)
+        unready = (model for model in self._catalog if model.state.makes_server_unready)
         states = ", ".join(dict.fromkeys(f"'{model.info.name}' is {model.state.value}" for model in unready))
         if states or not self._has_started:
             raise HandrailError(f"Not ready: {states or 'the server is starting'}.", ErrorCode.UNAVAILABLE)

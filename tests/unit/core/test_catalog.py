@@ -22,9 +22,3 @@ def test_an_unknown_name_or_version_is_an_error(catalog):
         catalog.find("b")
     with pytest.raises(HandrailError, match="version 3 is not found"):
         catalog.find("z", 3)
-
-
-def test_ready_means_every_version_of_every_model(catalog):
-    assert catalog.ready
-    catalog.find("z", 2).state = ModelState.RESTARTING
-    assert not catalog.ready

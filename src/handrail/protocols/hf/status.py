@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_CHOICES, MAX_GENERATIONS, MAX_STOP_STRINGS, MAX_TOP_TOKENS
-from handrail.core.model import Catalog, Model, ModelKind, ModelState
+from handrail.core.model import Catalog, Model, ModelKind
 from handrail.protocols.generation.names import addressed_model, with_model_prefix
 from handrail.protocols.http import Request, Route, deferred, json_response
 
@@ -26,9 +26,11 @@ def _token_limits(model: Model) -> dict[str, int]:
 
 def status_routes(catalog: Catalog, version: str) -> list[Route]:
     async def health(request: Request) -> Response:
-        name = request.path_params.get("name")
-        models = catalog.versions(name) if name else catalog
-        if waiting := [model for model in models if model.state is not ModelState.READY]:
+        if name := request.path_params.get("name"):
+            waiting = [model for model in catalog.versions(name) if not model.state.is_healthy]
+        else:
+            waiting = [model for model in catalog if model.state.makes_server_unready]
+        if waiting:
             states = ", ".join(f"'{model.info.name}' is {model.state.value}" for model in waiting)
             raise HandrailError(f"Not ready: {states}.", ErrorCode.UNAVAILABLE)
         return Response("Ok", media_type="text/plain")

@@ -43,7 +43,7 @@ class Ensemble(GeneratorModel):
         if (members := self._members()) is None:
             return ModelState.STOPPED
         states = (member.state for member in members)
-        return next((state for state in states if state is not ModelState.READY), ModelState.READY)
+        return max(states, key=_severity, default=ModelState.READY)
 
     @property
     def activity(self) -> Activity:
@@ -83,3 +83,7 @@ class Ensemble(GeneratorModel):
             return [self._repository.find(step.model_name, step.model_version) for step in self._steps]
         except HandrailError:
             return None
+
+
+def _severity(state: ModelState) -> tuple[bool, ...]:
+    return state.makes_server_unready, not state.is_healthy, state is not ModelState.READY

@@ -47,7 +47,7 @@ class TensorView(GeneratorModel):
         return self._model.activity
 
     async def is_ready(self) -> bool:
-        return self.state is ModelState.READY
+        return self.state.is_healthy
 
     async def answer(self, request: Request) -> AsyncGenerator[Event, None]:
         assert isinstance(request, TensorRequest)

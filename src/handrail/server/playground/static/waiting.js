@@ -5,7 +5,7 @@ import { h, setText } from "./dom.js";
 const TICK_MS = 250;
 
 function reasonOf(model, work) {
-  if (model.state === "loading") return "Waiting for the model to load";
+  if (["loading", "idle", "waking"].includes(model.state)) return "Waiting for the model to load";
   if (model.state === "restarting") return "Waiting for the model to restart";
   if (!model.waiting) return work;
   return `The model is busy: ${model.running} running, ${model.waiting} waiting`;
