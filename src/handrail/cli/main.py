@@ -1,6 +1,5 @@
 """The command's entry point, and how it ends. It imports late, so that an early Ctrl-C ends quietly too."""
 
-import errno
 import os
 import signal
 import sys
@@ -21,6 +20,7 @@ def _run() -> str | None:
     from handrail.cli.commands import commands
     from handrail.cli.logs import start_logging
     from handrail.core.errors import HandrailError
+    from handrail.core.shortages import is_disk_full
     from handrail.logs.lines import defuse
 
     start_logging()
@@ -29,7 +29,7 @@ def _run() -> str | None:
     except HandrailError as error:
         return f"error: {defuse(error.message)}".replace("\r\n", "\n").replace("\r", "\\r")
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_disk_full(error):
             raise
         _drop_unwritten_output()
         what = defuse(f"'{error.filename}'") if error.filename else "The output"

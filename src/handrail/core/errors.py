@@ -4,6 +4,7 @@ import logging
 from enum import Enum
 
 from handrail.core.records import record
+from handrail.core.shortages import is_disk_full, is_out_of_memory
 
 
 @record
@@ -44,11 +45,19 @@ def cancelled_error() -> HandrailError:
 
 
 def reportable(error: BaseException) -> HandrailError:
-    """The error itself if it is fit to show. Any other is a fault of ours, and only the log describes it."""
-    if isinstance(error, HandrailError):
+    """The error itself if it is fit to show. Any other is a fault of ours, and only the log describes it.
+
+    A lack of disk or memory is named as such, even if what met it blamed the request.
+    """
+    if not isinstance(error, HandrailError):
+        logging.getLogger("handrail").error("A request failed inside Handrail.", exc_info=error)
+    elif error.code not in (ErrorCode.INVALID, ErrorCode.USER_CODE):
         return error
-    logging.getLogger("handrail").error("A request failed inside Handrail.", exc_info=error)
-    return internal_error()
+    if is_disk_full(error):
+        return HandrailError("The server could not write a file, as its disk is full.", ErrorCode.INTERNAL)
+    if is_out_of_memory(error):
+        return HandrailError("The server ran out of memory for this request.", ErrorCode.INTERNAL)
+    return error if isinstance(error, HandrailError) else internal_error()
 
 
 def internal_error() -> HandrailError:

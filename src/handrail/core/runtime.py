@@ -24,9 +24,11 @@ class Call:
         request: Request,
         deliver: Callable[[Reply], None],
         scope: str | None = NO_KEY_SCOPE,
+        retire_worker: Callable[[str], None] = lambda fault: None,
     ) -> None:
         self.request = request
         self.scope = scope  # the `Caller.scope` of its batch
+        self.retire_worker = retire_worker  # has it replaced, once its open calls have ended
         self.cancelled = False  # the client has gone; the call must still be ended
         self.ended = False
         # Set when `execute` will return before any more of the user's code runs. The last reply may then wait

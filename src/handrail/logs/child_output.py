@@ -6,8 +6,8 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
 
+from handrail.core.shortages import mentions_full_disk
 from handrail.logs.lines import defuse, json_line, logs_json, write_whole
 from handrail.logs.progress import ProgressStep, watched_steps
 
@@ -33,7 +33,13 @@ class LabelledOutput:
     def __init__(self, label: str, *, all_to_stderr: bool, noise: str | None = None) -> None:
         """Lines that begin with `noise` are left out."""
         (printed, self.stdout), (errors, self.stderr) = os.pipe(), os.pipe()
-        render = partial(_render, label, noise, watched_steps() or [])
+        self.mentions_full_disk = False
+        steps = watched_steps() or []
+
+        def render(lines: str, destination: int) -> str:
+            self.mentions_full_disk |= mentions_full_disk(lines)
+            return _render(label, noise, steps, lines, destination)
+
         # Threads, as a log that nobody reads must hold up the child and not the event loop.
         self._threads = [
             threading.Thread(target=_copy, args=(source, destination, render), name="output", daemon=True)

@@ -64,7 +64,7 @@ class Instance:
         client = self._client
         if not client or (client.is_in_batch and not (early and client.takes_early)):
             return None
-        is_held = self._is_paused or client.is_given_up or client.blocking_asks
+        is_held = self._is_paused or client.fault or client.blocking_asks
         return client if self.state is ModelState.READY and not is_held else None
 
     @property
@@ -183,8 +183,8 @@ class Instance:
         self._context.on_death(self, self._loaded.recall_early())
         self._context.counters.restarts += 1
         ending = await self._loaded.worker.end(_EXIT_GRACE_S)
-        if self._loaded.is_given_up:
-            ending = "kept a request past --timeout,"
+        if self._loaded.fault:
+            ending = f"{self._loaded.fault},"
         message = f"The worker of '{self._context.options.name}' {ending} and is being restarted."
         logger.error(message)
         self._loaded.fail_calls(message, ErrorCode.INTERNAL)

@@ -16,13 +16,26 @@ from handrail.supervisor.calls import Execution, ModelCounters, OpenCall
 from handrail.supervisor.deadlines import Deadlines
 from handrail.supervisor.process import WorkerOptions, WorkerProcess
 from handrail.supervisor.upstream import UpstreamCalls
-from handrail.wire.frames import Ask, Batch, BatchTaken, Cancel, FromWorker, Load, Loaded, Probe, Withdraw
+from handrail.wire.frames import (
+    Ask,
+    Batch,
+    BatchTaken,
+    Cancel,
+    FromWorker,
+    Load,
+    Loaded,
+    Probe,
+    Retire,
+    Stop,
+    Withdraw,
+)
 
 PROBE_TIMEOUT_S = 5.0
 
 # A worker whose batches are this quick would spend most of its time waiting for the next one.
 _QUICK_BATCH_NS = 5 * 10**6
 _MAX_EARLY_CALLS = 16
+_RETIRE_GRACE_S = 10.0  # for the other calls that it has begun, and the model's own clean-up
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +61,7 @@ class WorkerClient:
         self.worker = worker
         self.is_in_batch = False
         self.takes_early = False  # a call is better sent now, to wait behind the running batch
-        self.is_given_up = False
+        self.fault = ""  # for which it is given up, and gets no more work
         self.usage: dict[str, float] = {}
         self._options = options
         self._asks = UpstreamCalls(worker, services, self, on_free) if services else None
@@ -120,7 +133,7 @@ class WorkerClient:
         self.cancel(call)
 
     def give_up(self) -> None:
-        self.is_given_up = True
+        self.fault = self.fault or "kept a request past --timeout"
         self.worker.kill()
 
     async def probe(self) -> bool:
@@ -167,7 +180,7 @@ class WorkerClient:
     def _end_batch(self) -> None:
         self.is_in_batch = False
         self.takes_early = time.monotonic_ns() - self._batch_began_ns < _QUICK_BATCH_NS
-        if self._early:
+        if self._early and not self.fault:
             self._begin([self._early.popleft()])
         self._on_free()
 
@@ -199,6 +212,8 @@ class WorkerClient:
             current_caller.reset(previous)
         elif isinstance(frame, Withdraw | Change) and self._asks:
             self._asks.handle(frame)
+        elif isinstance(frame, Retire):
+            self._retire(frame.fault)
         elif isinstance(frame, Readiness):
             self._answer_probe(is_ready=frame.is_ready)
         elif isinstance(frame, GenerateCalled):
@@ -215,6 +230,11 @@ class WorkerClient:
             return replace(callers.pop(), scope=ask.scope)
         models = None if all(caller.models is None for caller in callers) else ()
         return Caller("", ask.scope, all(caller.is_admin for caller in callers), models)
+
+    def _retire(self, fault: str) -> None:
+        self.fault = fault
+        self.worker.send(Stop())
+        asyncio.get_running_loop().call_later(_RETIRE_GRACE_S, self.worker.kill)
 
     def _route(self, reply: Reply) -> None:
         if call := self._held.get(reply.call_id):

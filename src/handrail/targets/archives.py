@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from handrail.core.errors import HandrailError
+from handrail.core.shortages import is_disk_full
 
 
 async def unpack(archive: Path, folder: Path) -> None:
@@ -34,6 +35,8 @@ def _unpack(archive: Path, folder: Path, abandoned: threading.Event) -> None:
                     return
                 _write(packed, member, folder)
     except (tarfile.TarError, EOFError, zlib.error, ValueError, OSError) as error:
+        if is_disk_full(error):  # the archive is not at fault
+            raise
         cause = str(error).partition("\n")[0].rstrip(":")
         raise HandrailError(f"{archive} cannot be unpacked as a tar archive: {cause}.") from error
 

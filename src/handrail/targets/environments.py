@@ -22,7 +22,8 @@ from hashlib import sha256
 from importlib.metadata import distributions
 from pathlib import Path
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.shortages import is_disk_full
 from handrail.logs.child_output import LabelledOutput
 from handrail.logs.progress import step
 from handrail.system.caches import cache_folder
@@ -70,8 +71,15 @@ async def _make_once(folder: Path, make: Callable[[int], Awaitable[None]]) -> No
                 if not (folder / _MARKER).exists():
                     await _make(folder, make(lock.fileno()))
     except OSError as error:
+        if is_disk_full(error):
+            raise _disk_full(f"the disk that holds {folder.parent}", "XDG_CACHE_HOME") from error
         cause = f"no environment can be made in {folder.parent} ({error.strerror})"
         raise HandrailError(f"{cause}; set XDG_CACHE_HOME to another folder.") from error
+
+
+def _disk_full(disk: str, variable: str) -> HandrailError:
+    message = f"{disk} is full. Free some space, or set {variable} to a folder elsewhere."
+    return HandrailError(message, ErrorCode.INTERNAL)
 
 
 async def _make(folder: Path, making: Awaitable[None]) -> None:
@@ -111,7 +119,7 @@ class _Build:
     lock: int
 
     async def run(self) -> None:
-        print(f"Installing {self.requirements} into {self.folder}.", file=sys.stderr, flush=True)
+        _say(f"Installing {self.requirements} into {self.folder}.")
         own_pip = [] if importlib.util.find_spec("pip") is None else ["--without-pip"]
         await self._call(sys.executable, "-P", "-m", "venv", *own_pip, str(self.folder))
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(self.folder)}))
@@ -165,16 +173,22 @@ class _Build:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
-            print(
-                f"The install of {self.requirements} was stopped, and is undone.", file=sys.stderr, flush=True
-            )
+            _say(f"The install of {self.requirements} was stopped, and is undone.")
             raise
         await asyncio.to_thread(output.drain)
+        if status and output.mentions_full_disk:
+            disk = f"the disk that holds {self.folder.parent}, or that of pip's temporary files,"
+            raise _disk_full(disk, "XDG_CACHE_HOME or TMPDIR")
         if status:
             raise HandrailError(
                 f"installing {self.requirements} failed for the reason above. "
                 "Mend that file, or name an environment that is ready with --python."
             )
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # a log on a full disk must not fail the build
+        print(line, file=sys.stderr, flush=True)
 
 
 def _server_folders() -> list[str]:

@@ -63,6 +63,14 @@ class BatchTaken:
 
 @record
 @dataclass(frozen=True, slots=True)
+class Retire:
+    """The worker is to be stopped and replaced. It begins no early batch after its next BatchTaken."""
+
+    fault: str  # what it did, as in "ran out of memory"
+
+
+@record
+@dataclass(frozen=True, slots=True)
 class Probe:
     """Answered by Readiness, even during a batch."""
 
@@ -86,4 +94,4 @@ class Withdraw:
 Command = Load | Batch | Stop
 Interruption = Cancel | Probe | Reply
 ToWorker = Command | Interruption
-FromWorker = Loaded | Failure | Reply | BatchTaken | Readiness | Ask | Withdraw | Notice
+FromWorker = Loaded | Failure | Reply | BatchTaken | Retire | Readiness | Ask | Withdraw | Notice

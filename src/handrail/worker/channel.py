@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -22,10 +23,11 @@ from handrail.wire import (
     codec,
     tensor_packets,  # noqa: F401
 )
-from handrail.wire.frames import Ask, Batch, BatchTaken, Cancel, FromWorker, Load, Probe, Withdraw
+from handrail.wire.frames import Ask, Batch, BatchTaken, Cancel, FromWorker, Load, Probe, Retire, Withdraw
 from handrail.worker.polling import BUFFER_BYTES, PollingReader
 
 _BATCH_TAKEN = BatchTaken()
+_OPEN_CALLS_POLL_S = 0.01
 _REMEMBERED_CANCELS = 4096  # well above the calls that can be on their way here at once
 
 
@@ -39,7 +41,7 @@ class FrontChannel:
         self._command_reader = PollingReader(commands)
         self._commands = _read_frames(BufferedReader(self._command_reader, BUFFER_BYTES))
         self._interruptions = _read_frames(interruptions.makefile("rb"))
-        self._send_lock = threading.Lock()
+        self._send_lock = threading.RLock()
         self._main_thread_id = threading.get_ident()
         self._delayed = codec.PacketBuilder()  # replies that leave with BatchTaken
         self._open_calls: dict[int, Call] = {}
@@ -47,6 +49,7 @@ class FrontChannel:
         self._open_asks: dict[int, Callable[[Reply], None]] = {}
         self._ask_ids = itertools.count()
         self._is_ready: Callable[[], bool] = lambda: True
+        self._is_retired = self._skips_early = False
 
     def open(self) -> Load:
         for connection in self._sockets:
@@ -65,6 +68,8 @@ class FrontChannel:
     def next_batch(self) -> list[Call] | None:
         """None when it is time to stop."""
         while isinstance(batch := next(self._commands), Batch):
+            if batch.is_early and self._skips_early:
+                continue  # the front gives it to the next worker
             if batch.is_early:
                 self._command_reader.pause_polling()
             calls = [self._open_call(call_id, one, batch.scope) for call_id, one in batch.requests.items()]
@@ -73,11 +78,15 @@ class FrontChannel:
                 return calls
             calls[0].fail(cancelled_error())
             self.end_batch()
+        while self._is_retired and self._open_calls:  # the front bounds this
+            time.sleep(_OPEN_CALLS_POLL_S)
         return None
 
     def end_batch(self) -> None:
         self._delayed.add(_BATCH_TAKEN)
-        self._write(self._delayed.take())
+        with self._send_lock:  # so that the front, by the order of the frames, draws the same line
+            self._skips_early = self._is_retired
+            self._write(self._delayed.take())
 
     def send(self, frame: FromWorker) -> None:
         self._write(codec.encode_parts(frame))
@@ -104,17 +113,23 @@ class FrontChannel:
 
     def _disown(self) -> None:
         """A forked child that returns from the user's code must exit, not answer a second time."""
-        self._send_lock = threading.Lock()
+        self._send_lock = threading.RLock()
         for connection in self._sockets:
             if (descriptor := connection.detach()) >= 0:
                 os.close(descriptor)
 
     def _open_call(self, call_id: int, request: Request, scope: str | None) -> Call:
         """This and `_cancel` each write before they read, so one of them always sees the other."""
-        call = self._open_calls[call_id] = Call(call_id, request, self._deliver, scope)
+        call = self._open_calls[call_id] = Call(call_id, request, self._deliver, scope, self._retire)
         if call_id in self._cancelled_ids:
             call.cancelled = True
         return call
+
+    def _retire(self, fault: str) -> None:
+        with self._send_lock:
+            if not self._is_retired:
+                self._is_retired = True
+                self.send(Retire(fault))
 
     def _cancel(self, call_id: int) -> None:
         self._cancelled_ids[call_id] = None

@@ -7,9 +7,10 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from handrail.core.errors import ErrorCode, HandrailError, internal_error
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Failure
 from handrail.core.runtime import Call, Front, Runtime
+from handrail.core.shortages import is_disk_full, is_out_of_memory
 from handrail.core.specs import Acceleration, HandlerSpec, RuntimeSpec, TritonSpec
 from handrail.patches.aliases import install_aliases
 from handrail.patches.compat.hints import note_pin, take_remedy
@@ -19,9 +20,8 @@ from handrail.patches.scopes import ScopedRuntime, Scopes
 from handrail.patches.user_code_lock import UserCodeLock
 from handrail.wire.frames import Load, Loaded
 from handrail.worker.channel import FrontChannel
+from handrail.worker.faults import failure_for
 from handrail.worker.runtimes import load_runtime
-
-logger = logging.getLogger("handrail")
 
 _IMPORT_REMEDY = "Name the package in the model's requirements.txt, in a version that fits the others there."
 
@@ -68,14 +68,21 @@ def _load(load: Load, front: Front, scopes: Scopes) -> tuple[Runtime, dict[str, 
         runtime = ScopedRuntime(load_runtime(load.spec, front), scopes)
         return runtime, runtime.details
     except HandrailError as error:
-        return Failure(error.message, error.code)
+        return Failure(_shortage(error) + error.message, error.code)
     except Exception as error:
-        message = f"{type(error).__name__}: {error}"
+        message = f"{_shortage(error)}{type(error).__name__}: {error}"
         if isinstance(load.spec, HandlerSpec | TritonSpec) and (hint := take_remedy(error)):
             message = f"{message}\n{hint}"
         elif isinstance(load.spec, HandlerSpec | TritonSpec) and isinstance(error, ImportError):
             message = f"{message}. {_IMPORT_REMEDY}"
         return Failure(message, ErrorCode.USER_CODE, traceback.format_exc())
+
+
+def _shortage(error: Exception) -> str:
+    """To open a message."""
+    if is_disk_full(error):
+        return "the disk is full. "
+    return "it ran out of memory. " if is_out_of_memory(error) else ""
 
 
 def _load_accelerated(
@@ -94,7 +101,7 @@ def _load_accelerated(
 def _execute(runtime: Runtime, calls: list[Call]) -> None:
     try:
         runtime.execute(calls)
-    except Exception:
-        logger.exception("A request failed inside Handrail.")
+    except Exception as error:
+        failure = failure_for(error, calls[0])
         for call in calls:
-            call.fail(internal_error())
+            call.fail(failure)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from handrail.core.errors import ErrorCode
 from handrail.core.events import Failure
+from handrail.core.shortages import is_disk_full
 from handrail.wire import codec
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
@@ -22,6 +23,8 @@ def enter_private_tmp(descriptors: list[int], folder: str, kept: dict[str, str])
     except OSError as error:
         cause = f"copies need a private /tmp, and this system gives no mount namespace ({error.strerror})"
         remedy = "Run one copy, or pass --shared-tmp if the handler writes no fixed temporary path."
+        if is_disk_full(error):
+            cause, remedy = "the disk that holds /tmp is full", "Free some space."
         with socket.socket(fileno=descriptors[-1]) as front:
             front.sendall(codec.encode(Failure(f"{cause}. {remedy}", ErrorCode.UNSUPPORTED)))
         sys.exit(1)

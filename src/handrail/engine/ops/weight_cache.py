@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from handrail.core.shortages import is_disk_full
 from handrail.core.version import __version__
 from handrail.engine.ops import matrices, packing, quantise
 from handrail.engine.ops.packing import PackedFormat, PackedMatrix
@@ -63,7 +64,10 @@ class WeightCache:
                 if self._limit_bytes and self._make_room(_HEADER.size + len(matrix.data)):
                     self._write(name, matrix)
             except OSError as error:
-                logging.getLogger("handrail").info("Packed weights are not cached: %s", error)
+                cause = (
+                    f"the disk that holds {self._folder.parent} is full." if is_disk_full(error) else error
+                )
+                logging.getLogger("handrail").info("Packed weights are not cached: %s", cause)
                 self._limit_bytes = 0
             finally:
                 self._unwritten.task_done()

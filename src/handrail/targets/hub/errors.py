@@ -1,7 +1,6 @@
 """Says why the Hugging Face Hub did not give a repository, and what to do about it."""
 
 import errno
-import os
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import constants, errors, get_token
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.shortages import mentions_full_disk
 from handrail.targets.hub.cache import Snapshot
 
 _MOVE_CACHE = "set HF_HUB_CACHE to a folder elsewhere"
@@ -52,9 +52,10 @@ def explain_download(repo_id: str, token: str | None, cause: Exception) -> Handr
         return _gated(repo_id, token)
     failed, cache = f"Downloading '{repo_id}' failed", constants.HF_HUB_CACHE
     # By their words, as the Hub client's Rust half gives no error number.
-    if any(os.strerror(number) in str(cause) for number in (errno.ENOSPC, errno.EDQUOT)):
+    if mentions_full_disk(str(cause)):
         return HandrailError(
-            f"{failed}: the disk that holds {cache} is full. Free some space, or {_MOVE_CACHE}."
+            f"{failed}: the disk that holds {cache} is full. Free some space, or {_MOVE_CACHE}.",
+            ErrorCode.INTERNAL,
         )
     if isinstance(cause, OSError) and cause.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
         return HandrailError(f"{failed}: {cache} cannot be written ({cause.strerror}); {_MOVE_CACHE}.")

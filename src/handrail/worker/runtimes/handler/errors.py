@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.runtime import Call
 from handrail.patches.compat.hints import suggest_compat, suggest_remedy
+from handrail.worker.faults import retire_if_gpu_failed
 
 logger = logging.getLogger("handrail")
 
@@ -26,7 +28,7 @@ def reporting_exceptions() -> Iterator[None]:
         raise HandrailError(str(error) or type(error).__name__, ErrorCode.USER_CODE) from error
 
 
-def report_returned_error(result: object) -> bool:
+def report_returned_error(result: object, call: Call) -> bool:
     """Whether a dict, or any dict in a list, has a truthy "error". The first is logged."""
     for item in result if isinstance(result, list | tuple) else [result]:
         with suppress(Exception):  # an array has no truth value, and is a measurement anyway
@@ -35,5 +37,6 @@ def report_returned_error(result: object) -> bool:
                 # Quoted, as it may repeat a client's input, whose line breaks could forge entries.
                 logger.warning("The handler returned an error: %r", text[:_MAX_LOGGED_CHARACTERS])
                 suggest_compat(text)
+                retire_if_gpu_failed(text, call)
                 return True
     return False

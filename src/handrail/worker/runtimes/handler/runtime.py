@@ -7,12 +7,12 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequ
 from dataclasses import replace
 from typing import Any
 
-from handrail.core.errors import HandrailError
 from handrail.core.events import Event
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.requests import HandlerRequest
 from handrail.core.runtime import Call
 from handrail.core.specs import HandlerSpec
+from handrail.worker.faults import failure_for
 from handrail.worker.runtimes.handler.bodies import parse_body
 from handrail.worker.runtimes.handler.errors import report_returned_error, reporting_exceptions
 from handrail.worker.runtimes.handler.loading import build_handler
@@ -44,8 +44,8 @@ class HandlerRuntime:
                 result = self._answer(call)
                 call.ends_with_batch = call is calls[-1]
                 call.finish(result)
-            except HandrailError as error:
-                call.fail(error)
+            except Exception as error:
+                call.fail(failure_for(error, call))
 
     def close(self) -> None:
         """A handler has no shutdown hook."""
@@ -64,7 +64,7 @@ class HandlerRuntime:
             if isinstance(result, Generator | AsyncGenerator):
                 self._stream(result, call)
                 return None
-        holds_error = report_returned_error(result)
+        holds_error = report_returned_error(result, call)
         rendered = render_result(result, request.accept)
         return replace(rendered, holds_error=True) if holds_error else rendered
 

@@ -41,4 +41,4 @@ async def _send_all(generator: AsyncGenerator[object, None], call: Call) -> None
 
 
 def _send(item: object, call: Call) -> None:
-    call.send(HandlerItem(render_json(item), report_returned_error(item)))
+    call.send(HandlerItem(render_json(item), report_returned_error(item, call)))

@@ -6,7 +6,6 @@ It bypasses `logging`, which models and their libraries reconfigure or switch of
 import logging
 import os
 import sys
-from contextlib import suppress
 from datetime import datetime, timezone
 from types import FrameType
 
@@ -20,6 +19,7 @@ _LETTERS: dict[int, str] = {Logger.VERBOSE: "I", Logger.INFO: "I", Logger.WARNIN
 class ModelLog:
     def __init__(self, descriptor: int, iso8601: bool) -> None:
         self._descriptor = descriptor
+        self._is_losing_lines = False
         self._opening = "{1:%Y-%m-%dT%H:%M:%SZ} {0}" if iso8601 else "{0}{1:%m%d %H:%M:%S.%f}"
 
     def write(self, level: int, caller: FrameType, message: str) -> None:
@@ -28,9 +28,15 @@ class ModelLog:
         # Indented, so that no text of a client's can pass for a line of its own.
         text = "\n    ".join(message.splitlines())
         line = f"{opening} {os.getpid()} {place}] {text}\n".encode(errors="backslashreplace")
-        with suppress(OSError):  # a full disk must not fail a request
+        try:
             while line:
                 line = line[os.write(self._descriptor, line) :]
+        except OSError as error:  # a full disk must not fail a request
+            if not self._is_losing_lines:
+                logging.getLogger("handrail").error(
+                    "Lines of the log file are being lost: %s.", error.strerror
+                )
+        self._is_losing_lines = bool(line)
 
 
 def open_log(options: LogOptions) -> ModelLog:

@@ -6,6 +6,7 @@ from handrail.core.events import TensorFault, TensorResult
 from handrail.core.requests import Parameters, TensorRequest
 from handrail.core.runtime import Call
 from handrail.core.signature import RESERVED_PARAMETERS
+from handrail.worker.faults import retire_if_gpu_failed
 from triton_python_backend_utils._senders import refusal
 from triton_python_backend_utils._tensors import from_wire, to_wire
 
@@ -55,10 +56,12 @@ class CallSender(pb_utils.InferenceResponseSender):
             wanted = [to_wire(one) for one in response._outputs if one._name in self._output_names]
             result = TensorResult(tuple(wanted), response._parameters, is_last)
             (self.call.finish if is_last else self.call.send)(result)
-        elif is_last:
-            self.call.fail(HandrailError(error.message(), _ERROR_CODES[error.code()]))
         else:
-            self.call.send(TensorFault(error.message(), _ERROR_CODES[error.code()]))
+            retire_if_gpu_failed(message := error.message(), self.call)
+            if is_last:
+                self.call.fail(HandrailError(message, _ERROR_CODES[error.code()]))
+            else:
+                self.call.send(TensorFault(message, _ERROR_CODES[error.code()]))
 
 
 class ServedRequest(pb_utils.InferenceRequest):

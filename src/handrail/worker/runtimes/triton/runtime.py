@@ -17,6 +17,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Call
 from handrail.core.specs import TritonSpec
 from handrail.patches.compat.hints import suggest_remedy
+from handrail.worker.faults import failure_for
 from handrail.worker.runtimes.triton.coroutines import ModelEventLoop
 from handrail.worker.runtimes.triton.requests import ServedRequest
 from handrail.worker.runtimes.triton.rescheduling import Rescheduler
@@ -109,6 +110,8 @@ class TritonRuntime:
         logger.error("The model '%s' failed.", self._spec.name, exc_info=error)
         suggest_remedy(error)
         failure = HandrailError(self._describe(error), ErrorCode.USER_CODE)
+        failure.__cause__ = error
+        failure = failure_for(failure, requests[0].sender.call)
         for request in requests:
             request.sender.abandon(failure)
         self._rescheduler.release(requests)
