@@ -13,7 +13,8 @@ FLAGS = ["-std=gnu11", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math
 DEBUG = ["-Og", "-g"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-X86_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": [*AVX512, "-mavx512vnni"]}
+VNNI = [*AVX512, "-mavx512vnni"]
+X86_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_amd": [*VNNI, "-DSPARE_ADDERS"]}
 GCC_11_SETS = {"avx_vnni": [*AVX2, "-mavxvnni"]}
 # On ARM, GCC orders instructions before it shares out registers, and then runs out of them.
 ARM_SETS = {"neon_dot": ["-march=armv8.2-a+dotprod", "-fno-schedule-insns"]}

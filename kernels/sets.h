@@ -35,12 +35,13 @@ DECLARE(avx_vnni)
 #endif
 DECLARE(avx512)
 DECLARE(avx512_vnni)
+DECLARE(avx512_amd)
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 DECLARE(neon_dot)
 #endif
 
-enum { MAX_SETS = 5 };
+enum { MAX_SETS = 6 };
 
 /* Lists them, the fastest first, and returns their number. */
 static int find_usable_sets(const InstructionSet *usable[MAX_SETS]) {
@@ -49,7 +50,11 @@ static int find_usable_sets(const InstructionSet *usable[MAX_SETS]) {
     bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-    if (has_avx512 && __builtin_cpu_supports("avx512vnni")) usable[count++] = &avx512_vnni;
+    if (has_avx512 && __builtin_cpu_supports("avx512vnni")) {
+        bool is_amd = __builtin_cpu_is("amd");
+        usable[count++] = is_amd ? &avx512_amd : &avx512_vnni;
+        usable[count++] = is_amd ? &avx512_vnni : &avx512_amd;
+    }
     if (has_avx512) usable[count++] = &avx512;
 #if __GNUC__ >= 11
     if (has_avx2 && __builtin_cpu_supports("avxvnni")) usable[count++] = &avx_vnni;

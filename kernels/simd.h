@@ -43,6 +43,7 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint64_t WordPairs __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef int8_t Bytes __attribute__((vector_size(LANES)));
 typedef float Quad __attribute__((vector_size(16)));
@@ -275,6 +276,20 @@ INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
     sums = (Ints)((Words)sums + (Words)((a >> 16) * (b >> 16)) + (Words)low); /* stale lanes may wrap */
 #endif
     return sums;
+}
+
+/* Of the four vector pipes of AMD's cores, only two multiply. So the others should take some of that work. */
+#ifdef SPARE_ADDERS
+enum { HAS_SPARE_ADDERS = true };
+#else
+enum { HAS_SPARE_ADDERS = false };
+#endif
+
+/* Winograd's inner product, on pairs as above: one multiplication adds a0 b0 + a1 b1, and a surplus of
+ * a0 a1 + b0 b1. That depends on the row alone and the column alone, so the caller can take it off cheaply, and the
+ * result is exact even if the sums wrap on the way. a0 + b1 and a1 + b0 must fit in 16 bits. */
+INLINE Ints add_crossed_products(Ints sums, Ints a0, Ints a1, Ints b0, Ints b1) {
+    return add_pair_products(sums, (Ints)((Shorts)a0 + (Shorts)b1), (Ints)((Shorts)a1 + (Shorts)b0));
 }
 
 INLINE Ints splat_word(const void *from) {

@@ -79,6 +79,29 @@ INLINE void add_pairs(int rows, int vectors, IntTile sums, const void *inputs, i
     }
 }
 
+/* Two of every three rows keep the adders and the multipliers equally busy. */
+INLINE bool is_crossed(int row) { return HAS_SPARE_ADDERS && row % 3 != 2; }
+
+/* Two steps of `add_pairs`, with lines of PANEL words. A crossed row gets the surplus of `add_crossed_products`. */
+INLINE void add_two_pairs(int rows, int vectors, IntTile sums, const void *inputs, int64_t input_stride,
+                          const void *lines) {
+    Ints first[PANEL_VECTORS], second[PANEL_VECTORS];
+    EACH(vector, vectors) {
+        first[vector] = (Ints)load((const int32_t *)lines + vector * LANES);
+        second[vector] = (Ints)load((const int32_t *)lines + PANEL + vector * LANES);
+    }
+    EACH(row, rows) {
+        const int32_t *own = (const int32_t *)inputs + row * input_stride;
+        Ints early = splat_word(own), late = splat_word(own + 1);
+        EACH(vector, vectors) {
+            Ints sum = sums[row][vector];
+            sums[row][vector] = is_crossed(row)
+                                    ? add_crossed_products(sum, early, late, first[vector], second[vector])
+                                    : add_pair_products(add_pair_products(sum, first[vector], early), second[vector], late);
+        }
+    }
+}
+
 /* inputs: [rows][GROUP] */
 INLINE void add_bfloat16(int rows, int vectors, Tile sums, const float *inputs, const Bfloat16Weights *group,
                          int column) {
