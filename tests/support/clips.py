@@ -51,6 +51,7 @@ def make_clip(
         options["x264-params"] = ":".join(filter(None, ["cpu-independent=1", options.get("x264-params")]))
     with av.open(file, "w", container, container_options=muxing) as output:
         stream = output.add_stream(codec, rate=fps, options=options)
+        assert isinstance(stream, av.VideoStream)
         stream.width, stream.height = size
         # H.264 halves the colour planes only when both sides are even.
         stream.pix_fmt = pixel_format or ("yuv444p" if width % 2 or height % 2 else "yuv420p")
