@@ -8,7 +8,8 @@ from handrail.core.events import Reply
 from handrail.core.requests import TensorRequest
 from handrail.core.tensors import zeros
 from handrail.schemas.model_config import parse_config
-from handrail.supervisor.calls import OpenCall, Progress
+from handrail.supervisor.calls import OpenCall
+from handrail.timing.progress import Progress
 from handrail.triton.scheduling import scheduler_for
 
 

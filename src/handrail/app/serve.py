@@ -10,6 +10,7 @@ from functools import partial
 
 import uvloop
 
+from handrail.app.extras import install_command
 from handrail.app.manager import plan_manager
 from handrail.core.errors import HandrailError
 from handrail.core.limits import RequestLimits
@@ -24,7 +25,9 @@ from handrail.server.http.connection import HttpConnection
 from handrail.server.keys import Keys, warn_of_unknown_models
 from handrail.server.listener import TcpListener
 from handrail.server.port import Port
+from handrail.server.reporter import RequestTracer
 from handrail.server.tls import Tls, load_tls
+from handrail.server.tracing import start_tracing
 from handrail.settings.options import (
     ANY_ORIGIN,
     AccessOptions,
@@ -85,11 +88,16 @@ def serve(settings: Settings, *, on_loading: Announce, on_ready: Announce) -> No
         ports = replace(ports, grpc=bind_grpc())
     warn_if_exposed(ports.addresses, server.access)
     warn_of_unknown_models(keys, manager.catalog, manager.repository)
-    listeners = _build_listeners(ports, manager, keys, server, settings.limits)
+    tracer = start_tracing(install_command)
+    listeners = _build_listeners(ports, manager, keys, server, settings.limits, tracer)
     urls = ports.urls(allows_metrics=server.allows_metrics)
     announce_loading, announce_ready = (partial(one, manager.catalog, urls) for one in (on_loading, on_ready))
     reuse_large_buffers()
-    uvloop.run(_serve(manager, listeners, server.drain_s, announce_loading, announce_ready))
+    try:
+        uvloop.run(_serve(manager, listeners, server.drain_s, announce_loading, announce_ready))
+    finally:
+        if tracer:
+            tracer.close()
 
 
 def warn_if_exposed(addresses: list[str], access: AccessOptions) -> None:
@@ -126,7 +134,12 @@ def _serves_triton(manager: ModelManager) -> bool:
 
 
 def _build_listeners(
-    ports: _Ports, manager: ModelManager, keys: Keys, options: ServerOptions, limits: RequestLimits
+    ports: _Ports,
+    manager: ModelManager,
+    keys: Keys,
+    options: ServerOptions,
+    limits: RequestLimits,
+    tracer: RequestTracer | None,
 ) -> list[TcpListener]:
     application = build_application(
         manager.catalog,
@@ -137,6 +150,7 @@ def _build_listeners(
         access=options.access,
         keys=keys,
         logs_requests=options.logs_requests,
+        tracer=tracer,
     )
     limit, context = ConnectionLimit(raise_open_file_limit()), ports.tls.context if ports.tls else None
     listeners = []
@@ -151,7 +165,7 @@ def _build_listeners(
 
         pattern = compile_header_pattern(options.grpc_header_pattern)
         methods = InferenceService(CallerRepository(manager.repository), pattern).methods()
-        gate = GrpcGate(methods, keys, application.metrics.grpc, logs_requests=options.logs_requests)
+        gate = GrpcGate(methods, keys, application.reporter)
         connect_grpc = partial(
             GrpcConnection, gate.answer, application.capacity, limits.max_body_bytes, ClientTimeouts()
         )

@@ -6,6 +6,7 @@ import queue
 import sys
 import threading
 from contextlib import suppress
+from urllib.parse import quote
 
 from handrail.logs.lines import (
     REQUEST_LOGGER,
@@ -19,6 +20,7 @@ from handrail.logs.lines import (
 
 _MAX_WAITING_LINES = 10_000
 _LAST_LINES_S = 1.0
+_ID_CHARACTERS = ":/+=@"  # which a label keeps, as it does letters, digits and "_.-~"
 
 
 def start_logging() -> None:
@@ -80,7 +82,10 @@ class _BackgroundHandler(_Handler):
 def _as_text(record: logging.LogRecord) -> str:
     """Later lines are indented, so that no text of a client's can pass for an entry."""
     formatter = logging.Formatter()
-    labels = "".join(f" {name}={value}" for name, value in _request_fields().items())
+    labels = "".join(
+        f" {name}={quote(str(value), _ID_CHARACTERS, errors='replace')}"
+        for name, value in _labels(record).items()
+    )
     text = f"{formatter.formatTime(record)} {record.levelname} {record.getMessage()}{labels}"
     if record.exc_info:
         text += f"\n{formatter.formatException(record.exc_info)}"
@@ -88,12 +93,13 @@ def _as_text(record: logging.LogRecord) -> str:
 
 
 def _as_json(record: logging.LogRecord) -> str:
-    fields = _request_fields() | getattr(record, "fields", {})
+    fields = _labels(record) | getattr(record, "fields", {})
     if record.exc_info:
         fields["traceback"] = logging.Formatter().formatException(record.exc_info)
     return json_line(record.levelname, record.getMessage(), **fields)
 
 
-def _request_fields() -> dict[str, str]:
+def _labels(record: logging.LogRecord) -> dict[str, object]:
     request_ids = open_request.get(None)
-    return {"request_id": request_ids[0].decode()} if request_ids else {}
+    labels: dict[str, object] = {"request_id": request_ids[0].decode()} if request_ids else {}
+    return labels | getattr(record, "labels", {})

@@ -13,20 +13,36 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from handrail.cluster.packets import ReplicaCall, sequence_of
+from handrail.cluster.packets import ReplicaCall, ReplicaProgress, sequence_of
 from handrail.cluster.units import Unit
 from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError, cancelled_error, internal_error, reportable
 from handrail.core.events import Readiness
 from handrail.core.model import Cancel, ModelState, Sink
+from handrail.core.phases import Phase
 from handrail.core.streams import EventQueue
-from handrail.supervisor.calls import OpenCall, Progress
+from handrail.supervisor.calls import OpenCall
+from handrail.timing.progress import Progress
 from handrail.wire import codec
 
 logger = logging.getLogger("handrail")
 
 _SILENCE_POLL_S = 1.0
 _SILENCE_GRACE_S = 120  # beyond --timeout, for a replica to replace a stuck worker
+
+
+class _ProgressFollower:
+    """Puts a replica's times on this machine's clock. Until the first of them, the call waits for Ray."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._own_marks = progress.marks
+        self._offset_ns = 2**63
+
+    def follow(self, told: ReplicaProgress, heard_ns: int) -> None:
+        self._offset_ns = min(self._offset_ns, heard_ns - told.sent_ns)  # of the quickest packet
+        marks = ((phase, at_ns + self._offset_ns) for phase, at_ns in told.marks)
+        self._progress.marks, self._progress.tokens = [*self._own_marks, *marks], told.tokens
 
 
 class DeploymentClient:
@@ -63,7 +79,7 @@ class DeploymentClient:
             if older_than_ns is None or call.progress.arrived_ns < older_than_ns:
                 call.end(HandrailError(reason, ErrorCode.UNAVAILABLE))
 
-    def submit(self, call: ReplicaCall, sink: Sink) -> Cancel:
+    def submit(self, call: ReplicaCall, sink: Sink, progress: Progress | None = None) -> Cancel:
         """Replies are pushed as they come, as Ray would keep any amount for a slow reader."""
         if self._refusal:
             raise HandrailError(self._refusal, ErrorCode.UNAVAILABLE)
@@ -71,9 +87,12 @@ class DeploymentClient:
         def end(ended: OpenCall, error: HandrailError | None) -> None:
             if not ended.is_answered:
                 task.cancel()
+            ended.progress.end(error)
             sink.end(error)
 
-        opened = OpenCall(0, call.request, Progress(), sink=sink, on_end=end)  # type: ignore[arg-type]
+        opened = OpenCall(0, call.request, progress or Progress(), sink=sink, on_end=end)  # type: ignore[arg-type]
+        if not self.replicas:
+            opened.progress.enter(Phase.LOAD, opened.progress.arrived_ns)
         task = asyncio.create_task(self._forward(call, opened))
         self._forwarding[task] = opened
         task.add_done_callback(self._forwarding.pop)
@@ -126,13 +145,16 @@ class DeploymentClient:
                 await lock.acquire()
                 turn.callback(lock.release)
                 caller = caller.options(session_id=sequence)
-            packets = caller.remote(codec.encode(call))
+            packets, follower = caller.remote(codec.encode(call)), _ProgressFollower(opened.progress)
             try:
                 async for packet in packets:
                     self._heard_ns = time.monotonic_ns()
                     turn.close()
-                    for reply in codec.read_packet(io.BytesIO(packet)):
-                        opened.deliver(reply)
+                    for item in codec.read_packet(io.BytesIO(packet)):
+                        if isinstance(item, ReplicaProgress):
+                            follower.follow(item, self._heard_ns)
+                        else:
+                            opened.deliver(item)
             finally:
                 if not opened.is_answered:
                     with suppress(RayError, RayServeException):

@@ -104,7 +104,7 @@ class ClusterFront:
 
 
 def _checked(model: RemoteModel) -> Model:
-    """Generations are held to their limits, and counted, before they leave the ingress."""
+    """Generations are held to their limits before they leave the ingress."""
     return AdaptedModel(cast(SupervisedModel, model), {}, allows_changes=False) if model.spec else model
 
 

@@ -14,6 +14,7 @@ from handrail.core.limits import RequestLimits
 from handrail.server.application import build_application
 from handrail.server.asgi import AsgiApplication
 from handrail.server.keys import Keys, warn_of_unknown_models
+from handrail.server.tracing import start_tracing
 from handrail.settings.declarations.server import KEY_VARIABLE
 from handrail.settings.options import ServerOptions
 
@@ -28,8 +29,15 @@ class Ingress:
         units = tuple(replace(unit, application=application) for unit in layout.units)
         self._options = options
         self._limits = limits
+        self._tracer = start_tracing()
         self._front = ClusterFront(replace(layout, units=units))
         await self._front.start()
+
+    def __del__(self) -> None:
+        """Serve calls this when the replica's last request has ended."""
+        if tracer := getattr(self, "_tracer", None):
+            self._tracer = None
+            tracer.close()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         options, front = self._options, self._front
@@ -43,6 +51,7 @@ class Ingress:
             limits=self._limits,
             header_pattern=options.http_header_pattern,
             allows_metrics=options.allows_metrics,
+            tracer=self._tracer,
             access=options.access,
             keys=keys,
         )

@@ -1,8 +1,9 @@
-"""What a replica is sent. It answers with packets that each hold a tuple of `Reply`."""
+"""What a replica is sent. It answers with packets that each hold a tuple of `ReplicaProgress` and `Reply`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from handrail.core.access import KEYLESS, Caller
+from handrail.core.phases import Phase, TokenCounts
 from handrail.core.records import record
 from handrail.core.requests import Request, TensorRequest
 
@@ -15,6 +16,16 @@ class ReplicaCall:
     request: Request | None  # None: asks whether the model is ready
     adapter: str = ""  # to be loaded first
     caller: Caller = KEYLESS
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class ReplicaProgress:
+    """All of a call's phases so far. Its times are on the clock of the replica's machine."""
+
+    marks: tuple[tuple[Phase, int], ...] = ()
+    tokens: TokenCounts | None = None
+    sent_ns: int = field(default=0, compare=False)
 
 
 def sequence_of(request: Request | None) -> str:

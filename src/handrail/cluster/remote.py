@@ -1,5 +1,7 @@
 """A deployment as a model, so that the protocols cannot tell it from a worker on this machine."""
 
+from functools import partial
+
 from handrail.cluster.client import DeploymentClient
 from handrail.cluster.packets import ReplicaCall
 from handrail.cluster.units import DeclaredModel
@@ -10,6 +12,9 @@ from handrail.core.model import Activity, Cancel, ModelState, Sink
 from handrail.core.requests import GenerationRequest, Request, TensorRequest, TokenizeRequest
 from handrail.core.statistics import Statistics
 from handrail.core.streams import ObservedSink
+from handrail.core.usage import GenerationCounts
+from handrail.timing.progress import Progress
+from handrail.timing.record import current_record, name_model
 from handrail.triton.statistics import RequestOutcome
 
 
@@ -23,6 +28,7 @@ class RemoteModel:
         self._max_waiting = declared.queue.max_waiting
         self._open = 0
         self._timeouts = 0
+        self._generations = GenerationCounts() if self.spec else None
 
     @property
     def state(self) -> ModelState:
@@ -38,20 +44,31 @@ class RemoteModel:
     def activity(self) -> Activity:
         """The queues are in the replicas, so this goes by what those can run at once."""
         running = min(self._open, self._client.replicas * self._client.unit.concurrency)
-        return Activity(running, self._open - running, timeouts=self._timeouts)
+        usage = dict(self._generations.values) if self._generations else {}
+        return Activity(running, self._open - running, usage=usage, timeouts=self._timeouts)
 
     def submit(self, request: Request, sink: Sink) -> Cancel:
+        name_model(self.info.name)
         if self._open >= max(self._client.replicas, 1) * self._client.unit.copies + self._max_waiting:
             limit = f"the limit is {self._max_waiting:,} (--max-queue)"
             raise HandrailError(f"The queue of '{self.info.name}' is full; {limit}.", ErrorCode.OVERLOADED)
         call = ReplicaCall(
             self.info.name, self.info.version, request, self._adapter_of(request), current_caller.get()
         )
-        cancel = self._client.submit(call, ObservedSink(sink, on_end=self._count_end))
+        progress = Progress()
+        cancel = self._client.submit(
+            call, ObservedSink(sink, on_end=partial(self._count_end, progress)), progress
+        )
         self._open += 1
+        if isinstance(request, GenerationRequest):
+            progress.expect_generation(request)
+        if record := current_record.get():
+            record.add(self.info.name, progress)
         return cancel
 
-    def _count_end(self, error: HandrailError | None) -> None:
+    def _count_end(self, progress: Progress, error: HandrailError | None) -> None:
+        if self._generations:
+            self._generations.count(progress.first_token_s, progress.tokens)
         self._open -= 1
         self._timeouts += error is not None and error.code is ErrorCode.TIMED_OUT
 

@@ -3,8 +3,9 @@
 import asyncio
 import io
 import os
+import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from ray import serve
 
 from handrail.cluster.client import DeploymentClient
 from handrail.cluster.folders import locate
-from handrail.cluster.packets import ReplicaCall, sequence_of
+from handrail.cluster.packets import ReplicaCall, ReplicaProgress, sequence_of
 from handrail.cluster.ports import keep_to_loopback
 from handrail.cluster.remote import RemoteModel
 from handrail.cluster.units import Unit
@@ -26,6 +27,8 @@ from handrail.core.requests import LoadAdapter
 from handrail.core.streams import ask, stream
 from handrail.core.version import __version__
 from handrail.settings.declarations.server import KEY_VARIABLE
+from handrail.timing.progress import count_tokens, critical_path
+from handrail.timing.record import RequestRecord, current_record, waiting_for_load
 from handrail.wire import codec
 
 REPLICA_VARIABLES = {
@@ -34,6 +37,8 @@ REPLICA_VARIABLES = {
     "GRPC_ENABLE_FORK_SUPPORT": "0",  # or gRPC starts again in each worker, between its fork and its exec
 }
 _MAX_REPLIES_IN_PACKET = 256
+_PROGRESS_S = 0.25  # how often a call with nothing to send is looked at, since its client may leave
+_FEW_CALLS = 16  # the phases of more than these are not worked out for every packet
 
 Description = list[tuple[ModelInfo, dict[str, str]]]  # each version of each model, with its details
 
@@ -84,26 +89,35 @@ class Replica:
         """Each packet holds all the replies that are ready, as a yield costs far more than a reply."""
         call: ReplicaCall = codec.read_packet(io.BytesIO(packet))
         replies: asyncio.Queue[Reply] = asyncio.Queue(_MAX_REPLIES_IN_PACKET)
-        answering = asyncio.create_task(self._answer(call, replies))
+        record, told = RequestRecord(), ReplicaProgress()
+        answering = asyncio.create_task(self._answer(call, replies, record))
         try:
             if sequence_of(call.request):
                 await asyncio.sleep(0)  # it has now joined its queue, so the sequence's next may be sent
                 yield codec.encode(())
             while True:
-                ready = [await replies.get(), *(replies.get_nowait() for _ in range(replies.qsize()))]
-                yield codec.encode(ready)
-                if ready[-1].final:
+                ready = await _take_ready(replies)
+                is_last = bool(ready) and ready[-1].final
+                is_due = is_last or not ready or len(record.calls) <= _FEW_CALLS
+                if is_due and (progress := _progress_of(record)) != told:
+                    yield codec.encode([told := progress, *ready])
+                elif ready:
+                    yield codec.encode(ready)
+                if is_last:
                     return
         finally:
             answering.cancel()
 
-    async def _answer(self, call: ReplicaCall, replies: asyncio.Queue[Reply]) -> None:
+    async def _answer(self, call: ReplicaCall, replies: asyncio.Queue[Reply], record: RequestRecord) -> None:
         assert self._manager
         last: Readiness | Failure | None = None
         current_caller.set(call.caller)
+        current_record.set(record)
         try:
             if call.adapter:
-                await self._load_adapter(call.adapter)
+                is_loaded = call.adapter in self._manager.catalog.first().info.adapters
+                with nullcontext() if is_loaded else waiting_for_load(call.model):
+                    await self._load_adapter(call.adapter)
             if call.request is None:
                 last = Readiness(await self._manager.repository.find(call.model, call.version).is_ready())
             else:
@@ -127,3 +141,17 @@ class Replica:
         except HandrailError:
             if name not in model.info.adapters:  # it is, if a load outlived the client that began it
                 raise
+
+
+async def _take_ready(replies: asyncio.Queue[Reply]) -> list[Reply]:
+    """Empty if none comes soon."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_PROGRESS_S):
+            return [await replies.get(), *(replies.get_nowait() for _ in range(replies.qsize()))]
+    return []
+
+
+def _progress_of(record: RequestRecord) -> ReplicaProgress:
+    path = critical_path(record.calls, now_ns := time.monotonic_ns())
+    marks = tuple((one.phase, one.start_ns) for one in reversed(path))
+    return ReplicaProgress(marks, count_tokens(record.calls), now_ns)

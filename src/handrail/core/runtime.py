@@ -2,13 +2,17 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from time import monotonic_ns
 from typing import Protocol
 
 from handrail.core.access import NO_KEY_SCOPE
 from handrail.core.errors import HandrailError
 from handrail.core.events import Event, Failure, Reply
+from handrail.core.phases import CallReport, Phase, TokenCounts
 from handrail.core.requests import Request
 from handrail.core.upstream import Notice, Question
+
+_TOKEN_REPORT_NS = 10**8  # between the reports of a call whose tokens alone have changed
 
 
 class Call:
@@ -18,6 +22,12 @@ class Call:
     Whatever is sent after the call has ended is dropped.
     """
 
+    # Most calls never report, so these cost them nothing.
+    _phase: Phase | None = None
+    _tokens: TokenCounts | None = None
+    _has_untold_tokens = False
+    _told_ns = 0
+
     def __init__(
         self,
         call_id: int,
@@ -25,6 +35,7 @@ class Call:
         deliver: Callable[[Reply], None],
         scope: str | None = NO_KEY_SCOPE,
         retire_worker: Callable[[str], None] = lambda fault: None,
+        tell: Callable[[CallReport], None] = lambda report: None,
     ) -> None:
         self.request = request
         self.scope = scope  # the `Caller.scope` of its batch
@@ -36,6 +47,7 @@ class Call:
         self.ends_with_batch = False
         self._id = call_id
         self._deliver = deliver
+        self._tell = tell
         self._lock = threading.Lock()
 
     def send(self, event: Event) -> None:
@@ -47,9 +59,31 @@ class Call:
     def fail(self, error: HandrailError) -> None:
         self._reply(Failure(error.message, error.code), final=True)
 
+    def enter(self, phase: Phase, since_ns: int = 0) -> None:
+        """What its time goes to, from now or from a moment ago. Cheap if nothing changes."""
+        if phase is not self._phase:
+            with self._lock:
+                self._phase = phase
+                self._report(since_ns)
+
+    def count_tokens(self, *, prompt: int = 0, cached: int = 0, generated: int = 0) -> None:
+        """They add up."""
+        with self._lock:
+            more = TokenCounts(prompt, cached, generated)
+            self._tokens, self._has_untold_tokens = more + self._tokens if self._tokens else more, True
+            if monotonic_ns() - self._told_ns >= _TOKEN_REPORT_NS:
+                self._report()
+
+    def _report(self, since_ns: int = 0) -> None:
+        if not self.ended:
+            self._told_ns, self._has_untold_tokens = monotonic_ns(), False
+            self._tell(CallReport(self._id, self._phase, since_ns or self._told_ns, self._tokens))
+
     def _reply(self, content: Event | Failure | None, *, final: bool) -> None:
         with self._lock:
             if not self.ended:
+                if final and self._has_untold_tokens:
+                    self._report()
                 self._deliver(Reply(self._id, content, final))
                 self.ended = final
 

@@ -5,6 +5,8 @@ Each is a plain number that can be summed over a model's copies, so a histogram 
 
 from bisect import bisect_left
 
+from handrail.core.phases import TokenCounts
+
 PROMPT_TOKENS = "prompt_tokens"
 CACHED_TOKENS = "cached_tokens"  # of the prompts
 GENERATED_TOKENS = "generated_tokens"
@@ -36,3 +38,9 @@ class GenerationCounts:
         self.values[PROMPT_TOKENS] += prompt
         self.values[CACHED_TOKENS] += cached
         self.values[GENERATED_TOKENS] += generated
+
+    def count(self, first_token_s: float | None, tokens: TokenCounts | None) -> None:
+        """A generation that has ended, in whatever way. One that had no first token adds nothing."""
+        if first_token_s is not None and tokens:
+            self.count_first_token(first_token_s)
+            self.count_tokens(prompt=tokens.prompt, cached=tokens.cached, generated=tokens.generated)

@@ -38,9 +38,11 @@ class Origins:
     def cors_headers(self, headers: Headers) -> HeaderList:
         if not self.allows(headers):
             return [(b"vary", b"origin")]
+        origin = b"*" if self._allows_any else headers[b"origin"]
         return [
             (b"vary", b"origin"),
-            (b"access-control-allow-origin", b"*" if self._allows_any else headers[b"origin"]),
+            (b"access-control-allow-origin", origin),
+            (b"timing-allow-origin", origin),
             (b"access-control-expose-headers", b"*"),
         ]
 

@@ -18,6 +18,7 @@ from handrail.server.gate import Gate
 from handrail.server.keys import Keys
 from handrail.server.metrics import Metrics
 from handrail.server.playground.routes import playground_routes
+from handrail.server.reporter import RequestReporter, RequestTracer
 from handrail.server.routing import Router
 from handrail.settings.options import AccessOptions
 
@@ -26,7 +27,7 @@ from handrail.settings.options import AccessOptions
 class Application:
     everything: HttpService
     metrics_only: HttpService  # the same /metrics and nothing else, for a port of its own
-    metrics: Metrics
+    reporter: RequestReporter
     capacity: Capacity
 
 
@@ -40,6 +41,7 @@ def build_application(
     access: AccessOptions | None = None,
     keys: Keys | None = None,
     logs_requests: bool = False,
+    tracer: RequestTracer | None = None,
 ) -> Application:
     """Without a repository there is nothing under /v2. Without `access`, no request is checked or counted.
 
@@ -59,6 +61,7 @@ def build_application(
         *playground_routes(catalog, limits),
     ]
     capacity = Capacity(limits.max_body_bytes)
-    gate = Gate(access, keys or Keys(access), metrics.http, logs_requests=logs_requests) if access else None
+    reporter = RequestReporter(metrics.requests, logs_requests, tracer)
+    gate = Gate(access, keys or Keys(access), reporter) if access else None
     services = (HttpService(Router(some), limits, capacity.bodies, gate) for some in (routes, metrics_routes))
-    return Application(next(services), next(services), metrics, capacity)
+    return Application(next(services), next(services), reporter, capacity)

@@ -25,6 +25,9 @@ class _Messages:
         self.queue.put_nowait({"type": "http.response.body", "body": piece, "more_body": True})
         await self.queue.join()
 
+    def write_trailer(self, name: bytes, value: bytes) -> None:
+        """Serve's proxy carries none."""
+
     def finish(self, *, is_whole: bool) -> None:
         if is_whole:
             self.queue.put_nowait({"type": "http.response.body"})

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Any, Protocol
 
 import msgspec
@@ -20,10 +19,12 @@ from handrail.logs.lines import logged_as, open_request
 from handrail.protocols.http import EventStream, HeaderList, Request, Route, body_too_large, render_error
 from handrail.protocols.kserve.compression import decompress
 from handrail.server.gate import Gate
-from handrail.server.records import choose_request_id
+from handrail.server.records import choose_request_id, server_timing
 from handrail.server.routing import Router
+from handrail.timing.record import RequestRecord, current_record
 
 _CLIENT_LEFT = 499  # as nginx records it
+_SERVER_TIMING = b"server-timing"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,9 @@ class Output(Protocol):
     async def write(self, piece: bytes) -> None:
         """Waits while the client is behind in its reading."""
 
+    def write_trailer(self, name: bytes, value: bytes) -> None:
+        """After a stream's last piece. It is dropped unless the client has asked for trailers."""
+
     def finish(self, *, is_whole: bool) -> None:
         """Comes exactly once, when no more of the request's work is running."""
 
@@ -56,7 +60,7 @@ class Exchange(msgspec.Struct):
     _request: Request
     _output: Output
     wants_body: bool = False
-    _began_s: float = msgspec.field(default_factory=perf_counter)
+    _record: RequestRecord = msgspec.field(default_factory=RequestRecord)
     _id: bytes = b""
     _open_ids: list[bytes] = msgspec.field(default_factory=list)  # see `open_request`
     _added_headers: HeaderList = msgspec.field(default_factory=list)
@@ -80,7 +84,7 @@ class Exchange(msgspec.Struct):
             if isinstance(admitted := service.gate.admit(request, self._added_headers), Response):
                 self.respond(admitted)
                 return
-            self._caller = admitted
+            self._caller, self._record.key = admitted, admitted.name
         self._route, request.path_params = service.router.find(request.method, request.path)
         request.limits = service.limits
         if self._route is None:
@@ -160,17 +164,19 @@ class Exchange(msgspec.Struct):
     def _dispatch(self, content: bytes | HandrailError) -> None:
         assert self._route
         self.wants_body, self._pieces, self._request.content = False, [], content
-        previous = current_caller.set(self._caller)
+        previous_caller, previous_record = current_caller.set(self._caller), current_record.set(self._record)
         try:
             self._on_end = self._route.endpoint(self._request, self)
         except Exception as error:
             self.fail(error)
         finally:
-            current_caller.reset(previous)
+            current_caller.reset(previous_caller)
+            current_record.reset(previous_record)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         context, self._open_ids[:] = copy_context(), [self._id]
         context.run(current_caller.set, self._caller)
+        context.run(current_record.set, self._record)
         context.run(open_request.set, self._open_ids)
         self._task = asyncio.create_task(work, context=context)
         # Not a `finally` in the task, which may be cancelled before its first step.
@@ -183,6 +189,9 @@ class Exchange(msgspec.Struct):
         else:
             self._begin(response, None)
             await response.play(self._output.write)
+            self._record.measure()
+            if self._record.model:
+                self._output.write_trailer(_SERVER_TIMING, server_timing(self._record))
             self._is_whole = True
 
     def _after_task(self, task: asyncio.Task[None]) -> None:
@@ -195,7 +204,11 @@ class Exchange(msgspec.Struct):
             self._end()
 
     def _begin(self, response: Response, body: bytes | None) -> None:
-        self._output.begin(response.status_code, response.raw_headers + self._added_headers, body)
+        headers, record = response.raw_headers + self._added_headers, self._record
+        record.measure()
+        if record.model:
+            headers.append((_SERVER_TIMING, server_timing(record)))
+        self._output.begin(response.status_code, headers, body)
         self._status = response.status_code
 
     def _end(self) -> None:
@@ -209,8 +222,10 @@ class Exchange(msgspec.Struct):
             self._on_end = None  # which holds this exchange: the cycle would keep both for the GC
             on_end()
         if gate := self._service.gate:
-            status, seconds = self._status or _CLIENT_LEFT, perf_counter() - self._began_s
-            gate.record(self._request, self._id, self._route, status, seconds)
+            if not self._is_whole:
+                self._record.measure()
+            status = self._status or _CLIENT_LEFT
+            gate.report(self._request, self._id, self._route, status, self._record, self._is_cancelled)
         self._output.finish(is_whole=self._is_whole)
 
 

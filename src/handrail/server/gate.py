@@ -1,4 +1,4 @@
-"""What applies to every request of an HTTP port: admission, CORS, counts and its line in the log."""
+"""What applies to every request of an HTTP port: admission, CORS, and its report when it has ended."""
 
 import re
 from urllib.parse import quote
@@ -6,13 +6,15 @@ from urllib.parse import quote
 from starlette.responses import Response
 
 from handrail.core.access import KEYLESS, Caller
-from handrail.logs.lines import logged_as
 from handrail.protocols.http import HeaderList, Request, Route, json_response
 from handrail.server.admission import Origins, is_from_browser, is_open, preflight_headers
 from handrail.server.keys import Keys
 from handrail.server.playground.routes import PLAYGROUND_PATHS
-from handrail.server.records import UNMATCHED, RequestCounts, log_request
+from handrail.server.records import UNMATCHED, EndedRequest
+from handrail.server.reporter import RequestReporter
+from handrail.server.request_metrics import HTTP
 from handrail.settings.options import AccessOptions
+from handrail.timing.record import RequestRecord
 
 _METHODS = frozenset({"GET", "HEAD", "POST", "OPTIONS"})
 _MAX_LOGGED_CHARACTERS = 200
@@ -21,14 +23,11 @@ _OPENAI_CODES = {401: "invalid_api_key", 403: "forbidden"}
 
 
 class Gate:
-    def __init__(
-        self, access: AccessOptions, keys: Keys, counts: RequestCounts, *, logs_requests: bool = False
-    ) -> None:
+    def __init__(self, access: AccessOptions, keys: Keys, reporter: RequestReporter) -> None:
         self._keys = keys
         self._origins = Origins(access)
         self._has_cors = bool(access.cors_origins)
-        self._counts = counts
-        self._logs_requests = logs_requests
+        self._reporter = reporter
 
     def admit(self, request: Request, added: HeaderList) -> Response | Caller:
         """Who made the request, or a response in its route's place. CORS headers go into `added`."""
@@ -51,18 +50,37 @@ class Gate:
             refusal.headers["www-authenticate"] = "Bearer"
         return refusal
 
-    def record(
-        self, request: Request, request_id: bytes, route: Route | None, status: int, seconds: float
+    def report(
+        self,
+        request: Request,
+        request_id: bytes,
+        route: Route | None,
+        status: int,
+        record: RequestRecord,
+        is_abandoned: bool,
     ) -> None:
         method = request.method if request.method in _METHODS else "other"
-        label = route.path if route else UNMATCHED
+        label, reporter = route.path if route else UNMATCHED, self._reporter
         if label in PLAYGROUND_PATHS and status < 400:
             return  # an open tab polls every second, which would fill the log and pass for traffic
-        self._counts.count((method, label, status), seconds)
-        if self._logs_requests or (status >= 400 and not is_open(method, request.path)):
+        reporter.counts.count(HTTP, (method, label, status), record)
+        if not (status >= 400 or reporter.logs_requests or reporter.tracer):
+            return
+        is_probe = is_open(method, request.path)
+        if reporter.logs_requests or not is_probe:
             path = quote(request.path[:_MAX_LOGGED_CHARACTERS], errors="replace")
-            with logged_as(request_id):
-                log_request(method, path, status, seconds, request.client)
+            ended = EndedRequest(
+                request_id,
+                method,
+                label,
+                path,
+                status,
+                request.client,
+                request.header_list,
+                record,
+                is_abandoned,
+            )
+            reporter.report(ended, is_probe=is_probe or label == "/metrics")
 
 
 def _error(path: str, message: str, status: int) -> Response:

@@ -1,10 +1,10 @@
-"""For gRPC what `gate` is for HTTP: keys, request ids, counts and the call's log line."""
+"""For gRPC what `gate` is for HTTP: keys, request ids, and the call's report."""
 
 import asyncio
 import re
 from collections.abc import Mapping
+from functools import partial
 from itertools import chain
-from time import monotonic
 
 from httpunk import HTTPunkError
 
@@ -15,7 +15,10 @@ from handrail.protocols.grpc.call import CALL_BYTES, GrpcCall
 from handrail.protocols.grpc.service import GrpcMethod
 from handrail.protocols.grpc.statuses import GrpcStatus, status_of
 from handrail.server.keys import Admission, Keys
-from handrail.server.records import UNMATCHED, RequestCounts, choose_request_id, log_request
+from handrail.server.records import GRPC_METHOD, UNMATCHED, EndedRequest, choose_request_id, server_timing
+from handrail.server.reporter import RequestReporter
+from handrail.server.request_metrics import GRPC, STREAMED
+from handrail.timing.record import RequestRecord, current_record
 
 _KEYLESS = Admission(None, KEYLESS)
 _MAX_METADATA_BYTES = 2**14
@@ -24,38 +27,55 @@ _CONTENT_TYPE = re.compile(rb"application/grpc(\+proto)?(;.*)?")
 
 class GrpcGate:
     def __init__(
-        self,
-        methods: Mapping[str | None, GrpcMethod],
-        keys: Keys,
-        counts: RequestCounts,
-        *,
-        logs_requests: bool,
+        self, methods: Mapping[str | None, GrpcMethod], keys: Keys, reporter: RequestReporter
     ) -> None:
         self._methods = methods
         self._keys = keys
-        self._counts = counts
-        self._logs_requests = logs_requests
+        self._reporter = reporter
 
     async def answer(self, call: GrpcCall) -> None:
-        request = call.request
+        request, record = call.request, RequestRecord()
         request_id = choose_request_id(request.headers.get("x-request-id"))
         open_request.set(request_ids := [request_id])
         method, status = self._methods.get(request.path), GrpcStatus.UNIMPLEMENTED
+        call.report_request = partial(self._report, STREAMED, method, call, request_id)
         try:
             if request.method == "POST" and _CONTENT_TYPE.fullmatch(request.headers.get("content-type", b"")):
-                status, details = await self._run(method, call)
-                await call.finish(status, details, request_id)
+                status, details = await self._run(method, call, record)
+                record.measure()
+                await call.finish(status, details, request_id, server_timing(record) if record.model else b"")
             else:  # any other client would take gRPC's own refusal, a 200, for success
                 await request.respond(415)
         except HTTPunkError:
             status = status or GrpcStatus.CANCELLED
-        name, seconds = method.name if method else UNMATCHED, monotonic() - call.began_s
-        self._counts.count((name, status.name), seconds)
-        if self._logs_requests or status:
-            log_request("gRPC", name, status.name, seconds, call.connection.client)
+        if not record.total_ns:
+            record.measure()
+        self._report(GRPC, method, call, request_id, record, status)
         request_ids.clear()
 
-    async def _run(self, method: GrpcMethod | None, call: GrpcCall) -> tuple[GrpcStatus, str]:
+    def _report(
+        self,
+        protocol: str,
+        method: GrpcMethod | None,
+        call: GrpcCall,
+        request_id: bytes,
+        record: RequestRecord,
+        status: GrpcStatus,
+    ) -> None:
+        name, reporter = method.name if method else UNMATCHED, self._reporter
+        reporter.counts.count(protocol, (name, status.name), record)
+        if status or reporter.logs_requests or reporter.tracer:
+            request, client = call.request, call.connection.client
+            route = str(request.path).removeprefix("/") if method else UNMATCHED
+            headers = request.headers.raw_items()
+            ended = EndedRequest(
+                request_id, GRPC_METHOD, route, name, status.name, client, headers, record, bool(status)
+            )
+            reporter.report(ended, is_probe=bool(method and method.is_probe))
+
+    async def _run(
+        self, method: GrpcMethod | None, call: GrpcCall, record: RequestRecord
+    ) -> tuple[GrpcStatus, str]:
         keys, headers = self._keys, call.request.headers
         if sum(map(len, chain(*headers.raw_items()))) > _MAX_METADATA_BYTES:
             return GrpcStatus.RESOURCE_EXHAUSTED, "The call's metadata is larger than the limit of 16 KiB."
@@ -68,6 +88,8 @@ class GrpcGate:
         if method is None:
             return GrpcStatus.UNIMPLEMENTED, "Handrail has no such method."
         current_caller.set(caller)
+        current_record.set(record)
+        record.key = caller.name
         try:
             call.take_room(CALL_BYTES)
             await method.answer(call)

@@ -13,7 +13,7 @@ from handrail.core.model import Catalog, ModelKind
 from handrail.core.repository import Repository
 from handrail.protocols.http import Request
 from handrail.server.model_metrics import ModelMetrics
-from handrail.server.records import RequestCounts
+from handrail.server.request_metrics import RequestCounts
 from handrail.server.triton_metrics import render_triton_metrics
 
 _TEXT_FORMAT = "text/plain; version=0.0.4"
@@ -23,9 +23,8 @@ class Metrics:
     def __init__(self, catalog: Catalog, repository: Repository | None) -> None:
         self._repository = repository
         self._registry = CollectorRegistry()
-        self.http = RequestCounts("http", ("method", "route"))
-        self.grpc = RequestCounts("grpc", ("method",))
-        for collector in (self.http, self.grpc, ModelMetrics(catalog), _GenerateCalls(catalog)):
+        self.requests = RequestCounts()
+        for collector in (self.requests, ModelMetrics(catalog), _GenerateCalls(catalog)):
             self._registry.register(collector)
         # Inference Endpoints' own two, which have no labels there and so are summed over the models here.
         running = Gauge("inf_batch_current_size", "Requests that workers hold.", registry=self._registry)

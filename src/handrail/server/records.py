@@ -1,26 +1,47 @@
-"""What is recorded of a request on either protocol: its id, its line in the log, its count and its time."""
+"""What is said of a request on either protocol: its id, its line in the log, and its Server-Timing."""
 
 import logging
 import re
-from bisect import bisect_left
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import accumulate
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import lru_cache
 from random import getrandbits
+from urllib.parse import quote
 
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
-
-from handrail.logs.lines import REQUEST_LOGGER
+from handrail.core.errors import ErrorCode
+from handrail.core.phases import Phase
+from handrail.logs.lines import REQUEST_LOGGER, logged_as
+from handrail.timing.record import RequestRecord
 
 UNMATCHED = "unmatched"  # the label of whatever reached no route, so that no client's text becomes one
+GRPC_METHOD = "gRPC"
 
 Status = int | str  # HTTP's number, or the name of gRPC's code
 
 _WELL_FORMED_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
-_BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
 
 _logger = logging.getLogger(REQUEST_LOGGER)
+
+
+@dataclass(frozen=True, slots=True)
+class EndedRequest:
+    """It holds no error's message, which may quote a prompt."""
+
+    id: bytes
+    method: str
+    route: str  # a template, or the whole name of a gRPC method
+    path: str
+    status: Status
+    client: str
+    headers: Iterable[tuple[bytes, bytes]]
+    record: RequestRecord
+    is_abandoned: bool = False  # by its client
+
+    @property
+    def error(self) -> str:
+        """How its model's work failed. The status of a stream does not show that."""
+        code = self.record.error
+        return code.value if code and (code is not ErrorCode.CANCELLED or self.is_abandoned) else ""
 
 
 def choose_request_id(offered: bytes | None) -> bytes:
@@ -32,48 +53,44 @@ def is_failure(status: Status) -> bool:
     return status >= 400 if isinstance(status, int) else status != "OK"
 
 
-def log_request(method: str, path: str, status: Status, seconds: float, client: str) -> None:
-    """Never an error's message, which may quote a prompt."""
-    duration_ms = round(seconds * 1000, 2)
-    fields = {"method": method, "path": path, "status": status, "duration_ms": duration_ms, "client": client}
-    level = logging.WARNING if is_failure(status) else logging.INFO
-    _logger.log(level, "%s %s %s %s ms client=%s", *fields.values(), extra={"fields": fields})
+def log_request(ended: EndedRequest, trace_id: str) -> None:
+    record = ended.record
+    fields = {
+        "method": ended.method,
+        "path": ended.path,
+        "status": ended.status,
+        "duration_ms": round(record.total_ns / 1e6, 2),
+        "client": ended.client,
+    }
+    names = {"trace_id": trace_id, "model": record.model, "adapter": record.adapter, "key": record.key}
+    labels: dict[str, object] = {name: value for name, value in names.items() if value}
+    if record.tokens:
+        labels |= {f"{kind}_tokens": count for kind, count in asdict(record.tokens).items()}
+    labels |= {f"{phase.value}_ms": round(ns / 1e6, 2) for phase, ns in record.spent_ns.items()}
+    if error := ended.error:
+        labels["error"] = error
+    level = logging.WARNING if is_failure(ended.status) else logging.INFO
+    with logged_as(ended.id):
+        extra = {"fields": fields, "labels": labels}
+        _logger.log(level, "%s %s %s %s ms client=%s", *fields.values(), extra=extra)
 
 
-@dataclass(slots=True)
-class _Histogram:
-    counts: list[int] = field(default_factory=lambda: [0] * (len(_BOUNDS_S) + 1))  # each bucket's own
-    total_s: float = 0.0
+def server_timing(record: RequestRecord) -> bytes:
+    """The value of the header, as of the record's last `measure`."""
+    spent_ns = record.spent_ns
+    template = _timing_template(record.model, record.adapter, record.key, *spent_ns)
+    value = template % (*[ns / 1e6 for ns in spent_ns.values()], record.total_ns / 1e6)
+    if tokens := record.tokens:
+        counts = b", prompt_tokens;desc=%d, cached_tokens;desc=%d, generated_tokens;desc=%d"
+        return value + counts % (tokens.prompt, tokens.cached, tokens.generated)
+    return value
 
 
-class RequestCounts(Collector):
-    """Plain numbers, as prometheus-client's own take a lock for each change. Only the loop touches them."""
-
-    def __init__(self, protocol: str, label_names: tuple[str, ...]) -> None:
-        self._prefix = f"handrail_{protocol}"
-        self._label_names = (*label_names, "status")
-        self._series: dict[tuple[Status, ...], _Histogram] = {}
-
-    def count(self, labels: tuple[Status, ...], seconds: float) -> None:
-        """The status is the last label. The caller keeps each to a fixed set of values."""
-        series = self._series.get(labels)
-        if series is None:
-            series = self._series[labels] = _Histogram()
-        series.counts[bisect_left(_BOUNDS_S, seconds)] += 1
-        series.total_s += seconds
-
-    def collect(self) -> Iterator[Metric]:
-        prefix, names = self._prefix, self._label_names
-        requests = CounterMetricFamily(f"{prefix}_requests", "Requests that have ended.", labels=names)
-        errors = CounterMetricFamily(f"{prefix}_errors", "Requests that ended in an error.", labels=names)
-        durations = HistogramMetricFamily(
-            f"{prefix}_request_duration_seconds", "Time from arrival to the answer's end.", labels=names
-        )
-        bounds = [*map(str, _BOUNDS_S), "+Inf"]
-        for labels, series in self._series.items():
-            values, totals = [*map(str, labels)], [*accumulate(series.counts)]
-            requests.add_metric(values, totals[-1])
-            if is_failure(labels[-1]):
-                errors.add_metric(values, totals[-1])
-            durations.add_metric(values, [*zip(bounds, totals, strict=True)], series.total_s)
-        yield from (requests, errors, durations)
+@lru_cache(maxsize=1024)
+def _timing_template(model: str, adapter: str, key: str, *phases: Phase) -> bytes:
+    names = {"model": model, "adapter": adapter, "key": key}
+    known = ", ".join(
+        f'{kind};desc="{quote(name, errors="replace")}"' for kind, name in names.items() if name
+    )
+    durations = "".join(f", {name};dur=%.2f" for name in (*(phase.value for phase in phases), "total"))
+    return (known.replace("%", "%%") + durations).encode()

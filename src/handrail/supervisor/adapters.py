@@ -1,30 +1,28 @@
 """Which adapters a checkpoint has. The front keeps the list, so that a restarted worker has them too."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from dataclasses import replace
 from pathlib import Path
-from time import monotonic
 
 from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Done, Event, Finished, Reasoning, Text, Token
+from handrail.core.events import Done, Event
 from handrail.core.model import RESERVED_NAMES, Activity, Cancel, ModelInfo, ModelState, Sink
 from handrail.core.requests import (
     GenerationRequest,
     LoadAdapter,
     Request,
     TokenizeRequest,
-    ToolCall,
     UnloadAdapter,
 )
 from handrail.core.specs import EngineSpec
-from handrail.core.streams import ObservedSink, ask, pump
-from handrail.core.usage import GenerationCounts
+from handrail.core.streams import ask, pump
 from handrail.inputs.generation import check_limits
 from handrail.supervisor.model import SupervisedModel
 from handrail.targets.plan import ModelPlan
 from handrail.targets.resolve import base_of, find_path, locate_adapter
+from handrail.timing.record import name_model
 
 _MAX_LOADED_AT_RUN_TIME = 256
 
@@ -54,17 +52,13 @@ def _find_owner(adapter: str, base: str, specs: dict[str, EngineSpec], aliases: 
 
 
 class AdaptedModel:
-    """A checkpoint's worker, behind the checks of a request's limits and of the right to change adapters.
-
-    Every protocol's generations pass through here, so this is where they are counted.
-    """
+    """A checkpoint's worker, behind the checks of a request's limits and of the right to change adapters."""
 
     def __init__(self, model: SupervisedModel, aliases: dict[str, str], *, allows_changes: bool) -> None:
         self._model = model
         self._aliases = aliases
         self._allows_changes = allows_changes
         self._changing = asyncio.Lock()
-        self._counts = GenerationCounts()
 
     @property
     def info(self) -> ModelInfo:
@@ -80,8 +74,7 @@ class AdaptedModel:
 
     @property
     def activity(self) -> Activity:
-        activity = self._model.activity
-        return replace(activity, usage=activity.usage | self._counts.values)
+        return self._model.activity
 
     @property
     def backlog(self) -> Backlog:
@@ -92,31 +85,16 @@ class AdaptedModel:
             return pump(self._change(request), sink)
         generation = request.generation if isinstance(request, TokenizeRequest) else request
         assert isinstance(generation, GenerationRequest)
+        name_model(
+            self._model.info.name, generation.adapter if generation.adapter in self._spec.adapters else None
+        )
         check_limits(generation, self._spec.limits)
-        return self._model.submit(request, ObservedSink(sink, self._counter_for(generation)))
+        return self._model.submit(request, sink)
 
     @property
     def _spec(self) -> EngineSpec:
         assert isinstance(self._model.spec, EngineSpec)
         return self._model.spec
-
-    def _counter_for(self, generation: GenerationRequest) -> Callable[[Event], None]:
-        arrived_s, awaits_token = monotonic(), True
-        echoes = generation.echo_prompt  # then the first Text is the prompt's
-
-        def count(event: Event) -> None:
-            nonlocal awaits_token, echoes
-            if echoes and isinstance(event, Text):
-                echoes = False
-            elif awaits_token and isinstance(event, Token | Text | Reasoning | ToolCall | Finished):
-                awaits_token = False
-                self._counts.count_first_token(monotonic() - arrived_s)
-            if isinstance(event, Finished):
-                self._counts.count_tokens(
-                    prompt=event.prompt_tokens, cached=event.cached_tokens, generated=event.generated_tokens
-                )
-
-        return count
 
     async def _change(self, request: LoadAdapter | UnloadAdapter) -> AsyncGenerator[Event, None]:
         if not self._allows_changes:

@@ -3,7 +3,6 @@
 What the front makes for every request is a Struct, as those are built without running any Python.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,20 +14,7 @@ from handrail.core.errors import HandrailError, reportable
 from handrail.core.events import Failure, Reply
 from handrail.core.model import Sink
 from handrail.core.requests import Request
-
-
-class Execution(msgspec.Struct):
-    """One batch, shared by the requests in it."""
-
-    rows: int
-    started_ns: int = msgspec.field(default_factory=time.monotonic_ns)
-    is_counted: bool = False
-
-
-class Progress(msgspec.Struct):
-    rows: int = 1
-    arrived_ns: int = msgspec.field(default_factory=time.monotonic_ns)
-    execution: Execution | None = None  # None while it waits
+from handrail.timing.progress import Progress
 
 
 @dataclass(slots=True)

@@ -15,15 +15,19 @@ from handrail.core.access import NO_KEY_SCOPE, current_caller, salt_for
 from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
 from handrail.core.model import Activity, Cancel, ModelState, Sink
+from handrail.core.phases import Phase
 from handrail.core.requests import GenerationRequest, Request
-from handrail.core.specs import RuntimeSpec
+from handrail.core.specs import EngineSpec, RuntimeSpec
 from handrail.core.upstream import Services
-from handrail.supervisor.calls import ModelCounters, OpenCall, Progress
+from handrail.core.usage import GenerationCounts
+from handrail.supervisor.calls import ModelCounters, OpenCall
 from handrail.supervisor.instance import SHUTTING_DOWN, Instance, InstanceContext
 from handrail.supervisor.process import WorkerOptions
 from handrail.supervisor.scheduler import FifoScheduler, RequestScheduler
 from handrail.supervisor.worker_client import WarmUp, WorkerClient
 from handrail.targets.plan import ModelPlan
+from handrail.timing.progress import Progress
+from handrail.timing.record import current_record, name_model
 from handrail.wire.frames import Load
 
 
@@ -60,7 +64,9 @@ class SupervisedModel:
         self._call_ids = itertools.count()
         self._emptied: asyncio.Event | None = None
         self._counters = ModelCounters({"engine": 0, "transformers": 0} if options.acceleration else {})
-        self._is_stopped = False
+        self._generations = GenerationCounts() if isinstance(plan.spec, EngineSpec) else None
+        self._is_stopped = self._is_reloading = False
+        self._awaits_load = True  # no copy can take a call until one has loaded
         self._watcher: asyncio.Task[None] | None = None  # of the code, under --reload
         self._instances: set[Instance] = set()  # also those on their way in or out
         self._serving = [self._add_instance(rank) for rank in range(copies)]
@@ -78,7 +84,7 @@ class SupervisedModel:
     @property
     def activity(self) -> Activity:
         is_waiting = [call.progress.execution is None for call in self._calls.values()]
-        usage = self._counters.usage.copy()
+        usage = self._counters.usage | (self._generations.values if self._generations else {})
         for instance in self._instances:
             for name, value in instance.usage.items():
                 usage[name] += value
@@ -107,12 +113,15 @@ class SupervisedModel:
         """
         successors = [self._add_instance(rank) for rank in range(len(self._serving))]
         try:
+            self._is_reloading = True
+            self._note_loading()
             await run_together(instance.pause() for instance in self._serving)
             await run_together(instance.start() for instance in successors)
             self._serving = successors
             for rank in range(len(successors)):
                 self._scheduler.reset_rank(rank)
         finally:
+            self._is_reloading = False
             for instance in self._serving:
                 instance.resume()
             if not self._is_stopped:
@@ -147,6 +156,7 @@ class SupervisedModel:
         if self._is_stopped:
             raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
         if len(self._calls) >= len(self._serving) + (max_waiting := self.options.queue.max_waiting):
+            name_model(self.info.name)
             message = f"The queue of '{self.info.name}' is full; the limit is {max_waiting:,} (--max-queue)."
             raise HandrailError(message, ErrorCode.OVERLOADED)
         caller = current_caller.get()
@@ -157,6 +167,12 @@ class SupervisedModel:
         call = OpenCall(next(self._call_ids), request, progress, scope, sink, self._on_end, caller=caller)
         self._scheduler.add(call)
         self._calls[call.id] = call
+        if record := current_record.get():
+            record.add(self.info.name, progress)
+        if self._generations and isinstance(request, GenerationRequest):
+            progress.expect_generation(request)
+        if self._awaits_load:
+            progress.enter(Phase.LOAD, progress.arrived_ns)
         self._dispatch()
         return call
 
@@ -175,6 +191,9 @@ class SupervisedModel:
 
     def _close(self, call: OpenCall, error: HandrailError | None) -> None:
         assert call.sink
+        call.progress.end(error)
+        if self._generations:
+            self._generations.count(call.progress.first_token_s, call.progress.tokens)
         self._scheduler.remove(call)
         if not call.is_answered:
             for instance in self._serving:
@@ -210,7 +229,16 @@ class SupervisedModel:
         await asyncio.gather(*(instance.stop() for instance in instances))
         self._instances -= instances
 
+    def _note_loading(self) -> None:
+        if self._awaits_load != (self._is_reloading or self.state is not ModelState.READY):
+            self._awaits_load = not self._awaits_load
+            for call in self._calls.values():
+                if call.progress.execution is None:
+                    call.progress.enter(Phase.LOAD if self._awaits_load else Phase.QUEUE)
+
     def _dispatch(self) -> None:
+        if self._awaits_load:
+            self._note_loading()
         for rank, instance in enumerate(self._serving):
             while (client := instance.free_client(self._sends_early)) and (
                 calls := self._scheduler.take(rank)
@@ -222,6 +250,7 @@ class SupervisedModel:
 
     def _reset_rank(self, instance: Instance, unbegun: Sequence[OpenCall]) -> None:
         self._scheduler.put_back(unbegun)
+        self._note_loading()
         if instance in self._serving:
             self._scheduler.reset_rank(self._serving.index(instance))
             self._dispatch()

@@ -4,18 +4,22 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 
 from handrail.core.access import NO_KEY_SCOPE, Caller, current_caller
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Failure, Readiness, Reply, TensorFault
+from handrail.core.phases import CallReport
 from handrail.core.requests import Request
 from handrail.core.upstream import Change, GenerateCalled, Services, Usage
 from handrail.core.usage import LEVELS
-from handrail.supervisor.calls import Execution, ModelCounters, OpenCall
+from handrail.supervisor.calls import ModelCounters, OpenCall
 from handrail.supervisor.deadlines import Deadlines
 from handrail.supervisor.process import WorkerOptions, WorkerProcess
 from handrail.supervisor.upstream import UpstreamCalls
+from handrail.timing.progress import Execution
+from handrail.timing.record import RequestRecord, current_record
 from handrail.wire.frames import (
     Ask,
     Batch,
@@ -170,10 +174,12 @@ class WorkerClient:
     def _begin(self, calls: Sequence[OpenCall]) -> None:
         execution = Execution(0, time.monotonic_ns())
         for call in calls:
-            execution.rows += call.progress.rows
-            call.progress.execution = execution
+            progress = call.progress
+            execution.rows += progress.rows
+            progress.execution = execution
+            progress.marks.append((progress.first_work, execution.started_ns))
             self._counters.begun += 1
-            self._counters.waited_ns += execution.started_ns - call.progress.arrived_ns
+            self._counters.waited_ns += execution.started_ns - progress.arrived_ns
         self.is_in_batch, self._batch_began_ns = True, execution.started_ns
         self._deadlines.start()
 
@@ -206,10 +212,14 @@ class WorkerClient:
             self._route(frame)
         elif isinstance(frame, BatchTaken):
             self._end_batch()
+        elif isinstance(frame, CallReport):
+            if call := self._held.get(frame.call_id):
+                call.progress.note(frame)
         elif isinstance(frame, Ask) and self._asks:
-            previous = current_caller.set(self._caller_for(frame))  # the task that answers inherits it
-            self._asks.handle(frame)
-            current_caller.reset(previous)
+            context = copy_context()  # which the task that answers inherits
+            context.run(current_caller.set, self._caller_for(frame))
+            context.run(current_record.set, self._record_for_ask())
+            context.run(self._asks.handle, frame)
         elif isinstance(frame, Withdraw | Change) and self._asks:
             self._asks.handle(frame)
         elif isinstance(frame, Retire):
@@ -230,6 +240,16 @@ class WorkerClient:
             return replace(callers.pop(), scope=ask.scope)
         models = None if all(caller.models is None for caller in callers) else ()
         return Caller("", ask.scope, all(caller.is_admin for caller in callers), models)
+
+    def _record_for_ask(self) -> RequestRecord | None:
+        """With several batches open, nothing tells which of them asks, and the time stays their own."""
+        begun = [call.progress for call in self._held.values() if call.progress.execution]
+        if not begun or any(progress.execution is not begun[0].execution for progress in begun):
+            return None
+        inner = next((progress.inner for progress in begun if progress.inner is not None), [])
+        for progress in begun:
+            progress.inner = inner
+        return RequestRecord(calls=inner)
 
     def _retire(self, fault: str) -> None:
         self.fault = fault

@@ -23,6 +23,7 @@ from handrail.supervisor.model import SupervisedModel
 from handrail.supervisor.process import WorkerOptions
 from handrail.supervisor.worker_client import WorkerClient
 from handrail.targets.plan import ModelPlan
+from handrail.timing.record import name_model
 from handrail.triton.deadlocks import await_call
 from handrail.triton.planning import failing_the_load
 from handrail.triton.scheduling import preserves_ordering, scheduler_for
@@ -105,6 +106,7 @@ class TritonModel(SupervisedModel):
             outcome.progress.rows = self._signature.count_rows(request)
             call = self._open(request, outcome.progress, self._order.gate(sink) if self._order else sink)
         except HandrailError as error:
+            name_model(self.info.name)
             outcome.record(error)
             raise
         await_call(self, call)

@@ -10,6 +10,7 @@ from handrail.core.model import Activity, Model, ModelInfo, ModelState
 from handrail.core.requests import Request
 from handrail.core.statistics import Statistics
 from handrail.core.streams import GeneratorModel, stream
+from handrail.timing.record import waiting_for_load
 
 
 class PendingModel(GeneratorModel):
@@ -50,7 +51,8 @@ class PendingModel(GeneratorModel):
     async def wait(self) -> None:
         self._waiting += 1
         try:
-            await self._settled.wait()
+            with waiting_for_load(self.info.name):
+                await self._settled.wait()
         finally:
             self._waiting -= 1
 

@@ -9,7 +9,7 @@ import msgspec
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, TensorFault, TensorResult
 from handrail.core.statistics import FailureReason, Statistics
-from handrail.supervisor.calls import Execution, Progress
+from handrail.timing.progress import Execution, Progress
 
 
 class RejectionError(HandrailError):

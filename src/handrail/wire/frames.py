@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from handrail.core.access import NO_KEY_SCOPE
 from handrail.core.events import Failure, Readiness, Reply
+from handrail.core.phases import CallReport
 from handrail.core.records import record
 from handrail.core.requests import Request
 from handrail.core.specs import Acceleration, RuntimeSpec
@@ -94,4 +95,4 @@ class Withdraw:
 Command = Load | Batch | Stop
 Interruption = Cancel | Probe | Reply
 ToWorker = Command | Interruption
-FromWorker = Loaded | Failure | Reply | BatchTaken | Retire | Readiness | Ask | Withdraw | Notice
+FromWorker = Loaded | Failure | Reply | CallReport | BatchTaken | Retire | Readiness | Ask | Withdraw | Notice

@@ -120,7 +120,8 @@ class FrontChannel:
 
     def _open_call(self, call_id: int, request: Request, scope: str | None) -> Call:
         """This and `_cancel` each write before they read, so one of them always sees the other."""
-        call = self._open_calls[call_id] = Call(call_id, request, self._deliver, scope, self._retire)
+        call = Call(call_id, request, self._deliver, scope, self._retire, self.send)
+        self._open_calls[call_id] = call
         if call_id in self._cancelled_ids:
             call.cancelled = True
         return call

@@ -13,9 +13,11 @@ from handrail.server.asgi import AsgiApplication
 from handrail.server.exchange import HttpService
 from handrail.server.gate import Gate
 from handrail.server.keys import Keys
-from handrail.server.records import RequestCounts
+from handrail.server.reporter import RequestReporter
+from handrail.server.request_metrics import GRPC, RequestCounts
 from handrail.server.routing import Router
 from handrail.settings.options import AccessOptions
+from handrail.timing.record import RequestRecord
 
 BROWSER = {"user-agent": "Mozilla/5.0"}
 
@@ -49,7 +51,7 @@ def call(
     scope = {"type": "http", "method": method, "path": path, "headers": pairs, "query_string": b""}
     scope["server"] = (address, 8000)
     options = AccessOptions(**access)
-    gate = Gate(options, Keys(options), counts or RequestCounts("http", ()))
+    gate = Gate(options, Keys(options), RequestReporter(counts or RequestCounts()))
     asyncio.run(
         AsgiApplication(HttpService(ROUTER, DEFAULT_LIMITS, BodyBudget(1), gate))(scope, receive, send)
     )
@@ -138,7 +140,7 @@ def test_a_fault_of_ours_is_described_only_in_the_log(caplog):
 
 
 def test_counts_have_a_fixed_set_of_labels():
-    counts = RequestCounts("http", ("method", "route"))
+    counts = RequestCounts()
     for word in ("ONE", "TWO"):
         call(path=f"/models/{word}", counts=counts)
         call(path=f"/{word}", method=word, counts=counts)
@@ -146,6 +148,7 @@ def test_counts_have_a_fixed_set_of_labels():
     requests, errors, durations = (
         {tuple(sample.labels.values()): sample.value for sample in family.samples}
         for family in counts.collect()
+        if family.name.startswith("handrail_http")
     )
     assert errors == {("other", "unmatched", "404"): 2, ("POST", "/models/{name}", "499"): 1}
     assert requests == errors | {("POST", "/models/{name}", "200"): 2}
@@ -153,10 +156,10 @@ def test_counts_have_a_fixed_set_of_labels():
 
 
 def test_a_bucket_holds_its_bound_and_all_below():
-    counts = RequestCounts("grpc", ())
+    counts = RequestCounts()
     for seconds in (0.001, 0.0011, 1000):
-        counts.count(("OK",), seconds)
-    *_, durations = counts.collect()
+        counts.count(GRPC, ("Any", "OK"), RequestRecord(total_ns=round(seconds * 1e9)))
+    (durations,) = (one for one in counts.collect() if one.name == "handrail_grpc_request_duration_seconds")
     values = {
         sample.labels.get("le", sample.name.rpartition("_")[2]): sample.value for sample in durations.samples
     }

@@ -33,7 +33,7 @@ from handrail.server.grpc_gate import GrpcGate
 from handrail.server.keys import Keys
 from handrail.server.listener import TcpListener
 from handrail.server.port import Port
-from handrail.server.records import RequestCounts
+from handrail.server.reporter import RequestReporter
 from handrail.settings.options import AccessOptions
 from tests.support.http2 import Http2Client, framed
 from tests.support.servers import wait_until
@@ -69,7 +69,7 @@ def served(stall_s=60, max_connections=100):
     """At the end nothing may be held, and no task left."""
     port, model, capacity = Port("127.0.0.1", 0, host_flag="", number_flag=""), Echo(), Capacity(2**24)
     service = InferenceService(SimpleNamespace(find=lambda name, version: site.model), None)
-    gate = GrpcGate(service.methods(), Keys(AccessOptions()), RequestCounts("grpc", ()), logs_requests=False)
+    gate = GrpcGate(service.methods(), Keys(AccessOptions()), RequestReporter())
     connect = partial(GrpcConnection, gate.answer, capacity, 2**24, ClientTimeouts(stall_s=stall_s))
     listener, loop = TcpListener(port, connect, ConnectionLimit(max_connections)), uvloop.new_event_loop()
     port.bind()

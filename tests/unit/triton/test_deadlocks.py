@@ -9,7 +9,8 @@ import pytest
 
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.requests import TensorRequest
-from handrail.supervisor.calls import Execution, OpenCall, Progress
+from handrail.supervisor.calls import OpenCall
+from handrail.timing.progress import Execution, Progress
 from handrail.triton.deadlocks import DeadlockDetector, await_call
 
 

@@ -18,6 +18,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.records import Buffer
 from handrail.protocols.grpc.statuses import GrpcStatus, encode_details
 from handrail.protocols.kserve.compression import decompress
+from handrail.timing.record import RequestRecord
 
 CALL_BYTES = 2**13  # about what an open call takes before any message
 WINDOW_BYTES = 2**22  # what a client may send on a stream beyond what has been read
@@ -59,6 +60,7 @@ class GrpcCall:
         self.open_requests = self.request_bytes = self.response_bytes = 0
         self.interruption: HandrailError | None = None
         self.on_drain: Callable[[], None] | None = None
+        self.report_request: Callable[[RequestRecord, GrpcStatus], None] | None = None  # each of a stream's
         self.is_secret: Callable[[bytes, bytes], bool] | None = None  # of a header's name and value
         self._task = asyncio.current_task()
         self._chunks = request.aiter_bytes()
@@ -126,7 +128,7 @@ class GrpcCall:
         self.connection.count_requests(-1)
 
     def release(self) -> None:
-        self._unread, self._task, self.on_drain = bytearray(), None, None
+        self._unread, self._task, self.on_drain, self.report_request = bytearray(), None, None, None
         self.give_room(self.request_bytes)
         self.connection.count_requests(-self.open_requests)
         if self.response_bytes:
@@ -219,8 +221,10 @@ class GrpcCall:
         self._written_since_s = None
         self.count_unread(-size)
 
-    async def finish(self, status: GrpcStatus, details: str, request_id: bytes) -> None:
+    async def finish(self, status: GrpcStatus, details: str, request_id: bytes, timing: bytes) -> None:
         trailers = {"grpc-status": str(status), "x-request-id": request_id.decode()}
+        if timing:
+            trailers["server-timing"] = timing.decode()
         if details:
             trailers["grpc-message"] = encode_details(details)
         if self._response:

@@ -5,12 +5,14 @@ that set no id rely on. Only those of decoupled models and the engine leave as t
 """
 
 import asyncio
-from contextlib import aclosing
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from httpunk import HTTPunkError
 
+from handrail.core.access import current_caller
 from handrail.core.capacity import SMALL_BYTES
 from handrail.core.errors import HandrailError, reportable
 from handrail.core.events import TensorFault, TensorResult
@@ -21,11 +23,12 @@ from handrail.core.streams import stream
 from handrail.protocols.grpc.call import WINDOW_BYTES, GrpcCall
 from handrail.protocols.grpc.infer import Forwarding, GrpcInferCall, parse_infer, render_infer
 from handrail.protocols.grpc.inputs import decode_infer
-from handrail.protocols.grpc.statuses import shutting_down
+from handrail.protocols.grpc.statuses import GrpcStatus, shutting_down, status_of
 from handrail.protocols.grpc.wire import delimit, encode
 from handrail.protocols.http import printable
 from handrail.protocols.kserve.documents import parse_version
 from handrail.schemas.messages import message_class
+from handrail.timing.record import RequestRecord, current_record
 
 # At either bound the stream is read no further, and HTTP/2's flow control holds the client back.
 MAX_OPEN_REQUESTS = 1024
@@ -138,9 +141,10 @@ class InferStream:
     async def _answer(self, exchange: _StreamRequest, opened: GrpcInferCall | HandrailError) -> None:
         """Tasks start in the order they were made, and this one first waits inside the model."""
         try:
-            if isinstance(opened, HandrailError):
-                raise opened
-            last = await self._relay(exchange, opened)
+            with self._recording():
+                if isinstance(opened, HandrailError):
+                    raise opened
+                last = await self._relay(exchange, opened)
         except _StreamEndedError:
             raise
         except Exception as error:
@@ -152,6 +156,22 @@ class InferStream:
             exchange.next_turn.set()
         self._call.end_request(_REQUEST_BYTES)
         self._request_ended.set()
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        """Each request has a record of its own, as a stream may last for days and reach any model."""
+        current_record.set(record := RequestRecord(current_caller.get().name))
+        status = GrpcStatus.CANCELLED
+        try:
+            yield
+            status = GrpcStatus.OK
+        except HandrailError as error:
+            status = status_of(error)
+            raise
+        finally:
+            record.measure()
+            if self._call.report_request:
+                self._call.report_request(record, status)
 
     async def _relay(self, exchange: _StreamRequest, call: GrpcInferCall) -> list[Buffer] | None:
         """Writes every response but the last, which it returns, so that no model waits for a slow reader."""

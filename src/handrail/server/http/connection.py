@@ -36,6 +36,7 @@ class HttpConnection(ClientConnection):
         self._is_paused = self._is_lost = False
         self._holds_back_body = False  # the client waits for a 100, and has had none
         self._has_begun_response = self._is_chunked = False
+        self._trailer = b""
         self._read_since = self._written_since = self._loop.time()
         self._bytes_read_since = 0
         self._write_progress = (0, 0)
@@ -126,6 +127,10 @@ class HttpConnection(ClientConnection):
             self._has_room.clear()
             await self._has_room.wait()
 
+    def write_trailer(self, name: bytes, value: bytes) -> None:
+        if self._current and b"trailers" in self._current.request.headers.get(b"te", b"").lower():
+            self._trailer = b"%s: %s\r\n" % (name, value)
+
     def finish(self, *, is_whole: bool) -> None:
         self._exchange = None
         if self._is_lost:
@@ -133,7 +138,8 @@ class HttpConnection(ClientConnection):
         elif self._current:  # else it was given up
             self._current.keeps_alive &= is_whole
             if is_whole and self._is_chunked:
-                self._writer.write(b"0\r\n\r\n")
+                self._writer.write(b"0\r\n%s\r\n" % self._trailer)
+                self._trailer = b""
             if not self._writer.is_behind:
                 self._go_on()
 

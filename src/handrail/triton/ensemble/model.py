@@ -15,6 +15,7 @@ from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import Request, TensorRequest
 from handrail.core.statistics import Statistics
 from handrail.core.streams import GeneratorModel
+from handrail.timing.record import name_model
 from handrail.triton.ensemble.run import EnsembleRun
 from handrail.triton.ensemble.steps import read_steps, steps_for
 from handrail.triton.statistics import RequestOutcome
@@ -55,6 +56,7 @@ class Ensemble(GeneratorModel):
 
     async def answer(self, request: Request) -> AsyncGenerator[Event, None]:
         assert isinstance(request, TensorRequest)
+        name_model(self.info.name)
         self._running += 1
         try:
             with RequestOutcome(self.statistics) as outcome:

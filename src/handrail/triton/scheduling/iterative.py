@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from handrail.core.requests import TensorRequest
 from handrail.schemas.model_config import Config
-from handrail.supervisor.calls import OpenCall, Progress
+from handrail.supervisor.calls import OpenCall
+from handrail.timing.progress import Progress
 from handrail.triton.scheduling.clock import Clock
 from handrail.triton.scheduling.controls import SequenceId
 from handrail.triton.scheduling.sequences import OpenSequence, SequenceScheduler, id_of, request_of

@@ -14,8 +14,9 @@ from functools import partial
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import TensorRequest
 from handrail.schemas.model_config import Config
-from handrail.supervisor.calls import OpenCall, Progress
+from handrail.supervisor.calls import OpenCall
 from handrail.supervisor.scheduler import RequestScheduler
+from handrail.timing.progress import Progress
 from handrail.triton.scheduling.batches import Batcher, BatchRules, Candidate, read_batch_rules
 from handrail.triton.scheduling.clock import Clock, Timer
 from handrail.triton.scheduling.controls import ControlInputs, SequenceId

@@ -14,6 +14,7 @@ from handrail.core.statistics import Statistics
 from handrail.core.streams import GeneratorModel
 from handrail.core.tensors import BYTES, Tensor, pack_strings
 from handrail.schemas.model_config import Config, parse_config
+from handrail.timing.record import name_model
 from handrail.triton.ensemble.ports import input_port
 from handrail.triton.signatures import signature_of
 from handrail.triton.statistics import RequestOutcome
@@ -51,6 +52,7 @@ class TensorView(GeneratorModel):
 
     async def answer(self, request: Request) -> AsyncGenerator[Event, None]:
         assert isinstance(request, TensorRequest)
+        name_model(self.info.name)
         with RequestOutcome(self.statistics) as outcome:
             request = self._admit(request)
             outcome.begin(rows=1)

@@ -5,8 +5,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from handrail.core.errors import HandrailError, reportable
+from handrail.core.phases import Phase
 from handrail.engine.engine import Engine, Prompt, SequenceError
 from handrail.engine.ops.devices import is_broken
+from handrail.engine.phases import StepPhases
 from handrail.engine.sequence import Sequence
 from handrail.engine.stats import StatsReporter
 from handrail.worker.runtimes.generate.replies.reply import ReplyStream
@@ -31,6 +33,8 @@ class EngineLoop:
         self._jobs: dict[Sequence, EngineJob] = {}
 
     def submit(self, job: EngineJob) -> None:
+        job.reply.call.count_tokens(prompt=len(job.prompt.tokens))
+        job.reply.call.enter(Phase.QUEUE)
         self._inbox.put(job)
 
     def stop(self) -> None:
@@ -51,10 +55,17 @@ class EngineLoop:
 
     def _step(self) -> None:
         try:
-            for sequence in self._engine.step():
+            phases = StepPhases(sequence for sequence, job in self._jobs.items() if not job.is_read)
+            ready = self._engine.step()
+            for sequence, job in self._jobs.items():
+                job.reply.call.enter(phases.of(sequence), phases.began_ns)
+            for sequence in ready:
                 if not (job := self._jobs[sequence]).is_read:
                     job.is_read, job.reply.cached_tokens = True, sequence.skipped
+                    job.reply.call.count_tokens(cached=sequence.skipped)
                     job.held.close()
+                job.reply.call.count_tokens(generated=job.reply.rules.generates)
+                job.reply.call.enter(Phase.DECODE)
                 job.reply.push(sequence.tokens[-1])
         except SequenceError as error:
             self._jobs[error.sequence].reply.call.fail(HandrailError(error.message, error.code))

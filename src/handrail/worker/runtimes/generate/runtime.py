@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.phases import Phase
 from handrail.core.runtime import Call, Front, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.engine.budget import check_memory, divide_cache, refusing_overflow
@@ -33,6 +34,7 @@ from handrail.engine.ops import choose_ops, describe_ops
 from handrail.engine.ops.devices import find_device
 from handrail.engine.stats import StatsReporter
 from handrail.engine.vision_cache import VisionCache
+from handrail.inputs.generation import media_of
 from handrail.media.decoders import Decoders
 from handrail.system.memory import trim_heap
 from handrail.targets.remote_code import trusts_remote_code
@@ -123,7 +125,9 @@ class EngineRuntime(GenerationRuntime[_EngineVariant]):
         request = preparation.request
         with ExitStack() as held:
             variant = self._adapters.find(request.adapter)
+            call.enter(Phase.MEDIA if media_of(request) else Phase.PREPARE)
             prompt = variant.prompts.build(preparation, variant.adapter, held)
+            call.enter(Phase.PREPARE)
             check_length(len(prompt.tokens), self._context.prompt_tokens)
             self._engine.check(prompt.tokens, variant.adapter)
             reply = variant.replies.open(call, request, prompt.tokens)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import BatchFeature, LogitsProcessorList
 
+from handrail.core.phases import Phase
 from handrail.core.requests import GenerationRequest
 from handrail.worker.runtimes.generate.fallback.generation_config import GenerationOptions
 from handrail.worker.runtimes.generate.replies.reply import ReplyStream
@@ -38,6 +39,7 @@ def generate(
     model: Any, options: GenerationOptions, job: FallbackJob, is_unwanted: Callable[[], bool]
 ) -> None:
     """The reply's call has ended when this returns, unless it became unwanted."""
+    job.reply.call.enter(Phase.PREFILL)
     inputs = BatchFeature(job.inputs).to(device=model.device, dtype=model.dtype)
     with suppress(_StopGenerationError), _interruptible(model, is_unwanted):
         if job.reply.scores_prompt:
@@ -67,6 +69,8 @@ class _Chooser:
         logits = self._watermark(history, logits)
         logits = logits.masked_fill(self._cutoffs(history, logits).isneginf(), _BANNED)
         token = self._reply.choose(logits[0], history[0].tolist())
+        self._reply.call.count_tokens(generated=self._reply.rules.generates)
+        self._reply.call.enter(Phase.DECODE)
         self._reply.push(token)
         if self._reply.call.ended:
             raise _StopGenerationError
@@ -80,11 +84,13 @@ def _search(model: Any, job: FallbackJob, arguments: dict[str, Any]) -> None:
 
     def note_length(input_ids: Tensor, scores: Tensor) -> Tensor:
         lengths.append(input_ids.shape[1])
+        job.reply.call.enter(Phase.DECODE)
         return scores
 
     torch.manual_seed(job.reply.rules.seed or 0)  # nothing else in this process draws from it meanwhile
     best = model.generate(**arguments, logits_processor=[note_length])[0]
     for token in best[lengths[0] :].tolist():
+        job.reply.call.count_tokens(generated=job.reply.rules.generates)
         job.reply.push(token)
 
 

@@ -13,9 +13,11 @@ import torch
 from handrail.core import limits
 from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
 from handrail.core.owner import Owner
+from handrail.core.phases import Phase
 from handrail.core.runtime import Call, Runtime
 from handrail.core.specs import EngineSpec
 from handrail.engine.ops.devices import is_broken
+from handrail.inputs.generation import media_of
 from handrail.media.decoders import Decoders
 from handrail.worker.runtimes.generate.base import GenerationRuntime
 from handrail.worker.runtimes.generate.fallback.adapters import adapt_model
@@ -94,7 +96,9 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
         request, owner = preparation.request, preparation.owner
         variant = self._adapters.find(request.adapter)
         with ExitStack() as held:
+            call.enter(Phase.MEDIA if media_of(request) else Phase.PREPARE)
             inputs = variant.build_inputs(preparation, self._context, held)
+            call.enter(Phase.PREPARE)
             del preparation  # with the files that it has fetched
             held.callback(inputs.clear)  # before its pixel slot is another's
             tokens = inputs["input_ids"][0].tolist()
@@ -102,6 +106,8 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
             reply = variant.replies.open(call, request, tokens)
             if reply.scores_prompt:
                 _check_scorable(len(tokens), variant.options.logit_count)
+            call.count_tokens(prompt=len(tokens))
+            call.enter(Phase.QUEUE)
             reply.begin()
             job = FallbackJob(request, inputs, reply)
             self._run_in_turn(call, owner, lambda: generate(variant.model, variant.options, job, is_unwanted))

@@ -1,0 +1,1 @@
+"""Where each request's time went. Models fill the record, and the server reports it."""
