@@ -10,6 +10,7 @@ import transformers
 from handrail.core import events
 from handrail.core.events import Failure
 from handrail.core.runtime import Call
+from handrail.protocols.generation.blocks import extend
 from handrail.worker.runtimes.generate.replies import ReplyFactory
 from handrail.worker.runtimes.generate.replies.defaults import read_defaults
 
@@ -57,7 +58,14 @@ class Heard(list):
 
     @property
     def calls(self):
-        return [(call.name, call.arguments_json) for call in self.of(events.ToolCall)]
+        return [(call.name, call.arguments_json) for call in self.whole_calls]
+
+    @property
+    def whole_calls(self):
+        blocks = []
+        for event in self:
+            extend(blocks, event)
+        return tuple(events.ToolCall(block.call_id, block.name, block.text) for block in blocks if block.name)
 
     @property
     def failure(self):

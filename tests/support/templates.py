@@ -97,7 +97,7 @@ class ChatModel(ScriptedModel):
         tokenizer = AutoTokenizer.from_pretrained(folder, **options)
         if marker_kind != "spelled":
             tokenizer.add_tokens(MARKERS, special_tokens=marker_kind == "special")
-        super().__init__(tokenizer)
+        super().__init__(tokenizer, context_tokens=800)
 
     def render(self, template, request):
         self.tokenizer.chat_template = template

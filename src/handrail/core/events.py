@@ -72,6 +72,8 @@ class Embeddings:
 class Accepted:
     """Opens a generation. Bad input fails before it, so a stream can still choose its HTTP status."""
 
+    prompt_tokens: int = field(default=0, compare=False)
+
 
 @record
 @dataclass(frozen=True, slots=True)
@@ -82,6 +84,14 @@ class Text:
 @record
 @dataclass(frozen=True, slots=True)
 class Reasoning:
+    text: str
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class MoreArguments:
+    """Continues the last ToolCall. A call that was cut short, or is malformed, never becomes valid JSON."""
+
     text: str
 
 
@@ -124,6 +134,7 @@ class Finished:
     stop_string: str = ""  # the one that ended it; the text leaves it out
     cached_tokens: int = 0  # of the prompt
     seed: int | None = None  # the one used, if the reply was sampled
+    reasoning_tokens: int = 0  # of those generated
 
 
 @record
@@ -141,7 +152,7 @@ class Done:
     """A change has been made."""
 
 
-GenerationEvent = Accepted | PromptScores | Token | Reasoning | Text | ToolCall | Finished
+GenerationEvent = Accepted | PromptScores | Token | Reasoning | Text | ToolCall | MoreArguments | Finished
 TensorEvent = TensorResult | TensorFault
 Event = (
     HandlerResult

@@ -59,7 +59,7 @@ class Media:
 @record
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """Part of an earlier message, and also an event of a reply."""
+    """Part of an earlier message, and also the event that opens a call with the start of its arguments."""
 
     id: str
     name: str
@@ -177,6 +177,8 @@ class GenerationRequest:
     template_arguments_json: str = "{}"  # variables for the chat template, such as enable_thinking
     chat_ending: ChatEnding | None = None  # None: see `ending_of`
     reasoning_effort: str | None = None  # "none", or a level such as "low"
+    reasoning_budget: int | None = None  # tokens, after which the thinking is closed for the model
+    prefers_reasoning: bool | None = None  # for a template that has a switch; an effort of "none" insists
     separate_reasoning: bool = False  # send a model's thinking as Reasoning rather than as Text
     top_tokens: int | None = None  # if set, send a Token for each one generated, with so many alternatives
     score_prompt: bool = False  # send PromptScores, with `top_tokens` alternatives

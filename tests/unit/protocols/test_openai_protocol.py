@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Accepted, Done, FinishReason, PromptScores, Reasoning, Text
+from handrail.core.events import Accepted, Done, FinishReason, MoreArguments, PromptScores, Reasoning, Text
 from handrail.core.model import ModelKind
 from handrail.core.requests import (
     ChatEnding,
@@ -26,7 +26,8 @@ CHAT = "/v1/chat/completions"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}}]
 CALLS = (ToolCall("a", "weather", '{"city": "Oslo"}'), ToolCall("b", "weather", '{"city": "Rome"}'))
-CALLING = [Accepted(), Reasoning("Two "), Reasoning("cities."), *CALLS, finished()]
+STREAMED = [ToolCall("a", "weather", '{"ci'), MoreArguments('ty": "Os'), MoreArguments('lo"}')]
+CALLING = [Accepted(), Reasoning("Two "), Reasoning("cities."), *STREAMED, CALLS[1], finished()]
 
 
 @pytest.fixture
@@ -71,9 +72,14 @@ def test_calls_and_reasoning_arrive_apart_and_are_accepted_back(connect, call, d
     assert json.loads(model.requests[1].tools.definitions_json) == TOOLS
 
 
-def test_a_reply_that_was_cut_short_says_so_despite_its_calls():
-    model = ScriptedModel([Accepted(), CALLS[0], finished(FinishReason.LENGTH)])
-    assert post(model, CHAT, {"messages": USER}).json()["choices"][0]["finish_reason"] == "length"
+@pytest.mark.parametrize(
+    ("reason", "named"), [(FinishReason.LENGTH, "length"), (FinishReason.STOP_STRING, "stop")]
+)
+def test_a_reply_that_was_cut_short_says_so_and_keeps_its_unfinished_call(reason, named):
+    model = ScriptedModel([Accepted(), CALLS[1], *STREAMED[:2], finished(reason)])
+    [choice] = post(model, CHAT, {"messages": USER}).json()["choices"]
+    arguments = [call["function"]["arguments"] for call in choice["message"]["tool_calls"]]
+    assert (choice["finish_reason"], arguments) == (named, ['{"city": "Rome"}', '{"city": "Os'])
 
 
 def test_options_reach_the_model():

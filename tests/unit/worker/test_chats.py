@@ -143,11 +143,6 @@ def test_what_the_template_never_reads_is_refused_unless_it_changes_nothing(rend
         ("{{ messages.append(1) }}", question(), "unsafe"),
         ("{{ range(count) | list }}", given(count=10**9), "too big"),
         (HERMES, question(template_arguments_json="[]"), "must be a JSON object"),
-        (
-            HERMES,
-            GenerationRequest((Message("assistant", (), tool_calls=(ToolCall("1", "f", "{"),)),)),
-            "'f' are not",
-        ),
     ],
 )
 def test_a_template_that_fails_is_the_client_s_error(render, template, request_, complaint):
@@ -198,3 +193,16 @@ def test_smolvlm_takes_a_system_message_and_a_video(processor):
     assert ChatTemplate(processor, sees=True).render(GenerationRequest(chat)) == (
         "<|im_start|>System: Be brief.<end_of_utterance>\nUser: What?<video><end_of_utterance>\nAssistant:"
     )
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Os', '{"city": "\\ud83d"}'])
+def test_a_call_that_the_model_got_wrong_may_be_sent_back(render, arguments):
+    chat = (Message("assistant", (), tool_calls=(ToolCall("1", "weather", arguments),)),)
+    assert json.dumps({"invalid_json": arguments}) in render(HERMES, GenerationRequest(chat))
+
+
+def test_a_preference_about_thinking_counts_only_where_the_template_has_a_switch(render):
+    avoiding = question(prefers_reasoning=False, reasoning_effort="high")
+    assert render(MAY_THINK, avoiding) == render(MAY_THINK, question(reasoning_effort="none"))
+    assert render(MAY_THINK, question(prefers_reasoning=True)) != render(MAY_THINK, avoiding)
+    assert render(MUST_THINK, avoiding) == render(MUST_THINK, question())

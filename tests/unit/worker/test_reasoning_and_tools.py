@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handrail.core.errors import HandrailError
-from handrail.core.events import FinishReason, Text
+from handrail.core.events import FinishReason, MoreArguments, Text
 from handrail.core.requests import (
     ChatEnding,
     GenerationRequest,
@@ -151,7 +151,7 @@ def test_calls_become_events_that_the_template_takes_back(model, template, scrip
     request = question(tools=offer)
     heard = model.chat(template, request, script)
     assert (heard.calls, heard.text, heard[-1].reason) == (calls, "", FinishReason.EOS)
-    made = tuple(heard.of(ToolCall))
+    made = heard.whole_calls
     assert len({call.id for call in made}) == len(calls)
     results = (Message("tool", ("21 degrees",), tool_call_id=call.id) for call in made)
     chat = (*request.prompt, Message("assistant", (), tool_calls=made), *results)
@@ -260,6 +260,10 @@ def test_with_a_grammar_and_tools_the_model_answers_or_calls(model):
         (HERMES, '<tool_call>{"name": "weather", "arguments": "{\\"city\\": \\"서울\\"}"}</tool_call>', ""),
         (MISTRAL, f"[TOOL_CALLS][{WEATHER}]\n\nDone.", "Done."),
         (LLAMA, f"<|python_tag|>{WEATHER}", ""),
+        (HERMES, '<tool_call>{"arguments": {"city": "서울"}, "name": "weather"}</tool_call>', ""),
+        (HERMES, f'<tool_call>{WEATHER[:-1]}, "id": 1}}</tool_call>', ""),
+        (HERMES, f"<tool_call>{WEATHER[:-1]}</tool_call>Done.", "Done."),
+        (MISTRAL, f"[TOOL_CALLS] [{WEATHER}, 3]", "3]"),
     ],
 )
 def test_calls_are_found_however_the_model_frames_them(model, template, script, text):
@@ -274,11 +278,11 @@ def test_calls_are_found_however_the_model_frames_them(model, template, script, 
         (HERMES, '<tool_call>{"name": "launch", "arguments": {}}</tool_call>'),
         (HERMES, '<tool_call>{"name": ["time"]}</tool_call>'),
         (HERMES, '<tool_call>{"name": "time", "arguments": 3}</tool_call>'),
-        (HERMES, '<tool_call>{"name": "time", "arguments": {"a": NaN}}</tool_call>'),
-        (HERMES, '<tool_call>{"name": "time", "arguments": {"a": "\\ud83d"}}</tool_call>'),
+        (HERMES, '<tool_call>{"arguments": {"a": NaN}, "name": "time"}</tool_call>'),
+        (HERMES, '<tool_call>{"arguments": {"a": "\\ud83d"}, "name": "time"}</tool_call>'),
         (HERMES, '<tool_call>{"name": "time}</tool_call> and <tool_c'),
         (HERMES_LIST, "<tool_call>[]</tool_call>"),
-        (MISTRAL, f"[TOOL_CALLS] [{WEATHER}, 3]"),
+        (MISTRAL, f"[TOOL_CALLS] [3, {WEATHER}]"),
         (LLAMA, '{"name": "Ada", "age": 36}'),
     ],
 )
@@ -287,8 +291,45 @@ def test_a_malformed_call_comes_back_as_text(model, template, script):
     assert (heard.calls, heard.text) == ([], script)
 
 
-def test_a_call_that_is_cut_short_comes_back_as_text(model):
-    assert model.chat(HERMES, question(tools=tools(), stop=("city",)), TAGGED).text == TAGGED.split("city")[0]
+@each_format
+def test_arguments_are_sent_as_they_are_written(model, template, script, calls):
+    heard = model.chat(template, question(tools=tools(), top_tokens=0), script)
+    pieces = [event.text for event in heard.of(MoreArguments)]
+    assert {"city", "서", "울"} <= set(pieces)
+    assert heard.index(heard.of(ToolCall)[0]) < len(heard) - 10
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ('{"a": NaN}}', '{"a": NaN}'),
+        ('{"a": [{"b": "}"}]\n', '{"a": [{"b": "}"}]'),
+        ('{ "a":1 000 }}', '{"a": 1 000}'),
+        ('{"a": "two\nlines"}}', '{"a": "two\\nlines"}'),
+    ],
+)
+def test_a_call_that_goes_wrong_once_it_has_begun_does_not_harm_the_next(model, written, arguments):
+    script = f'<tool_call>{{"name": "time", "arguments": {written}</tool_call>\n{TAGGED}'
+    heard = model.chat(HERMES, question(tools=tools()), script)
+    assert (heard.calls, heard.text) == ([("time", arguments), BOTH[0]], "")
+
+
+@pytest.mark.parametrize("grammar", [None, DIGITS])
+def test_an_answer_follows_thinking_that_has_spent_its_budget(model, grammar):
+    request = question(separate_reasoning=True, reasoning_budget=5, grammar=grammar)
+    closing = model.encode("</think>")
+    script = model.encode("so" + " so" * (4 + len(closing))) + model.encode("\n\n123")
+    heard = model.chat(MUST_THINK, request, script)
+    assert (heard.reasoning, heard.text, heard[-1].reasoning_tokens) == (
+        "so" + " so" * 4,
+        "123",
+        5 + len(closing),
+    )
+
+
+def test_a_call_that_is_cut_short_stays_unfinished_or_is_text_if_it_had_no_name_yet(model):
+    heard = model.chat(HERMES, question(tools=tools(), stop=("울",)), TAGGED)
+    assert (heard.calls, heard.text) == ([("weather", '{"city": "서')], "")
     heard = model.chat(HERMES, question(tools=tools(ToolChoice.REQUIRED), max_new_tokens=9), TAGGED)
     assert heard.text == model.tokenizer.decode(model.encode(TAGGED)[:9])
 
@@ -328,6 +369,7 @@ def test_tools_and_template_arguments_need_a_chat(model):
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>", TIME]
+FRAGMENTS += [TIME[:-2], f"<tool_call>[{WEATHER}, "]
 texts = st.lists(st.sampled_from([*FRAGMENTS, *'<\n\n a"[]']), max_size=10).map("".join)
 
 
@@ -347,7 +389,12 @@ def test_calls_are_the_same_wherever_the_pieces_break_and_no_other_text_is_lost(
     def read(pieces):
         finder = ToolCallParser(tool_set_for(question(tools=tools()), template))
         found = [item for piece in pieces for item in finder.push(piece)] + finder.push("", last=True)
-        return "".join(item if isinstance(item, str) else "\0" for item in found)
+        spell = {
+            str: str,
+            ToolCall: lambda call: "\0" + call.arguments_json,
+            MoreArguments: lambda one: one.text,
+        }
+        return "".join(spell[type(item)](item) for item in found)
 
     assert read(text) == read([text])
     assert "\0" in read(text) or read(text) == text

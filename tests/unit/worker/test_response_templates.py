@@ -4,9 +4,11 @@ import json
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from handrail.core.errors import HandrailError
-from handrail.core.events import FinishReason, Reasoning, Text
+from handrail.core.events import FinishReason, MoreArguments, Reasoning, Text
 from handrail.core.requests import GenerationRequest, Grammar, GrammarKind, Message, ToolCall, ToolChoice
 from tests.support.templates import (
     FUNCTIONS,
@@ -89,13 +91,66 @@ def test_stop_strings_see_the_answer(model, template, thinking, head, calls):
 
 
 @each_family
-def test_a_call_that_is_unknown_or_cut_short_comes_back_as_text(model, template, thinking, head, calls):
+def test_a_call_that_is_unknown_is_text_and_one_that_is_cut_short_stays_unfinished(
+    model, template, thinking, head, calls
+):
     unknown = calls.replace("weather", "launch").replace("time", "land")
     heard = model.chat(template, ask(tools=tools()), unknown)
     assert (heard.calls, heard.text.replace("\n", "")) == ([], unknown.replace("\n", ""))
     cut = calls.partition("서울")[0] + "Par"
     heard = model.chat(template, ask(tools=tools()), thinking + cut)
-    assert (heard.calls, heard.reasoning, heard.text.endswith(cut)) == ([], THOUGHT, True)
+    assert (heard.calls, heard.reasoning, heard.text) == ([("weather", '{"city": "Par')], THOUGHT, "")
+
+
+def _write_qwen(values):
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
+    body = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    return f"<tool_call>\n<function=save>\n{body}</function>\n</tool_call>"
+
+
+def _write_gemma(values):
+    texts = {
+        key: f'<|"|>{one}<|"|>' if isinstance(one, str) else json.dumps(one) for key, one in values.items()
+    }
+    return f"<|tool_call>call:save{{{','.join(f'{key}:{text}' for key, text in texts.items())}}}<tool_call|>"
+
+
+def _write_lfm2(values):
+    keywords = ", ".join(f"{key}={one!r}" for key, one in values.items())
+    return f"<|tool_call_start|>[save({keywords})]<|tool_call_end|>"
+
+
+WRITERS = {
+    QWEN_XML: _write_qwen,
+    GEMMA_4: _write_gemma,
+    LFM2: _write_lfm2,
+    HARMONY: lambda values: f"<|channel|>commentary to=functions.save<|message|>{json.dumps(values)}<|call|>",
+}
+KINDS = {"count": "integer", "is_a_new_file_on_disk": "boolean", "lines": "array", "text": "string"}
+SAVE = tools(
+    functions=[{"name": "save", "parameters": {"properties": {k: {"type": one} for k, one in KINDS.items()}}}]
+)
+FRAGMENTS = [*"\"'\\\n<>{}[]()7 é😀", "</param", "<|", "some more words", "\\u00"]
+
+
+@pytest.mark.parametrize("template", WRITERS, ids=["qwen", "gemma", "lfm2", "gpt-oss"])
+@settings(derandomize=True, database=None, deadline=None, max_examples=5)
+@given(st.lists(st.sampled_from(FRAGMENTS), min_size=8, max_size=20), st.permutations(list(KINDS)))
+def test_arguments_stream_as_they_are_written_and_add_up_to_the_call(model, template, fragments, order):
+    text = "".join(fragments) + ", and a line that is long enough to be seen on its way"
+    values = {"count": 2**53 - 1, "is_a_new_file_on_disk": False, "lines": [*range(100, 106)], "text": text}
+    values = {key: values[key] for key in order}
+    heard = model.chat(template, ask(tools=SAVE), WRITERS[template](values))
+    assert (heard.calls, heard.text) == ([("save", json.dumps(values, ensure_ascii=False))], "")
+    assert len(heard.of(MoreArguments)) > 5
+
+
+@each_family
+def test_thinking_is_closed_for_the_model_when_its_budget_is_spent(model, template, thinking, head, calls):
+    endless = thinking.partition(THOUGHT)[0] + " so" * 30
+    heard = model.chat(template, ask(tools=tools(), reasoning_budget=10), endless)
+    assert 8 <= heard.reasoning.count("so") <= 10
+    assert 10 < heard[-1].reasoning_tokens < 20
 
 
 def test_the_reply_goes_on_after_a_malformed_call(model):
@@ -114,7 +169,7 @@ def test_grammars_leave_room_for_the_familys_thinking(model, template, thinking,
         assert (heard.reasoning, heard.text) == (THOUGHT, " 123 ")
     heard = model.chat(template, ask(tools=tools(ToolChoice.REQUIRED, only="weather")), f"{thinking}No.")
     assert (heard.reasoning, heard.text) == (THOUGHT, "")
-    assert [(name, json.loads(given)["city"] in ("Iğdır", "서울")) for name, given in heard.calls] == [
+    assert [(name, json.loads(text)["city"] in ("Iğdır", "서울")) for name, text in heard.calls] == [
         ("weather", True)
     ]
     assert model.chat(template, ask(tools=tools(parallel=False)), f"{thinking}{head}No.").text == "No."
@@ -204,7 +259,7 @@ def test_a_checkpoints_own_template_gives_what_transformers_parses(smollm2_folde
     heard = model.chat(template, ask(tools=tools()), script)
     expected = model.tokenizer.parse_response(script, prefix="")
     assert (heard.reasoning, heard.text) == (expected["thinking"], expected["content"])
-    called = [{"name": name, "arguments": json.loads(given)} for name, given in heard.calls]
+    called = [{"name": name, "arguments": json.loads(text)} for name, text in heard.calls]
     assert called == [call["function"] for call in expected["tool_calls"]]
     assert model.chat(template, question(), script).text == script
     heard = model.chat(template, ask(stop=("[/hm]",)), script)

@@ -64,8 +64,9 @@ async def merge(
             await asyncio.sleep(0)  # each may be megabytes to encode, so other clients get a turn
             relays.append(asyncio.create_task(_relay(model, index, generation, arrivals)))
         held = await _await_acceptance(arrivals, len(generations), accept_within_s)
+        accepted = {index: event for index, event in held if isinstance(event, Accepted)}
         for index in range(len(generations)):
-            yield index, Accepted()
+            yield index, accepted.get(index, Accepted())
         while unfinished:
             if isinstance(arrival := held.popleft() if held else await arrivals.get(), Exception):
                 raise arrival

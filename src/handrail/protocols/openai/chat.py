@@ -8,10 +8,11 @@ from msgspec import Meta, field
 from starlette.responses import Response
 
 from handrail.core.errors import HandrailError
-from handrail.core.events import Accepted, Event, Finished, FinishReason, Reasoning, Text, Token
+from handrail.core.events import Accepted, Event, Finished, MoreArguments, Reasoning, Text, Token
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, ToolCall
 from handrail.inputs.generation import choose_ending
+from handrail.protocols.generation.blocks import BlockKind, ReplyBlock, ends_with_calls, extend
 from handrail.protocols.generation.fields import (
     TokenCount,
     TopTokenCount,
@@ -101,15 +102,18 @@ class _ChatChoice:
     def __init__(self, generation: GenerationRequest) -> None:
         self._with_logprobs = generation.top_tokens is not None
         self._unsent_tokens: list[Token] = []
+        self._blocks: list[ReplyBlock] = []
         self._sent_calls = 0
 
     def whole(self, reply: CollectedReply) -> Json:
+        for event in reply.events:
+            extend(self._blocks, event)
         message: Json = {"role": "assistant", "content": reply.text}
         if thoughts := [event.text for event in reply.events if isinstance(event, Reasoning)]:
             message["reasoning_content"] = "".join(thoughts)
-        if calls := [_call(event) for event in reply.events if isinstance(event, ToolCall)]:
+        if calls := [_call(block) for block in self._blocks if block.kind is BlockKind.CALL]:
             message |= {"content": reply.text or None, "tool_calls": calls}
-        reason = _reason(reply.finished, bool(calls))
+        reason = self._reason(reply.finished)
         return {"message": message, "logprobs": self._logprobs(reply.tokens), "finish_reason": reason}
 
     def piece(self, event: Event) -> Json | None:
@@ -117,10 +121,11 @@ class _ChatChoice:
             self._unsent_tokens.append(event)
             return None
         tokens, self._unsent_tokens = self._unsent_tokens, []
+        extend(self._blocks, event)
         return {
             "delta": self._delta(event),
             "logprobs": self._logprobs(tokens) if tokens else None,
-            "finish_reason": _reason(event, self._sent_calls > 0) if isinstance(event, Finished) else None,
+            "finish_reason": self._reason(event) if isinstance(event, Finished) else None,
         }
 
     def _delta(self, event: Event) -> Json:
@@ -133,8 +138,15 @@ class _ChatChoice:
                 return {"reasoning_content": event.text}
             case ToolCall():
                 self._sent_calls += 1
-                return {"tool_calls": [{"index": self._sent_calls - 1, **_call(event)}]}
+                return {"tool_calls": [{"index": self._sent_calls - 1, **_call(self._blocks[-1])}]}
+            case MoreArguments():
+                return {
+                    "tool_calls": [{"index": self._sent_calls - 1, "function": {"arguments": event.text}}]
+                }
         return {}
+
+    def _reason(self, finished: Finished) -> str:
+        return "tool_calls" if ends_with_calls(self._blocks, finished) else finish_reason(finished)
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json | None:
         if not self._with_logprobs:
@@ -143,14 +155,8 @@ class _ChatChoice:
         return {"content": scores}
 
 
-def _reason(finished: Finished, has_calls: bool) -> str:
-    was_cut_short = finished.reason is FinishReason.LENGTH
-    return "tool_calls" if has_calls and not was_cut_short else finish_reason(finished)
-
-
-def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": call.arguments_json}
-    return {"id": call.id, "type": "function", "function": function}
+def _call(call: ReplyBlock) -> Json:
+    return {"id": call.call_id, "type": "function", "function": {"name": call.name, "arguments": call.text}}
 
 
 def _score(token: Token) -> Json:

@@ -74,7 +74,7 @@ class ChatTemplate:
         chat = [self._message(message, source) for message in messages]
         _suit_family(source, chat, tools)
         read = {name: value for name, value in arguments.items() if name in variables}
-        effort = _effort_arguments(request.reasoning_effort, variables)
+        effort = _effort_arguments(request, variables)
         options = {"tools": tools or None, **_ending_options(request), **effort, **read}
         # transformers renders without limits, but only it knows what each processor does to a chat first.
         self._render_bounded(source, chat, options, is_cancelled)
@@ -204,10 +204,13 @@ def _ending_options(request: GenerationRequest) -> dict[str, bool]:
     return {"add_generation_prompt": False, "continue_final_message": True}
 
 
-def _effort_arguments(effort: str | None, variables: frozenset[str]) -> dict[str, Any]:
+def _effort_arguments(request: GenerationRequest, variables: frozenset[str]) -> dict[str, Any]:
     """A template takes a level, or has a switch, or belongs to a model that has no choice."""
-    known = {"reasoning_effort": effort, **dict.fromkeys(_THINKING_SWITCHES, effort != "none")}
-    return {name: value for name, value in known.items() if effort and name in variables}
+    effort, thinks = request.reasoning_effort, request.prefers_reasoning
+    if effort and (thinks is None or effort == "none"):
+        thinks = effort != "none"
+    known = {"reasoning_effort": effort, **dict.fromkeys(_THINKING_SWITCHES, thinks)}
+    return {name: value for name, value in known.items() if value is not None and name in variables}
 
 
 def _may_think(source: str, text: str) -> bool:
@@ -228,10 +231,10 @@ def _changes_nothing(name: str, value: Any, source: str, text: str) -> bool:
 def _tool_call(call: ToolCall, source: str) -> dict[str, Any]:
     try:
         arguments = json.loads(call.arguments_json or "{}")
-    except ValueError as error:
-        raise HandrailError(
-            f"The arguments of the call to '{call.name}' are not valid JSON: {error}."
-        ) from error
+        json.dumps(arguments, ensure_ascii=False).encode()
+    except ValueError:
+        # An agent sends back the call that its model got wrong, and many templates take only an object.
+        arguments = {"invalid_json": call.arguments_json}
     function = {"name": call.name, "arguments": arguments}
     return {"id": _call_id(call.id, source), "type": "function", "function": function}
 

@@ -9,6 +9,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import GenerationRequest
 from handrail.core.runtime import Call
 from handrail.inputs.generation import continued_text, needs_template
+from handrail.worker.runtimes.generate.replies.budget import ReasoningBudget
 from handrail.worker.runtimes.generate.replies.constraints import Constraints
 from handrail.worker.runtimes.generate.replies.defaults import GenerationDefaults
 from handrail.worker.runtimes.generate.replies.formats import ToolFormat, format_of, template_of
@@ -76,6 +77,7 @@ class ReplyFactory:
         rules = DecodingRules(
             *self._defaults.sampler(request.sampling),
             constraint,
+            ReasoningBudget(request.reasoning_budget, self._tokenizer),
             frozenset() if request.ignore_eos else self._defaults.end_tokens,
             stops.tokens,
             self._defaults.token_limit(request.max_new_tokens, len(context), self._context_tokens),

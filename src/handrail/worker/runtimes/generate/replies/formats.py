@@ -25,6 +25,7 @@ class ToolFormat:
     around_name: tuple[str, str] | None = None  # where the name is no part of the JSON
     thinking: ThinkingMarkers = THINK_TAGS
     response_template: dict[str, Any] | None = None
+    endings: tuple[str, ...] = ()  # with a response template: what can finish a call from inside a string
 
     def call_head(self, name: str) -> str:
         """A call, up to its arguments."""
@@ -73,6 +74,7 @@ PHI_4_MINI = ToolFormat("<|tool_call|>", "<|/tool_call|>", listed=True)
 QWEN_XML = ToolFormat(
     "<tool_call>",
     "</tool_call>",
+    endings=("</parameter></function></tool_call>",),
     response_template=_response_template(
         *_CHATML,
         {
@@ -88,6 +90,7 @@ LFM2 = ToolFormat(
     "<|tool_call_start|>",
     "<|tool_call_end|>",
     listed=True,
+    endings=('")]<|tool_call_end|>', "')]<|tool_call_end|>"),
     response_template=_response_template(
         *_CHATML,
         {
@@ -104,6 +107,7 @@ GEMMA_4 = ToolFormat(
     "<tool_call|>",
     around_name=("call:", ""),
     thinking=ThinkingMarkers("<|channel>thought\n", "<channel|>"),
+    endings=('<|"|>}<tool_call|>', '"}<tool_call|>'),
     response_template=_response_template(
         r"<\|turn>model\n|<tool_response\|>",
         (r"<\|channel>thought\n", "<channel|>"),
@@ -121,6 +125,7 @@ HARMONY = ToolFormat(
     thinking=ThinkingMarkers(
         "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
     ),
+    endings=('"}<|call|>',),
     response_template=_response_template(
         r"<\|start\|>assistant",
         (_HARMONY_START + r"<\|channel\|>analysis<\|message\|>", "<|end|>"),

@@ -50,6 +50,11 @@ class OutputParser:
         """Without its special tokens."""
         return self._stops.found and self._visible(self._stops.found)
 
+    @property
+    def thinking_closer(self) -> str | None:
+        """What would end the model's thinking, while it thinks."""
+        return THINK_CLOSE if self._thinking.is_thinking else None
+
     def push(self, token: int) -> list[Event]:
         return self._sort(self.text.push(token) + self._markers.get(token, ""), last=False)
 

@@ -50,6 +50,10 @@ class ReasoningParser:
         self._has_thought = has_thought
         self._gap = 0  # line breaks that may still be part of the gap
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._state is Thinking.BEGUN
+
     def push(self, text: str, *, last: bool = False) -> tuple[str, str]:
         """The thinking and the answer that are now certain."""
         text, self._held, thought = self._held + text, "", ""

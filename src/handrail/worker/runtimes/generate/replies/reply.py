@@ -10,6 +10,7 @@ from handrail.core.errors import HandrailError, reportable
 from handrail.core.events import Accepted, Event, Finished, FinishReason, Text, Token
 from handrail.core.runtime import Call
 from handrail.engine.sampling import Draw, Drawn, Sampler, Score, draw_token
+from handrail.worker.runtimes.generate.replies.budget import ReasoningBudget
 from handrail.worker.runtimes.generate.replies.constraints import Constraint
 from handrail.worker.runtimes.generate.replies.logprobs import PromptScorer, Scorer
 from handrail.worker.runtimes.generate.replies.output_parser import OutputParser
@@ -23,6 +24,7 @@ class DecodingRules:
     sampler: Sampler
     seed: int | None
     constraint: Constraint | None
+    budget: ReasoningBudget
     end_tokens: frozenset[int]
     stop_tokens: frozenset[int]
     token_limit: int
@@ -59,7 +61,7 @@ class ReplyStream:
         self._unsent: list[Event] = []
 
     def begin(self) -> None:
-        self.call.send(Accepted())
+        self.call.send(Accepted(self._prompt_tokens))
         if self._parser.echo:
             self.call.send(Text(self._parser.echo))
 
@@ -81,7 +83,8 @@ class ReplyStream:
 
     def describe_draw(self, history: Sequence[int]) -> Draw:
         self._history.extend(history[len(self._history) :])
-        allowed = self.rules.constraint.allowed if self.rules.constraint else None
+        if (allowed := self.rules.budget.allowed) is None and self.rules.constraint:
+            allowed = self.rules.constraint.allowed
         alternatives = self._scorer.alternatives if self._scorer else None
         return Draw(self.rules.sampler, self._history, self._generated, allowed, alternatives)
 
@@ -114,13 +117,20 @@ class ReplyStream:
             reason = FinishReason.LENGTH
         if self._scorer:
             self._queue_token(self._scorer.describe(token, self._score, self._parser.text))
-        self._unsent += self._parser.push_end(token) if ends else self._parser.push(token)
+        self._parse(token, ends=ends)
         if reason and self._parser.stop_string is None:
             self._amend_last_token(self._parser.text.rest())
             self._unsent += self._parser.close()
         if not (self._scorer and self._parser.text.rest()):
             self._flush()
         return reason if self._parser.stop_string is None else FinishReason.STOP_STRING
+
+    def _parse(self, token: int, *, ends: bool) -> None:
+        parser = self._parser
+        was_thinking = parser.thinking_closer is not None
+        self._unsent += parser.push_end(token) if ends else parser.push(token)
+        if was_thinking or parser.thinking_closer is not None:
+            self.rules.budget.spend(parser.thinking_closer, may_close=not parser.text.rest())
 
     def _queue_token(self, event: Token) -> None:
         if not event.special:
@@ -141,4 +151,5 @@ class ReplyStream:
         self._flush()
         counts = self._prompt_tokens, len(self._generated)
         stop_string = self._parser.stop_string or ""
-        self.call.finish(Finished(reason, *counts, stop_string, self.cached_tokens, self.rules.seed))
+        seed, reasoning_tokens = self.rules.seed, self.rules.budget.spent_tokens
+        self.call.finish(Finished(reason, *counts, stop_string, self.cached_tokens, seed, reasoning_tokens))

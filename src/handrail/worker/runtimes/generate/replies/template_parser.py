@@ -6,6 +6,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from handrail.core.events import Event, Reasoning, Text
+from handrail.core.requests import ToolCall
+from handrail.worker.runtimes.generate.replies.call_preview import CallPreview
 from handrail.worker.runtimes.generate.replies.formats import ToolFormat
 from handrail.worker.runtimes.generate.replies.stops import Stops
 from handrail.worker.runtimes.generate.replies.text import Detokeniser, StopFilter
@@ -14,6 +16,7 @@ from handrail.worker.runtimes.generate.replies.tools import ToolSet
 from handrail.worker.runtimes.generate.replies.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from transformers.utils.chat_parsing import ResponseParser
     from transformers.utils.chat_parsing.response_templates import ResponseTemplate
 
 CALLS, _ANSWER, _THOUGHTS = "tool_calls", "content", ("reasoning_content", "thinking", "reasoning")
@@ -46,7 +49,7 @@ def _load(spec: Any) -> "ResponseTemplate":
 
 
 class TemplateParser:
-    """As `OutputParser`. What is no valid call is passed on as text, and stop strings see only the answer."""
+    """As `OutputParser`. What begins no call is passed on as text, and stop strings see only the answer."""
 
     def __init__(
         self,
@@ -65,7 +68,10 @@ class TemplateParser:
         self.text, self.echo = text, echo
         self._template, self._vocabulary = template, vocabulary
         self._separates, self._verbatim = separates, verbatim
-        self._schemas = tool_set.schemas if tool_set else {}
+        self._schemas = {name: _with_types(one) for name, one in tool_set.schemas.items()} if tool_set else {}
+        self._call_endings = tool_set.format.endings if tool_set and tool_set.format else ()
+        self._preview = self._new_preview()
+        self.thinking_closer: str | None = None  # empty if it is a pattern
         self._stops, self._stop_filter = stops, StopFilter(stops.strings)
         self._hidden: dict[str, str] = {}  # the special tokens so far, and what stands for each in text
         self._ending = ""  # the token that ended the reply
@@ -95,18 +101,46 @@ class TemplateParser:
         return events + self._answer(self._hidden.get(self._ending, ""), last=True)
 
     def _start(self, prompt: str) -> None:
-        from transformers.utils.chat_parsing import ResponseParser
-
-        tools: list[Any] = [
-            {"name": name, "parameters": _with_types(one)} for name, one in self._schemas.items()
-        ]
         try:
-            self._parser = ResponseParser(self._template, prompt, tools=tools)
+            self._parser = self._new_parser(prompt)
         except _MALFORMED:  # a call in the message that is continued
-            self._parser = ResponseParser(self._template, "", tools=tools)
+            self._parser = self._new_parser("")
         for event in self._parser.initial_events:
+            self._follow_thinking(event)
             if event["type"] != "region_chunk" or event["text"].strip():
                 self._space = "" if event["type"] == "region_chunk" else None
+
+    def _new_parser(self, prompt: str) -> "ResponseParser":
+        from transformers.utils.chat_parsing import ResponseParser
+
+        tools: list[Any] = [{"name": name, "parameters": one} for name, one in self._schemas.items()]
+        return ResponseParser(self._template, prompt, tools=tools)
+
+    def _new_preview(self) -> CallPreview:
+        return CallPreview(self._parse_region, self._call_endings, self._schemas)
+
+    def _parse_region(self, text: str) -> list[ToolCall]:
+        parser = self._new_parser("")
+        try:
+            parser.feed(text)
+            return self._make_calls(parser.finalize()[0].get(CALLS))
+        except _MALFORMED:
+            return []
+
+    def _make_calls(self, value: Any) -> list[ToolCall]:
+        """None unless all are valid."""
+        if isinstance(value, list) and value:
+            found = list(map(self._make_calls, value))
+            return [call for calls in found for call in calls] if all(found) else []
+        try:
+            return [make_call(value.get("function", value), self._schemas)]
+        except (*_MALFORMED, AttributeError):
+            return []
+
+    def _follow_thinking(self, event: Mapping[str, Any]) -> None:
+        is_open = event["field"] in _THOUGHTS and event["type"] != "region_close"
+        closers = self._template.fields[event["field"]].close_literals
+        self.thinking_closer = (closers[0] if closers else "") if is_open else None
 
     def _spell_special(self, token: int) -> str:
         if token not in self._vocabulary.special:
@@ -122,11 +156,15 @@ class TemplateParser:
             found = self._parser.finalize()[1] if text is None else self._parser.feed(text)
         except _MALFORMED:
             self._start("")
-            return self._give_back(len(self._written))
-        return [event for one in found if self.stop_string is None for event in self._sort(one)]
+            return self._abandon_call(len(self._written))
+        events = [event for one in found if self.stop_string is None for event in self._sort(one)]
+        if self._call_start is not None and self.stop_string is None:
+            events += self._after_answer(self._preview.look(self._written[self._call_start : self._read_to]))
+        return events
 
     def _sort(self, event: Mapping[str, Any]) -> list[Event]:
         field = self._template.fields[event["field"]]
+        self._follow_thinking(event)
         if event["type"] == "region_chunk":
             if (start := self._written.find(event["text"], self._read_to)) >= 0:
                 self._read_to = start + len(event["text"])
@@ -161,21 +199,25 @@ class TemplateParser:
         return [Reasoning(thought)] if (thought := self._stops.visible(text)) else []
 
     def _read_calls(self, value: Any, *, is_whole: bool) -> list[Event]:
-        try:
-            items = value if value and isinstance(value, list) else [value]
-            calls = [make_call(item.get("function", item), self._schemas) for item in items]
-        except (*_MALFORMED, AttributeError):
-            is_whole = False
-        if not is_whole:
-            return self._give_back(self._read_to)
-        self._call_start, self._gap = None, ""
-        return [*self._answer("", last=True), *calls]
+        if not (is_whole and (calls := self._make_calls(value))):
+            return self._abandon_call(self._read_to)
+        events = self._after_answer(self._preview.advance(calls))
+        self._call_start, self._gap, self._preview = None, "", self._new_preview()
+        return events
 
-    def _give_back(self, end: int) -> list[Event]:
+    def _abandon_call(self, end: int) -> list[Event]:
+        """One that has begun to stream stays unfinished. Any other is given back as text."""
         start = self._read_to if self._call_start is None else self._call_start
-        text = self._gap + self._written[start:end].removesuffix(self._ending)
+        text = self._written[start:end].removesuffix(self._ending)
+        events = (
+            self._preview.look(text, last=True) if self._preview.has_begun else self._answer(self._gap + text)
+        )
         self._read_to, self._call_start, self._space, self._gap = end, None, "", ""
-        return self._answer(text)
+        self._preview = self._new_preview()
+        return events
+
+    def _after_answer(self, calls: list[Event]) -> list[Event]:
+        return calls and [*self._answer("", last=True), *calls]
 
     def _answer(self, text: str, *, last: bool = False) -> list[Event]:
         if self.stop_string is not None:
