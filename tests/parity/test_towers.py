@@ -16,6 +16,7 @@ from handrail.engine.models.modules.tower import ModuleTower
 from handrail.engine.models.projection import Projection
 from handrail.engine.sampling import Sampler
 from handrail.engine.scheduler import SchedulerCapacity
+from handrail.worker.runtimes.generate.adapters import read_adapter
 from tests.support.acceleration import Bench, spy
 from tests.support.checkpoints import greedy_run, save_adapter
 from tests.support.engines import make_ops
@@ -84,6 +85,26 @@ def test_an_adapter_of_the_tower_with_its_own_norms_and_then_four_bits(tmp_path)
     exact = load("qwen3_vl")
     check_tower_adapter(family("qwen3_vl")[0], exact, tmp_path, modules_to_save=["norm1", "pos_embed"])
     check_rounded_pictures(exact, load("qwen3_vl", Weights.INT4))
+
+
+def test_an_adapter_of_a_towers_own_kind_of_linear_layer_is_refused(monkeypatch, tmp_path):
+    class Doubling(torch.nn.Linear):
+        def forward(self, rows):
+            return 2 * super().forward(rows)
+
+    def build(own, config):
+        original(own, config)
+        own.linear_fc1.__class__ = Doubling
+
+    original, chats = modeling_qwen3_vl.Qwen3VLVisionMLP.__init__, family("qwen3_vl")[1]
+    monkeypatch.setattr(modeling_qwen3_vl.Qwen3VLVisionMLP, "__init__", build)
+    model = tiny_seeing("qwen3_vl")[0]
+    opened = chats.open(build_network(model.config.to_dict(), model.state_dict(), make_ops("native")))
+    check_tower_adapter(model, opened, tmp_path / "others")
+    save_adapter(model, tmp_path / "own", target_modules=["linear_fc1"])
+    with pytest.raises(HandrailError, match="linear_fc1', which is no plain linear layer") as caught:
+        read_adapter(tmp_path / "own", opened.network)
+    assert caught.value.code is ErrorCode.UNSUPPORTED
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])

@@ -159,7 +159,7 @@ def _measure(layer: _StoredLayer, network: Network, token_count: int) -> tuple[i
     if layer.name == network.decoder.output_layer:
         return token_count, network.decoder.width
     if (projection := network.inventory.projections.get(layer.name)) is None:
-        message = f"it changes '{layer.spellings[1]}', which is no linear layer of this model"
+        message = f"it changes '{layer.spellings[1]}', which is no plain linear layer of this model"
         raise HandrailError(message, ErrorCode.UNSUPPORTED)
     return len(projection.outputs[layer.name]), projection.inputs
 

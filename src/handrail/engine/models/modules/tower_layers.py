@@ -20,6 +20,7 @@ from transformers.masking_utils import sdpa_mask
 from handrail.engine.models.checkpoint import WeightScope, unsupported
 from handrail.engine.models.modules.layers import HeldWeight
 from handrail.engine.models.modules.step import step_of
+from handrail.engine.models.modules.tree import exchange_linear
 from handrail.engine.models.projection import Adapted, Projection
 from handrail.engine.ops.interface import Heads, Ops, Role
 from handrail.engine.pausing import is_pausable, pause
@@ -91,13 +92,16 @@ def fill_tower(model: Any, root: WeightScope) -> None:
             shape, bias = module.weight.shape, module.bias is not None
             projection = own.project(shape[1], None, bias=bias, **{name: shape[0]})
             model.set_submodule(name, TowerLinear(projection, shape, root.ops))
+        elif isinstance(module, nn.Linear):
+            exchange_linear(model, name, own)
+            # PEFT adds an update to whatever a subclass's own code returns, and not to its product.
+            del root.inventory.projections[name]  # so an adapter that changes it is refused
         elif type(module) in (nn.Conv2d, nn.Conv3d) and _cuts_patches(module):
             model.set_submodule(name, _read_patches(own, name, module))
     for name, module in find_tower(model).items():
         if not root.ops.is_asynchronous:
             module.register_forward_pre_hook(lambda *_: pause())
-        if not isinstance(module, nn.Linear):  # a subclass is exchanged later
-            root.inventory.plain.update({f"{name}.{part}": Role.VISION for part in module._parameters})
+        root.inventory.plain.update({f"{name}.{part}": Role.VISION for part in module._parameters})
 
 
 @contextmanager

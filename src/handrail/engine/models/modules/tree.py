@@ -139,7 +139,7 @@ def fill_modules(model: Any, root: WeightScope) -> None:
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear | Conv1D) and module.weight.is_meta:
             if not precise.search(f"{name}.weight"):
-                _exchange_linear(model, name, root)
+                exchange_linear(model, name, root)
         elif isinstance(module, nn.Embedding) and module.weight.is_meta:
             table = root.read(f"{name}.weight", *module.weight.shape).to(like.device)
             hold_weight(module, HeldWeight(table.shape, like, partial(_look_up, table, like.dtype)))
@@ -149,7 +149,7 @@ def fill_modules(model: Any, root: WeightScope) -> None:
         set_tensor(model, name, tensor.to(like.device))
 
 
-def _exchange_linear(model: Any, name: str, root: WeightScope) -> None:
+def exchange_linear(model: Any, name: str, root: WeightScope) -> None:
     layer, like = model.get_submodule(name), root.ops.place(torch.empty(0))
     outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
 
