@@ -67,7 +67,7 @@ MAX_SAMPLED_BYTES = 2 * 2**30  # as RGB; admits 64 frames of 4K
 MAX_DECODED_BYTES = 4 * 2**30  # as RGB, of all the images and videos in a request
 
 # The processes that decode them.
-MAX_DECODERS = 4
+MAX_DECODERS = 6  # one for each request that may hold pixels
 MAX_DECODER_THREADS = 4  # each holds a stack and frames of its own, and the model needs the cores too
 MAX_DECODER_MEMORY_BYTES = 2 * 2**30  # with the default limit on pixels
 DECODE_TIMEOUT_S = 120.0

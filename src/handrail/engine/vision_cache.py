@@ -32,6 +32,10 @@ class VisionCache:
         with self._lock:
             return self._alive.get(digest)
 
+    def find_encoded(self, digest: bytes) -> Visual | None:
+        visual = self.find(digest)
+        return None if visual is None or visual.tiles_left else visual
+
     def find_or_make(self, digest: bytes, make: Callable[[], Visual]) -> Visual:
         """Of several threads that miss together, one makes the visual; if it fails, the next tries."""
         with self._lock:

@@ -22,7 +22,7 @@ from handrail.media.decoders import Decoders
 from handrail.worker.runtimes.generate.runtime import load_generator
 from handrail.worker.runtimes.generate.tile_maker import TileMaker
 from tests.support.checkpoints import save_adapter, save_tiny_smolvlm
-from tests.support.clips import make_clip
+from tests.support.clips import make_clip, make_picture
 from tests.support.servers import wait_until
 
 
@@ -124,6 +124,25 @@ def test_a_client_that_leaves_frees_its_pixels_and_its_place(generator, monkeypa
     assert len(encoded) == 1
     wait_until(lambda: not any(type(one) is Visual and one.texts and one.tiles for one in gc.get_objects()))
     ask(generator, "What?", clip(16))
+
+
+def test_a_picture_passes_videos_that_hold_their_slots_and_decoders(generator, monkeypatch):
+    decoding, may_go_on, tile_frame = threading.Semaphore(0), threading.Event(), TileMaker._tile_frame
+
+    def tile_slowly(maker, picture):
+        decoding.release()
+        assert may_go_on.wait(60)
+        return tile_frame(maker, picture)
+
+    monkeypatch.setattr(TileMaker, "_tile_frame", tile_slowly)
+    videos = [start(generator, "What?", clip(1), cache_salt=f"video {number}") for number in range(6)]
+    try:
+        assert all(decoding.acquire(timeout=60) for _ in range(4))
+        ask(generator, "What?", Media(Modality.IMAGE, make_picture()))
+        assert not decoding.acquire(blocking=False)
+    finally:
+        may_go_on.set()
+    assert len({finish(*video) for video in videos}) == 1
 
 
 def test_the_stalest_visual_goes_when_the_memory_is_full():

@@ -6,7 +6,10 @@ import pytest
 
 from handrail.core.errors import HandrailError
 from handrail.core.owner import Owner
+from handrail.core.requests import GenerationRequest, Media, Modality
 from handrail.worker.runtimes.generate import turns
+from handrail.worker.runtimes.generate.pixel_reader import MediaSlots
+from handrail.worker.runtimes.generate.preparation import Preparation
 from handrail.worker.runtimes.generate.turns import FairSlots
 
 
@@ -49,3 +52,21 @@ def test_a_cancelled_wait_takes_no_slot():
             held.enter_context(slots.hold(Owner("b"), lambda: True))
     with slots.hold(Owner("c"), lambda: True):
         pass
+
+
+def test_spare_slots_are_for_a_keys_first_picture_and_another_keys_first_video():
+    def is_granted(key, *kinds):
+        preparation = Preparation(GenerationRequest(""), lambda: True, key)
+        try:
+            held.enter_context(slots.hold(preparation, [Media(kind, b"") for kind in kinds]))
+        except HandrailError:
+            return False
+        return True
+
+    slots, image, video = MediaSlots(4), Modality.IMAGE, Modality.VIDEO
+    for _ in range(2):  # every slot comes back
+        with ExitStack() as held:
+            assert [is_granted("a", video) for _ in range(5)] == [True] * 4 + [False]
+            assert not is_granted("a", *[image] * 5)
+            assert [is_granted(key, video) for key in "bc"] == [True, False]
+            assert [is_granted(key, image) for key in "aac"] == [True, False, False]

@@ -19,7 +19,7 @@ from handrail.inputs.generation import media_of
 from handrail.media.budget import PixelBudget
 from handrail.media.shapes import check_aspect_ratio
 from handrail.worker.runtimes.generate.pixel_reader import PixelReader
-from handrail.worker.runtimes.generate.preparation import IsCancelled, Preparation, slot
+from handrail.worker.runtimes.generate.preparation import IsCancelled, Preparation
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
 # What each family of processors calls cutting an image into tiles.
@@ -31,12 +31,27 @@ class Clip(NamedTuple):
     metadata: VideoMetadata
 
 
+class _PrivateProcessor:
+    """A processor sets padding on its tokenizer, which must not happen under another thread's feet."""
+
+    def __init__(self, processor: Any) -> None:
+        self._shared, self._lock = processor, threading.Lock()
+        self._copy: Any = None
+
+    def __call__(self, **arguments: Any) -> dict[str, Any]:
+        with self._lock:
+            if self._copy is None:
+                self._copy = copy.deepcopy(self._shared)
+            return dict(self._copy(**arguments))
+
+
 class MediaProcessor:
     """Any thread may use it."""
 
     def __init__(self, processor: Any, reader: PixelReader) -> None:
         self.processor = processor
-        self._lock = threading.Lock()
+        # One call for a whole video takes seconds, which a picture must not wait for.
+        self._for_images, self._for_videos = _PrivateProcessor(processor), _PrivateProcessor(processor)
         self.reader = reader
 
     def build(self, encoder: TextEncoder, preparation: Preparation, held: ExitStack) -> dict[str, Any]:
@@ -45,7 +60,7 @@ class MediaProcessor:
         text = encoder.text_of(preparation)
         adds_special = encoder.adds_special_tokens(preparation.request, text)
         with self.reader.fetch(preparation) as media:
-            held.enter_context(slot(self.reader.pixel_slots, preparation.is_cancelled))
+            held.enter_context(self.reader.pixel_slots.hold(preparation, media))
             budget = PixelBudget(limits.MAX_FALLBACK_PIXEL_BYTES, self.reader.decoders.limits)
             decoded = [self.decode(item, budget, preparation.is_cancelled) for item in media]
             one_tile = any(item.one_tile for item in media)
@@ -80,9 +95,9 @@ class MediaProcessor:
                 "do_sample_frames": False,
                 "input_data_format": "channels_first",
             }
+        private = self._for_videos if clips else self._for_images
         try:
-            with self._lock:
-                return dict(self._private(text=[text], return_tensors="pt", **arguments))
+            return private(text=[text], return_tensors="pt", **arguments)
         except ValueError as error:
             # Not logged, as it may quote the prompt.
             cause = str(error).strip().partition("\n")[0].rstrip(".")
@@ -111,11 +126,6 @@ class MediaProcessor:
         cap = media.max_frames or getattr(sampler, "max_frames", None) or getattr(sampler, "num_frames", None)
         count = round(min(rate * metadata.duration if rate else total, cap or total, total, most))
         return [int(index) for index in np.linspace(0, total - 1, max(count, 1))]
-
-    @functools.cached_property
-    def _private(self) -> Any:
-        """A processor sets padding on its tokenizer, which must not happen under another thread's feet."""
-        return copy.deepcopy(self.processor)
 
     @functools.cached_property
     def _untiled(self) -> dict[str, bool] | None:

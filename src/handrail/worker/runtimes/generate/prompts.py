@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 
 from handrail.core.errors import HandrailError
 from handrail.core.requests import Media
@@ -15,7 +15,7 @@ from handrail.inputs.generation import media_of
 from handrail.media.budget import PixelBudget
 from handrail.worker.runtimes.generate.picture_maker import PictureMaker
 from handrail.worker.runtimes.generate.pixel_reader import PixelReader
-from handrail.worker.runtimes.generate.preparation import IsCancelled, Preparation, slot
+from handrail.worker.runtimes.generate.preparation import Preparation
 from handrail.worker.runtimes.generate.tokens import TextEncoder
 
 
@@ -45,9 +45,7 @@ class PromptBuilder:
             (adapter.digest if adapter and adapter.changes_vision else bytes(32)) + self._text.digest + salt
         )
         with self._reader.fetch(preparation) as files:
-            visuals = self._read_visuals(
-                self._order(files, pieces[1::2]), scope, preparation.is_cancelled, held
-            )
+            visuals = self._read_visuals(self._order(files, pieces[1::2]), scope, preparation, held)
         held.callback(self._vision_cache.keep, visuals)
         pieces[1::2] = [text for visual in visuals for text in visual.texts]
         tokens = self._text.encode(preparation, "".join(pieces))
@@ -82,21 +80,23 @@ class PromptBuilder:
         return [queues[marker].popleft() for marker in markers]
 
     def _read_visuals(
-        self, media: list[Media], scope: bytes, is_cancelled: IsCancelled, held: ExitStack
+        self, media: list[Media], scope: bytes, preparation: Preparation, held: ExitStack
     ) -> list[Visual]:
-        assert self._maker is not None
-        take_slot_once = cache(lambda: held.enter_context(slot(self._reader.pixel_slots, is_cancelled)))
-        budget = PixelBudget(self._maker.most_pixel_bytes, self._reader.decoders.limits)
+        maker = self._maker
+        assert maker is not None
+        groups = maker.group(media)
+        digests = [digest_of(group, scope) for group in groups]
+        # A request that shares another's pixels takes a slot too, as it may outlive the other.
+        found = list(map(self._vision_cache.find_encoded, digests))
+        missing = [item for group, one in zip(groups, found, strict=True) if one is None for item in group]
+        if missing:
+            held.enter_context(self._reader.pixel_slots.hold(preparation, missing))
+        budget = PixelBudget(maker.most_pixel_bytes, self._reader.decoders.limits)
         visuals: list[Visual] = []
-        for group in self._maker.group(media):
-            digest = digest_of(group, scope)
-            if (visual := self._vision_cache.find(digest)) is None:
-                take_slot_once()
-                visual = self._vision_cache.find_or_make(
-                    digest, partial(self._maker.make, group, digest, budget, is_cancelled)
-                )
-            visuals.append(visual)
-            if sum(len(visual.layout) for visual in visuals) >= self._text.context_tokens:
+        for group, digest, visual in zip(groups, digests, found, strict=True):
+            make = partial(maker.make, group, digest, budget, preparation.is_cancelled)
+            visuals.append(visual or self._vision_cache.find_or_make(digest, make))
+            if sum(len(one.layout) for one in visuals) >= self._text.context_tokens:
                 raise TooLongError(
                     f"The images and videos alone overflow the context of {self._text.context_tokens} tokens."
                 )

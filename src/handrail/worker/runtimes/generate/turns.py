@@ -11,10 +11,13 @@ _POLL_S = 0.1
 
 
 class FairSlots:
-    """A free slot goes to the key, and then the request, that holds fewest. Equals take turns."""
+    """A free slot goes to the key, and then the request, that holds fewest. Equals take turns.
 
-    def __init__(self, count: int) -> None:
-        self._count = count
+    Where a slot is held for long, that is not enough. `spare` more are for keys that hold none.
+    """
+
+    def __init__(self, count: int, spare: int = 0) -> None:
+        self._count, self._spare = count, spare
         self._lock = threading.Lock()
         self._holders: dict[threading.Event, Owner] = {}
         self._waiting = OwnerQueue[tuple[threading.Event, Owner]]()
@@ -39,10 +42,12 @@ class FairSlots:
                     self._waiting.remove(owner, (granted, owner))
 
     def _grant(self) -> None:
-        if len(self._holders) < self._count and (
-            first := next(self._waiting.by_need(self._holders.values()), None)
-        ):
+        holders = self._holders.values()
+        while first := next(self._waiting.by_need(holders), None):
             granted, owner = first[0]
+            has_none = all(holder.key != owner.key for holder in holders)
+            if len(holders) >= self._count + (self._spare if has_none else 0):
+                return
             self._waiting.remove(owner, first[0])
             self._holders[granted] = owner
             granted.set()
