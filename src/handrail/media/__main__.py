@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import warnings
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 
 from PIL import AvifImagePlugin, Image
@@ -16,10 +17,13 @@ from PIL import AvifImagePlugin, Image
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Failure
 from handrail.core.limits import MAX_DECODER_THREADS, RequestLimits
+from handrail.core.records import Buffer
 from handrail.media.images import read_image
 from handrail.media.records import OpenVideo, ReadFrames, ReadImage
 from handrail.media.videos import open_video
 from handrail.wire import codec
+
+_VIDEO_NICENESS = 10  # about a tenth of a core that a model wants too
 
 
 def main(descriptor: int, limits: RequestLimits) -> None:
@@ -30,10 +34,11 @@ def main(descriptor: int, limits: RequestLimits) -> None:
     _limit_resources(limits)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     connection = socket.socket(fileno=descriptor)
+    video_thread = ThreadPoolExecutor(1, initializer=_lower_priority)
     with connection, connection.makefile("rb") as incoming, suppress(EOFError, ConnectionError):
         while True:
             try:
-                _do_next_job(incoming, connection, limits)
+                _do_next_job(incoming, connection, limits, video_thread)
             except HandrailError as error:
                 connection.sendall(codec.encode(Failure(error.message, error.code)))
             except MemoryError:
@@ -41,16 +46,31 @@ def main(descriptor: int, limits: RequestLimits) -> None:
                 connection.sendall(codec.encode(Failure(message, ErrorCode.TOO_LARGE)))
 
 
-def _do_next_job(incoming: io.BufferedIOBase, connection: socket.socket, limits: RequestLimits) -> None:
+def _do_next_job(
+    incoming: io.BufferedIOBase, connection: socket.socket, limits: RequestLimits, video_thread: Executor
+) -> None:
     match codec.read_packet(incoming):
         case ReadImage(data):
             connection.sendall(codec.encode(read_image(data, limits.max_image_pixels)))
         case OpenVideo(data):
-            with open_video(data, limits) as video:
-                connection.sendall(codec.encode(video.facts))
-                while isinstance(job := codec.read_packet(incoming), ReadFrames):
-                    for picture in video.read(job.indices):
-                        connection.sendall(codec.encode(picture))
+            video_thread.submit(_send_video, data, incoming, connection, limits).result()
+
+
+def _send_video(
+    data: Buffer, incoming: io.BufferedIOBase, connection: socket.socket, limits: RequestLimits
+) -> None:
+    with open_video(data, limits) as video:
+        connection.sendall(codec.encode(video.facts))
+        while isinstance(job := codec.read_packet(incoming), ReadFrames):
+            for picture in video.read(job.indices):
+                connection.sendall(codec.encode(picture))
+
+
+def _lower_priority() -> None:
+    """Of this thread and those that FFmpeg starts from it. Elsewhere it would slow images too, for good."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(_VIDEO_NICENESS)
 
 
 def _limit_resources(limits: RequestLimits) -> None:

@@ -127,14 +127,14 @@ def test_a_client_that_leaves_frees_its_pixels_and_its_place(generator, monkeypa
 
 
 def test_a_picture_passes_videos_that_hold_their_slots_and_decoders(generator, monkeypatch):
-    decoding, may_go_on, tile_frame = threading.Semaphore(0), threading.Event(), TileMaker._tile_frame
+    decoding, may_go_on, choose = threading.Semaphore(0), threading.Event(), TileMaker._choose_frames
 
-    def tile_slowly(maker, picture):
+    def choose_slowly(*arguments):
         decoding.release()
         assert may_go_on.wait(60)
-        return tile_frame(maker, picture)
+        return choose(*arguments)
 
-    monkeypatch.setattr(TileMaker, "_tile_frame", tile_slowly)
+    monkeypatch.setattr(TileMaker, "_choose_frames", choose_slowly)
     videos = [start(generator, "What?", clip(1), cache_salt=f"video {number}") for number in range(6)]
     try:
         assert all(decoding.acquire(timeout=60) for _ in range(4))

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -156,6 +157,15 @@ def test_a_child_that_runs_out_of_memory_is_replaced(pool, child):
     assert caught.value.code is ErrorCode.TOO_LARGE
     assert not child.is_running()
     assert_healthy(pool)
+
+
+@linux_only
+def test_only_a_videos_threads_yield_the_cores(pool, child):
+    earlier, usual = {thread.id for thread in child.threads()}, child.nice()
+    with pool.open_video(make_clip(2), never):
+        started = {thread.id for thread in child.threads()} - earlier
+        assert {os.getpriority(os.PRIO_PROCESS, thread) for thread in started} == {min(usual + 10, 19)}
+    assert child.nice() == usual
 
 
 @linux_only

@@ -1,5 +1,6 @@
 """From a request's URLs and files to pixels, within bounds that all of a model's requests share."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from handrail.media.decoders import Decoders
 from handrail.media.fetching import Fetcher
 from handrail.media.network import NetworkAccess
 from handrail.media.records import Picture
+from handrail.system.cores import usable_cores
 from handrail.worker.runtimes.generate.preparation import IsCancelled, Preparation
 from handrail.worker.runtimes.generate.turns import FairSlots
 
@@ -50,6 +52,8 @@ class PixelReader:
         # Pixels are far larger than the files they come from, so only so many requests hold them at once.
         # Each uses one decoder at a time, so with a decoder for each slot no other queue forms.
         self.pixel_slots = MediaSlots(requests_with_pixels)
+        # For resizing a video's frames, which takes cores and the GIL from the model's steps.
+        self.frame_slots = threading.BoundedSemaphore(max(usable_cores() // 4, 1))
         self._download_slots = MediaSlots(_REQUESTS_WITH_DOWNLOADS)
         self._fetcher = Fetcher(policy, NetworkAccess())
 

@@ -17,7 +17,7 @@ from handrail.media.budget import PixelBudget
 from handrail.media.records import Picture
 from handrail.worker.runtimes.generate.media_processor import MediaProcessor
 from handrail.worker.runtimes.generate.picture_maker import PictureMaker
-from handrail.worker.runtimes.generate.preparation import IsCancelled
+from handrail.worker.runtimes.generate.preparation import IsCancelled, slot
 
 
 def choose_maker(media: MediaProcessor, tower: Tower, context_tokens: int) -> PictureMaker:
@@ -62,10 +62,13 @@ class TileMaker(PictureMaker):
     def _tile_video(
         self, media: Media, budget: PixelBudget, is_cancelled: IsCancelled
     ) -> tuple[TiledPicture, list[str]]:
-        choose = partial(self._choose_frames, media)
-        with self.media.reader.read_video(media, choose, budget, is_cancelled) as (frames, metadata):
-            tiling = self.tower.tile(list(map(self._tile_frame, frames)))
-        return tiling, [self._processor.replace_video_token({"video_metadata": [metadata]}, 0)]
+        choose, reader, tiles = partial(self._choose_frames, media), self.media.reader, []
+        with reader.read_video(media, choose, budget, is_cancelled) as (frames, metadata):
+            for frame in frames:
+                with slot(reader.frame_slots, is_cancelled):
+                    tiles.append(self._tile_frame(frame))
+        text = self._processor.replace_video_token({"video_metadata": [metadata]}, 0)
+        return self.tower.tile(tiles), [text]
 
     def _choose_frames(self, media: Media, metadata: Any) -> list[int]:
         sampler = self._processor.video_processor
