@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, ImageDraw
 
 from handrail.targets.hub.download import download_repository
 from tests.support.servers import serve
+from tests.support.timings import read_timing
 
 MODELS = {
     "mood": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
@@ -137,7 +138,9 @@ def test_speech_is_written_in_its_own_language(server, client, tmp_path, languag
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}])
 def test_openai_embeddings(embeddings, vectors, options):
     expected, token_count = vectors
-    answer = embeddings.create(model="vectors", input=TEXTS, **options)
+    response = embeddings.with_raw_response.create(model="vectors", input=TEXTS, **options)
+    answer = response.parse()
+    assert read_timing(response.headers["server-timing"])["prompt_tokens"] == token_count
     assert [item.index for item in answer.data] == [0, 1, 2]
     assert numpy.array([item.embedding for item in answer.data]) == pytest.approx(expected, abs=1e-5)
     assert answer.usage.prompt_tokens == answer.usage.total_tokens == token_count

@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 
+from handrail.core.requests import HandlerRequest
+from handrail.core.runtime import Call
 from handrail.core.specs import Weights
 from handrail.engine.engine import Engine
 from handrail.engine.models.decoder import Decoder
@@ -107,7 +109,7 @@ def test_keys_share_neither_pixels_nor_blocks(bench, monkeypatch):
         bench.scopes.admit(scope, [])
         inputs = {**batch, "pixel_values": pixels(1, 1).repeat(2, 1, 1, 1, 1)}
         handler = SimpleNamespace(execute=lambda _: bench.generate(model, **inputs))
-        bench.scopes.execute(handler, [SimpleNamespace(scope=scope)])
+        bench.scopes.execute(handler, [Call(0, HandlerRequest(b""), print, scope)])
         return len(encoded), sum(sequence.skipped for _, sequence in added)
 
     # Even at first, the second row finds the rest of the block that the first has computed.

@@ -30,14 +30,16 @@ class _Origin:
     scope: str | None
     period: _Period
     thread_id: int | None  # None once `execute` has returned
+    calls: Sequence[Call]  # and then these are dropped, with their requests
 
 
 class Scopes:
-    """Any thread may read `current`."""
+    """Any thread may read `current` and `calls`."""
 
     def __init__(self) -> None:
         self._period = _Period(NO_KEY_SCOPE)
         self._origin: ContextVar[_Origin | None] = ContextVar("origin", default=None)
+        self._open_calls: Collection[Call] = ()
 
     @property
     def current(self) -> str | None:
@@ -48,8 +50,17 @@ class Scopes:
             return origin.scope
         return period.scope if origin.period is period else None
 
+    @property
+    def calls(self) -> Sequence[Call]:
+        """Those that this thread works for. Outside a batch's context, that is known if only one is open."""
+        if (origin := self._origin.get()) and (calls := origin.calls):
+            return calls
+        calls = list(self._open_calls)
+        return calls if len(calls) == 1 and calls[0].scope == self.current else ()
+
     def admit(self, scope: str | None, open_calls: Collection[Call]) -> None:
-        """Before a batch runs. Its own calls are among the open ones."""
+        """Before a batch runs. `open_calls` is a live view, and has the batch's own."""
+        self._open_calls = open_calls
         if self._period.scope == NO_KEY_SCOPE:  # loading and warming up hold no client's data
             self._period.scope = scope
         elif scope != self._period.scope:
@@ -57,12 +68,12 @@ class Scopes:
             self._period = _Period(scope if is_alone else None, WeakSet(threading.enumerate()))
 
     def execute(self, runtime: Runtime, calls: Sequence[Call]) -> None:
-        origin = _Origin(calls[0].scope, self._period, threading.get_ident())
+        origin = _Origin(calls[0].scope, self._period, threading.get_ident(), calls)
         self._origin.set(origin)
         try:
             runtime.execute(calls)
         finally:
-            origin.thread_id = None
+            origin.thread_id, origin.calls = None, ()
 
 
 class ScopedRuntime:

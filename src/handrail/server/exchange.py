@@ -191,8 +191,16 @@ class Exchange(msgspec.Struct):
             await response.play(self._output.write)
             self._record.measure()
             if self._record.model:
-                self._output.write_trailer(_SERVER_TIMING, server_timing(self._record))
+                await self._write_final_timing(server_timing(self._record))
             self._is_whole = True
+
+    async def _write_final_timing(self, timing: bytes) -> None:
+        """Few clients can read a trailer. Some take a comment for an event, so that has to be asked for."""
+        self._output.write_trailer(_SERVER_TIMING, timing)
+        if any(
+            name == b"prefer" and _SERVER_TIMING in value.lower() for name, value in self._request.header_list
+        ):
+            await self._output.write(b": %s: %s\n\n" % (_SERVER_TIMING, timing))
 
     def _after_task(self, task: asyncio.Task[None]) -> None:
         if task is not self._task:  # it has started the next

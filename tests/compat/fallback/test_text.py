@@ -10,6 +10,7 @@ import transformers
 
 from handrail.core import events
 from handrail.core.errors import ErrorCode
+from handrail.core.phases import TokenCounts
 from handrail.core.requests import (
     GenerationRequest,
     Grammar,
@@ -33,6 +34,7 @@ from tests.support.fallbacks import (
     tokenizer,
 )
 from tests.support.servers import serve, wait_until
+from tests.support.timings import reports_of
 
 
 def save_bloom(folder):
@@ -115,6 +117,12 @@ def test_a_request_overrides_the_config_and_a_seed_repeats(tmp_path, load):
         == first.text
         != second.text
     )
+
+
+def test_the_phases_and_tokens_are_reported_as_on_the_engine(tmp_path, load):
+    save_tiny(tmp_path)
+    reports = reports_of(load(tmp_path), GenerationRequest(PROMPT, max_new_tokens=3, ignore_eos=True))
+    assert reports == (["prepare", "queue", "prefill", "decode"], TokenCounts(21, 0, 3))
 
 
 def test_a_cutoff_in_the_config_narrows_sampling(tmp_path, load):

@@ -35,6 +35,7 @@ from tests.support.pipelines import (
     sound,
     tokenizer,
 )
+from tests.support.timings import reports_of
 
 
 def test_text_classification_nests_its_labels_and_takes_pairs(tmp_path):
@@ -113,6 +114,9 @@ def test_image_features_and_the_limits_on_images(tmp_path):
     folder = save(tmp_path, hf.ViTModel, hf.ViTConfig(**VISION), hf.ViTImageProcessor(size=SIZE))
     assert ask(folder, png(), pool=True) == direct(folder, "image-feature-extraction", IMAGE, pool=True)
     assert len(ask(folder, [png(Image.new("RGB", (200, 1)))] * 32)) == 32
+    with closing(load(folder)) as runtime:
+        request = HandlerRequest(json.dumps({"inputs": png()}).encode())
+        assert reports_of(runtime, request) == (["media", "compute"], None)
     with pytest.raises(HandrailError, match=r"files; the limit is 32 \(--max-media-items"):
         ask(folder, [png()] * 33)
     limits = RequestLimits(max_image_pixels=2 * 16 * 16)

@@ -1,6 +1,6 @@
 """Decides whether the engine can reproduce a call, and runs it there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor
 
+from handrail.core.runtime import Call
 from handrail.core.specs import Acceleration
 from handrail.engine.models.projection import Adapter
 from handrail.engine.stats import StatsReporter
@@ -37,11 +38,12 @@ class _EngineCall:
     check_callbacks: Callable[[], None] | None
 
     @torch.no_grad()
-    def __call__(self) -> Tensor:
+    def __call__(self, calls: Sequence[Call]) -> Tensor:
+        """`calls` are the requests that it is made for."""
         job, decoding, shared_engine = self.job, self.job.decoding, self.packed.shared_engine
         if self.streamer is not None:
             self.streamer.put(decoding.tokens.cpu())
-        with shared_engine.entered(job):
+        with shared_engine.entered(job, calls):
             while not decoding.is_finished:
                 with self.yielder.away() if self.yielder else nullcontext():
                     shared_engine.wait(job)
@@ -90,7 +92,7 @@ class Dispatcher:
         scope: str | None,
         *,
         is_nested: bool,
-    ) -> Callable[[], Tensor]:
+    ) -> Callable[[Sequence[Call]], Tensor]:
         """Whatever it raises, `generate` can still be called as if this had not been."""
         _check_torch_modes()
         arguments = read_arguments(generate, model, args, kwargs)

@@ -112,7 +112,7 @@ class Accelerator:
         self._front.tell(GenerateCalled(on_engine=run is not None))
         try:
             self._thread.is_on_engine = True
-            return None if run is None else run()
+            return None if run is None else run(self._scopes.calls)
         finally:
             self._thread.is_on_engine = is_nested
 

@@ -5,20 +5,29 @@ thread, and nothing runs while no call is open. Only the driver touches the engi
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from time import monotonic, sleep
 
 import torch
 from torch import Tensor
 
+from handrail.core.phases import Phase
+from handrail.core.runtime import Call
 from handrail.engine.engine import Engine, Prompt, SequenceError
+from handrail.engine.phases import StepPhases
 from handrail.engine.sequence import Sequence
 from handrail.engine.stats import StatsReporter
 from handrail.patches.accelerate.decoding import Decoding, choose_tokens
 from handrail.patches.accelerate.native_resources import release_openmp_threads
 
 _CALLBACK_POLL_S = 0.001
+_AWAITED_FIRST = (
+    Phase.MEDIA,
+    Phase.PREFILL,
+    Phase.QUEUE,
+    Phase.DECODE,
+)  # a job goes at its slowest row's pace
 
 
 class _Row:
@@ -63,6 +72,16 @@ class GenerateJob:
         self.is_withdrawn = False
         self.is_awaited = False  # it is calling back with a token that a GPU has yet to compute
         self.arrived_s = monotonic()
+        self.calls: Collection[Call] = ()
+
+    def enter(self, phase: Phase, since_ns: int = 0) -> None:
+        for call in self.calls:
+            call.enter(phase, since_ns)
+
+    def count_tokens(self, **counts: int) -> None:
+        """Nothing tells which rows are whose in a batch of several requests."""
+        if len(calls := list(self.calls)) == 1:
+            calls[0].count_tokens(**counts)
 
 
 class SharedEngine:
@@ -77,12 +96,18 @@ class SharedEngine:
         stats.watch(engine)
 
     @contextmanager
-    def entered(self, job: GenerateJob) -> Iterator[None]:
+    def entered(self, job: GenerateJob, calls: Collection[Call]) -> Iterator[None]:
+        job.calls = calls
+        job.count_tokens(prompt=sum(len(prompt.tokens) for prompt in job.prompts))
+        job.enter(Phase.QUEUE)
         with self._changed:
             self._jobs.append(job)
         try:
             yield
         finally:
+            job.calls = ()
+            for call in calls:
+                call.enter(Phase.COMPUTE)
             with self._changed:
                 job.is_withdrawn = True
                 if not self._is_driven:
@@ -124,7 +149,7 @@ class SharedEngine:
             if own.is_due:
                 return
             try:
-                self._engine.step()
+                self._step(jobs)
                 _await_callbacks([job for job in jobs if job.is_awaited])
             except SequenceError as error:
                 (job,) = (job for job in jobs if any(row.sequence is error.sequence for row in job.rows))
@@ -132,6 +157,14 @@ class SharedEngine:
             except BaseException as error:
                 for job in (job for job in jobs if not job.decoding.is_finished):
                     self._end(job, error if job is own else RuntimeError(f"The engine failed: {error!r}"))
+
+    def _step(self, jobs: list[GenerateJob]) -> None:
+        rows = (row for job in jobs for row in job.rows)
+        phases = StepPhases(row.sequence for row in rows if row.sequence and not row.generated_tokens)
+        self._engine.step()
+        for job in jobs:
+            if seen := {phases.of(row.sequence) for row in job.rows if row.sequence}:
+                job.enter(min(seen, key=_AWAITED_FIRST.index), phases.began_ns)
 
     def _attend(self, job: GenerateJob) -> bool:
         """Returns whether all its rows have their logits."""
@@ -156,6 +189,9 @@ class SharedEngine:
             if not job.rows[0].generated_tokens:
                 with self._stats.generations() as counts:
                     counts.count_first_token(monotonic() - job.arrived_s)
+                job.count_tokens(cached=sum(row.sequence.skipped for row in job.rows if row.sequence))
+            job.count_tokens(generated=sum(row.sequence is not None for row in job.rows))
+            job.enter(Phase.DECODE)
             # The engine goes on with them during a callback, so that does not cost its call a step.
             for row, token in zip(job.rows, job.decoding.latest, strict=True):
                 row.append(token)

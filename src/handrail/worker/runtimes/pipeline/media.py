@@ -1,7 +1,7 @@
 """Turns a request's files into pixels and samples. transformers would take a string for a URL or a path."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -9,6 +9,8 @@ from PIL import Image
 
 from handrail.core.errors import HandrailError
 from handrail.core.limits import MAX_DECODED_BYTES, past_limit
+from handrail.core.phases import Phase
+from handrail.core.runtime import Call
 from handrail.inputs.base64_text import decode_base64
 from handrail.media.budget import PixelBudget
 from handrail.media.decoders import Decoders, Video
@@ -21,17 +23,19 @@ from handrail.worker.runtimes.pipeline.audio_decoder import decode_in_child
 class MediaReader:
     """For one request, whose files share the limits."""
 
-    def __init__(self, decoders: Decoders, is_cancelled: Callable[[], bool]) -> None:
+    def __init__(self, decoders: Decoders, call: Call) -> None:
         self.limits = decoders.limits
         self.frame_budget = PixelBudget(MAX_DECODED_BYTES, self.limits)
         self._decoders = decoders
-        self._is_cancelled = is_cancelled
+        self._call = call
+        self._is_cancelled = lambda: call.cancelled
         self._count = 0
         self._pixels = 0
         self._duration_s = 0.0
 
     def image(self, value: object) -> Image.Image:
-        image = to_image(self._decoders.read_image(self._read(value, "image"), self._is_cancelled))
+        with self._decoding():
+            image = to_image(self._decoders.read_image(self._read(value, "image"), self._is_cancelled))
         self._pixels += image.width * image.height
         if self._pixels > self.limits.max_image_pixels:
             raise too_many_pixels(self.limits)
@@ -39,7 +43,8 @@ class MediaReader:
 
     def sound(self, value: object, rate_hz: int) -> Any:
         left_s = self.limits.max_audio_s - self._duration_s
-        data = decode_in_child(self._read(value, "audio"), rate_hz, int(left_s * rate_hz))
+        with self._decoding():
+            data = decode_in_child(self._read(value, "audio"), rate_hz, int(left_s * rate_hz))
         if data is None:
             found = "The request's audio is too long in all"
             raise past_limit(found, self.limits.max_audio_s, "--max-clip-seconds", unit="s")
@@ -49,8 +54,21 @@ class MediaReader:
         self._duration_s += len(samples) / rate_hz
         return samples
 
-    def video(self, value: object) -> AbstractContextManager[Video]:
-        return self._decoders.open_video(self._read(value, "video"), self._is_cancelled)
+    @contextmanager
+    def video(self, value: object) -> Iterator[Video]:
+        with (
+            self._decoding(),
+            self._decoders.open_video(self._read(value, "video"), self._is_cancelled) as video,
+        ):
+            yield video
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        self._call.enter(Phase.MEDIA)
+        try:
+            yield
+        finally:
+            self._call.enter(Phase.COMPUTE)
 
     def _read(self, value: object, noun: str) -> bytes:
         self._count += 1

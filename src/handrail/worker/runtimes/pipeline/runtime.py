@@ -58,7 +58,9 @@ class PipelineRuntime(HandlerRuntime):
         try:
             if isinstance(call.request, EmbeddingRequest):
                 assert self._embed
-                return self._embed(call.request)
+                embeddings = self._embed(call.request)
+                call.count_tokens(prompt=embeddings.prompt_tokens)
+                return embeddings
             return super()._answer(call)
         except TooLongError as error:
             remedy = " That limit is --max-total-tokens." if self._is_shortened else ""
@@ -67,7 +69,8 @@ class PipelineRuntime(HandlerRuntime):
             self._call = None
 
     def _run_task(self, data: dict[str, Any]) -> Any:
-        media = MediaReader(self._decoders, lambda: bool(self._call and self._call.cancelled))
+        assert self._call
+        media = MediaReader(self._decoders, self._call)
         return self._pipeline_task.answer(self._pipeline, read_query(self._pipeline_task, data, media))
 
 
