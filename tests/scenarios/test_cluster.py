@@ -121,7 +121,8 @@ CALLER = """
                 model_name="writer", inputs=request.inputs(), requested_output_names=[], parameters=parameters
             )
             with ThreadPoolExecutor(1) as pool:
-                return [pb_utils.InferenceResponse(pool.submit(call.exec).result().output_tensors())]
+                reply = pool.submit(call.exec).result()
+            return [pb_utils.InferenceResponse(reply.output_tensors(), reply.error())]
 """
 SETTINGS = """
     [[models]]
@@ -135,6 +136,11 @@ SETTINGS = """
 
     [[models]]
     target = "./repository"
+
+    [[keys]]
+    name = "guest"
+    secret = "open-millet"
+    models = ["both", "caller"]
 """
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6, "temperature": 0}
 
@@ -272,6 +278,18 @@ def test_keys_and_probes(server):
     assert server.client.post("/", json={"inputs": ""}, headers={"authorization": ""}).status_code == 401
     for path in ("/health", "/v2/health/ready"):
         assert server.client.get(path, headers={"authorization": ""}).status_code == 200
+
+
+def test_a_limited_key_has_its_ensembles_steps_but_no_other_model(server):
+    guest = {"authorization": "Bearer open-millet"}
+
+    def infer(model):
+        return server.client.post(f"/v2/models/{model}/infer", json=request_body(), headers=guest)
+
+    assert [infer(model).status_code for model in ("both", "first", "relay")] == [200, 404, 404]
+    assert "not among the models" in infer("caller").text
+    index = server.client.post("/v2/repository/index", headers=guest).json()
+    assert [row["name"] for row in index] == ["both", "caller"]
 
 
 def test_a_checkpoint_and_its_adapter_give_the_same_text_everywhere(server, alone):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Generic, Protocol, TypeVar
 
+from handrail.core.access import current_caller
 from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
@@ -130,8 +131,11 @@ class ModelsByName(Generic[_M]):
     def versions(self, name: str) -> list[_M]:
         """Every served version of a model, lowest first."""
         if not (versions := self._by_name.get(name)):
-            served = ", ".join(name for name, models in self._by_name.items() if models) or "none"
-            message = f"Request for unknown model: '{name}' is not found; this server has: {served}."
+            may_use = current_caller.get().may_use  # an ensemble or a model may pass the message on
+            served = ", ".join(name for name, models in self._by_name.items() if models and may_use(name))
+            message = (
+                f"Request for unknown model: '{name}' is not found; this server has: {served or 'none'}."
+            )
             raise HandrailError(message, ErrorCode.NOT_FOUND)
         return versions
 
@@ -146,6 +150,10 @@ class ModelsByName(Generic[_M]):
 
 class Catalog(ModelsByName[Model]):
     """The models that the server is meant to serve at present, whatever their state."""
+
+    @property
+    def is_ready(self) -> bool:
+        return not any(model.state.makes_server_unready for model in self)
 
     def first(self) -> Model:
         for versions in self._by_name.values():

@@ -1,7 +1,7 @@
 """The catalog and the repository as the current caller may see them. The protocols get only these.
 
-A model that a key may not use is one that does not exist. Ensembles and models' own calls use the real ones,
-so an allowed model reaches its members.
+A model that a key may not use is one that does not exist. An ensemble's steps, which no client chooses,
+use the real ones. So does `triton.services`, which checks a model's own calls itself.
 """
 
 from collections.abc import Iterator
@@ -21,6 +21,11 @@ class CallerCatalog(Catalog):
     def _by_name(self) -> dict[str, list[Model]]:  # type: ignore[override]
         by_name, allowed = self._whole._by_name, current_caller.get().models
         return by_name if allowed is None else {name: by_name[name] for name in by_name if name in allowed}
+
+    @property
+    def is_ready(self) -> bool:
+        """Of the whole server, which anyone may ask."""
+        return self._whole.is_ready
 
 
 class CallerRepository:

@@ -9,7 +9,7 @@ from itertools import chain
 from httpunk import HTTPunkError
 
 from handrail.core.access import KEYLESS, current_caller
-from handrail.core.errors import cancelled_error, reportable
+from handrail.core.errors import ErrorCode, HandrailError, cancelled_error, reportable
 from handrail.logs.lines import open_request
 from handrail.protocols.grpc.call import CALL_BYTES, GrpcCall
 from handrail.protocols.grpc.service import GrpcMethod
@@ -92,7 +92,11 @@ class GrpcGate:
         record.key = caller.name
         try:
             call.take_room(CALL_BYTES)
-            await method.answer(call)
+            if method.name == "ModelStreamInfer":
+                with keys.watching(caller, partial(_revoke, call)):
+                    await method.answer(call)
+            else:
+                await method.answer(call)
             return GrpcStatus.OK, ""
         except (asyncio.CancelledError, Exception) as ended:
             if isinstance(ended, asyncio.CancelledError | HTTPunkError):
@@ -101,3 +105,8 @@ class GrpcGate:
                 error = reportable(ended)
             ended.__traceback__ = None  # its frames hold the messages, in a cycle with itself
         return status_of(error), error.message
+
+
+def _revoke(call: GrpcCall) -> None:
+    message = "The server's API keys have changed, and this stream's rights with them; open another."
+    call.interrupt(HandrailError(message, ErrorCode.FORBIDDEN))

@@ -4,6 +4,8 @@ import difflib
 import hashlib
 import hmac
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from handrail.core.access import Caller
@@ -16,7 +18,7 @@ from handrail.settings.options import AccessOptions
 NO_KEY = "This server needs an API key; send it in the header 'Authorization: Bearer KEY'."
 WRONG_KEY = "The API key is wrong."
 
-STRANGER = Caller(scope=None, is_admin=False)  # has no valid key, and gets only the open routes
+STRANGER = Caller(scope=None, is_admin=False, models=())  # has no valid key, and gets only the open routes
 
 
 class Admission(NamedTuple):
@@ -30,6 +32,7 @@ class Keys:
         self._scope_secret = access.scope_secret
         self._secrets = KeySecrets()
         self._callers: dict[bytes, Caller] = {}  # by the digest of the secret
+        self._watchers: dict[Callable[[], None], Caller] = {}
         self.replace(access)
 
     @property
@@ -37,7 +40,7 @@ class Keys:
         return list(self._callers.values())
 
     def replace(self, access: AccessOptions) -> None:
-        """For the requests that arrive from now on. If it raises, nothing has changed.
+        """On the event loop, for the requests that arrive from now on. If it raises, nothing has changed.
 
         A secret that stays keeps its scope, and so its cached work and its sequences.
         """
@@ -49,6 +52,18 @@ class Keys:
             for secret, key in keys.items()
         }
         self.are_required = bool(keys)
+        for on_change, caller in list(self._watchers.items()):
+            if keys and caller not in self._callers.values():
+                on_change()
+
+    @contextmanager
+    def watching(self, caller: Caller, on_change: Callable[[], None]) -> Iterator[None]:
+        """For what is admitted once and then carries many requests: it must not outlive its rights."""
+        self._watchers[on_change] = caller
+        try:
+            yield
+        finally:
+            del self._watchers[on_change]
 
     def admit(self, authorization: bytes, api_key: bytes) -> Admission:
         """From the headers Authorization and X-Api-Key. One may be meant for a gateway, so either will do."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from handrail.core.errors import HandrailError
 from handrail.inputs.json_text import as_utf8
+from handrail.settings.declarations.server import KEY_VARIABLE
 from handrail.settings.options import AccessOptions, ApiKey
 
 _SOURCES = ("secret", "secret-env", "secret-file")
@@ -62,6 +63,8 @@ def _read_sources(table: dict[str, Any]) -> list[str]:
         raise HandrailError(f"{given[0]} takes a string that is not empty, in quotes.")
     if "secret-env" in table and not _VARIABLE.fullmatch(text):
         raise HandrailError('secret-env takes the name of a variable, as in secret-env = "ADA_KEY".')
+    if table.get("secret-env") == KEY_VARIABLE:
+        raise HandrailError(f"the keys in {KEY_VARIABLE} have every right; give secret-env another variable.")
     return [table.get(source, "") for source in _SOURCES]
 
 

@@ -238,7 +238,8 @@ class WorkerClient:
         callers = {call.caller for call in self._held.values() if ask.scope in (None, call.scope)}
         if len(callers) == 1:
             return replace(callers.pop(), scope=ask.scope)
-        models = None if all(caller.models is None for caller in callers) else ()
+        limits = [set(caller.models) for caller in callers if caller.models is not None]
+        models = tuple(sorted(set.intersection(*limits))) if limits else None
         return Caller("", ask.scope, all(caller.is_admin for caller in callers), models)
 
     def _record_for_ask(self) -> RequestRecord | None:

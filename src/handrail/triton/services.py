@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
 
-from handrail.core.access import require_admin
-from handrail.core.errors import HandrailError
+from handrail.core.access import current_caller, require_admin
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Done, Event, Readiness, Reading
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.streams import stream
@@ -71,6 +71,10 @@ class RepositoryServices:
         self._repository.custom_metrics.release(self)
 
     async def _call(self, call: CallModel, ask: OpenAsk) -> AsyncGenerator[Event, None]:
+        # A client may choose the name, as a model often takes it from an input.
+        if not current_caller.get().may_use(call.name):
+            cause = "It is not among the models of every API key that this call may be for."
+            raise _not_ready(call.name, cause, ErrorCode.NOT_FOUND)
         with self._deadlocks.watch(self.model, ask.asker, blocks_batch=call.blocks_batch) as wait:
             # The caller may be ready first, and unlike a client it does not know to try again.
             await self._repository.wait_for_load(call.name)
@@ -88,8 +92,7 @@ class RepositoryServices:
         try:
             callee = self._repository.find(call.name, call.version)
         except HandrailError as error:
-            message = f"Failed for execute the inference request. Model '{call.name}' is not ready."
-            raise HandrailError(f"{message} {error.message}", error.code) from None
+            raise _not_ready(call.name, error.message, error.code) from None
         if callee.info.is_decoupled and not call.request.takes_stream:
             raise HandrailError(
                 f"Model {call.name} is using the decoupled. The current BLS request call doesn't support "
@@ -102,7 +105,13 @@ class RepositoryServices:
             model = self._repository.find(name, version)
         except HandrailError:
             return False
-        return await model.is_ready()
+        return current_caller.get().may_use(name) and await model.is_ready()
+
+
+def _not_ready(name: str, cause: str, code: ErrorCode) -> HandrailError:
+    return HandrailError(
+        f"Failed for execute the inference request. Model '{name}' is not ready. {cause}", code
+    )
 
 
 def _cancel_stream(callee: TritonModel, wait: Wait, end: Callable[[], object]) -> None:

@@ -39,7 +39,7 @@ from tests.support.http2 import Http2Client, framed
 from tests.support.servers import wait_until
 
 Request, StreamResponse = message_class("ModelInferRequest"), message_class("ModelStreamInferResponse")
-INVALID_ARGUMENT, DEADLINE_EXCEEDED, UNIMPLEMENTED = 3, 4, 12
+INVALID_ARGUMENT, DEADLINE_EXCEEDED, PERMISSION_DENIED, UNIMPLEMENTED = 3, 4, 7, 12
 
 
 class Echo(GeneratorModel):
@@ -69,13 +69,14 @@ def served(stall_s=60, max_connections=100):
     """At the end nothing may be held, and no task left."""
     port, model, capacity = Port("127.0.0.1", 0, host_flag="", number_flag=""), Echo(), Capacity(2**24)
     service = InferenceService(SimpleNamespace(find=lambda name, version: site.model), None)
-    gate = GrpcGate(service.methods(), Keys(AccessOptions()), RequestReporter())
+    gate = GrpcGate(service.methods(), keys := Keys(AccessOptions()), RequestReporter())
     connect = partial(GrpcConnection, gate.answer, capacity, 2**24, ClientTimeouts(stall_s=stall_s))
     listener, loop = TcpListener(port, connect, ConnectionLimit(max_connections)), uvloop.new_event_loop()
     port.bind()
     port.listen()
     drain = partial(loop.call_soon_threadsafe, listener.drain)
     site = SimpleNamespace(connect=partial(Http2Client, port.address), model=model, port=port, drain=drain)
+    site.set_keys = lambda *secrets: loop.call_soon_threadsafe(keys.replace, AccessOptions(secrets))
 
     async def serve():
         await listener.serve()
@@ -320,3 +321,19 @@ def test_at_the_limit_on_connections_the_oldest_idle_one_goes():
                 oldest.sync()
             busy.sync()
             newer.sync()
+
+
+def test_an_open_stream_ends_when_its_key_is_removed():
+    with served() as site:
+        site.set_keys("kept", "removed")
+        with site.connect() as client:
+            kept, removed = (
+                client.open("ModelStreamInfer", ("x-api-key", key)) for key in ("kept", "removed")
+            )
+            client.send(removed, framed(request()))
+            while not client.data[removed]:
+                client.receive()
+            site.set_keys("kept")
+            assert client.status(removed)[0] == PERMISSION_DENIED
+            client.send(kept, framed(request()), ends=True)
+            assert client.status(kept) == (0, "")

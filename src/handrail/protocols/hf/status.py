@@ -33,6 +33,8 @@ def status_routes(catalog: Catalog, version: str) -> list[Route]:
         if waiting:
             states = ", ".join(f"'{model.info.name}' is {model.state.value}" for model in waiting)
             raise HandrailError(f"Not ready: {states}.", ErrorCode.UNAVAILABLE)
+        if not (name or catalog.is_ready):  # for a model that this caller may not know of
+            raise HandrailError("Not ready.", ErrorCode.UNAVAILABLE)
         return Response("Ok", media_type="text/plain")
 
     async def info(request: Request) -> Response:
