@@ -67,7 +67,7 @@ def write_models(folder: Path) -> list[str]:
     return [*targets, *(f"engine_{twin}={folder / 'engine'}" for twin in TWINS)]
 
 
-def write_checkpoint(folder: Path) -> None:
+def write_checkpoint(folder: Path, seed: int = 0, **options: int) -> None:
     """A random Llama with a token for each character and no end token. Its chat is the bare message."""
     import tokenizers
     import torch
@@ -79,7 +79,7 @@ def write_checkpoint(folder: Path) -> None:
     tokenizer.chat_template = "{{ messages[0].content }}"
     tokenizer.save_pretrained(folder)
     transformers.logging.disable_progress_bar()
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.AutoConfig.for_model(
         "llama",
@@ -88,5 +88,6 @@ def write_checkpoint(folder: Path) -> None:
         initializer_range=0.3,
         eos_token_id=None,
         **sizes,
+        **options,
     )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

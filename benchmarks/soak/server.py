@@ -26,10 +26,9 @@ _FLAGS = ("--port=0", "--grpc-port=0", "--cache-memory=1MiB")  # so small that b
 
 class Server:
     def __init__(self, process: "subprocess.Popen[bytes]", folder: Path) -> None:
-        self._process = process
         self._log_file = folder / "log"
-        self.url = self._await_log(r"Ready at (\S+)\. ")
-        self.grpc_address = self._await_log(r"gRPC is at (\S+)\.")
+        self.url = await_log(process, self._log_file, r"Ready at (\S+)\. ")
+        self.grpc_address = await_log(process, self._log_file, r"gRPC is at (\S+)\.")
         self.kills = 0
         self._front = psutil.Process(process.pid)
         self._killed_at_s = -math.inf
@@ -105,20 +104,27 @@ class Server:
                 sys.exit(f"The server did not recover: {health.text}")
             time.sleep(0.2)
 
-    def _await_log(self, pattern: str) -> str:
-        deadline_s = time.monotonic() + _START_S
-        while not (match := re.search(pattern, self.log)):
-            if self._process.poll() is not None or time.monotonic() > deadline_s:
-                sys.exit(f"The server did not start:\n{self.log}")
-            time.sleep(0.1)
-        return match[1]
+
+def await_log(process: "subprocess.Popen[bytes]", log_file: Path, pattern: str) -> str:
+    deadline_s = time.monotonic() + _START_S
+    while not (match := re.search(pattern, log := log_file.read_text(errors="replace"))):
+        if process.poll() is not None or time.monotonic() > deadline_s:
+            sys.exit(f"The server did not start:\n{log}")
+        time.sleep(0.1)
+    return match[1]
 
 
 @contextmanager
 def serve(folder: Path) -> Iterator[Server]:
-    command = [str(Path(sys.executable).with_name("handrail")), "serve", *write_models(folder), *_FLAGS]
-    with (folder / "log").open("ab") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+    with launch([*write_models(folder), *_FLAGS], folder / "log") as process:
+        yield Server(process, folder)
+
+
+@contextmanager
+def launch(arguments: list[str], log_file: Path) -> Iterator["subprocess.Popen[bytes]"]:
+    command = [str(Path(sys.executable).with_name("handrail")), "serve", *arguments]
+    with log_file.open("ab") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
-            yield Server(process, folder)
+            yield process
         finally:
             process.terminate()

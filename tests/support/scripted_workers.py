@@ -9,6 +9,8 @@ from handrail.wire.frames import Batch, Load, Loaded, Stop
 class ScriptedWorker:
     """With no `details` to report, it leaves Load for the test to answer."""
 
+    group_id = None  # it has no process to measure
+
     def __init__(self, details):
         self.received = asyncio.Queue()
         self._details = details

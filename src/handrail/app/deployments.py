@@ -49,6 +49,8 @@ def plan_layout(settings: Settings) -> Layout:
 def _refuse_changes(settings: Settings) -> None:
     control = settings.triton.control
     changes_adapters = any(one.allows_adapter_changes for one in _all_settings(settings))
+    residencies = [one.residency for one in _all_settings(settings)]
+    scales_to_zero = "--replicas 0:N lets an unused model go"
     for is_asked, flag, reason in (
         (settings.model.code.reload, "--reload", "other nodes run copies of the code"),
         (changes_adapters, "--allow-lora-changes", "a change would reach only one replica"),
@@ -59,6 +61,9 @@ def _refuse_changes(settings: Settings) -> None:
         ),
         (not control.exits_on_error, "--exit-on-error=false", "replicas could serve different models"),
         (settings.triton.log.file, "--log-file", "Ray keeps the log of each replica"),
+        (any(one.is_lazy for one in residencies), "--lazy", scales_to_zero),
+        (any(one.idle_unload_s for one in residencies), "--idle-unload", scales_to_zero),
+        (settings.memory_budget_bytes, "--memory-budget", "Ray places replicas by --cpus and --gpus"),
     ):
         if is_asked:
             raise HandrailError(f"{flag} cannot be used on a Ray cluster: {reason}.")

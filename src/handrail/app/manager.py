@@ -15,6 +15,7 @@ from handrail.logs.progress import step, watched_steps, watching
 from handrail.settings.options import ModelSettings, Settings, TritonOptions
 from handrail.settings.toml_file import naming_origin
 from handrail.supervisor.adapters import AdaptedModel, attach_adapters
+from handrail.supervisor.memory import MemoryPool
 from handrail.supervisor.model import SupervisedModel, run_together
 from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
@@ -26,7 +27,10 @@ from handrail.triton.repository import ModelRepository
 class LocalModelManager:
     """Handlers and checkpoints are fixed at the start. Triton models are the repository's."""
 
-    def __init__(self, models: list[SupervisedModel], catalog: Catalog, repository: ModelRepository) -> None:
+    def __init__(
+        self, models: list[SupervisedModel], catalog: Catalog, repository: ModelRepository, memory: MemoryPool
+    ) -> None:
+        self._memory = memory
         self._models = models
         self._steps = watched_steps()
         self.catalog = catalog
@@ -37,6 +41,7 @@ class LocalModelManager:
         fixed_starts = (_shown(model.info.name, model.start) for model in self._models)
         with watching(self._steps):
             await run_together([*fixed_starts, _shown("Triton models", self.repository.start)])
+        self._memory.is_starting = False
 
     async def stop(self) -> None:
         await asyncio.gather(*(model.stop() for model in self._models), self.repository.stop())
@@ -56,7 +61,12 @@ def plan_manager(settings: Settings, *, print_to_stderr: bool = False) -> LocalM
     """Find and download the models. Nothing is started."""
     resolved = plan_targets(settings)
     plans = [one.found for one in resolved if isinstance(one.found, ModelPlan)]
-    workers = plan_workers(plans, settings.triton.finalize_s, print_to_stderr=print_to_stderr)
+    workers = plan_workers(
+        plans,
+        settings.triton.finalize_s,
+        print_to_stderr=print_to_stderr,
+        memory_budget_bytes=settings.memory_budget_bytes,
+    )
     return build_manager(resolved, settings.triton, workers)
 
 
@@ -96,7 +106,7 @@ def build_manager(
 
     repository = ModelRepository(located.locations, catalog, triton, worker_options, located.place)
     repository.prepare()
-    return LocalModelManager(models, catalog, repository)
+    return LocalModelManager(models, catalog, repository, workers.memory)
 
 
 def _own_plan(resolved: ResolvedTarget) -> ModelPlan:

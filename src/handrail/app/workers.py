@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from handrail.check.startup import suggest_acceleration, vet_overlap
@@ -10,6 +10,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
 from handrail.core.specs import Acceleration, HandlerSpec
 from handrail.settings.options import ModelSettings
+from handrail.supervisor.memory import MemoryPool
 from handrail.supervisor.process import WorkerOptions
 from handrail.supervisor.temporary import TMP
 from handrail.system.cores import ENGINE_VARIABLES, usable_cores
@@ -21,6 +22,7 @@ class WorkerPlanner:
     handler_uses: Counter[Path]  # one handler served under two names has two copies too
     finalize_s: float
     print_to_stderr: bool
+    memory: MemoryPool = field(default_factory=MemoryPool)
 
     def options(self, plan: ModelPlan, settings: ModelSettings) -> WorkerOptions:
         """The aliases and the Python in `settings` have been located."""
@@ -44,14 +46,18 @@ class WorkerPlanner:
             has_private_tmp=has_private_tmp,
             clean_up_s=self.finalize_s if plan.info.kind is ModelKind.TRITON else 0,
             queue=settings.queue,
+            residency=settings.residency,
+            memory=self.memory,
             check_load=vet_overlap if is_accelerated and code.overlap else None,
             advise=None if is_accelerated else suggest_acceleration,
         )
 
 
-def plan_workers(plans: list[ModelPlan], finalize_s: float, *, print_to_stderr: bool) -> WorkerPlanner:
+def plan_workers(
+    plans: list[ModelPlan], finalize_s: float, *, print_to_stderr: bool, memory_budget_bytes: int | None
+) -> WorkerPlanner:
     uses = Counter(Path(plan.spec.file).resolve() for plan in plans if isinstance(plan.spec, HandlerSpec))
-    return WorkerPlanner(uses, finalize_s, print_to_stderr)
+    return WorkerPlanner(uses, finalize_s, print_to_stderr, MemoryPool(memory_budget_bytes))
 
 
 def count_copies(plan: ModelPlan, settings: ModelSettings) -> int:

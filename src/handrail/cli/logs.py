@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from handrail.logs.lines import (
     REQUEST_LOGGER,
+    RESIDENCY_LOGGER,
     JsonStderr,
     defuse,
     json_line,
@@ -25,6 +26,7 @@ _ID_CHARACTERS = ":/+=@"  # which a label keeps, as it does letters, digits and 
 
 def start_logging() -> None:
     logging.basicConfig(handlers=[_Handler()])
+    logging.getLogger(RESIDENCY_LOGGER).setLevel(logging.INFO)
     requests = logging.getLogger(REQUEST_LOGGER)
     requests.setLevel(logging.INFO)
     requests.handlers, requests.propagate = [_BackgroundHandler()], False

@@ -17,7 +17,9 @@ VISION_LOOKUPS = "vision_lookups"
 VISION_HITS = "vision_hits"
 DRAFTED_TOKENS = "drafted_tokens"
 ACCEPTED_TOKENS = "accepted_tokens"  # of those drafted
-LEVELS = frozenset({KV_BLOCKS, KV_BLOCKS_USED, WAITING_SEQUENCES})  # the others only ever grow
+MEMORY_BYTES = "memory_bytes"
+LOADS = "loads"
+LEVELS = frozenset({KV_BLOCKS, KV_BLOCKS_USED, WAITING_SEQUENCES, MEMORY_BYTES})  # the others only ever grow
 
 FIRST_TOKEN_S = "first_token_s"  # the sum
 FIRST_TOKEN_BOUNDS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)

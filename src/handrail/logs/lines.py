@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import datetime, timezone
 
+RESIDENCY_LOGGER = "handrail.residency"
 REQUEST_LOGGER = "handrail.requests"  # a record's `fields` go into its JSON
 
 # Holds the id of the request being served. The list is emptied at the request's end, as a task that it

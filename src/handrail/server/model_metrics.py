@@ -23,11 +23,13 @@ _GAUGES = {
     "waiting": ("requests_waiting", "Requests waiting for a worker."),
     "running": ("requests_running", "Requests that a worker has."),
     usage.WAITING_SEQUENCES: ("sequences_waiting", "Generations that wait for room in the engine."),
+    usage.MEMORY_BYTES: ("model_memory_bytes", "Memory that the model's processes hold; 0 while it is idle."),
     usage.KV_BLOCKS: ("kv_cache_blocks", "Blocks in the KV cache."),
     usage.KV_BLOCKS_USED: ("kv_cache_blocks_used", "Blocks that open generations hold."),
 }
 _COUNTERS = {
     "restarts": ("worker_restarts", "Workers that died, or were killed for a timeout."),
+    usage.LOADS: ("model_loads", "Times that the model was loaded, at its start or on demand."),
     "timeouts": ("timeouts", "Requests that ran past --timeout."),
     usage.PROMPT_TOKENS: ("prompt_tokens", "Tokens in the prompts of finished generations."),
     usage.CACHED_TOKENS: ("cached_prompt_tokens", "Those of them that were found in the KV cache."),

@@ -27,6 +27,14 @@ class CodeOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class ResidencyOptions:
+    """When a model is in memory."""
+
+    is_lazy: bool = False
+    idle_unload_s: float = 0.0  # 0: never
+
+
+@dataclass(frozen=True, slots=True)
 class Scaling:
     """How many replicas of a model a cluster runs, and what each reserves."""
 
@@ -153,6 +161,7 @@ class ModelSettings:
     code: CodeOptions = field(default_factory=CodeOptions)
     queue: QueueLimits = field(default_factory=QueueLimits)
     limits: RequestLimits = field(default_factory=RequestLimits)
+    residency: ResidencyOptions = field(default_factory=ResidencyOptions)
     scaling: Scaling = field(default_factory=Scaling)  # on a cluster
 
 
@@ -173,6 +182,7 @@ class Settings:
     server: ServerOptions = field(default_factory=ServerOptions)
     triton: TritonOptions = field(default_factory=TritonOptions)
     requirements: tuple[ModelRequirement, ...] = ()
+    memory_budget_bytes: int | None = None  # for all the models together
     ray: str | None = None  # the address of a cluster, or "local"
 
     @property

@@ -48,6 +48,7 @@ class Instance:
         self.details: dict[str, str] = {}
         self._context = context
         self._client: WorkerClient | None = None  # with the last worker that loaded
+        self.newest_client: WorkerClient | None = None  # with the last that was started
         self._supervision: asyncio.Task[None] | None = None
         self._is_paused = False
 
@@ -141,6 +142,7 @@ class Instance:
         except (HandrailError, OSError) as error:
             raise HandrailError(f"{failed}: {error}", ErrorCode.UNAVAILABLE) from error
         client = WorkerClient(worker, context.options, context.services, context.counters, context.on_free)
+        self.newest_client = client
         try:
             answer = await client.load(load, context.warm_ups)
         except asyncio.CancelledError:

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from handrail.core.access import NO_KEY_SCOPE, current_caller, salt_for
@@ -17,14 +18,17 @@ from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
 from handrail.core.model import Activity, Cancel, ModelState, Sink
 from handrail.core.phases import Phase
 from handrail.core.requests import GenerationRequest, Request
-from handrail.core.specs import EngineSpec, RuntimeSpec
+from handrail.core.specs import EngineSpec, HandlerSpec, RuntimeSpec, TritonSpec
 from handrail.core.upstream import Services
-from handrail.core.usage import GenerationCounts
+from handrail.core.usage import LOADS, MEMORY_BYTES, GenerationCounts
 from handrail.supervisor.calls import ModelCounters, OpenCall
 from handrail.supervisor.instance import SHUTTING_DOWN, Instance, InstanceContext
 from handrail.supervisor.process import WorkerOptions
+from handrail.supervisor.residency import Residency
 from handrail.supervisor.scheduler import FifoScheduler, RequestScheduler
 from handrail.supervisor.worker_client import WarmUp, WorkerClient
+from handrail.system.private_folders import PrivateFolders
+from handrail.targets.memory_estimates import MemoryEstimate, estimate_memory
 from handrail.targets.plan import ModelPlan
 from handrail.timing.progress import Progress
 from handrail.timing.record import current_record, name_model
@@ -68,11 +72,14 @@ class SupervisedModel:
         self._is_stopped = self._is_reloading = False
         self._awaits_load = True  # no copy can take a call until one has loaded
         self._watcher: asyncio.Task[None] | None = None  # of the code, under --reload
+        self._residency = Residency(self, options, self._scheduler, self._calls)
         self._instances: set[Instance] = set()  # also those on their way in or out
         self._serving = [self._add_instance(rank) for rank in range(copies)]
 
     @property
     def state(self) -> ModelState:
+        if state := self._residency.state:
+            return state
         states = {instance.state for instance in self._serving}
         return ModelState.READY if ModelState.READY in states else self._serving[0].state
 
@@ -88,19 +95,25 @@ class SupervisedModel:
         for instance in self._instances:
             for name, value in instance.usage.items():
                 usage[name] += value
+        if self.options.memory:
+            usage[MEMORY_BYTES], usage[LOADS] = (
+                self._residency.footprint.measured_bytes,
+                self._residency.loads,
+            )
         counters = self._counters
         counts = (counters.restarts, counters.timeouts, counters.begun, counters.waited_ns / 1e9)
         return Activity(
             is_waiting.count(False), is_waiting.count(True), counters.generate_calls, dict(usage), *counts
         )
 
-    async def start(self) -> None:
+    async def start(self, *, must_load: bool = False) -> None:
+        """It may stay idle, if it is lazy or finds no room. `stop` is due even if this raises."""
         started = asyncio.Event()
         if self.options.reloads_on_edit:
             from handrail.supervisor.reloading import reload_on_edit
 
             self._watcher = asyncio.create_task(reload_on_edit(self.options, self.reload, started))
-        jobs = [instance.start() for instance in self._serving]
+        jobs = [self._residency.start(must_load=must_load)]
         if self.options.advise:
             jobs.append(asyncio.to_thread(self.options.advise, self.info.name, self.spec))
         await run_together(jobs)
@@ -111,6 +124,8 @@ class SupervisedModel:
 
         Even a constructor must not run beside a call, as it may warm up through the same temporary file.
         """
+        if self.state in (ModelState.IDLE, ModelState.WAKE_FAILED):
+            return  # its next load reads the new code
         successors = [self._add_instance(rank) for rank in range(len(self._serving))]
         try:
             self._is_reloading = True
@@ -127,6 +142,14 @@ class SupervisedModel:
             if not self._is_stopped:
                 await self._stop(self._instances.difference(self._serving))
 
+    async def wake(self) -> None:
+        """Return when it has loaded."""
+        await self._residency.wake()
+
+    async def unload(self) -> None:
+        """Finish the work that has begun, and end the workers. The next request starts them again."""
+        await self._residency.unload()
+
     async def drain(self) -> None:
         """Return when every open request has ended."""
         while self._calls:
@@ -137,20 +160,54 @@ class SupervisedModel:
         self._is_stopped = True
         if self._watcher:
             self._watcher.cancel()
+        self._residency.cancel()
+        await self._residency.wait_for_transition()
         await self._stop(set(self._instances))
         self.kill()
+        await self._residency.leave()
         if self._watcher:
             await asyncio.wait([self._watcher])
 
     def kill(self) -> None:
         """Fail every open request and end the workers now. `stop` must still be awaited."""
         self._is_stopped = True
+        self._residency.cancel()
         for instance in self._instances:
             instance.kill()
-        self._fail_waiting(SHUTTING_DOWN)
+        self.fail_waiting(SHUTTING_DOWN)
 
     def submit(self, request: Request, sink: Sink) -> Cancel:
         return partial(self._cancel, self._open(request, Progress(), sink))
+
+    # For its residency.
+
+    @property
+    def clients(self) -> list[WorkerClient]:
+        return [instance.newest_client for instance in self._instances if instance.newest_client]
+
+    def estimate_memory(self) -> MemoryEstimate:
+        return estimate_memory(self.spec, len(self._serving))
+
+    async def start_workers(self) -> None:
+        await run_together(instance.start() for instance in self._serving)
+
+    async def stop_workers(self) -> None:
+        former, self._serving = (
+            self._serving,
+            [self._add_instance(rank) for rank in range(len(self._serving))],
+        )
+        for rank, instance in enumerate(former):
+            self._serving[rank].details = instance.details
+            self._scheduler.reset_rank(rank)
+        self._note_loading()
+        await self._stop(set(former))
+
+    def hide_paths(self, message: str) -> str:
+        spec, folders = self.spec, PrivateFolders()
+        folders.add(
+            [Path(spec.model_folder if isinstance(spec, HandlerSpec | TritonSpec) else spec.folder).parent]
+        )
+        return folders.hide(message)
 
     def _open(self, request: Request, progress: Progress, sink: Sink) -> OpenCall:
         if self._is_stopped:
@@ -165,7 +222,7 @@ class SupervisedModel:
             # Scopes are equally long, so no client's salt can complete another key's.
             request = replace(request, cache_salt=salt_for(scope) + request.cache_salt)
         call = OpenCall(next(self._call_ids), request, progress, scope, sink, self._on_end, caller=caller)
-        self._scheduler.add(call)
+        self._residency.add(call)
         self._calls[call.id] = call
         if record := current_record.get():
             record.add(self.info.name, progress)
@@ -173,7 +230,7 @@ class SupervisedModel:
             progress.expect_generation(request)
         if self._awaits_load:
             progress.enter(Phase.LOAD, progress.arrived_ns)
-        self._dispatch()
+        self.dispatch()
         return call
 
     def _cancel(self, call: OpenCall) -> None:
@@ -194,11 +251,11 @@ class SupervisedModel:
         call.progress.end(error)
         if self._generations:
             self._generations.count(call.progress.first_token_s, call.progress.tokens)
-        self._scheduler.remove(call)
+        self._residency.remove(call)
         if not call.is_answered:
             for instance in self._serving:
                 instance.cancel(call)
-            self._dispatch()  # it may have stood in the way of others
+            self.dispatch()  # it may have stood in the way of others
         if self._emptied and not self._calls:
             self._emptied.set()
             self._emptied = None
@@ -218,7 +275,7 @@ class SupervisedModel:
             load_frame=lambda: Load(
                 self._spec_for(rank), options.aliases, options.compat, options.acceleration
             ),
-            on_free=self._dispatch,
+            on_free=self.dispatch,
             on_death=self._reset_rank,
             on_failed_restart=self._give_up,
         )
@@ -236,7 +293,9 @@ class SupervisedModel:
                 if call.progress.execution is None:
                     call.progress.enter(Phase.LOAD if self._awaits_load else Phase.QUEUE)
 
-    def _dispatch(self) -> None:
+    def dispatch(self) -> None:
+        if self._residency.withholds_calls:
+            return
         if self._awaits_load:
             self._note_loading()
         for rank, instance in enumerate(self._serving):
@@ -253,13 +312,13 @@ class SupervisedModel:
         self._note_loading()
         if instance in self._serving:
             self._scheduler.reset_rank(self._serving.index(instance))
-            self._dispatch()
+            self.dispatch()
 
     def _give_up(self) -> None:
         if self.state is not ModelState.READY:
-            self._fail_waiting(f"'{self.info.name}' failed to restart; the server's log has the cause.")
+            self.fail_waiting(f"'{self.info.name}' failed to restart; the server's log has the cause.")
 
-    def _fail_waiting(self, message: str) -> None:
+    def fail_waiting(self, message: str) -> None:
         waiting = [call for call in self._calls.values() if call.progress.execution is None]
         for call in waiting:
             call.end(HandrailError(message, ErrorCode.UNAVAILABLE))

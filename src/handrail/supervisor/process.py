@@ -16,7 +16,9 @@ from pathlib import Path
 from handrail.core.limits import QueueLimits
 from handrail.core.specs import Acceleration, RuntimeSpec
 from handrail.logs.child_output import LabelledOutput
+from handrail.settings.options import ResidencyOptions
 from handrail.supervisor.channel import Channel
+from handrail.supervisor.memory import MemoryPool
 from handrail.supervisor.parent_death import ParentDeathPipe
 from handrail.supervisor.temporary import TMP, paths_to_keep
 from handrail.targets.environments import python_for
@@ -41,6 +43,8 @@ class WorkerOptions:
     has_private_tmp: bool = False
     clean_up_s: float = 0.0  # for the model's own clean-up, if that is more than every worker gets to stop
     queue: QueueLimits = field(default_factory=QueueLimits)
+    residency: ResidencyOptions = field(default_factory=ResidencyOptions)
+    memory: MemoryPool | None = None  # of the whole server; None: the model is on its own
     # These two read the user's code, on a thread: before each worker's load, and beside the model's first.
     check_load: Callable[[Load], Load] | None = None
     advise: Callable[[str, RuntimeSpec], None] | None = None
@@ -57,6 +61,11 @@ class WorkerProcess:
         self._channel = channel
         self._clean_up = clean_up
         self._killed = False
+
+    @property
+    def group_id(self) -> int | None:
+        """Of its process and those that it started. None once they have been ended."""
+        return None if self._killed else self._pid
 
     def kill(self) -> None:
         """End the worker and every process that it started."""

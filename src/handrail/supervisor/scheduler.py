@@ -1,7 +1,7 @@
 """Where a model's requests wait, and which of them a free copy of the model gets next."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from handrail.supervisor.calls import OpenCall
@@ -27,6 +27,14 @@ class RequestScheduler(Protocol):
 
     def rank_of(self, call: OpenCall) -> int | None:
         """The only one that may take this waiting call; None if any may."""
+        return None
+
+    @property
+    def open_sequences(self) -> Collection[int | str]:
+        """The ids of those whose state the model's processes keep, or are about to."""
+        return ()
+
+    def sequence_of(self, call: OpenCall) -> int | str | None:
         return None
 
     def put_back(self, calls: Sequence[OpenCall]) -> None:

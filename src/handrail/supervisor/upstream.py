@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import aclosing
+from contextvars import ContextVar
 from functools import partial
 
 from handrail.core.errors import HandrailError
@@ -14,6 +15,9 @@ from handrail.supervisor.process import WorkerProcess
 from handrail.wire.frames import Ask, Withdraw
 
 logger = logging.getLogger("handrail")
+
+# Whether a worker waits for the request being made. It holds memory meanwhile.
+is_asked_by_model = ContextVar("is_asked_by_model", default=False)
 
 
 class UpstreamCalls:
@@ -27,6 +31,10 @@ class UpstreamCalls:
         self._asker = asker
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._asks: dict[int, OpenAsk] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._tasks)
 
     def handle(self, frame: Ask | Withdraw | Change) -> None:
         match frame:
@@ -51,6 +59,7 @@ class UpstreamCalls:
             task.cancel()
 
     async def _answer(self, ask_id: int, question: Question) -> None:
+        is_asked_by_model.set(True)
         async with aclosing(self._services.answer(question, self._asks[ask_id])) as events:
             async for event in events:
                 self._worker.send(Reply(ask_id, event, final=False))

@@ -26,8 +26,10 @@ from handrail.wire.frames import (
     BatchTaken,
     Cancel,
     FromWorker,
+    GpuMemory,
     Load,
     Loaded,
+    MeasureGpus,
     Probe,
     Retire,
     Stop,
@@ -81,6 +83,7 @@ class WorkerClient:
         self._probe: asyncio.Future[bool] | None = None
         self._warm_up_id = 0  # counts down, apart from the ids of real calls
         self._idleness: asyncio.Event | None = None
+        self._gpu_bytes: int | None = None
 
     @property
     def batch_began_ns(self) -> int | None:
@@ -90,12 +93,27 @@ class WorkerClient:
     def held_calls(self) -> Iterable[OpenCall]:
         return self._held.values()
 
+    @property
+    def is_asking(self) -> bool:
+        return bool(self._asks and self._asks.is_open)
+
+    @property
+    def group_id(self) -> int | None:
+        return self.worker.group_id
+
+    def poll_gpu_bytes(self) -> int:
+        """As it last reported them. It is asked again, for the next time."""
+        if self._gpu_bytes is not None and self.group_id:
+            self.worker.send(MeasureGpus())
+        return self._gpu_bytes or 0
+
     async def load(self, load: Load, warm_ups: Sequence[WarmUp]) -> Loaded | Failure | None:
         """None if the worker has gone."""
         self.worker.send(load)
         while not isinstance(answer := await self.worker.receive(), Loaded | Failure | None):
             self._handle(answer)
         if isinstance(answer, Loaded):
+            self._gpu_bytes = answer.gpu_bytes
             for warm_up in warm_ups:
                 for _ in range(warm_up.count):
                     if not isinstance(ending := await self._warm_up(warm_up), BatchTaken):
@@ -228,6 +246,8 @@ class WorkerClient:
             self._answer_probe(is_ready=frame.is_ready)
         elif isinstance(frame, GenerateCalled):
             self._counters.generate_calls["engine" if frame.on_engine else "transformers"] += 1
+        elif isinstance(frame, GpuMemory):
+            self._gpu_bytes = frame.reserved_bytes
         elif isinstance(frame, Usage):
             self.usage = frame.values
         if self._idleness:

@@ -26,7 +26,7 @@ async def complete(plan: ModelPlan, options: WorkerOptions, place: Place) -> Mod
     options = replace(options, acceleration=None, reloads_on_edit=False)
     worker = SupervisedModel(replace(plan, spec=spec), options)
     try:
-        await worker.start()
+        await worker.start(must_load=True)
         config_json = worker.details["config"]
     finally:
         worker.kill()

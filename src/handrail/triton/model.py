@@ -48,7 +48,7 @@ class TritonModel(SupervisedModel):
         self._specs = list(_instance_specs(plan.spec, self._config))
         self._order = ResponseOrder() if preserves_ordering(self._config) else None
         with failing_the_load(plan.info.name):
-            scheduler = scheduler_for(self._config, LoopClock(self._dispatch))
+            scheduler = scheduler_for(self._config, LoopClock(self.dispatch))
         super().__init__(plan, options, len(self._specs), scheduler=scheduler, services=services)
 
     @property
@@ -59,11 +59,11 @@ class TritonModel(SupervisedModel):
     def overlaps(self) -> bool:
         return bool(self.options.acceleration and self.options.acceleration.overlaps)
 
-    async def start(self) -> None:
+    async def start(self, *, must_load: bool = False) -> None:
         folder = Path(self._specs[0].model_folder)
         with failing_the_load(self.info.name):
             self._warm_ups += await asyncio.to_thread(read_warm_ups, self._config, self._signature, folder)
-        await super().start()
+        await super().start(must_load=must_load)
         self.is_starting = False
 
     async def reload(self) -> None:
@@ -73,7 +73,7 @@ class TritonModel(SupervisedModel):
             async with self._scheduler.held():  # a paused instance would get no more steps of its requests
                 await super().reload()
         finally:
-            self._dispatch()
+            self.dispatch()
 
     def workers_for(self, call: OpenCall) -> list[Asker | None]:
         rank = self._scheduler.rank_of(call)
@@ -87,10 +87,12 @@ class TritonModel(SupervisedModel):
     def release(self, release: Release) -> None:
         assert isinstance(self._scheduler, IterativeScheduler)
         self._scheduler.release(release.sequence_id, runs_again=release.runs_again)
-        self._dispatch()
+        self.dispatch()
 
     async def is_ready(self) -> bool:
         """An instance that is being restarted has no say, as the others serve meanwhile."""
+        if self.state in (ModelState.IDLE, ModelState.WAKING):
+            return True  # a probe must not load it
         running = [instance for instance in self._serving if instance.state is ModelState.READY]
         probes = [instance.probe() for instance in running if _HAS_READINESS_HOOK in instance.details]
         return bool(running) and all(await asyncio.gather(*probes))

@@ -12,6 +12,7 @@ from handrail.core.repository import IndexEntry, TensorModel
 from handrail.settings.options import ControlMode, TritonOptions
 from handrail.supervisor.instance import SHUTTING_DOWN
 from handrail.supervisor.process import WorkerOptions
+from handrail.system.private_folders import PrivateFolders
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import Location
 from handrail.triton.deadlocks import await_loads
@@ -22,7 +23,6 @@ from handrail.triton.fingerprints import Fingerprint
 from handrail.triton.lifecycle import LoadTask, ModelLifecycle
 from handrail.triton.load_jobs import LoadJob, LoadPlanner, Sources, members_of
 from handrail.triton.loader import Loader
-from handrail.triton.paths import PrivateFolders
 from handrail.triton.pending import PendingModel
 from handrail.triton.planning import SERVE_THE_REST
 from handrail.triton.views import tensor_view

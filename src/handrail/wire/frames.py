@@ -54,6 +54,7 @@ class Stop:
 @dataclass(frozen=True, slots=True)
 class Loaded:
     details: dict[str, str]
+    gpu_bytes: int | None = None  # None: it will use no GPU, and is not asked again
 
 
 @record
@@ -78,6 +79,18 @@ class Probe:
 
 @record
 @dataclass(frozen=True, slots=True)
+class MeasureGpus:
+    """Answered by GpuMemory, even during a batch."""
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class GpuMemory:
+    reserved_bytes: int
+
+
+@record
+@dataclass(frozen=True, slots=True)
 class Ask:
     ask_id: int
     question: Question
@@ -93,6 +106,18 @@ class Withdraw:
 
 
 Command = Load | Batch | Stop
-Interruption = Cancel | Probe | Reply
+Interruption = Cancel | Probe | MeasureGpus | Reply
 ToWorker = Command | Interruption
-FromWorker = Loaded | Failure | Reply | CallReport | BatchTaken | Retire | Readiness | Ask | Withdraw | Notice
+FromWorker = (
+    Loaded
+    | Failure
+    | Reply
+    | CallReport
+    | BatchTaken
+    | Retire
+    | Readiness
+    | GpuMemory
+    | Ask
+    | Withdraw
+    | Notice
+)

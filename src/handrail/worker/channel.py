@@ -23,7 +23,20 @@ from handrail.wire import (
     codec,
     tensor_packets,  # noqa: F401
 )
-from handrail.wire.frames import Ask, Batch, BatchTaken, Cancel, FromWorker, Load, Probe, Retire, Withdraw
+from handrail.wire.frames import (
+    Ask,
+    Batch,
+    BatchTaken,
+    Cancel,
+    FromWorker,
+    GpuMemory,
+    Load,
+    MeasureGpus,
+    Probe,
+    Retire,
+    Withdraw,
+)
+from handrail.worker.gpu_memory import gpu_bytes
 from handrail.worker.polling import BUFFER_BYTES, PollingReader
 
 _BATCH_TAKEN = BatchTaken()
@@ -153,6 +166,8 @@ class FrontChannel:
                     self._cancel(call_id)
                 case Reply(ask_id, final=final) as reply:
                     (self._open_asks.pop(ask_id) if final else self._open_asks[ask_id])(reply)
+                case MeasureGpus():
+                    self.send(GpuMemory(gpu_bytes() or 0))
                 case Probe():
                     threading.Thread(
                         target=self._report_readiness, name="handrail-probe", daemon=True

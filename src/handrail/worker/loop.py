@@ -21,6 +21,7 @@ from handrail.patches.user_code_lock import UserCodeLock
 from handrail.wire.frames import Load, Loaded
 from handrail.worker.channel import FrontChannel
 from handrail.worker.faults import failure_for
+from handrail.worker.gpu_memory import gpu_bytes
 from handrail.worker.runtimes import load_runtime
 
 _IMPORT_REMEDY = "Name the package in the model's requirements.txt, in a version that fits the others there."
@@ -47,7 +48,7 @@ def _serve(channel: FrontChannel, scopes: Scopes) -> int:
         channel.send(loaded)
         return 1
     runtime, details = loaded
-    channel.send(Loaded(details))
+    channel.send(Loaded(details, gpu_bytes()))
     while (calls := channel.next_batch()) is not None:
         _execute(runtime, calls)
         channel.end_batch()

@@ -50,6 +50,10 @@ def refusal(words):
         *((f"app --ray local --cpus {text}", "--cpus takes") for text in ("-1", "nan", "1e-9")),
         ("app --ray local --gpus 1.5", "--gpus takes a whole number, or a fraction below 1"),
         ("app --ray local --reload", "--reload cannot be used on a Ray cluster"),
+        *(
+            (f"app --ray local {flag} {value}", f"{flag} cannot be used on a Ray cluster")
+            for flag, value in (("--lazy", ""), ("--idle-unload", 60), ("--memory-budget", "1GiB"))
+        ),
         ("llm --ray local --allow-lora-changes", "--allow-lora-changes cannot be used"),
         ("llm --ray local --device cuda", "--device cuda needs --gpus"),
         ("plain --ray local --model-control-mode=poll", "--model-control-mode=poll cannot be used"),

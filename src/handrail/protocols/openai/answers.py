@@ -48,13 +48,14 @@ async def answer(
         "object": style.piece_object if options.stream else style.whole_object,
         "created": int(time.time()),
         "model": selection.name,
-        "system_fingerprint": _fingerprint(selection.model),
     }
     if options.stream:
         events = merge(selection.model, generations, accept_within_s=KEEP_ALIVE_S)
         first = await anext(events)  # or the error that decides the status
+        head["system_fingerprint"] = _fingerprint(selection.model)
         return EventStream(_stream(head, writers, options, first, events), events, keep_alive=True)
     replies = await collect(selection.model, generations)
+    head["system_fingerprint"] = _fingerprint(selection.model)
     choices = [{"index": index, **writers[index].whole(reply)} for index, reply in enumerate(replies)]
     usage = _usage([reply.finished for reply in replies], options.n)
     return json_response({**head, "choices": choices, "usage": usage})
@@ -74,7 +75,7 @@ def render_error(error: HandrailError) -> Response:
 
 
 def _fingerprint(model: Model) -> str:
-    """Changes with what else than the request and the checkpoint may change a reply."""
+    """Changes with what else than the request and the checkpoint may change a reply, as the load tells."""
     facts = [__version__, *(model.details.get(name) for name in ("weights", "ops", "device"))]
     return f"fp_{hashlib.sha256(repr(facts).encode()).hexdigest()[:10]}"
 

@@ -61,6 +61,27 @@ ALL = (
         "model.queue.max_waiting",
         entry_points=SERVE | LOAD,
     ),
+    _any(
+        "--lazy",
+        SWITCH,
+        "Load a model at its first request.",
+        "model.residency.is_lazy",
+        entry_points=SERVE | LOAD,
+    ),
+    _any(
+        "--idle-unload",
+        SECONDS,
+        "Unload a model that has had no request for this long; 0 is never.",
+        "model.residency.idle_unload_s",
+        entry_points=SERVE | LOAD,
+    ),
+    _any(
+        "--memory-budget",
+        SIZE,
+        "For all the models together. The one unused longest is unloaded to make room.",
+        "memory_budget_bytes",
+        is_per_model=False,
+    ),
     _engine(
         "--weights",
         enum_choice(Weights),

@@ -7,7 +7,7 @@ sequence that has begun to run never moves: it ends with its instance's process.
 import itertools
 import math
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -105,6 +105,13 @@ class SequenceScheduler(RequestScheduler):
     def rank_of(self, call: OpenCall) -> int | None:
         sequence = self._sequences.get(id_of(call))
         return sequence.place[0] if sequence and sequence.place else None
+
+    @property
+    def open_sequences(self) -> Collection[SequenceId]:
+        return self._sequences.keys()
+
+    def sequence_of(self, call: OpenCall) -> SequenceId | None:
+        return id_of(call) or None
 
     def _is_due(self, sequence: OpenSequence) -> bool:
         return bool(sequence.waiting)

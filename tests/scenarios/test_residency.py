@@ -1,0 +1,157 @@
+"""Models that load on demand, idle, and take turns within a memory budget."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import handrail
+from tests.support.servers import has_ended, serve, wait_until, write_files
+from tests.support.triton_repositories import (
+    TENSORS,
+    answerers,
+    index,
+    readiness,
+    write_ensemble,
+    write_model,
+)
+
+MIB = 2**20
+BALLAST = "b'x' * (100 << 20)"  # with its Python, two such models fit in the budget, and three do not
+BUDGET_MIB = 310
+HANDLER = """
+import os, pathlib
+
+class EndpointHandler:
+    def __init__(self, path):
+        self.name, self.ballast = pathlib.Path(path).name, {ballast}
+
+    def __call__(self, data):
+        return {{self.name: os.getpid()}}
+"""
+CALLER = f"""
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+def call(name):
+    inputs = [pb_utils.Tensor("IN", np.array([""], object))]
+    return pb_utils.InferenceRequest(model_name=name, inputs=inputs, requested_output_names=["OUT"]).exec()
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.ballast = {BALLAST}
+
+    def execute(self, requests):
+        return [call("first")]
+"""
+SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 600000000 }"
+
+
+def write_handler(folder, ballast=BALLAST):
+    return write_files(folder, {"handler.py": HANDLER.format(ballast=ballast)})
+
+
+def metric(server, name):
+    families = text_string_to_metric_families(server.client.get("/metrics").text)
+    samples = (one for family in families for one in family.samples if one.name == f"handrail_{name}")
+    return {one.labels["model"]: one.value for one in samples}
+
+
+def loaded(server):
+    return {name for name, size in metric(server, "model_memory_bytes").items() if size}
+
+
+def ask(server, name):
+    return server.client.post(f"/models/{name}", json={"inputs": ""})
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("residency")
+    word = f"setattr(self, 'ballast', {BALLAST}) or args['model_name']"
+    for name, config in {"first": "", "second": "", "stateful": SEQUENCES}.items():
+        write_model(folder / "repository" / name, word, config)
+    write_ensemble(folder / "repository/both", "first", "second")
+    write_files(folder / "repository/caller", {"config.pbtxt": TENSORS, "1/model.py": CALLER})
+    for name in "abc":
+        write_handler(folder / name)
+    write_handler(folder / "huge", f"b'x' * ({BUDGET_MIB} << 20)")
+    write_handler(folder / "broken", "open(f'{path}/weights').read()")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    targets = [folder / name for name in ("a", "b", "c", "huge", "broken", "repository")]
+    with serve(*targets, "--lazy", f"--memory-budget={BUDGET_MIB}MiB") as server:
+        yield server
+        assert "beyond --memory-budget" not in server.log
+        assert "inside Handrail" not in server.log
+
+
+def test_probes_wake_nothing_and_the_model_unused_longest_makes_room(server):
+    for path in (
+        "/v2/models/both/ready",
+        "/v2/models/first/config",
+        "/models/a/health",
+        "/info",
+        "/v1/models",
+    ):
+        assert server.client.get(path).status_code == 200, path
+    assert (readiness(server), index(server, "first")) == ([200, 200], [("1", "READY")])
+    assert (loaded(server), server.workers()) == (set(), [])
+
+    pids = {name: ask(server, name).json()[name] for name in "aba"}
+    assert all(100 * MIB < metric(server, "model_memory_bytes")[name] < 150 * MIB for name in "ab")
+    assert list(ask(server, "c").json()) == ["c"]
+    assert (loaded(server), has_ended(pids["b"])) == ({"a", "c"}, True)
+    assert server.log.index("Unloaded 'b'") < server.log.index("Loaded 'c'")
+    assert ask(server, "a").json() == {"a": pids["a"]}
+
+
+def test_mixed_models_take_turns_under_load_and_an_open_sequence_keeps_its_process(server):
+    began = answerers(server, "stateful", sequence_id=7, sequence_start=True)
+    expected = {"a": ["a"], "b": ["b"], "both": ["first", "second"], "second": ["second"]}
+
+    def names(model):
+        return list(ask(server, model).json() if len(model) == 1 else answerers(server, model))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(names, [*expected] * 4)) == [*expected.values()] * 4
+    assert answerers(server, "stateful", sequence_id=7, sequence_end=True) == began
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(names, ["caller", "a"] * 3)) == [["first"], ["a"]] * 3
+    assert len(server.workers()) == 2
+
+
+def test_a_failed_load_gives_its_cause_and_is_tried_again(server, folder):
+    failed = ask(server, "broken")
+    assert failed.status_code == 503
+    assert "FileNotFoundError: [Errno 2] No such file or directory: 'broken/weights'" in failed.text
+    assert (server.client.get("/models/broken/health").status_code, readiness(server)) == (503, [200, 200])
+    (folder / "broken/weights").touch()
+    wait_until(lambda: ask(server, "broken").status_code == 200)
+    assert server.client.get("/models/broken/health").status_code == 200
+
+
+def test_a_model_larger_than_the_budget_is_refused_and_not_loaded_twice(server):
+    for _ in range(2):
+        refused = ask(server, "huge")
+        assert refused.status_code == 503
+        assert f"may have {BUDGET_MIB} MiB (--memory-budget)" in refused.text
+    assert server.log.count("'huge' needs at least") == 1
+    assert list(ask(server, "a").json()) == ["a"]
+
+
+def test_in_python_a_file_chooses_which_models_idle(tmp_path):
+    for name in ("kept", "idling"):
+        write_handler(tmp_path / name, "None")
+    text = (
+        "idle-unload = 0.2\n[[models]]\ntarget = './kept'\nidle-unload = 0\n[[models]]\ntarget = './idling'"
+    )
+    with handrail.load(write_files(tmp_path, {"site.toml": text}) / "site.toml", lazy=True) as models:
+        kept, idling = (models({"inputs": ""}, model=name)[name] for name in ("kept", "idling"))
+        wait_until(lambda: has_ended(idling))
+        assert models({"inputs": ""}, model="idling")["idling"] != idling
+        assert models({"inputs": ""}, model="kept") == {"kept": kept}
