@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
+from itertools import chain, islice
 from typing import Generic, NamedTuple, TypeVar
 
 from handrail.core.access import NO_KEY_SCOPE
@@ -19,6 +20,13 @@ class OwnerQueue(Generic[_T]):
 
     def __init__(self) -> None:
         self._keys: dict[str | None, dict[Owner, list[_T]]] = {}
+
+    @property
+    def key_count(self) -> int:
+        return len(self._keys)
+
+    def count_requests(self, key: str | None) -> int:
+        return len(self._keys[key])
 
     def add(self, owner: Owner, item: _T) -> None:
         self._keys.setdefault(owner.key, {}).setdefault(owner, []).append(item)
@@ -42,11 +50,14 @@ class OwnerQueue(Generic[_T]):
         """The items of the request whose turn it is."""
         return next((items for requests in self._keys.values() for items in requests.values()), [])
 
-    def by_need(self, holders: Collection[Owner]) -> Iterator[list[_T]]:
-        """Each request's items, from the key and then the request that is least often among `holders`."""
+    def by_need(self, holders: Collection[Owner], most: int | None = None) -> Iterator[list[_T]]:
+        """Each request's items, from the key and then the request that is least often among `holders`.
+
+        `most` bounds the requests of one key.
+        """
         by_key, by_request = Counter(owner.key for owner in holders), Counter(holders)
         for key in sorted(self._keys, key=by_key.__getitem__):
             requests = self._keys[key]
-            yield from (items for owner, items in requests.items() if owner not in by_request)
-            holding = (owner for owner in requests if owner in by_request)
-            yield from (requests[owner] for owner in sorted(holding, key=by_request.__getitem__))
+            lacking = (owner for owner in requests if owner not in by_request)
+            holding = sorted((owner for owner in by_request if owner in requests), key=by_request.__getitem__)
+            yield from map(requests.__getitem__, islice(chain(lacking, holding), most))

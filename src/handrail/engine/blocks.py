@@ -71,6 +71,9 @@ class BlockPool:
     def has(self, key: bytes) -> bool:
         return key in self._blocks_by_key
 
+    def count_holders(self, block: int) -> int:
+        return self._holders[block]
+
     def is_shared(self, block: int) -> bool:
         """Others may read it, now or later."""
         return block in self._keys_by_block or self._holders[block] > 1

@@ -4,20 +4,18 @@ On a GPU, tokens are drawn on the device, and the next step is launched before t
 device computes while the host plans, and while the caller turns tokens into text.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Protocol
+from time import monotonic
+from typing import NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import ErrorCode, HandrailError, reportable
 from handrail.engine.batch_sampling import draw_tokens
 from handrail.engine.blocks import BLOCK_TOKENS, blocks_for
 from handrail.engine.models import Network
-from handrail.engine.models.pictures import PictureError
 from handrail.engine.models.projection import Adapter
-from handrail.engine.ops.devices import size_steps
+from handrail.engine.ops.devices import is_broken, size_steps
 from handrail.engine.runner import ModelRunner, Scorer, SequenceState
 from handrail.engine.runner import Prompt as Prompt
 from handrail.engine.sampling import DrawingChooser
@@ -25,6 +23,7 @@ from handrail.engine.saved_states import SPARE_STATES
 from handrail.engine.scheduler import Scheduler, SchedulerCapacity
 from handrail.engine.sequence import PlaceholderRange, Sequence
 from handrail.engine.speculation import DraftCounts, Drafting, Speculator
+from handrail.engine.step_costs import StepCosts
 from handrail.engine.visual import encode_tiles, locate_visuals
 
 CACHE_BYTES = 2 * 2**30
@@ -38,12 +37,13 @@ class TooLongError(HandrailError):
 class SequenceError(HandrailError):
     """The GPU had no memory for a step, or a tower failed. Remove this sequence; the others go on."""
 
-    def __init__(self, sequence: Sequence, cause: torch.OutOfMemoryError | PictureError) -> None:
-        if isinstance(cause, PictureError):
-            super().__init__(cause.message, cause.code)
-        else:
+    def __init__(self, sequence: Sequence, cause: Exception) -> None:
+        if isinstance(cause, torch.OutOfMemoryError):
             remedy = "Try again, or leave more free with a smaller --cache-memory"
             super().__init__(f"The GPU ran out of memory for this request. {remedy}.", ErrorCode.UNAVAILABLE)
+        else:
+            failure = reportable(cause)
+            super().__init__(failure.message, failure.code)
         self.sequence = sequence
         self.__cause__ = cause.with_traceback(None)  # its frames hold the step's tensors
 
@@ -64,7 +64,10 @@ class Engine:
         network: Network,
         capacity: SchedulerCapacity | None = None,
         drafting: Drafting = DEFAULT_DRAFTING,
+        *,
+        times_steps: bool = False,
     ) -> None:
+        """`times_steps`: on a CPU, bound each step by time as well as by tokens."""
         decoder = network.decoder
         capacity = capacity or capacity_within(CACHE_BYTES, network, drafting)
         self.network = network
@@ -75,7 +78,12 @@ class Engine:
         self._runner = ModelRunner(network, capacity, self._states)
         if network.ops.is_asynchronous:
             self._runner.warm_up(min(capacity.step_tokens, self.context_tokens))
-        self._scheduler = Scheduler(capacity, is_recurrent=decoder.state_bytes > 0)
+        self._costs = None
+        if times_steps and not network.ops.is_asynchronous:
+            # Where pieces change the rounding, a lone request must get the same ones every time.
+            self._costs = StepCosts(decoder.width, cuts_alone=decoder.is_batch_invariant)
+        self._choice_s = 0.0  # how long the last choice of a token took
+        self._scheduler = Scheduler(capacity, is_recurrent=decoder.state_bytes > 0, costs=self._costs)
         self._speculator = Speculator(drafting, network, self._scheduler, self.context_tokens)
         self._looks_ahead = drafting.model is None  # a draft model reads the tokens on the host
         self._ahead: list[Sequence] = []  # their logits were launched during the last step
@@ -106,7 +114,7 @@ class Engine:
             PlaceholderRange(one, at[0], at[-1] + 1) for one, at in zip(prompt.visuals, places, strict=True)
         )
         scope = (prompt.adapter.digest if prompt.adapter else bytes(32)) + prompt.salt
-        sequence = Sequence(list(prompt.tokens), tuple(placeholders), scope, may_skip=scorer is None)
+        sequence = Sequence(list(prompt.tokens), tuple(placeholders), scope, scorer is None, prompt.owner)
         sequence.short_tokens = self.network.decoder.short_tokens
         sequence.unsplit = tuple(prompt.layout.both_ways) if prompt.layout else ()
         self._states[sequence] = SequenceState(prompt, places, scorer)
@@ -141,7 +149,7 @@ class Engine:
             ready = self._scheduler.accept_drafts()
             self.drafts.accepted += len(ready)
         ready = ready or self._launch()
-        if ready and all(sequence in self._drawers for sequence in ready):
+        if ready and self._drawers and all(sequence in self._drawers for sequence in ready):
             self._draw(ready)
         else:
             self._choose(ready)
@@ -149,39 +157,46 @@ class Engine:
 
     def _launch(self, drawn: Tensor | None = None) -> list[Sequence]:
         """Plans and computes a step. Returns the sequences that then have logits."""
+        started_s = monotonic()
         plan = self._scheduler.plan()
         ready: list[Sequence] = []
-        if plan.spans:
-            with self._failing(max(plan.spans, key=lambda sequence: plan.spans[sequence].length)):
-                ready = self._runner.compute(self._speculator.extend(plan.spans), drawn)
-            self.drafts.drafted += sum(len(sequence.drafts) for sequence in ready)
+        if spans := plan.spans:
+            try:
+                spans = self._speculator.extend(spans)
+                ready = self._runner.compute(spans, drawn)
+            except BaseException as error:
+                self._fail(max(spans, key=lambda sequence: plan.spans[sequence].length), error)
+            if spans is not plan.spans:
+                self.drafts.drafted += sum([len(sequence.drafts) for sequence in ready])
+            if self._costs:
+                self._costs.observe(spans.values(), monotonic() - started_s + self._choice_s * len(ready))
         if plan.tile_owner is not None:
-            with self._failing(plan.tile_owner):
-                self._encode_tiles(plan.tile_owner)
+            self._encode_tiles(plan.tile_owner, plan.tile_s)
         return ready
 
-    @contextmanager
-    def _failing(self, sequence: Sequence) -> Iterator[None]:
-        """If memory runs out, this sequence fails, and the others are computed again."""
-        try:
-            yield
-        except BaseException as error:
-            self.clear_prefix_cache()  # the plan has published blocks that were never filled
-            if not isinstance(error, torch.OutOfMemoryError):
-                raise
-            self._scheduler.preempt_all()
-            raise SequenceError(sequence, error) from error
+    def _fail(self, sequence: Sequence, error: BaseException) -> NoReturn:
+        """If memory has run out, this sequence fails, and the others are computed again."""
+        self.clear_prefix_cache()  # the plan has published blocks that were never filled
+        if not isinstance(error, torch.OutOfMemoryError):
+            raise error
+        self._scheduler.preempt_all()
+        raise SequenceError(sequence, error) from error
 
     def _choose(self, sequences: list[Sequence]) -> None:
+        started_s = monotonic()
         for sequence in sequences:
             token = self._choosers[sequence].choose(self._logits_of(sequence), sequence.tokens)
             if token is not None:
                 sequence.tokens.append(token)
+        if sequences:
+            self._choice_s = (monotonic() - started_s) / len(sequences)
 
     def _draw(self, sequences: list[Sequence]) -> None:
-        with self._failing(sequences[-1]):
+        try:
             draws = [self._drawers[sequence].describe_draw(sequence.tokens) for sequence in sequences]
             pending = draw_tokens([self._logits_of(sequence) for sequence in sequences], draws)
+        except BaseException as error:
+            self._fail(sequences[-1], error)
         for index, sequence in enumerate(sequences):
             self._scheduler.expect_token(sequence, index)
         adapters = (self._states[sequence].prompt.adapter for sequence in sequences)
@@ -196,12 +211,24 @@ class Engine:
     def _logits_of(self, sequence: Sequence) -> Tensor:
         return self._states[sequence].logits[-1 - len(sequence.drafts)]
 
-    def _encode_tiles(self, sequence: Sequence) -> None:
-        prompt, encoder = self._states[sequence].prompt, self.network.encoder
+    def _encode_tiles(self, sequence: Sequence, seconds: float | None) -> None:
+        """For so long, or one batch. It stops with a picture, or the clock would decide the next piece."""
+        prompt, encoder, awaited = self._states[sequence].prompt, self.network.encoder, sequence.awaited
         assert encoder is not None
+        started_s, patches = monotonic(), self._scheduler.capacity.step_tokens
+
+        def is_late() -> bool:
+            return seconds is not None and monotonic() >= started_s + seconds
+
         try:
-            encode_tiles(prompt.visuals, encoder, prompt.adapter, self._scheduler.capacity.step_tokens)
-        except PictureError as error:
+            encode_tiles(prompt.visuals, encoder, prompt.adapter, patches, is_late)
+            while seconds is not None and sequence.awaited is awaited and not is_late():
+                encode_tiles(prompt.visuals, encoder, prompt.adapter, patches, is_late)
+        except torch.OutOfMemoryError as error:
+            self._fail(sequence, error)
+        except Exception as error:  # a tower touches no block, so the others lose nothing
+            if is_broken(self.network.ops.device):
+                raise
             self._failure = SequenceError(sequence, error)
 
     def _locate_visuals(self, prompt: Prompt) -> list[list[int]]:

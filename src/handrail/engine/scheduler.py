@@ -1,23 +1,29 @@
-"""Decides what each step computes. Integers only.
+"""Decides what each step computes. It holds no tensors and reads no clock.
 
-A sequence has tokens and has computed some of them. A step spends one budget on closing those gaps, oldest
-sequence first, so a long prompt is read in pieces between other sequences' new tokens.
+A sequence has tokens and has computed some of them. A step spends one budget on closing those gaps: first a
+token for each stream, and then pieces of prompts and tiles, for which their owners take turns.
 """
 
-from collections import deque
 from dataclasses import dataclass
+from math import inf
 
+from handrail.engine.admission import EngineAdmission
 from handrail.engine.blocks import BLOCK_TOKENS, BlockPool, Span
 from handrail.engine.saved_states import SPARE_STATES, SavedStates
 from handrail.engine.sequence import Sequence
+from handrail.engine.shares import ReadingTurns, choose_streams
+from handrail.engine.step_costs import StepCosts
+
+_LEAST_PIECE_TOKENS = 8  # of the prompt whose turn it is, however slow the steps
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SchedulerOutput:
     """Compute the spans, and encode the next tiles that one sequence awaits."""
 
-    tile_owner: Sequence | None
     spans: dict[Sequence, Span]
+    tile_owner: Sequence | None = None
+    tile_s: float | None = None  # for how long; None: one whole batch
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,26 +43,33 @@ class SchedulerCapacity:
 
 
 class Scheduler:
-    def __init__(self, capacity: SchedulerCapacity, *, is_recurrent: bool = False) -> None:
+    def __init__(
+        self, capacity: SchedulerCapacity, *, is_recurrent: bool = False, costs: StepCosts | None = None
+    ) -> None:
+        """Without `costs`, only its tokens bound a step."""
         self.pool = BlockPool(capacity.block_count)
         self.states = SavedStates(capacity.state_count, self.pool) if is_recurrent else None
         self.capacity = capacity
-        # Both are in order of arrival, and every running sequence came before every waiting one.
-        self._running: list[Sequence] = []
-        self._waiting: deque[Sequence] = deque()
+        self._costs = costs
+        slots = min(capacity.running_sequences, capacity.step_tokens)
+        most_running = slots if is_recurrent else capacity.step_tokens  # there are states for no more
+        self._admission = EngineAdmission(self.pool, slots, most_running, self._prepare, self._rewind)
+        self._running = self._admission.running
         self._set_aside: dict[Sequence, int] = {}  # with the number of tokens at which each paused
-        self._is_turn_of_oldest = False
+        self._turns = ReadingTurns(tile_tokens=capacity.step_tokens)
+        self._step = 0
 
     @property
     def waiting_count(self) -> int:
-        return len(self._waiting)
+        return len(self._admission.waiting)
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting.append(sequence)
+        sequence.last_step = self._step
+        self._admission.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if self._set_aside.pop(sequence, None) is None:
-            (self._running if sequence in self._running else self._waiting).remove(sequence)
+            self._admission.remove(sequence)
         self._release(sequence)
 
     def clear_prefix_cache(self) -> None:
@@ -77,8 +90,8 @@ class Scheduler:
                 self.states.save(sequence)
 
     def preempt_all(self) -> None:
-        while self._running:
-            self._preempt_youngest()
+        for sequence in list(self._running):
+            self._admission.preempt(sequence)
 
     def accept_drafts(self) -> list[Sequence]:
         """Those whose new token was guessed, and so is computed. Call it before `plan`."""
@@ -94,61 +107,99 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence, count: int) -> int:
         """For how many of these drafts there is room. They take no block that another sequence may need."""
-        if not self._waiting and self.pool.free_count > len(self._running):
+        if not self._admission.waiting and self.pool.free_count > len(self._running):
             self.pool.grow(sequence.blocks, len(sequence.tokens) + count)
         return min(count, len(sequence.blocks) * BLOCK_TOKENS - len(sequence.tokens))
 
     def plan(self) -> SchedulerOutput:
         """The plan counts as done. A sequence that it completes is paused until a token is appended to it."""
-        self._recall()
-        for sequence in [one for one in (*self._running, *self._waiting) if one.is_outgrown]:
+        self._step += 1
+        if self._set_aside:
+            self._recall()
+        for sequence in [one for one in self._running if one.is_outgrown]:
             self._rewind(sequence)
             sequence.become_long()
-        self._make_room()
-        self._admit()
-        spans: dict[Sequence, Span] = {}
-        # One token is set aside for each sequence, so that no prompt stalls another's stream.
-        spare = self.capacity.step_tokens - len(self._running)
+        self._admission.make_room()
+        self._admission.admit()
+        streams, prompts = [], []
         for sequence in self._running:
-            self._skip_cached(sequence)
-            stop = self.states.next_stop(sequence, spans) if self.states else len(sequence.tokens)
-            most = min(stop - sequence.computed, max(spare, 0) + 1)
-            if length := sequence.fit_span(most, may_exceed=spare >= 0):
-                spans[sequence] = self._advance(sequence, length)
-                spare -= length - 1
+            gap = len(sequence.tokens) - sequence.computed
+            if gap == 1 and not (sequence.placeholders and sequence.awaited):
+                streams.append(sequence)
+            elif gap:
+                prompts.append(sequence)
+        if len(streams) > 2:
+            streams = self._limit_streams(streams)
+        plan = SchedulerOutput({sequence: self._advance(sequence, 1) for sequence in streams})
+        if prompts:
+            self._plan_prompts(prompts, plan)
         if self.states:
-            self.states.close_step(spans)
-        plan = SchedulerOutput(self._choose_tile_owner(), spans)
-        if self._waiting and not spans and plan.tile_owner is None:
+            self.states.close_step(plan.spans)
+        if self._admission.waiting and not plan.spans and plan.tile_owner is None:
             self._set_paused_aside()
         return plan
 
+    def _limit_streams(self, streams: list[Sequence]) -> list[Sequence]:
+        """Those that sit the step out keep their blocks."""
+        most = self.capacity.running_sequences
+        if self._costs:
+            position = sum([sequence.computed for sequence in streams]) // len(streams)
+            most = min(most, self._costs.streams_within(position))
+        if len(streams) <= most or not self._admission.is_shared:
+            return streams
+        chosen = choose_streams(streams, most)
+        for sequence in chosen:
+            sequence.last_step = self._step
+        return chosen
+
+    def _plan_prompts(self, prompts: list[Sequence], plan: SchedulerOutput) -> None:
+        spans, costs = plan.spans, self._costs
+        tokens = self.capacity.step_tokens - len(spans)
+        seconds = costs.spare_s(spans.values(), is_shared=self._admission.is_shared) if costs else inf
+        least, ends_a_prompt = _LEAST_PIECE_TOKENS, False
+        for request in self._turns.take(prompts):
+            if costs and ends_a_prompt and self._turns.count_left(request) > self.capacity.step_tokens:
+                return  # a first token is not held up for a piece of a long prompt
+            for sequence in request:
+                self._skip_cached(sequence)
+                stop = self.states.next_stop(sequence, spans) if self.states else len(sequence.tokens)
+                most = wanted = min(stop - sequence.computed, tokens)
+                if costs and wanted > 0:
+                    most = max(costs.tokens_within(seconds, sequence.computed, wanted), min(least, wanted))
+                if most > 0 and (length := sequence.fit_span(most)):
+                    span = spans[sequence] = self._advance(sequence, length)
+                    tokens, least = tokens - length, 0
+                    seconds -= costs.span_s(span) if costs else 0
+                    ends_a_prompt |= span.end == len(sequence.tokens)
+                if costs is None:
+                    if plan.tile_owner is None and sequence.awaited:
+                        plan.tile_owner = sequence
+                elif sequence.awaited and not sequence.fit_span(1):
+                    # Stopping a tower costs nothing, so it never gets a lone request's longer step.
+                    plan.tile_owner, plan.tile_s = sequence, costs.spare_s(spans.values(), is_shared=True)
+                    return
+                elif most < wanted or tokens <= 0:
+                    return
+
     def _set_paused_aside(self) -> None:
         """They hold the room that the waiting need, and may themselves be waiting for one of those."""
-        while self._running:
-            paused = self._running.pop()
+        for paused in reversed(list(self._running)):
+            self._admission.remove(paused)
             self._rewind(paused)
             self._set_aside[paused] = len(paused.tokens)
 
     def _recall(self) -> None:
         for sequence in [one for one, length in self._set_aside.items() if len(one.tokens) > length]:
             del self._set_aside[sequence]
-            self._waiting.append(sequence)
+            self.add(sequence)
 
-    def _choose_tile_owner(self) -> Sequence | None:
-        """A batch of tiles costs as much as a step's tokens, so running streams wait for one at a time.
-
-        The oldest and the nearest to done take turns: a picture passes a long video, but none can starve it.
-        """
-        if not (waiting := [sequence for sequence in self._running if sequence.awaited]):
-            return None
-        self._is_turn_of_oldest = not self._is_turn_of_oldest
-        return (
-            waiting[0] if self._is_turn_of_oldest else min(waiting, key=lambda sequence: sequence.tiles_left)
-        )
+    def _prepare(self, sequence: Sequence) -> None:
+        if sequence.is_outgrown:
+            sequence.become_long()
+        self._skip_cached(sequence)
 
     def _skip_cached(self, sequence: Sequence) -> None:
-        """Tried in every step, so that equal prompts that come together are computed once."""
+        """Tried before every piece, so that equal prompts that come together are computed once."""
         if not sequence.may_skip:
             return
         # The last token is always computed, for its logits.
@@ -164,7 +215,8 @@ class Scheduler:
         slots = self.states.assign(sequence) if self.states else ()
         span = Span(sequence.computed, length, tuple(sequence.blocks), *slots)
         sequence.computed = span.end
-        self._publish(sequence, span.start)
+        if sequence.computed % BLOCK_TOKENS < length:
+            self._publish(sequence, span.start)
         return span
 
     def _publish(self, sequence: Sequence, start: int) -> None:
@@ -182,29 +234,3 @@ class Scheduler:
         self._release(sequence)
         sequence.computed = sequence.skipped = 0
         sequence.drafts.clear()
-
-    def _make_room(self) -> None:
-        """When blocks run out the youngest sequence gives up its own, and is computed again later."""
-        index = 0
-        while index < len(self._running):
-            sequence = self._running[index]
-            if self.pool.grow(sequence.blocks, len(sequence.tokens)):
-                index += 1
-                continue
-            assert len(self._running) > 1, "a sequence is longer than the whole cache"
-            self._preempt_youngest()
-
-    def _preempt_youngest(self) -> None:
-        youngest = self._running.pop()
-        self._rewind(youngest)
-        self._waiting.appendleft(youngest)
-
-    def _admit(self) -> None:
-        most = min(self.capacity.running_sequences, self.capacity.step_tokens)
-        while self._waiting and len(self._running) < most:
-            first = self._waiting[0]
-            self._skip_cached(first)  # or growing might evict the very blocks that it can use
-            if not self.pool.grow(first.blocks, len(first.tokens)):
-                self._rewind(first)
-                break
-            self._running.append(self._waiting.popleft())

@@ -1,4 +1,4 @@
-"""What the scheduler knows of one request."""
+"""What the scheduler knows of one prompt and its reply."""
 
 from array import array
 from collections import deque
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Protocol
 
+from handrail.core.owner import Owner
 from handrail.engine.blocks import BLOCK_TOKENS
 
 
@@ -32,9 +33,11 @@ class Sequence:
     placeholders: tuple[PlaceholderRange, ...] = ()
     scope: bytes = b""  # only sequences with equal scopes share blocks
     may_skip: bool = True  # False: every token is computed, even if its block is cached
+    owner: Owner = field(default_factory=Owner)
     unsplit: tuple[range, ...] = ()  # no span may end inside one, as its tokens attend to its later ones
     computed: int = 0  # tokens whose keys and values are in the cache
     skipped: int = 0  # those of them that were found there
+    last_step: int = 0  # in which it arrived, or was chosen while other streams sat out
     blocks: list[int] = field(default_factory=list)
     # Guesses at the tokens after `computed`. Their keys and values are in its blocks too.
     drafts: deque[int] = field(default_factory=deque)
@@ -64,13 +67,13 @@ class Sequence:
     def is_outgrown(self) -> bool:
         return self.short_tokens is not None and len(self.tokens) > self.short_tokens
 
-    def fit_span(self, most: int, *, may_exceed: bool) -> int:
-        """The length of its next span. A stretch that cannot be split waits, or else exceeds `most`."""
+    def fit_span(self, most: int) -> int:
+        """The length of its next span. A stretch that cannot be split waits, or if it is next, exceeds `most`."""
         end = min(self.computable, self.computed + most)
         for run in self.unsplit:
             if run.start < end < run.stop:
                 is_next = run.start <= self.computed < end and run.stop <= self.computable
-                end = run.stop if may_exceed and is_next else max(run.start, self.computed)
+                end = run.stop if is_next else max(run.start, self.computed)
         return end - self.computed
 
     def become_long(self) -> None:

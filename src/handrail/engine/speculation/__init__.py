@@ -59,6 +59,8 @@ class Speculator:
         rows = sum(span.length for span in spans.values())
         # A guess pays if its chance is above the cost of one more row, over that of an average row.
         least_chance = rows / (rows + _FIXED_COST_ROWS)
+        if self._model is None and (least_chance > _HOPELESS or not self._looks_up):
+            return spans
         decoding = [one for one, span in spans.items() if span.start == len(one.tokens) - 1]
         if least_chance > _HOPELESS:
             decoding = []
@@ -70,6 +72,8 @@ class Speculator:
             unsure = (one for one in decoding if len(drafts.get(one, ())) < min(_LONG_REPEAT, limits[one]))
             room = {one: self._scheduler.reserve(one, limits[one]) for one in unsure}
             drafts |= self._model.propose(spans, room, least_chance)
+        if not drafts:
+            return spans
         for sequence, tokens in drafts.items():
             sequence.drafts.extend(tokens)
         return spans | {

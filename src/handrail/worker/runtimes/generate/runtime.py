@@ -165,7 +165,7 @@ def _load_engine(spec: EngineSpec, config: Config) -> tuple[Engine, VisionCache,
     if network.encoder:
         network.encoder.may_pause = not ops.is_asynchronous
     kv_bytes, vision_bytes = divide_cache(options.cache_bytes, network, drafting)
-    engine = Engine(network, capacity_within(kv_bytes, network, drafting), drafting)
+    engine = Engine(network, capacity_within(kv_bytes, network, drafting), drafting, times_steps=True)
     details = describe_ops(ops, stored_quantised=is_quantised) | {"layers": network.description}
     if options.draft_model:
         details["draft"] = "lookup and a model"

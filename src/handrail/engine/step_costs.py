@@ -1,0 +1,74 @@
+"""How long a step may take on a CPU, and how much fits in that, from the times of the steps so far."""
+
+from collections.abc import Collection
+from math import inf, sqrt
+
+from handrail.engine.blocks import BLOCK_TOKENS, Span
+
+# A step may take so long, or so many times its fixed cost if that is more. A newcomer waits for the step
+# that is under way, so even a lone request's are bounded, but loosely enough to cost it little.
+_SHARED_S, _SHARED_FACTOR = 0.05, 3
+_ALONE_S, _ALONE_FACTOR = 0.08, 10
+
+_RATE = 0.25  # of a prediction's error, the part that is learnt
+_MOST_RATIO = 2.0  # one stalled step says little about the next
+
+
+class StepCosts:
+    """A step costs a fixed time, and some for each span, each cached token that it reads, and each row."""
+
+    def __init__(self, width: int, *, cuts_alone: bool) -> None:
+        """Without `cuts_alone`, a lone prompt's pieces do not depend on the clock."""
+        self._cuts_alone = cuts_alone
+        # At about this position, a row's attention takes as long as its products.
+        self._even_position = 4 * width
+        # Only their ratios count, until the first step has been measured.
+        self._fixed_s, self._span_s, self._row_s = 0.016, 0.001, 0.001
+        self._cached_s = 0.001 / width
+        self._is_measured = False
+
+    def limit_s(self, *, is_shared: bool) -> float:
+        if is_shared:
+            return max(_SHARED_S, _SHARED_FACTOR * self._fixed_s)
+        return max(_ALONE_S, _ALONE_FACTOR * self._fixed_s) if self._cuts_alone else inf
+
+    def spare_s(self, spans: Collection[Span], *, is_shared: bool) -> float:
+        """For prompts, beside these spans. They get half a step however many streams there are."""
+        limit_s = self.limit_s(is_shared=is_shared)
+        return max(limit_s - self._fixed_s - sum(map(self.span_s, spans)), limit_s / 2)
+
+    def span_s(self, span: Span) -> float:
+        rows = span.length * (1 + (span.start + span.length / 2) / self._even_position)
+        return self._span_s + self._cached_s * span.start + self._row_s * rows
+
+    def streams_within(self, position: int) -> int:
+        """How many sequences of about this length gain a token in a shared step."""
+        return int((self.limit_s(is_shared=True) - self._fixed_s) / self.span_s(Span(position, 1, ())))
+
+    def tokens_within(self, seconds: float, start: int, most: int) -> int:
+        """Of a prompt. A piece ends with a block if it can, as only whole blocks serve an equal prompt."""
+        if self.span_s(Span(start, most, ())) <= seconds:
+            return most
+        rows = max(seconds - self._span_s - self._cached_s * start, 0) / self._row_s
+        base = self._even_position + start
+        length = int(sqrt(base * base + 2 * rows * self._even_position) - base)  # `span_s`, inverted
+        return length - (start + length) % BLOCK_TOKENS if length >= 2 * BLOCK_TOKENS else length
+
+    def observe(self, spans: Collection[Span], seconds: float) -> None:
+        """Each cost takes the blame for an error by its part of the prediction, so none turns negative."""
+        cached, rows = 0, 0.0
+        for span in spans:
+            cached += span.start
+            rows += span.length * (1 + (span.start + span.length / 2) / self._even_position)
+        parts = (self._fixed_s, self._span_s * len(spans), self._cached_s * cached, self._row_s * rows)
+        predicted_s = sum(parts)
+        ratio = seconds / predicted_s
+        if self._is_measured:
+            gain = _RATE * (min(ratio, _MOST_RATIO) - 1) / predicted_s
+            factors = [1 + gain * part for part in parts]
+        else:
+            factors, self._is_measured = [ratio] * len(parts), True
+        self._fixed_s *= factors[0]
+        self._span_s *= factors[1]
+        self._cached_s *= factors[2]
+        self._row_s *= factors[3]
