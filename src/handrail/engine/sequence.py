@@ -68,7 +68,7 @@ class Sequence:
         return self.short_tokens is not None and len(self.tokens) > self.short_tokens
 
     def fit_span(self, most: int) -> int:
-        """The length of its next span. A stretch that cannot be split waits, or if it is next, exceeds `most`."""
+        """The length of its next span. An unsplit stretch waits, or exceeds `most` if it is next."""
         end = min(self.computable, self.computed + most)
         for run in self.unsplit:
             if run.start < end < run.stop:

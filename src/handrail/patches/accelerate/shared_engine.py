@@ -7,11 +7,13 @@ thread, and nothing runs while no call is open. Only the driver touches the engi
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from time import monotonic, sleep
 
 import torch
 from torch import Tensor
 
+from handrail.core.owner import Owner
 from handrail.core.phases import Phase
 from handrail.core.runtime import Call
 from handrail.engine.engine import Engine, Prompt, SequenceError
@@ -64,7 +66,8 @@ class _Row:
 
 class GenerateJob:
     def __init__(self, prompts: list[Prompt], decoding: Decoding) -> None:
-        self.prompts = prompts
+        owner = Owner(request=object())
+        self.prompts = [replace(prompt, owner=owner) for prompt in prompts]
         self.decoding = decoding
         self.rows: list[_Row] = []
         self.error: BaseException | None = None

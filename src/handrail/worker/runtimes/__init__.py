@@ -1,5 +1,7 @@
 """The ways to run a model. Each is imported only when chosen, as their dependencies differ."""
 
+import gc
+
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Front, Runtime
 from handrail.core.specs import EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec, TritonSpec
@@ -25,7 +27,11 @@ def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
             except ModuleNotFoundError as error:
                 message = f"The engine needs the package '{error.name}': install Handrail's 'engine' extra."
                 raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
-            return load_generator(spec, front)
+            runtime = load_generator(spec, front)
+            # A full collection over torch and transformers would stop every stream for a quarter of a second.
+            gc.collect()
+            gc.freeze()
+            return runtime
         case PipelineSpec():
             try:
                 from handrail.worker.runtimes.pipeline.runtime import load_pipeline
