@@ -15,6 +15,7 @@ enum {
     LEVELS = 16,        /* the values that a 4-bit code may stand for */
     STREAMS = 4,        /* the places from which a matrix is read at once */
     MAX_HEAD_SIZE = 576,
+    MAX_INT16 = 16383,  /* so that the sum of a weight and an input fits too */
     CACHE_LINE = 64,
 };
 
@@ -37,10 +38,16 @@ typedef struct {
     uint16_t scales[PANEL];              /* bfloat16 */
 } Int8Weights;
 
-/* These two have their scales after the last stream: bfloat16 [panels][segments][PANEL]. */
+/* These three have their scales after the last stream: bfloat16 [panels][segments][PANEL]. */
 typedef struct {
-    int16_t values[GROUP / 2][PANEL][2];
+    int16_t values[GROUP / 2][PANEL][2]; /* up to MAX_INT16 in size */
 } Int16Weights;
+
+/* Int16Weights that have 8 significant bits at most, as those of a bfloat16 checkpoint do, in 12 bits each. Three
+ * lines hold four: see `unpack_line` in segments.h. */
+typedef struct {
+    int16_t values[GROUP / 8][3][PANEL][2];
+} ShiftedWeights;
 
 typedef struct {
     uint8_t values[GROUP / 4][PANEL][4]; /* plus 128 */
@@ -67,6 +74,7 @@ typedef enum {
     FLOAT_CODED, /* CodedWeights; a code stands for one of the task's levels, and nothing is rounded */
     INT16,
     ROTATED_INT8, /* not for x86 without VNNI, whose byte products would saturate */
+    SHIFTED,
     FORMAT_COUNT
 } Format;
 
@@ -77,6 +85,7 @@ static inline int64_t packed_bytes(Format format) {
     case INT8: return sizeof(Int8Weights);
     case FLOAT_CODED: return sizeof(CodedWeights);
     case INT16: return sizeof(Int16Weights);
+    case SHIFTED: return sizeof(ShiftedWeights);
     case ROTATED_INT8: return sizeof(RotatedWeights);
     default: return sizeof(Int4Weights);
     }
@@ -86,7 +95,8 @@ static inline int64_t stream_bytes(Format format, int64_t inputs, int64_t output
     return count_of(count_of(outputs, PANEL) * count_of(inputs, GROUP), STREAMS) * packed_bytes(format);
 }
 
-static inline bool has_segments(Format format) { return format == INT16 || format == ROTATED_INT8; }
+static inline bool takes_int16_rows(Format format) { return format == INT16 || format == SHIFTED; }
+static inline bool has_segments(Format format) { return takes_int16_rows(format) || format == ROTATED_INT8; }
 
 static inline int64_t matrix_bytes(Format format, int64_t inputs, int64_t outputs) {
     int64_t segments = has_segments(format) ? count_of(inputs, SEGMENT * GROUP) : 0;

@@ -1,5 +1,5 @@
-/* The two formats whose scales cover a whole segment: INT16 and ROTATED_INT8. A segment's products are summed as
- * integers, so the multipliers spend hardly any of their time on scales, and every register holds a sum.
+/* The formats whose scales cover a whole segment: INT16, SHIFTED and ROTATED_INT8. A segment's products are summed
+ * as integers, so the multipliers spend hardly any of their time on scales, and every register holds a sum.
  *
  * Eight bits would be too coarse for a segment that has an outlier. So each group of a row is first multiplied by
  * a Hadamard matrix, which spreads the outlier over the group; the weights were multiplied by its inverse.
@@ -103,20 +103,55 @@ INLINE SegmentInputs round_to_rotated_int8(Floats (*values)[GROUP_VECTORS], int6
     return (SegmentInputs){scale + 0 * sum, -BYTE_OFFSET * to_int16(sum)};
 }
 
+/* The opening takes off the row's part of the surplus of `add_crossed_products`. */
 INLINE SegmentInputs round_to_int16(Floats (*values)[GROUP_VECTORS], int64_t groups, char *to, int64_t stride) {
-    float scale = scale_to_length((const float *)values, groups * GROUP, FULL_LENGTH);
-    for (int64_t group = 0; group < groups; group++)
-        round_to_halves(to + group * stride, (const float *)values[group], GROUP, scale);
-    return (SegmentInputs){scale, 0};
+    Floats peaks = splat(0);
+    for (int64_t group = 0; group < groups; group++) peaks = maximum(peaks, peaks_of(values[group]));
+    float scale = larger(largest_lane(peaks) * (1.f / MAX_INT16),
+                         scale_to_length((const float *)values, groups * GROUP, FULL_LENGTH));
+    Ints surplus = splat_int(0);
+    for (int64_t group = 0; group < groups; group++, to += stride) {
+        round_to_halves(to, (const float *)values[group], GROUP, scale);
+        for (int at = 0; HAS_SPARE_ADDERS && at < GROUP / 2; at += LANES) {
+            Ints words = (Ints)load((const int32_t *)to + at);
+            surplus = add_pair_products(surplus, words, (Ints)((WordPairs)words >> 32));
+        }
+    }
+    uint32_t opening = 0;
+    EACH(lane, LANES) opening -= surplus[lane];
+    return (SegmentInputs){scale, opening};
 }
 
-INLINE int steps_in_group(Format format) { return format == INT16 ? GROUP / 2 : GROUP / 4; }
+/* One of the four lines that three of ShiftedWeights hold. A number's code is its top 9 bits and, in the lowest 3,
+ * how far they are shifted to the right. The 4 bits between hold a third of the fourth line's code. */
+INLINE Ints unpack_line(const int16_t (*lines)[PANEL][2], int line, int column) {
+    typedef uint16_t Bits __attribute__((vector_size(sizeof(Shorts))));
+    Bits top, shift;
+    if (line < 3) {
+        top = shift = (Bits)load(lines[line][column]);
+    } else {
+        Bits first = (Bits)load(lines[0][column]), second = (Bits)load(lines[1][column]);
+        Bits third = (Bits)load(lines[2][column]);
+        top = (first << 9 & 0xf000) | (second << 5 & 0x0fff);
+        top = (top & 0xff00) | ((third + third) & 0x00ff), shift = third >> 3;
+    }
+    return (Ints)((Shorts)(top & 0xff80) >> (Shorts)(shift & 7));
+}
+
+INLINE Ints int16_line(Format format, const void *pack, int step, int column) {
+    return format == INT16 ? (Ints)load(((const Int16Weights *)pack)->values[step][column])
+                           : unpack_line(((const ShiftedWeights *)pack)->values[step / 4], step % 4, column);
+}
+
+INLINE int steps_in_group(Format format) { return takes_int16_rows(format) ? GROUP / 2 : GROUP / 4; }
 
 /* One step of a group: a word from each row's inputs, times a line of the pack. */
 INLINE void add_segment_step(Format format, int rows, int vectors, IntTile dots, const int32_t *inputs, const void *pack,
                              int step, int column) {
-    if (format == INT16) {
-        add_pairs(rows, vectors, dots, inputs + step, GROUP / 2, ((const Int16Weights *)pack)->values[step][column]);
+    if (takes_int16_rows(format)) {
+        Ints line[PANEL_VECTORS];
+        EACH(vector, vectors) line[vector] = int16_line(format, pack, step, column + vector * LANES);
+        add_pairs(rows, vectors, dots, inputs + step, GROUP / 2, line);
         return;
     }
     Words weights[PANEL_VECTORS];

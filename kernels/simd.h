@@ -289,7 +289,15 @@ enum { HAS_SPARE_ADDERS = false };
  * a0 a1 + b0 b1. That depends on the row alone and the column alone, so the caller can take it off cheaply, and the
  * result is exact even if the sums wrap on the way. a0 + b1 and a1 + b0 must fit in 16 bits. */
 INLINE Ints add_crossed_products(Ints sums, Ints a0, Ints a1, Ints b0, Ints b1) {
+#ifdef SPARE_ADDERS
+    /* In one piece, or GCC begins several at once and runs out of registers. */
+    Ints first, second;
+    __asm__ volatile("vpaddw %3, %6, %1; vpaddw %4, %5, %2; vpdpwssd %1, %2, %0"
+                     : "+v"(sums), "=&v"(first), "=&v"(second) : "v"(a0), "v"(a1), "v"(b0), "v"(b1));
+    return sums;
+#else
     return add_pair_products(sums, (Ints)((Shorts)a0 + (Shorts)b1), (Ints)((Shorts)a1 + (Shorts)b0));
+#endif
 }
 
 INLINE Ints splat_word(const void *from) {

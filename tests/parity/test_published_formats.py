@@ -18,7 +18,7 @@ from handrail.engine.models.quantised import check_quantisation, read_experts, r
 from handrail.engine.models.stored_names import module_tensors
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.matrices import FourBitMatrix, as_floats, stack_matrices
-from handrail.engine.ops.packing import pack
+from handrail.engine.ops.packing import CpuTraits, pack
 from handrail.targets.weight_sizes import held_bytes, measure_folder
 from tests.support.checkpoints import greedy_run, tiny_decoder
 from tests.support.engines import NEW_TOKENS, assert_same_results, expected_result, make_prompt, words
@@ -136,7 +136,9 @@ def test_a_checkpoint_answers_as_its_floats_do_in_the_memory_that_was_estimated(
     assert size.parameters == model.num_parameters()
     tables = 2 * model.lm_head.weight.nbytes
     # In pairs, as one of these fills only half of the kernels' smallest matrix.
-    held = tables + sum(pack(stack_matrices([one, one]), Weights.EXACT).data.nbytes / 2 for one in layers)
+    held = tables + sum(
+        pack(stack_matrices([one, one]), Weights.EXACT, CpuTraits()).data.nbytes / 2 for one in layers
+    )
     assert held_bytes(size, "engine", Weights.EXACT, on_gpu=False)[0] == pytest.approx(held, rel=0.02)
     assert held_bytes(size, "engine", Weights.INT8, on_gpu=False)[0] > size.parameters
 

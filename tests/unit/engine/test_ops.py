@@ -10,7 +10,7 @@ from handrail.core.specs import Weights
 from handrail.engine.ops import _kernels, choose_ops
 from handrail.engine.ops.interface import Activation, LayerNorm, RmsNorm
 from handrail.engine.ops.native import NativeOps
-from handrail.engine.ops.packing import PackedFormat, pack
+from handrail.engine.ops.packing import CpuTraits, PackedFormat, pack
 from handrail.engine.ops.prologues import apply_prologue
 from handrail.engine.ops.quantise import quantise, to_int16
 from handrail.engine.ops.reference import TorchOps
@@ -132,17 +132,40 @@ def test_a_row_is_the_same_in_any_batch_and_on_any_threads(native, weights, dtyp
     assert linear(source)[-1].isnan().all()
 
 
-def test_a_row_is_the_same_when_16_bit_weights_are_widened_for_many(native):
-    weight, bias, prologue, source = make_case(601, 200, 40, "layer")
-    linear = native(Weights.EXACT, 3).linear(weight.bfloat16(), bias, prologue)
-    assert torch.equal(linear(source), torch.cat([linear(few) for few in source.split(29)]))
+@pytest.mark.parametrize(
+    ("weights", "dtype"),
+    [(Weights.EXACT, torch.bfloat16), (Weights.AUTO, torch.bfloat16), (Weights.AUTO, torch.float16)],
+)
+def test_a_row_is_the_same_when_weights_are_unpacked_once_for_many(native, weights, dtype):
+    weight, bias, _, source = make_case(601, 600, 40, "none")
+    # Peaks of either sign in the places that Winograd's product adds to each other.
+    source[::2, 2], source[1::2, 2], weight[::2, 0], weight[1::2, 0] = 1e3, -1e3, 63.75, -63.75
+    linear = native(weights, 3).linear(weight.to(dtype), bias)
+    assert torch.equal(linear(source), torch.cat([linear(few) for few in source.split(11)]))
 
 
-def test_exact_weights_take_16_bits_only_when_that_loses_nothing():
+@pytest.mark.parametrize(
+    ("weights", "narrow", "wide"),
+    [
+        (Weights.EXACT, PackedFormat.BFLOAT16, PackedFormat.FLOAT32),
+        (Weights.AUTO, PackedFormat.SHIFTED, PackedFormat.INT16),
+    ],
+)
+def test_weights_take_fewer_bits_only_when_that_loses_nothing(weights, narrow, wide):
     weight = torch.randn(300, 40).bfloat16().float()
-    assert pack(weight, Weights.EXACT).format is PackedFormat.BFLOAT16
-    weight[-1, -1] = 1 + 2**-20
-    assert pack(weight, Weights.EXACT).format is PackedFormat.FLOAT32
+    assert pack(weight, weights, CpuTraits(shifts=True)).format is narrow
+    weight[-1, -1] = 1 + 2**-9
+    assert pack(weight, weights, CpuTraits(shifts=True)).format is wide
+
+
+def test_12_bits_hold_every_integer_that_a_bfloat16_becomes(native):
+    sizes = torch.arange(2**14).bfloat16().unique()[:-1]
+    weight = torch.cat([sizes, -sizes])[:, None] * torch.eye(8, dtype=torch.bfloat16)[:, None]  # each place
+    weight = torch.cat([weight.flatten(0, 1), torch.full((16 * len(sizes), 1), 2**13)], dim=1)  # scales of 1
+    ops = native(Weights.AUTO)
+    ops._cpu = CpuTraits(shifts=True)
+    for rows in (torch.eye(9), torch.eye(9).repeat(3, 1)):
+        assert torch.equal(ops.linear(weight)(rows).round(), rows @ weight.float().T)
 
 
 def test_quantised_weights_are_within_half_a_step():

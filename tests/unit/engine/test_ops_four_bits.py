@@ -8,7 +8,7 @@ from handrail.engine.ops import _kernels
 from handrail.engine.ops.interface import Activation, RmsNorm, Role
 from handrail.engine.ops.matrices import Codebook, FourBitMatrix, as_floats, stack_matrices
 from handrail.engine.ops.native import NativeOps
-from handrail.engine.ops.packing import pack
+from handrail.engine.ops.packing import CpuTraits, pack
 from handrail.engine.ops.quantise import to_four_bits
 from handrail.engine.ops.reference import TorchOps
 
@@ -88,7 +88,7 @@ def test_a_row_is_the_same_in_any_batch_and_on_any_threads(native, weights):
 
 @pytest.mark.parametrize(("storage", "bits"), [(Weights.INT4, 4.5), (Weights.NF4, 4.5), (Weights.EXACT, 5)])
 def test_a_packed_weight_takes_four_bits_and_its_share_of_a_scale(storage, bits):
-    assert 8 * pack(make_coded(Codebook.NF4, 320, 128), storage).data.numel() == bits * 320 * 128
+    assert 8 * pack(make_coded(Codebook.NF4, 320, 128), storage, CpuTraits()).data.numel() == bits * 320 * 128
 
 
 @pytest.mark.parametrize("weights", FOUR_BITS)

@@ -11,7 +11,7 @@ from handrail.engine.checkpoint_files import read_config
 from handrail.engine.engine import Engine, Prompt
 from handrail.engine.ops import choose_ops, native
 from handrail.engine.ops.memory import reserve
-from handrail.engine.ops.packing import pack
+from handrail.engine.ops.packing import CpuTraits, pack
 from handrail.engine.ops.weight_cache import WeightCache
 from tests.support.checkpoints import greedy_run, tiny_llama
 
@@ -82,7 +82,7 @@ def test_a_cache_that_is_off_or_cannot_be_written_does_not_stop_the_start(start,
 
 
 def test_the_checkpoint_used_longest_ago_makes_room_and_the_limit_holds(tmp_path):
-    matrix = pack(torch.randn(64, 64), Weights.INT8)
+    matrix = pack(torch.randn(64, 64), Weights.INT8, CpuTraits())
     limit = int(2.5 * len(matrix.data))
 
     def use(key, *names):

@@ -43,7 +43,7 @@ from handrail.engine.ops.matrices import Matrix, stack_matrices
 from handrail.engine.ops.memory import Arena
 from handrail.engine.ops.native_experts import FusedExperts, NativeGroupedProduct
 from handrail.engine.ops.native_recurrence import NativeRecurrence
-from handrail.engine.ops.packing import PANEL, pack, pack_update
+from handrail.engine.ops.packing import PANEL, CpuTraits, pack, pack_update
 from handrail.engine.ops.quantise import choose_storage
 from handrail.engine.ops.weight_cache import WeightCache
 from handrail.engine.pausing import is_pausable, pause
@@ -116,7 +116,9 @@ class NativeOps:
         self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
         self.run_tasks = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set), threads)
         self._rounds_cache = weights is not Weights.EXACT and has_fast_int16(instruction_set)
-        self._saturates = instruction_set in ("avx2", "avx512")
+        self._cpu = CpuTraits(
+            saturates=instruction_set in ("avx2", "avx512"), shifts=instruction_set.startswith("avx512")
+        )
         self._weight_cache: WeightCache | None = None
         self._weight_arena = Arena(2**26)
         self._update_arena = Arena(2**23)  # adapters come and go, and one keeps all of a region
@@ -172,13 +174,13 @@ class NativeOps:
                 if isinstance(weight, UnreadStack)
                 else choose_storage(weight, self.weights, role)
             )
-            packed = pack(weight, storage, allocate, saturates=self._saturates)
+            packed = pack(weight, storage, self._cpu, allocate)
             if cache:
                 cache.write_later(key, packed)
         return packed.format, lazy.inputs, outputs, _view(packed.data), _floats(packed.levels)
 
     def cache_weights(self, root: Path, checkpoint: str, limit_bytes: int) -> None:
-        self._weight_cache = WeightCache(root, f"{checkpoint} {self.weights} {self._saturates}", limit_bytes)
+        self._weight_cache = WeightCache(root, f"{checkpoint} {self.weights} {self._cpu}", limit_bytes)
 
     def finish_caching(self) -> None:
         if self._weight_cache:

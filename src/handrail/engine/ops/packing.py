@@ -33,6 +33,7 @@ class PackedFormat(IntEnum):
     FLOAT_CODED = 5
     INT16 = 6
     ROTATED_INT8 = 7
+    SHIFTED = 8
 
 
 _PACK_BYTES = {
@@ -44,8 +45,21 @@ _PACK_BYTES = {
     PackedFormat.FLOAT_CODED: PANEL * (GROUP // 2 + 4),
     PackedFormat.INT16: PANEL * GROUP * 2,
     PackedFormat.ROTATED_INT8: PANEL * GROUP,
+    PackedFormat.SHIFTED: PANEL * GROUP * 3 // 2,
 }
-_SEGMENT_ROUNDINGS = {PackedFormat.INT16: to_int16, PackedFormat.ROTATED_INT8: to_rotated_int8}
+_SEGMENT_ROUNDINGS = {
+    PackedFormat.INT16: to_int16,
+    PackedFormat.SHIFTED: to_int16,
+    PackedFormat.ROTATED_INT8: to_rotated_int8,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class CpuTraits:
+    """What a layout depends on."""
+
+    saturates: bool = False  # it sums pairs of byte products in 16 bits
+    shifts: bool = False  # one instruction shifts each 16-bit lane by its own count
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,12 +72,10 @@ class PackedMatrix:
 def pack(
     weight: Matrix | UnreadStack,
     storage: Weights,
+    cpu: CpuTraits,
     allocate: Callable[[int], Tensor] = reserve,
-    *,
-    saturates: bool = False,
 ) -> PackedMatrix:
-    """`saturates`: the CPU sums pairs of byte products in 16 bits."""
-    layout, code = _choose_format(weight, storage, saturates=saturates)
+    layout, code = _choose_format(weight, storage, cpu)
     panels, groups = ceil(weight.shape[0] / PANEL), ceil(weight.shape[1] / GROUP)
     segments = ceil(weight.shape[1] / SEGMENT) if layout in _SEGMENT_ROUNDINGS else 0
     stream_bytes = ceil(panels * groups / _STREAMS) * _PACK_BYTES[layout]
@@ -99,10 +111,10 @@ def pack_update(parts: Sequence[LowRankPart], inputs: int) -> tuple[Tensor, Tens
 
 
 def _choose_format(
-    weight: Matrix | UnreadStack, storage: Weights, *, saturates: bool
+    weight: Matrix | UnreadStack, storage: Weights, cpu: CpuTraits
 ) -> tuple[PackedFormat, Codebook | None]:
     if storage is Weights.INT8:
-        return PackedFormat.INT8 if saturates else PackedFormat.ROTATED_INT8, None
+        return PackedFormat.INT8 if cpu.saturates else PackedFormat.ROTATED_INT8, None
     if storage is Weights.INT4:
         return PackedFormat.INT4, Codebook.INT4
     if storage is Weights.NF4:
@@ -111,9 +123,14 @@ def _choose_format(
     if isinstance(weight, FourBitMatrix):
         return PackedFormat.FLOAT_CODED, weight.code
     if storage is Weights.AUTO:
-        return PackedFormat.INT16, None
-    fits = all(torch.equal(part.bfloat16().to(part.dtype), part) for part in weight.split(_OUTPUTS_AT_ONCE))
-    return PackedFormat.BFLOAT16 if fits else PackedFormat.FLOAT32, None
+        return PackedFormat.SHIFTED if cpu.shifts and _fits_bfloat16(weight) else PackedFormat.INT16, None
+    return PackedFormat.BFLOAT16 if _fits_bfloat16(weight) else PackedFormat.FLOAT32, None
+
+
+def _fits_bfloat16(weight: Tensor) -> bool:
+    return weight.dtype is torch.bfloat16 or all(
+        torch.equal(part.bfloat16().to(part.dtype), part) for part in weight.split(_OUTPUTS_AT_ONCE)
+    )
 
 
 def _pack_segments(weight: Tensor, layout: PackedFormat) -> tuple[Tensor, Tensor]:
@@ -123,8 +140,21 @@ def _pack_segments(weight: Tensor, layout: PackedFormat) -> tuple[Tensor, Tensor
     values = values.flatten(1)[:, : inputs + -inputs % GROUP]
     if layout is PackedFormat.ROTATED_INT8:
         values = values.view(torch.uint8) ^ 128
-    words = values.view(torch.int32)
-    return _interleave(words, GROUP * values.itemsize // 4, run=1), _interleave(scales, 1, run=1)
+    packs = _interleave(values.view(torch.int32), GROUP * values.itemsize // 4, run=1)
+    return _shift(packs) if layout is PackedFormat.SHIFTED else packs, _interleave(scales, 1, run=1)
+
+
+def _shift(packs: Tensor) -> Tensor:
+    """Int16Weights -> ShiftedWeights; the inverse of `unpack_line` in kernels/segments.h."""
+    values = packs.view(torch.int16).unflatten(2, (-1, 4, 2 * PANEL))
+    exponents = (values.abs().bfloat16().view(torch.int16) >> 7) - 127
+    shifts = (14 - exponents).clamp_(max=7)
+    codes: Tensor = values << shifts | shifts
+    lines, last = codes[:, :, :, :3].contiguous(), codes[:, :, :, 3]
+    lines[:, :, :, 0] |= last >> 9 & 0x78
+    lines[:, :, :, 1] |= last >> 5 & 0x78
+    lines[:, :, :, 2] |= last >> 1 & 0x40 | (last & 7) << 3
+    return lines.flatten(2).view(torch.uint8)
 
 
 def _pack_groups(weight: Matrix, layout: PackedFormat, code: Codebook | None) -> Tensor:

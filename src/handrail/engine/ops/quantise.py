@@ -17,6 +17,7 @@ SEGMENT = 8 * GROUP
 PIECE_WEIGHTS = 2**23
 # A row's segment has a length of 32,768 at most, so with this one their dot product stays below 2**31.
 _MAX_SEGMENT_LENGTH = 65500
+_MAX_INT16 = 2**14 - 1  # as in kernels/kernels.h
 # The kernels sum each half of a group in 16 bits, which is safe while the half's length is within this
 # bound; `choose_scale` in kernels/prologue.h has the argument.
 _MAX_HALF_LENGTH = 179
@@ -74,7 +75,7 @@ def to_int16(weight: Tensor) -> tuple[Tensor, Tensor]:
     """
     segments = _cut(weight, SEGMENT)
     lengths = torch.linalg.vector_norm(segments, dim=2)
-    smallest = torch.maximum(_peaks(segments) / (2**15 - 1), lengths / _MAX_SEGMENT_LENGTH)
+    smallest = torch.maximum(_peaks(segments) / _MAX_INT16, lengths / _MAX_SEGMENT_LENGTH)
     scales = _round_up(smallest.clamp_(min=1e-18), kept_bits=0)
     return (segments / scales[..., None]).round_().to(torch.int16), scales.bfloat16()
 

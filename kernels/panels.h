@@ -1,0 +1,70 @@
+/* Where a panel's weights lie, how they are prefetched, and where its results go. */
+#pragma once
+
+#include "prepared.h"
+
+/* By how many segments a tile prefetches its scales. */
+enum { SCALES_LEAD = 8 };
+
+/* For each step of a tile. With AVX-512 every line needs its own, as unpacking leaves the CPU no room to look ahead;
+ * and a Zen 5 draws more from memory when they ask for the first-level cache. */
+enum { PREFETCHES = LANES == 16 ? 2 : 1, PREFETCH_LOCALITY = LANES == 16 ? 3 : 2 };
+
+/* The packs of one panel. */
+typedef struct {
+    const char *streams[STREAMS]; /* where the first groups are; each later group follows the one STREAMS before */
+    const uint16_t *scales;       /* [segments][PANEL], if the format has them */
+    /* With segments, a tile prefetches `share` bytes for each pack that it reads, from `ahead` on in that stream. */
+    int64_t share, ahead;
+} Panel;
+
+static Panel find_panel(const LinearTask *task, const Prepared *prepared, int64_t index) {
+    int64_t stream = prepared->stream_bytes, size = packed_bytes(task->format);
+    index += prepared->first_panel;
+    const uint16_t *scales = (const uint16_t *)((const char *)task->weights + STREAMS * stream);
+    Panel panel = {.scales = scales + index * prepared->segments * PANEL};
+    EACH(group, STREAMS) {
+        uint64_t pack = index * prepared->groups + group;
+        panel.streams[group] = (const char *)task->weights + pack % STREAMS * stream + pack / STREAMS * size;
+    }
+    return panel;
+}
+
+INLINE const void *pack_of(const Panel *panel, Format format, uint64_t group) {
+    return panel->streams[group % STREAMS] + group / STREAMS * packed_bytes(format);
+}
+
+INLINE int64_t stream_packs(const Prepared *prepared) { return count_of(prepared->groups, STREAMS); }
+
+INLINE const char *upcoming_of(const Panel *panel, uint64_t group) {
+    return panel->streams[group % STREAMS] + group / STREAMS * panel->share;
+}
+
+/* Returns the next place. */
+INLINE const char *prefetch_weights(const char *place, int64_t stride) {
+    EACH(turn, PREFETCHES) __builtin_prefetch(place, 0, PREFETCH_LOCALITY), place += stride;
+    return place;
+}
+
+/* Rows of the result lie too far apart for the CPU to foresee. */
+INLINE void prefetch_results(const LinearTask *task, int64_t first_row, int64_t rows, int64_t panel) {
+    for (int64_t row = first_row; row < first_row + rows; row++) {
+        const char *first = (const char *)(task->result + place_of(task, row) * task->outputs + panel * PANEL);
+        EACH(line, (int)sizeof(float[PANEL]) / CACHE_LINE) __builtin_prefetch(first + line * CACHE_LINE, 1);
+    }
+}
+
+/* sums: [rows][PANEL] */
+static void store_panel(const LinearTask *task, float *sums, int64_t first_row, int64_t rows, int64_t panel) {
+    apply_affine(task, sums, first_row, rows, panel);
+    EACH(vector, PANEL_VECTORS) {
+        int64_t column = panel * PANEL + vector * LANES, left = task->outputs - column;
+        Floats bias = task->bias ? load_first(task->bias + column, left) : splat(0);
+        for (int64_t row = 0; row < rows; row++) {
+            int64_t at = place_of(task, first_row + row) * task->outputs + column;
+            Floats value = load(sums + row * PANEL + vector * LANES) + bias;
+            if (task->residual) value += load_first(task->residual + at, left);
+            store_first(task->result + at, value, left);
+        }
+    }
+}
