@@ -53,6 +53,38 @@ BODIES = {
             "stream_options": {"include_usage": True},
         },
     ),
+    "response": (
+        "/v1/responses",
+        {
+            "instructions": "Be brief.",
+            "input": [
+                {"role": "user", "content": [{"type": "input_image", "image_url": IMAGE}]},
+                {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "So."}]},
+                {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+                {"type": "function_call_output", "call_id": "c", "output": "1"},
+            ],
+            "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
+            "tool_choice": {"type": "function", "name": "f"},
+            "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+            "metadata": {"a": "b"},
+            "stream": True,
+        },
+    ),
+    "message": (
+        "/v1/messages",
+        {
+            "system": PARTS[:1],
+            "messages": [
+                {"role": "user", "content": [{"type": "image", "source": {"type": "base64", "data": IMAGE}}]},
+                {"role": "assistant", "content": [{"type": "thinking", "thinking": "", "signature": ""}]},
+                {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]},
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "1"}]},
+            ],
+            "tools": [{"name": "f", "input_schema": SCHEMA}],
+            "thinking": {"type": "enabled", "budget_tokens": 1},
+            "max_tokens": 2,
+        },
+    ),
     "completion": (
         "/v1/completions",
         {"prompt": ["a", [1]], "echo": True, "logprobs": 1, "best_of": 1, **SAMPLING},

@@ -105,8 +105,11 @@ ROUTES = {
     "POST /v2/repository/index": {},
     "POST (|/|/predict|/invocations|/generate|/generate_stream|/tokenize)": TGI,
     "POST /vertex": {"instances": [TGI]},
-    "POST (/chat_tokenize|/v1/chat/completions)": CHAT | {"model": ABSENT},
+    "POST (/chat_tokenize|/v1/chat/completions|/v1/messages(/count_tokens)?)": CHAT | {"model": ABSENT},
     "POST /v1/completions": {"model": ABSENT, "prompt": "a", "max_tokens": 1},
+    "POST /v1/responses(/input_tokens)?": {"model": ABSENT, "input": "a", "max_output_tokens": 1},
+    "(GET|DELETE) /v1/responses/{id}": IDLE,  # test_agent_clients.py has stored ones
+    "GET /openapi.json": {},
     "POST /infer": request_body(),
     "(GET|POST) /v2/(system|cuda)sharedmemory.*/(status|unregister)": {},
     "(GET|POST) (/v2/.*/register|/v2/logging|(/v2)?/trace/setting|/v1/embeddings)": IDLE,
@@ -178,7 +181,7 @@ def test_every_http_route_holds_each_key_to_its_rights(server):
             rule = {"IN": ""}
 
         def call(key, name, method=method, path=path, rule=rule):
-            url = re.sub("{(name|id:path)}", name, path).format(version=1, region="r", file="icon.svg")
+            url = re.sub("{(name|id|id:path)}", name, path).format(version=1, region="r", file="icon.svg")
             body = rule if isinstance(rule, dict) and method == "POST" else {}
             body = body | {"model": name} if "model" in body else body
             reply = server.client.request(

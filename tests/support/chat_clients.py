@@ -26,6 +26,8 @@ _OFFLINE = {
     "LITELLM_MODE": "PRODUCTION",  # or it looks for a .env file
     "LANGSMITH_TRACING": "false",
     "LANGCHAIN_TRACING_V2": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "OTEL_SDK_DISABLED": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "NO_PROXY": "127.0.0.1",
 }
@@ -126,12 +128,16 @@ def with_langchain(url, model, tool_choice):
 
 def _stay_on_loopback(event, arguments):
     """Ends the process, as a client may swallow an exception."""
-    if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+    if event == "socket.getaddrinfo" and arguments[0] not in ("127.0.0.1", b"127.0.0.1"):
         print(f"The client looked for {arguments[0]}.", file=sys.stderr, flush=True)
         os._exit(1)
 
 
-if __name__ == "__main__":
+def keep_offline():
     os.environ.update(_OFFLINE)
     sys.addaudithook(_stay_on_loopback)
+
+
+if __name__ == "__main__":
+    keep_offline()
     print(json.dumps(globals()[f"with_{sys.argv[1]}"](*sys.argv[2:])))

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from starlette.responses import Response
@@ -127,6 +127,11 @@ class Route:
     render_error: Callable[[HandrailError], Response] = render_error
 
 
+class NamedEvent(NamedTuple):
+    name: bytes
+    data: bytes
+
+
 class EventStream(Response):
     """Server-sent events, one `data:` line for each item. With `keep_alive`, comments break a silence.
 
@@ -138,7 +143,7 @@ class EventStream(Response):
 
     def __init__(
         self,
-        items: AsyncGenerator[bytes, None],
+        items: AsyncGenerator[bytes | NamedEvent, None],
         *sources: AsyncGenerator[object, None],
         keep_alive: bool = False,
     ) -> None:
@@ -156,7 +161,8 @@ class EventStream(Response):
             if self._keeps_alive:
                 closing.callback(asyncio.create_task(self._keep_alive(write)).cancel)
             async for item in self._items:
-                await write(b"data: %s\n\n" % item)
+                lines = b"event: %s\ndata: %s\n\n" if isinstance(item, NamedEvent) else b"data: %s\n\n"
+                await write(lines % item)
                 self._sent_at = time.monotonic()
 
     async def _keep_alive(self, write: Callable[[bytes], Awaitable[None]]) -> None:

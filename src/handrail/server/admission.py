@@ -98,7 +98,7 @@ def preflight_headers(headers: Headers) -> dict[str, str]:
     """The names are given back, as a wildcard does not cover Authorization."""
     names = headers.get(b"access-control-request-headers", b"")
     return {
-        "access-control-allow-methods": "GET, HEAD, POST",
+        "access-control-allow-methods": "GET, HEAD, POST, DELETE",
         "access-control-allow-headers": names.decode() if _HEADER_NAMES.fullmatch(names) else "authorization",
         "access-control-max-age": "600",
     }

@@ -7,6 +7,7 @@ from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.model import Catalog
 from handrail.core.repository import Repository
 from handrail.core.version import __version__
+from handrail.protocols.anthropic.routes import anthropic_routes
 from handrail.protocols.hf.routes import hf_routes
 from handrail.protocols.hf.status import status_routes
 from handrail.protocols.http import Route, deferred
@@ -17,6 +18,7 @@ from handrail.server.exchange import HttpService
 from handrail.server.gate import Gate
 from handrail.server.keys import Keys
 from handrail.server.metrics import Metrics
+from handrail.server.openapi import openapi_route
 from handrail.server.playground.routes import playground_routes
 from handrail.server.reporter import RequestReporter, RequestTracer
 from handrail.server.routing import Router
@@ -56,10 +58,12 @@ def build_application(
         *(kserve_routes(repository, header_pattern) if repository is not None else []),
         *hf_routes(catalog, metrics.count_returned_error),
         *openai_routes(catalog),
+        *anthropic_routes(catalog),
         *status_routes(catalog, __version__),
         *metrics_routes,
         *playground_routes(catalog, limits),
     ]
+    routes.append(openapi_route(routes.copy()))
     capacity = Capacity(limits.max_body_bytes)
     reporter = RequestReporter(metrics.requests, logs_requests, tracer)
     gate = Gate(access, keys or Keys(access), reporter) if access else None

@@ -6,6 +6,7 @@ from urllib.parse import quote
 from starlette.responses import Response
 
 from handrail.core.access import KEYLESS, Caller
+from handrail.protocols.anthropic.errors import error_document
 from handrail.protocols.http import HeaderList, Request, Route, json_response
 from handrail.server.admission import Origins, is_from_browser, is_open, preflight_headers
 from handrail.server.keys import Keys
@@ -16,8 +17,9 @@ from handrail.server.request_metrics import HTTP
 from handrail.settings.options import AccessOptions
 from handrail.timing.record import RequestRecord
 
-_METHODS = frozenset({"GET", "HEAD", "POST", "OPTIONS"})
+_METHODS = frozenset({"GET", "HEAD", "POST", "DELETE", "OPTIONS"})
 _MAX_LOGGED_CHARACTERS = 200
+_ANTHROPIC_PATH = re.compile(r"(/models/[^/]+)?/v1/messages\b")
 _OPENAI_PATH = re.compile(r"(/models/[^/]+)?/v1/")
 _OPENAI_CODES = {401: "invalid_api_key", 403: "forbidden"}
 
@@ -84,7 +86,9 @@ class Gate:
 
 
 def _error(path: str, message: str, status: int) -> Response:
-    """OpenAI's clients read an object. All the others read a string."""
+    """Anthropic's and OpenAI's clients each read an object. All the others read a string."""
+    if _ANTHROPIC_PATH.match(path):
+        return json_response(error_document(message, status), status)
     if not _OPENAI_PATH.match(path):
         return json_response({"error": message}, status)
     error = {

@@ -1,12 +1,14 @@
 """A model that plays a script, for what a small real model cannot be made to do."""
 
 import asyncio
+import json
 from contextlib import contextmanager
 
 from starlette.testclient import TestClient
 
-from handrail.core.events import Accepted, Finished, FinishReason, Text, Token
+from handrail.core.events import Accepted, Finished, FinishReason, MoreArguments, Reasoning, Text, Token
 from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelState
+from handrail.core.requests import ToolCall
 from handrail.core.streams import GeneratorModel
 from handrail.server.application import build_application
 from handrail.server.asgi import AsgiApplication
@@ -21,6 +23,12 @@ def token(text, logprob=-1.0, **fields):
 
 def finished(reason=FinishReason.EOS, **fields):
     return Finished(**{"reason": reason, "prompt_tokens": 5, "generated_tokens": 2, **fields})
+
+
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
+CALLS = (ToolCall("a", "weather", '{"city": "Oslo"}'), ToolCall("b", "weather", '{"city": "Rome"}'))
+STREAMED = [ToolCall("a", "weather", '{"ci'), MoreArguments('ty": "Os'), MoreArguments('lo"}')]
+CALLING = [Accepted(), Reasoning("Two "), Reasoning("cities."), *STREAMED, CALLS[1], finished()]
 
 
 class ScriptedModel(GeneratorModel):
@@ -67,3 +75,13 @@ def http_client(*models):
 def post(model, path, body):
     with http_client(model) as client:
         return client.post(path, json=body)
+
+
+def named_events(response):
+    """Of a stream in which each event is named after its type."""
+    events = []
+    for event in response.text.removesuffix("\n\n").split("\n\n"):
+        name, data = event.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.events import Accepted, Done, FinishReason, MoreArguments, PromptScores, Reasoning, Text
+from handrail.core.events import Accepted, Done, FinishReason, PromptScores, Text
 from handrail.core.model import ModelKind
 from handrail.core.requests import (
     ChatEnding,
@@ -20,14 +20,21 @@ from handrail.core.requests import (
     ToolChoice,
     UnloadAdapter,
 )
-from tests.unit.protocols.scripted import USER, ScriptedModel, finished, http_client, post, token
+from tests.unit.protocols.scripted import (
+    CALLING,
+    CALLS,
+    SCHEMA,
+    STREAMED,
+    USER,
+    ScriptedModel,
+    finished,
+    http_client,
+    post,
+    token,
+)
 
 CHAT = "/v1/chat/completions"
-SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}}]
-CALLS = (ToolCall("a", "weather", '{"city": "Oslo"}'), ToolCall("b", "weather", '{"city": "Rome"}'))
-STREAMED = [ToolCall("a", "weather", '{"ci'), MoreArguments('ty": "Os'), MoreArguments('lo"}')]
-CALLING = [Accepted(), Reasoning("Two "), Reasoning("cities."), *STREAMED, CALLS[1], finished()]
 
 
 @pytest.fixture

@@ -27,6 +27,7 @@ NonEmpty = Annotated[str, Meta(min_length=1)]
 TokenCount = Annotated[int, Meta(ge=1)]
 ChoiceCount = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 TopTokenCount = Annotated[int, Meta(ge=0, le=MAX_TOP_TOKENS)]
+Effort = Annotated[str, Meta(pattern=r"^[\w-]{1,32}\Z")]  # each family of models has its own levels
 TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")

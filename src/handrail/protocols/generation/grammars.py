@@ -47,8 +47,11 @@ def to_grammar(given: Format | None) -> Grammar | None:
     if isinstance(given, _Regex):
         return Grammar(GrammarKind.REGEX, given.value)
     schema = _schema_of(given) if isinstance(given, _JsonSchema) else given.value
-    if isinstance(schema, str):
-        schema = _parse(schema)
+    return schema_grammar(_parse(schema) if isinstance(schema, str) else schema)
+
+
+def schema_grammar(schema: _Schema | None) -> Grammar:
+    """None: any object."""
     document = {"type": "object"} if schema is None else schema
     return Grammar(GrammarKind.JSON_SCHEMA, dump_document(document, "The schema"))
 

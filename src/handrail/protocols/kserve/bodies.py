@@ -53,7 +53,7 @@ class _RequestedOutput(msgspec.Struct):
     parameters: _OutputParameters = _OutputParameters()
 
 
-class _Document(msgspec.Struct):
+class InferBody(msgspec.Struct):
     inputs: list[_Input]
     outputs: list[_RequestedOutput] = msgspec.field(default_factory=list)
     id: str = ""
@@ -89,10 +89,10 @@ def parse_infer(
 ) -> InferCall:
     lists: dict[str, LongList] = {}
     if json_bytes <= SLICE_BYTES:
-        document = parse_document(body[:json_bytes], _Document, max_depth)
+        document = parse_document(body[:json_bytes], InferBody, max_depth)
     else:
         outline, lists = cut_long_lists(body[:json_bytes], max_depth)
-        document = parse_document(outline, _Document, max_depth)
+        document = parse_document(outline, InferBody, max_depth)
         layouts = [(entry.name, entry.datatype, entry.shape) for entry in document.inputs]
         names = tuple(output.name for output in document.outputs)
         check_labels([document.id, *names, *chain(*layouts), *chain(*document.parameters.items())])

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, field
+from msgspec import field
 from starlette.responses import Response
 
 from handrail.core.errors import HandrailError
@@ -14,6 +14,7 @@ from handrail.core.requests import GenerationRequest, ToolCall
 from handrail.inputs.generation import choose_ending
 from handrail.protocols.generation.blocks import BlockKind, ReplyBlock, ends_with_calls, extend
 from handrail.protocols.generation.fields import (
+    Effort,
     TokenCount,
     TopTokenCount,
     convert,
@@ -32,7 +33,6 @@ from handrail.protocols.openai.messages import ChatMessage, to_message
 from handrail.protocols.openai.options import IDLE_OPTIONS, Options
 from handrail.protocols.openai.tools import Choice, ToolList, to_tools
 
-_Effort = Annotated[str, Meta(pattern=r"^[\w-]{1,32}\Z")]  # each family of models has its own levels
 # These may also stand among the template's arguments, where vLLM's clients put them.
 _ENDING_OPTIONS = ("continue_final_message", "add_generation_prompt")
 
@@ -49,7 +49,7 @@ class ChatBody(Options, kw_only=True):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     enable_thinking: bool | None = None
-    reasoning_effort: _Effort | None = None
+    reasoning_effort: Effort | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     verbosity: str | None = None  # a hint that only OpenAI's own models were trained to take

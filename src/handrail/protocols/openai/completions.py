@@ -29,7 +29,7 @@ from handrail.protocols.openai.options import IDLE_OPTIONS, Options
 _Ids = Annotated[list[TokenId], Meta(min_length=1)]
 
 
-class _CompletionBody(Options, kw_only=True):
+class CompletionBody(Options, kw_only=True):
     prompt: NonEmpty | Annotated[list[NonEmpty | TokenId | _Ids], Meta(min_length=1)]
     max_tokens: Annotated[int, Meta(ge=0)] = 16
     echo: bool = False
@@ -38,7 +38,7 @@ class _CompletionBody(Options, kw_only=True):
 
 async def answer_completion(models: Sequence[Model], data: Json) -> Response:
     body = await interpret(
-        data, lambda: convert(drop_defaults(data, IDLE_OPTIONS | {"suffix": ""}), _CompletionBody)
+        data, lambda: convert(drop_defaults(data, IDLE_OPTIONS | {"suffix": ""}), CompletionBody)
     )
     if body.max_tokens == 0 and not body.echo:
         raise HandrailError("'max_tokens' may be 0 only with 'echo'.")
@@ -58,7 +58,7 @@ async def answer_completion(models: Sequence[Model], data: Json) -> Response:
     return await answer(selection, generations, body, style)
 
 
-def _prompts(body: _CompletionBody) -> list[str | TokenIds]:
+def _prompts(body: CompletionBody) -> list[str | TokenIds]:
     items: Sequence[str | int | list[int]] = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     if ids := [item for item in items if isinstance(item, int)]:
         if len(ids) < len(items):

@@ -21,7 +21,7 @@ from handrail.protocols.http import Request, json_response
 from handrail.protocols.offload import offload
 
 
-class _EmbeddingBody(Strict):
+class EmbeddingBody(Strict):
     input: NonEmpty | Annotated[list[NonEmpty], Meta(min_length=1, max_length=MAX_PIPELINE_TEXTS)]
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -36,7 +36,7 @@ def embeds(model: Model) -> bool:
 async def answer_embeddings(catalog: Catalog, request: Request) -> Response:
     data = await read_object(request)
     _refuse_token_ids(data.get("input"))
-    body = await interpret(data, lambda: convert(data, _EmbeddingBody))
+    body = await interpret(data, lambda: convert(data, EmbeddingBody))
     model = _choose([addressed_model(catalog, request)] if "name" in request.path_params else catalog, body)
     texts = (body.input,) if isinstance(body.input, str) else tuple(body.input)
     if (count := sum(map(len, texts))) > MAX_PIPELINE_CHARACTERS:
@@ -67,7 +67,7 @@ def _refuse_token_ids(value: Any) -> None:
         raise HandrailError("'input' must be text, not token ids.", ErrorCode.UNSUPPORTED)
 
 
-def _choose(models: Iterable[Model], body: _EmbeddingBody) -> Model:
+def _choose(models: Iterable[Model], body: EmbeddingBody) -> Model:
     remedy = "serve an encoder with --task sentence-embeddings"
     for model in models:
         if model.info.name == body.model and not embeds(model):

@@ -13,6 +13,7 @@ from handrail.protocols.openai.chat import answer_chat
 from handrail.protocols.openai.completions import answer_completion
 from handrail.protocols.openai.embeddings import answer_embeddings
 from handrail.protocols.openai.models import ModelEndpoints
+from handrail.protocols.openai.responses.endpoints import ResponseEndpoints
 
 
 def openai_routes(catalog: Catalog) -> list[Route]:
@@ -22,10 +23,14 @@ def openai_routes(catalog: Catalog) -> list[Route]:
     async def complete(request: Request) -> Response:
         return await answer_completion(checkpoints_for(catalog, request), await read_object(request))
 
-    models = ModelEndpoints(catalog)
+    models, responses = ModelEndpoints(catalog), ResponseEndpoints(catalog)
     table: list[tuple[str, tuple[str, ...], AsyncEndpoint]] = [
         ("POST", with_model_prefix("/v1/chat/completions"), chat),
         ("POST", with_model_prefix("/v1/completions"), complete),
+        ("POST", with_model_prefix("/v1/responses"), responses.create),
+        ("POST", with_model_prefix("/v1/responses/input_tokens"), responses.count),
+        ("GET", with_model_prefix("/v1/responses/{id}"), responses.retrieve),
+        ("DELETE", with_model_prefix("/v1/responses/{id}"), responses.delete),
         ("POST", with_model_prefix("/v1/embeddings"), partial(answer_embeddings, catalog)),
         ("GET", with_model_prefix("/v1/models"), models.list_all),
         ("GET", ("/v1/models/{id:path}",), models.describe),

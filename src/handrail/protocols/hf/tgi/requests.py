@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from msgspec import field
+
 from handrail.core.errors import HandrailError
 from handrail.core.model import Model
 from handrail.core.requests import GenerationRequest, Sampling
@@ -26,9 +28,9 @@ class _TgiParameters(Parameters):
     truncate: TokenCount | None = None
 
 
-class _TgiBody(Strict):
+class TgiBody(Strict):
     inputs: NonEmpty
-    parameters: _TgiParameters
+    parameters: _TgiParameters = field(default_factory=_TgiParameters)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +52,7 @@ def parse_text(model: Model, data: Json, *, stream: bool = False, echo: bool = F
         if len(inputs) > 1:
             raise HandrailError(f"'inputs' has {len(inputs)} items; send one request for each text.")
         data["inputs"] = inputs[0]
-    body = convert(data, _TgiBody)
+    body = convert(data, TgiBody)
     given = body.parameters
     generation = given.generation(model, body.inputs, echo_by_default=echo)
     _check_combination(given, generation.sampling, stream)

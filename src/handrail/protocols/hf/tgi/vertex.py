@@ -18,13 +18,13 @@ from handrail.protocols.http import Json, json_response
 from handrail.protocols.openai.chat import chat_generation, parse_chat
 
 
-class _VertexBody(Strict):
+class VertexBody(Strict):
     instances: Annotated[list[Json], Meta(min_length=1, max_length=MAX_GENERATIONS)]
 
 
 async def predict_instances(model: Model, data: Json) -> Response:
     generations = await interpret(
-        data, lambda: [_generation(model, one) for one in convert(data, _VertexBody).instances]
+        data, lambda: [_generation(model, one) for one in convert(data, VertexBody).instances]
     )
     predictions = [
         generated_text(reply) if isinstance(generation.prompt, str) else reply.text
