@@ -164,14 +164,16 @@ class Exchange(msgspec.Struct):
     def _dispatch(self, content: bytes | HandrailError) -> None:
         assert self._route
         self.wants_body, self._pieces, self._request.content = False, [], content
-        previous_caller, previous_record = current_caller.set(self._caller), current_record.set(self._record)
+        previous_caller = None if current_caller.get() is self._caller else current_caller.set(self._caller)
+        previous_record = current_record.set(self._record)
         try:
             self._on_end = self._route.endpoint(self._request, self)
         except Exception as error:
             self.fail(error)
         finally:
-            current_caller.reset(previous_caller)
             current_record.reset(previous_record)
+            if previous_caller:
+                current_caller.reset(previous_caller)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         context, self._open_ids[:] = copy_context(), [self._id]

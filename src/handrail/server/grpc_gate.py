@@ -48,7 +48,7 @@ class GrpcGate:
                 await request.respond(415)
         except HTTPunkError:
             status = status or GrpcStatus.CANCELLED
-        if not record.total_ns:
+        if not record.times_ms:
             record.measure()
         self._report(GRPC, method, call, request_id, record, status)
         request_ids.clear()

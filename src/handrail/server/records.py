@@ -2,6 +2,7 @@
 
 import logging
 import re
+from binascii import hexlify
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import lru_cache
@@ -46,7 +47,9 @@ class EndedRequest:
 
 def choose_request_id(offered: bytes | None) -> bytes:
     """An id is no secret, so it need not cost a system call."""
-    return offered if offered and _WELL_FORMED_ID.fullmatch(offered) else b"%032x" % getrandbits(128)
+    if offered and _WELL_FORMED_ID.fullmatch(offered):
+        return offered
+    return hexlify(getrandbits(128).to_bytes(16))
 
 
 def is_failure(status: Status) -> bool:
@@ -59,14 +62,16 @@ def log_request(ended: EndedRequest, trace_id: str) -> None:
         "method": ended.method,
         "path": ended.path,
         "status": ended.status,
-        "duration_ms": round(record.total_ns / 1e6, 2),
+        "duration_ms": round(record.times_ms[-1], 2),
         "client": ended.client,
     }
     names = {"trace_id": trace_id, "model": record.model, "adapter": record.adapter, "key": record.key}
     labels: dict[str, object] = {name: value for name, value in names.items() if value}
     if record.tokens:
         labels |= {f"{kind}_tokens": count for kind, count in asdict(record.tokens).items()}
-    labels |= {f"{phase.value}_ms": round(ns / 1e6, 2) for phase, ns in record.spent_ns.items()}
+    labels |= {
+        f"{phase.value}_ms": round(ms, 2) for phase, ms in zip(record.phases, record.times_ms, strict=False)
+    }
     if error := ended.error:
         labels["error"] = error
     level = logging.WARNING if is_failure(ended.status) else logging.INFO
@@ -77,9 +82,7 @@ def log_request(ended: EndedRequest, trace_id: str) -> None:
 
 def server_timing(record: RequestRecord) -> bytes:
     """The value of the header, as of the record's last `measure`."""
-    spent_ns = record.spent_ns
-    template = _timing_template(record.model, record.adapter, record.key, *spent_ns)
-    value = template % (*[ns / 1e6 for ns in spent_ns.values()], record.total_ns / 1e6)
+    value = _timing_template(record.model, record.adapter, record.key, record.phases) % record.times_ms
     if tokens := record.tokens:
         counts = b", prompt_tokens;desc=%d, cached_tokens;desc=%d, generated_tokens;desc=%d"
         return value + counts % (tokens.prompt, tokens.cached, tokens.generated)
@@ -87,7 +90,7 @@ def server_timing(record: RequestRecord) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _timing_template(model: str, adapter: str, key: str, *phases: Phase) -> bytes:
+def _timing_template(model: str, adapter: str, key: str, phases: tuple[Phase, ...]) -> bytes:
     names = {"model": model, "adapter": adapter, "key": key}
     known = ", ".join(
         f'{kind};desc="{quote(name, errors="replace")}"' for kind, name in names.items() if name

@@ -50,7 +50,7 @@ class SpanTracer:
         )
         if not span.is_recording():
             return ""
-        parent, end_ns = trace.set_span_in_context(span), record.began_ns + record.total_ns
+        parent, end_ns = trace.set_span_in_context(span), record.began_ns + round(record.times_ms[-1] * 1e6)
         for one in critical_path(record.calls, end_ns)[::-1][:_MAX_PHASE_SPANS]:
             child = self._tracer.start_span(
                 one.phase.value,

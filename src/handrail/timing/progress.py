@@ -1,4 +1,7 @@
-"""How far one call to a model has come, and how it spent its time."""
+"""How far one call to a model has come, and how it spent its time.
+
+Nothing here is ever in a cycle. A Struct that says so is quicker to make, and its fields are quicker to set.
+"""
 
 from collections.abc import Iterable, Iterator
 from time import monotonic_ns
@@ -20,7 +23,7 @@ class Interval(NamedTuple):
     model: str
 
 
-class Execution(msgspec.Struct):
+class Execution(msgspec.Struct, gc=False):
     """One batch, shared by the requests in it."""
 
     rows: int
@@ -28,7 +31,7 @@ class Execution(msgspec.Struct):
     is_counted: bool = False
 
 
-class Progress(msgspec.Struct, eq=False):
+class Progress(msgspec.Struct, eq=False, gc=False):
     """It is in the queue until its first mark."""
 
     rows: int = 1
@@ -65,7 +68,7 @@ class Progress(msgspec.Struct, eq=False):
             self.tokens = report.tokens
 
     def end(self, error: HandrailError | None = None) -> None:
-        self.ended_ns = self.ended_ns or monotonic_ns()
+        self.ended_ns = monotonic_ns()
         if error:
             self.error = error.code
 

@@ -1,5 +1,6 @@
 """One client's request, as the sum of the calls that it made to models."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,7 +16,7 @@ _KEPT_CALLS = 1024  # an endless stream through an ensemble makes endless calls
 _QUEUE = Phase.QUEUE  # as an enum's members are slow to look up
 
 
-class RequestRecord(msgspec.Struct, eq=False):
+class RequestRecord(msgspec.Struct, eq=False, gc=False):
     """Every name in it is the server's own, and none is a client's text."""
 
     key: str = ""
@@ -24,8 +25,8 @@ class RequestRecord(msgspec.Struct, eq=False):
     calls: list[Progress] = []
     began_ns: int = msgspec.field(default_factory=monotonic_ns)
     # As of the last `measure`.
-    total_ns: int = 0
-    spent_ns: dict[Phase, int] = {}
+    phases: tuple[Phase, ...] = ()  # each once, in the order in which it first came
+    times_ms: tuple[float, ...] = ()  # of each of those, and then the total
     tokens: TokenCounts | None = None
 
     @property
@@ -37,23 +38,29 @@ class RequestRecord(msgspec.Struct, eq=False):
 
     def add(self, model_name: str, call: Progress) -> None:
         call.model = model_name
-        self.model = self.model or model_name
         self.calls.append(call)
-        if not len(self.calls) % (2 * _KEPT_CALLS):
+        if not self.model:
+            self.model = model_name
+        elif not len(self.calls) % (2 * _KEPT_CALLS):
             self._forget_ended()
 
     def measure(self) -> None:
         now_ns, calls = monotonic_ns(), self.calls
-        self.total_ns = now_ns - self.began_ns
+        total_ns = now_ns - self.began_ns
         if len(calls) == 1 and len((call := calls[0]).marks) == 1 and call.execution and not call.inner:
             # Most requests, and the ones whose cost in the front counts.
             phase, at_ns = call.marks[0]
-            self.spent_ns = {_QUEUE: at_ns - call.arrived_ns, phase: (call.ended_ns or now_ns) - at_ns}
-            self.tokens = call.tokens
+            queued_ns, worked_ns = at_ns - call.arrived_ns, (call.ended_ns or now_ns) - at_ns
+            self.phases, self.tokens = (_QUEUE, phase), call.tokens
+            self.times_ms = (queued_ns / 1e6, worked_ns / 1e6, total_ns / 1e6)
         elif calls:
-            self.spent_ns, self.tokens = {}, count_tokens(calls)
+            spent_ns = Counter[Phase]()
             for phase, start_ns, end_ns, _ in reversed(critical_path(calls, now_ns)):
-                self.spent_ns[phase] = self.spent_ns.get(phase, 0) + end_ns - start_ns
+                spent_ns[phase] += end_ns - start_ns
+            self.phases, self.tokens = tuple(spent_ns), count_tokens(calls)
+            self.times_ms = tuple(ns / 1e6 for ns in (*spent_ns.values(), total_ns))
+        else:
+            self.times_ms = (total_ns / 1e6,)
 
     def _forget_ended(self) -> None:
         """Their tokens stay. Their time lies within that of whatever keeps making them."""

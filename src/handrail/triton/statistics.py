@@ -19,7 +19,7 @@ class RejectionError(HandrailError):
         super().__init__(message, ErrorCode.UNAVAILABLE)
 
 
-class RequestOutcome(msgspec.Struct):
+class RequestOutcome(msgspec.Struct, gc=False):
     """Of one request, from its check to its last response. It can be a `with` block around the whole."""
 
     _statistics: Statistics

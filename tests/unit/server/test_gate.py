@@ -157,11 +157,17 @@ def test_counts_have_a_fixed_set_of_labels():
 
 def test_a_bucket_holds_its_bound_and_all_below():
     counts = RequestCounts()
-    for seconds in (0.001, 0.0011, 1000):
-        counts.count(GRPC, ("Any", "OK"), RequestRecord(total_ns=round(seconds * 1e9)))
+    for seconds in (0.001, 0.0011, 1000) * 500:
+        counts.count(GRPC, ("Any", "OK"), RequestRecord(times_ms=(seconds * 1000,)))
     (durations,) = (one for one in counts.collect() if one.name == "handrail_grpc_request_duration_seconds")
     values = {
         sample.labels.get("le", sample.name.rpartition("_")[2]): sample.value for sample in durations.samples
     }
-    assert [values[key] for key in ("0.001", "0.0025", "300.0", "+Inf", "count")] == [1, 2, 2, 3, 3]
-    assert values["sum"] == pytest.approx(1000.0021)
+    assert [values[key] for key in ("0.001", "0.0025", "300.0", "+Inf", "count")] == [
+        500,
+        1000,
+        1000,
+        1500,
+        1500,
+    ]
+    assert values["sum"] == pytest.approx(500 * 1000.0021)

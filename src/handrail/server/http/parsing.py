@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from functools import lru_cache
 from urllib.parse import unquote
 
 import httptools
@@ -13,7 +14,7 @@ MAX_HEAD_BYTES = 2**16
 MAX_BODY_CHUNKS = 2**16
 MAX_PIPELINED = 64
 
-_HOST = re.compile(rb"[\w.~%!$&'()*+,;=:\[\]-]*[ \t]*")
+_match_host = lru_cache(maxsize=16)(re.compile(rb"[\w.~%!$&'()*+,;=:\[\]-]*[ \t]*").fullmatch)
 
 
 class RefusalError(Exception):
@@ -23,7 +24,7 @@ class RefusalError(Exception):
         self.status, self.message = status, message
 
 
-class IncomingRequest(msgspec.Struct):
+class IncomingRequest(msgspec.Struct, gc=False):
     request: Request
     is_http_1_1: bool
     keeps_alive: bool
@@ -132,7 +133,7 @@ def _check_headers(request: Request, is_http_1_1: bool) -> None:
     if (host := headers.get(b"host")) is None:
         if is_http_1_1:
             raise RefusalError(400, "An HTTP/1.1 request needs a Host header.")
-    elif not _HOST.fullmatch(host):
+    elif not _match_host(host):
         raise RefusalError(400, "The Host header is not a host's name or address.")
     if len(headers) < len(header_list) and sum(name == b"host" for name, _ in header_list) > 1:
         raise RefusalError(400, "The request has more than one Host header.")
