@@ -72,8 +72,9 @@ def answer(server, model):
     return chat(server, model).raise_for_status().json()["choices"][0]["message"]["content"]
 
 
-def load(server, name, folder):
-    return server.client.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)})
+def load(server, name, folder, **options):
+    body = {"lora_name": name, "lora_path": str(folder), **options}
+    return server.client.post("/v1/load_lora_adapter", json=body)
 
 
 def unload(server, name):
@@ -103,6 +104,18 @@ def test_a_name_that_is_used_again_shares_no_cache_with_its_old_adapter(server, 
         assert chat(server, "new").status_code == unload(server, "new").status_code == 404
 
 
+def test_an_adapter_is_replaced_in_place_unless_the_new_one_is_refused(server, adapters, expected, tmp_path):
+    for source in "ab":
+        shutil.copytree(adapters / source, tmp_path / "own", dirs_exist_ok=True)
+        load(server, "own", tmp_path / "own", load_inplace=True).raise_for_status()
+        assert answer(server, "own") == expected[source]
+    (tmp_path / "own/adapter_model.safetensors").write_text("cut short")
+    for name in ("own", "base"):
+        assert load(server, name, tmp_path / "own", load_inplace=True).status_code == 400
+    assert answer(server, "own") == expected["b"]
+    unload(server, "own").raise_for_status()
+
+
 def test_a_refused_adapter_changes_nothing(server, adapters, expected, tmp_path):
     file = shutil.copytree(adapters / "a", tmp_path / "dora") / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"use_dora": True}))
@@ -113,12 +126,22 @@ def test_a_refused_adapter_changes_nothing(server, adapters, expected, tmp_path)
     assert answer(server, "a") == expected["a"]
 
 
-def test_a_restarted_worker_has_the_adapters_that_were_loaded(server, adapters, expected):
+def test_a_restarted_worker_has_its_adapters_and_one_whose_folder_has_gone_fails_alone(
+    server, adapters, expected, tmp_path
+):
     load(server, "later", adapters / "b").raise_for_status()
+    load(server, "gone", shutil.copytree(adapters / "a", tmp_path / "gone")).raise_for_status()
+    (tmp_path / "gone").rename(tmp_path / "away")
     server.workers()[0].kill()
     wait_until(lambda: "being restarted" in server.log)
-    assert answer(server, "later") == expected["b"]
-    unload(server, "later").raise_for_status()
+    assert (answer(server, "later"), answer(server, "base")) == (expected["b"], expected["base"])
+    refusal = chat(server, "gone")
+    assert (refusal.status_code, server.client.get("/health").status_code) == (503, 200)
+    assert "'gone' cannot be used: its folder has gone" in refusal.text
+    (tmp_path / "away").rename(tmp_path / "gone")
+    assert answer(server, "gone") == expected["a"]
+    for name in ("later", "gone"):
+        unload(server, name).raise_for_status()
 
 
 def test_an_adapter_as_the_target_is_its_bases_default_and_cannot_be_changed(

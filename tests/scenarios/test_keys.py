@@ -92,6 +92,7 @@ NAMES = ("red-chat", "red-lora", "red-net", "blue-app", "blue-net")
 ABSENT = "absent"
 
 OPEN, ADMIN, ALL_MODELS = "needs no key", "needs an admin", "needs a key for all models"
+CLOSED = "needs a flag that this server lacks; test_model_changes.py has it"
 IDLE = "answers no key with 200 here"
 CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
 TGI = {"inputs": "a", "parameters": {"max_new_tokens": 1}}
@@ -101,6 +102,7 @@ ROUTES = {
     "GET /metrics": ALL_MODELS,
     "POST /v2/repository/models/{name}/(un)?load": ADMIN,
     "POST /v1/(un)?load_lora_adapter": ADMIN,
+    "(GET|PUT|DELETE|POST) /admin/models.*": CLOSED,
     "GET (|/info|/ready|/config|/stats|/v2|/v2/models/stats|/ui/state|/v1/models(/{id:path})?)": {},
     "POST /v2/repository/index": {},
     "POST (|/|/predict|/invocations|/generate|/generate_stream|/tokenize)": TGI,
@@ -158,6 +160,7 @@ def check_rights(call, rule, subject):
     assert strangers == {200 if rule == OPEN else 401}, subject
     refused = {ADMIN: {"sk-team", *TENANTS}, ALL_MODELS: set(TENANTS)}.get(str(rule), set())
     statuses = {key: call(key, ABSENT)[0] for key in (*ADMINS, "sk-team", *TENANTS)}
+    refused = set(statuses) if rule == CLOSED else refused
     assert {key for key in statuses if statuses[key] in (401, 403)} == refused, subject
     for key, hidden in TENANTS.items():
         status, text = call(key, ABSENT)

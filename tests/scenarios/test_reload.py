@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.changes import speak, write_speaker
 from tests.support.servers import serve, wait_until, write_files
 
 HANDLER = """
@@ -67,17 +68,25 @@ def test_edits_take_effect_under_load_and_a_broken_one_changes_nothing(folder, f
         wait_until(lambda: len(server.workers()) == copies)
 
 
-def test_the_new_version_is_not_even_built_during_a_call_of_the_old_one(folder):
+def test_the_old_version_answers_while_the_edited_one_loads(tmp_path):
+    (loaded := tmp_path / "loaded").touch()
+    file = write_speaker(tmp_path / "m") / "handler.py"
+    with serve(file.parent, "--reload", "--env=WORD=old", f"--env=GATE={loaded}") as server:
+        loaded.unlink()
+        file.write_text(file.read_text().replace('os.environ["WORD"]', '"new"'))
+        wait_until(lambda: server.log.count("loading old") == 2)
+        assert speak(server, "m")[0] == "old"
+        loaded.touch()
+        server.wait_for_log("Reloaded m")
+        assert speak(server, "m")[0] == "new"
+
+
+def test_code_that_writes_a_fixed_file_is_not_even_built_during_a_call_of_the_old_one(folder):
     with serve(folder, "--reload") as server, ThreadPoolExecutor(2) as pool:
         running = pool.submit(ask, server, "wait")
         server.wait_for_log("waiting")
         (folder / "words.py").write_text("import os; assert os.path.exists(f'{__file__[:-8]}go'); WORD = 2")
-        # By the time a second server has started and reloaded, this one has noticed its edit too.
-        with serve(
-            write_files(folder.parent / "other", {"handler.py": HANDLER, "words.py": "WORD = 0"}), "--reload"
-        ) as other:
-            (folder.parent / "other/words.py").write_text("WORD = 9")
-            other.wait_for_log("Reloaded")
+        server.wait_for_log(r"wait while it loads, as both versions might use the file in \S+handler.py:11")
         queued = pool.submit(ask, server)
         wait_until(lambda: "inf_queue_size 1" in server.client.get("/metrics").text)
         (folder / "go").touch()

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from dataclasses import replace
 
-from handrail.app.manager import plan_targets
+from handrail.app.planning import plan_targets
 from handrail.app.replicas import ReplicaBuilder
 from handrail.app.targets import ResolvedTarget
 from handrail.app.triton_targets import TritonTargets
@@ -17,7 +17,6 @@ from handrail.schemas.model_config import Config
 from handrail.settings.options import ControlMode, ModelSettings, Scaling, Settings
 from handrail.settings.toml_file import naming_origin
 from handrail.targets.plan import ModelPlan
-from handrail.triton.load_jobs import LoadPlanner
 from handrail.triton.planning import config_of
 
 # The requests that are taken to keep a replica busy if they share the engine's batch.
@@ -53,6 +52,11 @@ def _refuse_changes(settings: Settings) -> None:
     scales_to_zero = "--replicas 0:N lets an unused model go"
     for is_asked, flag, reason in (
         (settings.model.code.reload, "--reload", "other nodes run copies of the code"),
+        (
+            settings.server.allows_model_changes,
+            "--allow-model-changes",
+            "deployments are laid out at the start",
+        ),
         (changes_adapters, "--allow-lora-changes", "a change would reach only one replica"),
         (
             control.mode is not ControlMode.NONE,
@@ -110,7 +114,7 @@ def _triton_unit(resolved: list[ResolvedTarget], settings: Settings, earlier: li
         raise HandrailError("Triton models are one deployment, so their replicas, cpus and gpus must agree.")
     other_names = [declared.info.name for unit in earlier for declared in unit.models]
     # No instance is placed here: the GPUs that count are those of the replicas' nodes.
-    planner = LoadPlanner(tuple(located.locations), lambda config: config, other_names, tracks_files=False)
+    planner = replace(located.planner(other_names, tracks_files=False), place=dict)
     sources = planner.scan()
     jobs = planner.plan(sources, sources, {})
     if faults := [job.fault for job in jobs if job.fault]:

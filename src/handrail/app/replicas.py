@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from handrail.app.manager import LocalModelManager, build_manager
+from handrail.app.manager import LocalModelManager
 from handrail.app.targets import ResolvedTarget
 from handrail.app.workers import WorkerPlanner, count_copies
 from handrail.cluster.units import Locate
@@ -33,7 +33,7 @@ class ReplicaBuilder:
         specs = [one.found.spec for one in resolved if isinstance(one.found, ModelPlan)]
         uses = {Path(spec.file).resolve(): self.sharers for spec in specs if isinstance(spec, HandlerSpec)}
         workers = WorkerPlanner(Counter(uses), self.triton.finalize_s, print_to_stderr=True)
-        return build_manager(resolved, self.triton, workers, neighbours=neighbours)
+        return LocalModelManager(resolved, self.triton, workers, neighbours=neighbours)
 
     def _move(self, resolved: ResolvedTarget, locate: Locate) -> ResolvedTarget:
         found, own = resolved.found, resolved.target.settings

@@ -4,17 +4,20 @@ import asyncio
 import ipaddress
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import uvloop
 
+from handrail.app.control import LocalModelControl, check_changes_are_guarded
 from handrail.app.extras import install_command
-from handrail.app.manager import plan_manager
+from handrail.app.manager import LocalModelManager, plan_manager
+from handrail.app.settings_follower import SettingsFollower
 from handrail.core.errors import HandrailError
 from handrail.core.limits import RequestLimits
-from handrail.core.manager import ModelManager
+from handrail.core.manager import ModelControl, ModelManager
 from handrail.core.model import Catalog, ModelKind
 from handrail.protocols.kserve.headers import compile_header_pattern
 from handrail.server.allocator import reuse_large_buffers
@@ -35,6 +38,7 @@ from handrail.settings.options import (
     ServerOptions,
     Settings,
 )
+from handrail.settings.sources import SettingSources
 
 _FLUSH_S = 1.0  # for the errors of the requests in flight to be written, once the workers have gone
 
@@ -70,10 +74,12 @@ class _Ports:
         return ServerUrls(url_of("http", self.http), url_of("grpc", self.grpc), metrics)
 
 
-def serve(settings: Settings, *, on_loading: Announce, on_ready: Announce) -> None:
+def serve(settings: Settings, *, sources: SettingSources, on_loading: Announce, on_ready: Announce) -> None:
     server = settings.server
     if not (server.http or server.grpc):
         raise HandrailError("--allow-http and --allow-grpc are both false, so no request could arrive.")
+    if settings.ray is None:
+        check_changes_are_guarded(settings)
     keys = Keys(server.access)  # before any process starts, as it takes secrets out of the environment
     tls = load_tls(server.access.tls) if server.access.tls else None
     bind_grpc = partial(_bind, server.grpc, "--grpc-address", "--grpc-port")
@@ -89,12 +95,17 @@ def serve(settings: Settings, *, on_loading: Announce, on_ready: Announce) -> No
     warn_if_exposed(ports.addresses, server.access)
     warn_of_unknown_models(keys, manager.catalog, manager.repository)
     tracer = start_tracing(install_command)
-    listeners = _build_listeners(ports, manager, keys, server, settings.limits, tracer)
+    control, follow = None, None
+    if isinstance(manager, LocalModelManager):
+        control = LocalModelControl(manager, sources)
+        if settings.model.code.reload and sources.file.name:
+            follow = SettingsFollower(manager, control, keys).run
+    listeners = _build_listeners(ports, manager, control, keys, server, settings.limits, tracer)
     urls = ports.urls(allows_metrics=server.allows_metrics)
     announce_loading, announce_ready = (partial(one, manager.catalog, urls) for one in (on_loading, on_ready))
     reuse_large_buffers()
     try:
-        uvloop.run(_serve(manager, listeners, server.drain_s, announce_loading, announce_ready))
+        uvloop.run(_serve(manager, listeners, server.drain_s, announce_loading, announce_ready, follow))
     finally:
         if tracer:
             tracer.close()
@@ -136,6 +147,7 @@ def _serves_triton(manager: ModelManager) -> bool:
 def _build_listeners(
     ports: _Ports,
     manager: ModelManager,
+    control: ModelControl | None,
     keys: Keys,
     options: ServerOptions,
     limits: RequestLimits,
@@ -144,6 +156,7 @@ def _build_listeners(
     application = build_application(
         manager.catalog,
         manager.repository,
+        control=control if options.allows_model_changes else None,
         limits=limits,
         header_pattern=options.http_header_pattern,
         allows_metrics=options.allows_metrics,
@@ -180,6 +193,7 @@ async def _serve(
     drain_s: float,
     on_loading: Callable[[], None],
     on_ready: Callable[[], None],
+    follow_settings: Callable[[], Coroutine[Any, Any, None]] | None,
 ) -> None:
     def each(action: Callable[[TcpListener], None]) -> None:
         for listener in listeners:
@@ -188,6 +202,7 @@ async def _serve(
     each(TcpListener.open)
     serving = asyncio.gather(*map(TcpListener.serve, listeners))
     loading = asyncio.create_task(manager.start())
+    following = asyncio.create_task(follow_settings()) if follow_settings else None
     signalled = asyncio.Event()
     loop = asyncio.get_running_loop()
 
@@ -197,6 +212,8 @@ async def _serve(
             loop.call_later(_FLUSH_S, each, TcpListener.abort)
         signalled.set()
         loading.cancel()
+        if following:
+            following.cancel()
 
     is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     for number in (signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])):

@@ -8,6 +8,7 @@ from functools import cache
 from handrail.app.extras import lacks_engine, refuse_if_engine_needed
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
+from handrail.core.specs import EngineSpec
 from handrail.settings.options import (
     LOCAL,
     ModelGroup,
@@ -29,6 +30,7 @@ from handrail.targets.resolve import (
 )
 from handrail.targets.triton_models import Location
 
+_NAMING_VARIABLES = frozenset({"HF_MODEL_DIR", "HF_MODEL_ID"})
 _DESCRIPTIONS = {
     ModelGroup.CHECKPOINTS: "checkpoints",
     ModelGroup.GENERATORS: "checkpoints that generate",
@@ -44,6 +46,16 @@ _DESCRIPTIONS = {
 class ResolvedTarget:
     target: TargetSettings
     found: ModelPlan | Location
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Their folders by name, with those that the server's `--lora` gave it."""
+        spec = self.found.spec if isinstance(self.found, ModelPlan) else None
+        return spec.adapters if isinstance(spec, EngineSpec) else {}
+
+    def has_same_workers(self, other: "ResolvedTarget") -> bool:
+        """By what the user wrote, as a Hub id may have come to mean a newer revision."""
+        return (self.target.text, self.target.settings) == (other.target.text, other.target.settings)
 
     def names(self) -> list[str]:
         """Of its models. A repository is scanned for them."""
@@ -73,7 +85,10 @@ def resolve_targets(settings: Settings) -> list[ResolvedTarget]:
     repositories = dict.fromkeys(map(locate_repository, settings.triton.repositories))
     targets = settings.targets
     runs_here = settings.ray in (None, LOCAL)  # other nodes have packages of their own
-    if not (targets or repositories):
+    may_start_empty = settings.server.allows_model_changes and _NAMING_VARIABLES.isdisjoint(
+        {**os.environ, **shared.environment}
+    )
+    if not (targets or repositories or may_start_empty):
         targets = (TargetSettings(_named_by_variables(shared, runs_here=runs_here), shared),)
     for target in (*targets, *(TargetSettings(str(one.path), shared) for one in repositories)):
         if runs_here and lacks_engine(target.settings):

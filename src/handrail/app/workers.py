@@ -42,7 +42,6 @@ class WorkerPlanner:
             acceleration=Acceleration(settings.engine, code.overlap) if is_accelerated else None,
             python=code.python if folder else None,
             code_folder=folder,
-            reloads_on_edit=code.reload and folder is not None,
             has_private_tmp=has_private_tmp,
             clean_up_s=self.finalize_s if plan.info.kind is ModelKind.TRITON else 0,
             queue=settings.queue,

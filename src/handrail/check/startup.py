@@ -35,6 +35,19 @@ def _left_alone(load: Load, cause: str) -> Load:
     return replace(load, acceleration=replace(load.acceleration, overlaps=False))
 
 
+def find_shared_file(spec: HandlerSpec | TritonSpec) -> str | None:
+    """Why two processes of this code might swap their users' data, if they might."""
+    from handrail.check.analysis import ModelCode
+    from handrail.check.hazards.analysis import HazardAnalysis
+    from handrail.check.hazards.files import find_shared_files
+
+    try:
+        finding = next(find_shared_files(HazardAnalysis(ModelCode.of(spec))), None)
+    except Exception:  # the code may be for another Python, and is then the worker's to judge
+        return "its code could not be checked for fixed paths"
+    return f"both versions might use the file in {finding.file}:{finding.line}" if finding else None
+
+
 def suggest_acceleration(name: str, spec: RuntimeSpec) -> None:
     if isinstance(spec, HandlerSpec | TritonSpec):
         from handrail.check.overlap import calls_generate

@@ -9,14 +9,13 @@ from handrail.cli.flags import TARGET_HELP, Texts, read_flags, remove_key_variab
 from handrail.cli.help import Subcommand
 from handrail.cli.logs import switch_to_json
 from handrail.cli.status import showing_progress
-from handrail.core.errors import HandrailError
 from handrail.core.model import Catalog
 from handrail.logs.lines import logs_json
-from handrail.settings.declarations import SettingValues, cluster, triton
+from handrail.settings.declarations import SettingValues, triton
 from handrail.settings.options import ServerOptions
 from handrail.settings.resolve import create_log_file
 from handrail.settings.setting import SERVE
-from handrail.settings.sources import SettingSources, read_sources
+from handrail.settings.sources import read_sources
 
 if TYPE_CHECKING:
     from handrail.app.serve import ServerUrls
@@ -48,8 +47,7 @@ def serve(targets: tuple[str, ...], **flags: Texts) -> None:
     remove_key_variable(given["--api-key"])
     sources = read_sources(targets, given)
     _choose_log_format(sources.shared)
-    settings = sources.settings()
-    _refuse_unused_scaling(sources)
+    settings = sources.server_settings()
     create_log_file(settings.triton.log)
     _say_if_loopback_only(sources.shared, settings.server)
 
@@ -61,14 +59,7 @@ def serve(targets: tuple[str, ...], **flags: Texts) -> None:
             end_progress()
             summary.show_ready(catalog, urls, settings.server.access.key_count)
 
-        serve(settings, on_loading=summary.show_loading, on_ready=on_ready)
-
-
-def _refuse_unused_scaling(sources: SettingSources) -> None:
-    for values in (sources.shared, *(entry.values for entry in sources.file.entries)):
-        for setting in cluster.SCALING:
-            if setting.name in values and not sources.shared["--ray"]:
-                raise HandrailError(f"{setting.name} needs --ray.")
+        serve(settings, sources=sources, on_loading=summary.show_loading, on_ready=on_ready)
 
 
 def _say_if_loopback_only(values: SettingValues, server: ServerOptions) -> None:

@@ -21,6 +21,7 @@ class Caller:
     scope: str | None = NO_KEY_SCOPE
     is_admin: bool = True  # whether it may load, replace and unload models and adapters
     models: tuple[str, ...] | None = None  # the names of those that it may use; None: all
+    may_change_models: bool = False  # and so run any code; only a named admin key has this
 
     def may_use(self, model_name: str) -> bool:
         return self.models is None or model_name in self.models

@@ -199,6 +199,7 @@ class LoadAdapter:
 
     name: str
     source: str  # a folder or a Hub id; a worker is only ever given a folder
+    may_replace: bool = False
 
 
 @record

@@ -104,6 +104,7 @@ class EngineSpec:
     adapters: dict[str, str] = field(default_factory=dict)  # name -> folder
     default_adapter: str | None = None  # the folder of the one for requests that name none
     limits: RequestLimits = DEFAULT_LIMITS
+    optional_adapters: tuple[str, ...] = ()  # if one of these cannot be read, only its own requests fail
 
 
 @record

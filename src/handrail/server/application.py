@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from handrail.core.capacity import Capacity
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
+from handrail.core.manager import ModelControl
 from handrail.core.model import Catalog
 from handrail.core.repository import Repository
 from handrail.core.version import __version__
+from handrail.protocols.admin import admin_routes
 from handrail.protocols.anthropic.routes import anthropic_routes
 from handrail.protocols.hf.routes import hf_routes
 from handrail.protocols.hf.status import status_routes
@@ -37,6 +39,7 @@ def build_application(
     catalog: Catalog,
     repository: Repository | None = None,
     *,
+    control: ModelControl | None = None,
     limits: RequestLimits = DEFAULT_LIMITS,
     header_pattern: str | None = None,
     allows_metrics: bool = True,
@@ -60,6 +63,7 @@ def build_application(
         *openai_routes(catalog),
         *anthropic_routes(catalog),
         *status_routes(catalog, __version__),
+        *admin_routes(catalog, control),
         *metrics_routes,
         *playground_routes(catalog, limits),
     ]

@@ -48,7 +48,13 @@ class Keys:
         if self.are_required and not keys:
             raise HandrailError("Without its last key the server would be open to all; that takes a restart.")
         self._callers = {
-            hashlib.sha256(secret).digest(): Caller(key.name, self._scope(secret), key.is_admin, key.models)
+            hashlib.sha256(secret).digest(): Caller(
+                key.name,
+                self._scope(secret),
+                key.is_admin,
+                key.models,
+                may_change_models=key.is_admin and key in access.named_keys,
+            )
             for secret, key in keys.items()
         }
         self.are_required = bool(keys)

@@ -129,6 +129,7 @@ class ServerOptions:
     drain_s: float = EXIT_TIMEOUT_S  # for the requests in flight at the first signal
     access: AccessOptions = field(default_factory=AccessOptions)
     logs_requests: bool = False
+    allows_model_changes: bool = False
 
 
 class ModelGroup(Enum):

@@ -1,11 +1,11 @@
 """Lays flags or keywords over a settings file. They beat a model's own setting, and that the top level."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from handrail.core.errors import HandrailError
-from handrail.settings.declarations import SETTINGS, SettingValues
+from handrail.settings.declarations import SETTINGS, SettingValues, cluster
 from handrail.settings.options import ModelGroup, ModelRequirement, Settings, TargetSettings
 from handrail.settings.resolve import needs_model, resolve
 from handrail.settings.setting import Arity, EntryPoint, Setting
@@ -22,6 +22,7 @@ from handrail.settings.toml_file import (
 class SettingSources:
     given: SettingValues  # as flags or keywords
     file: SettingsFile  # its entries include the command line's other targets
+    targets: tuple[str, ...] = ()  # as they were given, for the file to be read again
 
     @property
     def shared(self) -> SettingValues:
@@ -45,7 +46,27 @@ class SettingSources:
         blanks = {key.variable: "" for key in self.file.keys if key.variable}
         return replace(self, given=_merge(SettingValues({"--env": blanks}), self.given)) if blanks else self
 
-    def settings(self, spell: Callable[[Setting], str] = attrgetter("name")) -> Settings:
+    def with_only(self, entry: ModelEntry) -> "SettingSources":
+        """For a model that a client describes. Its own settings are the later word, so they beat flags."""
+        values = SettingValues(self.shared)
+        for name in ("--lora", "--model-repository"):  # these name other models
+            values.pop(name, None)
+        return SettingSources(SettingValues(), replace(self.file, values=values, entries=(entry,)))
+
+    def server_settings(self) -> Settings:
+        """For `handrail serve`, where a setting may be meant for a model that comes later."""
+        shared = self.shared
+        for values in (shared, *(entry.values for entry in self.file.entries)):
+            for setting in cluster.SCALING:
+                if setting.name in values and not shared["--ray"]:
+                    raise HandrailError(f"{setting.name} needs --ray.")
+        if shared["--allow-model-changes"]:
+            return self.settings(may_go_unused=SETTINGS)
+        return self.settings(may_go_unused=["--reload"] if self.file.name else [])
+
+    def settings(
+        self, spell: Callable[[Setting], str] = attrgetter("name"), *, may_go_unused: Collection[str] = ()
+    ) -> Settings:
         """`spell` gives the way in which one of `given` was written, for messages."""
         shared = self.shared
         settings, targets = resolve(shared), tuple(map(self._target, self.file.entries))
@@ -56,7 +77,7 @@ class SettingSources:
                 spell(one) if one.name in self.given else f"{self.file.name}: {one.key}", one.applies_to
             )
             for one in SETTINGS.values()
-            if one.applies_to and needs_model(one, shared)
+            if one.applies_to and needs_model(one, shared) and one.name not in may_go_unused
         )
         server = replace(settings.server, access=replace(settings.server.access, named_keys=self.file.keys))
         return replace(settings, server=server, targets=targets, adapters=adapters, requirements=requirements)
@@ -78,7 +99,7 @@ def read_sources(targets: Sequence[str], given: SettingValues) -> SettingSources
     entries: list[ModelEntry] = []
     for target in targets:
         entries += file.entries if target in names else [ModelEntry(target, SettingValues())]
-    return SettingSources(given, replace(file, entries=tuple(entries)))
+    return SettingSources(given, replace(file, entries=tuple(entries)), tuple(targets))
 
 
 def _merge(*layers: SettingValues) -> SettingValues:

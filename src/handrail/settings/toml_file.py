@@ -36,6 +36,7 @@ _TYPE_NAMES = {
     bool: "a boolean",
     list: "an array",
     dict: "a table",
+    type(None): "null",
     **dict.fromkeys((date, datetime, time), "a date or time"),
 }
 
@@ -74,6 +75,13 @@ def read_settings_file(name: str) -> SettingsFile:
         values = _read_table(document, folder, is_model=False)
     entries = (_entry(table, folder, f"{name}, model {number}") for number, table in enumerate(tables, 1))
     return SettingsFile(name, values, tuple(entries), _read_keys(keys, folder, name))
+
+
+def read_model_table(name: str, table: dict[str, Any], file: SettingsFile) -> ModelEntry:
+    """One that a client sent. It means what it would in the file."""
+    if table.get("name", name) != name:
+        raise HandrailError(f"The path names the model '{escape(name)}', and the body another.")
+    return _entry(table | {"name": name}, _absolute(file.name, Path.cwd()).parent, "The table")
 
 
 def _pop_tables(document: dict[str, Any], key: str, fault: str) -> list[dict[str, Any]]:

@@ -50,7 +50,6 @@ class Instance:
         self._client: WorkerClient | None = None  # with the last worker that loaded
         self.newest_client: WorkerClient | None = None  # with the last that was started
         self._supervision: asyncio.Task[None] | None = None
-        self._is_paused = False
 
     @property
     def usage(self) -> dict[str, float]:
@@ -65,7 +64,7 @@ class Instance:
         client = self._client
         if not client or (client.is_in_batch and not (early and client.takes_early)):
             return None
-        is_held = self._is_paused or client.fault or client.blocking_asks
+        is_held = client.fault or client.blocking_asks
         return client if self.state is ModelState.READY and not is_held else None
 
     @property
@@ -84,16 +83,6 @@ class Instance:
 
     async def probe(self) -> bool:
         return self.state is ModelState.READY and await self._loaded.probe()
-
-    async def pause(self) -> None:
-        """Take no more work, and return when all that it has is done."""
-        self._is_paused = True
-        if self._client:
-            await self._client.wait_until_idle()
-
-    def resume(self) -> None:
-        self._is_paused = False
-        self._context.on_free()
 
     async def stop(self) -> None:
         """Let the worker finish its batch and close its runtime, within a grace period."""

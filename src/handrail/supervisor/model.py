@@ -15,7 +15,7 @@ from typing import Any
 from handrail.core.access import NO_KEY_SCOPE, current_caller, salt_for
 from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
-from handrail.core.model import Activity, Cancel, ModelState, Sink
+from handrail.core.model import Activity, Cancel, Model, ModelState, Sink
 from handrail.core.phases import Phase
 from handrail.core.requests import GenerationRequest, Request
 from handrail.core.specs import EngineSpec, HandlerSpec, RuntimeSpec, TritonSpec
@@ -64,14 +64,14 @@ class SupervisedModel:
         self._services = services
         self._warm_ups: list[WarmUp] = []
         self.backlog = Backlog()
+        self.diversion: Model | None = None  # takes its new requests, while and after it is replaced
         self._calls: dict[int, OpenCall] = {}  # those that have not ended, oldest first
         self._call_ids = itertools.count()
         self._emptied: asyncio.Event | None = None
         self._counters = ModelCounters({"engine": 0, "transformers": 0} if options.acceleration else {})
         self._generations = GenerationCounts() if isinstance(plan.spec, EngineSpec) else None
-        self._is_stopped = self._is_reloading = False
+        self._is_stopped = False
         self._awaits_load = True  # no copy can take a call until one has loaded
-        self._watcher: asyncio.Task[None] | None = None  # of the code, under --reload
         self._residency = Residency(self, options, self._scheduler, self._calls)
         self._instances: set[Instance] = set()  # also those on their way in or out
         self._serving = [self._add_instance(rank) for rank in range(copies)]
@@ -91,6 +91,7 @@ class SupervisedModel:
     @property
     def activity(self) -> Activity:
         is_waiting = [call.progress.execution is None for call in self._calls.values()]
+        is_waiting += [True] * (self.diversion.activity.waiting if self.diversion else 0)
         usage = self._counters.usage | (self._generations.values if self._generations else {})
         for instance in self._instances:
             for name, value in instance.usage.items():
@@ -108,39 +109,10 @@ class SupervisedModel:
 
     async def start(self, *, must_load: bool = False) -> None:
         """It may stay idle, if it is lazy or finds no room. `stop` is due even if this raises."""
-        started = asyncio.Event()
-        if self.options.reloads_on_edit:
-            from handrail.supervisor.reloading import reload_on_edit
-
-            self._watcher = asyncio.create_task(reload_on_edit(self.options, self.reload, started))
         jobs = [self._residency.start(must_load=must_load)]
         if self.options.advise:
             jobs.append(asyncio.to_thread(self.options.advise, self.info.name, self.spec))
         await run_together(jobs)
-        started.set()
-
-    async def reload(self) -> None:
-        """Requests wait while new copies load, and go to the old ones after all if that fails.
-
-        Even a constructor must not run beside a call, as it may warm up through the same temporary file.
-        """
-        if self.state in (ModelState.IDLE, ModelState.WAKE_FAILED):
-            return  # its next load reads the new code
-        successors = [self._add_instance(rank) for rank in range(len(self._serving))]
-        try:
-            self._is_reloading = True
-            self._note_loading()
-            await run_together(instance.pause() for instance in self._serving)
-            await run_together(instance.start() for instance in successors)
-            self._serving = successors
-            for rank in range(len(successors)):
-                self._scheduler.reset_rank(rank)
-        finally:
-            self._is_reloading = False
-            for instance in self._serving:
-                instance.resume()
-            if not self._is_stopped:
-                await self._stop(self._instances.difference(self._serving))
 
     async def wake(self) -> None:
         """Return when it has loaded."""
@@ -158,15 +130,11 @@ class SupervisedModel:
 
     async def stop(self) -> None:
         self._is_stopped = True
-        if self._watcher:
-            self._watcher.cancel()
         self._residency.cancel()
         await self._residency.wait_for_transition()
         await self._stop(set(self._instances))
         self.kill()
         await self._residency.leave()
-        if self._watcher:
-            await asyncio.wait([self._watcher])
 
     def kill(self) -> None:
         """Fail every open request and end the workers now. `stop` must still be awaited."""
@@ -177,6 +145,8 @@ class SupervisedModel:
         self.fail_waiting(SHUTTING_DOWN)
 
     def submit(self, request: Request, sink: Sink) -> Cancel:
+        if self.diversion:
+            return self.diversion.submit(request, sink)
         return partial(self._cancel, self._open(request, Progress(), sink))
 
     # For its residency.
@@ -287,7 +257,7 @@ class SupervisedModel:
         self._instances -= instances
 
     def _note_loading(self) -> None:
-        if self._awaits_load != (self._is_reloading or self.state is not ModelState.READY):
+        if self._awaits_load != (self.state is not ModelState.READY):
             self._awaits_load = not self._awaits_load
             for call in self._calls.values():
                 if call.progress.execution is None:

@@ -39,7 +39,6 @@ class WorkerOptions:
     acceleration: Acceleration | None = None
     python: str | None = None  # None: that of the code's requirements.txt, or else the server's
     code_folder: Path | None = None
-    reloads_on_edit: bool = False
     has_private_tmp: bool = False
     clean_up_s: float = 0.0  # for the model's own clean-up, if that is more than every worker gets to stop
     queue: QueueLimits = field(default_factory=QueueLimits)

@@ -11,6 +11,7 @@ _T = TypeVar("_T")
 def start_daemon(name: str, work: Callable[[], _T]) -> Future[_T]:
     """Not a ThreadPoolExecutor, whose threads the interpreter waits for as it exits."""
     outcome: Future[_T] = Future()
+    outcome.set_running_or_notify_cancel()  # or a waiter's cancellation would make the result an error
 
     def run() -> None:
         try:

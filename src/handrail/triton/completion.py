@@ -23,7 +23,7 @@ def may_have_hook(plan: ModelPlan) -> bool:
 async def complete(plan: ModelPlan, options: WorkerOptions, place: Place) -> ModelPlan:
     assert isinstance(plan.spec, TritonSpec)
     name, spec = plan.info.name, replace(plan.spec, only_completes_config=True)
-    options = replace(options, acceleration=None, reloads_on_edit=False)
+    options = replace(options, acceleration=None)
     worker = SupervisedModel(replace(plan, spec=spec), options)
     try:
         await worker.start(must_load=True)

@@ -3,8 +3,10 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from handrail.core.model import ModelState
+from handrail.core.model import Model, ModelState
 from handrail.core.repository import IndexEntry, IndexState, TensorModel
+from handrail.settings.options import ModelSettings
+from handrail.supervisor.model import SupervisedModel
 from handrail.targets.plan import ModelPlan
 from handrail.triton.fingerprints import Fingerprint
 from handrail.triton.load_jobs import LoadJob
@@ -16,8 +18,12 @@ UNLOADED = "unloaded"
 @dataclass(frozen=True, slots=True, eq=False)
 class LoadedVersion:
     model: TensorModel
-    plan: ModelPlan  # as its files gave it; with `files`, this tells whether a load would change anything
+    listed: Model  # as the catalog has it; unless that is a Triton model, `model` is a view of it
+    workers: SupervisedModel | None  # an ensemble has none
+    # These three tell whether a load would change anything.
+    plan: ModelPlan  # as its files gave it
     files: Fingerprint
+    settings: ModelSettings
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +45,10 @@ class RepositoryEntry:
     @property
     def models(self) -> list[TensorModel]:
         return [version.model for version in self.served.values()]
+
+    @property
+    def is_hosted(self) -> bool:
+        return bool(self.job and self.job.is_hosted)
 
     @property
     def members(self) -> tuple[str, ...]:

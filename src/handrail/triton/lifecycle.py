@@ -1,4 +1,4 @@
-"""Which Triton models are served, and how that changes. The repository decides when; this does it.
+"""Which models are served, of any kind, and how that changes. Others decide when; this does it.
 
 A change of what is served never waits halfway: the new versions take over, and the old ones retire, in one
 step. Loads and retirements are tasks of their own, so they outlive a client that hangs up.
@@ -47,7 +47,7 @@ class ModelLifecycle:
         for job in jobs:
             entry = self.entry(job.name)
             if not (entry.served or entry.pending):
-                entry.pending = [self._loader.stand_in(plan) for plan in job.plans]
+                entry.pending = [self._loader.stand_in(plan, job) for plan in job.plans]
                 self._publish(entry)
 
     def load(self, jobs: list[LoadJob]) -> dict[str, LoadTask]:
@@ -58,6 +58,15 @@ class ModelLifecycle:
             members = [outcomes[name] for name in job.members if name in outcomes]
             outcomes[job.name] = self.spawn(self._load(job, members, round_names=outcomes.keys()))
         return outcomes
+
+    async def put(self, job: LoadJob, *, is_forced: bool) -> asyncio.Task[None]:
+        """Unlike after `load`, nothing waits for it, and a failure is raised and leaves no trace.
+
+        The caller holds the entry's lock. The task ends when ensembles have followed and idle workers gone.
+        """
+        entry = self.entry(job.name)
+        retirements = await self._replace(entry, job, is_forced=is_forced)
+        return self.spawn(self._follow(entry, retirements, but=()))
 
     async def unload(self, entry: RepositoryEntry, *, with_members: bool = False) -> None:
         """Returns when the model has gone, or at once if it is busy: the caller may be that very work."""
@@ -99,14 +108,21 @@ class ModelLifecycle:
                 self._settle(entry, reason)
                 return error.message
             self._settle(entry)
-        await self._recheck_users(entry, but=round_names)
-        await self._await_if_idle(retirements)
+        await self._follow(entry, retirements, but=round_names)
         return None
 
-    async def _replace(self, entry: RepositoryEntry, job: LoadJob) -> list[Retirement]:
+    async def _follow(
+        self, entry: RepositoryEntry, retirements: list[Retirement], but: Collection[str]
+    ) -> None:
+        await self._recheck_users(entry, but)
+        await self._await_if_idle(retirements)
+
+    async def _replace(
+        self, entry: RepositoryEntry, job: LoadJob, *, is_forced: bool = False
+    ) -> list[Retirement]:
         entry.loading = {plan.info.version for plan in job.plans}
         try:
-            versions = await self._load_versions(entry, job)
+            versions = await self._load_versions(job, {} if is_forced else entry.served)
         except HandrailError:
             raise
         except Exception as error:
@@ -119,19 +135,21 @@ class ModelLifecycle:
         self._publish(entry)
         return self._retire(entry, displaced)
 
-    async def _load_versions(self, entry: RepositoryEntry, job: LoadJob) -> dict[int, LoadedVersion]:
-        """All of them or none."""
+    async def _load_versions(
+        self, job: LoadJob, current: dict[int, LoadedVersion]
+    ) -> dict[int, LoadedVersion]:
+        """All of them or none. Those of `current` that would not change are kept."""
         versions: dict[int, LoadedVersion] = {}
 
         async def load(plan: ModelPlan) -> None:
             number = plan.info.version
-            versions[number] = await self._loader.load(plan, job.files, entry.served.get(number))
+            versions[number] = await self._loader.load(plan, job, current.get(number))
 
         try:
             await run_together(map(load, job.plans))
-        except Exception:
-            unused = [new.model for number, new in versions.items() if entry.served.get(number) is not new]
-            await run_together(self._loader.retire(model) for model in unused)
+        except BaseException:
+            unused = [new for number, new in versions.items() if current.get(number) is not new]
+            await run_together(map(self._loader.retire, unused))
             raise
         return versions
 
@@ -188,7 +206,7 @@ class ModelLifecycle:
                 await asyncio.shield(retirement)
             entry.lingering = [other for other in entry.lingering if other is not version]
             self._publish(entry)
-            await self._loader.retire(version.model)
+            await self._loader.retire(version)
             entry.retiring.remove(version)
 
         return [self.spawn(retire(version)) for version in versions]

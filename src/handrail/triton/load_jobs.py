@@ -1,12 +1,13 @@
 """What one round of loading is to do: the models asked for, and the members of their ensembles."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from handrail.core.errors import HandrailError
-from handrail.core.model import ModelInfo
+from handrail.core.model import ModelInfo, ModelKind
 from handrail.schemas.model_config import CONFIG_FILE, read_config
+from handrail.settings.options import ModelSettings
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import Location, ModelSource
 from handrail.triton.devices import Place
@@ -25,6 +26,13 @@ class LoadJob:
     members: tuple[str, ...] = ()
     files: Fingerprint = frozenset()
     config_json: str | None = None  # sent in place of the config file
+    settings: ModelSettings = field(default_factory=ModelSettings)
+    place: Place = dict  # the default places nothing
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether it is for a handler, a pipeline or a checkpoint, and so for no Triton model."""
+        return any(plan.info.kind is not ModelKind.TRITON for plan in self.plans)
 
 
 def scan_locations(locations: Sequence[Location], other_names: Collection[str] = ()) -> Sources:
@@ -58,9 +66,15 @@ class LoadPlanner:
     place: Place
     other_names: Collection[str]  # of the handlers and checkpoints
     tracks_files: bool
+    settings_of: Callable[[str], ModelSettings]
+    # The names that have been given another place than `locations` would, or none.
+    moved: Mapping[str, tuple[Location, ...]] = field(default_factory=dict)
 
     def scan(self) -> Sources:
-        return scan_locations(self.locations, self.other_names)
+        sources = scan_locations(self.locations, self.other_names)
+        for name, locations in self.moved.items():
+            sources[name] = scan_locations(locations, self.other_names).get(name, [])
+        return {name: found for name, found in sources.items() if found}
 
     def files_of(self, sources: list[ModelSource]) -> Fingerprint:
         folders = (source.folder for source in sources if self.tracks_files)
@@ -89,14 +103,15 @@ class LoadPlanner:
         return list(jobs.values())
 
     def _job(self, name: str, sources: list[ModelSource], config_json: str | None) -> LoadJob:
-        job = LoadJob(name, files=self.files_of(sources), config_json=config_json)
+        job = LoadJob(name, files=self.files_of(sources), config_json=config_json, place=self.place)
         if (count := len(sources) + (name in self.other_names)) > 1:
             return replace(job, fault=name_clash(name, count))
         try:
             plans = plan_model(sources[0], self.place, config_json)
         except HandrailError as error:
             return replace(job, fault=error.message)
-        return replace(job, plans=tuple(plans), members=members_of(plans[0].info))
+        members = members_of(plans[0].info)
+        return replace(job, plans=tuple(plans), members=members, settings=self.settings_of(name))
 
 
 def members_of(info: ModelInfo) -> tuple[str, ...]:

@@ -66,15 +66,6 @@ class TritonModel(SupervisedModel):
         await super().start(must_load=must_load)
         self.is_starting = False
 
-    async def reload(self) -> None:
-        if not isinstance(self._scheduler, IterativeScheduler):
-            return await super().reload()
-        try:
-            async with self._scheduler.held():  # a paused instance would get no more steps of its requests
-                await super().reload()
-        finally:
-            self.dispatch()
-
     def workers_for(self, call: OpenCall) -> list[Asker | None]:
         rank = self._scheduler.rank_of(call)
         return [instance.asker for index, instance in enumerate(self._serving) if rank in (None, index)]
@@ -98,6 +89,8 @@ class TritonModel(SupervisedModel):
         return bool(running) and all(await asyncio.gather(*probes))
 
     def submit(self, request: Request, sink: Sink) -> Cancel:
+        if self.diversion:
+            return self.diversion.submit(request, sink)
         assert isinstance(request, TensorRequest)
         outcome = RequestOutcome(self.statistics)
         sink = _ResponseSink(sink, self._signature, outcome)

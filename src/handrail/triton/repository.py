@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from handrail.core.custom_metrics import CustomMetrics
 from handrail.core.errors import ErrorCode, HandrailError
@@ -11,47 +12,42 @@ from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelsByName
 from handrail.core.repository import IndexEntry, TensorModel
 from handrail.settings.options import ControlMode, TritonOptions
 from handrail.supervisor.instance import SHUTTING_DOWN
-from handrail.supervisor.process import WorkerOptions
 from handrail.system.private_folders import PrivateFolders
-from handrail.targets.plan import ModelPlan
-from handrail.targets.triton_models import Location
 from handrail.triton.deadlocks import await_loads
-from handrail.triton.devices import Place
 from handrail.triton.entries import RepositoryEntry, index_entry
 from handrail.triton.execution_env import execution_env_path
 from handrail.triton.fingerprints import Fingerprint
 from handrail.triton.lifecycle import LoadTask, ModelLifecycle
 from handrail.triton.load_jobs import LoadJob, LoadPlanner, Sources, members_of
-from handrail.triton.loader import Loader
+from handrail.triton.loader import Loader, WorkerSource
 from handrail.triton.pending import PendingModel
 from handrail.triton.planning import SERVE_THE_REST
 from handrail.triton.views import tensor_view
 
 logger = logging.getLogger("handrail")
 
+# Is given the names that are other models', and whether to note the files' sizes and times.
+MakePlanner = Callable[[Collection[str], bool], LoadPlanner]
+
 
 class ModelRepository:
-    """Keeps the Triton models in `catalog` up to date. The catalog's other models are shown as views."""
+    """Keeps `catalog` up to date. A model that takes no tensors is shown here as a view."""
 
     def __init__(
-        self,
-        locations: Iterable[Location],
-        catalog: Catalog,
-        options: TritonOptions,
-        worker_options: Callable[[ModelPlan], WorkerOptions],
-        place: Place,
+        self, make_planner: MakePlanner, catalog: Catalog, options: TritonOptions, workers: WorkerSource
     ) -> None:
         self.custom_metrics = CustomMetrics()
         self._catalog = catalog
         self._control = options.control
-        self._views = {model.info.name: tensor_view(model) for model in catalog}
+        self._views = {model.info.name: tensor_view(model) for model in catalog}  # these run elsewhere
         self._served = ModelsByName(self._views.values())
-        tracks_files = self._control.mode is not ControlMode.NONE
-        self._planner = LoadPlanner(tuple(locations), place, self._views.keys(), tracks_files)
+        self._other_names = frozenset(self._views)  # than Triton models'; threads read it
+        self._make_planner = make_planner
+        self._tracks_files = self._control.mode is not ControlMode.NONE
         self._private = PrivateFolders()
         self._private.add([Path(options.log.file).parent] if options.log.file else [])
-        loader = Loader(self, options, worker_options, place)
-        self._lifecycle = ModelLifecycle(loader, self._publish, self._private.hide)
+        self.loader = Loader(self, catalog, options, workers)
+        self.lifecycle = ModelLifecycle(self.loader, self._publish, self._private.hide)
         self._first_jobs: list[LoadJob] = []
         self._has_started = False
         self._is_stopping = False
@@ -63,7 +59,7 @@ class ModelRepository:
         try:
             return self._served.versions(name)
         except HandrailError:
-            if entry := self._lifecycle.entries.get(name):
+            if entry := self.lifecycle.entries.get(name):
                 raise _absence(entry) from None
             raise
 
@@ -72,14 +68,14 @@ class ModelRepository:
         return highest if version is None else self._served.find(name, version)
 
     async def wait_for_load(self, name: str) -> None:
-        if (entry := self._lifecycle.entries.get(name)) and entry.pending:
+        if (entry := self.lifecycle.entries.get(name)) and entry.pending:
             await_loads(self._pending_with_members(name))
             await entry.pending[0].wait()
 
     def index(self) -> list[IndexEntry]:
         sources, rows = self._planner.scan(), {}
-        for name in sorted({*sources, *self._lifecycle.entries, *self._views}):
-            known = self._lifecycle.entries[name].index() if name in self._lifecycle.entries else []
+        for name in sorted({*sources, *self.lifecycle.entries, *self._views}):
+            known = self.lifecycle.entries[name].index() if name in self.lifecycle.entries else []
             rows[name] = known or ([IndexEntry(name)] if name in sources else [])
         rows |= {name: [index_entry(view)] for name, view in self._views.items()}
         return [row for versions in rows.values() for row in versions]
@@ -100,8 +96,8 @@ class ModelRepository:
             logger.error(fault)
             raise _unreadable(name, self._private.hide(fault))
         await_loads(job.name for job in jobs)
-        self._lifecycle.entry(name).is_requested = True
-        if failure := await _wait_for(self._lifecycle.load(jobs)[name]):
+        self.lifecycle.entry(name).is_requested = True
+        if failure := await _wait_for(self.lifecycle.load(jobs)[name]):
             logger.error(failure)
             raise HandrailError(f"load failed for model '{name}': {self._private.hide(failure)}")
 
@@ -109,9 +105,28 @@ class ModelRepository:
         self._check_controllable(name)
         if not self._has_started:  # an ensemble that lost a member now would fail the start
             raise HandrailError("Nothing can be unloaded while the server starts.", ErrorCode.UNAVAILABLE)
-        if entry := self._lifecycle.entries.get(name):
+        if entry := self.lifecycle.entries.get(name):
             await_loads([name])
-            await self._lifecycle.unload(entry, with_members=with_dependents)
+            await self.lifecycle.unload(entry, with_members=with_dependents)
+
+    def host(self, job: LoadJob) -> Callable[[], Coroutine[Any, Any, None]]:
+        """List one of the first handlers or checkpoints. Returns what starts it."""
+        entry, (version, model) = self.lifecycle.entry(job.name), self.loader.host(job)
+        entry.job, entry.is_requested = job, True
+        entry.serve({model.info.version: version})
+        self._publish(entry)
+        return model.start
+
+    async def plan_apart(self, name: str, make_planner: MakePlanner) -> list[LoadJob]:
+        """For a model from another place than its own. It comes last, after the members that it lacks."""
+        served = {model.info.name for model in self._served} - {name}
+        planner = make_planner(served, self._tracks_files)
+        if name not in (sources := await asyncio.to_thread(planner.scan)):
+            raise HandrailError(f"The folder of '{name}' no longer holds it.")
+        jobs = await asyncio.to_thread(self._plan, [name], sources, {}, planner)
+        if fault := next((job.fault for job in jobs if job.fault), None):
+            raise HandrailError(fault)
+        return jobs
 
     def prepare(self) -> None:
         """Read the configs of the models that load at the start. Nothing is started."""
@@ -120,36 +135,40 @@ class ModelRepository:
         jobs = self._plan(names, sources, {})
         faults = [job.fault for job in jobs if job.fault]
         if faults and self._control.exits_on_error:
-            has_others = len(faults) < len(jobs) + len(self._views)
+            has_others = len(faults) < len(jobs) + len(self._other_names)
             raise HandrailError("\n".join([*faults, SERVE_THE_REST] if has_others else faults))
         for name in names:
-            self._lifecycle.entry(name).is_requested = True
+            self.lifecycle.entry(name).is_requested = True
         self._first_jobs = jobs
-        self._lifecycle.expect(jobs)
+        self.lifecycle.expect(jobs)
 
     async def start(self) -> None:
-        for outcome in asyncio.as_completed(self._lifecycle.load(self._first_jobs).values()):
+        for outcome in asyncio.as_completed(self.lifecycle.load(self._first_jobs).values()):
             if failure := await outcome:
                 if self._control.exits_on_error:
                     raise HandrailError(failure, ErrorCode.UNAVAILABLE)
                 logger.error(failure)
         self._has_started = True
         if self._control.mode is ControlMode.POLL and self._control.poll_s:
-            self._lifecycle.spawn(self._poll())
+            self.lifecycle.spawn(self._poll())
 
     async def stop(self) -> None:
         self._has_started, self._is_stopping = False, True
-        await self._lifecycle.stop()
+        await self.lifecycle.stop()
 
     def kill(self) -> None:
-        self._lifecycle.kill()
+        self.lifecycle.kill()
+
+    @property
+    def _planner(self) -> LoadPlanner:
+        return self._make_planner(self._other_names, self._tracks_files)
 
     def _startup_names(self, sources: Sources) -> list[str]:
         chosen = self._control.startup_models
         if self._control.mode is not ControlMode.EXPLICIT or chosen == ("*",):
             return list(sources)
         for name in chosen:
-            if name not in sources and name not in self._views:
+            if name not in sources and name not in self._other_names:
                 message = f"--load-model names '{name}', and no repository has such a model."
                 if self._control.exits_on_error:
                     raise HandrailError(message, ErrorCode.NOT_FOUND)
@@ -165,23 +184,29 @@ class ModelRepository:
             raise HandrailError(message, ErrorCode.UNAVAILABLE)
         if self._is_stopping:
             raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
-        if name in self._views:
+        if name in self._other_names:
             raise HandrailError(f"'{name}' is no Triton model, so it stays loaded as it is.")
 
     def _pending_with_members(self, name: str) -> Iterator[str]:
         yield name
-        if (entry := self._lifecycle.entries.get(name)) and entry.pending:
+        if (entry := self.lifecycle.entries.get(name)) and entry.pending:
             for member in members_of(entry.pending[0].info):
                 yield from self._pending_with_members(member)
 
     def _sent_configs(self) -> dict[str, str | None]:
         """A member that was loaded with a config of the client's keeps it when an ensemble loads."""
-        entries = self._lifecycle.entries.values()
+        entries = self.lifecycle.entries.values()
         return {entry.name: entry.job.config_json for entry in entries if entry.job and entry.served}
 
-    def _plan(self, names: list[str], sources: Sources, configs: Mapping[str, str | None]) -> list[LoadJob]:
+    def _plan(
+        self,
+        names: list[str],
+        sources: Sources,
+        configs: Mapping[str, str | None],
+        planner: LoadPlanner | None = None,
+    ) -> list[LoadJob]:
         """Also notes the folders that the failures of these loads may name."""
-        jobs = self._planner.plan(names, sources, configs)
+        jobs = (planner or self._planner).plan(names, sources, configs)
         folders = [source.folder for job in jobs for source in sources[job.name]]
         plans = (plan for job in jobs for plan in job.plans)
         outside = (
@@ -208,9 +233,10 @@ class ModelRepository:
                 continue
             for name in gone:
                 del seen[name]
-                await self._lifecycle.unload(self._lifecycle.entry(name))
+                if name not in self._other_names:
+                    await self.lifecycle.unload(self.lifecycle.entry(name))
             seen |= {job.name: job.files for job in jobs}
-            for outcome in self._lifecycle.load(jobs).values():
+            for outcome in self.lifecycle.load(jobs).values():
                 if failure := await outcome:
                     logger.error(failure)
 
@@ -228,7 +254,9 @@ class ModelRepository:
         known = [model for model in entry.pending if model.has_final_config]
         lingering = [version.model for version in entry.lingering]
         self._served.put(entry.name, entry.models or lingering or known)
-        self._catalog.put(entry.name, entry.models or self._stand_ins(entry))
+        listed = [version.listed for version in entry.served.values()]
+        self._catalog.put(entry.name, listed or self._stand_ins(entry))
+        self._other_names = self._other_names - {entry.name} | ({entry.name} if entry.is_hosted else set())
 
     def _stand_ins(self, entry: RepositoryEntry) -> list[PendingModel]:
         """What keeps the server from being ready while no version serves."""

@@ -54,6 +54,7 @@ def refusal(words):
             (f"app --ray local {flag} {value}", f"{flag} cannot be used on a Ray cluster")
             for flag, value in (("--lazy", ""), ("--idle-unload", 60), ("--memory-budget", "1GiB"))
         ),
+        ("app --ray local --allow-model-changes", "--allow-model-changes cannot be used"),
         ("llm --ray local --allow-lora-changes", "--allow-lora-changes cannot be used"),
         ("llm --ray local --device cuda", "--device cuda needs --gpus"),
         ("plain --ray local --model-control-mode=poll", "--model-control-mode=poll cannot be used"),

@@ -28,6 +28,7 @@ class _LoadAdapterBody(Strict):
     lora_name: Annotated[str, Meta(pattern=r"^\w[\w.-]{0,127}\Z")]
     lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
     model: str | None = None
+    load_inplace: bool = False
 
 
 class _UnloadAdapterBody(Strict):
@@ -38,7 +39,7 @@ class ModelEndpoints:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._started_at = int(time.time())
-        self._loading: set[str] = set()  # taken, though no model lists them yet
+        self._loading: list[str] = []  # taken, though no model lists them yet
 
     async def list_all(self, request: Request) -> Response:
         offered = selections(self._listed(request))
@@ -51,16 +52,20 @@ class ModelEndpoints:
     async def load_adapter(self, request: Request) -> Response:
         require_admin()
         body = convert(await read_object(request), _LoadAdapterBody)
-        base, name = select(checkpoints_for(self._catalog, request), body.model), body.lora_name
+        checkpoints, name = checkpoints_for(self._catalog, request), body.lora_name
+        owners = [model for model in checkpoints if body.load_inplace and name in model.info.adapters]
+        base = select(checkpoints if body.model else owners or checkpoints, body.model)
         if base.adapter:
             raise HandrailError(f"'model' must name a checkpoint, and '{base.adapter}' is an adapter.")
         in_use = [selection.name for selection in selections(list(self._catalog))]
-        if name in (*RESERVED_NAMES, *in_use, *self._loading):
-            message = f"The name '{name}' is taken by a model or an adapter, or is reserved."
+        if name in (*RESERVED_NAMES, *in_use, *self._loading) and base.model not in owners:
+            is_its_own = name in base.model.info.adapters
+            remedy = "; load_inplace replaces that adapter" if is_its_own else ""
+            message = f"The name '{name}' is taken by a model or an adapter, or is reserved{remedy}."
             raise HandrailError(message, ErrorCode.ALREADY_EXISTS)
-        self._loading.add(name)
+        self._loading.append(name)
         try:
-            await ask(base.model, LoadAdapter(name, body.lora_path), Done)
+            await ask(base.model, LoadAdapter(name, body.lora_path, body.load_inplace), Done)
         finally:
             self._loading.remove(name)
         return json_response(self._card(Selection(base.model, name)))

@@ -66,5 +66,11 @@ ACCESS = (
         "server.access.allowed_hosts",
         arity=Arity.LIST,
     ),
+    _access(
+        "--allow-model-changes",
+        SWITCH,
+        "Let a settings file's admin keys add, replace and remove models, and so run any code.",
+        "server.allows_model_changes",
+    ),
     _access("--access-log", SWITCH, "Log a line for each request.", "server.logs_requests"),
 )

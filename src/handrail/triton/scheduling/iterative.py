@@ -4,10 +4,7 @@ The request's own call stays open for all its responses. Each later step is a ca
 and only the model's release frees the slot, so a cancelled request is still seen by the model once more.
 """
 
-import asyncio
 import itertools
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from handrail.core.requests import TensorRequest
@@ -27,20 +24,6 @@ class IterativeScheduler(SequenceScheduler):
         self._own_ids = itertools.count()
         self._running: dict[SequenceId, OpenCall] = {}  # the first call of each sequence that has begun
         self._in_step: set[SequenceId] = set()  # those of them that the model has not released
-        self._is_held = False
-        self._has_shrunk = asyncio.Event()  # of `_running`
-
-    @asynccontextmanager
-    async def held(self) -> AsyncIterator[None]:
-        """Begins no request until the block ends. It is entered when those that have begun have ended."""
-        self._is_held = True
-        try:
-            while self._running:
-                self._has_shrunk.clear()
-                await self._has_shrunk.wait()
-            yield
-        finally:
-            self._is_held = False
 
     def add(self, call: OpenCall) -> None:
         sequence_id = id_of(call) or _FIRST_OWN_ID + next(self._own_ids) % _FIRST_OWN_ID
@@ -80,11 +63,9 @@ class IterativeScheduler(SequenceScheduler):
     def _forget(self, sequence_id: SequenceId) -> None:
         self._running.pop(sequence_id, None)
         self._in_step.discard(sequence_id)
-        self._has_shrunk.set()
 
     def _is_due(self, sequence: OpenSequence) -> bool:
-        may_run = sequence.id in self._running or not self._is_held
-        return may_run and sequence.id not in self._in_step and super()._is_due(sequence)
+        return sequence.id not in self._in_step and super()._is_due(sequence)
 
     def _advance(self, sequence: OpenSequence) -> int:
         self._in_step.add(sequence.id)

@@ -1,11 +1,12 @@
 """The adapters that requests may choose by name."""
 
+import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import ErrorCode, HandrailError, reportable
 from handrail.core.specs import EngineSpec
 from handrail.engine.adapters import build_adapter
 from handrail.engine.checkpoint_files import StoredTensors, read_json
@@ -32,17 +33,26 @@ class AdapterRegistry(Generic[_Variant]):
         self.default = self._read(spec.default_adapter, "adapter") if spec.default_adapter else base
         self._lock = threading.Lock()
         self._by_name: dict[str, _Variant] = {}
+        self.unread: dict[str, str] = {}  # the folders of the optional ones that failed, by name
         for name, folder in spec.adapters.items():
-            self.load(name, folder)
+            try:
+                self.load(name, folder)
+            except Exception as error:
+                if name not in spec.optional_adapters:
+                    raise
+                logging.getLogger("handrail").error("%s Its requests try again.", reportable(error))
+                self.unread[name] = folder
 
     def load(self, name: str, folder: str) -> None:
         variant = self._read(folder, f"adapter '{name}'")
         with self._lock:
             self._by_name[name] = variant
+            self.unread.pop(name, None)
 
     def unload(self, name: str) -> None:
         with self._lock:
             self._by_name.pop(name, None)
+            self.unread.pop(name, None)
 
     def find(self, name: str | None) -> _Variant:
         with self._lock:
@@ -53,6 +63,8 @@ class AdapterRegistry(Generic[_Variant]):
 
     def _read(self, folder: str, name: str) -> _Variant:
         try:
+            if not Path(folder).is_dir():
+                raise HandrailError("its folder has gone")
             return self._read_variant(Path(folder))
         except HandrailError as error:
             # A client may be told this, and the folder of a Hub id is in the server's cache.

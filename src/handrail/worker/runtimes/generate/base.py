@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 
 from handrail.core.errors import ErrorCode, HandrailError, reportable
 from handrail.core.events import Done
-from handrail.core.requests import LoadAdapter, TokenizeRequest, UnloadAdapter
+from handrail.core.requests import GenerationRequest, LoadAdapter, TokenizeRequest, UnloadAdapter
 from handrail.core.runtime import Call
 from handrail.core.specs import EngineSpec
 from handrail.engine.engine import TooLongError
@@ -36,6 +36,7 @@ class GenerationRuntime(ABC, Generic[_Variant]):
         self._groups = RequestGroups()
         self._base = self._load_variant(None, tokenizers.base, tokenizers.defaults)
         self._adapters = AdapterRegistry(spec, self._base, self._read_adapter)
+        self._changing = threading.Lock()  # so that a retry does not undo a later load
         text = self._adapters.default.text
         self.details = details | {
             "context": f"{context.prompt_tokens} tokens{context.remedy}",
@@ -61,19 +62,35 @@ class GenerationRuntime(ABC, Generic[_Variant]):
     def _load_adapter(self, call: Call, name: str, folder: str) -> None:
         self._adapters.load(name, folder)
 
+    def _retry_adapter(self, call: Call, name: str | None) -> None:
+        """Its folder may be back."""
+        if name not in self._adapters.unread:
+            return
+        with self._changing:
+            try:
+                if name and (folder := self._adapters.unread.get(name)):
+                    self._load_adapter(call, name, folder)
+            except HandrailError as error:
+                raise HandrailError(error.message, ErrorCode.UNAVAILABLE) from error
+
     def _answer(self, call: Call) -> None:
         try:
             match call.request:
                 case TokenizeRequest(generation):
+                    self._retry_adapter(call, generation.adapter)
                     text = self._adapters.find(generation.adapter).text
                     call.finish(text.tokenize(Preparation(generation, lambda: call.cancelled, call.scope)))
                 case LoadAdapter(name, folder):
-                    self._load_adapter(call, name, folder)
+                    with self._changing:
+                        self._load_adapter(call, name, folder)
                     call.finish(Done())
                 case UnloadAdapter(name):
-                    self._adapters.unload(name)
+                    with self._changing:
+                        self._adapters.unload(name)
                     call.finish(Done())
-                case _:
+                case request:
+                    assert isinstance(request, GenerationRequest)
+                    self._retry_adapter(call, request.adapter)
                     self._generate(call)
         except TooLongError as error:
             message = f"{error.message.removesuffix('.')}{self._context.remedy}."

@@ -11,7 +11,7 @@ import os
 import re
 import threading
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -146,7 +146,11 @@ def read_implemented_config(spec: EngineSpec) -> Config:
     config = read_config(folder)
     check_implemented(folder)
     for adapter in adapter_folders(spec):
-        _check_adapter_options(adapter)
+        try:
+            _check_adapter_options(adapter)
+        except HandrailError as error:
+            if error.code is ErrorCode.UNSUPPORTED:  # its load reports any other fault
+                raise
     return config
 
 
@@ -183,8 +187,9 @@ def _measure_context(engine: Engine, max_total_tokens: int | None) -> ContextLim
 def load_generator(spec: EngineSpec, front: Front | None = None) -> Runtime:
     runtime = _load_engine_or_fallback(spec, front)
     runtime.details["device"] = str(find_device(spec.options.device))
-    if not any(map(has_template, (Path(spec.folder), *adapter_folders(spec)))):
-        runtime.details["chat"] = "no template"
+    with suppress(HandrailError):  # an optional adapter's files may be damaged
+        if not any(map(has_template, (Path(spec.folder), *adapter_folders(spec)))):
+            runtime.details["chat"] = "no template"
     return runtime
 
 
