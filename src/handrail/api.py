@@ -2,15 +2,18 @@
 
 import os
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from typing import Any, Self
 
 from handrail.app.background import BackgroundLoop, main_names
+from handrail.app.batch.inputs import BatchInputs
+from handrail.app.batch.requests import BatchRequests, BatchWork
+from handrail.app.batch.window import OPEN_BODIES, OPEN_FILES, answer_all
 from handrail.app.manager import plan_manager
 from handrail.core.errors import HandrailError
 from handrail.core.limits import RequestLimits
-from handrail.protocols.python.calls import PythonCall, read_call
+from handrail.protocols.python.calls import PythonCall, find_info, read_call
 from handrail.settings.keywords import read_keywords
 
 __all__ = ["Error", "Model", "load"]
@@ -52,6 +55,33 @@ class Model:
         """As a call, but yield each piece of the answer as it comes. Leaving early cancels the work."""
         return self._pieces(self._read(inputs, model, options))
 
+    def batch(
+        self,
+        inputs: str | os.PathLike[str] | Iterable[Any],
+        /,
+        *,
+        model: str | None = None,
+        concurrency: int | None = None,
+        **options: Any,
+    ) -> Generator[dict[str, Any], None, None]:
+        """Answer many inputs at once. As each ends, yield a dict of "source", and "answer" or "error".
+
+        - A folder, a pattern or a `.jsonl` file is read as by `handrail run --input`. Files go with `prompt`.
+        - Any other iterable has the inputs of calls, which share `options`. A source is then an index.
+
+        Only `concurrency` inputs are read ahead. Leaving early cancels the work.
+        """
+        if not (concurrency is None or (type(concurrency) is int and concurrency > 0)):
+            raise HandrailError("concurrency is a whole number of at least 1.")
+        if isinstance(inputs, bytes | Mapping) or not isinstance(inputs, os.PathLike | Iterable):
+            raise HandrailError(f"A batch is a path or an iterable of inputs, not {type(inputs).__name__}.")
+        info = find_info(self._loop.catalog, self._choose(model))
+        options = {option: value for option, value in options.items() if value is not None}
+        requests = BatchRequests(self._loop.manager, info, self._limits, options, max_file_bytes=None)
+        if isinstance(inputs, str | os.PathLike):
+            return self._answer_path(os.fspath(inputs), requests, concurrency)
+        return self._answer_calls(inputs, requests, concurrency)
+
     def close(self) -> None:
         """Cancel open calls, end the workers, and return when they have gone. Closing again does nothing."""
         self._loop.close()
@@ -66,14 +96,37 @@ class Model:
         return f"<handrail.Model {self._loop.describe()}>"
 
     def _read(self, inputs: object, name: str | None, options: dict[str, Any]) -> PythonCall:
+        return read_call(self._loop.catalog, self._choose(name), inputs, options, self._limits)
+
+    def _choose(self, name: str | None) -> str:
         self._loop.check_open()
         if name is None and len(self._main_names) > 1:
             names = ", ".join(self._main_names)
             raise HandrailError(f"Several models are loaded ({names}); choose one with model=NAME.")
-        catalog = self._loop.catalog
         if name is None:
-            name = self._main_names[0] if self._main_names else catalog.first().info.name
-        return read_call(catalog, name, inputs, options, self._limits)
+            return self._main_names[0] if self._main_names else self._loop.catalog.first().info.name
+        return name
+
+    def _answer_path(
+        self, path: str, requests: BatchRequests, concurrency: int | None
+    ) -> Generator[dict[str, Any], None, None]:
+        with closing(BatchInputs(path, self._limits.max_body_bytes)) as inputs:
+            requests.check(are_lines=inputs.are_lines)
+            most_open = concurrency or (OPEN_BODIES if inputs.are_lines else OPEN_FILES)
+            with closing(
+                answer_all(self._loop, requests.model, inputs, requests.for_input, most_open)
+            ) as ends:
+                yield from ({"source": given.source, **outcome} for given, outcome in ends)
+
+    def _answer_calls(
+        self, inputs: Iterable[Any], requests: BatchRequests, concurrency: int | None
+    ) -> Generator[dict[str, Any], None, None]:
+        def prepare(numbered: tuple[int, object]) -> BatchWork:
+            return requests.for_call(self._read(numbered[1], requests.model.name, requests.options))
+
+        most_open = concurrency or OPEN_BODIES
+        with closing(answer_all(self._loop, requests.model, enumerate(inputs), prepare, most_open)) as ends:
+            yield from ({"source": index, **outcome} for (index, _), outcome in ends)
 
     def _pieces(self, call: PythonCall) -> Generator[Any, None, None]:
         """A method, so that a stream keeps its model from being collected."""

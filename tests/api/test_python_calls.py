@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -93,6 +94,19 @@ def test_a_handler_takes_and_gives_json_values(site):
         "file": base64.b64encode(b"\xff").decode(),
     }
     assert list(site.stream("once", model="handler")) == ["once"]
+
+
+def test_a_batch_keeps_its_requests_open_together_and_reads_no_further_ahead(site):
+    rows = itertools.count()
+    endless = site.batch(({"N": [[row]]} for row in rows), model="batch", concurrency=4)
+    results = list(itertools.islice(endless, 8))
+    assert {result["answer"]["N"].item() for result in results} == {4}  # the model waits for a batch of four
+    assert sorted(result["source"] for result in results) == list(range(8))
+    assert next(rows) <= 8 + 4
+    endless.close()
+    results = {result.pop("source"): result for result in site.batch(["a", "raise", {1j}], model="handler")}
+    assert (results[0], results[1]) == ({"answer": "a"}, {"error": "no good"})
+    assert "cannot be written as JSON" in results[2]["error"]
 
 
 def test_a_handler_takes_and_gives_files(site, tmp_path):

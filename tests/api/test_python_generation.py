@@ -3,6 +3,7 @@
 import base64
 import doctest
 import io
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -102,6 +103,33 @@ def test_a_video_reaches_the_model(model, folder):
     content = [{"type": "text", "text": "Hi"}, {"type": "video_url", "video_url": {"url": clip}}]
     answer = model("Hi", videos=folder / "clip.mp4", **SHORT)
     assert answer == model([{"role": "user", "content": content}], **SHORT) != model("Hi", **SHORT)
+
+
+def test_a_batch_of_files_or_lines_gets_the_answers_of_single_calls(model, folder, expected, tmp_path):
+    files = {"a": make_picture(), "b.mp4": make_clip(20), "c.ts": b"let x\n", "d.png": b"\xff", "e": b"\0"}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    results = model.batch(tmp_path, prompt="Hi", **SHORT)
+    picture, clip, text, broken, unknown = sorted(results, key=lambda result: result["source"])
+    assert picture["answer"].strip() == expected[None].strip()
+    assert clip["answer"] == model("Hi", videos=folder / "clip.mp4", **SHORT)
+    assert text["answer"] == model("let x\n\nHi", **SHORT)
+    assert ("image" in broken["error"], "not a picture, a clip or text" in unknown["error"]) == (True, True)
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
+    bodies = [
+        chat,
+        {"inputs": chat["messages"], "parameters": SHORT},
+        chat | {"stream": True},
+        chat | {"model": "absent"},
+    ]
+    (file := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, bodies)))
+    openai, plain, streamed, wrong = sorted(model.batch(file), key=lambda result: result["source"])
+    assert openai["answer"]["choices"][0]["message"]["content"] == model("Hi", **SHORT)
+    assert plain["answer"]["generated_text"].strip() == model("Hi", **SHORT).strip()
+    assert ("no stream" in streamed["error"], "named 'absent'" in wrong["error"]) == (True, True)
+    for options, cause in (({}, "Give a prompt"), ({"prompt": "Hi", "temprature": 1}, "did you mean")):
+        with pytest.raises(handrail.Error, match=cause):
+            next(model.batch(tmp_path, **options))
 
 
 def test_sampling_follows_the_seed(model):

@@ -7,9 +7,9 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing, contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -37,7 +37,7 @@ class BackgroundLoop:
 
     def __init__(self, manager: LocalModelManager) -> None:
         self.catalog = manager.catalog
-        self._manager = manager
+        self.manager = manager
         self._process_id = os.getpid()
         self._loop = asyncio.new_event_loop()
         # A daemon, as Python waits for other threads before it runs the hook that would end this one.
@@ -48,6 +48,7 @@ class BackgroundLoop:
         self._admitting = threading.Lock()  # nothing may be handed to a loop that will not run it
         self._is_closed = False
         self._bridges: set[_ThreadBridge[Any]] = set()
+        self._begun: set[Future[Any]] = set()
         self._was_interrupted = False  # its last wait was, so a worker may be busy for nobody
 
     def start(self) -> None:
@@ -86,6 +87,25 @@ class BackgroundLoop:
             self._call_soon(bridge.cancel)
             self._bridges.discard(bridge)
 
+    def begin(self, work: Callable[[], Coroutine[Any, Any, _T]]) -> Future[_T]:
+        """Without waiting for it. Closing the loop cancels it."""
+        self.check_open()
+        with self._admitting:
+            self.check_open()
+            self._was_interrupted = False
+            self._begun.add(future := asyncio.run_coroutine_threadsafe(work(), self._loop))
+        future.add_done_callback(self._begun.discard)
+        return future
+
+    @contextmanager
+    def noting_interrupt(self) -> Iterator[None]:
+        """After Ctrl-C, `close` does not wait for a worker that is busy for nobody."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self._was_interrupted = True
+            raise
+
     def check_open(self) -> None:
         if os.getpid() != self._process_id:
             raise HandrailError("The model belongs to the process that loaded it; load it again in this one.")
@@ -110,7 +130,7 @@ class BackgroundLoop:
         try:
             self._ended.wait()
         except KeyboardInterrupt:
-            self._call_soon(self._manager.kill)
+            self._call_soon(self.manager.kill)
             raise
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
@@ -134,19 +154,21 @@ class BackgroundLoop:
             self._is_closed = True
         for bridge in self._bridges.copy():
             self._loop.call_soon(bridge.cancel)  # after its start, which may be waiting too
+        for future in self._begun.copy():
+            future.cancel()
         await asyncio.sleep(0)
         try:
             if starting.cancel():
                 await asyncio.wait([starting])
             if self._was_interrupted:
-                self._manager.kill()
-            await self._manager.stop()
+                self.manager.kill()
+            await self.manager.stop()
         finally:
             await _cancel_other_tasks()
 
     async def _start_models(self) -> None:
         try:
-            await self._manager.start()
+            await self.manager.start()
         except Exception as error:
             self._started.set_exception(error)
         else:

@@ -16,6 +16,7 @@ from handrail.core.requests import GenerationRequest, HandlerRequest, Media, Mes
 from handrail.inputs.json_text import parse_json
 from handrail.server.application import build_application
 from handrail.server.asgi import post_directly
+from handrail.server.exchange import HttpService
 from handrail.settings.options import Settings
 
 _JSON = "application/json"
@@ -40,7 +41,7 @@ def run(
         # A typing mistake should not cost a model's load.
         parse_json(request, settings.limits.max_json_depth, allow_nan=True)
     manager = plan_manager(settings, print_to_stderr=True)
-    model = manager.catalog.find(_choose_model(manager.catalog)).info
+    model = manager.catalog.find(choose_model(manager.catalog)).info
     prepared = _prepare(model, request)
     with closing(BackgroundLoop(manager)) as loop:
         loop.start()
@@ -51,7 +52,7 @@ def run(
             _write_events(loop.submit(model, prepared), write)
 
 
-def _choose_model(catalog: Catalog) -> str:
+def choose_model(catalog: Catalog) -> str:
     """The only one, or the ensemble that all the others belong to."""
     names = main_names(catalog)
     if len(names) > 1:
@@ -79,9 +80,14 @@ def _prepare(model: ModelInfo, given: PromptRequest | bytes) -> Request | bytes:
 async def _post(
     manager: LocalModelManager, model: ModelInfo, body: bytes, limits: RequestLimits
 ) -> AsyncGenerator[str, None]:
-    path = f"/v2/models/{model.name}/infer" if model.kind is ModelKind.TRITON else "/"
     application = build_application(manager.catalog, manager.repository, limits=limits)
-    yield await post_directly(application.everything, path, body)
+    yield await post_body(application.everything, model, body)
+
+
+async def post_body(service: HttpService, model: ModelInfo, body: bytes) -> str:
+    """A checkpoint's `invocations` takes OpenAI's bodies as well as those of `POST /`."""
+    path = "/v2/models/{}/infer" if model.kind is ModelKind.TRITON else "/models/{}/invocations"
+    return await post_directly(service, path.format(model.name), body)
 
 
 def _write_events(events: Iterable[Event], write: Write) -> None:

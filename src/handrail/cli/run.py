@@ -31,9 +31,11 @@ EXAMPLES = """
     handrail run ./checkpoint --video clip.mp4 --prompt "What happens?"
     handrail run ./my-handler --data '{"inputs": "Hello"}'
     handrail run ./models/echo --data @request.json
+    handrail run ./checkpoint --input clips/ --prompt "What happens?" --output out.jsonl
 """
 
 _option = partial(click.option, cls=SectionOption, section="The request")
+_batch = partial(_option, section="Many requests")
 _files = partial(_option, type=Path, multiple=True, metavar="FILE")
 
 
@@ -45,6 +47,15 @@ _files = partial(_option, type=Path, multiple=True, metavar="FILE")
 @_option("--max-new-tokens", type=WholeNumber(1), metavar="N", help="The longest answer, in tokens.")
 @_option("--json", "as_json", is_flag=True, help="Print the answer to --prompt as JSON.")
 @_option("--data", metavar="JSON|@FILE", help="A whole request body, in place of the above.")
+@_batch(
+    "--input", "inputs", metavar="FOLDER|GLOB|FILE.jsonl", help="Files to ask about, or a body on each line."
+)
+@_batch(
+    "--output", type=Path, metavar="FILE.jsonl", help="Gets a line for each. A second run goes on from it."
+)
+@_batch(
+    "--concurrency", type=WholeNumber(1), metavar="N", help="Open at once: 16 files or 64 lines by default."
+)
 @with_flags(RUN)
 def run(
     target: str,
@@ -54,12 +65,28 @@ def run(
     max_new_tokens: int | None,
     as_json: bool,
     data: str | None,
+    inputs: str | None,
+    output: Path | None,
+    concurrency: int | None,
     **flags: Texts,
 ) -> None:
-    """Answer one request on standard output, with no port."""
+    """Answer one request, or a folder of them, with no port."""
     from handrail.app.run import PromptRequest
 
     os.environ.pop(KEY_VARIABLE, None)  # the worker would inherit it
+    if inputs is not None:
+        from handrail.app.batch.job import BatchJob
+        from handrail.cli.batch import answer_inputs
+
+        if data is not None or image or video:
+            raise HandrailError("--input gives the requests; leave out --data, --image and --video.")
+        given = {"prompt": prompt and _text(prompt), "max_new_tokens": max_new_tokens}
+        options = {name: value for name, value in given.items() if value is not None}
+        job = BatchJob(inputs, output and Path(os.path.expanduser(output)), options, concurrency)  # noqa: PTH111
+        answer_inputs(_settings(target, read_flags(flags)), job, _write_bytes)
+        return
+    if output or concurrency:
+        raise HandrailError("--output and --concurrency go with --input.")
     request: PromptRequest | bytes
     if data is not None:
         if prompt is not None or image or video or max_new_tokens:
@@ -73,7 +100,7 @@ def run(
         images, videos = _media(Modality.IMAGE, image), _media(Modality.VIDEO, video)
         request = PromptRequest(_text(prompt), images, videos, max_new_tokens)
     else:
-        raise HandrailError("Say what to send, with --prompt or --data.")
+        raise HandrailError("Say what to send, with --prompt, --data or --input.")
     _answer(_settings(target, read_flags(flags)), request, as_json=as_json)
 
 
@@ -106,7 +133,11 @@ def _settings(target: str, given: SettingValues) -> Settings:
 
 def _write(text: str) -> None:
     """In UTF-8 whatever the locale: JSON requires it, and a model's answer may hold any character."""
-    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+    _write_bytes(text.encode(errors="backslashreplace"))
+
+
+def _write_bytes(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()
 
 

@@ -5,7 +5,7 @@ import json
 
 from starlette.types import Message, Receive, Scope, Send
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.protocols.http import HeaderList, Request
 from handrail.server.exchange import Exchange, HttpService
 
@@ -83,5 +83,7 @@ async def post_directly(service: HttpService, path: str, body: bytes) -> str:
     await AsgiApplication(service)(scope, receive, send)
     answer = b"".join(message.get("body", b"") for message in sent).decode(errors="backslashreplace")
     if sent[0]["status"] != 200:
-        raise HandrailError(json.loads(answer)["error"])
+        error = json.loads(answer)["error"]  # OpenAI's is an object
+        code = ErrorCode.UNAVAILABLE if sent[0]["status"] in (429, 503) else ErrorCode.INVALID
+        raise HandrailError(error if isinstance(error, str) else error["message"], code)
     return answer

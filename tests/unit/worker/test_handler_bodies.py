@@ -12,9 +12,9 @@ from PIL import Image
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.requests import HandlerRequest
+from handrail.inputs.magic_bytes import detect_media_type
 from handrail.worker.runtimes.handler.bodies import parse_body
 from handrail.worker.runtimes.handler.forms import MAX_FIELDS
-from handrail.worker.runtimes.handler.magic_bytes import detect_media_type
 
 FORM = "application/x-www-form-urlencoded"
 BINARY = "application/octet-stream"

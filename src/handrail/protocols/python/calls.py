@@ -42,16 +42,20 @@ class PythonCall:
         return pieces if self.model.is_decoupled else pieces[0]
 
 
+def find_info(catalog: Catalog, name: str) -> ModelInfo:
+    if name not in (names := list(dict.fromkeys(model.info.name for model in catalog))):
+        raise HandrailError(
+            f"No model is named {name!r}; there are: {', '.join(names)}.", ErrorCode.NOT_FOUND
+        )
+    return catalog.find(name).info
+
+
 def read_call(
     catalog: Catalog, name: str, inputs: object, options: dict[str, Any], limits: RequestLimits
 ) -> PythonCall:
     """An option that is None was not given."""
     options = {option: value for option, value in options.items() if value is not None}
-    if name not in (names := list(dict.fromkeys(model.info.name for model in catalog))):
-        raise HandrailError(
-            f"No model is named {name!r}; there are: {', '.join(names)}.", ErrorCode.NOT_FOUND
-        )
-    info = catalog.find(name).info
+    info = find_info(catalog, name)
     match info.kind:
         case ModelKind.ENGINE:
             return PythonCall(info, read_generation(info, inputs, options, limits))

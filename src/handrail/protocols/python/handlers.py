@@ -26,7 +26,7 @@ def read_handler_request(inputs: object, options: dict[str, Any]) -> HandlerRequ
     if file is None:
         body = inputs if isinstance(inputs, Mapping) else {"inputs": inputs}
         return HandlerRequest(write_json(body), _JSON, _ACCEPT)
-    return HandlerRequest(file, content_type or _guess_type(inputs), _ACCEPT)
+    return HandlerRequest(file, content_type or guess_type(inputs), _ACCEPT)
 
 
 def handler_value(event: HandlerResult | HandlerItem) -> Any:
@@ -34,7 +34,7 @@ def handler_value(event: HandlerResult | HandlerItem) -> Any:
     return json.loads(body) if isinstance(event, HandlerItem) or event.content_type == _JSON else body
 
 
-def _guess_type(source: object) -> str:
+def guess_type(source: object) -> str:
     """The worker tells an image, and JSON, by their first bytes."""
     media_type, encoding = mimetypes.guess_type(source) if isinstance(source, os.PathLike) else (None, None)
     return media_type if media_type and not encoding else _BINARY

@@ -9,6 +9,7 @@ from handrail.core.limits import DEFAULT_LIMITS, RequestLimits
 from handrail.core.requests import HandlerRequest
 from handrail.inputs.base64_text import decode_base64
 from handrail.inputs.json_text import as_utf8, parse_json
+from handrail.inputs.magic_bytes import detect_media_type
 from handrail.worker.runtimes.handler.forms import (
     ReadImage,
     read_label,
@@ -17,7 +18,6 @@ from handrail.worker.runtimes.handler.forms import (
     read_urlencoded,
 )
 from handrail.worker.runtimes.handler.images import ImageReader
-from handrail.worker.runtimes.handler.magic_bytes import detect_media_type
 
 _FORM = "application/x-www-form-urlencoded"
 _BASE64_TASKS = ("automatic-speech-recognition", "audio-classification")

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.worker.runtimes.handler.magic_bytes import detect_media_type
+from handrail.inputs.magic_bytes import detect_media_type
 
 MAX_FIELDS = 1000
 _MAX_PART_HEADER_BYTES = 8192

@@ -7,9 +7,9 @@ from typing import Any
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import HandlerResult
 from handrail.core.records import Buffer
+from handrail.inputs.magic_bytes import detect_media_type
 from handrail.worker.runtimes.handler.images import is_image, save_image
 from handrail.worker.runtimes.handler.json_output import write_json
-from handrail.worker.runtimes.handler.magic_bytes import detect_media_type
 
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"

@@ -1,0 +1,1 @@
+"""Batch jobs: many inputs through one model, in memory that does not grow with their number."""
