@@ -26,7 +26,7 @@ SETTINGS = """
 def test_the_public_names_are_these():
     assert handrail.__all__ == ["Error", "Model", "load"]
     assert dir(handrail) == ["Error", "Model", "__version__", "load"]
-    assert [name for name in dir(handrail.Model) if not name.startswith("_")] == ["close", "stream"]
+    assert [name for name in dir(handrail.Model) if not name.startswith("_")] == ["batch", "close", "stream"]
     assert list(inspect.signature(handrail.load).parameters) == ["target", "settings"]
     assert issubclass(handrail.Error, Exception)
     assert not hasattr(handrail, "Session")
