@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from handrail.core.access import Caller, current_caller
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelInfo
 from handrail.core.upstream import Asker
@@ -47,6 +48,7 @@ class Wait:
     began_ns: int = field(default_factory=time.monotonic_ns)
     calls: dict[OpenCall, WatchedModel] = field(default_factory=dict)
     loads: set[str] = field(default_factory=set)
+    caller: Caller = field(default_factory=current_caller.get)
 
 
 _Blocked = dict[Asker, list[Wait]]
@@ -161,7 +163,8 @@ def _cycle_through(first: Wait, blocked: _Blocked) -> str | None:
     for path in paths:
         for worker in _blockers(path[-1], blocked):
             if worker is first.worker:
-                return " -> ".join(f"'{wait.model.info.name}'" for wait in (*path, first))
+                names = (wait.model.info.name for wait in (*path, first))  # some for other clients' requests
+                return " -> ".join(f"'{one}'" if first.caller.may_use(one) else "a model" for one in names)
             if worker not in seen:
                 seen.add(worker)
                 paths += [[*path, wait] for wait in blocked[worker]]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from handrail.core.access import Caller, current_caller
 from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.requests import TensorRequest
 from handrail.supervisor.calls import OpenCall
@@ -75,3 +76,17 @@ def test_a_call_that_began_in_an_earlier_batch_is_stuck_only_if_it_needs_the_tur
         return call.has_ended
 
     assert asyncio.run(check()) == is_failed
+
+
+@pytest.mark.parametrize(("models", "cycle"), [(None, "'m' -> 'm'"), (("other",), "a model -> a model")])
+def test_a_cycle_names_only_the_models_that_its_caller_may_use(models, cycle):
+    async def describe():
+        current_caller.set(Caller(models=models))
+        deadlocks, worker = DeadlockDetector(), Worker(time.monotonic_ns())
+        info = ModelInfo("m", ModelKind.TRITON)
+        model = SimpleNamespace(info=info, is_starting=False, workers_for=lambda _: [worker], overlaps=False)
+        with deadlocks.watch(model, worker, blocks_batch=True) as wait:
+            await_call(model, OpenCall(0, TensorRequest(()), Progress()))
+            return deadlocks.cycle_through(wait)
+
+    assert asyncio.run(describe()) == cycle
