@@ -6,6 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import handrail
+from tests.support.checkpoints import tiny_llama
 from tests.support.servers import has_ended, serve, wait_until, write_files
 from tests.support.triton_repositories import (
     TENSORS,
@@ -44,6 +45,22 @@ class TritonPythonModel:
     def execute(self, requests):
         return [call("first")]
 """
+# In place of torch, a card on which each request reserves another GiB.
+ON_A_GPU = """
+import sys
+from types import SimpleNamespace as Fake
+
+class EndpointHandler:
+    def __init__(self, path):
+        self.reserved = 0
+        cuda = Fake(is_initialized=lambda: True, device_count=lambda: 1)
+        cuda.memory_reserved = lambda card: self.reserved
+        sys.modules["torch"] = Fake(version=Fake(cuda="13.0"), cuda=cuda)
+
+    def __call__(self, data):
+        self.reserved += 2**30
+        return {}
+"""
 SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 600000000 }"
 
 
@@ -75,6 +92,7 @@ def folder(tmp_path_factory):
     write_files(folder / "repository/caller", {"config.pbtxt": TENSORS, "1/model.py": CALLER})
     for name in "abc":
         write_handler(folder / name)
+    write_files(folder / "gpu", {"handler.py": ON_A_GPU})
     write_handler(folder / "huge", f"b'x' * ({BUDGET_MIB} << 20)")
     write_handler(folder / "broken", "open(f'{path}/weights').read()")
     return folder
@@ -82,7 +100,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    targets = [folder / name for name in ("a", "b", "c", "huge", "broken", "repository")]
+    targets = [folder / name for name in ("a", "b", "c", "gpu", "huge", "broken", "repository")]
     with serve(*targets, "--lazy", f"--memory-budget={BUDGET_MIB}MiB") as server:
         yield server
         assert "beyond --memory-budget" not in server.log
@@ -142,6 +160,20 @@ def test_a_model_larger_than_the_budget_is_refused_and_not_loaded_twice(server):
         assert f"may have {BUDGET_MIB} MiB (--memory-budget)" in refused.text
     assert server.log.count("'huge' needs at least") == 1
     assert list(ask(server, "a").json()) == ["a"]
+
+
+def test_a_model_that_grows_on_a_gpu_displaces_the_others(server):
+    assert [ask(server, name).status_code for name in ("a", "gpu")] == [200, 200]
+    wait_until(lambda: loaded(server) == {"gpu"})
+    assert metric(server, "model_memory_bytes")["gpu"] > 2**30
+    assert list(ask(server, "a").json()) == ["a"]
+    assert loaded(server) == {"a"}
+
+
+def test_a_checkpoint_whose_files_exceed_the_budget_stops_even_a_lazy_start(tmp_path):
+    tiny_llama().save_pretrained(tmp_path / "llama")
+    with pytest.raises(handrail.Error, match=r"'llama' needs at least \d+ KiB, and .* may have 1 KiB"):
+        handrail.load(tmp_path / "llama", lazy=True, memory_budget="1KiB")
 
 
 def test_in_python_a_file_chooses_which_models_idle(tmp_path):

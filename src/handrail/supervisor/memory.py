@@ -143,4 +143,6 @@ def _timed_group_memory(group_ids: list[int]) -> tuple[dict[int, int], float]:
 
 
 def _in_words(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+    if count >= 2**30:
+        return f"{count / 2**30:.2f} GiB"
+    return f"{count >> 20} MiB" if count >= 2**20 else f"{count >> 10} KiB"

@@ -349,3 +349,33 @@ def test_a_wrong_warm_up_fails_the_load_before_any_worker_starts(tmp_path, monke
 )
 def test_the_options_that_are_not_built_are_named(fields, refused):
     assert list(unsupported_scheduling(parse_config(json.dumps(fields), "m"))) == refused
+
+
+@in_loop
+async def test_a_drain_lets_an_open_sequence_end_and_holds_new_ones_whole(monkeypatch):
+    def step(sequence_id, **flags):
+        parameters = {"sequence_id": sequence_id, **flags}
+        return asyncio.create_task(
+            ask(model, TensorRequest(RESULT.outputs, parameters=parameters), TensorResult)
+        )
+
+    async def answer(worker, asked):
+        call_id, request = await worker.take()
+        worker.say(Reply(call_id, RESULT, final=True))
+        worker.say(BatchTaken())
+        await asked
+        return request.parameters["sequence_id"]
+
+    workers = script_workers(monkeypatch, {})
+    await (model := build(sequence_batching={"max_sequence_idle_microseconds": 10**9})).start()
+    await answer(first := await workers.get(), step(1, sequence_start=True))
+    unload = asyncio.create_task(model.unload())
+    held, broken = step(2, sequence_start=True), [step(3, sequence_start=True), step(3), step(3)]
+    assert await answer(first, step(1)) == 1
+    broken.pop(1).cancel()
+    for ending in await asyncio.gather(*broken, return_exceptions=True):
+        assert "one of its requests was cancelled" in str(ending)
+    assert await answer(first, step(1, sequence_end=True)) == 1
+    await unload
+    assert await answer(await workers.get(), held) == 2
+    await model.stop()
