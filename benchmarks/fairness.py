@@ -1,9 +1,9 @@
 """What one client's short requests wait while another client keeps a server busy.
 
-The heavy client runs twice: alone, and with short requests spread over its whole time, which have its API key
+The heavy client runs alone, and then beside short requests, which come at random times and have its API key
 and another in turn. The exit status is 1 if an answer changes, or if the worst first token or the worst gap
-between tokens takes over 4 times the median alone and over 150 ms. With --against, only the heavy client is
-timed, on this source tree and on another, and it may be 5% slower here.
+between tokens takes over 4 times the median alone and over 150 ms. With --against, the heavy client is also
+timed on another source tree, and may be 5% slower on this one.
 """
 
 import argparse
@@ -54,6 +54,9 @@ class TimedAnswer:
     texts: dict[int, str]  # of each choice
     first_s: float
     gaps_s: list[float]
+
+
+HeavyRun = tuple[list[dict[int, str]], float]  # its answers, and its seconds
 
 
 def completion(prompts: int, prompt_tokens: int, new_tokens: int) -> Body:
@@ -126,8 +129,7 @@ def ask(client: httpx.Client, key: str, body: Body) -> TimedAnswer:
     return TimedAnswer(dict(texts), first_s, gaps_s)
 
 
-def ask_together(client: httpx.Client, bodies: list[Body]) -> tuple[list[dict[int, str]], float]:
-    """The heavy client's answers, and its seconds."""
+def ask_together(client: httpx.Client, bodies: list[Body]) -> HeavyRun:
     started = time.perf_counter()
     with ThreadPoolExecutor(len(bodies)) as pool:
         texts = [answer.texts for answer in pool.map(partial(ask, client, HEAVY_KEY), bodies)]
@@ -158,40 +160,50 @@ def judge(what: str, alone: list[float], beside: list[float]) -> bool:
     return max(beside) <= limit_s
 
 
-def measure_waits(client: httpx.Client, scenario: Scenario) -> bool:
-    heavy, short = scenario.heavy(), scenario.short()
+def measure_waits(client: httpx.Client, heavy: list[Body], short: Body, heavy_alone: HeavyRun) -> bool:
+    """The heavy client is repeated until enough short requests have run beside it."""
     alone = [ask(client, OTHER_KEY, short) for _ in range(TIMES_ALONE)]
-    heavy_texts, heavy_s = ask_together(client, heavy)
-    print(f"  the heavy client alone: {heavy_s:.1f} s", flush=True)
+    heavy_texts, heavy_s = heavy_alone
     beside: dict[str, list[TimedAnswer]] = {OTHER_KEY: [], HEAVY_KEY: []}
+    keys, random, runs = cycle(beside), Random(0), list[HeavyRun]()
     with ThreadPoolExecutor(1) as pool:
-        running, keys = pool.submit(ask_together, client, heavy), cycle(beside)
-        while not wait([running], heavy_s / (TIMES_BESIDE + 1)).done:
-            key = next(keys)
-            beside[key].append(ask(client, key, short))
-    shared_texts, shared_s = running.result()
-    print(f"  and beside {sum(map(len, beside.values()))} short requests: {shared_s:.1f} s")
+        while (count := sum(map(len, beside.values()))) < TIMES_BESIDE and len(runs) < TIMES_BESIDE:
+            running = pool.submit(ask_together, client, heavy)
+            pause_s = random.uniform(0.05, 0.25)  # so that one meets the heavy client's arrival
+            while not wait([running], pause_s).done:
+                key = next(keys)
+                beside[key].append(ask(client, key, short))
+                pause_s = random.uniform(0, heavy_s / TIMES_BESIDE) + 0.1  # it is alone again by then
+            runs.append(running.result())
+    shared_s = median(seconds for _, seconds in runs)
+    print(f"  heavy: alone {heavy_s:.1f} s; {shared_s:.1f} s in {len(runs)} runs beside {count} requests")
     verdicts = []
     for name, answers in (("another key", beside[OTHER_KEY]), ("the same key", beside[HEAVY_KEY])):
         firsts = ([one.first_s for one in side] for side in (alone, answers))
         gaps = ([gap for one in side for gap in one.gaps_s] for side in (alone, answers))
         verdicts += [judge(f"first token, {name}", *firsts), judge(f"gaps, {name}", *gaps)]
     shorts = [*alone, *beside[OTHER_KEY], *beside[HEAVY_KEY]]
-    is_equal = shared_texts == heavy_texts and all(one.texts == alone[0].texts for one in shorts)
+    is_equal = all(texts == heavy_texts for texts, _ in runs)
+    is_equal &= all(one.texts == alone[0].texts for one in shorts)
     print(f"  answers: {'equal' if is_equal else 'CHANGED'}", flush=True)
     return is_equal and all(verdicts)
 
 
-def compare_heavy(client: httpx.Client, peer: httpx.Client, scenario: Scenario, rounds: int) -> bool:
-    heavy, answers = scenario.heavy(), []
+def compare_heavy(
+    client: httpx.Client, peer: httpx.Client, heavy: list[Body], rounds: int
+) -> tuple[bool, HeavyRun]:
+    """Whether it is fast enough and has the same answers, and one of this tree's runs."""
+    runs: dict[httpx.Client, list[HeavyRun]] = {client: [], peer: []}
 
     def sample(server: httpx.Client) -> Sample:
-        texts, seconds = ask_together(server, heavy)
-        answers.append(texts)
-        return Sample(seconds, "" if texts == answers[0] else "CHANGED answers")
+        runs[server].append(ask_together(server, heavy))
+        return Sample(runs[server][-1][1], "")
 
     is_as_fast = compare(partial(sample, peer), partial(sample, client), rounds, round(1 / HEAVY_LOSS, 3))
-    return is_as_fast and all(texts == answers[0] for texts in answers)
+    own = runs[client][-1]
+    is_equal = all(texts == own[0] for side in runs.values() for texts, _ in side)
+    print(f"answers of the two trees: {'equal' if is_equal else 'CHANGED'}")
+    return is_as_fast and is_equal, own
 
 
 def main() -> None:
@@ -206,12 +218,15 @@ def main() -> None:
     for name in options.only:
         scenario = SCENARIOS[name]
         print(f"{name}: {scenario.title}", flush=True)
+        heavy = scenario.heavy()
         with warm_server(scenario, options.weights, options.source) as client:
             if options.against is None:
-                verdicts.append(measure_waits(client, scenario))
-                continue
-            with warm_server(scenario, options.weights, options.against) as peer:
-                verdicts.append(compare_heavy(client, peer, scenario, options.rounds))
+                alone = ask_together(client, heavy)
+            else:
+                with warm_server(scenario, options.weights, options.against) as peer:
+                    holds, alone = compare_heavy(client, peer, heavy, options.rounds)
+                verdicts.append(holds)
+            verdicts.append(measure_waits(client, heavy, scenario.short(), alone))
     sys.exit(not all(verdicts))
 
 

@@ -111,6 +111,19 @@ def test_a_full_queue_refuses_at_once_on_every_protocol(folder):
         assert tell(server, "pid").status_code == 200
 
 
+def test_keys_take_turns_in_the_queue_and_one_cannot_fill_it_against_another(folder):
+    flags = ("--max-queue", "4", "--api-key", "heavy", "--api-key", "light")
+    with serve(folder, *flags) as server, ThreadPoolExecutor(6) as pool:
+        server.client.headers["authorization"] = "Bearer heavy"
+        with held_call(server, folder):
+            for key, share in (("heavy", 4), ("light", 2)):
+                server.client.headers["authorization"] = f"Bearer {key}"
+                queue_behind(server, pool, share, "note", text=key)
+                assert tell(server, "pid").status_code == 503
+        pool.shutdown()
+        assert tell(server, "note", text="end").json() == [*["light", "heavy"] * 2, "heavy", "heavy", "end"]
+
+
 def test_a_worker_killed_for_memory_leaves_the_requests_that_it_had_not_begun(folder):
     with serve(folder) as server, ThreadPoolExecutor() as pool:
         pid = [tell(server, "pid").json() for _ in range(5)][-1]  # quick, so the next are sent early

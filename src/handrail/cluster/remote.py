@@ -9,6 +9,7 @@ from handrail.core.access import current_caller
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.model import Activity, Cancel, ModelState, Sink
+from handrail.core.queue_shares import QueueShares, full_queue_error
 from handrail.core.requests import GenerationRequest, Request, TensorRequest, TokenizeRequest
 from handrail.core.statistics import Statistics
 from handrail.core.streams import ObservedSink
@@ -26,7 +27,7 @@ class RemoteModel:
         self.backlog = client.backlog
         self._client = client
         self._max_waiting = declared.queue.max_waiting
-        self._open = 0
+        self._open = QueueShares()
         self._timeouts = 0
         self._generations = GenerationCounts() if self.spec else None
 
@@ -43,33 +44,33 @@ class RemoteModel:
     @property
     def activity(self) -> Activity:
         """The queues are in the replicas, so this goes by what those can run at once."""
-        running = min(self._open, self._client.replicas * self._client.unit.concurrency)
+        running = min(self._open.total, self._client.replicas * self._client.unit.concurrency)
         usage = dict(self._generations.values) if self._generations else {}
-        return Activity(running, self._open - running, usage=usage, timeouts=self._timeouts)
+        return Activity(running, self._open.total - running, usage=usage, timeouts=self._timeouts)
 
     def submit(self, request: Request, sink: Sink) -> Cancel:
         name_model(self.info.name)
-        if self._open >= max(self._client.replicas, 1) * self._client.unit.copies + self._max_waiting:
-            limit = f"the limit is {self._max_waiting:,} (--max-queue)"
-            raise HandrailError(f"The queue of '{self.info.name}' is full; {limit}.", ErrorCode.OVERLOADED)
+        key, copies = current_caller.get().scope, max(self._client.replicas, 1) * self._client.unit.copies
+        if not self._open.has_room(key, copies + self._max_waiting):
+            raise full_queue_error(self.info.name, self._max_waiting)
         call = ReplicaCall(
             self.info.name, self.info.version, request, self._adapter_of(request), current_caller.get()
         )
         progress = Progress()
         cancel = self._client.submit(
-            call, ObservedSink(sink, on_end=partial(self._count_end, progress)), progress
+            call, ObservedSink(sink, on_end=partial(self._count_end, key, progress)), progress
         )
-        self._open += 1
+        self._open.add(key)
         if isinstance(request, GenerationRequest):
             progress.expect_generation(request)
         if record := current_record.get():
             record.add(self.info.name, progress)
         return cancel
 
-    def _count_end(self, progress: Progress, error: HandrailError | None) -> None:
+    def _count_end(self, key: str | None, progress: Progress, error: HandrailError | None) -> None:
         if self._generations:
             self._generations.count(progress.first_token_s, progress.tokens)
-        self._open -= 1
+        self._open.remove(key)
         self._timeouts += error is not None and error.code is ErrorCode.TIMED_OUT
 
     def _adapter_of(self, request: Request) -> str:

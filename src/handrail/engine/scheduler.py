@@ -129,7 +129,7 @@ class Scheduler:
             elif gap:
                 prompts.append(sequence)
         if len(streams) > 2:
-            streams = self._limit_streams(streams)
+            streams = self._limit_streams(streams, prompts)
         plan = SchedulerOutput({sequence: self._advance(sequence, 1) for sequence in streams})
         if prompts:
             self._plan_prompts(prompts, plan)
@@ -139,15 +139,15 @@ class Scheduler:
             self._set_paused_aside()
         return plan
 
-    def _limit_streams(self, streams: list[Sequence]) -> list[Sequence]:
+    def _limit_streams(self, streams: list[Sequence], prompts: list[Sequence]) -> list[Sequence]:
         """Those that sit the step out keep their blocks."""
         most = self.capacity.running_sequences
         if self._costs:
             position = sum([sequence.computed for sequence in streams]) // len(streams)
-            most = min(most, self._costs.streams_within(position))
+            most = min(most, self._costs.streams_within(position, beside_prompts=bool(prompts)))
         if len(streams) <= most or not self._admission.is_shared:
             return streams
-        chosen = choose_streams(streams, most)
+        chosen = choose_streams(streams, prompts, most)
         for sequence in chosen:
             sequence.last_step = self._step
         return chosen

@@ -88,17 +88,18 @@ class ReadingTurns:
             yield from requests
 
 
-def choose_streams(sequences: list[Sequence], most: int) -> list[Sequence]:
+def choose_streams(streams: list[Sequence], prompts: list[Sequence], most: int) -> list[Sequence]:
     """Equally many for each key, and within it for each request. Those that have waited longest go first.
 
-    Every one gets as many as the lightest wants, even beyond `most`, since a smaller step would help nobody.
+    Each gets as many as the lightest has, even beyond `most`, since a smaller step would help nobody.
     """
-    keys = _group(sequences, lambda one: one.owner.key)
-    parties = keys if len(keys) > 1 else _group(sequences, lambda one: one.owner)
-    most = max(most, len(parties) * min(map(len, parties.values())))
-    if most >= len(sequences):
-        return sequences
-    by_wait = sorted(sequences, key=lambda one: one.last_step)
+    owners = [one.owner for one in (*streams, *prompts)]
+    keys = [owner.key for owner in owners]
+    parties: list[Owner] | list[str | None] = keys if len(set(keys)) > 1 else owners
+    most = max(most, len(set(parties[: len(streams)])) * min(Counter(parties).values()))
+    if most >= len(streams):
+        return streams
+    by_wait = sorted(streams, key=lambda one: one.last_step)
     return _interleave(
         _interleave(_group(own, lambda one: one.owner).values())
         for own in _group(by_wait, lambda one: one.owner.key).values()

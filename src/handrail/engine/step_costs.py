@@ -34,16 +34,17 @@ class StepCosts:
 
     def spare_s(self, spans: Collection[Span], *, is_shared: bool) -> float:
         """For prompts, beside these spans. They get half a step however many streams there are."""
-        limit_s = self.limit_s(is_shared=is_shared)
-        return max(limit_s - self._fixed_s - sum(map(self.span_s, spans)), limit_s / 2)
+        seconds = self.limit_s(is_shared=is_shared) - self._fixed_s
+        return max(seconds - sum(map(self.span_s, spans)), seconds / 2)
 
     def span_s(self, span: Span) -> float:
         rows = span.length * (1 + (span.start + span.length / 2) / self._even_position)
         return self._span_s + self._cached_s * span.start + self._row_s * rows
 
-    def streams_within(self, position: int) -> int:
-        """How many sequences of about this length gain a token in a shared step."""
-        return int((self.limit_s(is_shared=True) - self._fixed_s) / self.span_s(Span(position, 1, ())))
+    def streams_within(self, position: int, *, beside_prompts: bool) -> int:
+        """How many sequences of about this length gain a token in a shared step. Prompts get half of it."""
+        seconds = (self.limit_s(is_shared=True) - self._fixed_s) / (2 if beside_prompts else 1)
+        return int(seconds / self.span_s(Span(position, 1, ())))
 
     def tokens_within(self, seconds: float, start: int, most: int) -> int:
         """Of a prompt. A piece ends with a block if it can, as only whole blocks serve an equal prompt."""

@@ -17,6 +17,7 @@ from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError, cancelled_error
 from handrail.core.model import Activity, Cancel, Model, ModelState, Sink
 from handrail.core.phases import Phase
+from handrail.core.queue_shares import QueueShares, full_queue_error
 from handrail.core.requests import GenerationRequest, Request
 from handrail.core.specs import EngineSpec, HandlerSpec, RuntimeSpec, TritonSpec
 from handrail.core.upstream import Services
@@ -25,7 +26,7 @@ from handrail.supervisor.calls import ModelCounters, OpenCall
 from handrail.supervisor.instance import SHUTTING_DOWN, Instance, InstanceContext
 from handrail.supervisor.process import WorkerOptions
 from handrail.supervisor.residency import Residency
-from handrail.supervisor.scheduler import FifoScheduler, RequestScheduler
+from handrail.supervisor.scheduler import FairScheduler, RequestScheduler
 from handrail.supervisor.worker_client import WarmUp, WorkerClient
 from handrail.system.private_folders import PrivateFolders
 from handrail.targets.memory_estimates import MemoryEstimate, estimate_memory
@@ -58,7 +59,7 @@ class SupervisedModel:
         self.info = plan.info
         self.spec = plan.spec  # what the next worker will load
         self.options = options
-        self._scheduler = scheduler or FifoScheduler()
+        self._scheduler = scheduler or FairScheduler()
         # With a choice of copy, a call that is sent early might have done better elsewhere.
         self._sends_early = copies == 1 and self._scheduler.allows_early
         self._services = services
@@ -66,6 +67,7 @@ class SupervisedModel:
         self.backlog = Backlog()
         self.diversion: Model | None = None  # takes its new requests, while and after it is replaced
         self._calls: dict[int, OpenCall] = {}  # those that have not ended, oldest first
+        self._shares = QueueShares()  # of those
         self._call_ids = itertools.count()
         self._emptied: asyncio.Event | None = None
         self._counters = ModelCounters({"engine": 0, "transformers": 0} if options.acceleration else {})
@@ -182,18 +184,17 @@ class SupervisedModel:
     def _open(self, request: Request, progress: Progress, sink: Sink) -> OpenCall:
         if self._is_stopped:
             raise HandrailError(SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
-        if len(self._calls) >= len(self._serving) + (max_waiting := self.options.queue.max_waiting):
+        caller, max_waiting = current_caller.get(), self.options.queue.max_waiting
+        if not self._shares.has_room(scope := caller.scope, len(self._serving) + max_waiting):
             name_model(self.info.name)
-            message = f"The queue of '{self.info.name}' is full; the limit is {max_waiting:,} (--max-queue)."
-            raise HandrailError(message, ErrorCode.OVERLOADED)
-        caller = current_caller.get()
-        scope = caller.scope
+            raise full_queue_error(self.info.name, max_waiting)
         if scope != NO_KEY_SCOPE and isinstance(request, GenerationRequest):
             # Scopes are equally long, so no client's salt can complete another key's.
             request = replace(request, cache_salt=salt_for(scope) + request.cache_salt)
         call = OpenCall(next(self._call_ids), request, progress, scope, sink, self._on_end, caller=caller)
         self._residency.add(call)
         self._calls[call.id] = call
+        self._shares.add(scope)
         if record := current_record.get():
             record.add(self.info.name, progress)
         if self._generations and isinstance(request, GenerationRequest):
@@ -207,10 +208,12 @@ class SupervisedModel:
         if not (call.has_ended or call.is_answered):
             call.has_ended = True
             del self._calls[call.id]
+            self._shares.remove(call.scope)
             self._close(call, cancelled_error())
 
     def _on_end(self, call: OpenCall, error: HandrailError | None) -> None:
         del self._calls[call.id]
+        self._shares.remove(call.scope)
         if call.is_answered:
             self._close(call, error)
         else:  # whatever ended it, such as its scheduler, may be halfway through a change

@@ -1,9 +1,10 @@
 """Where a model's requests wait, and which of them a free copy of the model gets next."""
 
-from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
+from handrail.core.owner import Owner, OwnerQueue
+from handrail.core.requests import GenerationRequest
 from handrail.supervisor.calls import OpenCall
 
 
@@ -42,23 +43,42 @@ class RequestScheduler(Protocol):
         assert not calls
 
 
-class FifoScheduler(RequestScheduler):
+class FairScheduler(RequestScheduler):
+    """API keys take turns. A key's calls go in order, but alternate with those of a request of many."""
+
     allows_early = True
 
     def __init__(self) -> None:
-        self._waiting: OrderedDict[int, OpenCall] = OrderedDict()
+        self._queue = OwnerQueue[OpenCall]()
+        self._owners: dict[int, Owner] = {}  # of the calls in the queue
+        self._returned: list[OpenCall] = []  # they have had their turns
+        self._last = Owner()
 
     def add(self, call: OpenCall) -> None:
-        self._waiting[call.id] = call
+        share = call.request.share if isinstance(call.request, GenerationRequest) else None
+        owner = self._owners[call.id] = Owner(call.scope, share)
+        self._queue.add(owner, call)
 
     def remove(self, call: OpenCall) -> None:
-        self._waiting.pop(call.id, None)
+        if owner := self._owners.pop(call.id, None):
+            self._queue.remove(owner, call)
+        elif call in self._returned:
+            self._returned.remove(call)
 
     def take(self, rank: int) -> Sequence[OpenCall]:
-        return (self._waiting.popitem(last=False)[1],) if self._waiting else ()
+        if self._returned:
+            return (self._returned.pop(0),)
+        if not self._owners:
+            return ()
+        if len(self._owners) > 1:
+            self._queue.rotate(self._last)  # only now, to go behind those that came during its call
+        call = self._queue.first()[0]
+        self._last = self._owners.pop(call.id)
+        self._queue.remove(self._last, call)
+        return (call,)
 
     def reset_rank(self, rank: int) -> None:
         """Any copy will do for any call."""
 
     def put_back(self, calls: Sequence[OpenCall]) -> None:
-        self._waiting = OrderedDict((call.id, call) for call in [*calls, *self._waiting.values()])
+        self._returned[:0] = calls

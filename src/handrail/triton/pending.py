@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
+from handrail.core.access import current_caller
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
 from handrail.core.model import Activity, Model, ModelInfo, ModelState
+from handrail.core.queue_shares import QueueShares, full_queue_error
 from handrail.core.requests import Request
 from handrail.core.statistics import Statistics
 from handrail.core.streams import GeneratorModel, stream
@@ -33,11 +35,11 @@ class PendingModel(GeneratorModel):
         self._max_waiting = max_waiting
         self._failure: str | None = None
         self._settled = asyncio.Event()
-        self._waiting = 0
+        self._waiting = QueueShares()
 
     @property
     def activity(self) -> Activity:
-        return Activity(running=0, waiting=self._waiting)
+        return Activity(running=0, waiting=self._waiting.total)
 
     def settle(self, failure: str | None = None) -> None:
         self._failure = failure
@@ -49,18 +51,18 @@ class PendingModel(GeneratorModel):
         return False
 
     async def wait(self) -> None:
-        self._waiting += 1
+        self._waiting.add(key := current_caller.get().scope)
         try:
             with waiting_for_load(self.info.name):
                 await self._settled.wait()
         finally:
-            self._waiting -= 1
+            self._waiting.remove(key)
 
     async def answer(self, request: Request) -> AsyncGenerator[Event, None]:
-        if self._waiting >= self._max_waiting and not self._settled.is_set():
-            limit = f"the limit is {self._max_waiting:,} (--max-queue)"
-            message = f"The queue of '{self.info.name}', which is still loading, is full; {limit}."
-            raise HandrailError(message, ErrorCode.OVERLOADED)
+        if not (
+            self._settled.is_set() or self._waiting.has_room(current_caller.get().scope, self._max_waiting)
+        ):
+            raise full_queue_error(self.info.name, self._max_waiting, is_loading=True)
         await self.wait()
         if self._failure:
             raise HandrailError(self._failure, ErrorCode.UNAVAILABLE)

@@ -332,7 +332,8 @@ def test_steps_take_as_long_as_they_may_once_their_costs_are_known():
         simulation.add([3, index], 100, owner=HEAVY)
     assert all(one > 0.07 for one in durations(20)[5:]), "alone, all 64 share a step"
     short = simulation.add([4] * 9, 12, owner=Owner("light"))
-    assert all(0.04 < one < 0.055 for one in durations(12)[1:])
+    assert durations(1)[0] < 0.04, "the streams leave half of the step to a prompt"
+    assert all(0.04 < one < 0.055 for one in durations(11))
     assert simulation.endings[short]
 
 

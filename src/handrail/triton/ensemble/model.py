@@ -8,9 +8,11 @@ import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.access import current_caller
+from handrail.core.errors import HandrailError
 from handrail.core.events import Event
 from handrail.core.model import Activity, ModelInfo, ModelState
+from handrail.core.queue_shares import QueueShares, full_queue_error
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.requests import Request, TensorRequest
 from handrail.core.statistics import Statistics
@@ -37,7 +39,7 @@ class Ensemble(GeneratorModel):
         self._steps = read_steps(config)
         self._max_inflight: int = config["ensemble_scheduling"].get("max_inflight_requests", 0)
         self._max_waiting = max_waiting
-        self._running = 0
+        self._running = QueueShares()
 
     @property
     def state(self) -> ModelState:
@@ -48,7 +50,7 @@ class Ensemble(GeneratorModel):
 
     @property
     def activity(self) -> Activity:
-        return Activity(self._running, 0)
+        return Activity(self._running.total, 0)
 
     async def is_ready(self) -> bool:
         members = self._members()
@@ -57,9 +59,12 @@ class Ensemble(GeneratorModel):
     async def answer(self, request: Request) -> AsyncGenerator[Event, None]:
         assert isinstance(request, TensorRequest)
         name_model(self.info.name)
-        self._running += 1
+        has_room = self._running.has_room(key := current_caller.get().scope, self._max_waiting + 1)
+        self._running.add(key)
         try:
             with RequestOutcome(self.statistics) as outcome:
+                if not has_room:
+                    raise full_queue_error(self.info.name, self._max_waiting)
                 request = self._admit(request)
                 outcome.begin(self._signature.count_rows(request))
                 run = EnsembleRun(self.info, request, self._repository, self.backlog)
@@ -69,12 +74,9 @@ class Ensemble(GeneratorModel):
                         outcome.note(result)
                         yield self._signature.present(result)
         finally:
-            self._running -= 1
+            self._running.remove(key)
 
     def _admit(self, request: TensorRequest) -> TensorRequest:
-        if self._running > self._max_waiting + 1:
-            limit = f"the limit is {self._max_waiting:,} (--max-queue)"
-            raise HandrailError(f"The queue of '{self.info.name}' is full; {limit}.", ErrorCode.OVERLOADED)
         if self.info.is_decoupled:
             require_stream(request, f"The ensemble '{self.info.name}' has a decoupled model in it")
         return self._signature.admit(request)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from handrail.schemas.model_config import Config, is_decoupled
-from handrail.supervisor.scheduler import FifoScheduler, RequestScheduler
+from handrail.supervisor.scheduler import FairScheduler, RequestScheduler
 from handrail.triton.scheduling.clock import Clock
 from handrail.triton.scheduling.dynamic import DynamicScheduler
 from handrail.triton.scheduling.iterative import IterativeScheduler
@@ -31,4 +31,4 @@ def scheduler_for(config: Config, clock: Clock) -> RequestScheduler:
         return SequenceScheduler(config, clock)
     if "dynamic_batching" in config:
         return DynamicScheduler(config, clock)
-    return FifoScheduler()
+    return FairScheduler()
