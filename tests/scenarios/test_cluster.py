@@ -29,6 +29,7 @@ from huggingface_hub import InferenceClient
 from tests.support.checkpoints import save_adapter, save_tiny_smolvlm
 from tests.support.clusters import BIN, kill_tree, two_nodes
 from tests.support.servers import HANDRAIL, Server, has_ended, run_handrail, serve, wait_until, write_files
+from tests.support.timings import phases_of, read_timing
 from tests.support.triton_repositories import TENSORS, answerers, request_body, write_ensemble, write_model
 
 KEY, OTHER_KEY = "open-sesame", "open-barley"
@@ -301,6 +302,17 @@ def test_a_checkpoint_and_its_adapter_give_the_same_text_everywhere(server, alon
     with pytest.raises(openai.NotFoundError):
         chat(server, "parrot")
     assert "handrail_generated_tokens_total" in server.client.get("/metrics").text
+
+
+def test_a_replicas_phases_and_tokens_reach_the_ingress(server):
+    reply = server.client.post("/v1/chat/completions", json=CHAT | {"model": "pirate"})
+    timing, usage = read_timing(reply.headers["server-timing"]), reply.json()["usage"]
+    assert (timing["model"], timing["adapter"], timing["key"]) == ("tiny", "pirate", "key-1")
+    assert set(phases_of(timing)) >= {"queue", "prefill", "decode"}
+    assert [timing["prompt_tokens"], timing["generated_tokens"]] == [
+        usage["prompt_tokens"],
+        usage["completion_tokens"],
+    ]
 
 
 def test_triton_models_are_described_chained_and_counted(server, alone):

@@ -33,7 +33,6 @@ class EngineLoop:
         self._jobs: dict[Sequence, EngineJob] = {}
 
     def submit(self, job: EngineJob) -> None:
-        job.reply.call.count_tokens(prompt=len(job.prompt.tokens))
         job.reply.call.enter(Phase.QUEUE)
         self._inbox.put(job)
 
@@ -62,10 +61,7 @@ class EngineLoop:
             for sequence in ready:
                 if not (job := self._jobs[sequence]).is_read:
                     job.is_read, job.reply.cached_tokens = True, sequence.skipped
-                    job.reply.call.count_tokens(cached=sequence.skipped)
                     job.held.close()
-                job.reply.call.count_tokens(generated=job.reply.rules.generates)
-                job.reply.call.enter(Phase.DECODE)
                 job.reply.push(sequence.tokens[-1])
         except SequenceError as error:
             self._jobs[error.sequence].reply.call.fail(HandrailError(error.message, error.code))

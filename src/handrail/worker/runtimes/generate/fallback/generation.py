@@ -69,8 +69,6 @@ class _Chooser:
         logits = self._watermark(history, logits)
         logits = logits.masked_fill(self._cutoffs(history, logits).isneginf(), _BANNED)
         token = self._reply.choose(logits[0], history[0].tolist())
-        self._reply.call.count_tokens(generated=self._reply.rules.generates)
-        self._reply.call.enter(Phase.DECODE)
         self._reply.push(token)
         if self._reply.call.ended:
             raise _StopGenerationError
@@ -90,7 +88,6 @@ def _search(model: Any, job: FallbackJob, arguments: dict[str, Any]) -> None:
     torch.manual_seed(job.reply.rules.seed or 0)  # nothing else in this process draws from it meanwhile
     best = model.generate(**arguments, logits_processor=[note_length])[0]
     for token in best[lengths[0] :].tolist():
-        job.reply.call.count_tokens(generated=job.reply.rules.generates)
         job.reply.push(token)
 
 

@@ -106,7 +106,6 @@ class FallbackRuntime(GenerationRuntime[FallbackVariant]):
             reply = variant.replies.open(call, request, tokens)
             if reply.scores_prompt:
                 _check_scorable(len(tokens), variant.options.logit_count)
-            call.count_tokens(prompt=len(tokens))
             call.enter(Phase.QUEUE)
             reply.begin()
             job = FallbackJob(request, inputs, reply)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from handrail.core.errors import HandrailError, reportable
 from handrail.core.events import Accepted, Event, Finished, FinishReason, Text, Token
+from handrail.core.phases import Phase
 from handrail.core.runtime import Call
 from handrail.engine.sampling import Draw, Drawn, Sampler, Score, draw_token
 from handrail.worker.runtimes.generate.replies.budget import ReasoningBudget
@@ -61,6 +62,7 @@ class ReplyStream:
         self._unsent: list[Event] = []
 
     def begin(self) -> None:
+        self.call.count_tokens(prompt=self._prompt_tokens)
         self.call.send(Accepted(self._prompt_tokens))
         if self._parser.echo:
             self.call.send(Text(self._parser.echo))
@@ -97,6 +99,9 @@ class ReplyStream:
     def push(self, token: int) -> None:
         if self.call.ended:
             return
+        cached = 0 if self._generated else self.cached_tokens
+        self.call.count_tokens(cached=cached, generated=int(self.rules.generates))
+        self.call.enter(Phase.DECODE)
         try:
             if self._prompt_scorer:
                 self.call.send(self._prompt_scorer.result())
