@@ -3,18 +3,18 @@
  *     keys:   [head_size][token]
  *     values: [head_size / PANEL][token][PANEL]
  *
- * In a rounded cache a word is a pair of 16-bit integers, so two of these lines make one. A last line has a
- * scale for each token. x86 multiplies such pairs twice as fast as floats. */
+ * In a rounded cache a word is two 16-bit integers or four bytes, so that many of these lines make one. Two more lines
+ * then follow the keys: each key's scale, and the log2 of each value's. Keys in bytes are held plus 128, as x86's
+ * byte instructions take one unsigned operand. */
 #pragma once
 
-#include "rounding.h"
+#include "heads.h"
 
-/* A query meets so many keys between two corrections of its softmax. */
-enum { CHUNK = 4 * PANEL };
-
-/* The length to which values are scaled for rounding. No sum passes 2^31: a query times a key is at most about
- * FULL_LENGTH^2, and a chunk's weights times its values FULL_LENGTH * VALUE_LENGTH * sqrt(CHUNK). */
-enum { VALUE_LENGTH = 5700 };
+/* The tokens or queries from `first` on, of one span and key head. A thread takes one piece at a time. */
+typedef struct {
+    const Span *span;
+    int64_t kv_head, first, count;
+} Piece;
 
 INLINE float *key_block(const AttentionTask *task, int64_t block, int64_t kv_head) {
     return task->keys + (block * task->kv_heads + kv_head) * key_lines(task) * PANEL;
@@ -24,92 +24,96 @@ INLINE float *value_block(const AttentionTask *task, int64_t block, int64_t kv_h
     return task->values + (block * task->kv_heads + kv_head) * value_lines(task) * PANEL;
 }
 
-INLINE int64_t padded_size(const AttentionTask *task) { return count_of(task->head_size, PANEL) * PANEL; }
+enum { KEY_OFFSETS = (int)0x80808080 };
 
-/* Pads a head with zeros, and rounds it if the task does. Returns its scale. */
-static float finish_head(const AttentionTask *task, float *head, float length) {
-    for (int64_t at = task->head_size; at < padded_size(task); at++) head[at] = 0;
-    if (!task->rounded) return 1;
-    float scale = scale_to_length(head, padded_size(task), length);
-    round_to_halves(head, head, padded_size(task), scale);
-    return scale;
-}
-
-INLINE const float *head_of(const AttentionTask *task, int64_t row, int64_t head) {
-    return task->qkv + (row * (task->heads + 2 * task->kv_heads) + head) * task->head_size;
-}
-
-/* One head's rows lie too far apart for the CPU to foresee. */
-INLINE void prefetch_head(const AttentionTask *task, int64_t row, int64_t head) {
-    prefetch_step(&(Upcoming){(const char *)head_of(task, row, head), task->head_size * sizeof(float)});
-}
-
-static void normalise(HeadNorm norm, const float *from, int64_t size, float *restrict to) {
-    Floats squares = splat(0);
-    for (int64_t at = 0; at < size; at += LANES) {
-        Floats values = load_first(from + at, size - at);
-        squares = multiply_add(values, values, squares);
-    }
-    float inverse = 1 / sqrtf(sum_lanes(squares) / size + norm.epsilon);
-    for (int64_t at = 0; at < size; at++) to[at] = from[at] * inverse * norm.weight[at];
-}
-
-/* A query or a key, after its norm and its rotation. */
-static void rotate(const AttentionTask *task, int64_t row, int64_t head, float factor, float *restrict to) {
-    const float *from = head_of(task, row, head);
-    HeadNorm norm = head < task->heads ? task->query_norm : task->key_norm;
-    float normed[MAX_HEAD_SIZE];
-    if (norm.weight) {
-        norm.weight += row * norm.row_stride;
-        normalise(norm, from, task->head_size, normed);
-        from = normed;
-    }
-    if (!task->rotary) {
-        for (int64_t at = 0; at < task->head_size; at++) to[at] = from[at] * factor;
-        return;
-    }
-    int64_t half = task->head_size / 2;
-    const float *cosines = task->rotary + row * task->head_size, *sines = cosines + half;
-    for (int64_t at = 0; at < half; at++) {
-        to[at] = (from[at] * cosines[at] - from[half + at] * sines[at]) * factor;
-        to[half + at] = (from[half + at] * cosines[at] + from[at] * sines[at]) * factor;
+INLINE void store_key(const AttentionTask *task, const float *key, float *block, int64_t slot) {
+    int32_t word, offsets = task->key_packing == 4 ? KEY_OFFSETS : 0;
+    int64_t words = key_words(task);
+    _Pragma("GCC unroll 8") for (int64_t at = 0; at < words; at++) {
+        memcpy(&word, key + at, sizeof word);
+        word ^= offsets;
+        memcpy(block + at * PANEL + slot, &word, sizeof word);
     }
 }
 
-static void store_key(const AttentionTask *task, int64_t row, int64_t kv_head, float *block, int64_t slot) {
-    float key[MAX_HEAD_SIZE];
-    rotate(task, row, task->heads + kv_head, 1, key);
-    float scale = finish_head(task, key, FULL_LENGTH);
-    int64_t words = words_for(task, task->head_size);
-    for (int64_t at = 0; at < words; at++) memcpy(block + at * PANEL + slot, key + at, sizeof(float));
-    if (task->rounded) block[words * PANEL + slot] = scale;
+/* A rounded value comes as 16-bit integers. Tokens that share the words of a line may be stored by two threads: each
+ * writes only its own parts. */
+INLINE void store_value(int packing, int64_t size, const float *value, float *block, uint64_t slot) {
+    for (int64_t first = 0; first < size; first += PANEL) {
+        float *line = block + (first + slot) / packing * PANEL;
+        if (packing == 1) memcpy(line, value + first, sizeof(float[PANEL]));
+        for (int at = 0; packing > 1 && at < PANEL; at += LANES)
+            spread_parts(line + at, packing, slot % packing, (const int16_t *)value + first + at);
+    }
 }
 
-/* Two tokens share the words of a rounded line, and may be stored by two threads: each writes only its halves. */
-static void store_value(const AttentionTask *task, int64_t row, int64_t kv_head, float *block, int64_t slot) {
-    float value[MAX_HEAD_SIZE];
-    memcpy(value, head_of(task, row, task->heads + task->kv_heads + kv_head), task->head_size * sizeof(float));
-    float scale = finish_head(task, value, VALUE_LENGTH);
-    for (int64_t first = 0; first < task->head_size; first += PANEL) {
-        if (task->rounded) {
-            float *line = block + (first + slot) / 2 * PANEL;
-            EACH(vector, PANEL_VECTORS)
-                spread_halves(line + vector * LANES, slot % 2, (const int16_t *)value + first + vector * LANES);
-        } else {
-            memcpy(block + (first + slot) * PANEL, value + first, sizeof(float[PANEL]));
+/* Runs `call(n)`, where n is the packing as a constant. */
+#define WITH_CONSTANT_PACKING(packing, call) \
+    switch (packing) { \
+    case 1: call(1); break; \
+    case 2: call(2); break; \
+    case 4: call(4); break; \
+    }
+
+/* What all keys have in common changes no weight, but it would use up a byte's range. A few keys show it. */
+static void find_centre(const AttentionTask *task, const Piece *piece, float *centre) {
+    enum { SAMPLES = 7 }; /* odd, so that they lie in different columns of a picture */
+    float key[HEAD_STRIDE];
+    memset(centre, 0, padded_size(task) * sizeof(float));
+    for (int64_t sample = 0; sample < SAMPLES; sample++) {
+        int64_t row = piece->span->first_row + (2 * sample + 1) * piece->span->length / (2 * SAMPLES);
+        rotate(task, row, task->heads + piece->kv_head, 1.f / SAMPLES, key);
+        for (int64_t at = 0; at < padded_size(task); at += LANES)
+            store(centre + at, load(centre + at) + load(key + at));
+    }
+}
+
+INLINE int64_t block_at(const AttentionTask *task, const Span *span, int64_t position) {
+    return task->block_table[span->first_block + position / PANEL];
+}
+
+/* What storing one of a piece's tokens will read, and its share of what the piece will write. */
+INLINE void prefetch_token(const AttentionTask *task, const Piece *piece, int64_t index) {
+    int64_t token = piece->first + index, position = piece->span->start + token;
+    int64_t block = block_at(task, piece->span, position), lines = count_of(key_lines(task), piece->count);
+    EACH(part, 2)
+        prefetch_head(task, piece->span->first_row + token, task->heads + part * task->kv_heads + piece->kv_head);
+    prefetch_floats(key_block(task, block, piece->kv_head) + index * lines * PANEL,
+                    smaller(lines, key_lines(task) - index * lines) * PANEL);
+    for (int64_t first = 0; first < task->head_size; first += PANEL)
+        prefetch_floats(value_block(task, block, piece->kv_head) +
+                        ((first + position % PANEL) >> task->value_packing / 2) * PANEL, PANEL);
+}
+
+static void store_keys_and_values(const AttentionTask *task, const Piece *piece, const Piece *next) {
+    const Span *span = piece->span;
+    Heads keys, values;
+    float centre[HEAD_STRIDE];
+    if (task->key_packing == 4) find_centre(task, piece, centre);
+    for (int64_t first = 0; first < piece->count; first += TILE_ROWS) {
+        int rows = smaller(TILE_ROWS, piece->count - first);
+        for (int row = 0; row < rows; row++) {
+            int64_t source = span->first_row + piece->first + first + row, head = task->heads + piece->kv_head;
+            rotate(task, source, head, 1, keys.rows[row]);
+            for (int64_t at = 0; task->key_packing == 4 && at < padded_size(task); at += LANES)
+                store(keys.rows[row] + at, load(keys.rows[row] + at) - load(centre + at));
+            copy_head(task, head_of(task, source, head + task->kv_heads), 1, values.rows[row]);
         }
-    }
-    if (task->rounded) block[(value_lines(task) - 1) * PANEL + slot] = scale;
-}
-
-static void store_keys_and_values(const AttentionTask *task, const Span *span, int64_t kv_head, int64_t first) {
-    int64_t end = smaller(first + PANEL, span->length);
-    for (int64_t row = span->first_row + first; row < span->first_row + end; row++)
-        EACH(part, 2) prefetch_head(task, row, task->heads + part * task->kv_heads + kv_head);
-    for (int64_t index = first; index < end; index++) {
-        int64_t row = span->first_row + index, position = span->start + index;
-        int64_t block = task->block_table[span->first_block + position / PANEL];
-        store_key(task, row, kv_head, key_block(task, block, kv_head), position % PANEL);
-        store_value(task, row, kv_head, value_block(task, block, kv_head), position % PANEL);
+        if (is_rounded(task)) {
+            round_heads(task, &keys, rows, task->key_packing, key_peak(task->key_packing));
+            round_heads(task, &values, rows, 2, value_peak(task->value_packing));
+        }
+        for (int row = 0; row < rows; row++) {
+            if (first + row < next->count) prefetch_token(task, next, first + row);
+            uint64_t position = span->start + piece->first + first + row, slot = position % PANEL;
+            int64_t block = block_at(task, span, position);
+            float *lines = key_block(task, block, piece->kv_head);
+            store_key(task, keys.rows[row], lines, slot);
+#define STORE_VALUE(n) store_value(n, task->head_size, values.rows[row], value_block(task, block, piece->kv_head), slot)
+            WITH_CONSTANT_PACKING(task->value_packing, STORE_VALUE)
+            if (!is_rounded(task)) continue;
+            lines[(key_lines(task) - 2) * PANEL + slot] = keys.scales[row];
+            lines[(key_lines(task) - 1) * PANEL + slot] = log2f(values.scales[row]);
+        }
     }
 }

@@ -177,7 +177,7 @@ typedef struct {
 
 typedef struct {
     int64_t heads, kv_heads, head_size, span_count;
-    bool rounded; /* keys and values are held, and multiplied, as 16-bit integers */
+    int key_packing, value_packing; /* the numbers in a 32-bit word: 1 float, or 2 or 4 integers */
     bool causal;
     int64_t window; /* a query sees so many keys at most, the latest ones */
     float scale;    /* of the scores */
@@ -193,15 +193,17 @@ typedef struct {
     float *result;       /* [rows][heads][head_size] */
 } AttentionTask;
 
-/* The 32-bit words that hold so many numbers. */
-static inline int64_t words_for(const AttentionTask *task, int64_t numbers) {
-    return task->rounded ? count_of(numbers, 2) : numbers;
+static inline bool is_rounded(const AttentionTask *task) { return task->key_packing > 1; }
+
+/* The words that hold a query or a key. A packing's half is its log2. */
+static inline int64_t key_words(const AttentionTask *task) {
+    return (task->head_size + task->key_packing - 1) >> task->key_packing / 2;
 }
 
-static inline int64_t key_lines(const AttentionTask *task) { return words_for(task, task->head_size) + task->rounded; }
+static inline int64_t key_lines(const AttentionTask *task) { return key_words(task) + 2 * is_rounded(task); }
 
 static inline int64_t value_lines(const AttentionTask *task) {
-    return count_of(task->head_size, PANEL) * words_for(task, PANEL) + task->rounded;
+    return count_of(task->head_size, PANEL) * PANEL >> task->value_packing / 2;
 }
 
 /* The same for a recurrent layer. No span writes a slot that another reads or writes. */

@@ -169,11 +169,21 @@ static bool spans_fit(const AttentionTask *task, int64_t rows, int64_t table_siz
     return row == rows;
 }
 
+/* Keys in bytes are held less their mean. So a span must be a whole sequence, with a softmax that ignores a shift. */
+static bool packings_fit(const AttentionTask *task) {
+    if (task->key_packing == 1) return task->value_packing == 1;
+    if (task->value_packing != 2 && task->value_packing != 4) return false;
+    if (task->key_packing == 2) return true;
+    for (int64_t index = 0; index < task->span_count; index++)
+        if (task->spans[index].start) return false;
+    return task->key_packing == 4 && !task->causal && !task->soft_cap && !task->sinks;
+}
+
 static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) {
     int64_t size = task->head_size, block_slots = task->kv_heads * PANEL;
     if (!within(task->heads, 1, MAX_HEADS) || task->kv_heads < 1 || task->heads % task->kv_heads ||
         !within(size, 1, MAX_HEAD_SIZE + 1) || (task->rotary && size % 2) || task->window < 1 ||
-        !(task->soft_cap >= 0))
+        !(task->soft_cap >= 0) || !packings_fit(task))
         return false;
     int64_t rows = buffers[MIXED].len / sizeof(float) / (task->heads * size);
     int64_t blocks = buffers[KEYS].len / sizeof(float) / (block_slots * key_lines(task));
@@ -187,18 +197,20 @@ static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) 
 }
 
 static bool read_attention(PyObject *arguments, AttentionTask *task, Held *held) {
-    int heads, kv_heads, head_size, rounded, causal;
+    int heads, kv_heads, head_size, key_packing, value_packing, causal;
     long long window;
     float scale, soft_cap, query_epsilon, key_epsilon;
     if (!hold(held, ATTENTION_BUFFERS, 0)) return false;
     Py_buffer *buffers = held->buffers;
-    if (!PyArg_ParseTuple(arguments, "iiippy*y*z*w*w*Lffz*z*fz*fy*w*", &heads, &kv_heads, &head_size, &rounded,
-                          &causal, buffers + SPANS, buffers + BLOCK_TABLE, buffers + ROTARY, buffers + KEYS,
-                          buffers + VALUES, &window, &scale, &soft_cap, buffers + SINKS, buffers + QUERY_NORM,
-                          &query_epsilon, buffers + KEY_NORM, &key_epsilon, buffers + QKV, buffers + MIXED))
+    if (!PyArg_ParseTuple(arguments, "iiiiipy*y*z*w*w*Lffz*z*fz*fy*w*", &heads, &kv_heads, &head_size, &key_packing,
+                          &value_packing, &causal, buffers + SPANS, buffers + BLOCK_TABLE, buffers + ROTARY,
+                          buffers + KEYS, buffers + VALUES, &window, &scale, &soft_cap, buffers + SINKS,
+                          buffers + QUERY_NORM, &query_epsilon, buffers + KEY_NORM, &key_epsilon, buffers + QKV,
+                          buffers + MIXED))
         return false;
     *task = (AttentionTask){
-        .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .rounded = rounded, .causal = causal,
+        .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .causal = causal,
+        .key_packing = key_packing, .value_packing = value_packing,
         .window = window, .scale = scale, .soft_cap = soft_cap, .sinks = buffers[SINKS].buf,
         .query_norm = {buffers[QUERY_NORM].buf, query_epsilon, holds(buffers + QUERY_NORM, head_size) ? 0 : head_size},
         .key_norm = {buffers[KEY_NORM].buf, key_epsilon, holds(buffers + KEY_NORM, head_size) ? 0 : head_size},

@@ -172,16 +172,20 @@ INLINE float sum_lanes(Floats vector) {
     return (quad[0] + quad[1]) + (quad[2] + quad[3]);
 }
 
-/* Lane i of the result is lane i ^ distance, which must be a constant. */
-INLINE Floats swap_lanes(Floats vector, int distance) {
+/* The lanes of `second` are numbered from LANES on. The numbers must be constants. */
+INLINE Floats pick_lanes(Floats first, Floats second, Ints numbers) {
 #if __has_builtin(__builtin_shuffle)
-    return __builtin_shuffle(vector, lane_numbers() ^ distance);
+    return __builtin_shuffle(first, second, numbers);
 #else
-    Floats swapped = vector;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) swapped[lane] = vector[lane ^ distance];
-    return swapped;
+    Floats picked = first;
+    UNROLLED for (int lane = 0; lane < LANES; lane++)
+        picked[lane] = (numbers[lane] < LANES ? first : second)[numbers[lane] % LANES];
+    return picked;
 #endif
 }
+
+/* Lane i of the result is lane i ^ distance, which must be a constant. */
+INLINE Floats swap_lanes(Floats vector, int distance) { return pick_lanes(vector, vector, lane_numbers() ^ distance); }
 
 INLINE float largest_lane(Floats vector) {
 #if defined(__AVX512BW__)
@@ -226,12 +230,18 @@ INLINE Floats hyperbolic_tangent(Floats x) {
     return (Floats)((Ints)ratio | ((Ints)x & INT32_MIN));
 }
 
-/* For x up to 0. Exactly 0 below -100. */
+/* For x up to 100. Exactly 0 below -100. */
 INLINE Floats power_of_two(Floats x, bool is_rough) {
 #if defined(__AVX512BW__)
-    Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
     __mmask16 counts = _mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ);
-    return _mm512_maskz_scalef_ps(counts, small_power_of_two(rest, is_rough), x - rest);
+    if (is_rough) { /* fitted from 0 to 1, as scalef rounds its exponent down */
+        Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);
+        Floats series = multiply_add(splat(0.0770683378f), rest, splat(0.227643582f));
+        series = multiply_add(series, rest, splat(0.695117104f));
+        return _mm512_maskz_scalef_ps(counts, multiply_add(series, rest, splat(1)), x);
+    }
+    Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
+    return _mm512_maskz_scalef_ps(counts, small_power_of_two(rest, false), x - rest);
 #else
     Floats rounded = x + ROUNDER, series = small_power_of_two(x + (ROUNDER - rounded), is_rough);
     return choose(x < -100, splat(0), (Floats)((Words)series + ((Words)rounded << 23)));
@@ -241,8 +251,9 @@ INLINE Floats power_of_two(Floats x, bool is_rough) {
 /* Two vectors times a factor, each rounded to the nearest 16-bit integer, which must fit. */
 INLINE void store_halves(void *to, Floats first, Floats second, Floats factor) {
 #if defined(__AVX512BW__)
-    __m512i halves = _mm512_packs_epi32(_mm512_cvtps_epi32(first * factor), _mm512_cvtps_epi32(second * factor));
-    store(to, (Floats)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), halves));
+    __m512i low_halves = (__m512i)(lane_numbers() * 0x40004 + 0x20000);
+    first = multiply_add(first, factor, splat(ROUNDER)), second = multiply_add(second, factor, splat(ROUNDER));
+    store(to, (Floats)_mm512_permutex2var_epi16((__m512i)first, low_halves, (__m512i)second));
 #elif defined(__AVX2__)
     __m256i halves = _mm256_packs_epi32(_mm256_cvtps_epi32(first * factor), _mm256_cvtps_epi32(second * factor));
     store(to, (Floats)_mm256_permute4x64_epi64(halves, 0xd8));
@@ -253,15 +264,26 @@ INLINE void store_halves(void *to, Floats first, Floats second, Floats factor) {
 #endif
 }
 
-/* LANES 16-bit integers, each into the low (0) or high (1) half of a word. The other halves are not written. */
-INLINE void spread_halves(float *words, int half, const int16_t *from) {
+/* LANES 16-bit integers, each into one of the 2 or 4 parts of a word. The other parts are not written. */
+INLINE void spread_parts(float *words, int parts, int part, const int16_t *from) {
+    const int size = 4 / parts;
 #if defined(__AVX512BW__)
-    Words spread = (Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)) << 16 * half;
-    _mm512_mask_storeu_epi16(words, 0x55555555u << half, (__m512i)spread);
+    Words spread = (Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)) << 8 * size * part;
+    _mm512_mask_storeu_epi8(words, 0x1111111111111111u * (2 * size - 1) << size * part, (__m512i)spread);
 #else
-    UNROLLED for (int lane = 0; lane < LANES; lane++)
-        memcpy((char *)(words + lane) + half * sizeof *from, from + lane, sizeof *from);
+    UNROLLED for (int lane = 0; lane < LANES; lane++) memcpy((char *)(words + lane) + size * part, from + lane, size);
 #endif
+}
+
+/* Each lane of `a` is four unsigned bytes, and of `b` four signed ones. Adds their products to the lane's sum. */
+INLINE Ints add_byte_products(Ints sums, Ints a, Ints b) {
+#if defined(VNNI)
+    __asm__(VNNI "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+#else
+    _Pragma("GCC unroll 1") for (int shift = 0; shift < 32; shift += 8)
+        sums += (a >> shift & 255) * ((Ints)((Words)b << (24 - shift)) >> 24);
+#endif
+    return sums;
 }
 
 /* Each lane of `a` and `b` is two 16-bit integers. Adds both of their products to the lane's sum. */

@@ -69,7 +69,7 @@ class EmulatedKernels:
                 written = [arguments[-1], *routing[5:]]
                 self._call([0, instruction_set, threads, *arguments, len(updates), *flat, *routing], written)
             else:
-                keys, values, result = arguments[8], arguments[9], arguments[-1]
+                keys, values, result = arguments[9], arguments[10], arguments[-1]
                 self._call([1, instruction_set, threads, *arguments], [keys, values, result])
 
     def _call(self, arguments, written):

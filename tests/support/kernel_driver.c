@@ -104,7 +104,8 @@ static void attention(const InstructionSet *set, int threads) {
     AttentionTask task = {.heads = integer()};
     task.kv_heads = integer();
     task.head_size = integer();
-    task.rounded = integer();
+    task.key_packing = integer();
+    task.value_packing = integer();
     task.causal = integer();
     Buffer spans = buffer();
     task.spans = spans.bytes;

@@ -11,7 +11,7 @@ from handrail.core.specs import Weights
 from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.ops import _kernels
 from handrail.engine.ops.interface import AttentionLayer, Heads, RmsNorm
-from handrail.engine.ops.native import NativeOps
+from handrail.engine.ops.native import NativeOps, Packing
 from handrail.engine.ops.reference import TorchOps
 
 HEADS = [Heads(9, 3, 64), Heads(2, 2, 6), Heads(14, 1, 72), Heads(4, 2, 256)]
@@ -108,10 +108,10 @@ def test_each_row_may_have_its_own_norms_over_heads(native):
             torch.testing.assert_close(actual, *run_attention(ops, heads, [sequence], [[len(actual)]], layer))
 
 
-def rounding_ops(native, threads=2):
+def rounding_ops(native, threads=2, values_in_word=2):
     """On every instruction set, and not only on those that choose it."""
     ops = native(Weights.INT8, threads)
-    ops._rounds_cache = True
+    ops._packing = Packing(2, values_in_word)
     return ops
 
 
@@ -126,6 +126,54 @@ def test_a_16_bit_cache_is_close_to_torch_and_the_same_however_it_is_cut_up(nati
         assert ((actual - wanted).norm(dim=1) < 2e-3 * wanted.norm(dim=1)).all()
         [whole] = run_attention(rounding_ops(native, 1), heads, [sequence], [[len(actual)]], layer)
         assert torch.equal(actual, whole)
+
+
+@pytest.mark.parametrize(("heads", "window"), [*zip(HEADS, [None, 1, 45, None], strict=True)])
+def test_values_in_bytes_are_close_to_torch_and_the_same_however_they_are_cut_up(native, heads, window):
+    layer, sequences = AttentionLayer(window), [make_sequence(heads, 200)]
+    pieces = [[149], [1], [2], [47], [1]]
+    [wanted] = run_attention(TorchOps(Weights.EXACT), heads, sequences, pieces, layer)
+    [actual] = run_attention(rounding_ops(native, 2, 4), heads, sequences, pieces, layer, poison=True)
+    assert ((actual - wanted).norm(dim=1) < 0.02 * wanted.norm(dim=1)).all()
+    assert torch.equal(actual, *run_attention(rounding_ops(native, 1, 4), heads, sequences, [[200]], layer))
+
+
+@pytest.mark.parametrize("heads", HEADS)
+def test_a_tower_in_bytes_is_close_to_torch_whatever_its_keys_have_in_common(native, heads):
+    qkv = torch.randn(2, 150, heads.query_count + 2 * heads.kv_count, heads.size)
+    qkv[:, :, heads.query_count : -heads.kv_count] += 30 * torch.randn(2, 1, heads.kv_count, heads.size)
+    qkv = qkv.view(300, -1)
+    wanted = TorchOps(Weights.EXACT).full_attention(heads, 150, 2)(0, qkv)
+    actual = rounding_ops(native, 2, 4).full_attention(heads, 150, 2)(0, qkv)
+    assert (actual - wanted).norm() < 0.02 * wanted.norm()
+    assert torch.equal(actual[150:], rounding_ops(native, 1, 4).full_attention(heads, 150)(0, qkv[150:]))
+
+
+def test_whole_tiles_match_lone_rows_at_the_limits_of_16_bits(native):
+    """Only whole tiles may cross their products, which adds a query to a key and a weight to a value."""
+    heads, length = Heads(1, 1, 4), 77
+    qkv = torch.randint(-1, 2, (length, 3, 4)) * torch.rand(length, 3, 1)
+    qkv[:40, :2] = 0  # equal weights
+    rotary = torch.tensor([1.0, 1, 0, 0]).expand(length, -1).contiguous()
+    cache = rounding_ops(native).kv_cache(heads, [AttentionLayer()], 3)
+    for stale in cache._layers[0][:2]:
+        torch.frombuffer(stale, dtype=torch.int16).fill_(32767)
+    whole = cache.attention([Span(0, length, range(3))], rotary)(0, qkv.flatten(1))
+    steps = [[1]] * length
+    [alone] = run_attention(rounding_ops(native), heads, [(qkv.flatten(1), rotary)], steps, AttentionLayer())
+    assert torch.equal(whole, alone)
+
+
+@pytest.mark.parametrize("values_in_word", [2, 4])
+def test_a_value_counts_whatever_its_size_and_a_nan_is_not_lost(native, values_in_word):
+    attend = rounding_ops(native, 2, values_in_word).full_attention(Heads(1, 1, 8), 40)
+    qkv = torch.zeros(40, 3, 8)
+    qkv[:10, 2], qkv[10:20, 2] = 1e9, 1e-9
+    torch.testing.assert_close(attend(0, qkv.flatten(1)), torch.full((40, 8), 2.5e8), atol=0, rtol=1e-3)
+    for part in range(3):
+        spoilt = qkv.clone()
+        spoilt[0, part, 3] = torch.nan
+        assert attend(0, spoilt.flatten(1))[0].isnan().all()
 
 
 def test_the_largest_heads_match_torch(native):
@@ -200,6 +248,20 @@ def test_huge_scores_pick_one_value(native):
     qkv = make_sequence(heads, 600)[0] * torch.tensor([1e4] * 16 + [1] * 8)
     best = (qkv[:, :8] @ qkv[:, 8:16].T).argmax(1)
     torch.testing.assert_close(native().full_attention(heads, len(qkv))(0, qkv), qkv[best, 16:])
+
+
+def test_packings_that_do_not_fit_are_refused(native):
+    ops = native()
+    for packing, start, causal in [
+        ((1, 2), 0, False),
+        ((2, 3), 0, False),
+        ((4, 4), 0, True),
+        ((4, 4), 1, False),
+    ]:
+        ops._packing = Packing(*packing)
+        cache = ops.kv_cache(Heads(1, 1, 2), [AttentionLayer()], 1)
+        with pytest.raises(ValueError, match="do not fit"):
+            cache.attention([Span(start, 3, [0])], None, causal=causal)(0, torch.ones(3, 6))
 
 
 def test_spans_that_do_not_fit_are_refused(native):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch  # before the kernels, so that they find its OpenMP library and share its threads
@@ -89,6 +89,18 @@ class NativeLinear:
         return (*packed, _floats(affine), *_describe(norm)[2:], is_bfloat16)
 
 
+class Packing(NamedTuple):
+    """How many of attention's numbers share a 32-bit word: 1 float, or 2 or 4 integers."""
+
+    keys: int
+    values: int
+
+    def lines(self, heads: Heads) -> tuple[int, int]:
+        """`key_lines` and `value_lines` in kernels/kernels.h: the words of a token in each kind of block."""
+        padded, scales = heads.size + -heads.size % PANEL, 2 if self.keys > 1 else 0
+        return -(-heads.size // self.keys) + scales, padded // self.values
+
+
 @dataclass(frozen=True, slots=True)
 class NativeAttention:
     run: _Run
@@ -113,9 +125,9 @@ class NativeOps:
 
     def __init__(self, weights: Weights, instruction_set: str, threads: int) -> None:
         self.weights = weights
+        self._packing = _choose_packing(weights, instruction_set)
         self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
         self.run_tasks = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set), threads)
-        self._rounds_cache = weights is not Weights.EXACT and has_fast_int16(instruction_set)
         self._cpu = CpuTraits(
             saturates=instruction_set in ("avx2", "avx512"), shifts=instruction_set.startswith("avx512")
         )
@@ -127,7 +139,7 @@ class NativeOps:
         return tensor.detach().to("cpu", torch.float32)
 
     def token_bytes(self, heads: Heads) -> int:
-        return heads.kv_count * sum(_cache_lines(heads, self._rounds_cache)) * torch.float32.itemsize
+        return heads.kv_count * sum(self._packing.lines(heads)) * torch.float32.itemsize
 
     def linear(
         self, weight: Matrix, bias: Tensor | None = None, prologue: Prologue = None, role: Role = Role.DECODER
@@ -187,12 +199,7 @@ class NativeOps:
             self._weight_cache.wait()
 
     def kv_cache(self, heads: Heads, layers: Sequence[AttentionLayer], block_count: int) -> "NativeKvCache":
-        if heads.size > _MAX_HEAD_SIZE:
-            message = (
-                f"Attention heads of size {heads.size} are not supported; the limit is {_MAX_HEAD_SIZE}."
-            )
-            raise HandrailError(message, ErrorCode.UNSUPPORTED)
-        return NativeKvCache(self.run_tasks, heads, layers, block_count, self._rounds_cache)
+        return NativeKvCache(self.run_tasks, heads, layers, block_count, self._packing)
 
     def capture(
         self,
@@ -209,9 +216,9 @@ class NativeOps:
     def full_attention(self, heads: Heads, row_count: int, tile_count: int = 1) -> Attention:
         each = blocks_for(row_count)
         spans = [Span(0, row_count, range(tile * each, (tile + 1) * each)) for tile in range(tile_count)]
-        return self.kv_cache(heads, [AttentionLayer()], tile_count * each).attention(
-            spans, None, causal=False
-        )
+        packing = Packing(self._packing.values, self._packing.values)
+        cache = NativeKvCache(self.run_tasks, heads, [AttentionLayer()], tile_count * each, packing)
+        return cache.attention(spans, None, causal=False)
 
     def run_layers(
         self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates
@@ -239,13 +246,18 @@ class NativeOps:
 
 class NativeKvCache:
     def __init__(
-        self, run: _Run, heads: Heads, layers: Sequence[AttentionLayer], block_count: int, is_rounded: bool
+        self, run: _Run, heads: Heads, layers: Sequence[AttentionLayer], block_count: int, packing: Packing
     ) -> None:
+        if heads.size > _MAX_HEAD_SIZE:
+            message = (
+                f"Attention heads of size {heads.size} are not supported; the limit is {_MAX_HEAD_SIZE}."
+            )
+            raise HandrailError(message, ErrorCode.UNSUPPORTED)
         self._run = run
         self._heads = heads
-        self._is_rounded = is_rounded
+        self._packing = packing
         blocks = (len(layers), block_count, heads.kv_count)
-        keys, values = (_empty(*blocks, lines, BLOCK_TOKENS) for lines in _cache_lines(heads, is_rounded))
+        keys, values = (_empty(*blocks, lines, BLOCK_TOKENS) for lines in packing.lines(heads))
         self._layers = [
             (_view(keys[at]), _view(values[at]), *_describe_layer(layer, heads))
             for at, layer in enumerate(layers)
@@ -265,7 +277,7 @@ class NativeKvCache:
         table = [block for span in spans for block in span.blocks]
         places = (np.array(numbers, np.int32).data for numbers in (layout, table))
         heads, angles = self._heads, None if rotary is None else _view(rotary)
-        step = (heads.query_count, heads.kv_count, heads.size, self._is_rounded, causal, *places, angles)
+        step = (heads.query_count, heads.kv_count, heads.size, *self._packing, causal, *places, angles)
         layers = list(self._layers)
         for index, layer in (adapted or {}).items():
             layers[index] = (*layers[index][:2], *_describe_layer(layer, heads))
@@ -277,10 +289,12 @@ def has_fast_int16(instruction_set: str) -> bool:
     return instruction_set.startswith("avx")
 
 
-def _cache_lines(heads: Heads, is_rounded: bool) -> tuple[int, int]:
-    """`key_lines` and `value_lines` in kernels/kernels.h: the words of one token's key and of its value."""
-    padded = heads.size + -heads.size % PANEL
-    return ((heads.size + 1) // 2 + 1, padded // 2 + 1) if is_rounded else (heads.size, padded)
+def _choose_packing(weights: Weights, instruction_set: str) -> Packing:
+    """A decoder's keys never take bytes: they have outliers, and their mean is not known in advance."""
+    if weights is Weights.EXACT or not has_fast_int16(instruction_set):
+        return Packing(1, 1)
+    has_vnni = instruction_set not in ("avx2", "avx512")
+    return Packing(2, 4 if has_vnni and weights is not Weights.AUTO else 2)
 
 
 def _unchanged(tensor: Tensor) -> Tensor:
