@@ -325,3 +325,21 @@ def test_an_adapter_is_loaded_and_unloaded_while_serving(server, client, adapter
     assert [change("unload").status_code for _ in range(2)] == [200, 404]
     with pytest.raises(openai.NotFoundError):
         chat(client, model="late")
+
+
+def test_a_budget_ends_the_thinking_and_a_schema_then_holds(server):
+    body = {
+        "model": "agent",
+        "messages": user("Hi"),
+        "max_tokens": 40,
+        "thinking": {"type": "enabled", "budget_tokens": 5},
+        "output_config": {"format": {"type": "json_schema", "schema": {"enum": ["yes"]}}},
+    }
+    reply = server.client.post("/v1/messages", json=body).json()
+    thinking, answer = reply["content"]
+    assert (thinking["type"], json.loads(answer["text"]), reply["stop_reason"]) == (
+        "thinking",
+        "yes",
+        "end_turn",
+    )
+    assert 5 < reply["usage"]["output_tokens_details"]["thinking_tokens"] < 12

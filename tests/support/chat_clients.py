@@ -82,12 +82,13 @@ def with_huggingface_hub(url, model, tool_choice):
         return [chunk.choices[0].delta for chunk in chunks], last.usage
 
     deltas, _ = ask([QUESTION], tool_choice=tool_choice, max_tokens=150)
-    message, *later = [delta for delta in deltas if delta.tool_calls]
-    [call], message["role"] = message.tool_calls, "assistant"
-    call.function["arguments"] += "".join(delta.tool_calls[0].function.arguments for delta in later)
+    pieces = [delta for delta in deltas if delta.tool_calls]  # which this client leaves to its user to join
+    [call], arguments = pieces[0].tool_calls, "".join(one.tool_calls[0].function.arguments for one in pieces)
+    whole = {**call, "function": {**call.function, "arguments": arguments}}
+    message = {**pieces[0], "role": "assistant", "tool_calls": [whole]}
     deltas, usage = ask([QUESTION, message, _result_of(call.id)], max_tokens=30)
     answer = "".join(delta.content or "" for delta in deltas)
-    return _report((call.function.name, call.function.arguments), answer, usage.prompt_tokens)
+    return _report((call.function.name, arguments), answer, usage.prompt_tokens)
 
 
 def with_litellm(url, model, tool_choice):

@@ -17,6 +17,7 @@ from handrail.protocols.kserve.bodies import InferBody
 from handrail.protocols.openai.chat import ChatBody
 from handrail.protocols.openai.completions import CompletionBody
 from handrail.protocols.openai.embeddings import EmbeddingBody
+from handrail.protocols.openai.models import LoadAdapterBody, UnloadAdapterBody
 from handrail.protocols.openai.responses.body import ResponseBody
 from handrail.protocols.openai.responses.items import ItemReference, MessageItem
 from handrail.server.admission import is_open
@@ -49,8 +50,8 @@ OPERATIONS = {
     "POST /v1/embeddings": _Operation("Embed texts", EmbeddingBody),
     "GET /v1/models": _Operation("List checkpoints and adapters"),
     "GET /v1/models/{id}": _Operation("Describe a checkpoint or an adapter"),
-    "POST /v1/load_lora_adapter": _Operation("Load an adapter", Json),
-    "POST /v1/unload_lora_adapter": _Operation("Unload an adapter", Json),
+    "POST /v1/load_lora_adapter": _Operation("Load an adapter", LoadAdapterBody),
+    "POST /v1/unload_lora_adapter": _Operation("Unload an adapter", UnloadAdapterBody),
     "POST /v1/messages": _Operation("Answer a chat, in Anthropic's protocol", MessageBody, _MAY_STREAM),
     "POST /v1/messages/count_tokens": _Operation("Count a message's input tokens", CountTokensBody),
     **dict.fromkeys(("POST /", "POST /predict", "POST /invocations"), _PREDICT),

@@ -24,14 +24,14 @@ from handrail.protocols.http import Json, Request, json_response
 from handrail.protocols.openai.embeddings import embeds
 
 
-class _LoadAdapterBody(Strict):
+class LoadAdapterBody(Strict):
     lora_name: Annotated[str, Meta(pattern=r"^\w[\w.-]{0,127}\Z")]
     lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
     model: str | None = None
     load_inplace: bool = False
 
 
-class _UnloadAdapterBody(Strict):
+class UnloadAdapterBody(Strict):
     lora_name: str
 
 
@@ -51,7 +51,7 @@ class ModelEndpoints:
 
     async def load_adapter(self, request: Request) -> Response:
         require_admin()
-        body = convert(await read_object(request), _LoadAdapterBody)
+        body = convert(await read_object(request), LoadAdapterBody)
         checkpoints, name = checkpoints_for(self._catalog, request), body.lora_name
         owners = [model for model in checkpoints if body.load_inplace and name in model.info.adapters]
         base = select(checkpoints if body.model else owners or checkpoints, body.model)
@@ -72,7 +72,7 @@ class ModelEndpoints:
 
     async def unload_adapter(self, request: Request) -> Response:
         require_admin()
-        name = convert(await read_object(request), _UnloadAdapterBody).lora_name
+        name = convert(await read_object(request), UnloadAdapterBody).lora_name
         owners = [model for model in self._catalog if name in model.info.adapters]
         if not owners:
             loaded = ", ".join(adapter for model in self._catalog for adapter in model.info.adapters)
