@@ -71,10 +71,12 @@ static void run_plain(const LinearTask *task, Worker *worker) {
     lay_out(task, worker->scratch, &prepared);
     int64_t blocks = count_row_blocks(task, &prepared, worker->count);
     SHARE_OUT(tile, prepared.tiles, worker) prepare_tile(task, &prepared, tile);
+    look_ahead(worker);
     SHARE_OUT(item, blocks * count_of(task->outputs, PANEL), worker) multiply_item(task, &prepared, blocks, item);
     if (task->update_count) add_updates(task, &prepared.adapted, worker);
 }
 
 void KERNEL(linear)(const LinearTask *task, Worker *worker) {
+    if (task->routing.experts || !task->rows) look_ahead(worker);
     if (task->rows) (task->routing.experts ? run_experts : run_plain)(task, worker);
 }

@@ -80,7 +80,9 @@ static bool run_tasks(const InstructionSet *set, const Task *tasks, int64_t coun
 #pragma omp parallel num_threads(threads)
     {
         Worker worker = {.index = omp_get_thread_num(), .count = omp_get_num_threads(), .taken = counters,
-                         .done = counters + threads, .scratch = (char *)counters + counter_bytes};
+                         .done = counters + threads, .scratch = (char *)counters + counter_bytes,
+                         .ahead = {.later = tasks, .end_task = tasks + count}};
+        look_ahead(&worker);
         for (const Task *task = tasks; task < tasks + count; task++) {
             switch (task->kind) {
             case LINEAR_TASK: set->linear(&task->linear, &worker); break;

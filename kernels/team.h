@@ -15,6 +15,13 @@ typedef struct {
     _Alignas(CACHE_LINE) _Atomic int64_t value;
 } Counter;
 
+/* The weights that a thread will read first in its next product. It prefetches them whenever it has to wait. */
+typedef struct {
+    const Task *later, *end_task; /* the tasks after that product */
+    const char *next, *end;       /* in the first stream */
+    int64_t stream_bytes;
+} Lookahead;
+
 /* One thread's view of the team. */
 struct Worker {
     int index, count;
@@ -24,7 +31,24 @@ struct Worker {
     int64_t items, share, first_place, due; /* of this stage; `done` reaches `due` at its end */
     int64_t own_done;
     int shares_emptied;
+    Lookahead ahead;
 };
+
+/* Moves on to the next linear task. Which experts one will read is not known yet. */
+static inline void look_ahead(Worker *worker) {
+    enum { MOST_BYTES = 64 * 1024 }; /* of each stream, so that all stays in the second-level cache */
+    Lookahead *ahead = &worker->ahead;
+    ahead->next = ahead->end;
+    while (ahead->later < ahead->end_task && ahead->later->kind != LINEAR_TASK) ahead->later++;
+    if (ahead->later == ahead->end_task) return;
+    const LinearTask *task = &ahead->later++->linear;
+    if (task->routing.experts) return;
+    int64_t panels = count_of(task->outputs, PANEL), share = count_of(panels, worker->count);
+    int64_t bytes = ahead->stream_bytes = stream_bytes(task->format, task->inputs, task->outputs);
+    int64_t start = smaller(worker->index * share, panels) * bytes / panels;
+    ahead->next = (const char *)task->weights + start;
+    ahead->end = ahead->next + smaller(MOST_BYTES, smaller(share * bytes / panels, bytes - start));
+}
 
 static inline void open_stage(Worker *worker, int64_t items) {
     worker->first_place += worker->share;
@@ -47,10 +71,16 @@ static inline void close_stage(Worker *worker) {
     enum { PATIENT_SPINS = 2000 };
     if (worker->own_done) atomic_fetch_add(&worker->done->value, worker->own_done);
     for (int64_t spins = 0; atomic_load(&worker->done->value) < worker->due; spins++) {
-        if (spins < PATIENT_SPINS)
+        Lookahead *ahead = &worker->ahead;
+        if (ahead->next < ahead->end) {
+            for (int stream = 0; stream < STREAMS; stream++)
+                __builtin_prefetch(ahead->next + stream * ahead->stream_bytes, 0, 3);
+            ahead->next += CACHE_LINE;
+        } else if (spins < PATIENT_SPINS) {
             relax();
-        else
+        } else {
             sched_yield();
+        }
     }
 }
 
