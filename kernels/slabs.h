@@ -101,12 +101,13 @@ INLINE void fill_slab(Format format, const Panel *panel, Int16Slab *slab) {
         store((float *)slab->surplus + vector * LANES, (Floats)((Words)surplus[0][vector] + (Words)surplus[1][vector]));
 }
 
-/* inputs: [groups][FLOAT_TILE_ROWS][GROUP / 2] pairs. result: [rows][PANEL]. */
+/* inputs: [groups][FLOAT_TILE_ROWS][GROUP / 2] pairs. result: [rows][PANEL]. It prefetches the inputs of the next
+ * call, which lie `later` bytes on. */
 INLINE void add_int16_rows(int rows, const int32_t *inputs, const SegmentInputs *segment, const Int16Slab *slab,
-                           const Panel *panel, float *result) {
+                           const Panel *panel, int64_t later, float *result) {
     enum { WORDS = GROUP / 2 };
     const int vectors = VECTORS_FOR(rows);
-    const int64_t stride = count_of(panel->share, PREFETCHES * WORDS / 2);
+    const int64_t stride = count_of(panel->share, WORDS / 2);
     for (int column = 0; column < PANEL; column += vectors * LANES) {
         IntTile dots;
         EACH(row, rows) EACH(vector, vectors) {
@@ -116,9 +117,10 @@ INLINE void add_int16_rows(int rows, const int32_t *inputs, const SegmentInputs 
         uint64_t group = 0;
         do {
             const int32_t *own = inputs + group * FLOAT_TILE_ROWS * WORDS;
-            const char *later = upcoming_of(panel, group) + panel->ahead;
+            const char *weights = upcoming_of(panel, group) + panel->ahead, *next = (const char *)own + later;
             EACH(pair, WORDS / 2) {
-                later = prefetch_weights(later, stride);
+                __builtin_prefetch(weights + pair * stride);
+                EACH(row, rows) if (row % (WORDS / 2) == pair) __builtin_prefetch(next + row * sizeof(int32_t[WORDS]));
                 add_two_pairs(rows, vectors, dots, own + 2 * pair, WORDS, slab->packs[group].values[2 * pair][column]);
             }
         } while (++group < (uint64_t)slab->groups);
@@ -127,8 +129,8 @@ INLINE void add_int16_rows(int rows, const int32_t *inputs, const SegmentInputs 
 }
 
 OUT_OF_LINE void add_int16_slab(int64_t rows, const int32_t *inputs, const SegmentInputs *segment,
-                                const Int16Slab *slab, const Panel *panel, float *result) {
-#define ADD_INT16_ROWS(rows) add_int16_rows(rows, inputs, segment, slab, panel, result)
+                                const Int16Slab *slab, const Panel *panel, int64_t later, float *result) {
+#define ADD_INT16_ROWS(rows) add_int16_rows(rows, inputs, segment, slab, panel, later, result)
     WITH_CONSTANT_ROWS(rows, FLOAT_TILE_ROWS, ADD_INT16_ROWS)
 }
 
@@ -139,6 +141,7 @@ OUT_OF_LINE void multiply_int16_slabs(const LinearTask *task, const Prepared *pr
     Int16Slab slab;
     Panel panel = find_panel(task, prepared, index);
     int64_t tiles = end_tile - first_tile, size = packed_bytes(task->format);
+    int64_t group_bytes = sizeof(int16_t[FLOAT_TILE_ROWS][GROUP]);
     panel.share = count_of(size, tiles);
     for (slab.first = 0; slab.first < prepared->groups; slab.first += SEGMENT) {
         slab.groups = smaller(SEGMENT, prepared->groups - slab.first);
@@ -152,9 +155,11 @@ OUT_OF_LINE void multiply_int16_slabs(const LinearTask *task, const Prepared *pr
             int64_t rows = smaller(prepared->filled_rows, task->rows - first_row);
             const char *own = prepared->bytes + (first_tile + tile) * tile_bytes(prepared);
             const SegmentInputs *segments = (const SegmentInputs *)(own + number_bytes(prepared));
+            int64_t back = (is_last ? -slab.first : SEGMENT) * group_bytes - tile * tile_bytes(prepared);
+            int64_t later = tile + 1 < tiles ? tile_bytes(prepared) : back;
             if (is_last) prefetch_results(task, first_row, rows, index);
-            add_int16_slab(rows, (const int32_t *)own + slab.first * FLOAT_TILE_ROWS * GROUP / 2,
-                           segments + slab.first / SEGMENT * FLOAT_TILE_ROWS, &slab, &panel, sums[tile]);
+            add_int16_slab(rows, (const int32_t *)(own + slab.first * group_bytes),
+                           segments + slab.first / SEGMENT * FLOAT_TILE_ROWS, &slab, &panel, later, sums[tile]);
             if (is_last) store_panel(task, sums[tile], first_row, rows, index);
         }
     }
