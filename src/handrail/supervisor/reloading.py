@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
 from contextvars import Context
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,12 +18,22 @@ if TYPE_CHECKING:
 OnEdit = Callable[[str, Path, set[Path]], Awaitable[None]]  # a model's name and folder, and the edited files
 
 
+@dataclass(frozen=True, slots=True)
+class _FolderWatch:
+    inode: int  # a folder that has been replaced as a whole needs a new watch
+    task: asyncio.Task[None]
+    ended: asyncio.Event
+
+    def end(self) -> None:
+        self.ended.set()  # a cancellation alone waits for the watching thread's timeout of 5 s
+        self.task.cancel()
+
+
 class CodeWatcher:
     def __init__(self, on_edit: OnEdit) -> None:
         self._on_edit = on_edit
-        self._wanted: set[tuple[str, Path]] = set()
-        # Also by inode, as a folder that has been replaced as a whole needs a new watch.
-        self._tasks: dict[tuple[str, Path], tuple[int, asyncio.Task[None]]] = {}
+        self._wanted: set[tuple[str, Path]] = set()  # until it runs
+        self._watches: dict[tuple[str, Path], _FolderWatch] = {}
         self._is_running = False
 
     def watch(self, name: str, folder: Path) -> None:
@@ -34,11 +45,12 @@ class CodeWatcher:
             inode = folder.stat().st_ino
         except OSError:  # the load reports it
             return
-        if watched := self._tasks.get((name, folder)):
-            if watched[0] == inode and not watched[1].done():
+        if former := self._watches.get((name, folder)):
+            if former.inode == inode and not former.task.done():
                 return
-            watched[1].cancel()
-        self._tasks[name, folder] = inode, asyncio.create_task(self._watch(name, folder), context=Context())
+            former.end()
+        task = asyncio.create_task(self._watch(name, folder, ended := asyncio.Event()), context=Context())
+        self._watches[name, folder] = _FolderWatch(inode, task, ended)
 
     def start(self) -> None:
         self._is_running = True
@@ -46,21 +58,22 @@ class CodeWatcher:
             self.watch(*self._wanted.pop())
 
     def forget(self, name: str, *, but: Path | None) -> None:
-        for key in [key for key in self._tasks if key[0] == name and key[1] != but]:
-            self._tasks.pop(key)[1].cancel()
+        for key in [key for key in self._watches if key[0] == name and key[1] != but]:
+            self._watches.pop(key).end()
 
     async def stop(self) -> None:
         self._is_running = False
-        tasks = [task for _, task in self._tasks.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        for watch in self._watches.values():
+            watch.end()
+        await asyncio.gather(*(watch.task for watch in self._watches.values()), return_exceptions=True)
 
-    async def _watch(self, name: str, folder: Path) -> None:
+    async def _watch(self, name: str, folder: Path, ended: asyncio.Event) -> None:
         import watchfiles
 
         root = folder.resolve()
-        edits = watchfiles.awatch(root, watch_filter=partial(_is_code, root), ignore_permission_denied=True)
+        edits = watchfiles.awatch(
+            root, watch_filter=partial(_is_code, root), stop_event=ended, ignore_permission_denied=True
+        )
         try:
             async with aclosing(edits):
                 async for changes in edits:

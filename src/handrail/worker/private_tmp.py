@@ -23,7 +23,7 @@ def enter_private_tmp(descriptors: list[int], folder: str, kept: dict[str, str])
     except OSError as error:
         cause = f"copies need a private /tmp, and this system gives no mount namespace ({error.strerror})"
         remedy = "Run one copy, or pass --shared-tmp if the handler writes no fixed temporary path."
-        if is_disk_full(error):
+        if error.filename and is_disk_full(error):  # unshare gives the same number at its limit
             cause, remedy = "the disk that holds /tmp is full", "Free some space."
         with socket.socket(fileno=descriptors[-1]) as front:
             front.sendall(codec.encode(Failure(f"{cause}. {remedy}", ErrorCode.UNSUPPORTED)))

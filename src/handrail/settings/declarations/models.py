@@ -176,7 +176,7 @@ ALL = (
     _code(
         "--reload",
         SWITCH,
-        "Load the code again when it is edited.",
+        "Follow edits to the code and the settings file.",
         "model.code.reload",
         entry_points=SERVE | LOAD,
         is_per_model=False,
