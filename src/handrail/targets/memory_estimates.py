@@ -6,7 +6,7 @@ from pathlib import Path
 from handrail.core.specs import EngineSpec, PipelineSpec, RuntimeSpec, TritonSpec, Weights
 from handrail.targets.weight_sizes import Runner, held_bytes, measure_folder
 
-_TORCH_BYTES = 400 * 2**20  # of a process that has imported torch and transformers
+_TORCH_BYTES = 500 * 2**20  # of a process that has imported torch and transformers
 
 
 @dataclass(frozen=True, slots=True)

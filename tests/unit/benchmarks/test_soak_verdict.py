@@ -1,9 +1,12 @@
 """Each of the soak's checks can fail."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
+from benchmarks.soak.turn_models import NAMES
+from benchmarks.soak.turns import TurnFindings
 from benchmarks.soak.verdict import MAX_GROWTH_BYTES, Findings, Holdings, Outcomes, Snapshot
 
 AT_REST = Snapshot({"front": Holdings(100, 10)}, workers=2, open_requests=0, kv_blocks_used=0, restarts=1)
@@ -41,3 +44,21 @@ def test_a_right_answer_and_the_error_of_a_kill_pass():
 def test_each_fault_is_a_failure(change, failure):
     (found,) = failures(**change)
     assert failure in found
+
+
+@pytest.mark.parametrize(
+    ("answer", "change", "expected"),
+    [
+        (("new", None), {}, []),
+        (("older", None), {}, ["1 x 'engine' answered 'older', and not 'new'"]),
+        (("new", "No."), {}, ["1 x 'engine' failed: No."]),
+        (("new", None), {"answers": Counter(NAMES[:-1])}, ["'decoupled' answered nothing"]),
+        (("new", None), {"loads": Counter(NAMES + NAMES[1:])}, ["'engine' never came back"]),
+        (("new", None), {"replacements": Counter()}, ["no model was replaced"]),
+        (("new", None), {"peak_bytes": 120}, ["the workers exceeded the budget"]),
+    ],
+)
+def test_each_fault_in_taking_turns_is_a_failure(answer, change, expected):
+    findings = replace(TurnFindings(100, Counter(NAMES), Counter(NAMES * 2), Counter(NAMES)), **change)
+    findings.judge("engine", *answer, right=["old", "new"])
+    assert list(findings.failures()) == expected
