@@ -271,11 +271,13 @@ class SupervisedModel:
             return
         if self._awaits_load:
             self._note_loading()
+        if (scheduler := self._scheduler).is_empty:
+            return
         for rank, instance in enumerate(self._serving):
-            while (client := instance.free_client(self._sends_early)) and (
-                calls := self._scheduler.take(rank)
-            ):
+            while (client := instance.free_client(self._sends_early)) and (calls := scheduler.take(rank)):
                 self._hand_over(calls, client)
+                if scheduler.is_empty:
+                    return
 
     def _hand_over(self, calls: Sequence[OpenCall], client: WorkerClient) -> None:
         client.send_batch(calls)

@@ -13,6 +13,7 @@ class RequestScheduler(Protocol):
 
     # Whether a call may be taken before its copy is free. With any choice of order or batch, it may not.
     allows_early: bool = False
+    is_empty: bool = False  # one that keeps this up to date is spared the search for a free copy
 
     def add(self, call: OpenCall) -> None:
         """Raises a HandrailError to turn the call away."""
@@ -50,17 +51,29 @@ class FairScheduler(RequestScheduler):
 
     def __init__(self) -> None:
         self._queue = OwnerQueue[OpenCall]()
-        self._owners: dict[int, Owner] = {}  # of the calls in the queue
+        self._owners: dict[int, Owner] = {}  # of the calls that await their turn
+        self._lone: OpenCall | None = None  # most are taken at once, so one joins the queue only with another
         self._returned: list[OpenCall] = []  # they have had their turns
         self._last = Owner()
+        self.is_empty = True
 
     def add(self, call: OpenCall) -> None:
         share = call.request.share if isinstance(call.request, GenerationRequest) else None
         owner = self._owners[call.id] = Owner(call.scope, share)
-        self._queue.add(owner, call)
+        if lone := self._lone:
+            self._lone = None
+            self._queue.add(self._owners[lone.id], lone)
+        if len(self._owners) == 1:
+            self._lone = call
+        else:
+            self._queue.add(owner, call)
+        self.is_empty = False
 
     def remove(self, call: OpenCall) -> None:
-        if owner := self._owners.pop(call.id, None):
+        owner = self._owners.pop(call.id, None)
+        if call is self._lone:
+            self._lone = None
+        elif owner:
             self._queue.remove(owner, call)
         elif call in self._returned:
             self._returned.remove(call)
@@ -68,17 +81,22 @@ class FairScheduler(RequestScheduler):
     def take(self, rank: int) -> Sequence[OpenCall]:
         if self._returned:
             return (self._returned.pop(0),)
+        if lone := self._lone:
+            self._lone, self._last, self.is_empty = None, self._owners.pop(lone.id), True
+            return (lone,)
         if not self._owners:
+            self.is_empty = True
             return ()
         if len(self._owners) > 1:
             self._queue.rotate(self._last)  # only now, to go behind those that came during its call
         call = self._queue.first()[0]
         self._last = self._owners.pop(call.id)
         self._queue.remove(self._last, call)
+        self.is_empty = not self._owners
         return (call,)
 
     def reset_rank(self, rank: int) -> None:
         """Any copy will do for any call."""
 
     def put_back(self, calls: Sequence[OpenCall]) -> None:
-        self._returned[:0] = calls
+        self._returned[:0], self.is_empty = calls, False

@@ -128,13 +128,14 @@ class WorkerClient:
         requests = {}
         for call in calls:
             self._held[call.id], requests[call.id] = call, call.request
+        sent_ns = 0 if self.is_in_batch else time.monotonic_ns()  # first: the worker may take this core
         self.worker.send(Batch(requests, is_early=self.is_in_batch, scope=_common_scope(calls)))
         if self.is_in_batch:
             assert len(calls) == 1
             self._early.append(calls[0])
             self.takes_early = len(self._early) < _MAX_EARLY_CALLS
         else:
-            self._begin(calls)
+            self._begin(calls, sent_ns)
 
     def recall_early(self) -> list[OpenCall]:
         """Of a worker that has gone: the calls that it never began, and that are still wanted."""
@@ -189,23 +190,23 @@ class WorkerClient:
         if self._idleness:
             self._idleness.set()
 
-    def _begin(self, calls: Sequence[OpenCall]) -> None:
-        execution = Execution(0, time.monotonic_ns())
+    def _begin(self, calls: Sequence[OpenCall], now_ns: int) -> None:
+        execution = Execution(0, now_ns)
         for call in calls:
             progress = call.progress
             execution.rows += progress.rows
             progress.execution = execution
-            progress.marks.append((progress.first_work, execution.started_ns))
+            progress.marks.append((progress.first_work, now_ns))
             self._counters.begun += 1
-            self._counters.waited_ns += execution.started_ns - progress.arrived_ns
-        self.is_in_batch, self._batch_began_ns = True, execution.started_ns
+            self._counters.waited_ns += now_ns - progress.arrived_ns
+        self.is_in_batch, self._batch_began_ns = True, now_ns
         self._deadlines.start()
 
     def _end_batch(self) -> None:
-        self.is_in_batch = False
-        self.takes_early = time.monotonic_ns() - self._batch_began_ns < _QUICK_BATCH_NS
+        self.is_in_batch, now_ns = False, time.monotonic_ns()
+        self.takes_early = now_ns - self._batch_began_ns < _QUICK_BATCH_NS
         if self._early and not self.fault:
-            self._begin([self._early.popleft()])
+            self._begin([self._early.popleft()], now_ns)
         self._on_free()
 
     async def _warm_up(self, warm_up: WarmUp) -> BatchTaken | Failure | None:
