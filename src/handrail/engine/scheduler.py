@@ -153,12 +153,18 @@ class Scheduler:
         return chosen
 
     def _plan_prompts(self, prompts: list[Sequence], plan: SchedulerOutput) -> None:
-        spans, costs = plan.spans, self._costs
-        tokens = self.capacity.step_tokens - len(spans)
-        seconds = costs.spare_s(spans.values(), is_shared=self._admission.is_shared) if costs else inf
-        least, ends_a_prompt = _LEAST_PIECE_TOKENS, False
+        spans, costs, full = plan.spans, self._costs, self.capacity.step_tokens
+        tokens, seconds, least, ends_a_prompt = full - len(spans), inf, _LEAST_PIECE_TOKENS, False
+        if costs:
+            # Long prompts gain nothing from each other's short steps.
+            is_shared = self._admission.is_shared and (
+                bool(spans) or any(one.awaited or len(one.tokens) - one.skipped <= full for one in prompts)
+            )
+            seconds = costs.spare_s(spans.values(), is_shared=is_shared)
+            if not is_shared:
+                least = max(least, costs.least_rows(prompts[0].computed, full) - len(spans))
         for request in self._turns.take(prompts):
-            if costs and ends_a_prompt and self._turns.count_left(request) > self.capacity.step_tokens:
+            if costs and ends_a_prompt and self._turns.count_left(request) > full:
                 return  # a first token is not held up for a piece of a long prompt
             for sequence in request:
                 self._skip_cached(sequence)
@@ -168,7 +174,7 @@ class Scheduler:
                     most = max(costs.tokens_within(seconds, sequence.computed, wanted), min(least, wanted))
                 if most > 0 and (length := sequence.fit_span(most)):
                     span = spans[sequence] = self._advance(sequence, length)
-                    tokens, least = tokens - length, 0
+                    tokens, least = tokens - length, least - length
                     seconds -= costs.span_s(span) if costs else 0
                     ends_a_prompt |= span.end == len(sequence.tokens)
                 if costs is None:

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from math import inf, sqrt
 
-from handrail.engine.blocks import BLOCK_TOKENS, Span
+from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 
-# A step may take so long, or so many times its fixed cost if that is more. A newcomer waits for the step
-# that is under way, so even a lone request's are bounded, but loosely enough to cost it little.
+# While others wait for it, a step may take so long, or so many times its fixed cost if that is more.
 _SHARED_S, _SHARED_FACTOR = 0.05, 3
-_ALONE_S, _ALONE_FACTOR = 0.08, 10
+# A newcomer waits for the step that is under way, so any other is cut too, but only at so small a loss.
+_ALONE_S, _ALONE_LOSS = 0.08, 0.04
 
 _RATE = 0.25  # of a prediction's error, the part that is learnt
 _MOST_RATIO = 2.0  # one stalled step says little about the next
@@ -30,7 +30,7 @@ class StepCosts:
     def limit_s(self, *, is_shared: bool) -> float:
         if is_shared:
             return max(_SHARED_S, _SHARED_FACTOR * self._fixed_s)
-        return max(_ALONE_S, _ALONE_FACTOR * self._fixed_s) if self._cuts_alone else inf
+        return _ALONE_S if self._cuts_alone else inf
 
     def spare_s(self, spans: Collection[Span], *, is_shared: bool) -> float:
         """For prompts, beside these spans. They get half a step however many streams there are."""
@@ -40,6 +40,12 @@ class StepCosts:
     def span_s(self, span: Span) -> float:
         rows = span.length * (1 + (span.start + span.length / 2) / self._even_position)
         return self._span_s + self._cached_s * span.start + self._row_s * rows
+
+    def least_rows(self, position: int, full_rows: int) -> int:
+        """Of a step that is not shared, and reads a prompt there: with fewer it would lose too much."""
+        overhead_s = self._fixed_s + self._span_s + self._cached_s * position
+        row_s = self._row_s * (1 + position / self._even_position)
+        return blocks_for(int(1 / (1 / full_rows + _ALONE_LOSS * row_s / overhead_s)) or 1) * BLOCK_TOKENS
 
     def streams_within(self, position: int, *, beside_prompts: bool) -> int:
         """How many sequences of about this length gain a token in a shared step. Prompts get half of it."""

@@ -323,7 +323,7 @@ def test_steps_take_as_long_as_they_may_once_their_costs_are_known():
     simulation.add([1] * 20, 30)
     simulation.run()
     simulation.add(range(6000), 1, owner=HEAVY)
-    assert all(0.06 < one < 0.09 for one in durations(20)[5:])
+    assert all(0.06 < one < 0.11 for one in durations(20)[5:])
     short = simulation.add([2] * 9, 12, owner=Owner("light"))
     assert list(simulation.step().spans) == [short]
     assert all(0.03 < one < 0.055 for one in durations(11))
@@ -335,6 +335,22 @@ def test_steps_take_as_long_as_they_may_once_their_costs_are_known():
     assert durations(1)[0] < 0.04, "the streams leave half of the step to a prompt"
     assert all(0.04 < one < 0.055 for one in durations(11))
     assert simulation.endings[short]
+
+
+@pytest.mark.parametrize("slowness", [1, 3, 30])
+@pytest.mark.parametrize("requests", [1, 3])
+def test_long_prompts_alone_lose_little_on_any_machine(slowness, requests):
+    def total_s(costs):
+        scheduler, seconds = Scheduler(SchedulerCapacity(999), costs=costs), 0.0
+        for request in range(requests):
+            scheduler.add(Sequence([request] * 4000, owner=Owner(request=request)))
+        while spans := scheduler.plan().spans.values():
+            seconds += (step_s := slowness * true_seconds(spans))
+            if costs:
+                costs.observe(spans, step_s)
+        return seconds
+
+    assert 1 < total_s(StepCosts(576, cuts_alone=True)) / total_s(None) < 1.05
 
 
 @pytest.mark.parametrize("cuts_alone", [False, True])
