@@ -41,8 +41,9 @@ class _ProgressFollower:
 
     def follow(self, told: ReplicaProgress, heard_ns: int) -> None:
         self._offset_ns = min(self._offset_ns, heard_ns - told.sent_ns)  # of the quickest packet
-        marks = ((phase, at_ns + self._offset_ns) for phase, at_ns in told.marks)
-        self._progress.marks, self._progress.tokens = [*self._own_marks, *marks], told.tokens
+        self._progress.marks, self._progress.tokens = self._own_marks.copy(), told.tokens
+        for phase, at_ns in told.marks:
+            self._progress.enter(phase, at_ns + self._offset_ns)
 
 
 class DeploymentClient:

@@ -17,7 +17,7 @@ from handrail.server.request_metrics import HTTP
 from handrail.settings.options import AccessOptions
 from handrail.timing.record import RequestRecord
 
-_METHODS = frozenset({"GET", "HEAD", "POST", "DELETE", "OPTIONS"})
+_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS"})
 _MAX_LOGGED_CHARACTERS = 200
 _ANTHROPIC_PATH = re.compile(r"(/models/[^/]+)?/v1/messages\b")
 _OPENAI_PATH = re.compile(r"(/models/[^/]+)?/v1/")
