@@ -158,6 +158,16 @@ def test_only_a_named_admin_key_may_change_models(server):
             assert reply.status_code == status, (secret, method, path)
 
 
+def test_a_signal_ends_a_load_that_hangs(site, tmp_path):
+    flags = ("--allow-model-changes", "--exit-timeout-secs=600")
+    with serve(site / "server.toml", *flags) as server, ThreadPoolExecutor() as pool:
+        server.client.headers.update(bearer("ops-secret"))
+        stuck = pool.submit(put_speaker, server, "a", "stuck", tmp_path / "never")
+        server.wait_for_log("loading stuck")
+        server.process.terminate()
+        assert (server.process.wait(60), stuck.result().status_code) == (0, 503)
+
+
 def test_the_flag_needs_such_a_key_and_the_key_needs_the_flag(site):
     refused = run_handrail("serve", site / "speaker", "--port=0", "--allow-model-changes")
     assert (refused.returncode, "admin = true" in refused.stderr) == (1, True)

@@ -95,17 +95,18 @@ def serve(settings: Settings, *, sources: SettingSources, on_loading: Announce, 
     warn_if_exposed(ports.addresses, server.access)
     warn_of_unknown_models(keys, manager.catalog, manager.repository)
     tracer = start_tracing(install_command)
-    control, follow = None, None
+    control, take_changes = None, None
     if isinstance(manager, LocalModelManager):
         control = LocalModelControl(manager, sources)
-        if settings.model.code.reload and sources.file.name:
-            follow = SettingsFollower(manager, control, keys).run
+        is_followed = settings.model.code.reload and sources.file.name
+        follower = SettingsFollower(manager, control, keys) if is_followed else None
+        take_changes = partial(_take_changes, manager, follower)
     listeners = _build_listeners(ports, manager, control, keys, server, settings.limits, tracer)
     urls = ports.urls(allows_metrics=server.allows_metrics)
     announce_loading, announce_ready = (partial(one, manager.catalog, urls) for one in (on_loading, on_ready))
     reuse_large_buffers()
     try:
-        uvloop.run(_serve(manager, listeners, server.drain_s, announce_loading, announce_ready, follow))
+        uvloop.run(_serve(manager, listeners, server.drain_s, announce_loading, announce_ready, take_changes))
     finally:
         if tracer:
             tracer.close()
@@ -187,13 +188,21 @@ def _build_listeners(
     return listeners
 
 
+async def _take_changes(manager: LocalModelManager, follower: SettingsFollower | None) -> None:
+    """Until it is cancelled. A load is then pointless, and its client's request would hold up the exit."""
+    try:
+        await (follower.run() if follower else asyncio.Event().wait())
+    finally:
+        manager.changer.queue.close()
+
+
 async def _serve(
     manager: ModelManager,
     listeners: list[TcpListener],
     drain_s: float,
     on_loading: Callable[[], None],
     on_ready: Callable[[], None],
-    follow_settings: Callable[[], Coroutine[Any, Any, None]] | None,
+    take_changes: Callable[[], Coroutine[Any, Any, None]] | None,
 ) -> None:
     def each(action: Callable[[TcpListener], None]) -> None:
         for listener in listeners:
@@ -202,7 +211,7 @@ async def _serve(
     each(TcpListener.open)
     serving = asyncio.gather(*map(TcpListener.serve, listeners))
     loading = asyncio.create_task(manager.start())
-    following = asyncio.create_task(follow_settings()) if follow_settings else None
+    changing = asyncio.create_task(take_changes()) if take_changes else None
     signalled = asyncio.Event()
     loop = asyncio.get_running_loop()
 
@@ -212,8 +221,8 @@ async def _serve(
             loop.call_later(_FLUSH_S, each, TcpListener.abort)
         signalled.set()
         loading.cancel()
-        if following:
-            following.cancel()
+        if changing:
+            changing.cancel()
 
     is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     for number in (signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])):
