@@ -42,7 +42,8 @@ def test_alone_batched_chunked_cached_and_preempted(name, monkeypatch):
         spans.clear()
         turns = [first + reply + words(3), first + words(2), words(1), words(2)]
         check(engine, [model] * 4, list(map(Prompt, turns)))
-        assert [span.start for _, span in spans[:4]] == [96, 64, 0, 0]
+        starts = {span.end: span.start for _, span in spans[:4]}
+        assert [starts[len(turn)] for turn in turns] == [96, 64, 0, 0]
 
         # Blocks run out. The third gives way before it has saved a state, and the second after.
         engine = Engine(network, SchedulerCapacity(4, step_tokens=21))
