@@ -11,10 +11,12 @@ from bitsandbytes.backends.default.ops import _dequantize_4bit_compute
 from bitsandbytes.backends.utils import _get_4bit_code
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.specs import Weights
+from handrail.core.specs import EngineOptions, Weights
 from handrail.engine.checkpoint_files import StoredTensors, read_config
 from handrail.engine.engine import Engine
+from handrail.engine.loader import load_network
 from handrail.engine.models import build_network
+from handrail.engine.models.decoder import score_alone
 from handrail.engine.models.quantised import check_quantisation, read_matrix, unpack
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.matrices import FourBitMatrix, as_floats
@@ -72,20 +74,34 @@ def yardstick(smollm2_folder):
 
 
 @pytest.mark.parametrize(
-    "ops",
-    [
-        choose_ops(Weights.INT4, "cpu"),
-        choose_ops(Weights.NF4, "cpu"),
-        TorchOps(Weights.NF4),
-    ],
-    ids=["int4", "nf4", "nf4-as-on-a-gpu"],
+    ("ops", "share"),
+    [(choose_ops(Weights.INT4, "cpu"), 1.15), (TorchOps(Weights.NF4), 0.6)],
+    ids=["int4", "nf4-as-on-a-gpu"],
 )
 @torch.inference_mode()
-def test_four_bits_keep_the_distribution_of_smollm2_as_well_as_bitsandbytes(smollm2_folder, yardstick, ops):
+def test_plain_rounding_keeps_smollm2s_distribution_as_bitsandbytes_does(
+    smollm2_folder, yardstick, ops, share
+):
     tokens, exact, theirs = yardstick
     ours = mean_divergence(exact, engine_logits(smollm2_folder, ops, tokens))
     print(f"{ops.weights.value}, {ops.description}: mean KL {ours:.4f}; bitsandbytes NF4 {theirs:.4f}")
-    assert 0.05 < ours <= 1.15 * theirs  # int8 would be below 0.01
+    assert 0.05 < ours <= share * theirs  # int8 would be below 0.01
+
+
+@pytest.mark.parametrize(
+    ("weights", "most", "most_bytes"), [(Weights.INT4, 0.125, 90e6), (Weights.NF4, 0.053, 104e6)]
+)
+@torch.inference_mode()
+def test_calibrated_smollm2_beats_llama_cpps_formats(smollm2_folder, yardstick, weights, most, most_bytes):
+    """Its IQ4_NL has 0.14 at 90 MB, and its Q4_K_M 0.053 at 104 MB."""
+    tokens, exact, _ = yardstick
+    ops, options = choose_ops(weights, "cpu"), EngineOptions(weight_cache_bytes=0)
+    network = load_network(smollm2_folder, read_config(smollm2_folder), ops, options)
+    ours = mean_divergence(exact, score_alone(network.decoder, tokens))
+    size = sum(len(one.linear.arguments[3]) for one in set(network.inventory.projections.values()))
+    print(f"{weights.value}: mean KL {ours:.4f} at {size / 1e6:.1f} MB")
+    assert ours < most
+    assert size < most_bytes
 
 
 def save_quantised(model, model_class, folder, **options):

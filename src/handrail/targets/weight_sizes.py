@@ -35,6 +35,7 @@ class WeightSize:
     is_tied: bool = False  # the files hold that table once, though it is the output layer too
     quantisation: Quantisation | None = None  # if the engine reads it
     coded: float = 0  # the parameters that are stored as its codes
+    sensitive: int = 0  # at most so many of the layers' take 8 bits under `nf4`
 
 
 def measure_folder(folder: Path, evidence: str = "its files") -> WeightSize | None:
@@ -52,10 +53,8 @@ def measure_folder(folder: Path, evidence: str = "its files") -> WeightSize | No
     except (HandrailError, OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
     is_quantised, is_tied = bool(config.get("quantization_config")), bool(config.get("tie_word_embeddings"))
-    embeddings = _embeddings(config)
-    return WeightSize(
-        parameters, stored_bytes, is_quantised, evidence, dtype, embeddings, is_tied, quantisation, coded
-    )
+    stored = parameters, stored_bytes, is_quantised, evidence, dtype
+    return WeightSize(*stored, _embeddings(config), is_tied, quantisation, coded, _sensitive(config))
 
 
 def find_quantisation(config: dict[str, Any]) -> Quantisation | None:
@@ -91,7 +90,9 @@ def held_bytes(size: WeightSize, runner: Runner, weights: Weights, *, on_gpu: bo
         coded_width, form = 4, "as fp32"
     # The engine packs an output layer of its own, in no fewer than 8 bits, beside the table as it is stored.
     both_tables = size.embeddings * (stored_width + max(width, QUANTISED_BYTES[Weights.INT8]))
-    return coded * coded_width + (layers - coded) * width + both_tables, form
+    wider = min(size.sensitive, layers) if weights is Weights.NF4 and method != "bitsandbytes" else 0
+    added = wider * (QUANTISED_BYTES[Weights.INT8] - width)
+    return coded * coded_width + (layers - coded) * width + added + both_tables, form
 
 
 def suggest_format(size: WeightSize, runner: Runner, room_bytes: float, *, on_gpu: bool) -> str:
@@ -141,4 +142,17 @@ def _embeddings(config: dict[str, Any]) -> int:
     with suppress(KeyError, TypeError, ValueError):
         text = config.get("text_config") or config
         return int(text["vocab_size"]) * int(text["hidden_size"])
+    return 0
+
+
+def _sensitive(config: dict[str, Any]) -> int:
+    """The products for queries, keys and values, and a fifth of the MLPs' second products."""
+    with suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
+        text = config.get("text_config") or config
+        width, heads = int(text["hidden_size"]), int(text["num_attention_heads"])
+        all_heads = heads + 2 * int(text.get("num_key_value_heads") or heads)
+        depth, size = int(text["num_hidden_layers"]), int(text.get("head_dim") or width // heads)
+        return width * (
+            depth * all_heads * size + 2 * (depth // 10) * int(text.get("intermediate_size") or 0)
+        )
     return 0

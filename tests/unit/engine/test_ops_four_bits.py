@@ -5,6 +5,7 @@ import torch
 
 from handrail.core.specs import Weights
 from handrail.engine.ops import _kernels
+from handrail.engine.ops.fitting import fit_four_bits
 from handrail.engine.ops.interface import Activation, RmsNorm, Role
 from handrail.engine.ops.matrices import Codebook, FourBitMatrix, as_floats, stack_matrices
 from handrail.engine.ops.native import NativeOps
@@ -140,6 +141,32 @@ def test_torch_gives_the_same_in_pieces(monkeypatch, weights):
     whole = TorchOps(weights).linear(weight, bias)(source)
     monkeypatch.setattr("handrail.engine.ops.quantise.PIECE_WEIGHTS", 500)
     torch.testing.assert_close(TorchOps(weights).linear(weight, bias)(source), whole)
+
+
+@pytest.mark.parametrize("code", [Codebook.INT4, Codebook.NF4])
+@pytest.mark.parametrize("inputs", [33, 64, 801])
+def test_fitting_cuts_the_error_on_other_rows_of_the_same_kind(monkeypatch, code, inputs):
+    monkeypatch.setattr("handrail.engine.ops.fitting._WEIGHTS_AT_ONCE", 25 * inputs)
+    weight = torch.randn(40, inputs) * torch.logspace(-12, 12, 40)[:, None]
+    rows = (torch.randn(900, 4) @ torch.randn(4, inputs) + torch.randn(900, inputs) / 4) * torch.rand(inputs)
+    original, fitted = weight.clone(), fit_four_bits(weight, rows[:600], code)
+    errors = [
+        (rows[600:] @ (one.restore() - weight).T).norm(dim=0)
+        for one in (fitted, to_four_bits(weight, code, 32))
+    ]
+    assert (errors[0] / errors[1]).mean() < 0.7
+    assert torch.equal(fitted.scales, fitted.scales.bfloat16().float())
+    assert torch.equal(weight, original)
+
+
+@pytest.mark.parametrize("code", [Codebook.INT4, Codebook.NF4])
+def test_fitting_keeps_zeros_and_the_weights_of_inputs_that_the_sample_never_uses(code):
+    weight, rows = torch.randn(20, 96), torch.zeros(1, 96)
+    weight[0], weight[1, 0], rows[0, 40] = 0, torch.nan, 1e4
+    restored = fit_four_bits(weight, rows, code).restore()
+    assert not restored[0].any()
+    assert restored[1, 0].isnan()
+    assert relative_error(restored[2:], weight[2:]) < 0.11
 
 
 def test_stacking_changes_no_value():

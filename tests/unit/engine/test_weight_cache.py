@@ -46,7 +46,8 @@ def test_a_second_start_packs_nothing_in_any_format(start, tmp_path):
     first = {weights: start(weights) for weights in Weights}
     for weights, (logits, _) in first.items():
         assert start(weights) == (logits, 0)
-    assert first[Weights.NF4][1] == MATRICES
+    assert first[Weights.INT8][1] == MATRICES
+    assert first[Weights.INT4][1] == 2 * MATRICES - 1  # the layers' are rounded, and then fitted
     assert cached_files(tmp_path)[0].parent.stat().st_mode & 0o077 == 0
 
 
@@ -72,6 +73,14 @@ def test_damaged_files_are_packed_again(start, tmp_path):
     whole = holed.read_bytes()
     holed.write_bytes(whole[:200] + bytes(100) + whole[300:])
     assert [start(), start()] == [(logits, 5), (logits, 0)]
+
+
+def test_calibration_gives_the_same_weights_whatever_part_of_them_was_cached(start, tmp_path):
+    logits, _ = start(Weights.INT4)
+    for file in cached_files(tmp_path)[::2]:
+        file.unlink()
+    assert start(Weights.INT4)[0] == logits
+    assert start(Weights.INT4) == (logits, 0)
 
 
 def test_a_cache_that_is_off_or_cannot_be_written_does_not_stop_the_start(start, tmp_path):

@@ -1,8 +1,9 @@
 """A model's config and weights, read with errors that name what is wrong."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 
 import torch
@@ -117,14 +118,22 @@ class WeightScope:
         ends = zip(sizes.items(), accumulate(sizes.values()), strict=True)
         outputs = {self.prefix + name: range(end - size, end) for (name, size), end in ends}
         norm, applied = (prologue, prologue.norm) if isinstance(prologue, NamedNorm) else (None, prologue)
-        lazy = LazyMatrices(str(outputs), sum(sizes.values()), inputs, read)
-        projection = Projection(
-            self.ops.joint_linear(lazy, bias, applied, self.role), self.role, inputs, outputs, norm
-        )
+        lazy = LazyMatrices(str(outputs), sum(sizes.values()), inputs, read, is_fittable=True)
+        is_sensitive = self.role is Role.DECODER and any(map(self._is_sensitive, outputs))
+        role = Role.SENSITIVE if is_sensitive else self.role
+        projection = Projection(self.ops.joint_linear(lazy, bias, applied, role), role, inputs, outputs, norm)
         if norm is not None:
             self.inventory.norms.add(norm.layer)
         self.inventory.projections.update(dict.fromkeys(outputs, projection))
         return projection
+
+    def _is_sensitive(self, layer: str) -> bool:
+        """Attention's values, and what the first and the last tenth of the MLPs add to the hidden state."""
+        if not (parts := re.fullmatch(r"(.*layers\.)(\d+)(\.mlp\.down_proj)", layer)):
+            return layer.endswith(".v_proj")
+        index = int(parts[2])
+        depth = next(at for at in count(index + 1) if f"{parts[1]}{at}{parts[3]}.weight" not in self.tensors)
+        return min(index, depth - 1 - index) < depth // 10
 
     def read_matrix(self, name: str, *shape: int) -> Matrix:
         name = self.prefix + name

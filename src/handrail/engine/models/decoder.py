@@ -70,6 +70,10 @@ class Decoder(ABC):
     def start(self, block_count: int, step_tokens: int, state_count: int = 1) -> Forward:
         """With new caches. With no `step_tokens` it is for a few steps only, so nothing is captured."""
 
+    @abstractmethod
+    def call_each_layer(self, batch: PackedBatch) -> None:
+        """A step with caches of its own and no logits, in which Python calls each `Linear` on all rows."""
+
     def count_vocabulary(self, adapter: Adapter | None) -> int:
         """The tokens that a prompt may hold."""
         return adapter.embeddings.token_count if adapter and adapter.embeddings else self.vocabulary_size

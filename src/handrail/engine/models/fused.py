@@ -118,6 +118,14 @@ class FusedDecoder(Decoder):
             run = self.ops.capture(run, [self.ops.place(self.embeddings[:1])], [example], linears)
         return partial(self._forward, cache, run)
 
+    def call_each_layer(self, batch: PackedBatch) -> None:
+        blocks = sum(len(span.blocks) for span in batch.spans)
+        hidden, rotary = self.embed(self.upload_tokens(batch), batch), self.rotary(batch.positions)
+        for (qkv, merge, up, down), layer in zip(self.layers, self.attention_layers, strict=True):
+            attend = self.ops.kv_cache(self.heads, [layer], blocks).attention(batch.spans, rotary)
+            hidden = merge(attend(0, qkv(hidden)), hidden)
+            hidden = down(up(hidden), hidden)
+
     def _forward(self, cache: KvCache, run: RowFunction, batch: PackedBatch) -> Iterator[Tensor]:
         head_norms = self._adapt_attention(batch.adapted, len(batch.tokens))
         attend = cache.attention(batch.spans, self.rotary(batch.positions), head_norms)

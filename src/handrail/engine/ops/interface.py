@@ -72,6 +72,9 @@ class Role(Enum):
     """What a matrix is for. Only the decoder's layers are held in fewer than 8 bits."""
 
     DECODER = "decoder"
+    SENSITIVE = (
+        "sensitive"  # of the decoder's, one whose errors cost most for its size; `nf4` gives it 8 bits
+    )
     OUTPUT = "output"
     VISION = "vision"
     ROUTER = "router"  # never rounded: it is small, and an error sends a token to another expert
@@ -101,6 +104,7 @@ class LazyMatrices(NamedTuple):
     outputs: int
     inputs: int
     read: Callable[[], Sequence[Matrix]]
+    is_fittable: bool = False  # every token passes through them, and `read` keeps nothing in memory
 
 
 class Linear(Protocol):

@@ -1,6 +1,7 @@
 """The operations on our own CPU kernels. All that can be is bound at load, as a step makes many calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -16,6 +17,7 @@ from handrail.core.specs import Weights
 from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.ops import _kernels
 from handrail.engine.ops.experts import RoutedExperts, UnreadStack, stack_experts
+from handrail.engine.ops.fitting import FittableMatrix
 from handrail.engine.ops.interface import (
     Activation,
     AdaptedLayers,
@@ -39,11 +41,11 @@ from handrail.engine.ops.interface import (
     TransformerLayer,
     Updates,
 )
-from handrail.engine.ops.matrices import Matrix, stack_matrices
+from handrail.engine.ops.matrices import Codebook, Matrix, stack_matrices
 from handrail.engine.ops.memory import Arena
 from handrail.engine.ops.native_experts import FusedExperts, NativeGroupedProduct
 from handrail.engine.ops.native_recurrence import NativeRecurrence
-from handrail.engine.ops.packing import PANEL, CpuTraits, pack, pack_update
+from handrail.engine.ops.packing import PANEL, CpuTraits, PackedFormat, PackedMatrix, pack, pack_update
 from handrail.engine.ops.quantise import choose_storage
 from handrail.engine.ops.weight_cache import WeightCache
 from handrail.engine.pausing import is_pausable, pause
@@ -63,10 +65,13 @@ class NativeLinear:
     arguments: _Arguments
     inputs: int
     outputs: int
+    before_next_product: list[Callable[[Tensor], None]]  # each is given the rows, once
 
     def __call__(
         self, rows: Tensor, residual: Tensor | None = None, updates: Sequence[RowUpdate] = ()
     ) -> Tensor:
+        while self.before_next_product:
+            self.before_next_product.pop()(rows)
         result = _empty(len(rows), self.outputs)
         added = None if residual is None else residual.numpy()
         self.run((self.describe(rows.numpy(), added, result.numpy(), updates),))
@@ -131,6 +136,7 @@ class NativeOps:
         self._cpu = CpuTraits(
             saturates=instruction_set in ("avx2", "avx512"), shifts=instruction_set.startswith("avx512")
         )
+        self._fittable: list[FittableMatrix] | None = None
         self._weight_cache: WeightCache | None = None
         self._weight_arena = Arena(2**26)
         self._update_arena = Arena(2**23)  # adapters come and go, and one keeps all of a region
@@ -148,10 +154,19 @@ class NativeOps:
         return self.joint_linear(LazyMatrices("", outputs, inputs, lambda: [weight]), bias, prologue, role)
 
     def joint_linear(self, lazy: LazyMatrices, bias: Tensor | None, prologue: Prologue, role: Role) -> Linear:
-        arguments = (*self._pack(lazy, role, lazy.outputs), _floats(bias), *_describe(prologue))
+        packed, is_cached, save = self._pack(lazy, role)
+        hooks: list[Callable[[Tensor], None]] = []
+        is_in_four_bits = packed.format in (PackedFormat.INT4, PackedFormat.BYTE_CODED)
+        if self._fittable is not None and is_in_four_bits and lazy.is_fittable:
+            repack = partial(pack, storage=self.weights, cpu=self._cpu, allocate=lambda _: packed.data)
+            code = Codebook(self.weights.value)
+            self._fittable.append(FittableMatrix(lazy, prologue, code, repack, save, is_cached, hooks))
+        elif not is_cached:
+            save()
+        arguments = _describe_product(packed, lazy.inputs, lazy.outputs, bias, prologue)
         is_quantised = self.weights not in (Weights.EXACT, Weights.AUTO)
         return NativeLinear(
-            self.run_tasks, self._update_arena, is_quantised, arguments, lazy.inputs, lazy.outputs
+            self.run_tasks, self._update_arena, is_quantised, arguments, lazy.inputs, lazy.outputs, hooks
         )
 
     def experts(
@@ -169,17 +184,23 @@ class NativeOps:
             lazy.name, lazy.experts * padded, lazy.inputs, lambda: [stack_experts(lazy, padded, self.device)]
         )
         unread = None if self.weights in (Weights.EXACT, Weights.AUTO) else UnreadStack(lazy, padded)
-        packed = self._pack(stack, Role.DECODER, lazy.outputs, unread)
-        arguments = (*packed, _floats(lazy.bias), *_describe(prologue))
+        packed, is_cached, save = self._pack(stack, Role.DECODER, unread)
+        if not is_cached:
+            save()
+        arguments = _describe_product(packed, lazy.inputs, lazy.outputs, lazy.bias, prologue)
         return NativeGroupedProduct(self.run_tasks, arguments, lazy.experts, lazy.outputs)
 
     def _pack(
-        self, lazy: LazyMatrices, role: Role, outputs: int, unread: UnreadStack | None = None
-    ) -> _Arguments:
-        """outputs: of one product. unread: the same matrix, which then is never whole in floats."""
+        self, lazy: LazyMatrices, role: Role, unread: UnreadStack | None = None
+    ) -> tuple[PackedMatrix, bool, Callable[[], None]]:
+        """With whether it came from the cache, and a function that puts it there.
+
+        unread: the same matrix, which then is never whole in floats.
+        """
         cache, allocate = self._weight_cache if lazy.name else None, self._weight_arena.allocate
         key = f"{lazy.name} {lazy.outputs} {lazy.inputs} {role.value}"
-        if not (packed := cache and cache.read(key, allocate)):
+        packed = cached = cache.read(key, allocate) if cache else None
+        if packed is None:
             weight = unread or stack_matrices(lazy.read())
             storage = (
                 self.weights
@@ -187,9 +208,16 @@ class NativeOps:
                 else choose_storage(weight, self.weights, role)
             )
             packed = pack(weight, storage, self._cpu, allocate)
-            if cache:
-                cache.write_later(key, packed)
-        return packed.format, lazy.inputs, outputs, _view(packed.data), _floats(packed.levels)
+        return packed, cached is not None, partial(cache.write_later, key, packed) if cache else lambda: None
+
+    @contextmanager
+    def collecting_fittable(self) -> Iterator[list[FittableMatrix]]:
+        """The 4-bit matrices that are packed meanwhile. It is for the caller to save them."""
+        self._fittable = []
+        try:
+            yield self._fittable
+        finally:
+            self._fittable = None
 
     def cache_weights(self, root: Path, checkpoint: str, limit_bytes: int) -> None:
         self._weight_cache = WeightCache(root, f"{checkpoint} {self.weights} {self._cpu}", limit_bytes)
@@ -312,6 +340,13 @@ def _view(tensor: Tensor) -> memoryview:
 
 def _floats(vector: Tensor | None) -> memoryview | None:
     return None if vector is None else _view(vector.detach().to("cpu", torch.float32).contiguous())
+
+
+def _describe_product(
+    packed: PackedMatrix, inputs: int, outputs: int, bias: Tensor | None, prologue: Prologue
+) -> _Arguments:
+    matrix = packed.format, inputs, outputs, _view(packed.data), _floats(packed.levels)
+    return *matrix, _floats(bias), *_describe(prologue)
 
 
 def _describe(prologue: Prologue) -> tuple[int, float, memoryview | None, memoryview | None]:

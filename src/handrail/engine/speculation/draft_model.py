@@ -94,6 +94,7 @@ def step_bytes(network: Network) -> float:
     """About so many are read for one token."""
     width = {Weights.INT8: 1, Weights.INT4: 0.56, Weights.NF4: 0.56}.get(network.ops.weights, 2)
     widths = {Role.DECODER: width, Role.OUTPUT: max(width, 1), Role.VISION: 0, Role.ROUTER: 2}
+    widths[Role.SENSITIVE] = 1 if network.ops.weights is Weights.NF4 else width
     layers = network.inventory.projections.items()
     plain = sum(one.inputs * len(one.outputs[name]) * widths[one.role] for name, one in layers)
     return plain + width * sum(network.inventory.routed.values())

@@ -112,6 +112,10 @@ class ModuleDecoder(Decoder):
             captured.capture(self.ops, self._linears, self._find_obstacle())
         return partial(self._forward, cache, states, quicker)
 
+    def call_each_layer(self, batch: PackedBatch) -> None:
+        blocks = sum(len(span.blocks) for span in batch.spans)
+        self._forward(*self.make_caches(blocks, len(batch.spans)), None, batch)
+
     def make_caches(self, block_count: int, state_count: int) -> tuple[ModuleKvCache, ModuleStates]:
         states = ModuleStates(self.ops, self.state_shapes, state_count)
         return ModuleKvCache(self.ops, self._calls, block_count), states
