@@ -156,17 +156,19 @@ def test_a_pattern_of_bodies_for_a_triton_model_and_an_output_that_is_kept_from_
         Path(), {"a/1.json": body, "a/b/2.json": body, "a/3.txt": "", "in.jsonl": body, "notes": "mine"}
     )
     Path("array.jsonl").write_text(f"[{body}]")
+    Path("mine.json").write_text('{"source": "a book"}')
     ending = run("--input", "a/**/*.json", "--output", "out.jsonl", target="net")[1]
     assert "1 of 2 done, 0:00:" in ending
     assert ending.endswith("\n2 of 2 done.\n")
     assert {source: answer["model_name"] for source, answer in saved().items()} == dict.fromkeys(
         ("a/1.json", "a/b/2.json"), "net"
     )
-    before = {name: Path(name).read_bytes() for name in ("out.jsonl", "in.jsonl", "notes")}
+    before = {name: Path(name).read_bytes() for name in ("out.jsonl", "in.jsonl", "notes", "mine.json")}
     for target, words, cause in (
-        ("app", "--input a --output out.jsonl", "answers 'a/1.json' for another model"),
+        ("app", "--input a --output out.jsonl", "answers 'a/1.json', 'a/b/2.json' for another model"),
         ("net", "--input in.jsonl --output out.jsonl", "none for 'in.jsonl'"),
         ("net", "--input a --output notes", "Line 1 of 'notes' is not a job's result"),
+        ("net", "--input a --output mine.json", "is not a job's result"),
         ("net", "--input in.jsonl --output ./in.jsonl", "both the input and the output"),
         ("net", "--input a --output a", "not a plain file"),
         ("net", "--input a --prompt why", "takes no prompt"),
@@ -179,3 +181,36 @@ def test_a_pattern_of_bodies_for_a_triton_model_and_an_output_that_is_kept_from_
     ):
         assert cause in run(*words.split(), target=target)[1]
     assert before == {name: Path(name).read_bytes() for name in before}
+
+
+def test_an_answer_never_passes_for_that_of_a_file_that_has_changed():
+    write_files(Path("in"), {"a.txt": "one", "b.txt": "two", "c.txt": "three", "empty.txt": ""})
+    words = ["--input", "in", "--output", "out.jsonl"]
+    assert "4 of 4 done, 1 failed" in run(*words)[1]
+    Path("in/empty.txt").unlink()
+    os.utime("in/c.txt", (0, 0))  # as a copy does
+    assert run(*words)[1].startswith("3 of 3 done. ")
+    write_files(Path("in"), {"a.txt": "two", "b.txt": "one"})
+    assert "answers 'in/a.txt', 'in/b.txt' for another" in run(*words)[1]
+
+
+def test_standard_output_that_goes_to_the_input_is_not_read_as_more_of_it():
+    Path("in.jsonl").write_text(line := '{"inputs": 1}\n')
+    with Path("in.jsonl").open("a") as output:
+        command = [sys.executable, "-m", "handrail", "run", "app", "--input", "in.jsonl"]
+        ended = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, timeout=60, check=False)
+    assert b"both the input and the output" in ended.stderr
+    assert Path("in.jsonl").read_text() == line
+
+
+def test_a_job_that_overfills_the_queue_fails_no_input_for_that():
+    batching = "dynamic_batching { default_queue_policy { max_queue_size: 1 } }"
+    code = write_model(Path("net"), config=f"max_batch_size: 1 {batching}") / "1/model.py"
+    code.write_text(
+        code.read_text().replace("as_numpy()[0]", "as_numpy()[0, 0]").replace("[text]", "[[text]]")
+    )
+    body = request_body()
+    body["inputs"][0]["shape"] = [1, 1]
+    Path("in.jsonl").write_text(f"{json.dumps(body)}\n" * 30)
+    answers = outcomes(run("--input", "in.jsonl", target="net")[0])
+    assert [one if isinstance(one, str) else one["model_name"] for one in answers.values()] == ["net"] * 30

@@ -2,6 +2,7 @@
 
 import codecs
 import glob
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +21,14 @@ _SKIPPED_CHARACTERS = 2**20  # at a time, of a line that is too long
 class BatchInput:
     source: str  # a file's path, or FILE:NUMBER for a line
     line: bytes | None = None  # None for a file; cut short somewhere past the limit on a body
+
+    def digest(self, salt: bytes) -> str:
+        """Of its content, as a file's size and time neither prove an edit nor survive a copy."""
+        found = hashlib.sha256(salt + (self.line or b""))
+        if self.line is None:
+            with suppress(OSError), Path(self.source).open("rb") as file:  # answering it names the cause
+                hashlib.file_digest(file, lambda: found)
+        return found.hexdigest()[:12]
 
 
 class BatchInputs:

@@ -6,15 +6,19 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from handrail.app.batch.disk_table import DiskTable
 from handrail.core.errors import HandrailError
 
 _OPENING = b'{"source": '
-_LINE_BREAK = re.compile(
-    "[\x85\u2028\u2029]"
-)  # JSON allows these in a string, but many readers split at them
+# JSON allows these in a string, but many readers split at them.
+_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
+
+
+class EarlierResult(NamedTuple):
+    digest: str  # of the request
+    has_failed: bool
 
 
 def render_result(result: dict[str, Any]) -> bytes:
@@ -26,7 +30,7 @@ def render_result(result: dict[str, Any]) -> bytes:
 class ResultFile:
     def __init__(self, path: Path) -> None:
         """Locks and reads it. Nothing in it changes before `repair`."""
-        self.count = self.error_count = 0
+        self.count = 0
         self._path = path
         self._whole_bytes, self._lacks_newline = 0, False
         if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (pathlib raises)
@@ -35,7 +39,7 @@ class ResultFile:
             self._file = path.open("a+b")
         except OSError as error:
             raise HandrailError(f"Cannot write '{path}': {error.strerror}.") from error
-        self._digests = DiskTable()  # of the request, by source
+        self._earlier = DiskTable()  # by source: 1 if it failed or else 0, and then the digest
         try:
             self._lock()
             self._read()
@@ -43,9 +47,9 @@ class ResultFile:
             self.close()
             raise
 
-    def digest_for(self, source: str) -> str | None:
-        """Of the request that an earlier run answered."""
-        return self._digests.get(source)
+    def find(self, source: str) -> EarlierResult | None:
+        row = self._earlier.get(source)
+        return None if row is None else EarlierResult(row[1:], row[0] == "1")
 
     def repair(self) -> None:
         """Drops a half-written last line."""
@@ -61,7 +65,7 @@ class ResultFile:
             raise HandrailError(f"Cannot write '{self._path}': {error.strerror}.") from error
 
     def close(self) -> None:
-        self._digests.close()
+        self._earlier.close()
         self._file.close()
 
     def _lock(self) -> None:
@@ -76,11 +80,10 @@ class ResultFile:
         self._file.seek(0)
         for number, line in enumerate(self._file, 1):
             text = line.removeprefix(codecs.BOM_UTF8).strip()
-            if result := _parse(text):
-                self._digests.put(result["source"], result["request"])
+            if _is_result(result := _parse(text)):
+                self._earlier.put(result["source"], f"{'error' in result:d}{result['request']}")
                 self.count += 1
-                self.error_count += "error" in result
-            elif not line.endswith(b"\n") and _is_half_written(text):
+            elif result is None and not line.endswith(b"\n") and _is_half_written(text):
                 return
             elif text:
                 raise HandrailError(
@@ -90,15 +93,15 @@ class ResultFile:
             self._lacks_newline = not line.endswith(b"\n")
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def _parse(line: bytes) -> Any:
     try:
-        result = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError):
         return None
-    has_keys = isinstance(result, dict) and all(
-        isinstance(result.get(key), str) for key in ("source", "request")
-    )
-    return result if has_keys else None
+
+
+def _is_result(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("source", "request"))
 
 
 def _is_half_written(line: bytes) -> bool:

@@ -1,6 +1,7 @@
 """Keeps a number of requests open, and reads no further ahead than that."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -26,23 +27,37 @@ def answer_all(
 ) -> Generator[tuple[_T, dict[str, Any]], None, None]:
     """Each input with its "answer" or its "error", as they end. Closing this cancels those that are open.
 
-    `inputs` and `prepare` run on the caller's thread.
+    `inputs` and `prepare` run on the caller's thread. An input that the model turns away, as a full queue
+    does, may have been crowded out by the job's others, so it is sent once more, alone.
     """
-    opened: dict[Future[Any], tuple[_T, int]] = {}
+    opened: dict[Future[Any], tuple[_T, BatchWork]] = {}
     ended: SimpleQueue[Future[Any]] = SimpleQueue()
+    turned_away: deque[tuple[_T, BatchWork]] = deque()
     held_bytes = 0
 
-    def take() -> tuple[_T, dict[str, Any]]:
+    def begin(given: _T, work: BatchWork) -> None:
         nonlocal held_bytes
-        given, size = opened.pop(future := ended.get())
-        held_bytes -= size
+        opened[future := loop.begin(work.answer)] = given, work
+        held_bytes += work.held_bytes
+        future.add_done_callback(ended.put)
+
+    def take() -> Iterator[tuple[_T, dict[str, Any]]]:
+        nonlocal held_bytes
+        if is_last_try := not opened:
+            begin(*turned_away.popleft())
+        given, work = opened.pop(future := ended.get())
+        held_bytes -= work.held_bytes
         loop.check_open()
         if (cause := future.exception()) is None:
-            return given, {"answer": future.result()}
+            yield given, {"answer": future.result()}
+            return
         error = reportable(cause)
         if error.code is ErrorCode.UNAVAILABLE and not loop.catalog.find(model.name).state.is_healthy:
             raise error  # no fault of this input's, and every other would get it too
-        return given, {"error": error.message}
+        if error.code in (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED) and not is_last_try:
+            turned_away.append((given, work))
+        else:
+            yield given, {"error": error.message}
 
     try:
         with loop.noting_interrupt():
@@ -52,13 +67,13 @@ def answer_all(
                 except HandrailError as error:
                     yield given, {"error": error.message}
                 else:
-                    opened[future := loop.begin(work.answer)] = given, work.held_bytes
-                    held_bytes += work.held_bytes
-                    future.add_done_callback(ended.put)
-                while len(opened) >= most_open or held_bytes >= _MAX_HELD_BYTES or not ended.empty():
-                    yield take()
-            while opened:
-                yield take()
+                    begin(given, work)
+                while (
+                    turned_away or len(opened) >= most_open or held_bytes >= _MAX_HELD_BYTES or ended.qsize()
+                ):
+                    yield from take()
+            while opened or turned_away:
+                yield from take()
     finally:
         for future in opened:
             future.cancel()
