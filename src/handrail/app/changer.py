@@ -71,7 +71,12 @@ class ModelChanger:
             announce(f"{'Added' if is_new else 'Replaced' if follow_up else 'Updated'} {name}.")
             return is_new, follow_up
 
-        is_new, follow_up = await self._run(name, change)
+        try:
+            is_new, follow_up = await self._run(name, change)
+        except HandrailError as error:
+            if not is_forced:  # no client is told; and the cause may name any of the server's folders
+                self._note_failure(name, error, "Its new settings failed; the server's log has the cause.")
+            raise
         if follow_up:
             await asyncio.wait([follow_up])
         return is_new
@@ -100,19 +105,29 @@ class ModelChanger:
                 await self._load(entry.job, is_forced=True)
             announce(f"Reloaded {name}.")
 
-        with suppress(HandrailError):  # the next edit may mend it
+        try:
             await self._run(name, change, overtakes=False)
+        except HandrailError as error:  # the next edit may mend it
+            self._note_failure(name, error, error.message)
+
+    def _note_failure(self, name: str, error: HandrailError, reason: str) -> None:
+        if error.code is not ErrorCode.CANCELLED and (entry := self._lifecycle.entries.get(name)):
+            entry.fail_reload(reason)
 
     async def _run(self, name: str, change: Callable[[], Awaitable[_T]], *, overtakes: bool = True) -> _T:
         async def logged() -> _T:
             try:
-                return await change()
+                result = await change()
             except HandrailError as error:
                 outcome = (
                     "The old version of '%s' goes on serving." if self.serves(name) else "'%s' is not served."
                 )
                 logger.error("%s %s", error, outcome % name)
                 raise HandrailError(error.message) from error  # the same change would fail again
+            else:
+                if entry := self._lifecycle.entries.get(name):
+                    entry.reload_failure = None
+                return result
             finally:
                 self.watcher.forget(name, but=self._folder_of(name))
 

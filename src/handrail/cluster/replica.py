@@ -127,7 +127,7 @@ class Replica:
                         await replies.put(Reply(0, event, final=False))
         except Exception as cause:
             error = reportable(cause)
-            last = Failure(error.message, error.code)
+            last = Failure(error.message, error.code, exception_type=error.exception_type)
         await replies.put(Reply(0, last, final=True))
 
     @serve.multiplexed(max_num_models_per_replica=-1)  # type: ignore[untyped-decorator]

@@ -29,10 +29,11 @@ class ErrorCode(Enum):
 class HandrailError(Exception):
     """A failure whose message is fit to show: it names the cause and holds no traceback."""
 
-    def __init__(self, message: str, code: ErrorCode = ErrorCode.INVALID) -> None:
+    def __init__(self, message: str, code: ErrorCode = ErrorCode.INVALID, exception_type: str = "") -> None:
         super().__init__(message)
         self.message = message
         self.code = code
+        self.exception_type = exception_type  # the class that a handler raised, if the message is its text
 
     @property
     def clause(self) -> str:

@@ -173,6 +173,7 @@ class Failure:
     message: str
     code: ErrorCode
     traceback: str = ""  # of a load; the front logs it, once for all the copies that fail alike
+    exception_type: str = ""
 
 
 @record

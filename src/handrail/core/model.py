@@ -9,6 +9,7 @@ from handrail.core.access import current_caller
 from handrail.core.backlog import Backlog
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event
+from handrail.core.phases import Phase
 from handrail.core.requests import Request
 from handrail.core.signature import Signature
 
@@ -70,6 +71,8 @@ class Activity:
     timeouts: int = 0
     begun: int = 0  # requests that have left the queue for a worker
     waited_s: float = 0.0  # by those, in all
+    phases: dict[Phase, int] = field(default_factory=dict)  # of the running requests, where they are known
+    failure: str = ""  # why a worker that should be serving is not; for clients
 
 
 class Sink(Protocol):

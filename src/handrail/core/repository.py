@@ -56,6 +56,9 @@ class Repository(Protocol):
     def index(self) -> list[IndexEntry]:
         """Also the models that failed, were unloaded or were never loaded; by name, then version."""
 
+    def failures(self) -> dict[str, str]:
+        """By name, why the last load or reload failed. An older version may still be serving."""
+
     async def check_ready(self) -> None:
         """Raise UNAVAILABLE, naming the cause, unless the server as a whole is ready."""
 

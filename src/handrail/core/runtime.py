@@ -57,7 +57,7 @@ class Call:
         self._reply(event, final=True)
 
     def fail(self, error: HandrailError) -> None:
-        self._reply(Failure(error.message, error.code), final=True)
+        self._reply(Failure(error.message, error.code, exception_type=error.exception_type), final=True)
 
     def enter(self, phase: Phase, since_ns: int = 0) -> None:
         """What its time goes to, from now or from a moment ago. Cheap if nothing changes."""

@@ -65,7 +65,7 @@ def build_application(
         *status_routes(catalog, __version__),
         *admin_routes(catalog, control),
         *metrics_routes,
-        *playground_routes(catalog, limits),
+        *playground_routes(catalog, repository, limits),
     ]
     routes.append(openapi_route(routes.copy()))
     capacity = Capacity(limits.max_body_bytes)

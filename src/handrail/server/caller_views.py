@@ -54,6 +54,10 @@ class CallerRepository:
         caller = current_caller.get()
         return [entry for entry in self._whole.index() if caller.may_use(entry.name)]
 
+    def failures(self) -> dict[str, str]:
+        caller = current_caller.get()
+        return {name: cause for name, cause in self._whole.failures().items() if caller.may_use(name)}
+
     async def check_ready(self) -> None:
         try:
             await self._whole.check_ready()

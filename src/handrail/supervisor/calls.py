@@ -49,7 +49,7 @@ class OpenCall(msgspec.Struct, eq=False):
         assert self.sink
         self.is_answered, content = reply.final, reply.content
         if isinstance(content, Failure):
-            self.end(HandrailError(content.message, content.code))
+            self.end(HandrailError(content.message, content.code, content.exception_type))
             return
         try:
             if content is not None:

@@ -46,6 +46,7 @@ class Instance:
     def __init__(self, context: InstanceContext) -> None:
         self.state = ModelState.LOADING
         self.details: dict[str, str] = {}
+        self.failure = ""  # why it is restarting
         self._context = context
         self._client: WorkerClient | None = None  # with the last worker that loaded
         self.newest_client: WorkerClient | None = None  # with the last that was started
@@ -148,7 +149,7 @@ class Instance:
             cause = answer.message if isinstance(answer, Failure) else f"its worker {ending}."
             raise HandrailError(f"{failed}: {cause}", ErrorCode.UNAVAILABLE)
         self._client, self.state, self.details = client, ModelState.READY, answer.details
-        context.counters.logged_traceback = ""
+        self.failure = context.counters.logged_traceback = ""
         context.on_free()
 
     def _log_traceback(self, traceback: str) -> None:
@@ -178,6 +179,7 @@ class Instance:
             ending = f"{self._loaded.fault},"
         message = f"The worker of '{self._context.options.name}' {ending} and is being restarted."
         logger.error(message)
+        self.failure = message
         self._loaded.fail_calls(message, ErrorCode.INTERNAL)
 
     async def _replace(self, delay_s: float) -> float:
@@ -189,6 +191,7 @@ class Instance:
                 await self._load()
             except HandrailError as error:
                 logger.error("%s (next try in %g s)", error, delay_s)
+                self.failure = error.message
                 self._context.on_failed_restart()
             else:
                 return delay_s

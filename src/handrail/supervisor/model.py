@@ -6,6 +6,7 @@ is sent some early; if it dies first, they come back.
 
 import asyncio
 import itertools
+from collections import Counter
 from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -105,9 +106,11 @@ class SupervisedModel:
             )
         counters = self._counters
         counts = (counters.restarts, counters.timeouts, counters.begun, counters.waited_ns / 1e9)
-        return Activity(
-            is_waiting.count(False), is_waiting.count(True), counters.generate_calls, dict(usage), *counts
-        )
+        running, waiting = is_waiting.count(False), is_waiting.count(True)
+        phases = Counter(call.progress.phase for call in self._calls.values() if call.progress.execution)
+        restarts = (self.hide_paths(instance.failure) for instance in self._serving if instance.failure)
+        failure = self._residency.failure or next(restarts, "")
+        return Activity(running, waiting, counters.generate_calls, dict(usage), *counts, phases, failure)
 
     async def start(self, *, must_load: bool = False) -> None:
         """It may stay idle, if it is lazy or finds no room. `stop` is due even if this raises."""

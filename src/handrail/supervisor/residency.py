@@ -87,7 +87,7 @@ class Residency:
         self._transition: asyncio.Task[None] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._loaded_s = self._load_duration_s = 0.0
-        self._failure = ""  # of the last load on demand, for clients
+        self.failure = ""  # of the last load on demand, for clients
         self._back_off_s = self._retry_s = 0.0
 
     @property
@@ -99,7 +99,7 @@ class Residency:
             return ModelState.LOADING if self.withholds_calls else None
         if self.stage in (WAITING, LOADING):
             return ModelState.WAKING
-        return ModelState.WAKE_FAILED if self._failure else ModelState.IDLE
+        return ModelState.WAKE_FAILED if self.failure else ModelState.IDLE
 
     async def start(self, *, must_load: bool) -> None:
         """While the server starts, a model may stay idle. A later one has to show that it loads."""
@@ -120,10 +120,10 @@ class Residency:
     async def wake(self) -> None:
         self._load_demands += 1
         try:
-            self._retry_s, self._failure, loads = 0.0, "", self.loads
+            self._retry_s, self.failure, loads = 0.0, "", self.loads
             while self.stage is not LOADED and self.loads == loads:
-                if self._is_stopped or self._failure:
-                    raise HandrailError(self._failure or SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
+                if self._is_stopped or self.failure:
+                    raise HandrailError(self.failure or SHUTTING_DOWN, ErrorCode.UNAVAILABLE)
                 self._wake_if_wanted()
                 await asyncio.sleep(POLL_S)
         finally:
@@ -166,7 +166,7 @@ class Residency:
             return
         self._pool.check_size(self)
         if time.monotonic() < self._retry_s:
-            raise HandrailError(self._failure, ErrorCode.UNAVAILABLE)
+            raise HandrailError(self.failure, ErrorCode.UNAVAILABLE)
         self._scheduler.add(call)
         if is_asked_by_model.get():
             self._called_ids.add(call.id)
@@ -256,7 +256,7 @@ class Residency:
         self._transition = asyncio.create_task(transition(), context=Context())
 
     def _wake_if_wanted(self) -> None:
-        is_wanted = self._calls or (self._load_demands and not self._failure)
+        is_wanted = self._calls or (self._load_demands and not self.failure)
         if is_wanted and self.stage is UNLOADED and self._has_started and not self._is_stopped:
             self._wake()
 
@@ -295,7 +295,7 @@ class Residency:
         self.footprint.end_load()
         self._pool.check_size(self)
         self.stage, self.withholds_calls = LOADED, False
-        self.loads, self._failure, self._back_off_s = self.loads + 1, "", 0.0
+        self.loads, self.failure, self._back_off_s = self.loads + 1, "", 0.0
         self._loaded_s = time.monotonic()
         self._load_duration_s = self._loaded_s - began_s
         if not self.is_optional:
@@ -315,8 +315,8 @@ class Residency:
 
     async def _fail(self, error: HandrailError) -> None:
         logger.error("%s", error)
-        self._failure = self._model.hide_paths(error.message)
-        self._model.fail_waiting(self._failure)
+        self.failure = self._model.hide_paths(error.message)
+        self._model.fail_waiting(self.failure)
         if self.stage is LOADING:
             self._back_off_s = min(max(2 * self._back_off_s, _FIRST_BACK_OFF_S), _LONGEST_BACK_OFF_S)
             self._retry_s = time.monotonic() + self._back_off_s

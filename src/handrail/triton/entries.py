@@ -40,6 +40,7 @@ class RepositoryEntry:
     )  # retiring, but still open to ensembles' steps
     reasons: dict[int | None, str] = field(default_factory=dict)  # why versions do not serve
     failure: str | None = None  # why none does, although it should
+    reload_failure: str | None = None  # why those that serve are not the newest
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
@@ -58,17 +59,25 @@ class RepositoryEntry:
         """Returns those that this displaces, which are now retiring."""
         displaced = [old for number, old in self.served.items() if versions.get(number) is not old]
         self.reasons = dict.fromkeys([*filter(_is_number, self.reasons), *self.served], reason)
-        self.served, self.failure = versions, None
+        self.served, self.failure, self.reload_failure = versions, None, None
         self.retiring += displaced
         return displaced
 
     def fail(self, job: LoadJob, reason: str) -> None:
         self.reasons.pop(None, None)
         self.reasons |= dict.fromkeys([plan.info.version for plan in job.plans], reason)
-        if not self.served:
+        if self.served:
+            self.reload_failure = reason
+        else:
             self.job, self.failure = job, reason
             if not job.plans:
                 self.reasons[None] = reason
+
+    def fail_reload(self, reason: str) -> None:
+        for version in self.served.values():
+            self.reload_failure = reason = version.workers.hide_paths(reason) if version.workers else reason
+        if self.failure:
+            self.failure = reason
 
     def index(self) -> list[IndexEntry]:
         states = {number: (IndexState.UNAVAILABLE, reason) for number, reason in self.reasons.items()}

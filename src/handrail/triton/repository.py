@@ -80,6 +80,11 @@ class ModelRepository:
         rows |= {name: [index_entry(view)] for name, view in self._views.items()}
         return [row for versions in rows.values() for row in versions]
 
+    def failures(self) -> dict[str, str]:
+        entries = self.lifecycle.entries.items()
+        causes = {name: entry.failure or entry.reload_failure for name, entry in entries}
+        return {name: self._private.hide(cause) for name, cause in causes.items() if cause}
+
     async def check_ready(self) -> None:
         if self._has_started and not self._control.has_strict_readiness:
             return

@@ -10,7 +10,7 @@ from handrail.core.events import Event, HandlerItem, HandlerResult
 from handrail.core.model import Cancel, Model
 from handrail.core.requests import HandlerRequest
 from handrail.core.streams import EventQueue
-from handrail.protocols.http import EventStream, Request, Responder, error_event
+from handrail.protocols.http import EventStream, HeaderList, Request, Responder, error_event
 
 CountError = Callable[[str], None]  # is given the name of a model that returned an error as a value
 
@@ -24,7 +24,7 @@ def call_handler(model: Model, request: Request, responder: Responder, count_err
         ),
         query=dict(QueryParams(request.query)) if request.query else {},
     )
-    sink = _HandlerSink(model, responder, count_error)
+    sink = _HandlerSink(model, request.header_list, responder, count_error)
     cancel = model.submit(call, sink)
 
     def close() -> None:
@@ -38,9 +38,12 @@ def call_handler(model: Model, request: Request, responder: Responder, count_err
 class _HandlerSink:
     """The first event chooses the response, so a generator that fails before it still gets a status."""
 
-    def __init__(self, model: Model, responder: Responder, count_error: CountError) -> None:
+    def __init__(
+        self, model: Model, headers: HeaderList, responder: Responder, count_error: CountError
+    ) -> None:
         self.items: EventQueue | None = None
         self._model = model
+        self._headers = headers
         self._responder = responder
         self._count_error = count_error
         self._result: HandlerResult | None = None
@@ -55,12 +58,18 @@ class _HandlerSink:
             self._stream().send(event)
 
     def end(self, error: HandrailError | None) -> None:
+        if error and error.exception_type and self._wants_type():
+            error = HandrailError(f"{error.exception_type}: {error.message}", error.code)
         if self._result:
             self._responder.respond(Response(bytes(self._result.body), media_type=self._result.content_type))
         elif error and not self.items:
             self._responder.fail(error)
         else:
             self._stream().end(error)
+
+    def _wants_type(self) -> bool:
+        """It has to be asked for, as Inference Endpoints gives the text alone."""
+        return any(name == b"prefer" and b"exception-type" in value.lower() for name, value in self._headers)
 
     def _stream(self) -> EventQueue:
         if not self.items:

@@ -5,14 +5,21 @@ import msgspec
 from handrail.core import usage
 from handrail.core.limits import RequestLimits
 from handrail.core.model import Activity, Catalog, Model, ModelInfo
+from handrail.core.phases import Phase
+from handrail.core.repository import Repository
 from handrail.core.signature import TensorSpec
 from handrail.core.version import __version__
 from handrail.protocols.http import Json
 
 
-def describe_server(catalog: Catalog, limits: RequestLimits) -> Json:
-    models = [_describe_model(model) for model in catalog]
-    return {"version": __version__, "max_body_bytes": limits.max_body_bytes, "models": models}
+def describe_server(catalog: Catalog, repository: Repository | None, limits: RequestLimits) -> Json:
+    failures = {} if repository is None else repository.failures()
+    return {
+        "version": __version__,
+        "max_body_bytes": limits.max_body_bytes,
+        "models": [_describe_model(model) for model in catalog],
+        "load_failures": list(failures.items()),  # apart, as such a model may not be listed
+    }
 
 
 def _describe_model(model: Model) -> Json:
@@ -33,11 +40,13 @@ def _describe_model(model: Model) -> Json:
 
 def _describe_load(activity: Activity) -> Json:
     """The engine takes requests into a queue of its own, where the front counts them as running."""
-    held_back = min(activity.running, int(activity.usage.get(usage.WAITING_SEQUENCES, 0)))
+    held_back = activity.phases.get(Phase.QUEUE, 0)
     blocks = activity.usage.get(usage.KV_BLOCKS)
     return {
         "running": activity.running - held_back,
         "waiting": activity.waiting + held_back,
+        "phases": [phase.value for phase in activity.phases if phase is not Phase.QUEUE],
+        "failure": activity.failure,
         "cache_share": activity.usage.get(usage.KV_BLOCKS_USED, 0) / blocks if blocks else None,
     }
 

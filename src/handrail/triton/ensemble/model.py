@@ -50,7 +50,8 @@ class Ensemble(GeneratorModel):
 
     @property
     def activity(self) -> Activity:
-        return Activity(self._running.total, 0)
+        failures = (member.activity.failure for member in self._members() or ())
+        return Activity(self._running.total, 0, failure=next(filter(None, failures), ""))
 
     async def is_ready(self) -> bool:
         members = self._members()

@@ -25,7 +25,8 @@ def reporting_exceptions() -> Iterator[None]:
         logger.exception("The handler raised an exception.")
         suggest_remedy(error)
         # InferenceClient reads this text to decide on a retry, so nothing is added to it.
-        raise HandrailError(str(error) or type(error).__name__, ErrorCode.USER_CODE) from error
+        text, name = str(error), type(error).__name__
+        raise HandrailError(text or name, ErrorCode.USER_CODE, name if text else "") from error
 
 
 def report_returned_error(result: object, call: Call) -> bool:
