@@ -23,7 +23,7 @@ def shared_tab(browser, server):
 
 @pytest.fixture
 def tab(shared_tab):
-    """Loading the page again is much quicker than opening a tab, and forgets as much."""
+    """`open` is much quicker than opening a tab, and forgets as much."""
     shared_tab.page.set_viewport_size({"width": 1280, "height": 900})
     shared_tab.page.emulate_media(color_scheme="light")
     yield shared_tab

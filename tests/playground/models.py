@@ -1,5 +1,8 @@
-"""A handler and Triton models for the playground to drive. Most answer with what they were sent."""
+"""Handlers, pipelines and Triton models for the playground. Most answer with what they were sent."""
 
+import transformers as hf
+
+from tests.support.pipelines import SMALL, bert, save
 from tests.support.servers import write_files
 
 HANDLER = """
@@ -13,6 +16,15 @@ HANDLER = """
                     raise ValueError(message)
                 case {"stream": words}:
                     return self.stream(words, inputs.get("gate"))
+                case {"key": name}:
+                    return data[name]
+                case {"wait": gate}:
+                    while os.path.exists(gate):
+                        time.sleep(0.01)
+                case {"note": note, "file": [picture, other]}:
+                    return {**data, "inputs": [note, picture.size, other.hex()]}
+                case _ if data.get("parameters") == {"grey": True}:
+                    return inputs.convert("L")
                 case {"bytes": encoded}:
                     return base64.b64decode(encoded)
                 case bytes():
@@ -22,7 +34,7 @@ HANDLER = """
         def stream(self, words, gate):
             for word in words:
                 if word == "fail":
-                    raise ValueError("out of words")
+                    raise KeyError("word")
                 yield {"token": {"text": word}}
                 while gate and os.path.exists(gate):
                     time.sleep(0.01)
@@ -117,3 +129,22 @@ def write_handler(folder):
 
 def write_repository(folder):
     return write_files(folder / "repository", _REPOSITORY)
+
+
+def write_pipelines(folder):
+    """Returns a settings file's tables for them."""
+    bert(folder / "embedder", hf.BertModel)
+    bert(folder / "ranker", hf.BertForSequenceClassification, num_labels=1)
+    (letters := folder / "letters.json").write_text('{"<pad>": 0, "a": 1, "b": 2, "<unk>": 3, "|": 4}')
+    config = hf.Wav2Vec2Config(**SMALL, vocab_size=5, conv_dim=[8] * 7, num_conv_pos_embeddings=4)
+    parts = hf.Wav2Vec2CTCTokenizer(str(letters)), hf.Wav2Vec2FeatureExtractor()
+    save(folder / "listener", hf.Wav2Vec2ForCTC, config, *parts)
+    config = hf.VitsConfig(**SMALL, flow_size=8, upsample_initial_channel=16)
+    save(folder / "speaker", hf.VitsModel, config, hf.VitsTokenizer(str(letters), phonemize=False))
+    tasks = {
+        "embedder": "sentence-embeddings",
+        "ranker": "text-ranking",
+        "listener": "automatic-speech-recognition",
+        "speaker": "text-to-speech",
+    }
+    return "".join(f'[[models]]\ntarget = "./{name}"\ntask = "{task}"\n' for name, task in tasks.items())

@@ -24,6 +24,10 @@ _NO_BACKGROUND_NETWORKING = (
     "--no-first-run",
 )
 _PATIENCE_MS = 30_000
+_FORGET_EARLIER_VISITS = """
+    if (location.search && window.name !== location.search) sessionStorage.clear();
+    window.name = location.search;
+"""
 
 
 @contextmanager
@@ -48,6 +52,7 @@ class Tab:
         self._visits = itertools.count()
         self.urls = []
         self.complaints = []
+        page.add_init_script(_FORGET_EARLIER_VISITS)
         page.on("request", lambda request: self.urls.append(request.url.removeprefix("blob:")))
         page.on("pageerror", lambda error: self.complaints.append(error.stack))
         page.on(
@@ -55,7 +60,7 @@ class Tab:
         )
 
     def open(self, model=""):
-        """The query makes it a new load, and not a move within the page."""
+        """The query makes it a new load with an empty storage, and not a move within the page."""
         self.page.goto(f"{self.root}/ui?{next(self._visits)}#{model}")
 
     def check(self):
@@ -80,6 +85,20 @@ class Tab:
         with self.page.expect_response(lambda response: response.request.method == "POST"):
             self.press("Send")
         expect(self.answer).to_contain_text("HTTP 200")
+
+    @contextmanager
+    def changing_state(self, change):
+        """Meanwhile `change` is given each list of models that the page polls, and returns another."""
+
+        def answer(route):
+            state = route.fetch().json()
+            route.fulfill(json=state | {"models": change(state["models"])})
+
+        self.page.route("**/ui/state", answer)
+        try:
+            yield
+        finally:
+            self.page.unroute_all(behavior="wait")
 
     def tab_to(self, target):
         for _ in range(40):

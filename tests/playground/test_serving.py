@@ -29,6 +29,37 @@ SLOW_TO_LOAD = """
         def __call__(self, data):
             return data
 """
+FRAGILE = """
+    import os
+
+    class EndpointHandler:
+        def __init__(self, path):
+            if os.path.exists(f"{path}/broken"):
+                raise OSError(f"<b>no weights in {path}/broken")
+
+        def __call__(self, data):
+            os._exit(7)
+"""
+FRAGILE_MODELS = {
+    "models.toml": """
+        [[models]]
+        target = "./edited"
+
+        [[models]]
+        target = "./crashed"
+
+        [[models]]
+        target = "./lazy"
+        lazy = true
+
+        [[models]]
+        target = "./repository"
+    """,
+    **{f"{name}/handler.py": FRAGILE for name in ("edited", "crashed", "lazy")},
+    "lazy/broken": "",
+    "repository/net/config.pbtxt": 'backend: "python"',
+    "repository/net/1/model.py": "raise ImportError('no such net')",
+}
 COUNT_CALLS = "window.calls = 0; const plain = fetch; window.fetch = (...all) => (calls++, plain(...all));"
 
 
@@ -110,6 +141,7 @@ def test_the_key_is_asked_for_kept_for_the_tab_and_left_out_of_the_snippets(tab,
     assert page.context.storage_state() == {"cookies": [], "origins": []}
     page.get_by_role("button", name="Forget the API key").click()
     expect(page.get_by_role("dialog")).to_be_visible()
+    assert page.evaluate("sessionStorage.length") == 0  # the forms have gone with it
     tab.excuse("status of 401")
 
 
@@ -157,3 +189,32 @@ def test_a_model_with_markup_in_its_name_is_followed_from_loading_to_the_servers
         server.process.terminate()
         expect(tab.page.get_by_role("alert")).to_have_text("The server cannot be reached.")
         tab.excuse("net::ERR_")
+
+
+def test_a_models_page_says_why_its_load_restart_or_reload_failed(browser, tmp_path):
+    def cause_of(name):
+        tab.page.get_by_role("link", name=name).click()
+        expect(tab.page.get_by_role("heading", level=1)).to_have_text(name)
+        return tab.page.get_by_role("alert")
+
+    settings = write_files(tmp_path, FRAGILE_MODELS) / "models.toml"
+    with (
+        serve(settings, "--reload", "--exit-on-error=false") as server,
+        open_tab(browser, server.url) as tab,
+    ):
+        write_files(tmp_path, {"crashed/broken": "", "edited/handler.py": "def ("})
+        for name in ("crashed", "lazy"):
+            assert server.client.post(f"/models/{name}", json={"inputs": ""}).is_server_error
+        tab.open()
+        expect(cause_of("net")).to_contain_text("no such net")
+        for name in ("lazy", "crashed"):
+            expect(cause_of(name)).to_contain_text(f"OSError: <b>no weights in {name}/broken")
+        (tmp_path / "crashed/broken").unlink()
+        expect(cause_of("edited")).to_contain_text(
+            re.compile(r"old version goes on serving.*SyntaxError", re.S)
+        )
+        expect(tab.page.get_by_role("link", name="edited")).to_contain_text("ready · reload failed")
+        assert str(tmp_path) not in server.client.get("/ui/state").text
+        write_files(tmp_path, {"edited/handler.py": FRAGILE})
+        for name in ("edited", "crashed"):
+            expect(cause_of(name)).to_be_hidden()

@@ -28,9 +28,16 @@ export class ChatLog {
     this.#follow();
   }
 
+  remove(...turns) {
+    for (const turn of turns) {
+      this.#sizes.unobserve(turn);
+      fill(turn);
+      turn.remove();
+    }
+  }
+
   clear() {
-    for (const turn of this.element.children) this.#sizes.unobserve(turn);
-    fill(this.element);
+    this.remove(...this.element.children);
   }
 
   #follow() {

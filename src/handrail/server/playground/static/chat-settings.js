@@ -1,6 +1,7 @@
 // The adapter and the options of a chat. A field that is left empty is not sent, so the model decides.
 
 import { field, fill, h, options, panel } from "./dom.js";
+import { readControls, writeControls } from "./storage.js";
 
 const FRAMES_ON_A_CPU = 8;
 
@@ -14,6 +15,7 @@ export class ChatSettings {
     "select",
     {},
     options([
+      ["", "Default"],
       ["auto", "Full"],
       ["low", "Low"],
     ]),
@@ -26,7 +28,7 @@ export class ChatSettings {
     seed: number({ min: 0, max: Number.MAX_SAFE_INTEGER, placeholder: "random" }),
   };
   #offered = "";
-  #isTunedForCpu = false;
+  #isChosen = { detail: false, frames: false }; // by the user, whose choice no default replaces
 
   constructor() {
     const { temperature, top_p, max_tokens, seed } = this.#sampling;
@@ -40,6 +42,8 @@ export class ChatSettings {
       field("Max frames", this.#frames),
       h("div.wide", {}, field("System prompt", this.#system)),
     ];
+    this.#detail.oninput = () => (this.#isChosen.detail = Boolean(this.#detail.value));
+    this.#frames.oninput = () => (this.#isChosen.frames = true);
     const onsubmit = (event) => event.preventDefault();
     this.element = h("form", { onsubmit }, panel("Settings", null, h("div.fields", {}, fields)));
   }
@@ -47,7 +51,7 @@ export class ChatSettings {
   /** Fits the fields to the model. Returns whether that changed anything. */
   offer({ name, adapters, details }, takes) {
     const isOnCpu = Boolean(details.device?.startsWith("cpu"));
-    const offered = JSON.stringify([adapters, takes, isOnCpu]);
+    const offered = JSON.stringify([adapters, takes, details.device, details.ops]);
     if (offered === this.#offered) return false;
     this.#offered = offered;
     const chosen = this.#adapter.value;
@@ -57,13 +61,21 @@ export class ChatSettings {
     this.#system.closest(".wide").hidden = !takes.chat;
     this.#detail.parentElement.hidden = !takes.images;
     this.#frames.parentElement.hidden = this.#frames.disabled = !takes.video;
-    if (isOnCpu && !this.#isTunedForCpu) {
-      this.#isTunedForCpu = true;
-      // A model that runs on transformers may have no way to honour low detail.
-      if (!details.ops.startsWith("transformers")) this.#detail.value = "low";
-      this.#frames.value = FRAMES_ON_A_CPU;
-    }
+    // A model that runs on transformers may have no way to honour low detail.
+    const detail = isOnCpu && !details.ops.startsWith("transformers") ? "low" : "auto";
+    if (!this.#isChosen.detail) this.#detail.value = details.device ? detail : "";
+    if (!this.#isChosen.frames) this.#frames.value = isOnCpu ? FRAMES_ON_A_CPU : "";
+    this.#detail.options[0].hidden = Boolean(details.device);
     return true;
+  }
+
+  snapshot() {
+    return { controls: readControls(this.element), isChosen: this.#isChosen };
+  }
+
+  restore({ controls, isChosen }) {
+    writeControls(this.element, controls);
+    this.#isChosen = { ...isChosen };
   }
 
   read() {

@@ -1,14 +1,17 @@
 // The view of a checkpoint that generates: a chat over OpenAI's routes.
+// The log holds the turns that the model is sent, and no others.
 // One with no chat template continues each message instead, with no history.
 
 import { ChatLog } from "./chat-log.js";
 import { ChatSettings } from "./chat-settings.js";
 import { CodePanel } from "./code.js";
-import { Composer, isClip } from "./composer.js";
+import { Composer, isClip, joinTurns } from "./composer.js";
 import { button, h, panel } from "./dom.js";
-import { Embedded } from "./request.js";
+import { Embedded, typeOf } from "./request.js";
+import { SendControls } from "./sending.js";
 import { errorMessage, readEvents } from "./server.js";
-import { questionElement, Reply } from "./turns.js";
+import { keptFiles, lossText, lostNames } from "./storage.js";
+import { earlierReplyElement, questionElement, Reply } from "./turns.js";
 import { acceptFiles } from "./uploads.js";
 import { startWaiting } from "./waiting.js";
 
@@ -18,21 +21,25 @@ const hasTemplate = (model) => model.details.chat !== "no template";
 
 export class ChatView {
   #turns = []; // of { role, text, files }
-  #stopper = null;
+  #asking = null; // the question on its way, and its reply
+  #leftovers = []; // in the log but not in the history, until the next question
+  #controls = new SendControls(() => this.#send());
   #log = new ChatLog();
   #settings = new ChatSettings();
-  #composer = new Composer({
-    send: () => this.#send(),
-    stop: () => this.#stopper.abort(),
-    changed: () => this.#code.refresh(),
-    earlierFiles: () => this.#turns.flatMap((turn) => turn.files),
-  });
+  #composer = new Composer(
+    {
+      send: () => this.#send(),
+      changed: () => this.#code.refresh(),
+      earlierFiles: () => this.#turnsSoFar().flatMap((turn) => turn.files),
+    },
+    this.#controls,
+  );
   #code;
 
   constructor(server, model) {
     this.server = server;
     this.model = model;
-    this.#code = new CodePanel(server, () => this.#describe());
+    this.#code = new CodePanel(server, () => this.#describeDraft());
     this.#settings.element.oninput = () => this.#code.refresh();
     const chat = panel(
       "Chat",
@@ -55,13 +62,46 @@ export class ChatView {
     if (this.#settings.offer(model, takes)) this.#code.refresh();
   }
 
+  stop() {
+    this.#controls.stop();
+  }
+
+  /** A reload ends a request as Stop does. */
+  snapshot() {
+    const { question, reply } = this.#asking ?? {};
+    const turns = reply?.text ? [...this.#turnsSoFar(), turnOf(reply)] : this.#turns;
+    const draft = joinTurns(reply?.text ? null : question, this.#composer.draft());
+    return { draft, turns, settings: this.#settings.snapshot() };
+  }
+
+  restore({ turns, draft, settings, isShortened }) {
+    this.#settings.restore(settings);
+    this.#turns = turns.map(({ files, lost = [], ...turn }) => ({
+      ...turn,
+      files: keptFiles(files),
+      lost: [...lost, ...lostNames(files)],
+    }));
+    if (isShortened) this.#log.append(h("p.hint", {}, "Earlier turns were not kept, and are not sent."));
+    const elementOf = (turn) => (turn.role === "user" ? questionElement(turn) : earlierReplyElement(turn));
+    this.#log.append(...this.#turns.map(elementOf));
+    this.#composer.giveBack({ text: draft.text, files: keptFiles(draft.files) });
+    this.#composer.report(lossText(lostNames(draft.files)));
+  }
+
+  #turnsSoFar() {
+    return this.#asking ? [...this.#turns, this.#asking.question] : this.#turns;
+  }
+
   /** The request that the draft would make. With no draft, the last one. */
-  #describe() {
-    const draft = this.#composer.draft();
-    const asked = this.#turns.slice(0, this.#turns.findLastIndex((turn) => turn.role === "user") + 1);
-    const turns = draft ? [...this.#turns, draft] : asked;
+  #describeDraft() {
+    const [draft, turns] = [this.#composer.draft(), this.#turnsSoFar()];
+    const asked = turns.slice(0, turns.findLastIndex((turn) => turn.role === "user") + 1);
+    return this.#describe(draft ? [...turns, draft] : asked.length ? asked : [FIRST_EXAMPLE]);
+  }
+
+  #describe(turns) {
     const { model, system, image, video, sampling } = this.#settings.read();
-    const messages = (turns.length ? turns : [FIRST_EXAMPLE]).map((turn) => messageOf(turn, image, video));
+    const messages = turns.map((turn) => messageOf(turn, image, video));
     if (system) messages.unshift({ role: "system", content: system });
     const isChat = hasTemplate(this.model);
     const input = isChat ? { messages } : { prompt: messages.at(-1).content };
@@ -69,41 +109,65 @@ export class ChatView {
       path: isChat ? "v1/chat/completions" : "v1/completions",
       json: { model, ...input, ...sampling, stream: true, stream_options: { include_usage: true } },
       expects: "events",
+      textAt: isChat ? ["delta", "content"] : ["text"],
     };
+  }
+
+  /** The route and the defaults depend on what a load finds. Any request loads a model, and this is cheap. */
+  async #awaitFirstLoad(signal) {
+    if (this.model.details.device) return;
+    const path = `models/${encodeURIComponent(this.model.name)}/tokenize`;
+    await this.server.send({ path, json: { inputs: "a" } }, signal);
+    await this.server.refresh();
   }
 
   async #send() {
     const [question, turns] = [this.#composer.draft(), this.#turns];
-    if (!question || this.#stopper || !this.#settings.element.reportValidity()) return;
-    const request = this.#describe();
-    const stopper = (this.#stopper = new AbortController());
-    const waiting = startWaiting(() => this.model, workOf(question));
-    const reply = new Reply(waiting, request.json.model === this.model.name ? "" : request.json.model);
-    turns.push(question);
-    this.#composer.begin();
-    this.#log.append(questionElement(question), reply.element);
+    if (!question || this.#controls.isBusy || !this.#settings.element.reportValidity()) return;
+    const signal = this.#controls.begin();
+    const files = [...turns, question].flatMap((turn) => turn.files);
+    const waiting = startWaiting(() => this.model, mediaWorkOf(files));
+    const { model } = this.#settings.read();
+    const reply = new Reply(waiting, model === this.model.name ? "" : model);
+    const asked = questionElement(question);
+    this.#asking = { question, reply };
+    this.#composer.clear();
+    this.#log.remove(...this.#leftovers.splice(0));
+    this.#log.append(asked, reply.element);
+    this.#log.element.parentElement.scrollIntoView({ block: "nearest" });
     try {
-      await relay(await this.server.send(request, stopper.signal), reply);
+      await this.#awaitFirstLoad(signal);
+      await relay(await this.server.send(this.#describe([...turns, question]), signal), reply);
       reply.end();
     } catch (error) {
-      reply.end(stopper.signal.aborted ? { isStopped: true } : { failure: error.message });
+      reply.end(signal.aborted ? { isStopped: true } : { failure: error.message });
     }
-    // Chat templates insist that the roles alternate, so a question with no answer leaves the history.
-    const isAnswered = Boolean(reply.text) || reply.isComplete;
-    if (isAnswered) turns.push({ role: "assistant", text: reply.text, files: [] });
-    else turns.pop();
-    this.#stopper = null;
-    this.#composer.end(isAnswered || turns !== this.#turns ? null : question);
+    this.#asking = null;
+    this.#controls.end();
+    if (reply.text || reply.isComplete) turns.push(question, turnOf(reply));
+    else if (turns === this.#turns) this.#withdraw(question, asked, reply);
+    this.#code.refresh();
+  }
+
+  /** Chat templates insist that the roles alternate, so a question with no answer cannot stay. */
+  #withdraw(question, asked, reply) {
+    const note = h("p.hint", {}, "Your message has no answer, so it is back in the box below.");
+    this.#log.remove(asked);
+    this.#log.append(note);
+    this.#leftovers = [reply.element, note];
+    this.#composer.giveBack(question);
   }
 
   #clear() {
-    this.#stopper?.abort();
+    this.stop();
     this.#turns = [];
     this.#log.clear();
     this.#composer.focus();
     this.#code.refresh();
   }
 }
+
+const turnOf = (reply) => ({ role: "assistant", text: reply.text, files: [] });
 
 async function relay(response, reply) {
   for await (const data of readEvents(response)) {
@@ -115,9 +179,8 @@ async function relay(response, reply) {
   throw new Error("The connection was lost before the answer ended.");
 }
 
-function workOf({ files }) {
-  if (!files.length) return "Reading the prompt";
-  if (files.length > 1) return `Reading ${files.length} files`;
+function mediaWorkOf(files) {
+  if (files.length !== 1) return "Reading the chat's files";
   return isClip(files[0]) ? "Reading the clip's frames" : "Reading the image";
 }
 
@@ -127,7 +190,7 @@ function messageOf({ role, text, files }, imageOptions, videoOptions) {
   const part = (type, file, options) => ({
     type,
     [type]: {
-      url: new Embedded(file, `data:${file.type || "application/octet-stream"};base64,`),
+      url: new Embedded(file, `data:${typeOf(file)};base64,`),
       ...options,
     },
   });

@@ -9,14 +9,18 @@ const MAX_SHOWN_CHARACTERS = 40000;
 const COPIED_MS = 1500;
 const WRITERS = { curl: curlSnippet, Python: pythonSnippet };
 
-/** Nodes for the text, or for as much as a page can lay out quickly, with its keys set apart. */
-export function highlight(text) {
-  const parts = text.slice(0, MAX_SHOWN_CHARACTERS).split(/((?<!\\)"[\w .-]{1,80}"(?=: ))/);
-  const nodes = parts.map((part, index) => (index % 2 ? h("span.key", {}, part) : part));
+/** Nodes for the text, or for as much as a page can lay out quickly. */
+export function shorten(text) {
   const left = text.length - MAX_SHOWN_CHARACTERS;
-  return left > 0
-    ? [...nodes, h("span.cut", {}, `… and ${left.toLocaleString("en")} more characters`)]
-    : nodes;
+  const remark = left > 0 && h("span.cut", {}, `… and ${left.toLocaleString("en")} more characters`);
+  return [text.slice(0, MAX_SHOWN_CHARACTERS), remark].filter((part) => part !== false);
+}
+
+/** The same, with JSON's keys set apart. */
+export function highlight(text) {
+  const [shown, ...remark] = shorten(text);
+  const parts = shown.split(/((?<!\\)"[\w .-]{1,80}"(?=: ))/);
+  return [...parts.map((part, index) => (index % 2 ? h("span.key", {}, part) : part)), ...remark];
 }
 
 export class CodePanel {

@@ -1,6 +1,6 @@
 // Where the next message is written, with its pictures and clips.
 
-import { button, fill, h, isComposing, notify, setText } from "./dom.js";
+import { fill, h, isComposing, notify } from "./dom.js";
 import { fileChip, filePicker, withUnusedName } from "./uploads.js";
 
 // Browsers give some containers no type, or a wrong one.
@@ -8,30 +8,29 @@ const CLIP_NAME = /\.(3gp|avi|flv|m2ts|mkv|mov|mp4|mpe?g|ogv|ts|webm)$/i;
 
 export const isClip = (file) => file.type.startsWith("video/") || CLIP_NAME.test(file.name);
 
+export const joinTurns = (...turns) => ({
+  text: turns.flatMap((turn) => turn?.text || []).join("\n\n"),
+  files: turns.flatMap((turn) => turn?.files ?? []),
+});
+
 export class Composer {
   #files = [];
   #takes = {};
-  #isBusy = false;
   #text = h("textarea", { rows: 2, "aria-label": "Message" });
   #chips = h("ul.chips");
   #problem = h("p.error", { role: "alert", hidden: true });
   #picker = filePicker(".quiet", "Attach", (files) => this.attach(files), { multiple: true });
-  // One button for both, so that the focus stays where it is.
-  #action = button(".primary", "Send", () => (this.#isBusy ? this.chat.stop() : this.chat.send()));
 
-  constructor(chat) {
+  constructor(chat, { stopButton, sendButton }) {
     this.chat = chat;
     const hint = h("span.hint.keys", {}, "Enter sends · Shift+Enter breaks a line");
-    const actions = h("div.actions", {}, this.#picker.element, hint, this.#action);
+    const actions = h("div.actions", {}, this.#picker.element, hint, stopButton, sendButton);
     this.element = h("div.composer", {}, this.#problem, this.#chips, this.#text, actions);
     this.#text.oninput = chat.changed;
     this.#text.onkeydown = (event) => {
       if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
       event.preventDefault();
       chat.send();
-    };
-    this.element.onkeydown = (event) => {
-      if (event.key === "Escape" && this.#isBusy && !isComposing(event)) chat.stop();
     };
   }
 
@@ -40,7 +39,7 @@ export class Composer {
     const what = takes.video ? "an image or a clip" : "an image";
     this.#picker.element.hidden = !takes.images;
     this.#picker.input.accept = takes.video ? "image/*,video/*,.mkv,.flv,.ts" : "image/*";
-    const invitation = takes.chat ? "Ask something" : "Begin a text for the model to continue";
+    const invitation = takes.chat ? "Ask something" : "Begin a text for the model to continue on its own";
     this.#text.placeholder = takes.images ? `${invitation}, or drop in ${what}` : invitation;
   }
 
@@ -49,7 +48,7 @@ export class Composer {
     for (const file of files.filter((_, index) => !objections[index])) {
       this.#files.push(withUnusedName(file, [...this.chat.earlierFiles(), ...this.#files]));
     }
-    notify(this.#problem, objections.find(Boolean) ?? "");
+    this.report(objections.filter(Boolean).join("\n"));
     this.#showFiles();
     this.focus();
   }
@@ -60,17 +59,18 @@ export class Composer {
     return text || this.#files.length ? { role: "user", text, files: [...this.#files] } : null;
   }
 
-  begin() {
-    notify(this.#problem, "");
-    this.#setBusy(true);
+  clear() {
+    this.report("");
     this.#setDraft({ text: "", files: [] });
   }
 
-  /** A question that got no answer comes back, unless another is being written. */
-  end(unanswered) {
-    this.#setBusy(false);
-    if (unanswered && !this.draft()) this.#setDraft(unanswered);
-    else this.chat.changed();
+  /** Puts a question before whatever has been written since. */
+  giveBack(question) {
+    this.#setDraft(joinTurns(question, { text: this.#text.value, files: this.#files }));
+  }
+
+  report(problem) {
+    notify(this.#problem, problem);
   }
 
   focus() {
@@ -78,14 +78,9 @@ export class Composer {
   }
 
   #objectionTo(file) {
-    if (!this.#takes.images) return "This model reads only text.";
-    if (isClip(file)) return this.#takes.video ? "" : "This model reads images, but not clips.";
+    if (!this.#takes.images) return `This model reads only text, and not ${file.name}.`;
+    if (isClip(file)) return this.#takes.video ? "" : `${file.name} is a clip, and this model reads none.`;
     return !file.type || file.type.startsWith("image/") ? "" : `${file.name} is neither an image nor a clip.`;
-  }
-
-  #setBusy(isBusy) {
-    this.#isBusy = isBusy;
-    setText(this.#action, isBusy ? "Stop" : "Send");
   }
 
   #setDraft({ text, files }) {

@@ -1,53 +1,70 @@
 // What handlers and Triton models share: a form, its Send button, the answer and the code.
 
 import { CodePanel } from "./code.js";
-import { fill, h, isComposing, panel, setText } from "./dom.js";
+import { fill, h, isComposing, notify, panel, setText } from "./dom.js";
+import { SendControls } from "./sending.js";
+import { lossText } from "./storage.js";
 import { durationText } from "./units.js";
 import { startWaiting } from "./waiting.js";
 
 export class Exchange {
-  #stopper = null;
-  #action = h("button.primary", {}, "Send");
+  #controls = new SendControls(() => this.#send());
   #status = h("span.hint", { role: "status" });
+  #loss = h("p.hint.note", { hidden: true });
   #answer = h("div.answer", {}, h("p.empty", {}, "The answer appears here."));
+  #isFollowing = false; // from Send until the user does anything else
 
-  /** `view` has `model`, `describe()`, which may throw, and `show(response, element, request)`. */
+  /**
+   * `view` has `model`, `describe()`, which may throw, and `show(response, element, request)`.
+   * It may have `advise(error, request)`, which gives an element to follow the error.
+   */
   constructor(server, view, tools, fields) {
     this.server = server;
     this.view = view;
     this.code = new CodePanel(server, () => view.describe());
-    const actions = h("div.actions", {}, h("span.hint.keys", {}, "Ctrl+Enter sends"), this.#action);
-    this.form = h("form", {}, panel("Request", tools, fields, actions));
+    const { sendButton, stopButton } = this.#controls;
+    const actions = h("div.actions", {}, h("span.hint.keys", {}, "Ctrl+Enter sends"), sendButton);
+    this.form = h("form", {}, panel("Request", tools, this.#loss, fields, actions));
     this.form.oninput = () => this.code.refresh();
-    this.form.onsubmit = (event) => {
-      event.preventDefault();
-      if (this.#stopper) this.#stopper.abort();
-      else this.#send();
-    };
+    this.form.onsubmit = (event) => event.preventDefault();
     this.form.onkeydown = (event) => {
-      if (isComposing(event)) return;
-      if (event.key === "Escape") this.#stopper?.abort();
-      // Left to the browser, Enter in a one-line field would press Stop.
       const sends = event.ctrlKey || event.metaKey || event.target.matches("input");
-      if (event.key !== "Enter" || !sends) return;
+      if (event.key !== "Enter" || !sends || isComposing(event)) return;
       event.preventDefault();
-      if (!this.#stopper) this.#send();
+      this.#send();
     };
-    const answer = panel("Answer", this.#status, this.#answer);
+    const answer = panel("Answer", h("div.tools", {}, this.#status, stopButton), this.#answer);
     this.element = h("div.view.exchange", {}, this.form, answer, this.code.element);
+    new ResizeObserver(() => this.#follow()).observe(answer);
+    for (const type of ["wheel", "touchmove", "pointerdown", "keydown"]) {
+      addEventListener(type, () => (this.#isFollowing = false), { capture: true, passive: true });
+    }
+  }
+
+  stop() {
+    this.#controls.stop();
+  }
+
+  reportLoss(fileNames) {
+    notify(this.#loss, lossText(fileNames));
+  }
+
+  #follow() {
+    if (this.#isFollowing) this.#answer.parentElement.scrollIntoView({ block: "nearest" });
   }
 
   async #send() {
-    const { signal } = (this.#stopper = new AbortController());
-    const [began, waiting] = [
-      performance.now(),
-      startWaiting(() => this.view.model, "Waiting for the answer"),
-    ];
+    if (this.#controls.isBusy) return;
+    const signal = this.#controls.begin();
+    const [began, waiting] = [performance.now(), startWaiting(() => this.view.model)];
     fill(this.#answer, waiting.element);
-    setText(this.#action, "Stop");
     setText(this.#status, "");
+    this.reportLoss([]);
+    this.#isFollowing = true;
+    this.#follow();
+    let request;
     try {
-      const request = this.view.describe();
+      request = this.view.describe();
       const response = await this.server.send(request, signal);
       waiting.stop();
       setText(this.#status, "Receiving");
@@ -55,11 +72,11 @@ export class Exchange {
       setText(this.#status, `HTTP ${response.status} in ${durationText(performance.now() - began)}`);
     } catch (error) {
       setText(this.#status, signal.aborted ? "Stopped" : "Failed");
-      if (!signal.aborted) this.#answer.append(h("p.error", { role: "alert" }, error.message));
+      const parts = [h("p.error", { role: "alert" }, error.message), this.view.advise?.(error, request)];
+      if (!signal.aborted) this.#answer.append(...parts.filter(Boolean));
     }
     waiting.stop();
-    this.#stopper = null;
-    setText(this.#action, "Send");
+    this.#controls.end();
     this.code.refresh();
   }
 }

@@ -1,50 +1,43 @@
-// The view of a handler or a pipeline: JSON, in which "@NAME" stands for an attached file, or a file alone.
+// The view of a handler or a pipeline. It has a tab for each way to give a body.
+// A tab has `element`, `describe()`, `take(files)`, `files` and `restore(files)`.
+// It may have `present(answer, request)`, for an answer whose shape it knows.
 
 import { showEvents, showFile, showJson } from "./answers.js";
-import { field, fill, h, switcher } from "./dom.js";
+import { FileTab, JsonTab, MultipartTab } from "./bodies.js";
+import { button, field, h, switcher } from "./dom.js";
 import { Exchange } from "./exchange.js";
-import { formatJson, mapStrings, parseJson } from "./json.js";
-import { Embedded } from "./request.js";
-import { FILE_PLACEHOLDER, sampleFor } from "./samples.js";
-import { acceptFiles, fileChip, filePicker, withUnusedName } from "./uploads.js";
+import { filesOf } from "./request.js";
+import { sampleFor } from "./samples.js";
+import { lostNames, readControls, writeControls } from "./storage.js";
+import { tabsForTask } from "./tasks.js";
+import { acceptFiles } from "./uploads.js";
 
 const SHOWERS = { text: showJson, events: showEvents, file: showFile };
-
-const referenceTo = (file) => `@${file.name}`;
+const TAKE_A_QUERY = ["File", "Multipart"];
 
 export class HandlerView {
-  #mode = switcher("Body", ["JSON", "File"], () => this.#refresh());
-  #editor = h("textarea.code", { rows: 6, spellcheck: false, "aria-label": "JSON body" });
+  #mode;
+  #tabs;
   #query = h("input.code", { placeholder: "top_k=3", spellcheck: false });
-  #embedded = [];
-  #file = null;
-  #chips = h("ul.chips");
-  #expects = "text"; // as the last answer was, since only the handler's code tells
+  #expects; // as the last answer was, since only the handler's code tells
 
   constructor(server, model) {
     this.model = model;
-    const sample = sampleFor(model.task);
-    this.#editor.value = this.sampleText = formatJson(sample.body);
-    this.#mode.choose(sample.isFile ? "File" : "JSON");
-    const take = (files) => this.#take(files);
-    const attach = filePicker("", "Attach a file", take, { multiple: true }).element;
-    const attachHint = h("span.hint", {}, 'It goes as base64 wherever the JSON says "@" and its name.');
-    const choose = filePicker("", "Choose a file", take).element;
-    const dropZone = h(
-      "div.drop-zone",
-      {},
-      choose,
-      h("span.hint", {}, "or drop it here. It is the whole body."),
-    );
-    this.pages = {
-      JSON: h("div.stack", {}, this.#editor, h("div.row", {}, attach, attachHint)),
-      File: dropZone,
+    const [sample, changed] = [sampleFor(model.task), () => this.exchange.code.refresh()];
+    this.#expects = sample.expects ?? "text";
+    this.#tabs = {
+      ...tabsForTask(model.task, changed),
+      JSON: new JsonTab(sample.body, changed),
+      File: new FileTab(changed),
+      Multipart: new MultipartTab(changed),
     };
-    const query = field("Parameters, as a query string", this.#query);
-    const fields = h("div.stack.padded", {}, this.pages.JSON, this.pages.File, this.#chips, query);
+    this.#mode = switcher("Body", Object.keys(this.#tabs), () => this.#refresh());
+    if (sample.isFile && this.#mode.value === "JSON") this.#mode.choose("File");
+    const pages = Object.values(this.#tabs).map((tab) => tab.element);
+    const fields = h("div.stack.padded", {}, pages, field("Parameters, as a query string", this.#query));
     this.exchange = new Exchange(server, this, this.#mode.element, fields);
     this.element = this.exchange.element;
-    acceptFiles(this.exchange.form, take);
+    acceptFiles(this.exchange.form, (files) => this.#tabs[this.#mode.value].take(files));
     this.#refresh();
   }
 
@@ -52,69 +45,59 @@ export class HandlerView {
     this.model = model;
   }
 
-  describe() {
-    const [path, expects] = [`models/${encodeURIComponent(this.model.name)}`, this.#expects];
-    if (this.#mode.value === "JSON") return { path, expects, json: this.#readJson() };
-    if (!this.#file) throw new Error("Choose a file to send.");
-    const query = String(new URLSearchParams(this.#query.value.trim()));
-    return { path: query ? `${path}?${query}` : path, expects, file: this.#file };
+  stop() {
+    this.exchange.stop();
   }
 
-  show(response, element) {
+  snapshot() {
+    const files = Object.entries(this.#tabs).map(([name, tab]) => [name, tab.files]);
+    return { mode: this.#mode.value, files, controls: readControls(this.exchange.form) };
+  }
+
+  restore({ mode, files, controls }) {
+    for (const [name, some] of files) this.#tabs[name].restore(some);
+    writeControls(this.exchange.form, controls);
+    this.exchange.reportLoss(lostNames(files.flatMap(([, some]) => some)));
+    this.#mode.choose(mode);
+    this.#refresh();
+  }
+
+  describe() {
+    const tab = this.#tabs[this.#mode.value];
+    const typed = TAKE_A_QUERY.includes(this.#mode.value) ? this.#query.value.trim() : "";
+    const { parameters = typed, ...body } = tab.describe();
+    const query = String(new URLSearchParams(parameters));
+    const path = `models/${encodeURIComponent(this.model.name)}${query && "?"}${query}`;
+    return { path, expects: this.#expects, ...body, tab };
+  }
+
+  show(response, element, request) {
     const type = response.headers.get("content-type") ?? "";
     this.#expects = type.startsWith("text/event-stream") ? "events" : type.includes("json") ? "text" : "file";
-    return SHOWERS[this.#expects](response, element);
+    const { tab } = request;
+    return SHOWERS[this.#expects](response, element, tab.present && ((one) => tab.present(one, request)));
   }
 
-  #readJson() {
-    const unused = new Set(this.#embedded);
-    const json = mapStrings(parseJson(this.#editor.value), (text) => {
-      const file = this.#embedded.find((one) => referenceTo(one) === text);
-      if (!file && text === FILE_PLACEHOLDER)
-        throw new Error(`Attach a file to take the place of "${text}".`);
-      unused.delete(file);
-      return file ? new Embedded(file) : text;
-    });
-    const [file] = unused;
-    if (file)
-      throw new Error(`Write ${JSON.stringify(referenceTo(file))} where that file goes, or remove it.`);
-    return json;
-  }
-
-  #take(files) {
-    if (this.#mode.value === "File") this.#file = files[0];
-    else for (const file of files) this.#embed(withUnusedName(file, this.#embedded));
-    this.#refresh();
-  }
-
-  #embed(file) {
-    const [editor, placeholder] = [this.#editor, JSON.stringify(FILE_PLACEHOLDER)];
-    if (editor.value === this.sampleText && !editor.value.includes(placeholder)) {
-      editor.value = formatJson({ inputs: FILE_PLACEHOLDER });
-    }
-    editor.value = editor.value.replace(placeholder, () => JSON.stringify(referenceTo(file)));
-    this.#embedded.push(file);
-  }
-
-  #remove(file) {
-    if (file === this.#file) this.#file = null;
-    else {
-      this.#embedded = this.#embedded.filter((other) => other !== file);
-      const reference = JSON.stringify(referenceTo(file));
-      this.#editor.value = this.#editor.value.replaceAll(reference, JSON.stringify(FILE_PLACEHOLDER));
-    }
-    this.#refresh();
-    this.pages[this.#mode.value].querySelector("button").focus();
+  /** A pipeline decodes base64 itself. */
+  advise(error, request) {
+    const [file, another] = error.status === 400 && request.json ? filesOf(request) : [];
+    if (!file || this.model.task) return null;
+    const name = another ? "Multipart" : "File";
+    const move = () => {
+      this.#tabs[name].take(filesOf(request).filter((one) => !this.#tabs[name].files.includes(one)));
+      this.#mode.choose(name);
+      this.#refresh();
+      this.#tabs[name].element.querySelector("button").focus();
+    };
+    const hint = "In JSON a file is a base64 string. The handler may want a Pillow image, or bytes.";
+    return h("div.row", {}, h("p.hint", {}, hint), button("", `Use the ${name} tab`, move));
   }
 
   #refresh() {
-    for (const [mode, page] of Object.entries(this.pages)) page.hidden = mode !== this.#mode.value;
-    this.#query.parentElement.hidden = this.#mode.value !== "File";
-    const files = this.#mode.value === "JSON" ? this.#embedded : [this.#file].filter(Boolean);
-    fill(
-      this.#chips,
-      files.map((file) => fileChip(file, () => this.#remove(file))),
-    );
+    const { JSON: json, File: file } = this.#tabs;
+    if (this.#mode.value === "File" && !file.files.length && json.files.length) file.take(json.files);
+    for (const [name, tab] of Object.entries(this.#tabs)) tab.element.hidden = name !== this.#mode.value;
+    this.#query.parentElement.hidden = !TAKE_A_QUERY.includes(this.#mode.value);
     this.exchange.code.refresh();
   }
 }

@@ -1,17 +1,9 @@
 // The API key, and the dialog that asks for it. It is kept in the tab's storage, and never in a URL.
 
 import { notify } from "./dom.js";
+import { withStorage } from "./storage.js";
 
 const STORAGE_NAME = `handrail-key ${location.pathname}`; // one origin may proxy several servers
-
-/** A browser may forbid storage. The key then lasts until the page is reloaded. */
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
-  }
-}
 
 export class ApiKey {
   #dialog = document.getElementById("key-dialog");
@@ -19,10 +11,12 @@ export class ApiKey {
   #forget = document.getElementById("forget-key");
   #waiters = [];
 
-  constructor() {
+  /** `forgetViews` is called with the key's end, as the tab may pass to someone else. */
+  constructor(forgetViews) {
     this.#keep(withStorage((storage) => storage.getItem(STORAGE_NAME)) ?? "");
     this.#forget.onclick = () => {
       this.#keep("");
+      forgetViews();
       location.reload();
     };
     document.getElementById("key-form").onsubmit = (event) => {

@@ -2,7 +2,7 @@
 
 import { fill, h, setText } from "./dom.js";
 
-const fragmentOf = (name) => `#${encodeURIComponent(name)}`;
+export const fragmentOf = (name) => `#${encodeURIComponent(name)}`;
 
 /** The name in the URL's fragment, which someone may have typed with no escapes. */
 export function wantedName() {
@@ -38,7 +38,7 @@ export class ModelList {
     this.element = element;
   }
 
-  show(versionsByName, chosen) {
+  show(versionsByName, chosen, loadFailures) {
     const names = [...versionsByName.keys()];
     if (JSON.stringify(names) !== JSON.stringify([...this.#rows.keys()])) {
       this.#rows = new Map(names.map((name) => [name, this.#makeRow(name)]));
@@ -55,7 +55,9 @@ export class ModelList {
         link.scrollIntoView({ block: "nearest", inline: "nearest" });
       link.ariaCurrent = name === chosen;
       link.dataset.state = isReady && load ? "busy" : model.state;
-      setText(status, [kindOf(model), !(isReady && load) && model.state, load].filter(Boolean).join(" · "));
+      const remark = loadFailures.has(name) && model.state !== "unavailable" && "reload failed";
+      const parts = [kindOf(model), !(isReady && load) && model.state, load, remark];
+      setText(status, parts.filter(Boolean).join(" · "));
     }
   }
 
@@ -63,6 +65,13 @@ export class ModelList {
     const status = h("span.status");
     return { status, link: h("a.model", { href: fragmentOf(name) }, h("span.name", {}, name), status) };
   }
+}
+
+/** Why the model does not serve, or not in its newest form. `model` is undefined if it is not listed. */
+export function failureOf(model, loadFailure) {
+  const isServed = model && !["unavailable", "loading"].includes(model.state);
+  const remark = isServed ? "The reload failed, and the old version goes on serving.\n" : "";
+  return [model?.failure, loadFailure && remark + loadFailure].filter(Boolean).join("\n");
 }
 
 export function showFacts(list, model) {

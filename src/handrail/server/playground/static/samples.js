@@ -36,5 +36,6 @@ const TAKES_A_FILE = /^(audio|automatic-speech|depth|image|mask|object|video)-/;
 /** `isFile`: a file is best sent as the whole body. */
 export function sampleFor(task) {
   if (TAKES_A_FILE.test(task)) return { isFile: true, body: { inputs: FILE_PLACEHOLDER } };
-  return { isFile: false, body: BODIES.get(task) ?? { inputs: task ? SENTENCE : "Hello!" } };
+  const body = BODIES.get(task) ?? { inputs: task ? SENTENCE : "Hello!" };
+  return { isFile: false, body, expects: task === "text-to-audio" ? "file" : "text" };
 }

@@ -1,10 +1,12 @@
 // Every call to the server. The root is found from this file's own address, so a proxy may add a prefix.
 
-import { bodyBytes, bodyOf, headersOf } from "./request.js";
+import { findUndecodable } from "./media.js";
+import { bodyBytes, encode, filesOf } from "./request.js";
 import { sizeText } from "./units.js";
 
 const ROOT = new URL("..", import.meta.url);
 const STATE_TIMEOUT_MS = 10000;
+const REFUSALS = [400, 415, 422];
 
 /** The text of an error body in any of the protocols, or undefined if it is not one. */
 export function errorMessage(body) {
@@ -15,19 +17,20 @@ export function errorMessage(body) {
 export class Server {
   #maxBodyBytes = Infinity;
 
-  constructor(key) {
+  constructor(key, takeState) {
     this.key = key;
+    this.takeState = takeState;
   }
 
   urlOf(path) {
     return ROOT.href + path;
   }
 
-  async readState() {
+  async refresh() {
     const response = await this.#call("ui/state", () => ({ signal: AbortSignal.timeout(STATE_TIMEOUT_MS) }));
     const state = await response.json();
     this.#maxBodyBytes = state.max_body_bytes;
-    return state;
+    this.takeState(state);
   }
 
   /** A browser that is refused in mid-upload may report only a broken connection, hence the check. */
@@ -37,8 +40,16 @@ export class Server {
       const limit = sizeText(this.#maxBodyBytes);
       throw new Error(`The request has ${sizeText(size)}, and the server takes ${limit} (--max-body-size).`);
     }
-    const body = await bodyOf(request);
-    return this.#call(request.path, () => ({ method: "POST", headers: headersOf(request), body, signal }));
+    const { body, headers } = await encode(request);
+    const init = { method: "POST", headers: { ...headers, Prefer: "exception-type" }, body, signal };
+    try {
+      return await this.#call(request.path, () => init);
+    } catch (error) {
+      // The server has no names for the files in a JSON body, and a handler's own decoder has none at all.
+      const names = REFUSALS.includes(error.status) ? await findUndecodable(filesOf(request)) : [];
+      if (names.length) error.message += `\nThis browser cannot read ${names.join(" or ")}.`;
+      throw error;
+    }
   }
 
   /** On a 401 it asks for the key and tries again, with fresh options. */
@@ -52,7 +63,8 @@ export class Server {
       if (response.ok) return response;
       const body = await response.json().catch(() => null);
       const message = errorMessage(body) ?? "The answer gives no reason.";
-      if (response.status !== 401) throw new Error(`${message} (HTTP ${response.status})`);
+      const { status } = response;
+      if (status !== 401) throw Object.assign(new Error(`${message} (HTTP ${status})`), { status });
       if (key === this.key.value) await this.key.ask(key ? message : "");
     }
   }

@@ -2,7 +2,7 @@
 // Files appear by name, and the key as its variable.
 
 import { formatJson, spellJson, UNSEEN } from "./json.js";
-import { Embedded, filesOf, headersOf, JSON_LENGTH_HEADER, jsonPieces } from "./request.js";
+import { Embedded, filesOf, headersOf, JSON_LENGTH_HEADER, jsonPieces, typeOf } from "./request.js";
 
 const LONGEST_ARGUMENT = 8000; // characters; the system limits a program's arguments, but not a builtin's
 const PYTHON_WORDS = new Map([
@@ -31,8 +31,17 @@ export function curlSnippet(request, url, hasKey) {
   return lines.filter(Boolean).join(" \\\n  ");
 }
 
-function curlBody({ json, tail = [], file }) {
-  if (file) return `--data-binary ${quoteName(`@${file.name === "-" ? "./-" : file.name}`)}`;
+const curlPath = (file) => (file.name === "-" ? "./-" : file.name); // which would be the standard input
+
+function curlField([name, value]) {
+  if (!(value instanceof File)) return `--form-string ${quoteName(`${name}=${value}`)}`;
+  const path = curlPath(value).replace(/["\\]/g, "\\$&");
+  return `-F ${quoteName(`${name}=@"${path}";type=${typeOf(value)}`)}`;
+}
+
+function curlBody({ json, tail = [], file, form }) {
+  if (form) return form.map(curlField).join(" \\\n  ");
+  if (file) return `--data-binary ${quoteName(`@${curlPath(file)}`)}`;
   const pieces = jsonPieces(json);
   const word = pieces
     .map((piece) =>
@@ -47,11 +56,11 @@ function curlBody({ json, tail = [], file }) {
 }
 
 export function pythonSnippet(request, url, hasKey) {
-  const { json, tail = [], file, expects } = request;
-  const embeds = !file && jsonPieces(json).length > 1;
+  const { json, tail = [], form, expects } = request;
+  const embeds = json !== undefined && jsonPieces(json).length > 1;
   const imports = [
     embeds && "import base64",
-    (!file || expects === "events") && "import json",
+    (json !== undefined || expects === "events") && "import json",
     hasKey && "import os",
     (filesOf(request).length || expects === "file") && "from pathlib import Path",
   ];
@@ -61,17 +70,18 @@ export function pythonSnippet(request, url, hasKey) {
   );
   if (hasKey) headers.unshift('"Authorization": "Bearer " + os.environ["HANDRAIL_API_KEY"],');
   const statements = [
-    !file && `body = ${formatJson(json, spellPython, "    ")}`,
+    form && `fields = [\n${form.map(pythonField).join("")}]`,
+    json !== undefined && `body = ${formatJson(json, spellPython, "    ")}`,
     tail.length && "head = json.dumps(body).encode()",
-    `headers = {\n    ${headers.join("\n    ")}\n}`,
+    headers.length && `headers = {\n    ${headers.join("\n    ")}\n}`,
     "response = requests.post(",
     `    ${JSON.stringify(url)},`,
-    "    headers=headers,",
-    `    data=${pythonBody(request)},`,
+    headers.length && "    headers=headers,",
+    form ? "    files=fields," : `    data=${pythonBody(request)},`,
     expects === "events" && "    stream=True,",
     ")",
     "if not response.ok:\n    raise SystemExit(response.text)",
-    pythonEnding(expects),
+    pythonEnding(request),
   ];
   const lines = (parts) => parts.filter(Boolean).join("\n");
   const encoder = "\ndef encoded(name):\n    return base64.b64encode(Path(name).read_bytes()).decode()\n";
@@ -88,6 +98,14 @@ function spellPython(leaf) {
   return PYTHON_WORDS.get(text) ?? text;
 }
 
+function pythonField([name, value]) {
+  const parts =
+    value instanceof File
+      ? [spellJson(value.name), pythonBody({ file: value }), spellJson(typeOf(value))]
+      : ["None", spellJson(value)];
+  return `    (${spellJson(name)}, (${parts.join(", ")})),\n`;
+}
+
 function pythonBody({ tail = [], file }) {
   const bytesOf = (part) =>
     part instanceof File
@@ -97,12 +115,22 @@ function pythonBody({ tail = [], file }) {
   return tail.length ? ["head", ...tail.map(bytesOf)].join(" + ") : "json.dumps(body)";
 }
 
-function pythonEnding(expects) {
+function pythonEnding({ expects, textAt }) {
   if (expects === "file") return 'Path("answer.bin").write_bytes(response.content)';
   if (expects === "text") return "print(response.text)";
-  return [
+  const loop = [
     "for line in response.iter_lines(chunk_size=None):",
     '    if line.startswith(b"data: ") and line != b"data: [DONE]":',
-    '        print(json.loads(line.removeprefix(b"data: ")))',
+    '        event = json.loads(line.removeprefix(b"data: "))',
+  ];
+  if (!textAt) return [...loop, "        print(event)"].join("\n");
+  const piece = textAt.map((key, index) => (index < textAt.length - 1 ? `["${key}"]` : `.get("${key}")`));
+  return [
+    ...loop,
+    '        if "error" in event:',
+    '            raise SystemExit(event["error"]["message"])',
+    '        for choice in event["choices"]:',
+    `            print(choice${piece.join("")} or "", end="", flush=True)`,
+    "print()",
   ].join("\n");
 }

@@ -1,12 +1,13 @@
 // The view of a Triton model: a form made from its config, sent to infer or, if decoupled, generate_stream.
 
-import { codeBlock, describeValue, saveLink, showEvents } from "./answers.js";
+import { codeBlock, describeValue, passagesOf, saveLink, showEvents } from "./answers.js";
 import { isHalf, readOutputs } from "./binary.js";
 import { highlight } from "./code.js";
 import { checkbox, field, fill, h, options } from "./dom.js";
 import { Exchange } from "./exchange.js";
 import { parseJson } from "./json.js";
 import { SequenceField } from "./sequence-field.js";
+import { lostNames, readControls, writeControls } from "./storage.js";
 import { TensorField, tensorTitle } from "./tensor-field.js";
 import { nest } from "./tensors.js";
 
@@ -24,7 +25,8 @@ export class TritonView {
   constructor(server, model) {
     this.model = model;
     const fields = [this.#inputs, field("Parameters, as JSON", this.#parameters), this.#wantsBytes.element];
-    this.exchange = new Exchange(server, this, this.#version, h("div.stack.padded", {}, fields));
+    this.fields = h("div.stack.padded", {}, fields);
+    this.exchange = new Exchange(server, this, this.#version, this.fields);
     this.element = this.exchange.element;
     this.#version.oninput = () => this.update(this.versions);
   }
@@ -39,9 +41,30 @@ export class TritonView {
       this.#version.value = this.model.version;
       this.#version.hidden = numbers.length < 2;
     }
+    // While it loads or after it has failed to, a model's tensors may be unknown. Its form is then kept.
+    this.model = { ...this.model, tensors: this.model.tensors ?? JSON.parse(this.#formFor || "null") };
     const hasNewTensors = this.#formFor !== JSON.stringify(this.model.tensors);
-    if (hasNewTensors) this.#makeForm(this.model.tensors);
+    if (hasNewTensors) {
+      const before = this.snapshot();
+      this.#makeForm(this.model.tensors);
+      this.#fillIn(before);
+    }
     if (hasNewVersions || hasNewTensors) this.exchange.code.refresh();
+  }
+
+  stop() {
+    this.exchange.stop();
+  }
+
+  snapshot() {
+    const files = this.#fields.filter((one) => one.file).map((one) => [one.spec.name, one.file]);
+    return { files, controls: readControls(this.fields) };
+  }
+
+  restore(snapshot) {
+    this.#fillIn(snapshot);
+    this.exchange.reportLoss(lostNames(snapshot.files.map(([, file]) => file)));
+    this.exchange.code.refresh();
   }
 
   describe() {
@@ -62,12 +85,17 @@ export class TritonView {
       const { name, shape, elements } = output;
       const fitsShape = elements.length === shape.reduce((total, size) => total * size, 1);
       const gallery = h("div.gallery");
-      const text = await describeValue(fitsShape ? nest(elements, shape) : elements, gallery);
-      element.append(
-        h("div.output", {}, h("h3", {}, tensorTitle(output)), gallery, codeBlock(name, highlight(text))),
-      );
+      const value = fitsShape ? nest(elements, shape) : elements;
+      const json = codeBlock(name, highlight(await describeValue(value, gallery)));
+      element.append(h("div.output", {}, h("h3", {}, tensorTitle(output)), gallery, passagesOf(value), json));
     }
     element.append(saveLink(body, request.expects === "file" ? "answer.bin" : "answer.json"));
+  }
+
+  #fillIn({ files, controls }) {
+    writeControls(this.fields, controls);
+    const filesByName = new Map(files.filter(([, file]) => file instanceof File));
+    for (const one of this.#fields) one.setFile(filesByName.get(one.spec.name) ?? null);
   }
 
   #makeForm(tensors) {

@@ -2,9 +2,10 @@
 
 import { fill, h, PAINT_MS } from "./dom.js";
 import { mediaElement } from "./media.js";
+import { lossText } from "./storage.js";
 import { countText, durationText } from "./units.js";
 
-export function questionElement({ text, files }) {
+export function questionElement({ text, files, lost = [] }) {
   const figures = files.map((file) => {
     const figure = h("figure", {}, h("figcaption.hint", {}, file.name));
     mediaElement(file, file.name).then(
@@ -14,8 +15,13 @@ export function questionElement({ text, files }) {
     return figure;
   });
   const media = figures.length && h("div.attached", {}, figures);
-  return h("article.question", { "aria-label": "You" }, media, text && h("p.text", {}, text));
+  const loss = lost.length && h("p.hint", {}, `${lossText(lost)} The model no longer gets it.`);
+  return h("article.question", { "aria-label": "You" }, media, loss, text && h("p.text", {}, text));
 }
+
+/** A reply from before a reload. */
+export const earlierReplyElement = ({ text }) =>
+  h("article.reply", { "aria-label": "Model" }, h("p.text", {}, text));
 
 export class Reply {
   text = "";

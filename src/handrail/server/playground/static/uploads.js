@@ -2,6 +2,7 @@
 
 import { button, h } from "./dom.js";
 import { mediaElement } from "./media.js";
+import { readAhead } from "./storage.js";
 import { sizeText } from "./units.js";
 
 export function filePicker(selector, label, take, { multiple = false } = {}) {
@@ -50,6 +51,7 @@ export function withUnusedName(file, others) {
 }
 
 export function fileChip(file, remove) {
+  readAhead(file);
   const thumbnail = h("span.thumbnail");
   mediaElement(file, "", { controls: false }).then(
     (media) => media && thumbnail.append(media),

@@ -3,21 +3,31 @@
 import { h, setText } from "./dom.js";
 
 const TICK_MS = 250;
+const WORK = {
+  prepare: "Preparing the prompt",
+  media: "Reading the files",
+  prefill: "Reading the prompt",
+  compute: "The model is working",
+};
 
-function reasonOf(model, work) {
-  if (["loading", "idle", "waking"].includes(model.state)) return "Waiting for the model to load";
-  if (model.state === "restarting") return "Waiting for the model to restart";
-  if (!model.waiting) return work;
-  return `The model is busy: ${model.running} running, ${model.waiting} waiting`;
+/** The server tells the phases of all of a model's requests, so only what holds for each is said of ours. */
+function reasonOf({ state, running, waiting, phases }, isFresh, work) {
+  if (["loading", "idle", "waking"].includes(state)) return "Waiting for the model to load";
+  if (state === "restarting") return "Waiting for the model to restart";
+  if (!isFresh || !(running + waiting)) return "Sending the request";
+  if (waiting && running) return `The model is busy: ${running} running, ${waiting} waiting`;
+  if (waiting) return "Waiting in the model's queue";
+  const early = phases.filter((phase) => phase !== "decode");
+  return (early.length === 1 && work[early[0]]) || "Waiting for the answer";
 }
 
-/** `currentModel` gives the last poll's record. `work` is said when nothing else holds the request up. */
-export function startWaiting(currentModel, work) {
+/** `currentModel` gives the last poll's record. `media` is said while files are being decoded. */
+export function startWaiting(currentModel, media = WORK.media) {
   const [reason, clock] = [h("span", { role: "status" }), h("span.clock", { "aria-hidden": true })];
   const element = h("p.waiting", {}, reason, clock);
-  const began = performance.now();
+  const [began, before] = [performance.now(), currentModel()];
   const tick = () => {
-    setText(reason, reasonOf(currentModel(), work));
+    setText(reason, reasonOf(currentModel(), currentModel() !== before, { ...WORK, media }));
     setText(clock, `${((performance.now() - began) / 1000).toFixed(0)} s`);
   };
   const timer = setInterval(tick, TICK_MS);
