@@ -51,6 +51,9 @@ class ClusterRepository:
         rows = [IndexEntry(name, None, IndexState.LOADING) for name in self._loading]
         return sorted([*rows, *map(index_entry, self._served)], key=lambda row: row.name)
 
+    def failures(self) -> dict[str, str]:
+        return {}  # the replicas load, and Ray has their causes
+
     async def check_ready(self) -> None:
         if self._loaded.is_set() and not self._has_strict_readiness:
             return
