@@ -16,6 +16,8 @@ typedef struct {
     const uint16_t *scales;       /* [segments][PANEL], if the format has them */
     /* With segments, a tile prefetches `share` bytes for each pack that it reads, from `ahead` on in that stream. */
     int64_t share, ahead;
+    const float *results; /* and a row of these with each group, as all at once would stall it */
+    int64_t result_stride;
 } Panel;
 
 static Panel find_panel(const LinearTask *task, const Prepared *prepared, int64_t index) {
@@ -46,12 +48,14 @@ INLINE const char *prefetch_weights(const char *place, int64_t stride) {
     return place;
 }
 
+INLINE void prefetch_result(const float *row) {
+    EACH(line, (int)sizeof(float[PANEL]) / CACHE_LINE) __builtin_prefetch((const char *)row + line * CACHE_LINE, 1);
+}
+
 /* Rows of the result lie too far apart for the CPU to foresee. */
 INLINE void prefetch_results(const LinearTask *task, int64_t first_row, int64_t rows, int64_t panel) {
-    for (int64_t row = first_row; row < first_row + rows; row++) {
-        const char *first = (const char *)(task->result + place_of(task, row) * task->outputs + panel * PANEL);
-        EACH(line, (int)sizeof(float[PANEL]) / CACHE_LINE) __builtin_prefetch(first + line * CACHE_LINE, 1);
-    }
+    for (int64_t row = first_row; row < first_row + rows; row++)
+        prefetch_result(task->result + place_of(task, row) * task->outputs + panel * PANEL);
 }
 
 /* sums: [rows][PANEL] */

@@ -34,7 +34,9 @@ INLINE int64_t place_of(const LinearTask *task, int64_t row) {
 /* Each kind of work has a short loop of its own over a segment, as the CPU can then overlap several groups. */
 OUT_OF_LINE void prepare_row(const LinearTask *task, const Prepared *prepared, int64_t row) {
     int64_t source_row = task->routing.order ? place_of(task, row) / task->routing.repeats : row;
-    const float *source = task->source + source_row * task->inputs * (task->prologue == SILU_GATE ? 2 : 1);
+    int64_t width = task->inputs * (task->prologue == SILU_GATE ? 2 : 1);
+    const float *source = task->source + source_row * width;
+    const float *next_end = source + (row + 1 < task->rows ? 2 : 1) * width; /* the next row is prefetched */
     Moments moments = measure(task, source);
     int64_t stride = prepared->tile_rows * prepared->group_bytes, place = row % prepared->filled_rows;
     char *tile = prepared->bytes + row / prepared->filled_rows * tile_bytes(prepared);
@@ -44,6 +46,9 @@ OUT_OF_LINE void prepare_row(const LinearTask *task, const Prepared *prepared, i
         int64_t count = smaller(SEGMENT, prepared->groups - first);
         char *to = tile + first * stride + place * prepared->group_bytes;
         Floats values[SEGMENT][GROUP_VECTORS];
+        for (const float *half = source + width; half < next_end; half += task->inputs)
+            for (int64_t at = first * GROUP; at < (first + count) * GROUP; at += CACHE_LINE / sizeof(float))
+                __builtin_prefetch(half + at);
         transform(task, source, moments, first * GROUP, count, (Floats *)values);
         if (task->update_count)
             memcpy(prepared->adapted.floats + row * prepared->adapted.stride + first * GROUP, values,

@@ -41,6 +41,7 @@ INLINE void multiply_segments(Format format, int rows, const void *inputs, const
             do {
                 const int32_t *own = (const int32_t *)inputs + group * FLOAT_TILE_ROWS * words;
                 const char *pack = pack_of(panel, format, group), *later = upcoming_of(panel, group) + ahead;
+                if (rows > 1 && group < (uint64_t)rows) prefetch_result(panel->results + group * panel->result_stride);
                 EACH(step, words) {
                     later = prefetch_weights(later, stride);
                     add_segment_step(format, rows, vectors, dots, own, pack, step, column);
@@ -122,6 +123,7 @@ static void multiply_panel(const LinearTask *task, const Prepared *prepared, int
     int64_t tiles = end_tile - first_tile, span = stream_packs(prepared) * packed_bytes(task->format);
     int64_t parts = count_of(task->outputs, PANEL) * prepared->tiles;
     panel.share = count_of(packed_bytes(task->format), tiles);
+    panel.result_stride = has_segments(task->format) && !task->routing.experts ? task->outputs : 0;
     Errands errands = {0};
     EACH(at, STREAMS) errands.weights[at] = (Upcoming){panel.streams[at] + span, count_of(span, tiles * rounds)};
     for (int64_t tile = first_tile; tile < end_tile; tile++) {
@@ -130,7 +132,8 @@ static void multiply_panel(const LinearTask *task, const Prepared *prepared, int
         _Alignas(CACHE_LINE) float sums[FLOAT_TILE_ROWS * PANEL];
         const char *inputs = prepared->bytes + tile * tile_bytes(prepared);
         panel.ahead = tiles == 1 ? LONE_LEAD_BYTES : span + (tile - first_tile) * panel.share * stream_packs(prepared);
-        if (tiles > 1) prefetch_results(task, first_row, rows, index);
+        panel.results = task->result + first_row * task->outputs + index * PANEL;
+        if (tiles > 1 && !panel.result_stride) prefetch_results(task, first_row, rows, index);
         products[task->format](rows, inputs, &panel, prepared, tiles > 1 ? &errands : NULL, sums);
         if (prepared->outliers) add_outliers(prepared->outliers + tile, &panel, sums);
         store_panel(task, sums, first_row, rows, index);
