@@ -37,6 +37,7 @@ def test_the_old_version_answers_while_the_new_one_loads_and_finishes_its_reques
         assert (readiness(server), "a" in listed(server)) == ([200, 200], False)
         (tmp_path / "added").touch()
         assert adding.result().status_code == 201
+        server.wait_for_log("Added a, for the key 'ops'")
 
         replacing = pool.submit(put_speaker, server, "a", "new", tmp_path / "loaded")
         server.wait_for_log("loading new")

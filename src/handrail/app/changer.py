@@ -17,6 +17,7 @@ from handrail.app.changes import ChangeQueue
 from handrail.app.separation import separated
 from handrail.app.targets import ResolvedTarget
 from handrail.app.triton_targets import TritonTargets
+from handrail.core.access import current_caller
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, ModelState
 from handrail.core.specs import EngineSpec
@@ -61,6 +62,7 @@ class ModelChanger:
 
     async def put(self, name: str, find: Callable[[], Awaitable[ResolvedTarget]], *, is_forced: bool) -> bool:
         """Returns whether the name is new. Unless it is forced, workers whose settings are the same stay."""
+        by_key = _by_key()
 
         async def change() -> tuple[bool, _FollowUp]:
             resolved, is_new = await find(), not self.serves(name)
@@ -68,7 +70,7 @@ class ModelChanger:
             put = self._put_hosted if isinstance(resolved.found, ModelPlan) else self._put_triton
             follow_up = await put(name, resolved, is_forced)
             self._lifecycle.entry(name).is_requested = True
-            announce(f"{'Added' if is_new else 'Replaced' if follow_up else 'Updated'} {name}.")
+            announce(f"{'Added' if is_new else 'Replaced' if follow_up else 'Updated'} {name}{by_key}.")
             return is_new, follow_up
 
         try:
@@ -82,13 +84,15 @@ class ModelChanger:
         return is_new
 
     async def remove(self, name: str) -> None:
+        by_key = _by_key()
+
         async def change() -> None:
             self._hosted.pop(name, None)
             self._triton.move(name, TritonTargets([]))
             # Shielded, as a later change must not find it half removed.
             unload = self._lifecycle.unload(self._lifecycle.entry(name), with_members=True)
             await asyncio.shield(self._lifecycle.spawn(unload))
-            announce(f"Removed {name}.")
+            announce(f"Removed {name}{by_key}.")
 
         await self._run(name, change)
 
@@ -191,6 +195,10 @@ class ModelChanger:
         for adapter in {*owners, *(info.name for info in others)}.intersection(adapters):
             message = f"An adapter cannot be named '{adapter}', as another adapter or a model is."
             raise HandrailError(message, ErrorCode.ALREADY_EXISTS)
+
+
+def _by_key() -> str:
+    return f", for the key '{name}'" if (name := current_caller.get().name) else ""
 
 
 def _with_adapters_of(old: AdaptedModel, plan: ModelPlan, but: Collection[str]) -> ModelPlan:
