@@ -6,8 +6,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import handrail
+from tests.support.changes import ADMIN_KEY, bearer, put, speak, write_speaker
 from tests.support.checkpoints import tiny_llama
 from tests.support.servers import has_ended, serve, wait_until, write_files
+from tests.support.timings import phases_of, read_timing
 from tests.support.triton_repositories import (
     TENSORS,
     answerers,
@@ -168,6 +170,39 @@ def test_a_model_that_grows_on_a_gpu_displaces_the_others(server):
     assert metric(server, "model_memory_bytes")["gpu"] > 2**30
     assert list(ask(server, "a").json()) == ["a"]
     assert loaded(server) == {"a"}
+
+
+def test_requests_that_wait_for_an_old_version_to_load_go_to_the_new_one(tmp_path):
+    def replace(word, gate=""):
+        table = {"target": "./speaker", "env": {"WORD": word, "GATE": str(gate), "MIB": "100"}}
+        return put(server, "a", **table).status_code
+
+    write_speaker(tmp_path / "speaker")
+    write_model(tmp_path / "hanging", "time.sleep(600)", SEQUENCES)
+    write_model(tmp_path / "mended", "'mended'", SEQUENCES)
+    (file := tmp_path / "site.toml").write_text(f'{ADMIN_KEY}[[models]]\nname = "net"\ntarget = "hanging"')
+    flags = ("--allow-model-changes", "--lazy", "--memory-budget=200MiB", "--access-log")
+    with ThreadPoolExecutor() as pool, serve(file, *flags) as server:
+        server.client.headers.update(bearer("ops-secret"))
+        assert replace("old") == 201
+        replacing = pool.submit(replace, "new", tmp_path / "loaded")
+        server.wait_for_log("loading new")  # for which the old one had to go
+        waiting = pool.submit(ask, server, "a")
+        wait_until(lambda: metric(server, "requests_waiting")["a"])
+        (tmp_path / "loaded").touch()
+        assert (replacing.result(), tuple(waiting.result().json())) == (200, speak(server, "a"))
+        timing = read_timing(waiting.result().headers["server-timing"])
+        assert (timing["model"], timing["key"], phases_of(timing)[0]) == ("a", "ops", "load")
+        assert ("Loaded 'a'" in server.log, "error=" in server.log) == (False, False)
+
+        stuck = []
+        for mark in ("sequence_start", "sequence_end"):
+            stuck.append(pool.submit(answerers, server, "net", sequence_id=7, **{mark: True}))
+            wait_until(lambda: metric(server, "requests_waiting")["net"] == len(stuck))
+        wait_until(lambda: "net" in loaded(server))
+        put(server, "net", target="mended").raise_for_status()
+        assert [list(one.result(60)) for one in stuck] == [["mended"]] * 2
+        wait_until(lambda: len(server.workers()) == len(loaded(server)))
 
 
 def test_a_checkpoint_whose_files_exceed_the_budget_stops_even_a_lazy_start(tmp_path):

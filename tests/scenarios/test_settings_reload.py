@@ -83,7 +83,7 @@ def checkpoint(tmp_path):
     return f'allow-lora-changes = true\n{ADMIN_KEY}[[models]]\ntarget = "base"\n'
 
 
-def test_adapters_follow_the_file_in_the_same_worker_and_outlive_a_replacement(tmp_path, checkpoint):
+def test_adapters_follow_the_file_in_one_worker_and_outlive_replacement_and_unload(tmp_path, checkpoint):
     def answer(name):
         body = {"model": name, "prompt": "a b c", "max_tokens": 8, "temperature": 0}
         reply = server.client.post("/v1/completions", json=body)
@@ -110,3 +110,9 @@ def test_adapters_follow_the_file_in_the_same_worker_and_outlive_a_replacement(t
         put(server, "base", target="base", lora={"own": "y"}).raise_for_status()
         assert listed(server)["base"]["adapters"] == ["extra", "lost", "own"]
         assert list(map(answer, ["one", "extra", "lost", "own"])) == [404, x, 503, y]
+
+        assert server.client.post("/admin/models/base/unload").json()["state"] == "idle"
+        server.client.post("/v1/unload_lora_adapter", json={"lora_name": "own"}).raise_for_status()
+        names = [model["id"] for model in server.client.get("/v1/models").json()["data"]]
+        assert (names, server.workers()) == (["base", "extra", "lost"], [])
+        assert list(map(answer, ["extra", "lost", "own"])) == [x, 503, 404]

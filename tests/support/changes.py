@@ -16,6 +16,7 @@ _HANDLER = """
 
     class EndpointHandler:
         def __init__(self, path):
+            self.ballast = b"x" * (int(os.environ.get("MIB", 0)) << 20)
             wait_at(os.environ.get("GATE"), "loading")
             self.word = os.environ["WORD"]
 

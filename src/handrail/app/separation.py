@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from handrail.check.startup import find_shared_file
-from handrail.core.model import Catalog
+from handrail.core.model import Catalog, ModelState
 from handrail.core.specs import HandlerSpec, TritonSpec
 from handrail.supervisor.model import SupervisedModel
 from handrail.triton.fingerprints import drop_stale_bytecode, fingerprint
@@ -29,8 +29,11 @@ async def separated(job: LoadJob, older: Sequence[SupervisedModel], catalog: Cat
     logging.getLogger("handrail").warning("Requests for '%s' wait while it loads, as %s.", job.name, cause)
     stand_ins = {model: divert(model, catalog) for model in older if not model.diversion}
     try:
-        for model in stand_ins:
+        for model, stand_in in stand_ins.items():
+            model.move_waiting(stand_in)
             await model.drain()
+            if model.state is ModelState.WAKING:  # its warm-up may use the file too
+                await model.unload()
             for client in model.clients:  # a call whose client has gone may still be running
                 await client.wait_until_idle()
         yield

@@ -42,6 +42,10 @@ class Resident(Protocol):
     def is_size_known(self) -> bool: ...
 
     @property
+    def is_growing(self) -> bool:
+        """Its load has just begun, or has taken more memory of late."""
+
+    @property
     def is_optional(self) -> bool:
         """Nothing waits for its load, so it takes only room that is free."""
 
@@ -169,7 +173,8 @@ def _is_finished(one: Resident) -> bool:
 
 
 def _is_being_sized(one: Resident) -> bool:
-    return one.stage is LOADING and not (one.is_size_known or one.is_calling)
+    """A load that hangs, or downloads for minutes, must not keep all the others from theirs."""
+    return one.stage is LOADING and one.is_growing and not (one.is_size_known or one.is_calling)
 
 
 def _total(residents: Sequence[Resident]) -> int:

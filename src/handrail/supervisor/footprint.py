@@ -1,6 +1,10 @@
 """The memory that a model is counted at: an estimate at first, and then what it has been seen to hold."""
 
+import time
+
 from handrail.targets.memory_estimates import MemoryEstimate
+
+_GROWTH = 1.02
 
 
 class Footprint:
@@ -14,6 +18,8 @@ class Footprint:
         self.counted_bytes = 0  # while it is unloaded, the room that it needs
         self.measured_bytes = 0
         self.loaded_bytes = 0  # at the end of its last load
+        self.grown_s = 0.0  # when its peak last rose by more than noise
+        self._grown_bytes = 0
         self._peak_bytes = 0  # since its load began or ended
         self._load_peak_bytes = 0
         self._former_peak_bytes = 0
@@ -25,6 +31,8 @@ class Footprint:
 
     def record(self, measured_bytes: int) -> None:
         self.measured_bytes = measured_bytes
+        if measured_bytes > _GROWTH * self._grown_bytes:
+            self.grown_s, self._grown_bytes = time.monotonic(), measured_bytes
         self._peak_bytes = max(self._peak_bytes, measured_bytes)
         self.counted_bytes = max(self.counted_bytes, measured_bytes)
 
@@ -36,4 +44,4 @@ class Footprint:
     def end_turn(self) -> None:
         self.counted_bytes = max(self.least_bytes, self._load_peak_bytes, self._peak_bytes)
         self._former_peak_bytes = self._peak_bytes
-        self._peak_bytes = self.measured_bytes = 0
+        self._peak_bytes = self._grown_bytes = self.measured_bytes = 0

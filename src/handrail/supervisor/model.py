@@ -25,6 +25,7 @@ from handrail.core.upstream import Services
 from handrail.core.usage import LOADS, MEMORY_BYTES, GenerationCounts
 from handrail.supervisor.calls import ModelCounters, OpenCall
 from handrail.supervisor.instance import SHUTTING_DOWN, Instance, InstanceContext
+from handrail.supervisor.movable import MovableRequests
 from handrail.supervisor.process import WorkerOptions
 from handrail.supervisor.residency import Residency
 from handrail.supervisor.scheduler import FairScheduler, RequestScheduler
@@ -76,6 +77,7 @@ class SupervisedModel:
         self._is_stopped = False
         self._awaits_load = True  # no copy can take a call until one has loaded
         self._residency = Residency(self, options, self._scheduler, self._calls)
+        self._movable = MovableRequests(self._accept, self._cancel)
         self._instances: set[Instance] = set()  # also those on their way in or out
         self._serving = [self._add_instance(rank) for rank in range(copies)]
 
@@ -152,7 +154,13 @@ class SupervisedModel:
     def submit(self, request: Request, sink: Sink) -> Cancel:
         if self.diversion:
             return self.diversion.submit(request, sink)
-        return partial(self._cancel, self._open(request, Progress(), sink))
+        if self._residency.is_serving:
+            return partial(self._cancel, self._accept(request, sink))
+        return self._movable.submit(request, sink)
+
+    def move_waiting(self, successor: Model) -> None:
+        """Give it the requests that wait for this one's next load."""
+        self._movable.move(successor, self._residency.awaits_load)
 
     # For its residency.
 
@@ -183,6 +191,9 @@ class SupervisedModel:
             [Path(spec.model_folder if isinstance(spec, HandlerSpec | TritonSpec) else spec.folder).parent]
         )
         return folders.hide(message)
+
+    def _accept(self, request: Request, sink: Sink) -> OpenCall:
+        return self._open(request, Progress(), sink)
 
     def _open(self, request: Request, progress: Progress, sink: Sink) -> OpenCall:
         if self._is_stopped:

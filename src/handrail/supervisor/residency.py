@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextvars import Context
+from functools import partial
 from typing import Any, Protocol
 
 from handrail.core.errors import ErrorCode, HandrailError, reportable
@@ -29,9 +30,9 @@ from handrail.targets.memory_estimates import MemoryEstimate
 logger = logging.getLogger(RESIDENCY_LOGGER)
 
 _PAUSE_S = 0.1  # a gap between requests that is longer ends a model's turn early
-_FIRST_BACK_OFF_S = (
-    1.0  # each try may unload other models, so a broken one must not be tried at every request
-)
+_STALL_S = 10.0  # a load that has taken no more memory for this long may be downloading, or stuck
+# Each try may unload other models, so a broken one must not be tried at every request.
+_FIRST_BACK_OFF_S = 1.0
 _LONGEST_BACK_OFF_S = 30.0
 
 
@@ -86,7 +87,7 @@ class Residency:
         self._decided = asyncio.Event()  # whether it gets room
         self._transition: asyncio.Task[None] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
-        self._loaded_s = self._load_duration_s = 0.0
+        self._admitted_s = self._loaded_s = self._load_duration_s = 0.0
         self.failure = ""  # of the last load on demand, for clients
         self._back_off_s = self._retry_s = 0.0
 
@@ -100,6 +101,13 @@ class Residency:
         if self.stage in (WAITING, LOADING):
             return ModelState.WAKING
         return ModelState.WAKE_FAILED if self.failure else ModelState.IDLE
+
+    @property
+    def is_serving(self) -> bool:
+        return self.stage is LOADED and not self.is_draining
+
+    def awaits_load(self, call: OpenCall) -> bool:
+        return call in self._held or (self.stage is not LOADED and call.progress.execution is None)
 
     async def start(self, *, must_load: bool) -> None:
         """While the server starts, a model may stay idle. A later one has to show that it loads."""
@@ -130,10 +138,12 @@ class Residency:
             self._load_demands -= 1
 
     async def unload(self) -> None:
+        """A load on demand that nothing waits for any more is given up, as it may never end."""
         self._unload_demands += 1
         try:
             while self.stage in (WAITING, LOADING, LOADED) and not self._is_stopped:
-                if self.stage is LOADED and self.busy_s is None:
+                is_unwanted = self.stage is LOADING and self._has_started and self.is_optional
+                if is_unwanted or (self.stage is LOADED and self.busy_s is None):
                     self.evict()
                     break
                 self.drain()
@@ -199,6 +209,10 @@ class Residency:
         return bool(self.footprint.least_bytes)
 
     @property
+    def is_growing(self) -> bool:
+        return time.monotonic() - max(self._admitted_s, self.footprint.grown_s) < _STALL_S
+
+    @property
     def is_optional(self) -> bool:
         return not (self._load_demands or (self._has_started and self._calls))
 
@@ -229,7 +243,7 @@ class Residency:
         return next((time.monotonic() - max(arrived_s, self._loaded_s) for arrived_s in arrivals_s), None)
 
     def admit(self) -> None:
-        self.stage = LOADING
+        self.stage, self._admitted_s = LOADING, time.monotonic()
         self._decided.set()
 
     def turn_away(self) -> None:
@@ -247,9 +261,12 @@ class Residency:
 
     def evict(self) -> None:
         if not self._is_stopped:
+            load = self._transition if self.stage is LOADING else None
             self.stage, self.withholds_calls, self.is_draining = UNLOADING, True, False
             self._held.release()
-            self._begin(self._unload)
+            if load:
+                load.cancel()
+            self._begin(partial(self._unload, load))
 
     def _begin(self, transition: Callable[[], Coroutine[Any, Any, None]]) -> None:
         # The workers outlive the request that woke them, and must not take on its caller or its id.
@@ -289,7 +306,6 @@ class Residency:
         return self.stage is LOADING
 
     async def _load(self) -> None:
-        began_s = time.monotonic()
         await self._model.start_workers()
         await self._pool.measure([self])
         self.footprint.end_load()
@@ -297,7 +313,7 @@ class Residency:
         self.stage, self.withholds_calls = LOADED, False
         self.loads, self.failure, self._back_off_s = self.loads + 1, "", 0.0
         self._loaded_s = time.monotonic()
-        self._load_duration_s = self._loaded_s - began_s
+        self._load_duration_s = self._loaded_s - self._admitted_s
         if not self.is_optional:
             self.used_s = self._loaded_s
         self._model.dispatch()
@@ -323,7 +339,9 @@ class Residency:
             self.stage = UNLOADING
             await self._end_turn()
 
-    async def _unload(self) -> None:
+    async def _unload(self, cancelled_load: asyncio.Task[None] | None) -> None:
+        if cancelled_load:
+            await asyncio.wait([cancelled_load])
         await self._end_turn()
         logger.info("Unloaded '%s'.", self.name)
         self._wake_if_wanted()

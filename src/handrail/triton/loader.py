@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -103,6 +104,9 @@ class Loader:
     async def retire(self, version: LoadedVersion) -> None:
         """Let its open requests end, and then stop it."""
         if workers := version.workers:
+            info = workers.info
+            with suppress(HandrailError):  # with no successor, it answers them itself
+                workers.move_waiting(_find_successor(self._catalog, info, info.name, info.version))
             await workers.drain()
             divert(workers, self._catalog).settle()  # for a request that chose it, and is still being parsed
             await self._stop(workers)

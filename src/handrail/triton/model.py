@@ -4,14 +4,13 @@ import asyncio
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import Event, TensorResult
-from handrail.core.model import Cancel, ModelState, Sink
+from handrail.core.model import ModelState, Sink
 from handrail.core.requests import Request, TensorRequest
 from handrail.core.signature import Signature
 from handrail.core.specs import TritonSpec
@@ -88,9 +87,7 @@ class TritonModel(SupervisedModel):
         probes = [instance.probe() for instance in running if _HAS_READINESS_HOOK in instance.details]
         return bool(running) and all(await asyncio.gather(*probes))
 
-    def submit(self, request: Request, sink: Sink) -> Cancel:
-        if self.diversion:
-            return self.diversion.submit(request, sink)
+    def _accept(self, request: Request, sink: Sink) -> OpenCall:
         assert isinstance(request, TensorRequest)
         outcome = RequestOutcome(self.statistics)
         sink = _ResponseSink(sink, self._signature, outcome)
@@ -105,7 +102,7 @@ class TritonModel(SupervisedModel):
             outcome.record(error)
             raise
         await_call(self, call)
-        return partial(self._cancel, call)
+        return call
 
     def _hand_over(self, calls: Sequence[OpenCall], client: WorkerClient) -> None:
         client.send_batch(calls)

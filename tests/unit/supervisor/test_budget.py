@@ -49,7 +49,7 @@ class SimulatedWorker(ScriptedWorker):
     def send(self, frame):
         later = asyncio.get_running_loop().call_later
         if isinstance(frame, Load):
-            later(LOAD_S, self.say, Loaded({}))
+            later(self.server.load_s.get(self.name, LOAD_S), self.say, Loaded({}))
         elif isinstance(frame, Batch):
             self._batches += frame.requests
             if len(self._batches) == 1:
@@ -82,6 +82,7 @@ class SimulatedServer:
     def __init__(self, monkeypatch, budget, sizes, work_s, callees=(), timeout_s=0):
         self.sizes, self.work_s, self.callees = sizes, work_s, dict(callees)
         self.workers, self.peak = {}, 0
+        self.load_s, self.estimates = {}, dict(sizes)
         self._monkeypatch, self._pool = monkeypatch, memory.MemoryPool(budget)
         lazy, limits = ResidencyOptions(is_lazy=True), QueueLimits(timeout_s)
         self.models = {
@@ -111,7 +112,7 @@ class SimulatedServer:
             patch.setattr(asyncio, "to_thread", inline)
             patch.setattr(instance, "spawn_worker", self._spawn)
             patch.setattr(
-                model, "estimate_memory", lambda spec, _: MemoryEstimate(*[self.sizes[spec.folder]] * 2)
+                model, "estimate_memory", lambda spec, _: MemoryEstimate(*[self.estimates[spec.folder]] * 2)
             )
             patch.setattr(
                 memory, "_timed_group_memory", lambda ids: ({one: self.workers[one] for one in ids}, 0)
@@ -190,5 +191,53 @@ def test_an_unload_lets_begun_work_finish_and_a_later_request_loads_the_model_ag
         assert (one.state, one.activity.usage["loads"]) == (ModelState.READY, 2)
         await one.unload()
         assert (one.state, server.workers) == (ModelState.IDLE, {})
+
+    server.run(scenario)
+
+
+def test_a_first_load_that_has_stopped_growing_does_not_hold_up_other_first_loads(monkeypatch):
+    server = SimulatedServer(monkeypatch, 9, {"a": 1, "b": 1}, {"a": 1, "b": 1})
+    server.load_s["a"], server.estimates = 600, {"a": 0, "b": 0}
+
+    async def scenario():
+        slow = asyncio.create_task(server.ask("a"))
+        await asyncio.sleep(1)
+        assert 5 < await server.ask("b") < 20
+        await slow
+
+    server.run(scenario)
+
+
+def test_an_unload_ends_a_load_that_nothing_waits_for_and_frees_its_room(monkeypatch):
+    server = SimulatedServer(monkeypatch, 1, {"a": 1, "b": 1}, {"a": 1, "b": 1})
+    server.load_s["a"] = 10**6
+
+    async def scenario():
+        await asyncio.wait([abandoned := asyncio.create_task(server.ask("a"))], timeout=5)
+        abandoned.cancel()
+        await server.models["a"].unload()
+        assert (server.models["a"].state, server.workers) == (ModelState.IDLE, {})
+        del server.load_s["a"]
+        await asyncio.gather(server.ask("b"), server.ask("a"))
+
+    server.run(scenario)
+
+
+def test_a_successor_takes_the_requests_that_a_drain_held_and_their_cancellation(monkeypatch):
+    server = SimulatedServer(monkeypatch, None, {"old": 1, "new": 1}, {"old": 50, "new": 1})
+    old, new = server.models.values()
+
+    async def scenario():
+        await old.wake()
+        begun, unload = asyncio.create_task(server.ask("old")), asyncio.create_task(old.unload())
+        await asyncio.sleep(1)
+        held, abandoned = (asyncio.create_task(server.ask("old")) for _ in range(2))
+        await asyncio.sleep(1)
+        old.move_waiting(new)
+        assert (old.activity.running, old.activity.waiting, new.activity.waiting) == (1, 0, 2)
+        abandoned.cancel()
+        assert await held < 5
+        await asyncio.gather(begun, unload)
+        assert (old.state, new.activity.begun) == (ModelState.IDLE, 1)
 
     server.run(scenario)
