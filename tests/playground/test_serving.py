@@ -54,6 +54,15 @@ FRAGILE_MODELS = {
 
         [[models]]
         target = "./repository"
+
+        [[keys]]
+        name = "all"
+        secret = "open-sesame"
+
+        [[keys]]
+        name = "limited"
+        secret = "only-lazy"
+        models = ["lazy"]
     """,
     **{f"{name}/handler.py": FRAGILE for name in ("edited", "crashed", "lazy")},
     "lazy/broken": "",
@@ -202,10 +211,12 @@ def test_a_models_page_says_why_its_load_restart_or_reload_failed(browser, tmp_p
         serve(settings, "--reload", "--exit-on-error=false") as server,
         open_tab(browser, server.url) as tab,
     ):
+        server.client.headers.update(WITH_KEY)
         write_files(tmp_path, {"crashed/broken": "", "edited/handler.py": "def ("})
         for name in ("crashed", "lazy"):
             assert server.client.post(f"/models/{name}", json={"inputs": ""}).is_server_error
         tab.open()
+        give_key(tab)
         expect(cause_of("net")).to_contain_text("no such net")
         for name in ("lazy", "crashed"):
             expect(cause_of(name)).to_contain_text(f"OSError: <b>no weights in {name}/broken")
@@ -215,6 +226,12 @@ def test_a_models_page_says_why_its_load_restart_or_reload_failed(browser, tmp_p
         )
         expect(tab.page.get_by_role("link", name="edited")).to_contain_text("ready · reload failed")
         assert str(tmp_path) not in server.client.get("/ui/state").text
+        limited = server.client.get("/ui/state", headers={"authorization": "Bearer only-lazy"})
+        assert limited.json()["load_failures"] == []
         write_files(tmp_path, {"edited/handler.py": FRAGILE})
         for name in ("edited", "crashed"):
             expect(cause_of(name)).to_be_hidden()
+        (tmp_path / "edited/broken").touch()
+        settings.write_text(settings.read_text().replace('"./edited"', '"./edited"\nenv = { A = "b" }'))
+        expect(cause_of("edited")).to_contain_text("Its new settings failed")
+        tab.excuse("status of 401")

@@ -15,6 +15,7 @@ const NEEDS_GRPC = "A decoupled model takes and gives only JSON over HTTP; use g
 
 export class TritonView {
   #version = h("select", { "aria-label": "Version" });
+  #chosenVersion = null; // by the user; it stands while that version is away
   #inputs = h("div.stack");
   #parameters = h("input.code", { placeholder: '{"priority": 1}', spellcheck: false });
   #wantsBytes = checkbox("Receive BYTES outputs as binary, for images and other files");
@@ -28,12 +29,15 @@ export class TritonView {
     this.fields = h("div.stack.padded", {}, fields);
     this.exchange = new Exchange(server, this, this.#version, this.fields);
     this.element = this.exchange.element;
-    this.#version.oninput = () => this.update(this.versions);
+    this.#version.oninput = () => {
+      this.#chosenVersion = Number(this.#version.value);
+      this.update(this.versions);
+    };
   }
 
   update(versions) {
     this.versions = versions;
-    this.model = versions.find((one) => String(one.version) === this.#version.value) ?? versions.at(-1);
+    this.model = versions.find((one) => one.version === this.#chosenVersion) ?? versions.at(-1);
     const numbers = versions.map((one) => one.version);
     const hasNewVersions = String(numbers) !== String([...this.#version.options].map((one) => one.value));
     if (hasNewVersions) {
@@ -58,10 +62,11 @@ export class TritonView {
 
   snapshot() {
     const files = this.#fields.filter((one) => one.file).map((one) => [one.spec.name, one.file]);
-    return { files, controls: readControls(this.fields) };
+    return { files, controls: readControls(this.fields), version: this.#chosenVersion };
   }
 
   restore(snapshot) {
+    this.#chosenVersion = snapshot.version;
     this.#fillIn(snapshot);
     this.exchange.reportLoss(lostNames(snapshot.files.map(([, file]) => file)));
     this.exchange.code.refresh();
