@@ -41,6 +41,7 @@ def with_openai(url, model, key):
 def with_agents(url, model, key):
     import agents
     import openai
+    import pydantic
 
     agents.set_tracing_disabled(True)
     client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
@@ -52,12 +53,18 @@ def with_agents(url, model, key):
         cities.append(city)
         return RESULT
 
+    class Forecast(pydantic.BaseModel):
+        summary: str
+
     async def run():
         settings = agents.ModelSettings(max_tokens=MOST_TOKENS)
-        agent = agents.Agent(name="Forecaster", model=model, model_settings=settings, tools=[weather])
+        agent = agents.Agent(
+            name="Forecaster", model=model, model_settings=settings, tools=[weather], output_type=Forecast
+        )
         result = agents.Runner.run_streamed(agent, QUESTION["content"], max_turns=2)
         events = [one.data async for one in result.stream_events() if one.type == "raw_response_event"]
-        return cities, [event.delta for event in events if event.type == _ARGUMENTS], result.final_output
+        pieces = [event.delta for event in events if event.type == _ARGUMENTS]
+        return cities, pieces, result.final_output.summary
 
     return asyncio.run(run())
 

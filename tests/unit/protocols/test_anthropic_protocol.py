@@ -80,6 +80,19 @@ def test_thinking_text_and_calls_arrive_apart_and_are_accepted_back(call, displa
             )
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_packages_tool_runner_does_without_the_thread_that_it_asks_for(stream):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        return f"Snow in {city}"
+
+    with http_client(model := ScriptedModel(TALKING)) as http:
+        client = anthropic.Anthropic(base_url=http.base_url, api_key="-", http_client=http, max_retries=0)
+        client.beta.messages.tool_runner(**ASK, tools=[weather], stream=stream, max_iterations=2).until_done()
+    user, _, result, _ = model.requests[-1].prompt
+    assert (user.parts, result.parts) == (("Hi",), ("Snow in Oslo",))
+
+
 def test_every_event_fits_the_packages_types_and_arguments_come_in_pieces():
     events = named_events(post(ScriptedModel(TALKING), PATH, ASK | {"stream": True}))
     start, *middle, _, _ = pydantic.TypeAdapter(list[RawMessageStreamEvent]).validate_python(events)

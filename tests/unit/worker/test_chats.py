@@ -7,6 +7,8 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import (
     ChatEnding,
     GenerationRequest,
+    Grammar,
+    GrammarKind,
     Media,
     Message,
     Modality,
@@ -55,6 +57,15 @@ def test_every_field_of_a_message_reaches_the_template(render):
         "<|im_start|>tool: 21<|im_end|>\n"
         "<|im_start|>assistant\n"
     )
+
+
+def test_a_schema_is_shown_only_to_a_model_that_could_call_a_tool_instead(render):
+    grammar = Grammar(GrammarKind.JSON_SCHEMA, '{"type":"array"}')
+    notice = f"Give your final answer as JSON that fits this schema:\n{grammar.source}<|im_end|>"
+    for start, system in (((), ""), ((Message("system", ("Be brief.",)),), "Be brief.\n\n")):
+        request = GenerationRequest((*start, USED_A_TOOL[0]), grammar=grammar, tools=tools())
+        assert f"<|im_start|>system: {system}{notice}" in render(MAY_THINK, request)
+    assert render(MAY_THINK, question(grammar=grammar)) == render(MAY_THINK, question())
 
 
 def test_a_message_that_ends_with_calls_is_not_continued(render):

@@ -8,6 +8,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.limits import MAX_TOOLS
 from handrail.core.requests import GenerationRequest, Message, ToolChoice, Tools
 from handrail.protocols.anthropic.content import AnthropicMessage, TextBlock, read_message
+from handrail.protocols.anthropic.errors import ThreadsUnsupportedError
 from handrail.protocols.generation.fields import Effort, Relayed, Strict, TokenCount, convert, drop_defaults
 from handrail.protocols.generation.grammars import schema_grammar
 from handrail.protocols.generation.media import check_chat
@@ -104,6 +105,8 @@ _Body = TypeVar("_Body", bound=CountTokensBody)
 
 
 def parse_message(data: Json, shape: type[_Body]) -> _Body:
+    if data.get("thread") is not None:
+        raise ThreadsUnsupportedError
     return convert(drop_defaults(data, _IDLE_OPTIONS), shape)
 
 

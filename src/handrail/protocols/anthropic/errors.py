@@ -18,6 +18,13 @@ _TYPES = {
 }
 
 
+class ThreadsUnsupportedError(HandrailError):
+    """Anthropic's packages ask for a thread by default. Told this, they send whole chats instead."""
+
+    def __init__(self) -> None:
+        super().__init__("This server keeps no 'thread'; send the whole chat.", ErrorCode.UNSUPPORTED)
+
+
 def error_document(message: str, status: int) -> Json:
     return {
         "type": "error",
@@ -28,7 +35,10 @@ def error_document(message: str, status: int) -> Json:
 def describe_error(error: HandrailError) -> Json:
     # Clients go by these words to shorten their chat.
     opening = "The prompt is too long. " if error.code is ErrorCode.TOO_LONG else ""
-    return error_document(opening + error.message, _status(error))
+    document = error_document(opening + error.message, _status(error))
+    if isinstance(error, ThreadsUnsupportedError):
+        document["error"]["details"] = {"error_code": "thread_unsupported_request"}
+    return document
 
 
 def render_error(error: HandrailError) -> Response:

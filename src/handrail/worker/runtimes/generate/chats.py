@@ -9,6 +9,7 @@ import inspect
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -18,7 +19,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import chat_template_utils
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.requests import ChatEnding, GenerationRequest, Media, Message, ToolCall
+from handrail.core.requests import ChatEnding, GenerationRequest, GrammarKind, Media, Message, ToolCall
 from handrail.inputs.generation import ending_of
 from handrail.worker.runtimes.generate.preparation import IsCancelled, check_cancelled
 from handrail.worker.runtimes.generate.replies.formats import (
@@ -35,6 +36,7 @@ MAX_RENDERED_CHARACTERS = 16 * 2**20
 RENDER_TIMEOUT_S = 5.0
 _MOST_ERROR_CHARACTERS = 300
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's and most others'; DeepSeek's and Granite's
+_SCHEMA_NOTICE = "Give your final answer as JSON that fits this schema:\n"
 
 
 class ChatTemplate:
@@ -71,6 +73,9 @@ class ChatTemplate:
         uses_tools = tools or any(message.tool_calls or message.role == "tool" for message in messages)
         if uses_tools and not _takes_tools(template_of(self._templater, has_tools=True)):
             raise HandrailError("This model's chat template has no place for tools.", ErrorCode.UNSUPPORTED)
+        if tools and request.grammar and request.grammar.kind is GrammarKind.JSON_SCHEMA:
+            # A model that means to answer in prose may not, and would call its tools again without end.
+            messages = _with_instruction(messages, _SCHEMA_NOTICE + request.grammar.source)
         chat = [self._message(message, source) for message in messages]
         _suit_family(source, chat, tools)
         read = {name: value for name, value in arguments.items() if name in variables}
@@ -171,6 +176,12 @@ class ChatTemplate:
         except Exception:
             return False
         return all(f"({role} text)" in text for role in roles) and "'type'" not in text
+
+
+def _with_instruction(messages: tuple[Message, ...], text: str) -> tuple[Message, ...]:
+    if messages[0].role != "system":
+        return Message("system", (text,)), *messages
+    return replace(messages[0], parts=(*messages[0].parts, f"\n\n{text}")), *messages[1:]
 
 
 def _takes_tools(source: str) -> bool:
