@@ -10,6 +10,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from benchmarks.harness import describe_processor
 from benchmarks.peers.models import TEXT_MODELS, checkpoint
 from benchmarks.peers.processes import LLAMA, NOT_INSTALLED, OPENVINO, TRANSFORMERS, Drivers
 from benchmarks.peers.rows import OURS, Cost, Group, Inputs, Lineup, Reading, Row, Side, SideError
@@ -47,8 +48,9 @@ class Entry:
     ask: Callable[..., dict[str, Any]]
 
 
+_AUTO_BITS = 12 if "avx512" in describe_processor() else 16
 WIDTHS = (
-    Width("auto", "16bit", ("BF16", "F16"), 16, 16),
+    Width("auto", "16bit", ("BF16", "F16"), _AUTO_BITS, _AUTO_BITS),
     Width("int8", "int8", ("Q8_0",), 8, 8),
     Width("int4", "int4", ("Q4_0",), 4.5, 8),
 )
