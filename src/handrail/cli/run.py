@@ -31,7 +31,7 @@ EXAMPLES = """
     handrail run ./checkpoint --video clip.mp4 --prompt "What happens?"
     handrail run ./my-handler --data '{"inputs": "Hello"}'
     handrail run ./models/echo --data @request.json
-    handrail run ./checkpoint --input clips/ --prompt "What happens?" --output out.jsonl
+    handrail run ./model --input clips/ --prompt "Who?" --output out.jsonl
 """
 
 _option = partial(click.option, cls=SectionOption, section="The request")
