@@ -214,3 +214,14 @@ def test_a_job_that_overfills_the_queue_fails_no_input_for_that():
     Path("in.jsonl").write_text(f"{json.dumps(body)}\n" * 30)
     answers = outcomes(run("--input", "in.jsonl", target="net")[0])
     assert [one if isinstance(one, str) else one["model_name"] for one in answers.values()] == ["net"] * 30
+
+
+def test_a_pattern_in_a_folder_with_brackets_and_a_prompt_that_a_body_would_drop():
+    write_files(Path("[2020] trip"), {"a.txt": "one", "b.txt": '{"inputs": 2, "parameters": {}}'})
+    Path("[2020] trip/c.txt").write_bytes(b"\xff\xfe{")  # broken UTF-16
+    answers = outcomes(run("--input", "[2020] trip/*.txt", "--prompt", "Why?")[0])
+    assert isinstance(answers.pop("[2020] trip/c.txt"), str)
+    assert answers == {
+        "[2020] trip/a.txt": {"saw": "one", "prompt": "Why?"},
+        "[2020] trip/b.txt": "The file has its own 'parameters', so it takes no prompt.",
+    }

@@ -72,7 +72,10 @@ class BatchInputs:
         """A name that exists is no pattern, though it may have brackets."""
         if os.path.isdir(self._path):  # noqa: PTH112
             return _walk(self._path)
-        pattern = glob.escape(self._path) if os.path.exists(self._path) else self._path  # noqa: PTH110
+        known = self._path
+        while known and not os.path.lexists(known):
+            known = known.rpartition(os.sep)[0]
+        pattern = glob.escape(known) + self._path[len(known) :]
         return filter(os.path.isfile, glob.iglob(pattern, recursive=True))  # noqa: PTH207
 
     def _lines(self) -> Iterator[BatchInput]:

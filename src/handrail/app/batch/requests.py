@@ -109,15 +109,21 @@ class BatchRequests:
 
     def _for_handler(self, data: bytes, content_type: str) -> HandlerRequest:
         """A query becomes the `parameters` of a file, as under Inference Endpoints."""
-        if self.options and content_type == _JSON:
-            body = parse_json(data, self.limits.max_json_depth)
-            if isinstance(body, dict) and "parameters" in body:
-                raise HandrailError(
-                    f"The file has its own 'parameters', so it takes no {' or '.join(self.options)}."
-                )
+        if self.options and self._has_parameters(data):
+            raise HandrailError(
+                f"The file has its own 'parameters', so it takes no {' or '.join(self.options)}."
+            )
         return HandlerRequest(
             data, content_type, _JSON, {name: str(one) for name, one in self.options.items()}
         )
+
+    def _has_parameters(self, data: bytes) -> bool:
+        """A handler takes JSON for a body whatever the file's ending."""
+        with suppress(HandrailError):
+            body = None if detect_media_type(data) else parse_json(as_utf8(data), self.limits.max_json_depth)
+            if isinstance(body, dict) and body.keys() & {"inputs", "instances"}:
+                return "parameters" in body
+        return False
 
     def _for_checkpoint(self, data: bytes, path: Path) -> PythonCall:
         options = dict(self.options)
