@@ -8,7 +8,7 @@ import torch
 
 from handrail.core.specs import Weights
 from handrail.engine.ops import _kernels, choose_ops
-from handrail.engine.ops.interface import Activation, LayerNorm, RmsNorm
+from handrail.engine.ops.interface import Activation, Heads, LayerNorm, RmsNorm
 from handrail.engine.ops.native import NativeOps
 from handrail.engine.ops.packing import CpuTraits, PackedFormat, pack
 from handrail.engine.ops.prologues import apply_prologue
@@ -84,6 +84,30 @@ def test_a_massive_activation_does_not_round_other_groups_to_zero(native):
     for own in (slice(64), slice(64, None)):
         assert (actual - expected)[:, own].norm() < 0.02 * expected[:, own].norm()
     assert torch.equal(actual, torch.cat([linear(row[None]) for row in source]))
+
+
+@pytest.mark.parametrize("weights", [Weights.EXACT, Weights.AUTO, Weights.INT8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weight_that_is_not_finite_spoils_its_own_output(native, weights, dtype):
+    weight, _, _, source = make_case(25, 300, 40, "none")
+    weight[0, 5], weight[1, 299], weight[2, 70] = torch.nan, -torch.nan, torch.inf
+    result = native(weights).linear(weight.to(dtype))(source)
+    assert not result[:, :3].isfinite().any()
+    assert result[:, 3:].isfinite().all()
+
+
+@pytest.mark.skipif("avx512_amd" not in _kernels.instruction_sets(), reason="needs AVX-512 with VNNI")
+@pytest.mark.parametrize("weights", [Weights.AUTO, Weights.INT8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_amds_instruction_set_gives_the_same_bits_as_intels(weights, dtype):
+    torch.manual_seed(0)
+    weight, bias, prologue, source = make_case(150, 600, 5 * 72, "rms")
+    results = []
+    for name in ("avx512_amd", "avx512_vnni"):
+        ops = NativeOps(weights, name, 2)
+        qkv = ops.linear(weight.to(dtype), bias, prologue)(source**3)
+        results.append(torch.cat([qkv, ops.full_attention(Heads(3, 1, 72), len(qkv))(0, qkv)], dim=1))
+    assert torch.equal(*results)
 
 
 def test_16_bit_integers_keep_a_checkpoints_values():

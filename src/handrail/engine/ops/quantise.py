@@ -143,4 +143,5 @@ def _peaks(runs: Tensor) -> Tensor:
 def _round_up(positive: Tensor, kept_bits: int) -> Tensor:
     """To a float32 with so many bits after the leading one; bfloat16 has 7."""
     dropped = (1 << 23 - kept_bits) - 1
+    positive = positive.nan_to_num(torch.inf, torch.inf)  # a NaN's bits would carry over into a zero
     return ((positive.view(torch.int32) + dropped) & ~dropped).view(torch.float32)
