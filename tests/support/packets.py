@@ -1,6 +1,6 @@
 """Reads packets as an event loop does."""
 
-from handrail.wire.codec import PacketSplitter
+from handrail.supervisor.packets import PacketSplitter
 
 
 def split(pieces):

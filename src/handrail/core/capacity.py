@@ -25,11 +25,12 @@ class BodyBudget:
         self.max_bytes = max(MAX_OPEN_BODIES * max_body_bytes, MIN_SHARED_BYTES)
         self.held_bytes = 0
 
-    def take(self, size: int, already_bytes: int = 0) -> None:
-        """More for a request that holds `already_bytes`. It gives them back by lowering `held_bytes`."""
+    def take(self, size: int, already_bytes: int = 0) -> int:
+        """Returns what the request then holds. It gives that back by lowering `held_bytes`."""
         if self.held_bytes + size > self.max_bytes and already_bytes + size > SMALL_BYTES:
             raise HandrailError("The server holds too many large requests at present.", ErrorCode.OVERLOADED)
         self.held_bytes += size
+        return already_bytes + size
 
 
 class Recipient(Protocol):

@@ -1,5 +1,7 @@
 """What --max-queue counts: a model's open requests, by API key."""
 
+from collections import defaultdict
+
 from handrail.core.errors import ErrorCode, HandrailError
 
 
@@ -8,22 +10,21 @@ class QueueShares:
 
     def __init__(self) -> None:
         self.total = 0
-        self._by_key: dict[str | None, int] = {}  # by `Caller.scope`; none is 0
+        self._by_key = defaultdict[str | None, int](int)  # by `Caller.scope`
 
     def has_room(self, key: str | None, limit: int) -> bool:
         if self.total < limit:
             return True
-        held = self._by_key.get(key, 0)
-        return (held + 1) * (len(self._by_key) + (not held)) <= limit
+        held, key_count = self._by_key[key], sum(map(bool, self._by_key.values()))
+        return (held + 1) * (key_count + (not held)) <= limit
 
     def add(self, key: str | None) -> None:
         self.total += 1
-        self._by_key[key] = self._by_key.get(key, 0) + 1
+        self._by_key[key] += 1
 
     def remove(self, key: str | None) -> None:
         self.total -= 1
-        if held := self._by_key.pop(key) - 1:
-            self._by_key[key] = held
+        self._by_key[key] -= 1
 
 
 def full_queue_error(model_name: str, max_waiting: int, *, is_loading: bool = False) -> HandrailError:

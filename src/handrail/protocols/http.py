@@ -41,7 +41,7 @@ def body_too_large(max_bytes: int, subject: str = "body") -> HandrailError:
     )
 
 
-class Request(msgspec.Struct):
+class Request(msgspec.Struct, gc=False):
     """An endpoint gets it when its body has arrived, or has been refused."""
 
     method: str

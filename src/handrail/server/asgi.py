@@ -60,7 +60,7 @@ class AsgiApplication:
             while exchange.wants_body:
                 if (arrival := await receive())["type"] != "http.request":
                     return
-                exchange.feed([arrival.get("body", b"")], is_last=not arrival.get("more_body"))
+                exchange.feed(arrival.get("body", b""), is_last=not arrival.get("more_body"))
             while message := await output.queue.get():
                 await send(message)
                 output.queue.task_done()

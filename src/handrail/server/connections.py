@@ -4,7 +4,6 @@ import logging
 import resource
 import socket
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -41,7 +40,7 @@ class ConnectionLimit:
 
     def __init__(self, max_count: int = MAX_CONNECTIONS) -> None:
         self.open: set[Slot] = set()
-        self.idle: OrderedDict[Slot, None] = OrderedDict()  # the one that has been silent longest first
+        self.idle: dict[Slot, None] = {}  # the one that has been silent longest first
         self._max_count = max_count
         self._next_log_s = 0.0
 
@@ -58,7 +57,7 @@ class ConnectionLimit:
             )
         if not self.idle:
             return False
-        oldest, _ = self.idle.popitem(last=False)
+        (oldest := next(iter(self.idle))).mark_busy()
         self.open.remove(oldest)
         oldest.shut_down(socket.SHUT_RDWR)
         return True
@@ -78,8 +77,7 @@ class Slot:
 
     def mark_idle(self) -> None:
         if self in self._limit.open:
-            self._limit.idle[self] = None
-            self._limit.idle.move_to_end(self)
+            self._limit.idle[self] = self._limit.idle.pop(self, None)  # to the end
 
     def mark_busy(self) -> None:
         self._limit.idle.pop(self, None)

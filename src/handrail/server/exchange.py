@@ -53,8 +53,11 @@ class Output(Protocol):
         """Comes exactly once, when no more of the request's work is running."""
 
 
-class Exchange(msgspec.Struct):
-    """Its carrier calls `open`, `feed` for as long as it `wants_body`, and `cancel` if the client goes."""
+class Exchange(msgspec.Struct, gc=False):
+    """Its carrier calls `open`, `feed` for as long as it `wants_body`, and `cancel` if the client goes.
+
+    Its end breaks every cycle that it or its request is in, and without the GC a field is quicker to set.
+    """
 
     _service: HttpService
     _request: Request
@@ -66,7 +69,7 @@ class Exchange(msgspec.Struct):
     _added_headers: HeaderList = msgspec.field(default_factory=list)
     _route: Route | None = None
     _caller: Caller = KEYLESS
-    _pieces: list[bytes] = msgspec.field(default_factory=list)
+    _pieces: list[bytes] = msgspec.field(default_factory=list)  # of the body, before its last
     _held_bytes: int = 0
     _task: asyncio.Task[None] | None = None
     _on_end: Cancel | None = None
@@ -95,21 +98,25 @@ class Exchange(msgspec.Struct):
         else:
             self.wants_body = True
 
-    def feed(self, pieces: list[bytes], *, is_last: bool) -> None:
-        size = sum(map(len, pieces))
-        self._pieces += pieces
+    def feed(self, piece: bytes, *, is_last: bool) -> None:
+        service, size = self._service, len(piece)
         try:
-            if self._held_bytes + size > self._service.limits.max_body_bytes:
-                raise body_too_large(self._service.limits.max_body_bytes)
-            self._hold(size)
+            if self._held_bytes + size > service.limits.max_body_bytes:
+                raise body_too_large(service.limits.max_body_bytes)
+            self._held_bytes = service.bodies.take(size, self._held_bytes)
         except HandrailError as error:
+            self._pieces.clear()
             self._dispatch(error)
             return
         if not is_last:
+            if piece:
+                self._pieces.append(piece)
             return
-        body, encoding = b"".join(self._pieces), self._request.headers.get(b"content-encoding")
+        body, encoding = piece, self._request.headers.get(b"content-encoding")
+        if self._pieces:
+            body, self._pieces = b"".join([*self._pieces, piece]), []
         if encoding and (name := encoding.decode("latin-1").strip().lower()) not in ("", "identity"):
-            self.wants_body, self._pieces = False, []
+            self.wants_body = False
             self._start(self._decompress(body, name))
         else:
             self._dispatch(body)
@@ -147,15 +154,11 @@ class Exchange(msgspec.Struct):
         if not (self._status or self._is_cancelled):
             self._start(self._answer(work, arguments))
 
-    def _hold(self, size: int) -> None:
-        self._service.bodies.take(size, self._held_bytes)
-        self._held_bytes += size
-
     async def _decompress(self, body: bytes, encoding: str) -> None:
         """Always in a thread, since a compressed body's size says little about the work."""
         try:
             content = await asyncio.to_thread(decompress, body, encoding, self._service.limits.max_body_bytes)
-            self._hold(len(content))
+            self._held_bytes = self._service.bodies.take(len(content), self._held_bytes)
         except HandrailError as error:
             self._dispatch(error)
         else:
@@ -163,7 +166,7 @@ class Exchange(msgspec.Struct):
 
     def _dispatch(self, content: bytes | HandrailError) -> None:
         assert self._route
-        self.wants_body, self._pieces, self._request.content = False, [], content
+        self.wants_body, self._request.content = False, content
         previous_caller = None if current_caller.get() is self._caller else current_caller.set(self._caller)
         previous_record = current_record.set(self._record)
         try:

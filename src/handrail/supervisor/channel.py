@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from handrail.supervisor.packets import PacketSplitter, write_quickly
 from handrail.wire import (
     codec,
     tensor_packets,  # noqa: F401
@@ -76,7 +77,7 @@ class _FrameWriter(asyncio.Protocol):
     def __init__(self) -> None:
         self.has_room = asyncio.Event()
         self.has_room.set()
-        self._packet = codec.PacketBuilder()
+        self._packet = codec.PacketBuilder(write_quickly)
 
     def send(self, frame: ToWorker) -> None:
         """The worker is in no hurry for an early batch, so those of one turn of the loop leave together."""
@@ -111,7 +112,7 @@ class _FrameReader(asyncio.BufferedProtocol):
     _transport: asyncio.Transport
 
     def __init__(self) -> None:
-        self._splitter = codec.PacketSplitter()
+        self._splitter = PacketSplitter()
         self._unread: deque[FromWorker] = deque()
         self._handle: Callable[[FromWorker], None] = self._keep
         self._changed = asyncio.Event()

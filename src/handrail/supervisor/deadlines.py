@@ -38,7 +38,7 @@ class Deadlines:
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
-        """Called whenever work begins."""
+        """Called when a batch begins, unless straight after another: the timer runs as long as they do."""
         if self._timeout_s and not self._timer:
             self._timer = asyncio.get_running_loop().call_later(self._timeout_s, self._check)
 

@@ -21,6 +21,7 @@ logger = logging.getLogger("handrail")
 
 SHUTTING_DOWN = "The server is shutting down."
 
+_READY = ModelState.READY  # as an enum's members are slow to look up
 _EXIT_GRACE_S = 2.0  # for a worker that is already on its way out
 _STOP_GRACE_S = 10.0  # for a running call and the model's own clean-up
 _FIRST_BACK_OFF_S = 0.25
@@ -66,7 +67,7 @@ class Instance:
         if not client or (client.is_in_batch and not (early and client.takes_early)):
             return None
         is_held = client.fault or client.blocking_asks
-        return client if self.state is ModelState.READY and not is_held else None
+        return client if self.state is _READY and not is_held else None
 
     @property
     def _loaded(self) -> WorkerClient:

@@ -1,6 +1,6 @@
 """Where a model's requests wait, and which of them a free copy of the model gets next."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Protocol
 
 from handrail.core.owner import Owner, OwnerQueue
@@ -51,30 +51,26 @@ class FairScheduler(RequestScheduler):
 
     def __init__(self) -> None:
         self._queue = OwnerQueue[OpenCall]()
-        self._owners: dict[int, Owner] = {}  # of the calls that await their turn
+        self._owners: dict[int, Owner] = {}  # of the calls in the queue
         self._lone: OpenCall | None = None  # most are taken at once, so one joins the queue only with another
         self._returned: list[OpenCall] = []  # they have had their turns
-        self._last = Owner()
+        self._last: tuple[str | None, Hashable] = Owner()
         self.is_empty = True
 
     def add(self, call: OpenCall) -> None:
-        share = call.request.share if isinstance(call.request, GenerationRequest) else None
-        owner = self._owners[call.id] = Owner(call.scope, share)
-        if lone := self._lone:
-            self._lone = None
-            self._queue.add(self._owners[lone.id], lone)
-        if len(self._owners) == 1:
-            self._lone = call
-        else:
-            self._queue.add(owner, call)
-        self.is_empty = False
+        if self.is_empty:
+            self._lone, self.is_empty = call, False
+            return
+        for one in (self._lone, call) if self._lone else (call,):
+            owner = self._owners[one.id] = Owner(*_owner_fields(one))
+            self._queue.add(owner, one)
+        self._lone = None
 
     def remove(self, call: OpenCall) -> None:
-        owner = self._owners.pop(call.id, None)
         if call is self._lone:
             self._lone = None
-        elif owner:
-            self._queue.remove(owner, call)
+        elif call.id in self._owners:
+            self._queue.remove(self._owners.pop(call.id), call)
         elif call in self._returned:
             self._returned.remove(call)
 
@@ -82,16 +78,16 @@ class FairScheduler(RequestScheduler):
         if self._returned:
             return (self._returned.pop(0),)
         if lone := self._lone:
-            self._lone, self._last, self.is_empty = None, self._owners.pop(lone.id), True
+            self._lone, self._last, self.is_empty = None, _owner_fields(lone), True
             return (lone,)
         if not self._owners:
             self.is_empty = True
             return ()
         if len(self._owners) > 1:
-            self._queue.rotate(self._last)  # only now, to go behind those that came during its call
+            self._queue.rotate(Owner(*self._last))  # only now, to go behind those that came during its call
         call = self._queue.first()[0]
-        self._last = self._owners.pop(call.id)
-        self._queue.remove(self._last, call)
+        self._last = owner = self._owners.pop(call.id)
+        self._queue.remove(owner, call)
         self.is_empty = not self._owners
         return (call,)
 
@@ -100,3 +96,8 @@ class FairScheduler(RequestScheduler):
 
     def put_back(self, calls: Sequence[OpenCall]) -> None:
         self._returned[:0], self.is_empty = calls, False
+
+
+def _owner_fields(call: OpenCall) -> tuple[str | None, Hashable]:
+    """An Owner takes far longer to make, and a call that never waits needs none."""
+    return call.scope, call.request.share if type(call.request) is GenerationRequest else None

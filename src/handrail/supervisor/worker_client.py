@@ -125,17 +125,20 @@ class WorkerClient:
         await self.worker.read_frames(self._handle)
 
     def send_batch(self, calls: Sequence[OpenCall]) -> None:
+        if self.is_in_batch:
+            [call] = calls
+            self._held[call.id] = call
+            self._early.append(call)
+            self.takes_early = len(self._early) < _MAX_EARLY_CALLS
+            self.worker.send(Batch({call.id: call.request}, True, call.scope))
+            return
         requests = {}
         for call in calls:
             self._held[call.id], requests[call.id] = call, call.request
-        sent_ns = 0 if self.is_in_batch else time.monotonic_ns()  # first: the worker may take this core
-        self.worker.send(Batch(requests, is_early=self.is_in_batch, scope=_common_scope(calls)))
-        if self.is_in_batch:
-            assert len(calls) == 1
-            self._early.append(calls[0])
-            self.takes_early = len(self._early) < _MAX_EARLY_CALLS
-        else:
-            self._begin(calls, sent_ns)
+        sent_ns = time.monotonic_ns()  # first: the worker may take this core
+        self.worker.send(Batch(requests, False, _common_scope(calls)))
+        self._begin(calls, sent_ns)
+        self._deadlines.start()
 
     def recall_early(self) -> list[OpenCall]:
         """Of a worker that has gone: the calls that it never began, and that are still wanted."""
@@ -200,7 +203,6 @@ class WorkerClient:
             self._counters.begun += 1
             self._counters.waited_ns += now_ns - progress.arrived_ns
         self.is_in_batch, self._batch_began_ns = True, now_ns
-        self._deadlines.start()
 
     def _end_batch(self) -> None:
         self.is_in_batch, now_ns = False, time.monotonic_ns()
@@ -228,7 +230,11 @@ class WorkerClient:
 
     def _handle(self, frame: FromWorker) -> None:
         if isinstance(frame, Reply):
-            self._route(frame)
+            if call := self._held.get(frame.call_id):
+                if frame.final:
+                    del self._held[call.id]
+                    self._cancelled.discard(call.id)
+                call.deliver(frame)
         elif isinstance(frame, BatchTaken):
             self._end_batch()
         elif isinstance(frame, CallReport):
@@ -277,13 +283,6 @@ class WorkerClient:
         self.fault = fault
         self.worker.send(Stop())
         asyncio.get_running_loop().call_later(_RETIRE_GRACE_S, self.worker.kill)
-
-    def _route(self, reply: Reply) -> None:
-        if call := self._held.get(reply.call_id):
-            if reply.final:
-                del self._held[call.id]
-                self._cancelled.discard(call.id)
-            call.deliver(reply)
 
     def _answer_probe(self, *, is_ready: bool) -> None:
         if self._probe and not self._probe.done():

@@ -41,25 +41,21 @@ class RequestOutcome(msgspec.Struct, gc=False):
 
     def note(self, event: Event) -> None:
         """Comes before the event is passed on, as a caller that has its last response closes the stream."""
-        if isinstance(event, TensorFault):
-            self._has_fault = True
-        elif isinstance(event, TensorResult) and event.is_last:
+        if isinstance(event, TensorResult) and event.is_last:
             self.record()
+        elif isinstance(event, TensorFault):
+            self._has_fault = True
 
     def record(self, error: BaseException | None = None) -> None:
         if self._is_recorded:
             return
         self._is_recorded = True
-        now_ns = time.monotonic_ns()
-        self._statistics.last_inference_ms = time.time_ns() // 10**6
-        if error is None and not self._has_fault:
-            self._record_success(now_ns)
-        else:
-            self._statistics.fail.add(now_ns - self.progress.arrived_ns)
-            self._statistics.failures[self._reason(error)] += 1
-
-    def _record_success(self, now_ns: int) -> None:
-        statistics, progress = self._statistics, self.progress
+        statistics, progress, now_ns = self._statistics, self.progress, time.monotonic_ns()
+        statistics.last_inference_ms = time.time_ns() // 10**6
+        if error is not None or self._has_fault:
+            statistics.fail.add(now_ns - progress.arrived_ns)
+            statistics.failures[self._reason(error)] += 1
+            return
         execution = progress.execution or Execution(progress.rows, progress.arrived_ns)
         statistics.inference_count += progress.rows
         statistics.success.add(now_ns - progress.arrived_ns)

@@ -8,10 +8,9 @@ Sequences come back as tuples, and buffers as views of the packet.
 
 import io
 import json
-import mmap
 import struct
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -21,7 +20,6 @@ PREFIX = struct.Struct("<QQ")  # bytes of outline, bytes of buffers
 MAX_PACKET_BYTES = 2**33
 
 _SCALARS = frozenset([int, float, bool, type(None)])
-_HUGE_BYTES = 2**25
 _MANY_ITEMS = 2**12  # more integers than this, such as token ids, travel as a buffer
 LARGEST_JOINED_BYTES = 2**16  # above this, a copy costs more than another write
 _write_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -44,10 +42,19 @@ def add_shortcut(cls: type, tag: str, flatten: Flatten, restore: Restore) -> Non
     _flatteners[cls], _restorers[tag] = flatten, restore
 
 
+def write_outline(nodes: list[Any]) -> bytes:
+    return _write_json(nodes).encode()
+
+
+def parse_outline(outline: Buffer) -> Any:
+    return _read_json(str(outline, "utf-8"))[0]
+
+
 class PacketBuilder:
     """Values that share a packet share the fixed costs of writing and reading one."""
 
-    def __init__(self) -> None:
+    def __init__(self, write: Callable[[list[Any]], bytes] = write_outline) -> None:
+        self._write = write
         self.nodes: list[Any] = []
         self.buffer_bytes = 0
         self._buffers: list[Buffer] = []
@@ -65,7 +72,7 @@ class PacketBuilder:
         """The packet, in pieces if it is large. The next is then begun."""
         nodes, buffers, buffer_bytes = self.nodes, self._buffers, self.buffer_bytes
         self.nodes, self._buffers, self.buffer_bytes = [], [], 0
-        outline = _write_json(nodes).encode()
+        outline = self._write(nodes)
         parts = [PREFIX.pack(len(outline), buffer_bytes) + outline, *buffers]
         return parts if buffer_bytes > LARGEST_JOINED_BYTES else [b"".join(parts)]
 
@@ -79,10 +86,10 @@ def encode_parts(value: object) -> list[Buffer]:
     return packet.take()
 
 
-def decode(outline: Buffer, buffers: Buffer) -> list[Any]:
+def decode(outline: Buffer, buffers: Buffer, parse: Callable[[Buffer], Any] = parse_outline) -> list[Any]:
     try:
         values, unread = [], [memoryview(buffers)]
-        for node in _read_json(str(outline, "ascii"))[0]:
+        for node in parse(outline):
             values.append(_restorers.get(node[0], _restore)(node, unread) if type(node) is list else node)
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise CorruptPacketError from error
@@ -107,45 +114,6 @@ def read_values(stream: io.BufferedIOBase) -> list[Any]:
     if len(outline) < outline_bytes or stream.readinto(buffers) < buffer_bytes:
         raise EOFError
     return decode(outline, buffers)
-
-
-class PacketSplitter:
-    """For an event loop, which reads into `room`. A large packet goes straight into a buffer of its own."""
-
-    def __init__(self) -> None:
-        self._shared = self._buffer = memoryview(bytearray(LARGEST_JOINED_BYTES))
-        self._filled_bytes = 0
-
-    def room(self) -> memoryview:
-        return self._buffer[self._filled_bytes :]
-
-    def split(self, count: int) -> Iterator[Any]:
-        """So many more bytes have been read."""
-        start, size = 0, self._filled_bytes + count
-        if self._buffer is self._shared:
-            whole = memoryview(bytes(self._shared[:size]))
-        elif size == len(self._buffer):
-            whole = self._buffer
-        else:
-            self._filled_bytes = size
-            return
-        while (end := start + PREFIX.size) <= size:
-            outline_bytes, buffer_bytes = PREFIX.unpack_from(whole, start)
-            if outline_bytes + buffer_bytes > MAX_PACKET_BYTES:
-                raise CorruptPacketError
-            middle = end + outline_bytes
-            if (end := middle + buffer_bytes) > size:
-                break
-            yield from decode(whole[start + PREFIX.size : middle], whole[middle:end])
-            start = end
-        self._buffer = self._shared if end - start <= len(self._shared) else _allocate(end - start)
-        self._filled_bytes = size - start
-        self._buffer[: size - start] = whole[start:]
-
-
-def _allocate(size: int) -> memoryview:
-    """Clearing a huge buffer at once would stall the loop, and a map's pages are cleared as they are used."""
-    return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size > _HUGE_BYTES else bytearray(size))
 
 
 def _flatten(value: Any, buffers: list[Buffer]) -> Any:

@@ -1,6 +1,7 @@
 import io
 import math
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from handrail.core.errors import ErrorCode
 from handrail.core.events import Failure, Reply
 from handrail.core.requests import HandlerRequest
+from handrail.supervisor.packets import write_quickly
 from handrail.wire import codec
 from handrail.wire.frames import Batch, Stop
 from tests.support.packets import split
@@ -21,10 +23,16 @@ def round_trip(value):
     return codec.read_packet(io.BytesIO(codec.encode(value)))
 
 
+def from_front(value):
+    (packet := codec.PacketBuilder(write_quickly)).add(value)
+    return codec.read_packet(io.BytesIO(b"".join(packet.take())))
+
+
 @settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(_values)
 def test_plain_values_come_back_equal(value):
     assert round_trip(value) == value
+    assert split([codec.encode(value)]) == [from_front(value)] == [value]
 
 
 def test_records_follow_one_another_on_a_stream():
@@ -37,10 +45,17 @@ def test_records_follow_one_another_on_a_stream():
     assert [codec.read_packet(stream) for _ in frames] == frames
 
 
-def test_values_that_strict_json_lacks_survive():
-    nan, infinity, text = round_trip((math.nan, -math.inf, "\ud800"))
-    assert math.isnan(nan)
-    assert (infinity, text) == (-math.inf, "\ud800")
+@pytest.mark.parametrize(
+    "value",
+    [math.nan, -math.inf, "\ud800", "a\udc00", "\ud800b", "é😀", 2**200 + 1, -(2**63) - 1, -0.0],
+)
+def test_values_that_json_libraries_differ_on_survive(value):
+    arrivals = [round_trip(value), from_front(value), *split([codec.encode(value)])]
+    assert [*map(repr, arrivals)] == [repr(value)] * 3
+
+
+def test_the_front_sends_a_subclass_of_a_scalar_as_the_scalar():
+    assert from_front(np.float64(0.5)) == 0.5
 
 
 def test_a_buffer_travels_unescaped_and_arrives_writable():

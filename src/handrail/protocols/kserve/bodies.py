@@ -26,6 +26,7 @@ from handrail.protocols.kserve.values import encode_values, fill_gaps, pack_valu
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
 _MANY_ELEMENTS = 2**16
+_NO_SHARED_MEMORY = "Handrail does not support shared_memory_region."
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -63,10 +64,8 @@ class InferBody(msgspec.Struct):
 class InferCall(msgspec.Struct, frozen=True):
     request: TensorRequest
     binary_by_default: bool
-    binary_by_name: dict[str, bool] = msgspec.field(
-        default_factory=dict
-    )  # the outputs that chose for themselves
-    class_counts: dict[str, int] = msgspec.field(default_factory=dict)
+    binary_by_name: dict[str, bool] = {}  # the outputs that chose for themselves
+    class_counts: dict[str, int] = {}
 
     def wants_binary(self, output: Tensor) -> bool:
         return self.binary_by_name.get(output.name, self.binary_by_default)
@@ -98,23 +97,14 @@ def parse_infer(
         check_labels([document.id, *names, *chain(*layouts), *chain(*document.parameters.items())])
         if signature:
             check_layout_early(signature, names, layouts)
-    outputs, parameters = document.outputs, document.parameters
-    tensors: list[_Input | _RequestedOutput] = [*document.inputs, *outputs]
-    for tensor in tensors:
-        if tensor.parameters.shared_memory_region is not None:
-            raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)
-    inputs = _read_inputs(document.inputs, memoryview(body)[json_bytes:], lists)
+    names, binary_by_name, class_counts = (
+        _read_outputs(document.outputs) if document.outputs else ((), {}, {})
+    )
+    inputs, parameters = _read_inputs(document.inputs, body, json_bytes, lists), document.parameters
     for ignored in lists.values():
         deque(ignored, 0)  # it must still be JSON
-    names = tuple([output.name for output in outputs]) if outputs else ()
     request = TensorRequest(inputs, names, document.id, parameters and check_parameters(parameters))
-    call = InferCall(request, parameters.get("binary_data_output") is True)
-    for output in outputs:
-        if output.parameters.binary_data is not None:
-            call.binary_by_name[output.name] = output.parameters.binary_data
-        if output.parameters.classification:
-            call.class_counts[output.name] = output.parameters.classification
-    return call
+    return InferCall(request, parameters.get("binary_data_output") is True, binary_by_name, class_counts)
 
 
 def parse_raw(body: bytes, signature: Signature) -> InferCall:
@@ -182,13 +172,32 @@ def identify(info: ModelInfo, request: TensorRequest) -> dict[str, object]:
     return {"id": msgspec.Raw(encode_json(request.request_id)), **model} if request.request_id else model
 
 
-def _read_inputs(entries: list[_Input], tail: memoryview, lists: dict[str, LongList]) -> tuple[Tensor, ...]:
+def _read_outputs(entries: list[_RequestedOutput]) -> tuple[tuple[str, ...], dict[str, bool], dict[str, int]]:
+    """Their names, and an InferCall's `binary_by_name` and `class_counts`."""
+    names, binary_by_name, class_counts = [], {}, {}
+    for entry in entries:
+        names.append(entry.name)
+        if entry.parameters.shared_memory_region is not None:
+            raise HandrailError(_NO_SHARED_MEMORY, ErrorCode.UNSUPPORTED)
+        if entry.parameters.binary_data is not None:
+            binary_by_name[entry.name] = entry.parameters.binary_data
+        if entry.parameters.classification:
+            class_counts[entry.name] = entry.parameters.classification
+    return tuple(names), binary_by_name, class_counts
+
+
+def _read_inputs(
+    entries: list[_Input], body: bytes, start: int, lists: dict[str, LongList]
+) -> tuple[Tensor, ...]:
+    """The raw ones follow one another in the body, from `start`."""
     declared_bytes = 0
     for entry in entries:
+        if entry.parameters.shared_memory_region is not None:
+            raise HandrailError(_NO_SHARED_MEMORY, ErrorCode.UNSUPPORTED)
         declared_bytes += entry.parameters.binary_data_size or 0
-    if declared_bytes != len(tail):
+    if declared_bytes != (raw_bytes := len(body) - start):
         raise HandrailError(
-            f"The inputs' binary_data_size comes to {declared_bytes} bytes, but {len(tail)} follow the JSON."
+            f"The inputs' binary_data_size comes to {declared_bytes} bytes, but {raw_bytes} follow the JSON."
         )
     tensors = []
     for entry in entries:
@@ -202,8 +211,10 @@ def _read_inputs(entries: list[_Input], tail: memoryview, lists: dict[str, LongL
             values = take_list(entry.data, lists) if lists else entry.data
             tensors.append(pack_values(entry.name, entry.datatype, entry.shape, values))
         elif size is not None and entry.data is None:
-            tensors.append(Tensor(entry.name, entry.datatype, entry.shape, tail[:size]))
-            tail = tail[size:]
+            tensors.append(
+                Tensor(entry.name, entry.datatype, entry.shape, memoryview(body)[start : start + size])
+            )
+            start += size
         else:
             raise HandrailError(
                 f"The input '{entry.name}' needs either 'data' or the parameter binary_data_size."

@@ -57,9 +57,13 @@ def render_generate(info: ModelInfo, request: TensorRequest, result: TensorResul
     long_lists: list[list[bytes]] = []
     for tensor in sorted(result.outputs, key=lambda tensor: tensor.name):  # the order of their gaps
         values = encode_values(tensor, long_lists)
-        fields[tensor.name] = msgspec.Raw(memoryview(values)[1:-1]) if tensor.element_count == 1 else values
+        fields[tensor.name] = _only_element(values) if tensor.element_count == 1 else values
     document = msgspec.json.encode(dict(sorted(fields.items())))
     return fill_gaps(document, long_lists) if long_lists else document
+
+
+def _only_element(values: msgspec.Raw | list[str]) -> msgspec.Raw | str:
+    return values[0] if isinstance(values, list) else msgspec.Raw(memoryview(values)[1:-1])
 
 
 def _shape_of(spec: TensorSpec, values: Values) -> tuple[int, ...]:

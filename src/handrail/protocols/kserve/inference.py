@@ -90,7 +90,8 @@ class Inference:
 
     def _find(self, request: Request) -> TensorModel:
         """Called after the last wait before `submit`, since a reload may replace a model during any."""
-        return self._repository.find(*addressed_version(request))
+        name, version = addressed_version(request)
+        return self._repository.find(name, version)
 
     def _with_headers(self, model: TensorModel, call: TensorRequest, request: Request) -> TensorRequest:
         if not self._header_pattern:

@@ -29,7 +29,7 @@ def parse_document(text: bytes, shape: type[_T], max_depth: int = DEFAULT_LIMITS
 def encode_json(value: object) -> bytes:
     """msgspec is the faster, but it writes null for NaN and infinity, and refuses half a surrogate pair."""
     try:
-        if b"null" not in (encoded := msgspec.json.encode(value)):
+        if (encoded := msgspec.json.encode(value)).find(b"null") < 0:
             return encoded
     except UnicodeEncodeError:
         pass

@@ -58,8 +58,8 @@ def pack_values(name: str, datatype: str, shape: tuple[int, ...], values: Values
     return Tensor(name, datatype, shape, data)
 
 
-def encode_values(tensor: Tensor, long_lists: list[list[bytes]]) -> msgspec.Raw:
-    """Every element, in one flat JSON list. A long one goes to `long_lists`, and leaves a gap."""
+def encode_values(tensor: Tensor, long_lists: list[list[bytes]]) -> msgspec.Raw | list[str]:
+    """Every element, in one flat list for msgspec. A long one goes to `long_lists`, and leaves a gap."""
     advice = "which JSON cannot carry; ask for it as binary data."
     if tensor.datatype in BINARY_ONLY:
         raise HandrailError(f"The output '{tensor.name}' is {tensor.datatype}, {advice}")
@@ -69,7 +69,7 @@ def encode_values(tensor: Tensor, long_lists: list[list[bytes]]) -> msgspec.Raw:
             long_lists.append([b"[", first[1:], *others, b"]"])
             return _GAP
         if tensor.datatype == BYTES:
-            return msgspec.Raw(msgspec.json.encode([*map(bytes.decode, iterate_strings(tensor))]))
+            return [*map(bytes.decode, iterate_strings(tensor))]
         return msgspec.Raw(encode_json(unpack_numbers(tensor, 0, tensor.element_count)))
     except UnicodeDecodeError as error:
         raise HandrailError(f"The output '{tensor.name}' has bytes that are not UTF-8, {advice}") from error

@@ -154,10 +154,10 @@ class HttpConnection(ClientConnection):
             self._open(requests.popleft())
         if (current := self._current) and (exchange := self._exchange):
             if exchange.wants_body:
-                pieces, current.pieces = current.pieces or [], []
+                piece, current.pieces = b"".join(current.pieces or ()), []
                 if current.is_whole:
                     self._slot.mark_busy()
-                exchange.feed(pieces, is_last=current.is_whole)
+                exchange.feed(piece, is_last=current.is_whole)
             if not exchange.wants_body:
                 current.pieces = None
         if bool(requests) != self._is_paused and not self._transport.is_closing():
@@ -166,11 +166,11 @@ class HttpConnection(ClientConnection):
 
     def _open(self, incoming: IncomingRequest) -> None:
         self._current, self._has_begun_response = incoming, False
-        # RFC 9110, 10.1.1: the expectation of an HTTP/1.0 request is ignored.
-        expectation = (
-            not incoming.is_whole and incoming.is_http_1_1 and incoming.request.headers.get(b"expect")
+        self._holds_back_body = (
+            not incoming.is_whole
+            and incoming.is_http_1_1  # RFC 9110, 10.1.1: the expectation of an HTTP/1.0 request is ignored
+            and incoming.request.headers.get(b"expect", b"").strip().lower() == b"100-continue"
         )
-        self._holds_back_body = bool(expectation and expectation.strip().lower() == b"100-continue")
         self._exchange = exchange = Exchange(self._service, incoming.request, self)
         exchange.open()
         if self._holds_back_body and exchange.wants_body:

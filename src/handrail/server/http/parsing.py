@@ -104,7 +104,8 @@ class RequestParser:
         if not target.startswith(b"/"):  # a whole URL, as a proxy is sent
             authority, _, target = target.partition(b"://")[2].partition(b"/")
             target = b"/" + target
-        path = unquote(target) if b"%" in target else target.decode(errors="replace")
+        if "%" in (path := target.decode("utf-8", "replace")):  # `in` is far slower on bytes
+            path = unquote(target)
         method, headers = self._parser.get_method().decode(), self._headers
         request = Request(method, path, query, headers, dict(headers), self._client, self._server)
         _check_headers(request, is_http_1_1)
