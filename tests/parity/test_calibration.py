@@ -6,15 +6,16 @@ import pytest
 import torch
 
 from handrail.core.specs import EngineOptions, Weights
-from handrail.engine.checkpoint_files import read_config
+from handrail.engine.checkpoint_files import StoredTensors, read_config
 from handrail.engine.loader import load_network
+from handrail.engine.models import build_network
 from handrail.engine.models.decoder import score_alone
 from handrail.engine.ops import choose_ops
 from handrail.engine.ops.interface import Role
 from handrail.targets.weight_sizes import measure_folder
 from tests.support.architectures import tiny_model
 from tests.support.checkpoints import tiny_decoder, tiny_llama
-from tests.support.engines import engine_logits, mean_divergence, words
+from tests.support.engines import mean_divergence, words
 from tests.support.processors import tiny_seeing
 from tests.support.recurrent import make_model
 
@@ -34,12 +35,15 @@ def load(folder, weights=Weights.INT4):
 @pytest.mark.parametrize("name", MODELS)
 def test_calibration_comes_nearer_than_plain_rounding_and_draws_none_of_torchs_numbers(tmp_path, name):
     (model := MODELS[name]()).save_pretrained(tmp_path)
-    tokens, state = words(40), torch.get_rng_state()
+    texts, state = [words(40) for _ in range(12)], torch.get_rng_state()
     network = load(tmp_path)
     assert torch.equal(state, torch.get_rng_state())
     with torch.inference_mode():
-        exact, fitted = model(torch.tensor([tokens])).logits[0], score_alone(network.decoder, tokens)
-        plain = engine_logits(tmp_path, choose_ops(Weights.INT4, "cpu"), tokens)
+        exact = model(torch.tensor(texts)).logits.flatten(0, 1)
+        rounded = build_network(read_config(tmp_path), StoredTensors(tmp_path), network.ops)
+        fitted, plain = (
+            torch.cat([score_alone(one.decoder, text) for text in texts]) for one in (network, rounded)
+        )
     assert mean_divergence(exact, fitted) < mean_divergence(exact, plain)
 
 
@@ -58,5 +62,8 @@ def test_the_estimate_of_memory_counts_the_matrices_that_nf4_holds_in_eight_bits
         for name, one in layers.items()
         if one.role is Role.SENSITIVE
     }
-    assert [name for name in sizes if "mlp" in name] == [f"model.layers.{at}.mlp.down_proj" for at in (0, 9)]
+    assert [name for name in sizes if "mlp" in name] == [
+        f"model.layers.{at}.mlp.{part}_proj"
+        for at, part in [(0, "down"), (9, "gate"), (9, "up"), (9, "down")]
+    ]
     assert sum(sizes.values()) == measure_folder(tmp_path).sensitive

@@ -75,7 +75,7 @@ def yardstick(smollm2_folder):
 
 @pytest.mark.parametrize(
     ("ops", "share"),
-    [(choose_ops(Weights.INT4, "cpu"), 1.15), (TorchOps(Weights.NF4), 0.6)],
+    [(choose_ops(Weights.INT4, "cpu"), 1.15), (TorchOps(Weights.NF4), 0.37)],
     ids=["int4", "nf4-as-on-a-gpu"],
 )
 @torch.inference_mode()
@@ -85,11 +85,11 @@ def test_plain_rounding_keeps_smollm2s_distribution_as_bitsandbytes_does(
     tokens, exact, theirs = yardstick
     ours = mean_divergence(exact, engine_logits(smollm2_folder, ops, tokens))
     print(f"{ops.weights.value}, {ops.description}: mean KL {ours:.4f}; bitsandbytes NF4 {theirs:.4f}")
-    assert 0.05 < ours <= share * theirs  # int8 would be below 0.01
+    assert 0.03 < ours <= share * theirs  # int8 would be below 0.01
 
 
 @pytest.mark.parametrize(
-    ("weights", "most", "most_bytes"), [(Weights.INT4, 0.125, 90e6), (Weights.NF4, 0.053, 104e6)]
+    ("weights", "most", "most_bytes"), [(Weights.INT4, 0.125, 90e6), (Weights.NF4, 0.047, 104e6)]
 )
 @torch.inference_mode()
 def test_calibrated_smollm2_beats_llama_cpps_formats(smollm2_folder, yardstick, weights, most, most_bytes):

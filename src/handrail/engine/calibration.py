@@ -10,13 +10,14 @@ import torch
 
 from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.models.decoder import Decoder, PackedBatch, positions_in
+from handrail.engine.models.fused import FusedDecoder
 from handrail.engine.ops.fitting import FittableMatrix
 from handrail.system.memory import trim_heap
 
 # For the same number of tokens, many short texts vary more than a few long ones, and take fewer steps.
 _TEXT_TOKENS = 64
 _FEWEST_TEXTS, _MOST_TEXTS = 4, 32
-_CACHE_SHARE, _LEAST_CACHE_BYTES = 0.1, 2**26  # the share is of the 4-bit matrices' bytes
+_MEMORY_SHARE, _LEAST_MEMORY_BYTES = 0.15, 2**26  # the share is of the 4-bit matrices' bytes
 
 
 @torch.inference_mode()
@@ -28,19 +29,28 @@ def calibrate(decoder: Decoder, matrices: Sequence[FittableMatrix], first_token:
         if one.is_cached:  # or the result would depend on what the cache happened to hold
             one.round_plainly()
     length = min(_TEXT_TOKENS, decoder.context_tokens)
-    room = _CACHE_SHARE * sum(one.lazy.outputs * one.lazy.inputs for one in matrices) / 2
-    fitting = int(max(room, _LEAST_CACHE_BYTES)) // (decoder.state_bytes + length * decoder.token_bytes)
-    count = min(max(fitting, _FEWEST_TEXTS), _MOST_TEXTS)
+    count = _count_texts(decoder, matrices, length)
     tokens = _write_texts(decoder, count, length, first_token)
     trim_heap()
     for one in matrices:
-        one.before_next_product.append(one.fit)
+        one.before_next_product.extend((lambda _: trim_heap(), one.fit))
     spans = _make_spans(count, length, range(length))
     decoder.call_each_layer(PackedBatch(spans, tokens, positions_in(spans), []))
     for one in matrices:
         one.before_next_product.clear()  # of a layer that no text reaches
         one.save()
     trim_heap()
+
+
+def _count_texts(decoder: Decoder, matrices: Sequence[FittableMatrix], length: int) -> int:
+    """As many as fit in the memory that loading may take beside the weights."""
+    room = _MEMORY_SHARE * sum(one.lazy.outputs * one.lazy.inputs for one in matrices) / 2
+    # A layer holds about four float32 rows of each of its two widths.
+    rows = 16 * length * (decoder.width + max(one.lazy.inputs for one in matrices))
+    caches = decoder.state_bytes + length * decoder.token_bytes
+    # Fused layers read the texts with one layer's cache at a time. Modules keep all, and more rows.
+    text_bytes = max(rows, caches) if isinstance(decoder, FusedDecoder) else 2 * rows + caches
+    return min(max(int(max(room, _LEAST_MEMORY_BYTES)) // text_bytes, _FEWEST_TEXTS), _MOST_TEXTS)
 
 
 def _write_texts(decoder: Decoder, count: int, length: int, first_token: object) -> list[int]:

@@ -19,6 +19,7 @@ Runner = Literal["engine", "pipeline"]  # a model on generate() has the engine's
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _PICKLED_TYPES = {b"BFloat16": "BF16", b"Half": "F16", b"Float": "F32"}
 QUANTISED_BYTES = {Weights.INT8: 8.5 / 8, Weights.INT4: 4.5 / 8, Weights.NF4: 4.5 / 8}  # with their scales
+SENSITIVE_END = 8  # under `nf4`, one in so many of the MLPs at each end has a matrix in 8 bits
 _KEPT_BYTES = 5 / 8  # a 4-bit code with a float32 scale for each 32
 _CODED = "coded"  # in place of a type
 _DESCRIBES_CODES = re.compile(r"(_scale(_inv|s)?|_zero_point|_shape|g_idx|\.qzeros|\.scales)$|\.weight\.")
@@ -146,13 +147,13 @@ def _embeddings(config: dict[str, Any]) -> int:
 
 
 def _sensitive(config: dict[str, Any]) -> int:
-    """The products for queries, keys and values, and a fifth of the MLPs' second products."""
+    """The products for queries, keys and values, the second of the MLPs at either end, and the last MLP."""
     with suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
         text = config.get("text_config") or config
         width, heads = int(text["hidden_size"]), int(text["num_attention_heads"])
         all_heads = heads + 2 * int(text.get("num_key_value_heads") or heads)
         depth, size = int(text["num_hidden_layers"]), int(text.get("head_dim") or width // heads)
-        return width * (
-            depth * all_heads * size + 2 * (depth // 10) * int(text.get("intermediate_size") or 0)
-        )
+        inner = int(text.get("intermediate_size") or 0)
+        of_mlps = 2 * (depth // SENSITIVE_END) + 2 if depth >= SENSITIVE_END else 0
+        return width * (depth * all_heads * size + of_mlps * inner)
     return 0

@@ -13,6 +13,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.models.projection import NamedNorm, PlainWeight, Projection
 from handrail.engine.models.quantised import read_matrix
 from handrail.engine.ops.interface import Activation, LazyMatrices, Matrix, Ops, Role
+from handrail.targets.weight_sizes import SENSITIVE_END
 
 Config = Mapping[str, Any]  # config.json, with transformers' defaults filled in
 _Prologue = NamedNorm | Activation | None
@@ -128,12 +129,13 @@ class WeightScope:
         return projection
 
     def _is_sensitive(self, layer: str) -> bool:
-        """Attention's values, and what the first and the last tenth of the MLPs add to the hidden state."""
-        if not (parts := re.fullmatch(r"(.*layers\.)(\d+)(\.mlp\.down_proj)", layer)):
+        """Attention's values, the second product of the MLPs at either end, and all of the last MLP."""
+        if not (parts := re.fullmatch(r"(.*layers\.)(\d+)(\.mlp\.(gate|up|gate_up|down)_proj)", layer)):
             return layer.endswith(".v_proj")
         index = int(parts[2])
         depth = next(at for at in count(index + 1) if f"{parts[1]}{at}{parts[3]}.weight" not in self.tensors)
-        return min(index, depth - 1 - index) < depth // 10
+        is_at_an_end = min(index, depth - 1 - index) < depth // SENSITIVE_END
+        return is_at_an_end and (parts[4] == "down" or index == depth - 1)
 
     def read_matrix(self, name: str, *shape: int) -> Matrix:
         name = self.prefix + name

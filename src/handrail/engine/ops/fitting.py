@@ -22,7 +22,7 @@ _MOST_RUN_GROUPS = 24
 _WEIGHTS_AT_ONCE = 2**21
 # A short sample has chance correlations, and leaves idle some inputs that other texts use. So each input's
 # mean square grows by a share of itself, and by a share of the median.
-_DAMPING, _FLOOR = 1.0, 0.1
+_DAMPING, _FLOOR = 0.4, 0.7
 # Where the outermost level is tried, over a group's largest weight. A negative one mirrors the levels.
 _REACHES = (0.86, 0.92, 0.96, 1.0, 1.04, 1.1, -0.95, -1.02)
 # Tables give the nearest level for a weight between -2 and 2 times the outermost one.
