@@ -322,8 +322,13 @@ def test_triton_models_are_described_chained_and_counted(server, alone):
         server.client.post("/v2/repository/index").json() == alone.client.post("/v2/repository/index").json()
     )
     assert server.client.get("/v2/models/first/ready").status_code == 200
+
+    def count():
+        return server.client.get("/v2/models/both/stats").json()["model_stats"][0]["inference_count"]
+
+    before = count()
     assert list(answerers(server, "both")) == ["first", "second"]
-    assert server.client.get("/v2/models/both/stats").json()["model_stats"][0]["inference_count"] == 1
+    assert count() == before + 1
     assert server.client.post("/v2/models/first/infer", json={"inputs": []}).status_code == 400
 
 

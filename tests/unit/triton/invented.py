@@ -6,7 +6,7 @@ import struct
 from contextlib import aclosing
 
 from handrail.core.events import TensorResult
-from handrail.core.model import ModelInfo, ModelKind, ModelsByName, ModelState
+from handrail.core.model import Activity, ModelInfo, ModelKind, ModelsByName, ModelState
 from handrail.core.requests import TensorRequest
 from handrail.core.streams import GeneratorModel, stream
 from handrail.core.tensors import Tensor
@@ -62,6 +62,7 @@ class Invented(GeneratorModel):
     def __init__(self, info, answer):
         self.info, self._answer = info, answer
         self.state = ModelState.READY
+        self.activity = Activity(0, 0)
         self.says_ready = True
         self.requests = []
         self.open = self.most_open = 0
