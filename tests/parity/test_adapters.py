@@ -131,7 +131,7 @@ def assert_refused(folder, complaint):
     ("options", "complaint"),
     [
         ({"hidden_size": 60}, "made for another model"),
-        ({"num_hidden_layers": 3}, "layers.2.* no linear layer"),
+        ({"num_hidden_layers": 3}, "layers.2.* no plain linear layer"),
     ],
 )
 def test_an_adapter_for_another_base_is_refused(options, complaint, tmp_path):
