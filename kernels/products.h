@@ -6,8 +6,8 @@
 /* The prepared rows that meet one panel after another should stay in the second-level cache. */
 enum { ROW_BLOCK_BYTES = FLOAT_TILE_ROWS > 8 ? 256 * 1024 : 128 * 1024, MIN_ROW_BLOCK_TILES = 4 };
 
-/* How far ahead of itself, in each stream, a lone tile prefetches. */
-enum { LONE_LEAD_BYTES = LANES == 16 ? 3072 : 4096 };
+/* How far ahead, in each stream, a lone tile prefetches, and two that take turns. */
+enum { LONE_LEAD_BYTES = LANES == 16 ? 2048 : 4096, PAIR_LEAD_BYTES = 4608 };
 
 enum { ITEMS_PER_THREAD = 4 };
 
@@ -24,13 +24,14 @@ INLINE void run_errands(Errands *errands, uint64_t group) {
 
 INLINE void multiply_segments(Format format, int rows, const void *inputs, const Panel *panel, const Prepared *prepared,
                               Errands *errands, float *result) {
-    const uint64_t groups = prepared->groups;
+    const uint64_t groups = panel->end_group;
     const int vectors = VECTORS_FOR(rows), words = steps_in_group(format);
     const int64_t stride = count_of(panel->share, PREFETCHES * words * (PANEL_VECTORS / vectors));
     for (int column = 0; column < PANEL; column += vectors * LANES) {
         const int64_t ahead = panel->ahead + column / (vectors * LANES) * PREFETCHES * words * stride;
         const SegmentInputs *segment = (const SegmentInputs *)((const char *)inputs + number_bytes(prepared));
-        for (uint64_t first = 0; first < groups; first += SEGMENT, segment += FLOAT_TILE_ROWS) {
+        segment += panel->first_group / SEGMENT * FLOAT_TILE_ROWS;
+        for (uint64_t first = panel->first_group; first < groups; first += SEGMENT, segment += FLOAT_TILE_ROWS) {
             if (errands) prefetch_step(&errands->updates), prefetch_step(&errands->updates);
             const uint16_t *scales = panel->scales + first / SEGMENT * PANEL + column;
             __builtin_prefetch(scales + SCALES_LEAD * PANEL, 0, 2);
@@ -115,28 +116,39 @@ static void add_outliers(const Outliers *outliers, const Panel *panel, float *su
                     sums + own->row * PANEL);
 }
 
-/* Of several tiles, each prefetches its part of the next panel. */
+/* Of several tiles, each prefetches its part of the next panel. Just two, of bytes with AVX-512, take turns
+ * a segment at a time: the second then finds the weights in the first-level cache. */
 static void multiply_panel(const LinearTask *task, const Prepared *prepared, int64_t first_tile, int64_t end_tile,
                            int64_t index) {
     Panel panel = find_panel(task, prepared, index);
     int64_t rounds = stream_packs(prepared) * (PANEL_VECTORS / VECTORS_FOR(prepared->filled_rows));
     int64_t tiles = end_tile - first_tile, span = stream_packs(prepared) * packed_bytes(task->format);
     int64_t parts = count_of(task->outputs, PANEL) * prepared->tiles;
+    bool take_turns = LANES == 16 && tiles == 2 && task->format == ROTATED_INT8 && !task->update_count;
+    int64_t lead = tiles == 1 ? LONE_LEAD_BYTES : take_turns ? PAIR_LEAD_BYTES : span;
     panel.share = count_of(packed_bytes(task->format), tiles);
     panel.result_stride = has_segments(task->format) && !task->routing.experts ? task->outputs : 0;
     Errands errands = {0};
     EACH(at, STREAMS) errands.weights[at] = (Upcoming){panel.streams[at] + span, count_of(span, tiles * rounds)};
-    for (int64_t tile = first_tile; tile < end_tile; tile++) {
-        int64_t first_row = tile * prepared->filled_rows, rows = smaller(prepared->filled_rows, task->rows - first_row);
-        if (task->update_count) errands.updates = part_of_updates(task, index * prepared->tiles + tile, parts, rounds);
-        _Alignas(CACHE_LINE) float sums[FLOAT_TILE_ROWS * PANEL];
-        const char *inputs = prepared->bytes + tile * tile_bytes(prepared);
-        panel.ahead = tiles == 1 ? LONE_LEAD_BYTES : span + (tile - first_tile) * panel.share * stream_packs(prepared);
-        panel.results = task->result + first_row * task->outputs + index * PANEL;
-        if (tiles > 1 && !panel.result_stride) prefetch_results(task, first_row, rows, index);
-        products[task->format](rows, inputs, &panel, prepared, tiles > 1 ? &errands : NULL, sums);
-        if (prepared->outliers) add_outliers(prepared->outliers + tile, &panel, sums);
-        store_panel(task, sums, first_row, rows, index);
+    _Alignas(CACHE_LINE) float both[2][FLOAT_TILE_ROWS * PANEL];
+    for (; panel.first_group < prepared->groups; panel.first_group = panel.end_group) {
+        panel.end_group = take_turns ? smaller(panel.first_group + SEGMENT, prepared->groups) : prepared->groups;
+        panel.ahead = lead + panel.first_group / STREAMS * panel.share;
+        for (int64_t tile = first_tile; tile < end_tile; tile++) {
+            int64_t first_row = tile * prepared->filled_rows;
+            int64_t rows = smaller(prepared->filled_rows, task->rows - first_row);
+            if (task->update_count)
+                errands.updates = part_of_updates(task, index * prepared->tiles + tile, parts, rounds);
+            float *sums = both[take_turns ? tile - first_tile : 0];
+            const char *inputs = prepared->bytes + tile * tile_bytes(prepared);
+            panel.results = task->result + first_row * task->outputs + index * PANEL;
+            if (tiles > 1 && !panel.result_stride && !panel.first_group) prefetch_results(task, first_row, rows, index);
+            products[task->format](rows, inputs, &panel, prepared, tiles > 1 ? &errands : NULL, sums);
+            panel.ahead += panel.share * count_of(panel.end_group - panel.first_group, STREAMS);
+            if (panel.end_group < prepared->groups) continue;
+            if (prepared->outliers) add_outliers(prepared->outliers + tile, &panel, sums);
+            store_panel(task, sums, first_row, rows, index);
+        }
     }
 }
 

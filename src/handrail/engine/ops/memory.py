@@ -1,7 +1,10 @@
 """Memory in huge pages. A step reads every weight once, so with small pages it misses the TLB on each."""
 
 import mmap
-from contextlib import suppress
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import accumulate
 from threading import Lock
 
 import torch
@@ -32,6 +35,27 @@ class Arena:
         place = self.allocate(tensor.nbytes).numpy()
         place[:] = tensor.detach().numpy().ravel().view("uint8")
         return place.data
+
+
+class Workspace:
+    """Memory for a step's activations. Given back to the system, it would fault in again page by page."""
+
+    def __init__(self) -> None:
+        self._spare: deque[Tensor] = deque(maxlen=1)
+
+    @contextmanager
+    def lend(self, sizes: Sequence[int]) -> Iterator[list[memoryview]]:
+        """So many bytes each. A second borrower, as beside a tower that has paused, gets other memory."""
+        starts = [0, *accumulate(size + -size % _CACHE_LINE for size in sizes)]
+        try:
+            region = self._spare.pop()
+        except IndexError:
+            region = reserve(starts[-1])
+        if len(region) < starts[-1]:
+            region = reserve(max(starts[-1], 2 * len(region)))
+        whole = region.numpy().data
+        yield [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+        self._spare.append(region)
 
 
 def reserve(size: int) -> Tensor:

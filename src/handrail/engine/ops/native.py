@@ -42,7 +42,7 @@ from handrail.engine.ops.interface import (
     Updates,
 )
 from handrail.engine.ops.matrices import Codebook, Matrix, stack_matrices
-from handrail.engine.ops.memory import Arena
+from handrail.engine.ops.memory import Arena, Workspace
 from handrail.engine.ops.native_experts import FusedExperts, NativeGroupedProduct
 from handrail.engine.ops.native_recurrence import NativeRecurrence
 from handrail.engine.ops.packing import PANEL, CpuTraits, PackedFormat, PackedMatrix, pack, pack_update
@@ -138,6 +138,7 @@ class NativeOps:
         )
         self._fittable: list[FittableMatrix] | None = None
         self._weight_cache: WeightCache | None = None
+        self._workspace = Workspace()
         self._weight_arena = Arena(2**26)
         self._update_arena = Arena(2**23)  # adapters come and go, and one keeps all of a region
 
@@ -256,19 +257,20 @@ class NativeOps:
             return hidden
         result = hidden.clone()
         widths = (own[0][0].outputs, attend.width, own[0][2].outputs)
-        rows, (heads, mixed, inner) = _view(result), (_view(_empty(len(hidden), width)) for width in widths)
-        calls: list[_Call] = []
-        for index, (qkv, merge, up, down) in enumerate(own):
-            calls += (
-                qkv.describe(rows, None, heads, updates.get(qkv, ())),
-                attend.describe(index, heads, mixed),
-                merge.describe(mixed, rows, rows, updates.get(merge, ())),
-                up.describe(rows, None, inner, updates.get(up, ())),
-                down.describe(inner, rows, rows, updates.get(down, ())),
-            )
-        for part in [(call,) for call in calls] if is_pausable() else [tuple(calls)]:
-            pause()
-            self.run_tasks(part)
+        rows, sizes = _view(result), [len(hidden) * width * torch.float32.itemsize for width in widths]
+        with self._workspace.lend(sizes) as (heads, mixed, inner):
+            calls: list[_Call] = []
+            for index, (qkv, merge, up, down) in enumerate(own):
+                calls += (
+                    qkv.describe(rows, None, heads, updates.get(qkv, ())),
+                    attend.describe(index, heads, mixed),
+                    merge.describe(mixed, rows, rows, updates.get(merge, ())),
+                    up.describe(rows, None, inner, updates.get(up, ())),
+                    down.describe(inner, rows, rows, updates.get(down, ())),
+                )
+            for part in [(call,) for call in calls] if is_pausable() else [tuple(calls)]:
+                pause()
+                self.run_tasks(part)
         return result
 
 
