@@ -14,10 +14,10 @@ enum { PREFETCHES = LANES == 16 ? 2 : 1, PREFETCH_LOCALITY = LANES == 16 ? 3 : 2
 typedef struct {
     const char *streams[STREAMS]; /* where the first groups are; each later group follows the one STREAMS before */
     const uint16_t *scales;       /* [segments][PANEL], if the format has them */
-    /* With segments, a tile multiplies these groups. For each it prefetches `share` bytes, from `ahead` on in its stream. */
+    /* With segments, a tile multiplies these groups. For each it prefetches `share` bytes, from `ahead` on. */
     int64_t first_group, end_group;
     int64_t share, ahead;
-    const float *results; /* and a row of these with each group, as all at once would stall it */
+    const float *results; /* it prefetches a row or two of these with each group: all at once would stall it */
     int64_t result_stride;
 } Panel;
 

@@ -111,13 +111,15 @@ INLINE void add_int16_rows(int rows, const int32_t *inputs, const SegmentInputs 
     for (int column = 0; column < PANEL; column += vectors * LANES) {
         IntTile dots;
         EACH(row, rows) EACH(vector, vectors) {
-            Words opening = (Words)splat_int(segment[row].opening) - (Words)load(slab->surplus + column + vector * LANES);
+            Words opening = (uint32_t)segment[row].opening - (Words)load(slab->surplus + column + vector * LANES);
             dots[row][vector] = is_crossed(row) ? (Ints)opening : splat_int(0);
         }
         uint64_t group = 0;
         do {
             const int32_t *own = inputs + group * FLOAT_TILE_ROWS * WORDS;
             const char *weights = upcoming_of(panel, group) + panel->ahead, *next = (const char *)own + later;
+            EACH(half, 2) if (panel->results && 2 * group + half < (uint64_t)rows)
+                prefetch_result(panel->results + (2 * group + half) * panel->result_stride);
             EACH(pair, WORDS / 2) {
                 __builtin_prefetch(weights + pair * stride);
                 EACH(row, rows) if (row % (WORDS / 2) == pair) __builtin_prefetch(next + row * sizeof(int32_t[WORDS]));
@@ -142,7 +144,7 @@ OUT_OF_LINE void multiply_int16_slabs(const LinearTask *task, const Prepared *pr
     Panel panel = find_panel(task, prepared, index);
     int64_t tiles = end_tile - first_tile, size = packed_bytes(task->format);
     int64_t group_bytes = sizeof(int16_t[FLOAT_TILE_ROWS][GROUP]);
-    panel.share = count_of(size, tiles);
+    panel.share = count_of(size, tiles), panel.result_stride = task->outputs;
     for (slab.first = 0; slab.first < prepared->groups; slab.first += SEGMENT) {
         slab.groups = smaller(SEGMENT, prepared->groups - slab.first);
         slab.scales = panel.scales + slab.first / SEGMENT * PANEL;
@@ -157,7 +159,10 @@ OUT_OF_LINE void multiply_int16_slabs(const LinearTask *task, const Prepared *pr
             const SegmentInputs *segments = (const SegmentInputs *)(own + number_bytes(prepared));
             int64_t back = (is_last ? -slab.first : SEGMENT) * group_bytes - tile * tile_bytes(prepared);
             int64_t later = tile + 1 < tiles ? tile_bytes(prepared) : back;
-            if (is_last) prefetch_results(task, first_row, rows, index);
+            if (is_last && task->routing.experts)
+                prefetch_results(task, first_row, rows, index);
+            else if (is_last)
+                panel.results = task->result + first_row * task->outputs + index * PANEL;
             add_int16_slab(rows, (const int32_t *)(own + slab.first * group_bytes),
                            segments + slab.first / SEGMENT * FLOAT_TILE_ROWS, &slab, &panel, later, sums[tile]);
             if (is_last) store_panel(task, sums[tile], first_row, rows, index);

@@ -95,9 +95,11 @@ INLINE void add_two_pairs(int rows, int vectors, IntTile sums, const void *input
         Ints early = splat_word(own), late = splat_word(own + 1);
         EACH(vector, vectors) {
             Ints sum = sums[row][vector];
-            sums[row][vector] = is_crossed(row)
-                                    ? add_crossed_products(sum, early, late, first[vector], second[vector])
-                                    : add_pair_products(add_pair_products(sum, first[vector], early), second[vector], late);
+            if (is_crossed(row))
+                sum = add_crossed_products(sum, early, late, first[vector], second[vector]);
+            else
+                sum = add_pair_products(add_pair_products(sum, first[vector], early), second[vector], late);
+            sums[row][vector] = sum;
         }
     }
 }
