@@ -109,7 +109,7 @@ def http_status(server, size):
     ).status_code
 
 
-@pytest.mark.parametrize(("connections", "calls", "size"), [(4, 10, LIMIT), (40, 225, 60_000)])
+@pytest.mark.parametrize(("connections", "calls", "size"), [(40, 225, 60_000), (4, 10, LIMIT)])
 def test_half_sent_messages_share_the_room_of_http_bodies(server, connections, calls, size):
     half = framed(message_of(size))[:-1]
     with memory_cap(server, 480), ExitStack() as stalled:

@@ -6,9 +6,9 @@ A message is a byte that says whether it is compressed, four of length, and then
 import asyncio
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from time import monotonic
-from typing import Protocol
+from typing import Protocol, cast
 
 from httpunk import HeaderMap
 from httpunk.h2.server import SendStream, ServerRequest
@@ -63,7 +63,6 @@ class GrpcCall:
         self.report_request: Callable[[RequestRecord, GrpcStatus], None] | None = None  # each of a stream's
         self.is_secret: Callable[[bytes, bytes], bool] | None = None  # of a header's name and value
         self._task = asyncio.current_task()
-        self._chunks = request.aiter_bytes()
         self._unread = bytearray()
         self._response: SendStream | None = None
         self._read_since_s: float | None = None
@@ -172,17 +171,23 @@ class GrpcCall:
             return True
         self._read_since_s = monotonic() if is_due or unread else None
         next_bytes = len(unread) + self.connection.progress_bytes
+        # httpunk's iterator keeps a chunk until the next one comes, doubling a stalled call's memory.
+        # So the last chunk is not copied yet, and no iterator outlives this method.
+        last, chunks = b"", cast(AsyncGenerator[bytes], self.request.aiter_bytes())
         try:
-            async for chunk in self._chunks:
+            async for chunk in chunks:
                 self.take_room(len(chunk))
-                unread += chunk
-                if len(unread) >= size:
+                unread += last
+                last, received = chunk, len(unread) + len(chunk)
+                if received >= size:
+                    unread += chunk
                     return True
-                if len(unread) >= next_bytes or (chunk and not self._read_since_s):
-                    self._read_since_s, next_bytes = monotonic(), len(unread) + self.connection.progress_bytes
+                if received >= next_bytes or (chunk and not self._read_since_s):
+                    self._read_since_s, next_bytes = monotonic(), received + self.connection.progress_bytes
         finally:
             self._read_since_s = None
-        if unread:
+            await chunks.aclose()
+        if unread or last:
             raise HandrailError("The call ended in the middle of a message.")
         return False
 
