@@ -38,8 +38,7 @@ class StepCosts:
         return max(seconds - sum(map(self.span_s, spans)), seconds / 2)
 
     def span_s(self, span: Span) -> float:
-        rows = span.length * (1 + (span.start + span.length / 2) / self._even_position)
-        return self._span_s + self._cached_s * span.start + self._row_s * rows
+        return self._span_s + self._cached_s * span.start + self._row_s * self._weigh_rows(span)
 
     def least_rows(self, position: int, full_rows: int) -> int:
         """Of a step that is not shared, and reads a prompt there: with fewer it would lose too much."""
@@ -66,7 +65,7 @@ class StepCosts:
         cached, rows = 0, 0.0
         for span in spans:
             cached += span.start
-            rows += span.length * (1 + (span.start + span.length / 2) / self._even_position)
+            rows += self._weigh_rows(span)
         parts = (self._fixed_s, self._span_s * len(spans), self._cached_s * cached, self._row_s * rows)
         predicted_s = sum(parts)
         ratio = seconds / predicted_s
@@ -79,3 +78,7 @@ class StepCosts:
         self._span_s *= factors[1]
         self._cached_s *= factors[2]
         self._row_s *= factors[3]
+
+    def _weigh_rows(self, span: Span) -> float:
+        """Its rows, with their attention counted as further rows."""
+        return span.length * (1 + (span.start + span.length / 2) / self._even_position)

@@ -127,6 +127,10 @@ class Route:
     render_error: Callable[[HandrailError], Response] = render_error
 
 
+def prefers(headers: HeaderList, preference: bytes) -> bool:
+    return any(name == b"prefer" and preference in value.lower() for name, value in headers)
+
+
 class NamedEvent(NamedTuple):
     name: bytes
     data: bytes

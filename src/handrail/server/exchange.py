@@ -16,7 +16,15 @@ from handrail.core.limits import RequestLimits
 from handrail.core.model import Cancel
 from handrail.core.streams import cancel_once
 from handrail.logs.lines import logged_as, open_request
-from handrail.protocols.http import EventStream, HeaderList, Request, Route, body_too_large, render_error
+from handrail.protocols.http import (
+    EventStream,
+    HeaderList,
+    Request,
+    Route,
+    body_too_large,
+    prefers,
+    render_error,
+)
 from handrail.protocols.kserve.compression import decompress
 from handrail.server.gate import Gate
 from handrail.server.records import choose_request_id, server_timing
@@ -202,9 +210,7 @@ class Exchange(msgspec.Struct, gc=False):
     async def _write_final_timing(self, timing: bytes) -> None:
         """Few clients can read a trailer. Some take a comment for an event, so that has to be asked for."""
         self._output.write_trailer(_SERVER_TIMING, timing)
-        if any(
-            name == b"prefer" and _SERVER_TIMING in value.lower() for name, value in self._request.header_list
-        ):
+        if prefers(self._request.header_list, _SERVER_TIMING):
             await self._output.write(b": %s: %s\n\n" % (_SERVER_TIMING, timing))
 
     def _after_task(self, task: asyncio.Task[None]) -> None:

@@ -152,16 +152,14 @@ def _choose_victims(staying: list[Resident], waiter: Resident | None, shortfall:
         wait_s = (busy_s or 0) - _DRAIN_PATIENCE_S * one.is_draining
         return one.is_calling, is_replaced, True, not one.has_had_turn, wait_s
 
-    ranked = sorted(staying, key=reluctance, reverse=True)[
-        ::-1
-    ]  # of equals, the last in the settings is first
+    # Of equals, the last in the settings is first.
+    ranked = sorted(staying, key=reluctance, reverse=True)[::-1]
     victims: list[Resident] = []
     for one in ranked if waiter else ranked[:-1]:  # a model that outgrows the budget alone may stay
         if _total(victims) < shortfall:
             victims.append(one)
-    if not any(
-        one.is_calling for one in victims
-    ):  # only with all others at rest is a caller seen to be stuck
+    # Only with all others at rest is a caller seen to be stuck.
+    if not any(one.is_calling for one in victims):
         for one in victims[::-1]:
             if _total(victims) - one.size_bytes >= shortfall:
                 victims.remove(one)

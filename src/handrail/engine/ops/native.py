@@ -55,6 +55,7 @@ _Call = tuple[_Arguments, ...]  # `read_task` in kernels/module.c reads it
 _Run = Callable[[tuple[_Call, ...]], None]
 _MAX_HEAD_SIZE = 576
 _ENDLESS_WINDOW = 2**62
+_WITHOUT_VNNI = ("avx2", "avx512")  # of the x86 sets
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -134,7 +135,7 @@ class NativeOps:
         self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
         self.run_tasks = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set), threads)
         self._cpu = CpuTraits(
-            saturates=instruction_set in ("avx2", "avx512"), shifts=instruction_set.startswith("avx512")
+            saturates=instruction_set in _WITHOUT_VNNI, shifts=instruction_set.startswith("avx512")
         )
         self._fittable: list[FittableMatrix] | None = None
         self._weight_cache: WeightCache | None = None
@@ -323,7 +324,7 @@ def _choose_packing(weights: Weights, instruction_set: str) -> Packing:
     """A decoder's keys never take bytes: they have outliers, and their mean is not known in advance."""
     if weights is Weights.EXACT or not has_fast_int16(instruction_set):
         return Packing(1, 1)
-    has_vnni = instruction_set not in ("avx2", "avx512")
+    has_vnni = instruction_set not in _WITHOUT_VNNI
     return Packing(2, 4 if has_vnni and weights is not Weights.AUTO else 2)
 
 

@@ -10,7 +10,7 @@ from handrail.core.events import Event, HandlerItem, HandlerResult
 from handrail.core.model import Cancel, Model
 from handrail.core.requests import HandlerRequest
 from handrail.core.streams import EventQueue
-from handrail.protocols.http import EventStream, HeaderList, Request, Responder, error_event
+from handrail.protocols.http import EventStream, HeaderList, Request, Responder, error_event, prefers
 
 CountError = Callable[[str], None]  # is given the name of a model that returned an error as a value
 
@@ -69,7 +69,7 @@ class _HandlerSink:
 
     def _wants_type(self) -> bool:
         """It has to be asked for, as Inference Endpoints gives the text alone."""
-        return any(name == b"prefer" and b"exception-type" in value.lower() for name, value in self._headers)
+        return prefers(self._headers, b"exception-type")
 
     def _stream(self) -> EventQueue:
         if not self.items:
