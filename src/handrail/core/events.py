@@ -15,6 +15,7 @@ class HandlerResult:
     body: Buffer
     content_type: str
     holds_error: bool = False  # the handler returned an error as an ordinary value
+    truncated: int = 0  # how many of a pipeline's texts were cut
 
 
 @record
@@ -64,7 +65,40 @@ class Reading:
 class Embeddings:
     vectors: Buffer  # [texts, dimensions] little-endian float32
     dimensions: int
+    prompt_tokens: int  # those read, after any cut
+    truncated: int = 0  # how many texts were cut
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Scores:
+    values: Buffer  # [inputs, labels] little-endian float32, in the request's order
+    labels: tuple[str, ...]
     prompt_tokens: int
+    truncated: int = 0
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class TimedText:
+    """A segment of speech, or a word. Only a segment of a model that generates has the last three."""
+
+    text: str
+    start_s: float
+    end_s: float
+    token_ids: tuple[int, ...] = ()
+    mean_logprob: float | None = None
+    no_speech_probability: float | None = None
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    text: str
+    duration_s: float
+    language: str = ""  # of the speech, by its English name in lower case, if the model tells it
+    segments: tuple[TimedText, ...] = ()
+    words: tuple[TimedText, ...] = ()
 
 
 @record
@@ -159,6 +193,8 @@ Event = (
     | HandlerItem
     | TensorEvent
     | Embeddings
+    | Scores
+    | Transcript
     | GenerationEvent
     | Tokenized
     | Done

@@ -16,8 +16,10 @@ from handrail.core.signature import Signature
 # InferenceClient sends "dummy" when it is given no name, and TGI's documentation has users send "tgi".
 RESERVED_NAMES = ("dummy", "tgi")
 
-# The pipelines that take an EmbeddingRequest too.
-EMBEDDING_TASKS = ("sentence-embeddings", "sentence-similarity")
+# The pipelines that take another request besides a HandlerRequest.
+EMBEDDING_TASKS = ("sentence-embeddings", "sentence-similarity")  # an EmbeddingRequest
+SCORING_TASKS = ("text-ranking", "text-classification")  # a RankRequest or a ClassifyRequest
+TRANSCRIPTION_TASKS = ("automatic-speech-recognition",)  # a TranscriptionRequest
 
 
 class ModelKind(Enum):

@@ -32,11 +32,59 @@ class TensorRequest:
 
 @record
 @dataclass(frozen=True, slots=True)
+class Truncation:
+    """Leave to cut a text that is too long. A request without it is refused as TOO_LONG instead."""
+
+    from_left: bool = False  # drop the start rather than the end
+    max_tokens: int | None = None  # special ones included; None, or more than it reads: the model's limit
+
+
+@record
+@dataclass(frozen=True, slots=True)
 class EmbeddingRequest:
     """Answered by Embeddings."""
 
     texts: tuple[str, ...]
     dimensions: int | None = None  # None: all that the model has
+    truncation: Truncation | None = None
+    prompt_name: str | None = None  # None: the model's default prompt, if it has one
+    normalize: bool | None = None  # None: as the model does
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class RankRequest:
+    """Answered by Scores, with one for each text. A model that gives a pair several refuses it."""
+
+    query: str
+    texts: tuple[str, ...]
+    truncation: Truncation | None = None  # of each pair, from its longer text
+    raw_scores: bool = False  # logits; otherwise their sigmoid, whatever activation the model names
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class ClassifyRequest:
+    """Answered by Scores, with one for each label of each input."""
+
+    inputs: tuple[tuple[str, ...], ...]  # each is one text or a pair
+    truncation: Truncation | None = None
+    raw_scores: bool = False  # logits; otherwise their softmax, or sigmoid if labels are independent or one
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class TranscriptionRequest:
+    """Answered by a Transcript. What the model cannot do is refused."""
+
+    audio: Buffer  # the file, still encoded
+    language: str | None = None  # of the speech, such as "en"; None: the generation config's, or detected
+    translate: bool = False  # into English
+    prompt: str = ""  # text that the speech follows
+    temperature: float = 0.0  # 0 is greedy
+    times_segments: bool = False
+    times_words: bool = False
+    stream: bool = False  # Text may come first, in pieces that begin the Transcript's text
 
 
 @record
@@ -211,6 +259,9 @@ class UnloadAdapter:
 Request = (
     HandlerRequest
     | EmbeddingRequest
+    | RankRequest
+    | ClassifyRequest
+    | TranscriptionRequest
     | TensorRequest
     | GenerationRequest
     | TokenizeRequest
