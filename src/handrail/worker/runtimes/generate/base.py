@@ -88,10 +88,12 @@ class GenerationRuntime(ABC, Generic[_Variant]):
                     with self._changing:
                         self._adapters.unload(name)
                     call.finish(Done())
-                case request:
-                    assert isinstance(request, GenerationRequest)
-                    self._retry_adapter(call, request.adapter)
+                # No name is bound to the request: that would keep each choice's own copy of the prompt.
+                case GenerationRequest(adapter=adapter):
+                    self._retry_adapter(call, adapter)
                     self._generate(call)
+                case other:
+                    raise TypeError(type(other).__name__)
         except TooLongError as error:
             message = f"{error.message.removesuffix('.')}{self._context.remedy}."
             call.fail(HandrailError(message, ErrorCode.TOO_LONG))
