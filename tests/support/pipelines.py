@@ -17,7 +17,7 @@ from handrail.core.events import Failure
 from handrail.core.limits import DEFAULT_LIMITS
 from handrail.core.requests import HandlerRequest
 from handrail.core.runtime import Call
-from handrail.core.specs import PipelineSpec
+from handrail.core.specs import EngineOptions, PipelineSpec
 from handrail.targets.tasks import choose_task
 from handrail.worker.runtimes import load_runtime
 
@@ -51,7 +51,8 @@ def tokenizer():
 
 
 def load(folder, task=None, device="cpu", limits=DEFAULT_LIMITS):
-    return load_runtime(PipelineSpec(str(folder), choose_task(folder, task), device, limits), front=None)
+    spec = PipelineSpec(str(folder), choose_task(folder, task), EngineOptions(device=device), limits)
+    return load_runtime(spec, front=None)
 
 
 def ask(folder, inputs, task=None, limits=DEFAULT_LIMITS, **parameters):

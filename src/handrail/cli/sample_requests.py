@@ -23,6 +23,8 @@ _BODY_BY_TASK: dict[str, object] = {
     "": {"inputs": "Hello"},  # a handler
     **dict.fromkeys(("feature-extraction", "sentence-embeddings", "sentence-similarity"), _SENTENCE),
     **dict.fromkeys(("text-classification", "token-classification"), _SENTENCE),
+    **dict.fromkeys(("summarization", "translation"), _SENTENCE),
+    "question-answering": {"inputs": {"question": "What do I love?", "context": "I love Paris."}},
     "text-ranking": {"inputs": {"query": "France", "texts": ["Rome", "Paris"]}},
     "zero-shot-classification": {**_SENTENCE, "parameters": {"candidate_labels": ["travel", "sport"]}},
 }

@@ -23,15 +23,6 @@ class HandlerSpec:
 
 @record
 @dataclass(frozen=True, slots=True)
-class PipelineSpec:
-    folder: str
-    task: str
-    device: str = "auto"
-    limits: RequestLimits = DEFAULT_LIMITS
-
-
-@record
-@dataclass(frozen=True, slots=True)
 class LogOptions:
     """Which of a Triton model's `Logger` calls are written, how and where."""
 
@@ -94,6 +85,15 @@ class EngineOptions:
     @property
     def draft_model(self) -> str | None:
         return None if self.draft in (LOOKUP, NO_DRAFTS) else self.draft
+
+
+@record
+@dataclass(frozen=True, slots=True)
+class PipelineSpec:
+    folder: str
+    task: str
+    options: EngineOptions = EngineOptions()
+    limits: RequestLimits = DEFAULT_LIMITS
 
 
 @record

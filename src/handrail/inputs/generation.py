@@ -51,11 +51,16 @@ def needs_template(request: GenerationRequest) -> bool:
     return bool(request.template_arguments_json != "{}" or request.chat_ending or request.reasoning_effort)
 
 
+def is_fetched(source: str) -> bool:
+    scheme = _URL_SCHEME.match(source)
+    return scheme is not None and scheme[1].lower() in _FETCHED_SCHEMES
+
+
 def read_media(modality: Modality, source: str) -> Media:
     """A URL, or base64 with or without a data URL's header, line breaks, padding or URL-safe letters."""
+    if is_fetched(source):
+        return Media(modality, b"", url=source.strip())
     if scheme := _URL_SCHEME.match(source):
-        if scheme[1].lower() in _FETCHED_SCHEMES:
-            return Media(modality, b"", url=source.strip())
         header, _, source = source.partition(",")
         if scheme[1].lower() != "data" or not header.lower().endswith(";base64"):
             message = f"The {modality.value} must be a base64 data URL, or an http, https or file URL."

@@ -11,7 +11,7 @@ from handrail.core.model import ModelInfo, ModelKind
 from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, PipelineSpec
 from handrail.targets.hub.download import download_repository
 from handrail.targets.plan import ModelPlan
-from handrail.targets.tasks import choose_task
+from handrail.targets.tasks import choose_task, without_languages
 from handrail.targets.triton_models import Location
 from handrail.targets.weight_files import find_weights
 
@@ -50,9 +50,8 @@ def identify_target(
         raise HandrailError(
             f"'{location}' is an adapter for {task}; merge it, or serve it with a handler.py."
         )
-    return ModelPlan(
-        ModelInfo(name, ModelKind.HANDLER, task=task), PipelineSpec(str(path), task, options.device)
-    )
+    spec = PipelineSpec(str(path), task, options)
+    return ModelPlan(ModelInfo(name, ModelKind.HANDLER, task=without_languages(task)), spec)
 
 
 def locate_repository(folder: str) -> Location:

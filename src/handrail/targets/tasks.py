@@ -11,13 +11,10 @@ from handrail.core.errors import ErrorCode, HandrailError
 _GENERATION = "text-generation"
 _EMBEDDINGS = "sentence-embeddings"
 _GENERATIVE = (_GENERATION, "any-to-any", "conversational", "image-text-to-text", "text2text-generation")
-_DROPPED = (
-    "image-to-image",
-    "question-answering",
-    "summarization",
-    "translation",
-    "visual-question-answering",
-)
+_DROPPED = ("image-to-image", "visual-question-answering")
+# Never inferred: with no task, their models generate text.
+_ONLY_BY_NAME = ("summarization", "translation")
+_LANGUAGE_PAIR = re.compile(r"translation_([\w-]+?)_to_([\w-]+)")
 _ALIASES = {
     "ner": "token-classification",
     "sentence-ranking": "text-ranking",
@@ -59,7 +56,7 @@ _ARCHITECTURES = (
     (r"Model$", f"feature-extraction {_EMBEDDINGS} image-feature-extraction"),
 )
 _NAMED = {task for _, tasks in _ARCHITECTURES for task in tasks.split()}
-_SERVED = sorted({*_NAMED, "sentence-similarity"} - {*_DROPPED, _GENERATION})
+_SERVED = sorted({*_NAMED, *_ONLY_BY_NAME, "sentence-similarity"} - {*_DROPPED, _GENERATION})
 
 _CARD_HEADER = re.compile(r"\s*---[ \t]*\n(.*?\n)---", re.DOTALL)
 _CARD_TAG = re.compile(r"^pipeline_tag:[ \t]*[\"']?([\w-]+)", re.MULTILINE)
@@ -70,13 +67,23 @@ def choose_task(folder: Path, given: str | None) -> str | None:
     task = _spell(given) if given else _infer(folder)
     if task in _GENERATIVE:
         return None
-    if task in _SERVED:
+    if without_languages(task) in _SERVED:
         return task
     raise _refusal(task)
 
 
+def languages_of(task: str) -> tuple[str, str] | None:
+    """The source and the target of a task like translation_en_to_de."""
+    pair = _LANGUAGE_PAIR.fullmatch(task)
+    return pair and (pair[1], pair[2])
+
+
+def without_languages(task: str) -> str:
+    return "translation" if languages_of(task) else task
+
+
 def _spell(task: str) -> str:
-    return "translation" if task.startswith("translation_") else _ALIASES.get(task, task)
+    return _ALIASES.get(task, task)
 
 
 def _infer(folder: Path) -> str:
@@ -85,7 +92,8 @@ def _infer(folder: Path) -> str:
     if (folder / "modules.json").is_file():
         return _infer_sentence_task(folder)
     config, tag = _read_object(folder / "config.json"), _read_tag(folder)
-    tasks = _tasks_of(config) or [tag if tag in _SERVED else _GENERATION]
+    may_generate = tag in (*_ONLY_BY_NAME, "question-answering")  # chat models carry these tags too
+    tasks = _tasks_of(config) or [tag if tag in _SERVED and not may_generate else _GENERATION]
     return tag if tag in tasks else tasks[0]
 
 
@@ -140,8 +148,6 @@ def _refusal(task: str) -> HandrailError:
             f"transformers 5 has no {task} pipeline. Serve this model with a handler.py that builds it, "
             "beside a requirements.txt with the line 'transformers<5'."
         )
-        if task in ("summarization", "translation"):
-            message += " A model like T5 or BART also generates text when it is served with no task."
         return HandrailError(message, ErrorCode.UNSUPPORTED)
     known = sorted([*_SERVED, *_GENERATIVE, *_ALIASES.keys() - {"vqa"}])
     nearest = difflib.get_close_matches(task.lower().replace("_", "-"), [*known, *_DROPPED], n=1)

@@ -25,7 +25,10 @@ def checkpoint(folder, architecture, tag=None, **config):
         ("MarianMTModel", "translation", {}, None),
         ("LlavaForConditionalGeneration", "image-to-text", {}, None),
         ("ChatGLMModel", None, {"auto_map": {"AutoModelForCausalLM": "code.Model"}}, None),
+        ("BartForConditionalGeneration", "summarization", {}, None),
+        (None, "summarization", {}, None),
         (None, None, {}, None),
+        ("BertForQuestionAnswering", None, {}, "question-answering"),
         (None, "image-classification", {}, "image-classification"),
         ("BertForSequenceClassification", None, {}, "text-classification"),
         ("BertForSequenceClassification", "fill-mask", {}, "text-classification"),
@@ -87,9 +90,8 @@ def test_a_given_task_comes_before_the_files(tmp_path, given, task):
         ("BertModel", "text-clasification", "Did you mean 'text-classification'"),
         ("BertModel", "?", "The tasks are: .*fill-mask"),
         ("BertModel", "text-to-image", "no text-to-image pipeline"),
-        ("BertForQuestionAnswering", None, r"no question-answering pipeline.*handler\.py.*transformers<5"),
-        ("T5ForConditionalGeneration", "translation_en_to_de", "transformers<5.*with no task"),
-        ("BartForConditionalGeneration", "summarization", "transformers<5.*with no task"),
+        ("ViltForQuestionAnswering", None, r"no visual-question-answering .*handler\.py.*transformers<5"),
+        ("T5ForConditionalGeneration", "translation_en", "Did you mean 'translation'"),
     ],
 )
 def test_a_task_that_cannot_be_served_is_refused_with_the_way_out(tmp_path, architecture, given, message):

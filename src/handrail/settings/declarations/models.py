@@ -127,6 +127,7 @@ ALL = (
         text("HOST[:PORT]"),
         "Fetch media from this host even if it is private.",
         "model.engine.fetching.hosts",
+        applies_to=ModelGroup.CHECKPOINTS,
         arity=Arity.LIST,
     ),
     _checkpoint(
@@ -134,6 +135,7 @@ ALL = (
         FOLDER,
         "Let file: URLs read under this folder.",
         "model.engine.fetching.root",
+        applies_to=ModelGroup.CHECKPOINTS,
         convert=_media_root,
     ),
     _checkpoint(

@@ -6,6 +6,7 @@ const SENTENCE = "Ada moved to Paris, and she loves it there.";
 const LABELLED_FILE = { inputs: FILE_PLACEHOLDER, parameters: { candidate_labels: ["a cat", "a dog"] } };
 const BODIES = new Map([
   ["fill-mask", { inputs: "Paris is the [MASK] of France." }],
+  ["question-answering", { inputs: { question: "Where does Ada live?", context: SENTENCE } }],
   ["zero-shot-classification", { inputs: SENTENCE, parameters: { candidate_labels: ["travel", "sport"] } }],
   [
     "sentence-similarity",

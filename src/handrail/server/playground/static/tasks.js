@@ -1,4 +1,4 @@
-// The first tab of a pipeline that embeds, ranks, transcribes or speaks: plain fields. See handler.js.
+// The first tab of a pipeline that has plain fields for its task. See handler.js.
 
 import { FileTab } from "./bodies.js";
 import { checkbox, field, h, options } from "./dom.js";
@@ -7,6 +7,8 @@ import { countText } from "./units.js";
 
 const MAX_ROWS = 200;
 const SHOWN_VALUES = 3;
+const SHOWN_ANSWERS = 3;
+const STORY = "Ada moved to Paris, and she loves it there.";
 
 const textBox = (value) => h("textarea", { rows: 3, value });
 const fixed = (number) => (number === null ? "none" : Number(number).toFixed(3));
@@ -78,8 +80,59 @@ class RankingTab extends TextTab {
   }
 }
 
+class QuestionTab extends TextTab {
+  #question = h("textarea", { rows: 1, value: "Where does Ada live?" });
+  #context = textBox(STORY);
+  element = h("div.stack", {}, field("Question", this.#question), field("Context", this.#context));
+
+  describe() {
+    const inputs = { question: this.#question.value, context: this.#context.value };
+    return { json: { inputs, parameters: { top_k: SHOWN_ANSWERS } } };
+  }
+
+  present(answer) {
+    const rows = answer.map((one) => [one.get("answer"), one.get("start"), fixed(one.get("score"))]);
+    return table(`${countText(rows.length, "answer")}, best first`, ["Answer", "Start", "Score"], rows);
+  }
+}
+
+class SummaryTab extends TextTab {
+  #text = textBox(STORY);
+  element = field("Text to summarize", this.#text);
+
+  describe() {
+    return { json: { inputs: this.#text.value } };
+  }
+
+  present([answer]) {
+    return h("p.text", {}, answer.get("summary_text").trim() || "The summary is empty.");
+  }
+}
+
+class TranslationTab extends TextTab {
+  #text = textBox(STORY);
+  #source = h("input", { placeholder: "default", spellcheck: false });
+  #target = h("input", { placeholder: "default", spellcheck: false });
+  element = h(
+    "div.stack",
+    {},
+    field("Text to translate", this.#text),
+    h("div.row.baseline", {}, field("From language", this.#source), field("To language", this.#target)),
+  );
+
+  describe() {
+    const [src_lang, tgt_lang] = [this.#source, this.#target].map((box) => box.value.trim() || undefined);
+    const parameters = (src_lang || tgt_lang) && { src_lang, tgt_lang };
+    return { json: { inputs: this.#text.value, parameters } };
+  }
+
+  present([answer]) {
+    return h("p.text", {}, answer.get("translation_text").trim() || "The translation is empty.");
+  }
+}
+
 class SpeechTab extends TextTab {
-  #text = textBox("Ada moved to Paris, and she loves it there.");
+  #text = textBox(STORY);
   element = field("Text to speak", this.#text);
 
   describe() {
@@ -129,6 +182,9 @@ const TABS = new Map([
   ["sentence-embeddings", ["Texts", EmbeddingTab]],
   ["sentence-similarity", ["Texts", EmbeddingTab]],
   ["text-ranking", ["Texts", RankingTab]],
+  ["question-answering", ["Question", QuestionTab]],
+  ["summarization", ["Text", SummaryTab]],
+  ["translation", ["Text", TranslationTab]],
   ["automatic-speech-recognition", ["Audio", TranscriptionTab]],
   ["text-to-audio", ["Text", SpeechTab]],
 ]);

@@ -8,12 +8,18 @@ import transformers
 from transformers.pipelines import SUPPORTED_TASKS
 
 from handrail.core.errors import HandrailError
+from handrail.targets.tasks import without_languages
 from handrail.worker.runtimes.generate.loaded_weights import unmap_weights
 from handrail.worker.runtimes.pipeline.checkpoint import Checkpoint
+from handrail.worker.runtimes.pipeline.text_model import TextModel
 
 _PARTS = ("tokenizer", "feature_extractor", "image_processor", "video_processor", "processor")
 # Their heads have the same names and shapes, so either loads as the other with nothing missing.
 _LOOKALIKES = {"SequenceClassification", "TokenClassification"}
+_TEXT_MODELS = {
+    "question-answering": "AutoModelForQuestionAnswering",
+    **dict.fromkeys(("summarization", "translation"), "AutoModelForSeq2SeqLM"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +42,14 @@ def load_transformers_pipeline(checkpoint: Checkpoint) -> Any:
             library.AutoImageProcessor.from_pretrained(folder, **trust),
             library.AutoTokenizer.from_pretrained(folder, **trust),
         )
+    if auto := _TEXT_MODELS.get(without_languages(checkpoint.task)):
+        model = _load_model(checkpoint, config, [getattr(library, auto)])
+        tokenizer = library.AutoTokenizer.from_pretrained(folder, **trust)
+        if checkpoint.task == "question-answering" and not tokenizer.is_fast:
+            raise HandrailError(
+                f"{type(tokenizer).__name__} gives no offsets, which question-answering needs."
+            )
+        return TextModel(model, tokenizer, checkpoint.task)
     entry: Any = SUPPORTED_TASKS[checkpoint.task]
     classes = entry["pt"]
     if checkpoint.task == "decision" and not _saved_class(config).endswith("ForDecision"):

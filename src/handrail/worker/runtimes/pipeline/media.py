@@ -1,4 +1,4 @@
-"""Turns a request's files into pixels and samples. transformers would take a string for a URL or a path."""
+"""Turns a request's files into pixels and samples. transformers would fetch any URL, and read any path."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,13 +7,15 @@ from typing import Any
 import numpy
 from PIL import Image
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import HandrailError, cancelled_error
 from handrail.core.limits import MAX_DECODED_BYTES, past_limit
 from handrail.core.phases import Phase
 from handrail.core.runtime import Call
 from handrail.inputs.base64_text import decode_base64
+from handrail.inputs.generation import is_fetched
 from handrail.media.budget import PixelBudget
 from handrail.media.decoders import Decoders, Video
+from handrail.media.fetching import Fetcher
 from handrail.media.records import Picture
 from handrail.media.shapes import check_aspect_ratio
 from handrail.worker.runtimes.handler.images import too_many_pixels
@@ -23,15 +25,21 @@ from handrail.worker.runtimes.pipeline.audio_decoder import decode_in_child
 class MediaReader:
     """For one request, whose files share the limits."""
 
-    def __init__(self, decoders: Decoders, call: Call) -> None:
+    def __init__(self, decoders: Decoders, fetcher: Fetcher, call: Call) -> None:
         self.limits = decoders.limits
         self.frame_budget = PixelBudget(MAX_DECODED_BYTES, self.limits)
         self._decoders = decoders
         self._call = call
         self._is_cancelled = lambda: call.cancelled
+        self._urls = fetcher.for_request(self._is_cancelled)
         self._count = 0
         self._pixels = 0
         self._duration_s = 0.0
+
+    def check_cancelled(self) -> None:
+        """For a task that runs its model many times."""
+        if self._call.cancelled:
+            raise cancelled_error()
 
     def image(self, value: object) -> Image.Image:
         with self._decoding():
@@ -78,9 +86,11 @@ class MediaReader:
             )
         if isinstance(value, bytes):
             return value
-        advice = f"Send the {noun} as the body, as base64 or as a data URL; URLs and paths are not read."
+        advice = f"Send the {noun} as the body, as base64, or as a data, http, https or file URL."
         if not isinstance(value, str):
             raise HandrailError(advice)
+        if is_fetched(value):
+            return self._urls.read(value.strip(), noun)
         try:
             return decode_base64(value)
         except ValueError as error:

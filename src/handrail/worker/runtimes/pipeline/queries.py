@@ -25,7 +25,7 @@ Words = Annotated[list[Word], Meta(min_length=1, max_length=1024)]
 Template = Annotated[str, Meta(max_length=1024, pattern=r"^[^{}]*\{0?\}[^{}]*\Z")]
 
 _SPELLINGS = {"candidateLabels": "candidate_labels"}
-_GROUPS = ("generate_kwargs", "generation_parameters")
+_GROUPS = ("generate_kwargs", "generate_parameters", "generation_parameters")
 # What the hosted service's clients send. A request always waits for its model, and none is cached.
 _SERVICE_OPTIONS = {"wait_for_model", "use_cache"}
 _NULL_MATTERS = ("language", "top_k")

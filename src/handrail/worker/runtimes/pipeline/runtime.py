@@ -16,15 +16,25 @@ from handrail.core.specs import PipelineSpec
 from handrail.engine.engine import TooLongError
 from handrail.engine.ops.devices import find_device
 from handrail.media.decoders import Decoders
+from handrail.media.fetching import Fetcher
+from handrail.media.network import NetworkAccess
 from handrail.targets.remote_code import trusts_remote_code
+from handrail.targets.tasks import without_languages
 from handrail.worker.runtimes.handler.runtime import HandlerRuntime
-from handrail.worker.runtimes.pipeline import audio_tasks, text_tasks, vision_tasks
+from handrail.worker.runtimes.pipeline import (
+    audio_tasks,
+    question_answering,
+    seq2seq_tasks,
+    text_tasks,
+    vision_tasks,
+)
 from handrail.worker.runtimes.pipeline.checkpoint import Checkpoint
 from handrail.worker.runtimes.pipeline.loading import load_transformers_pipeline
 from handrail.worker.runtimes.pipeline.media import MediaReader
 from handrail.worker.runtimes.pipeline.queries import Task, read_query
 
 _Embedder = Callable[[EmbeddingRequest], Embeddings]
+_TEXT_TASKS = {**text_tasks.TASKS, **question_answering.TASKS, **seq2seq_tasks.TASKS}
 
 
 class PipelineRuntime(HandlerRuntime):
@@ -35,6 +45,7 @@ class PipelineRuntime(HandlerRuntime):
         pipeline: Any,
         embed: _Embedder | None = None,
         *,
+        fetcher: Fetcher,
         is_shortened: bool,
     ) -> None:
         """`is_shortened`: --max-total-tokens is less than the model reads."""
@@ -47,6 +58,7 @@ class PipelineRuntime(HandlerRuntime):
         self._embed = embed
         self._is_shortened = is_shortened
         self._decoders = Decoders(checkpoint.limits, max_children=1)
+        self._fetcher = fetcher
         self._call: Call | None = None
 
     def close(self) -> None:
@@ -70,21 +82,22 @@ class PipelineRuntime(HandlerRuntime):
 
     def _run_task(self, data: dict[str, Any]) -> Any:
         assert self._call
-        media = MediaReader(self._decoders, self._call)
+        media = MediaReader(self._decoders, self._fetcher, self._call)
         return self._pipeline_task.answer(self._pipeline, read_query(self._pipeline_task, data, media))
 
 
 def load_pipeline(spec: PipelineSpec) -> PipelineRuntime:
     checkpoint = Checkpoint(
-        Path(spec.folder), spec.task, find_device(spec.device), trusts_remote_code(), spec.limits
+        Path(spec.folder), spec.task, find_device(spec.options.device), trusts_remote_code(), spec.limits
     )
     max_tokens = spec.limits.max_total_tokens
     transformers.logging.disable_progress_bar()
-    if task := {**text_tasks.TASKS, **vision_tasks.TASKS, **audio_tasks.TASKS}.get(spec.task):
+    fetcher, name = Fetcher(spec.options.fetching, NetworkAccess()), without_languages(spec.task)
+    if task := {**_TEXT_TASKS, **vision_tasks.TASKS, **audio_tasks.TASKS}.get(name):
         with checkpoint.loading():
             pipeline = load_transformers_pipeline(checkpoint)
-        is_shortened = spec.task in text_tasks.TASKS and text_tasks.shorten_context(pipeline, max_tokens)
-        return PipelineRuntime(checkpoint, task, pipeline, is_shortened=is_shortened)
+        is_shortened = name in _TEXT_TASKS and text_tasks.shorten_context(pipeline, max_tokens)
+        return PipelineRuntime(checkpoint, task, pipeline, fetcher=fetcher, is_shortened=is_shortened)
     from handrail.worker.runtimes.pipeline import sentence_tasks  # its library takes seconds to import
 
     with checkpoint.loading():
@@ -92,5 +105,5 @@ def load_pipeline(spec: PipelineSpec) -> PipelineRuntime:
     embed = partial(sentence_tasks.embed, model) if spec.task in EMBEDDING_TASKS else None
     is_shortened = sentence_tasks.shorten_context(model, max_tokens)
     return PipelineRuntime(
-        checkpoint, sentence_tasks.TASKS[spec.task], model, embed, is_shortened=is_shortened
+        checkpoint, sentence_tasks.TASKS[spec.task], model, embed, fetcher=fetcher, is_shortened=is_shortened
     )

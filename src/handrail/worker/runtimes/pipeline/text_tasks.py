@@ -44,13 +44,13 @@ def check_fit(count: int, limit: int | None, remedy: str = "") -> None:
 
 def shorten_context(pipeline: Any, max_tokens: int | None) -> bool:
     """Whether that is less than the model reads."""
-    if max_tokens is None or max_tokens >= (_limit_of(pipeline) or _NO_LIMIT):
+    if max_tokens is None or max_tokens >= (token_limit(pipeline) or _NO_LIMIT):
         return False
     pipeline.tokenizer.model_max_length = max_tokens
     return True
 
 
-def _limit_of(pipeline: Any) -> int | None:
+def token_limit(pipeline: Any) -> int | None:
     limit: int = pipeline.tokenizer.model_max_length
     return limit if limit < _NO_LIMIT else getattr(pipeline.model.config, "max_position_embeddings", None)
 
@@ -58,8 +58,8 @@ def _limit_of(pipeline: Any) -> int | None:
 def _fit(pipeline: Any, texts: list[str], cut: bool, remedy: str = "") -> dict[str, Any]:
     """The tokenizer's options for a text or a pair. Left uncut, a long one would fail deep in the model."""
     if cut:
-        return {"truncation": True, "max_length": _limit_of(pipeline)}
-    check_fit(len(pipeline.tokenizer(*texts, verbose=False)["input_ids"]), _limit_of(pipeline), remedy)
+        return {"truncation": True, "max_length": token_limit(pipeline)}
+    check_fit(len(pipeline.tokenizer(*texts, verbose=False)["input_ids"]), token_limit(pipeline), remedy)
     return {}
 
 
@@ -78,7 +78,7 @@ def _classify(pipeline: Any, query: Query) -> Any:
     cut, length = options.pop("truncation", "max_length" in options), options.pop("max_length", None)
     if length and not cut:
         raise HandrailError("'max_length' applies only with 'truncation'.")
-    check_fit(length or 0, _limit_of(pipeline))
+    check_fit(length or 0, token_limit(pipeline))
     results = []
     for item in items:
         fitting = _fit(pipeline, item, cut, _TRUNCATION) | ({"max_length": length} if length else {})

@@ -1,0 +1,101 @@
+"""Summarization and translation, with the defaults of transformers 4's pipelines."""
+
+from typing import Any, Literal
+
+import torch
+
+from handrail.worker.runtimes.pipeline.generation import GENERATION, take_generation
+from handrail.worker.runtimes.pipeline.languages import Direction, choose_direction
+from handrail.worker.runtimes.pipeline.queries import Options, Query, Task, Word, read_texts
+from handrail.worker.runtimes.pipeline.text_model import TextModel
+from handrail.worker.runtimes.pipeline.text_tasks import check_fit, token_limit
+
+_BEAMS = 4
+_REPLY_TOKENS = 256
+_TEXTS_AT_ONCE = 8
+
+
+def _summarize(writer: TextModel, query: Query) -> Any:
+    return [{"summary_text": text} for text in _rewrite(writer, query, Direction(writer.task))]
+
+
+def _translate(writer: TextModel, query: Query) -> Any:
+    with writer.tokenizing:
+        direction = choose_direction(writer, query.options)
+    return [{"translation_text": text} for text in _rewrite(writer, query, direction)]
+
+
+def _rewrite(writer: TextModel, query: Query, direction: Direction) -> list[str]:
+    model, tokenizer = writer.model, writer.tokenizer
+    stored = (getattr(model.config, "task_specific_params", None) or {}).get(direction.task, {})
+    prefix = direction.marker + (stored.get("prefix", getattr(model.config, "prefix", None)) or "")
+    options = _generation_options(model, stored, take_generation(model, dict(query.options)))
+    if direction.first_token is not None:
+        options["forced_bos_token_id"] = direction.first_token
+    prompts = _tokenize(
+        writer, [prefix + text for text in read_texts(query.inputs)], direction, query.options
+    )
+    cleans = query.options.get("clean_up_tokenization_spaces", False)
+    replies: list[str] = []
+    for start in range(0, len(prompts), _TEXTS_AT_ONCE):
+        query.media.check_cancelled()
+        rows = [torch.tensor(ids, device=model.device) for ids in prompts[start : start + _TEXTS_AT_ONCE]]
+        pad = torch.nn.utils.rnn.pad_sequence
+        written = model.generate(
+            input_ids=pad(rows, batch_first=True, padding_value=tokenizer.pad_token_id or 0),
+            attention_mask=pad([torch.ones_like(row) for row in rows], batch_first=True),
+            **options,
+        )
+        with writer.tokenizing:
+            texts = tokenizer.batch_decode(
+                written, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+        replies += [tokenizer.clean_up_tokenization(text) for text in texts] if cleans else texts
+    return replies
+
+
+def _tokenize(writer: TextModel, texts: list[str], direction: Direction, options: Options) -> list[list[int]]:
+    cuts = options.get("truncate", options.get("truncation", False)) not in (False, "do_not_truncate")
+    limit = token_limit(writer)
+    with writer.tokenizing:
+        if direction.source:
+            writer.tokenizer.src_lang = direction.source
+        cutting = {"truncation": True, "max_length": limit} if cuts and limit else {}
+        prompts: list[list[int]] = writer.tokenizer(texts, verbose=False, **cutting)["input_ids"]
+    check_fit(max(map(len, prompts)), limit, "; set the parameter 'truncation' to cut it")
+    return prompts
+
+
+def _generation_options(model: Any, stored: Options, asked: Options) -> Options:
+    """The request's, over the task's in the checkpoint, over its generation config, over the defaults."""
+    config = model.generation_config
+    stored = {name: value for name, value in stored.items() if name in vars(config)}
+    # One length for both spellings, or a stored `max_new_tokens` would overrule a request's `max_length`.
+    lengths = [_length_in(layer) for layer in (asked, stored, vars(config))]
+    length = next((one for one in lengths if one is not None), _REPLY_TOKENS + 1)
+    return {
+        "num_beams": config.num_beams or _BEAMS,
+        **stored,
+        **asked,
+        "max_length": min(length, getattr(model.config, "max_position_embeddings", length)),
+        "max_new_tokens": None,
+        "num_return_sequences": 1,
+        "return_dict_in_generate": False,
+    }
+
+
+def _length_in(options: Options) -> int | None:
+    """With the decoder's start token."""
+    new: int | None = options.get("max_new_tokens")
+    return options.get("max_length") if new is None else new + 1
+
+
+_OPTIONS = {
+    "truncation": bool | Literal["do_not_truncate", "longest_first", "only_first"],
+    **dict.fromkeys(("truncate", "clean_up_tokenization_spaces"), bool),
+    **GENERATION,
+}
+TASKS = {
+    "summarization": Task(_summarize, _OPTIONS, ("text", "inputs")),
+    "translation": Task(_translate, {"src_lang": Word, "tgt_lang": Word, **_OPTIONS}, ("text", "inputs")),
+}
