@@ -15,8 +15,11 @@ from huggingface_hub import InferenceClient
 from PIL import ExifTags, Image, ImageDraw
 
 from handrail.targets.hub.download import download_repository
+from tests.support.pipelines import sound
 from tests.support.servers import serve
 from tests.support.timings import read_timing
+from tests.unit.media.hosts import answer as page
+from tests.unit.media.hosts import web_host
 
 MODELS = {
     "mood": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
@@ -29,8 +32,15 @@ TEXTS = ["A cat sleeps on the sofa.", "The kitten naps.", "Interest rates rose a
 
 
 @pytest.fixture(scope="module")
-def server():
-    with serve(*(f"{name}={repository}" for name, repository in MODELS.items())) as running:
+def host():
+    with web_host() as listed:
+        yield listed
+
+
+@pytest.fixture(scope="module")
+def server(host):
+    targets = (f"{name}={repository}" for name, repository in MODELS.items())
+    with serve(*targets, "--media-host", f"127.0.0.1:{host.port}") as running:
         yield running
 
 
@@ -200,17 +210,33 @@ def test_what_cannot_be_honoured_is_refused(server, name, body, message):
     assert message in response.json()["error"]
 
 
-def test_urls_and_paths_are_never_read(server, tmp_path):
+def test_a_url_is_answered_as_its_bytes_are(server, host, client):
+    Image.new("RGB", (8, 8), "orange").save(picture := io.BytesIO(), "PNG")
+    host.pages |= {"/picture": page(picture.getvalue()), "/sound": page(sound())}
+    site, url = f"http://127.0.0.1:{host.port}", f"{server.url}/models/objects"
+    expected = client.image_classification(picture.getvalue(), model=url)
+    assert_same(server.client.post(url, json={"inputs": f"{site}/picture"}).json(), expected)
+    heard = server.client.post("/models/speech", content=sound(), params={"max_new_tokens": 2})
+    body = {"inputs": f"{site}/sound", "parameters": {"max_new_tokens": 2}}
+    assert server.client.post("/models/speech", json=body).raise_for_status().json() == heard.json()
+
+
+def test_paths_and_private_hosts_are_not_read(server, tmp_path):
     Image.new("RGB", (8, 8)).save(file := tmp_path / "private.png")
-    for source in (str(file), file.as_uri(), f"{server.url}/health"):
-        for name, key in (("objects", "images"), ("speech", "inputs")):
-            for inputs in (
-                source,
-                [source],
-                [[source]],
-                {key: source},
-                [{"role": "user", "content": source}],
-            ):
-                response = server.client.post(f"/models/{name}", json={"inputs": inputs})
-                assert response.status_code == 400
-                assert "URLs and paths are not read" in response.json()["error"]
+    with web_host() as unlisted:
+        reasons = {
+            str(file): "as the body",
+            file.as_uri(): "--media-root",
+            f"http://127.0.0.1:{unlisted.port}/": "--media-host",
+        }
+        for source, reason in reasons.items():
+            for name, key in (("objects", "images"), ("speech", "inputs")):
+                read = [(inputs, reason) for inputs in (source, [source], {key: source})]
+                nested = [
+                    ([inner], "as the body") for inner in ([source], {"role": "user", "content": source})
+                ]
+                for inputs, message in (*read, *nested):
+                    response = server.client.post(f"/models/{name}", json={"inputs": inputs})
+                    assert response.status_code == 400
+                    assert message in response.json()["error"]
+        assert not unlisted.requests
