@@ -7,7 +7,7 @@ GPU_PYTHON_VERSION ?= 3.12
 # Written last, so that an install that was interrupted is done again.
 INSTALLED := .venv/.installed
 
-# With a folder of wheels and a PYTHON given, `make test-gpu` needs no network: see docs/contributing.md.
+# With a folder of wheels and a PYTHON given, `make test-gpu` needs no network: see docs/contributing/testing.md.
 ifeq ($(origin PYTHON)$(if $(wildcard $(WHEELS)/*.whl),+wheels),command line+wheels)
 GPU_READY := build/site/.installed
 # Offline, transformers would fail to fetch its kernels for each model that it loads onto a GPU.

@@ -4,6 +4,9 @@ The heavy client runs alone, and then beside short requests, which come at rando
 and another in turn. The exit status is 1 if an answer changes, or if the worst first token or the worst gap
 between tokens takes over 4 times the median alone and over 150 ms. With --against, the heavy client is also
 timed on another source tree, and may be 5% slower on this one.
+
+Commit 7973e46 serves in order of arrival. So that only the scheduling differs, give its checkout the present
+kernels/, setup.py, engine/ops/, engine/pausing.py and core/shortages.py, and build its kernels.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Families that run on transformers' modules, in int8. All but one have only a published shape."""
+"""Families that run on transformers' modules, in int8. All but one have only a published shape.
+
+Install the peer with `install_peers.sh PEERS families`. Before any timing, the two engines' logits must have
+a correlation of 0.95, which shows that they compute the same model.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterator

@@ -1,4 +1,9 @@
-"""Server against server, on a model that does nothing: one copy of it, no logging, and metrics on."""
+"""Server against server, on a model that does nothing: one copy of it, no logging, and metrics on.
+
+`wrk` sends the HTTP echo, with a different trace header each time, and a Python client sends the gRPC and
+tensor requests. Triton's rate with 16 connections moves by half from run to run, so the published rows use
+`--rounds 9 --seconds 3`.
+"""
 
 import re
 import shutil

@@ -1,4 +1,8 @@
-"""Decoding, prefill and adapters. Each engine gets the same tokens in its own process, with no server."""
+"""Decoding, prefill and adapters. Each engine gets the same tokens in its own process, with no server.
+
+Each peer is shown with the fastest of the settings tried. OpenVINO's int8 has one scale for each channel,
+which is coarser than Handrail's.
+"""
 
 import json
 from collections.abc import Callable, Iterator

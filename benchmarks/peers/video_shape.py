@@ -1,4 +1,8 @@
-"""Two questions about a clip, to Qwen3-VL-2B's shape with random weights. Its tower is transformers' own."""
+"""Two questions about a clip, to Qwen3-VL-2B's shape with random weights. Its tower is transformers' own.
+
+Each side reads 8 frames and the question, and writes 16 tokens; a longer reply lowers the second question's
+ratio. It writes a checkpoint of 4.6 GB, and needs about 14 GB of memory.
+"""
 
 import base64
 import time

@@ -1,4 +1,9 @@
-"""The vision tower for one frame, and whole questions about a video."""
+"""The vision tower for one frame, and whole questions about a video.
+
+Against int8, a peer's tower may also use 16 bits. For a video the peer is a handler on transformers in
+float32, warm and called directly; Handrail is asked over HTTP, with cold caches. Of `bikes.mp4`, 10 frames
+are sampled, and the prompt has 812 tokens.
+"""
 
 import json
 import time

@@ -1,4 +1,7 @@
-"""One client's HTTP/2 connection. httpunk speaks the protocol; this gives it a socket, and keeps the time."""
+"""One client's HTTP/2 connection. httpunk speaks the protocol; this gives it a socket, and keeps the time.
+
+grpcio's servers are not used: with one client, even an empty echo on them is slower than all of Triton.
+"""
 
 import asyncio
 from collections import deque
