@@ -6,6 +6,7 @@ GPU_PYTHON_VERSION ?= 3.12
 
 # Written last, so that an install that was interrupted is done again.
 INSTALLED := .venv/.installed
+SERVING := .venv/.serving
 
 # With a folder of wheels and a PYTHON given, `make test-gpu` needs no network: see docs/contributing/testing.md.
 ifeq ($(origin PYTHON)$(if $(wildcard $(WHEELS)/*.whl),+wheels),command line+wheels)
@@ -21,7 +22,7 @@ endif
 
 setup: $(INSTALLED)
 
-serve: $(INSTALLED)
+serve: $(SERVING)
 	.venv/bin/handrail serve $(MODEL) --port $(PORT)
 
 # Two files at a time. OpenMP's threads must then not spin for long, as they would on the other file's core.
@@ -59,11 +60,14 @@ lint: $(INSTALLED)
 	.venv/bin/lint-imports
 
 # The install also compiles the kernels. The folder itself is listed so that a removed file counts as a change.
-$(INSTALLED): pyproject.toml $(wildcard setup.py kernels kernels/* kernels/*/*)
+$(INSTALLED): EXTRAS = engine,dev
+$(SERVING): EXTRAS = engine
+$(INSTALLED) $(SERVING): pyproject.toml $(wildcard setup.py kernels kernels/* kernels/*/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Handrail needs Python 3.11 or newer: set PYTHON to one.")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install -e '.[engine,dev]'
-	touch $@
+	$(if $(TORCH_INDEX),.venv/bin/pip install --index-url '$(TORCH_INDEX)' torch torchvision torchcodec)
+	.venv/bin/pip install -e '.[$(EXTRAS)]'
+	touch $(sort $(SERVING) $@)
 
 build/site/.installed: $(wildcard $(WHEELS)/*.whl)
 	rm -rf $(@D)

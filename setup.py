@@ -1,6 +1,8 @@
 """Builds the CPU kernels. They are optional: without a compiler, Handrail computes with torch."""
 
+import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,16 +39,18 @@ class BuildKernels(build_ext):
     """Compiles the same sources once for each instruction set; the module chooses on import."""
 
     def build_extension(self, extension: Extension) -> None:
-        extension.extra_objects = [
-            compiled
-            for name, flags in instruction_sets(self.compiler).items()
-            for compiled in self.compiler.compile(
+        def compile_set(name: str, flags: list[str]) -> list[str]:
+            return self.compiler.compile(
                 KERNELS,
                 output_dir=str(Path(self.build_temp, name)),
                 macros=[("INSTRUCTION_SET", name)],
                 extra_postargs=FLAGS + flags + (DEBUG if self.debug else []),
             )
-        ]
+
+        sets = instruction_sets(self.compiler)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            compiled = pool.map(compile_set, sets, sets.values())
+            extension.extra_objects = [file for files in compiled for file in files]
         super().build_extension(extension)
 
 

@@ -33,6 +33,18 @@ def test_the_extra_comes_from_where_handrail_came(tmp_path, monkeypatch, origin,
 
 
 @pytest.mark.parametrize(
+    ("files", "command"),
+    [({}, "uv pip install --python HERE"), ({"pipx_metadata.json": "{}"}, "pipx runpip handrail install")],
+)
+def test_the_extra_goes_into_a_tools_own_environment(tmp_path, monkeypatch, files, command):
+    write_files(tmp_path / "handrail-1.dist-info", {"METADATA": "Name: handrail", "INSTALLER": "uv\n"})
+    write_files(tmp_path, files)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("sys.prefix", str(tmp_path))
+    assert install_command("ray").startswith(f"{command.replace('HERE', str(tmp_path))} '.[ray]'")
+
+
+@pytest.mark.parametrize(
     ("files", "own_packages"),
     [
         ({"handler.py": ""}, {"requirements.txt": "torch"}),
