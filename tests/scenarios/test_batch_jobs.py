@@ -194,6 +194,16 @@ def test_an_answer_never_passes_for_that_of_a_file_that_has_changed():
     assert "answers 'in/a.txt', 'in/b.txt' for another" in run(*words)[1]
 
 
+def test_an_answer_never_passes_for_that_of_other_weights_with_the_same_name():
+    Path("in.jsonl").write_text('{"inputs": 1}')
+    for run_name, weights in (("first", "a"), ("copy", "a"), ("second", "b")):
+        write_files(Path(run_name), {"app/handler.py": HANDLER, "app/model.safetensors": "0" * 999 + weights})
+    words = ["--input", "in.jsonl", "--output", "out.jsonl"]
+    assert "1 of 1 done" in run(*words, target="first/app")[1]
+    assert "1 of 1 done" in run(*words, target="copy/app")[1]
+    assert "for another model" in run(*words, target="second/app")[1]
+
+
 def test_standard_output_that_goes_to_the_input_is_not_read_as_more_of_it():
     Path("in.jsonl").write_text(line := '{"inputs": 1}\n')
     with Path("in.jsonl").open("a") as output:

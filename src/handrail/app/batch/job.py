@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from handrail.app.background import BackgroundLoop
+from handrail.app.batch.identity import identify_model
 from handrail.app.batch.inputs import BatchInputs
 from handrail.app.batch.requests import BatchRequests
 from handrail.app.batch.results import ResultFile, render_result
@@ -54,7 +55,8 @@ def run_batch(
         model = manager.catalog.find(choose_model(manager.catalog)).info
         requests = BatchRequests(manager, model, settings.limits, job.options, limit)
         requests.check(are_lines=inputs.are_lines)
-        shared = json.dumps([model.name, job.options], sort_keys=True).encode()
+        identity = [identify_model(one) for name, one in manager.first_targets.items() if name == model.name]
+        shared = json.dumps([model.name, identity, job.options], sort_keys=True).encode()
         if job.output:
             results = stack.enter_context(closing(ResultFile(job.output)))
         progress = _compare(job, inputs, results, shared)
