@@ -103,7 +103,7 @@ def test_translation(server):
         ("reader", {"question": "Who? " * 200, "context": STORY}, {}, "leaves 0 of a window's 384"),
         ("reader", {"question": "Who?", "context": STORY}, {"max_seq_len": 600}, "at most 512"),
         ("reader", {"question": "Who?", "context": STORY * 40}, {"doc_stride": 378}, "the limit is 2048"),
-        ("summarizer", STORY * 9, {}, "at most 512; set the parameter 'truncation'"),
+        ("summarizer", STORY * 9, {}, "at most 512; set the parameter 'truncate'"),
         ("translator", "Hi", {"tgt_lang": "es"}, "only 'en' to 'fr', 'en' to 'de', 'en' to 'ro'"),
     ],
     ids=range(8),

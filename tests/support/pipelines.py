@@ -4,6 +4,7 @@ import base64
 import io
 import json
 from contextlib import closing
+from queue import SimpleQueue
 
 import av
 import numpy
@@ -12,12 +13,13 @@ import torch
 import transformers as hf
 from PIL import Image
 
+from handrail.core.access import NO_KEY_SCOPE
 from handrail.core.errors import HandrailError
 from handrail.core.events import Failure
 from handrail.core.limits import DEFAULT_LIMITS
 from handrail.core.requests import HandlerRequest
 from handrail.core.runtime import Call
-from handrail.core.specs import EngineOptions, PipelineSpec
+from handrail.core.specs import EngineOptions, PipelineSpec, Weights
 from handrail.targets.tasks import choose_task
 from handrail.worker.runtimes import load_runtime
 
@@ -50,8 +52,8 @@ def tokenizer():
     return hf.BertTokenizer(vocab=WORDS, model_max_length=64)
 
 
-def load(folder, task=None, device="cpu", limits=DEFAULT_LIMITS):
-    spec = PipelineSpec(str(folder), choose_task(folder, task), EngineOptions(device=device), limits)
+def load(folder, task=None, device="cpu", limits=DEFAULT_LIMITS, weights=Weights.EXACT):
+    spec = PipelineSpec(str(folder), choose_task(folder, task), EngineOptions(weights, device), limits)
     return load_runtime(spec, front=None)
 
 
@@ -62,11 +64,25 @@ def ask(folder, inputs, task=None, limits=DEFAULT_LIMITS, **parameters):
         )
 
 
+def begin(runtime, request, scope=NO_KEY_SCOPE):
+    """The call, and a function that waits for its event."""
+    replies = SimpleQueue()
+    runtime.execute([call := Call(0, request, replies.put, scope)])
+
+    def wait():
+        if isinstance(event := replies.get(timeout=60).content, Failure):
+            raise HandrailError(event.message, event.code)
+        return event
+
+    return call, wait
+
+
+def answer(runtime, request):
+    return begin(runtime, request)[1]()
+
+
 def send(runtime, request):
-    replies = []
-    runtime.execute([Call(0, request, replies.append)])
-    if isinstance(result := replies[0].content, Failure):
-        raise HandrailError(result.message, result.code)
+    result = answer(runtime, request)
     return json.loads(result.body) if result.content_type == "application/json" else result.body
 
 

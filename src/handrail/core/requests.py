@@ -60,6 +60,7 @@ class RankRequest:
     texts: tuple[str, ...]
     truncation: Truncation | None = None  # of each pair, from its longer text
     raw_scores: bool = False  # logits; otherwise their sigmoid, whatever activation the model names
+    max_text_tokens: int | None = None  # each text is first cut to so many of its own first tokens
 
 
 @record

@@ -56,7 +56,9 @@ class Scheduler:
         self._admission = EngineAdmission(self.pool, slots, most_running, self._prepare, self._rewind)
         self._running = self._admission.running
         self._set_aside: dict[Sequence, int] = {}  # with the number of tokens at which each paused
-        self._turns = ReadingTurns(tile_tokens=capacity.step_tokens)
+        self._turns = ReadingTurns[Sequence](
+            lambda one: len(one.tokens) - one.computed + one.tiles_left * capacity.step_tokens
+        )
         self._step = 0
 
     @property

@@ -2,12 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from handrail.core.owner import Owner, OwnerQueue
 from handrail.engine.sequence import Sequence
 
+
+class _Owned(Protocol):
+    @property
+    def owner(self) -> Owner: ...
+
+
 _Name = TypeVar("_Name", bound=Hashable)
+_Work = TypeVar("_Work", bound=_Owned)
 
 
 class Holdings:
@@ -58,23 +65,23 @@ class Holdings:
         return max(self.key_share / self._line.count_requests(owner.key), 1)
 
 
-class ReadingTurns:
+class ReadingTurns(Generic[_Work]):
     """Keys take turns at having a step's prompt tokens and tiles, and the others get what is left.
 
     Within a key the request with least to read goes first, and then the oldest. So a short one passes any
     number of long ones, none starves, and long ones end one after another rather than all at the last.
     """
 
-    def __init__(self, tile_tokens: int) -> None:
-        self._tile_tokens = tile_tokens
+    def __init__(self, count_unread: Callable[[_Work], int]) -> None:
+        self._count_unread = count_unread
         self._turn = 0
         self._last_turns: dict[str | None, int] = {}
         self._passed_over: set[str | None] = set()  # the keys whose last turn was not their oldest request's
 
-    def count_left(self, request: list[Sequence]) -> int:
-        return sum(len(one.tokens) - one.computed + one.tiles_left * self._tile_tokens for one in request)
+    def count_left(self, request: list[_Work]) -> int:
+        return sum(map(self._count_unread, request))
 
-    def take(self, sequences: list[Sequence]) -> Iterator[list[Sequence]]:
+    def take(self, sequences: list[_Work]) -> Iterator[list[_Work]]:
         """Each request's sequences. They are given in order of admission."""
         keys = _group(sequences, lambda one: one.owner.key)
         for place, key in enumerate(sorted(keys, key=lambda key: self._last_turns.get(key, 0))):
@@ -111,8 +118,8 @@ def _interleave(groups: Iterable[list[Sequence]]) -> list[Sequence]:
     return [one for _, one in sorted(ranked, key=lambda pair: (pair[0], pair[1].last_step))]
 
 
-def _group(sequences: list[Sequence], name: Callable[[Sequence], _Name]) -> dict[_Name, list[Sequence]]:
-    groups: dict[_Name, list[Sequence]] = {}
+def _group(sequences: list[_Work], name: Callable[[_Work], _Name]) -> dict[_Name, list[_Work]]:
+    groups: dict[_Name, list[_Work]] = {}
     for sequence in sequences:
         groups.setdefault(name(sequence), []).append(sequence)
     return groups

@@ -242,7 +242,7 @@ def test_whisper_takes_the_requests_language_then_its_configs_and_otherwise_dete
     )
     folder = save(tmp_path, hf.WhisperForConditionalGeneration, config, generation, *parts)
     with closing(load(folder)) as runtime:
-        model, prompts = runtime._pipeline.model, []
+        model, prompts = runtime._loaded.model, []
         model.detect_language = lambda **_: torch.tensor([3])
         model.model.decoder.embed_tokens.register_forward_pre_hook(lambda _, ids: prompts.append(ids[0][0]))
         for parameters, language in [({"language": "de"}, 3), ({}, 2), ({"language": None}, 3), ({}, 2)]:

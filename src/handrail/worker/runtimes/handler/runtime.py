@@ -41,7 +41,7 @@ class HandlerRuntime:
     def execute(self, calls: Sequence[Call]) -> None:
         for call in calls:
             try:
-                result = self._answer(call)
+                result = self.answer(call)
                 call.ends_with_batch = call is calls[-1]
                 call.finish(result)
             except Exception as error:
@@ -52,7 +52,7 @@ class HandlerRuntime:
         if self._loop:
             self._loop.close()
 
-    def _answer(self, call: Call) -> Event | None:
+    def answer(self, call: Call) -> Event | None:
         """None after a stream."""
         assert isinstance(call.request, HandlerRequest)
         request = self._with_defaults(call.request)

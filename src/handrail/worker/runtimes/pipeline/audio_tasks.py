@@ -4,6 +4,7 @@ import io
 import wave
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal
 
@@ -34,7 +35,7 @@ _Speech = Annotated[str, Meta(min_length=1, max_length=4096)]
 def _listen(pipeline: Any, query: Query) -> Any:
     rate_hz = pipeline.feature_extractor.sampling_rate
     sounds = [query.media.sound(item, rate_hz) for item in each(query.inputs)]
-    return one_or_all(query.inputs, [pipeline(sound, **query.options) for sound in sounds])
+    return one_or_all(query.inputs, query.map(lambda sound: pipeline(sound, **query.options), sounds))
 
 
 def _transcribe(pipeline: Any, query: Query) -> Any:
@@ -47,7 +48,7 @@ def _transcribe(pipeline: Any, query: Query) -> Any:
     if "stride_length_s" in options and options["stride_length_s"] > options.get("chunk_length_s", 0) / 3:
         raise HandrailError("'stride_length_s' may be at most a third of 'chunk_length_s'.")
     with _without_default_language(pipeline.model):
-        return _listen(pipeline, Query(query.inputs, {**options, **generation}, query.media))
+        return _listen(pipeline, replace(query, options={**options, **generation}))
 
 
 @contextmanager

@@ -21,6 +21,7 @@ class Checkpoint:
     folder: Path
     task: str
     device: torch.device
+    weights: Weights
     trusts_code: bool
     limits: RequestLimits
 
@@ -45,7 +46,7 @@ class Checkpoint:
     def check_files(self, folder: Path) -> None:
         """`folder` holds a transformers model: the checkpoint's own folder, or that of one of its modules."""
         check_remote_code(folder)
-        check_memory(folder, "pipeline", Weights.AUTO, self.device)
+        check_memory(folder, "pipeline", self.weights, self.device)
         StoredTensors(folder)  # it names a damaged file, which transformers does not
 
     def check_trained(self, model: Any, report: Mapping[str, Any]) -> None:

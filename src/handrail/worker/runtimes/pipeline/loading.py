@@ -9,7 +9,6 @@ from transformers.pipelines import SUPPORTED_TASKS
 
 from handrail.core.errors import HandrailError
 from handrail.targets.tasks import without_languages
-from handrail.worker.runtimes.generate.loaded_weights import unmap_weights
 from handrail.worker.runtimes.pipeline.checkpoint import Checkpoint
 from handrail.worker.runtimes.pipeline.text_model import TextModel
 
@@ -79,8 +78,7 @@ def _load_model(checkpoint: Checkpoint, config: Any, classes: Any) -> Any:
     if {name.rpartition("For")[2] for name in (saved, type(model).__name__)} == _LOOKALIKES:
         raise HandrailError(f"This checkpoint was not trained for {checkpoint.task}: it is a {saved}.")
     checkpoint.check_trained(model, report)
-    unmap_weights(model.to(checkpoint.device))
-    return model.eval()
+    return model.to(checkpoint.device).eval()
 
 
 def _saved_class(config: Any) -> str:

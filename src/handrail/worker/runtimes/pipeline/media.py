@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 from PIL import Image
 
-from handrail.core.errors import HandrailError, cancelled_error
+from handrail.core.errors import HandrailError
 from handrail.core.limits import MAX_DECODED_BYTES, past_limit
 from handrail.core.phases import Phase
 from handrail.core.runtime import Call
@@ -20,26 +20,23 @@ from handrail.media.records import Picture
 from handrail.media.shapes import check_aspect_ratio
 from handrail.worker.runtimes.handler.images import too_many_pixels
 from handrail.worker.runtimes.pipeline.audio_decoder import decode_in_child
+from handrail.worker.runtimes.pipeline.call_threads import CallThreads
 
 
 class MediaReader:
     """For one request, whose files share the limits."""
 
-    def __init__(self, decoders: Decoders, fetcher: Fetcher, call: Call) -> None:
+    def __init__(self, decoders: Decoders, fetcher: Fetcher, call: Call, threads: CallThreads) -> None:
         self.limits = decoders.limits
         self.frame_budget = PixelBudget(MAX_DECODED_BYTES, self.limits)
         self._decoders = decoders
         self._call = call
+        self._threads = threads
         self._is_cancelled = lambda: call.cancelled
         self._urls = fetcher.for_request(self._is_cancelled)
         self._count = 0
         self._pixels = 0
         self._duration_s = 0.0
-
-    def check_cancelled(self) -> None:
-        """For a task that runs its model many times."""
-        if self._call.cancelled:
-            raise cancelled_error()
 
     def image(self, value: object) -> Image.Image:
         with self._decoding():
@@ -74,7 +71,8 @@ class MediaReader:
     def _decoding(self) -> Iterator[None]:
         self._call.enter(Phase.MEDIA)
         try:
-            yield
+            with self._threads.unlocked():
+                yield
         finally:
             self._call.enter(Phase.COMPUTE)
 

@@ -4,18 +4,23 @@ Only listed options get through, each of a listed type. Among the ones that tran
 commands and code to download, and it drops in silence many that it does not know.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Event
 from handrail.core.limits import MAX_PIPELINE_CHARACTERS, MAX_PIPELINE_TEXTS
+from handrail.core.runtime import Call
+from handrail.worker.runtimes.pipeline.call_threads import CallThreads
 from handrail.worker.runtimes.pipeline.media import MediaReader
 
 Options = dict[str, Any]
+_Result = TypeVar("_Result")
 
 Count = Annotated[int, Meta(ge=1, le=2**20)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -31,11 +36,32 @@ _SERVICE_OPTIONS = {"wait_for_model", "use_cache"}
 _NULL_MATTERS = ("language", "top_k")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Query:
-    inputs: Any
+    inputs: Any  # a body's, or a request's whole record
     options: Options
     media: MediaReader
+    threads: CallThreads
+    call: Call
+    prompt_tokens: int = 0
+    cut: set[int] = field(default_factory=set)  # the indices of the texts that were
+
+    def map(self, work: Callable[[Any], _Result], items: Sequence[Any]) -> list[_Result]:
+        """Unlike a loop, it lets the items share the engine's steps, and stops if the client leaves."""
+        return self.threads.map(work, items)
+
+    def count(self, tokens: int, cut: Iterable[int] = ()) -> None:
+        self.prompt_tokens += tokens
+        self.cut.update(cut)
+        self.call.count_tokens(prompt=tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    """An answer that waits only for the model."""
+
+    rows: Future[list[Any]]
+    finish: Callable[[list[Any]], Event]  # it may run on the engine's thread
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +70,12 @@ class Task:
     options: Mapping[str, Any] = field(default_factory=dict)  # name -> type
     # If `inputs` is an object with one of these keys, that is the input and its other keys are options.
     subjects: Sequence[str] = ("inputs",)
+    # What answers each kind of request other than a handler's.
+    records: Mapping[type, Callable[[Any, Query], Event | Pending]] = field(default_factory=dict)
 
 
-def read_query(task: Task, data: dict[str, Any], media: MediaReader) -> Query:
+def read_query(task: Task, data: dict[str, Any]) -> tuple[Any, Options]:
+    """The inputs and the options."""
     given = dict(data)
     if "inputs" not in given:
         raise HandrailError("The body must have the key 'inputs'.")
@@ -63,7 +92,7 @@ def read_query(task: Task, data: dict[str, Any], media: MediaReader) -> Query:
     if "max_new_tokens" in task.options:
         for group in _GROUPS:
             _lift(given, group)
-    return Query(inputs, _read_options(task, given), media)
+    return inputs, _read_options(task, given)
 
 
 def convert(value: object, kind: Any, name: str) -> Any:

@@ -10,10 +10,10 @@ from msgspec import Meta
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_PIPELINE_TEXTS
+from handrail.worker.runtimes.pipeline.lengths import token_limit
 from handrail.worker.runtimes.pipeline.media import each
 from handrail.worker.runtimes.pipeline.queries import Count, Options, Query, Task, read_texts
 from handrail.worker.runtimes.pipeline.text_model import TextModel
-from handrail.worker.runtimes.pipeline.text_tasks import token_limit
 
 _WINDOW_TOKENS = 384
 _OVERLAP_TOKENS = 128
@@ -47,13 +47,13 @@ class _Passage:
 
 def _answer_questions(reader: TextModel, query: Query) -> Any:
     pairs = _read_pairs(query)
-    with reader.tokenizing:
-        passages = [_split(reader, *pair, query.options) for pair in pairs]
+    passages = query.map(lambda pair: _split(reader, pair[0], pair[1], query.options), pairs)
     if (count := sum(len(passage.pieces) for passage in passages)) > MAX_PIPELINE_TEXTS:
         message = f"The contexts need {count} windows; the limit is {MAX_PIPELINE_TEXTS}."
         raise HandrailError(f"{message} Send less, or lower 'doc_stride'.", ErrorCode.TOO_LARGE)
     top_k = query.options.get("top_k") or 1
-    ranked = [_rank_answers(reader, passage, top_k, query) for passage in passages]
+    query.count(sum(len(passage.window(piece)) for passage in passages for piece in passage.pieces))
+    ranked = query.map(lambda passage: _rank_answers(reader, passage, top_k, query), passages)
     results = [answers if top_k > 1 else answers[0] for answers in ranked]
     is_list = isinstance(query.inputs, list) or isinstance(query.options.get("question"), list)
     return results if is_list else results[0]
@@ -76,7 +76,7 @@ def _read_pairs(query: Query) -> list[tuple[str, str]]:
 
 
 def _split(reader: TextModel, question: str, context: str, options: Options) -> _Passage:
-    tokenizer, limit = reader.tokenizer, token_limit(reader)
+    tokenizer, limit = reader.tokenizer, token_limit(reader.tokenizer)
     length = options.get("max_seq_len", min(limit or _WINDOW_TOKENS, _WINDOW_TOKENS))
     if limit and length > limit:
         raise HandrailError(f"'max_seq_len' is {length}, and the model reads at most {limit} tokens.")
@@ -131,7 +131,7 @@ def _read_windows(
     columns = {name: torch.tensor(values) for name, values in passage.encoding.items()}
     for _, alike in itertools.groupby(passage.pieces, len):  # so nothing is padded
         while pieces := list(itertools.islice(alike, _WINDOWS_AT_ONCE)):
-            query.media.check_cancelled()
+            query.threads.check_wanted()
             windows = torch.tensor([passage.window(piece) for piece in pieces])  # [windows, tokens]
             inputs = {name: column[windows].to(reader.model.device) for name, column in columns.items()}
             with torch.no_grad():

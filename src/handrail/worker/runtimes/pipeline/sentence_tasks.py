@@ -1,23 +1,20 @@
 """Embeddings, similarity and ranking, by sentence-transformers."""
 
-import json
-from copy import deepcopy
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import sentence_transformers
+import numpy
 import torch
-from torch.nn.functional import normalize
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
 from handrail.core.events import Embeddings
 from handrail.core.model import EMBEDDING_TASKS
-from handrail.core.requests import EmbeddingRequest
-from handrail.worker.runtimes.generate.loaded_weights import unmap_weights
-from handrail.worker.runtimes.pipeline.checkpoint import Checkpoint
+from handrail.core.requests import ClassifyRequest, EmbeddingRequest, RankRequest
+from handrail.worker.runtimes.pipeline.lengths import TRUNCATION_OPTIONS, take_truncation
 from handrail.worker.runtimes.pipeline.queries import (
     Count,
-    Options,
+    Pending,
     Query,
     Task,
     Word,
@@ -25,131 +22,113 @@ from handrail.worker.runtimes.pipeline.queries import (
     one_or_all,
     read_texts,
 )
-from handrail.worker.runtimes.pipeline.text_tasks import VECTOR_OPTIONS, check_fit
+from handrail.worker.runtimes.pipeline.scores import read_items, to_scores
+from handrail.worker.runtimes.pipeline.sentence_models import SentenceModel
+from handrail.worker.runtimes.pipeline.text_tasks import VECTOR_OPTIONS
+
+_LEAST_NORM = 1e-12  # as torch's normalize has it
 
 
-def load_sentence_model(checkpoint: Checkpoint) -> Any:
-    encoders = _encoder_folders(checkpoint.folder)
-    for folder in encoders:
-        checkpoint.check_files(folder)
-    library: Any = sentence_transformers
-    model = (library.SentenceTransformer if checkpoint.task in EMBEDDING_TASKS else library.CrossEncoder)(
-        str(checkpoint.folder),
-        device=str(checkpoint.device),
-        trust_remote_code=checkpoint.trusts_code,
-        local_files_only=not checkpoint.trusts_code,  # remote code may live in another repository
-        model_kwargs=checkpoint.model_options(),
-    )
-    if not set(model.modalities) <= {"text", "message"}:  # it would take a text for a URL, and fetch it
-        message = "This sentence-transformers model reads more than text; serve it with a handler.py."
-        raise HandrailError(message, ErrorCode.UNSUPPORTED)
-    if encoders:
-        _check_trained(checkpoint, model.transformers_model, encoders[0])
-    unmap_weights(model)
-    return model
+def _find_prompt(model: Any, name: str | None = None) -> str:
+    if name and name not in model.prompts:
+        known = ", ".join(model.prompts) or "none"
+        raise HandrailError(f"The model has no prompt '{name[:100]}'. Prompts: {known}.")
+    return model.prompts.get(name or model.default_prompt_name) or ""
 
 
-def shorten_context(model: Any, max_tokens: int | None) -> bool:
-    """Whether that is less than the model reads. A static embedding has no context."""
-    if max_tokens is None or not callable(model.tokenizer) or max_tokens >= model.max_seq_length:
-        return False
-    model.max_seq_length = max_tokens
-    return True
-
-
-def embed(model: Any, request: EmbeddingRequest) -> Embeddings:
-    texts = read_texts(list(request.texts), "input")
-    counts = _count_tokens(model, texts, None)
-    check_fit(max(counts), model.max_seq_length)
-    vectors = _encode(model, texts, {"dimensions": request.dimensions})
-    return Embeddings(vectors.numpy().astype("<f4").tobytes(), vectors.shape[1], sum(counts))
-
-
-def _encoder_folders(folder: Path) -> list[Path]:
-    if not (file := folder / "modules.json").exists():
-        return [folder]
-    return [
-        folder / one["path"] for one in json.loads(file.read_bytes()) if one["type"].endswith(".Transformer")
-    ]
-
-
-def _check_trained(checkpoint: Checkpoint, model: Any, folder: Path) -> None:
-    """The library keeps no report of its load, so this repeats it, in the stored type to copy nothing."""
-    options = {**checkpoint.model_options(), "dtype": "auto", "output_loading_info": True}
-    _, report = type(model).from_pretrained(folder, config=deepcopy(model.config), **options)
-    checkpoint.check_trained(model, report)
-
-
-def _count_tokens(model: Any, texts: list[str], prompt_name: str | None) -> list[int]:
-    prompt = model.prompts.get(prompt_name or model.default_prompt_name) or ""
-    if not callable(model.tokenizer):  # a static embedding has the bare one of the tokenizers library
-        return [len(model.tokenizer.encode(prompt + text, add_special_tokens=False)) for text in texts]
-    return list(map(len, model.tokenizer([prompt + text for text in texts], verbose=False)["input_ids"]))
-
-
-def _encode(model: Any, texts: list[str], options: Options) -> torch.Tensor:
-    """[texts, dimensions]"""
-    if (name := options.get("prompt_name")) and name not in model.prompts:
-        raise HandrailError(
-            f"The model has no prompt '{name}'. Prompts: {', '.join(model.prompts) or 'none'}."
-        )
-    if options.get("truncate") is False:
-        check_fit(max(_count_tokens(model, texts, name)), model.max_seq_length)
-    if callable(model.tokenizer):
-        model.tokenizer.truncation_side = options.get("truncation_direction", "right").lower()
-    vectors: torch.Tensor = model.encode(
-        texts, prompt_name=name, convert_to_tensor=True, show_progress_bar=False
-    )
-    vectors = vectors.float().cpu()
-    is_unit = type(model[-1]).__name__ == "Normalize"
-    if is_unit and options.get("normalize") is False:
+def _shaping(reader: SentenceModel, width: int | None, normalize: bool | None) -> Callable[[list[Any]], Any]:
+    """The function makes [texts, dimensions] of the model's rows."""
+    if reader.is_unit and normalize is False:
         raise HandrailError("This model always normalises, so 'normalize' cannot be false.")
-    if (width := options.get("dimensions") or vectors.shape[1]) > vectors.shape[1]:
-        raise HandrailError(f"'dimensions' is {width}, and the model's vectors have {vectors.shape[1]}.")
-    rescales = width < vectors.shape[1] if is_unit else options.get("normalize")
-    return normalize(vectors[:, :width], dim=1) if rescales else vectors[:, :width]
+    most = min(reader.model.truncate_dim or reader.width, reader.width)
+    if width and width > most:
+        raise HandrailError(f"'dimensions' is {width}, and the model's vectors have {most}.")
+    width = width or most
+    rescales = (normalize and not (reader.is_unit and width == reader.width)) or (
+        reader.is_unit and width < most
+    )
+
+    def shape(rows: list[Any]) -> Any:
+        vectors = numpy.array(rows, "<f4")[:, :width]
+        if rescales:
+            return vectors / numpy.linalg.norm(vectors, axis=1, keepdims=True).clip(_LEAST_NORM)
+        return vectors
+
+    return shape
 
 
-def _embed_or_compare(model: Any, query: Query) -> Any:
+def _answer_embedding(reader: SentenceModel, query: Query) -> Pending:
+    request: EmbeddingRequest = query.inputs
+    shape = _shaping(reader, request.dimensions, request.normalize)
+    texts, prompt = read_texts(list(request.texts), "input"), _find_prompt(reader.model, request.prompt_name)
+
+    def finish(rows: list[Any]) -> Embeddings:
+        vectors = shape(rows)
+        return Embeddings(vectors.tobytes(), vectors.shape[1], query.prompt_tokens, len(query.cut))
+
+    return Pending(reader.read(query, texts, prompt, request.truncation), finish)
+
+
+def _answer_scoring(reader: SentenceModel, query: Query) -> Pending:
+    config, request = reader.model.transformers_model.config, query.inputs
+    items = read_items(query, reader.tokenizer, reader.width)
+    future = reader.read(query, items, _find_prompt(reader.model), request.truncation)
+    return Pending(future, partial(to_scores, query, config))
+
+
+def _read(reader: SentenceModel, query: Query, items: Sequence[Any]) -> list[Any]:
+    prompt = _find_prompt(reader.model, query.options.get("prompt_name"))
+    truncation = take_truncation(query.options, reader.tokenizer, by_default=True)
+    return query.threads.wait(reader.read(query, items, prompt, truncation))
+
+
+def _embed_or_compare(reader: SentenceModel, query: Query) -> Any:
     inputs = query.inputs
+    shape = _shaping(reader, query.options.get("dimensions"), query.options.get("normalize"))
     if not isinstance(inputs, dict):
-        return one_or_all(inputs, list(_encode(model, read_texts(inputs), query.options).numpy()))
+        return one_or_all(inputs, list(shape(_read(reader, query, read_texts(inputs)))))
     if inputs.keys() != {"source_sentence", "sentences"}:
         raise HandrailError("'inputs' must be texts, or an object with 'source_sentence' and 'sentences'.")
-    source = read_texts(inputs["source_sentence"], "source_sentence", most=1)
-    vectors = _encode(model, source + read_texts(inputs["sentences"], "sentences"), query.options)
+    texts = read_texts(inputs["source_sentence"], "source_sentence", most=1)
+    vectors = torch.tensor(shape(_read(reader, query, texts + read_texts(inputs["sentences"], "sentences"))))
     return torch.cosine_similarity(vectors[:1], vectors[1:]).tolist()
 
 
-def _rank(model: Any, query: Query) -> Any:
+def _rank(reader: SentenceModel, query: Query) -> Any:
     options = query.options
     if "query" not in options and "return_documents" not in options:
         pairs = convert(query.inputs, list[Any], "inputs")
         is_single = bool(pairs) and isinstance(pairs[0], str)
         pairs = convert([pairs] if is_single else pairs, list[tuple[str, str]], "inputs")
-        scores = _score(model, pairs, options)
+        scores = _score(reader, query, pairs)
         return {"scores": scores[0] if is_single else scores}
-    question, texts = read_texts(options.get("query"), "query")[0], read_texts(query.inputs, "texts")
-    scores = _score(model, [(question, text) for text in texts], options)
-    if isinstance(scores[0], list):
+    if reader.width > 1:
         raise HandrailError("This model gives a pair several scores, so it cannot rank; send pairs.")
+    question, texts = read_texts(options.get("query"), "query")[0], read_texts(query.inputs, "texts")
+    scores = _score(reader, query, [(question, text) for text in texts])
     return [
         {"index": i, "score": scores[i], **({"text": texts[i]} if options.get("return_documents") else {})}
         for i in sorted(range(len(texts)), key=lambda i: -scores[i])
     ]
 
 
-def _score(model: Any, pairs: list[tuple[str, str]], options: Options) -> Any:
+def _score(reader: SentenceModel, query: Query, pairs: list[tuple[str, str]]) -> Any:
     read_texts([first + second for first, second in pairs])
-    if options.get("truncate") is False:
-        check_fit(max(map(len, model.tokenizer(pairs, verbose=False)["input_ids"])), model.max_seq_length)
-    return model.predict(pairs, show_progress_bar=False).tolist()
+    logits = torch.tensor(numpy.array(_read(reader, query, pairs)))
+    return (reader.model.activation_fn or torch.clone)(logits).squeeze(-1).tolist()
 
 
-_EMBEDDING = Task(_embed_or_compare, {**VECTOR_OPTIONS, "prompt_name": Word, "dimensions": Count})
+_EMBEDDING = Task(
+    _embed_or_compare,
+    {**VECTOR_OPTIONS, "prompt_name": Word, "dimensions": Count},
+    records={EmbeddingRequest: _answer_embedding},
+)
 TASKS = {
     **dict.fromkeys(EMBEDDING_TASKS, _EMBEDDING),
     "text-ranking": Task(
-        _rank, {"query": str, "return_documents": bool, "truncate": bool}, ("texts", "sentences")
+        _rank,
+        {"query": str, "return_documents": bool, **TRUNCATION_OPTIONS},
+        ("texts", "sentences"),
+        dict.fromkeys((RankRequest, ClassifyRequest), _answer_scoring),
     ),
 }

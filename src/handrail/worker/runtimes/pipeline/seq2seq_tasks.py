@@ -6,9 +6,15 @@ import torch
 
 from handrail.worker.runtimes.pipeline.generation import GENERATION, take_generation
 from handrail.worker.runtimes.pipeline.languages import Direction, choose_direction
+from handrail.worker.runtimes.pipeline.lengths import (
+    TRUNCATE_REMEDY,
+    TRUNCATION_OPTIONS,
+    cutting,
+    fit,
+    take_truncation,
+)
 from handrail.worker.runtimes.pipeline.queries import Options, Query, Task, Word, read_texts
 from handrail.worker.runtimes.pipeline.text_model import TextModel
-from handrail.worker.runtimes.pipeline.text_tasks import check_fit, token_limit
 
 _BEAMS = 4
 _REPLY_TOKENS = 256
@@ -20,8 +26,7 @@ def _summarize(writer: TextModel, query: Query) -> Any:
 
 
 def _translate(writer: TextModel, query: Query) -> Any:
-    with writer.tokenizing:
-        direction = choose_direction(writer, query.options)
+    direction = choose_direction(writer, query.options)
     return [{"translation_text": text} for text in _rewrite(writer, query, direction)]
 
 
@@ -32,13 +37,11 @@ def _rewrite(writer: TextModel, query: Query, direction: Direction) -> list[str]
     options = _generation_options(model, stored, take_generation(model, dict(query.options)))
     if direction.first_token is not None:
         options["forced_bos_token_id"] = direction.first_token
-    prompts = _tokenize(
-        writer, [prefix + text for text in read_texts(query.inputs)], direction, query.options
-    )
+    prompts = _tokenize(writer, [prefix + text for text in read_texts(query.inputs)], direction, query)
     cleans = query.options.get("clean_up_tokenization_spaces", False)
     replies: list[str] = []
     for start in range(0, len(prompts), _TEXTS_AT_ONCE):
-        query.media.check_cancelled()
+        query.threads.check_wanted()
         rows = [torch.tensor(ids, device=model.device) for ids in prompts[start : start + _TEXTS_AT_ONCE]]
         pad = torch.nn.utils.rnn.pad_sequence
         written = model.generate(
@@ -46,23 +49,20 @@ def _rewrite(writer: TextModel, query: Query, direction: Direction) -> list[str]
             attention_mask=pad([torch.ones_like(row) for row in rows], batch_first=True),
             **options,
         )
-        with writer.tokenizing:
-            texts = tokenizer.batch_decode(
-                written, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
+        texts = tokenizer.batch_decode(written, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         replies += [tokenizer.clean_up_tokenization(text) for text in texts] if cleans else texts
     return replies
 
 
-def _tokenize(writer: TextModel, texts: list[str], direction: Direction, options: Options) -> list[list[int]]:
-    cuts = options.get("truncate", options.get("truncation", False)) not in (False, "do_not_truncate")
-    limit = token_limit(writer)
-    with writer.tokenizing:
-        if direction.source:
-            writer.tokenizer.src_lang = direction.source
-        cutting = {"truncation": True, "max_length": limit} if cuts and limit else {}
-        prompts: list[list[int]] = writer.tokenizer(texts, verbose=False, **cutting)["input_ids"]
-    check_fit(max(map(len, prompts)), limit, "; set the parameter 'truncation' to cut it")
+def _tokenize(writer: TextModel, texts: list[str], direction: Direction, query: Query) -> list[list[int]]:
+    tokenizer, options = writer.tokenizer, dict(query.options)
+    if isinstance(strategy := options.get("truncation"), str):
+        options["truncation"] = strategy != "do_not_truncate"
+    truncation = take_truncation(options, tokenizer, by_default=False)
+    fit(query, tokenizer, texts, truncation, TRUNCATE_REMEDY)
+    if direction.source:
+        tokenizer.src_lang = direction.source
+    prompts: list[list[int]] = tokenizer(texts, verbose=False, **cutting(tokenizer, truncation))["input_ids"]
     return prompts
 
 
@@ -91,8 +91,9 @@ def _length_in(options: Options) -> int | None:
 
 
 _OPTIONS = {
+    **TRUNCATION_OPTIONS,
     "truncation": bool | Literal["do_not_truncate", "longest_first", "only_first"],
-    **dict.fromkeys(("truncate", "clean_up_tokenization_spaces"), bool),
+    "clean_up_tokenization_spaces": bool,
     **GENERATION,
 }
 TASKS = {

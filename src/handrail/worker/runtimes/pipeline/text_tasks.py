@@ -1,14 +1,27 @@
 """The tasks that read text."""
 
-import itertools
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import torch
 from msgspec import Meta
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import Scores
 from handrail.core.limits import MAX_PIPELINE_QUESTIONS, MAX_PIPELINE_TEXTS
-from handrail.engine.engine import TooLongError
+from handrail.core.requests import ClassifyRequest, RankRequest, Truncation
+from handrail.worker.runtimes.pipeline.lengths import (
+    CUTTING_OPTIONS,
+    TRUNCATE_REMEDY,
+    TRUNCATION_OPTIONS,
+    Item,
+    account,
+    check_fit,
+    cutting,
+    fit,
+    take_truncation,
+    token_limit,
+)
 from handrail.worker.runtimes.pipeline.media import each
 from handrail.worker.runtimes.pipeline.queries import (
     Count,
@@ -21,108 +34,125 @@ from handrail.worker.runtimes.pipeline.queries import (
     one_or_all,
     read_texts,
 )
+from handrail.worker.runtimes.pipeline.scores import read_items, to_scores
 
 Activation = Literal["sigmoid", "softmax", "none"]
 VECTOR_OPTIONS: dict[str, Any] = {
     "normalize": bool,
-    "truncate": bool,
-    "truncation_direction": Literal["left", "right", "Left", "Right"],
     "encoding_format": Literal["float"],
+    **TRUNCATION_OPTIONS,
 }
 
 _DEFAULT_LABELS = 5
 _HYPOTHESIS = "This example is {}."  # transformers' default
 _MAX_TOKEN_VECTOR_TEXTS = 32  # each is megabytes of JSON
-_NO_LIMIT = 10**9  # a tokenizer that has none reports 10**30
-_TRUNCATION = "; set the parameter 'truncation' to cut it"
 
 
-def check_fit(count: int, limit: int | None, remedy: str = "") -> None:
-    if limit and count > limit:
-        raise TooLongError(f"A text has {count} tokens, and the model reads at most {limit}{remedy}.")
-
-
-def shorten_context(pipeline: Any, max_tokens: int | None) -> bool:
-    """Whether that is less than the model reads."""
-    if max_tokens is None or max_tokens >= (token_limit(pipeline) or _NO_LIMIT):
-        return False
-    pipeline.tokenizer.model_max_length = max_tokens
-    return True
-
-
-def token_limit(pipeline: Any) -> int | None:
-    limit: int = pipeline.tokenizer.model_max_length
-    return limit if limit < _NO_LIMIT else getattr(pipeline.model.config, "max_position_embeddings", None)
-
-
-def _fit(pipeline: Any, texts: list[str], cut: bool, remedy: str = "") -> dict[str, Any]:
-    """The tokenizer's options for a text or a pair. Left uncut, a long one would fail deep in the model."""
-    if cut:
-        return {"truncation": True, "max_length": token_limit(pipeline)}
-    check_fit(len(pipeline.tokenizer(*texts, verbose=False)["input_ids"]), token_limit(pipeline), remedy)
-    return {}
-
-
-def _read_pair(item: object) -> list[str]:
+def _read_item(item: object) -> Item:
     if isinstance(item, dict) and item.keys() in ({"text"}, {"text", "text_pair"}):
-        return read_texts([item[key] for key in sorted(item)])
-    if isinstance(item, list) and len(item) != 2:
+        item = [item[key] for key in sorted(item)]
+    elif isinstance(item, list) and len(item) != 2:
         raise HandrailError("A pair in 'inputs' must have two texts.")
-    return read_texts(item)
+    first, *second = read_texts(item)
+    return (first, second[0]) if any(second) else first  # as the pipeline takes an empty one
 
 
 def _classify(pipeline: Any, query: Query) -> Any:
-    items = [_read_pair(item) for item in each(query.inputs)]
+    items = [_read_item(item) for item in each(query.inputs)]
     read_texts(["".join(item) for item in items])
-    options = {"top_k": _DEFAULT_LABELS, **query.options}
-    cut, length = options.pop("truncation", "max_length" in options), options.pop("max_length", None)
-    if length and not cut:
-        raise HandrailError("'max_length' applies only with 'truncation'.")
-    check_fit(length or 0, token_limit(pipeline))
-    results = []
-    for item in items:
-        fitting = _fit(pipeline, item, cut, _TRUNCATION) | ({"max_length": length} if length else {})
-        results.append(pipeline(dict(zip(("text", "text_pair"), item, strict=False)), **options, **fitting))
-    return results
+    tokenizer, options = pipeline.tokenizer, {"top_k": _DEFAULT_LABELS, **query.options}
+    length = options.pop("max_length", None)
+    truncation = take_truncation(options, tokenizer, by_default=length is not None)
+    if length:
+        if not truncation:
+            raise HandrailError("'max_length' applies only with 'truncation'.")
+        check_fit(length, token_limit(tokenizer))
+        truncation = replace(truncation, max_tokens=min(length, truncation.max_tokens or length))
+    fit(query, tokenizer, items, truncation, TRUNCATE_REMEDY)
+
+    def classify(item: Item) -> Any:
+        texts = {"text": item} if isinstance(item, str) else {"text": item[0], "text_pair": item[1]}
+        return pipeline(texts, **options, **cutting(tokenizer, truncation))
+
+    return query.map(classify, items)
+
+
+def _answer_scoring(pipeline: Any, query: Query) -> Scores:
+    tokenizer, config, truncation = pipeline.tokenizer, pipeline.model.config, query.inputs.truncation
+    items = read_items(query, tokenizer, config.num_labels)
+    fit(query, tokenizer, items, truncation)
+
+    def score(item: Item) -> Any:
+        tokens = tokenizer([item], return_tensors="pt", **cutting(tokenizer, truncation))
+        return pipeline.forward(tokens)["logits"][0].float().numpy()
+
+    return to_scores(query, config, query.map(score, items))
 
 
 def _tag(pipeline: Any, query: Query) -> Any:
-    texts = read_texts(query.inputs)
-    if "stride" not in query.options:
-        for text in texts:  # transformers would pass over the end of a long one
-            _fit(pipeline, [text], False, "; set 'stride' and 'aggregation_strategy' to read it in windows")
-    return one_or_all(query.inputs, [pipeline(text, **query.options) for text in texts])
+    tokenizer, options, texts = pipeline.tokenizer, query.options, read_texts(query.inputs)
+    truncation = take_truncation(options, tokenizer, by_default=False)
+    if "stride" not in options:  # transformers would pass over the end of a long one
+        remedy = "; set 'stride' and 'aggregation_strategy' to read it in windows, or 'truncate' to cut it"
+        fit(query, tokenizer, texts, truncation, remedy)
+    elif truncation:
+        raise HandrailError("'stride' reads all of a text, so 'truncate' does not apply.")
+    else:
+        query.count(sum(map(len, tokenizer(texts, verbose=False)["input_ids"])))
+
+    def tag(text: str) -> Any:
+        cutting(tokenizer, truncation)
+        return pipeline(text, **options)
+
+    return one_or_all(query.inputs, query.map(tag, texts))
 
 
 def _fill(pipeline: Any, query: Query) -> Any:
-    texts = read_texts(query.inputs)
-    for text in texts:
-        _fit(pipeline, [text], False)
-    return pipeline(query.inputs, **query.options)
+    tokenizer, options, texts = pipeline.tokenizer, query.options, read_texts(query.inputs)
+    truncation = take_truncation(options, tokenizer, by_default=False)
+    fit(query, tokenizer, texts, truncation, TRUNCATE_REMEDY)
+    results = query.map(
+        lambda text: pipeline(text, tokenizer_kwargs=cutting(tokenizer, truncation), **options), texts
+    )
+    return results if len(results) > 1 else results[0]
 
 
 def _choose_labels(pipeline: Any, query: Query) -> Any:
-    labels = query.options["candidate_labels"]
+    """In the pipeline's three steps, as the whole would compute one label after another."""
+    tokenizer, options, labels = pipeline.tokenizer, query.options, query.options["candidate_labels"]
     texts = read_texts(query.inputs, most=max(1, MAX_PIPELINE_TEXTS // len(labels)))
-    options = {"hypothesis_template": _HYPOTHESIS, **query.options}
-    if not options.pop("truncate", True):
-        for text, label in itertools.product(texts, labels):
-            _fit(pipeline, [text, options["hypothesis_template"].format(label)], False)
-    results = [pipeline(text, **options) for text in texts]
+    template = options.get("hypothesis_template", _HYPOTHESIS)
+    truncation = take_truncation(options, tokenizer, by_default=True)
+    fit(query, tokenizer, [(text, template.format(label)) for text in texts for label in labels], truncation)
+    query.cut = {index // len(labels) for index in query.cut}
+
+    def entail(pair: tuple[str, str]) -> Any:
+        cutting(tokenizer, truncation)
+        (tokens,) = pipeline.preprocess(pair[0], [pair[1]], template)
+        check_fit(tokens["input_ids"].numel(), token_limit(tokenizer))  # only the text is cut, never a label
+        return pipeline.forward(tokens)
+
+    outputs = query.map(entail, [(text, label) for text in texts for label in labels])
+    results = [
+        pipeline.postprocess(outputs[start : start + len(labels)], options.get("multi_label", False))
+        for start in range(0, len(outputs), len(labels))
+    ]
     ranked = [zip(result["labels"], result["scores"], strict=True) for result in results]
     return one_or_all(query.inputs, [[{"label": a, "score": b} for a, b in pairs] for pairs in ranked])
 
 
 def _extract(pipeline: Any, query: Query) -> Any:
-    options = query.options
-    pipeline.tokenizer.truncation_side = options.get("truncation_direction", "right").lower()
-    results = []
-    for text in read_texts(query.inputs, most=_MAX_TOKEN_VECTOR_TEXTS):
-        cut = bool(options.get("truncate", options.get("truncation")))
-        fitting = _fit(pipeline, [text], cut, "; set 'truncate' to cut it")
-        states = pipeline(text, tokenize_kwargs=fitting, return_tensors=True).float()  # [1, tokens, width]
-        results.append(torch.nn.functional.normalize(states, dim=-1) if options.get("normalize") else states)
-    return one_or_all(query.inputs, [states.tolist() for states in results])
+    tokenizer, texts = pipeline.tokenizer, read_texts(query.inputs, most=_MAX_TOKEN_VECTOR_TEXTS)
+    truncation = take_truncation(query.options, tokenizer, by_default=False)
+    fit(query, tokenizer, texts, truncation, TRUNCATE_REMEDY)
+
+    def extract(text: str) -> Any:
+        states = pipeline(text, tokenize_kwargs=cutting(tokenizer, truncation), return_tensors=True).float()
+        if query.options.get("normalize"):  # [1, tokens, width]
+            states = torch.nn.functional.normalize(states, dim=-1)
+        return states.tolist()
+
+    return one_or_all(query.inputs, query.map(extract, texts))
 
 
 def _ask_table(pipeline: Any, query: Query) -> Any:
@@ -131,6 +161,15 @@ def _ask_table(pipeline: Any, query: Query) -> Any:
         raise HandrailError("'inputs' must be an object with 'table' and 'query'.")
     table = convert(query.inputs, dict[str, list[str]] | list[dict[str, str]], "table")
     read_texts(str(table), "table")
+    import pandas  # type: ignore[import-untyped]  # only this pipeline needs it
+
+    questions, frame = read_texts(question, "query"), pandas.DataFrame(table)
+    whole = [
+        pipeline.preprocess({"table": frame, "query": one}, False, "do_not_truncate") for one in questions
+    ]
+    cuts = options.get("truncation", pipeline.type == "tapas") not in (False, "do_not_truncate")
+    counts = [tokens["input_ids"].numel() for tokens in whole]
+    account(query, pipeline.tokenizer, questions, counts, Truncation() if cuts else None)
     return pipeline(table=table, query=question, **options)
 
 
@@ -141,14 +180,16 @@ def _decide(pipeline: Any, query: Query) -> Any:
         raise HandrailError(
             f"A request may ask up to {MAX_PIPELINE_QUESTIONS} questions.", ErrorCode.TOO_LARGE
         )
-    _fit(pipeline, read_texts(f"{query.inputs}{query.options['questions']}"), False)
+    fit(query, pipeline.tokenizer, read_texts(f"{query.inputs}{query.options['questions']}"), None)
     assets = {name: query.media.image(value) for name, value in query.options.get("assets", {}).items()}
     return pipeline({"state": query.inputs, "questions": query.options["questions"], "assets": assets})
 
 
 TASKS = {
     "text-classification": Task(
-        _classify, {"top_k": Count, "function_to_apply": Activation, "truncation": bool, "max_length": Count}
+        _classify,
+        {"top_k": Count, "function_to_apply": Activation, "max_length": Count, **TRUNCATION_OPTIONS},
+        records=dict.fromkeys((RankRequest, ClassifyRequest), _answer_scoring),
     ),
     "token-classification": Task(
         _tag,
@@ -156,20 +197,23 @@ TASKS = {
             "aggregation_strategy": Literal["none", "simple", "first", "average", "max"],
             "ignore_labels": list[Word],
             "stride": Annotated[int, Meta(ge=0)],
+            **CUTTING_OPTIONS,
         },
     ),
-    "fill-mask": Task(_fill, {"top_k": Annotated[int, Meta(ge=1, le=1024)], "targets": Word | Words}),
+    "fill-mask": Task(
+        _fill, {"top_k": Annotated[int, Meta(ge=1, le=1024)], "targets": Word | Words, **TRUNCATION_OPTIONS}
+    ),
     "zero-shot-classification": Task(
         _choose_labels,
         {
             "candidate_labels": Word | Words,
             "hypothesis_template": Template,
             "multi_label": bool,
-            "truncate": bool,
+            **CUTTING_OPTIONS,
         },
         ("sequences", "text"),
     ),
-    "feature-extraction": Task(_extract, {**VECTOR_OPTIONS, "truncation": bool}),
+    "feature-extraction": Task(_extract, VECTOR_OPTIONS),
     "table-question-answering": Task(
         _ask_table,
         {

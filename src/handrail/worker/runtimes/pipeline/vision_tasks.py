@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from handrail.core.errors import HandrailError
 from handrail.worker.runtimes.pipeline.generation import GENERATION, take_generation
+from handrail.worker.runtimes.pipeline.lengths import check_fit
 from handrail.worker.runtimes.pipeline.media import each, to_image
 from handrail.worker.runtimes.pipeline.queries import (
     Count,
@@ -23,12 +24,22 @@ from handrail.worker.runtimes.pipeline.text_tasks import Activation
 _IMAGE = ("image", "images", "inputs")
 _CLASSES = {"top_k": Count, "function_to_apply": Activation}
 _CAPTION_TOKENS = 256
+_PHOTO = "This is a photo of {}."  # transformers' default
 _Few = Annotated[int, Meta(ge=1, le=64)]
 
 
 def _look(pipeline: Any, query: Query) -> Any:
     images = [query.media.image(item) for item in each(query.inputs)]
-    return one_or_all(query.inputs, [pipeline(image, **query.options) for image in images])
+    return one_or_all(query.inputs, query.map(lambda image: pipeline(image, **query.options), images))
+
+
+def _label(pipeline: Any, query: Query) -> Any:
+    """SigLIP's pipeline would cut a long label in silence, and CLIP's would fail."""
+    template = query.options.get("hypothesis_template", _PHOTO)
+    texts = [template.format(label) for label in query.options["candidate_labels"]]
+    limit = getattr(pipeline.model.config.get_text_config(), "max_position_embeddings", None)
+    check_fit(max(map(len, pipeline.tokenizer(texts, verbose=False)["input_ids"])), limit)
+    return _look(pipeline, query)
 
 
 def _match(pipeline: Any, query: Query) -> Any:
@@ -100,7 +111,7 @@ TASKS = {
         _IMAGE,
     ),
     "zero-shot-image-classification": Task(
-        _look, {"candidate_labels": Word | Words, "hypothesis_template": Template}, _IMAGE
+        _label, {"candidate_labels": Word | Words, "hypothesis_template": Template}, _IMAGE
     ),
     "zero-shot-object-detection": Task(
         _look, {"candidate_labels": Word | Words, "threshold": Fraction, "top_k": Count}, _IMAGE
