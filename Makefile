@@ -18,7 +18,7 @@ GPU_READY := $(INSTALLED)
 GPU_PYTHON := .venv/bin/python
 endif
 
-.PHONY: setup serve test test-published sweep test-gpu gpu-wheels lint
+.PHONY: setup serve test test-published sweep reference test-gpu gpu-wheels lint
 
 setup: $(INSTALLED)
 
@@ -36,6 +36,10 @@ test-published: $(INSTALLED)
 # Every architecture of transformers, or those in MODELS, on the engine.
 sweep: $(INSTALLED)
 	OMP_NUM_THREADS=1 .venv/bin/python -m tests.sweep $(MODELS)
+
+# The flags, limits and supported models in docs/reference/, from the code and the sweep's record.
+reference: $(INSTALLED)
+	.venv/bin/python -m scripts.reference
 
 # Only the files that hold such tests are named: the others import packages that a GPU machine may lack.
 GPU_TESTS = OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest --numprocesses auto --maxprocesses 16 --dist loadgroup \

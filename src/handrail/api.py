@@ -1,4 +1,4 @@
-"""The public names. docs/python.md is their contract."""
+"""The public names. docs/reference/python.md is their contract."""
 
 import os
 import weakref

@@ -6,16 +6,14 @@ import io
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
 import pytest
 import transformers
 from PIL import Image
 
 import handrail
-from tests.support.checkpoints import SMOLVLM2, process_chat, save_adapter, save_tiny_smolvlm
+from tests.support.checkpoints import process_chat, save_adapter, save_tiny_smolvlm
 from tests.support.clips import make_clip, make_picture
-from tests.support.servers import write_files
 
 SHORT = {"max_new_tokens": 8}
 
@@ -160,15 +158,8 @@ def test_a_wrong_call_is_refused_with_its_cause(model, inputs, options, message)
         model(inputs, **options)
 
 
-def test_the_examples_print_what_the_page_shows(pytestconfig, folder, model, monkeypatch):
-    def load(target, real=handrail.load, **settings):
-        """The tiny checkpoint stands in for SmolVLM2, whose answers the page does not show."""
-        return nullcontext(model) if target == SMOLVLM2 else real(target, **settings)
-
-    monkeypatch.setattr(handrail, "load", load)
-    page = (pytestconfig.rootpath / "docs/python.md").read_text(encoding="utf-8")
-    files = dict(re.findall(r"```(?:python|text)\n# (\S+)\n(.*?)```", page, re.DOTALL))
-    monkeypatch.chdir(write_files(folder, files))
+def test_the_examples_print_what_the_page_shows(pytestconfig):
+    page = (pytestconfig.rootpath / "docs/reference/python.md").read_text(encoding="utf-8")
     sessions = "\n".join(re.findall(r"```pycon\n(.*?)```", page, re.DOTALL))
     examples = doctest.DocTestParser().get_doctest(sessions, {}, "python.md", None, 0)
     outcome = doctest.DocTestRunner(verbose=False).run(examples)

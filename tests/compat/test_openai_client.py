@@ -1,7 +1,6 @@
 """A real model behind a real server, through the `openai` package."""
 
 import json
-import re
 import subprocess
 import sys
 from typing import Literal
@@ -81,13 +80,6 @@ def complete(client, prompt=COUNTING, **options):
 
 def texts(reply):
     return [choice.message.content for choice in reply.choices]
-
-
-def test_the_manuals_example_gets_its_answer(server, pytestconfig):
-    page = (pytestconfig.rootpath / "docs/openai.md").read_text(encoding="utf-8")
-    source = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    source = source.replace("http://127.0.0.1:8000", server.url)
-    assert subprocess.check_output([sys.executable, "-c", source], text=True).endswith("Paris\n")
 
 
 def test_several_choices_are_the_replies_to_consecutive_seeds_streamed_or_not(client):

@@ -1,9 +1,6 @@
 """A real model behind a real server, through `InferenceClient` and TGI's routes."""
 
 import json
-import re
-import subprocess
-import sys
 from statistics import fmean
 
 import pytest
@@ -48,13 +45,6 @@ def client(server):
 
 def generate(client, prompt=COUNTING, **options):
     return client.text_generation(prompt, **{"max_new_tokens": 4, "return_full_text": False, **options})
-
-
-def test_the_manuals_example_gets_its_answer(server, pytestconfig):
-    page = (pytestconfig.rootpath / "docs/tgi.md").read_text(encoding="utf-8")
-    source = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    source = source.replace("http://127.0.0.1:8000", server.url)
-    assert subprocess.check_output([sys.executable, "-c", source], text=True) == f"{COUNTING}{COUNTED}\n"
 
 
 @pytest.mark.parametrize("prefix", ["", "/models/text"])

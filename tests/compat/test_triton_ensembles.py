@@ -4,8 +4,6 @@ import base64
 import io
 import json
 import queue
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +15,19 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from tests.support.checkpoints import save_tiny_smolvlm
 from tests.support.servers import serve, write_files
 
-MANUAL = (Path(__file__).parents[2] / "docs/triton-ensembles.md").read_text()
+ASK = """
+    platform: "ensemble"
+    input { name: "QUESTION" data_type: TYPE_STRING dims: 1 }
+    output { name: "ANSWER" data_type: TYPE_STRING dims: 1 }
+    ensemble_scheduling {
+      step {
+        model_name: "tiny"
+        model_version: -1
+        input_map { key: "text_input" value: "QUESTION" }
+        output_map { key: "text_output" value: "ANSWER" }
+      }
+    }
+"""
 HANDLER = """
     class EndpointHandler:
         def __init__(self, path=""):
@@ -104,8 +114,7 @@ def server(tmp_path_factory):
         files[f"models/{name}/config.pbtxt"] = TENSORS + SETTINGS.get(name, "")
     for name, members in CHAINS.items():
         files |= {f"models/{name}/1/.keep": "", f"models/{name}/config.pbtxt": chain_config(members)}
-    example = re.search(r"```protobuf\n(.*?)```", MANUAL, re.DOTALL)[1].replace('"chat"', '"tiny"')
-    files |= {"models/ask/1/.keep": "", "models/ask/config.pbtxt": example}
+    files |= {"models/ask/1/.keep": "", "models/ask/config.pbtxt": ASK}
     folder = write_files(tmp_path_factory.mktemp("ensembles"), files)
     flags = [f"--{protocol}-header-forward-pattern=^mark$" for protocol in ("http", "grpc")]
     with serve(folder / "models", folder / "upper", save_tiny_smolvlm(folder / "tiny"), *flags) as server:
@@ -245,9 +254,9 @@ def test_a_handlers_error_is_its_own(infer):
     assert caught.value.status() in ("400", "StatusCode.INVALID_ARGUMENT")
 
 
-def test_the_manuals_requests_are_answered(server):
-    ask, handler = re.findall(r"(/v2/\S+) -d '(.*)'", MANUAL)
-    answer = server.client.post(ask[0], content=ask[1]).json()["ANSWER"]
+def test_generate_reaches_a_checkpoint_in_an_ensemble_and_a_handler(server):
+    question = {"QUESTION": "Why is ice slippery?", "apply_chat_template": True, "max_tokens": 8}
+    answer = server.client.post("/v2/models/ask/generate", json=question).json()["ANSWER"]
     chat = {
         "model": "tiny",
         "messages": [{"role": "user", "content": "Why is ice slippery?"}],
@@ -256,5 +265,5 @@ def test_the_manuals_requests_are_answered(server):
     expected = server.client.post("/v1/chat/completions", json=chat).json()
     assert answer
     assert answer == expected["choices"][0]["message"]["content"]
-    reply = server.client.post(handler[0].replace("NAME", "upper"), content=handler[1])
+    reply = server.client.post("/v2/models/upper/generate", json={"json_input": '{"inputs": "Hello"}'})
     assert reply.json()["json_output"] == '"HELLO"'

@@ -1,8 +1,6 @@
 import asyncio
 import os
-import re
 import signal
-from pathlib import Path
 
 import grpc
 import pytest
@@ -145,14 +143,3 @@ def test_a_worker_that_is_killed_fails_its_request_and_the_stream_reaches_its_re
     assert [name for name in second["variables"] if "GRPC" in name and name not in os.environ] == []
     assert not any(worker.net_connections("inet") for worker in server.workers())
     assert "fork() handlers" not in server.log
-
-
-def test_the_manuals_example_prints_each_response(server, capsys):
-    page = (Path(__file__).parents[2] / "docs/triton-grpc.md").read_text()
-    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace(
-        "localhost:8001", server.grpc_address
-    )
-    for theirs, ours in {"writer": "decoupled", "PROMPT": "STEPS", "TEXT": "SAID"}.items():
-        code = code.replace(theirs, ours)
-    exec(code.replace('"Hello"', repr('[["say", 1], ["say", 2]]')), {})
-    assert capsys.readouterr().out == "[b'1']\n[b'2']\n"

@@ -1,10 +1,13 @@
 """Tries every causal and image-text architecture of the installed transformers on the engine.
 
 python -m tests.sweep [--only causal|image-text] [--every-format] [--verbose] [MODEL_TYPE ...]
+
+Each verdict goes into record.json, from which `make reference` lists the supported models.
 """
 
 import argparse
 import gc
+import json
 import multiprocessing
 import resource
 import sys
@@ -31,6 +34,7 @@ from tests.sweep.text import check_adapter, check_rounded, check_text
 
 ENGINE, FALLBACK, UNBUILT, WRONG = "engine", "fallback", "not built", "WRONG"
 _KINDS = {"causal": CAUSAL, "image-text": IMAGE_TEXT}
+_RECORD = Path(__file__).with_name("record.json")
 _LIMIT_S = 60
 _LIMIT_BYTES = 4 * 2**30
 
@@ -110,6 +114,15 @@ def judge_apart(kind, name, formats, is_verbose):
     return found["verdict"], found["reason"]
 
 
+def record(kind, name, verdict):
+    """Verdicts on another release of transformers are dropped."""
+    known = json.loads(_RECORD.read_text()) if _RECORD.exists() else {}
+    if known.get("transformers") != transformers.__version__:
+        known = {"transformers": transformers.__version__}
+    known.setdefault(kind, {})[name] = verdict
+    _RECORD.write_text(json.dumps(known, indent=2, sort_keys=True) + "\n")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL_TYPE")
@@ -133,6 +146,7 @@ def main():
             if name in (options.names or [name]):
                 verdict, reason = judge_apart(kind, name, formats, options.verbose)
                 count[verdict] += 1
+                record(kind, name, verdict)
                 print(f"{kind:11}{name:26}{verdict:10}{reason}".rstrip(), flush=True)
     for kind, count in counts.items():
         print(f"{kind}: " + ", ".join(f"{count[one]} {one}" for one in (ENGINE, FALLBACK, UNBUILT, WRONG)))

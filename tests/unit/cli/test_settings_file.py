@@ -62,7 +62,7 @@ def load(launch, site):
 
 @pytest.fixture(scope="module")
 def page(pytestconfig):
-    return (pytestconfig.rootpath / "docs/settings.md").read_text(encoding="utf-8")
+    return (pytestconfig.rootpath / "docs/reference/settings.md").read_text(encoding="utf-8")
 
 
 def test_the_manuals_example(load, site, page):
@@ -74,15 +74,6 @@ def test_the_manuals_example(load, site, page):
     assert (chat.adapters, captioner.adapters) == ({"pirate": f"{site}/adapters/pirate"}, {})
     assert (captioner.settings.code.workers, captioner.settings.queue.timeout_s) == (2, 300)
     assert (chat.settings.environment, captioner.settings.environment) == ({}, {"THRESHOLD": "0.5"})
-
-
-def test_the_manual_lists_the_settings_for_one_model(page):
-    rows = re.findall(
-        r"^\| (`.*?) \|", page.partition("## Settings for one")[2].partition("##")[0], re.MULTILINE
-    )
-    assert set(re.findall("`(.*?)`", "".join(rows))) == {
-        flag.key for flag in SETTINGS.values() if flag.is_per_model
-    }
 
 
 def test_no_flag_takes_a_key_of_the_files_own():

@@ -19,7 +19,7 @@ ALL = (
     _of_server(
         "--max-body-size",
         SIZE_OR_BYTES,
-        "An HTTP body, before and after decompression.",
+        "The request body limit, also for gRPC and after decompression.",
         "model.limits.max_body_bytes",
         shown_default=f"{DEFAULT_LIMITS.max_body_bytes >> 20}MiB",
         entry_points=SERVE | RUN,
@@ -33,7 +33,7 @@ ALL = (
     _of_model(
         "--max-pixels",
         _COUNT,
-        "Pixels in an image or a video's frame.",
+        "Pixels in an image or a video frame; for a handler or pipeline, in all of a request's images.",
         "model.limits.max_image_pixels model.limits.max_frame_pixels",
         shown_default=f"{DEFAULT_LIMITS.max_image_pixels}; in a frame, {DEFAULT_LIMITS.max_frame_pixels}",
     ),
@@ -41,11 +41,16 @@ ALL = (
     _of_checkpoint(
         "--max-clip-seconds",
         _COUNT,
-        "The length of video or audio.",
+        "Seconds in a video, or in all of a request's audio.",
         "model.limits.max_video_s model.limits.max_audio_s",
         shown_default=f"{DEFAULT_LIMITS.max_video_s}; of audio, {DEFAULT_LIMITS.max_audio_s}",
     ),
-    _of_model("--max-media-items", _COUNT, "Images, videos and audio files.", "model.limits.max_media_items"),
+    _of_model(
+        "--max-media-items",
+        _COUNT,
+        "Images, videos and audio files in a request.",
+        "model.limits.max_media_items",
+    ),
     _of_checkpoint(
         "--max-total-tokens",
         whole(2, _LARGEST),

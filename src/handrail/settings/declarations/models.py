@@ -51,13 +51,13 @@ ALL = (
     _any(
         "--timeout",
         SECONDS,
-        "How long a worker may take over a request; 0 is for ever.",
+        "The time limit of a request, not counting the queue; 0 is none.",
         "model.queue.timeout_s",
     ),
     _any(
         "--max-queue",
         whole(),
-        "Requests that a model may hold beyond one for each copy.",
+        "The requests that a model may have open, beyond one for each worker.",
         "model.queue.max_waiting",
         entry_points=SERVE | LOAD,
     ),
@@ -78,7 +78,7 @@ ALL = (
     _any(
         "--memory-budget",
         SIZE,
-        "For all the models together. The one unused longest is unloaded to make room.",
+        "Memory for all the models. The least recently used is unloaded when it runs out.",
         "memory_budget_bytes",
         is_per_model=False,
     ),
@@ -92,7 +92,7 @@ ALL = (
     _checkpoint(
         "--device",
         text("DEVICE"),
-        "auto, cpu, cuda, cuda:N or mps.",
+        "Where to compute: auto, cpu, cuda, cuda:N or mps.",
         "model.engine.device",
         applies_to=ModelGroup.CHECKPOINTS,
     ),
@@ -105,7 +105,7 @@ ALL = (
     _engine(
         "--cache-memory",
         SIZE,
-        "For each model's caches.",
+        "Memory for each model's KV and vision caches.",
         "model.engine.cache_bytes",
         shown_default="2GiB, or one whole context",
     ),
@@ -119,7 +119,7 @@ ALL = (
     _engine(
         "--draft",
         ValueType("MODEL", "a string", path_kind=PathKind.PATH_OR_NAME, reserved=(LOOKUP, NO_DRAFTS)),
-        "What guesses tokens ahead: lookup, none, or a small model's folder or Hub id.",
+        "Speculative decoding: lookup, none, or a draft model's folder or Hub id.",
         "model.engine.draft",
     ),
     _checkpoint(
@@ -173,12 +173,14 @@ ALL = (
         "model.code.compat",
         entry_points=_EVERYWHERE,
     ),
-    _copies("--workers", whole(1, 256), "Copies of each handler.", "model.code.workers"),
-    _copies("--shared-tmp", SWITCH, "Do not give each copy a private /tmp.", "model.code.shared_tmp"),
+    _copies(
+        "--workers", whole(1, 256), "Worker processes for each handler or pipeline.", "model.code.workers"
+    ),
+    _copies("--shared-tmp", SWITCH, "Do not give each worker a private /tmp.", "model.code.shared_tmp"),
     _code(
         "--reload",
         SWITCH,
-        "Follow edits to the code and the settings file.",
+        "Reload when the code or the settings file changes.",
         "model.code.reload",
         entry_points=SERVE | LOAD,
         is_per_model=False,
@@ -193,7 +195,7 @@ ALL = (
     _code(
         "--overlap",
         SWITCH,
-        "With --accelerate: the code keeps requests in local variables, so they may share a batch.",
+        "With --accelerate, batch concurrent requests. The code must keep their data in local variables.",
         "model.code.overlap",
         entry_points=SERVE | CHECK | LOAD,
         applies_to=ModelGroup.ACCELERATED,

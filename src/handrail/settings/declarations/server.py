@@ -45,7 +45,7 @@ ACCESS = (
     _access(
         "--api-key",
         ValueType("KEY", "a string", check_key),
-        "Ask for this key.",
+        "Require this API key.",
         "server.access.api_keys",
         arity=Arity.LIST,
         variable=KEY_VARIABLE,
@@ -55,14 +55,14 @@ ACCESS = (
     _access(
         "--cors-origin",
         ValueType("ORIGIN", "* or SCHEME://HOST[:PORT]", _origin),
-        "Let this origin's web pages call.",
+        "Allow requests from this origin's web pages, or * for any.",
         "server.access.cors_origins",
         arity=Arity.LIST,
     ),
     _access(
         "--allowed-host",
         ValueType("NAME", "a name with no scheme or port", str.lower, accepts=re.compile(_HOST).fullmatch),
-        "A name by which browsers reach a keyless server.",
+        "A public host name by which browsers may reach a server with no key.",
         "server.access.allowed_hosts",
         arity=Arity.LIST,
     ),

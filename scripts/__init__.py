@@ -1,0 +1,1 @@
+"""Tools for working on Handrail. They are not installed."""
