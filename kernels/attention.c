@@ -30,7 +30,7 @@ INLINE int64_t first_key_of(const AttentionTask *task, const Span *span, int64_t
 }
 
 INLINE int64_t end_key_of(const AttentionTask *task, const Span *span, int64_t token) {
-    return span->start + (task->causal ? token + 1 : span->length);
+    return smaller(span->start + token + 1 + (task->causal ? 0 : task->lookahead), span->key_count);
 }
 
 /* Positions that a band reads, from the start of a block. Blocks that lie before every query's window are not read. */
@@ -49,7 +49,7 @@ static void open_chunk(const AttentionTask *task, Keys keys, Keys next, int64_t 
     const Span *span = keys.piece->span;
     int64_t first = greater(keys.first - first_key, 0), end = smaller(keys.end - first_key, CHUNK);
     chunk->first_key = first_key;
-    chunk->written = span->start + span->length - first_key;
+    chunk->written = span->key_count - first_key;
     for (int64_t at = first; at < end; at += PANEL) {
         int64_t block = block_at(task, span, first_key + at);
         int64_t next_block = block_at(task, next.piece->span, smaller(next.first + at - first, next.end - 1));
@@ -87,6 +87,7 @@ static void open_tile(const AttentionTask *task, const Piece *piece, int64_t fir
         rotate(task, source, query.head, task->scale * LOG2_E, tile->queries.rows[row]);
         memset(tile->mixed[row], 0, padded_size(task) * sizeof(float));
         if (task->sinks) tile->sink[row] = task->sinks[query.head] * LOG2_E;
+        tile->position[row] = span->start + query.token, tile->head[row] = query.head;
         tile->first_key[row] = first_key_of(task, span, query.token);
         tile->end_key[row] = end_key_of(task, span, query.token);
         tile->results[row] = task->result + (source * task->heads + query.head) * task->head_size;
@@ -102,7 +103,8 @@ static void close_tile(const AttentionTask *task, QueryTile *tile) {
     fold_rows(FLOAT_SUM, tile->totals, totals);
     for (int row = 0; row < tile->rows; row++) {
         if (task->sinks) totals[row] += exp2f(tile->sink[row] - tile->peak[row]); /* if it overflows, the result is 0 */
-        float factor = 1 / (weight_peak(task->value_packing) * totals[row]), *results = tile->results[row];
+        float *results = tile->results[row]; /* zeros for a query that sees no key, as in torch */
+        float factor = totals[row] ? 1 / (weight_peak(task->value_packing) * totals[row]) : 0;
         for (int64_t at = 0, size = task->head_size; at < size; at += LANES)
             store_first(results + at, load(tile->mixed[row] + at) * factor, size - at);
     }

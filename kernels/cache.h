@@ -61,7 +61,7 @@ static void find_centre(const AttentionTask *task, const Piece *piece, float *ce
     float key[HEAD_STRIDE];
     memset(centre, 0, padded_size(task) * sizeof(float));
     for (int64_t sample = 0; sample < SAMPLES; sample++) {
-        int64_t row = piece->span->first_row + (2 * sample + 1) * piece->span->length / (2 * SAMPLES);
+        int64_t row = piece->span->first_row + (2 * sample + 1) * piece->span->key_count / (2 * SAMPLES);
         rotate(task, row, task->heads + piece->kv_head, 1.f / SAMPLES, key);
         for (int64_t at = 0; at < padded_size(task); at += LANES)
             store(centre + at, load(centre + at) + load(key + at));
@@ -70,6 +70,11 @@ static void find_centre(const AttentionTask *task, const Piece *piece, float *ce
 
 INLINE int64_t block_at(const AttentionTask *task, const Span *span, int64_t position) {
     return task->block_table[span->first_block + position / PANEL];
+}
+
+/* The first so many of a piece's tokens have keys. */
+INLINE int64_t count_stored(const Piece *piece) {
+    return smaller(piece->count, piece->span->key_count - piece->span->start - piece->first);
 }
 
 /* What storing one of a piece's tokens will read, and its share of what the piece will write. */
@@ -89,9 +94,10 @@ static void store_keys_and_values(const AttentionTask *task, const Piece *piece,
     const Span *span = piece->span;
     Heads keys, values;
     float centre[HEAD_STRIDE];
-    if (task->key_packing == 4) find_centre(task, piece, centre);
-    for (int64_t first = 0; first < piece->count; first += TILE_ROWS) {
-        int rows = smaller(TILE_ROWS, piece->count - first);
+    const int64_t count = count_stored(piece), next_count = count_stored(next);
+    if (task->key_packing == 4 && count > 0) find_centre(task, piece, centre);
+    for (int64_t first = 0; first < count; first += TILE_ROWS) {
+        int rows = smaller(TILE_ROWS, count - first);
         for (int row = 0; row < rows; row++) {
             int64_t source = span->first_row + piece->first + first + row, head = task->heads + piece->kv_head;
             rotate(task, source, head, 1, keys.rows[row]);
@@ -104,7 +110,7 @@ static void store_keys_and_values(const AttentionTask *task, const Piece *piece,
             round_heads(task, &values, rows, 2, value_peak(task->value_packing));
         }
         for (int row = 0; row < rows; row++) {
-            if (first + row < next->count) prefetch_token(task, next, first + row);
+            if (first + row < next_count) prefetch_token(task, next, first + row);
             uint64_t position = span->start + piece->first + first + row, slot = position % PANEL;
             int64_t block = block_at(task, span, position);
             float *lines = key_block(task, block, piece->kv_head);

@@ -167,7 +167,11 @@ typedef struct {
     int32_t first_row, length;
     int32_t start;       /* the position of the first row; earlier tokens are in the cache */
     int32_t first_block; /* where the sequence's blocks begin in the block table */
+    int32_t key_count;   /* of the sequence, start + length at most. Later rows, such as padding, only have queries. */
 } Span;
+
+/* A row of a distance bias begins and ends with so many equal numbers. */
+enum { BIAS_MARGIN = 16 };
 
 typedef struct {
     const float *weight; /* [head_size], or NULL for no norm */
@@ -179,10 +183,13 @@ typedef struct {
     int64_t heads, kv_heads, head_size, span_count;
     int key_packing, value_packing; /* the numbers in a 32-bit word: 1 float, or 2 or 4 integers */
     bool causal;
-    int64_t window; /* a query sees so many keys at most, the latest ones */
+    int64_t window;    /* a query sees so many keys at most up to its own, the latest ones */
+    int64_t lookahead; /* and, unless it is causal, so many later ones at most */
     float scale;    /* of the scores */
     float soft_cap; /* a scaled score becomes soft_cap * tanh(score / soft_cap); 0 for none */
     const float *sinks; /* [heads]: a score that joins each softmax, and has no value; or NULL */
+    const float *distance_bias; /* [heads][bias_width]: added to a score, by key less query, with 0 in the middle */
+    int64_t bias_width;
     HeadNorm query_norm, key_norm;
     const Span *spans;
     const int32_t *block_table;
@@ -244,6 +251,7 @@ typedef enum {
     SUM,          /* of the first operand */
     FIND_LARGEST, /* their places in the first operand, in falling order */
     TAKE,         /* from the first operand, at the places in the second */
+    NORMALISE,    /* a layer norm. The second operand is its weight, its bias and then its epsilon. */
     OPERATION_COUNT
 } Operation;
 

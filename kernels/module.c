@@ -153,9 +153,10 @@ static bool read_linear(PyObject *arguments, PyObject *updates, PyObject *routin
     return true;
 }
 
-enum { SPANS, BLOCK_TABLE, ROTARY, KEYS, VALUES, SINKS, QUERY_NORM, KEY_NORM, QKV, MIXED, ATTENTION_BUFFERS };
+enum { SPANS, BLOCK_TABLE, ROTARY, KEYS, VALUES, SINKS, DISTANCE_BIAS, QUERY_NORM, KEY_NORM, QKV, MIXED,
+       ATTENTION_BUFFERS };
 
-/* The spans must cover the rows in order, and own a block of the cache for each of their tokens. */
+/* The spans must cover the rows in order, and own a block of the cache for each of their keys, and one at least. */
 static bool spans_fit(const AttentionTask *task, int64_t rows, int64_t table_size, int64_t blocks) {
     for (int64_t index = 0; index < table_size; index++)
         if (!within(task->block_table[index], 0, blocks)) return false;
@@ -163,19 +164,20 @@ static bool spans_fit(const AttentionTask *task, int64_t rows, int64_t table_siz
     for (const Span *span = task->spans; span < task->spans + task->span_count; row += span++->length) {
         int64_t end = (int64_t)span->start + span->length;
         if (span->first_row != row || span->length < 1 || span->start < 0 || span->first_block < 0 ||
-            span->first_block + count_of(end, PANEL) > table_size)
+            end > INT32_MAX || !within(span->key_count, 0, end + 1) ||
+            span->first_block + count_of(greater(span->key_count, 1), PANEL) > table_size)
             return false;
     }
     return row == rows;
 }
 
-/* Keys in bytes are held less their mean. So a span must be a whole sequence, with a softmax that ignores a shift. */
+/* Keys in bytes are held less their mean. So a span must bring all its keys or none, and the softmax ignore a shift. */
 static bool packings_fit(const AttentionTask *task) {
     if (task->key_packing == 1) return task->value_packing == 1;
     if (task->value_packing != 2 && task->value_packing != 4) return false;
     if (task->key_packing == 2) return true;
     for (int64_t index = 0; index < task->span_count; index++)
-        if (task->spans[index].start) return false;
+        if (within(task->spans[index].start, 1, task->spans[index].key_count)) return false;
     return task->key_packing == 4 && !task->causal && !task->soft_cap && !task->sinks;
 }
 
@@ -183,12 +185,13 @@ static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) 
     int64_t size = task->head_size, block_slots = task->kv_heads * PANEL;
     if (!within(task->heads, 1, MAX_HEADS) || task->kv_heads < 1 || task->heads % task->kv_heads ||
         !within(size, 1, MAX_HEAD_SIZE + 1) || (task->rotary && size % 2) || task->window < 1 ||
-        !(task->soft_cap >= 0) || !packings_fit(task))
+        !within(task->lookahead, 0, INT64_MAX - INT32_MAX) || !(task->soft_cap >= 0) || !packings_fit(task) ||
+        (task->distance_bias && task->bias_width <= 2 * BIAS_MARGIN))
         return false;
     int64_t rows = buffers[MIXED].len / sizeof(float) / (task->heads * size);
     int64_t blocks = buffers[KEYS].len / sizeof(float) / (block_slots * key_lines(task));
     return holds(buffers + MIXED, rows * task->heads * size) && absent_or_holds(buffers + ROTARY, rows * size) &&
-           absent_or_holds(buffers + SINKS, task->heads) &&
+           absent_or_holds(buffers + SINKS, task->heads) && holds(buffers + DISTANCE_BIAS, task->heads * task->bias_width) &&
            absent_or_holds(buffers + QUERY_NORM, task->query_norm.row_stride ? rows * size : size) &&
            absent_or_holds(buffers + KEY_NORM, task->key_norm.row_stride ? rows * size : size) &&
            holds(buffers + QKV, rows * (task->heads + 2 * task->kv_heads) * size) &&
@@ -198,20 +201,22 @@ static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) 
 
 static bool read_attention(PyObject *arguments, AttentionTask *task, Held *held) {
     int heads, kv_heads, head_size, key_packing, value_packing, causal;
-    long long window;
+    long long window, lookahead;
     float scale, soft_cap, query_epsilon, key_epsilon;
     if (!hold(held, ATTENTION_BUFFERS, 0)) return false;
     Py_buffer *buffers = held->buffers;
-    if (!PyArg_ParseTuple(arguments, "iiiiipy*y*z*w*w*Lffz*z*fz*fy*w*", &heads, &kv_heads, &head_size, &key_packing,
+    if (!PyArg_ParseTuple(arguments, "iiiiipy*y*z*w*w*LLffz*z*z*fz*fy*w*", &heads, &kv_heads, &head_size, &key_packing,
                           &value_packing, &causal, buffers + SPANS, buffers + BLOCK_TABLE, buffers + ROTARY,
-                          buffers + KEYS, buffers + VALUES, &window, &scale, &soft_cap, buffers + SINKS,
-                          buffers + QUERY_NORM, &query_epsilon, buffers + KEY_NORM, &key_epsilon, buffers + QKV,
-                          buffers + MIXED))
+                          buffers + KEYS, buffers + VALUES, &window, &lookahead, &scale, &soft_cap, buffers + SINKS,
+                          buffers + DISTANCE_BIAS, buffers + QUERY_NORM, &query_epsilon, buffers + KEY_NORM,
+                          &key_epsilon, buffers + QKV, buffers + MIXED))
         return false;
     *task = (AttentionTask){
         .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .causal = causal,
         .key_packing = key_packing, .value_packing = value_packing,
-        .window = window, .scale = scale, .soft_cap = soft_cap, .sinks = buffers[SINKS].buf,
+        .window = window, .lookahead = lookahead, .scale = scale, .soft_cap = soft_cap, .sinks = buffers[SINKS].buf,
+        .distance_bias = buffers[DISTANCE_BIAS].buf,
+        .bias_width = buffers[DISTANCE_BIAS].len / sizeof(float) / greater(heads, 1),
         .query_norm = {buffers[QUERY_NORM].buf, query_epsilon, holds(buffers + QUERY_NORM, head_size) ? 0 : head_size},
         .key_norm = {buffers[KEY_NORM].buf, key_epsilon, holds(buffers + KEY_NORM, head_size) ? 0 : head_size},
         .span_count = buffers[SPANS].len / sizeof(Span), .spans = buffers[SPANS].buf,
@@ -294,6 +299,7 @@ static bool instruction_fits(const RowTask *task, const Py_buffer *buffers, cons
     int32_t count = own->target.count, first = own->first.count, second = own->second.count;
     bool agree = own->operation == SUM            ? count == 1
                  : own->operation == FIND_LARGEST ? count <= first && first <= MAX_FEATURES
+                 : own->operation == NORMALISE    ? count == first && second == 2 * (int64_t)count + 1
                  : own->operation == TAKE         ? count == second && first <= MAX_FEATURES
                                                   : (first == 1 || first == count) && (second == 1 || second == count);
     return agree && within(own->operation, 0, OPERATION_COUNT) && (own->target.width || own->target.start == LOCALS) &&

@@ -15,6 +15,7 @@ typedef struct {
     float peak[ROW_LANES];                            /* to which those two are relative */
     int32_t surplus[ROW_LANES];                       /* in a query's sums, if it is crossed or its keys have offsets */
     int64_t first_key[TILE_ROWS], end_key[TILE_ROWS]; /* those that the query sees; neither falls */
+    int32_t position[TILE_ROWS], head[TILE_ROWS];
     float sink[TILE_ROWS];                            /* in bits */
     float *results[TILE_ROWS];
     int rows;

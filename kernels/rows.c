@@ -80,6 +80,26 @@ static float sum(const float *from, int64_t count) {
     return sum_lanes((totals[0] + totals[1]) + (totals[2] + totals[3]));
 }
 
+static void normalise_row(const float *from, int64_t count, const float *weight, float *to) {
+    const float *bias = weight + count, mean = sum(from, count) / count;
+    Floats squares[4] = {0};
+    int64_t at = 0;
+    for (; at + 4 * LANES <= count; at += 4 * LANES) EACH(part, 4) {
+        Floats centred = load(from + at + part * LANES) - mean;
+        squares[part] = multiply_add(centred, centred, squares[part]);
+    }
+    for (; at < count; at += LANES) {
+        Floats centred = keep_first(load_first(from + at, count - at) - mean, count - at, 0);
+        squares[0] = multiply_add(centred, centred, squares[0]);
+    }
+    float scale = 1 / sqrtf(sum_lanes((squares[0] + squares[1]) + (squares[2] + squares[3])) / count + bias[count]);
+    for (at = 0; at < count; at += LANES) {
+        Floats scaled = (load_first(from + at, count - at) - mean) * scale;
+        store_first(to + at, multiply_add(scaled, load_first(weight + at, count - at), load_first(bias + at, count - at)),
+                    count - at);
+    }
+}
+
 INLINE float number_at(const float *table, int64_t size, float place) {
     return place >= 0 && place < size ? table[(int64_t)place] : NAN;
 }
@@ -116,6 +136,7 @@ static void run_row(const Row *row) {
         case SUM: *to = sum(a, own->first.count); break;
         case FIND_LARGEST: find_largest(a, own->first.count, to, own->target.count); break;
         case TAKE: take(a, own->first.count, b, to, own->target.count); break;
+        case NORMALISE: normalise_row(a, own->target.count, b, to); break;
         case OPERATION_COUNT: break;
         }
     }

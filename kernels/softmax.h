@@ -24,6 +24,19 @@ OUT_OF_LINE void cap_scores(const AttentionTask *task, int rows, const Chunk *ch
     }
 }
 
+/* A distance beyond the table's is like its last. */
+OUT_OF_LINE void bias_scores(const AttentionTask *task, const QueryTile *tile, const Chunk *chunk, Meeting *meeting,
+                             int64_t end) {
+    for (int row = 0; row < tile->rows; row++) {
+        const float *bias = task->distance_bias + tile->head[row] * task->bias_width;
+        int64_t origin = task->bias_width / 2 + chunk->first_key - tile->position[row];
+        for (int64_t at = meeting->first; at < end; at += LANES) {
+            Floats own = load(bias + smaller(greater(origin + at, 0), task->bias_width - LANES));
+            store(meeting->scores[row] + at, multiply_add(own, splat(LOG2_E), load(meeting->scores[row] + at)));
+        }
+    }
+}
+
 /* Hides the keys that a row does not see. */
 INLINE void mask_row(const QueryTile *tile, int row, const Chunk *chunk, Meeting *meeting, int64_t end) {
     float *scores = meeting->scores[row];
@@ -81,6 +94,7 @@ OUT_OF_LINE void soften(const AttentionTask *task, QueryTile *tile, const Chunk 
     int64_t end = count_of(meeting->end, PANEL) * PANEL;
     bool sees_all = tile->first_key[tile->rows - 1] <= chunk->first_key && tile->end_key[0] >= chunk->first_key + CHUNK;
     if (task->soft_cap) cap_scores(task, tile->rows, chunk, meeting, end);
+    if (task->distance_bias) bias_scores(task, tile, chunk, meeting, end);
     for (int row = 0; !sees_all && row < tile->rows; row++) mask_row(tile, row, chunk, meeting, end);
 #define SOFTEN(packing) \
     if (end - meeting->first == CHUNK) \

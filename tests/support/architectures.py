@@ -129,6 +129,16 @@ def tiny_model(model_type, *, sees=False, **options):
     return _randomise(auto.from_config(config, attn_implementation="eager", dtype=torch.float32))
 
 
+def tiny_encoder(model_type, *, auto=transformers.AutoModel, pixels=None, **options):
+    """Of T5 only the encoder. `pixels` is the side of a picture."""
+    config = tiny_config(model_type, **options)
+    if pixels:
+        getattr(config, "vision_config", config).update({"image_size": pixels, "patch_size": 8})
+    auto = transformers.AutoModelForTextEncoding if config.is_encoder_decoder else auto
+    torch.manual_seed(0)
+    return _randomise(auto.from_config(config, attn_implementation="eager", dtype=torch.float32))
+
+
 def _randomise(model):
     """transformers starts norms at one and all else near zero, where a wrong formula would not show."""
     for name, tensor in model.state_dict().items():

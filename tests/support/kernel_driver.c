@@ -116,9 +116,13 @@ static void attention(const InstructionSet *set, int threads) {
     task.keys = keys.bytes;
     task.values = values.bytes;
     task.window = integer();
+    task.lookahead = integer();
     task.scale = real();
     task.soft_cap = real();
     task.sinks = buffer().bytes;
+    Buffer bias = buffer();
+    task.distance_bias = bias.bytes;
+    task.bias_width = bias.size / sizeof(float) / task.heads;
     task.query_norm = head_norm(task.head_size);
     task.key_norm = head_norm(task.head_size);
     task.qkv = buffer().bytes;

@@ -62,6 +62,9 @@ class AttentionLayer:
     scale: float | None = None  # of the scores; None: one over the root of a head's size
     soft_cap: float | None = None  # a scaled score becomes soft_cap * tanh(score / soft_cap)
     sinks: Tensor | None = None  # [query heads]: a score that joins each softmax, and has no value
+    # Only the CPU kernels have these two.
+    lookahead: int | None = None  # unless it is causal, a query sees so many later keys at most
+    distance_bias: Tensor | None = None  # [query heads, odd]: added to a score, by key less query, clamped
 
 
 # By index, the layers in which adapters have their own norms over heads. Such a weight is [rows, size].

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, repeat
 from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch  # before the kernels, so that they find its OpenMP library and share its threads
 from torch import Tensor
+from torch.nn import functional
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import Weights
@@ -55,6 +56,7 @@ _Call = tuple[_Arguments, ...]  # `read_task` in kernels/module.c reads it
 _Run = Callable[[tuple[_Call, ...]], None]
 _MAX_HEAD_SIZE = 576
 _ENDLESS_WINDOW = 2**62
+_BIAS_MARGIN = 16  # as in kernels/kernels.h
 _WITHOUT_VNNI = ("avx2", "avx512")  # of the x86 sets
 
 
@@ -124,6 +126,34 @@ class NativeAttention:
         return ((*self.step, *self.layers[layer % len(self.layers)], qkv, result),)
 
 
+class SequenceLayout(NamedTuple):
+    """Whole sequences, one after another."""
+
+    spans: memoryview
+    blocks: memoryview
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], key_counts: Sequence[int]) -> "SequenceLayout":
+        """The rows of a sequence from its count of keys on are seen by none."""
+        first_blocks = [*accumulate(map(blocks_for, lengths), initial=0)]
+        spans = [*zip(accumulate(lengths, initial=0), lengths, repeat(0), first_blocks, key_counts)]
+        return cls(np.array(spans, np.int32).data, np.arange(first_blocks[-1], dtype=np.int32).data)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SequenceAttention:
+    """One layer's, over whole sequences. Nothing is kept, so all layers may share their scratch memory."""
+
+    form: _Arguments
+    layer: _Arguments
+    key_bytes: int  # of a block
+    block_bytes: int  # with its values
+
+    def describe(self, layout: SequenceLayout, scratch: memoryview, qkv: object, result: object) -> _Call:
+        middle, end = len(layout.blocks) * self.key_bytes, len(layout.blocks) * self.block_bytes
+        return ((*self.form, *layout, None, scratch[:middle], scratch[middle:end], *self.layer, qkv, result),)
+
+
 class NativeOps:
     device = torch.device("cpu")
     is_asynchronous = False
@@ -139,7 +169,7 @@ class NativeOps:
         )
         self._fittable: list[FittableMatrix] | None = None
         self._weight_cache: WeightCache | None = None
-        self._workspace = Workspace()
+        self.workspace = Workspace()
         self._weight_arena = Arena(2**26)
         self._update_arena = Arena(2**23)  # adapters come and go, and one keeps all of a region
 
@@ -250,6 +280,16 @@ class NativeOps:
         cache = NativeKvCache(self.run_tasks, heads, [AttentionLayer()], tile_count * each, packing)
         return cache.attention(spans, None, causal=False)
 
+    def sequence_attention(
+        self, heads: Heads, layer: AttentionLayer, *, causal: bool, is_exact: bool = False
+    ) -> SequenceAttention:
+        packing = Packing(1, 1) if is_exact else self._packing
+        if not causal and not layer.soft_cap and layer.sinks is None:  # `packings_fit` in kernels/module.c
+            packing = Packing(packing.values, packing.values)
+        keys, values = (heads.kv_count * lines * BLOCK_TOKENS * 4 for lines in packing.lines(heads))
+        form = (heads.query_count, heads.kv_count, heads.size, *packing, causal)
+        return SequenceAttention(form, tuple(_describe_layer(layer, heads)), keys, keys + values)
+
     def run_layers(
         self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates
     ) -> Tensor:
@@ -259,7 +299,7 @@ class NativeOps:
         result = hidden.clone()
         widths = (own[0][0].outputs, attend.width, own[0][2].outputs)
         rows, sizes = _view(result), [len(hidden) * width * torch.float32.itemsize for width in widths]
-        with self._workspace.lend(sizes) as (heads, mixed, inner):
+        with self.workspace.lend(sizes) as (heads, mixed, inner):
             calls: list[_Call] = []
             for index, (qkv, merge, up, down) in enumerate(own):
                 calls += (
@@ -304,7 +344,7 @@ class NativeKvCache:
     ) -> Attention:
         first_rows = accumulate((span.length for span in spans), initial=0)
         first_blocks = accumulate((len(span.blocks) for span in spans), initial=0)
-        layout = [(next(first_rows), span.length, span.start, next(first_blocks)) for span in spans]
+        layout = [(next(first_rows), one.length, one.start, next(first_blocks), one.end) for one in spans]
         table = [block for span in spans for block in span.blocks]
         places = (np.array(numbers, np.int32).data for numbers in (layout, table))
         heads, angles = self._heads, None if rotary is None else _view(rotary)
@@ -372,10 +412,13 @@ def _describe(prologue: Prologue) -> tuple[int, float, memoryview | None, memory
 
 
 def _describe_layer(layer: AttentionLayer, heads: Heads) -> list[object]:
-    """The window, scale, cap and sinks, then the weight and epsilon of the queries' norm and of the keys'."""
-    window = _ENDLESS_WINDOW if layer.window is None else layer.window
+    """In the order of `read_attention` in kernels/module.c."""
+    reaches = [_ENDLESS_WINDOW if one is None else one for one in (layer.window, layer.lookahead)]
+    if (bias := layer.distance_bias) is not None:
+        bias = functional.pad(bias, (_BIAS_MARGIN, _BIAS_MARGIN), mode="replicate")
     scale = heads.size**-0.5 if layer.scale is None else layer.scale
-    described: list[object] = [window, float(scale), float(layer.soft_cap or 0), _floats(layer.sinks)]
+    described: list[object] = [*reaches, float(scale), float(layer.soft_cap or 0)]
+    described += _floats(layer.sinks), _floats(bias)
     for norm in (layer.query_norm, layer.key_norm):
         described += (None, 0.0) if norm is None else (_floats(norm.weight), norm.epsilon)
     return described

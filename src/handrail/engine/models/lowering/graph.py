@@ -23,7 +23,8 @@ _SHORT_RUN = 4  # numbers; it is quicker to gather shorter ones first
 Operation = IntEnum(
     "Operation",  # as in kernels/kernels.h
     "COPY ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM IS_LESS IS_EQUAL KEEP_IF EXPONENTIAL TANH SIGMOID "
-    "SILU EXACT_GELU TANH_GELU SOFTPLUS SQUARE_ROOT SINE COSINE LOGARITHM FLOOR SUM FIND_LARGEST TAKE",
+    "SILU EXACT_GELU TANH_GELU SOFTPLUS SQUARE_ROOT SINE COSINE LOGARITHM FLOOR SUM FIND_LARGEST TAKE "
+    "NORMALISE",
     start=0,
 )
 
@@ -95,6 +96,15 @@ class RowGraph:
         result = self._add_value(len(first) * count)
         self._emit(operation, (result[::count], count), (first, size), second)
         return _scatter(result.reshape(-1, count), order).reshape(*cells.shape[:-1], count)
+
+    def normalise(self, cells: Cells, constants: NDArray[np.float32]) -> Cells:
+        """Each vector along the last axis. The constants are the weight, the bias and then the epsilon."""
+        size, vectors = cells.shape[-1], cells.reshape(-1, cells.shape[-1])
+        order = _order_by_row(vectors)
+        first = self._adjacent(_common(vectors[order] >> 2))
+        second, result = self._add_constant(constants), self._add_value(len(first) * size)
+        self._emit(Operation.NORMALISE, (result[::size], size), (first, size), (second[0], len(second)))
+        return _scatter(result.reshape(-1, size), order).reshape(cells.shape)
 
     def _map(self, operation: Operation, *operands: Columns) -> Columns:
         """One instruction for each run in which every operand either stands still or moves on by one."""

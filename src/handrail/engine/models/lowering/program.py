@@ -62,7 +62,7 @@ class _SlotPool:
 
 
 def build_program(graph: RowGraph, result: int) -> StepProgram:
-    groups = list(_group(_find_needed(graph.nodes, result)))
+    groups = list(_group(find_needed(graph.nodes, result)))
     readers = {value: node for group in groups for node in group for value in (node.result, *node.sources)}
     del readers[result]  # which leaves the last reader of each value that may be overwritten
     kept, stages = _SlotPool(), []
@@ -82,7 +82,7 @@ def build_program(graph: RowGraph, result: int) -> StepProgram:
     return StepProgram(stages, kept.slots, kept.size, kept.taken[result])
 
 
-def _find_needed(nodes: Sequence[GraphNode], result: int) -> list[GraphNode]:
+def find_needed(nodes: Sequence[GraphNode], result: int) -> list[GraphNode]:
     values, needed = {result}, []
     for node in reversed(nodes):
         if node.result in values or not node.is_pure:

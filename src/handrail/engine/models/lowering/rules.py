@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from handrail.engine.models.lowering.graph import Cells, LoweringError, Operation, RowGraph, Term
+from handrail.engine.models.lowering.graph import ZERO, Cells, LoweringError, Operation, RowGraph, Term
 
 _Axes = Sequence[int] | None
 
 
 class TorchRules:
     def __init__(self, graph: RowGraph) -> None:
-        self._map, self._reduce = graph.map, graph.reduce
+        self._map, self._reduce, self._normalise = graph.map, graph.reduce, graph.normalise
 
         def rule(operation: Operation) -> Callable[..., Cells]:
             return partial(graph.map, operation)
@@ -99,11 +99,13 @@ class TorchRules:
     def native_layer_norm(
         self, x: Cells, shape: Sequence[int], weight: Term | None, bias: Term | None, epsilon: float
     ) -> tuple[Cells, ...]:
-        axes = range(-len(shape), 0)
-        x = self.sub(x, mean := self.mean(x, axes))
-        x = self.mul(x, scale := self.rsqrt(self.add(self.mean(self.mul(x, x), axes), epsilon)))
-        x = x if weight is None else self.mul(x, weight)
-        return x if bias is None else self.add(x, bias), mean, scale
+        """The other two results are only for gradients."""
+        vectors = x.reshape(*x.shape[: -len(shape)], -1)
+        affine = [np.broadcast_to(one, shape).ravel() for one in (_or(weight, 1.0), _or(bias, 0.0))]
+        if any(one.dtype == np.int64 for one in affine):
+            raise LoweringError("computes the weights of a norm")
+        unused = np.full(vectors.shape[:-1], ZERO)
+        return self._normalise(vectors, np.concatenate([*affine, [epsilon]])), unused, unused
 
     def softmax(self, x: Cells, axis: int, half_to_float: bool) -> Cells:
         weights = self.exp(self.sub(x, self.topk(x, 1, axis)[0]))
@@ -131,3 +133,7 @@ class TorchRules:
         if np.shape(x)[-1] != 1:
             raise LoweringError("multiplies matrices in its own code")
         return self.mul(x, y)
+
+
+def _or(term: Term | None, default: float) -> Term:
+    return default if term is None else term

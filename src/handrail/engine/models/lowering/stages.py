@@ -20,18 +20,20 @@ _ROW_TASK = 4  # `TaskKind` in kernels/kernels.h
 class StepArguments(NamedTuple):
     """All that differs from one step to the next."""
 
-    batch: PackedBatch
+    batch: Any  # a decoder's PackedBatch
     inputs: Sequence[Tensor]  # each [rows, width]
     attentions: Sequence[Any]  # NativeAttention
     recurrence: Any  # NativeRecurrence, if there are states
     states: Sequence[Tensor]
     updates: Updates
+    memory: Rows = None  # for all the program's rows, in place of new memory
 
 
 class TaskQueue:
     def __init__(self, run: Callable[[Any], None], arguments: StepArguments, row_floats: int) -> None:
         self._run, self.arguments, self.row_count = run, arguments, len(arguments.inputs[0])
-        self.memory = torch.empty(self.row_count * row_floats, dtype=torch.float32).numpy().data
+        size = self.row_count * row_floats
+        self.memory = arguments.memory or torch.empty(size, dtype=torch.float32).numpy().data
         self.tasks: list[object] = []
 
     def finish(self) -> None:
@@ -67,9 +69,9 @@ class InputStage:
 class LinearStage:
     linear: NativeLinear
 
-    def __call__(self, queue: TaskQueue, result: Rows, rows: Rows) -> None:
+    def __call__(self, queue: TaskQueue, result: Rows, rows: Rows, residual: Rows = None) -> None:
         updates = queue.arguments.updates.get(self.linear, ())
-        queue.tasks.append(self.linear.describe(rows, None, result, updates))
+        queue.tasks.append(self.linear.describe(rows, residual, result, updates))
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,10 +26,11 @@ from handrail.engine.ops.native import NativeLinear
 _MOVES = {"cat", "clone", "constant_pad_nd", "flip", "index", "index_select", "repeat", "roll", "stack"}
 # Whole numbers pass as floats, which hold any position or token but not what these make of them.
 _NOT_WHOLE = {"mul", "pow", "bitwise_and", "bitwise_not", "bitwise_or"}
-_MOST_ROUTER_WEIGHTS = 2**23
 
 
 class StepTracer(TorchDispatchMode):
+    most_weights = 2**23  # of a matrix that is a plain parameter; a router is below this
+
     def __init__(self, ops: Ops) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = RowGraph()
@@ -110,9 +111,9 @@ class StepTracer(TorchDispatchMode):
             self.add_stage(stage, _as_list(others[0]), result, is_pure=True)
         elif name in ("mm", "addmm") and not kwargs and self._is_router(*args):
             bias, (rows, weight) = first if name == "addmm" else None, args[-2:]
-            self._add_product(weight.T, bias, rows, result)
+            self.add_product(weight.T, bias, rows, result)
         elif name == "bmm" and len(first) == 1 < first.shape[2] and self._is_router(others[0], first):
-            self._add_product(first[0], None, others[0][0].T, result[0].T)  # Mamba has its tokens in columns
+            self.add_product(first[0], None, others[0][0].T, result[0].T)  # Mamba has its tokens in columns
         else:
             found = self._compute(name, function, args, kwargs, result)
             for tensor, cells in zip(_as_list(result), _as_list(found), strict=True):
@@ -120,7 +121,7 @@ class StepTracer(TorchDispatchMode):
                     raise LoweringError("rounds to a half type")
                 self.cells(tensor)[...] = cells.reshape(tensor.shape)
 
-    def _add_product(self, weight: Tensor, bias: Tensor | None, rows: Tensor, result: Tensor) -> None:
+    def add_product(self, weight: Tensor, bias: Tensor | None, rows: Tensor, result: Tensor) -> None:
         linear = cast(NativeLinear, self._ops.linear(weight.contiguous(), bias, role=Role.ROUTER))
         self.add_stage(LinearStage(linear), [rows], result, is_pure=True)
 
@@ -145,7 +146,7 @@ class StepTracer(TorchDispatchMode):
         """A product with a matrix that is a plain parameter."""
         *bias, _, weight = operands
         is_plain = not any(map(self.is_traced, (*bias, weight))) and all(one.dim() == 1 for one in bias)
-        return is_plain and weight.numel() <= _MOST_ROUTER_WEIGHTS
+        return is_plain and weight.numel() <= self.most_weights
 
     def _moved(self, tensor: Tensor) -> Tensor:
         if self.is_traced(tensor):

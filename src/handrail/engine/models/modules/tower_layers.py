@@ -88,16 +88,12 @@ def fill_tower(model: Any, root: WeightScope) -> None:
         if isinstance(module, nn.Embedding):
             table = root.ops.place(root.read(f"{name}.weight", *module.weight.shape))
             module.weight = nn.Parameter(table, requires_grad=False)
-        elif type(module) is nn.Linear:
-            shape, bias = module.weight.shape, module.bias is not None
-            projection = own.project(shape[1], None, bias=bias, **{name: shape[0]})
-            model.set_submodule(name, TowerLinear(projection, shape, root.ops))
+        elif is_plain_product(module):
+            model.set_submodule(name, read_product(own, name, module))
         elif isinstance(module, nn.Linear):
             exchange_linear(model, name, own)
             # PEFT adds an update to whatever a subclass's own code returns, and not to its product.
             del root.inventory.projections[name]  # so an adapter that changes it is refused
-        elif type(module) in (nn.Conv2d, nn.Conv3d) and _cuts_patches(module):
-            model.set_submodule(name, _read_patches(own, name, module))
     for name, module in find_tower(model).items():
         if not root.ops.is_asynchronous:
             module.register_forward_pre_hook(lambda *_: pause())
@@ -130,14 +126,19 @@ def stand_in_attention(model: Any) -> None:
         vars(module)["handrail_attend"] = attend
 
 
-def _cuts_patches(layer: Any) -> bool:
+def is_plain_product(layer: Any) -> bool:
+    """A linear layer, or a convolution that cuts patches."""
+    if type(layer) not in (nn.Conv2d, nn.Conv3d):
+        return type(layer) is nn.Linear
     is_padded = layer.padding != "valid" and any(layer.padding)
     return layer.stride == layer.kernel_size and not is_padded and {layer.groups, *layer.dilation} == {1}
 
 
-def _read_patches(own: WeightScope, name: str, layer: Any) -> PatchLinear:
-    shape = layer.weight.shape
-    return PatchLinear(own.project_patches(name, *shape, bias=layer.bias is not None), shape, own.ops)
+def read_product(own: WeightScope, name: str, layer: Any) -> TowerLinear:
+    shape, bias = layer.weight.shape, layer.bias is not None
+    if type(layer) is nn.Linear:
+        return TowerLinear(own.project(shape[1], None, bias=bias, **{name: shape[0]}), shape, own.ops)
+    return PatchLinear(own.project_patches(name, *shape, bias=bias), shape, own.ops)
 
 
 def _attend(

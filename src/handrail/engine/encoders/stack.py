@@ -1,0 +1,129 @@
+"""Stands in for a model's layers. The code around them, from embeddings to head, stays the model's own.
+
+Each layer but the last only notes its arguments. The last unpads, runs the program and pads again.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.engine.encoders.attention import PaddedMask
+from handrail.engine.encoders.calls import LayerCall, Place
+from handrail.engine.encoders.program import LayerProgram, SequenceRows
+from handrail.engine.models.lowering.graph import LoweringError
+
+# transformers hands unknown arguments on to the layers only in some models.
+_packed_lengths: ContextVar[Sequence[int] | None] = ContextVar("packed_lengths", default=None)
+
+
+@contextmanager
+def packed_as(lengths: Sequence[int]) -> Iterator[None]:
+    """Meanwhile, a batch of one sequence stands for these, end to end."""
+    token = _packed_lengths.set(lengths)
+    try:
+        yield
+    finally:
+        _packed_lengths.reset(token)
+
+
+def refuse(reason: object) -> HandrailError:
+    return HandrailError(f"The encoder cannot be packed: the model {reason}.", ErrorCode.UNSUPPORTED)
+
+
+class _NotedCalls(list[dict[str, Any]]):
+    """Passes from one layer to the next in place of the hidden states."""
+
+
+class LayerStack:
+    def __init__(
+        self,
+        program: LayerProgram,
+        calls: Sequence[LayerCall],
+        places: Sequence[tuple[int, Place]],
+        computes_padding: bool,
+    ) -> None:
+        """places: where each of the program's inputs is among the calls' arguments."""
+        self.program, self._calls, self._places = program, calls, places
+        self._computes_padding = computes_padding
+        self._is_causal = all(one.form.causal for one in program.attentions)
+        self._uses_distances = any(one.form.uses_distances for one in program.attentions)
+        # A server puts its own here, which waits until a step that many callers share has been computed.
+        self.run: Callable[[list[SequenceRows]], list[Tensor]] = self.compute
+
+    @torch.inference_mode()
+    def compute(self, sequences: list[SequenceRows]) -> list[Tensor]:
+        """[length, width] for each. They may come from any callers, and none changes another's result."""
+        return self.program(sequences)
+
+    def take_call(self, *args: Any, **kwargs: Any) -> object:
+        hidden = args[0] if args else kwargs[self._calls[0].names[0]]
+        noted = hidden if isinstance(hidden, _NotedCalls) else _NotedCalls()
+        call = self._calls[len(noted)]
+        try:
+            noted.append(call.bind(args, kwargs))
+            if len(noted) < len(self._calls):
+                return call.answer(noted)
+            calls, noted[:] = [*noted], ()  # the list holds itself
+            return call.answer(self._run_padded(calls))
+        except LoweringError as error:
+            raise refuse(error) from None
+
+    def _run_padded(self, calls: Sequence[dict[str, Any]]) -> Tensor:
+        given = (
+            calls[at][name] if index is None else calls[at][name][index] for at, (name, index) in self._places
+        )
+        count, length, _ = calls[0][self._calls[0].names[0]].shape
+        inputs = [one.detach().reshape(len(one), length, -1).expand(count, -1, -1) for one in given]
+        is_real = self._find_padding(calls[0], count, length)
+        if is_real is not None and not self._computes_padding:
+            lengths = key_counts = is_real.sum(1).tolist()
+            rows = self._run_rows([one[is_real] for one in inputs], lengths, key_counts)
+            return rows.new_zeros(count, length, rows.shape[1]).index_put_((is_real,), rows)
+        if is_real is None:
+            lengths = key_counts = [*(_packed_lengths.get() or [length] * count)]
+        else:
+            lengths, key_counts = self._place_padding(is_real)
+        rows = self._run_rows([one.flatten(0, 1) for one in inputs], lengths, key_counts)
+        return rows.view(count, length, rows.shape[1])
+
+    def _run_rows(
+        self, inputs: Sequence[Tensor], lengths: Sequence[int], key_counts: Sequence[int]
+    ) -> Tensor:
+        parts = zip(*(one.split_with_sizes(lengths) for one in inputs), strict=True)
+        sequences = [one for one in map(SequenceRows, parts, lengths, key_counts) if one.length]
+        return torch.cat(self.run(sequences)) if sequences else torch.empty(0, self.program.width)
+
+    def _find_padding(self, arguments: dict[str, Any], count: int, length: int) -> Tensor | None:
+        """Which tokens are real, unless all are."""
+        mask = next((one for one in arguments.values() if isinstance(one, PaddedMask)), None)
+        if mask is None or _packed_lengths.get():
+            return None
+        if mask.is_real is None:
+            if not mask.joins_neighbours(count, length):
+                raise LoweringError("was given positions that start again within a row")
+            return None
+        if mask.is_real.shape != (count, length):
+            raise LoweringError("was given a mask of another shape than its tokens")
+        if mask.is_real.all():
+            return None
+        if (self._uses_distances or self._computes_padding) and _has_gaps(mask.is_real):
+            raise LoweringError("was given padding between tokens")
+        return mask.is_real
+
+    def _place_padding(self, is_real: Tensor) -> tuple[list[int], list[int]]:
+        """Lengths and counts of keys. Causal padding on the left is a sequence with no keys."""
+        counts, firsts = is_real.sum(1).tolist(), is_real.byte().argmax(1).tolist()
+        if any(firsts) and not self._is_causal:
+            raise LoweringError("was given padding on the left")
+        lengths = [size for first in firsts for size in (first, is_real.shape[1] - first)]
+        return lengths, [size for count in counts for size in (0, count)]
+
+
+def _has_gaps(is_real: Tensor) -> bool:
+    starts = (is_real[:, 1:] > is_real[:, :-1]).sum(1) + is_real[:, 0]
+    return bool((starts > 1).any())

@@ -1,0 +1,169 @@
+"""Packed encoders against transformers."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import transformers
+from transformers.models.bert import modeling_bert
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.specs import Weights
+from handrail.engine.encoders import build_encoder
+from handrail.engine.encoders.texts import call_padded
+from handrail.engine.ops import _kernels
+from handrail.engine.ops.native import NativeOps
+from tests.support.architectures import VOCABULARY, tiny_encoder
+from tests.support.engines import make_ops
+
+LENGTHS = [37, 1, 150, 5]  # past a window, a block of keys, a chunk of them and the reach of a bias
+TEXT_MODELS = [
+    ("bert", {}),
+    ("distilbert", {}),
+    ("xlm-roberta", {}),
+    ("electra", {}),
+    ("albert", {}),
+    ("mpnet", {}),
+    ("modernbert", {}),
+    ("t5", {}),
+    ("clip_text_model", {"max_position_embeddings": 160}),
+    ("qwen3", {}),
+    ("llama", {"is_causal": False}),
+    ("gemma3_text", {}),
+    ("gemma3_text", {"use_bidirectional_attention": True}),
+]
+
+pytestmark = pytest.mark.usefixtures("inference")
+
+
+@pytest.fixture
+def inference():
+    with torch.inference_mode():
+        yield
+
+
+def make_texts(lengths=LENGTHS):
+    torch.manual_seed(1)
+    return torch.randint(VOCABULARY, [sum(lengths)]).split(lengths)
+
+
+def pad(texts, side="right"):
+    ids, mask = (
+        torch.nn.utils.rnn.pad_sequence(one, batch_first=True, padding_side=side)
+        for one in (texts, [*map(torch.ones_like, texts)])
+    )
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def encode(encoder, texts):
+    return encoder.encode(torch.cat(texts), [*map(len, texts)])
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize(("name", "options"), TEXT_MODELS)
+def test_texts_get_the_models_own_states_and_the_same_bits_in_any_step(name, options):
+    model, texts = tiny_encoder(name, **options), make_texts()
+    encoder = build_encoder(model, make_ops("native"))
+    together = encode(encoder, texts)
+    assert (encoder.text_call is call_padded) == (name == "clip_text_model")  # it counts a step as one text
+    assert_close(together, torch.cat([model(text[None])[0][0] for text in texts]))
+    assert torch.equal(together, torch.cat([encode(encoder, [text]) for text in texts]))
+    padded = pad(texts)
+    assert torch.equal(together, encoder.model(**padded)[0][padded["attention_mask"].bool()])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("vit", {}),
+        ("dinov2", {"out_features": None, "out_indices": None}),
+        ("clip", {}),
+        ("siglip", {"text_config": {"projection_size": 64}}),
+    ],
+)
+def test_pictures_get_the_models_own_results_and_the_same_bits_in_any_step(name, options):
+    model = tiny_encoder(name, pixels=32, **options)
+    stand_in, pixels = build_encoder(model, make_ops("native")).model, torch.randn(3, 3, 32, 32)
+    plain, packed = (getattr(one, "get_image_features", one) for one in (model, stand_in))
+    together = packed(pixel_values=pixels)
+    assert_close(dict(together), dict(plain(pixel_values=pixels)))
+    assert torch.equal(together.pooler_output[1:2], packed(pixel_values=pixels[1:2]).pooler_output)
+    if plain is not model:
+        texts = pad(make_texts([9, 9]))
+        assert_close(*(one(**texts, pixel_values=pixels).logits_per_image for one in (stand_in, model)))
+
+
+@pytest.mark.parametrize(
+    ("name", "side"), [("bert", "right"), ("modernbert", "right"), ("mpnet", "right"), ("qwen3", "left")]
+)
+def test_padding_gets_the_models_own_states_if_asked(name, side):
+    model, padded = tiny_encoder(name), pad(make_texts(), side)
+    if model._supports_sdpa:  # `eager` spreads a row that sees no key over all of them
+        model.set_attn_implementation("sdpa")
+    stand_in = build_encoder(model, make_ops("native"), computes_padding=True).model
+    assert_close(stand_in(**padded)[0], model(**padded)[0])
+
+
+@pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
+def test_every_format_is_near_the_model_and_the_same_in_any_step(instruction_set):
+    model, texts = tiny_encoder("mpnet", num_hidden_layers=1), make_texts()
+    expected = torch.cat([model(text[None])[0][0] for text in texts])
+    least = {"exact": 0.999999, "auto": 0.99999, "int8": 0.999, "int4": 0.95, "nf4": 0.95}
+    for weights in Weights:
+        encoder = build_encoder(model, NativeOps(weights, instruction_set, 2))
+        together = encode(encoder, texts)
+        assert torch.cosine_similarity(together, expected).min() > least[weights.value]
+        assert torch.equal(together[38:188], encode(encoder, texts[2:3]))
+
+
+def test_a_head_runs_on_the_stand_in_and_the_models_matrices_can_be_freed():
+    model = tiny_encoder("bert", auto=transformers.AutoModelForSequenceClassification)
+    padded = pad(make_texts())
+    padded["token_type_ids"] = padded["input_ids"] % 2
+    expected, stand_in = model(**padded).logits, build_encoder(model, make_ops("native")).model
+    assert torch.equal(model(**padded).logits, expected)
+    layers = [one for one in model.modules() if isinstance(one, torch.nn.Linear)]
+    matrices = [weakref.ref(one.weight.untyped_storage()) for one in layers]
+    del model, layers
+    gc.collect()
+    assert not any(one() for one in matrices)
+    assert_close(logits := stand_in(**padded).logits, expected)
+    assert torch.equal(stand_in(**{name: one[:1, :37] for name, one in padded.items()}).logits, logits[:1])
+
+
+def test_a_call_that_was_not_traced_is_refused():
+    stand_in, ids = (
+        build_encoder(tiny_encoder("gemma3_text"), make_ops("native")).model,
+        torch.arange(4)[None],
+    )
+    for options, reason in [
+        ({"output_hidden_states": True}, "output hidden states"),
+        ({"attention_mask": torch.ones(1, 1, 4, 4)}, "attention_mask"),
+        ({"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "padding between tokens"),
+        ({"position_ids": ids % 2}, "start again"),
+        ({"use_cache": True}, "cache"),
+        ({"is_causal": False}, "is_causal"),
+    ]:
+        with pytest.raises(HandrailError, match=reason) as caught:
+            stand_in(ids, **options)
+        assert caught.value.code is ErrorCode.UNSUPPORTED
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "reason"),
+    [
+        ("BertIntermediate", lambda x: x + x.roll(1, 1), "mixes tokens"),
+        ("BertIntermediate", lambda x: x * (1 + (x.shape[1] == 2)), "something else than its trace"),
+        ("BertEmbeddings", lambda x: x + x.mean(1, keepdim=True), "beside padding"),
+    ],
+)
+def test_a_model_that_packing_would_change_is_refused(part, change, reason, monkeypatch):
+    forward = (kind := getattr(modeling_bert, part)).forward
+    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: change(forward(*args, **kwargs)))
+    with pytest.raises(HandrailError, match=reason) as caught:
+        build_encoder(tiny_encoder("bert"), make_ops("native"))
+    assert caught.value.code is ErrorCode.UNSUPPORTED
