@@ -11,7 +11,7 @@ RUN python -m venv /opt/handrail
 ENV PATH=/opt/handrail/bin:$PATH PIP_NO_CACHE_DIR=1
 RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision torchcodec
 COPY . /source
-RUN pip install '/source[engine,otel,ray]'
+RUN pip install '/source[engine,onnx,otel,ray]'
 
 FROM ${PYTHON} AS base
 # Video handlers decode with FFmpeg's libraries, the kernels use OpenMP, and KubeRay's probes call wget.

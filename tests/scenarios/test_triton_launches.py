@@ -48,7 +48,7 @@ def test_the_rest_is_served_on_three_ports_when_errors_do_not_stop_the_start(tmp
     write_model(first / "good", config="instance_group { kind: KIND_GPU }")
     write_model(first / "twin")
     write_model(second / "twin")
-    write_files(second, {"vision/1/model.onnx": ""})
+    write_files(second, {"vision/1/model.plan": ""})
     write_ensemble(second / "whole", "good", "vision")
     flags = [
         f"--model-repository={first}",
@@ -57,11 +57,11 @@ def test_the_rest_is_served_on_three_ports_when_errors_do_not_stop_the_start(tmp
         "--compat",
         "--env=CUDA_VISIBLE_DEVICES=",
     ]
-    assert re.search(r"named 'twin'.*onnxruntime.*--exit-on-error=false", failure_of(*flags), re.DOTALL)
+    assert re.search(r"named 'twin'.*tensorrt.*--exit-on-error=false", failure_of(*flags), re.DOTALL)
     with serve(*flags, "--exit-on-error=false") as server:
         assert ([*answerers(server, "good")], readiness(server)) == (["good"], [400, 503])
         assert "2 models are named 'twin'" in index(server, "twin")[0][-1]
-        assert 'backend "onnxruntime"' in index(server, "whole")[0][-1]
+        assert 'backend "tensorrt"' in index(server, "whole")[0][-1]
         assert server.client.post("/v2/repository/models/good/unload").status_code == 503
         assert re.search(r"loopback only.*--compat runs the instance_group", server.log, re.DOTALL)
         with triton_grpc.InferenceServerClient(server.wait_for_log(r"gRPC is at (\S+)\.")[1]) as client:

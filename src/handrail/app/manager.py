@@ -12,7 +12,7 @@ from handrail.app.targets import ResolvedTarget
 from handrail.app.triton_targets import TritonTargets
 from handrail.app.workers import WorkerPlanner, count_copies, plan_workers
 from handrail.core.model import Catalog, Model
-from handrail.core.specs import HandlerSpec
+from handrail.core.specs import HandlerSpec, exported_file
 from handrail.logs.progress import step, watched_steps, watching
 from handrail.settings.options import ModelSettings, Settings, TritonOptions
 from handrail.supervisor.model import run_together
@@ -70,7 +70,7 @@ class LocalModelManager:
     def options(self, plan: ModelPlan, settings: ModelSettings) -> WorkerOptions:
         """Asked before each load."""
         if settings.code.reload and plan.code_folder:
-            self.changer.watcher.watch(plan.info.name, plan.code_folder)
+            self.changer.watcher.watch(plan.info.name, plan.code_folder, exported_file(plan.spec))
         # A handler that already runs under another name is a second copy.
         others = (one.spec for one in self.repository.loader.running if one.info.name != plan.info.name)
         files = (Path(spec.file).resolve() for spec in (plan.spec, *others) if isinstance(spec, HandlerSpec))

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 
 from handrail.check.startup import find_shared_file
 from handrail.core.model import Catalog, ModelState
-from handrail.core.specs import HandlerSpec, TritonSpec
+from handrail.core.specs import HandlerSpec, TritonSpec, exported_file
 from handrail.supervisor.model import SupervisedModel
 from handrail.triton.fingerprints import drop_stale_bytecode, fingerprint
 from handrail.triton.load_jobs import LoadJob
@@ -47,7 +47,7 @@ async def separated(job: LoadJob, older: Sequence[SupervisedModel], catalog: Cat
 def _prepare(job: LoadJob) -> str | None:
     """Returns why the two versions cannot run at once."""
     first, code = job.plans[0], job.settings.code
-    if first.info.is_ensemble or not (folder := first.code_folder):
+    if first.info.is_ensemble or exported_file(first.spec) or not (folder := first.code_folder):
         return None
     drop_stale_bytecode(folder, fingerprint(folder))
     if job.is_hosted:

@@ -8,13 +8,14 @@ from pathlib import Path
 from handrail.check.startup import suggest_acceleration, vet_overlap
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
-from handrail.core.specs import Acceleration, HandlerSpec
+from handrail.core.specs import Acceleration, HandlerSpec, exported_file
 from handrail.settings.options import ModelSettings
 from handrail.supervisor.memory import MemoryPool
 from handrail.supervisor.process import WorkerOptions
 from handrail.supervisor.temporary import TMP
 from handrail.system.cores import ENGINE_VARIABLES, usable_cores
 from handrail.targets.plan import ModelPlan
+from handrail.triton.planning import config_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,14 +32,18 @@ class WorkerPlanner:
         has_private_tmp = copies * uses > 1 and not code.shared_tmp
         if has_private_tmp and folder and folder.resolve() == TMP:
             raise HandrailError(f"Each copy of '{plan.info.name}' gets its own /tmp; move it to a folder.")
-        is_accelerated = code.accelerate and folder is not None
+        is_exported = exported_file(plan.spec) is not None
+        is_code = folder is not None and not is_exported
+        is_accelerated = code.accelerate and is_code
+        if is_exported:  # its instances share the cores, as a handler's copies do
+            copies = sum(group["count"] for group in config_of(plan.info)["instance_group"])
         has_engine = is_accelerated or plan.info.kind is ModelKind.ENGINE
         return WorkerOptions(
             name=plan.info.name,
-            environment=_variables(settings, copies, has_engine=has_engine),
+            environment=_variables(settings, copies, has_engine=has_engine or is_exported),
             aliases=settings.aliases,
             print_to_stderr=self.print_to_stderr,
-            compat=code.compat and folder is not None,
+            compat=code.compat and is_code,
             acceleration=Acceleration(settings.engine, code.overlap) if is_accelerated else None,
             python=code.python if folder else None,
             code_folder=folder,
@@ -48,7 +53,7 @@ class WorkerPlanner:
             residency=settings.residency,
             memory=self.memory,
             check_load=vet_overlap if is_accelerated and code.overlap else None,
-            advise=None if is_accelerated else suggest_acceleration,
+            advise=None if is_accelerated or is_exported else suggest_acceleration,
         )
 
 

@@ -8,7 +8,7 @@ from handrail.core.version import __version__
 
 commands = CommandGroup(
     commands=[serve.serve, run.run, check.check, bench.bench],
-    help="Serve Hugging Face handlers, Triton Python models and generative checkpoints.",
+    help="Serve Hugging Face handlers, Triton repositories and generative checkpoints.",
     epilog="""
         handrail serve HuggingFaceTB/SmolLM2-135M-Instruct
         handrail run ./my-handler --data '{"inputs": "Hello"}'

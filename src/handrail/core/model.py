@@ -57,6 +57,7 @@ class ModelInfo:
     version: int = 1
     signature: Signature | None = None  # of a model that takes tensors
     config_json: str | None = None  # its Triton config, with the defaults filled in
+    platform: str = "python"  # as KServe's metadata has it
     is_ensemble: bool = False
     is_decoupled: bool = False
     adapters: tuple[str, ...] = ()  # the names that a GenerationRequest may choose at present

@@ -29,6 +29,8 @@ RESERVED_PARAMETERS: dict[str, tuple[type, ...]] = {
     "binary_data_output": (bool,),
 }
 
+SEQUENCE_SLOT = "triton_slot"  # a parameter that only the front can set, for a model with implicit state
+
 _MAX_SHAPE_PRODUCT = 2**48
 
 _Layout = tuple[str, str, tuple[int, ...]]  # an input's name, datatype and shape

@@ -34,6 +34,10 @@ class LogOptions:
     file: str | None = None  # None: the server's output
 
 
+PYTHON_BACKEND, ONNX_BACKEND, TORCH_BACKEND = "python", "onnxruntime", "pytorch"
+DEFAULT_MAX_BATCH_SIZE = 4  # of a config that is completed from an ONNX graph
+
+
 @record
 @dataclass(frozen=True, slots=True)
 class TritonSpec:
@@ -48,7 +52,9 @@ class TritonSpec:
     instance_kind: str = "CPU"  # or "GPU" or "MODEL"
     device_id: int = 0
     log: LogOptions = LogOptions()
-    only_completes_config: bool = False  # run `auto_complete_config`, and report "config" among the details
+    only_completes_config: bool = False  # complete the config, and report it as "config" among the details
+    backend: str = PYTHON_BACKEND  # empty for an ensemble
+    default_max_batch_size: int = DEFAULT_MAX_BATCH_SIZE
 
 
 LOOKUP, NO_DRAFTS = "lookup", "none"
@@ -117,3 +123,10 @@ class Acceleration:
 
 
 RuntimeSpec = HandlerSpec | TritonSpec | EngineSpec | PipelineSpec
+
+
+def exported_file(spec: RuntimeSpec) -> Path | None:
+    """The file of an ONNX or TorchScript model."""
+    if isinstance(spec, TritonSpec) and spec.backend in (ONNX_BACKEND, TORCH_BACKEND):
+        return Path(spec.file)
+    return None

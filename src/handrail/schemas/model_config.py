@@ -11,28 +11,46 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import Message
 
 from handrail.core.errors import HandrailError
+from handrail.core.specs import ONNX_BACKEND, PYTHON_BACKEND, TORCH_BACKEND
 from handrail.schemas.messages import message_class, to_plain
 
 Config = dict[str, Any]
 
 CONFIG_FILE = "config.pbtxt"
 MODEL_FILE = "model.py"
+# Where a config names no backend, the model's file does. The first of these that is there counts.
+BACKENDS_BY_SUFFIX = {
+    ".py": PYTHON_BACKEND,
+    ".onnx": ONNX_BACKEND,
+    ".pt": TORCH_BACKEND,
+    ".pt2": "torch_aoti",
+    ".plan": "tensorrt",
+    ".savedmodel": "tensorflow",
+    ".graphdef": "tensorflow",
+    ".xml": "openvino",
+    ".dali": "dali",
+}
+
+_EXPORTED = {
+    ONNX_BACKEND: ("onnxruntime_onnx", "model.onnx"),
+    TORCH_BACKEND: ("pytorch_libtorch", "model.pt"),
+}
 
 _UNKNOWN_FIELD = re.compile(r'Message type "inference\.([\w.]+)" has no field named "(\w+)"$')
 _SEQUENCE_IDLE_US = 1_000_000
 
 
-def read_config(file: Path, name: str, *, renames: bool = False) -> Config:
-    """`name` is for a config that has none, or with `renames` for any."""
+def read_config(file: Path, name: str, *, renames: bool = False, found_file: str = "") -> Config:
+    """`name` is for a config that has none, or with `renames` for any. `found_file` may tell the backend."""
     message: Any = message_class("ModelConfig")()
     try:
         text_format.Parse(_read_text(file), message)
     except text_format.ParseError as error:
         raise HandrailError(f"{CONFIG_FILE}{_describe(error)}") from error
-    return _complete(message, name, renames)
+    return _complete(message, name, renames, found_file)
 
 
-def parse_config(text: str, name: str, *, renames: bool = False) -> Config:
+def parse_config(text: str, name: str, *, renames: bool = False, found_file: str = "") -> Config:
     """The same from JSON, as a load request or `auto_complete_config` gives it."""
     message: Any = message_class("ModelConfig")()
     if not text.lstrip().startswith("{"):
@@ -42,7 +60,7 @@ def parse_config(text: str, name: str, *, renames: bool = False) -> Config:
     except json_format.ParseError as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise HandrailError(f"its config is not valid: {cause}") from error
-    return _complete(message, name, renames)
+    return _complete(message, name, renames, found_file)
 
 
 def is_blank(file: Path) -> bool:
@@ -52,6 +70,11 @@ def is_blank(file: Path) -> bool:
 
 def is_ensemble(config: Config) -> bool:
     return "ensemble_scheduling" in config
+
+
+def is_exported(config: Config) -> bool:
+    """Whether it is an ONNX or a TorchScript model."""
+    return config["backend"] in _EXPORTED
 
 
 def is_decoupled(config: Config) -> bool:
@@ -81,7 +104,7 @@ def _describe(error: text_format.ParseError) -> str:
     return f", line {line}, column {column}: {cause}" if line else f": {cause}"
 
 
-def _complete(message: Any, name: str, renames: bool) -> Config:
+def _complete(message: Any, name: str, renames: bool, found_file: str) -> Config:
     _check_enums(message)
     if renames or not message.name:
         message.name = name
@@ -90,7 +113,7 @@ def _complete(message: Any, name: str, renames: bool) -> Config:
     if message.HasField("ensemble_scheduling") or message.platform == "ensemble":
         _fill_ensemble(message)
     else:
-        _fill_backend(message)
+        _fill_backend(message, found_file)
         _fill_scheduler(message)
         _fill_groups(message)
     return to_plain(message)
@@ -121,10 +144,14 @@ def _fill_ensemble(message: Any) -> None:
     message.model_transaction_policy.SetInParent()
 
 
-def _fill_backend(message: Any) -> None:
-    if not message.platform:
-        message.backend = message.backend or "python"
-    message.default_model_filename = message.default_model_filename or MODEL_FILE
+def _fill_backend(message: Any, found_file: str) -> None:
+    if not message.backend:
+        by_file = BACKENDS_BY_SUFFIX.get(Path(message.default_model_filename or found_file).suffix)
+        message.backend = message.platform.partition("_")[0] or by_file or PYTHON_BACKEND  # "tensorrt_plan"
+    platform, file_name = _EXPORTED.get(message.backend, (message.platform, MODEL_FILE))
+    if message.platform not in ("", platform):
+        raise HandrailError(f'platform "{message.platform}" does not go with backend "{message.backend}"')
+    message.platform, message.default_model_filename = platform, message.default_model_filename or file_name
     for name in ("input_pinned_memory", "output_pinned_memory"):
         if not message.optimization.HasField(name):
             getattr(message.optimization, name).enable = True

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from handrail.core.limits import QueueLimits, RequestLimits
-from handrail.core.specs import EngineOptions, LogOptions
+from handrail.core.specs import DEFAULT_MAX_BATCH_SIZE, EngineOptions, LogOptions
 
 ANY_ORIGIN = "*"
 EXIT_TIMEOUT_S = 30
@@ -63,6 +63,7 @@ class ControlOptions:
     exits_on_error: bool = True
     has_strict_readiness: bool = True
     completes_config: bool = True
+    default_max_batch_size: int = DEFAULT_MAX_BATCH_SIZE
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""`--reload`: notices edits to the models' code."""
+"""`--reload`: notices edits to the models' code, and to the files of ONNX and TorchScript models."""
 
 import asyncio
 import logging
@@ -32,14 +32,14 @@ class _FolderWatch:
 class CodeWatcher:
     def __init__(self, on_edit: OnEdit) -> None:
         self._on_edit = on_edit
-        self._wanted: set[tuple[str, Path]] = set()  # until it runs
+        self._wanted: set[tuple[str, Path, Path | None]] = set()  # until it runs
         self._watches: dict[tuple[str, Path], _FolderWatch] = {}
         self._is_running = False
 
-    def watch(self, name: str, folder: Path) -> None:
+    def watch(self, name: str, folder: Path, exported: Path | None = None) -> None:
         """Due before each load, so that an edit during it is not missed."""
         if not self._is_running:
-            self._wanted.add((name, folder))
+            self._wanted.add((name, folder, exported))
             return
         try:
             inode = folder.stat().st_ino
@@ -49,7 +49,8 @@ class CodeWatcher:
             if former.inode == inode and not former.task.done():
                 return
             former.end()
-        task = asyncio.create_task(self._watch(name, folder, ended := asyncio.Event()), context=Context())
+        ended = asyncio.Event()
+        task = asyncio.create_task(self._watch(name, folder, exported, ended), context=Context())
         self._watches[name, folder] = _FolderWatch(inode, task, ended)
 
     def start(self) -> None:
@@ -67,13 +68,12 @@ class CodeWatcher:
             watch.end()
         await asyncio.gather(*(watch.task for watch in self._watches.values()), return_exceptions=True)
 
-    async def _watch(self, name: str, folder: Path, ended: asyncio.Event) -> None:
+    async def _watch(self, name: str, folder: Path, exported: Path | None, ended: asyncio.Event) -> None:
         import watchfiles
 
         root = folder.resolve()
-        edits = watchfiles.awatch(
-            root, watch_filter=partial(_is_code, root), stop_event=ended, ignore_permission_denied=True
-        )
+        counts = partial(_is_export, root, exported.name) if exported else partial(_is_code, root)
+        edits = watchfiles.awatch(root, watch_filter=counts, stop_event=ended, ignore_permission_denied=True)
         try:
             async with aclosing(edits):
                 async for changes in edits:
@@ -89,6 +89,13 @@ def _is_code(folder: Path, change: "watchfiles.Change", name: str) -> bool:
         return False
     is_new_package = change.name == "added" and any(path.glob("*.py"))
     return path.suffix == ".py" or path.match("requirements*.txt") or is_new_package
+
+
+def _is_export(folder: Path, file_name: str, change: "watchfiles.Change", name: str) -> bool:
+    """Such a model writes nothing, so any file of a version counts: it may be a graph's external data."""
+    parts = Path(name).relative_to(folder).parts or (".",)
+    is_own = parts[0].isdecimal() or parts[0].startswith((file_name, "requirements"))
+    return is_own and not any(part.startswith(".") for part in parts)
 
 
 def check_syntax(edited: Iterable[Path]) -> None:

@@ -23,7 +23,7 @@ class ModelSource:
 
     name: str
     folder: Path  # holds config.pbtxt, if there is one
-    file: Path | None = None  # the code, if that alone was named
+    file: Path | None = None  # the model's file, if that alone was named
     is_renamed: bool = False
 
     @property
@@ -54,7 +54,7 @@ class Location:
         path = self.path
         if path.is_file():
             is_model = path.suffix.lower() == ".py" and b"TritonPythonModel" in path.read_bytes()
-            return [_file_source(path)] if is_model else []
+            return [_file_source(path)] if is_model or path.suffix == ".onnx" else []
         if (path / CONFIG_FILE).is_file():
             return [_folder_source(path)]
         if not self.is_repository and any((path / name).is_file() for name in _OTHER_TARGET_FILES):

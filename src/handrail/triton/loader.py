@@ -10,18 +10,19 @@ from typing import Protocol
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, Model, ModelInfo, ModelKind
 from handrail.core.repository import Repository, TensorModel
-from handrail.core.specs import TritonSpec
+from handrail.core.specs import TritonSpec, exported_file
 from handrail.settings.options import ModelSettings, TritonOptions
 from handrail.supervisor.adapters import AdaptedModel
 from handrail.supervisor.model import SupervisedModel
 from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
-from handrail.triton.completion import complete, may_have_hook
+from handrail.triton.completion import complete, may_be_incomplete
 from handrail.triton.deadlocks import DeadlockDetector
 from handrail.triton.ensemble.model import Ensemble
 from handrail.triton.ensemble.steps import check_ensemble
 from handrail.triton.entries import LoadedVersion
 from handrail.triton.execution_env import execution_python
+from handrail.triton.exported import unused_accelerators
 from handrail.triton.fingerprints import drop_stale_bytecode, of_version
 from handrail.triton.load_jobs import LoadJob
 from handrail.triton.model import TritonModel
@@ -122,12 +123,13 @@ class Loader:
             model.kill()
 
     def _needs_completion(self, plan: ModelPlan) -> bool:
-        return self._options.control.completes_config and may_have_hook(plan)
+        return self._options.control.completes_config and may_be_incomplete(plan)
 
     async def _prepare(self, plan: ModelPlan, job: LoadJob) -> tuple[ModelPlan, WorkerOptions]:
         """Settles the model's Python and its final config."""
         assert isinstance(plan.spec, TritonSpec)
-        plan = replace(plan, spec=replace(plan.spec, log=self._options.log))
+        log, rows = self._options.log, self._options.control.default_max_batch_size
+        plan = replace(plan, spec=replace(plan.spec, log=log, default_max_batch_size=rows))
         options = self._workers.options(plan, job.settings)
         with failing_the_load(plan.info.name):
             options = replace(options, python=options.python or await execution_python(plan))
@@ -135,6 +137,8 @@ class Loader:
             plan = await complete(plan, options, job.place)
         if (signature := plan.info.signature) and not (signature.inputs or signature.outputs):
             logger.warning("'%s' declares no tensors; `handrail check` drafts a config.", plan.info.name)
+        for name in unused_accelerators(config_of(plan.info)) if exported_file(plan.spec) else ():
+            logger.warning("'%s' runs without its accelerator '%s'.", plan.info.name, name)
         return plan, options
 
     async def _start(self, model: SupervisedModel | AdaptedModel, workers: SupervisedModel) -> None:

@@ -1,40 +1,47 @@
 """The config options that Handrail lacks. A model that sets one would not behave as written."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.schemas.model_config import Config, is_ensemble
+from handrail.core.specs import PYTHON_BACKEND
+from handrail.schemas.model_config import Config, is_ensemble, is_exported
+from handrail.triton.exported import check_export, unsupported_for_export
 from handrail.triton.scheduling import unsupported_scheduling
 
-_REFUSED_FIELDS = ("batch_input", "batch_output", "metric_tags", "model_metrics", "runtime")
+_REFUSED_FIELDS = ("metric_tags", "model_metrics")
 _REFUSED_GROUP_FIELDS = ("passive", "rate_limiter")
-_BACKEND_BY_FILE = {
-    "model.onnx": "onnxruntime",
-    "model.plan": "tensorrt",
-    "model.pt": "pytorch",
-    "model.savedmodel": "tensorflow",
-    "model.graphdef": "tensorflow",
-    "model.xml": "openvino",
-    "model.dali": "dali",
+_SERVE_THE_CHECKPOINT = (
+    "serve its Hugging Face checkpoint as NAME=CHECKPOINT, which ensembles and BLS can call"
+)
+_REMEDIES = {
+    "tensorrt": "put the ONNX file that the engine was built from in its place, "
+    'as model.onnx with backend "onnxruntime"',
+    "tensorflow": "convert it to ONNX with tf2onnx, or call TensorFlow from a model.py",
+    "openvino": "serve the ONNX file that it was converted from, or call OpenVINO from a model.py",
+    "fil": "convert it to ONNX with onnxmltools, or call its library from a model.py",
+    "dali": "do its preprocessing in a model.py",
+    "tensorrtllm": _SERVE_THE_CHECKPOINT,
+    "vllm": _SERVE_THE_CHECKPOINT,
 }
 
 
+def check_backend(config: Config) -> None:
+    backend = config["backend"]
+    if not (backend == PYTHON_BACKEND or is_exported(config) or is_ensemble(config)):
+        field = "platform" if config["platform"] else "backend"
+        remedy = _REMEDIES.get(
+            backend, "export it to ONNX or TorchScript, or call its library from a model.py"
+        )
+        raise _refusal(f'{field} "{config[field]}"; {remedy}')
+
+
 def check_supported(config: Config) -> None:
+    """`config` has been placed on its devices."""
+    check_backend(config)
     if options := list(dict.fromkeys(_unsupported_options(config))):
         raise _refusal(", ".join(options))
-
-
-def check_model_files(version_folder: Path, file_name: str) -> None:
-    """Where a config names no backend, Triton goes by the files."""
-    if not (version_folder / file_name).is_file():
-        for name, backend in _BACKEND_BY_FILE.items():
-            if (version_folder / name).exists():
-                found = f"{version_folder.name} holds {name} and no {file_name}"
-                raise _refusal(f'backend "{backend}" (version {found})')
-        raise HandrailError(f"{version_folder.name}/{file_name} is missing")
-    if backend := _BACKEND_BY_FILE.get(f"model{Path(file_name).suffix}", ""):
-        raise _refusal(f'backend "{backend}" (default_model_filename is {file_name})')
+    if is_exported(config):
+        check_export(config)
 
 
 def _refusal(options: str) -> HandrailError:
@@ -42,10 +49,15 @@ def _refusal(options: str) -> HandrailError:
 
 
 def _unsupported_options(config: Config) -> Iterator[str]:
-    if config["backend"] != "python" and not is_ensemble(config):
-        field = "backend" if config["backend"] else "platform"
-        yield f'{field} "{config[field]}"'
     yield from unsupported_scheduling(config)
+    if is_exported(config):
+        yield from unsupported_for_export(config)
+    else:  # a Python model is given its requests apart, and keeps its own state
+        yield from (name for name in ("batch_input", "batch_output") if config[name])
+        if config.get("sequence_batching", {}).get("state"):
+            yield "sequence_batching.state"
+    if config["runtime"] not in ("", f"libtriton_{config['backend']}.so"):
+        yield "runtime"
     yield from (name for name in _REFUSED_FIELDS if config.get(name))
     for block, switch in (("model_repository_agents", "agents"), ("response_cache", "enable")):
         if config.get(block, {}).get(switch):

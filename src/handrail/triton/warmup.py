@@ -16,7 +16,9 @@ _MAX_INPUT_BYTES = 2**30  # of one input, over a whole batch
 
 
 def read_warm_ups(config: Config, signature: Signature, model_folder: Path) -> list[WarmUp]:
-    controls = {entry["name"] for entry in config.get("sequence_batching", {}).get("control_input", ())}
+    sequences = config.get("sequence_batching", {})
+    controls = {entry["name"] for entry in sequences.get("control_input", ())}
+    controls |= {state["input_name"] for state in sequences.get("state", ())}  # not a client's to send either
     warm_ups = []
     for sample in config["model_warmup"]:
         if sample["batch_size"]:

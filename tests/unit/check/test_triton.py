@@ -10,6 +10,7 @@ import tritonclient.http as triton
 from handrail.check.machine import Conditions, Machine
 from handrail.check.targets import check_target
 from handrail.schemas.model_config import is_decoupled, read_config
+from tests.support.exported_models import write_onnx, write_torchscript
 from tests.support.marks import assert_as_marked
 from tests.support.servers import run_handrail, serve, write_files
 
@@ -75,15 +76,39 @@ def test_compat_lets_a_gpu_group_run_here(check):
     check(files("m", "instance_group { kind: KIND_GPU }"), replace(HERE, compat=True))
 
 
+def test_exported_models_are_held_against_their_files(check, tmp_path):
+    graph = "(float[1] X) => (float[1] Y) { Y = Neg(X) }"
+    write_onnx(tmp_path / "bare", graph)
+    write_onnx(tmp_path / "wrong", graph)
+    write_torchscript(tmp_path / "script", "x): return x", TENSORS)
+    report = check(
+        {
+            "wrong/config.pbtxt": TENSORS
+            + 'input { name: "Z" data_type: TYPE_FP32 dims: 1 }  # error target',
+            "weights/config.pbtxt": TENSORS + 'default_model_filename: "model.pt"  # error target',
+            "weights/1/model.pt": "",
+            "fits/config.pbtxt": ensemble('model_name: "bare"'),
+            "misfit/config.pbtxt": ensemble('model_name: "bare"  # error target', key="W"),
+        }
+    )
+    assert [fact.replace(" will be served as version 1 of", ":") for fact in report.facts] == [
+        "bare: an ONNX model.",
+        "fits: an ensemble.",
+        "script: a TorchScript model.",
+    ]
+    for finding, cause in zip(report.findings, ("'W'", "not TorchScript", "'Z' is not in"), strict=True):
+        assert cause in finding.problem
+
+
 def test_one_bad_model_hides_nothing_of_the_others(check):
     faulty = model("pb.Tensr  # error triton-api")
     report = check(
-        {"a/config.pbtxt": 'backend: "onnxruntime"  # error target', "a/1/model.onnx": ""}
+        {"a/config.pbtxt": 'backend: "tensorrt"  # error target', "a/1/model.plan": ""}
         | files("b", "nonsense {  # error target", faulty)
         | files("c", code=faulty)
     )
     assert report.facts == ("c will be served as version 1 of a Triton model.",)
-    assert "onnxruntime" in report.findings[0].problem
+    assert "put the ONNX file that the engine was built from" in report.findings[0].problem
     assert "--exit-on-error=false" in report.findings[0].remedy
 
 

@@ -145,7 +145,7 @@ def test_versions_compare_as_numbers(tmp_path, policy, served):
         ("version_policy { specific { versions: 5 } }", "version 5, which has no folder"),
         ("version_policy { latest {} }", "selects no version"),
         ('default_model_filename: "net.py"', "1/net.py is missing"),
-        ('backend: "onnxruntime"', 'support backend "onnxruntime"'),
+        ('backend: "onnxruntime"', "1/model.onnx is missing"),
         ('platform: "tensorrt_plan"', 'support platform "tensorrt_plan"'),
         ('backend: "vllm"', 'support backend "vllm"'),
         ('default_model_filename: "../../x.py"', "must name a file inside the model's folder"),
@@ -173,7 +173,7 @@ def test_features_that_are_switched_off_are_accepted(tmp_path):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({"net/1/model.onnx": "", "notes/plan.txt": ""}, 'support backend "onnxruntime"'),
+        ({"net/1/model.plan": "", "notes/plan.txt": ""}, 'support backend "tensorrt"; put the ONNX file'),
         ({"net/config.pbtxt": INPUT}, "no version folder"),
     ],
 )

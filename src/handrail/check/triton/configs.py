@@ -14,7 +14,7 @@ from handrail.core.repository import Repository
 from handrail.schemas.model_config import CONFIG_FILE
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import ModelSource
-from handrail.triton.completion import may_have_hook
+from handrail.triton.completion import may_be_incomplete
 from handrail.triton.ensemble.steps import check_ensemble, member_names
 from handrail.triton.execution_env import PARAMETER, execution_env_path
 from handrail.triton.planning import config_of
@@ -63,7 +63,7 @@ def check_options(plan: ModelPlan, *, has_all_files: bool) -> None:
     assert plan.info.signature
     if (path := execution_env_path(plan)) and not path.exists():
         raise HandrailError(f"{PARAMETER} names '{path}', which does not exist")
-    if not may_have_hook(plan):
+    if not may_be_incomplete(plan):
         config = config_of(plan.info)
         scheduler_for(config, LoopClock(lambda: None))
         if has_all_files:
@@ -90,7 +90,7 @@ def find_ensemble_faults(
                 source, f"a step names '{name}', which cannot be served", "Mend that model first."
             )
     # A hook's tensors are known only once it has run.
-    if all(planned.get(name) and not any(map(may_have_hook, planned[name])) for name in members):
+    if all(planned.get(name) and not any(map(may_be_incomplete, planned[name])) for name in members):
         try:
             check_ensemble(
                 config,

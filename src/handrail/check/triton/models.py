@@ -10,10 +10,10 @@ from handrail.check.analysis import CodeAnalysis, ModelCode
 from handrail.check.code import Rule
 from handrail.check.findings import CheckReport, ConfigDraft, Finding, Kind, Severity
 from handrail.check.machine import Conditions
-from handrail.check.triton import api, configs, rules
+from handrail.check.triton import api, configs, exported, rules
 from handrail.check.triton.config_inference import infer_config
 from handrail.core.errors import HandrailError
-from handrail.core.specs import TritonSpec
+from handrail.core.specs import PYTHON_BACKEND, TritonSpec, exported_file
 from handrail.schemas.model_config import CONFIG_FILE, MODEL_FILE, Config, read_config
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import ModelSource, versions_in
@@ -28,6 +28,11 @@ _CONFIG_RULES = (
     rules.find_ignored_requests,
     rules.find_decoupled_returns,
 )
+_KINDS = {
+    "ensemble": "an ensemble",
+    "onnxruntime_onnx": "an ONNX model",
+    "pytorch_libtorch": "a TorchScript model",
+}
 _ABOUT_PACKAGES = (Kind.IMPORT, Kind.UNDECLARED_NEED, Kind.OUTDATED_CALL)
 
 
@@ -43,9 +48,15 @@ def check_models(sources: list[ModelSource], conditions: Conditions, hub_id: str
     devices = (Devices if machine.has_cuda else _NoGpus)(machine.variables, falls_back=conditions.compat)
     planned: dict[str, list[ModelPlan]] = {source.name: [] for source in sources}
     faults: dict[str, list[Finding]] = {source.name: [] for source in sources}
+    notes: list[Finding] = []
     for source in sources:
         try:
             plans = plan_model(source, devices.place)
+            if exported_file(plans[0].spec):
+                plans = [
+                    exported.read_export(one, devices.place, has_all_files=hub_id is None) for one in plans
+                ]
+                notes += exported.find_unused_options(plans[0], source.folder / CONFIG_FILE)
             if not plans[0].info.is_ensemble:
                 configs.check_options(plans[0], has_all_files=hub_id is None)
             planned[source.name] = plans
@@ -55,7 +66,7 @@ def check_models(sources: list[ModelSource], conditions: Conditions, hub_id: str
         if (plans := planned[source.name]) and plans[0].info.is_ensemble:
             faults[source.name] = list(configs.find_ensemble_faults(source, plans[0], planned))
     served = [plan for name, plans in planned.items() for plan in plans if not faults[name]]
-    reports = [CheckReport(tuple(map(_describe, served)), ())]
+    reports = [CheckReport(tuple(map(_describe, served)), tuple(notes))]
     for source in sources:
         advised = (
             replace(one, remedy=f"{one.remedy} {SERVE_THE_REST}".strip()) for one in faults[source.name]
@@ -66,7 +77,7 @@ def check_models(sources: list[ModelSource], conditions: Conditions, hub_id: str
 
 
 def _describe(plan: ModelPlan) -> str:
-    kind = "an ensemble" if plan.info.is_ensemble else "a Triton model"
+    kind = _KINDS.get(plan.info.platform, "a Triton model")
     return f"{plan.info.name} will be served as version {plan.info.version} of {kind}."
 
 
@@ -98,13 +109,16 @@ def _check_code(
 def _specs(source: ModelSource, plans: list[ModelPlan], config: Config | None) -> list[TritonSpec]:
     if plans:
         return [
-            plan.spec for plan in plans if isinstance(plan.spec, TritonSpec) and not plan.info.is_ensemble
+            plan.spec
+            for plan in plans
+            if isinstance(plan.spec, TritonSpec) and plan.spec.backend == PYTHON_BACKEND
         ]
     name = config["default_model_filename"] if config else MODEL_FILE
-    if config and not (config["backend"] == "python" and name.endswith(".py")):
+    if config and not (config["backend"] == PYTHON_BACKEND and name.endswith(".py")):
         return []
     folders = [source.folder / str(version) for version in versions_in(source.folder)] or [source.folder]
     files = [source.file] if source.file else [folder / name for folder in folders]
+    files = [file for file in files if file.suffix != ".onnx"]
     return [TritonSpec(str(file), str(source.folder), source.name, 1, "") for file in files if file.is_file()]
 
 

@@ -45,7 +45,7 @@ def model_metadata(repository: Repository, name: str, version: int | None) -> Js
     return {
         "name": latest.info.name,
         "versions": [str(model.info.version) for model in models],
-        "platform": "ensemble" if latest.info.is_ensemble else "python",
+        "platform": latest.info.platform,
         "inputs": _tensors(signature_of(latest).inputs.values()),
         "outputs": _tensors(signature_of(latest).outputs.values()),
     }

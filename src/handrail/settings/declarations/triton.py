@@ -6,6 +6,7 @@ from operator import not_
 from pathlib import Path
 
 from handrail.core.errors import HandrailError
+from handrail.core.specs import DEFAULT_MAX_BATCH_SIZE
 from handrail.settings.options import EXIT_TIMEOUT_S, ControlMode, ModelGroup
 from handrail.settings.setting import LOAD, SERVE, Arity, Setting
 from handrail.settings.value_types import (
@@ -25,7 +26,7 @@ from handrail.settings.value_types import (
 
 # These tune parts of Triton that Handrail does not have.
 _MEANINGLESS = (
-    *("--backend-config", "--backend-directory", "--http-thread-count", "--model-load-thread-count"),
+    *("--backend-directory", "--http-thread-count", "--model-load-thread-count"),
     *("--pinned-memory-pool-byte-size", "--cuda-memory-pool-byte-size"),
     *("--allow-gpu-metrics", "--allow-cpu-metrics", "--metrics-interval-ms"),
     *("--grpc-keepalive-time", "--grpc-keepalive-timeout", "--grpc-keepalive-permit-without-calls"),
@@ -80,6 +81,17 @@ def _is_verbose(given: str) -> bool:
     return int(given) > 0 if given.isdigit() else boolean(given)
 
 
+def _default_max_batch_size(options: tuple[str, ...]) -> int:
+    """The one backend option that clients would notice. ONNX Runtime's own wins over the one for all."""
+    given = {name: value for name, _, value in (option.partition("=") for option in options)}
+    name = "default-max-batch-size"
+    if not (
+        size := given.get(f"onnxruntime,{name}", given.get(name, str(DEFAULT_MAX_BATCH_SIZE)))
+    ).isdecimal():
+        raise HandrailError(f"The {name} of --backend-config must be a whole number, not '{size}'.")
+    return int(size)
+
+
 _UP_TO_A_DAY = whole(0, 86400)
 _HOST = text("HOST")
 _for_listeners = partial(Setting, section="Triton's flags")
@@ -128,13 +140,21 @@ ALL = (
         entry_points=SERVE,
     ),
     _no_auto_complete(
-        "--disable-auto-complete-config", BOOLEAN, "Do not call auto_complete_config; needs no value."
+        "--disable-auto-complete-config", BOOLEAN, "Complete no config from its model; needs no value."
     ),
     _no_auto_complete(
         "--strict-model-config",
         BOOLEAN,
         "The older spelling of the same.",
         synonym_of="--disable-auto-complete-config",
+    ),
+    _for_models(
+        "--backend-config",
+        text("OPTION"),
+        "default-max-batch-size=N is for configs completed from an ONNX graph; others have no effect.",
+        "triton.control.default_max_batch_size",
+        convert=_default_max_batch_size,
+        arity=Arity.LIST,
     ),
     _for_models(
         "--log-verbose",

@@ -12,8 +12,6 @@ from handrail.triton.scheduling.sequences import SequenceScheduler
 
 def unsupported_scheduling(config: Config) -> Iterator[str]:
     """The names of the scheduling options that the config sets and Handrail lacks."""
-    if config.get("sequence_batching", {}).get("state"):
-        yield "sequence_batching.state"
     if preserves_ordering(config) and is_decoupled(config):
         yield "preserve_ordering on a decoupled model"
 

@@ -1,4 +1,4 @@
-"""Which requests share a batch, and when it leaves. A batch is only a list: tensors are never joined."""
+"""Which requests share a batch, and when it leaves. A batch is only a list: the front joins no tensors."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

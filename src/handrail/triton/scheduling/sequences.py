@@ -8,11 +8,12 @@ import itertools
 import math
 from collections import OrderedDict, deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import TensorRequest
+from handrail.core.signature import SEQUENCE_SLOT
 from handrail.schemas.model_config import Config
 from handrail.supervisor.calls import OpenCall
 from handrail.supervisor.scheduler import RequestScheduler
@@ -45,6 +46,7 @@ class SequenceScheduler(RequestScheduler):
         self._batcher = Batcher(rules, config, clock)
         self._controls = ControlInputs(config)
         self._is_direct = "oldest" not in block
+        self._has_implicit_state = bool(block["state"])
         self._idle_ns = 1000 * block["max_sequence_idle_microseconds"]
         self._clock = clock
         self._sequences: dict[SequenceId, OpenSequence] = {}
@@ -85,6 +87,9 @@ class SequenceScheduler(RequestScheduler):
         heads.sort(key=lambda head: (head.call.progress.arrived_ns, head.call.id))
         calls = self._batcher.choose(heads)
         by_slot = {self._advance(self._sequences[id_of(call)]): call for call in calls}
+        for slot, call in by_slot.items() if self._has_implicit_state else ():
+            request = request_of(call)
+            call.request = replace(request, parameters={**request.parameters, SEQUENCE_SLOT: slot})
         if not (calls and self._is_direct):
             return calls
         if self._controls.identifies_by_position:

@@ -4,7 +4,7 @@ import gc
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Front, Runtime
-from handrail.core.specs import EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec, TritonSpec
+from handrail.core.specs import EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec, TritonSpec, exported_file
 
 
 def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
@@ -17,6 +17,10 @@ def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
             from handrail.worker.runtimes.handler.runtime import load_handler
 
             return load_handler(spec)
+        case TritonSpec() if exported_file(spec):
+            from handrail.worker.runtimes.exported.loading import load_exported_model
+
+            return load_exported_model(spec)
         case TritonSpec():
             from handrail.worker.runtimes.triton.loading import load_triton_model
 

@@ -1,0 +1,1 @@
+"""Triton's `onnxruntime` and `pytorch` backends: models exported to a file, with no Python of their own."""
