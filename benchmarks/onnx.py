@@ -31,6 +31,7 @@ CLIENTS = 16
 CONFIG = """platform: "onnxruntime_onnx"
 max_batch_size: {batch}
 dynamic_batching {{ max_queue_delay_microseconds: 5000 }}
+instance_group {{ kind: KIND_CPU count: {instances} }}
 """
 HEADER_LENGTH = "Inference-Header-Content-Length"
 SETTLE_S = 0.5  # the peer's threads go on spinning after its last run
@@ -84,6 +85,7 @@ def count_runs(client: httpx.Client) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--instances", type=int, default=1, help="of the served model; they divide the cores")
     parser.add_argument("--tokens", type=int, default=64, help="in each row")
     parser.add_argument("--requests", type=int, default=640, help="in each round")
     parser.add_argument("--rounds", type=int, default=5)
@@ -100,7 +102,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         (files := Path(folder, "minilm/1")).mkdir(parents=True)
         shutil.copyfile(graph, files / "model.onnx")
-        (files.parent / "config.pbtxt").write_text(CONFIG.format(batch=options.batch))
+        (files.parent / "config.pbtxt").write_text(CONFIG.format_map(vars(options)))
         with served(folder) as client:
             _, expected = run_in_process(session, inputs, options.batch)
             run_served(client.base_url, make_inputs(4 * CLIENTS, options.tokens))

@@ -26,3 +26,10 @@ def usable_cores(root: Path = Path("/")) -> int:
                 if quota > 0:
                     counts.append(max(quota // period, 1))
     return min(counts)
+
+
+def physical_cores() -> int:
+    """As `usable_cores`, but at most one thread for each core of the machine."""
+    files = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
+    usable = usable_cores()
+    return min(len({file.read_text() for file in files}) or usable, usable)

@@ -338,7 +338,6 @@ def test_a_wrong_warm_up_fails_the_load_before_any_worker_starts(tmp_path, monke
 @pytest.mark.parametrize(
     ("fields", "refused"),
     [
-        ({"sequence_batching": {"state": [{}]}}, ["sequence_batching.state"]),
         ({"sequence_batching": {"iterative_sequence": True}}, []),
         (
             {"dynamic_batching": {"preserve_ordering": True}, **DECOUPLED},

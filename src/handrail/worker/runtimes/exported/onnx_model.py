@@ -11,6 +11,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import TritonSpec
+from handrail.system.cores import physical_cores
 from handrail.worker.runtimes.exported.arrays import Arrays
 from handrail.worker.runtimes.exported.configs import choose_device, count, parameters, read_outputs, switch
 from handrail.worker.runtimes.exported.onnx_signature import GraphSignature
@@ -24,8 +25,13 @@ _CUDA_CHOICES = {
 }
 _DEVICE_ALLOCATOR = "session.use_device_allocator_for_initializers"
 _SHRINKAGE = "memory.enable_memory_arena_shrinkage"
-# Threads wait for each other's part of an operator by spinning, but briefly, and never between runs.
-_SPINNING = {"session.force_spinning_stop": "1", "session.intra_op.spin_duration_us": "100"}
+_THREADING = {
+    # Threads spin from one operator to the next, but briefly, and never between runs.
+    "session.force_spinning_stop": "1",
+    "session.intra_op.spin_duration_us": "1000",
+    # Smaller shares of an operator, so that the others take over from a thread that the front has displaced.
+    "session.dynamic_block_base": "4",
+}
 _FATAL = 4  # a run's errors are raised, and would be logged a second time
 
 
@@ -95,14 +101,17 @@ def _session_options(config: dict[str, Any]) -> Any:
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     if count(config, "execution_mode"):
         options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
-    # The instance's share of the cores. ONNX Runtime alone would overlook a cgroup's quota.
+    # The front puts an instance's share of the cores there. Left to choose, ONNX Runtime would pin its
+    # threads, and so those of every model to the same cores.
     share = os.environ.get("OMP_NUM_THREADS", "")
-    threads = int(share) if share.isdecimal() else 0
+    threads = int(share) if share.isdecimal() else physical_cores()
     options.intra_op_num_threads = count(config, "intra_op_thread_count") or threads
     options.inter_op_num_threads = count(config, "inter_op_thread_count") or threads
     options.enable_cpu_mem_arena = switch(config, "enable_mem_arena", default=True)
     options.enable_mem_pattern = switch(config, "enable_mem_pattern", default=True)
-    for name, value in (_SPINNING | {_DEVICE_ALLOCATOR: str(int(switch(config, _DEVICE_ALLOCATOR)))}).items():
+    for name, value in (
+        _THREADING | {_DEVICE_ALLOCATOR: str(int(switch(config, _DEVICE_ALLOCATOR)))}
+    ).items():
         options.add_session_config_entry(name, value)
     return options
 
