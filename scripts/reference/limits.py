@@ -8,9 +8,10 @@ from handrail.protocols.openai.responses.store import MAX_STORED_BYTES
 from handrail.server import connections, grpc_connection, grpc_gate
 from handrail.server.http import parsing
 from handrail.supervisor import adapters
-from handrail.worker.runtimes.generate import chats
+from handrail.worker.runtimes.generate import chats, tokens
 from handrail.worker.runtimes.generate.replies import grammars
 from handrail.worker.runtimes.handler import forms
+from handrail.worker.runtimes.pipeline import text_tasks
 from scripts.reference.markdown import table
 
 
@@ -32,6 +33,8 @@ def _request_tables() -> dict[str, dict[str, str]]:
         f"{limits.MAX_PROMPT_IDS:,} token ids, {limits.MAX_MESSAGES:,} messages",
         "rendering the chat template": f"{chats.RENDER_TIMEOUT_S:g} s, "
         f"{chats.MAX_RENDERED_CHARACTERS:,} characters",
+        "text that is tokenised": "the context times the longest token, "
+        f"at least {tokens._ALWAYS_READ_CHARACTERS:,} characters",
         "tokens from `/tokenize`": f"{limits.MAX_TOKENIZED:,}, or the context if that is longer",
         "`top_logprobs` or `top_n_tokens`": f"{limits.MAX_TOP_TOKENS}",
         "`stop`": f"{limits.MAX_STOP_STRINGS} strings of {sampling.MAX_STOP_CHARACTERS:,} characters",
@@ -66,9 +69,12 @@ def _request_tables() -> dict[str, dict[str, str]]:
     others = {
         "a JSON body, apart from its tensors": f"{limits.MAX_JSON_NODES:,} strings, keys, lists and objects; "
         f"{limits.MAX_JSON_VALUES:,} values",
+        "a JSON string that is not all ASCII": f"{limits.MAX_PROMPT_CHARACTERS:,} characters",
         "a form": f"{forms.MAX_FIELDS:,} fields",
         "a pipeline's input": f"{limits.MAX_PIPELINE_TEXTS:,} texts, "
         f"{limits.MAX_PIPELINE_CHARACTERS:,} characters, {limits.MAX_PIPELINE_QUESTIONS} questions",
+        "texts for `feature-extraction`": f"{text_tasks._MAX_TOKEN_VECTOR_TEXTS}",
+        "tokens that a pipeline generates": f"{limits.MAX_PIPELINE_TOKENS:,}",
         "a KServe request's id, names and parameters": f"{limits.MAX_LABEL_CHARACTERS:,} characters",
         "a `classification` output": f"{limits.MAX_CLASSES:,} classes",
         "a gRPC request, apart from its data": f"{_size(wire._MAX_STRUCTURE_BYTES)}; {infer._MAX_ENTRIES:,} "
@@ -112,7 +118,16 @@ def connection_limits() -> str:
             f"{_size(backlog.MAX_UNREAD_BYTES)}; {_size(backlog.MAX_BACKLOG_BYTES)} for all of a model's",
             "The stream ends with an error.",
         ),
-        ("a gRPC message", _size(wire.MAX_MESSAGE_BYTES + 1), "`RESOURCE_EXHAUSTED`"),
+        (
+            "a gRPC message",
+            f"{_size(wire.MAX_MESSAGE_BYTES + 1)}, or `--max-body-size` for a request",
+            "`RESOURCE_EXHAUSTED`",
+        ),
+        (
+            "a silent gRPC connection",
+            f"a ping after {times.stall_s:g} s, and as long to answer",
+            "It is closed.",
+        ),
         ("gRPC metadata", _size(grpc_gate._MAX_METADATA_BYTES), "`RESOURCE_EXHAUSTED`"),
         ("calls on a gRPC connection", f"{grpc_connection.MAX_CALLS:,}", "The client waits."),
         (

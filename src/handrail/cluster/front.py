@@ -1,4 +1,7 @@
-"""What an ingress holds: a catalog and a repository of deployments, and a watch on their health."""
+"""What an ingress holds: a catalog and a repository of deployments, and a watch on their health.
+
+Under `serve --ray` the command itself is the ingress. Serve's proxy would add a hop, and limits no body.
+"""
 
 import asyncio
 import logging

@@ -17,7 +17,8 @@ class Caller:
 
     name: str = ""  # fit for logs and labels; empty without a key
     # Only requests with equal scopes share cached work. None is for work that may be any key's, which
-    # shares nothing.
+    # shares nothing. A hit shows in a reply's speed, so a shared cache would let one key
+    # guess at another's prompt.
     scope: str | None = NO_KEY_SCOPE
     is_admin: bool = True  # whether it may load, replace and unload models and adapters
     models: tuple[str, ...] | None = None  # the names of those that it may use; None: all

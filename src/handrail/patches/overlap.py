@@ -1,4 +1,7 @@
-"""`--overlap`: gives each batch a thread, so that the next can begin while it waits in `generate()`."""
+"""`--overlap`: gives each batch a thread, so that the next can begin while it waits in `generate()`.
+
+It is never a default: by the time a server saw two requests share state, one might hold the other's data.
+"""
 
 import contextvars
 import logging

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_CHOICES
+from handrail.core.limits import MAX_CHOICES, MAX_PIPELINE_TOKENS
 from handrail.worker.runtimes.pipeline.queries import Count, Fraction, Options
 
-_Tokens = Annotated[int, Meta(ge=0, le=8192)]
+_Tokens = Annotated[int, Meta(ge=0, le=MAX_PIPELINE_TOKENS)]
 _SAMPLING: dict[str, Any] = {
     "temperature": Annotated[float, Meta(ge=0, le=100)],
     "top_k": Count,
