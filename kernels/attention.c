@@ -167,6 +167,6 @@ void KERNEL(attention)(const AttentionTask *task, Worker *worker) {
     for (int64_t index = 0; index < task->span_count; index++) queries += task->spans[index].length * task->heads;
     /* With few bands, a thread would wait long for another's last one. */
     int64_t band_rows = queries < 16 * BAND_ROWS * worker->count ? BAND_ROWS / 2 : BAND_ROWS;
-    share_spans(task, worker, 1, PANEL, store_keys_and_values);
-    share_spans(task, worker, task->heads / task->kv_heads, band_rows, attend);
+    if (stored_heads(task)) share_spans(task, worker, 1, PANEL, store_keys_and_values);
+    if (query_heads(task)) share_spans(task, worker, task->heads / task->kv_heads, band_rows, attend);
 }

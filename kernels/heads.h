@@ -50,8 +50,10 @@ INLINE void fold_rows(Fold fold, Floats rows[TILE_ROWS], void *results) {
 
 INLINE int64_t padded_size(const AttentionTask *task) { return (task->head_size + PANEL - 1) & -PANEL; }
 
+/* The keys are numbered from `heads` on, even in rows that have no queries. */
 INLINE const float *head_of(const AttentionTask *task, int64_t row, int64_t head) {
-    return task->qkv + (row * (task->heads + 2 * task->kv_heads) + head) * task->head_size;
+    int64_t place = head - task->heads + query_heads(task);
+    return task->qkv + (row * (query_heads(task) + stored_heads(task)) + place) * task->head_size;
 }
 
 INLINE void prefetch_floats(const float *from, int64_t count) {

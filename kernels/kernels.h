@@ -108,7 +108,11 @@ static inline bool is_four_bit(Format format) { return format == INT4 || has_lev
 static inline bool takes_int8_rows(Format format) { return format == INT8 || format == INT4 || format == BYTE_CODED; }
 
 /* What happens to a row before it is multiplied. */
-typedef enum { AS_IS, RMS_NORM, LAYER_NORM, GELU_TANH, SILU_GATE, GELU, QUICK_GELU, PROLOGUE_COUNT } Prologue;
+typedef enum {
+    AS_IS, RMS_NORM, LAYER_NORM, GELU_TANH, SILU_GATE, GELU, QUICK_GELU, RELU, PLAIN_SILU, GELU_TANH_GATE, PROLOGUE_COUNT
+} Prologue;
+
+static inline bool is_gated(Prologue prologue) { return prologue == SILU_GATE || prologue == GELU_TANH_GATE; }
 
 /* The ranks of an update that lead to one run of panels. */
 typedef struct {
@@ -154,7 +158,7 @@ typedef struct {
     const void *weights;
     const float *levels;   /* [LEVELS], if the format has them; for BYTE_CODED, from -1 to 1 */
     const float *bias;     /* [outputs], or NULL */
-    const float *source;   /* [rows][inputs]; for SILU_GATE [rows][2][inputs], the gate first */
+    const float *source;   /* [rows][inputs]; if it is gated, [rows][2][inputs], the gate first */
     const float *residual; /* [rows][outputs], or NULL */
     float *result;         /* [rows][outputs]; it may be the residual */
     int64_t update_count;
@@ -179,8 +183,12 @@ typedef struct {
     int64_t row_stride; /* 0; or head_size, where adapters give each row a weight of its own */
 } HeadNorm;
 
+/* What an attention's rows hold. Cross-attention stores with the second, and then attends with the third. */
+typedef enum { ALL_PARTS, KEYS_AND_VALUES, ONLY_QUERIES } RowParts;
+
 typedef struct {
     int64_t heads, kv_heads, head_size, span_count;
+    RowParts parts;
     int key_packing, value_packing; /* the numbers in a 32-bit word: 1 float, or 2 or 4 integers */
     bool causal;
     int64_t window;    /* a query sees so many keys at most up to its own, the latest ones */
@@ -194,11 +202,14 @@ typedef struct {
     const Span *spans;
     const int32_t *block_table;
     const float *rotary; /* [rows][2][head_size / 2]: cosines, then sines; or NULL */
-    const float *qkv;    /* [rows][heads + 2 * kv_heads][head_size] */
+    const float *qkv;    /* [rows][query_heads + stored_heads][head_size] */
     float *keys;         /* [blocks][kv_heads][key_lines][PANEL]; cache.h has the layouts */
     float *values;       /* [blocks][kv_heads][value_lines][PANEL] */
-    float *result;       /* [rows][heads][head_size] */
+    float *result;       /* [rows][query_heads][head_size] */
 } AttentionTask;
+
+static inline int64_t query_heads(const AttentionTask *task) { return task->parts == KEYS_AND_VALUES ? 0 : task->heads; }
+static inline int64_t stored_heads(const AttentionTask *task) { return task->parts == ONLY_QUERIES ? 0 : 2 * task->kv_heads; }
 
 static inline bool is_rounded(const AttentionTask *task) { return task->key_packing > 1; }
 

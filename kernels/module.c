@@ -42,7 +42,7 @@ static bool linear_fits(const LinearTask *task, const Py_buffer *buffers) {
            absent_or_holds(buffers + BIAS, greater(experts, 1) * task->outputs) &&
            holds(buffers + NORM_WEIGHT, normed ? task->inputs : 0) &&
            holds(buffers + NORM_BIAS, task->prologue == LAYER_NORM ? task->inputs : 0) &&
-           holds(buffers + SOURCE, source_rows * task->inputs * (task->prologue == SILU_GATE ? 2 : 1)) &&
+           holds(buffers + SOURCE, source_rows * task->inputs * (is_gated(task->prologue) ? 2 : 1)) &&
            absent_or_holds(buffers + RESIDUAL, task->rows * task->outputs) &&
            holds(buffers + PRODUCT, task->rows * task->outputs);
 }
@@ -186,33 +186,34 @@ static bool attention_fits(const AttentionTask *task, const Py_buffer *buffers) 
     if (!within(task->heads, 1, MAX_HEADS) || task->kv_heads < 1 || task->heads % task->kv_heads ||
         !within(size, 1, MAX_HEAD_SIZE + 1) || (task->rotary && size % 2) || task->window < 1 ||
         !within(task->lookahead, 0, INT64_MAX - INT32_MAX) || !(task->soft_cap >= 0) || !packings_fit(task) ||
+        !within(task->parts, 0, ONLY_QUERIES + 1) ||
         (task->distance_bias && task->bias_width <= 2 * BIAS_MARGIN))
         return false;
-    int64_t rows = buffers[MIXED].len / sizeof(float) / (task->heads * size);
+    int64_t width = (query_heads(task) + stored_heads(task)) * size, rows = buffers[QKV].len / sizeof(float) / width;
     int64_t blocks = buffers[KEYS].len / sizeof(float) / (block_slots * key_lines(task));
-    return holds(buffers + MIXED, rows * task->heads * size) && absent_or_holds(buffers + ROTARY, rows * size) &&
+    return holds(buffers + MIXED, rows * query_heads(task) * size) && absent_or_holds(buffers + ROTARY, rows * size) &&
            absent_or_holds(buffers + SINKS, task->heads) && holds(buffers + DISTANCE_BIAS, task->heads * task->bias_width) &&
            absent_or_holds(buffers + QUERY_NORM, task->query_norm.row_stride ? rows * size : size) &&
            absent_or_holds(buffers + KEY_NORM, task->key_norm.row_stride ? rows * size : size) &&
-           holds(buffers + QKV, rows * (task->heads + 2 * task->kv_heads) * size) &&
+           holds(buffers + QKV, rows * width) &&
            holds(buffers + VALUES, blocks * block_slots * value_lines(task)) &&
            spans_fit(task, rows, buffers[BLOCK_TABLE].len / sizeof(int32_t), blocks);
 }
 
 static bool read_attention(PyObject *arguments, AttentionTask *task, Held *held) {
-    int heads, kv_heads, head_size, key_packing, value_packing, causal;
+    int heads, kv_heads, head_size, key_packing, value_packing, causal, parts;
     long long window, lookahead;
     float scale, soft_cap, query_epsilon, key_epsilon;
     if (!hold(held, ATTENTION_BUFFERS, 0)) return false;
     Py_buffer *buffers = held->buffers;
-    if (!PyArg_ParseTuple(arguments, "iiiiipy*y*z*w*w*LLffz*z*z*fz*fy*w*", &heads, &kv_heads, &head_size, &key_packing,
+    if (!PyArg_ParseTuple(arguments, "iiiiipy*y*z*w*w*LLffz*z*z*fz*fiy*w*", &heads, &kv_heads, &head_size, &key_packing,
                           &value_packing, &causal, buffers + SPANS, buffers + BLOCK_TABLE, buffers + ROTARY,
                           buffers + KEYS, buffers + VALUES, &window, &lookahead, &scale, &soft_cap, buffers + SINKS,
                           buffers + DISTANCE_BIAS, buffers + QUERY_NORM, &query_epsilon, buffers + KEY_NORM,
-                          &key_epsilon, buffers + QKV, buffers + MIXED))
+                          &key_epsilon, &parts, buffers + QKV, buffers + MIXED))
         return false;
     *task = (AttentionTask){
-        .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .causal = causal,
+        .heads = heads, .kv_heads = kv_heads, .head_size = head_size, .causal = causal, .parts = parts,
         .key_packing = key_packing, .value_packing = value_packing,
         .window = window, .lookahead = lookahead, .scale = scale, .soft_cap = soft_cap, .sinks = buffers[SINKS].buf,
         .distance_bias = buffers[DISTANCE_BIAS].buf,

@@ -34,7 +34,7 @@ INLINE int64_t place_of(const LinearTask *task, int64_t row) {
 /* Each kind of work has a short loop of its own over a segment, as the CPU can then overlap several groups. */
 OUT_OF_LINE void prepare_row(const LinearTask *task, const Prepared *prepared, int64_t row) {
     int64_t source_row = task->routing.order ? place_of(task, row) / task->routing.repeats : row;
-    int64_t width = task->inputs * (task->prologue == SILU_GATE ? 2 : 1);
+    int64_t width = task->inputs * (is_gated(task->prologue) ? 2 : 1);
     const float *source = task->source + source_row * width;
     const float *next_end = source + (row + 1 < task->rows ? 2 : 1) * width; /* the next row is prefetched */
     Moments moments = measure(task, source);

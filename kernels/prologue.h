@@ -47,6 +47,12 @@ INLINE Floats transform_vector(Prologue prologue, const LinearTask *task, const 
         return times_sigmoid(x, 1.702f * x);
     case SILU_GATE:
         return times_sigmoid(x, x) * load_first(row + task->inputs + at, left);
+    case RELU:
+        return choose(x < 0, splat(0), x);
+    case PLAIN_SILU:
+        return times_sigmoid(x, x);
+    case GELU_TANH_GATE:
+        return tanh_gelu(x) * load_first(row + task->inputs + at, left);
     default:
         return x;
     }
@@ -62,7 +68,8 @@ static void transform(const LinearTask *task, const float *row, Moments moments,
         break;
     switch (task->prologue) {
         WHOLE_VECTORS(AS_IS) WHOLE_VECTORS(RMS_NORM) WHOLE_VECTORS(LAYER_NORM) WHOLE_VECTORS(GELU_TANH)
-        WHOLE_VECTORS(SILU_GATE) WHOLE_VECTORS(GELU) WHOLE_VECTORS(QUICK_GELU)
+        WHOLE_VECTORS(SILU_GATE) WHOLE_VECTORS(GELU) WHOLE_VECTORS(QUICK_GELU) WHOLE_VECTORS(RELU)
+        WHOLE_VECTORS(PLAIN_SILU) WHOLE_VECTORS(GELU_TANH_GATE)
     case PROLOGUE_COUNT: break;
     }
     for (; at < end; at += LANES) *to++ = transform_vector(task->prologue, task, row, moments, at, task->inputs - at);

@@ -104,8 +104,8 @@ def test_padding_gets_the_models_own_states_if_asked(name, side):
     model, padded = tiny_encoder(name), pad(make_texts(), side)
     if model._supports_sdpa:  # `eager` spreads a row that sees no key over all of them
         model.set_attn_implementation("sdpa")
-    stand_in = build_encoder(model, make_ops("native"), computes_padding=True).model
-    assert_close(stand_in(**padded)[0], model(**padded)[0])
+    encoder = build_encoder(model, make_ops("native"))
+    assert_close(encoder.call(padded, computes_padding=True)[0], model(**padded)[0])
 
 
 @pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())

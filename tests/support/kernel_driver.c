@@ -125,6 +125,7 @@ static void attention(const InstructionSet *set, int threads) {
     task.bias_width = bias.size / sizeof(float) / task.heads;
     task.query_norm = head_norm(task.head_size);
     task.key_norm = head_norm(task.head_size);
+    task.parts = integer();
     task.qkv = buffer().bytes;
     Buffer result = buffer();
     task.result = result.bytes;

@@ -32,7 +32,7 @@ def make_case(rows, inputs, outputs, kind):
         "layer": LayerNorm(torch.randn(inputs), torch.randn(inputs), 0.1),
         **{activation.value: activation for activation in Activation},
     }[kind]
-    source = 3 * torch.randn(rows, inputs * (2 if kind == "silu_gate" else 1)) + 1
+    source = 3 * torch.randn(rows, inputs * (2 if kind.endswith("_gate") else 1)) + 1
     return torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs), prologue, source
 
 
@@ -123,7 +123,7 @@ def test_16_bit_integers_keep_a_checkpoints_values():
 def test_activations_hold_far_from_zero(native, prologue):
     values = torch.tensor([0.0, 1e-30, 0.3, 9, 17, 79, 81, 89, 200, 1e9])
     source = torch.cat([values, -values])[None]
-    if prologue is Activation.SILU_GATE:
+    if prologue.is_gated:
         source = torch.cat([source, torch.ones_like(source)], dim=1)
     actual = native().linear(torch.eye(20), None, prologue)(source)
     torch.testing.assert_close(actual, apply_prologue(prologue, source), atol=1e-7, rtol=1e-6)

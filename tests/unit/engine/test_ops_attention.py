@@ -11,7 +11,7 @@ from handrail.core.specs import Weights
 from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.ops import _kernels
 from handrail.engine.ops.interface import AttentionLayer, Heads, RmsNorm
-from handrail.engine.ops.native import NativeOps, Packing
+from handrail.engine.ops.native import NativeOps, Packing, RowParts
 from handrail.engine.ops.reference import TorchOps
 
 HEADS = [Heads(9, 3, 64), Heads(2, 2, 6), Heads(14, 1, 72), Heads(4, 2, 256)]
@@ -262,6 +262,31 @@ def test_packings_that_do_not_fit_are_refused(native):
         cache = ops.kv_cache(Heads(1, 1, 2), [AttentionLayer()], 1)
         with pytest.raises(ValueError, match="do not fit"):
             cache.attention([Span(start, 3, [0])], None, causal=causal)(0, torch.ones(3, 6))
+
+
+@pytest.mark.parametrize("packing", [(1, 1), (2, 2), (4, 4)])
+def test_queries_attend_to_keys_that_an_earlier_call_stored(native, packing):
+    ops, heads, qkv = native(), Heads(4, 2, 16), torch.randn(70, 128)
+    ops._packing = Packing(*packing)
+    whole, cache = (ops.kv_cache(heads, [AttentionLayer()], 3) for _ in range(2))
+    expected = whole.attention([Span(0, 70, [0, 1, 2])], None, causal=False)(0, qkv)
+    storing = cache.attention([Span(0, 70, [2, 0, 1])], None, causal=False)
+    reading = cache.attention([Span(70, 5, [2, 0, 1])], None, causal=False, stores=False)
+    queries, rest, result = qkv[:5, :64].contiguous(), qkv[:, 64:].contiguous(), torch.empty(5, 64)
+    ops.run_tasks((storing.describe(0, rest.numpy(), result[:0].numpy(), RowParts.KEYS_AND_VALUES),))
+    ops.run_tasks((reading.describe(0, queries.numpy(), result.numpy(), RowParts.QUERIES),))
+    assert torch.equal(result, expected[:5])
+
+
+def test_a_distance_bias_follows_a_sequence_through_the_cache(native):
+    qkv, table = torch.randn(150, 3, 2, 8), torch.randn(2, 21)
+    distances = torch.arange(150) - torch.arange(150)[:, None]
+    bias = table[:, distances.clamp(-10, 10) + 10].masked_fill(distances > 0, -torch.inf)
+    expected = torch.nn.functional.scaled_dot_product_attention(*qkv.permute(1, 2, 0, 3), bias)
+    cache = native().kv_cache(Heads(2, 2, 8), [AttentionLayer(distance_bias=table)], 5)
+    spans = [Span(0, 140, range(5)), Span(140, 10, range(5))]
+    parts = [cache.attention([one], None)(0, qkv[one.start : one.end].flatten(1)) for one in spans]
+    torch.testing.assert_close(torch.cat(parts), expected.transpose(0, 1).flatten(1))
 
 
 def test_spans_that_do_not_fit_are_refused(native):

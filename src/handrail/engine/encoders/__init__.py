@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.engine.encoders.layout import BatchLayout, laid_out
 from handrail.engine.ops.interface import Ops
 
 if TYPE_CHECKING:
@@ -26,6 +27,11 @@ class Encoder:
     stacks: Sequence["LayerStack"]  # one for each tower
     text_call: "TextCall | None"
 
+    def call(self, arguments: Mapping[str, Any], *, computes_padding: bool) -> Any:
+        """With `computes_padding`, rows that pad get transformers' values, and cost as much as the others."""
+        with laid_out(BatchLayout(computes_padding=computes_padding)):
+            return self.model(**arguments)
+
     @torch.inference_mode()
     def encode(
         self, input_ids: Tensor, lengths: Sequence[int], token_type_ids: Tensor | None = None
@@ -37,17 +43,14 @@ class Encoder:
         return self.text_call(self.model.base_model, {"input_ids": input_ids, **types}, lengths)
 
 
-def build_encoder(
-    model: Any, ops: Ops, *, example: Mapping[str, Any] | None = None, computes_padding: bool = False
-) -> Encoder:
+def build_encoder(model: Any, ops: Ops, *, example: Mapping[str, Any] | None = None) -> Encoder:
     """The model is never changed. Raises an error with the code UNSUPPORTED if it must stay on transformers.
 
     example: arguments for the proof, if the model takes neither tokens nor pixels.
-    computes_padding: the rows that pad get transformers' values, and cost as much as the others.
     """
     if not ops.is_batch_invariant:  # only those kernels are, and they may not have been compiled
         raise HandrailError("Encoders are packed only for the CPU kernels.", ErrorCode.UNSUPPORTED)
     from handrail.engine.encoders.building import build_parts
 
-    stand_in, stacks, text_call = build_parts(model, ops, example, computes_padding)
+    stand_in, stacks, text_call = build_parts(model, ops, example)
     return Encoder(stand_in, "packed encoder", stacks, text_call)

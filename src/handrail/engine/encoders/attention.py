@@ -69,7 +69,7 @@ def read_form(
         window,
         scale=options.get("scaling"),
         soft_cap=options.get("softcap"),
-        sinks=sinks,
+        sinks=None if sinks is None else sinks.detach().clone(),
         lookahead=lookahead or None,
         distance_bias=bias and bias.table,
     )

@@ -21,7 +21,7 @@ _MOST_EXACT_WEIGHTS = 2**23  # of a matrix around the layers; only one that scor
 
 @torch.inference_mode()
 def build_parts(
-    model: Any, ops: Ops, example: Mapping[str, Any] | None, computes_padding: bool
+    model: Any, ops: Ops, example: Mapping[str, Any] | None
 ) -> tuple[Any, list[LayerStack], TextCall | None]:
     try:
         stand_in = copy_modules(model)
@@ -30,7 +30,7 @@ def build_parts(
             raise LoweringError("has no layers with attention")
         example, expected = run_example(model, example)
         stand_in(**example)
-        stacks = [one.finish(computes_padding=computes_padding) for one in tracers]
+        stacks = [one.finish() for one in tracers]
         exchange_products(stand_in, ops, Role.ROUTER, _MOST_EXACT_WEIGHTS)
         prove_answer(stand_in(**example), expected)
         is_text = example.keys() <= {"input_ids", "token_type_ids", "attention_mask"}

@@ -3,9 +3,7 @@
 Each layer but the last only notes its arguments. The last unpads, runs the program and pads again.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,21 +12,9 @@ from torch import Tensor
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.encoders.attention import PaddedMask
 from handrail.engine.encoders.calls import LayerCall, Place
+from handrail.engine.encoders.layout import current_layout
 from handrail.engine.encoders.program import LayerProgram, SequenceRows
 from handrail.engine.models.lowering.graph import LoweringError
-
-# transformers hands unknown arguments on to the layers only in some models.
-_packed_lengths: ContextVar[Sequence[int] | None] = ContextVar("packed_lengths", default=None)
-
-
-@contextmanager
-def packed_as(lengths: Sequence[int]) -> Iterator[None]:
-    """Meanwhile, a batch of one sequence stands for these, end to end."""
-    token = _packed_lengths.set(lengths)
-    try:
-        yield
-    finally:
-        _packed_lengths.reset(token)
 
 
 def refuse(reason: object) -> HandrailError:
@@ -45,11 +31,9 @@ class LayerStack:
         program: LayerProgram,
         calls: Sequence[LayerCall],
         places: Sequence[tuple[int, Place]],
-        computes_padding: bool,
     ) -> None:
         """places: where each of the program's inputs is among the calls' arguments."""
         self.program, self._calls, self._places = program, calls, places
-        self._computes_padding = computes_padding
         self._is_causal = all(one.form.causal for one in program.attentions)
         self._uses_distances = any(one.form.uses_distances for one in program.attentions)
         # A server puts its own here, which waits until a step that many callers share has been computed.
@@ -80,12 +64,12 @@ class LayerStack:
         count, length, _ = calls[0][self._calls[0].names[0]].shape
         inputs = [one.detach().reshape(len(one), length, -1).expand(count, -1, -1) for one in given]
         is_real = self._find_padding(calls[0], count, length)
-        if is_real is not None and not self._computes_padding:
+        if is_real is not None and not current_layout().computes_padding:
             lengths = key_counts = is_real.sum(1).tolist()
             rows = self._run_rows([one[is_real] for one in inputs], lengths, key_counts)
             return rows.new_zeros(count, length, rows.shape[1]).index_put_((is_real,), rows)
         if is_real is None:
-            lengths = key_counts = [*(_packed_lengths.get() or [length] * count)]
+            lengths = key_counts = [*(current_layout().lengths or [length] * count)]
         else:
             lengths, key_counts = self._place_padding(is_real)
         rows = self._run_rows([one.flatten(0, 1) for one in inputs], lengths, key_counts)
@@ -101,7 +85,7 @@ class LayerStack:
     def _find_padding(self, arguments: dict[str, Any], count: int, length: int) -> Tensor | None:
         """Which tokens are real, unless all are."""
         mask = next((one for one in arguments.values() if isinstance(one, PaddedMask)), None)
-        if mask is None or _packed_lengths.get():
+        if mask is None or current_layout().lengths:
             return None
         if mask.is_real is None:
             if not mask.joins_neighbours(count, length):
@@ -111,7 +95,7 @@ class LayerStack:
             raise LoweringError("was given a mask of another shape than its tokens")
         if mask.is_real.all():
             return None
-        if (self._uses_distances or self._computes_padding) and _has_gaps(mask.is_real):
+        if (self._uses_distances or current_layout().computes_padding) and _has_gaps(mask.is_real):
             raise LoweringError("was given padding between tokens")
         return mask.is_real
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from handrail.engine.encoders.stack import packed_as
+from handrail.engine.encoders.layout import BatchLayout, laid_out
 
 # Takes the base model, its arguments for each token, each [rows], and the lengths. Gives [rows, width].
 TextCall = Callable[[Any, dict[str, Tensor], Sequence[int]], Tensor]
@@ -47,6 +47,6 @@ def _call_packed(
         "position_ids": torch.from_numpy(positions),
         "attention_mask": torch.ones(len(tokens)),
     }
-    with packed_as(lengths):
+    with laid_out(BatchLayout(lengths)):
         hidden: Tensor = base(**{name: one[None] for name, one in given.items()})[0]
     return hidden[0]

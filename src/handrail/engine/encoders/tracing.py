@@ -38,10 +38,10 @@ class StackTracer(StepTracer):
             vars(module)["handrail_trace"] = self._attend
 
     def add_product(self, weight: Tensor, bias: Tensor | None, rows: Tensor, result: Tensor) -> None:
-        stage = ProductStage((weight.detach(),), torch.zeros(len(weight)) if bias is None else bias.detach())
+        stage = ProductStage((weight.detach(),), torch.zeros(len(weight)) if bias is None else bias.clone())
         self.add_stage(stage, [rows], result, is_pure=True)
 
-    def finish(self, *, computes_padding: bool) -> LayerStack:
+    def finish(self) -> LayerStack:
         """The layers then let go of their weights, and hand their calls to the stack."""
         if self._hidden is None:
             raise LoweringError("has layers that the example does not reach")
@@ -56,7 +56,7 @@ class StackTracer(StepTracer):
         program = LayerProgram(self._native, build_program(self.graph, result))
         if not program.attentions:
             raise LoweringError("has no attention")
-        stack = LayerStack(program, self._calls, places, computes_padding)
+        stack = LayerStack(program, self._calls, places)
         for layer in self._layers:
             for held in (layer._modules, layer._parameters, layer._forward_hooks, layer._forward_pre_hooks):
                 held.clear()

@@ -38,6 +38,13 @@ class Activation(Enum):
     GELU_TANH = "gelu_tanh"
     QUICK_GELU = "quick_gelu"
     SILU_GATE = "silu_gate"  # a row is a gate followed by what it multiplies, so it halves in width
+    GELU_TANH_GATE = "gelu_tanh_gate"  # likewise
+    RELU = "relu"
+    SILU = "silu"
+
+    @property
+    def is_gated(self) -> bool:
+        return self.value.endswith("_gate")
 
 
 Norm = RmsNorm | LayerNorm

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import partial
 from itertools import accumulate, repeat
 from pathlib import Path
@@ -58,6 +59,23 @@ _MAX_HEAD_SIZE = 576
 _ENDLESS_WINDOW = 2**62
 _BIAS_MARGIN = 16  # as in kernels/kernels.h
 _WITHOUT_VNNI = ("avx2", "avx512")  # of the x86 sets
+_ACTIVATION_NUMBERS = {
+    Activation.GELU_TANH: 3,
+    Activation.SILU_GATE: 4,
+    Activation.GELU: 5,
+    Activation.QUICK_GELU: 6,
+    Activation.RELU: 7,
+    Activation.SILU: 8,
+    Activation.GELU_TANH_GATE: 9,
+}
+
+
+class RowParts(IntEnum):
+    """What the rows of an attention hold, as in kernels/kernels.h."""
+
+    ALL = 0
+    KEYS_AND_VALUES = 1  # they are only stored, and the result is empty
+    QUERIES = 2
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -121,9 +139,9 @@ class NativeAttention:
         self.run((self.describe(layer, qkv.numpy(), result.numpy()),))
         return result
 
-    def describe(self, layer: int, qkv: object, result: object) -> _Call:
+    def describe(self, layer: int, qkv: object, result: object, parts: RowParts = RowParts.ALL) -> _Call:
         # Where nothing is kept, all layers use the memory of one.
-        return ((*self.step, *self.layers[layer % len(self.layers)], qkv, result),)
+        return ((*self.step, *self.layers[layer % len(self.layers)], parts, qkv, result),)
 
 
 class SequenceLayout(NamedTuple):
@@ -288,7 +306,7 @@ class NativeOps:
             packing = Packing(packing.values, packing.values)
         keys, values = (heads.kv_count * lines * BLOCK_TOKENS * 4 for lines in packing.lines(heads))
         form = (heads.query_count, heads.kv_count, heads.size, *packing, causal)
-        return SequenceAttention(form, tuple(_describe_layer(layer, heads)), keys, keys + values)
+        return SequenceAttention(form, (*_describe_layer(layer, heads), RowParts.ALL), keys, keys + values)
 
     def run_layers(
         self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates
@@ -341,10 +359,15 @@ class NativeKvCache:
         adapted: AdaptedLayers = None,
         *,
         causal: bool = True,
-    ) -> Attention:
+        stores: bool = True,
+    ) -> NativeAttention:
+        """Unless it `stores`, a span's rows see only the keys before its start, as in cross-attention."""
         first_rows = accumulate((span.length for span in spans), initial=0)
         first_blocks = accumulate((len(span.blocks) for span in spans), initial=0)
-        layout = [(next(first_rows), one.length, one.start, next(first_blocks), one.end) for one in spans]
+        layout = [
+            (next(first_rows), one.length, one.start, next(first_blocks), one.end if stores else one.start)
+            for one in spans
+        ]
         table = [block for span in spans for block in span.blocks]
         places = (np.array(numbers, np.int32).data for numbers in (layout, table))
         heads, angles = self._heads, None if rotary is None else _view(rotary)
@@ -401,14 +424,8 @@ def _describe(prologue: Prologue) -> tuple[int, float, memoryview | None, memory
             return 1, epsilon, _floats(weight), None
         case LayerNorm(weight, bias, epsilon):
             return 2, epsilon, _floats(weight), _floats(bias)
-        case Activation.GELU_TANH:
-            return 3, 0.0, None, None
-        case Activation.SILU_GATE:
-            return 4, 0.0, None, None
-        case Activation.GELU:
-            return 5, 0.0, None, None
-        case Activation.QUICK_GELU:
-            return 6, 0.0, None, None
+        case Activation():
+            return _ACTIVATION_NUMBERS[prologue], 0.0, None, None
 
 
 def _describe_layer(layer: AttentionLayer, heads: Heads) -> list[object]:

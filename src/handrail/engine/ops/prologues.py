@@ -22,6 +22,13 @@ def apply_prologue(prologue: Prologue, rows: Tensor) -> Tensor:
         case Activation.SILU_GATE:
             gate, gated = rows.chunk(2, dim=1)
             return functional.silu(gate) * gated
+        case Activation.GELU_TANH_GATE:
+            gate, gated = rows.chunk(2, dim=1)
+            return functional.gelu(gate, approximate="tanh") * gated
+        case Activation.RELU:
+            return functional.relu(rows)
+        case Activation.SILU:
+            return functional.silu(rows)
         case None:
             return rows
 

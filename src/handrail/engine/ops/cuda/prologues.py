@@ -22,10 +22,11 @@ def apply_prologue(prologue: Prologue, rows: Tensor) -> Tensor:
             )
             return out
         case Activation():
-            width //= 2 if prologue is Activation.SILU_GATE else 1
+            width //= 2 if prologue.is_gated else 1
             out = rows.new_empty(count, width)
             grid = (count, triton.cdiv(width, _ACTIVATION_BLOCK))
-            _activate[grid](rows, out, width, prologue.value, _ACTIVATION_BLOCK)
+            kind = prologue.value.removesuffix("_gate")
+            _activate[grid](rows, out, width, kind, prologue.is_gated, _ACTIVATION_BLOCK)
             return out
         case None:
             return rows
@@ -56,19 +57,28 @@ def _normalise(
 
 @triton.jit
 def _activate(
-    rows: tl.tensor, out: tl.tensor, width: tl.tensor, kind: tl.constexpr, block: tl.constexpr
+    rows: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    kind: tl.constexpr,
+    is_gated: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
     columns = tl.program_id(1) * block + tl.arange(0, block)
     inside = columns < width
     first = tl.program_id(0).to(tl.int64) * width
-    source = rows + (2 * first if kind == "silu_gate" else first) + columns
+    source = rows + (2 * first if is_gated else first) + columns
     values = tl.load(source, inside, other=0).to(tl.float32)
-    if kind == "silu_gate":
-        values *= tl.sigmoid(values) * tl.load(source + width, inside, other=0).to(tl.float32)
+    if kind == "silu":
+        values *= tl.sigmoid(values)
+    elif kind == "relu":
+        values = tl.where(values < 0, 0, values)
     elif kind == "quick_gelu":
         values *= tl.sigmoid(1.702 * values)
     elif kind == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2x)
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
     else:
         values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
+    if is_gated:
+        values *= tl.load(source + width, inside, other=0).to(tl.float32)
     tl.store(out + first + columns, values, inside)

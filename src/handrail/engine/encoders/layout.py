@@ -1,0 +1,27 @@
+"""How a caller tells the layers of its batch. transformers hands its own arguments on only in some models."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+
+class BatchLayout(NamedTuple):
+    lengths: Sequence[int] = ()  # if any, the batch's one sequence stands for these, end to end
+    computes_padding: bool = False
+
+
+_layout: ContextVar[BatchLayout] = ContextVar("batch_layout")
+
+
+def current_layout() -> BatchLayout:
+    return _layout.get(BatchLayout())
+
+
+@contextmanager
+def laid_out(layout: BatchLayout) -> Iterator[None]:
+    token = _layout.set(layout)
+    try:
+        yield
+    finally:
+        _layout.reset(token)
