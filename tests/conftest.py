@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it is imported
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # whichever library imports ONNX Runtime first
+
 pytest.register_assert_rewrite("tests.support")
 
 _UNHURRIED = settings(database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])

@@ -1,21 +1,19 @@
 """Repositories that mix Python, ONNX and TorchScript models, through tritonclient."""
 
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton_http
-from huggingface_hub import hf_hub_download
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.support.exported_models import tensor, write_onnx, write_torchscript
+from tests.support.manual import ROOT, follow
 from tests.support.servers import run_handrail, serve, write_files
 
-EXAMPLE = Path(__file__).parents[2] / "examples/triton-onnx/models"
+EXAMPLE = "examples/triton-onnx"
 NEGATE = "(float[N, 1] X) => (float[N, 1] Y) { Y = Neg(X) }"
 X_AND_Y = "max_batch_size: 4\n" + tensor("input", "X", dims="1") + tensor("output", "Y", dims="1")
 CONTROL = 'control_input {{ name: "{}" control {{ kind: CONTROL_SEQUENCE_{} fp32_false_true: [0, 1] }} }}'
@@ -113,13 +111,11 @@ def test_run_and_bench_take_an_onnx_model(server, tmp_path):
 def test_a_tokenizer_minilm_and_pooling_equal_sentence_transformers(tmp_path):
     from sentence_transformers import SentenceTransformer
 
-    (shutil.copytree(EXAMPLE, tmp_path / "models") / "minilm/1").mkdir(exist_ok=True)
-    graph = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    shutil.copyfile(graph, tmp_path / "models/minilm/1/model.onnx")
+    follow([ROOT / EXAMPLE / "README.md"], tmp_path)  # which fetches the graph
     texts = ["Where is my parcel?", "", "Ein Päckchen für 東京", "The package is late.", "many words " * 200]
     expected = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2").encode(texts)
     column = np.array(texts, object)[:, None]
-    with serve(tmp_path / "models") as server, ThreadPoolExecutor(len(texts)) as pool:
+    with serve(tmp_path / EXAMPLE / "models") as server, ThreadPoolExecutor(len(texts)) as pool:
         together = infer(server, "embed", column, triton_http, ("TEXT", "VECTOR"))
         apart = pool.map(lambda row: infer(server, "embed", row[None], names=("TEXT", "VECTOR")), column)
         np.testing.assert_allclose(np.concatenate(list(apart)), expected, atol=1e-5)

@@ -127,6 +127,7 @@ def test_the_graph_completes_the_config(tmp_path, graph, config, rows, dims, bat
             X_AND_Y,
             "seq(tensor(float))",
         ),
+        (NEGATE, tensor("input", "X"), "declares no output; the model's are: Y"),
         (NEGATE.replace("Neg", "Nag"), X_AND_Y, "ONNX Runtime cannot load model.onnx"),
         (NEGATE, 'parameters { key: "execution_mode" value { string_value: "2" } }', "must be 0 or 1"),
         (

@@ -47,6 +47,8 @@ class GraphSignature:
         return config
 
     def check(self, config: dict[str, Any]) -> None:
+        if not config["output"]:
+            raise HandrailError(f"the config declares no output; the model's are: {', '.join(self._outputs)}")
         fed, max_rows = fed_inputs(config), config["max_batch_size"]
         for name, declared in fed.items():
             _check("input", name, declared, self._inputs | self._initializers, max_rows)
