@@ -22,12 +22,10 @@ def all_flags() -> str:
         f"### {title}\n\n{table(('Flag', 'Default', 'Meaning'), rows)}" for title, rows in sections.items()
     ]
     ignored = (one.name for one in SETTINGS.values() if not one.help and one.applies_to is ModelGroup.TRITON)
-    refused = (
-        f"{flag}*" if flag.endswith("-") else flag for flags in triton._REFUSED.values() for flag in flags
-    )
+    refused = (flag for flags in triton._REFUSED.values() for flag in flags)
     notes = (
         f"These are accepted and have no effect: {spans(ignored)}.",
-        f"These are refused, unless their value turns the feature off: {spans(refused)}.",
+        f"Flags that begin with these are refused, unless they turn the feature off: {spans(refused)}.",
     )
     return "\n\n".join([*tables, *map(paragraph, notes)])
 
