@@ -48,8 +48,8 @@ def bert(folder, model_class, **config):
     return save(folder, model_class, hf.BertConfig(**TEXT, **config), tokenizer())
 
 
-def tokenizer():
-    return hf.BertTokenizer(vocab=WORDS, model_max_length=64)
+def tokenizer(**options):
+    return hf.BertTokenizer(vocab=WORDS, model_max_length=64, **options)
 
 
 def load(folder, task=None, device="cpu", limits=DEFAULT_LIMITS, weights=Weights.EXACT):

@@ -56,7 +56,7 @@ class SharedEncoder:
 
     def start(self, threads: CallThreads) -> None:
         """From now on, a call that reaches the model's layers waits there for a shared step."""
-        for stack in getattr(self.encoder, "stacks", ()):
+        for stack in self.encoder.stacks:
             stack.run = partial(self._run, threads, stack.compute)
         threading.Thread(target=self.steps.run, name="engine", daemon=True).start()
 

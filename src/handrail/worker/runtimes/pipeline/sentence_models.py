@@ -96,6 +96,7 @@ class PackedSentenceModel(SentenceModel):
         self._encoder, self._steps = encoder, steps
         self._computes: dict[str, Compute] = {}  # by prompt; the model has only a few
         self._has_types = "token_type_ids" in self.model.tokenizer.model_input_names
+        self._skips_prompt = any(not getattr(module, "include_prompt", True) for module in self.model)
 
     def is_faithful(self) -> bool:
         """A model or tokenizer with code of its own may differ from the usual ones in any way."""
@@ -105,6 +106,7 @@ class PackedSentenceModel(SentenceModel):
             type(first).__name__ == "Transformer"
             and list(self.model.modalities) == ["text"]
             and not first.processing_kwargs
+            and self._encoder.text_call is not None
             and getattr(self.tokenizer, "is_fast", False)
             and {type(module).__name__ for module in later} <= (_PACKED_MODULES if self.embeds else set())
             and (self.embeds or getattr(config, "pad_token_id", None) is not None)
@@ -142,10 +144,10 @@ class PackedSentenceModel(SentenceModel):
         return [(one.ids, one.type_ids if self._has_types else None) for one in encodings]
 
     def _compute_for(self, prompt: str) -> Compute:
+        prompt = prompt if self._skips_prompt else ""
         if prompt not in self._computes:
             if self.embeds:
-                skips = any(not getattr(module, "include_prompt", True) for module in self.model)
-                features = self._preprocess(["a"], prompt, {}) if skips else {}
+                features = self._preprocess(["a"], prompt, {})
                 modules = tuple(self.model)[1:]
                 self._computes[prompt] = _Embed(self._encoder, modules, features.get("prompt_length", 0))
             else:
@@ -153,7 +155,7 @@ class PackedSentenceModel(SentenceModel):
         return self._computes[prompt]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class _Embed:
     encoder: Encoder
     modules: tuple[Any, ...]
@@ -171,7 +173,7 @@ class _Embed:
         return torch.as_tensor(features["sentence_embedding"]).numpy()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class _Score:
     encoder: Encoder
 

@@ -71,9 +71,16 @@ class StepLoop:
     @torch.inference_mode()
     def run(self) -> None:
         while self._wait_for_jobs():
-            self._step()
-        for job in self._jobs:
-            job.future.set_exception(cancelled_error())
+            try:
+                self._step()
+            except Exception as error:  # without this thread, every later call would hang
+                self._fail_all(error)
+        self._fail_all(cancelled_error())
+
+    def _fail_all(self, error: Exception) -> None:
+        for job in list(self._jobs):
+            if not job.future.done():
+                job.future.set_exception(error)
 
     def _wait_for_jobs(self) -> bool:
         """False means stop."""
