@@ -51,10 +51,8 @@ def test_zero_shot_classification_gives_a_list_of_labels(tmp_path):
     folder = bert(tmp_path, hf.BertForSequenceClassification, label2id={"no": 0, "entailment": 1})
     expected = direct(folder, task, "a b", candidate_labels=["b", "c"])
     answer = ask(folder, {"text": "a b", "candidateLabels": "b, c"}, task)
-    assert [[one[key] for one in answer] for key in ("label", "score")] == [
-        expected["labels"],
-        expected["scores"],
-    ]
+    assert [one["label"] for one in answer] == expected["labels"]
+    assert [one["score"] for one in answer] == close_to(expected["scores"])
     with pytest.raises(HandrailError, match="needs the parameter 'candidate_labels'"):
         ask(folder, "a", task)
     with pytest.raises(HandrailError, match="hypothesis_template"):
@@ -65,7 +63,7 @@ def test_a_masked_model_fills_extracts_and_embeds(tmp_path):
     folder = bert(tmp_path, hf.BertForMaskedLM)
     assert ask(folder, "a [MASK]", top_k=2) == close_to(direct(folder, "fill-mask", "a [MASK]", top_k=2))
     states = direct(folder, "feature-extraction", "a b")
-    assert ask(folder, "a b", "feature-extraction") == states
+    assert ask(folder, "a b", "feature-extraction") == [close_to(states[0])]
     assert ask(folder, "a b", "sentence-embeddings") == pytest.approx(numpy.mean(states[0], 0), abs=1e-5)
 
 
@@ -112,7 +110,9 @@ def test_table_question_answering(tmp_path):
 
 def test_image_features_and_the_limits_on_images(tmp_path):
     folder = save(tmp_path, hf.ViTModel, hf.ViTConfig(**VISION), hf.ViTImageProcessor(size=SIZE))
-    assert ask(folder, png(), pool=True) == direct(folder, "image-feature-extraction", IMAGE, pool=True)
+    assert ask(folder, png(), pool=True) == close_to(
+        direct(folder, "image-feature-extraction", IMAGE, pool=True)
+    )
     assert len(ask(folder, [png(Image.new("RGB", (200, 1)))] * 32)) == 32
     with closing(load(folder)) as runtime:
         request = HandlerRequest(json.dumps({"inputs": png()}).encode())

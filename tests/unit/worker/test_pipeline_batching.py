@@ -1,0 +1,184 @@
+"""Pipelines on the engine with many calls open, against their libraries given one input at a time."""
+
+import json
+from contextlib import closing
+
+import numpy
+import pytest
+import sentence_transformers as st
+import torch
+import transformers as hf
+from sentence_transformers.cross_encoder.modules import LogitScore
+from sentence_transformers.sentence_transformer import modules
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.requests import ClassifyRequest, EmbeddingRequest, HandlerRequest, RankRequest, Truncation
+from handrail.core.specs import Weights
+from handrail.worker.runtimes.pipeline import steps
+from tests.support.pipelines import TEXT, answer, begin, bert, direct, load, save, tokenizer
+
+TEXTS = ["a", "b c a 1", "c . 2 2 b a b", "1 2 " * 20]
+LONG = "a b " * 20 + "c 1 " * 20  # the models read 62 of these tokens
+ENDS = {"right": LONG[: 2 * 62], "left": LONG[-2 * 62 :]}
+ALL_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+
+
+def body(inputs, **parameters):
+    return HandlerRequest(json.dumps({"inputs": inputs, "parameters": parameters}).encode())
+
+
+def floats(data):
+    return numpy.frombuffer(data, "<f4")
+
+
+def near(expected):
+    return pytest.approx(numpy.ravel(expected), abs=2e-5)
+
+
+def together(runtime, requests):
+    return [wait() for _, wait in [begin(runtime, request) for request in requests]]
+
+
+def decoder(folder, model_class, words=None):
+    config = hf.Qwen3Config(**TEXT, num_key_value_heads=1, head_dim=16, max_position_embeddings=64)
+    words = words or tokenizer(padding_side="left", model_input_names=["input_ids", "attention_mask"])
+    return str(save(folder, model_class, config, words))
+
+
+def pooled_in_every_way(folder):
+    first = modules.Transformer(str(bert(folder, hf.BertModel)))
+    pooling = modules.Pooling(16, ALL_MODES, include_prompt=False)
+    return [first, pooling, modules.Dense(16 * len(ALL_MODES), 12), modules.Normalize()]
+
+
+def last_token(folder):
+    return [modules.Transformer(decoder(folder, hf.Qwen3Model)), modules.Pooling(16, "lasttoken")]
+
+
+def convolved(folder):
+    first = modules.Transformer(str(bert(folder, hf.BertModel)))
+    return [first, modules.CNN(16, 12, [1]), modules.Pooling(12)]
+
+
+def from_all_layers(folder):
+    first = modules.Transformer(str(bert(folder, hf.BertModel, output_hidden_states=True)))
+    return [first, modules.WeightedLayerPooling(16, 1, 0), modules.Pooling(16)]
+
+
+@pytest.mark.parametrize(
+    ("build", "ops", "is_lean"),
+    [
+        (pooled_in_every_way, "native", True),
+        (last_token, "native", True),
+        (convolved, "native", False),
+        (from_all_layers, "transformers, one request at a time", False),
+    ],
+)
+def test_embeddings_are_the_librarys_whatever_else_is_in_the_step(tmp_path, build, ops, is_lean):
+    model = st.SentenceTransformer(modules=build(tmp_path / "base"), prompts={"query": "c c "}, device="cpu")
+    model.save(str(tmp_path / "model"), create_model_card=False)
+    requests = [
+        EmbeddingRequest(tuple(TEXTS)),
+        EmbeddingRequest(tuple(TEXTS), prompt_name="query"),
+        EmbeddingRequest((LONG, "a"), truncation=Truncation(from_left=True)),
+        EmbeddingRequest((LONG,), truncation=Truncation(max_tokens=6)),
+        EmbeddingRequest(("b c",), dimensions=5, normalize=True),
+    ]
+    expected = [
+        [model.encode(text) for text in TEXTS],
+        [model.encode(text, prompt_name="query") for text in TEXTS],
+        [model.encode(ENDS["left"]), model.encode("a")],
+        model.encode("a b a b"),
+        model.encode("b c", truncate_dim=5, normalize_embeddings=True),
+    ]
+    with closing(load(tmp_path / "model")) as runtime:
+        assert runtime.details["ops"].startswith(ops)
+        assert runtime._loaded.never_waits is is_lean
+        _, refused = begin(runtime, EmbeddingRequest(("a", LONG)))
+        events = together(runtime, requests)
+        assert [floats(event.vectors) for event in events] == list(map(near, expected))
+        assert [(event.prompt_tokens, event.truncated) for event in events[2:4]] == [(67, 1), (6, 1)]
+        with pytest.raises(HandrailError, match="82 tokens") as refusal:
+            refused()
+        assert refusal.value.code is ErrorCode.TOO_LONG
+        with pytest.raises(HandrailError, match="leaves no text"):
+            answer(runtime, EmbeddingRequest(("a",), truncation=Truncation(max_tokens=2)))
+        cut = answer(runtime, body([LONG, "a", LONG]))
+        assert (json.loads(cut.body)[0], cut.truncated) == (near(model.encode(LONG)), 2)
+
+
+def test_a_causal_reranker_reads_its_chat_template(tmp_path):
+    words = tokenizer(model_input_names=["input_ids", "attention_mask"])
+    words.chat_template = "{% for message in messages %}{{ message.content }} . {% endfor %}2 1"
+    folder = decoder(tmp_path / "base", hf.Qwen3ForCausalLM, words)
+    parts = [modules.Transformer(folder, transformer_task="text-generation"), LogitScore(6, 7)]
+    (model := st.CrossEncoder(modules=parts, device="cpu")).save(
+        str(tmp_path / "model"), create_model_card=False
+    )
+    expected = [model.predict(("a b", text), activation_fn=torch.nn.Identity()) for text in [*TEXTS, LONG]]
+    with closing(load(tmp_path / "model")) as runtime:
+        assert runtime.details["ops"].startswith("native")
+        request = RankRequest("a b", (*TEXTS, LONG), Truncation(), raw_scores=True)
+        for scores in together(runtime, [request] * 2):
+            assert (floats(scores.values), scores.truncated) == (near(expected), 1)
+
+
+@pytest.mark.parametrize("task", ["text-ranking", "text-classification"])
+def test_ranking_and_classifying_are_answered_alike(tmp_path, task):
+    folder = bert(tmp_path, hf.BertForSequenceClassification, num_labels=1)
+    pairs = [{"text": "a b", "text_pair": text} for text in [*TEXTS, "b c a", "a"]]
+    expected = [one["score"] for one in direct(folder, "text-classification", [*pairs, "c 1"])]
+    requests = [
+        RankRequest("a b", tuple(TEXTS)),
+        RankRequest("a b", (TEXTS[1], "a"), max_text_tokens=3),
+        ClassifyRequest((("c 1",), ("a b", "a"))),
+    ]
+    with closing(load(folder, task)) as runtime:
+        assert runtime._loaded.never_waits is (task == "text-ranking")
+        events = together(runtime, requests)
+    assert [floats(one.values) for one in events] == list(
+        map(near, (expected[:4], expected[4:6], expected[:4:-1]))
+    )
+    assert [(one.prompt_tokens, one.truncated) for one in events] == [(72, 0), (14, 1), (10, 0)]
+
+
+@pytest.mark.parametrize(
+    ("task", "model_class", "parameters"),
+    [
+        ("text-classification", hf.BertForSequenceClassification, {}),
+        ("token-classification", hf.BertForTokenClassification, {}),
+        ("feature-extraction", hf.BertModel, {}),
+        ("fill-mask", hf.BertForMaskedLM, {}),
+        ("zero-shot-classification", hf.BertForSequenceClassification, {"candidate_labels": ["a", "b"]}),
+    ],
+)
+def test_any_pipeline_shares_steps_and_keeps_each_calls_cut(
+    tmp_path, monkeypatch, task, model_class, parameters
+):
+    sharers, compute = [], steps._compute
+    monkeypatch.setattr(steps, "_compute", lambda how, step: (sharers.append(len(step)), compute(how, step)))
+    long = LONG.replace("b c", "[MASK] c")
+    sides = [body([long] * 4, truncate=True, truncation_direction=side, **parameters) for side in ENDS]
+    with closing(load(bert(tmp_path, model_class), task)) as runtime:
+        alone = [answer(runtime, request) for request in sides]
+        assert alone[0].body != alone[1].body
+        assert [one.truncated for one in alone] == [4, 4]
+        _, refused = begin(runtime, body(["a [MASK]", long], truncate=False, **parameters))
+        assert together(runtime, sides * 4) == alone * 4
+        with pytest.raises(HandrailError, match="reads at most 64"):
+            refused()
+    assert max(sharers) > 1
+
+
+def test_weights_are_honoured_or_refused(tmp_path):
+    folder = bert(tmp_path / "bert", hf.BertModel)
+    vectors = {}
+    for weights in Weights:
+        with closing(load(folder, "sentence-embeddings", weights=weights)) as runtime:
+            assert runtime.details["weights"] in (weights.value, "exact" if weights is Weights.AUTO else "")
+            vectors[weights] = floats(answer(runtime, EmbeddingRequest(("a b c",))).vectors)
+    errors = {weights: numpy.abs(one - vectors[Weights.EXACT]).max() for weights, one in vectors.items()}
+    assert errors[Weights.AUTO] < errors[Weights.INT8] < min(errors[Weights.INT4], errors[Weights.NF4]) < 1
+    folder = save(tmp_path / "fnet", hf.FNetModel, hf.FNetConfig(**TEXT), tokenizer())
+    with pytest.raises(HandrailError, match=r"runs on transformers, as .*--weights int8 does not apply"):
+        load(folder, "feature-extraction", weights=Weights.INT8)
