@@ -40,6 +40,9 @@ def identify_target(
     if needs_base(path):
         path = _locate_base(path, aliases)
     if not any((path / file).is_file() for file in _CHECKPOINT_FILES):
+        if location.lower().endswith("gguf") or any(path.glob("*.gguf")):
+            remedy = "serve the checkpoint that it was made from, with --weights nf4 or int8"
+            raise HandrailError(f"'{location}' is in GGUF, which Handrail does not read; {remedy}.")
         raise HandrailError(
             f"'{location}' is nothing that Handrail can serve: it needs a handler.py, "
             "a Triton model.py with its config.pbtxt, a checkpoint's config.json or an adapter_config.json."

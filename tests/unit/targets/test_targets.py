@@ -17,6 +17,7 @@ def _files(tmp_path, monkeypatch):
         "checkpoint/config.json": "{}",
         "bare.py": "class EndpointHandler: ...",
         "script.py": "print()",
+        "ollama/q4.gguf": "GGUF",
     }
     monkeypatch.chdir(write_files(tmp_path, files))
 
@@ -64,6 +65,8 @@ def test_an_aliased_checkpoint_keeps_the_name_of_its_hub_id(tmp_path):
     [
         ("script.py", "defines neither EndpointHandler nor TritonPythonModel"),
         ("checkpoint/config.json", "is nothing that Handrail can serve"),
+        ("ollama", "is in GGUF"),
+        ("ollama/q4.gguf", "is in GGUF"),
         ("missing.py", "does not exist"),
         ("name=./missing", "does not exist"),
         ("~no-such-user/model", "does not exist"),
