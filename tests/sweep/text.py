@@ -62,7 +62,8 @@ def check_adapter(model, network, folder):
 def check_rounded(exact, network):
     """Both are networks of one model. The second has another format of weights."""
     # Rounding may send a token to another expert, which moves all the later rows of its text.
-    texts = [_WORDS[start : start + 4] for start in range(0, 28, 4)]
+    # So the texts are short, and many: the median of seven varies twofold.
+    texts = [_WORDS[start : start + 4] for start in range(0, 148, 4)]
     expected, logits = (
         torch.cat([score_alone(one.decoder, text) for text in texts]) for one in (exact, network)
     )
