@@ -10,6 +10,7 @@ from handrail.core.repository import Repository
 from handrail.core.version import __version__
 from handrail.protocols.admin import admin_routes
 from handrail.protocols.anthropic.routes import anthropic_routes
+from handrail.protocols.cohere.rerank import rerank_routes
 from handrail.protocols.hf.routes import hf_routes
 from handrail.protocols.hf.status import status_routes
 from handrail.protocols.http import Route, deferred
@@ -62,6 +63,7 @@ def build_application(
         *hf_routes(catalog, metrics.count_returned_error),
         *openai_routes(catalog),
         *anthropic_routes(catalog),
+        *rerank_routes(catalog),
         *status_routes(catalog, __version__),
         *admin_routes(catalog, control),
         *metrics_routes,

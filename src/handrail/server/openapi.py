@@ -10,10 +10,13 @@ from starlette.responses import Response
 
 from handrail.core.version import __version__
 from handrail.protocols.anthropic.body import CountTokensBody, MessageBody
+from handrail.protocols.cohere.rerank import RerankBody
+from handrail.protocols.hf.tei import TeiEmbedBody, TeiRerankBody
 from handrail.protocols.hf.tgi.requests import TgiBody
 from handrail.protocols.hf.tgi.vertex import VertexBody
 from handrail.protocols.http import Json, PlainResponse, Request, Route, deferred
 from handrail.protocols.kserve.bodies import InferBody
+from handrail.protocols.openai.audio import TranscriptionForm
 from handrail.protocols.openai.chat import ChatBody
 from handrail.protocols.openai.completions import CompletionBody
 from handrail.protocols.openai.embeddings import EmbeddingBody
@@ -38,6 +41,7 @@ class _Operation(NamedTuple):
 _PREDICT = _Operation("Call a handler, a pipeline or a checkpoint", Any, (_ANY,))
 _HEALTH = _Operation("Whether models can answer", answers=("text/plain",))
 _MAY_STREAM = (_JSON, _EVENTS)
+_SPEECH = (*_MAY_STREAM, "text/plain", "text/vtt")
 
 # By the method and the path, less its prefix for one model or version.
 OPERATIONS = {
@@ -48,8 +52,13 @@ OPERATIONS = {
     "GET /v1/responses/{id}": _Operation("Return a stored response"),
     "DELETE /v1/responses/{id}": _Operation("Forget a stored response"),
     "POST /v1/embeddings": _Operation("Embed texts", EmbeddingBody),
-    "GET /v1/models": _Operation("List checkpoints and adapters"),
-    "GET /v1/models/{id}": _Operation("Describe a checkpoint or an adapter"),
+    "POST /v1/audio/transcriptions": _Operation("Transcribe speech", TranscriptionForm, _SPEECH),
+    "POST /v1/audio/translations": _Operation("Translate speech into English", TranscriptionForm, _SPEECH),
+    **dict.fromkeys(("POST /v1/rerank", "POST /v2/rerank"), _Operation("Rank documents", RerankBody)),
+    "POST /rerank": _Operation("Rank texts, in TEI's protocol; also takes /v1/rerank's body", TeiRerankBody),
+    "POST /embed": _Operation("Embed texts, in TEI's protocol", TeiEmbedBody),
+    "GET /v1/models": _Operation("List models and adapters"),
+    "GET /v1/models/{id}": _Operation("Describe a model or an adapter"),
     "POST /v1/load_lora_adapter": _Operation("Load an adapter", LoadAdapterBody),
     "POST /v1/unload_lora_adapter": _Operation("Unload an adapter", UnloadAdapterBody),
     "POST /v1/messages": _Operation("Answer a chat, in Anthropic's protocol", MessageBody, _MAY_STREAM),
@@ -129,7 +138,8 @@ def _operation(method: str, path: str, schema_of: dict[Any, Json]) -> Json:
     }
     if known.body:
         others: Json = {_ANY: {}} if known.body is Any else {}
-        content = {_JSON: {"schema": schema_of[known.body]}, **others}
+        kind = "multipart/form-data" if known.body is TranscriptionForm else _JSON
+        content = {kind: {"schema": schema_of[known.body]}, **others}
         described["requestBody"] = {"required": True, "content": content}
     return described | {"security": []} if is_open(method, path) else described
 

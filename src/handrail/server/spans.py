@@ -20,6 +20,11 @@ _FLUSH_S = 2.0  # the SDK would go on trying a dead collector for half a minute
 _MAX_PHASE_SPANS = 256
 _GRPC_FAULTS = ("UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE")
 _CLIENT_ERRORS = ("", "invalid", "context_length_exceeded", "too_large", "not_found", "cancelled")
+_OPERATIONS = {  # by a route's last part
+    **dict.fromkeys(("embeddings", "embed"), "embeddings"),
+    **dict.fromkeys(("transcriptions", "translations"), "transcription"),
+    "rerank": "rerank",
+}
 _CHAT_ROUTES = ("/chat/completions", "/messages", "/responses")
 
 _Attributes = dict[str, str | int]
@@ -134,4 +139,4 @@ def _describe_work(ended: EndedRequest) -> _Attributes:
 def _operation_of(route: str) -> str:
     if route.endswith(_CHAT_ROUTES):
         return "chat"
-    return "embeddings" if route.endswith("/embeddings") else "text_completion"
+    return _OPERATIONS.get(route.rpartition("/")[2], "text_completion")

@@ -92,10 +92,11 @@ def _encode_strings(value: object) -> None:
             _encode_strings(item)
 
 
-def convert(data: object, shape: type[_T]) -> _T:
-    """A field that is null counts as absent, at any depth."""
+def convert(data: object, shape: type[_T], *, from_text: bool = False) -> _T:
+    """A field that is null counts as absent, at any depth. `from_text`: numbers and booleans are strings."""
     try:
-        return msgspec.convert(_without_nulls(data, _describe(shape)), shape, str_keys=True)
+        given = _without_nulls(data, _describe(shape))
+        return msgspec.convert(given, shape, strict=not from_text, str_keys=True)
     except msgspec.ValidationError as error:
         problem = str(error).replace("Object contains unknown field", "Unsupported field")
         raise HandrailError(f"Invalid request: {problem}.") from error

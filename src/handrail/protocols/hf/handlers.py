@@ -9,23 +9,16 @@ from handrail.core.errors import HandrailError
 from handrail.core.events import Event, HandlerItem, HandlerResult
 from handrail.core.model import Cancel, Model
 from handrail.core.requests import HandlerRequest
-from handrail.core.streams import EventQueue
+from handrail.core.streams import EventQueue, ask
 from handrail.protocols.http import EventStream, HeaderList, Request, Responder, error_event, prefers
+from handrail.protocols.pipelines.texts import mark_truncated
 
 CountError = Callable[[str], None]  # is given the name of a model that returned an error as a value
 
 
 def call_handler(model: Model, request: Request, responder: Responder, count_error: CountError) -> Cancel:
-    call = HandlerRequest(
-        body=request.body,
-        content_type=request.headers.get(b"content-type", b"").decode("latin-1"),
-        accept=b", ".join([value for name, value in request.header_list if name == b"accept"]).decode(
-            "latin-1"
-        ),
-        query=dict(QueryParams(request.query)) if request.query else {},
-    )
     sink = _HandlerSink(model, request.header_list, responder, count_error)
-    cancel = model.submit(call, sink)
+    cancel = model.submit(_read_request(request), sink)
 
     def close() -> None:
         cancel()
@@ -33,6 +26,25 @@ def call_handler(model: Model, request: Request, responder: Responder, count_err
             sink.items.discard()
 
     return close
+
+
+async def ask_pipeline(model: Model, request: Request) -> Response:
+    """For a route that has had to read the body first. A pipeline never streams."""
+    return _render(await ask(model, _read_request(request), HandlerResult))
+
+
+def _read_request(request: Request) -> HandlerRequest:
+    accepted = [value for name, value in request.header_list if name == b"accept"]
+    return HandlerRequest(
+        body=request.body,
+        content_type=request.headers.get(b"content-type", b"").decode("latin-1"),
+        accept=b", ".join(accepted).decode("latin-1"),
+        query=dict(QueryParams(request.query)) if request.query else {},
+    )
+
+
+def _render(result: HandlerResult) -> Response:
+    return mark_truncated(Response(bytes(result.body), media_type=result.content_type), result.truncated)
 
 
 class _HandlerSink:
@@ -61,7 +73,7 @@ class _HandlerSink:
         if error and error.exception_type and self._wants_type():
             error = HandrailError(f"{error.exception_type}: {error.message}", error.code)
         if self._result:
-            self._responder.respond(Response(bytes(self._result.body), media_type=self._result.content_type))
+            self._responder.respond(_render(self._result))
         elif error and not self.items:
             self._responder.fail(error)
         else:

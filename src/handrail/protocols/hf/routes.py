@@ -1,16 +1,18 @@
-"""Hugging Face's, SageMaker's and TGI's routes for the first model, and under `/models/NAME` for each."""
+"""Hugging Face's, SageMaker's, TGI's and TEI's routes, at the root and under `/models/NAME`."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from starlette.datastructures import QueryParams
 from starlette.responses import Response
 
 from handrail.core.errors import HandrailError
-from handrail.core.model import Cancel, Catalog, Model, ModelKind
+from handrail.core.model import SCORING_TASKS, Cancel, Catalog, Model, ModelKind
 from handrail.protocols.generation.fields import read_object
 from handrail.protocols.generation.names import addressed_model, require_checkpoint, with_model_prefix
-from handrail.protocols.hf.handlers import CountError, call_handler
+from handrail.protocols.hf import tei
+from handrail.protocols.hf.handlers import CountError, ask_pipeline, call_handler
 from handrail.protocols.hf.tgi import errors as tgi_errors
 from handrail.protocols.hf.tgi.generate import generate, generate_stream
 from handrail.protocols.hf.tgi.requests import is_text
@@ -34,17 +36,46 @@ _TGI_ANSWERS: dict[str, _Answer] = {
 
 
 def hf_routes(catalog: Catalog, count_error: CountError) -> list[Route]:
-    roots = ("/models/{name}", *with_model_prefix("/"), *with_model_prefix("/predict"))
+    roots = ("/models/{name}", *with_model_prefix("/"))
     predict = partial(_predict, catalog, count_error)
+    root = partial(predict, _answer_inputs)
     table: list[tuple[tuple[str, ...], Endpoint]] = [
-        (roots, partial(predict, _answer_inputs)),
+        (roots, root),
+        (with_model_prefix("/predict"), partial(_predict_or_classify, catalog, root)),
         (with_model_prefix("/invocations"), partial(predict, _answer_invocation)),
         *(
             (with_model_prefix(path), deferred(partial(_call_tgi, catalog, one)))
             for path, one in _TGI_ANSWERS.items()
         ),
     ]
-    return [Route(path, endpoint, ("POST",)) for paths, endpoint in table for path in paths]
+    embed = deferred(partial(tei.embed, catalog))
+    return [
+        *(Route(path, endpoint, ("POST",)) for paths, endpoint in table for path in paths),
+        *(Route(path, embed, ("POST",), tei.render_error) for path in with_model_prefix("/embed")),
+    ]
+
+
+def _predict_or_classify(
+    catalog: Catalog, root: Endpoint, request: Request, responder: Responder
+) -> Cancel | None:
+    if request.query or addressed_model(catalog, request).info.task not in SCORING_TASKS:
+        return root(request, responder)
+    responder.defer(_classify, catalog, request)
+    return None
+
+
+async def _classify(catalog: Catalog, request: Request) -> Response:
+    """`/predict` is TEI's route for a body of TEI's, and otherwise the same as `/`."""
+    data: Json = {}
+    with suppress(HandrailError):  # the pipeline also reads plain text and forms
+        data = await read_object(request)
+    model = addressed_model(catalog, request)  # after the wait, during which it may have been replaced
+    if not (model.info.task in SCORING_TASKS and tei.is_predict_body(data)):
+        return await ask_pipeline(model, request)
+    try:
+        return await tei.predict(model, data)
+    except HandrailError as error:
+        return tei.render_error(error)
 
 
 def _predict(

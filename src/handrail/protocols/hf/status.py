@@ -6,6 +6,7 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_CHOICES, MAX_GENERATIONS, MAX_STOP_STRINGS, MAX_TOP_TOKENS
 from handrail.core.model import Catalog, Model, ModelKind
 from handrail.protocols.generation.names import addressed_model, with_model_prefix
+from handrail.protocols.hf.tei import describe_model
 from handrail.protocols.http import Request, Route, deferred, json_response
 
 _TGI_LIMITS = {
@@ -39,7 +40,8 @@ def status_routes(catalog: Catalog, version: str) -> list[Route]:
 
     async def info(request: Request) -> Response:
         model = addressed_model(catalog, request)
-        limits = _TGI_LIMITS | _token_limits(model) if model.info.kind is ModelKind.ENGINE else {}
+        is_checkpoint = model.info.kind is ModelKind.ENGINE
+        limits = _TGI_LIMITS | _token_limits(model) if is_checkpoint else describe_model(model)
         facts = {"model_id": model.info.name, "router": "handrail", "version": version, **limits}
         calls = model.activity.generate_calls
         return json_response(facts | {"generate_calls": calls} if calls else facts)

@@ -71,7 +71,9 @@ def spelling(token: Token) -> str:
 
 
 def render_error(error: HandrailError) -> Response:
-    return json_response(_error(error), 429 if error.code is ErrorCode.OVERLOADED else status_of(error))
+    return json_response(
+        describe_error(error), 429 if error.code is ErrorCode.OVERLOADED else status_of(error)
+    )
 
 
 def _fingerprint(model: Model) -> str:
@@ -101,7 +103,7 @@ async def _stream(
             usage = _usage([endings[index] for index in sorted(endings)], options.n)
             yield msgspec.json.encode({**head, "choices": [], "usage": usage})
     except HandrailError as error:
-        yield msgspec.json.encode(_error(error))
+        yield msgspec.json.encode(describe_error(error))
     yield b"[DONE]"
 
 
@@ -119,7 +121,7 @@ def _usage(endings: Sequence[Finished], per_prompt: int) -> Json:
     }
 
 
-def _error(error: HandrailError) -> Json:
+def describe_error(error: HandrailError) -> Json:
     kind = "invalid_request_error" if status_of(error) < 500 else "server_error"
     # LiteLLM goes by these words, and not by the code.
     opening = "The prompt is too long. " if error.code is ErrorCode.TOO_LONG else ""

@@ -21,7 +21,7 @@ from handrail.protocols.generation.names import (
     selections,
 )
 from handrail.protocols.http import Json, Request, json_response
-from handrail.protocols.openai.embeddings import embeds
+from handrail.protocols.pipelines.roles import has_role
 
 
 class LoadAdapterBody(Strict):
@@ -84,9 +84,9 @@ class ModelEndpoints:
 
     def _listed(self, request: Request) -> list[Model]:
         if "name" not in request.path_params:
-            return [*checkpoints_for(self._catalog, request), *filter(embeds, self._catalog)]
+            return [*checkpoints_for(self._catalog, request), *filter(has_role, self._catalog)]
         model = addressed_model(self._catalog, request)
-        return [model] if embeds(model) else checkpoints_for(self._catalog, request)
+        return [model] if has_role(model) else checkpoints_for(self._catalog, request)
 
     def _card(self, selection: Selection) -> Json:
         return {

@@ -1,0 +1,1 @@
+"""Cohere's protocol for reranking, which Jina and vLLM follow."""

@@ -1,0 +1,1 @@
+"""What the routes that embed, rank, classify and transcribe have in common."""
