@@ -181,9 +181,9 @@ def test_openai_embeddings_refuse_with_the_cause(embeddings, options, message):
         embeddings.create(**{"model": "vectors", "input": "Hello", **options})
 
 
-def test_only_the_embedding_model_is_listed(server):
-    for prefix in ("", "/models/vectors"):
-        assert [card["id"] for card in server.client.get(f"{prefix}/v1/models").json()["data"]] == ["vectors"]
+def test_the_models_that_have_routes_under_v1_are_listed(server):
+    for prefix, names in (("", ["mood", "vectors", "speech"]), ("/models/vectors", ["vectors"])):
+        assert [card["id"] for card in server.client.get(f"{prefix}/v1/models").json()["data"]] == names
     assert server.client.get("/v1/models/vectors").json()["id"] == "vectors"
 
 

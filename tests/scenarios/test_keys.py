@@ -115,6 +115,7 @@ ROUTES = {
     "POST /infer": request_body(),
     "(GET|POST) /v2/(system|cuda)sharedmemory.*/(status|unregister)": {},
     "(GET|POST) (/v2/.*/register|/v2/logging|(/v2)?/trace/setting|/v1/embeddings)": IDLE,
+    "POST (/embed|(/v[12])?/rerank|/v1/audio/trans(crip|la)tions)": IDLE,  # test_pipeline_routes.py has them
 }
 METHODS = {
     "ServerLive|ServerReady|Check": OPEN,

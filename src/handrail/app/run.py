@@ -14,6 +14,7 @@ from handrail.core.limits import RequestLimits
 from handrail.core.model import Catalog, ModelInfo, ModelKind
 from handrail.core.requests import GenerationRequest, HandlerRequest, Media, Message, Request
 from handrail.inputs.json_text import parse_json
+from handrail.protocols.python.handlers import warn_of_truncation
 from handrail.server.application import build_application
 from handrail.server.asgi import post_directly
 from handrail.server.exchange import HttpService
@@ -98,6 +99,7 @@ def _write_events(events: Iterable[Event], write: Write) -> None:
             if isinstance(event, Text):
                 write(event.text)
             elif isinstance(event, HandlerResult | HandlerItem):
+                warn_of_truncation(event)
                 write(separator + str(event.body, "utf-8"))
                 separator = "\n"
     except HandrailError:

@@ -28,9 +28,7 @@ class UploadForm:
 
     def add_field(self, part: Field) -> None:
         if (name := (part.field_name or b"").decode()) == self.file_field:
-            raise HandrailError(
-                f"'{name}' must be an uploaded file, as with curl -F {name}=@PATH."
-            )
+            raise HandrailError(f"'{name}' must be an uploaded file, as with curl -F {name}=@PATH.")
         self.fields.append((name, (part.value or b"").decode()))
 
     def add_file(self, part: File) -> None:

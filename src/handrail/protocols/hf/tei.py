@@ -102,10 +102,8 @@ def is_predict_body(data: Json) -> bool:
 async def predict(model: Model, data: Json) -> Response:
     body = await interpret(data, lambda: convert(data, TeiPredictBody))
     given = [body.inputs] if isinstance(body.inputs, str) else body.inputs
-    flat, batch = (
-        [one for one in given if isinstance(one, str)],
-        [one for one in given if isinstance(one, list)],
-    )
+    flat = [one for one in given if isinstance(one, str)]
+    batch = [one for one in given if isinstance(one, list)]
     if len(flat) > 2 or (flat and batch):
         raise HandrailError("At /predict a list of texts is one pair. Send a batch as [[text], [text], ...].")
     inputs = tuple(map(tuple, batch or [flat]))

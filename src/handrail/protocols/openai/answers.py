@@ -71,9 +71,8 @@ def spelling(token: Token) -> str:
 
 
 def render_error(error: HandrailError) -> Response:
-    return json_response(
-        describe_error(error), 429 if error.code is ErrorCode.OVERLOADED else status_of(error)
-    )
+    status = 429 if error.code is ErrorCode.OVERLOADED else status_of(error)
+    return json_response(describe_error(error), status)
 
 
 def _fingerprint(model: Model) -> str:

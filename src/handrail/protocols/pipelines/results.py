@@ -21,7 +21,7 @@ def _encode_rows(result: Embeddings, as_base64: bool) -> list[msgspec.Raw]:
 
 def read_scores(result: Scores) -> list[float]:
     """[inputs * labels]"""
-    return memoryview(result.values).cast("f").tolist()
+    return list(memoryview(result.values).cast("f"))
 
 
 def best_first(scores: list[float]) -> list[tuple[int, float]]:

@@ -1,6 +1,7 @@
 """A value for a handler or a pipeline, as the body that a client would post; and the answer as a value."""
 
 import json
+import logging
 import mimetypes
 import os
 from collections.abc import Mapping
@@ -29,7 +30,15 @@ def read_handler_request(inputs: object, options: dict[str, Any]) -> HandlerRequ
     return HandlerRequest(file, content_type or guess_type(inputs), _ACCEPT)
 
 
+def warn_of_truncation(event: HandlerResult | HandlerItem) -> None:
+    """Where there is no header to say it."""
+    if isinstance(event, HandlerResult) and event.truncated:
+        message = "The model read only part of %d of a request's texts, which were too long."
+        logging.getLogger("handrail").warning(message, event.truncated)
+
+
 def handler_value(event: HandlerResult | HandlerItem) -> Any:
+    warn_of_truncation(event)
     body = bytes(event.body)
     return json.loads(body) if isinstance(event, HandlerItem) or event.content_type == _JSON else body
 

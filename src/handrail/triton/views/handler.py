@@ -6,7 +6,7 @@ from contextlib import aclosing
 from handrail.core.errors import HandrailError
 from handrail.core.events import HandlerItem, HandlerResult, TensorResult
 from handrail.core.model import Model
-from handrail.core.requests import HandlerRequest, TensorRequest
+from handrail.core.requests import HandlerRequest, Parameters, TensorRequest
 from handrail.core.streams import stream
 from handrail.core.tensors import BYTES, unpack_strings
 from handrail.triton.streams import require_stream
@@ -31,7 +31,8 @@ class HandlerView(TensorView):
             async for event in events:
                 assert isinstance(event, HandlerResult | HandlerItem)
                 if isinstance(event, HandlerResult):
-                    yield TensorResult((string_tensor(_OUTPUT, bytes(event.body)),))
+                    notes: Parameters = {"truncated_inputs": event.truncated} if event.truncated else {}
+                    yield TensorResult((string_tensor(_OUTPUT, bytes(event.body)),), notes)
                     return
                 require_stream(request, _YIELDS)
                 yield TensorResult((string_tensor(_OUTPUT, bytes(event.body)),), is_last=False)
