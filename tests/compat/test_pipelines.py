@@ -6,12 +6,15 @@ import shutil
 import subprocess
 import wave
 
+import cohere
+import httpx
 import numpy
 import openai
 import pytest
 import torch
 import transformers
 from huggingface_hub import InferenceClient
+from langchain_openai import OpenAIEmbeddings
 from PIL import ExifTags, Image, ImageDraw
 
 from handrail.targets.hub.download import download_repository
@@ -25,6 +28,7 @@ MODELS = {
     "mood": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "names": "dslim/distilbert-NER",
     "vectors": "sentence-transformers/all-MiniLM-L6-v2",
+    "ranks": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "objects": "microsoft/resnet-50",
     "speech": "openai/whisper-tiny",
 }
@@ -167,8 +171,7 @@ def test_openai_embeddings_can_be_shortened(embeddings, vectors):
     ("options", "message"),
     [
         ({"dimensions": 385}, "vectors have 384"),
-        ({"input": "cat " * 255}, "257 tokens, and the model reads at most 256"),
-        ({"input": [[1, 2]]}, "not token ids"),
+        ({"input": "cat " * 255}, '257 tokens, and the model reads at most 256.*"truncate": true'),
         ({"input": ["a"] * 2049}, "2048"),
         ({"input": []}, "input"),
         ({"model": "mood"}, "not an embedding model"),
@@ -181,8 +184,68 @@ def test_openai_embeddings_refuse_with_the_cause(embeddings, options, message):
         embeddings.create(**{"model": "vectors", "input": "Hello", **options})
 
 
+def test_langchain_is_told_how_to_send_text(server, vectors, embeddings):
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        embeddings.create(model="vectors", input=[[1, 2]])  # as it does by default, after fetching tiktoken's
+    chain = OpenAIEmbeddings(model="vectors", api_key="none", check_embedding_ctx_length=False)
+    chain.client = embeddings
+    assert numpy.array(chain.embed_documents(TEXTS)) == pytest.approx(vectors[0], abs=1e-4)
+
+
+def test_a_long_text_is_cut_alike_on_every_route(server, client):
+    texts, url = ["cat " * 254 + "dog", "cat " * 254], f"{server.url}/models/vectors"
+    at_root, at_embed = (server.client.post(url + path, json={"inputs": texts}) for path in ("", "/embed"))
+    at_v1 = server.client.post("/v1/embeddings", json={"input": texts, "truncate_prompt_tokens": -1})
+    assert [one.headers["x-truncated-inputs"] for one in (at_root, at_embed, at_v1)] == ["1"] * 3
+    whole = server.client.post("/embed", json={"inputs": texts[1]})
+    assert "x-truncated-inputs" not in whole.headers
+    expected = pytest.approx(numpy.array(whole.json() * 2), abs=1e-4)
+    assert numpy.array(at_root.json()) == expected
+    assert numpy.array([item["embedding"] for item in at_v1.json()["data"]]) == expected
+    assert client.feature_extraction(texts, model=f"{url}/embed", truncate=True, normalize=True) == expected
+    ends = client.feature_extraction(texts, model=f"{url}/embed", truncation_direction="left")
+    assert ends[0] @ ends[1] < 0.9999
+    info = server.client.get(f"{url}/info").json()
+    assert (list(info["model_type"]), info["max_input_length"]) == (["embedding"], 256)
+
+
+def test_coheres_and_teis_clients_get_the_models_own_ranking(server):
+    query, ranker = "Why did interest rates rise?", direct("text-classification", "ranks")
+    logits = [ranker({"text": query, "text_pair": one}, function_to_apply="none")["score"] for one in TEXTS]
+    scores, order = torch.tensor(logits).sigmoid().tolist(), numpy.argsort(logits)[::-1].tolist()
+    expected = [(index, pytest.approx(scores[index], rel=0.01)) for index in order]
+    with httpx.Client(trust_env=False) as http:
+        options = {"api_key": "none", "base_url": server.url, "httpx_client": http}
+        ranked = cohere.ClientV2(**options).rerank(
+            model="ranks", query=query, documents=TEXTS, top_n=2, max_tokens_per_doc=4000
+        )
+        assert [(one.index, one.relevance_score) for one in ranked.results] == expected[:2]
+        with cohere.Client(**options) as older:
+            best = older.rerank(
+                query=query, documents=[{"text": one} for one in TEXTS], return_documents=True
+            )
+        assert best.results[0].document.text == TEXTS[2]
+    body = {"query": query, "texts": TEXTS, "raw_scores": True, "return_text": True}
+    assert server.client.post("/rerank", json=body).json() == [
+        {"index": index, "score": pytest.approx(logits[index], abs=0.01), "text": TEXTS[index]}
+        for index in order
+    ]
+
+
+def test_teis_predict_takes_a_text_a_pair_or_a_batch(server):
+    classify = direct("text-classification", "mood")
+    single = classify(TEXTS[0], top_k=None)
+    pair = classify({"text": TEXTS[1], "text_pair": TEXTS[2]}, top_k=None)
+    answers = [
+        server.client.post("/predict", json={"inputs": inputs}).json()
+        for inputs in (TEXTS[0], TEXTS[1:], [TEXTS[:1], TEXTS[1:]])
+    ]
+    for answer, expected in zip([*answers[:2], *answers[2]], [single, pair] * 2, strict=True):
+        assert_same(answer, expected)
+
+
 def test_the_models_that_have_routes_under_v1_are_listed(server):
-    for prefix, names in (("", ["mood", "vectors", "speech"]), ("/models/vectors", ["vectors"])):
+    for prefix, names in (("", ["mood", "vectors", "ranks", "speech"]), ("/models/vectors", ["vectors"])):
         assert [card["id"] for card in server.client.get(f"{prefix}/v1/models").json()["data"]] == names
     assert server.client.get("/v1/models/vectors").json()["id"] == "vectors"
 

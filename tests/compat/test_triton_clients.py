@@ -274,12 +274,14 @@ def test_a_client_may_clean_up_shared_memory_that_it_never_had(client):
     client.unregister_cuda_shared_memory("region")
     assert client.get_system_shared_memory_status("region") == client.get_cuda_shared_memory_status() == []
     assert not {"system_shared_memory", "trace", "logging"} & set(client.get_server_metadata()["extensions"])
+    with pytest.raises(InferenceServerException, match=r"\[501\] .*--allow-client-shm"):
+        client.register_system_shared_memory("region", "/key", 8)
 
 
 @pytest.mark.parametrize(
     ("call", "feature"),
     [
-        (lambda client: client.register_system_shared_memory("region", "/key", 8), "system shared memory"),
+        (lambda client: client.register_cuda_shared_memory("region", b"AAAA", 0, 8), "CUDA shared memory"),
         (lambda client: client.get_log_settings(), "logging"),
         (lambda client: client.get_trace_settings(), "trace"),
         (lambda client: client.update_trace_settings("mirror", {"trace_rate": "1"}), "trace"),

@@ -241,14 +241,20 @@ def test_cleaning_up_shared_memory_is_harmless(client):
     assert not client.get_cuda_shared_memory_status().regions
 
 
-def test_the_rest_is_refused_by_name(client):
+def test_shared_memory_is_refused_with_the_flag_that_allows_it(client):
     shared = triton.InferInput("INT8", [1], "INT8").set_shared_memory("region", 1)
+    for status, message in (
+        refusal(client.register_system_shared_memory, "region", "/key", 1),
+        refusal(client.infer, "mirror", [shared]),
+    ):
+        assert (status, "--allow-client-shm" in message) == ("UNIMPLEMENTED", True)
+
+
+def test_the_rest_is_refused_by_name(client):
     refusals = {
-        "SystemSharedMemoryRegister": refusal(client.register_system_shared_memory, "region", "/key", 1),
         "CudaSharedMemoryRegister": refusal(client.register_cuda_shared_memory, "region", b"AAAA", 0, 1),
         "TraceSetting": refusal(client.get_trace_settings),
         "LogSettings": refusal(client.get_log_settings),
-        "shared_memory_region": refusal(client.infer, "mirror", [shared]),
     }
     for name, (status, message) in refusals.items():
         assert status == "UNIMPLEMENTED"

@@ -40,6 +40,8 @@ def _prefix(server: ServerOptions) -> str:
 
 
 def build_serve_application(settings: Settings) -> object:
+    if settings.server.allows_shared_memory:
+        raise HandrailError("--allow-client-shm cannot be used behind Ray Serve's proxy; use handrail serve.")
     layout = plan_layout(settings)
 
     from handrail.cluster.ingress import bind_application

@@ -161,6 +161,7 @@ def _build_listeners(
         limits=limits,
         header_pattern=options.http_header_pattern,
         allows_metrics=options.allows_metrics,
+        allows_shared_memory=options.allows_shared_memory,
         access=options.access,
         keys=keys,
         logs_requests=options.logs_requests,
@@ -178,7 +179,9 @@ def _build_listeners(
         from handrail.server.grpc_gate import GrpcGate
 
         pattern = compile_header_pattern(options.grpc_header_pattern)
-        methods = InferenceService(CallerRepository(manager.repository), pattern).methods()
+        methods = InferenceService(
+            CallerRepository(manager.repository), pattern, application.regions
+        ).methods()
         gate = GrpcGate(methods, keys, application.reporter)
         connect_grpc = partial(
             GrpcConnection, gate.answer, application.capacity, limits.max_body_bytes, ClientTimeouts()

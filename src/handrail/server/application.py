@@ -14,6 +14,7 @@ from handrail.protocols.cohere.rerank import rerank_routes
 from handrail.protocols.hf.routes import hf_routes
 from handrail.protocols.hf.status import status_routes
 from handrail.protocols.http import Route, deferred
+from handrail.protocols.kserve.regions import SharedRegions
 from handrail.protocols.kserve.routes import kserve_routes
 from handrail.protocols.openai.routes import openai_routes
 from handrail.server.caller_views import CallerCatalog, CallerRepository
@@ -34,6 +35,7 @@ class Application:
     metrics_only: HttpService  # the same /metrics and nothing else, for a port of its own
     reporter: RequestReporter
     capacity: Capacity
+    regions: SharedRegions
 
 
 def build_application(
@@ -44,6 +46,7 @@ def build_application(
     limits: RequestLimits = DEFAULT_LIMITS,
     header_pattern: str | None = None,
     allows_metrics: bool = True,
+    allows_shared_memory: bool = False,
     access: AccessOptions | None = None,
     keys: Keys | None = None,
     logs_requests: bool = False,
@@ -58,8 +61,10 @@ def build_application(
     catalog = CallerCatalog(catalog)
     repository = None if repository is None else CallerRepository(repository)
     metrics_routes = [Route("/metrics", deferred(metrics.report))] if allows_metrics else []
+    capacity = Capacity(limits.max_body_bytes)
+    regions = SharedRegions(allows_shared_memory, limits.max_body_bytes)
     routes = [
-        *(kserve_routes(repository, header_pattern) if repository is not None else []),
+        *([] if repository is None else kserve_routes(repository, header_pattern, regions, capacity.bodies)),
         *hf_routes(catalog, metrics.count_returned_error),
         *openai_routes(catalog),
         *anthropic_routes(catalog),
@@ -70,8 +75,7 @@ def build_application(
         *playground_routes(catalog, repository, limits),
     ]
     routes.append(openapi_route(routes.copy()))
-    capacity = Capacity(limits.max_body_bytes)
     reporter = RequestReporter(metrics.requests, logs_requests, tracer)
     gate = Gate(access, keys or Keys(access), reporter) if access else None
     services = (HttpService(Router(some), limits, capacity.bodies, gate) for some in (routes, metrics_routes))
-    return Application(next(services), next(services), reporter, capacity)
+    return Application(next(services), next(services), reporter, capacity, regions)

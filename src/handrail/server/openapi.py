@@ -16,6 +16,7 @@ from handrail.protocols.hf.tgi.requests import TgiBody
 from handrail.protocols.hf.tgi.vertex import VertexBody
 from handrail.protocols.http import Json, PlainResponse, Request, Route, deferred
 from handrail.protocols.kserve.bodies import InferBody
+from handrail.protocols.kserve.routes import RegionBody
 from handrail.protocols.openai.audio import TranscriptionForm
 from handrail.protocols.openai.chat import ChatBody
 from handrail.protocols.openai.completions import CompletionBody
@@ -29,7 +30,7 @@ _JSON, _EVENTS, _ANY = "application/json", "text/event-stream", "*/*"
 _PARAMETER = re.compile(r"\{(\w+)(?::\w+)?\}")
 _ONE_MODEL = re.compile(r"^/models/\{name\}|/versions/\{version\}")
 # The playground's own, and Triton's extensions that are there only to be refused.
-_UNLISTED = re.compile(r"^/ui\b|sharedmemory/|/trace/setting$|^/v2/logging$")
+_UNLISTED = re.compile(r"^/ui\b|cudasharedmemory/|/trace/setting$|^/v2/logging$")
 
 
 class _Operation(NamedTuple):
@@ -40,6 +41,7 @@ class _Operation(NamedTuple):
 
 _PREDICT = _Operation("Call a handler, a pipeline or a checkpoint", Any, (_ANY,))
 _HEALTH = _Operation("Whether models can answer", answers=("text/plain",))
+_REGIONS = "/v2/systemsharedmemory"
 _MAY_STREAM = (_JSON, _EVENTS)
 _SPEECH = (*_MAY_STREAM, "text/plain", "text/vtt")
 
@@ -88,6 +90,11 @@ OPERATIONS = {
     "POST /v2/models/{name}/infer": _Operation("Run a model on tensors", InferBody),
     "POST /v2/models/{name}/generate": _Operation("Run a model on named values", Json),
     "POST /v2/models/{name}/generate_stream": _Operation("Stream a model's responses", Json, (_EVENTS,)),
+    f"POST {_REGIONS}/region/{{region}}/register": _Operation("Register shared memory", RegionBody, ()),
+    f"POST {_REGIONS}/region/{{region}}/unregister": _Operation("Unregister a region", answers=()),
+    f"POST {_REGIONS}/unregister": _Operation("Unregister every region of shared memory", answers=()),
+    f"GET {_REGIONS}/region/{{region}}/status": _Operation("Describe a region"),
+    f"GET {_REGIONS}/status": _Operation("List the regions of shared memory"),
     "POST /v2/repository/index": _Operation("List the repository's models"),
     "POST /v2/repository/models/{name}/load": _Operation("Load or reload a model", answers=()),
     "POST /v2/repository/models/{name}/unload": _Operation("Unload a model", answers=()),

@@ -125,6 +125,7 @@ class ServerOptions:
     metrics: ListenAddress | None = None  # a port for /metrics alone
     grpc_is_optional: bool = False  # open that port only if Triton models are served
     allows_metrics: bool = True
+    allows_shared_memory: bool = False
     http_header_pattern: str | None = None  # headers whose names match become parameters of a TensorRequest
     grpc_header_pattern: str | None = None
     drain_s: float = EXIT_TIMEOUT_S  # for the requests in flight at the first signal

@@ -10,7 +10,7 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 from handrail import schemas
 from handrail.schemas.messages import message_class, service_descriptor
 
-REFUSED_METHODS = {"SystemSharedMemoryRegister", "CudaSharedMemoryRegister", "TraceSetting", "LogSettings"}
+REFUSED_METHODS = {"CudaSharedMemoryRegister", "TraceSetting", "LogSettings"}
 
 
 def layout(message):

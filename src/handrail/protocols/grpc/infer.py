@@ -2,20 +2,28 @@
 
 import re
 from collections.abc import Awaitable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
 from handrail.core.records import Buffer
 from handrail.core.repository import TensorModel
 from handrail.core.requests import Parameters, TensorRequest
+from handrail.protocols.grpc.call import GrpcCall
 from handrail.protocols.grpc.inputs import InferMessage, read_inputs
 from handrail.protocols.grpc.wire import delimit
 from handrail.protocols.http import printable
 from handrail.protocols.kserve.classes import classify
 from handrail.protocols.kserve.documents import signature_of
 from handrail.protocols.kserve.headers import forward_headers
+from handrail.protocols.kserve.placements import (
+    SharedTensors,
+    TensorPlacement,
+    TensorPlacements,
+    read_placement,
+)
+from handrail.protocols.kserve.regions import ClientRegions, SharedRegions
 from handrail.protocols.offload import offload
 
 _EMPTY_FINAL = "triton_enable_empty_final_response"
@@ -36,6 +44,8 @@ class GrpcInferCall:
     request: TensorRequest
     class_counts: dict[str, int]
     wants_empty_final: bool
+    placements: TensorPlacements | None = None
+    shared: SharedTensors | None = None  # once those have been read
 
 
 def parse_infer(
@@ -51,17 +61,30 @@ def _parse_infer(
     inputs, outputs = message.inputs[: _MAX_ENTRIES + 1], message.outputs[: _MAX_ENTRIES + 1]
     if len(inputs) + len(outputs) > _MAX_ENTRIES:
         raise HandrailError(f"The request names more than {_MAX_ENTRIES:,} inputs and outputs.")
-    for tensor in (*inputs, *outputs):
-        if "shared_memory_region" in tensor.parameters:
-            raise HandrailError("Handrail does not support shared_memory_region.", ErrorCode.UNSUPPORTED)
+    shared_in = {at: place for at, entry in enumerate(inputs) if (place := _placement_of(entry))}
+    shared_out = {entry.name: place for entry in outputs if (place := _placement_of(entry))}
     parameters = read_parameters(message.parameters)
     if not isinstance(wants_empty_final := parameters.pop(_EMPTY_FINAL, False), bool):
         raise HandrailError(f"The parameter '{_EMPTY_FINAL}' must be a bool.")
     names = tuple([output.name for output in outputs])
-    request = TensorRequest(read_inputs(received, inputs), names, message.id, parameters, takes_stream)
+    tensors = read_inputs(received, inputs, shared_in)
+    request = TensorRequest(tensors, names, message.id, parameters, takes_stream)
     if forwarding:
         request = forward_headers(request, model.info, forwarding.headers, forwarding.pattern)
-    return GrpcInferCall(request, _read_class_counts(outputs), wants_empty_final)
+    placements = TensorPlacements(shared_in, shared_out) if shared_in or shared_out else None
+    return GrpcInferCall(request, _read_class_counts(outputs), wants_empty_final, placements)
+
+
+def _placement_of(entry: Any) -> TensorPlacement | None:
+    return read_placement(entry.name, read_parameters(given)) if (given := entry.parameters) else None
+
+
+def regions_for(regions: SharedRegions, call: GrpcCall) -> ClientRegions:
+    return regions.of_client(call.connection.client, call.request.headers.get)
+
+
+async def read_shared(infer: GrpcInferCall, shared: SharedTensors) -> GrpcInferCall:
+    return replace(infer, request=await shared.read_inputs(infer.request), shared=shared)
 
 
 async def render_infer(
@@ -71,6 +94,8 @@ async def render_infer(
     if call.class_counts:
         size = sum(len(tensor.data) for tensor in result.outputs)
         result = await offload(size, classify, result, call.class_counts, signature_of(model))
+    if call.shared:
+        await call.shared.write_outputs(result)
     response.model_name = model.info.name
     response.model_version = str(model.info.version)
     response.id = call.request.request_id
@@ -78,8 +103,13 @@ async def render_infer(
         _write_parameter(response.parameters[printable(name)], value)
     tail: list[Buffer] = []
     for tensor in result.outputs:
-        response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-        tail += delimit(_RAW_OUTPUT_CONTENTS, [tensor.data])
+        output = response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+        if call.placements and (placement := call.placements.outputs.get(tensor.name)):
+            for name, value in placement.describe(tensor).items():
+                _write_parameter(output.parameters[name], value)
+            tail += delimit(_RAW_OUTPUT_CONTENTS, [])  # clients find the others' contents by position
+        else:
+            tail += delimit(_RAW_OUTPUT_CONTENTS, [tensor.data])
     return tail
 
 

@@ -1,7 +1,7 @@
 """The tensors of a ModelInferRequest. Those of a large message are never given to protobuf whole."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,18 +77,24 @@ def _unpacked_bytes(entry: Any, typed: list[memoryview]) -> int:
     return count * ELEMENT_BYTES.get(entry.datatype, 4)
 
 
-def read_inputs(received: InferMessage, entries: list[Any]) -> tuple[Tensor, ...]:
+def read_inputs(
+    received: InferMessage, entries: list[Any], shared: Collection[int] = ()
+) -> tuple[Tensor, ...]:
+    """`shared`: the positions of those in shared memory, which have no raw contents and are left empty."""
     blobs, typed, tensors = received.raw_contents, received.typed_contents, []
-    if blobs and len(blobs) != len(entries):
-        raise HandrailError(f"The request has {len(entries)} inputs, but {len(blobs)} raw_input_contents.")
+    if blobs and len(blobs) != (due := len(entries) - len(shared)):
+        raise HandrailError(f"The request has {due} inputs, but {len(blobs)} raw_input_contents.")
+    unread = iter(blobs)
     for index, entry in enumerate(entries):
         slices = _decode_slices(typed[index]) if typed else _contents_of(entry)
-        if not blobs:
+        if not (blobs or index in shared):
             tensors.append(_read_contents(entry, slices))
         elif slices and any(contents.ListFields() for contents in slices):
-            raise HandrailError(f"The input '{entry.name}' has contents, beside raw_input_contents.")
+            other = "its shared_memory_region" if index in shared else "raw_input_contents"
+            raise HandrailError(f"The input '{entry.name}' has contents, beside {other}.")
         else:
-            tensors.append(Tensor(entry.name, entry.datatype, _read_shape(entry), blobs[index]))
+            data = b"" if index in shared else next(unread)
+            tensors.append(Tensor(entry.name, entry.datatype, _read_shape(entry), data))
     return tuple(tensors)
 
 

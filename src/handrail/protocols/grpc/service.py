@@ -18,13 +18,22 @@ from handrail.core.records import Buffer
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.streams import no_answer
 from handrail.protocols.grpc.call import CALL_BYTES, GrpcCall
-from handrail.protocols.grpc.infer import Forwarding, parse_infer, read_parameters, render_infer
+from handrail.protocols.grpc.infer import (
+    Forwarding,
+    parse_infer,
+    read_parameters,
+    read_shared,
+    regions_for,
+    render_infer,
+)
 from handrail.protocols.grpc.inputs import decode_infer
 from handrail.protocols.grpc.stream import InferStream
 from handrail.protocols.grpc.wire import decode, encode
 from handrail.protocols.kserve import documents
 from handrail.protocols.kserve.control import load_model, unload_model
 from handrail.protocols.kserve.documents import parse_version
+from handrail.protocols.kserve.placements import SharedTensors
+from handrail.protocols.kserve.regions import ClientRegions, SharedRegions
 from handrail.protocols.offload import MAX_INLINE_BYTES, offload
 from handrail.schemas.messages import message_class, service_descriptor
 
@@ -35,8 +44,7 @@ _HEALTH = service_descriptor("grpc.health.v1.Health")
 _InferResponse = message_class("ModelInferResponse")
 _PROBES = ("ServerLive", "ServerReady", "Check")
 _REFUSED_METHODS = {
-    "SystemSharedMemoryRegister": "shared memory",
-    "CudaSharedMemoryRegister": "shared memory",
+    "CudaSharedMemoryRegister": "CUDA shared memory",
     "TraceSetting": "the trace extension",
     "LogSettings": "the logging extension",
 }
@@ -63,8 +71,14 @@ class _ResultSink:
 
 
 class InferenceService:
-    def __init__(self, repository: Repository, header_pattern: re.Pattern[str] | None) -> None:
+    def __init__(
+        self,
+        repository: Repository,
+        header_pattern: re.Pattern[str] | None,
+        regions: SharedRegions | None = None,
+    ) -> None:
         self._repository = repository
+        self._regions = regions or SharedRegions()
         self._header_pattern = header_pattern
 
     def methods(self) -> dict[str | None, GrpcMethod]:
@@ -80,12 +94,11 @@ class InferenceService:
             "RepositoryIndex": self._index,
             "RepositoryModelLoad": self._load,
             "RepositoryModelUnload": self._unload,
-            "SystemSharedMemoryStatus": _no_regions,
-            "SystemSharedMemoryUnregister": _no_regions,
             "CudaSharedMemoryStatus": _no_regions,
             "CudaSharedMemoryUnregister": _no_regions,
         }
         answers = {name: _unary(_INFERENCE.methods_by_name[name], fill) for name, fill in fills.items()}
+        answers |= {name: partial(self._manage_regions, name) for name in _REGION_METHODS}
         answers |= {name: partial(_refuse, name) for name in _REFUSED_METHODS}
         answers |= {"ModelInfer": self._infer, "ModelStreamInfer": self._stream_infer}
         check = _unary(_HEALTH.methods_by_name["Check"], self._check_health)
@@ -105,7 +118,7 @@ class InferenceService:
         response.status = response.SERVING if await self._is_ready() else response.NOT_SERVING
 
     async def _server_metadata(self, request: Any, response: Any) -> None:
-        _fill(response, documents.server_metadata())
+        _fill(response, documents.server_metadata(has_shared_memory=self._regions.is_allowed))
 
     async def _model_ready(self, request: Any, response: Any) -> None:
         try:
@@ -133,7 +146,11 @@ class InferenceService:
         address = received.message.model_name, received.message.model_version
         model = self._find(*address)
         infer = await parse_infer(received, model, self._forwarding(call), takes_stream=False)
-        if received.parsed_bytes > MAX_INLINE_BYTES:  # a reload may have replaced it during the wait
+        if infer.placements:
+            shared = SharedTensors(infer.placements, regions_for(self._regions, call))
+            call.take_room(shared.input_bytes)
+            infer = await read_shared(infer, shared)
+        if infer.shared or received.parsed_bytes > MAX_INLINE_BYTES:  # a reload may have replaced it
             model = self._find(*address)
         cancel = model.submit(infer.request, sink := _ResultSink())
         try:
@@ -147,7 +164,11 @@ class InferenceService:
         await _reply(call, parts)
 
     async def _stream_infer(self, call: GrpcCall) -> None:
-        await InferStream(self._repository, call, self._forwarding(call)).run()
+        await InferStream(self._repository, self._regions, call, self._forwarding(call)).run()
+
+    async def _manage_regions(self, name: str, call: GrpcCall) -> None:
+        fill = partial(_REGION_METHODS[name], regions_for(self._regions, call))
+        await _unary(_INFERENCE.methods_by_name[name], fill)(call)
 
     async def _index(self, request: Any, response: Any) -> None:
         _refuse_repository_name(request)
@@ -173,6 +194,25 @@ class InferenceService:
 
     def _forwarding(self, call: GrpcCall) -> Forwarding | None:
         return Forwarding(call.metadata, self._header_pattern) if self._header_pattern else None
+
+
+async def _register(regions: ClientRegions, request: Any, response: Any) -> None:
+    regions.register(request.name, request.key, request.offset, request.byte_size)
+
+
+async def _unregister(regions: ClientRegions, request: Any, response: Any) -> None:
+    regions.unregister(request.name)
+
+
+async def _list_regions(regions: ClientRegions, request: Any, response: Any) -> None:
+    _fill(response, {"regions": {region["name"]: region for region in regions.status(request.name)}})
+
+
+_REGION_METHODS = {
+    "SystemSharedMemoryRegister": _register,
+    "SystemSharedMemoryUnregister": _unregister,
+    "SystemSharedMemoryStatus": _list_regions,
+}
 
 
 async def _no_regions(request: Any, response: Any) -> None:

@@ -21,12 +21,21 @@ from handrail.core.records import Buffer
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.streams import stream
 from handrail.protocols.grpc.call import WINDOW_BYTES, GrpcCall
-from handrail.protocols.grpc.infer import Forwarding, GrpcInferCall, parse_infer, render_infer
+from handrail.protocols.grpc.infer import (
+    Forwarding,
+    GrpcInferCall,
+    parse_infer,
+    read_shared,
+    regions_for,
+    render_infer,
+)
 from handrail.protocols.grpc.inputs import decode_infer
 from handrail.protocols.grpc.statuses import GrpcStatus, shutting_down, status_of
 from handrail.protocols.grpc.wire import delimit, encode
 from handrail.protocols.http import printable
 from handrail.protocols.kserve.documents import parse_version
+from handrail.protocols.kserve.placements import SharedTensors
+from handrail.protocols.kserve.regions import SharedRegions
 from handrail.schemas.messages import message_class
 from handrail.timing.record import RequestRecord, current_record
 
@@ -62,8 +71,11 @@ class _StreamEndedError(Exception):
 
 
 class InferStream:
-    def __init__(self, repository: Repository, call: GrpcCall, forwarding: Forwarding | None) -> None:
+    def __init__(
+        self, repository: Repository, regions: SharedRegions, call: GrpcCall, forwarding: Forwarding | None
+    ) -> None:
         self._repository = repository
+        self._regions = regions
         self._call = call
         self._forwarding = forwarding
         self._ends_on_error = ("triton_grpc_error", "true") in call.metadata
@@ -130,6 +142,11 @@ class InferStream:
             self._call.take_room(received.unpacked_bytes)
             exchange.held_bytes += received.unpacked_bytes
             opened = await parse_infer(received, model, self._forwarding, takes_stream=True)
+            if opened.placements:
+                shared = SharedTensors(opened.placements, regions_for(self._regions, self._call))
+                self._call.take_room(shared.input_bytes)
+                exchange.held_bytes += shared.input_bytes
+                opened = await read_shared(opened, shared)
         except HandrailError as error:
             opened = error.with_traceback(None)
         if is_in_order:

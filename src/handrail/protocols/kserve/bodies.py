@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from starlette.responses import Response
 
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
 from handrail.core.limits import DEFAULT_LIMITS, MAX_LABEL_CHARACTERS
 from handrail.core.model import ModelInfo
@@ -21,18 +21,24 @@ from handrail.inputs.json_text import SLICE_BYTES
 from handrail.protocols.http import PlainResponse
 from handrail.protocols.kserve.json_text import encode_json, parse_document
 from handrail.protocols.kserve.long_lists import LongList, cut_long_lists, take_list
+from handrail.protocols.kserve.placements import TensorPlacement, TensorPlacements, read_placement
 from handrail.protocols.kserve.values import encode_values, fill_gaps, pack_values
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
 _MANY_ELEMENTS = 2**16
-_NO_SHARED_MEMORY = "Handrail does not support shared_memory_region."
+_NOWHERE = (None, None, None)
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class _InputParameters(msgspec.Struct, frozen=True):
-    binary_data_size: _Size | None = None
+class _TensorParameters(msgspec.Struct, frozen=True):
     shared_memory_region: str | None = None
+    shared_memory_offset: _Size | None = None
+    shared_memory_byte_size: _Size | None = None
+
+
+class _InputParameters(_TensorParameters, frozen=True):
+    binary_data_size: _Size | None = None
 
 
 class _Input(msgspec.Struct):
@@ -43,10 +49,9 @@ class _Input(msgspec.Struct):
     parameters: _InputParameters = _InputParameters()
 
 
-class _OutputParameters(msgspec.Struct, frozen=True):
+class _OutputParameters(_TensorParameters, frozen=True):
     binary_data: bool | None = None
     classification: _Size = 0
-    shared_memory_region: str | None = None
 
 
 class _RequestedOutput(msgspec.Struct):
@@ -66,6 +71,7 @@ class InferCall(msgspec.Struct, frozen=True):
     binary_by_default: bool
     binary_by_name: dict[str, bool] = {}  # the outputs that chose for themselves
     class_counts: dict[str, int] = {}
+    placements: TensorPlacements | None = None
 
     def wants_binary(self, output: Tensor) -> bool:
         return self.binary_by_name.get(output.name, self.binary_by_default)
@@ -104,7 +110,8 @@ def parse_infer(
     for ignored in lists.values():
         deque(ignored, 0)  # it must still be JSON
     request = TensorRequest(inputs, names, document.id, parameters and check_parameters(parameters))
-    return InferCall(request, parameters.get("binary_data_output") is True, binary_by_name, class_counts)
+    is_binary = parameters.get("binary_data_output") is True
+    return InferCall(request, is_binary, binary_by_name, class_counts, _read_placements(document))
 
 
 def parse_raw(body: bytes, signature: Signature) -> InferCall:
@@ -146,7 +153,9 @@ def render_infer(info: ModelInfo, call: InferCall, result: TensorResult) -> Resp
     long_lists: list[list[bytes]] = []
     for tensor in result.outputs:
         output: dict[str, object] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
-        if call.wants_binary(tensor):
+        if call.placements and (placement := call.placements.outputs.get(tensor.name)):
+            output["parameters"] = placement.describe(tensor)
+        elif call.wants_binary(tensor):
             output["parameters"] = {"binary_data_size": len(tensor.data)}
             tail.append(tensor.data)
         else:
@@ -172,13 +181,24 @@ def identify(info: ModelInfo, request: TensorRequest) -> dict[str, object]:
     return {"id": msgspec.Raw(encode_json(request.request_id)), **model} if request.request_id else model
 
 
+def _read_placements(document: InferBody) -> TensorPlacements | None:
+    inputs = {at: place for at, entry in enumerate(document.inputs) if (place := _placement_of(entry))}
+    outputs = {entry.name: place for entry in document.outputs if (place := _placement_of(entry))}
+    return TensorPlacements(inputs, outputs) if inputs or outputs else None
+
+
+def _placement_of(entry: _Input | _RequestedOutput) -> TensorPlacement | None:
+    given = entry.parameters
+    if (given.shared_memory_region, given.shared_memory_offset, given.shared_memory_byte_size) == _NOWHERE:
+        return None
+    return read_placement(entry.name, msgspec.structs.asdict(given))
+
+
 def _read_outputs(entries: list[_RequestedOutput]) -> tuple[tuple[str, ...], dict[str, bool], dict[str, int]]:
     """Their names, and an InferCall's `binary_by_name` and `class_counts`."""
     names, binary_by_name, class_counts = [], {}, {}
     for entry in entries:
         names.append(entry.name)
-        if entry.parameters.shared_memory_region is not None:
-            raise HandrailError(_NO_SHARED_MEMORY, ErrorCode.UNSUPPORTED)
         if entry.parameters.binary_data is not None:
             binary_by_name[entry.name] = entry.parameters.binary_data
         if entry.parameters.classification:
@@ -192,8 +212,6 @@ def _read_inputs(
     """The raw ones follow one another in the body, from `start`."""
     declared_bytes = 0
     for entry in entries:
-        if entry.parameters.shared_memory_region is not None:
-            raise HandrailError(_NO_SHARED_MEMORY, ErrorCode.UNSUPPORTED)
         declared_bytes += entry.parameters.binary_data_size or 0
     if declared_bytes != (raw_bytes := len(body) - start):
         raise HandrailError(
@@ -207,7 +225,11 @@ def _read_inputs(
             raise HandrailError(
                 f"The input '{entry.name}' has datatype '{entry.datatype}', which is none of {known}."
             )
-        if size is None and entry.data is not None:
+        if entry.parameters.shared_memory_region is not None:
+            if size is not None or entry.data is not None:
+                raise HandrailError(f"The input '{entry.name}' has data, beside its shared_memory_region.")
+            tensors.append(Tensor(entry.name, entry.datatype, entry.shape, b""))
+        elif size is None and entry.data is not None:
             values = take_list(entry.data, lists) if lists else entry.data
             tensors.append(pack_values(entry.name, entry.datatype, entry.shape, values))
         elif size is not None and entry.data is None:

@@ -35,8 +35,9 @@ def signature_of(model: TensorModel) -> Signature:
     return model.info.signature
 
 
-def server_metadata() -> Json:
-    return {"name": "handrail", "version": __version__, "extensions": list(_EXTENSIONS)}
+def server_metadata(*, has_shared_memory: bool) -> Json:
+    extensions = [*_EXTENSIONS, *["system_shared_memory"] * has_shared_memory]
+    return {"name": "handrail", "version": __version__, "extensions": extensions}
 
 
 def model_metadata(repository: Repository, name: str, version: int | None) -> Json:

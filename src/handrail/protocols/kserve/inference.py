@@ -7,6 +7,7 @@ from contextlib import aclosing
 import msgspec
 from starlette.responses import Response
 
+from handrail.core.capacity import BodyBudget
 from handrail.core.errors import ErrorCode, HandrailError, reportable
 from handrail.core.events import Event, TensorFault, TensorResult
 from handrail.core.model import Cancel
@@ -20,6 +21,8 @@ from handrail.protocols.kserve.compression import choose_encoding, compress
 from handrail.protocols.kserve.documents import parse_version, signature_of
 from handrail.protocols.kserve.flat_bodies import parse_generate, render_generate
 from handrail.protocols.kserve.headers import compile_header_pattern, forward_headers
+from handrail.protocols.kserve.placements import SharedTensors, TensorPlacements
+from handrail.protocols.kserve.regions import ClientRegions, SharedRegions
 from handrail.protocols.offload import MAX_INLINE_BYTES, offload
 
 _JSON_LENGTH_HEADER = bodies.JSON_LENGTH_HEADER.lower().encode()
@@ -31,9 +34,17 @@ def addressed_version(request: Request) -> tuple[str, int | None]:
     return request.path_params.get("name", ""), None if version is None else parse_version(version)
 
 
+def regions_for(regions: SharedRegions, request: Request) -> ClientRegions:
+    return regions.of_client(request.client, lambda name: request.headers.get(name.encode()))
+
+
 class Inference:
-    def __init__(self, repository: Repository, header_pattern: str | None) -> None:
+    def __init__(
+        self, repository: Repository, header_pattern: str | None, regions: SharedRegions, budget: BodyBudget
+    ) -> None:
         self._repository = repository
+        self._regions = regions
+        self._budget = budget
         self._header_pattern = compile_header_pattern(header_pattern)
 
     def infer(self, request: Request, responder: Responder) -> Cancel | None:
@@ -47,15 +58,34 @@ class Inference:
         else:
             responder.defer(self._infer_large, request, json_bytes)
             return None
+        if call.placements:
+            responder.defer(self._infer_shared, request, call, call.placements)
+            return None
         sink = _InferSink(model, call, _encoding_for(request), responder)
         return model.submit(self._with_headers(model, call.request, request), sink)
 
     async def _infer_large(self, request: Request, json_bytes: int) -> Response:
         max_depth, signature = request.limits.max_json_depth, self._find(request).info.signature
         call = await offload(json_bytes, bodies.parse_infer, request.body, json_bytes, max_depth, signature)
+        if call.placements:
+            return await self._infer_shared(request, call, call.placements)
         model, encoding = self._find(request), _encoding_for(request)
         result = await ask(model, self._with_headers(model, call.request, request), TensorResult)
         return await _render_large(model, call, result, encoding)
+
+    async def _infer_shared(
+        self, request: Request, call: bodies.InferCall, placements: TensorPlacements
+    ) -> Response:
+        shared = SharedTensors(placements, regions_for(self._regions, request))
+        held_bytes = self._budget.take(shared.input_bytes)  # as if they had come in the body
+        try:
+            filled = await shared.read_inputs(call.request)
+            model = self._find(request)
+            result = await ask(model, self._with_headers(model, filled, request), TensorResult)
+        finally:
+            self._budget.held_bytes -= held_bytes
+        await shared.write_outputs(result)
+        return await _render_large(model, call, result, _encoding_for(request))
 
     async def generate(self, request: Request) -> Response:
         model, call = await self._read_generate(request)

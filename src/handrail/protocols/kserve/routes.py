@@ -1,10 +1,11 @@
 """Everything under `/v2`. Clients take any status but 200 for a failure, and read its `error` key."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from starlette.responses import Response
 
+from handrail.core.capacity import BodyBudget
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.repository import Repository
 from handrail.protocols.http import (
@@ -18,8 +19,9 @@ from handrail.protocols.http import (
 )
 from handrail.protocols.kserve import documents
 from handrail.protocols.kserve.control import load_model, unload_model
-from handrail.protocols.kserve.inference import Inference, addressed_version
+from handrail.protocols.kserve.inference import Inference, addressed_version, regions_for
 from handrail.protocols.kserve.json_text import parse_document
+from handrail.protocols.kserve.regions import SharedRegions
 from handrail.protocols.offload import offload
 
 _T = TypeVar("_T")
@@ -36,9 +38,17 @@ class _Change(msgspec.Struct):
     parameters: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-def kserve_routes(repository: Repository, header_pattern: str | None) -> list[Route]:
-    inference = Inference(repository, header_pattern)
-    api = _Endpoints(repository)
+class RegionBody(msgspec.Struct):
+    key: str
+    byte_size: Annotated[int, msgspec.Meta(ge=0)]
+    offset: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
+def kserve_routes(
+    repository: Repository, header_pattern: str | None, regions: SharedRegions, budget: BodyBudget
+) -> list[Route]:
+    inference = Inference(repository, header_pattern, regions, budget)
+    api = _Endpoints(repository, regions)
     return [
         *(Route(f"{path}/infer", inference.infer, ("POST",), _render_error) for path in _MODEL_PATHS),
         *_model_routes("/generate", inference.generate, "POST"),
@@ -54,8 +64,9 @@ def kserve_routes(repository: Repository, header_pattern: str | None) -> list[Ro
         _route("/v2/repository/index", api.index, "POST"),
         _route("/v2/repository/models/{name}/load", api.load, "POST"),
         _route("/v2/repository/models/{name}/unload", api.unload, "POST"),
-        *_shared_memory_routes("/v2/systemsharedmemory", "system shared memory"),
-        *_shared_memory_routes("/v2/cudasharedmemory", "CUDA shared memory"),
+        *_shared_memory_routes("system", api.list_regions, api.unregister, api.register),
+        # Clients unregister these by habit, even when they go on to use none.
+        *_shared_memory_routes("cuda", _list_nothing, _succeed, _refusal("CUDA shared memory")),
         _route("/v2/logging", _refusal("the logging extension"), "GET", "POST"),
         _route("/v2/trace/setting", _refusal("the trace extension"), "GET", "POST"),
         *_model_routes("/trace/setting", _refusal("the trace extension"), "GET", "POST"),
@@ -63,11 +74,12 @@ def kserve_routes(repository: Repository, header_pattern: str | None) -> list[Ro
 
 
 class _Endpoints:
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, regions: SharedRegions) -> None:
         self._repository = repository
+        self._regions = regions
 
     async def server_metadata(self, request: Request) -> Response:
-        return json_response(documents.server_metadata())
+        return json_response(documents.server_metadata(has_shared_memory=self._regions.is_allowed))
 
     async def ready(self, request: Request) -> Response:
         try:
@@ -114,19 +126,34 @@ class _Endpoints:
         await unload_model(self._repository, request.path_params["name"], change.parameters)
         return Response()
 
+    async def register(self, request: Request) -> Response:
+        body, name = await _read_optional(request, RegionBody), request.path_params["region"]
+        regions_for(self._regions, request).register(name, body.key, body.offset, body.byte_size)
+        return Response()
+
+    async def unregister(self, request: Request) -> Response:
+        regions_for(self._regions, request).unregister(request.path_params.get("region", ""))
+        return Response()
+
+    async def list_regions(self, request: Request) -> Response:
+        name = request.path_params.get("region", "")
+        return json_response(regions_for(self._regions, request).status(name))
+
 
 async def _read_optional(request: Request, shape: type[_T]) -> _T:
     body = request.body or b"{}"
     return await offload(len(body), parse_document, body, shape, request.limits.max_json_depth)
 
 
-def _shared_memory_routes(root: str, feature: str) -> list[Route]:
-    """No region ever exists. Clients unregister by habit, even when they go on to use none."""
+def _shared_memory_routes(
+    kind: str, status: AsyncEndpoint, unregister: AsyncEndpoint, register: AsyncEndpoint
+) -> list[Route]:
+    root = f"/v2/{kind}sharedmemory"
     region = f"{root}/region/{{region}}"
     return [
-        *(_route(f"{path}/status", _list_nothing, "GET") for path in (root, region)),
-        *(_route(f"{path}/unregister", _succeed, "POST") for path in (root, region)),
-        _route(f"{region}/register", _refusal(feature), "POST"),
+        *(_route(f"{path}/status", status, "GET") for path in (root, region)),
+        *(_route(f"{path}/unregister", unregister, "POST") for path in (root, region)),
+        _route(f"{region}/register", register, "POST"),
     ]
 
 

@@ -46,13 +46,12 @@ _REFUSED = {
     "rate limiter": ("--rate-limit",),
     "model namespaces": ("--model-namespacing",),
     "alternative configs": ("--model-config-name",),
-    "shared memory for clients": ("--allow-client-shm",),
     "port of its own for SageMaker": ("--allow-sagemaker", "--sagemaker-"),
     "port of its own for Vertex AI": ("--allow-vertex-ai", "--vertex-ai-"),
 }
 _MAY_BE_OFF = (
     *("--grpc-use-ssl", "--grpc-use-ssl-mutual", "--rate-limit", "--model-namespacing"),
-    *("--allow-client-shm", "--allow-sagemaker", "--allow-vertex-ai"),
+    *("--allow-sagemaker", "--allow-vertex-ai"),
 )
 
 
@@ -189,6 +188,12 @@ ALL = (
     _for_listeners("--allow-http", BOOLEAN, "Serve HTTP.", default=True),
     _for_listeners("--allow-grpc", BOOLEAN, "Serve gRPC.", default=True),
     _for_listeners("--allow-metrics", BOOLEAN, "Serve metrics.", "server.allows_metrics"),
+    _for_listeners(
+        "--allow-client-shm",
+        BOOLEAN,
+        "Let clients on loopback pass tensors in system shared memory.",
+        "server.allows_shared_memory",
+    ),
     _for_listeners(
         "--http-max-input-size",
         whole(1, metavar="BYTES"),
