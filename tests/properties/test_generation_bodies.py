@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handrail.core.model import Catalog
+from handrail.repository.views import tensor_view
 from handrail.server.application import build_application
 from handrail.server.asgi import AsgiApplication
-from handrail.triton.views import tensor_view
 from handrail.wire import codec
 from tests.support.mutations import assert_answered_or_refused, changed_json, post_to, to_json
 from tests.unit.protocols.invented import InventedRepository

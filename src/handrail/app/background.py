@@ -19,7 +19,7 @@ from handrail.core.events import Event
 from handrail.core.model import Catalog, ModelInfo
 from handrail.core.requests import Request
 from handrail.core.streams import stream
-from handrail.triton.load_jobs import members_of
+from handrail.repository.load_jobs import members_of
 
 _T = TypeVar("_T")
 

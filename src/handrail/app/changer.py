@@ -22,11 +22,11 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, ModelState
 from handrail.core.specs import EngineSpec
 from handrail.logs.lines import escape
+from handrail.repository.load_jobs import LoadJob
+from handrail.repository.repository import ModelRepository
 from handrail.supervisor.adapters import AdaptedModel
 from handrail.supervisor.reloading import CodeWatcher, check_syntax
 from handrail.targets.plan import ModelPlan
-from handrail.triton.load_jobs import LoadJob
-from handrail.triton.repository import ModelRepository
 
 logger = logging.getLogger("handrail")
 

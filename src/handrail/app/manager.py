@@ -14,12 +14,12 @@ from handrail.app.workers import WorkerPlanner, count_copies, plan_workers
 from handrail.core.model import Catalog, Model
 from handrail.core.specs import HandlerSpec, exported_file
 from handrail.logs.progress import step, watched_steps, watching
+from handrail.repository.load_jobs import LoadJob
+from handrail.repository.repository import ModelRepository
 from handrail.settings.options import ModelSettings, Settings, TritonOptions
 from handrail.supervisor.model import run_together
 from handrail.supervisor.process import WorkerOptions
 from handrail.targets.plan import ModelPlan
-from handrail.triton.load_jobs import LoadJob
-from handrail.triton.repository import ModelRepository
 
 
 class LocalModelManager:

@@ -8,13 +8,13 @@ from functools import partial
 from handrail.app.targets import ResolvedTarget, resolve_targets
 from handrail.core.errors import HandrailError
 from handrail.core.specs import TritonSpec
+from handrail.repository.load_jobs import name_clash
 from handrail.settings.options import Settings
 from handrail.settings.toml_file import naming_origin
 from handrail.supervisor.adapters import attach_adapters
 from handrail.system.threads import start_daemon
 from handrail.targets.plan import ModelPlan
 from handrail.targets.resolve import find_aliases
-from handrail.triton.load_jobs import name_clash
 
 
 def plan_targets(settings: Settings) -> list[ResolvedTarget]:

@@ -12,11 +12,11 @@ from handrail.app.workers import WorkerPlanner, count_copies
 from handrail.cluster.units import Locate
 from handrail.core.model import Model
 from handrail.core.specs import EngineOptions, EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec
+from handrail.repository.load_jobs import scan_locations
 from handrail.settings.options import ModelGroup, ModelSettings, Scaling, TritonOptions
 from handrail.targets.environments import find_python
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import Location
-from handrail.triton.load_jobs import scan_locations
 
 
 @dataclass(frozen=True, slots=True)

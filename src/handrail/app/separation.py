@@ -12,10 +12,10 @@ from contextlib import asynccontextmanager
 from handrail.check.startup import find_shared_file
 from handrail.core.model import Catalog, ModelState
 from handrail.core.specs import HandlerSpec, TritonSpec, exported_file
+from handrail.repository.fingerprints import drop_stale_bytecode, fingerprint
+from handrail.repository.load_jobs import LoadJob
+from handrail.repository.loader import divert
 from handrail.supervisor.model import SupervisedModel
-from handrail.triton.fingerprints import drop_stale_bytecode, fingerprint
-from handrail.triton.load_jobs import LoadJob
-from handrail.triton.loader import divert
 from handrail.triton.planning import config_of
 
 

@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 from handrail.app.targets import ResolvedTarget
 from handrail.core.errors import HandrailError
+from handrail.repository.load_jobs import LoadPlanner, scan_locations
 from handrail.schemas.model_config import Config
 from handrail.settings.options import ModelSettings
 from handrail.targets.triton_models import Location
 from handrail.triton.devices import Devices
-from handrail.triton.load_jobs import LoadPlanner, scan_locations
 
 _Located = tuple[Location, ModelSettings, Devices]
 

@@ -7,8 +7,8 @@ from handrail.core.custom_metrics import CustomMetrics
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, ModelKind, ModelsByName, ModelState
 from handrail.core.repository import IndexEntry, IndexState, TensorModel
-from handrail.triton.entries import index_entry
-from handrail.triton.views import tensor_view
+from handrail.repository.entries import index_entry
+from handrail.repository.views import tensor_view
 
 _FIXED = "Models cannot be loaded or unloaded on a Ray cluster."
 

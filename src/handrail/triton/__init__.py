@@ -1,1 +1,1 @@
-"""Triton model repositories and their configs, read without running any model's code."""
+"""Triton models: their configs, batchers and ensembles. Nothing here runs a model's code."""

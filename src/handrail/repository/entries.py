@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from handrail.core.model import Model, ModelState
 from handrail.core.repository import IndexEntry, IndexState, TensorModel
+from handrail.repository.fingerprints import Fingerprint
+from handrail.repository.load_jobs import LoadJob
+from handrail.repository.pending import PendingModel
 from handrail.settings.options import ModelSettings
 from handrail.supervisor.model import SupervisedModel
 from handrail.targets.plan import ModelPlan
-from handrail.triton.fingerprints import Fingerprint
-from handrail.triton.load_jobs import LoadJob
-from handrail.triton.pending import PendingModel
 
 UNLOADED = "unloaded"
 

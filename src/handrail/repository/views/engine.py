@@ -14,9 +14,9 @@ from handrail.inputs.generation import read_media
 from handrail.protocols.generation.replies import UnfinishedError
 from handrail.protocols.generation.sampling import imply_sampling, read_sampling
 from handrail.protocols.offload import offload
+from handrail.repository.views.options import OPTIONS, PROMPT, Options, read_options
+from handrail.repository.views.view import TensorView, declare, string_tensor
 from handrail.triton.streams import require_stream
-from handrail.triton.views.options import OPTIONS, PROMPT, Options, read_options
-from handrail.triton.views.view import TensorView, declare, string_tensor
 
 _TEXT = "text_output"
 

@@ -10,19 +10,19 @@ from handrail.core.custom_metrics import CustomMetrics
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, ModelInfo, ModelKind, ModelsByName
 from handrail.core.repository import IndexEntry, TensorModel
+from handrail.repository.entries import RepositoryEntry, index_entry
+from handrail.repository.fingerprints import Fingerprint
+from handrail.repository.lifecycle import LoadTask, ModelLifecycle
+from handrail.repository.load_jobs import LoadJob, LoadPlanner, Sources, members_of
+from handrail.repository.loader import Loader, WorkerSource
+from handrail.repository.pending import PendingModel
+from handrail.repository.views import tensor_view
 from handrail.settings.options import ControlMode, TritonOptions
 from handrail.supervisor.instance import SHUTTING_DOWN
 from handrail.system.private_folders import PrivateFolders
 from handrail.triton.deadlocks import await_loads
-from handrail.triton.entries import RepositoryEntry, index_entry
 from handrail.triton.execution_env import execution_env_path
-from handrail.triton.fingerprints import Fingerprint
-from handrail.triton.lifecycle import LoadTask, ModelLifecycle
-from handrail.triton.load_jobs import LoadJob, LoadPlanner, Sources, members_of
-from handrail.triton.loader import Loader, WorkerSource
-from handrail.triton.pending import PendingModel
 from handrail.triton.planning import SERVE_THE_REST
-from handrail.triton.views import tensor_view
 
 logger = logging.getLogger("handrail")
 

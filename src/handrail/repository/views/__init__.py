@@ -2,8 +2,8 @@
 
 from handrail.core.model import Model, ModelKind
 from handrail.core.repository import TensorModel
-from handrail.triton.views.engine import EngineView
-from handrail.triton.views.handler import HandlerView
+from handrail.repository.views.engine import EngineView
+from handrail.repository.views.handler import HandlerView
 
 
 def tensor_view(model: Model) -> TensorModel:

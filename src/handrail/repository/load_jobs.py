@@ -6,13 +6,13 @@ from pathlib import Path
 
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelInfo, ModelKind
+from handrail.repository.fingerprints import Fingerprint, fingerprint
 from handrail.schemas.model_config import CONFIG_FILE, read_config
 from handrail.settings.options import ModelSettings
 from handrail.targets.plan import ModelPlan
 from handrail.targets.triton_models import Location, ModelSource
 from handrail.triton.devices import Place
 from handrail.triton.ensemble.steps import member_names
-from handrail.triton.fingerprints import Fingerprint, fingerprint
 from handrail.triton.planning import config_of, plan_model
 
 Sources = dict[str, list[ModelSource]]  # by name; a name with several is unusable

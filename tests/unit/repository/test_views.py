@@ -23,9 +23,9 @@ from handrail.core.requests import (
 )
 from handrail.core.streams import stream
 from handrail.core.tensors import ELEMENT_FORMATS, Tensor, pack_strings, unpack_strings
+from handrail.repository.views import tensor_view
 from handrail.schemas.model_config import parse_config
 from handrail.triton.signatures import signature_of
-from handrail.triton.views import tensor_view
 from tests.unit.protocols.scripted import FOREVER, ScriptedModel, finished
 from tests.unit.triton.invented import Models, collect, step
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from handrail.core.errors import HandrailError, internal_error
+from handrail.repository.entries import UNLOADED, LoadedVersion, RepositoryEntry
+from handrail.repository.load_jobs import LoadJob
+from handrail.repository.loader import Loader, is_busy
 from handrail.supervisor.instance import SHUTTING_DOWN
 from handrail.supervisor.model import run_together
 from handrail.targets.plan import ModelPlan
-from handrail.triton.entries import UNLOADED, LoadedVersion, RepositoryEntry
-from handrail.triton.load_jobs import LoadJob
-from handrail.triton.loader import Loader, is_busy
 
 logger = logging.getLogger("handrail")
 

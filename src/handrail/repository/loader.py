@@ -11,6 +11,11 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, Model, ModelInfo, ModelKind
 from handrail.core.repository import Repository, TensorModel
 from handrail.core.specs import TritonSpec, exported_file
+from handrail.repository.entries import LoadedVersion
+from handrail.repository.fingerprints import drop_stale_bytecode, of_version
+from handrail.repository.load_jobs import LoadJob
+from handrail.repository.pending import PendingModel
+from handrail.repository.views import tensor_view
 from handrail.settings.options import ModelSettings, TritonOptions
 from handrail.supervisor.adapters import AdaptedModel
 from handrail.supervisor.model import SupervisedModel
@@ -20,16 +25,11 @@ from handrail.triton.completion import complete, may_be_incomplete
 from handrail.triton.deadlocks import DeadlockDetector
 from handrail.triton.ensemble.model import Ensemble
 from handrail.triton.ensemble.steps import check_ensemble
-from handrail.triton.entries import LoadedVersion
 from handrail.triton.execution_env import execution_python
 from handrail.triton.exported import unused_accelerators
-from handrail.triton.fingerprints import drop_stale_bytecode, of_version
-from handrail.triton.load_jobs import LoadJob
 from handrail.triton.model import TritonModel
-from handrail.triton.pending import PendingModel
 from handrail.triton.planning import config_of, failing_the_load, with_config
 from handrail.triton.services import RepositoryServices
-from handrail.triton.views import tensor_view
 
 logger = logging.getLogger("handrail")
 

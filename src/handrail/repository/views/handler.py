@@ -9,8 +9,8 @@ from handrail.core.model import Model
 from handrail.core.requests import HandlerRequest, Parameters, TensorRequest
 from handrail.core.streams import stream
 from handrail.core.tensors import BYTES, unpack_strings
+from handrail.repository.views.view import TensorView, declare, string_tensor
 from handrail.triton.streams import require_stream
-from handrail.triton.views.view import TensorView, declare, string_tensor
 
 _INPUT = "json_input"
 _OUTPUT = "json_output"

@@ -1,0 +1,1 @@
+"""Loads, replaces and lists the served models, of every kind."""
