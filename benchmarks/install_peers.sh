@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the peers of `python -m benchmarks.peers`, each in its own environment, with their models.
 #
-#     benchmarks/install_peers.sh FOLDER [wrk] [triton] [mosec] [llama.cpp] [families] [openvino]
+#     benchmarks/install_peers.sh FOLDER [wrk] [triton] [mosec] [llama.cpp] [families] [openvino] [faster-whisper]
 #
 # `families` is llama.cpp with only the models of benchmarks/peers/families.py.
 # The default is all of them. What is already there is kept. PYTHON names Handrail's interpreter, and JOBS
@@ -108,10 +108,22 @@ install_openvino() {
     done
 }
 
-[ $# -ge 1 ] || set -- wrk triton mosec llama.cpp families openvino
+install_faster-whisper() {
+    local home=$peers/faster-whisper packages
+    add_packages faster-whisper faster-whisper==1.2.1
+    [ -d "$home/models/whisper-small" ] && return
+    # The converter needs torch and transformers, so it runs in Handrail's environment.
+    packages=$("$home/bin/python" -c 'import site; print(site.getsitepackages()[0])')
+    "$python" -c 'import sys; sys.path.append(sys.argv.pop(1)); from ctranslate2.converters.transformers import main; main()' \
+        "$packages" --model "$(checkpoint openai/whisper-small)" --quantization int8 \
+        --copy_files tokenizer.json preprocessor_config.json --output_dir "$home/models/whisper-small.part" --force
+    mv "$home"/models/whisper-small{.part,}
+}
+
+[ $# -ge 1 ] || set -- wrk triton mosec llama.cpp families openvino faster-whisper
 for peer in "$@"; do
     case $peer in
-    wrk | triton | mosec | llama.cpp | families | openvino) "install_${peer%.cpp}" ;;
+    wrk | triton | mosec | llama.cpp | families | openvino | faster-whisper) "install_${peer%.cpp}" ;;
     *) echo "There is no peer called '$peer'." >&2; exit 2 ;;
     esac
 done

@@ -14,7 +14,7 @@ from PIL import Image
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import RequestLimits
-from handrail.core.requests import HandlerRequest
+from handrail.core.requests import HandlerRequest, TranscriptionRequest
 from handrail.worker.runtimes.pipeline.audio_decoder import decode_in_child
 from tests.support.pipelines import (
     IMAGE,
@@ -24,6 +24,7 @@ from tests.support.pipelines import (
     TONE,
     VISION,
     WORDS,
+    answer,
     ask,
     bert,
     close_to,
@@ -220,6 +221,24 @@ def test_audio_classification(tmp_path):
     assert ask(folder, seconds[:1], limits=limits)
     with pytest.raises(HandrailError, match=r"the limit is 1 s \(--max-clip-seconds"):
         ask(folder, seconds, limits=limits)
+
+
+def test_a_ctc_models_transcript_has_its_words_and_refuses_what_it_lacks(tmp_path):
+    (vocabulary := tmp_path / "vocab.json").write_text('{"<pad>": 0, "|": 1, "a": 2, "b": 3}')
+    sizes = {"conv_dim": [8] * 7, "num_conv_pos_embeddings": 4, "vocab_size": 4, "initializer_range": 0.5}
+    parts = hf.Wav2Vec2CTCTokenizer(str(vocabulary)), hf.Wav2Vec2FeatureExtractor()
+    folder = save(tmp_path, hf.Wav2Vec2ForCTC, hf.Wav2Vec2Config(**SMALL, **sizes), *parts)
+    samples = (TONE / 32768).astype("float32")
+    expected = direct(folder, "automatic-speech-recognition", samples, return_timestamps="word")
+    with closing(load(folder)) as runtime:
+        result = answer(runtime, TranscriptionRequest(sound(), times_segments=True, times_words=True))
+        with pytest.raises(HandrailError, match="does not translate"):
+            answer(runtime, TranscriptionRequest(sound(), translate=True))
+    assert [{"text": one.text, "timestamp": (one.start_s, one.end_s)} for one in result.words] == expected[
+        "chunks"
+    ]
+    assert (result.text, result.duration_s) == (expected["text"], 1)
+    assert [one.text.split() for one in result.segments] == [result.text.split()]
 
 
 def test_whisper_takes_the_requests_language_then_its_configs_and_otherwise_detects(tmp_path):

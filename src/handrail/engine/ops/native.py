@@ -299,14 +299,20 @@ class NativeOps:
         return cache.attention(spans, None, causal=False)
 
     def sequence_attention(
-        self, heads: Heads, layer: AttentionLayer, *, causal: bool, is_exact: bool = False
+        self,
+        heads: Heads,
+        layer: AttentionLayer,
+        *,
+        causal: bool,
+        is_exact: bool = False,
+        parts: RowParts = RowParts.ALL,
     ) -> SequenceAttention:
         packing = Packing(1, 1) if is_exact else self._packing
         if not causal and not layer.soft_cap and layer.sinks is None:  # `packings_fit` in kernels/module.c
             packing = Packing(packing.values, packing.values)
         keys, values = (heads.kv_count * lines * BLOCK_TOKENS * 4 for lines in packing.lines(heads))
         form = (heads.query_count, heads.kv_count, heads.size, *packing, causal)
-        return SequenceAttention(form, (*_describe_layer(layer, heads), RowParts.ALL), keys, keys + values)
+        return SequenceAttention(form, (*_describe_layer(layer, heads), parts), keys, keys + values)
 
     def run_layers(
         self, layers: Sequence[TransformerLayer], hidden: Tensor, attend: Attention, updates: Updates
@@ -347,10 +353,16 @@ class NativeKvCache:
         self._packing = packing
         blocks = (len(layers), block_count, heads.kv_count)
         keys, values = (_empty(*blocks, lines, BLOCK_TOKENS) for lines in packing.lines(heads))
+        self._halves = keys.numpy(), values.numpy()
         self._layers = [
             (_view(keys[at]), _view(values[at]), *_describe_layer(layer, heads))
             for at, layer in enumerate(layers)
         ]
+
+    def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
+        """In every layer. A block may be among both."""
+        for half in self._halves:
+            half[:, targets] = half[:, sources]
 
     def attention(
         self,

@@ -2,16 +2,16 @@
 
 import io
 import wave
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from types import SimpleNamespace
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 import numpy
 from msgspec import Meta
 
 from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.requests import TranscriptionRequest
+from handrail.patches.accelerate.native_resources import release_openmp_threads
 from handrail.worker.runtimes.pipeline.generation import GENERATION, take_generation
 from handrail.worker.runtimes.pipeline.media import each
 from handrail.worker.runtimes.pipeline.queries import (
@@ -26,9 +26,10 @@ from handrail.worker.runtimes.pipeline.queries import (
     one_or_all,
 )
 from handrail.worker.runtimes.pipeline.text_tasks import Activation
+from handrail.worker.runtimes.pipeline.transcription import CHUNK_S, default_language, transcribe
 
 _AUDIO = ("audio", "audios", "inputs")
-_CHUNK_S = 30
+_CHUNKS_AT_ONCE = 16
 _Speech = Annotated[str, Meta(min_length=1, max_length=4096)]
 
 
@@ -38,37 +39,48 @@ def _listen(pipeline: Any, query: Query) -> Any:
     return one_or_all(query.inputs, query.map(lambda sound: pipeline(sound, **query.options), sounds))
 
 
-def _transcribe(pipeline: Any, query: Query) -> Any:
+def _recognise(pipeline: Any, query: Query) -> Any:
     options = dict(query.options)
-    generation = take_generation(pipeline.model, options) | _take_prompt(pipeline.model, options)
-    if pipeline.type == "seq2seq_whisper":
-        options = {"chunk_length_s": _CHUNK_S, "ignore_warning": True, **options}
-        if generation.get("do_sample"):  # Whisper samples only when it is given a temperature
-            generation.setdefault("temperature", 1.0)
+    options |= take_generation(pipeline.model, options) | _take_prompt(pipeline, options)
+    if is_whisper := pipeline.type == "seq2seq_whisper":
+        options = {"chunk_length_s": CHUNK_S, "ignore_warning": True, **options}
+        if options.get("do_sample"):  # Whisper samples only when it is given a temperature
+            options.setdefault("temperature", 1.0)
+        if options["chunk_length_s"] > (most_s := pipeline.feature_extractor.chunk_length):
+            raise HandrailError(
+                f"'chunk_length_s' may be at most {most_s}, as Whisper hears no more at once."
+            )
     if "stride_length_s" in options and options["stride_length_s"] > options.get("chunk_length_s", 0) / 3:
         raise HandrailError("'stride_length_s' may be at most a third of 'chunk_length_s'.")
-    with _without_default_language(pipeline.model):
-        return _listen(pipeline, replace(query, options={**options, **generation}))
+    if not is_whisper:
+        return _listen(pipeline, replace(query, options=options))
+    return one_or_all(query.inputs, _read_chunks(pipeline, query, options))
 
 
-@contextmanager
-def _without_default_language(model: Any) -> Iterator[None]:
-    """Given no language, transformers takes the generation config's, so a request's null would not detect."""
-    config = vars(getattr(model, "generation_config", SimpleNamespace()))
-    default = {"language": config.pop("language")} if "language" in config else {}
-    try:
-        yield
-    finally:
-        config.update(default)
+def _read_chunks(pipeline: Any, query: Query, options: Options) -> list[Any]:
+    """The pipeline's own three steps, but the chunks of all the clips go through the second together."""
+    cutting, generation, merging = pipeline._sanitize_parameters(**options)
+    sounds = [
+        query.media.sound(item, pipeline.feature_extractor.sampling_rate) for item in each(query.inputs)
+    ]
+    chunks = (
+        (at, chunk) for at, sound in enumerate(sounds) for chunk in pipeline.preprocess(sound, **cutting)
+    )
+    outputs: list[list[Any]] = [[] for _ in sounds]
+    while some := list(islice(chunks, _CHUNKS_AT_ONCE)):
+        release_openmp_threads()
+        for at, output in query.map(lambda one: (one[0], pipeline.forward(one[1], **generation)), some):
+            outputs[at].append(output)
+    return [pipeline.postprocess(own, **merging) for own in outputs]
 
 
-def _take_prompt(model: Any, options: Options) -> Options:
+def _take_prompt(pipeline: Any, options: Options) -> Options:
     """A multilingual Whisper detects the language, unless the request or its generation config names one."""
     given: Options = {name: options.pop(name) for name in ("language", "task") if name in options}
-    config = getattr(model, "generation_config", None)
+    config = getattr(pipeline.model, "generation_config", None)
     if getattr(config, "is_multilingual", False):
         task = getattr(config, "task", None) or "transcribe"
-        return {"language": getattr(config, "language", None), "task": task, **given}
+        return {"language": default_language(pipeline), "task": task, **given}
     if any(given.values()):
         raise HandrailError("Only a multilingual Whisper takes 'language' and 'task'.", ErrorCode.UNSUPPORTED)
     return {}
@@ -91,7 +103,7 @@ TASKS = {
         _listen, {"candidate_labels": Word | Words, "hypothesis_template": Template}, _AUDIO
     ),
     "automatic-speech-recognition": Task(
-        _transcribe,
+        _recognise,
         {
             "return_timestamps": bool | Literal["char", "word"],
             "return_language": bool,
@@ -102,6 +114,7 @@ TASKS = {
             **GENERATION,
         },
         _AUDIO,
+        {TranscriptionRequest: transcribe},
     ),
     "text-to-audio": Task(_speak, GENERATION, ("text_inputs", "text")),
 }

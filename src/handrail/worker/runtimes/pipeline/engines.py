@@ -11,8 +11,10 @@ from handrail.core.model import EMBEDDING_TASKS
 from handrail.core.specs import Weights
 from handrail.engine.encoders import build_encoder
 from handrail.engine.ops import choose_ops, describe_ops
+from handrail.targets.tasks import without_languages
 from handrail.worker.runtimes.pipeline.call_threads import CallThreads
 from handrail.worker.runtimes.pipeline.checkpoint import Checkpoint
+from handrail.worker.runtimes.pipeline.seq2seq_loop import Seq2SeqLoop
 from handrail.worker.runtimes.pipeline.steps import Compute, StepLoop
 
 # Their pipelines call the model once for each input, and read only its last hidden states.
@@ -29,6 +31,7 @@ _ENCODER_TASKS = {
     "image-feature-extraction",
     "zero-shot-image-classification",
 }
+_SEQ2SEQ_TASKS = ("automatic-speech-recognition", "summarization", "translation")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +74,11 @@ def place_pipeline(pipeline: Any, checkpoint: Checkpoint, threads: CallThreads) 
     """`pipeline` is one of transformers', or stands for one."""
     tokenizer, config = getattr(pipeline, "tokenizer", None), pipeline.model.config
     try:
+        if without_languages(checkpoint.task) in _SEQ2SEQ_TASKS:
+            ops = choose_ops(checkpoint.weights, str(checkpoint.device))
+            (loop := Seq2SeqLoop(pipeline.model, ops, threads)).start()
+            details = describe_ops(ops, stored_quantised=False)
+            return LoadedPipeline(pipeline, pipeline.model, tokenizer, config, details, loop.stop)
         shared = SharedEncoder(pipeline.model, checkpoint)
     except HandrailError as refusal:
         details = stay_on_transformers(pipeline.model, checkpoint, refusal)

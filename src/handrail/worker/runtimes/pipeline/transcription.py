@@ -1,0 +1,108 @@
+"""Answers a `TranscriptionRequest`, with what its model can do of it."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.events import TimedText, Transcript
+from handrail.core.requests import TranscriptionRequest
+from handrail.worker.runtimes.pipeline.queries import Options, Query
+from handrail.worker.runtimes.pipeline.whisper_windows import read_windows
+
+CHUNK_S = 30
+_PAUSE_S, _SEGMENT_S = 0.5, 7  # where a CTC model's words are parted
+
+
+def transcribe(pipeline: Any, query: Query) -> Transcript:
+    request: TranscriptionRequest = query.inputs
+    config = getattr(pipeline.model, "generation_config", None)
+    has_windows = pipeline.type == "seq2seq_whisper" and hasattr(config, "no_timestamps_token_id")
+    options = _whisper_options(pipeline, request) if has_windows else _pipeline_options(pipeline, request)
+    rate_hz = pipeline.feature_extractor.sampling_rate
+    sound = query.media.sound(bytes(request.audio), rate_hz)
+    if has_windows:
+        return read_windows(pipeline, query, sound, options)
+    result = pipeline(sound, **options)
+    timed = ((one["text"], *one["timestamp"]) for one in result.get("chunks", ()))
+    words = tuple(TimedText(text, float(start_s), float(end_s)) for text, start_s, end_s in timed)
+    return Transcript(result["text"], len(sound) / rate_hz, "", tuple(_group_words(words)), words)
+
+
+def default_language(pipeline: Any) -> str | None:
+    """It leaves the generation config, where transformers would take it though a request asks to detect."""
+    stored = vars(pipeline.model.generation_config).pop("language", None)
+    language: str | None = vars(pipeline).setdefault("default_language", stored)
+    return language
+
+
+def _refuse(lacking: dict[str, object]) -> None:
+    if what := next(filter(lacking.get, lacking), None):
+        raise HandrailError(f"This model does not {what}.", ErrorCode.UNSUPPORTED)
+
+
+def _pipeline_options(pipeline: Any, request: TranscriptionRequest) -> Options:
+    is_ctc, is_timed = pipeline.type == "ctc", request.times_segments or request.times_words
+    _refuse(
+        {
+            "translate": request.translate,
+            "take a 'language'": request.language,
+            "take a 'prompt'": request.prompt,
+            "take a 'temperature'": request.temperature,
+            "give times, which verbose_json, srt and vtt need": is_timed and not is_ctc,
+        }
+    )
+    if pipeline.type == "seq2seq_whisper":
+        return {"chunk_length_s": CHUNK_S, "ignore_warning": True}
+    return {"chunk_length_s": CHUNK_S, "return_timestamps": "word"} if is_ctc else {}
+
+
+def _group_words(words: tuple[TimedText, ...]) -> list[TimedText]:
+    segments: list[TimedText] = []
+    for word in words:
+        last = segments[-1] if segments else None
+        if last and word.start_s - last.end_s < _PAUSE_S and word.end_s - last.start_s <= _SEGMENT_S:
+            segments[-1] = replace(last, text=f"{last.text} {word.text}", end_s=word.end_s)
+        else:
+            segments.append(word)
+    return segments
+
+
+def _whisper_options(pipeline: Any, request: TranscriptionRequest) -> Options:
+    config = pipeline.model.generation_config
+    is_multilingual = getattr(config, "is_multilingual", False)
+    stored = default_language(pipeline)
+    name = (request.language or stored or "").lower()
+    token = f"<|{TO_LANGUAGE_CODE.get(name, name.strip('<|>'))}|>" if name else None
+    known = config.lang_to_id if is_multilingual else ["<|en|>"]
+    _refuse(
+        {
+            f"know the language {name!r}; give a code such as 'en'": token and token not in known,
+            "translate": request.translate and not is_multilingual,
+            "time words, as its generation config has no 'alignment_heads'": (
+                request.times_words and not hasattr(config, "alignment_heads")
+            ),
+        }
+    )
+    options: Options = {"num_beams": 1, "temperature": request.temperature}
+    if request.temperature:
+        options["top_k"] = 0
+    if is_multilingual:
+        options |= {"language": token, "task": "translate" if request.translate else "transcribe"}
+    if request.prompt.strip():
+        options["prompt_ids"] = _read_prompt(pipeline, request.prompt)
+    return options | {"return_token_timestamps": request.times_words}
+
+
+def _read_prompt(pipeline: Any, prompt: str) -> Tensor:
+    limit = pipeline.model.config.max_target_positions // 2
+    try:
+        ids: Tensor = pipeline.tokenizer.get_prompt_ids(prompt, return_tensors="pt")
+    except ValueError as error:
+        raise HandrailError(f"'prompt' is not valid. {error}") from error
+    if len(ids) > limit:
+        message = f"'prompt' has {len(ids)} tokens, and the model reads at most {limit}; send its end."
+        raise HandrailError(message, ErrorCode.TOO_LONG)
+    return ids.to(pipeline.device)
