@@ -2,8 +2,10 @@
 
 from handrail.core import backlog, capacity, custom_metrics, limits
 from handrail.engine.adapters.options import MAX_RANK
+from handrail.protocols import forms as uploads
 from handrail.protocols.generation import sampling
 from handrail.protocols.grpc import infer, stream, wire
+from handrail.protocols.kserve import regions
 from handrail.protocols.openai.responses.store import MAX_STORED_BYTES
 from handrail.server import connections, grpc_connection, grpc_gate
 from handrail.server.http import parsing
@@ -70,7 +72,9 @@ def _request_tables() -> dict[str, dict[str, str]]:
         "a JSON body, apart from its tensors": f"{limits.MAX_JSON_NODES:,} strings, keys, lists and objects; "
         f"{limits.MAX_JSON_VALUES:,} values",
         "a JSON string that is not all ASCII": f"{limits.MAX_PROMPT_CHARACTERS:,} characters",
-        "a form": f"{forms.MAX_FIELDS:,} fields",
+        "a form": f"{forms.MAX_FIELDS:,} fields; at `/v1/audio`, {uploads._MAX_FIELDS} "
+        f"of {_size(uploads._MAX_FIELD_BYTES)} each",
+        "an API key's shared memory": f"{regions.MAX_REGIONS} regions",
         "a pipeline's input": f"{limits.MAX_PIPELINE_TEXTS:,} texts, "
         f"{limits.MAX_PIPELINE_CHARACTERS:,} characters, {limits.MAX_PIPELINE_QUESTIONS} questions",
         "texts for `feature-extraction`": f"{text_tasks._MAX_TOKEN_VECTOR_TEXTS}",

@@ -61,7 +61,8 @@ def test_nan_and_infinity_stay_bare_words():
         (body(shape=[-1]), "shape[0]"),
         (body(data=None), "needs either 'data' or"),
         (body(parameters={"binary_data_size": 1}), "1 bytes, but 0 follow"),
-        (body(parameters={"shared_memory_region": "r"}), "does not support shared_memory_region"),
+        (body(parameters={"shared_memory_region": "r"}), "beside its shared_memory_region"),
+        (body(parameters={"shared_memory_offset": 0}), "needs both shared_memory_region and"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
