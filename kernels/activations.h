@@ -18,6 +18,15 @@ INLINE Floats normal_below(Floats x) {
     return choose(x < 0, tail, 1 - tail);
 }
 
+/* GELU to within 2e-4, in half the time: an odd polynomial that reaches 1/2 at 4. A NaN passes, as the last operand. */
+INLINE Floats rough_gelu(Floats x) {
+    static const float fitted[] = {-1.58882873e-06f, 4.77639185e-05f, -0.000812187781f,
+                                   0.00876369246f,   -0.0645544154f,  0.397870268f};
+    Floats above = maximum(splat(-4), x), near = minimum(splat(4), above), series = splat(2.25882393e-08f);
+    EACH(term, 6) series = multiply_add(series, near * near, splat(fitted[term]));
+    return above * multiply_add(series, near, splat(0.5f));
+}
+
 /* (1 + tanh y) / 2 is the sigmoid of 2y; the factor is 2 sqrt(2 / pi). */
 INLINE Floats tanh_gelu(Floats x) {
     return times_sigmoid(x, 1.5957691216f * x * multiply_add(x * x, splat(0.044715f), splat(1)));

@@ -282,6 +282,7 @@ typedef struct {
 /* The same instructions for each row. */
 typedef struct {
     int64_t rows, instruction_count;
+    int64_t rows_before, rows_after; /* of them, which are left out */
     int64_t local_count; /* the floats that last only while a row is worked on */
     const Instruction *instructions;
     const float *constants;

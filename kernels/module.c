@@ -348,13 +348,30 @@ static bool read_task(PyObject *call, Task *task, Held *held) {
                    : read_attention(arguments, &task->attention, held);
 }
 
-static bool read_and_run(int set, int threads, PyObject *calls, Task *tasks, Held *held) {
+/* The parts must cover the rows of every task in order. */
+static bool parts_fit(Parts parts, const Task *tasks, int64_t count) {
+    if (parts.count < 1 || parts.starts[0]) return false;
+    for (int64_t part = 0; part < parts.count; part++)
+        if (parts.starts[part] >= parts.starts[part + 1]) return false;
+    int64_t rows = parts.starts[parts.count];
+    for (const Task *task = tasks; task < tasks + count; task++) {
+        const LinearTask *linear = &task->linear;
+        bool fits = task->kind == LINEAR_TASK ? linear->rows == rows && !linear->update_count && !linear->routing.experts
+                    : task->kind == ROW_TASK  ? task->row.rows == rows
+                                              : task->kind == ATTENTION_TASK;
+        if (!fits) return false;
+    }
+    return true;
+}
+
+static bool read_and_run(int set, int threads, PyObject *calls, Parts parts, Task *tasks, Held *held) {
     Py_ssize_t count = PyTuple_Size(calls);
     for (Py_ssize_t index = 0; index < count; index++)
         if (!read_task(PyTuple_GetItem(calls, index), tasks + index, held + index)) return false;
+    if (parts.starts && !parts_fit(parts, tasks, count)) return refuse("the parts do not fit the tasks");
     bool done;
     Py_BEGIN_ALLOW_THREADS
-    done = run_tasks(usable[set], tasks, count, threads);
+    done = run_in_parts(usable[set], tasks, count, parts, threads);
     Py_END_ALLOW_THREADS
     return done || PyErr_NoMemory();
 }
@@ -362,13 +379,16 @@ static bool read_and_run(int set, int threads, PyObject *calls, Task *tasks, Hel
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int set, threads;
     PyObject *calls;
-    if (!PyArg_ParseTuple(arguments, "iiO!", &set, &threads, &PyTuple_Type, &calls)) return NULL;
+    const char *starts = NULL;
+    Py_ssize_t size = 0;
+    if (!PyArg_ParseTuple(arguments, "iiO!|y#", &set, &threads, &PyTuple_Type, &calls, &starts, &size)) return NULL;
+    Parts parts = {starts ? size / (int64_t)sizeof(int32_t) - 1 : 1, (const int32_t *)starts};
     if (!within(set, 0, usable_count) || !within(threads, 1, MAX_THREADS))
         return PyErr_Format(PyExc_ValueError, "there is no instruction set %d with %d threads", set, threads);
     Py_ssize_t count = PyTuple_Size(calls);
     Task *tasks = PyMem_Calloc(count, sizeof *tasks);
     Held *held = PyMem_Calloc(count, sizeof *held);
-    bool done = tasks && held ? read_and_run(set, threads, calls, tasks, held) : PyErr_NoMemory() != NULL;
+    bool done = tasks && held ? read_and_run(set, threads, calls, parts, tasks, held) : PyErr_NoMemory() != NULL;
     for (Py_ssize_t index = 0; held && index < count; index++) release(held + index);
     PyMem_Free(held);
     PyMem_Free(tasks);

@@ -59,9 +59,26 @@ INLINE void prefetch_results(const LinearTask *task, int64_t first_row, int64_t 
         prefetch_result(task->result + place_of(task, row) * task->outputs + panel * PANEL);
 }
 
+/* The task is read beforehand, as for all that the compiler knows each store might change it. */
+INLINE void store_whole_panel(const LinearTask *task, const float *sums, int64_t first_row, int64_t rows, int64_t panel) {
+    const int64_t stride = task->outputs;
+    const float *residual = task->residual;
+    float *result = task->result;
+    Floats bias[PANEL_VECTORS];
+    EACH(vector, PANEL_VECTORS) bias[vector] = task->bias ? load(task->bias + panel * PANEL + vector * LANES) : splat(0);
+    for (int64_t at = first_row * stride + panel * PANEL; rows--; at += stride, sums += PANEL) EACH(vector, PANEL_VECTORS) {
+        Floats value = load(sums + vector * LANES) + bias[vector];
+        store(result + at + vector * LANES, residual ? value + load(residual + at + vector * LANES) : value);
+    }
+}
+
 /* sums: [rows][PANEL] */
 static void store_panel(const LinearTask *task, float *sums, int64_t first_row, int64_t rows, int64_t panel) {
     apply_affine(task, sums, first_row, rows, panel);
+    if (!task->routing.order && (panel + 1) * PANEL <= task->outputs) {
+        store_whole_panel(task, sums, first_row, rows, panel);
+        return;
+    }
     EACH(vector, PANEL_VECTORS) {
         int64_t column = panel * PANEL + vector * LANES, left = task->outputs - column;
         Floats bias = task->bias ? load_first(task->bias + column, left) : splat(0);

@@ -66,6 +66,8 @@ static void transform(const LinearTask *task, const float *row, Moments moments,
     case prologue: \
         for (; at < whole_end; at += LANES) *to++ = transform_vector(prologue, task, row, moments, at, LANES); \
         break;
+    if (task->prologue == GELU && task->format == ROTATED_INT8) /* whose rounding is far coarser */
+        for (; at < whole_end; at += LANES) *to++ = rough_gelu(load(row + at));
     switch (task->prologue) {
         WHOLE_VECTORS(AS_IS) WHOLE_VECTORS(RMS_NORM) WHOLE_VECTORS(LAYER_NORM) WHOLE_VECTORS(GELU_TANH)
         WHOLE_VECTORS(SILU_GATE) WHOLE_VECTORS(GELU) WHOLE_VECTORS(QUICK_GELU) WHOLE_VECTORS(RELU)

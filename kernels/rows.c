@@ -144,5 +144,9 @@ static void run_row(const Row *row) {
 
 void KERNEL(rows)(const RowTask *task, Worker *worker) {
     Row row = {task, (float *)(worker->scratch + worker->index * local_bytes(task)), 0};
-    SHARE_OUT(item, task->rows, worker) row.row = item, run_row(&row);
+    enum { ITEMS_PER_THREAD = 8 }; /* taking an item costs as much as a short row's norm */
+    int64_t first = task->rows_before, count = task->rows - task->rows_after - first;
+    int64_t items = smaller(count, ITEMS_PER_THREAD * worker->count);
+    SHARE_OUT(item, items, worker)
+        for (row.row = first + item * count / items; row.row < first + (item + 1) * count / items; row.row++) run_row(&row);
 }

@@ -18,6 +18,12 @@ from tests.support.architectures import VOCABULARY, tiny_encoder
 from tests.support.engines import make_ops
 
 LENGTHS = [37, 1, 150, 5]  # past a window, a block of keys, a chunk of them and the reach of a bias
+PASSAGES = [
+    "Hi",
+    "Where does the river meet the sea?",
+    "Invoice 4471-B: 12 crates at $38.50, due on 3 March.",
+    "The ferry leaves at dawn, crosses the strait in two hours and waits for the tide before it returns. " * 4,
+]
 TEXT_MODELS = [
     ("bert", {}),
     ("distilbert", {}),
@@ -118,6 +124,27 @@ def test_every_format_is_near_the_model_and_the_same_in_any_step(instruction_set
         together = encode(encoder, texts)
         assert torch.cosine_similarity(together, expected).min() > least[weights.value]
         assert torch.equal(together[38:188], encode(encoder, texts[2:3]))
+
+
+def test_any_number_of_threads_share_out_a_large_step_with_the_same_result():
+    """It has more rows than have memory at once."""
+    model, texts = tiny_encoder("gemma3_text"), make_texts([*range(1, 70), 150])
+    ops = (NativeOps(Weights.INT8, _kernels.instruction_sets()[0], threads) for threads in (1, 2, 5))
+    first, *others = (build_encoder(model, one) for one in ops)
+    alone = torch.cat([encode(first, [text]) for text in texts])
+    assert all(torch.equal(encode(encoder, texts), alone) for encoder in (first, *others))
+
+
+def test_a_real_model_keeps_its_embeddings_in_eight_bits():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model, tokenizer = (one.from_pretrained(name) for one in (transformers.AutoModel, transformers.AutoTokenizer))
+    padded = tokenizer(PASSAGES, padding=True, return_tensors="pt")
+    expected = (model(**padded)[0] * padded["attention_mask"][..., None]).sum(1)
+    for weights, least in [(Weights.AUTO, 0.99999), (Weights.INT8, 0.999)]:
+        encoder = build_encoder(model, make_ops("native", weights))
+        assert torch.cosine_similarity(encoder.model(**padded)[0].sum(1), expected).min() > least
+    stages = encoder.stacks[0].program.program.stages
+    assert len(stages) == 1 + 6 * 7  # its input; then four products, attention and two norms for each layer
 
 
 def test_a_head_runs_on_the_stand_in_and_the_models_matrices_can_be_freed():

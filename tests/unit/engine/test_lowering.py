@@ -111,3 +111,14 @@ def test_the_kernels_refuse_instructions_that_leave_their_buffers(place, number)
     table[place] = number
     with pytest.raises(ValueError, match="do not fit"):
         _kernels.run(0, 1, (call,))
+
+
+@pytest.mark.parametrize("starts", [[], [0], [1, 2], [0, 1], [0, 3], [0, 2, 2], [0, 3, 2]])
+def test_the_kernels_refuse_parts_that_are_not_the_rows_in_order(starts):
+    table = np.array([Operation.ADD, 0, 1, 0, 1, 0, 1, 0, 1, 1, 0, 0, 1], np.int32)
+    memory = np.ones(2, np.float32)
+    call = (4, (table, np.float32([2]), 0, 2, memory))
+    _kernels.run(0, 1, (call,), np.int32([0, 1, 2]).tobytes())
+    assert memory.tolist() == [3, 3]
+    with pytest.raises(ValueError, match="do not fit"):
+        _kernels.run(0, 1, (call,), np.int32(starts).tobytes())

@@ -1,10 +1,12 @@
 """A stack of layers as one list of tasks for the CPU kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,8 +18,9 @@ from handrail.engine.ops.interface import Prologue
 from handrail.engine.ops.native import NativeLinear, NativeOps, SequenceAttention, SequenceLayout
 from handrail.engine.ops.prologues import apply_prologue
 
-# A step is computed in parts of about so many rows, so that what passes between tasks stays in the cache.
-PART_ROWS = 512
+_MOST_ROWS = 2048  # that have memory at once, unless one sequence has more
+# A thread reads all the weights for each of its parts. The more threads share the memory, the larger those are.
+_PART_ROWS_PER_THREAD = 64
 
 
 class SequenceRows(NamedTuple):
@@ -49,7 +52,8 @@ class SequenceStage:
     kernel: SequenceAttention
 
     def __call__(self, queue: TaskQueue, result: Rows, qkv: Rows) -> None:
-        layout, scratch = queue.arguments.attentions
+        layout, blocks = queue.arguments.attentions
+        scratch = blocks[self.kernel.key_bytes, self.kernel.block_bytes]
         queue.tasks.append(self.kernel.describe(layout, scratch, qkv, result))
 
 
@@ -92,25 +96,30 @@ class LayerProgram:
 
     def __call__(self, sequences: Sequence[SequenceRows]) -> list[Tensor]:
         """[length, width] for each."""
-        return [rows for part in _divide(sequences) for rows in self._compute(part)]
+        ends = _divide([one.length for one in sequences], _MOST_ROWS)
+        return [rows for first, end in pairwise(ends) for rows in self._compute(sequences[first:end])]
 
     def _compute(self, sequences: Sequence[SequenceRows]) -> Sequence[Tensor]:
         given, lengths, key_counts = zip(*sequences, strict=True)
         inputs, layout = [*map(torch.cat, zip(*given, strict=True))], SequenceLayout.of(lengths, key_counts)
-        row_bytes = self.program.row_floats * torch.float32.itemsize
-        block_bytes = max(one.kernel.block_bytes for one in self.attentions)
-        sizes = sum(lengths) * row_bytes, len(layout.blocks) * block_bytes
-        with self.ops.workspace.lend(sizes) as (memory, scratch):
-            arguments = StepArguments(None, inputs, (layout, scratch), None, (), {}, memory.cast("f"))
-            return self.program(self.ops.run_tasks, arguments).clone().split_with_sizes(lengths)
+        parts = _divide(lengths, _PART_ROWS_PER_THREAD * max(torch.get_num_threads(), 2))
+        starts = np.cumsum([0, *lengths], dtype=np.int32)[parts].tobytes()
+        # Parts may be in different layers, so only attentions of one shape can share their blocks.
+        shapes = {(one.kernel.key_bytes, one.kernel.block_bytes) for one in self.attentions}
+        sizes = [len(layout.blocks) * block_bytes for _, block_bytes in shapes]
+        with self.ops.workspace.lend([4 * sum(lengths) * self.program.row_floats, *sizes]) as (memory, *blocks):
+            attentions = layout, dict(zip(shapes, blocks, strict=True))
+            arguments = StepArguments(None, inputs, attentions, None, (), {}, memory.cast("f"))
+            result = self.program(lambda tasks: self.ops.run_tasks(tasks, starts), arguments)
+            return torch.from_numpy(result.numpy().copy()).split_with_sizes(lengths)
 
 
-def _divide(sequences: Sequence[SequenceRows]) -> Iterator[Sequence[SequenceRows]]:
-    """Into parts of about equal size, as a small one would read all the weights for a few rows."""
-    total = sum(one.length for one in sequences)
-    size, first, rows = total / max(round(total / PART_ROWS), 1), 0, 0
-    for end, one in enumerate(sequences, 1):
-        rows, total = rows + one.length, total - one.length
-        if not total or (rows >= size and total >= size / 2):
-            yield sequences[first:end]
-            first, rows = end, 0
+def _divide(lengths: Sequence[int], rows: int) -> list[int]:
+    """The bounds of runs of sequences that have so many rows at least, as each run reads all the weights."""
+    bounds, own, left = [0], 0, sum(lengths)
+    for end, length in enumerate(lengths, 1):
+        own, left = own + length, left - length
+        if not left or (own >= rows and left >= rows / 2):
+            bounds.append(end)
+            own = 0
+    return bounds
