@@ -22,7 +22,7 @@ PASSAGES = [
     "Hi",
     "Where does the river meet the sea?",
     "Invoice 4471-B: 12 crates at $38.50, due on 3 March.",
-    "The ferry leaves at dawn, crosses the strait in two hours and waits for the tide before it returns. " * 4,
+    "The ferry leaves at dawn, crosses the strait and waits for the tide before it returns. " * 4,
 ]
 TEXT_MODELS = [
     ("bert", {}),
@@ -137,7 +137,9 @@ def test_any_number_of_threads_share_out_a_large_step_with_the_same_result():
 
 def test_a_real_model_keeps_its_embeddings_in_eight_bits():
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    model, tokenizer = (one.from_pretrained(name) for one in (transformers.AutoModel, transformers.AutoTokenizer))
+    model, tokenizer = (
+        one.from_pretrained(name) for one in (transformers.AutoModel, transformers.AutoTokenizer)
+    )
     padded = tokenizer(PASSAGES, padding=True, return_tensors="pt")
     expected = (model(**padded)[0] * padded["attention_mask"][..., None]).sum(1)
     for weights, least in [(Weights.AUTO, 0.99999), (Weights.INT8, 0.999)]:

@@ -19,7 +19,7 @@ from handrail.engine.ops.native import NativeLinear, NativeOps, SequenceAttentio
 from handrail.engine.ops.prologues import apply_prologue
 
 _MOST_ROWS = 2048  # that have memory at once, unless one sequence has more
-# A thread reads all the weights for each of its parts. The more threads share the memory, the larger those are.
+# A thread reads all the weights for each part, so parts grow with the threads that share the memory.
 _PART_ROWS_PER_THREAD = 64
 
 
@@ -107,7 +107,10 @@ class LayerProgram:
         # Parts may be in different layers, so only attentions of one shape can share their blocks.
         shapes = {(one.kernel.key_bytes, one.kernel.block_bytes) for one in self.attentions}
         sizes = [len(layout.blocks) * block_bytes for _, block_bytes in shapes]
-        with self.ops.workspace.lend([4 * sum(lengths) * self.program.row_floats, *sizes]) as (memory, *blocks):
+        with self.ops.workspace.lend([4 * sum(lengths) * self.program.row_floats, *sizes]) as (
+            memory,
+            *blocks,
+        ):
             attentions = layout, dict(zip(shapes, blocks, strict=True))
             arguments = StepArguments(None, inputs, attentions, None, (), {}, memory.cast("f"))
             result = self.program(lambda tasks: self.ops.run_tasks(tasks, starts), arguments)
