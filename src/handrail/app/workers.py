@@ -8,7 +8,7 @@ from pathlib import Path
 from handrail.check.startup import suggest_acceleration, vet_overlap
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
-from handrail.core.specs import Acceleration, HandlerSpec, exported_file
+from handrail.core.specs import Acceleration, EngineSpec, HandlerSpec, PipelineSpec, exported_file
 from handrail.settings.options import ModelSettings
 from handrail.supervisor.memory import MemoryPool
 from handrail.supervisor.process import WorkerOptions
@@ -37,7 +37,7 @@ class WorkerPlanner:
         is_accelerated = code.accelerate and is_code
         if is_exported:  # its instances share the cores, as a handler's copies do
             copies = sum(group["count"] for group in config_of(plan.info)["instance_group"])
-        has_engine = is_accelerated or plan.info.kind is ModelKind.ENGINE
+        has_engine = is_accelerated or isinstance(plan.spec, EngineSpec | PipelineSpec)
         return WorkerOptions(
             name=plan.info.name,
             environment=_variables(settings, copies, has_engine=has_engine or is_exported),

@@ -23,6 +23,9 @@ def check_checkpoint(
     findings = []
     if isinstance(spec, PipelineSpec):
         facts = [f"{name} will be served by the {spec.task} pipeline."]
+        if spec.options.weights not in (Weights.AUTO, Weights.EXACT):
+            flag = f"--weights {spec.options.weights.value}"
+            facts.append(f"{flag} needs the engine to take this model; only the start can tell.")
     elif (path := ask_path(spec, machine.variables) if has_engine else ServingPath()).refusal:
         return CheckReport((), (Finding(Kind.TARGET, Severity.ERROR, folder, None, path.refusal, ""),))
     else:
@@ -37,7 +40,7 @@ def check_checkpoint(
         return CheckReport(
             tuple(facts), (*findings, Finding(Kind.TARGET, Severity.ERROR, folder, None, problem, remedy))
         )
-    weights = spec.options.weights if isinstance(spec, EngineSpec) else Weights.AUTO
+    weights = spec.options.weights
     if weights is Weights.AUTO and not machine.has_x86_kernels:
         weights = Weights.EXACT
     size = replace(size, quantisation=find_quantisation(stored_config(folder)))  # the Hub's metadata lacks it

@@ -58,6 +58,10 @@ class Instance:
         return self._client.usage if self._client else {}
 
     @property
+    def held_count(self) -> int:
+        return len(self._client.held_calls) if self._client else 0
+
+    @property
     def asker(self) -> Asker | None:
         return self._client
 

@@ -20,7 +20,7 @@ from handrail.core.model import Activity, Cancel, Model, ModelState, Sink
 from handrail.core.phases import Phase
 from handrail.core.queue_shares import QueueShares, full_queue_error
 from handrail.core.requests import GenerationRequest, Request
-from handrail.core.specs import EngineSpec, HandlerSpec, RuntimeSpec, TritonSpec
+from handrail.core.specs import EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec, TritonSpec
 from handrail.core.upstream import Services
 from handrail.core.usage import LOADS, MEMORY_BYTES, GenerationCounts
 from handrail.supervisor.calls import ModelCounters, OpenCall
@@ -287,7 +287,10 @@ class SupervisedModel:
             self._note_loading()
         if (scheduler := self._scheduler).is_empty:
             return
-        for rank, instance in enumerate(self._serving):
+        ranked: Iterable[tuple[int, Instance]] = enumerate(self._serving)
+        if len(self._serving) > 1 and isinstance(self.spec, PipelineSpec):  # each may hold many calls
+            ranked = sorted(ranked, key=lambda pair: pair[1].held_count)
+        for rank, instance in ranked:
             while (client := instance.free_client(self._sends_early)) and (calls := scheduler.take(rank)):
                 self._hand_over(calls, client)
                 if scheduler.is_empty:

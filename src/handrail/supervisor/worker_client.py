@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 
@@ -90,7 +90,7 @@ class WorkerClient:
         return self._batch_began_ns if self.is_in_batch else None
 
     @property
-    def held_calls(self) -> Iterable[OpenCall]:
+    def held_calls(self) -> Collection[OpenCall]:
         return self._held.values()
 
     @property

@@ -10,7 +10,6 @@ from handrail.core.specs import (
     PipelineSpec,
     RuntimeSpec,
     TritonSpec,
-    Weights,
     exported_file,
 )
 from handrail.targets.weight_sizes import Runner, held_bytes, measure_folder
@@ -37,9 +36,10 @@ def estimate_memory(spec: RuntimeSpec, copies: int) -> MemoryEstimate:
     if (size := measure_folder(Path(spec.folder))) is None:
         return MemoryEstimate(_TORCH_BYTES)
     runner: Runner = "engine" if isinstance(spec, EngineSpec) else "pipeline"
-    weights = spec.options.weights if isinstance(spec, EngineSpec) else Weights.AUTO
     # Only the worker knows which device it will find.
-    sizes = [int(held_bytes(size, runner, weights, on_gpu=on_gpu)[0]) for on_gpu in (False, True)]
+    sizes = [
+        int(held_bytes(size, runner, spec.options.weights, on_gpu=on_gpu)[0]) for on_gpu in (False, True)
+    ]
     return MemoryEstimate(copies * (max(sizes) + _TORCH_BYTES), min(sizes))
 
 

@@ -74,6 +74,11 @@ def held_bytes(size: WeightSize, runner: Runner, weights: Weights, *, on_gpu: bo
     stored_width = type_bytes(size.dtype) if method else size.stored_bytes / max(size.parameters, 1)
     tables = size.embeddings * (1 if size.is_tied else 2)
     layers = max(size.parameters - tables, 0)
+    if runner != "engine" and weights in QUANTISED_BYTES and not on_gpu:
+        packed = max(size.parameters - size.embeddings, 0) * QUANTISED_BYTES[weights]
+        if size.dtype == "F32":  # its matrices are packed straight from the mapped files
+            return packed + size.embeddings * 4, f"as {weights.value}"
+        return packed + size.parameters * 4, f"while they pass through fp32 to {weights.value}"
     if runner != "engine":
         width = stored_width if on_gpu else 4
         return size.parameters * width, "as they are stored" if on_gpu else "as fp32"
