@@ -33,6 +33,7 @@ from handrail.targets.triton_models import Location
 _NAMING_VARIABLES = frozenset({"HF_MODEL_DIR", "HF_MODEL_ID"})
 _DESCRIPTIONS = {
     ModelGroup.CHECKPOINTS: "checkpoints",
+    ModelGroup.WEIGHT_HOLDERS: "checkpoints and accelerated code",
     ModelGroup.GENERATORS: "checkpoints that generate",
     ModelGroup.ENGINE_USERS: "checkpoints that generate",
     ModelGroup.HANDLERS: "handlers and pipelines",
@@ -69,6 +70,7 @@ class ResolvedTarget:
         is_accelerated = is_code and self.target.settings.code.accelerate
         return {
             ModelGroup.CHECKPOINTS: not is_code,
+            ModelGroup.WEIGHT_HOLDERS: not is_code or is_accelerated,
             ModelGroup.GENERATORS: kind is ModelKind.ENGINE,
             ModelGroup.ENGINE_USERS: kind is ModelKind.ENGINE or is_accelerated,
             ModelGroup.HANDLERS: kind is ModelKind.HANDLER,

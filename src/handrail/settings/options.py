@@ -138,6 +138,7 @@ class ModelGroup(Enum):
     """The models for which a setting means something."""
 
     CHECKPOINTS = auto()
+    WEIGHT_HOLDERS = auto()  # those, and accelerated code
     GENERATORS = auto()  # the checkpoints that generate
     ENGINE_USERS = auto()  # those, and accelerated code
     HANDLERS = auto()  # with pipelines

@@ -260,7 +260,7 @@ def test_a_fault_beside_the_file_is_refused(load, line, cause):
     [
         (
             f'{CHAT}{MODEL}weights = "auto"',
-            "model 2 ('./echo'): weights applies to checkpoints that generate",
+            "model 2 ('./echo'): weights applies to checkpoints and accelerated code",
         ),
         (f"{MODEL}{CHAT}compat = true", "model 2 ('./chat'): compat applies to handlers and Triton models"),
         (f"{MODEL}overlap = true", "overlap needs --accelerate"),

@@ -87,6 +87,7 @@ ALL = (
         enum_choice(Weights),
         "auto and exact keep the checkpoint's values. The others are faster and smaller, but change answers.",
         "model.engine.weights",
+        applies_to=ModelGroup.WEIGHT_HOLDERS,
         entry_points=_EVERYWHERE,
     ),
     _checkpoint(

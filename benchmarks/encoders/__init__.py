@@ -1,0 +1,1 @@
+"""Embeddings over HTTP, against sentence-transformers, ONNX Runtime and OpenVINO in process."""
