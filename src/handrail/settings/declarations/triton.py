@@ -123,7 +123,10 @@ ALL = (
         arity=Arity.LIST,
     ),
     _for_models(
-        "--repository-poll-secs", _UP_TO_A_DAY, "How often poll mode looks.", "triton.control.poll_s"
+        "--repository-poll-secs",
+        _UP_TO_A_DAY,
+        "Seconds between poll mode's scans; 0 stops them.",
+        "triton.control.poll_s",
     ),
     _for_models(
         "--exit-on-error",
@@ -144,7 +147,7 @@ ALL = (
     _no_auto_complete(
         "--strict-model-config",
         BOOLEAN,
-        "The older spelling of the same.",
+        "As --disable-auto-complete-config.",
         synonym_of="--disable-auto-complete-config",
     ),
     _for_models(
@@ -158,16 +161,16 @@ ALL = (
     _for_models(
         "--log-verbose",
         ValueType("N", "a whole number, true or false", _is_verbose, (int, bool)),
-        "Above 0, write the models' verbose lines.",
+        "Above 0, write the verbose lines of the models' Logger.",
         "triton.log.verbose",
     ),
-    _for_models("--log-info", BOOLEAN, "Write their info lines.", "triton.log.info"),
-    _for_models("--log-warning", BOOLEAN, "Write their warnings.", "triton.log.warning"),
-    _for_models("--log-error", BOOLEAN, "Write their errors.", "triton.log.error"),
+    _for_models("--log-info", BOOLEAN, "Write the Logger's info lines.", "triton.log.info"),
+    _for_models("--log-warning", BOOLEAN, "Write the Logger's warnings.", "triton.log.warning"),
+    _for_models("--log-error", BOOLEAN, "Write the Logger's errors.", "triton.log.error"),
     _for_models(
         "--log-format",
         choice("default", "ISO8601", "json"),
-        "Of those lines; json covers the whole log of any server.",
+        "The Logger's format; json covers the whole log of any server.",
         "triton.log.iso8601",
         convert=lambda name: name == "ISO8601",
         entry_points=SERVE,
@@ -175,16 +178,20 @@ ALL = (
     _for_models(
         "--log-file",
         FILE,
-        "Write those lines here.",
+        "Write the Logger's lines to this file.",
         "triton.log.file",
         convert=lambda file: str(Path(file).absolute()) if file else None,  # a model may change its folder
     ),
     _for_listeners("--http-port", PORT, "As --port.", synonym_of="--port"),
-    _for_listeners("--grpc-port", PORT, "For gRPC.", shown_default="--port + 1, if Triton models are served"),
-    _for_listeners("--metrics-port", PORT, "For metrics.", shown_default="--port + 2, with a repository"),
-    _for_listeners("--http-address", _HOST, "For HTTP.", shown_default="--host"),
-    _for_listeners("--grpc-address", _HOST, "For gRPC.", shown_default="--host"),
-    _for_listeners("--metrics-address", _HOST, "For metrics.", shown_default="that of HTTP"),
+    _for_listeners(
+        "--grpc-port", PORT, "The gRPC port.", shown_default="--port + 1, if Triton models are served"
+    ),
+    _for_listeners(
+        "--metrics-port", PORT, "The metrics port.", shown_default="--port + 2, with a repository"
+    ),
+    _for_listeners("--http-address", _HOST, "The address for HTTP.", shown_default="--host"),
+    _for_listeners("--grpc-address", _HOST, "The address for gRPC.", shown_default="--host"),
+    _for_listeners("--metrics-address", _HOST, "The address for metrics.", shown_default="that of HTTP"),
     _for_listeners("--allow-http", BOOLEAN, "Serve HTTP.", default=True),
     _for_listeners("--allow-grpc", BOOLEAN, "Serve gRPC.", default=True),
     _for_listeners("--allow-metrics", BOOLEAN, "Serve metrics.", "server.allows_metrics"),
@@ -210,13 +217,13 @@ ALL = (
     _forwarding(
         "--grpc-header-forward-pattern",
         PATTERN,
-        "The same for gRPC's metadata.",
+        "gRPC metadata that become request parameters.",
         "server.grpc_header_pattern",
     ),
     _for_listeners(
         "--exit-timeout-secs",
         _UP_TO_A_DAY,
-        "For open requests after a signal, and for finalize().",
+        "The time for open requests after a signal, and for finalize().",
         "server.drain_s triton.finalize_s",
         default=EXIT_TIMEOUT_S,
         entry_points=SERVE | LOAD,
