@@ -83,7 +83,7 @@ class LayerProgram:
         for placed in self.program.stages:
             if isinstance(own := placed.stage, ProductStage):
                 key = (
-                    *((one.data_ptr(), one.shape) for one in own.weights),
+                    *((one.data_ptr(), one.shape, one.stride()) for one in own.weights),
                     own.bias.numpy().tobytes(),
                     id(own.prologue),
                 )
