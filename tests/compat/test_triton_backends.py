@@ -50,11 +50,16 @@ def repository(tmp_path_factory):
     )
     write_torchscript(
         root / "sum_by_slot",
-        """x, start, ready):
+        """x, start):
             totals = self.totals[: len(x)]
-            totals.copy_(totals * (1 - start) + x * ready)
+            totals.copy_(totals * (1 - start) + x)
             return totals""".replace("\n        ", "\n"),
-        X_AND_Y + SEQUENCES % (CONTROL.format("READY__2", "READY") + CONTROL.format("START__1", "START")),
+        X_AND_Y + SEQUENCES % CONTROL.format("START__1", "START"),
+    )
+    write_torchscript(
+        root / "own_buffer",
+        "x):\n assert len(x) == 1\n return self.totals[:1].copy_(x)",
+        X_AND_Y + "dynamic_batching { preferred_batch_size: 2 max_queue_delay_microseconds: 60000000 }",
     )
     return root
 
@@ -88,6 +93,14 @@ def test_clients_share_a_batch_in_which_one_fails_alone(server):
     assert (first.result().tolist(), last.result().tolist()) == ([[7]], [[5]])
     with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*out of data bounds"):
         bad.result()
+
+
+def test_a_reply_is_not_overwritten_by_the_next_run_of_its_batch(server):
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda x: infer(server, "own_buffer", np.float32([[x]])).item(), (1, 2))) == [
+            1,
+            2,
+        ]
 
 
 @pytest.mark.parametrize("model", ["sum_by_state", "sum_by_slot"])

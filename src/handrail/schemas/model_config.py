@@ -150,7 +150,10 @@ def _fill_backend(message: Any, found_file: str) -> None:
         message.backend = message.platform.partition("_")[0] or by_file or PYTHON_BACKEND  # "tensorrt_plan"
     platform, file_name = _EXPORTED.get(message.backend, (message.platform, MODEL_FILE))
     if message.platform not in ("", platform):
-        raise HandrailError(f'platform "{message.platform}" does not go with backend "{message.backend}"')
+        raise HandrailError(
+            f'platform "{message.platform}" does not go with backend "{message.backend}", '
+            f'whose platform is "{platform}"'
+        )
     message.platform, message.default_model_filename = platform, message.default_model_filename or file_name
     for name in ("input_pinned_memory", "output_pinned_memory"):
         if not message.optimization.HasField(name):

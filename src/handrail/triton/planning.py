@@ -9,7 +9,7 @@ from pathlib import Path
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import ModelInfo, ModelKind
-from handrail.core.specs import ONNX_BACKEND, TritonSpec
+from handrail.core.specs import ONNX_BACKEND, TORCH_BACKEND, TritonSpec
 from handrail.schemas.model_config import (
     BACKENDS_BY_SUFFIX,
     CONFIG_FILE,
@@ -30,6 +30,8 @@ from handrail.triton.signatures import file_inside, signature_of, with_labels
 from handrail.triton.support import check_backend, check_supported
 
 SERVE_THE_REST = "To serve the other models, add --exit-on-error=false."
+
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def plan_model(source: ModelSource, place: Place, config_json: str | None = None) -> list[ModelPlan]:
@@ -147,9 +149,19 @@ def _find_files(source: ModelSource, config: Config) -> dict[int, Path | None]:
 def _model_file(folder: Path, name: str, config: Config) -> Path:
     if config["backend"] == ONNX_BACKEND and (folder / name).is_dir():  # with its external data
         name += "/model.onnx"
-    if not (folder / name).is_file():
-        raise HandrailError(f"{name} is missing")
-    return folder / name
+    if not (file := folder / name).is_file():
+        raise HandrailError(f"{name} is missing{_advice_for(file, config)}")
+    if is_exported(config) and file.stat().st_size < 1024 and file.read_bytes().startswith(_LFS_POINTER):
+        raise HandrailError(f"{name} is only a Git LFS pointer; fetch the model with git lfs pull")
+    return file
+
+
+def _advice_for(missing: Path, config: Config) -> str:
+    if is_exported(config) and (other := min(missing.parent.glob(f"*{missing.suffix}"), default=None)):
+        return f'; if {other.name} is the model, set default_model_filename: "{other.name}"'
+    if config["backend"] == TORCH_BACKEND:
+        return "; this backend takes only TorchScript, and no model.py or .pt2"
+    return ""
 
 
 def _choose_versions(policy: Config, present: list[int]) -> list[int]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Failure
@@ -21,8 +22,9 @@ from handrail.triton.planning import plan_model, with_config
 from handrail.worker.runtimes.exported.arrays import to_array, to_tensor
 from handrail.worker.runtimes.exported.loading import load_exported_model
 from tests.support.exported_models import tensor, write_onnx, write_torchscript
+from tests.support.servers import write_files
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.load`")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.[a-z_]*`")
 
 BATCHED = "max_batch_size: 8\n"
 X_AND_Y = tensor("input", "X") + tensor("output", "Y")
@@ -88,14 +90,47 @@ def test_a_batch_is_one_run_and_a_bad_request_fails_alone(tmp_path):
     assert "idx=99" in bad.message
 
 
+def test_an_output_that_has_no_row_for_each_row_is_never_cut(tmp_path):
+    graph = """(float[batch, 2] X) => (float[boxes, 2] Y) <float zero = {0}, int64 first = {0}> {
+        scores = Gather<axis = 1>(X, first)  kept = Greater(scores, zero)  found = Compress<axis = 0>(X, kept)
+        Y = Concat<axis = 0>(found, found) }"""
+    planned = complete(write_onnx(tmp_path, graph))
+    assert "dynamic_batching" not in json.loads(planned.info.config_json)
+    model, hit, miss = LoadedExport(planned), {"X": [[1.0, 2.0]]}, {"X": [[-1.0, 0.0]]}
+    assert model(hit, hit) == [{"Y": [[1, 2], [1, 2]]}] * 2
+    assert model(hit, miss) == [{"Y": [[1, 2], [1, 2]]}, {"Y": []}]  # joined, two boxes would fit two rows
+
+
+def test_each_request_keeps_its_own_scalar(tmp_path):
+    config = BATCHED + X_AND_Y + tensor("input", "T", dims="1", more="reshape { shape: [] }")
+    model = onnx_model(tmp_path, "(float[N, 2] X, float T) => (float[N, 2] Y) { Y = Div(X, T) }", config)
+    results = model({"X": [[8.0, 8.0]], "T": [[2.0]]}, {"X": [[8.0, 8.0]], "T": [[4.0]]})
+    assert results == [{"Y": [[4, 4]]}, {"Y": [[2, 2]]}]
+
+
+@pytest.mark.parametrize(
+    ("file", "config", "cause"),
+    [
+        ("model.onnx", "", "1/model.onnx is only a Git LFS pointer"),
+        ("net.onnx", 'backend: "onnxruntime"', 'set default_model_filename: "net.onnx"'),
+        ("model.py", 'backend: "pytorch"' + X_AND_Y, "takes only TorchScript"),
+    ],
+)
+def test_a_file_that_is_not_the_model_says_what_to_do(tmp_path, file, config, cause):
+    write_files(tmp_path, {"config.pbtxt": config, f"1/{file}": "version https://git-lfs.github.com/spec/v1"})
+    with pytest.raises(HandrailError, match=re.escape(cause)):
+        plan(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("graph", "config", "rows", "dims", "batches"),
     [
-        (NEGATE, None, 4, [2], True),
-        (NEGATE, "", 4, [2], True),
+        (NEGATE.replace("N,", "batch_size,"), None, 4, [2], True),
+        (NEGATE, "", 4, [2], False),
+        (NEGATE, BATCHED, 8, [2], True),
         (NEGATE, "max_batch_size: 1", 1, [2], False),
         (NEGATE, "sequence_batching {}", 4, [2], False),
-        (NEGATE, tensor("input", "X"), 4, [2], True),
+        (NEGATE.replace("N,", "Batch,"), tensor("input", "X"), 4, [2], True),
         (NEGATE, tensor("input", "X", dims="[-1, 2]"), 0, [-1, 2], False),
         (NEGATE, X_AND_Y + BATCHED, 8, [2], False),
         (NEGATE.replace("N, 2", "3, M"), None, 0, [3, -1], False),
@@ -135,7 +170,11 @@ def test_the_graph_completes_the_config(tmp_path, graph, config, rows, dims, bat
             "model_transaction_policy { decoupled: true }",
             "support model_transaction_policy.decoupled",
         ),
-        (NEGATE, 'platform: "pytorch_libtorch" backend: "onnxruntime"', "does not go with"),
+        (
+            NEGATE,
+            'platform: "pytorch_libtorch" backend: "onnxruntime"',
+            'whose platform is "onnxruntime_onnx"',
+        ),
         (NEGATE, 'batch_input { source_input: "X" }', "needs one source_input"),
         (NEGATE, 'sequence_batching { state { input_name: "S" } }', "a state needs"),
     ],
@@ -297,13 +336,66 @@ def test_a_config_that_does_not_fit_forward_says_why(tmp_path, forward, config, 
     ("forward", "cause"),
     [
         ("x): return x.double()", "returned TYPE_FP64 for the output 'Y', whose data_type is TYPE_FP32"),
-        ("x): return x[0]", "the shape [2], which does not fit the 1 rows"),
         ("x): return {'Z': x}", "nothing for the output 'Y'; its keys are: Z"),
     ],
 )
 def test_a_wrong_result_is_an_error(tmp_path, forward, cause):
     [failure] = script_model(tmp_path, forward, BATCHED + X_AND_Y)({"X": [[1.0, 2.0]]})
     assert cause in failure.message
+
+
+class _TwoHeads(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(2)
+
+    def forward(self, x, shift):
+        return {"Y": self.norm(x) + shift, "TOP": x.argmax(1)}
+
+
+@pytest.mark.parametrize(
+    ("is_traced", "is_training"),
+    [(True, False), (False, False), (False, True)],
+    ids=["trace", "script", "train"],
+)
+def test_an_ordinary_export_equals_its_module_or_warns_of_training(tmp_path, caplog, is_traced, is_training):
+    module, x = _TwoHeads().train(is_training), torch.tensor([[1.0, 5.0], [4.0, 2.0], [0.0, 9.0]])
+    script = torch.jit.trace(module, (x[:1], x[:1]), strict=False) if is_traced else torch.jit.script(module)
+    config = BATCHED + tensor("input", "input__0") + tensor("input", "input__1") + tensor("output", "Y")
+    config += tensor("output", "TOP", "INT64", "1", "reshape { shape: [] }")
+    script.save(write_files(tmp_path, {"config.pbtxt": config, "1/model.pt": ""}) / "1/model.pt")
+    results = LoadedExport(plan(tmp_path))(
+        *({"input__0": one, "input__1": -one} for one in np.split(x.numpy(), [2]))
+    )
+    assert [one["TOP"] for one in results] == [[[1], [0]], [[1]]]
+    assert results[0]["Y"] + results[1]["Y"] == module(x, -x)["Y"].tolist()
+    assert ("saved in training mode" in caplog.text) == is_training
+
+
+@pytest.mark.parametrize(("value", "is_inference"), [("true", True), ("False", False)])
+def test_parameters_reach_torch(tmp_path, monkeypatch, value, is_inference):
+    threads = []  # the real settings would outlast the test
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.setattr(torch, "set_num_interop_threads", threads.append)
+    given = {"INFERENCE_MODE": value, "INTRA_OP_THREAD_COUNT": "3", "INTER_OP_THREAD_COUNT": "5"}
+    config = "".join(f'parameters {{ key: "{k}" value {{ string_value: "{v}" }} }}' for k, v in given.items())
+    model = script_model(tmp_path, "x): return x", X_AND_Y + config)
+    assert model({"X": [1.0, 2.0]}) == [{"Y": [1, 2]}]
+    assert (threads, model.runtime._model._module.totals.is_inference()) == ([3, 5], is_inference)
+
+
+def test_an_optional_input_that_is_left_out_is_none(tmp_path):
+    config = BATCHED + X_AND_Y + tensor("input", "B", more="optional: true")
+    model = script_model(tmp_path, "x, b: Optional[Tensor]): return x if b is None else x + b", config)
+    assert model({"X": [[1.0, 2.0]]}, {"X": [[1.0, 2.0]], "B": [[5.0, 5.0]]}) == [
+        {"Y": [[1, 2]]},
+        {"Y": [[6, 7]]},
+    ]
+
+
+def test_a_module_that_holds_state_never_gives_out_other_rows(tmp_path):
+    model = script_model(tmp_path, "x): return self.totals", BATCHED + X_AND_Y + "sequence_batching {}")
+    assert "the shape [4, 1], which does not fit the 1 rows" in model({"X": [[1.0, 2.0]]})[0].message
 
 
 def test_torchscript_takes_lists_of_strings_and_bf16(tmp_path):

@@ -14,6 +14,7 @@ from functools import partial
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import TensorRequest
 from handrail.core.signature import SEQUENCE_SLOT
+from handrail.core.specs import TORCH_BACKEND
 from handrail.schemas.model_config import Config
 from handrail.supervisor.calls import OpenCall
 from handrail.supervisor.scheduler import RequestScheduler
@@ -47,6 +48,9 @@ class SequenceScheduler(RequestScheduler):
         self._controls = ControlInputs(config)
         self._is_direct = "oldest" not in block
         self._has_implicit_state = bool(block["state"])
+        # A TorchScript module that keeps its own state has it by row, whichever controls it is given.
+        keeps_rows = config["backend"] == TORCH_BACKEND and not self._has_implicit_state
+        self._fills_empty_slots = keeps_rows or self._controls.identifies_by_position
         self._idle_ns = 1000 * block["max_sequence_idle_microseconds"]
         self._clock = clock
         self._sequences: dict[SequenceId, OpenSequence] = {}
@@ -92,7 +96,7 @@ class SequenceScheduler(RequestScheduler):
             call.request = replace(request, parameters={**request.parameters, SEQUENCE_SLOT: slot})
         if not (calls and self._is_direct):
             return calls
-        if self._controls.identifies_by_position:
+        if self._fills_empty_slots:
             return [by_slot.get(slot) or self._blank_like(calls[0]) for slot in range(max(by_slot) + 1)]
         return [by_slot[slot] for slot in sorted(by_slot)]
 

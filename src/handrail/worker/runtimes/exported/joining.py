@@ -1,5 +1,6 @@
 """Joins the inputs of several requests into those of one run, and splits its outputs again."""
 
+import logging
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,7 +13,9 @@ from triton_python_backend_utils._datatypes import DTYPES
 
 
 class BatchJoiner:
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], *, may_join: bool, must_join: bool) -> None:
+        self._name = config["name"]
+        self._may_join, self._must_join = may_join, must_join
         self._has_rows = config["max_batch_size"] > 0
         self._ragged = {entry["name"] for entry in config["input"] if entry["allow_ragged_batch"]}
         self._batch_inputs = config["batch_input"]
@@ -22,8 +25,10 @@ class BatchJoiner:
             for name in entry["target_name"]
         }
 
-    def layout(self, inputs: Arrays) -> frozenset[tuple[str, tuple[int, ...]]]:
+    def layout(self, inputs: Arrays) -> object:
         """Requests can be joined if this is equal."""
+        if not self._may_join:
+            return object()
         return frozenset(
             (name, () if name in self._ragged else one.shape[1:]) for name, one in inputs.items()
         )
@@ -54,7 +59,20 @@ class BatchJoiner:
         if not self._has_rows:
             return [output]
         rows = [next(map(len, request.values()), 1) for request in requests]
+        if output.shape[:1] != (sum(rows),) and not self._must_join:
+            self._stop_joining(name)
+            if len(requests) == 1:
+                return [output]
         return _cut(name, output, rows, "rows of the batch")
+
+    def _stop_joining(self, output_name: str) -> None:
+        """For good, as a later batch's count of boxes, say, may equal its rows by chance."""
+        if self._may_join:
+            self._may_join = False
+            message = (
+                "The first axis of the output '%s' is not the batch, so '%s' now runs each request alone."
+            )
+            logging.getLogger("handrail").warning(message, output_name, self._name)
 
 
 def _cut(name: str, output: Array, lengths: list[int], unit: str) -> list[Array]:

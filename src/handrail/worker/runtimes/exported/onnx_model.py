@@ -13,7 +13,14 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import TritonSpec
 from handrail.system.cores import physical_cores
 from handrail.worker.runtimes.exported.arrays import Arrays
-from handrail.worker.runtimes.exported.configs import choose_device, count, parameters, read_outputs, switch
+from handrail.worker.runtimes.exported.configs import (
+    choose_device,
+    count,
+    fed_inputs,
+    parameters,
+    read_outputs,
+    switch,
+)
 from handrail.worker.runtimes.exported.onnx_signature import GraphSignature
 
 _LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}  # Triton's numbers
@@ -48,7 +55,9 @@ class OnnxModel:
             self.device = "CPU"
         signature = GraphSignature(self._session)
         signature.check(config)
-        self._scalars = signature.scalar_inputs(config)
+        scalars = signature.scalar_inputs(config)
+        self.may_join = not scalars  # a batch of them would be broadcast along some other axis
+        self._scalars = {name for name in scalars if fed_inputs(config)[name][1] == [1]}
         self._ranked = {name for name, (_, shape) in read_outputs(config).items() if shape == [1]}
         self._run_options = onnxruntime.RunOptions()
         self._run_options.log_severity_level = _FATAL

@@ -16,6 +16,7 @@ _FLOATS = {"float16": "FP16", "float": "FP32", "double": "FP64"}
 class GraphTensor:
     onnx_type: str  # such as "tensor(float)"
     shape: list[int]  # -1 is any size; empty for a scalar, and also if the graph does not say
+    names_batch: bool  # its first size has a name such as "batch_size"
 
     def data_type(self, subject: str) -> str:
         if not (known := _TENSOR.fullmatch(self.onnx_type)):
@@ -33,9 +34,13 @@ class GraphSignature:
         if config["input"] and config["output"]:
             return config
         config, roles = dict(config), {"input": self._inputs, "output": self._outputs}
+        # A free first size may count frames or nodes, and joining those would mix clients' data.
+        is_batch = config["max_batch_size"] or all(
+            one.names_batch for one in (*self._inputs.values(), *self._outputs.values())
+        )
         if not config["max_batch_size"] and all(_may_batch(config[role], roles[role]) for role in roles):
             config["max_batch_size"] = default_max_batch_size
-        if config["max_batch_size"] > 1 and "sequence_batching" not in config:
+        if is_batch and config["max_batch_size"] > 1 and "sequence_batching" not in config:
             config.setdefault("dynamic_batching", {})
         taken = {"input": fed_inputs(config), "output": read_outputs(config)}  # by controls and states
         for role, tensors in roles.items():
@@ -60,13 +65,17 @@ class GraphSignature:
 
     def scalar_inputs(self, config: dict[str, Any]) -> set[str]:
         """A config cannot have empty dims, so it gives these one element."""
-        tensors, fed = self._inputs | self._initializers, fed_inputs(config)
-        return {name for name, (_, shape) in fed.items() if shape == [1] and not tensors[name].shape}
+        tensors = self._inputs | self._initializers
+        return {name for name in fed_inputs(config) if not tensors[name].shape}
 
 
 def _tensors(arguments: Iterable[Any]) -> dict[str, GraphTensor]:
     return {
-        one.name: GraphTensor(one.type, [size if isinstance(size, int) else -1 for size in one.shape])
+        one.name: GraphTensor(
+            one.type,
+            [size if isinstance(size, int) else -1 for size in one.shape],
+            "batch" in str(one.shape[:1]).lower(),
+        )
         for one in arguments
     }
 

@@ -24,6 +24,7 @@ logger = logging.getLogger("handrail")
 class ExportedModel(Protocol):
     device: str  # "CPU", "GPU" or "MODEL"
     may_hold_state: bool  # inside itself, where a second run of a request would change it twice
+    may_join: bool  # no input is known to lack the batch's axis
 
     def run(self, inputs: Arrays, output_names: Collection[str]) -> Arrays:
         """HandrailError: the model failed, with words for the client."""
@@ -42,7 +43,7 @@ class ExportedRuntime:
         self.details = {"version": str(spec.version), "backend": spec.backend, "instance": model.device}
         self._model = model
         self._name = spec.name
-        self._joiner = BatchJoiner(config)
+        self._joiner = BatchJoiner(config, may_join=model.may_join, must_join=model.may_hold_state)
         self._states = SequenceStates(config, Path(spec.model_folder))
         self._datatypes = {entry["name"]: datatype_of(entry) for entry in config["output"]}
 
@@ -63,12 +64,12 @@ class ExportedRuntime:
             else:
                 groups[self._joiner.layout(inputs)].append(_DecodedCall(call, request, inputs))
         for group in groups.values():
-            self._answer(group)
+            self._answer(group, is_only_run=len(groups) == 1)
 
     def close(self) -> None:
         """The process's end frees the model."""
 
-    def _answer(self, group: list[_DecodedCall]) -> bool:
+    def _answer(self, group: list[_DecodedCall], *, is_only_run: bool = False) -> bool:
         """Returns whether all of them succeeded."""
         inputs = [one.inputs for one in group]
         names = {name for one in group for name in one.request.output_names}
@@ -82,7 +83,8 @@ class ExportedRuntime:
             tensors = (
                 to_tensor(name, self._datatypes[name], result[name]) for name in one.request.output_names
             )
-            one.call.ends_with_batch = True
+            # A reply that waits is not copied, and the next run may overwrite what the model returned.
+            one.call.ends_with_batch = is_only_run
             one.call.finish(TensorResult(tuple(tensors)))
         return True
 

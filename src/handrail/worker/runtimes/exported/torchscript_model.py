@@ -1,6 +1,7 @@
 """A TorchScript model, on torch."""
 
 import json
+import logging
 import warnings
 from collections.abc import Collection
 from importlib import import_module
@@ -33,6 +34,8 @@ _JIT_SWITCHES = {
 
 
 class TorchScriptModel:
+    may_join = True
+
     def __init__(self, spec: TritonSpec) -> None:
         config = json.loads(spec.config_json)
         self.may_hold_state = "sequence_batching" in config and not config["sequence_batching"]["state"]
@@ -44,6 +47,7 @@ class TorchScriptModel:
         self._cleans_cache = switch(config, "ENABLE_CACHE_CLEANING") and self.device != "CPU"
         with self._grad_mode():
             self._module = _load(spec.file, None if self.device == "MODEL" else self._target)
+        _warn_of_training(spec.name, self._module)
         self._inputs, self._outputs = fed_inputs(config), read_outputs(config)
         for name, (data_type, shape) in (self._inputs | self._outputs).items():
             if data_type == _STRING and set((shape or [])[1:]) - {1}:
@@ -54,6 +58,11 @@ class TorchScriptModel:
         self._arguments = self._match_inputs(
             [entry["name"] for entry in config["input"]], schema.arguments[1:]
         )
+        self._absent = {  # what stands for an optional input that a request leaves out
+            one.name: None
+            for one in schema.arguments
+            if one.type.kind() == "OptionalType" and not one.has_default_value()
+        }
         self._places = self._match_outputs(
             [entry["name"] for entry in config["output"]], schema.returns[0].type
         )
@@ -65,9 +74,8 @@ class TorchScriptModel:
                 if self._arguments is None:
                     returned = self._module.forward(values)
                 else:
-                    returned = self._module.forward(
-                        **{self._arguments[name]: values[name] for name in values}
-                    )
+                    given = {self._arguments[name]: value for name, value in values.items()}
+                    returned = self._module.forward(**(self._absent | given))
                 return {name: self._to_array(name, self._pick(name, returned)) for name in output_names}
         except HandrailError:
             raise
@@ -169,6 +177,16 @@ def _load(file: str, device: str | None) -> Any:
         raise HandrailError(
             f"torch cannot load {Path(file).name}, which must come from torch.jit.save: {cause}"
         ) from error
+
+
+def _warn_of_training(name: str, module: Any) -> None:
+    """Only if its code reads the mode, which a trace's never does."""
+    if getattr(module, "training", False) and 'GetAttr[name="training"]' in str(module.inlined_graph):
+        logging.getLogger("handrail").warning(
+            "'%s' was saved in training mode, where dropout is random and batch norm mixes the requests of a "
+            "batch. Call eval() before torch.jit.script.",
+            name,
+        )
 
 
 def _script_type(data_type: str) -> str:
