@@ -1,9 +1,12 @@
 """Iterative sequences: a model that takes one step of each request in a batch, and has them run again."""
 
 import json
+import queue
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
+import tritonclient.grpc as triton
 
 from tests.support.servers import serve, wait_until, write_files
 from tests.support.triton_actors import DECOUPLED, actor, evaluate, failure
@@ -94,6 +97,17 @@ def count(server, first, model="counter", **parameters):
 def test_a_request_joins_one_that_is_under_way_and_they_step_together(server):
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(count, [server] * 2, [3, 3])) == [[[3, 2], [2, 2], [1, 2]]] * 2
+
+
+def test_a_grpc_stream_gets_every_step_and_one_final_flag(server):
+    given, answers = triton.InferInput("ACT", [1, 1], "BYTES"), queue.Queue()
+    with triton.InferenceServerClient(server.grpc_address) as client:
+        client.start_stream(lambda result, error: answers.put(error or result))
+        client.async_stream_infer("counter", [given.set_data_from_numpy(numpy.array([["2"]], object))])
+        steps = [answers.get(timeout=30) for _ in range(2)]
+    assert [json.loads(step.as_numpy("SEEN").item())[0] for step in steps] == [2, 1]
+    finals = [step.get_response().parameters["triton_final_response"].bool_param for step in steps]
+    assert (finals, answers.empty()) == ([False, True], True)
 
 
 def test_a_clients_own_id_can_be_used_again(server):
