@@ -5,11 +5,13 @@ import io
 import shutil
 import subprocess
 import wave
+from functools import partial
 
 import cohere
 import httpx
 import numpy
 import openai
+import pysubs2
 import pytest
 import torch
 import transformers
@@ -32,6 +34,7 @@ MODELS = {
     "objects": "microsoft/resnet-50",
     "speech": "openai/whisper-tiny",
 }
+GERMAN = "Guten Morgen. Ich muss heute mit dem Zug nach Berlin fahren."
 TEXTS = ["A cat sleeps on the sofa.", "The kitten naps.", "Interest rates rose again in March."]
 
 
@@ -130,7 +133,7 @@ def test_image_classification(server, client):
     ("language", "speech", "heard"),
     [
         ("en", "Hello world. How are you today?", "how are you"),
-        ("de", "Guten Morgen. Ich muss heute mit dem Zug nach Berlin fahren.", "ich muss heute"),
+        ("de", GERMAN, "ich muss heute"),
     ],
 )
 def test_speech_is_written_in_its_own_language(server, client, tmp_path, language, speech, heard):
@@ -147,6 +150,30 @@ def test_speech_is_written_in_its_own_language(server, client, tmp_path, languag
     assert (
         client.automatic_speech_recognition(file, model=url, extra_body=options).chunks[0].timestamp[0] == 0
     )
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng makes the speech")
+def test_openai_transcribes_translates_and_writes_subtitles(server, client, tmp_path):
+    file = tmp_path / "speech.wav"
+    subprocess.run(["espeak-ng", "-v", "de", "-s", "130", "-w", file, GERMAN], check=True)
+    text = client.automatic_speech_recognition(file, model=f"{server.url}/models/speech").text.strip()
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as sdk:
+        transcribe = partial(sdk.audio.transcriptions.create, model="whisper-1", file=file)
+        *deltas, done = transcribe(stream=True)
+        assert transcribe().text == "".join(one.delta for one in deltas) == done.text == text
+        verbose = transcribe(response_format="verbose_json")
+        cues = pysubs2.SSAFile.from_string(transcribe(response_format="vtt"))
+        english = sdk.audio.translations.create(model="speech", file=file, response_format="text")
+        with pytest.raises(openai.BadRequestError, match="tlh"):
+            transcribe(language="tlh")
+    with wave.open(str(file)) as sound:
+        duration_s = sound.getnframes() / sound.getframerate()
+    assert (verbose.language, verbose.duration) == ("german", pytest.approx(duration_s, abs=0.01))
+    assert "ich muss heute" in verbose.text.lower()
+    assert [(cue.start, cue.text) for cue in cues] == [
+        (round(one.start * 1000), one.text.strip()) for one in verbose.segments
+    ]
+    assert "morning" in english.lower()
 
 
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}])
