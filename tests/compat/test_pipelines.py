@@ -47,7 +47,7 @@ def host():
 @pytest.fixture(scope="module")
 def server(host):
     targets = (f"{name}={repository}" for name, repository in MODELS.items())
-    with serve(*targets, "--media-host", f"127.0.0.1:{host.port}") as running:
+    with serve(*targets, "--weights", "exact", "--media-host", f"127.0.0.1:{host.port}") as running:
         yield running
 
 
@@ -153,6 +153,7 @@ def test_speech_is_written_in_its_own_language(server, client, tmp_path, languag
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng makes the speech")
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client says so of translations
 def test_openai_transcribes_translates_and_writes_subtitles(server, client, tmp_path):
     file = tmp_path / "speech.wav"
     subprocess.run(["espeak-ng", "-v", "de", "-s", "130", "-w", file, GERMAN], check=True)
