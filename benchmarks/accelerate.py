@@ -3,10 +3,13 @@
 The text handler loads a hard-coded base model and the adapter in its own folder. It is given SmolLM2-135M
 and a rank-16 adapter with random weights. It is also given granite-4.0-350m, which runs through
 transformers' modules. No prompt is sent to a server twice.
+
+--encoders serves `encoder_handler.py`, which needs espeak-ng for its speech and ffmpeg to read that.
 """
 
 import argparse
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -15,8 +18,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import httpx
+import numpy
 import peft
 import torch
 from huggingface_hub import snapshot_download
@@ -146,6 +151,49 @@ def measure_video(handler: Path, clip: Path, rounds: int) -> Iterator[bool]:
         yield compare(partial(watch, plain, clip, second), partial(watch_afresh, first, second), rounds, 8)
 
 
+def encoder_requests() -> dict[str, tuple[dict[str, Any], int]]:
+    """For each row, a request and how often a round sends it."""
+    sentences = prompts(BASE)
+    mixed = [" ".join(next(sentences) for _ in range(1 + number % 5)) for number in range(32)]
+    speech = "The train left late, because snow had covered the bridge. Nobody knew how long it would take."
+    command = ["espeak-ng", "-v", "en-us", "-s", "147", "--stdout", speech]
+    sound = subprocess.run(command, capture_output=True, check=True).stdout
+    return {
+        "SentenceTransformer, 32 texts of 1 to 5 sentences": ({"json": {"inputs": mixed}}, 3),
+        "SentenceTransformer, a query of 2 words": ({"json": {"inputs": ["Otter food"]}}, 40),
+        "Classification pipeline, 5 sentences": ({"json": {"inputs": mixed[4]}}, 10),
+        "Whisper pipeline, 2 sentences": ({"content": sound, "headers": {"Content-Type": "audio/wav"}}, 1),
+    }
+
+
+def send_repeatedly(client: httpx.Client, request: dict[str, Any], count: int) -> Sample:
+    started = time.perf_counter()
+    for _ in range(count):
+        client.post("/", **request).raise_for_status()
+    seconds = time.perf_counter() - started
+    return Sample(seconds, f"{1000 * seconds / count:.1f} ms a request")
+
+
+def measure_encoders(rounds: int) -> Iterator[bool]:
+    """The flag must never cost time, so each target is 1, less the noise of a call that falls back."""
+    handler, requests = str(Path(__file__).with_name("encoder_handler.py")), encoder_requests()
+    with served(handler) as plain:
+        expected = {row: plain.post("/", **request).json() for row, (request, _) in requests.items()}
+        for weights in ("auto", "int8"):
+            with served(handler, "--accelerate", "--weights", weights) as fast:
+                for row, (request, count) in requests.items():
+                    answer = fast.post("/", **request).raise_for_status().json()
+                    if isinstance(answer, str):
+                        difference = float(answer != expected[row])
+                    else:
+                        difference = float(numpy.abs(numpy.subtract(answer, expected[row])).max())
+                    print(f"\n{row}, --weights {weights}; largest difference {difference:.1e}")
+                    yield weights != "auto" or difference < 1e-4
+                    theirs, ours = (partial(send_repeatedly, one, request, count) for one in (plain, fast))
+                    yield compare(theirs, ours, rounds, 0.95)
+                print("calls:", fast.get("/info").json()["generate_calls"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text-handler", type=Path, help="a folder whose handler.py loads a PEFT adapter")
@@ -153,18 +201,20 @@ def main() -> None:
     parser.add_argument("--base", choices=_ROWS, help="the only model to give it")
     parser.add_argument("--video-handler", type=Path, help="a folder whose handler.py runs SmolVLM2")
     parser.add_argument("--clip", type=Path)
+    parser.add_argument("--encoders", action="store_true", help="embeddings, a classifier and Whisper")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 7))
     options = parser.parse_args()
-    if not (options.text_handler or options.video_handler) or bool(options.video_handler) != bool(
-        options.clip
-    ):
-        parser.error("give --text-handler, --video-handler with --clip, or all three")
+    chosen = options.text_handler or options.video_handler or options.encoders
+    if not chosen or bool(options.video_handler) != bool(options.clip):
+        parser.error("give --text-handler, --video-handler with --clip, --encoders, or several of them")
     results: list[bool] = []
     if options.text_handler:
         for repository in [options.base] if options.base else _ROWS:
             results += measure_text(options.text_handler, options.base_id, repository, options.rounds)
     if options.video_handler:
         results += measure_video(options.video_handler, options.clip, options.rounds)
+    if options.encoders:
+        results += measure_encoders(options.rounds)
     sys.exit(not all(results))
 
 

@@ -1,5 +1,7 @@
 """An accelerator inside the test's own process, beside the `generate` that it replaces."""
 
+import itertools
+import sys
 from contextlib import contextmanager
 
 import torch
@@ -7,6 +9,7 @@ import transformers
 
 from handrail.core.specs import Acceleration, EngineOptions, Weights
 from handrail.patches.accelerate.install import Accelerator
+from handrail.patches.aliases import classes_defined_in
 from handrail.patches.scopes import Scopes
 from handrail.patches.user_code_lock import UserCodeLock
 
@@ -25,10 +28,22 @@ class Bench:
         self.accelerator = Accelerator(Acceleration(options, overlaps), self, self.code_lock, self.scopes)
         self._monkeypatch = monkeypatch
         self._original = transformers.GenerationMixin.generate
+        self._replaced = [(transformers.GenerationMixin, "generate", self._original)]
         # Setting each to itself makes pytest undo the patches.
         monkeypatch.setattr(transformers.GenerationMixin, "generate", self._original)
         monkeypatch.setattr(transformers.PreTrainedModel, "_apply", torch.nn.Module._apply)
         for module in (transformers.generation.utils, transformers.modeling_utils):
+            self.accelerator.patch(module)
+
+    def watch(self, *kinds):
+        """Patches the modules of these classes too, as their import would."""
+        for module in {sys.modules[kind.__module__] for kind in kinds}:
+            for kind, name in itertools.product(
+                classes_defined_in(module), ("forward", "generate", "encode")
+            ):
+                if name in vars(kind):
+                    self._replaced.append((kind, name, vars(kind)[name]))
+                    self._monkeypatch.setattr(kind, name, vars(kind)[name])
             self.accelerator.patch(module)
 
     def tell(self, notice):
@@ -37,7 +52,8 @@ class Bench:
     @contextmanager
     def unpatched(self):
         with self._monkeypatch.context() as patches:
-            patches.setattr(transformers.GenerationMixin, "generate", self._original)
+            for original in self._replaced:
+                patches.setattr(*original)
             yield
 
     def agree(self, call, place="engine"):

@@ -50,7 +50,10 @@ def find_shared_file(spec: HandlerSpec | TritonSpec) -> str | None:
 
 def suggest_acceleration(name: str, spec: RuntimeSpec) -> None:
     if isinstance(spec, HandlerSpec | TritonSpec):
+        from handrail.check.encoders import loads_encoder
         from handrail.check.overlap import calls_generate
 
         if calls_generate(spec):
             print(f"'{name}' calls generate(); --accelerate runs that on the engine.", file=sys.stderr)
+        elif loads_encoder(spec):
+            print(f"'{name}' loads an encoder; on a CPU, --accelerate may run that faster.", file=sys.stderr)

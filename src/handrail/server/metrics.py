@@ -62,7 +62,7 @@ class _GenerateCalls(Collector):
             for ran_on, count in model.activity.generate_calls.items():
                 key = (model.info.name, ran_on)
                 totals[key] = totals.get(key, 0) + count
-        description = "Calls to generate() under --accelerate, by what ran them."
+        description = "Calls to generate() or an encoder under --accelerate, by what ran them."
         family = CounterMetricFamily("handrail_generate_calls", description, labels=["model", "ran_on"])
         for key, count in totals.items():
             family.add_metric(key, count)

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from handrail.check.encoders import loads_encoder
 from handrail.check.overlap import calls_generate, overlap_hazards
 from handrail.core.specs import HandlerSpec, TritonSpec
 from tests.support.servers import write_files
@@ -360,6 +361,21 @@ def test_a_triton_model_answers_in_execute(tmp_path):
 )
 def test_calls_generate(spec, source, expected):
     assert calls_generate(spec(source)) is expected
+
+
+@pytest.mark.parametrize(
+    ("load", "expected"),
+    [
+        ("from sentence_transformers import CrossEncoder as Ranker\nself.ranker = Ranker(path)", True),
+        ("self.pipe = tf.pipeline('sentiment-analysis', path)", True),
+        ("self.model = tf.AutoModelForTokenClassification.from_pretrained(path)", True),
+        ("self.model = tf.CLIPModel.from_pretrained(path)", True),
+        ("self.pipe = tf.pipeline('object-detection', path)", False),
+        ("self.model = tf.ResNetForImageClassification.from_pretrained(path)", False),
+    ],
+)
+def test_loads_encoder(spec, load, expected):
+    assert loads_encoder(spec(handler(load=load))) is expected
 
 
 def test_calls_generate_is_false_for_a_missing_file(tmp_path):

@@ -16,12 +16,17 @@ from handrail.engine.models.projection import Adapter
 from handrail.engine.stats import StatsReporter
 from handrail.patches.accelerate.decoding import Decoding
 from handrail.patches.accelerate.dry_run import prepare_call, read_arguments
+from handrail.patches.accelerate.encoders import EncoderDispatcher
 from handrail.patches.accelerate.fallback import FallbackError
 from handrail.patches.accelerate.fingerprints import TensorFingerprint
+from handrail.patches.accelerate.forwards import generates
+from handrail.patches.accelerate.modifications import check_torch_modes, runs_users_code
 from handrail.patches.accelerate.packed_model import PackCacheEntry, PackedModel
 from handrail.patches.accelerate.prompts import build_prompts
+from handrail.patches.accelerate.seq2seq import PackedSeq2Seq, Seq2SeqCall, check_seq2seq_call
 from handrail.patches.accelerate.shared_engine import GenerateJob
-from handrail.patches.accelerate.snapshot import ModelSnapshot, take_snapshot
+from handrail.patches.accelerate.snapshot import ModelSnapshot, check_architecture, take_snapshot
+from handrail.patches.accelerate.weights import check_float32
 from handrail.patches.accelerate.yielding import Yielder, may_yield
 from handrail.patches.aliases import Function
 from handrail.patches.user_code_lock import UserCodeLock
@@ -74,13 +79,16 @@ class Dispatcher:
         self._stats = stats
         self._lock = lock
         self._changed_by_callbacks: WeakSet[Any] = WeakSet()
-        self._entries: WeakKeyDictionary[Any, PackCacheEntry] = WeakKeyDictionary()
+        self._entries: WeakKeyDictionary[Any, PackCacheEntry[Any]] = WeakKeyDictionary()
+        self.encoders = EncoderDispatcher(acceleration.options.weights, lock)
 
     @torch.no_grad()
     def pack(self, model: Any) -> str:
         """Returns how the engine holds it."""
-        _check_torch_modes()
-        return self._find_or_pack(model, take_snapshot(model)).packed.description
+        if not generates(model):
+            return self.encoders.pack(model)
+        _check_model(model)
+        return str(self._find_or_pack(model, take_snapshot(model)).packed.description)
 
     @torch.no_grad()
     def plan(
@@ -92,20 +100,26 @@ class Dispatcher:
         scope: str | None,
         *,
         is_nested: bool,
-    ) -> Callable[[Sequence[Call]], Tensor]:
+    ) -> Callable[[Sequence[Call]], Any]:
         """Whatever it raises, `generate` can still be called as if this had not been."""
-        _check_torch_modes()
+        _check_model(model)
+        # A call from a callback could not hide what PEFT has hooked to the outer call's model.
+        yields = may_yield(self._code_lock) and not is_nested
+        if model.config.is_encoder_decoder:
+            check_seq2seq_call(model, args, kwargs)
+            seq2seq = self._find_or_pack(model, take_snapshot(model)).packed
+            away = Yielder(self._code_lock, model.device, []) if yields else None
+            return Seq2SeqCall(seq2seq, generate, model, args, kwargs, away)
         arguments = read_arguments(generate, model, args, kwargs)
         snapshot = take_snapshot(model)
         entry = self._find_or_pack(model, snapshot)
-        packed = entry.packed
+        packed: PackedModel = entry.packed
         tower = packed.engine.network.encoder
         prepared = prepare_call(generate, model, arguments, tower.inputs if tower else frozenset())
         adapters = packed.adapters.for_rows(snapshot.lora_layers, len(prepared.tokens))
         prompts = build_prompts(prepared, packed, adapters, scope)
         yielder = None
-        # A call from a callback could not hide what PEFT has hooked to the outer call's model.
-        if may_yield(self._code_lock) and not is_nested:
+        if yields:
             hooked = [one.module for one in snapshot.lora_layers.values() if one.names_by_row is not None]
             yielder = Yielder(self._code_lock, prepared.tokens.device, hooked)
         streamer = arguments.get("streamer")
@@ -113,7 +127,7 @@ class Dispatcher:
             prepared, streamer, yielder.generator if yielder else None, is_exact=packed.is_exact
         )
         check = None
-        if _runs_users_code([streamer, *prepared.criteria]):
+        if runs_users_code([streamer, *prepared.criteria]):
             if model in self._changed_by_callbacks:
                 raise FallbackError("a streamer or a stopping criterion has changed the model during a call")
             if yielder is None:  # otherwise the change may be another request's, which is allowed
@@ -123,10 +137,13 @@ class Dispatcher:
         )
 
     def release_if_moved(self, model: Any) -> None:
+        self.encoders.release_if_moved(model)
         if (entry := self._entries.get(model)) and not entry.fingerprint.meets(model.parameters()):
             del self._entries[model]
 
-    def _check_unchanged(self, model: Any, entry: PackCacheEntry, adapters: list[Adapter | None]) -> None:
+    def _check_unchanged(
+        self, model: Any, entry: PackCacheEntry[PackedModel], adapters: list[Adapter | None]
+    ) -> None:
         """transformers would have applied a callback's change from the next token on."""
         with self._lock:
             with suppress(FallbackError):
@@ -140,22 +157,22 @@ class Dispatcher:
             "From now on, its calls with a streamer or a stopping criterion of your own run on transformers."
         )
 
-    def _find_or_pack(self, model: Any, snapshot: ModelSnapshot) -> PackCacheEntry:
+    def _find_or_pack(self, model: Any, snapshot: ModelSnapshot) -> PackCacheEntry[Any]:
         if model not in self._entries or not self._entries[model].matches(snapshot):
             self._entries.pop(model, None)  # first, so that there are never two copies
-            self._entries[model] = PackCacheEntry(model, snapshot, self._acceleration, self._stats)
+            self._entries[model] = PackCacheEntry(snapshot, lambda _: self._build(model, snapshot))
             trim_heap()
         return self._entries[model]
 
+    def _build(self, model: Any, snapshot: ModelSnapshot) -> PackedModel | PackedSeq2Seq:
+        if model.config.is_encoder_decoder:
+            return PackedSeq2Seq(model, snapshot, self._acceleration.options.weights)
+        return PackedModel(model, snapshot, self._acceleration, self._stats)
 
-def _runs_users_code(callbacks: list[Any]) -> bool:
-    return any(one is not None and not type(one).__module__.startswith("transformers.") for one in callbacks)
 
-
-def _check_torch_modes() -> None:
-    if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
-        raise FallbackError("the call is being traced")
-    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-        raise FallbackError("autocast is on")
-    if torch.get_default_dtype() is not torch.float32 or torch.get_default_device().type != "cpu":
-        raise FallbackError("torch's default type or device has been changed")
+def _check_model(model: Any) -> None:
+    """What can be told without a look at its modules."""
+    check_torch_modes()
+    check_architecture(model)
+    if model.config.is_encoder_decoder:
+        check_float32(model)

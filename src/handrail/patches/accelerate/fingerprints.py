@@ -22,10 +22,13 @@ class TensorFingerprint:
     It keeps the tensors' memory alive, so a replacement can never turn up at the same address.
     """
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], unread: Sequence[Tensor] = ()) -> None:
+        """The checksum leaves out the values of `unread`."""
         self._stamps = _stamp(tensors)
         self._aliases = [tensor.detach() for tensor in tensors]  # these share the counts
         distinct = dict(zip(self._stamps, tensors, strict=True))  # tied weights come twice
+        for stamp in _stamp(unread):
+            distinct.pop(stamp, None)
         self._read_checksum = _prepare_checksum([_bytes_of(tensor.data) for tensor in distinct.values()])
         self._checksum = self._read_checksum()
 

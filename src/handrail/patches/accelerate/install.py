@@ -1,4 +1,4 @@
-"""Arranges for transformers' `generate` to be replaced when the user's code imports it.
+"""Arranges for transformers' `generate` and `forward` to be replaced when the user's code imports them.
 
 Nothing here imports torch: the engine is imported when there is a model for it.
 """
@@ -17,7 +17,13 @@ from handrail.core.runtime import Front
 from handrail.core.specs import Acceleration
 from handrail.core.upstream import GenerateCalled
 from handrail.engine.stats import StatsReporter
-from handrail.patches.accelerate.fallback import FallbackError, raise_if_signalled, reason_for
+from handrail.patches.accelerate.fallback import (
+    FallbackError,
+    raise_if_signalled,
+    reason_for,
+    reason_for_call,
+)
+from handrail.patches.accelerate.forwards import ForwardPatches, ThreadState, generates, is_innermost
 from handrail.patches.accelerate.native_resources import release_openmp_threads
 from handrail.patches.aliases import Function, patch_on_import, wrap_method
 from handrail.patches.scopes import Scopes
@@ -29,14 +35,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger("handrail")
 
 _GENERATION = "transformers.generation.utils"
+_MODELS = "transformers.modeling_utils"
+_WHISPER = "transformers.models.whisper.generation_whisper"
 _OLDEST_TRANSFORMERS, _NEXT_TRANSFORMERS = (5, 27), (6, 0)
-
-
-class _ThreadState(threading.local):
-    """What generate() is doing on each thread."""
-
-    is_falling_back = False
-    is_on_engine = False
 
 
 class Accelerator:
@@ -57,20 +58,24 @@ class Accelerator:
         self._lock = threading.RLock()
         self._dispatcher: Dispatcher | str | None = None  # a text says why there can be none
         self._told: set[str] = set()
-        self._thread = _ThreadState()
+        self._thread = ThreadState()
+        self._forwards = ForwardPatches(self._offer_forward, self._thread)
         self._pid = os.getpid()
 
     def prepare(self) -> None:
         """Pack the models that exist by now, so that the first request does not wait for that."""
         outcomes = [f"{type(model).__name__} {self._pack(model)}" for model in _find_models()]
-        self.details["accelerate"] = "; ".join(outcomes) or "no model with generate() is loaded yet"
+        self.details["accelerate"] = "; ".join(outcomes) or "no model of transformers is loaded yet"
         release_openmp_threads()
 
     def patch(self, module: ModuleType) -> None:
-        """Is given each module of transformers."""
+        """Is given each module of transformers and of sentence-transformers."""
+        self._forwards.patch(module)
         if module.__name__ == _GENERATION:
             wrap_method(module.GenerationMixin, "generate", self._accelerated)
-        elif module.__name__ == "transformers.modeling_utils":
+        elif module.__name__ == _WHISPER:  # which calls the other for each window
+            wrap_method(module.WhisperGenerationMixin, "generate", self._accelerated)
+        elif module.__name__ == _MODELS:
             module.PreTrainedModel._apply = self._with_release(module.PreTrainedModel._apply)
 
     @property
@@ -86,15 +91,13 @@ class Accelerator:
         @functools.wraps(original)
         def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             # transformers calls generate() itself, for an assistant or to heal tokens.
-            if self._thread.is_falling_back:
+            if self._thread.skips_generate:
                 return original(model, *args, **kwargs)
-            if (result := offer(original, model, args, kwargs)) is not None:
-                return result
-            self._thread.is_falling_back = True
-            try:
-                return original(model, *args, **kwargs)
-            finally:
-                self._thread.is_falling_back = False
+            with self._thread.having(skips_forward=True):
+                if (result := offer(original, model, args, kwargs)) is not None:
+                    return result
+                with self._thread.having(skips_generate=True):
+                    return original(model, *args, **kwargs)
 
         return generate
 
@@ -102,33 +105,53 @@ class Accelerator:
         """The engine's result, or None if it does not take the call."""
         if self._is_forked:
             return None
-        run, is_nested, scope = None, self._thread.is_on_engine, self._scopes.current
+        is_nested, scope = self._thread.is_on_engine, self._scopes.current
         try:
             with self._lock:
                 run = self._find_dispatcher().plan(original, model, args, kwargs, scope, is_nested=is_nested)
         except Exception as error:
             raise_if_signalled(error)
-            self._tell(model, reason_for(error))
-        self._front.tell(GenerateCalled(on_engine=run is not None))
+            return self._fall_back(model, "generate", reason_for(error))
+        on_engine = True
         try:
-            self._thread.is_on_engine = True
-            return None if run is None else run(self._scopes.calls)
+            with self._thread.having(is_on_engine=True, skips_generate=model.config.is_encoder_decoder):
+                return run(self._scopes.calls)
+        except FallbackError as error:
+            on_engine = False
+            return self._fall_back(model, "generate", str(error))
         finally:
-            self._thread.is_on_engine = is_nested
+            if on_engine:
+                self._front.tell(GenerateCalled(on_engine=True))
+
+    def _offer_forward(
+        self, original: Function, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._is_forked:
+            return None
+        try:
+            with self._lock:
+                encoders = self._find_dispatcher().encoders
+            result = encoders.run(original, model, args, kwargs, self._thread.reader)
+        except Exception as error:
+            raise_if_signalled(error)
+            return self._fall_back(model, "forward", reason_for_call(error))
+        self._front.tell(GenerateCalled(on_engine=True))
+        return result
 
     def _pack(self, model: Any) -> str:
         try:
-            with self._lock:
+            with self._lock, self._thread.having(skips_forward=True):
                 return f"on the engine: {self._find_dispatcher().pack(model)}"
         except Exception as error:
             return f"on transformers: {reason_for(error)}"
 
-    def _tell(self, model: Any, reason: str) -> None:
-        notice = f"--accelerate: {type(model).__name__}.generate() runs on transformers: {reason}."
+    def _fall_back(self, model: Any, method: str, reason: str) -> Any:
+        notice = f"--accelerate: {type(model).__name__}.{method}() runs on transformers: {reason}."
         with self._lock:
             if notice not in self._told:
                 self._told.add(notice)
                 logger.warning("%s", notice)
+        self._front.tell(GenerateCalled(on_engine=False))
 
     def _find_dispatcher(self) -> "Dispatcher":
         if self._dispatcher is None:
@@ -166,14 +189,22 @@ def install_accelerator(
     acceleration: Acceleration, front: Front, code_lock: UserCodeLock, scopes: Scopes
 ) -> Accelerator:
     accelerator = Accelerator(acceleration, front, code_lock, scopes, StatsReporter(front.tell))
-    patch_on_import(["transformers"], accelerator.patch)
+    patch_on_import(["sentence_transformers", "transformers"], accelerator.patch)
     return accelerator
 
 
 def _find_models() -> list[Any]:
-    if (generation := sys.modules.get(_GENERATION)) is None:
+    """Those that generate, and the encoders that are no part of one."""
+    if (base := getattr(sys.modules.get(_MODELS), "PreTrainedModel", None)) is None:
         return []
     gc.collect()
     # Not isinstance(), which would wake a library's lazy objects.
-    models = [one for one in gc.get_objects() if generation.GenerationMixin in type(one).__mro__]
-    return [one for one in models if "handrail_slot" not in vars(one)]  # those are the engine's own
+    models = [one for one in gc.get_objects() if base in type(one).__mro__]
+    parts = {part for one in models if generates(one) for part in one.modules()}
+    found = [one for one in models if generates(one) or (one not in parts and is_innermost(one))]
+    return [one for one in found if not _is_engines_own(one)]
+
+
+def _is_engines_own(model: Any) -> bool:
+    attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    return "handrail_slot" in vars(model) or str(attention).startswith("handrail")

@@ -15,7 +15,7 @@ from handrail.patches.accelerate.fallback import FallbackError
 
 _LIBRARIES = {
     *("accelerate", "bitsandbytes", "handrail", "huggingface_hub", "kernels", "peft", "torch"),
-    *("transformers", "typing_extensions", *sys.stdlib_module_names),
+    *("sentence_transformers", "transformers", "typing_extensions", *sys.stdlib_module_names),
 }
 # transformers leaves the first in place once it has collected hidden states. The second is for training.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
@@ -30,6 +30,19 @@ _SHARED_CODE: tuple[Any, ...] = (
     *(cache_utils.Cache, cache_utils.DynamicCache),
     *dict.fromkeys(cache_utils.DYNAMIC_LAYER_TYPE_MAPPING.values()),
 )
+
+
+def runs_users_code(callbacks: list[Any]) -> bool:
+    return any(one is not None and not type(one).__module__.startswith("transformers.") for one in callbacks)
+
+
+def check_torch_modes() -> None:
+    if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+        raise FallbackError("the call is being traced")
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        raise FallbackError("autocast is on")
+    if torch.get_default_dtype() is not torch.float32 or torch.get_default_device().type != "cpu":
+        raise FallbackError("torch's default type or device has been changed")
 
 
 def check_global_hooks() -> None:

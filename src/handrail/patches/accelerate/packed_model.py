@@ -1,8 +1,10 @@
 """The engine's counterpart of one live model, for as long as that does not change."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from handrail.core.errors import HandrailError
 from handrail.core.specs import Acceleration, Weights
@@ -22,6 +24,7 @@ from handrail.patches.accelerate.snapshot import ModelSnapshot, check_against_co
 from handrail.patches.accelerate.weights import check_room, choose_live_ops, find_device, live_tensors
 
 _RUNNING_ROWS = 256  # all the rows of a call run together, and a handler's batch may be large
+_Packed = TypeVar("_Packed")
 
 
 class PackedModel:
@@ -58,20 +61,24 @@ class PackedModel:
         self.description = f"{ops.weights.value} weights, {ops.description}, {network.description}"
 
 
-class PackCacheEntry:
+class PackCacheEntry(Generic[_Packed]):
     """A state of a model, and its packed form or the reason why it has none."""
 
     def __init__(
-        self, model: Any, snapshot: ModelSnapshot, acceleration: Acceleration, stats: StatsReporter
+        self,
+        snapshot: ModelSnapshot,
+        build: Callable[[Callable[[ModelSnapshot], bool]], _Packed],
+        read_live: Sequence[Tensor] = (),
     ) -> None:
+        """`build` is given `matches`, to time it. `read_live`: tensors of which it makes no copy."""
         device = find_device(snapshot)
         self._structure = snapshot.structure
-        self.fingerprint = TensorFingerprint(snapshot.watched)
-        self._outcome: PackedModel | str
+        self.fingerprint = TensorFingerprint(snapshot.watched, read_live)
+        self._outcome: _Packed | str
         try:
             # Some constructors draw numbers, even for the meta device.
             with refusing_overflow(device), torch.random.fork_rng(devices=[]):
-                self._outcome = PackedModel(model, snapshot, acceleration, stats)
+                self._outcome = build(self.matches)
         except HandrailError as error:
             self._outcome = error.clause
         except Exception as error:
@@ -79,7 +86,7 @@ class PackCacheEntry:
             self._outcome = reason_for(error)
 
     @property
-    def packed(self) -> PackedModel:
+    def packed(self) -> _Packed:
         if isinstance(self._outcome, str):
             raise FallbackError(self._outcome)
         return self._outcome

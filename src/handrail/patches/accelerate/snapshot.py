@@ -13,6 +13,7 @@ from transformers.models.auto.modeling_auto import (
 )
 from transformers.pytorch_utils import Conv1D
 
+from handrail.engine.seq2seq import ARCHITECTURES
 from handrail.patches.accelerate.fallback import FallbackError
 from handrail.patches.accelerate.modifications import (
     check_class,
@@ -66,13 +67,23 @@ class ModelSnapshot:
         return [*self.tensors.values(), *(part for part in parts if isinstance(part, Tensor))]
 
 
-def take_snapshot(model: Any) -> ModelSnapshot:
-    kind, family = type(model), model.config.model_type
-    if not kind.__module__.startswith("transformers.models."):
-        raise FallbackError("its class is not transformers' own")
+def check_architecture(model: Any) -> None:
+    """Of a model that generates."""
+    family = model.config.model_type
+    _check_origin(model)
     mappings = (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
-    if kind.__name__ not in (one.get(family) for one in mappings) or model.config.is_encoder_decoder:
+    known = ARCHITECTURES if model.config.is_encoder_decoder else [one.get(family) for one in mappings]
+    if type(model).__name__ not in known:
         raise FallbackError(f"the engine does not have the architecture '{family}'")
+
+
+def _check_origin(model: Any) -> None:
+    if not type(model).__module__.startswith("transformers.models."):
+        raise FallbackError("its class is not transformers' own")
+
+
+def take_snapshot(model: Any) -> ModelSnapshot:
+    _check_origin(model)
     check_global_hooks()
     check_functions()
     snapshot = ModelSnapshot()
@@ -87,6 +98,8 @@ def check_against_config(model: Any, structure: ModelStructure) -> None:
     """The engine builds from the config, so the model must still be what transformers builds from it."""
     with torch.device("meta"):
         blank = type(model)(copy.deepcopy(model.config)).eval()
+    if getattr(model, "pooler", True) is None:  # a head that has no use for one builds its encoder without
+        blank.pooler = None
     expected = take_snapshot(blank).structure
     for name in [*expected.modules, *structure.modules]:
         found, wanted = structure.modules.get(name), expected.modules.get(name)

@@ -62,6 +62,22 @@ def choose_live_ops(weights: Weights, device: torch.device, dtype: torch.dtype, 
     return replace(ops, dtype=dtype, borrows=True) if isinstance(ops, TorchOps) else ops
 
 
+def check_float32(model: Any) -> None:
+    """By one weight, which spares a look at the whole model. Packing checks the others."""
+    weight = next(model.parameters())
+    if not (weight.is_cpu and weight.dtype is torch.float32):
+        raise FallbackError("the engine takes this architecture only in float32, on a CPU")
+
+
+def choose_copying_ops(weights: Weights, snapshot: ModelSnapshot) -> Ops:
+    """For an encoder or an encoder-decoder, whose matrices the engine copies out of its modules."""
+    if snapshot.lora_layers:
+        raise FallbackError("the engine takes adapters only on causal models; merge this one")
+    ops = choose_live_ops(weights, torch.device("cpu"), torch.float32, is_quantised=False)
+    check_room(snapshot, ops.weights)
+    return ops
+
+
 def check_room(snapshot: ModelSnapshot, weights: Weights) -> None:
     """A CPU's packed copy must not get the worker killed."""
     needed = 0.0

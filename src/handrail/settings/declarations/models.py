@@ -101,6 +101,7 @@ ALL = (
         "--task",
         text("TASK"),
         "The pipeline's task, if the files do not tell. Sets HF_TASK.",
+        entry_points=_EVERYWHERE,
         applies_to=ModelGroup.NOT_TRITON,
     ),
     _engine(
@@ -189,7 +190,7 @@ ALL = (
     _code(
         "--accelerate",
         SWITCH,
-        "Run the code's generate() calls on the engine.",
+        "Run the code's generate() calls and encoders on the engine.",
         "model.code.accelerate",
         entry_points=_EVERYWHERE,
     ),
