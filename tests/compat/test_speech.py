@@ -174,6 +174,8 @@ def test_a_cancelled_request_stops_in_the_encoder(runtime, long_clip, monkeypatc
         (TranscriptionRequest(b"", prompt="<|translate|>"), "special token"),
         (TranscriptionRequest(b"", prompt="word " * 300), "at most 224"),
         (post(b"", chunk_length_s=31), "at most 30"),
+        (post(b"", max_new_tokens=445), "at most 444"),
+        (post(b"", language="xx"), "language 'xx'"),
     ],
 )
 def test_refusals(runtime, request_, named):

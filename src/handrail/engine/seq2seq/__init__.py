@@ -27,7 +27,7 @@ from handrail.engine.seq2seq.stand_in import make_stand_in
 _ENCODER_ROWS = 1024  # shorter sources share a pass, up to so many rows
 # While both have work, the encoder gets so many times the decoder's time. More would make decoding batches
 # fuller, and a short call slower beside a long one.
-_ENCODER_SHARE = 3
+_ENCODER_SHARE = 6
 _POLL_S = 0.001
 
 Wait = Callable[[Future[Any]], None]  # returns once the future is done

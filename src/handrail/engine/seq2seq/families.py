@@ -22,7 +22,7 @@ from handrail.engine.ops.interface import (
     RmsNorm,
     Role,
 )
-from handrail.engine.seq2seq.stacks import Embed, LayerStack, Sublayer
+from handrail.engine.seq2seq.stacks import Embed, Sublayer, SublayerStack
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
@@ -37,8 +37,8 @@ _ACTIVATIONS = {
 
 @dataclass(frozen=True, slots=True)
 class Seq2SeqParts:
-    encoder: LayerStack
-    decoder: LayerStack
+    encoder: SublayerStack
+    decoder: SublayerStack
     cross_projections: Sequence[Linear]  # for each layer of the decoder, to its keys and values
     output: Linear
 
@@ -91,7 +91,7 @@ def _read_bart(model: Any, ops: Ops, *, norms_first: bool) -> Seq2SeqParts:
     )
 
 
-def _read_bart_stack(stack: Any, ops: Ops, embed: Embed, norms_first: bool) -> LayerStack:
+def _read_bart_stack(stack: Any, ops: Ops, embed: Embed, norms_first: bool) -> SublayerStack:
     is_decoder, first = hasattr(stack.layers[0], "encoder_attn"), stack.layers[0].self_attn
     join = partial(_join, ops, _role(is_decoder=is_decoder))
     activation = _activation(stack.config.activation_function)
@@ -109,7 +109,7 @@ def _read_bart_stack(stack: Any, ops: Ops, embed: Embed, norms_first: bool) -> L
         ]
 
     heads = Heads(first.num_heads, first.num_heads, first.head_dim)
-    return LayerStack(embed, [read(layer) for layer in stack.layers], heads, AttentionLayer())
+    return SublayerStack(embed, [read(layer) for layer in stack.layers], heads, AttentionLayer())
 
 
 def _embed_tokens(stack: Any, *, scales: bool) -> Embed:
@@ -172,7 +172,7 @@ def _rms_norm(module: Any, scale: float = 1) -> RmsNorm:
     return RmsNorm(module.weight * scale, module.variance_epsilon)
 
 
-def _read_t5_stack(stack: Any, ops: Ops) -> LayerStack:
+def _read_t5_stack(stack: Any, ops: Ops) -> SublayerStack:
     config, tokens = stack.config, stack.embed_tokens
     join = partial(_join, ops, _role(is_decoder=config.is_decoder))
     activation = _activation("gated-" * config.is_gated_act + config.dense_act_fn)
@@ -190,7 +190,7 @@ def _read_t5_stack(stack: Any, ops: Ops) -> LayerStack:
     # All layers take the first's bias, which is the same for all distances beyond `reach`.
     reach = config.relative_attention_max_distance
     bias = stack.block[0].layer[0].SelfAttention.compute_bias(reach + 1, 2 * reach + 1)[0, :, reach]
-    return LayerStack(
+    return SublayerStack(
         lambda ids, start: tokens(ids).flatten(0, 1),
         [[read(part) for part in block.layer] for block in stack.block],
         Heads(config.num_heads, config.num_heads, config.d_kv),

@@ -4,6 +4,8 @@ A source and a call each own their cache, so nothing is reserved or shared betwe
 the matrix products, which give a row the same result whatever is beside it.
 """
 
+import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -22,7 +24,7 @@ from handrail.engine.seq2seq.families import read_parts
 from handrail.engine.seq2seq.stacks import FLOAT_BYTES
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class EncodedSource:
     states: Tensor  # [rows, width], before the encoder's last norm
     layout: SequenceLayout
@@ -59,6 +61,7 @@ class Seq2SeqNetwork:
         self._projections = cast(Sequence[NativeLinear], parts.cross_projections)
         self._output = parts.output
         self._ops = ops
+        self._spare = deque[Tensor](maxlen=2)  # new memory would fault in again for each window
         self._attention = ops.sequence_attention(self.encoder.heads, self.encoder.attention, causal=False)
         self._scale = self.decoder.attention.scale or self.decoder.heads.size**-0.5
         self._store, self._cross = (
@@ -88,8 +91,9 @@ class Seq2SeqNetwork:
                 )
             yield
         for states in hidden.split(lengths):
-            whole = reserve(self.count_source_bytes(len(states)))
-            memory = [one.numpy().data for one in whole.chunk(len(self._projections))]
+            size, spare = self.count_source_bytes(len(states)), self._spare.pop() if self._spare else None
+            region = spare if spare is not None and len(spare) >= size else reserve(size)
+            memory = [one.numpy().data for one in region[:size].chunk(len(self._projections))]
             layout = SequenceLayout.of([len(states)], [len(states)])
             for projection, own_memory in zip(self._projections, memory, strict=True):
                 with self._ops.workspace.lend([len(states) * projection.outputs * FLOAT_BYTES]) as (pairs,):
@@ -97,6 +101,7 @@ class Seq2SeqNetwork:
                     self._ops.run_tasks((projection.describe(states.numpy(), None, pairs, ()), store))
                 yield
             results.append(EncodedSource(states, layout, memory))
+            weakref.finalize(results[-1], self._spare.append, region)
 
     def decode(self, inputs: Sequence[DecoderInput]) -> list[DecoderOutput]:
         hidden, counts = torch.cat([one.hidden for one in inputs]), [len(one.hidden) for one in inputs]

@@ -47,7 +47,7 @@ class Sublayer(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class LayerStack:
+class SublayerStack:
     embed: Embed
     layers: Sequence[Sequence[Sublayer]]  # self-attention, a decoder's cross-attention, and the MLP
     heads: Heads

@@ -16,6 +16,7 @@ from transformers.modeling_outputs import Seq2SeqLMOutput
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.seq2seq.beams import BeamCache
 from handrail.engine.seq2seq.network import DecoderInput, DecoderOutput, EncodedSource, Seq2SeqNetwork
+from handrail.engine.seq2seq.processors import QuickProcessors
 
 _Encode = Callable[[list[Tensor]], list[EncodedSource]]
 _Decode = Callable[[DecoderInput], DecoderOutput]
@@ -121,6 +122,9 @@ class Seq2SeqStandIn:
         self._aligned = {}
         for layer, head in config.alignment_heads if times_tokens else ():
             self._aligned.setdefault(layer, []).append(head)
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
+        return QuickProcessors(super()._get_logits_processor(*args, **kwargs))  # type: ignore[misc]
 
     def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> None:
         self._beams = None

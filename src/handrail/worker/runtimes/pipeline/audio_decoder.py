@@ -29,8 +29,8 @@ _CONTAINER_OPTIONS = {
 
 def decode_in_child(data: bytes, rate_hz: int, max_samples: int) -> bytes | None:
     """None: it has more samples than that."""
-    # -P: files in the working directory must not shadow modules.
-    command = [sys.executable, "-P", "-m", __name__, str(rate_hz), str(max_samples)]
+    # -P: the files beside it must not shadow modules. By path, it loads no runtime.
+    command = [sys.executable, "-P", __file__, str(rate_hz), str(max_samples)]
     try:
         child = subprocess.run(command, input=data, capture_output=True, timeout=DECODE_TIMEOUT_S)
     except subprocess.TimeoutExpired as error:

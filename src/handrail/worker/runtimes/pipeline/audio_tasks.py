@@ -11,7 +11,6 @@ from msgspec import Meta
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import TranscriptionRequest
-from handrail.patches.accelerate.native_resources import release_openmp_threads
 from handrail.worker.runtimes.pipeline.generation import GENERATION, take_generation
 from handrail.worker.runtimes.pipeline.media import each
 from handrail.worker.runtimes.pipeline.queries import (
@@ -26,10 +25,16 @@ from handrail.worker.runtimes.pipeline.queries import (
     one_or_all,
 )
 from handrail.worker.runtimes.pipeline.text_tasks import Activation
-from handrail.worker.runtimes.pipeline.transcription import CHUNK_S, default_language, transcribe
+from handrail.worker.runtimes.pipeline.transcription import (
+    CHUNK_S,
+    default_language,
+    find_language,
+    transcribe,
+)
 
 _AUDIO = ("audio", "audios", "inputs")
 _CHUNKS_AT_ONCE = 16
+_OPENING = 4  # Whisper's tokens for the start, the language, the task and the timestamps
 _Speech = Annotated[str, Meta(min_length=1, max_length=4096)]
 
 
@@ -50,6 +55,8 @@ def _recognise(pipeline: Any, query: Query) -> Any:
             raise HandrailError(
                 f"'chunk_length_s' may be at most {most_s}, as Whisper hears no more at once."
             )
+        if options.get("max_new_tokens", 0) > (most := pipeline.model.config.max_target_positions - _OPENING):
+            raise HandrailError(f"'max_new_tokens' may be at most {most} for this model.")
     if "stride_length_s" in options and options["stride_length_s"] > options.get("chunk_length_s", 0) / 3:
         raise HandrailError("'stride_length_s' may be at most a third of 'chunk_length_s'.")
     if not is_whisper:
@@ -68,7 +75,6 @@ def _read_chunks(pipeline: Any, query: Query, options: Options) -> list[Any]:
     )
     outputs: list[list[Any]] = [[] for _ in sounds]
     while some := list(islice(chunks, _CHUNKS_AT_ONCE)):
-        release_openmp_threads()
         for at, output in query.map(lambda one: (one[0], pipeline.forward(one[1], **generation)), some):
             outputs[at].append(output)
     return [pipeline.postprocess(own, **merging) for own in outputs]
@@ -80,7 +86,8 @@ def _take_prompt(pipeline: Any, options: Options) -> Options:
     config = getattr(pipeline.model, "generation_config", None)
     if getattr(config, "is_multilingual", False):
         task = getattr(config, "task", None) or "transcribe"
-        return {"language": default_language(pipeline), "task": task, **given}
+        language = given.get("language", default_language(pipeline))
+        return {"task": task, **given, "language": find_language(config, language)}
     if any(given.values()):
         raise HandrailError("Only a multilingual Whisper takes 'language' and 'task'.", ErrorCode.UNSUPPORTED)
     return {}

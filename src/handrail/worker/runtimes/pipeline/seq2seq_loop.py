@@ -6,6 +6,7 @@ OpenMP threads does all the work.
 
 import queue
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -29,7 +30,7 @@ _Result = TypeVar("_Result")
 
 _MOST_SEARCHES = 16
 _SEARCHES_PER_CALL = 4  # so a long clip leaves room for others
-_SOURCE_ROWS = 1500  # Whisper's window, and more than most texts
+SOURCE_ROWS = 1500  # Whisper's window, and more than most texts
 
 
 class Seq2SeqLoop:
@@ -38,12 +39,13 @@ class Seq2SeqLoop:
     def __init__(self, model: Any, ops: Ops, threads: CallThreads) -> None:
         self._engine = Seq2SeqEngine(model, ops)
         self._model, self._threads = model, threads
-        fitting = CACHE_BYTES // self._engine.network.count_source_bytes(_SOURCE_ROWS)
+        fitting = CACHE_BYTES // self._engine.network.count_source_bytes(SOURCE_ROWS)
         count = min(max(fitting, 2), _MOST_SEARCHES)
         self._slots, self._share = FairSlots(count, spare=1), min(count // 2, _SEARCHES_PER_CALL)
         self._shares = WeakKeyDictionary[Call, threading.Semaphore]()
         self._inbox = queue.SimpleQueue[Callable[[], bool] | None]()
         self._is_stopping = False
+        self._torch_threads = torch.get_num_threads()
 
     def start(self) -> None:
         for module in self._model.modules():
@@ -52,11 +54,14 @@ class Seq2SeqLoop:
         self._model.generate = self
         unmap_weights(self._model)
         release_openmp_threads()
+        # The kernels keep their threads. What is left to torch is too small to be worth waking one.
+        torch.set_num_threads(1)
         threading.Thread(target=self._loop, name="engine", daemon=True).start()
 
     def stop(self) -> None:
         self._is_stopping = True
         self._inbox.put(None)
+        torch.set_num_threads(self._torch_threads)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(lambda model: model.generate(*args, **kwargs))
@@ -79,10 +84,10 @@ class Seq2SeqLoop:
             try:
                 result.set_result(work(self._engine.stand_in_for(self._model, owner, wait)))
             except Exception as error:
-                result.set_exception(error.with_traceback(None))  # its frames hold keys and values
+                traceback.clear_frames(error.__traceback__)  # they hold keys and values
+                result.set_exception(error)
             return True
 
-        release_openmp_threads()
         with self._threads.unlocked(), share, self._slots.hold(owner, lambda: call.cancelled):
             self._check_wanted(call)
             self._inbox.put(search)
@@ -100,7 +105,7 @@ class Seq2SeqLoop:
         while searches or not (self._is_stopping and self._inbox.empty()):
             if not (searches and self._inbox.empty()) and (search := self._inbox.get()):
                 searches.append(Pausable(search))
-                del search
+                search = None  # with its inputs
             searches = [one for one in searches if not one.advance(lambda: True)]
             if self._inbox.empty():
                 self._engine.step()

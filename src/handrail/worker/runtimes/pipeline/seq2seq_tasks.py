@@ -14,6 +14,7 @@ from handrail.worker.runtimes.pipeline.lengths import (
     take_truncation,
 )
 from handrail.worker.runtimes.pipeline.queries import Options, Query, Task, Word, read_texts
+from handrail.worker.runtimes.pipeline.seq2seq_loop import SOURCE_ROWS, Seq2SeqLoop
 from handrail.worker.runtimes.pipeline.text_model import TextModel
 
 _BEAMS = 4
@@ -39,10 +40,12 @@ def _rewrite(writer: TextModel, query: Query, direction: Direction) -> list[str]
         options["forced_bos_token_id"] = direction.first_token
     prompts = _tokenize(writer, [prefix + text for text in read_texts(query.inputs)], direction, query)
     cleans = query.options.get("clean_up_tokenization_spaces", False)
-    replies: list[str] = []
-    for start in range(0, len(prompts), _TEXTS_AT_ONCE):
-        query.threads.check_wanted()
-        rows = [torch.tensor(ids, device=model.device) for ids in prompts[start : start + _TEXTS_AT_ONCE]]
+    count = _TEXTS_AT_ONCE
+    if isinstance(model.generate, Seq2SeqLoop):  # which bounds its memory by the number of searches
+        count = min(count, max(SOURCE_ROWS // max(map(len, prompts)), 1))
+
+    def write(start: int) -> list[str]:
+        rows = [torch.tensor(ids, device=model.device) for ids in prompts[start : start + count]]
         pad = torch.nn.utils.rnn.pad_sequence
         written = model.generate(
             input_ids=pad(rows, batch_first=True, padding_value=tokenizer.pad_token_id or 0),
@@ -50,8 +53,9 @@ def _rewrite(writer: TextModel, query: Query, direction: Direction) -> list[str]
             **options,
         )
         texts = tokenizer.batch_decode(written, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        replies += [tokenizer.clean_up_tokenization(text) for text in texts] if cleans else texts
-    return replies
+        return [tokenizer.clean_up_tokenization(text) if cleans else text for text in texts]
+
+    return [text for texts in query.map(write, range(0, len(prompts), count)) for text in texts]
 
 
 def _tokenize(writer: TextModel, texts: list[str], direction: Direction, query: Query) -> list[list[int]]:

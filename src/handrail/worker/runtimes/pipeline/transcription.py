@@ -38,6 +38,16 @@ def default_language(pipeline: Any) -> str | None:
     return language
 
 
+def find_language(config: Any, name: str | None) -> str | None:
+    """Whisper's token for a code or an English name."""
+    if not name:
+        return None
+    token = f"<|{TO_LANGUAGE_CODE.get(name.lower(), name.lower().strip('<|>'))}|>"
+    known = getattr(config, "lang_to_id", ()) if getattr(config, "is_multilingual", False) else ["<|en|>"]
+    _refuse({f"know the language {name[:64]!r}; give a code such as 'en'": token not in known})
+    return token
+
+
 def _refuse(lacking: dict[str, object]) -> None:
     if what := next(filter(lacking.get, lacking), None):
         raise HandrailError(f"This model does not {what}.", ErrorCode.UNSUPPORTED)
@@ -74,12 +84,9 @@ def _whisper_options(pipeline: Any, request: TranscriptionRequest) -> Options:
     config = pipeline.model.generation_config
     is_multilingual = getattr(config, "is_multilingual", False)
     stored = default_language(pipeline)
-    name = (request.language or stored or "").lower()
-    token = f"<|{TO_LANGUAGE_CODE.get(name, name.strip('<|>'))}|>" if name else None
-    known = config.lang_to_id if is_multilingual else ["<|en|>"]
+    token = find_language(config, request.language or stored)
     _refuse(
         {
-            f"know the language {name!r}; give a code such as 'en'": token and token not in known,
             "translate": request.translate and not is_multilingual,
             "time words, as its generation config has no 'alignment_heads'": (
                 request.times_words and not hasattr(config, "alignment_heads")

@@ -104,10 +104,13 @@ def _read_window(frames: Tensor, spoken_frames: int, options: Options, model: An
     if options.get("language", "") is None:
         chances = first[list(config.lang_to_id.values())]
         options = options | {"language": list(config.lang_to_id)[int(chances.argmax())]}
-    steps: list[Tensor] = []
+    logprobs: list[float] = []
+    latest: list[Tensor] = []  # of the vocabulary, until the token is known
 
     def keep_logprobs(tokens: Tensor, scores: Tensor) -> Tensor:
-        steps.append(scores[0].log_softmax(0))
+        if latest:
+            logprobs.append(float(latest.pop()[tokens[0, -1]]))
+        latest.append(scores[0].log_softmax(0))
         return scores
 
     output = model.generate(
@@ -119,8 +122,7 @@ def _read_window(frames: Tensor, spoken_frames: int, options: Options, model: An
         return_dict_in_generate=False,
         **options,
     )
-    tokens = output["sequences"][0, -len(steps) :].tolist()
-    logprobs = [float(step[token]) for step, token in zip(steps, tokens, strict=True)]
+    logprobs.append(float(latest[0][output["sequences"][0, -1]]))
     no_speech = float(first[config.no_timestamps_token_id - 1])
     is_silent = no_speech > _NO_SPEECH and fmean(logprobs) < _DOUBTFUL_LOGPROB
     return _Window(options.get("language"), [] if is_silent else output["segments"][0], logprobs, no_speech)
@@ -148,5 +150,5 @@ def _describe_words(pipeline: Any, window: _Window) -> Iterator[TimedText]:
 
 def _place(text: TimedText, start_s: float, end_s: float) -> TimedText:
     """In the clip's time, and within the clip."""
-    first, last = (min(round(start_s + time_s, 2), end_s) for time_s in (text.start_s, text.end_s))
+    first, last = (min(round(start_s + max(time_s, 0), 2), end_s) for time_s in (text.start_s, text.end_s))
     return replace(text, start_s=first, end_s=last)
