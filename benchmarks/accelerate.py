@@ -4,7 +4,7 @@ The text handler loads a hard-coded base model and the adapter in its own folder
 and a rank-16 adapter with random weights. It is also given granite-4.0-350m, which runs through
 transformers' modules. No prompt is sent to a server twice.
 
---encoders serves `encoder_handler.py`, which needs espeak-ng for its speech and ffmpeg to read that.
+--encoders serves `encoder_handler/`, which needs espeak-ng for its speech and ffmpeg to read that.
 """
 
 import argparse
@@ -176,7 +176,7 @@ def send_repeatedly(client: httpx.Client, request: dict[str, Any], count: int) -
 
 def measure_encoders(rounds: int) -> Iterator[bool]:
     """The flag must never cost time, so each target is 1, less the noise of a call that falls back."""
-    handler, requests = str(Path(__file__).with_name("encoder_handler.py")), encoder_requests()
+    handler, requests = str(Path(__file__).with_name("encoder_handler")), encoder_requests()
     with served(handler) as plain:
         expected = {row: plain.post("/", **request).json() for row, (request, _) in requests.items()}
         for weights in ("auto", "int8"):
