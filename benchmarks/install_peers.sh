@@ -106,6 +106,8 @@ install_openvino() {
     for model in "${text_models[@]}" "$vision_model"; do
         "$home/bin/python" -m benchmarks.peers.exports.openvino "$(checkpoint "$model")" "$home/models/$model"
     done
+    add_packages openvino onnx onnxruntime # `benchmarks.encoders` runs both peers in this environment
+    "$home/bin/python" -m benchmarks.encoders.export "$home/models/encoders"
 }
 
 install_faster-whisper() {

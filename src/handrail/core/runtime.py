@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from time import monotonic_ns
 from typing import Protocol
 
@@ -36,10 +37,13 @@ class Call:
         scope: str | None = NO_KEY_SCOPE,
         retire_worker: Callable[[str], None] = lambda fault: None,
         tell: Callable[[CallReport], None] = lambda report: None,
+        gathering: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self.request = request
         self.scope = scope  # the `Caller.scope` of its batch
         self.retire_worker = retire_worker  # has it replaced, once its open calls have ended
+        # Within it, what this thread sends for any call leaves in one write. Buffers must last until then.
+        self.gathering = gathering
         self.cancelled = False  # the client has gone; the call must still be ended
         self.ended = False
         # Set when `execute` will return before any more of the user's code runs. The last reply may then wait
@@ -65,6 +69,10 @@ class Call:
             with self._lock:
                 self._phase = phase
                 self._report(since_ns)
+
+    def postpone_tokens(self) -> None:
+        """Those counted in the next moment are told with the next phase or the end, which saves a frame."""
+        self._told_ns = monotonic_ns()
 
     def count_tokens(self, *, prompt: int = 0, cached: int = 0, generated: int = 0) -> None:
         """They add up."""

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from typing import Any, NoReturn
 
@@ -44,6 +44,10 @@ _OPEN_CALLS_POLL_S = 0.01
 _REMEMBERED_CANCELS = 4096  # well above the calls that can be on their way here at once
 
 
+class _Gathered(threading.local):
+    packet: codec.PacketBuilder | None = None
+
+
 class FrontChannel:
     """A thread reads interruptions, so a cancellation or the front's death is seen while user code runs."""
 
@@ -57,6 +61,7 @@ class FrontChannel:
         self._send_lock = threading.RLock()
         self._main_thread_id = threading.get_ident()
         self._delayed = codec.PacketBuilder()  # replies that leave with BatchTaken
+        self._gathered = _Gathered()
         self._open_calls: dict[int, Call] = {}
         self._cancelled_ids: OrderedDict[int, None] = OrderedDict()  # a Cancel may overtake its Batch
         self._open_asks: dict[int, Callable[[Reply], None]] = {}
@@ -83,7 +88,7 @@ class FrontChannel:
         while isinstance(batch := next(self._commands), Batch):
             if batch.is_early and self._skips_early:
                 continue  # the front gives it to the next worker
-            if batch.is_early:
+            if batch.is_early or self._open_calls:
                 self._command_reader.pause_polling()
             calls = [self._open_call(call_id, one, batch.scope) for call_id, one in batch.requests.items()]
             if not (batch.is_early and calls[0].cancelled):
@@ -133,7 +138,9 @@ class FrontChannel:
 
     def _open_call(self, call_id: int, request: Request, scope: str | None) -> Call:
         """This and `_cancel` each write before they read, so one of them always sees the other."""
-        call = Call(call_id, request, self._deliver, scope, self._retire, self.send)
+        call = Call(
+            call_id, request, self._deliver, scope, self._retire, self._send_for_call, self._gathering
+        )
         self._open_calls[call_id] = call
         if call_id in self._cancelled_ids:
             call.cancelled = True
@@ -157,7 +164,24 @@ class FrontChannel:
         if may_wait and threading.get_ident() == self._main_thread_id:
             self._delayed.add(reply)
         else:
-            self.send(reply)
+            self._send_for_call(reply)
+
+    def _send_for_call(self, frame: FromWorker) -> None:
+        if (packet := self._gathered.packet) is None:
+            self.send(frame)
+        else:
+            packet.add(frame)
+
+    @contextmanager
+    def _gathering(self) -> Iterator[None]:
+        """Each write wakes the front, which may take a core from the engine and clear its cache."""
+        self._gathered.packet = packet = codec.PacketBuilder()
+        try:
+            yield
+        finally:
+            self._gathered.packet = None
+            if packet.nodes:
+                self._write(packet.take())
 
     def _read_interruptions(self) -> None:
         while True:

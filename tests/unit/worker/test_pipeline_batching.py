@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer import modules
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import ClassifyRequest, EmbeddingRequest, HandlerRequest, RankRequest, Truncation
 from handrail.core.specs import Weights
-from handrail.worker.runtimes.pipeline import steps
+from handrail.worker.runtimes.pipeline.steps import StepLoop
 from tests.support.pipelines import TEXT, answer, begin, bert, direct, load, save, tokenizer
 
 TEXTS = ["a", "b c a 1", "c . 2 2 b a b", "1 2 " * 20]
@@ -155,8 +155,8 @@ def test_ranking_and_classifying_are_answered_alike(tmp_path, task):
 def test_any_pipeline_shares_steps_and_keeps_each_calls_cut(
     tmp_path, monkeypatch, task, model_class, parameters
 ):
-    sharers, compute = [], steps._compute
-    monkeypatch.setattr(steps, "_compute", lambda how, step: (sharers.append(len(step)), compute(how, step)))
+    sharers, compute = [], StepLoop._compute
+    monkeypatch.setattr(StepLoop, "_compute", lambda *args: (sharers.append(len(args[-1])), compute(*args)))
     long = LONG.replace("b c", "[MASK] c")
     sides = [body([long] * 4, truncate=True, truncation_direction=side, **parameters) for side in ENDS]
     with closing(load(bert(tmp_path, model_class), task)) as runtime:

@@ -23,9 +23,9 @@ class GatedSteps:
     """Each step waits to be let through. A sequence is a name, and its result is that in capitals."""
 
     def __init__(self):
-        self.loop, self._begun, self._gate = StepLoop(), SimpleQueue(), threading.Semaphore(0)
+        self.loop, self._begun, self._gate = StepLoop(1), SimpleQueue(), threading.Semaphore(0)
         self.submit(["first"])
-        threading.Thread(target=self.loop.run, daemon=True).start()
+        self.loop.start()
         assert self._begun.get(timeout=10) == ["first"]
 
     def submit(self, names, call=None, size=4096):
@@ -101,3 +101,21 @@ def test_large_calls_are_bounded_by_key_and_hold_up_no_small_one():
         assert calls[-1].ended
         done.set()
         wait_until(lambda: begun.count("large") == 19)
+
+
+def test_two_steps_may_end_out_of_order_and_a_list_keeps_its_own(monkeypatch):
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)
+    last_is_done = threading.Event()
+
+    def compute(numbers):
+        if numbers == [0]:
+            assert last_is_done.wait(10)
+        elif numbers == [5]:
+            last_is_done.set()
+        return [-number for number in numbers]
+
+    (loop := StepLoop(2)).start()
+    try:
+        assert loop.submit(new_call(), compute, range(6), [4096] * 6).result(20) == [0, -1, -2, -3, -4, -5]
+    finally:
+        loop.stop()

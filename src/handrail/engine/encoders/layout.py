@@ -12,6 +12,7 @@ class BatchLayout(NamedTuple):
 
 
 _layout: ContextVar[BatchLayout] = ContextVar("batch_layout")
+_sharers = ContextVar("sharers", default=1)
 
 
 def current_layout() -> BatchLayout:
@@ -25,3 +26,17 @@ def laid_out(layout: BatchLayout) -> Iterator[None]:
         yield
     finally:
         _layout.reset(token)
+
+
+def count_threads(total: int) -> int:
+    return max(total // _sharers.get(), 1)
+
+
+@contextmanager
+def sharing_threads(steps: int) -> Iterator[None]:
+    """So many steps run at once, and each takes its part of the threads."""
+    token = _sharers.set(steps)
+    try:
+        yield
+    finally:
+        _sharers.reset(token)

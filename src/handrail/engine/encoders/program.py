@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from handrail.engine.encoders.attention import AttentionForm
+from handrail.engine.encoders.layout import count_threads
 from handrail.engine.models.lowering.program import StepProgram
 from handrail.engine.models.lowering.stages import LinearStage, Rows, StepArguments, TaskQueue, as_tensor
 from handrail.engine.ops.interface import Prologue
@@ -102,7 +103,8 @@ class LayerProgram:
     def _compute(self, sequences: Sequence[SequenceRows]) -> Sequence[Tensor]:
         given, lengths, key_counts = zip(*sequences, strict=True)
         inputs, layout = [*map(torch.cat, zip(*given, strict=True))], SequenceLayout.of(lengths, key_counts)
-        parts = _divide(lengths, _PART_ROWS_PER_THREAD * max(torch.get_num_threads(), 2))
+        threads = count_threads(self.ops.threads)
+        parts = _divide(lengths, _PART_ROWS_PER_THREAD * max(threads, 2))
         starts = np.cumsum([0, *lengths], dtype=np.int32)[parts].tobytes()
         # Parts may be in different layers, so only attentions of one shape can share their blocks.
         shapes = {(one.kernel.key_bytes, one.kernel.block_bytes) for one in self.attentions}
@@ -113,7 +115,7 @@ class LayerProgram:
         ):
             attentions = layout, dict(zip(shapes, blocks, strict=True))
             arguments = StepArguments(None, inputs, attentions, None, (), {}, memory.cast("f"))
-            result = self.program(lambda tasks: self.ops.run_tasks(tasks, starts), arguments)
+            result = self.program(lambda tasks: self.ops.run_on(threads, tasks, starts), arguments)
             return torch.from_numpy(result.numpy().copy()).split_with_sizes(lengths)
 
 

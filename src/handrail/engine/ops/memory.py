@@ -41,7 +41,7 @@ class Workspace:
     """Memory for a step's activations. Given back to the system, it would fault in again page by page."""
 
     def __init__(self) -> None:
-        self._spare: deque[Tensor] = deque(maxlen=1)
+        self._spare: deque[Tensor] = deque(maxlen=2)  # two of an encoder's steps may run at once
 
     @contextmanager
     def lend(self, sizes: Sequence[int]) -> Iterator[list[memoryview]]:

@@ -181,7 +181,9 @@ class NativeOps:
         self.weights = weights
         self._packing = _choose_packing(weights, instruction_set)
         self.description = f"native ({instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
-        self.run_tasks = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set), threads)
+        self.threads = threads
+        self.run_on = partial(_kernels.run, _kernels.instruction_sets().index(instruction_set))
+        self.run_tasks = partial(self.run_on, threads)
         self._cpu = CpuTraits(
             saturates=instruction_set in _WITHOUT_VNNI, shifts=instruction_set.startswith("avx512")
         )

@@ -75,7 +75,7 @@ class _Lane:
                 self._admit()
 
 
-class _ThreadState(threading.local):
+class _CurrentCall(threading.local):
     call: Call | None = None
     lane: _Lane | None = None  # None where a list's items go one after another
 
@@ -84,7 +84,7 @@ class CallThreads:
     def __init__(self) -> None:
         self._lock = UserCodeLock()
         self._small, self._large = _Lane(_SMALL_CALLS), _Lane(_LARGE_CALLS)
-        self._state = _ThreadState()
+        self._state = _CurrentCall()
 
     @property
     def call(self) -> Call | None:

@@ -1,10 +1,11 @@
 """Puts a pipeline's model on the engine, if that takes it."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import torch
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import EMBEDDING_TASKS
@@ -54,14 +55,14 @@ class SharedEncoder:
             raise HandrailError("It is not one encoder.", ErrorCode.UNSUPPORTED)
         ops = choose_ops(checkpoint.weights, str(checkpoint.device))
         self.encoder = build_encoder(model, ops)
-        self.steps = StepLoop()
+        self.steps = StepLoop(torch.get_num_threads())
         self.details = describe_ops(ops, stored_quantised=False) | {"layers": self.encoder.description}
 
     def start(self, threads: CallThreads) -> None:
         """From now on, a call that reaches the model's layers waits there for a shared step."""
         for stack in self.encoder.stacks:
             stack.run = partial(self._run, threads, stack.compute)
-        threading.Thread(target=self.steps.run, name="engine", daemon=True).start()
+        self.steps.start()
 
     def _run(self, threads: CallThreads, compute: Compute, sequences: list[Any]) -> Any:
         if threads.call is None:  # this is the step

@@ -53,6 +53,7 @@ class Query:
     def count(self, tokens: int, cut: Iterable[int] = ()) -> None:
         self.prompt_tokens += tokens
         self.cut.update(cut)
+        self.call.postpone_tokens()
         self.call.count_tokens(prompt=tokens)
 
 

@@ -149,14 +149,16 @@ class PackedSentenceModel(SentenceModel):
             if self.embeds:
                 features = self._preprocess(["a"], prompt, {})
                 modules = tuple(self.model)[1:]
-                self._computes[prompt] = _Embed(self._encoder, modules, features.get("prompt_length", 0))
+                self._computes[prompt] = _PackedEmbedding(
+                    self._encoder, modules, features.get("prompt_length", 0)
+                )
             else:
-                self._computes[prompt] = _Score(self._encoder)
+                self._computes[prompt] = _PackedScoring(self._encoder)
         return self._computes[prompt]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Embed:
+class _PackedEmbedding:
     encoder: Encoder
     modules: tuple[Any, ...]
     prompt_length: int  # the tokens that pooling leaves out
@@ -174,7 +176,7 @@ class _Embed:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Score:
+class _PackedScoring:
     encoder: Encoder
 
     def __call__(self, sequences: list[_Tokens]) -> Any:
