@@ -76,7 +76,7 @@ static void open_chunk(const AttentionTask *task, Keys keys, Keys next, int64_t 
                                chunk->values[block] + column / 2 * PANEL, PANEL / 2);
 }
 
-static void open_tile(const AttentionTask *task, const Piece *piece, int64_t first, QueryTile *tile) {
+INLINE void open_tile(const AttentionTask *task, const Piece *piece, int64_t first, QueryTile *tile) {
     const Span *span = piece->span;
     tile->rows = smaller(TILE_ROWS, piece->count - first);
     for (int row = 0; row < ROW_LANES; row++) tile->peak[row] = -FLT_MAX;
@@ -98,7 +98,7 @@ static void open_tile(const AttentionTask *task, const Piece *piece, int64_t fir
         sum_row_surplus(tile->surplus, tile->queries.rows[0], HEAD_STRIDE, 0, padded_size(task) / 2);
 }
 
-static void close_tile(const AttentionTask *task, QueryTile *tile) {
+INLINE void close_tile(const AttentionTask *task, QueryTile *tile) {
     float totals[ROW_LANES];
     fold_rows(FLOAT_SUM, tile->totals, totals);
     for (int row = 0; row < tile->rows; row++) {
@@ -108,6 +108,17 @@ static void close_tile(const AttentionTask *task, QueryTile *tile) {
         for (int64_t at = 0, size = task->head_size; at < size; at += LANES)
             store_first(results + at, load(tile->mixed[row] + at) * factor, size - at);
     }
+}
+
+OUT_OF_LINE void open_band(const AttentionTask *task, const Piece *piece, QueryTile *band) {
+#define OPEN_TILES(task) \
+    for (int64_t first = 0; first < piece->count; first += TILE_ROWS) open_tile(task, piece, first, band++)
+    WITH_CONSTANT_HEADS(task, OPEN_TILES)
+}
+
+OUT_OF_LINE void close_band(const AttentionTask *task, QueryTile *band, int64_t tiles) {
+#define CLOSE_TILES(task) for (QueryTile *tile = band; tile < band + tiles; tile++) close_tile(task, tile)
+    WITH_CONSTANT_HEADS(task, CLOSE_TILES)
 }
 
 INLINE void prefetch_queries(const AttentionTask *task, const Piece *piece, int64_t first) {
@@ -123,7 +134,7 @@ static void attend(const AttentionTask *task, const Piece *piece, const Piece *n
     Meeting meeting;
     Keys keys = keys_of(task, piece);
     chunk.is_shared = tiles > 1 && can_share(task);
-    for (int64_t index = 0; index < tiles; index++) open_tile(task, piece, index * TILE_ROWS, band + index);
+    open_band(task, piece, band);
     for (int64_t first = keys.first / CHUNK * CHUNK; first < keys.end; first += CHUNK) {
         bool is_last = first + CHUNK >= keys.end;
         open_chunk(task, keys, is_last ? keys_of(task, next) : (Keys){piece, first + CHUNK, keys.end}, first, &chunk);
@@ -138,7 +149,7 @@ static void attend(const AttentionTask *task, const Piece *piece, const Piece *n
             mix(task, tile, &chunk, &meeting);
         }
     }
-    for (QueryTile *tile = band; tile < band + tiles; tile++) close_tile(task, tile);
+    close_band(task, band, tiles);
 }
 
 /* `next` is the piece that this thread will probably take next. */

@@ -56,7 +56,7 @@ INLINE void store_value(int packing, int64_t size, const float *value, float *bl
     }
 
 /* What all keys have in common changes no weight, but it would use up a byte's range. A few keys show it. */
-static void find_centre(const AttentionTask *task, const Piece *piece, float *centre) {
+INLINE void find_centre(const AttentionTask *task, const Piece *piece, float *centre) {
     enum { SAMPLES = 7 }; /* odd, so that they lie in different columns of a picture */
     float key[HEAD_STRIDE];
     memset(centre, 0, padded_size(task) * sizeof(float));
@@ -90,10 +90,10 @@ INLINE void prefetch_token(const AttentionTask *task, const Piece *piece, int64_
                         ((first + position % PANEL) >> task->value_packing / 2) * PANEL, PANEL);
 }
 
-static void store_keys_and_values(const AttentionTask *task, const Piece *piece, const Piece *next) {
+INLINE void store_piece(const AttentionTask *task, const Piece *piece, const Piece *next) {
     const Span *span = piece->span;
     Heads keys, values;
-    float centre[HEAD_STRIDE];
+    float centre[HEAD_STRIDE], logs[ROW_LANES];
     const int64_t count = count_stored(piece), next_count = count_stored(next);
     if (task->key_packing == 4 && count > 0) find_centre(task, piece, centre);
     for (int64_t first = 0; first < count; first += TILE_ROWS) {
@@ -108,6 +108,7 @@ static void store_keys_and_values(const AttentionTask *task, const Piece *piece,
         if (is_rounded(task)) {
             round_heads(task, &keys, rows, task->key_packing, key_peak(task->key_packing));
             round_heads(task, &values, rows, 2, value_peak(task->value_packing));
+            for (int row = 0; row < rows; row += LANES) store(logs + row, binary_logarithm(load(values.scales + row)));
         }
         for (int row = 0; row < rows; row++) {
             if (first + row < next_count) prefetch_token(task, next, first + row);
@@ -119,7 +120,12 @@ static void store_keys_and_values(const AttentionTask *task, const Piece *piece,
             WITH_CONSTANT_PACKING(task->value_packing, STORE_VALUE)
             if (!is_rounded(task)) continue;
             lines[(key_lines(task) - 2) * PANEL + slot] = keys.scales[row];
-            lines[(key_lines(task) - 1) * PANEL + slot] = log2f(values.scales[row]);
+            lines[(key_lines(task) - 1) * PANEL + slot] = logs[row];
         }
     }
+}
+
+static void store_keys_and_values(const AttentionTask *task, const Piece *piece, const Piece *next) {
+#define STORE_PIECE(task) store_piece(task, piece, next)
+    WITH_CONSTANT_HEADS(task, STORE_PIECE)
 }

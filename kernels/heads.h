@@ -48,6 +48,27 @@ INLINE void fold_rows(Fold fold, Floats rows[TILE_ROWS], void *results) {
     memcpy(results, rows, sizeof(float[ROW_LANES]));
 }
 
+/* Runs `call(task)`. For the commonest encoders' heads that is a copy with constants, in which short loops unroll. */
+#define WITH_CONSTANT_HEADS(task, call) \
+    switch (LANES == 16 && is_plain(task) ? task->head_size + task->key_packing : 0) { \
+        HEADS_CASE(task, call, 32, 2) HEADS_CASE(task, call, 32, 4) \
+        HEADS_CASE(task, call, 64, 2) HEADS_CASE(task, call, 64, 4) \
+    default: call(task); \
+    }
+#define HEADS_CASE(task, call, size, packing) \
+    case size + packing: { \
+        AttentionTask copy = *task; \
+        copy.head_size = size, copy.key_packing = copy.value_packing = packing; \
+        copy.rotary = copy.sinks = copy.query_norm.weight = copy.key_norm.weight = NULL; \
+        call(&copy); \
+        break; \
+    }
+
+INLINE bool is_plain(const AttentionTask *task) {
+    return task->head_size % PANEL == 0 && task->key_packing == task->value_packing && !task->rotary && !task->sinks &&
+           !task->query_norm.weight && !task->key_norm.weight;
+}
+
 INLINE int64_t padded_size(const AttentionTask *task) { return (task->head_size + PANEL - 1) & -PANEL; }
 
 /* The keys are numbered from `heads` on, even in rows that have no queries. */
@@ -119,7 +140,7 @@ INLINE void store_packed(int packing, float *to, Floats first, Floats second, fl
     }
 }
 
-static void round_heads(const AttentionTask *task, Heads *heads, int rows, int packing, float peak) {
+INLINE void round_heads(const AttentionTask *task, Heads *heads, int rows, int packing, float peak) {
     const int64_t size = padded_size(task);
     Floats peaks[TILE_ROWS], squares[TILE_ROWS];
     EACH(row, TILE_ROWS) peaks[row] = squares[row] = splat(0);

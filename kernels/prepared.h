@@ -72,6 +72,38 @@ OUT_OF_LINE void prepare_row(const LinearTask *task, const Prepared *prepared, i
     }
 }
 
+/* `prepare_row` for an encoder's usual rows, whose segments are whole or half. With their size a constant, a segment
+ * stays in the registers. */
+INLINE bool has_even_rows(const LinearTask *task) {
+    return LANES == 16 && task->format == ROTATED_INT8 && (task->prologue == AS_IS || task->prologue == GELU) &&
+           task->inputs % (SEGMENT / 2 * GROUP) == 0 && !task->update_count && !task->routing.order;
+}
+
+INLINE SegmentInputs prepare_even_segment(int groups, bool activates, const float *from, const float *later, char *to,
+                                          OutlierPlace *outlying) {
+    Floats values[SEGMENT][GROUP_VECTORS];
+    EACH(group, groups) EACH(vector, GROUP_VECTORS) {
+        int at = group * GROUP + vector * LANES;
+        __builtin_prefetch(later + at);
+        values[group][vector] = activates ? rough_gelu(load(from + at)) : load(from + at);
+    }
+    return round_to_rotated_int8(values, groups, to, FLOAT_TILE_ROWS * GROUP, outlying);
+}
+
+OUT_OF_LINE void prepare_even_row(const LinearTask *task, const Prepared *prepared, int64_t tile, int64_t place) {
+    const int64_t inputs = task->inputs;
+    const bool activates = task->prologue == GELU;
+    const float *from = task->source + (tile * prepared->filled_rows + place) * inputs;
+    char *start = prepared->bytes + tile * tile_bytes(prepared), *to = start + place * GROUP;
+    SegmentInputs *segment = (SegmentInputs *)(start + number_bytes(prepared)) + place;
+    OutlierPlace outlying = {.tile = prepared->outliers + tile, .row = place, .room = OUTLIERS_IN_ROW};
+    for (int64_t at = 0; at < inputs; at += SEGMENT * GROUP, segment += FLOAT_TILE_ROWS, outlying.first_group += SEGMENT) {
+#define PREPARE(groups) \
+    prepare_even_segment(groups, activates, from + at, from + inputs + at, to + at * FLOAT_TILE_ROWS, &outlying)
+        *segment = inputs - at < SEGMENT * GROUP ? PREPARE(SEGMENT / 2) : PREPARE(SEGMENT);
+    }
+}
+
 static int64_t prepared_group_bytes(Format format) {
     if (has_segments(format)) return takes_int16_rows(format) ? sizeof(int16_t[GROUP]) : sizeof(int8_t[GROUP]);
     return takes_int8_rows(format) ? sizeof(Int8Inputs) : sizeof(float[GROUP]);
@@ -105,6 +137,10 @@ static void prepare_tile(const LinearTask *task, const Prepared *prepared, int64
     int64_t end_row = smaller((tile + 1) * prepared->filled_rows, task->rows);
     LinearTask own;
     if (prepared->outliers) prepared->outliers[tile].count = 0;
-    for (int64_t row = tile * prepared->filled_rows; row < end_row; row++)
-        prepare_row(with_adapted_norm(task, row, &own), prepared, row);
+    for (int64_t first = tile * prepared->filled_rows, row = first; row < end_row; row++) {
+        if (has_even_rows(task))
+            prepare_even_row(task, prepared, tile, row - first);
+        else
+            prepare_row(with_adapted_norm(task, row, &own), prepared, row);
+    }
 }

@@ -89,7 +89,7 @@ OUT_OF_LINE float take_outliers(Floats (*values)[GROUP_VECTORS], int64_t groups,
 INLINE SegmentInputs round_to_rotated_int8(Floats (*values)[GROUP_VECTORS], int64_t groups, char *to, int64_t stride,
                                            OutlierPlace *place) {
     Floats peaks = splat(0), least = splat(INFINITY), sums = splat(0);
-    for (int64_t group = 0; group < groups; group++) {
+    _Pragma("GCC unroll 8") for (int64_t group = 0; group < groups; group++) {
         rotate_group(values[group]);
         Floats own = peaks_of(values[group]);
         peaks = maximum(peaks, own), least = minimum(least, own);
@@ -97,7 +97,8 @@ INLINE SegmentInputs round_to_rotated_int8(Floats (*values)[GROUP_VECTORS], int6
     float peak = largest_lane(peaks);
     if (peak > OUTLIER_RATIO * largest_lane(least)) peak = take_outliers(values, groups, place);
     float scale = larger(1e-30f, peak * (1.f / 127));
-    for (int64_t group = 0; group < groups; group++) sums += round_to_bytes(values[group], scale, to + group * stride);
+    _Pragma("GCC unroll 8") for (int64_t group = 0; group < groups; group++)
+        sums += round_to_bytes(values[group], scale, to + group * stride);
     float sum = sum_lanes(sums);
     /* The peak may have lost a NaN, but the sum has not. */
     return (SegmentInputs){scale + 0 * sum, -BYTE_OFFSET * to_int16(sum)};

@@ -248,6 +248,14 @@ INLINE Floats power_of_two(Floats x, bool is_rough) {
 #endif
 }
 
+/* For positive, normal x. What is left of it, from 0.7 to 1.4, goes through the inverse hyperbolic tangent. */
+INLINE Floats binary_logarithm(Floats x) {
+    Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;
+    Floats rest = (Floats)((Words)x - ((Words)exponent << 23)), ratio = (rest - 1) / (rest + 1), series = splat(1.f / 7);
+    UNROLLED for (int term = 5; term > 0; term -= 2) series = multiply_add(series, ratio * ratio, splat(1.f / term));
+    return multiply_add(series, 2 * LOG2_E * ratio, __builtin_convertvector(exponent, Floats)) + 0 * x; /* keeps a NaN */
+}
+
 /* Two vectors times a factor, each rounded to the nearest 16-bit integer, which must fit. */
 INLINE void store_halves(void *to, Floats first, Floats second, Floats factor) {
 #if defined(__AVX512BW__)

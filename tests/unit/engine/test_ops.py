@@ -16,6 +16,7 @@ from handrail.engine.ops.quantise import quantise, to_int16
 from handrail.engine.ops.reference import TorchOps
 
 SHAPES = [(1, 1, 1), (1, 64, 96), (2, 33, 31), (5, 100, 70), (7, 32, 32), (13, 577, 45), (250, 1700, 300)]
+SHAPES.insert(-1, (14, 384, 64))  # a whole segment and a half, and whole panels, as an encoder has
 PROLOGUES = ["none", "rms", "layer", *(activation.value for activation in Activation)]
 
 
@@ -74,10 +75,11 @@ def test_integer_sums_survive_the_most_extreme_groups(native, weights, error):
         torch.testing.assert_close(actual, groups @ groups.T, atol=error, rtol=0)
 
 
-def test_a_massive_activation_does_not_round_other_groups_to_zero(native):
-    weight, _, _, source = make_case(29, 600, 70, "none")
+@pytest.mark.parametrize("inputs", [600, 640])
+def test_a_massive_activation_does_not_round_other_groups_to_zero(native, inputs):
+    weight, _, _, source = make_case(29, inputs, 70, "none")
     weight[:, :32] = weight[:, 288:320] = 0  # so that all of the result comes from the others
-    weight[64:] = torch.randn(6, 600) / 600**0.5  # but for these outputs
+    weight[64:] = torch.randn(6, inputs) / inputs**0.5  # but for these outputs
     source[::3, 7], source[::2, 300] = 3e4, -1e4
     linear, expected = native(Weights.INT8).linear(weight), source @ weight.T
     actual = linear(source)

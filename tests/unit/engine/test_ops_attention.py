@@ -278,6 +278,16 @@ def test_queries_attend_to_keys_that_an_earlier_call_stored(native, packing):
     assert torch.equal(result, expected[:5])
 
 
+@pytest.mark.parametrize(("size", "packing"), [(32, 2), (32, 4), (64, 2), (64, 4)])
+def test_heads_of_the_commonest_sizes_get_the_bits_of_the_general_code(native, size, packing):
+    """A rotation by no angle changes no number, but takes the general code."""
+    ops, qkv = native(), torch.randn(45, 6 * size)
+    ops._packing = Packing(packing, packing)
+    cache, spans = ops.kv_cache(Heads(2, 2, size), [AttentionLayer()], 2), [Span(0, 45, [1, 0])]
+    unturned = (torch.arange(size) < size // 2).float().repeat(45, 1)
+    assert torch.equal(*(cache.attention(spans, one, causal=False)(0, qkv) for one in (None, unturned)))
+
+
 def test_a_distance_bias_follows_a_sequence_through_the_cache(native):
     qkv, table = torch.randn(150, 3, 2, 8), torch.randn(2, 21)
     distances = torch.arange(150) - torch.arange(150)[:, None]

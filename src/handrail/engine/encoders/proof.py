@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from handrail.engine.encoders.stack import LayerStack
-from handrail.engine.encoders.texts import TextCall, call_padded, choose_packed_call, takes
+from handrail.engine.encoders.texts import TextCall, call_padded, list_packed_calls, takes
 from handrail.engine.models.lowering.graph import LoweringError
 
 _LENGTHS = (11, 3, 6)
@@ -50,10 +50,11 @@ def prove_texts(base: Any, stand_in: Any, stacks: Sequence[LayerStack]) -> TextC
     joined = {name: torch.cat([text[name] for text in texts]) for name in texts[0]}
     if not _is_close(call_padded(stand_in, joined, _LENGTHS), expected):
         raise LoweringError("gives a text another result beside padding")
-    with suppress(Exception):  # it may not take positions, or count them in a way of its own
-        if _is_close((call := choose_packed_call(base))(stand_in, joined, _LENGTHS), expected):
-            _pass_long_step(call, stand_in, texts[0], stacks)
-            return call
+    for call in list_packed_calls(stacks[0]):
+        with suppress(Exception):  # it may not take positions, or count them in a way of its own
+            if _is_close(call(stand_in, joined, _LENGTHS), expected):
+                _pass_long_step(call, stand_in, texts[0], stacks)
+                return call
     return call_padded
 
 

@@ -66,18 +66,16 @@ class LayerStack:
         is_real = self._find_padding(calls[0], count, length)
         if is_real is not None and not current_layout().computes_padding:
             lengths = key_counts = is_real.sum(1).tolist()
-            rows = self._run_rows([one[is_real] for one in inputs], lengths, key_counts)
+            rows = self.run_rows([one[is_real] for one in inputs], lengths, key_counts)
             return rows.new_zeros(count, length, rows.shape[1]).index_put_((is_real,), rows)
         if is_real is None:
             lengths = key_counts = [*(current_layout().lengths or [length] * count)]
         else:
             lengths, key_counts = self._place_padding(is_real)
-        rows = self._run_rows([one.flatten(0, 1) for one in inputs], lengths, key_counts)
+        rows = self.run_rows([one.flatten(0, 1) for one in inputs], lengths, key_counts)
         return rows.view(count, length, rows.shape[1])
 
-    def _run_rows(
-        self, inputs: Sequence[Tensor], lengths: Sequence[int], key_counts: Sequence[int]
-    ) -> Tensor:
+    def run_rows(self, inputs: Sequence[Tensor], lengths: Sequence[int], key_counts: Sequence[int]) -> Tensor:
         parts = zip(*(one.split_with_sizes(lengths) for one in inputs), strict=True)
         sequences = [one for one in map(SequenceRows, parts, lengths, key_counts) if one.length]
         return torch.cat(self.run(sequences)) if sequences else torch.empty(0, self.program.width)
