@@ -16,23 +16,21 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import product
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy
-from tokenizers import Tokenizer
 
-from benchmarks.encoders.texts import MODELS, checkpoint, make_texts
+from benchmarks.encoders.texts import MAX_TOKENS, MODELS, checkpoint, load_tokenizer, make_texts
 from benchmarks.harness import describe_machine, served
 from benchmarks.peers.processes import NOT_INSTALLED, Child, running
 from handrail.system.cores import usable_cores
 
 CLIENTS = 16
 LIST_TEXTS = 8
-_TEXTS = {"minilm": 768, "bert": 128}
+_TEXTS = {"minilm": 512, "bert": 128}
 _REFERENCE = "sentence-transformers"
 # For each format: its peers, how many times faster than the best of them it must be, and the least cosine.
 _ROWS = {"auto": ([_REFERENCE], 1.2, 0.99999), "int8": (["ONNX Runtime", "OpenVINO"], 1.0, 0.999)}
@@ -53,7 +51,7 @@ async def _post_all(host: str, port: int, texts: list[str], size: int) -> tuple[
     async def client(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         for start in starts:
             request = {"model": "encoder", "input": texts[start : start + size], "encoding_format": "base64"}
-            body = json.dumps(request).encode()
+            body = json.dumps(request | {"truncate_prompt_tokens": MAX_TOKENS}).encode()
             head = f"POST /v1/embeddings HTTP/1.1\r\nHost: {host}:{port}\r\nContent-Length: {len(body)}\r\n"
             writer.write(f"{head}Content-Type: application/json\r\n\r\n".encode() + body)
             (length,) = re.findall(rb"(?i)content-length: (\d+)", await reader.readuntil(b"\r\n\r\n"))
@@ -106,11 +104,11 @@ def _start_peer(stack: ExitStack, peer: str, model: str, peers: Path, scratch: P
     ]
     child = stack.enter_context(running(command, {"OMP_NUM_THREADS": str(cores)}, is_piped=True))
     ask = partial(_ask, child, scratch)
-    settings = [(8, 1), (16, 1), (32, 1)] if peer == _REFERENCE else list(product((1, 4, 16), {1, cores}))
-    # OpenVINO compiles a kernel for each shape that it has not seen.
-    passes = 2 if peer == "OpenVINO" else 1
-    best = min(settings, key=lambda setting: min(ask(setting)[0] for _ in range(passes)))
-    ask(best)
+    passes = 2 if peer == "OpenVINO" else 1  # it compiles a kernel for each shape that it has not seen
+    time_s = cache(lambda setting: min(ask(setting)[0] for _ in range(passes)))
+    batches, streams = ((8, 16, 32), 1) if peer == _REFERENCE else ((1, 4, 16, 32), cores)
+    best = min(((batch, streams) for batch in batches), key=time_s)
+    best = min(best, (best[0], 1), key=time_s)
     kind = "float32" if peer == _REFERENCE else "int8"
     return Contender(f"{peer} {kind}, batches of {best[0]}, {best[1]} at once", partial(ask, best))
 
@@ -122,10 +120,7 @@ def _cosines(vectors: Any, reference: Any) -> Any:
 
 def _measure(model: str, peers: Path, rounds: int) -> bool:
     texts = make_texts(_TEXTS[model])
-    tokenizer = Tokenizer.from_file(str(checkpoint(model) / "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    lengths = list(map(len, tokenizer.encode_batch(texts)))
+    lengths = list(map(len, load_tokenizer(model).encode_batch(texts)))
     spread = f"{min(lengths)} to {max(lengths)} tokens, {sum(lengths) / len(texts):.0f} on average"
     print(f"\n{MODELS[model]}: {len(texts)} texts of {spread}", flush=True)
     holds, reference = True, None

@@ -14,9 +14,8 @@ from queue import SimpleQueue
 from typing import Any
 
 import numpy
-from tokenizers import Tokenizer
 
-from benchmarks.encoders.texts import checkpoint
+from benchmarks.encoders.texts import MAX_TOKENS, checkpoint, load_tokenizer
 
 _Run = Callable[[dict[str, Any]], Any]  # padded tokens -> [texts, tokens, width]
 
@@ -73,10 +72,9 @@ def _load(peer: str, model: str, exports: Path, cores: int) -> Callable[[int, in
         from sentence_transformers import SentenceTransformer
 
         library = SentenceTransformer(str(checkpoint(model)), device="cpu")
+        library.max_seq_length = MAX_TOKENS
         return lambda batch, _: partial(library.encode, batch_size=batch)
-    tokenizer = Tokenizer.from_file(str(checkpoint(model) / "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
+    tokenizer = load_tokenizer(model)
     start = partial(_openvino if peer == "OpenVINO" else _onnx_runtime, exports / model, cores)
     return lambda batch, streams: partial(_embed, start(streams), tokenizer, batch=batch, streams=streams)
 

@@ -6,8 +6,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 
 MODELS = {"minilm": "sentence-transformers/all-MiniLM-L6-v2", "bert": "google-bert/bert-base-uncased"}
+MAX_TOKENS = 256  # MiniLM's limit, at which every side cuts
 
 _FEWEST_WORDS, _MOST_WORDS = 5, 160
 
@@ -16,6 +18,13 @@ _FEWEST_WORDS, _MOST_WORDS = 5, 160
 def checkpoint(model: str) -> Path:
     files = ["*.json", "vocab.txt", "model.safetensors"]
     return Path(snapshot_download(MODELS[model], allow_patterns=files, ignore_patterns="coreml/*"))
+
+
+def load_tokenizer(model: str) -> Tokenizer:
+    tokenizer = Tokenizer.from_file(str(checkpoint(model) / "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(MAX_TOKENS)
+    return tokenizer
 
 
 def make_texts(count: int, seed: int = 0) -> list[str]:

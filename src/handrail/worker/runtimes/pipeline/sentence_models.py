@@ -42,7 +42,8 @@ class SentenceModel:
     def __init__(self, model: Any, *, embeds: bool) -> None:
         self.model = model
         self.embeds = embeds
-        self.tokenizer = model.tokenizer if callable(model.tokenizer) else None  # a static one has no context
+        # A static embedding has a bare tokenizer, and no context.
+        self.tokenizer: Any = model.tokenizer if callable(model.tokenizer) else None
         self.is_unit = type(model[-1]).__name__ == "Normalize"
         self.width: int = self.compute(self.probes()).shape[1]
 
@@ -134,10 +135,10 @@ class PackedSentenceModel(SentenceModel):
 
     def _tokenize(self, items: Sequence[Item], truncation: Truncation | None) -> list[_Tokens]:
         """transformers sets the backend's state again at each of its own calls."""
-        backend = self.model.tokenizer.backend_tokenizer
+        backend = self.tokenizer.backend_tokenizer
         backend.no_padding()
         if options := cutting(self.tokenizer, truncation):
-            backend.enable_truncation(options["max_length"], direction=self.model.tokenizer.truncation_side)
+            backend.enable_truncation(options["max_length"], direction=self.tokenizer.truncation_side)
         else:
             backend.no_truncation()
         encodings = backend.encode_batch_fast(items)
