@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from pathlib import Path
 
 import numpy
 import pytest
@@ -15,7 +16,19 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import ClassifyRequest, EmbeddingRequest, HandlerRequest, RankRequest, Truncation
 from handrail.core.specs import Weights
 from handrail.worker.runtimes.pipeline.steps import StepLoop
-from tests.support.pipelines import TEXT, answer, begin, bert, direct, load, save, tokenizer
+from tests.support.pipelines import (
+    SIZE,
+    TEXT,
+    VISION,
+    answer,
+    begin,
+    bert,
+    direct,
+    load,
+    png,
+    save,
+    tokenizer,
+)
 
 TEXTS = ["a", "b c a 1", "c . 2 2 b a b", "1 2 " * 20]
 LONG = "a b " * 20 + "c 1 " * 20  # the models read 62 of these tokens
@@ -182,3 +195,16 @@ def test_weights_are_honoured_or_refused(tmp_path):
     folder = save(tmp_path / "fnet", hf.FNetModel, hf.FNetConfig(**TEXT), tokenizer())
     with pytest.raises(HandrailError, match=r"runs on transformers, as .*--weights int8 does not apply"):
         load(folder, "feature-extraction", weights=Weights.INT8)
+
+
+def test_both_halves_of_siglip_are_packed_and_keep_no_view_of_the_file(tmp_path):
+    config = hf.SiglipConfig(text_config={**TEXT, "bos_token_id": 2, "eos_token_id": 3}, vision_config=VISION)
+    words = tokenizer(model_input_names=["input_ids"])
+    folder = save(tmp_path, hf.SiglipModel, config, hf.ViTImageProcessor(size=SIZE), words)
+    requests = [body([png()] * 2, candidate_labels=labels) for labels in (["a", "b c"], ["c 1 2"])]
+    with closing(load(folder)) as runtime:
+        assert runtime.details["ops"].startswith("native")
+        assert str(folder) not in Path("/proc/self/maps").read_text()
+        assert together(runtime, requests * 3) == [answer(runtime, request) for request in requests] * 3
+        with pytest.raises(HandrailError, match="reads at most 64"):
+            answer(runtime, body(png(), candidate_labels=[LONG]))

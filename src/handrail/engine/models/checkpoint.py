@@ -83,7 +83,7 @@ class WeightScope:
     def project_patches(self, name: str, outputs: int, *patch: int, bias: bool) -> Projection:
         """A convolution whose stride is its size is a linear layer over each patch."""
         kernel = self.read(f"{name}.weight", outputs, *patch).flatten(1)
-        biases = self.vector(f"{name}.bias", outputs) if bias else None
+        biases = self.vector(f"{name}.bias", outputs).clone() if bias else None  # it may be a file's view
         return self.register(lambda: [kernel], kernel.shape[1], biases, None, {name: outputs})
 
     def project(self, inputs: int, prologue: _Prologue = None, *, bias: bool, **outputs: int) -> Projection:

@@ -5,6 +5,7 @@ import gc
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Front, Runtime
 from handrail.core.specs import EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec, TritonSpec, exported_file
+from handrail.system.memory import trim_heap
 
 
 def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
@@ -31,16 +32,20 @@ def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
             except ModuleNotFoundError as error:
                 message = f"The engine needs the package '{error.name}': install Handrail's 'engine' extra."
                 raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
-            runtime = load_generator(spec, front)
-            # A full collection over torch and transformers would stop every stream for a quarter of a second.
-            gc.collect()
-            gc.freeze()
-            return runtime
+            return _settle(load_generator(spec, front))
         case PipelineSpec():
             try:
                 from handrail.worker.runtimes.pipeline.runtime import load_pipeline
 
-                return load_pipeline(spec)
+                return _settle(load_pipeline(spec))
             except ModuleNotFoundError as error:
                 message = f"A pipeline needs the package '{error.name}': install Handrail's 'engine' extra."
                 raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
+
+
+def _settle(runtime: Runtime) -> Runtime:
+    """A full collection over torch and transformers would stop every request for a quarter of a second."""
+    gc.collect()
+    gc.freeze()
+    trim_heap()  # of the floats that were packed
+    return runtime
