@@ -5,7 +5,7 @@ from typing import Any
 
 from handrail.app.manager import LocalModelManager
 from handrail.app.planning import plan_while_serving
-from handrail.app.targets import ResolvedTarget
+from handrail.app.targets import ResolvedTarget, limit_shared_weights
 from handrail.core.errors import HandrailError
 from handrail.settings.options import Settings
 from handrail.settings.sources import SettingSources
@@ -35,7 +35,8 @@ class LocalModelControl:
         settings = self.sources.with_only(read_model_table(name, table, self.sources.file)).server_settings()
 
         async def find() -> ResolvedTarget:
-            return (await plan_while_serving(settings))[0]
+            [resolved] = await plan_while_serving(settings)
+            return limit_shared_weights(resolved, self._manager.first_targets.values())
 
         return await self._changer.put(name, find, is_forced=True)
 

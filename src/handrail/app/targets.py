@@ -8,7 +8,7 @@ from functools import cache
 from handrail.app.extras import lacks_engine, refuse_if_engine_needed
 from handrail.core.errors import HandrailError
 from handrail.core.model import ModelKind
-from handrail.core.specs import EngineSpec
+from handrail.core.specs import EngineSpec, PipelineSpec, Weights
 from handrail.settings.options import (
     LOCAL,
     ModelGroup,
@@ -104,7 +104,20 @@ def resolve_targets(settings: Settings) -> list[ResolvedTarget]:
     ]
     refuse_unused(settings.requirements, resolved)
     find_each_once = cache(find_python)
-    return [_with_python(one, find_each_once) for one in resolved]
+    return [_with_python(limit_shared_weights(one, resolved), find_each_once) for one in resolved]
+
+
+def limit_shared_weights(one: ResolvedTarget, neighbours: Iterable[ResolvedTarget]) -> ResolvedTarget:
+    """A server's quantised format is chosen for its large models, and would move an embedder's vectors."""
+    plan = one.found
+    if not (isinstance(plan, ModelPlan) and isinstance(spec := plan.spec, PipelineSpec)):
+        return one
+    is_own = any(given.group is ModelGroup.WEIGHT_HOLDERS for given in one.target.requirements)
+    is_for_others = any(other.belongs_to(ModelGroup.ENGINE_USERS) for other in neighbours)
+    if is_own or not is_for_others or spec.options.weights is Weights.EXACT:
+        return one
+    spec = replace(spec, options=replace(spec.options, weights=Weights.AUTO))
+    return replace(one, found=replace(plan, spec=spec))
 
 
 def _identify(target: TargetSettings) -> ResolvedTarget:

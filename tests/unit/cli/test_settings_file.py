@@ -279,6 +279,25 @@ def test_a_default_reaches_only_the_models_that_it_is_for(load):
     assert "echo will be served as a handler." in check(settings).facts
 
 
+@pytest.mark.parametrize(
+    ("shared", "own", "neighbour", "expected"),
+    [
+        ("nf4", "", CHAT, "auto"),
+        ("nf4", "", MODEL + "accelerate = true", "auto"),
+        ("nf4", 'weights = "int8"', CHAT, "int8"),
+        ("exact", "", CHAT, "exact"),
+        ("int8", "", MODEL, "int8"),
+    ],
+)
+def test_a_quantised_default_reaches_a_pipeline_only_if_no_other_model_takes_it(
+    load, site, shared, own, neighbour, expected
+):
+    config = {"model_type": "bert", "architectures": ["BertForSequenceClassification"]}
+    write_files(site, {"moods/config.json": json.dumps(config)})
+    settings, _ = load(f'weights = "{shared}"\n[[models]]\ntarget = "./moods"\n{own}\n{neighbour}')
+    assert resolve_targets(settings)[0].found.spec.options.weights is Weights(expected)
+
+
 def test_an_adapter_belongs_to_the_model_that_it_stands_under(load):
     second = f'{CHAT}name = "second"\nlora = {{ pirate = "./pirate" }}\n'
     catalog = plan_manager(load(CHAT + second)[0]).catalog
