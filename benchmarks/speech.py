@@ -4,7 +4,8 @@
     python -m benchmarks.speech FOLDER
 
 Both decode greedily, with timestamps, in a given language, and read each window without the text before it.
-The peer's time is that of its fastest mode. espeak-ng speaks the clips.
+Only Handrail would sample a doubtful window again. The peer's time is that of its fastest mode.
+espeak-ng speaks the clips.
 """
 
 import argparse
@@ -142,8 +143,8 @@ def main() -> None:
                 for mode in ("plain", "batched"):
                     name = f"faster-whisper, {mode}, {workers} at once"
                     sides[name] = partial(peer, is_batched=mode == "batched", workers=workers)
-            for transcribe in list(sides.values())[:: 2 if count > 1 else 1]:  # loads each, and its detector
-                transcribe([greeting])
+            for transcribe in sides.values():  # loads each, with every worker and the detector of speech
+                transcribe([greeting] * min(count, os.cpu_count() or 1))
             print(f"{count} client{'s' * (count > 1)}")
             ratio = _compare(sides, clips[:count], arguments.rounds)
             print(f"  ratio: {ratio:.2f}x; required: {required}x")

@@ -82,6 +82,8 @@ def test_summarization(server):
     )
     short = client.summarization(STORY, generate_parameters={"max_new_tokens": 12, "num_beams": 1})
     assert short.summary_text == "lighthouse at Kvalsya was built in"
+    cold = {"max_new_tokens": 12, "num_beams": 1, "do_sample": True, "temperature": 0}
+    assert client.summarization(STORY, generate_parameters=cold) == short
 
 
 def test_translation(server):
@@ -104,9 +106,10 @@ def test_translation(server):
         ("reader", {"question": "Who?", "context": STORY}, {"max_seq_len": 600}, "at most 512"),
         ("reader", {"question": "Who?", "context": STORY * 40}, {"doc_stride": 378}, "the limit is 2048"),
         ("summarizer", STORY * 9, {}, "at most 512; set the parameter 'truncate'"),
+        ("summarizer", "Hi", {"num_beams": 16, "max_length": 8192}, "the limit is 32,772"),
         ("translator", "Hi", {"tgt_lang": "es"}, "only 'en' to 'fr', 'en' to 'de', 'en' to 'ro'"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_cannot_be_honoured_is_refused(server, name, inputs, parameters, message):
     response = server.client.post(f"/models/{name}", json={"inputs": inputs, "parameters": parameters})

@@ -4,11 +4,13 @@ import base64
 import io
 import json
 import subprocess
+import threading
 import wave
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -20,8 +22,9 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Text
 from handrail.core.requests import HandlerRequest, TranscriptionRequest
 from handrail.core.runtime import Call
+from handrail.worker.runtimes.pipeline import whisper_windows
 from handrail.worker.runtimes.pipeline.audio_decoder import decode_in_child
-from handrail.worker.runtimes.pipeline.whisper_windows import _settle
+from handrail.worker.runtimes.pipeline.audio_tasks import _take_prompt
 from tests.support.pipelines import answer, begin, load
 
 BORDER = "She found her brother outside a small restaurant."
@@ -30,10 +33,18 @@ BORDER = "She found her brother outside a small restaurant."
 def speak(text, voice="en-us", silence_s=0):
     command = ["espeak-ng", "-v", voice, "-s", "130", "--stdout", text]
     samples = subprocess.check_output(command)[44:] if text else b""  # after the WAV header
+    return record(bytes(2 * 22050 * silence_s) + samples, 22050)
+
+
+def record(samples, rate_hz=16000):
     with wave.open(file := io.BytesIO(), "wb") as writer:
-        writer.setparams((1, 2, 22050, 0, "NONE", ""))
-        writer.writeframes(bytes(2 * 22050 * silence_s) + samples)
+        writer.setparams((1, 2, rate_hz, 0, "NONE", ""))
+        writer.writeframes(samples if isinstance(samples, bytes) else (samples * 32767).astype("<i2"))
     return file.getvalue()
+
+
+def noise(seconds, level):
+    return numpy.random.default_rng(0).normal(0, level, 16000 * seconds)
 
 
 def samples_of(file):
@@ -108,15 +119,17 @@ def test_long_speech_has_transformers_tokens_beside_another_clip(runtime, pipeli
     timed = {"return_timestamps": True, "return_segments": True, "force_unique_generate_call": True}
     expected = pipeline.model.generate(features, task="transcribe", **timed)["segments"][0]
     assert len(expected) > 1
-    for segment, wanted in zip(long.segments[:-1], expected, strict=True):
+    for (segment, later), wanted in zip(pairwise(long.segments), expected, strict=True):
         assert list(segment.token_ids) == wanted["tokens"].tolist()
         assert (segment.start_s, segment.end_s) == pytest.approx(
-            (wanted["start"].item(), wanted["end"].item())
+            (wanted["start"].item(), min(wanted["end"].item(), later.start_s))
         )
     assert all(-1 < one.mean_logprob < 0 < one.no_speech_probability < 1 for one in long.segments)
     assert long.text.endswith(BORDER)
     assert "".join(word.text for word in long.words) == long.text
-    assert all(first.start_s <= second.start_s <= long.duration_s for first, second in pairwise(long.words))
+    for texts in (long.segments, long.words):
+        times_s = [time_s for one in texts for time_s in (one.start_s, one.end_s)] + [long.duration_s]
+        assert times_s == sorted(times_s)
     assert long.words[-1].start_s < 30 < long.words[-1].end_s
 
 
@@ -136,20 +149,93 @@ def test_where_the_next_window_begins(ends_s, has_next, is_last, advance, kept):
     frames = torch.ones(80, 3000)
     frames[:, 1980:2010] = -1
     segments = [{"end": end, "tokens": torch.tensor([101 if has_next else 1, 101])} for end in ends_s]
-    assert (_settle(segments, frames, 100, is_last=is_last), len(segments)) == (advance, kept)
+    assert (whisper_windows._settle(segments, frames, 100, is_last=is_last), len(segments)) == (advance, kept)
 
 
 def test_prompt_and_translation_equal_transformers(runtime, pipeline, german):
     features = pipeline.feature_extractor(samples_of(german), sampling_rate=16000, return_tensors="pt")
     prompt = pipeline.tokenizer.get_prompt_ids("a trip, in lower case", return_tensors="pt")
     expected = pipeline.model.generate(**features, task="translate", language="de", prompt_ids=prompt)
-    result = answer(runtime, TranscriptionRequest(german, "de", True, "a trip, in lower case"))
+    # At 0 it would try again, as it doubts this text.
+    result = answer(runtime, TranscriptionRequest(german, "de", True, "a trip, in lower case", 1e-6))
     assert result.text == pipeline.tokenizer.decode(expected[0], skip_special_tokens=True)
 
 
-def test_silence_has_no_words(runtime):
-    result = answer(runtime, TranscriptionRequest(speak("", silence_s=3), times_segments=True))
+@pytest.mark.parametrize("level", [0, 1e-4])
+def test_silence_has_no_words(runtime, level):
+    result = answer(runtime, TranscriptionRequest(record(noise(8, level))))
     assert (result.text, result.segments) == ("", ())
+
+
+def test_a_loop_is_sampled_again(runtime, monkeypatch):
+    monkeypatch.setattr(runtime._loaded.model.generation_config, "max_length", 50)
+    torch.manual_seed(0)
+    (segment,) = answer(runtime, TranscriptionRequest(record(noise(8, 0.01)))).segments
+    assert segment.temperature > 0
+    assert "2.5cm x " * 4 not in segment.text  # which it writes greedily
+
+
+GOOD, DOUBTFUL = ([-0.2], False, True), ([-3], False, True)
+LOOP, CHORUS = ([-0.1], True, False), ([-0.1], True, True)
+
+
+@pytest.mark.parametrize(
+    ("asked", "tries", "chosen"),
+    [
+        (0, [GOOD], 0),
+        (0, [LOOP, DOUBTFUL, GOOD], 0.4),
+        (0, [CHORUS] * 4 + [DOUBTFUL] * 2, 0),
+        (0, [LOOP, DOUBTFUL, ([-1.5], False, True), LOOP, DOUBTFUL, DOUBTFUL], 0.4),
+        (0.3, [LOOP], 0.3),
+    ],
+)
+def test_which_try_is_kept(pipeline, monkeypatch, asked, tries, chosen):
+    left = [*tries]
+
+    def search(model, frames, options, no_speech):
+        logprobs, *flags = left.pop(0)
+        return whisper_windows._Window(None, [], logprobs, no_speech, options["temperature"], *flags)
+
+    def model(**inputs):
+        return SimpleNamespace(logits=torch.zeros(1, 1, pipeline.model.config.vocab_size))
+
+    model.generation_config = pipeline.model.generation_config
+    monkeypatch.setattr(whisper_windows, "_search", search)
+    window = whisper_windows._read_window(torch.zeros(1, 80, 1), 1, {"temperature": asked}, model)
+    assert (window.temperature, left) == (chosen, [])
+
+
+def test_quiet_speech_is_heard_after_loud_speech(runtime):
+    spoken = samples_of(speak("The morning train left the station a little late."))
+    clip = record(numpy.concatenate([spoken, numpy.zeros(16000 * 30), spoken * 0.002]))
+    assert answer(runtime, TranscriptionRequest(clip, "en")).text.count("The morning train") == 2
+
+
+def test_a_short_clip_does_not_wait_for_long_ones_to_end(runtime, long_clip, monkeypatch):
+    released = threading.Event()
+
+    def decode(data, *arguments):
+        assert data != long_clip or released.wait(60)
+        return bytes(6400)
+
+    monkeypatch.setattr("handrail.worker.runtimes.pipeline.media.decode_in_child", decode)
+    waits = [begin(runtime, TranscriptionRequest(long_clip))[1] for _ in range(10)]
+    short = answer(runtime, TranscriptionRequest(b"short"))
+    released.set()
+    assert [short.duration_s, *(wait().duration_s for wait in waits)] == [0.1] * 11
+
+
+def test_a_temperature_does_not_overrule_do_sample(runtime):
+    request = post(speak(BORDER), language="en", num_beams=1, do_sample=False, temperature=50)
+    assert "a small restaurant" in json.loads(answer(runtime, request).body)["text"]
+
+
+def test_an_english_only_model_may_be_told_that_it_hears_english(runtime, monkeypatch):
+    monkeypatch.setattr(runtime._loaded.pipeline.model.generation_config, "is_multilingual", False)
+    assert _take_prompt(runtime._loaded.pipeline, {"language": "english", "task": "transcribe"}) == {}
+    for options in ({"language": "de"}, {"task": "translate"}):
+        with pytest.raises(HandrailError, match="This model does not"):
+            answer(runtime, post(b"", **options))
 
 
 def test_a_cancelled_request_stops_in_the_encoder(runtime, long_clip, monkeypatch):
@@ -175,6 +261,11 @@ def test_a_cancelled_request_stops_in_the_encoder(runtime, long_clip, monkeypatc
         (TranscriptionRequest(b"", prompt="word " * 300), "at most 224"),
         (post(b"", chunk_length_s=31), "at most 30"),
         (post(b"", max_new_tokens=445), "at most 444"),
+        (post(b"", max_new_tokens=0), "'max_new_tokens' is not valid"),
+        (post(b"", max_length=1), "'max_length' is not valid"),
+        (post(b"", typical_p=0), "'typical_p' is not valid"),
+        (post(b"", return_timestamps="char"), "not characters"),
+        (post(b"", num_beams=2, temperature=0.5), "either samples"),
         (post(b"", language="xx"), "language 'xx'"),
     ],
 )

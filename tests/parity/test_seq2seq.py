@@ -1,6 +1,8 @@
 """Encoder-decoders on the engine against transformers, on tiny random models."""
 
+import json
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
@@ -8,10 +10,12 @@ import transformers as hf
 
 from handrail.core.errors import HandrailError
 from handrail.core.owner import Owner
+from handrail.core.requests import HandlerRequest
 from handrail.core.specs import Weights
 from handrail.engine.ops import choose_ops
 from handrail.engine.pausing import Pausable, pause
 from handrail.engine.seq2seq import Seq2SeqEngine
+from tests.support.pipelines import WORDS, load, send
 
 TOKENS = {"vocab_size": 90, "pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 2}
 BART = {
@@ -125,6 +129,24 @@ def test_a_request_with_many_sources_does_not_hold_up_a_later_one():
     long, short = (make_inputs(model, lengths) | {"max_new_tokens": 1} for lengths in ([600] * 8, [600]))
     order = run_together(make_engine(model), model, [(Owner(request=0), long), (Owner(request=1), short)])
     assert list(order) == [1, 0]
+
+
+def test_a_pipeline_bounds_its_sources_and_the_beams_of_a_search(tmp_path):
+    for part in (make_model("mt5"), hf.BertTokenizer(vocab=WORDS)):  # neither has a limit
+        part.save_pretrained(tmp_path)
+    with closing(load(tmp_path, "summarization")) as runtime:
+        network, rows = runtime._loaded.model.generate._engine.network, []
+        decode = network.decode
+        network.decode = lambda inputs: rows.extend(len(one.spans) for one in inputs) or decode(inputs)
+
+        def summarize(texts, **options):
+            return send(runtime, HandlerRequest(json.dumps({"inputs": texts, **options}).encode()))
+
+        runtime._loaded.model.generation_config.eos_token_id = list(range(1, 90, 3))  # so it ends soon
+        summarize(["a b"] * 3, num_beams=8, max_length=500, early_stopping=True)
+        assert set(rows) == {16, 8}
+        with pytest.raises(HandrailError, match="at most 8192"):
+            summarize("a " * 9000)
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ class Scores:
 @record
 @dataclass(frozen=True, slots=True)
 class TimedText:
-    """A segment of speech, or a word. Only a segment of a model that generates has the last three."""
+    """A segment of speech, or a word. Only a segment of a model that generates has the last four."""
 
     text: str
     start_s: float
@@ -89,6 +89,7 @@ class TimedText:
     token_ids: tuple[int, ...] = ()
     mean_logprob: float | None = None
     no_speech_probability: float | None = None
+    temperature: float = 0.0  # above the request's if the text had to be sampled again
 
 
 @record

@@ -100,7 +100,7 @@ def _render(transcript: Transcript, call: TranscriptionRequest, response_format:
         document["duration"] = transcript.duration_s
     if call.times_segments:
         document["segments"] = [
-            _describe_segment(index, one, call.temperature) for index, one in enumerate(transcript.segments)
+            _describe_segment(index, one) for index, one in enumerate(transcript.segments)
         ]
     if call.times_words:
         document["words"] = [
@@ -109,7 +109,7 @@ def _render(transcript: Transcript, call: TranscriptionRequest, response_format:
     return json_response(document)
 
 
-def _describe_segment(index: int, segment: TimedText, temperature: float) -> Json:
+def _describe_segment(index: int, segment: TimedText) -> Json:
     encoded = segment.text.encode()
     return {
         "id": index,
@@ -118,7 +118,7 @@ def _describe_segment(index: int, segment: TimedText, temperature: float) -> Jso
         "end": segment.end_s,
         "text": segment.text,
         "tokens": segment.token_ids,
-        "temperature": temperature,
+        "temperature": segment.temperature,
         "avg_logprob": segment.mean_logprob,
         "compression_ratio": len(encoded) / len(zlib.compress(encoded)),
         "no_speech_prob": segment.no_speech_probability,

@@ -27,6 +27,7 @@ from handrail.worker.runtimes.pipeline.queries import (
 from handrail.worker.runtimes.pipeline.text_tasks import Activation
 from handrail.worker.runtimes.pipeline.transcription import (
     CHUNK_S,
+    check_whisper,
     default_language,
     find_language,
     transcribe,
@@ -48,20 +49,27 @@ def _recognise(pipeline: Any, query: Query) -> Any:
     options = dict(query.options)
     options |= take_generation(pipeline.model, options) | _take_prompt(pipeline, options)
     if is_whisper := pipeline.type == "seq2seq_whisper":
-        options = {"chunk_length_s": CHUNK_S, "ignore_warning": True, **options}
-        if options.get("do_sample"):  # Whisper samples only when it is given a temperature
-            options.setdefault("temperature", 1.0)
-        if options["chunk_length_s"] > (most_s := pipeline.feature_extractor.chunk_length):
-            raise HandrailError(
-                f"'chunk_length_s' may be at most {most_s}, as Whisper hears no more at once."
-            )
-        if options.get("max_new_tokens", 0) > (most := pipeline.model.config.max_target_positions - _OPENING):
-            raise HandrailError(f"'max_new_tokens' may be at most {most} for this model.")
+        options = _complete_for_whisper(pipeline, options)
     if "stride_length_s" in options and options["stride_length_s"] > options.get("chunk_length_s", 0) / 3:
         raise HandrailError("'stride_length_s' may be at most a third of 'chunk_length_s'.")
     if not is_whisper:
         return _listen(pipeline, replace(query, options=options))
     return one_or_all(query.inputs, _read_chunks(pipeline, query, options))
+
+
+def _complete_for_whisper(pipeline: Any, given: Options) -> Options:
+    options = {"chunk_length_s": CHUNK_S, "ignore_warning": True, **given}
+    if options["chunk_length_s"] > (most_s := pipeline.feature_extractor.chunk_length):
+        raise HandrailError(f"'chunk_length_s' may be at most {most_s}, as Whisper hears no more at once.")
+    if options.get("max_new_tokens", 0) > (most := pipeline.model.config.max_target_positions - _OPENING):
+        raise HandrailError(f"'max_new_tokens' may be at most {most} for this model.")
+    if options.get("return_timestamps") == "char":
+        raise HandrailError("Whisper times words and segments, and not characters.", ErrorCode.UNSUPPORTED)
+    if options.get("do_sample"):
+        if options.get("num_beams", 1) > 1:
+            raise HandrailError("Whisper either samples or searches with 'num_beams'.", ErrorCode.UNSUPPORTED)
+        options.setdefault("temperature", 1.0)  # it samples only when it is given one
+    return options
 
 
 def _read_chunks(pipeline: Any, query: Query, options: Options) -> list[Any]:
@@ -84,11 +92,16 @@ def _take_prompt(pipeline: Any, options: Options) -> Options:
     """A multilingual Whisper detects the language, unless the request or its generation config names one."""
     given: Options = {name: options.pop(name) for name in ("language", "task") if name in options}
     config = getattr(pipeline.model, "generation_config", None)
+    if is_whisper := pipeline.type == "seq2seq_whisper":
+        times_words = options.get("return_timestamps") == "word"
+        check_whisper(config, translates=given.get("task") == "translate", times_words=times_words)
     if getattr(config, "is_multilingual", False):
         task = getattr(config, "task", None) or "transcribe"
         language = given.get("language", default_language(pipeline))
         return {"task": task, **given, "language": find_language(config, language)}
-    if any(given.values()):
+    if is_whisper:
+        find_language(config, given.get("language"))  # refuses all but English
+    elif any(given.values()):
         raise HandrailError("Only a multilingual Whisper takes 'language' and 'task'.", ErrorCode.UNSUPPORTED)
     return {}
 

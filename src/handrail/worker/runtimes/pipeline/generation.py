@@ -12,10 +12,13 @@ _Tokens = Annotated[int, Meta(ge=0, le=MAX_PIPELINE_TOKENS)]
 _SAMPLING: dict[str, Any] = {
     "temperature": Annotated[float, Meta(ge=0, le=100)],
     "top_k": Count,
-    **dict.fromkeys(("top_p", "typical_p", "epsilon_cutoff", "eta_cutoff"), Fraction),
+    "typical_p": Annotated[float, Meta(gt=0, le=1)],
+    **dict.fromkeys(("top_p", "epsilon_cutoff", "eta_cutoff"), Fraction),
 }
 GENERATION: dict[str, Any] = {
-    **dict.fromkeys(("max_new_tokens", "min_new_tokens", "max_length", "min_length"), _Tokens),
+    "max_new_tokens": Annotated[int, Meta(ge=1, le=MAX_PIPELINE_TOKENS)],
+    "max_length": Annotated[int, Meta(ge=2, le=MAX_PIPELINE_TOKENS)],  # with the token that begins a reply
+    **dict.fromkeys(("min_new_tokens", "min_length"), _Tokens),
     **_SAMPLING,
     "do_sample": bool,
     "num_beams": Annotated[int, Meta(ge=1, le=MAX_CHOICES)],
@@ -34,5 +37,7 @@ def take_generation(model: Any, options: Options) -> Options:
         message = f"This model does not generate tokens, so '{next(iter(taken))}' does not apply."
         raise HandrailError(message, ErrorCode.UNSUPPORTED)
     if taken.keys() & _SAMPLING.keys():  # without do_sample, transformers would pass over them
-        taken.setdefault("do_sample", taken.get("temperature") != 0)
+        taken["do_sample"] = taken.get("do_sample", True) and taken.get("temperature") != 0
+        if not taken["do_sample"]:  # Whisper would sample at any temperature that it is given
+            return {name: value for name, value in taken.items() if name not in _SAMPLING}
     return taken

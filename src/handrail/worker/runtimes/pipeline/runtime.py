@@ -10,7 +10,14 @@ import transformers
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Event, HandlerResult
-from handrail.core.requests import ClassifyRequest, EmbeddingRequest, HandlerRequest, RankRequest, Request
+from handrail.core.requests import (
+    ClassifyRequest,
+    EmbeddingRequest,
+    HandlerRequest,
+    RankRequest,
+    Request,
+    TranscriptionRequest,
+)
 from handrail.core.runtime import Call
 from handrail.core.specs import PipelineSpec
 from handrail.engine.engine import TooLongError
@@ -41,6 +48,7 @@ from handrail.worker.runtimes.pipeline.queries import Pending, Query, Task, read
 _TEXT_TASKS = {**text_tasks.TASKS, **question_answering.TASKS, **seq2seq_tasks.TASKS}
 _MEDIA_TASKS = {**vision_tasks.TASKS, **audio_tasks.TASKS}
 _SMALL_CHARACTERS = 2**14
+_SMALL_AUDIO_BYTES = 2**20
 _ITEM_CHARACTERS = 64  # what an item costs besides its text
 
 
@@ -57,7 +65,7 @@ class PipelineRuntime:
 
     def execute(self, calls: Sequence[Call]) -> None:
         for call in calls:
-            is_large = self._spec.task in _MEDIA_TASKS or _measure(call.request) > _SMALL_CHARACTERS
+            is_large = self._is_large(call.request)
             is_quick = self._loaded.never_waits and not (is_large or isinstance(call.request, HandlerRequest))
             work = partial(self._end, call, partial(self._answer, call, waits=not is_quick))
             if is_quick or not self._loaded.stop:
@@ -70,6 +78,11 @@ class PipelineRuntime:
         if self._loaded.stop:
             self._loaded.stop()
         self._decoders.close()
+
+    def _is_large(self, request: Request) -> bool:
+        if isinstance(request, TranscriptionRequest):  # any other may name a URL
+            return len(request.audio) > _SMALL_AUDIO_BYTES
+        return self._spec.task in _MEDIA_TASKS or _measure(request) > _SMALL_CHARACTERS
 
     def _end(self, call: Call, answer: Callable[[], Event | None]) -> None:
         """`answer` gives None if it has left the end to the engine's thread."""

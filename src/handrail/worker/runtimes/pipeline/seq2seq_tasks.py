@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import torch
 
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import MAX_PIPELINE_TOKENS
 from handrail.worker.runtimes.pipeline.generation import GENERATION, take_generation
 from handrail.worker.runtimes.pipeline.languages import Direction, choose_direction
 from handrail.worker.runtimes.pipeline.lengths import (
@@ -12,6 +14,7 @@ from handrail.worker.runtimes.pipeline.lengths import (
     cutting,
     fit,
     take_truncation,
+    token_limit,
 )
 from handrail.worker.runtimes.pipeline.queries import Options, Query, Task, Word, read_texts
 from handrail.worker.runtimes.pipeline.seq2seq_loop import SOURCE_ROWS, Seq2SeqLoop
@@ -20,6 +23,8 @@ from handrail.worker.runtimes.pipeline.text_model import TextModel
 _BEAMS = 4
 _REPLY_TOKENS = 256
 _TEXTS_AT_ONCE = 8
+# Of all the beams in a search, which each have keys and values: what texts share, and what one may have.
+_SHARED_BEAM_TOKENS, _MOST_BEAM_TOKENS = 9 * 1024, _BEAMS * (MAX_PIPELINE_TOKENS + 1)
 
 
 def _summarize(writer: TextModel, query: Query) -> Any:
@@ -40,7 +45,10 @@ def _rewrite(writer: TextModel, query: Query, direction: Direction) -> list[str]
         options["forced_bos_token_id"] = direction.first_token
     prompts = _tokenize(writer, [prefix + text for text in read_texts(query.inputs)], direction, query)
     cleans = query.options.get("clean_up_tokenization_spaces", False)
-    count = _TEXTS_AT_ONCE
+    if (beam_tokens := options["num_beams"] * options["max_length"]) > _MOST_BEAM_TOKENS:
+        found = f"'num_beams' times the reply's greatest length is {beam_tokens:,}"
+        raise HandrailError(f"{found}; the limit is {_MOST_BEAM_TOKENS:,}.", ErrorCode.TOO_LARGE)
+    count = min(_TEXTS_AT_ONCE, max(_SHARED_BEAM_TOKENS // beam_tokens, 1))
     if isinstance(model.generate, Seq2SeqLoop):  # which bounds its memory by the number of searches
         count = min(count, max(SOURCE_ROWS // max(map(len, prompts)), 1))
 
@@ -62,6 +70,8 @@ def _tokenize(writer: TextModel, texts: list[str], direction: Direction, query: 
     tokenizer, options = writer.tokenizer, dict(query.options)
     if isinstance(strategy := options.get("truncation"), str):
         options["truncation"] = strategy != "do_not_truncate"
+    # Nothing limits mT5's positions, and no request can be cancelled within a layer of the encoder.
+    tokenizer.model_max_length = token_limit(tokenizer) or MAX_PIPELINE_TOKENS
     truncation = take_truncation(options, tokenizer, by_default=False)
     fit(query, tokenizer, texts, truncation, TRUNCATE_REMEDY)
     if direction.source:

@@ -48,6 +48,17 @@ def find_language(config: Any, name: str | None) -> str | None:
     return token
 
 
+def check_whisper(config: Any, *, translates: bool, times_words: bool) -> None:
+    _refuse(
+        {
+            "translate": translates and not getattr(config, "is_multilingual", False),
+            "time words, as its generation config has no 'alignment_heads'": (
+                times_words and not hasattr(config, "alignment_heads")
+            ),
+        }
+    )
+
+
 def _refuse(lacking: dict[str, object]) -> None:
     if what := next(filter(lacking.get, lacking), None):
         raise HandrailError(f"This model does not {what}.", ErrorCode.UNSUPPORTED)
@@ -82,21 +93,11 @@ def _group_words(words: tuple[TimedText, ...]) -> list[TimedText]:
 
 def _whisper_options(pipeline: Any, request: TranscriptionRequest) -> Options:
     config = pipeline.model.generation_config
-    is_multilingual = getattr(config, "is_multilingual", False)
     stored = default_language(pipeline)
     token = find_language(config, request.language or stored)
-    _refuse(
-        {
-            "translate": request.translate and not is_multilingual,
-            "time words, as its generation config has no 'alignment_heads'": (
-                request.times_words and not hasattr(config, "alignment_heads")
-            ),
-        }
-    )
+    check_whisper(config, translates=request.translate, times_words=request.times_words)
     options: Options = {"num_beams": 1, "temperature": request.temperature}
-    if request.temperature:
-        options["top_k"] = 0
-    if is_multilingual:
+    if getattr(config, "is_multilingual", False):
         options |= {"language": token, "task": "translate" if request.translate else "transcribe"}
     if request.prompt.strip():
         options["prompt_ids"] = _read_prompt(pipeline, request.prompt)
