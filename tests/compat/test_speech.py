@@ -1,11 +1,13 @@
 """whisper-tiny on the engine, against transformers."""
 
 import base64
+import gc
 import io
 import json
 import subprocess
 import threading
 import wave
+import weakref
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
@@ -141,8 +143,9 @@ def test_long_speech_has_transformers_tokens_beside_another_clip(runtime, pipeli
         ([20, 29.9], False, False, 2000, 1),  # the last segment may have been cut
         ([20, 29.9], False, True, 3000, 2),
         ([29.9], False, False, 3000, 1),
-        ([20], False, False, 2900, 1),  # a word may have begun at the very end
-        ([], False, False, 2900, 0),
+        ([20], False, False, 2500, 1),  # speech may have begun near the end
+        ([27], False, False, 2700, 1),
+        ([], False, False, 2500, 0),
     ],
 )
 def test_where_the_next_window_begins(ends_s, has_next, is_last, advance, kept):
@@ -251,6 +254,27 @@ def test_a_cancelled_request_stops_in_the_encoder(runtime, long_clip, monkeypatc
     with pytest.raises(HandrailError) as caught:
         wait()
     assert (caught.value.code, len(layers)) == (ErrorCode.CANCELLED, 1)
+
+
+def test_a_failed_request_frees_its_audio_without_a_collection(runtime, monkeypatch):
+    freed = threading.Event()
+
+    def sound(*arguments):
+        weakref.finalize(samples := noise(1, 0.1), freed.set)
+        return samples
+
+    def fail(*arguments):
+        raise HandrailError("It broke.")
+
+    monkeypatch.setattr("handrail.worker.runtimes.pipeline.media.MediaReader.sound", sound)
+    monkeypatch.setattr(whisper_windows, "_read_window", fail)
+    gc.disable()
+    try:
+        with pytest.raises(HandrailError, match="It broke"):
+            answer(runtime, TranscriptionRequest(b""))
+        assert freed.wait(10)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

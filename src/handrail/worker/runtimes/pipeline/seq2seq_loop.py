@@ -68,7 +68,8 @@ class Seq2SeqLoop:
 
     def run(self, work: Callable[[Any], _Result]) -> _Result:
         """From a call's thread. `work` is given a stand-in for the model, and must not use the tokenizer."""
-        call, result = self._threads.call, Future[_Result]()
+        call, ended = self._threads.call, threading.Event()
+        results, errors = list[_Result](), list[Exception]()
         assert call
         owner, share = (
             Owner(call.scope, call),
@@ -82,16 +83,20 @@ class Seq2SeqLoop:
 
         def search() -> bool:
             try:
-                result.set_result(work(self._engine.stand_in_for(self._model, owner, wait)))
+                results.append(work(self._engine.stand_in_for(self._model, owner, wait)))
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # they hold keys and values
-                result.set_exception(error)
+                errors.append(error)
+            ended.set()
             return True
 
         with self._threads.unlocked(), share, self._slots.hold(owner, lambda: call.cancelled):
             self._check_wanted(call)
             self._inbox.put(search)
-            return result.result()
+            ended.wait()
+        if errors:
+            raise errors.pop()  # held by a frame, it would keep the caller's audio until a full collection
+        return results[0]
 
     def _check_wanted(self, call: Call) -> None:
         if call.cancelled or call.ended:

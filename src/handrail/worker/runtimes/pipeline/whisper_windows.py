@@ -24,6 +24,7 @@ _FRAME_S = 0.01
 _NO_SPEECH, _DOUBTFUL_LOGPROB, _REPETITIVE_RATIO = 0.6, -1.0, 1.35
 _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 _EDGE_FRAMES = 100  # at a window's end, where a word may be cut in two
+_UNHEARD_FRAMES = 500  # at a window's end, where Whisper may overlook speech that begins after a silence
 _SLACK_FRAMES, _PAUSE_FRAMES = 30, 9  # how far a timestamp may be from its pause, and how short that may be
 _AS_QUIET = 0.1  # 4 dB, in the units of the features
 
@@ -89,7 +90,7 @@ def _settle(segments: list[dict[str, Any]], frames: Tensor, first_timestamp: int
     if is_last:
         return size
     if not ends or ends[-1] < size - _EDGE_FRAMES:
-        return size - _EDGE_FRAMES
+        return _find_pause(frames, max([size - _UNHEARD_FRAMES, *ends]))
     if len(ends) == 1 or not ends[-2]:
         return size
     segments.pop()
