@@ -1,6 +1,7 @@
 """Under --accelerate, encoders and encoder-decoders answer as on transformers, on the engine or off it."""
 
 import gc
+import pickle
 import weakref
 from types import SimpleNamespace
 
@@ -103,13 +104,17 @@ def output(model):
     return model.encoder.layer[0].output
 
 
+def adapt(model):
+    peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).eval()
+
+
 CAUSES = {
     "has a forward hook": lambda model: output(model).register_forward_hook(lambda _, __, rows: -rows),
     "training mode": lambda model: model.train(),
     "gradients are on": lambda model: torch.set_grad_enabled(True),
     "'output_hidden_states'": lambda model: setattr(model.config, "output_hidden_states", True),
     "only in float32": lambda model: model.double(),
-    "has changed": lambda model: output(model).dense.weight.data[3].neg_(),
+    "merge this one": adapt,
 }
 
 
@@ -122,15 +127,19 @@ def test_what_the_engine_cannot_follow_goes_to_transformers_with_the_reason(benc
     assert reason in caplog.text
 
 
-def test_odd_calls_and_adapters_stay_on_transformers(bench, caplog):
+def test_odd_calls_stay_on_transformers_and_copies_are_models_of_their_own(bench, caplog):
     model = encoder()
     agree(bench, lambda: model(BATCH["input_ids"][:1, :7]), "transformers")
-    agree(bench, lambda: model(BATCH["input_ids"], BATCH["attention_mask"].flip(1)), "transformers")
     with pytest.raises(IndexError):
         model(BATCH["input_ids"] + 100)
-    adapted = peft.get_peft_model(encoder(), peft.LoraConfig(init_lora_weights=False)).eval()
-    agree(bench, lambda: adapted(**BATCH), "transformers")
-    assert all(reason in caplog.text for reason in ("as small as", "on the left", "IndexError", "merge"))
+    assert all(reason in caplog.text for reason in ("as small as", "IndexError"))
+    twin = pickle.loads(pickle.dumps(model))
+    output(twin).dense.weight.data.neg_()
+    agree(bench, lambda: [one(**BATCH) for one in (model, twin)], "engine", "engine")
+    kept = weakref.ref(output(twin).dense.weight), weakref.ref(twin)
+    twin = None
+    gc.collect()
+    assert [one() for one in kept] == [None, None]
 
 
 def test_edits_are_followed_until_packing_again_no_longer_pays(bench):
@@ -139,19 +148,9 @@ def test_edits_are_followed_until_packing_again_no_longer_pays(bench):
     model.get_input_embeddings().weight.data.neg_()  # the checksum leaves it out
     agree(bench, lambda: model(**BATCH))
     for place in ("engine", "engine", "transformers"):
-        output(model).dense.bias.data[0] += 1
+        output(model).dense.weight.data[3] += 1
         agree(bench, lambda: model(**BATCH), "transformers")
         agree(bench, lambda: model(**BATCH), place)
-
-
-def test_a_dropped_encoder_is_freed(bench):
-    model = encoder()
-    model(**BATCH)
-    kept = weakref.ref(output(model).dense.weight), weakref.ref(model)
-    del model
-    gc.collect()
-    assert bench.places == ["engine"]
-    assert [one() for one in kept] == [None, None]
 
 
 def test_the_engine_gets_only_the_sizes_at_which_it_was_faster(monkeypatch):
@@ -191,3 +190,5 @@ def test_an_encoder_decoder_searches_and_samples_as_on_transformers(bench):
     bench.agree(lambda: model.generate(**whole).sequences, "transformers")
     model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data.mul_(-9)
     bench.generate(model, **texts)
+    adapt(model)
+    bench.generate(model, "transformers", **texts)

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -34,7 +35,10 @@ TEXT_MODELS = [
     ("modernbert", {}),
     ("t5", {}),
     ("clip_text_model", {"max_position_embeddings": 160}),
-    ("qwen3", {}),
+    (
+        "qwen3",
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}},
+    ),
     ("llama", {"is_causal": False}),
     ("gemma3_text", {}),
     ("gemma3_text", {"use_bidirectional_attention": True}),
@@ -104,14 +108,26 @@ def test_pictures_get_the_models_own_results_and_the_same_bits_in_any_step(name,
 
 
 @pytest.mark.parametrize(
-    ("name", "side"), [("bert", "right"), ("modernbert", "right"), ("mpnet", "right"), ("qwen3", "left")]
+    ("name", "attention", "refused"),
+    [
+        ("bert", "sdpa", []),
+        ("bert", "eager", ["empty"]),
+        ("modernbert", "sdpa", ["left", "holes"]),
+        ("modernbert", "eager", ["right", "left", "holes", "empty"]),  # all pad beyond its window
+        ("mpnet", "eager", ["left", "holes", "empty"]),
+        ("qwen3", "sdpa", ["holes"]),
+        ("qwen3", "eager", ["left", "holes", "empty"]),
+    ],
 )
-def test_padding_gets_the_models_own_states_if_asked(name, side):
-    model, padded = tiny_encoder(name), pad(make_texts(), side)
-    if model._supports_sdpa:  # `eager` spreads a row that sees no key over all of them
-        model.set_attn_implementation("sdpa")
-    encoder = build_encoder(model, make_ops("native"))
-    assert_close(encoder.call(padded, computes_padding=True)[0], model(**padded)[0])
+def test_padding_gets_the_models_own_states_if_asked_or_is_refused(name, attention, refused):
+    model, padded = tiny_encoder(name), pad(make_texts())
+    model.set_attn_implementation(attention)
+    encoder, mask = build_encoder(model, make_ops("native")), padded["attention_mask"]
+    holes, empty = mask.index_fill(1, torch.tensor([2, 3]), 0), mask.index_fill(0, torch.tensor(1), 0)
+    for kind, own in {"right": mask, "left": mask.flip(1), "holes": holes, "empty": empty}.items():
+        arguments = padded | {"attention_mask": own}
+        with pytest.raises(HandrailError, match="padding") if kind in refused else nullcontext():
+            assert_close(encoder.call(arguments, computes_padding=True)[0], model(**arguments)[0])
 
 
 @pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
@@ -180,6 +196,31 @@ def test_a_call_that_was_not_traced_is_refused():
         with pytest.raises(HandrailError, match=reason) as caught:
             stand_in(ids, **options)
         assert caught.value.code is ErrorCode.UNSUPPORTED
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "longest beside it"),
+        ("beit", {"pixels": 32, "out_features": None, "out_indices": None}, "'resolution'"),
+    ],
+)
+def test_a_model_that_would_fail_only_at_other_sizes_is_refused_at_load(name, options, reason):
+    with pytest.raises(HandrailError, match=reason):
+        build_encoder(tiny_encoder(name, **options), make_ops("native"))
+
+
+def test_a_mask_token_changes_no_other_text(monkeypatch):
+    """ESM scales a text's embeddings by its share of them."""
+    model, forward, texts = tiny_encoder("bert"), modeling_bert.BertEmbeddings.forward, make_texts([4, 5])
+    model.config.mask_token_id = texts[0][1] = 4
+
+    def scaled(module, input_ids, **options):
+        return forward(module, input_ids, **options) * (1 + (input_ids == 4).sum(1)[:, None, None])
+
+    monkeypatch.setattr(modeling_bert.BertEmbeddings, "forward", scaled)
+    together = encode(build_encoder(model, make_ops("native")), texts)
+    assert_close(together[4:], model(texts[1][None])[0][0])
 
 
 @pytest.mark.parametrize(

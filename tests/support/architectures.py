@@ -131,7 +131,7 @@ def tiny_model(model_type, *, sees=False, **options):
 
 def tiny_encoder(model_type, *, auto=transformers.AutoModel, pixels=None, **options):
     """Of T5 only the encoder. `pixels` is the side of a picture."""
-    config = tiny_config(model_type, **options)
+    config = tiny_config(model_type, is_decoder=False, **options)
     if pixels:
         getattr(config, "vision_config", config).update({"image_size": pixels, "patch_size": 8})
     auto = transformers.AutoModelForTextEncoding if config.is_encoder_decoder else auto

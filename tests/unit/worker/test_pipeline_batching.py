@@ -17,16 +17,19 @@ from handrail.core.requests import ClassifyRequest, EmbeddingRequest, HandlerReq
 from handrail.core.specs import Weights
 from handrail.worker.runtimes.pipeline.steps import StepLoop
 from tests.support.pipelines import (
+    IMAGE,
     SIZE,
     TEXT,
     VISION,
     answer,
     begin,
     bert,
+    close_to,
     direct,
     load,
     png,
     save,
+    send,
     tokenizer,
 )
 
@@ -197,9 +200,10 @@ def test_weights_are_honoured_or_refused(tmp_path):
         load(folder, "feature-extraction", weights=Weights.INT8)
 
 
-def test_both_halves_of_siglip_are_packed_and_keep_no_view_of_the_file(tmp_path):
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_both_halves_of_siglip_are_packed_and_keep_no_view_of_the_file(tmp_path, side):
     config = hf.SiglipConfig(text_config={**TEXT, "bos_token_id": 2, "eos_token_id": 3}, vision_config=VISION)
-    words = tokenizer(model_input_names=["input_ids"])
+    words = tokenizer(padding_side=side, model_input_names=["input_ids", "attention_mask"])
     folder = save(tmp_path, hf.SiglipModel, config, hf.ViTImageProcessor(size=SIZE), words)
     requests = [body([png()] * 2, candidate_labels=labels) for labels in (["a", "b c"], ["c 1 2"])]
     with closing(load(folder)) as runtime:
@@ -208,3 +212,6 @@ def test_both_halves_of_siglip_are_packed_and_keep_no_view_of_the_file(tmp_path)
         assert together(runtime, requests * 3) == [answer(runtime, request) for request in requests] * 3
         with pytest.raises(HandrailError, match="reads at most 64"):
             answer(runtime, body(png(), candidate_labels=[LONG]))
+        found = send(runtime, body(png(), candidate_labels=["a", "b c"]))
+    expected = direct(folder, "zero-shot-image-classification", IMAGE, candidate_labels=["a", "b c"])
+    assert found == close_to(expected)

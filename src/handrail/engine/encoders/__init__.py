@@ -43,14 +43,11 @@ class Encoder:
         return self.text_call(self.model.base_model, {"input_ids": input_ids, **types}, lengths)
 
 
-def build_encoder(model: Any, ops: Ops, *, example: Mapping[str, Any] | None = None) -> Encoder:
-    """The model is never changed. Raises an error with the code UNSUPPORTED if it must stay on transformers.
-
-    example: arguments for the proof, if the model takes neither tokens nor pixels.
-    """
+def build_encoder(model: Any, ops: Ops) -> Encoder:
+    """The model is never changed. An error with the code UNSUPPORTED says why it cannot be packed."""
     if not ops.is_batch_invariant:  # only those kernels are, and they may not have been compiled
         raise HandrailError("Encoders are packed only for the CPU kernels.", ErrorCode.UNSUPPORTED)
     from handrail.engine.encoders.building import build_parts
 
-    stand_in, stacks, text_call = build_parts(model, ops, example)
+    stand_in, stacks, text_call = build_parts(model, ops)
     return Encoder(stand_in, "packed encoder", stacks, text_call)

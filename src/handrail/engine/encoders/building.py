@@ -1,13 +1,12 @@
 """Makes a model's stand-in: copies the modules, traces the layers, proves the result, packs the weights."""
 
-from collections.abc import Mapping
 from math import inf
 from typing import Any, cast
 
 import torch
 
 from handrail.core.errors import HandrailError
-from handrail.engine.encoders.proof import prove_answer, prove_texts, run_example
+from handrail.engine.encoders.proof import prove_answer, prove_texts, run_examples
 from handrail.engine.encoders.stack import LayerStack, refuse
 from handrail.engine.encoders.stand_in import copy_modules, exchange_products, find_layers
 from handrail.engine.encoders.texts import TextCall
@@ -20,20 +19,19 @@ _MOST_EXACT_WEIGHTS = 2**23  # of a matrix around the layers; only one that scor
 
 
 @torch.inference_mode()
-def build_parts(
-    model: Any, ops: Ops, example: Mapping[str, Any] | None
-) -> tuple[Any, list[LayerStack], TextCall | None]:
+def build_parts(model: Any, ops: Ops) -> tuple[Any, list[LayerStack], TextCall | None]:
     try:
         stand_in = copy_modules(model)
         tracers = [StackTracer(layers, cast(NativeOps, ops)) for layers in find_layers(stand_in)]
         if not tracers:
             raise LoweringError("has no layers with attention")
-        example, expected = run_example(model, example)
-        stand_in(**example)
-        stacks = [one.finish() for one in tracers]
+        examples = run_examples(model)
+        stand_in(**examples[0].arguments)
+        stacks = [one.finish(is_eager=model.config._attn_implementation == "eager") for one in tracers]
         exchange_products(stand_in, ops, Role.ROUTER, _MOST_EXACT_WEIGHTS)
-        prove_answer(stand_in(**example), expected)
-        is_text = example.keys() <= {"input_ids", "token_type_ids", "attention_mask"}
+        for arguments, expected in examples:
+            prove_answer(stand_in(**arguments), expected)
+        is_text = "pixel_values" not in examples[0].arguments
         text_call = prove_texts(model.base_model, stand_in.base_model, stacks) if is_text else None
     except (HandrailError, MemoryError):
         raise

@@ -6,7 +6,7 @@ The trace has shown already that the layers mix tokens only in attention.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,22 +20,26 @@ _MOST_LEARNED_POSITIONS = 8194
 _TOLERANCE = 1e-3  # of a result's length; the deepest models add up rounding to a tenth of this
 
 
-def run_example(model: Any, example: Mapping[str, Any] | None) -> tuple[Mapping[str, Any], Any]:
-    """The arguments, and the model's answer."""
-    if example is not None:
-        return example, model(**example)
+class Example(NamedTuple):
+    arguments: Mapping[str, Any]
+    answer: Any
+
+
+def run_examples(model: Any) -> list[Example]:
+    """The first is the one to trace."""
     text = {name: one[None] for name, one in _make_text(model, _LENGTHS[0]).items()}
     if not takes(model, "pixel_values"):
-        return text, model(**text)
+        return [Example(text, model(**text))]
     config, random = getattr(model.config, "vision_config", model.config), torch.Generator().manual_seed(0)
 
-    def run(*sides: int) -> tuple[Mapping[str, Any], Any]:
+    def run(*sides: int) -> Example:
         given = {**text, "pixel_values": torch.randn(1, config.num_channels, *sides, generator=random)}
-        return given, model(**given)
+        return Example(given, model(**given))
 
-    with suppress(ValueError, RuntimeError, TypeError):  # a small picture is quicker, if any size will do
-        return run(3 * config.patch_size, 3 * config.patch_size)
-    return run(*([config.image_size] * 2 if isinstance(config.image_size, int) else config.image_size))
+    # Small pictures are quicker, if any size will do. Of two sizes, as some layers are told theirs.
+    with suppress(ValueError, RuntimeError, TypeError):
+        return [run(*[patches * config.patch_size] * 2) for patches in (3, 2)]
+    return [run(*([config.image_size] * 2 if isinstance(config.image_size, int) else config.image_size))]
 
 
 def prove_answer(answer: Any, expected: Any) -> None:
@@ -78,8 +82,9 @@ def _make_text(model: Any, length: int) -> dict[str, Tensor]:
         return {}
     config, random = model.config.get_text_config(), Random(length)
     tokens = random.choices(range(config.vocab_size), k=length)
-    if getattr(config, "pad_token_id", None) in range(config.vocab_size):
-        tokens[1] = config.pad_token_id  # a user can write it
+    for at, name in enumerate(("pad_token_id", "mask_token_id"), 1):  # a user can write these
+        if getattr(config, name, None) in range(config.vocab_size):
+            tokens[at] = getattr(config, name)
     text = {"input_ids": torch.tensor(tokens)}
     if takes(model, "token_type_ids") and (kinds := getattr(config, "type_vocab_size", 0)):
         text["token_type_ids"] = torch.tensor(random.choices(range(kinds), k=length))

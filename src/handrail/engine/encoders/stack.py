@@ -31,11 +31,13 @@ class LayerStack:
         program: LayerProgram,
         calls: Sequence[LayerCall],
         places: Sequence[tuple[int, Place]],
+        *,
+        is_eager: bool,
     ) -> None:
         """places: where each of the program's inputs is among the calls' arguments."""
         self.program, self._calls, self._places = program, calls, places
-        self._is_causal = all(one.form.causal for one in program.attentions)
-        self._uses_distances = any(one.form.uses_distances for one in program.attentions)
+        self._forms, self._is_eager = [one.form for one in program.attentions], is_eager
+        self._uses_distances = any(one.uses_distances for one in self._forms)
         # A server puts its own here, which waits until a step that many callers share has been computed.
         self.run: Callable[[list[SequenceRows]], list[Tensor]] = self.compute
 
@@ -63,17 +65,19 @@ class LayerStack:
         )
         count, length, _ = calls[0][self._calls[0].names[0]].shape
         inputs = [one.detach().reshape(len(one), length, -1).expand(count, -1, -1) for one in given]
-        is_real = self._find_padding(calls[0], count, length)
-        if is_real is not None and not current_layout().computes_padding:
-            lengths = key_counts = is_real.sum(1).tolist()
-            rows = self.run_rows([one[is_real] for one in inputs], lengths, key_counts)
-            return rows.new_zeros(count, length, rows.shape[1]).index_put_((is_real,), rows)
-        if is_real is None:
-            lengths = key_counts = [*(current_layout().lengths or [length] * count)]
+        if (is_real := self._find_padding(calls[0], count, length)) is None:
+            lengths = [*(current_layout().lengths or [length] * count)]
+            rows = self.run_rows([one.flatten(0, 1) for one in inputs], lengths, lengths)
+            return rows.view(count, length, rows.shape[1])
+        places: tuple[Tensor, ...]  # of the rows to compute, in the batch and in their texts
+        if current_layout().computes_padding:
+            order, lengths, key_counts = self._place_padding(is_real)
+            places = (torch.arange(count).repeat_interleave(length), order.flatten())
         else:
-            lengths, key_counts = self._place_padding(is_real)
-        rows = self.run_rows([one.flatten(0, 1) for one in inputs], lengths, key_counts)
-        return rows.view(count, length, rows.shape[1])
+            lengths = key_counts = is_real.sum(1).tolist()
+            places = torch.where(is_real)
+        rows = self.run_rows([one[places] for one in inputs], lengths, key_counts)
+        return rows.new_zeros(count, length, rows.shape[1]).index_put_(places, rows)
 
     def run_rows(self, inputs: Sequence[Tensor], lengths: Sequence[int], key_counts: Sequence[int]) -> Tensor:
         parts = zip(*(one.split_with_sizes(lengths) for one in inputs), strict=True)
@@ -93,17 +97,26 @@ class LayerStack:
             raise LoweringError("was given a mask of another shape than its tokens")
         if mask.is_real.all():
             return None
-        if (self._uses_distances or current_layout().computes_padding) and _has_gaps(mask.is_real):
+        if self._uses_distances and _has_gaps(mask.is_real):
             raise LoweringError("was given padding between tokens")
         return mask.is_real
 
-    def _place_padding(self, is_real: Tensor) -> tuple[list[int], list[int]]:
-        """Lengths and counts of keys. Causal padding on the left is a sequence with no keys."""
-        counts, firsts = is_real.sum(1).tolist(), is_real.byte().argmax(1).tolist()
-        if any(firsts) and not self._is_causal:
-            raise LoweringError("was given padding on the left")
-        lengths = [size for first in firsts for size in (first, is_real.shape[1] - first)]
-        return lengths, [size for count in counts for size in (0, count)]
+    def _place_padding(self, is_real: Tensor) -> tuple[Tensor, list[int], list[int]]:
+        """The order of each row's tokens; lengths; and counts of keys, which come first in a sequence."""
+        length, counts, firsts = is_real.shape[1], is_real.sum(1).tolist(), is_real.byte().argmax(1).tolist()
+        is_causal = all(one.causal for one in self._forms)
+        # A query that sees no key gets zeros, as from `sdpa`. `eager` spreads it over all the keys.
+        window = min(one.layer.window or length for one in self._forms)
+        if self._is_eager and (length - min(counts) >= window or (is_causal and any(firsts))):
+            raise LoweringError("has eager attention, and was given padding that sees no token")
+        if is_causal and not _has_gaps(is_real):  # padding on the left is a sequence with no keys
+            lengths = [size for first in firsts for size in (first, length - first)]
+            key_counts = [size for count in counts for size in (0, count)]
+            return torch.arange(length).expand_as(is_real), lengths, key_counts
+        uses_order = self._uses_distances or any(one.causal for one in self._forms)
+        if uses_order and (any(firsts) or _has_gaps(is_real)):
+            raise LoweringError("was given padding on the left or between tokens")
+        return (~is_real).argsort(dim=1, stable=True), [length] * len(counts), counts
 
 
 def _has_gaps(is_real: Tensor) -> bool:

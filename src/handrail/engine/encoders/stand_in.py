@@ -1,6 +1,7 @@
 """A second tree of a model's modules, over the same tensors, in which parts can be exchanged."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any
@@ -29,7 +30,7 @@ def copy_modules(model: Any) -> Any:
         raise LoweringError("is not in float32 on the CPU")
     if any(one.training for one in model.modules()):
         raise LoweringError("is in training mode")
-    if any("longrope" in str(getattr(one, "rope_type", "")) for one in model.modules()):
+    if any(re.search("dynamic|longrope", str(getattr(one, "rope_type", ""))) for one in model.modules()):
         raise LoweringError("rotates a text by the length of the longest beside it")
     stand_in = copy.deepcopy(model, {id(one): one for one in tensors})
     exchange_attention(stand_in)

@@ -41,7 +41,7 @@ class StackTracer(StepTracer):
         stage = ProductStage((weight.detach(),), torch.zeros(len(weight)) if bias is None else bias.clone())
         self.add_stage(stage, [rows], result, is_pure=True)
 
-    def finish(self) -> LayerStack:
+    def finish(self, *, is_eager: bool) -> LayerStack:
         """The layers then let go of their weights, and hand their calls to the stack."""
         if self._hidden is None:
             raise LoweringError("has layers that the example does not reach")
@@ -56,7 +56,7 @@ class StackTracer(StepTracer):
         program = LayerProgram(self._native, build_program(self.graph, result))
         if not program.attentions:
             raise LoweringError("has no attention")
-        stack = LayerStack(program, self._calls, places)
+        stack = LayerStack(program, self._calls, places, is_eager=is_eager)
         for layer in self._layers:
             for held in (layer._modules, layer._parameters, layer._forward_hooks, layer._forward_pre_hooks):
                 held.clear()

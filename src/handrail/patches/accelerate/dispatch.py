@@ -25,7 +25,12 @@ from handrail.patches.accelerate.packed_model import PackCacheEntry, PackedModel
 from handrail.patches.accelerate.prompts import build_prompts
 from handrail.patches.accelerate.seq2seq import PackedSeq2Seq, Seq2SeqCall, check_seq2seq_call
 from handrail.patches.accelerate.shared_engine import GenerateJob
-from handrail.patches.accelerate.snapshot import ModelSnapshot, check_architecture, take_snapshot
+from handrail.patches.accelerate.snapshot import (
+    ModelSnapshot,
+    check_architecture,
+    take_snapshot,
+    take_unadapted_snapshot,
+)
 from handrail.patches.accelerate.weights import check_float32
 from handrail.patches.accelerate.yielding import Yielder, may_yield
 from handrail.patches.aliases import Function
@@ -88,7 +93,8 @@ class Dispatcher:
         if not generates(model):
             return self.encoders.pack(model)
         _check_model(model)
-        return str(self._find_or_pack(model, take_snapshot(model)).packed.description)
+        take = take_unadapted_snapshot if model.config.is_encoder_decoder else take_snapshot
+        return str(self._find_or_pack(model, take(model)).packed.description)
 
     @torch.no_grad()
     def plan(
@@ -107,7 +113,7 @@ class Dispatcher:
         yields = may_yield(self._code_lock) and not is_nested
         if model.config.is_encoder_decoder:
             check_seq2seq_call(model, args, kwargs)
-            seq2seq = self._find_or_pack(model, take_snapshot(model)).packed
+            seq2seq = self._find_or_pack(model, take_unadapted_snapshot(model)).packed
             away = Yielder(self._code_lock, model.device, []) if yields else None
             return Seq2SeqCall(seq2seq, generate, model, args, kwargs, away)
         arguments = read_arguments(generate, model, args, kwargs)

@@ -21,7 +21,7 @@ from handrail.patches.accelerate.fallback import FallbackError
 from handrail.patches.accelerate.modifications import check_torch_modes
 from handrail.patches.accelerate.packed_model import PackCacheEntry
 from handrail.patches.accelerate.padding import is_pooled
-from handrail.patches.accelerate.snapshot import ModelSnapshot, check_against_config, take_snapshot
+from handrail.patches.accelerate.snapshot import ModelSnapshot, check_against_config, take_unadapted_snapshot
 from handrail.patches.accelerate.weights import check_float32, choose_copying_ops
 from handrail.patches.aliases import Function
 from handrail.system.memory import trim_heap
@@ -113,7 +113,7 @@ class EncoderDispatcher:
         raise FallbackError("a call as small as this one is faster there")
 
     def _look(self, model: Any, state: _EncoderState) -> PackedEncoder:
-        snapshot = take_snapshot(model)
+        snapshot = take_unadapted_snapshot(model)
         if state.entry is None:
             build = partial(_pack, model, snapshot, self._weights)
             with torch.inference_mode(False), torch.no_grad():
@@ -141,7 +141,7 @@ def _pack(
     options = {"use_cache": False} if keeps_cache else {}
 
     def ours(sample: dict[str, Tensor]) -> None:
-        matches(take_snapshot(model))
+        matches(take_unadapted_snapshot(model))
         encoder.call(sample | options, computes_padding=False)
 
     smallest = find_break_even(samples, lambda sample: model.forward(**sample, **options), ours)

@@ -94,6 +94,13 @@ def take_snapshot(model: Any) -> ModelSnapshot:
     return snapshot
 
 
+def take_unadapted_snapshot(model: Any) -> ModelSnapshot:
+    """An adapter changes no structure, so one that is added later would not show as a change."""
+    if (snapshot := take_snapshot(model)).lora_layers:
+        raise FallbackError("the engine takes adapters only on causal models; merge this one")
+    return snapshot
+
+
 def check_against_config(model: Any, structure: ModelStructure) -> None:
     """The engine builds from the config, so the model must still be what transformers builds from it."""
     with torch.device("meta"):

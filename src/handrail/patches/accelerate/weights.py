@@ -71,8 +71,6 @@ def check_float32(model: Any) -> None:
 
 def choose_copying_ops(weights: Weights, snapshot: ModelSnapshot) -> Ops:
     """For an encoder or an encoder-decoder, whose matrices the engine copies out of its modules."""
-    if snapshot.lora_layers:
-        raise FallbackError("the engine takes adapters only on causal models; merge this one")
     ops = choose_live_ops(weights, torch.device("cpu"), torch.float32, is_quantised=False)
     check_room(snapshot, ops.weights)
     return ops

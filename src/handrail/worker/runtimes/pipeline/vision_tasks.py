@@ -6,6 +6,7 @@ import torch
 from msgspec import Meta
 
 from handrail.core.errors import HandrailError
+from handrail.engine.encoders.layout import BatchLayout, laid_out
 from handrail.worker.runtimes.pipeline.generation import GENERATION, take_generation
 from handrail.worker.runtimes.pipeline.lengths import check_fit
 from handrail.worker.runtimes.pipeline.media import each, to_image
@@ -29,8 +30,12 @@ _Few = Annotated[int, Meta(ge=1, le=64)]
 
 
 def _look(pipeline: Any, query: Query) -> Any:
+    def look(image: Any) -> Any:
+        with laid_out(BatchLayout(computes_padding=True)):  # SigLIP pools a label's last row, which pads
+            return pipeline(image, **query.options)
+
     images = [query.media.image(item) for item in each(query.inputs)]
-    return one_or_all(query.inputs, query.map(lambda image: pipeline(image, **query.options), images))
+    return one_or_all(query.inputs, query.map(look, images))
 
 
 def _label(pipeline: Any, query: Query) -> Any:
