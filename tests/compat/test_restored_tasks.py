@@ -72,6 +72,8 @@ def test_questions_come_in_lists_and_are_cut_only_when_asked(server):
     assert ask([{"question": questions[1], "context": STORY}]) == ["1968"]
     longer = {"question": [questions[0] + " When?" * 200], "context": STORY}
     assert ask(longer, max_question_len=4) == ["Ingeborg Thorsdottir"]
+    body = {"inputs": {"question": questions, "context": STORY}, "max_question_len": 4}
+    assert server.client.post("/models/reader", json=body).headers["x-truncated-inputs"] == "1"
 
 
 def test_summarization(server):
@@ -94,6 +96,11 @@ def test_translation(server):
         {"translation_text": "La maison est petite."},
         {"translation_text": "Où est la gare, veuillez-vous ?"},
     ]
+    cut = {"truncate_prompt_tokens": 11, "truncation_direction": "left"}  # 5 of the prefix, and the end
+    assert server.client.post(url, json={"inputs": [f"{STORY} {text}", " "], **cut}).json() == [
+        {"translation_text": "La maison est petite."},
+        {"translation_text": ""},
+    ]
 
 
 @pytest.mark.parametrize(
@@ -107,9 +114,10 @@ def test_translation(server):
         ("reader", {"question": "Who?", "context": STORY * 40}, {"doc_stride": 378}, "the limit is 2048"),
         ("summarizer", STORY * 9, {}, "at most 512; set the parameter 'truncate'"),
         ("summarizer", "Hi", {"num_beams": 16, "max_length": 8192}, "the limit is 32,772"),
+        ("translator", "Hi", {"truncate_prompt_tokens": 6}, "leaves no text"),
         ("translator", "Hi", {"tgt_lang": "es"}, "only 'en' to 'fr', 'en' to 'de', 'en' to 'ro'"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_cannot_be_honoured_is_refused(server, name, inputs, parameters, message):
     response = server.client.post(f"/models/{name}", json={"inputs": inputs, "parameters": parameters})

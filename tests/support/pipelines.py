@@ -104,10 +104,10 @@ def png(image=IMAGE):
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def sound(container="wav", codec="pcm_s16le"):
+def sound(container="wav", codec="pcm_s16le", rate_hz=16000):
     frame = av.AudioFrame.from_ndarray(TONE[None], "s16", "mono")
-    frame.sample_rate = 16000
+    frame.sample_rate = rate_hz
     with av.open(file := io.BytesIO(), "w", format=container) as output:
-        stream = output.add_stream(codec, 16000, layout="mono")
+        stream = output.add_stream(codec, rate_hz, layout="mono")
         output.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()

@@ -100,6 +100,7 @@ class Transcript:
     language: str = ""  # of the speech, by its English name in lower case, if the model tells it
     segments: tuple[TimedText, ...] = ()
     words: tuple[TimedText, ...] = ()
+    truncated: int = 0  # 1 if the prompt was cut
 
 
 @record

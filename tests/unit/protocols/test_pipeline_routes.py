@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from handrail.app.run import _write_events
 from handrail.core.access import Caller, current_caller
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Embeddings, HandlerResult, Scores, Text, TimedText, Transcript
@@ -15,6 +16,7 @@ from handrail.core.model import Catalog, ModelKind
 from handrail.core.requests import HandlerRequest, RankRequest, TranscriptionRequest, Truncation
 from handrail.protocols.http import Request
 from handrail.protocols.pipelines.roles import RERANKER, choose_pipeline
+from handrail.protocols.python.calls import PythonCall
 from handrail.server.caller_views import CallerCatalog
 from tests.unit.protocols.scripted import ScriptedModel, http_client
 
@@ -102,6 +104,7 @@ def test_a_ranking_is_spelt_for_cohere_jina_and_vllm():
         ("/v1/rerank", RANKING | {"query": "q" * (MAX_PIPELINE_CHARACTERS // 3 + 1)}, 413, "characters"),
         ("/rerank", {"query": "q", "texts": []}, 422, "texts"),
         ("/embed", {"inputs": [1, 2]}, 422, "not token ids"),
+        ("/embed", {"inputs": [["a", "b"]]}, 422, "Expected `str`"),
         ("/predict", {"inputs": ["a", "b", "c"]}, 422, "[[text], [text], ...]"),
         ("/predict", {"inputs": [["a", "b", "c"]]}, 422, "length <= 2"),
         (SPEECH, {}, 400, "multipart/form-data"),
@@ -163,6 +166,20 @@ def test_a_transcript_in_each_format(kind, expected):
     answer, (request,) = transcribe(response_format=kind, model="whisper-1", language="")
     assert answer.text == expected
     assert request == TranscriptionRequest(b"sound", times_segments=kind in ("srt", "vtt"))
+
+
+def test_a_cut_prompt_is_told_in_the_header():
+    answer, _ = transcribe(replace(TRANSCRIPT, truncated=1), response_format="srt")
+    assert answer.headers["x-truncated-inputs"] == "1"
+
+
+@pytest.mark.parametrize(("count", "warnings"), [(0, 0), (3, 2)])
+def test_a_cut_is_logged_where_there_is_no_header(caplog, count, warnings):
+    events, written = [HandlerResult(b"[1]", "application/json", truncated=count)], []
+    call = PythonCall(pipeline("text-classification").info, HandlerRequest(b"{}"))  # also a batch job's
+    _write_events(events, written.append)
+    assert (call.whole(events), written) == ([1], ["[1]"])
+    assert caplog.text.count("read only part of") == caplog.text.count("part of 3 ") == warnings
 
 
 def test_a_verbose_translation_has_the_times_that_were_asked_for():

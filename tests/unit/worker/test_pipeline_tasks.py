@@ -292,11 +292,22 @@ def test_decision(smollm2_folder):
     assert ask(smollm2_folder, inputs, "decision") == expected
 
 
-@pytest.mark.parametrize("kind", [("flac", "flac"), ("mp3", "mp3"), ("webm", "libopus"), ("mp4", "aac")])
+@pytest.mark.parametrize(
+    "kind", ["flac flac", "mp3 mp3", "webm libopus", "mp4 aac", "wav adpcm_ima_wav", "mpeg mp2", "caf alac"]
+)
 def test_compressed_audio_is_decoded_and_resampled(kind):
-    samples = numpy.frombuffer(decode_in_child(sound(*kind), 8000, 10**6), "float32")
+    samples = numpy.frombuffer(decode_in_child(sound(*kind.split()), 8000, 10**6), "float32")
     peak_hz = numpy.abs(numpy.fft.rfft(samples)).argmax() * 8000 / len(samples)
     assert peak_hz == pytest.approx(16000 / 9 / (2 * numpy.pi), abs=2)
+
+
+def test_joined_recordings_are_heard_whole_and_a_damaged_one_is_refused():
+    parts = [sound("mp3", "mp3"), sound("mp3", "mp3", 44100)]
+    samples = numpy.frombuffer(decode_in_child(b"".join(parts), 8000, 10**6), "float32")
+    assert len(samples) / 8000 == pytest.approx(1 + 16000 / 44100, abs=0.2)
+    start = (file := sound("mp4", "aac")).index(b"mdat") + 1000
+    with pytest.raises(HandrailError, match="damaged"):
+        decode_in_child(file[:start] + bytes(2000) + file[start + 2000 :], 8000, 10**6)
 
 
 def test_audio_is_bounded_and_cannot_name_other_files(tmp_path):

@@ -21,6 +21,7 @@ from handrail.protocols.generation.fields import Strict, convert
 from handrail.protocols.http import EventStream, Json, PlainResponse, Request, json_response
 from handrail.protocols.openai.answers import describe_error
 from handrail.protocols.pipelines.roles import TRANSCRIBER, choose_pipeline
+from handrail.protocols.pipelines.texts import mark_truncated
 
 _HOSTED_NAME = "whisper-1"  # which many programs send, with no way to change it
 _PLAIN_TEXT = b"text/plain; charset=utf-8"
@@ -55,7 +56,8 @@ async def answer_audio(catalog: Catalog, request: Request, *, translate: bool) -
         stream=form.stream,
     )
     if not form.stream:
-        return _render(await ask(model, call, Transcript), call, form.response_format)
+        transcript = await ask(model, call, Transcript)
+        return mark_truncated(_render(transcript, call, form.response_format), transcript.truncated)
     events = stream(model, call)
     first = await anext(events)  # or the error that decides the status
     return EventStream(_stream(first, events), events, keep_alive=True)

@@ -57,7 +57,10 @@ def check_characters(texts: Iterable[str], subject: str) -> None:
 
 def refuse_token_ids(data: dict[str, Any], field: str) -> None:
     """Clients that send them have used OpenAI's tokenizer, whose ids mean other words here."""
-    if isinstance(value := data.get(field), list) and value and isinstance(value[0], int | list):
+    value = data.get(field)
+    while isinstance(value, list) and value:
+        value = value[0]
+    if isinstance(value, int) and isinstance(data[field], list):
         remedy = "Give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False."
         raise HandrailError(f"'{field}' must be text, not token ids. {remedy}", ErrorCode.UNSUPPORTED)
 

@@ -23,6 +23,7 @@ TRUNCATE_REMEDY = "; set the parameter 'truncate' to cut it"
 
 _NO_LIMIT = 10**9  # a tokenizer that has none reports 10**30
 _SLICE_ITEMS = 32
+_SPARE_TOKENS = 16  # a word that was cut in two may get other tokens
 
 
 def token_limit(tokenizer: Any) -> int | None:
@@ -85,28 +86,49 @@ def shorten(query: Query, tokenizer: Any, texts: Sequence[str], max_tokens: int)
     shortened = list(texts)
     for index, text in enumerate(texts):
         if len(text.encode()) >= max_tokens:  # a token has at least one byte, but for a leading space
-            ids = tokenizer(text, add_special_tokens=False, verbose=False)
-            if len(ids["input_ids"]) > max_tokens:
-                shortened[index] = (
-                    text[: ids.token_to_chars(max_tokens - 1).end]
-                    if tokenizer.is_fast
-                    else tokenizer.decode(ids["input_ids"][:max_tokens])
-                )
+            tokens = tokenizer(text, add_special_tokens=False, verbose=False)
+            if len(tokens["input_ids"]) > max_tokens:
+                shortened[index] = _keep(tokenizer, text, tokens, max_tokens)
                 query.cut.add(index)
             query.threads.give_way()
     return shortened
 
 
+def _keep(tokenizer: Any, text: str, tokens: Any, count: int, *, from_left: bool = False) -> str:
+    """The text of its first `count` tokens, or its last."""
+    if len(ids := tokens["input_ids"]) <= count:
+        return text
+    if not tokenizer.is_fast:
+        return str(tokenizer.decode(ids[-count:] if from_left else ids[:count]))
+    if from_left:
+        return text[tokens.token_to_chars(len(ids) - count).start :]
+    return text[: tokens.token_to_chars(count - 1).end]
+
+
+def _trim(tokenizer: Any, item: Item, length: int, *, from_left: bool) -> Item:
+    """Drops text far beyond the cut, and leaves the cut itself to the tokenizer.
+
+    That builds every overflowing piece, and for a pair every combination of them: gigabytes for 100 kB.
+    The longer text stays longer, as it gets the odd token.
+    """
+    texts = [item] if isinstance(item, str) else list(item)
+    tokens = [tokenizer(text, add_special_tokens=False, verbose=False) for text in texts]
+    for times, at in enumerate(sorted(range(len(texts)), key=lambda at: len(tokens[at]["input_ids"])), 1):
+        count = times * (length + _SPARE_TOKENS)
+        texts[at] = _keep(tokenizer, texts[at], tokens[at], count, from_left=from_left)
+    return texts[0] if isinstance(item, str) else (texts[0], texts[1])
+
+
 def fit(
     query: Query, tokenizer: Any, items: Sequence[Item], truncation: Truncation | None, remedy: str = ""
-) -> None:
-    """Before any is computed. Left uncut, a long one would fail deep in the model."""
+) -> list[Any]:
+    """Before any is computed, as a long one would fail deep in the model. Returns as `account` does."""
     counts = [
         len(ids)
         for some in in_slices(query, items)
         for ids in tokenizer(list(some), verbose=False)["input_ids"]
     ]
-    account(query, tokenizer, items, counts, truncation, remedy)
+    return account(query, tokenizer, items, counts, truncation, remedy)
 
 
 def account(
@@ -116,8 +138,8 @@ def account(
     counts: Sequence[int],
     truncation: Truncation | None,
     remedy: str = "",
-) -> None:
-    """`counts` are the items' tokens before any cut."""
+) -> list[Any]:
+    """`counts` are the items' tokens before any cut. Returns the items to tokenize in their place."""
     if not min(counts):
         raise HandrailError("A text has no tokens, and the model adds none.")
     length = cut_length(tokenizer, truncation) or _NO_LIMIT
@@ -128,3 +150,9 @@ def account(
         if length <= (special := tokenizer.num_special_tokens_to_add(is_pair)):
             raise HandrailError(f"A cut to {length} tokens leaves no text, as the model adds {special}.")
     query.count(sum(min(count, length) for count in counts), cut=long)
+    trimmed = list(items)
+    for index in long:
+        if truncation and counts[index] > 2 * (length + _SPARE_TOKENS):
+            trimmed[index] = _trim(tokenizer, items[index], length, from_left=truncation.from_left)
+            query.threads.give_way()
+    return trimmed

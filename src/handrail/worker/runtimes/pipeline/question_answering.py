@@ -31,6 +31,7 @@ class _Passage:
     before: list[int]  # the positions that every window has before its piece of the context
     pieces: list[range]
     after: list[int]
+    is_cut: bool  # its question
 
     def window(self, piece: range) -> list[int]:
         return [*self.before, *piece, *self.after]
@@ -52,7 +53,8 @@ def _answer_questions(reader: TextModel, query: Query) -> Any:
         message = f"The contexts need {count} windows; the limit is {MAX_PIPELINE_TEXTS}."
         raise HandrailError(f"{message} Send less, or lower 'doc_stride'.", ErrorCode.TOO_LARGE)
     top_k = query.options.get("top_k") or 1
-    query.count(sum(len(passage.window(piece)) for passage in passages for piece in passage.pieces))
+    tokens = sum(len(passage.window(piece)) for passage in passages for piece in passage.pieces)
+    query.count(tokens, cut=(at for at, passage in enumerate(passages) if passage.is_cut))
     ranked = query.map(lambda passage: _rank_answers(reader, passage, top_k, query), passages)
     results = [answers if top_k > 1 else answers[0] for answers in ranked]
     is_list = isinstance(query.inputs, list) or isinstance(query.options.get("question"), list)
@@ -93,7 +95,7 @@ def _split(reader: TextModel, question: str, context: str, options: Options) -> 
     )
     room = length - len(before) - len(after)
     if len(inside) <= room:
-        return _Passage(context, encoding, part, before, [range(first, end)], after)
+        return _Passage(context, encoding, part, before, [range(first, end)], after, bool(dropped))
     overlap = options.get("doc_stride", min(length // 2, _OVERLAP_TOKENS))
     if overlap >= room:
         raise HandrailError(
@@ -101,7 +103,7 @@ def _split(reader: TextModel, question: str, context: str, options: Options) -> 
             f"overlap by {overlap}. Lower 'doc_stride' or 'max_question_len', or raise 'max_seq_len'."
         )
     pieces = [range(start, min(start + room, end)) for start in range(first, end - overlap, room - overlap)]
-    return _Passage(context, encoding, part, before, pieces, after)
+    return _Passage(context, encoding, part, before, pieces, after, bool(dropped))
 
 
 def _rank_answers(reader: TextModel, passage: _Passage, top_k: int, query: Query) -> list[dict[str, Any]]:

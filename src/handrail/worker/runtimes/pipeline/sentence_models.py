@@ -53,7 +53,7 @@ class SentenceModel:
         """A float32 array for each item."""
         counts = [count for some in in_slices(query, items) for count in self._count_tokens(some, prompt)]
         if self.tokenizer is not None:
-            account(query, self.tokenizer, items, counts, truncation)
+            items = account(query, self.tokenizer, items, counts, truncation)
         else:
             check_fit(max(counts), (truncation or Truncation()).max_tokens, "; this model cannot cut a text")
             query.count(sum(counts))
@@ -125,7 +125,7 @@ class PackedSentenceModel(SentenceModel):
         items, length = _prompted(items, prompt), cut_length(self.tokenizer, truncation)
         sequences = [one for some in in_slices(query, items) for one in self._tokenize(some, None)]
         counts = [len(ids) for ids, _ in sequences]
-        account(query, self.tokenizer, items, counts, truncation)
+        items = account(query, self.tokenizer, items, counts, truncation)
         if long := [index for index, count in enumerate(counts) if length and count > length]:
             slices = in_slices(query, [items[index] for index in long])
             cut = (one for some in slices for one in self._tokenize(some, truncation))

@@ -105,6 +105,7 @@ def _rank(reader: SentenceModel, query: Query) -> Any:
     if reader.width > 1:
         raise HandrailError("This model gives a pair several scores, so it cannot rank; send pairs.")
     question, texts = read_texts(options.get("query"), "query")[0], read_texts(query.inputs, "texts")
+    read_texts([question] * len(texts), "query")  # before it is copied into each pair
     scores = _score(reader, query, [(question, text) for text in texts])
     return [
         {"index": i, "score": scores[i], **({"text": texts[i]} if options.get("return_documents") else {})}

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import torch
 
+from handrail.core.errors import HandrailError
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_PIPELINE_TOKENS
 from handrail.worker.runtimes.pipeline.generation import GENERATION, take_generation
@@ -43,7 +44,8 @@ def _rewrite(writer: TextModel, query: Query, direction: Direction) -> list[str]
     options = _generation_options(model, stored, take_generation(model, dict(query.options)))
     if direction.first_token is not None:
         options["forced_bos_token_id"] = direction.first_token
-    prompts = _tokenize(writer, [prefix + text for text in read_texts(query.inputs)], direction, query)
+    sources = read_texts(query.inputs)
+    prompts = _tokenize(writer, prefix, sources, direction, query)
     cleans = query.options.get("clean_up_tokenization_spaces", False)
     if (beam_tokens := options["num_beams"] * options["max_length"]) > _MOST_BEAM_TOKENS:
         found = f"'num_beams' times the reply's greatest length is {beam_tokens:,}"
@@ -63,20 +65,30 @@ def _rewrite(writer: TextModel, query: Query, direction: Direction) -> list[str]
         texts = tokenizer.batch_decode(written, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return [tokenizer.clean_up_tokenization(text) if cleans else text for text in texts]
 
-    return [text for texts in query.map(write, range(0, len(prompts), count)) for text in texts]
+    replies = [text for texts in query.map(write, range(0, len(prompts), count)) for text in texts]
+    # Given nothing, a model makes a sentence up.
+    return [reply if source.strip() else "" for source, reply in zip(sources, replies, strict=True)]
 
 
-def _tokenize(writer: TextModel, texts: list[str], direction: Direction, query: Query) -> list[list[int]]:
+def _tokenize(
+    writer: TextModel, prefix: str, texts: list[str], direction: Direction, query: Query
+) -> list[list[int]]:
     tokenizer, options = writer.tokenizer, dict(query.options)
     if isinstance(strategy := options.get("truncation"), str):
         options["truncation"] = strategy != "do_not_truncate"
     # Nothing limits mT5's positions, and no request can be cancelled within a layer of the encoder.
     tokenizer.model_max_length = token_limit(tokenizer) or MAX_PIPELINE_TOKENS
     truncation = take_truncation(options, tokenizer, by_default=False)
-    fit(query, tokenizer, texts, truncation, TRUNCATE_REMEDY)
+    texts = fit(query, tokenizer, [prefix + text for text in texts], truncation, TRUNCATE_REMEDY)
     if direction.source:
         tokenizer.src_lang = direction.source
     prompts: list[list[int]] = tokenizer(texts, verbose=False, **cutting(tokenizer, truncation))["input_ids"]
+    if prefix.strip():  # it names the task or the language, so no cut may drop it
+        opening = tokenizer(prefix.strip())["input_ids"][:-1]  # less the end token
+        for index in query.cut:
+            if len(prompts[index]) <= len(opening) + 1:
+                raise HandrailError(f"The cut leaves no text, as the model adds {len(opening) + 1} tokens.")
+            prompts[index][: len(opening)] = opening
     return prompts
 
 

@@ -68,7 +68,7 @@ def _classify(pipeline: Any, query: Query) -> Any:
             raise HandrailError("'max_length' applies only with 'truncation'.")
         check_fit(length, token_limit(tokenizer))
         truncation = replace(truncation, max_tokens=min(length, truncation.max_tokens or length))
-    fit(query, tokenizer, items, truncation, TRUNCATE_REMEDY)
+    items = fit(query, tokenizer, items, truncation, TRUNCATE_REMEDY)
 
     def classify(item: Item) -> Any:
         texts = {"text": item} if isinstance(item, str) else {"text": item[0], "text_pair": item[1]}
@@ -80,7 +80,7 @@ def _classify(pipeline: Any, query: Query) -> Any:
 def _answer_scoring(pipeline: Any, query: Query) -> Scores:
     tokenizer, config, truncation = pipeline.tokenizer, pipeline.model.config, query.inputs.truncation
     items = read_items(query, tokenizer, config.num_labels)
-    fit(query, tokenizer, items, truncation)
+    items = fit(query, tokenizer, items, truncation)
 
     def score(item: Item) -> Any:
         tokens = tokenizer([item], return_tensors="pt", **cutting(tokenizer, truncation))
@@ -123,7 +123,9 @@ def _choose_labels(pipeline: Any, query: Query) -> Any:
     texts = read_texts(query.inputs, most=max(1, MAX_PIPELINE_TEXTS // len(labels)))
     template = options.get("hypothesis_template", _HYPOTHESIS)
     truncation = take_truncation(options, tokenizer, by_default=True)
-    fit(query, tokenizer, [(text, template.format(label)) for text in texts for label in labels], truncation)
+    pairs = [(text, template.format(label)) for text in texts for label in labels]
+    read_texts([text for text, _ in pairs])  # each is read once for each label
+    trimmed = [text for text, _ in fit(query, tokenizer, pairs, truncation)]
     query.cut = {index // len(labels) for index in query.cut}
 
     def entail(pair: tuple[str, str]) -> Any:
@@ -132,19 +134,19 @@ def _choose_labels(pipeline: Any, query: Query) -> Any:
         check_fit(tokens["input_ids"].numel(), token_limit(tokenizer))  # only the text is cut, never a label
         return pipeline.forward(tokens)
 
-    outputs = query.map(entail, [(text, label) for text in texts for label in labels])
+    outputs = query.map(entail, list(zip(trimmed, labels * len(texts), strict=True)))
     results = [
         pipeline.postprocess(outputs[start : start + len(labels)], options.get("multi_label", False))
         for start in range(0, len(outputs), len(labels))
     ]
     ranked = [zip(result["labels"], result["scores"], strict=True) for result in results]
-    return one_or_all(query.inputs, [[{"label": a, "score": b} for a, b in pairs] for pairs in ranked])
+    return one_or_all(query.inputs, [[{"label": a, "score": b} for a, b in one] for one in ranked])
 
 
 def _extract(pipeline: Any, query: Query) -> Any:
     tokenizer, texts = pipeline.tokenizer, read_texts(query.inputs, most=_MAX_TOKEN_VECTOR_TEXTS)
     truncation = take_truncation(query.options, tokenizer, by_default=False)
-    fit(query, tokenizer, texts, truncation, TRUNCATE_REMEDY)
+    texts = fit(query, tokenizer, texts, truncation, TRUNCATE_REMEDY)
 
     def extract(text: str) -> Any:
         states = pipeline(text, tokenize_kwargs=cutting(tokenizer, truncation), return_tensors=True).float()

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, cat
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -20,11 +20,11 @@ def transcribe(pipeline: Any, query: Query) -> Transcript:
     request: TranscriptionRequest = query.inputs
     config = getattr(pipeline.model, "generation_config", None)
     has_windows = pipeline.type == "seq2seq_whisper" and hasattr(config, "no_timestamps_token_id")
-    options = _whisper_options(pipeline, request) if has_windows else _pipeline_options(pipeline, request)
+    options = _whisper_options(pipeline, query) if has_windows else _pipeline_options(pipeline, request)
     rate_hz = pipeline.feature_extractor.sampling_rate
     sound = query.media.sound(bytes(request.audio), rate_hz)
     if has_windows:
-        return read_windows(pipeline, query, sound, options)
+        return replace(read_windows(pipeline, query, sound, options), truncated=len(query.cut))
     result = pipeline(sound, **options)
     timed = ((one["text"], *one["timestamp"]) for one in result.get("chunks", ()))
     words = tuple(TimedText(text, float(start_s), float(end_s)) for text, start_s, end_s in timed)
@@ -91,7 +91,8 @@ def _group_words(words: tuple[TimedText, ...]) -> list[TimedText]:
     return segments
 
 
-def _whisper_options(pipeline: Any, request: TranscriptionRequest) -> Options:
+def _whisper_options(pipeline: Any, query: Query) -> Options:
+    request: TranscriptionRequest = query.inputs
     config = pipeline.model.generation_config
     stored = default_language(pipeline)
     token = find_language(config, request.language or stored)
@@ -100,17 +101,20 @@ def _whisper_options(pipeline: Any, request: TranscriptionRequest) -> Options:
     if getattr(config, "is_multilingual", False):
         options |= {"language": token, "task": "translate" if request.translate else "transcribe"}
     if request.prompt.strip():
-        options["prompt_ids"] = _read_prompt(pipeline, request.prompt)
+        options["prompt_ids"] = _read_prompt(pipeline, query)
     return options | {"return_token_timestamps": request.times_words}
 
 
-def _read_prompt(pipeline: Any, prompt: str) -> Tensor:
+def _read_prompt(pipeline: Any, query: Query) -> Tensor:
     limit = pipeline.model.config.max_target_positions // 2
     try:
-        ids: Tensor = pipeline.tokenizer.get_prompt_ids(prompt, return_tensors="pt")
+        ids: Tensor = pipeline.tokenizer.get_prompt_ids(query.inputs.prompt, return_tensors="pt")
     except ValueError as error:
         raise HandrailError(f"'prompt' is not valid. {error}") from error
     if len(ids) > limit:
-        message = f"'prompt' has {len(ids)} tokens, and the model reads at most {limit}; send its end."
-        raise HandrailError(message, ErrorCode.TOO_LONG)
+        if query.inputs.stream:  # whose headers could not tell of the cut
+            message = f"'prompt' has {len(ids)} tokens, and the model reads at most {limit}; send its end."
+            raise HandrailError(message, ErrorCode.TOO_LONG)
+        ids = cat([ids[:1], ids[1 - limit :]])  # its end, as at OpenAI, after the token that opens a prompt
+        query.cut.add(0)
     return ids.to(pipeline.device)

@@ -1,0 +1,34 @@
+"""What a tokenizer is given to cut."""
+
+import json
+import random
+from contextlib import closing
+from itertools import product
+
+import pytest
+import transformers as hf
+
+from handrail.core.requests import ClassifyRequest, HandlerRequest, Truncation
+from handrail.worker.runtimes.pipeline import lengths
+from tests.support.pipelines import answer, bert, load
+
+
+@pytest.mark.parametrize("task", ["text-ranking", "text-classification"])
+def test_long_texts_are_trimmed_before_the_cut_which_stays_the_same(tmp_path, monkeypatch, task):
+    generator, trim, kept = random.Random(0), lengths._trim, []
+    short, long, longer = (" ".join(generator.choices("abc12", k=count)) for count in (9, 300, 301))
+    items = ((long,), *product((short, long, longer), repeat=2))
+    requests = [ClassifyRequest(items, Truncation(*how)) for how in product((False, True), (None, 8))]
+    requests.append(HandlerRequest(json.dumps({"inputs": [[longer, long]], "truncate": True}).encode()))
+
+    def record(*arguments, **options):
+        kept.append(trim(*arguments, **options))
+        return kept[-1]
+
+    with closing(load(bert(tmp_path, hf.BertForSequenceClassification, num_labels=1), task)) as runtime:
+        monkeypatch.setattr(lengths, "_trim", lambda tokenizer, item, *_, **__: item)
+        expected = [answer(runtime, request) for request in requests]
+        monkeypatch.setattr(lengths, "_trim", record)
+        assert [answer(runtime, request) for request in requests] == expected
+    assert len(kept) == 4 * 9 + 1
+    assert max(len(text.split()) for item in kept if isinstance(item, tuple) for text in item) == 160
