@@ -155,6 +155,15 @@ def test_where_the_next_window_begins(ends_s, has_next, is_last, advance, kept):
     assert (whisper_windows._settle(segments, frames, 100, is_last=is_last), len(segments)) == (advance, kept)
 
 
+def test_a_long_prompt_keeps_its_end_and_says_so(runtime):
+    clip, end = speak(BORDER), "and so " * 111 + "on"
+    cut, whole = (
+        answer(runtime, TranscriptionRequest(clip, "en", prompt=prompt, times_segments=True))
+        for prompt in (f"Dropped words. {end}", end)
+    )
+    assert (cut.truncated, whole.truncated, cut.segments) == (1, 0, whole.segments)
+
+
 def test_prompt_and_translation_equal_transformers(runtime, pipeline, german):
     features = pipeline.feature_extractor(samples_of(german), sampling_rate=16000, return_tensors="pt")
     prompt = pipeline.tokenizer.get_prompt_ids("a trip, in lower case", return_tensors="pt")
@@ -282,7 +291,7 @@ def test_a_failed_request_frees_its_audio_without_a_collection(runtime, monkeypa
     [
         (TranscriptionRequest(b"", "klingon"), "language 'klingon'"),
         (TranscriptionRequest(b"", prompt="<|translate|>"), "special token"),
-        (TranscriptionRequest(b"", prompt="word " * 300), "at most 224"),
+        (TranscriptionRequest(b"", prompt="word " * 300, stream=True), "at most 224"),
         (post(b"", chunk_length_s=31), "at most 30"),
         (post(b"", max_new_tokens=445), "at most 444"),
         (post(b"", max_new_tokens=0), "'max_new_tokens' is not valid"),

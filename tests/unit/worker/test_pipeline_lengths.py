@@ -8,9 +8,11 @@ from itertools import product
 import pytest
 import transformers as hf
 
+from handrail.core.errors import HandrailError
+from handrail.core.limits import MAX_PIPELINE_CHARACTERS
 from handrail.core.requests import ClassifyRequest, HandlerRequest, Truncation
 from handrail.worker.runtimes.pipeline import lengths
-from tests.support.pipelines import answer, bert, load
+from tests.support.pipelines import answer, ask, bert, load
 
 
 @pytest.mark.parametrize("task", ["text-ranking", "text-classification"])
@@ -32,3 +34,17 @@ def test_long_texts_are_trimmed_before_the_cut_which_stays_the_same(tmp_path, mo
         assert [answer(runtime, request) for request in requests] == expected
     assert len(kept) == 4 * 9 + 1
     assert max(len(text.split()) for item in kept if isinstance(item, tuple) for text in item) == 160
+
+
+@pytest.mark.parametrize(
+    ("task", "repeated", "others", "named"),
+    [
+        ("text-ranking", "query", "texts", "query"),
+        ("zero-shot-classification", "text", "candidate_labels", "inputs"),
+    ],
+)
+def test_a_text_counts_once_for_each_pair_that_it_is_in(tmp_path, task, repeated, others, named):
+    folder = bert(tmp_path, hf.BertForSequenceClassification, num_labels=1)
+    inputs = {repeated: "a " * (MAX_PIPELINE_CHARACTERS // 4), others: ["a", "b", "c"]}
+    with pytest.raises(HandrailError, match=f"'{named}' has 6,291,456 characters"):
+        ask(folder, inputs, task)

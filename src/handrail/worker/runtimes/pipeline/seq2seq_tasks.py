@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 import torch
 
-from handrail.core.errors import HandrailError
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.limits import MAX_PIPELINE_TOKENS
 from handrail.worker.runtimes.pipeline.generation import GENERATION, take_generation

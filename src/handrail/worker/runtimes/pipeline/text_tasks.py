@@ -110,7 +110,7 @@ def _tag(pipeline: Any, query: Query) -> Any:
 def _fill(pipeline: Any, query: Query) -> Any:
     tokenizer, options, texts = pipeline.tokenizer, query.options, read_texts(query.inputs)
     truncation = take_truncation(options, tokenizer, by_default=False)
-    fit(query, tokenizer, texts, truncation, TRUNCATE_REMEDY)
+    texts = fit(query, tokenizer, texts, truncation, TRUNCATE_REMEDY)
     results = query.map(
         lambda text: pipeline(text, tokenizer_kwargs=cutting(tokenizer, truncation), **options), texts
     )
