@@ -28,6 +28,7 @@ from handrail.worker.runtimes.pipeline import whisper_windows
 from handrail.worker.runtimes.pipeline.audio_decoder import decode_in_child
 from handrail.worker.runtimes.pipeline.audio_tasks import _take_prompt
 from tests.support.pipelines import answer, begin, load
+from tests.support.servers import wait_until
 
 BORDER = "She found her brother outside a small restaurant."
 
@@ -223,17 +224,25 @@ def test_quiet_speech_is_heard_after_loud_speech(runtime):
     assert answer(runtime, TranscriptionRequest(clip, "en")).text.count("The morning train") == 2
 
 
-def test_a_short_clip_does_not_wait_for_long_ones_to_end(runtime, long_clip, monkeypatch):
-    released = threading.Event()
+@pytest.mark.parametrize("size", [2**21, 9], ids=["large files", "small files"])
+def test_only_eight_long_clips_are_held_and_a_short_one_passes_them(runtime, monkeypatch, size):
+    released, long_clip, held = threading.Event(), bytes(size), []
 
-    def decode(data, *arguments):
-        assert data != long_clip or released.wait(60)
+    def decode(data, rate_hz, max_samples):
+        if data == long_clip:
+            if max_samples < 600 * rate_hz:
+                return None
+            held.append(data)
+            assert released.wait(60)
         return bytes(6400)
 
     monkeypatch.setattr("handrail.worker.runtimes.pipeline.media.decode_in_child", decode)
     waits = [begin(runtime, TranscriptionRequest(long_clip))[1] for _ in range(10)]
     short = answer(runtime, TranscriptionRequest(b"short"))
+    wait_until(lambda: len(held) >= 8)
+    held_at_once = len(held)
     released.set()
+    assert held_at_once == 8
     assert [short.duration_s, *(wait().duration_s for wait in waits)] == [0.1] * 11
 
 

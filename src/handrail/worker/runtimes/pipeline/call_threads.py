@@ -91,6 +91,11 @@ class CallThreads:
         """The one that this thread works for. None while the model loads."""
         return self._state.call
 
+    @property
+    def is_small(self) -> bool:
+        """Whether this thread's call is one of the many that are open because they take little memory."""
+        return self._state.lane is self._small
+
     def run(self, call: Call, work: Callable[[], _Result], lane: _Lane | None = None) -> _Result:
         """On this thread."""
         with self._lock.held():

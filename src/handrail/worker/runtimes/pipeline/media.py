@@ -22,6 +22,12 @@ from handrail.worker.runtimes.handler.images import too_many_pixels
 from handrail.worker.runtimes.pipeline.audio_decoder import decode_in_child
 from handrail.worker.runtimes.pipeline.call_threads import CallThreads
 
+_SHORT_AUDIO_S = 120
+
+
+class LongAudioError(Exception):
+    """A small file has turned out to hold more samples than a small call may."""
+
 
 class MediaReader:
     """For one request, whose files share the limits."""
@@ -48,8 +54,11 @@ class MediaReader:
 
     def sound(self, value: object, rate_hz: int) -> Any:
         left_s = self.limits.max_audio_s - self._duration_s
+        most_s = min(left_s, _SHORT_AUDIO_S) if self._threads.is_small else left_s
         with self._decoding():
-            data = decode_in_child(self._read(value, "audio"), rate_hz, int(left_s * rate_hz))
+            data = decode_in_child(self._read(value, "audio"), rate_hz, int(most_s * rate_hz))
+        if data is None and most_s < left_s:
+            raise LongAudioError
         if data is None:
             found = "The request's audio is too long in all"
             raise past_limit(found, self.limits.max_audio_s, "--max-clip-seconds", unit="s")

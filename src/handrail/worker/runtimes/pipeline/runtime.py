@@ -42,7 +42,7 @@ from handrail.worker.runtimes.pipeline.checkpoint import Checkpoint
 from handrail.worker.runtimes.pipeline.engines import LoadedPipeline, place_pipeline
 from handrail.worker.runtimes.pipeline.lengths import limit_context, token_limit
 from handrail.worker.runtimes.pipeline.loading import load_transformers_pipeline
-from handrail.worker.runtimes.pipeline.media import MediaReader
+from handrail.worker.runtimes.pipeline.media import LongAudioError, MediaReader
 from handrail.worker.runtimes.pipeline.queries import Pending, Query, Task, read_query
 
 _TEXT_TASKS = {**text_tasks.TASKS, **question_answering.TASKS, **seq2seq_tasks.TASKS}
@@ -89,6 +89,8 @@ class PipelineRuntime:
         try:
             if (event := answer()) is not None:
                 call.finish(event)
+        except LongAudioError:
+            self._threads.submit(call, partial(self._end, call, answer), is_large=True)
         except TooLongError as error:
             remedy = " That limit is --max-total-tokens." if self._is_shortened else ""
             call.fail(HandrailError(error.message + remedy, ErrorCode.TOO_LONG))
