@@ -15,13 +15,16 @@ from sentence_transformers.sentence_transformer import modules
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.requests import ClassifyRequest, EmbeddingRequest, HandlerRequest, RankRequest, Truncation
 from handrail.core.specs import Weights
+from handrail.worker.runtimes.pipeline import lengths, sentence_models
 from handrail.worker.runtimes.pipeline.steps import StepLoop
+from tests.support.acceleration import spy
 from tests.support.pipelines import (
     IMAGE,
     SIZE,
     TEXT,
     VISION,
     answer,
+    ask,
     begin,
     bert,
     close_to,
@@ -184,6 +187,30 @@ def test_any_pipeline_shares_steps_and_keeps_each_calls_cut(
         with pytest.raises(HandrailError, match="reads at most 64"):
             refused()
     assert max(sharers) > 1
+
+
+@pytest.mark.parametrize("task", ["text-ranking", "text-classification"])
+def test_a_huge_text_is_cut_or_refused_without_counting_all_of_it(tmp_path, monkeypatch, task):
+    """The tokenizer would hold up all other calls for seconds."""
+    folder, huge = bert(tmp_path, hf.BertForSequenceClassification, num_labels=1), LONG * 5000
+    model, words = hf.AutoModelForSequenceClassification.from_pretrained(folder), tokenizer()
+    accounts = [spy(monkeypatch, module, "account") for module in (lengths, sentence_models)]
+    with closing(load(folder, task)) as runtime, torch.no_grad():
+        for side in ENDS:
+            words.truncation_side = side
+            scores = answer(runtime, RankRequest(LONG, (huge,), Truncation(side == "left"), raw_scores=True))
+            tokens = words(LONG, LONG * 2, truncation=True, return_tensors="pt")
+            assert floats(scores.values) == near(model(**tokens).logits)
+            assert (scores.prompt_tokens, scores.truncated) == (64, 1)
+        with pytest.raises(HandrailError, match="too many tokens, and the model reads at most 64"):
+            answer(runtime, RankRequest("a", (huge,), None))
+    assert max(count for calls in accounts for (_, _, _, counts, *_), _ in calls for count in counts) < 2**15
+
+
+def test_entities_keep_their_offsets_in_a_huge_text_that_is_cut_on_the_left(tmp_path):
+    folder, text = bert(tmp_path, hf.BertForTokenClassification), LONG * 500
+    entities = ask(folder, text, truncate=True, truncation_direction="left")
+    assert [one["start"] for one in entities] == [*range(len(text) - 2 * 62, len(text), 2)]
 
 
 def test_weights_are_honoured_or_refused(tmp_path):

@@ -22,7 +22,7 @@ TRUNCATION_OPTIONS = {**CUTTING_OPTIONS, "truncate_prompt_tokens": Annotated[int
 TRUNCATE_REMEDY = "; set the parameter 'truncate' to cut it"
 
 _NO_LIMIT = 10**9  # a tokenizer that has none reports 10**30
-_SLICE_ITEMS = 32
+_SLICE_ITEMS, _SLICE_CHARACTERS = 32, 2**15
 _SPARE_TOKENS = 16  # a word that was cut in two may get other tokens
 
 
@@ -75,10 +75,45 @@ def cutting(tokenizer: Any, truncation: Truncation | None) -> Options:
 
 def in_slices(query: Query, items: Sequence[Item]) -> Iterator[Sequence[Item]]:
     """Other calls run between them."""
-    for start in range(0, len(items), _SLICE_ITEMS):
-        if start:
-            query.threads.give_way()
-        yield items[start : start + _SLICE_ITEMS]
+    start = characters = 0
+    for end, item in enumerate(items, 1):
+        characters += len(item) if isinstance(item, str) else sum(map(len, item))
+        if end in (start + _SLICE_ITEMS, len(items)) or characters >= _SLICE_CHARACTERS:
+            if start:
+                query.threads.give_way()
+            yield items[start:end]
+            start, characters = end, 0
+
+
+def clip(
+    query: Query, tokenizer: Any, items: Sequence[Item], truncation: Truncation | None, remedy: str = ""
+) -> list[Item]:
+    """Of a huge text only the end that a cut would keep. Counting all of it would stop every other call."""
+    length = cut_length(tokenizer, truncation) or _NO_LIMIT
+
+    def clip_text(text: str, other: str = "") -> str:
+        # It keeps more tokens than an ordinary text beside it, as a pair's longer one gets the odd token.
+        tokens = length + min(len(other), _SLICE_CHARACTERS)
+        part = _read_end(query, tokenizer, text, tokens, from_left=bool(truncation and truncation.from_left))
+        if truncation is None and len(part) < len(text):
+            raise TooLongError(f"A text has too many tokens, and the model reads at most {length}{remedy}.")
+        return part
+
+    return [
+        clip_text(one) if isinstance(one, str) else (clip_text(*one), clip_text(*one[::-1])) for one in items
+    ]
+
+
+def _read_end(query: Query, tokenizer: Any, text: str, count: int, *, from_left: bool = False) -> str:
+    """Its start, or its end, with more than `count` tokens; or all of it."""
+    size = max(_SLICE_CHARACTERS, count)
+    while size < len(text):
+        query.threads.give_way()
+        part = text[-size:] if from_left else text[:size]
+        if len(tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"]) > count + _SPARE_TOKENS:
+            return part
+        size *= 2
+    return text
 
 
 def shorten(query: Query, tokenizer: Any, texts: Sequence[str], max_tokens: int) -> list[str]:
@@ -86,7 +121,8 @@ def shorten(query: Query, tokenizer: Any, texts: Sequence[str], max_tokens: int)
     shortened = list(texts)
     for index, text in enumerate(texts):
         if len(text.encode()) >= max_tokens:  # a token has at least one byte, but for a leading space
-            tokens = tokenizer(text, add_special_tokens=False, verbose=False)
+            start = _read_end(query, tokenizer, text, max_tokens)
+            tokens = tokenizer(start, add_special_tokens=False, verbose=False)
             if len(tokens["input_ids"]) > max_tokens:
                 shortened[index] = _keep(tokenizer, text, tokens, max_tokens)
                 query.cut.add(index)
@@ -123,6 +159,7 @@ def fit(
     query: Query, tokenizer: Any, items: Sequence[Item], truncation: Truncation | None, remedy: str = ""
 ) -> list[Any]:
     """Before any is computed, as a long one would fail deep in the model. Returns as `account` does."""
+    items = clip(query, tokenizer, items, truncation, remedy)
     counts = [
         len(ids)
         for some in in_slices(query, items)

@@ -22,6 +22,7 @@ from handrail.worker.runtimes.pipeline.lengths import (
     Item,
     account,
     check_fit,
+    clip,
     cut_length,
     cutting,
     in_slices,
@@ -51,6 +52,8 @@ class SentenceModel:
         self, query: Query, items: Sequence[Item], prompt: str, truncation: Truncation | None
     ) -> Future[list[Any]]:
         """A float32 array for each item."""
+        if self.tokenizer is not None:
+            items = clip(query, self.tokenizer, items, truncation)
         counts = [count for some in in_slices(query, items) for count in self._count_tokens(some, prompt)]
         if self.tokenizer is not None:
             items = account(query, self.tokenizer, items, counts, truncation)
@@ -122,7 +125,8 @@ class PackedSentenceModel(SentenceModel):
     def read(
         self, query: Query, items: Sequence[Item], prompt: str, truncation: Truncation | None
     ) -> Future[list[Any]]:
-        items, length = _prompted(items, prompt), cut_length(self.tokenizer, truncation)
+        items = clip(query, self.tokenizer, _prompted(items, prompt), truncation)
+        length = cut_length(self.tokenizer, truncation)
         sequences = [one for some in in_slices(query, items) for one in self._tokenize(some, None)]
         counts = [len(ids) for ids, _ in sequences]
         items = account(query, self.tokenizer, items, counts, truncation)

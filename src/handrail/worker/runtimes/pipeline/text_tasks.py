@@ -92,19 +92,24 @@ def _answer_scoring(pipeline: Any, query: Query) -> Scores:
 def _tag(pipeline: Any, query: Query) -> Any:
     tokenizer, options, texts = pipeline.tokenizer, query.options, read_texts(query.inputs)
     truncation = take_truncation(options, tokenizer, by_default=False)
+    parts = texts
     if "stride" not in options:  # transformers would pass over the end of a long one
         remedy = "; set 'stride' and 'aggregation_strategy' to read it in windows, or 'truncate' to cut it"
-        fit(query, tokenizer, texts, truncation, remedy)
+        parts = fit(query, tokenizer, texts, truncation, remedy)
     elif truncation:
         raise HandrailError("'stride' reads all of a text, so 'truncate' does not apply.")
     else:
         query.count(sum(map(len, tokenizer(texts, verbose=False)["input_ids"])))
 
-    def tag(text: str) -> Any:
+    def tag(index: int) -> Any:
         cutting(tokenizer, truncation)
-        return pipeline(text, **options)
+        entities = pipeline(parts[index], **options)
+        if truncation and truncation.from_left and tokenizer.is_fast:  # offsets count from the text's start
+            dropped = len(texts[index]) - len(parts[index])
+            return [one | {"start": one["start"] + dropped, "end": one["end"] + dropped} for one in entities]
+        return entities
 
-    return one_or_all(query.inputs, query.map(tag, texts))
+    return one_or_all(query.inputs, query.map(tag, range(len(texts))))
 
 
 def _fill(pipeline: Any, query: Query) -> Any:
