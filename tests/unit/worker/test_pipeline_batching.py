@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from pathlib import Path
+from threading import Event
 
 import numpy
 import pytest
@@ -174,8 +175,22 @@ def test_ranking_and_classifying_are_answered_alike(tmp_path, task):
 def test_any_pipeline_shares_steps_and_keeps_each_calls_cut(
     tmp_path, monkeypatch, task, model_class, parameters
 ):
-    sharers, compute = [], StepLoop._compute
-    monkeypatch.setattr(StepLoop, "_compute", lambda *args: (sharers.append(len(args[-1])), compute(*args)))
+    sharers, has_backlog, compute, submit = [], Event(), StepLoop._compute, StepLoop.submit
+
+    def submit_and_look(loop, *arguments):
+        future = submit(loop, *arguments)
+        if len(loop._jobs) > 1:
+            has_backlog.set()
+        return future
+
+    def compute_after_backlog(loop, function, step):
+        """Or else a step this small might always end before the next call comes."""
+        assert has_backlog.wait(30)
+        sharers.append(len(step))
+        compute(loop, function, step)
+
+    monkeypatch.setattr(StepLoop, "submit", submit_and_look)
+    monkeypatch.setattr(StepLoop, "_compute", compute_after_backlog)
     long = LONG.replace("b c", "[MASK] c")
     sides = [body([long] * 4, truncate=True, truncation_direction=side, **parameters) for side in ENDS]
     with closing(load(bert(tmp_path, model_class), task)) as runtime:
