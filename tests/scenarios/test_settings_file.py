@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.manual import ROOT
 from tests.support.servers import run_handrail, serve, write_files
 
 HANDLER = """
@@ -67,3 +68,15 @@ def test_check_reports_on_each_model_whatever_the_locale(site):
     result = run_handrail("check", site / "two.toml", env={"LC_ALL": "C", "PYTHONUTF8": "0"})
     assert result.returncode == 0
     assert "first will be served as a handler.\nsecond will be served as a handler." in result.stdout
+
+
+def test_check_warns_of_a_key_whose_secret_is_missing(tmp_path):
+    file = tmp_path / "keys.toml"
+    file.write_text(
+        f'[[models]]\ntarget = "{ROOT}/examples/handler/redact"\n'
+        '[[keys]]\nname = "ada"\nsecret-env = "ADA_KEY"\n'
+    )
+    missing, given = (run_handrail("check", file, env={"ADA_KEY": secret}) for secret in ("", "secret"))
+    assert (missing.returncode, given.returncode) == (0, 0)
+    assert "keys.toml: warning: The variable in the secret-env of the key 'ada' is unset" in missing.stdout
+    assert "It is clean" in given.stdout

@@ -1,17 +1,19 @@
 """Checks targets against this machine, without loading them."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from handrail.app.targets import ResolvedTarget, refuse_own_unused, refuse_unused
-from handrail.check.findings import CheckReport, Finding
+from handrail.check.findings import CheckReport, Finding, Kind, Severity
 from handrail.check.machine import Conditions, Machine, this_machine
 from handrail.check.targets import check_target
 from handrail.core.errors import HandrailError
+from handrail.settings.keys import KeySecrets
 from handrail.settings.options import Settings, TargetSettings
 from handrail.settings.toml_file import naming_origin
 from handrail.targets.resolve import find_aliases, find_locally, locate_draft
 
-__all__ = ["CheckReport", "Finding", "check"]
+__all__ = ["CheckReport", "Finding", "check", "check_keys"]
 
 
 def check(settings: Settings) -> CheckReport:
@@ -30,6 +32,16 @@ def check(settings: Settings) -> CheckReport:
     if len(resolved) == len(targets):  # or else a setting may be meant for one of the others
         refuse_unused(settings.requirements, resolved)
     return CheckReport.joined(reports)
+
+
+def check_keys(settings: Settings, file: Path) -> CheckReport:
+    """Only a warning, as the secrets may be kept from everyone but the server."""
+    try:
+        KeySecrets().read(settings.server.access)
+    except HandrailError as error:
+        remedy = "The server will not start like this. Ignore it if the server is given other secrets."
+        return CheckReport((), (Finding(Kind.TARGET, Severity.WARNING, file, None, error.message, remedy),))
+    return CheckReport((), ())
 
 
 def _check(target: TargetSettings, machine: Machine) -> CheckReport:

@@ -31,11 +31,11 @@ EXAMPLES = """
 @with_flags(CHECK)
 def check(target: str, as_json: bool, **flags: Texts) -> None:
     """Say what will fail here, without running the code."""
-    from handrail.app.check import check
+    from handrail.app.check import CheckReport, check, check_keys
 
     settings = read_sources([target], read_flags(flags)).settings()
     with showing_progress("Checking"):
-        report = check(settings)
+        report = CheckReport.joined([check(settings), check_keys(settings, Path(target))])
     if as_json:
         print(json.dumps(_as_object(report), indent=2), flush=True)
     else:
