@@ -20,6 +20,7 @@ FILES = {
             def __init__(self, any_name):
                 self.folder = any_name
                 logging.getLogger(__name__).info("an info line")
+                logging.getLogger("httpx2").info("a request to the Hub")
 
             def __call__(self, data):
                 if data.get("inputs") == "surroundings":
@@ -62,6 +63,7 @@ def test_the_handler_is_loaded_as_in_the_vendors_container(server, root, pytestc
     working_directory = str(pytestconfig.invocation_params.dir)
     assert answer == [str(root / "echo"), working_directory, "handler.EndpointHandler", "beside", 1]
     assert "an info line" in server.log
+    assert "a request to the Hub" not in server.log
 
 
 @pytest.mark.parametrize("path", ["/", "/predict", "/models/echo", "/models/echo/", "/models/echo/predict"])

@@ -33,6 +33,8 @@ def main(descriptors: list[int]) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Hugging Face's container sets up the root logger in this way, and handlers count on it.
     logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(asctime)s %(levelname)s %(message)s")
+    # The Hub's client would log every optional file that it looks for, as a 404 that reads like a fault.
+    logging.getLogger("httpx2").setLevel(logging.WARNING)
     scopes = Scopes()
     channel = FrontChannel(descriptors, scopes)
     try:
