@@ -158,8 +158,11 @@ def test_a_real_model_keeps_its_embeddings_in_eight_bits():
     )
     padded = tokenizer(PASSAGES, padding=True, return_tensors="pt")
     expected = (model(**padded)[0] * padded["attention_mask"][..., None]).sum(1)
-    for weights, least in [(Weights.AUTO, 0.99999), (Weights.INT8, 0.999)]:
-        encoder = build_encoder(model, make_ops("native", weights))
+    sets = _kernels.instruction_sets()
+    rounding = {sets[0]} | ({"avx2"} & set(sets))  # with VNNI and without, int8 has two layouts
+    cases = [(Weights.AUTO, sets[0], 0.99999), *((Weights.INT8, one, 0.999) for one in rounding)]
+    for weights, instruction_set, least in cases:
+        encoder = build_encoder(model, NativeOps(weights, instruction_set, 2))
         assert torch.cosine_similarity(encoder.model(**padded)[0].sum(1), expected).min() > least
     stages = encoder.stacks[0].program.program.stages
     assert len(stages) == 1 + 6 * 7  # its input; then four products, attention and two norms for each layer

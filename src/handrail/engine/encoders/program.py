@@ -15,7 +15,7 @@ from handrail.engine.encoders.attention import AttentionForm
 from handrail.engine.encoders.layout import count_threads
 from handrail.engine.models.lowering.program import StepProgram
 from handrail.engine.models.lowering.stages import LinearStage, Rows, StepArguments, TaskQueue, as_tensor
-from handrail.engine.ops.interface import Prologue
+from handrail.engine.ops.interface import Prologue, Role
 from handrail.engine.ops.native import NativeLinear, NativeOps, SequenceAttention, SequenceLayout
 from handrail.engine.ops.prologues import apply_prologue
 
@@ -75,9 +75,15 @@ class LayerProgram:
         """With weights and attention in the format of the `Ops`, and no reference to the model's matrices."""
         known: dict[object, ProductStage] = {}  # ALBERT's layers all have the same matrices
 
+        work = (
+            one.stage for one in self.program.stages if isinstance(one.stage, ProductStage | SequenceStage)
+        )
+        attended = {own for own, following in pairwise(work) if isinstance(following, SequenceStage)}
+
         @cache
         def pack_product(own: ProductStage) -> LinearStage:
-            linear = self.ops.linear(torch.cat(own.weights), own.bias, own.prologue)
+            role = Role.ENCODER_QKV if own in attended else Role.DECODER
+            linear = self.ops.linear(torch.cat(own.weights), own.bias, own.prologue, role)
             return LinearStage(cast(NativeLinear, linear))
 
         stages = []

@@ -79,12 +79,13 @@ AdaptedLayers = Mapping[int, AttentionLayer] | None
 
 
 class Role(Enum):
-    """What a matrix is for. Only the decoder's layers are held in fewer than 8 bits."""
+    """What a matrix is for. Only a decoder's or encoder's layers are held in fewer than 8 bits."""
 
     DECODER = "decoder"
-    SENSITIVE = (
-        "sensitive"  # of the decoder's, one whose errors cost most for its size; `nf4` gives it 8 bits
-    )
+    # Of the decoder's, one whose errors cost most for its size; `nf4` gives it 8 bits.
+    SENSITIVE = "sensitive"
+    # An encoder's queries, keys and values. Without VNNI they cause half of int8's error, and get 16 bits.
+    ENCODER_QKV = "encoder_qkv"
     OUTPUT = "output"
     VISION = "vision"
     ROUTER = "router"  # never rounded: it is small, and an error sends a token to another expert

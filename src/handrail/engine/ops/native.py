@@ -259,6 +259,8 @@ class NativeOps:
                 if isinstance(weight, UnreadStack)
                 else choose_storage(weight, self.weights, role)
             )
+            if role is Role.ENCODER_QKV and storage is Weights.INT8 and self._cpu.saturates:
+                storage = Weights.AUTO
             packed = pack(weight, storage, self._cpu, allocate)
         return packed, cached is not None, partial(cache.write_later, key, packed) if cache else lambda: None
 

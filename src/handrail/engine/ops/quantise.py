@@ -40,7 +40,8 @@ def choose_storage(weight: Matrix, weights: Weights, role: Role) -> Weights:
     if role is Role.ROUTER:
         return Weights.EXACT
     is_so_already = isinstance(weight, FourBitMatrix) and weight.code.value == weights.value
-    takes_four_bits = role is Role.DECODER or (role is Role.SENSITIVE and weights is Weights.INT4)
+    is_plain = role in (Role.DECODER, Role.ENCODER_QKV)
+    takes_four_bits = is_plain or (role is Role.SENSITIVE and weights is Weights.INT4)
     if weights in (Weights.INT4, Weights.NF4) and not takes_four_bits and not is_so_already:
         return Weights.INT8
     return weights
