@@ -15,11 +15,12 @@ from tests.support.servers import write_files
 
 # Each is a promise. A new flag for models becomes a setting too, and is added here on purpose.
 SETTINGS = """
-    accelerate alias cache_memory compat device disable_auto_complete_config draft env exit_on_error
-    exit_timeout_secs idle_unload lazy load_model log_error log_file log_info log_verbose log_warning lora
-    max_clip_seconds max_frames max_json_depth max_media_items max_pixels max_queue max_schema_size
-    max_total_tokens media_host media_root memory_budget model_control_mode model_repository overlap python
-    reload repository_poll_secs shared_tmp task timeout trust_remote_code weight_cache weights workers
+    accelerate alias backend_config cache_memory compat device disable_auto_complete_config draft env
+    exit_on_error exit_timeout_secs idle_unload lazy load_model log_error log_file log_info log_verbose
+    log_warning lora max_clip_seconds max_frames max_json_depth max_media_items max_pixels max_queue
+    max_schema_size max_total_tokens media_host media_root memory_budget model_control_mode model_repository
+    overlap python reload repository_poll_secs shared_tmp task timeout trust_remote_code weight_cache
+    weights workers
 """
 
 
