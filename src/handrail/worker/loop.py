@@ -1,8 +1,11 @@
 """A worker's life: load, take batches, close."""
 
+import atexit
 import io
 import logging
+import os
 import sys
+import threading
 import traceback
 from pathlib import Path
 from typing import NoReturn
@@ -45,7 +48,10 @@ def main(descriptors: list[int]) -> NoReturn:
 
 
 def _serve(channel: FrontChannel, scopes: Scopes) -> int:
-    loaded = _load(channel.open(), channel, scopes)
+    load, has_closed = channel.open(), threading.Event()
+    if not isinstance(load.spec, HandlerSpec | TritonSpec):
+        atexit.register(_skip_teardown, has_closed)  # before the libraries' own, and so run after them
+    loaded = _load(load, channel, scopes)
     if isinstance(loaded, Failure):
         channel.send(loaded)
         return 1
@@ -55,7 +61,16 @@ def _serve(channel: FrontChannel, scopes: Scopes) -> int:
         _execute(runtime, calls)
         channel.end_batch()
     runtime.close()
+    has_closed.set()
     return 0
+
+
+def _skip_teardown(has_closed: threading.Event) -> None:
+    """Freeing torch's modules is slow, and Triton 3.9 would list those that `gc.freeze` keeps as leaks."""
+    if has_closed.is_set():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
 
 
 def _load(load: Load, front: Front, scopes: Scopes) -> tuple[Runtime, dict[str, str]] | Failure:

@@ -1,6 +1,5 @@
 """The ways to run a model. Each is imported only when chosen, as their dependencies differ."""
 
-import atexit
 import gc
 
 from handrail.core.errors import ErrorCode, HandrailError
@@ -48,6 +47,5 @@ def _settle(runtime: Runtime) -> Runtime:
     """A full collection over torch and transformers would stop every request for a quarter of a second."""
     gc.collect()
     gc.freeze()
-    atexit.register(gc.unfreeze)  # or Triton 3.9 lists its objects as leaks at the exit
     trim_heap()  # of the floats that were packed
     return runtime
