@@ -28,6 +28,16 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread_for_each_server():
+    """Two files run at once, and a server's threads would wait for the other file's core at every barrier.
+
+    Engines in this process keep all of theirs, and so do the servers of the guide's test.
+    """
+    torch.set_num_threads(torch.get_num_threads())
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
 @pytest.fixture(scope="session")
 def smollm2_folder():
     from huggingface_hub import snapshot_download

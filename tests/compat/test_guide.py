@@ -14,7 +14,8 @@ ALONE = sorted(set(GUIDE.glob("*.md")) - {*ON_ONE_SERVER, GUIDE / "install.md"})
 @pytest.mark.parametrize(
     "pages", [ON_ONE_SERVER, *([page] for page in ALONE)], ids=lambda pages: pages[0].stem
 )
-def test_a_page_prints_what_it_shows(pages, tmp_path):
+def test_a_page_prints_what_it_shows(pages, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")  # as a reader runs it
     follow(pages, tmp_path)
 
 
