@@ -4,7 +4,7 @@
     python -m benchmarks.speech FOLDER
 
 Both decode greedily, with timestamps, in a given language, and read each window without the text before it.
-Only Handrail would sample a doubtful window again. The peer's time is that of its fastest mode.
+Only Handrail would sample a repetitive window again. The peer's time is that of its fastest mode.
 espeak-ng speaks the clips.
 """
 

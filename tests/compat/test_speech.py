@@ -196,6 +196,7 @@ LOOP, CHORUS = ([-0.1], True, False), ([-0.1], True, True)
     ("asked", "tries", "chosen"),
     [
         (0, [GOOD], 0),
+        (0, [DOUBTFUL], 0),
         (0, [LOOP, DOUBTFUL, GOOD], 0.4),
         (0, [CHORUS] * 4 + [DOUBTFUL] * 2, 0),
         (0, [LOOP, DOUBTFUL, ([-1.5], False, True), LOOP, DOUBTFUL, DOUBTFUL], 0.4),

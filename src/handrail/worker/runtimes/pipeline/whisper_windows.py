@@ -110,7 +110,7 @@ def _find_pause(frames: Tensor, near: int) -> int:
 
 
 def _read_window(frames: Tensor, spoken_frames: int, options: Options, model: Any) -> _Window | None:
-    """None if it has no speech. At temperature 0, a text that loops or is doubtful is sampled again."""
+    """None if it has no speech. At temperature 0, a text that loops is sampled again."""
     config, device = model.generation_config, frames.device
     start = torch.tensor([[config.decoder_start_token_id]], device=device)
     first = model(input_features=frames, decoder_input_ids=start).logits[0, -1].float().softmax(0)
@@ -126,7 +126,8 @@ def _read_window(frames: Tensor, spoken_frames: int, options: Options, model: An
         window = _search(model, frames, options | sampling, no_speech)
         if window.is_doubtful and no_speech > _NO_SPEECH:
             return None
-        if not (window.is_doubtful or window.is_repetitive):
+        # A doubtful greedy text stands: a sample is no better informed, and would differ each time.
+        if not (window.is_repetitive or (tries and window.is_doubtful)):
             return window
         tries.append(window)
     # Speech may truly repeat itself, and the last try, at the highest temperature, is seldom the best.
