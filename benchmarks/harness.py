@@ -17,6 +17,8 @@ from threading import Thread
 import httpx
 
 _FEATURES = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp", "i8mm")
+# The variable holds torch and Handrail to it. The benchmarks then do the same for the peers.
+IS_HELD_TO_AVX2 = os.environ.get("ATEN_CPU_CAPABILITY") == "avx2"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +82,8 @@ def describe_processor() -> str:
     facts = file.read_text() if file.exists() else ""
     named = re.search(r"model name\s*: (.*)", facts)
     features = ", ".join(flag for flag in _FEATURES if flag in facts.split()) or "no vector extensions known"
+    if IS_HELD_TO_AVX2:
+        features = "held to AVX2"
     cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     return f"{named[1] if named else platform.machine()} ({features}), {cpus} CPUs"
 

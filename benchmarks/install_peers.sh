@@ -19,6 +19,13 @@ export OPENVINO_TELEMETRY_OPTOUT=1 HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1
 text_models=(SmolLM2-135M-Instruct SmolLM2-360M-Instruct)
 vision_model=SmolVLM2-256M-Video-Instruct
 
+llama_build=$peers/llama.cpp/build
+llama_target=(-DGGML_NATIVE=ON)
+if [ "${ATEN_CPU_CAPABILITY:-}" = avx2 ]; then
+    llama_build+=-avx2
+    llama_target=(-DGGML_NATIVE=OFF -DGGML_{AVX,AVX2,BMI2,F16C,FMA}=ON)
+fi
+
 add_packages() {
     local environment=$peers/$1
     shift
@@ -58,10 +65,10 @@ build_llama() {
         mkdir "$home/source"
         tar -xzf "$home"/llama_cpp_python-*.tar.gz -C "$home/source" --strip-components=1
     fi
-    cmake -S "$home/source/vendor/llama.cpp" -B "$home/build" -G Ninja -DCMAKE_BUILD_TYPE=Release \
-        -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=ON -DLLAMA_BUILD_MTMD=ON \
+    cmake -S "$home/source/vendor/llama.cpp" -B "$llama_build" -G Ninja -DCMAKE_BUILD_TYPE=Release \
+        "${llama_target[@]}" -DBUILD_SHARED_LIBS=ON -DLLAMA_BUILD_MTMD=ON \
         -DLLAMA_BUILD_{COMMON,TESTS,TOOLS,EXAMPLES,SERVER,APP}=OFF -DLLAMA_{OPENSSL,USE_PREBUILT_UI}=OFF
-    cmake --build "$home/build" --parallel "${JOBS:-$(nproc)}" --target "$1"
+    cmake --build "$llama_build" --parallel "${JOBS:-$(nproc)}" --target "$1"
 }
 
 convert_to_gguf() {
@@ -90,7 +97,7 @@ install_llama() {
     prepare_llama
     for model in "${text_models[@]}"; do
         convert_to_gguf "$model" "$model-BF16" --outtype bf16
-        PYTHONPATH=$home/source LLAMA_CPP_LIB_PATH=$home/build/bin \
+        PYTHONPATH=$home/source LLAMA_CPP_LIB_PATH=$llama_build/bin \
             "$home/bin/python" -m benchmarks.peers.exports.llama "$home/models/$model"
     done
     build_llama mtmd

@@ -7,6 +7,7 @@ from dataclasses import astuple
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.harness import IS_HELD_TO_AVX2
 from benchmarks.peers.rows import Cost
 
 
@@ -14,9 +15,9 @@ def measure_ceilings(earlier: Cost | None) -> Cost | None:
     """What fits in one second, of each kind alone. Other work can only lower it, so the best is kept."""
     source, compiler = Path(__file__).with_suffix(".c"), os.environ.get("CC", "cc")
     with TemporaryDirectory() as folder:
-        probe = Path(folder, "probe")
+        probe, target = Path(folder, "probe"), "-march=haswell" if IS_HELD_TO_AVX2 else "-march=native"
         try:
-            subprocess.run([compiler, "-O3", "-march=native", "-fopenmp", source, "-o", probe], check=True)
+            subprocess.run([compiler, "-O3", target, "-fopenmp", source, "-o", probe], check=True)
             rates = map(float, subprocess.check_output([probe]).split())
         except (OSError, subprocess.CalledProcessError) as error:
             print(f"The machine's ceilings were not measured: {error}", file=sys.stderr)

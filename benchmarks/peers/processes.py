@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from benchmarks.harness import IS_HELD_TO_AVX2
 from benchmarks.peers.drivers.jobs import THREADS
 from benchmarks.peers.rows import OURS, SideError
 from handrail.system.cores import ENGINE_VARIABLES
@@ -24,6 +25,7 @@ _VARIABLES = {
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONDONTWRITEBYTECODE": "",  # or every start would be timed with its compilation
+    **({"ONEDNN_MAX_CPU_ISA": "AVX2"} if IS_HELD_TO_AVX2 else {}),  # for OpenVINO
 }
 
 
@@ -90,5 +92,6 @@ class Drivers:
         ]
         if name != LLAMA:
             return command, ENGINE_VARIABLES if name == OURS else {}  # as its server sets them
-        libraries = dict.fromkeys(("LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB"), str(home / "build/bin"))
+        build = home / ("build-avx2" if IS_HELD_TO_AVX2 else "build")
+        libraries = dict.fromkeys(("LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB"), str(build / "bin"))
         return command, {"PYTHONPATH": str(home / "source"), **libraries}

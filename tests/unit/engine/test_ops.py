@@ -213,6 +213,14 @@ def test_buffers_that_do_not_fit_are_refused(native):
         linear(torch.ones(4, 2).T)
 
 
+@pytest.mark.parametrize(("capability", "name"), [("avx2", "avx2"), ("default", "portable"), ("avx512", "")])
+def test_torchs_variable_caps_the_instruction_set(monkeypatch, capability, name):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", capability)
+    usable = _kernels.instruction_sets()
+    expected = NativeOps(Weights.INT8, name if name in usable else usable[0], torch.get_num_threads())
+    assert choose_ops(Weights.INT8, "cpu").description == expected.description
+
+
 def test_without_kernels_torch_computes_and_says_so(monkeypatch):
     assert choose_ops(Weights.AUTO).description.startswith("native")
     monkeypatch.setitem(sys.modules, _kernels.__name__, None)

@@ -1,11 +1,16 @@
 """Three implementations of one interface: `native` kernels for CPUs, `cuda` for GPUs, and plain `torch`."""
 
+import os
+
 import torch
 
 from handrail.core.specs import Weights
 from handrail.engine.ops.devices import find_device, half_type, triton_problem
 from handrail.engine.ops.interface import Ops
 from handrail.engine.ops.reference import TorchOps
+
+# torch's variable for leaving a CPU's newer instructions unused, as for equal answers on unlike machines.
+_CAPPED_SETS = {"avx2": "avx2", "default": "portable"}
 
 
 def choose_ops(weights: Weights, device: str = "auto", *, stored_quantised: bool = False) -> Ops:
@@ -21,7 +26,8 @@ def choose_ops(weights: Weights, device: str = "auto", *, stored_quantised: bool
         return TorchOps(unless_faster, f"torch ({remedy})")
     from handrail.engine.ops.native import NativeOps, has_fast_int16
 
-    best = instruction_sets()[0]
+    usable, capped = instruction_sets(), _CAPPED_SETS.get(os.environ.get("ATEN_CPU_CAPABILITY", ""))
+    best = capped if capped in usable else usable[0]
     is_faster = has_fast_int16(best) and not stored_quantised
     return NativeOps(weights if is_faster else unless_faster, best, torch.get_num_threads())
 
