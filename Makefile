@@ -18,7 +18,7 @@ GPU_READY := $(INSTALLED)
 GPU_PYTHON := .venv/bin/python
 endif
 
-.PHONY: setup serve test test-published sweep reference test-gpu gpu-wheels lint
+.PHONY: setup serve test test-arm test-published sweep reference test-gpu gpu-wheels lint
 
 setup: $(INSTALLED)
 
@@ -26,8 +26,15 @@ serve: $(SERVING)
 	.venv/bin/handrail serve $(MODEL) --port $(PORT)
 
 # Two files at a time. OpenMP's threads must then not spin for long, as they would on the other file's core.
+# Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes would compile the source again.
 test: $(INSTALLED)
-	GOMP_SPINCOUNT=300 .venv/bin/pytest --numprocesses 2 --dist loadfile -m '(quick or not gpu) and not published'
+	.venv/bin/python -m compileall -q src
+	GOMP_SPINCOUNT=300 .venv/bin/pytest --numprocesses 2 --dist loadfile --ignore tests/arm \
+		-m '(quick or not gpu) and not published'
+
+# The kernels' cases again, cross-compiled for aarch64 and run under qemu.
+test-arm: $(INSTALLED)
+	.venv/bin/pytest tests/arm
 
 # Larger checkpoints from the Hub against transformers. It needs 10 GB of memory.
 test-published: $(INSTALLED)

@@ -37,8 +37,8 @@ from tests.support.engines import (
 ALIGNED = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 16}
 
 
-@pytest.fixture(autouse=True)
-def generic_bitsandbytes(monkeypatch):
+@pytest.fixture(scope="module", autouse=True)
+def generic_bitsandbytes():
     """Its AVX-512 kernel takes the wrong scale for a block that runs across rows, so that is no oracle."""
 
     @torch.compiler.set_stance("force_eager")  # or each shape takes seconds to compile
@@ -48,7 +48,9 @@ def generic_bitsandbytes(monkeypatch):
             codes.view(torch.uint8).flatten(), scales, levels, block_size, shape, dtype
         )
 
-    monkeypatch.setattr(torch.ops.bitsandbytes.dequantize_4bit, "default", restore)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.ops.bitsandbytes.dequantize_4bit, "default", restore)
+        yield
 
 
 def load_with_bitsandbytes(model_class, folder, **options):

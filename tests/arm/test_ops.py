@@ -1,4 +1,4 @@
-"""The other ops tests' cases, on the aarch64 kernels under qemu. The slowest to emulate are left out."""
+"""The ops tests' cases, on the aarch64 kernels under qemu. The slowest to emulate are left out."""
 
 import shutil
 
@@ -7,7 +7,7 @@ import torch
 
 from handrail.core.specs import Weights
 from handrail.engine.ops import native as native_module
-from tests.support.emulated_kernels import COMPILER, EMULATOR, build_driver, emulate
+from tests.arm.emulated_kernels import COMPILER, EMULATOR, build_driver, emulate
 from tests.unit.engine import test_lowering as lowering
 from tests.unit.engine import test_ops as products
 from tests.unit.engine import test_ops_adapters as adapters
