@@ -11,7 +11,8 @@ from handrail.core.specs import Weights
 from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.ops import _kernels
 from handrail.engine.ops.interface import AttentionLayer, Heads, RmsNorm
-from handrail.engine.ops.native import NativeOps, Packing, RowParts
+from handrail.engine.ops.native import NativeOps
+from handrail.engine.ops.native_attention import Packing, RowParts, SequenceLayout
 from handrail.engine.ops.reference import TorchOps
 
 HEADS = [Heads(9, 3, 64), Heads(2, 2, 6), Heads(14, 1, 72), Heads(4, 2, 256)]
@@ -268,13 +269,16 @@ def test_packings_that_do_not_fit_are_refused(native):
 def test_queries_attend_to_keys_that_an_earlier_call_stored(native, packing):
     ops, heads, qkv = native(), Heads(4, 2, 16), torch.randn(70, 128)
     ops._packing = Packing(*packing)
-    whole, cache = (ops.kv_cache(heads, [AttentionLayer()], 3) for _ in range(2))
+    whole = ops.kv_cache(heads, [AttentionLayer()], 3)
     expected = whole.attention([Span(0, 70, [0, 1, 2])], None, causal=False)(0, qkv)
-    storing = cache.attention([Span(0, 70, [2, 0, 1])], None, causal=False)
-    reading = cache.attention([Span(70, 5, [2, 0, 1])], None, causal=False, stores=False)
+    store, read = (
+        ops.sequence_attention(heads, AttentionLayer(), causal=False, parts=parts)
+        for parts in (RowParts.KEYS_AND_VALUES, RowParts.QUERIES)
+    )
+    layout, blocks = SequenceLayout.of([70], [70]), memoryview(bytearray(3 * store.block_bytes))
     queries, rest, result = qkv[:5, :64].contiguous(), qkv[:, 64:].contiguous(), torch.empty(5, 64)
-    ops.run_tasks((storing.describe(0, rest.numpy(), result[:0].numpy(), RowParts.KEYS_AND_VALUES),))
-    ops.run_tasks((reading.describe(0, queries.numpy(), result.numpy(), RowParts.QUERIES),))
+    ops.run_tasks((store.describe(layout, blocks, rest.numpy(), result[:0].numpy()),))
+    ops.run_tasks((read.describe(layout.read_by(5, 70), blocks, queries.numpy(), result.numpy()),))
     assert torch.equal(result, expected[:5])
 
 

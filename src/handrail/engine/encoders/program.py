@@ -16,7 +16,9 @@ from handrail.engine.encoders.layout import count_threads
 from handrail.engine.models.lowering.program import StepProgram
 from handrail.engine.models.lowering.stages import LinearStage, Rows, StepArguments, TaskQueue, as_tensor
 from handrail.engine.ops.interface import Prologue, Role
-from handrail.engine.ops.native import NativeLinear, NativeOps, SequenceAttention, SequenceLayout
+from handrail.engine.ops.native import NativeOps
+from handrail.engine.ops.native_attention import SequenceAttention, SequenceLayout
+from handrail.engine.ops.native_linear import NativeLinear
 from handrail.engine.ops.prologues import apply_prologue
 
 _MOST_ROWS = 2048  # that have memory at once, unless one sequence has more
@@ -74,7 +76,6 @@ class LayerProgram:
     def pack(self) -> "LayerProgram":
         """With weights and attention in the format of the `Ops`, and no reference to the model's matrices."""
         known: dict[object, ProductStage] = {}  # ALBERT's layers all have the same matrices
-
         work = (
             one.stage for one in self.program.stages if isinstance(one.stage, ProductStage | SequenceStage)
         )
@@ -115,10 +116,8 @@ class LayerProgram:
         # Parts may be in different layers, so only attentions of one shape can share their blocks.
         shapes = {(one.kernel.key_bytes, one.kernel.block_bytes) for one in self.attentions}
         sizes = [len(layout.blocks) * block_bytes for _, block_bytes in shapes]
-        with self.ops.workspace.lend([4 * sum(lengths) * self.program.row_floats, *sizes]) as (
-            memory,
-            *blocks,
-        ):
+        row_bytes = self.program.row_floats * torch.float32.itemsize
+        with self.ops.workspace.lend([sum(lengths) * row_bytes, *sizes]) as (memory, *blocks):
             attentions = layout, dict(zip(shapes, blocks, strict=True))
             arguments = StepArguments(None, inputs, attentions, None, (), {}, memory.cast("f"))
             result = self.program(lambda tasks: self.ops.run_on(threads, tasks, starts), arguments)

@@ -1,32 +1,29 @@
 """Experts on our own CPU kernels, which sort the rows and share out the work of all the experts at once."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
-_Call = tuple[tuple[object, ...], ...]
+from handrail.engine.ops.native_tasks import Arguments, RunTasks, Task, empty_floats
+
 _Rows = np.ndarray | memoryview
 
 
 @dataclass(frozen=True, slots=True)
 class NativeGroupedProduct:
-    run: Callable[[tuple[_Call, ...]], None]
-    arguments: tuple[object, ...]  # as those of a linear layer
+    run: RunTasks
+    arguments: Arguments  # as those of a linear layer
     experts: int
     outputs: int
 
     def __call__(self, rows: Tensor, chosen: Tensor, shares: Tensor | None) -> Tensor:
-        result = torch.empty(
-            chosen.numel() if shares is None else len(chosen), self.outputs, dtype=torch.float32
-        )
+        result = empty_floats(chosen.numel() if shares is None else len(chosen), self.outputs)
         factors = None if shares is None else shares.float().contiguous().numpy()
         self.run((self.describe(rows.numpy(), chosen.contiguous().numpy(), factors, result.numpy()),))
         return result
 
-    def describe(self, rows: _Rows, chosen: np.ndarray, shares: _Rows | None, result: _Rows) -> _Call:
+    def describe(self, rows: _Rows, chosen: np.ndarray, shares: _Rows | None, result: _Rows) -> Task:
         """The result has a row for each pair; with shares, one for each token."""
         choices = chosen.shape[1]
         spare = np.empty((0 if shares is None else chosen.size, self.outputs), np.float32)
@@ -43,11 +40,11 @@ class FusedExperts:
     down: NativeGroupedProduct
 
     def __call__(self, rows: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        result = torch.empty(len(chosen), self.down.outputs, dtype=torch.float32)
+        result = empty_floats(len(chosen), self.down.outputs)
         routing = chosen.contiguous().numpy(), shares.float().contiguous().numpy()
         self.up.run(self.describe(rows.numpy(), *routing, result.numpy()))
         return result
 
-    def describe(self, rows: _Rows, chosen: np.ndarray, shares: _Rows, result: _Rows) -> tuple[_Call, _Call]:
+    def describe(self, rows: _Rows, chosen: np.ndarray, shares: _Rows, result: _Rows) -> tuple[Task, Task]:
         inner = np.empty((chosen.size, self.up.outputs), np.float32)
         return self.up.describe(rows, chosen, None, inner), self.down.describe(inner, chosen, shares, result)

@@ -7,7 +7,7 @@ and a row that changes its parent copies only the block that is being filled.
 from collections.abc import Callable, Hashable, Sequence
 
 from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
-from handrail.engine.ops.native import NativeKvCache
+from handrail.engine.ops.native_attention import NativeKvCache
 
 _LEAST_TOKENS = 512  # memory is taken only as it is written
 

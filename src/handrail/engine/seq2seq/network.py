@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +18,10 @@ from handrail.core.errors import ErrorCode, HandrailError
 from handrail.engine.blocks import Span, blocks_for
 from handrail.engine.ops.interface import AttentionLayer, Ops
 from handrail.engine.ops.memory import reserve
-from handrail.engine.ops.native import NativeKvCache, NativeLinear, NativeOps, RowParts, SequenceLayout
+from handrail.engine.ops.native import NativeOps
+from handrail.engine.ops.native_attention import NativeKvCache, RowParts, SequenceLayout
+from handrail.engine.ops.native_linear import NativeLinear
+from handrail.engine.ops.native_tasks import Task, empty_floats
 from handrail.engine.seq2seq.families import read_parts
 from handrail.engine.seq2seq.stacks import FLOAT_BYTES
 
@@ -30,11 +32,6 @@ class EncodedSource:
     layout: SequenceLayout
     layers: Sequence[memoryview]  # the keys and values that each layer of the decoder reads
     aligned_keys: dict[int, Tensor] = field(default_factory=dict)  # by layer: [heads, size, rows]
-
-    def read_by(self, queries: int) -> SequenceLayout:
-        """They come after all the keys, and bring none."""
-        span = np.array([0, queries, len(self.states), 0, len(self.states)], np.int32)
-        return SequenceLayout(span.data, self.layout.blocks)
 
 
 class DecoderInput(NamedTuple):
@@ -106,7 +103,7 @@ class Seq2SeqNetwork:
     def decode(self, inputs: Sequence[DecoderInput]) -> list[DecoderOutput]:
         hidden, counts = torch.cat([one.hidden for one in inputs]), [len(one.hidden) for one in inputs]
         width = self.decoder.heads.query_count * self.decoder.heads.size
-        queries = torch.empty(len(self.decoder.layers), len(hidden), width, dtype=torch.float32)
+        queries = empty_floats(len(self.decoder.layers), len(hidden), width)
         with self._ops.workspace.lend(self.decoder.count_bytes(len(hidden))) as memory:
             self._ops.run_tasks(tuple(self._describe_step(inputs, hidden.numpy().data, queries, *memory)))
         wanted = [
@@ -138,7 +135,7 @@ class Seq2SeqNetwork:
         qkv: memoryview,
         mixed: memoryview,
         inner: memoryview,
-    ) -> Iterator[Any]:
+    ) -> Iterator[Task]:
         def split(buffer: memoryview, counts: list[int]) -> list[memoryview]:
             ends = (row * len(buffer) // len(hidden) for row in accumulate(counts, initial=0))
             return [buffer[start:end] for start, end in pairwise(ends)]
@@ -148,7 +145,9 @@ class Seq2SeqNetwork:
         calls = list(zip(attentions, split(qkv, counts), split(mixed, counts), strict=True))
         readers = [reader for one in inputs for reader in one.readers]
         counts = [count for _, count in readers]
-        reads = [(source.layers, source.read_by(count)) for source, count in readers]
+        reads = [
+            (source.layers, source.layout.read_by(count, len(source.states))) for source, count in readers
+        ]
         results, cross = split(mixed, counts), self._cross.describe
         for index, ((own, across, mlp), asked) in enumerate(
             zip(self.decoder.layers, queries.numpy(), strict=True)

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from handrail.engine.models.lowering.graph import Operation
+from handrail.engine.models.lowering.program import encode_norm
+from handrail.engine.models.lowering.stages import RowStage
 from handrail.engine.ops.interface import AttentionLayer, Heads, LayerNorm, Linear
-from handrail.engine.ops.native import NativeLinear
+from handrail.engine.ops.native_linear import NativeLinear
+from handrail.engine.ops.native_tasks import Task
 
 FLOAT_BYTES = 4
-_CONSTANTS, _ROW_TASK = 1, 4  # as in kernels/kernels.h
 
 Embed = Callable[[Tensor, int], Tensor]  # [sequences, ...] from a position on -> [rows, width]
 
@@ -23,27 +22,21 @@ class Sublayer(NamedTuple):
 
     first: NativeLinear
     second: NativeLinear
-    norm: tuple[object, ...] | None  # as a row task's code. One that comes first is the prologue of `first`.
+    norm: RowStage | None  # one that comes first is the prologue of `first`
 
     @classmethod
     def of(cls, first: Linear, second: Linear, norm: LayerNorm | None = None) -> "Sublayer":
-        task = None
-        if norm:
-            constants = torch.cat([norm.weight, norm.bias, torch.tensor([norm.epsilon])]).numpy()
-            row = (0, len(norm.weight), 0, len(norm.weight))
-            code = np.array([Operation.NORMALISE, *row, *row, _CONSTANTS, 0, 0, len(constants)], np.int32)
-            task = code.data, constants.data, 0
-        return cls(cast(NativeLinear, first), cast(NativeLinear, second), task)
+        return cls(cast(NativeLinear, first), cast(NativeLinear, second), norm and encode_norm(norm))
 
     def describe(
-        self, hidden: memoryview, inner: memoryview, attention: Iterable[Any], mixed: memoryview
-    ) -> Iterator[Any]:
+        self, hidden: memoryview, inner: memoryview, attention: Iterable[Task], mixed: memoryview
+    ) -> Iterator[Task]:
         """hidden: [rows, width], changed in place. `attention` takes `inner` to `mixed`."""
         yield self.first.describe(hidden, None, inner, ())
         yield from attention
         yield self.second.describe(mixed, hidden, hidden, ())
         if self.norm:
-            yield _ROW_TASK, (*self.norm, len(hidden), hidden)
+            yield self.norm.describe(len(hidden), hidden)
 
 
 @dataclass(frozen=True, slots=True)

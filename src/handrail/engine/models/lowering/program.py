@@ -1,15 +1,17 @@
 """Orders a `RowGraph` into stages, and gives each value a place in memory."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from handrail.engine.models.lowering.graph import GraphNode, Instructions, RowGraph
+from handrail.engine.models.lowering.graph import GraphNode, Instructions, Operation, RowGraph
 from handrail.engine.models.lowering.stages import RowStage, Stage, StepArguments, TaskQueue, as_tensor
+from handrail.engine.ops.interface import LayerNorm
+from handrail.engine.ops.native_tasks import RunTasks
 
 _LINE_FLOATS = 16
 _LOCALS, _CONSTANTS = 0, 1  # as in kernels/kernels.h
@@ -28,7 +30,7 @@ class StepProgram:
     row_floats: int
     result_slot: int
 
-    def __call__(self, run: Callable[[Any], None], arguments: StepArguments) -> Tensor:
+    def __call__(self, run: RunTasks, arguments: StepArguments) -> Tensor:
         queue = TaskQueue(run, arguments, self.row_floats)
         count, memory = queue.row_count, np.asarray(queue.memory)
         views = [
@@ -80,6 +82,14 @@ def build_program(graph: RowGraph, result: int) -> StepProgram:
             slots = [kept.taken[value] for value in (node.result, *node.sources)]
             stages.append(PlacedStage(node.work, slots, node.is_pure))
     return StepProgram(stages, kept.slots, kept.size, kept.taken[result])
+
+
+def encode_norm(norm: LayerNorm) -> RowStage:
+    """It changes rows in place, in a memory that holds nothing else."""
+    constants = np.concatenate([norm.weight.numpy(), norm.bias.numpy(), [norm.epsilon]], dtype=np.float32)
+    row = (0, len(norm.weight), 0, len(norm.weight))
+    instruction = np.array([Operation.NORMALISE, *row, *row, _CONSTANTS, 0, 0, len(constants)], np.int32)
+    return RowStage(instruction.data, constants.data, 0)
 
 
 def find_needed(nodes: Sequence[GraphNode], result: int) -> list[GraphNode]:

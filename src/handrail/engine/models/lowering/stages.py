@@ -10,11 +10,11 @@ from torch import Tensor
 
 from handrail.engine.models.decoder import PackedBatch
 from handrail.engine.ops.interface import Updates
-from handrail.engine.ops.native import NativeLinear
 from handrail.engine.ops.native_experts import FusedExperts
+from handrail.engine.ops.native_linear import NativeLinear
+from handrail.engine.ops.native_tasks import ROW_TASK, Arguments, RunTasks, Task
 
 Rows = Any  # a memoryview of float32 [rows, width]
-_ROW_TASK = 4  # `TaskKind` in kernels/kernels.h
 
 
 class StepArguments(NamedTuple):
@@ -30,11 +30,11 @@ class StepArguments(NamedTuple):
 
 
 class TaskQueue:
-    def __init__(self, run: Callable[[Any], None], arguments: StepArguments, row_floats: int) -> None:
+    def __init__(self, run: RunTasks, arguments: StepArguments, row_floats: int) -> None:
         self._run, self.arguments, self.row_count = run, arguments, len(arguments.inputs[0])
         size = self.row_count * row_floats
         self.memory = arguments.memory or torch.empty(size, dtype=torch.float32).numpy().data
-        self.tasks: list[object] = []
+        self.tasks: list[Task] = []
 
     def finish(self) -> None:
         if self.tasks:
@@ -52,8 +52,10 @@ class RowStage:
     local_count: int
 
     def __call__(self, queue: TaskQueue) -> None:
-        own = self.instructions, self.constants, self.local_count, queue.row_count, queue.memory
-        queue.tasks.append((_ROW_TASK, own))
+        queue.tasks.append(self.describe(queue.row_count, queue.memory))
+
+    def describe(self, row_count: int, memory: Rows) -> Task:
+        return ROW_TASK, (self.instructions, self.constants, self.local_count, row_count, memory)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +89,7 @@ class AttentionStage:
 class RecurrentStage:
     layer: int
     kind: int
-    fixed: tuple[object, ...] = field(compare=False)
+    fixed: Arguments = field(compare=False)
 
     def __call__(self, queue: TaskQueue, result: Rows, *sources: Rows) -> None:
         recurrence, states = queue.arguments.recurrence, queue.arguments.states[self.layer]

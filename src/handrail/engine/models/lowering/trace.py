@@ -20,7 +20,7 @@ from handrail.engine.models.lowering.graph import TRACED_ROWS, ZERO, Cells, Lowe
 from handrail.engine.models.lowering.rules import TorchRules
 from handrail.engine.models.lowering.stages import LinearStage, LookUpStage, Stage
 from handrail.engine.ops.interface import Ops, Role
-from handrail.engine.ops.native import NativeLinear
+from handrail.engine.ops.native_linear import NativeLinear
 
 # These move the numbers of their first argument, and change none.
 _MOVES = {"cat", "clone", "constant_pad_nd", "flip", "index", "index_select", "repeat", "roll", "stack"}

@@ -22,8 +22,9 @@ from handrail.engine.models.modules.decoder import ModuleDecoder
 from handrail.engine.models.modules.longrope import LongRope
 from handrail.engine.models.modules.step import ModuleStep
 from handrail.engine.ops.interface import Attention
-from handrail.engine.ops.native import NativeLinear
+from handrail.engine.ops.native_linear import NativeLinear
 from handrail.engine.ops.native_recurrence import NativeRecurrence
+from handrail.engine.ops.native_tasks import Arguments
 
 # Takes the stage that would make the same call, its sources and a function that makes it. Gives the result.
 Watcher = Callable[[Stage, Sequence[Tensor], Callable[[], Tensor]], Tensor]
@@ -61,12 +62,7 @@ class _WatchedRecurrence(NativeRecurrence):
         self._own, self._watch, self._layers = own, watch, count()
 
     def call(
-        self,
-        kind: int,
-        fixed: tuple[object, ...],
-        states: Tensor,
-        sources: Sequence[Tensor],
-        shape: torch.Size,
+        self, kind: int, fixed: Arguments, states: Tensor, sources: Sequence[Tensor], shape: torch.Size
     ) -> Tensor:
         compute = partial(self._own.call, kind, fixed, states, sources, shape)
         return self._watch(RecurrentStage(next(self._layers), kind, fixed), sources, compute)
