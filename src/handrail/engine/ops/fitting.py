@@ -16,7 +16,7 @@ from torch.nn import functional
 from handrail.engine.ops.interface import LazyMatrices, Prologue
 from handrail.engine.ops.matrices import Codebook, FourBitMatrix, Matrix, as_floats, stack_matrices
 from handrail.engine.ops.prologues import apply_prologue
-from handrail.engine.ops.quantise import GROUP
+from handrail.engine.ops.quantise import GROUP, signed_peaks
 
 _MOST_RUN_GROUPS = 24
 _WEIGHTS_AT_ONCE = 2**21
@@ -130,8 +130,7 @@ def _round_runs(
 
 def _search_scale(weights: Tensor, costs: Tensor, code: Codebook) -> Tensor:
     """[runs, GROUP, outputs] and [runs, 1, GROUP] -> [runs, 1, outputs]"""
-    highest, lowest = weights.amax(1, keepdim=True), weights.amin(1, keepdim=True)
-    peaks = torch.where(highest > -lowest, highest, lowest) / _outermost(code)
+    peaks = signed_peaks(weights, 1) / _outermost(code)
     squares, losses = _tabulate(code)[2], []
     for reach in _REACHES:
         places = _find_places(weights, _steps_for(reach * peaks, code))

@@ -251,10 +251,12 @@ class Ops(Protocol):
         inputs: Sequence[Tensor],
         attentions: Sequence[Attention],
         linears: Sequence[Linear],
+        obstacle: str = "",
     ) -> RowFunction:
         """The same function, which a GPU may then replay as a graph for up to CAPTURED_ROWS rows.
 
         `inputs` and `attentions` are examples. `linears` are all that it computes with.
+        obstacle: why it can have no graph, if that is known. A GPU logs it, and returns `run` itself.
         """
 
     def recurrence(self, spans: Sequence[Span]) -> Recurrence:

@@ -168,6 +168,7 @@ class NativeOps:
         inputs: Sequence[Tensor],
         attentions: Sequence[Attention],
         linears: Sequence[Linear],
+        obstacle: str = "",
     ) -> RowFunction:
         return run
 

@@ -104,15 +104,19 @@ def to_four_bits(weight: Matrix, code: Codebook, block_size: int) -> FourBitMatr
     if isinstance(weight, FourBitMatrix) and weight.code is code:
         return weight
     blocks = _cut(as_floats(weight), block_size)
-    highest, lowest = blocks.amax(2, keepdim=True), blocks.amin(2, keepdim=True)
-    # Scales have a sign, which turns a block's largest weight to the side that has more levels.
-    peaks = torch.where(highest > -lowest, highest, lowest)
+    peaks = signed_peaks(blocks, 2)
     codes, levels = _nearest(code, blocks / peaks.masked_fill_(peaks == 0, 1))
     # With the codes chosen, least squares gives a better scale than the peak did.
     scales = torch.linalg.vecdot(levels, blocks) / torch.linalg.vecdot(levels, levels).clamp_(min=1)
     pairs = codes.flatten(1).view(torch.int16)
     packed = (pairs << 4 | pairs >> 8).to(torch.uint8)
     return FourBitMatrix(code, packed, scales.bfloat16().float(), weight.shape[1])
+
+
+def signed_peaks(weights: Tensor, dim: int) -> Tensor:
+    """The largest in size along `dim`. As a scale, its sign turns it to the side that has more levels."""
+    highest, lowest = weights.amax(dim, keepdim=True), weights.amin(dim, keepdim=True)
+    return torch.where(highest > -lowest, highest, lowest)
 
 
 def _nearest(code: Codebook, ratios: Tensor) -> tuple[Tensor, Tensor]:

@@ -152,6 +152,7 @@ class TorchOps:
         inputs: Sequence[Tensor],
         attentions: Sequence[Attention],
         linears: Sequence[Linear],
+        obstacle: str = "",
     ) -> RowFunction:
         return run
 

@@ -145,9 +145,7 @@ class Seq2SeqNetwork:
         calls = list(zip(attentions, split(qkv, counts), split(mixed, counts), strict=True))
         readers = [reader for one in inputs for reader in one.readers]
         counts = [count for _, count in readers]
-        reads = [
-            (source.layers, source.layout.read_by(count, len(source.states))) for source, count in readers
-        ]
+        reads = [(one.layers, one.layout.read_by(count, len(one.states))) for one, count in readers]
         results, cross = split(mixed, counts), self._cross.describe
         for index, ((own, across, mlp), asked) in enumerate(
             zip(self.decoder.layers, queries.numpy(), strict=True)

@@ -32,15 +32,9 @@ class CapturedStep:
         inputs = self._describe(example)
         self._forms, self._types = forms_of(inputs), [one.dtype for one in inputs.values()]
         self._adaptable = set(linears)
-
-        def compute(rows: Sequence[Tensor], attentions: Sequence[Attention], updates: Updates) -> Tensor:
-            if obstacle:
-                raise RuntimeError(obstacle)
-            return self._compute(rows, attentions, updates)
-
-        rows = [by_row(one) for one in inputs.values()]
-        replay = ops.capture(compute, rows, self._cache.attentions(example.spans), linears)
-        self._replay = None if obstacle or replay is compute else replay
+        compute, rows = self._compute, [by_row(one) for one in inputs.values()]
+        replay = ops.capture(compute, rows, self._cache.attentions(example.spans), linears, obstacle)
+        self._replay = None if replay is compute else replay
 
     def __call__(
         self, batch: PackedBatch, attentions: Sequence[Attention], states: StateStep | None

@@ -33,8 +33,8 @@ from handrail.engine.ops.devices import take_rows, upload
 from handrail.engine.ops.interface import Attention
 
 _IMPOSSIBLE = -1e4  # a logit; JSON has no infinity
-# A quicker way to a step's logits. It gives None for a step that it cannot compute.
-_Lowered = Callable[[PackedBatch, Sequence[Attention], StateStep | None], Iterator[Tensor] | None]
+# A step that is lowered or captured. It gives None for a batch that it cannot compute.
+_FastPath = Callable[[PackedBatch, Sequence[Attention], StateStep | None], Iterator[Tensor] | None]
 
 
 class _OutputLayer(nn.Module):
@@ -75,7 +75,7 @@ class ModuleDecoder(Decoder):
         self.has_other_tables = any(one.num_embeddings == len(embeddings) for one in others)
         self.short_tokens = exchange_longrope(model)
         self.length_cache: EmptyCache | None = None
-        self.lowered: _Lowered | None = None
+        self.lowered: _FastPath | None = None
         self._model, self._slot, self.table = model, StepSlot(), table
         layer = model.get_output_embeddings()
         self.head = _OutputLayer(self, self._slot, HeldWeight(layer.weight.shape, like))
@@ -106,11 +106,11 @@ class ModuleDecoder(Decoder):
 
     def start(self, block_count: int, step_tokens: int, state_count: int = 1) -> Forward:
         cache, states = self.make_caches(block_count, state_count)
-        quicker = self.lowered
-        if step_tokens and quicker is None:
-            quicker = captured = CapturedStep(self.describe_step, self.run_step, cache)
+        fast_path = self.lowered
+        if step_tokens and fast_path is None:
+            fast_path = captured = CapturedStep(self.describe_step, self.run_step, cache)
             captured.capture(self.ops, self._linears, self._find_obstacle())
-        return partial(self._forward, cache, states, quicker)
+        return partial(self._forward, cache, states, fast_path)
 
     def call_each_layer(self, batch: PackedBatch) -> None:
         blocks = sum(len(span.blocks) for span in batch.spans)
@@ -165,10 +165,10 @@ class ModuleDecoder(Decoder):
         return "the model looks at the length of a sequence" if is_measuring else ""
 
     def _forward(
-        self, cache: ModuleKvCache, states: ModuleStates, quicker: _Lowered | None, batch: PackedBatch
+        self, cache: ModuleKvCache, states: ModuleStates, fast_path: _FastPath | None, batch: PackedBatch
     ) -> Iterator[Tensor]:
         attentions, state_step = self.open_attentions(cache, batch), states.step(batch.spans)
-        rows = quicker(batch, attentions, state_step) if quicker else None
+        rows = fast_path(batch, attentions, state_step) if fast_path else None
         if rows is None:
             logits = self._run(
                 batch, cache.attend_with(attentions), state_step, **self._describe_cache(batch)

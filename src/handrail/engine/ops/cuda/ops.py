@@ -98,7 +98,12 @@ class TritonOps(TorchOps):
         inputs: Sequence[Tensor],
         attentions: Sequence[Attention],
         linears: Sequence[Linear],
+        obstacle: str = "",
     ) -> RowFunction:
+        if obstacle:
+            _warn_of_no_graphs(obstacle)
+            return run
+
         def launch(inputs: Sequence[Tensor], attentions: Sequence[Attention], updates: Updates) -> Tensor:
             return run(inputs, attentions, upload_tables(updates, self.device))
 
@@ -109,8 +114,7 @@ class TritonOps(TorchOps):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            reason = str(error).strip().partition("\n")[0]
-            logging.getLogger("handrail").warning("Decoding is slower, as it has no CUDA graphs: %s", reason)
+            _warn_of_no_graphs(str(error).strip().partition("\n")[0])
         return graphs
 
     def _group(self, lazy: LazyExperts) -> GroupedProduct:
@@ -126,6 +130,10 @@ class TritonOps(TorchOps):
         if storage is Weights.EXACT and isinstance(weight, Tensor):
             return partial(multiply_floats, self.place(weight))
         return pack_product(weight, storage, self.device)
+
+
+def _warn_of_no_graphs(reason: str) -> None:
+    logging.getLogger("handrail").warning("Decoding is slower, as it has no CUDA graphs: %s", reason)
 
 
 def _activate(activation: Prologue, rows: Tensor) -> Tensor:
