@@ -77,13 +77,9 @@ def _take_residuals(graph: RowGraph, result: int) -> None:
 
 
 def _as_prologue(graph: RowGraph, node: GraphNode) -> Prologue:
-    operation = _find_operation(graph, node)
-    if (
-        operation is Operation.NORMALISE
-        and isinstance(node.work, Instructions)
-        and len(node.work.operands) == 1
-    ):
-        constants = torch.from_numpy(graph.constants[int(node.work.operands[0, 2, 0] >> 32)])
+    operation, work = _find_operation(graph, node), node.work
+    if operation is Operation.NORMALISE and isinstance(work, Instructions) and len(work.operands) == 1:
+        constants = torch.from_numpy(graph.constants[int(work.operands[0, 2, 0] >> 32)])
         weight, bias, epsilon = constants.split_with_sizes([graph.widths[node.result]] * 2 + [1])
         return LayerNorm(weight, bias, float(epsilon))
     return None if operation is None else _ACTIVATIONS.get(operation)

@@ -1,4 +1,7 @@
-"""How a caller tells the layers of its batch. transformers hands its own arguments on only in some models."""
+"""How a caller tells the layers of its batch and their share of the threads.
+
+These cannot be arguments, as transformers hands its own on only in some models.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -24,9 +24,8 @@ _LAYERS_OUTPUTS = ("output_hidden_states", "output_attentions")
 
 def copy_modules(model: Any) -> Any:
     tensors = [*model.parameters(), *model.buffers()]
-    if any(not one.is_cpu for one in tensors) or any(
-        one.dtype is not torch.float32 for one in model.parameters()
-    ):
+    is_float32 = all(one.dtype is torch.float32 for one in model.parameters())
+    if not (is_float32 and all(one.is_cpu for one in tensors)):
         raise LoweringError("is not in float32 on the CPU")
     if any(one.training for one in model.modules()):
         raise LoweringError("is in training mode")

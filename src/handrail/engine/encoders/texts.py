@@ -50,14 +50,11 @@ def _call_layers(
 
 def _add_positions(base: Any, arguments: dict[str, Tensor], lengths: Sequence[int]) -> dict[str, Tensor]:
     """As a batch of one. RoBERTa and its relatives count on from the padding token's number, and skip it."""
-    tokens, padding = (
-        arguments["input_ids"].numpy(),
-        getattr(getattr(base, "embeddings", None), "padding_idx", None),
-    )
+    tokens = arguments["input_ids"].numpy()
+    padding = getattr(getattr(base, "embeddings", None), "padding_idx", None)
     is_counted = np.ones(len(tokens), bool) if padding is None else tokens != padding
     counts = np.append(0, is_counted.cumsum())
     places = counts[1:] - counts[np.cumsum([0, *lengths[:-1]])].repeat(lengths)
     positions = places - 1 if padding is None else places * is_counted + padding
-    return {
-        name: one[None] for name, one in {**arguments, "position_ids": torch.from_numpy(positions)}.items()
-    }
+    given = {**arguments, "position_ids": torch.from_numpy(positions)}
+    return {name: one[None] for name, one in given.items()}

@@ -1,4 +1,8 @@
-"""Reads a transformers model's own modules into a network: Whisper, BART and its kin, and T5."""
+"""Reads a transformers model's own modules into a network: Whisper, BART and its kin, and T5.
+
+The encoders are not traced as those of `engine.encoders` are. Their pass must stop between layers for the
+decoder's steps, and the code that reads a decoder's layers reads an encoder's too.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -140,10 +144,8 @@ def _embed_frames(encoder: Any, ops: Ops) -> Embed:
     )
 
     def with_neighbours(frames: Tensor, stride: int) -> Tensor:
-        width = frames.shape[1]
-        return (
-            functional.pad(frames, (0, 0, 1, 1)).flatten().unfold(0, 3 * width, stride * width).contiguous()
-        )
+        width, padded = frames.shape[1], functional.pad(frames, (0, 0, 1, 1))
+        return padded.flatten().unfold(0, 3 * width, stride * width).contiguous()
 
     def embed(features: Tensor, start: int) -> Tensor:
         if features.shape != (1, bins, 2 * len(positions)) or features.dtype != torch.float32:
@@ -156,9 +158,7 @@ def _embed_frames(encoder: Any, ops: Ops) -> Embed:
 
 def _read_t5(model: Any, ops: Ops) -> Seq2SeqParts:
     config, crosses = model.config, [block.layer[1].EncDecAttention for block in model.decoder.block]
-    is_scaled = config.model_type == "t5" and getattr(
-        config, "scale_decoder_outputs", config.tie_word_embeddings
-    )
+    is_scaled = config.model_type == "t5" and config.scale_decoder_outputs
     output_norm = _rms_norm(model.decoder.final_layer_norm, config.d_model**-0.5 if is_scaled else 1)
     return Seq2SeqParts(
         _read_t5_stack(model.encoder, ops),
