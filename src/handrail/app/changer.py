@@ -6,14 +6,14 @@ then finishes the requests that it has. `ModelLifecycle` does that, as it does f
 
 import asyncio
 import logging
-import sys
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from handrail.app.changes import ChangeQueue
+from handrail.app.planning import check_adapter_names
 from handrail.app.separation import separated
 from handrail.app.targets import ResolvedTarget
 from handrail.app.triton_targets import TritonTargets
@@ -21,7 +21,7 @@ from handrail.core.access import current_caller
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.model import Catalog, ModelState
 from handrail.core.specs import EngineSpec
-from handrail.logs.lines import escape
+from handrail.logs.lines import announce
 from handrail.repository.load_jobs import LoadJob
 from handrail.repository.repository import ModelRepository
 from handrail.supervisor.adapters import AdaptedModel
@@ -32,11 +32,6 @@ logger = logging.getLogger("handrail")
 
 _T = TypeVar("_T")
 _FollowUp = asyncio.Task[None] | None  # what is left to do once the new version answers
-
-
-def announce(text: str) -> None:
-    with suppress(OSError):  # a closed log must not fail a change that has been made
-        print(escape(text), file=sys.stderr, flush=True)
 
 
 class ModelChanger:
@@ -187,14 +182,11 @@ class ModelChanger:
         return entry.job.plans[0].code_folder if entry and entry.job and entry.job.plans else None
 
     def _check_names(self, name: str, adapters: Collection[str]) -> None:
-        """A request may choose an adapter by its name alone."""
         others = [model.info for model in self._catalog if model.info.name != name]
         owners = {adapter: info.name for info in others for adapter in info.adapters}
         if name in owners:
             raise HandrailError(f"'{name}' is an adapter of '{owners[name]}'.", ErrorCode.ALREADY_EXISTS)
-        for adapter in {*owners, *(info.name for info in others)}.intersection(adapters):
-            message = f"An adapter cannot be named '{adapter}', as another adapter or a model is."
-            raise HandrailError(message, ErrorCode.ALREADY_EXISTS)
+        check_adapter_names(adapters, [*owners, *(info.name for info in others)])
 
 
 def _by_key() -> str:

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
 from handrail.app.targets import ResolvedTarget, resolve_targets
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.specs import TritonSpec
 from handrail.repository.load_jobs import name_clash
 from handrail.settings.options import Settings
@@ -24,7 +25,7 @@ def plan_targets(settings: Settings) -> list[ResolvedTarget]:
     names = [name for one in resolved for name in one.names()]
     plans = [_own_plan(one) for one in fixed]
     _check_names([plan.info.name for plan in plans], names)
-    _check_adapter_names([name for one in fixed for name in one.target.adapters], names)
+    check_adapter_names([name for one in fixed for name in one.target.adapters], names)
     plans = attach_adapters(plans, settings.adapters, find_aliases(settings.model.aliases))
     final = iter(plans)
     return [replace(one, found=next(final)) if isinstance(one.found, ModelPlan) else one for one in resolved]
@@ -57,8 +58,9 @@ def _check_names(fixed_names: list[str], names: list[str]) -> None:
             raise HandrailError(name_clash(name, uses[name]))
 
 
-def _check_adapter_names(adapters: list[str], names: list[str]) -> None:
+def check_adapter_names(adapters: Collection[str], names: Collection[str]) -> None:
     """A request may choose an adapter by its name alone."""
     uses = Counter([*adapters, *names])
     if taken := next((name for name in adapters if uses[name] > 1), None):
-        raise HandrailError(f"An adapter cannot be named '{taken}', as another adapter or a model is.")
+        message = f"An adapter cannot be named '{taken}', as another adapter or a model is."
+        raise HandrailError(message, ErrorCode.ALREADY_EXISTS)

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from handrail.app.changer import announce
 from handrail.app.control import LocalModelControl
 from handrail.app.manager import LocalModelManager
 from handrail.app.planning import plan_while_serving
 from handrail.app.targets import ResolvedTarget
 from handrail.app.triton_targets import TritonTargets
 from handrail.core.errors import HandrailError, reportable
+from handrail.logs.lines import announce
 from handrail.server.keys import Keys, warn_of_unknown_models
 from handrail.settings.declarations import SETTINGS, SettingValues
 from handrail.settings.options import ControlMode, Settings

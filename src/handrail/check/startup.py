@@ -4,11 +4,11 @@ The analysis is slow to import, so these import it themselves, and are called on
 """
 
 import logging
-import sys
 from dataclasses import replace
 
 from handrail.core.errors import HandrailError
 from handrail.core.specs import HandlerSpec, RuntimeSpec, TritonSpec
+from handrail.logs.lines import announce
 from handrail.wire.frames import Load
 
 
@@ -54,6 +54,6 @@ def suggest_acceleration(name: str, spec: RuntimeSpec) -> None:
         from handrail.check.overlap import calls_generate
 
         if calls_generate(spec):
-            print(f"'{name}' calls generate(); --accelerate runs that on the engine.", file=sys.stderr)
+            announce(f"'{name}' calls generate(); --accelerate runs that on the engine.")
         elif loads_encoder(spec):
-            print(f"'{name}' loads an encoder; on a CPU, --accelerate may run that faster.", file=sys.stderr)
+            announce(f"'{name}' loads an encoder; on a CPU, --accelerate may run that faster.")

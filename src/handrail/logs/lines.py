@@ -44,6 +44,13 @@ def escape(text: str) -> str:
     return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
+def announce(text: str) -> None:
+    """One line for whoever runs the server. A closed or full log must not fail the work that it tells of."""
+    with suppress(OSError):
+        if sys.stderr:  # given None, print would write among the answers
+            print(escape(text), file=sys.stderr, flush=True)
+
+
 def json_line(level: str, message: str, **fields: object) -> str:
     """All ASCII, so that nothing in it is a line end or a control to any reader."""
     now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")  # noqa: UP017 (3.10)

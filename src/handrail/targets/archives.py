@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shutil
-import sys
 import tarfile
 import threading
 import zlib
@@ -12,10 +11,11 @@ from pathlib import Path
 
 from handrail.core.errors import HandrailError
 from handrail.core.shortages import is_disk_full
+from handrail.logs.lines import announce
 
 
 async def unpack(archive: Path, folder: Path) -> None:
-    print(f"Unpacking {archive} into {folder}.", file=sys.stderr, flush=True)
+    announce(f"Unpacking {archive} into {folder}.")
     abandoned = threading.Event()
     work = asyncio.ensure_future(asyncio.to_thread(_unpack, archive, folder, abandoned))
     try:

@@ -25,6 +25,7 @@ from pathlib import Path
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.shortages import is_disk_full
 from handrail.logs.child_output import LabelledOutput
+from handrail.logs.lines import announce
 from handrail.logs.progress import step
 from handrail.system.caches import cache_folder
 from handrail.targets.archives import unpack
@@ -119,7 +120,7 @@ class _Build:
     lock: int
 
     async def run(self) -> None:
-        _say(f"Installing {self.requirements} into {self.folder}.")
+        announce(f"Installing {self.requirements} into {self.folder}.")
         own_pip = [] if importlib.util.find_spec("pip") is None else ["--without-pip"]
         await self._call(sys.executable, "-P", "-m", "venv", *own_pip, str(self.folder))
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(self.folder)}))
@@ -173,7 +174,7 @@ class _Build:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
-            _say(f"The install of {self.requirements} was stopped, and is undone.")
+            announce(f"The install of {self.requirements} was stopped, and is undone.")
             raise
         await asyncio.to_thread(output.drain)
         if status and output.mentions_full_disk:
@@ -184,11 +185,6 @@ class _Build:
                 f"installing {self.requirements} failed for the reason above. "
                 "Mend that file, or name an environment that is ready with --python."
             )
-
-
-def _say(line: str) -> None:
-    with suppress(OSError):  # a log on a full disk must not fail the build
-        print(line, file=sys.stderr, flush=True)
 
 
 def _server_folders() -> list[str]:

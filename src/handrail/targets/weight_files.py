@@ -38,8 +38,8 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
         raise HandrailError(f"The {file.name} in {folder} cannot be read: {error}.") from error
 
 
-def stored_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+def stored_config(folder: Path) -> dict[str, Any]:
     """Empty if the file is missing or damaged, which loading the model reports."""
     with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / name).read_bytes()))
+        return dict(json.loads((folder / "config.json").read_bytes()))
     return {}

@@ -1,7 +1,7 @@
 """Reads a transformers model's own modules into a network: Whisper, BART and its kin, and T5.
 
-The encoders are not traced as those of `engine.encoders` are. Their pass must stop between layers for the
-decoder's steps, and the code that reads a decoder's layers reads an encoder's too.
+The encoders are not traced as in `engine.encoders`. A traced layer of T5, Marian or Whisper has more tasks,
+and a traced pass cannot stop between layers for the decoder's steps.
 """
 
 from collections.abc import Callable, Sequence

@@ -26,7 +26,7 @@ class Sublayer(NamedTuple):
 
     @classmethod
     def of(cls, first: Linear, second: Linear, norm: LayerNorm | None = None) -> "Sublayer":
-        return cls(cast(NativeLinear, first), cast(NativeLinear, second), norm and encode_norm(norm))
+        return cls(cast(NativeLinear, first), cast(NativeLinear, second), encode_norm(norm) if norm else None)
 
     def describe(
         self, hidden: memoryview, inner: memoryview, attention: Iterable[Task], mixed: memoryview

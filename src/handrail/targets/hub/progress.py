@@ -1,6 +1,5 @@
 """Runs a download from the Hub so that it can be watched, and stopped with Ctrl-C."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 from huggingface_hub import constants
 from huggingface_hub.utils.tqdm import tqdm
 
+from handrail.logs.lines import announce
 from handrail.logs.progress import ProgressStep, step, watched_steps
 from handrail.system.threads import start_daemon
 
@@ -76,7 +76,7 @@ def _bars(current: ProgressStep, watchdog: _Watchdog) -> type[tqdm]:
             if self._counts_bytes and n:
                 with counting:
                     if not current.done_bytes:
-                        print(f"{current.title} into {constants.HF_HUB_CACHE}.", file=sys.stderr, flush=True)
+                        announce(f"{current.title} into {constants.HF_HUB_CACHE}.")
                     self._bytes += int(n)
                     current.done_bytes = max(current.done_bytes, self._bytes)
             return super().update(n)
