@@ -106,6 +106,21 @@ def test_new_tokens_are_left_to_peft_where_more_than_two_matrices_would_grow(nam
     assert caught.value.code is ErrorCode.UNSUPPORTED
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"modules_to_save": ["lm_head"]}, "cannot change 'lm_head.logit_scale'"),
+        ({"target_modules": ["lm_head"]}, "'lm_head', which is no plain linear layer"),
+    ],
+)
+def test_a_linear_layer_with_more_weights_than_ours_is_left_to_peft(options, cause, tmp_path):
+    model = tiny_model("dory")
+    train_adapter(model, tmp_path, **options)
+    with pytest.raises(HandrailError, match=cause) as caught:
+        read_adapter(tmp_path, build(model, make_ops("torch")))
+    assert caught.value.code is ErrorCode.UNSUPPORTED
+
+
 def test_a_reply_outgrows_longropes_short_context_among_guesses():
     model, parts = tiny_model("phi3"), [words(33)]
     network = build(model, make_ops("native"))

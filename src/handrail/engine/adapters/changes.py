@@ -156,11 +156,12 @@ def _measure(layer: _StoredLayer, network: Network, token_count: int) -> tuple[i
     """Its outputs and its inputs."""
     if layer.name == network.decoder.embedding_layer:
         return network.decoder.width, token_count
-    if layer.name == network.decoder.output_layer:
-        return token_count, network.decoder.width
-    if (projection := network.inventory.projections.get(layer.name)) is None:
+    if not network.inventory.takes_updates(layer.name):
         message = f"it changes '{layer.spellings[1]}', which is no plain linear layer of this model"
         raise HandrailError(message, ErrorCode.UNSUPPORTED)
+    if layer.name == network.decoder.output_layer:
+        return token_count, network.decoder.width
+    projection = network.inventory.projections[layer.name]
     return len(projection.outputs[layer.name]), projection.inputs
 
 

@@ -37,6 +37,8 @@ class LayerInventory:
 
     projections: dict[str, Projection] = field(default_factory=dict)  # by each of their layers' names
     norms: set[str] = field(default_factory=set)  # the layers that are their prologues
+    # Linear layers with more weights than a matrix and a bias. PEFT's update comes after their own code.
+    extended: set[str] = field(default_factory=set)
     plain: dict[str, Role] = field(default_factory=dict)  # the other weights that an adapter may replace
     transposed: set[str] = field(default_factory=set)  # weights that files hold as [inputs, outputs]
     routed: dict[str, int] = field(default_factory=dict)  # how many of experts' weights a token uses
@@ -45,9 +47,12 @@ class LayerInventory:
     def is_unused(self, layer: str) -> bool:
         return layer.startswith(tuple(self.unused_prefixes))
 
+    def takes_updates(self, layer: str) -> bool:
+        return layer in self.projections and layer not in self.extended
+
     def is_adaptable(self, weight: str) -> bool:
         layer = weight.rpartition(".")[0]
-        return weight in self.plain or layer in self.projections or layer in self.norms
+        return weight in self.plain or self.takes_updates(layer) or layer in self.norms
 
 
 @dataclass(frozen=True, slots=True)

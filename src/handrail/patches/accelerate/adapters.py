@@ -59,7 +59,7 @@ class LiveAdapters:
         ]
         if not updates:
             return None
-        if strays := {update.layer for update in updates} - self._network.inventory.projections.keys():
+        if strays := [one.layer for one in updates if not self._network.inventory.takes_updates(one.layer)]:
             raise FallbackError(f"the engine cannot adapt '{min(strays)}'")
         scales = [(update.layer, update.scale) for update in updates]
         tensors = [tensor for update in updates for tensor in (update.down, update.up)]

@@ -114,6 +114,8 @@ def untangle(model: Any, root: WeightScope) -> WeightScope:
         if type(module) is Conv1D and name in readers and not isinstance(readers[name], QuantisedReader):
             root.inventory.transposed.add(name)
             readers[name] = partial(_transposed, readers[name])
+        if isinstance(module, nn.Linear) and module.state_dict().keys() - {"weight", "bias"}:
+            root.inventory.extended.add(layer)
     return replace(root, tensors=LazyTensors(readers))
 
 
