@@ -1,14 +1,18 @@
 """Models with recurrent layers, against transformers and PEFT."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from handrail.core.errors import HandrailError
 from handrail.core.specs import Weights
-from handrail.engine.engine import Engine, Prompt, capacity_within
+from handrail.engine.engine import Engine, Prompt, SequenceError, capacity_within
 from handrail.engine.models import build_module_network
 from handrail.engine.models.decoder import score_alone
+from handrail.engine.models.modules.step import step_of
+from handrail.engine.sampling import Sampler
 from handrail.engine.scheduler import SchedulerCapacity
 from handrail.engine.speculation import Drafting
 from handrail.worker.runtimes.generate.adapters import read_adapter
@@ -28,6 +32,29 @@ def record_spans(engine, monkeypatch):
         engine._runner, "compute", lambda step, drawn: spans.extend(step.items()) or compute(step, drawn)
     )
     return spans
+
+
+def test_a_prompt_on_which_the_models_code_raises_fails_alone():
+    def refuse(module, arguments):  # by now the step has changed the others' states
+        if (7, 7) in pairwise(step_of(module).batch.tokens):
+            raise IndexError
+
+    network, prompts = (
+        build(make_model("qwen3_5_text"), "torch"),
+        [Prompt([3, 4]), Prompt(list(range(9, 30)))],
+    )
+    expected = greedy_run(engine := Engine(network), prompts, 4)
+    network.decoder._model.model.norm.register_forward_pre_hook(refuse)
+    stream = engine.add(prompts[0], Sampler())
+    engine.step()
+    longer, faulty = engine.add(prompts[1], Sampler()), engine.add(Prompt([7, 7]), Sampler())
+    with pytest.raises(SequenceError) as caught:
+        engine.step()
+    assert (caught.value.sequence, type(caught.value.__cause__)) == (faulty, IndexError)
+    engine.remove(faulty)
+    for _ in range(4):
+        engine.step()
+    assert [stream.tokens[2:6], longer.tokens[21:]] == [tokens for tokens, _ in expected]
 
 
 @pytest.mark.parametrize("name", MODELS)

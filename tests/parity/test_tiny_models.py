@@ -233,7 +233,7 @@ def test_a_step_that_fails_leaves_no_unfilled_block_in_the_cache(monkeypatch):
     sequence = engine.add(prompt, Sampler())
     with monkeypatch.context() as patches:
         patches.setattr(engine.network.decoder, "embed", None)
-        with pytest.raises(TypeError):
+        with pytest.raises(SequenceError):
             engine.step()
     engine.remove(sequence)
     assert_same_results(greedy_run(engine, [prompt], NEW_TOKENS), [expected_result(model, parts, prompt)])

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from handrail.core.errors import ErrorCode, HandrailError, reportable
 from handrail.engine.batch_sampling import draw_tokens
-from handrail.engine.blocks import BLOCK_TOKENS, blocks_for
+from handrail.engine.blocks import BLOCK_TOKENS, Span, blocks_for
 from handrail.engine.models import Network
 from handrail.engine.models.projection import Adapter
 from handrail.engine.ops.devices import is_broken, size_steps
@@ -35,7 +35,7 @@ class TooLongError(HandrailError):
 
 
 class SequenceError(HandrailError):
-    """The GPU had no memory for a step, or a tower failed. Remove this sequence; the others go on."""
+    """The GPU had no memory for a step, or the model failed on this sequence. Remove it; the others go on."""
 
     def __init__(self, sequence: Sequence, cause: Exception) -> None:
         if isinstance(cause, torch.OutOfMemoryError):
@@ -165,7 +165,7 @@ class Engine:
                 spans = self._speculator.extend(spans)
                 ready = self._runner.compute(spans, drawn)
             except BaseException as error:
-                self._fail(max(spans, key=lambda sequence: plan.spans[sequence].length), error)
+                self._fail(self._find_cause(spans, drawn, error), error)
             if spans is not plan.spans:
                 self.drafts.drafted += sum([len(sequence.drafts) for sequence in ready])
             if self._costs:
@@ -174,10 +174,21 @@ class Engine:
             self._encode_tiles(plan.tile_owner, plan.tile_s)
         return ready
 
-    def _fail(self, sequence: Sequence, error: BaseException) -> NoReturn:
-        """If memory has run out, this sequence fails, and the others are computed again."""
+    def _find_cause(
+        self, spans: dict[Sequence, Span], drawn: Tensor | None, error: BaseException
+    ) -> Sequence | None:
+        """Of a step that failed. A model's own code may raise on a token, a picture or an adapter."""
+        longest_first = sorted(spans, key=lambda sequence: -spans[sequence].length)
+        if isinstance(error, torch.OutOfMemoryError):
+            return longest_first[0]
+        if not isinstance(error, Exception):
+            return None
+        return next((one for one in longest_first if self._runner.fails_alone(one, spans[one], drawn)), None)
+
+    def _fail(self, sequence: Sequence | None, error: BaseException) -> NoReturn:
+        """This sequence fails, and the others are computed again. With none, all fail."""
         self.clear_prefix_cache()  # the plan has published blocks that were never filled
-        if not isinstance(error, torch.OutOfMemoryError):
+        if sequence is None or not isinstance(error, Exception) or is_broken(self.network.ops.device):
             raise error
         self._scheduler.preempt_all()
         raise SequenceError(sequence, error) from error
@@ -196,7 +207,7 @@ class Engine:
             draws = [self._drawers[sequence].describe_draw(sequence.tokens) for sequence in sequences]
             pending = draw_tokens([self._logits_of(sequence) for sequence in sequences], draws)
         except BaseException as error:
-            self._fail(sequences[-1], error)
+            self._fail(sequences[-1] if isinstance(error, torch.OutOfMemoryError) else None, error)
         for index, sequence in enumerate(sequences):
             self._scheduler.expect_token(sequence, index)
         adapters = (self._states[sequence].prompt.adapter for sequence in sequences)

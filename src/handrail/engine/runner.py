@@ -70,8 +70,27 @@ class ModelRunner:
             one: spans[one] for one in sorted(spans, key=lambda one: id(self._states[one].prompt.adapter))
         }
         counts = [self._count_wanted_rows(*pair) for pair in spans.items()]
+        logits, ready = self._forward(self._pack(spans, counts, drawn)), []
+        for (sequence, span), count in zip(spans.items(), counts, strict=True):
+            state, kept = self._states[sequence], max(span.end + 1 - len(sequence.tokens), 0)
+            if count > kept:
+                self._score(state, span.start, islice(logits, count - kept))
+            if kept:
+                state.logits = list(islice(logits, kept))
+                ready.append(sequence)
+        return ready
+
+    def fails_alone(self, sequence: Sequence, span: Span, drawn: Tensor | None) -> bool:
+        """After a step that failed. Its caches may be half written, so no result is kept."""
+        try:
+            list(self._forward(self._pack({sequence: span}, [1], drawn)))
+        except Exception:
+            return True
+        return False
+
+    def _pack(self, spans: dict[Sequence, Span], counts: list[int], drawn: Tensor | None) -> PackedBatch:
         ends = list(accumulate(span.length for span in spans.values()))
-        batch = PackedBatch(
+        return PackedBatch(
             list(spans.values()),
             self._gather_tokens(spans),
             positions_in(list(spans.values())),
@@ -82,15 +101,6 @@ class ModelRunner:
             lengths=[len(sequence.tokens) for sequence in spans],
             layouts={at: own for at, one in enumerate(spans) if (own := self._states[one].prompt.layout)},
         )
-        logits, ready = self._forward(batch), []
-        for (sequence, span), count in zip(spans.items(), counts, strict=True):
-            state, kept = self._states[sequence], max(span.end + 1 - len(sequence.tokens), 0)
-            if count > kept:
-                self._score(state, span.start, islice(logits, count - kept))
-            if kept:
-                state.logits = list(islice(logits, kept))
-                ready.append(sequence)
-        return ready
 
     def _count_wanted_rows(self, sequence: Sequence, span: Span) -> int:
         """Those at the end of the span whose logits are needed."""
