@@ -171,6 +171,11 @@ def test_regions_are_local_plain_and_bounded_and_their_descriptors_are_closed(me
         cleanup.callback(link.unlink)
         with pytest.raises(HandrailError, match="symbolic links"):
             local.register("data", link.name, 0, 8)
+        for prefix in ("sem.mp-", "torch_1_2_", "triton_python_backend_shm_region_"):
+            (reserved := memory.path.with_name(prefix + memory.path.name)).write_bytes(bytes(8))
+            cleanup.callback(reserved.unlink)
+            with pytest.raises(HandrailError, match="a library's own"):
+                local.register("data", f"//{reserved.name}", 0, 8)
 
     def count_descriptors():
         return sum(one.resolve() == memory.path for one in list(Path("/proc/self/fd").iterdir()))

@@ -22,6 +22,9 @@ MAX_REGIONS = 256  # of one API key; each holds a descriptor
 
 _FOLDER = "/dev/shm"
 _KEY = re.compile(r"/*([^/\0]{1,255})")
+# What libraries in a worker keep there: semaphores, torch's tensors, and the state of NCCL, CUDA and OpenMP.
+# The last is Triton's own, for a Triton on the same machine.
+_RESERVED = re.compile(r"sem\.|torch_\d+_\d|nccl-|cuda\.shm\.|__KMP_|triton_python_backend_shm_region_")
 _MAX_NAME_CHARACTERS = 256
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 
@@ -69,6 +72,9 @@ class SharedRegion:
 def _open(key: str) -> int:
     if not (match := _KEY.fullmatch(key)):
         raise HandrailError("A shared memory key is one name, such as '/input', with no other slash.")
+    if _RESERVED.match(match[1]):
+        message = f"The shared memory key '{key}' begins as a library's own objects do; choose another."
+        raise HandrailError(message, ErrorCode.FORBIDDEN)
     try:
         return os.open(f"{_FOLDER}/{match[1]}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError as error:
