@@ -1,6 +1,6 @@
 """Reads config.pbtxt into Triton's JSON form, and fills in what Triton fills in."""
 
-import codecs
+import json
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -84,9 +84,7 @@ def is_decoupled(config: Config) -> bool:
 def _read_text(file: Path) -> str:
     try:
         data = file.read_bytes()
-        # Windows PowerShell writes UTF-16, and Notepad has put a mark before UTF-8.
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))  # Windows PowerShell writes UTF-16
     except OSError as error:
         raise HandrailError(f"cannot read {CONFIG_FILE}: {error.strerror}") from error
     except UnicodeDecodeError as error:

@@ -1,6 +1,6 @@
 """Reads a requirements.txt just far enough to tell when it has changed. pip does the real reading."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,10 +49,8 @@ def _read(file: Path) -> str:
         data = file.read_bytes()
     except OSError as error:
         raise HandrailError(f"{file} cannot be read: {error.strerror}.") from error
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes files
-    try:
-        is_lenient = is_utf16 or _CODING.match(data)
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace" if is_lenient else "strict")
+    try:  # PowerShell writes UTF-16
+        return data.decode(json.detect_encoding(data), "replace" if _CODING.match(data) else "strict")
     except UnicodeDecodeError as error:  # pip would end in a traceback
         line = error.object.count(b"\n", 0, error.start) + 1
         raise HandrailError(f"{file}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from error

@@ -1,8 +1,8 @@
 """What a job is to answer: the files of a folder or a pattern, or the lines of a JSONL file."""
 
-import codecs
 import glob
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -88,7 +88,7 @@ class BatchInputs:
         except OSError as error:
             raise HandrailError(f"Cannot read '{self._path}': {error.strerror}.") from error
         except UnicodeError as error:
-            raise HandrailError(f"'{self._path}' is broken UTF-16; save it as UTF-8.") from error
+            raise HandrailError(f"'{self._path}' is broken UTF-16 or UTF-32; save it as UTF-8.") from error
 
 
 def _walk(folder: str) -> Iterator[str]:
@@ -115,10 +115,7 @@ def _open_text(path: str) -> TextIO:
     if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113
         raise HandrailError(f"'{path}' is not a plain file, and a job reads its input more than once.")
     with Path(path).open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    if is_utf16:
-        return Path(path).open(encoding="utf-16")
-    return Path(path).open(encoding="utf-8", errors="surrogateescape")
+        return Path(path).open(encoding=json.detect_encoding(file.read(4)), errors="surrogateescape")
 
 
 def _read_line(file: TextIO, max_bytes: int) -> str:
