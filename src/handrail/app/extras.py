@@ -1,16 +1,12 @@
 """Refuses what needs an extra that is missing, before any weights are fetched."""
 
-import json
-import shlex
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.settings.options import ModelSettings
+from handrail.system.installation import install_command
 from handrail.targets.hub.download import list_repository
 from handrail.targets.hub.files import holds_code
 from handrail.targets.resolve import find_locally, holds_checkpoint
@@ -36,28 +32,6 @@ def refuse_if_engine_needed(location: str, settings: ModelSettings, variables: M
 def require_ray() -> None:
     if not (find_spec("ray") and find_spec("fastapi")):
         raise HandrailError(f"--ray needs the extra of that name: {install_command('ray')}")
-
-
-def install_command(extra: str) -> str:
-    """From where this copy came. Handrail is on no index, where its name could be anybody's."""
-    from importlib.metadata import PackageNotFoundError, distribution
-
-    install = "pip install"
-    with suppress(PackageNotFoundError, ValueError, KeyError):
-        installed = distribution("handrail")
-        # The pip on these users' PATH belongs to another environment.
-        if Path(sys.prefix, "pipx_metadata.json").exists():
-            install = "pipx runpip handrail install"
-        elif (installed.read_text("INSTALLER") or "").strip() == "uv":
-            install = f"uv pip install --python {shlex.quote(sys.prefix)}"
-        origin = json.loads(installed.read_text("direct_url.json") or "")
-        if version_control := origin.get("vcs_info"):
-            url = f"{version_control['vcs']}+{origin['url']}@{version_control['commit_id']}"
-            return f"{install} {shlex.quote(f'handrail[{extra}] @ {url}')}"
-        if (url := urlsplit(origin["url"])).scheme == "file" and Path(path := unquote(url.path)).exists():
-            editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
-            return f"{install} {editable}{shlex.quote(f'{path}[{extra}]')}"
-    return f"{install} '.[{extra}]', in a checkout of Handrail"
 
 
 def _local_files(path: Path) -> list[str]:

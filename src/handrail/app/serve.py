@@ -12,7 +12,6 @@ from typing import Any
 import uvloop
 
 from handrail.app.control import LocalModelControl, check_changes_are_guarded
-from handrail.app.extras import install_command
 from handrail.app.manager import LocalModelManager, plan_manager
 from handrail.app.settings_follower import SettingsFollower
 from handrail.core.errors import HandrailError
@@ -94,7 +93,7 @@ def serve(settings: Settings, *, sources: SettingSources, on_loading: Announce, 
         ports = replace(ports, grpc=bind_grpc())
     warn_if_exposed(ports.addresses, server.access)
     warn_of_unknown_models(keys, manager.catalog, manager.repository)
-    tracer = start_tracing(install_command)
+    tracer = start_tracing()
     control, take_changes = None, None
     if isinstance(manager, LocalModelManager):
         control = LocalModelControl(manager, sources)

@@ -8,6 +8,7 @@ from handrail.check.machine import Machine
 from handrail.check.packages import is_installed
 from handrail.check.sizes import measure
 from handrail.core.specs import EngineSpec, PipelineSpec, Weights
+from handrail.system.installation import install_command
 from handrail.targets.serving_path import ServingPath, ask_path
 from handrail.targets.weight_files import find_weights, stored_config
 from handrail.targets.weight_sizes import Runner, find_quantisation, gibibytes, held_bytes, suggest_format
@@ -31,7 +32,8 @@ def check_checkpoint(
     else:
         facts = [f"{name} will be served {_describe(path, is_adapted=bool(spec.default_adapter))}."]
     if not has_engine:
-        problem, remedy = "A checkpoint needs torch and transformers.", "Install Handrail's 'engine' extra."
+        problem = "A checkpoint needs torch and transformers."
+        remedy = f"Install the 'engine' extra: {install_command('engine')}"
         findings.append(Finding(Kind.IMPORT, Severity.ERROR, folder, None, problem, remedy))
     if (size := measure(hub_id or spec.folder)) is None:
         if hub_id or any(map(find_weights, folder.glob("*/"))):

@@ -2,9 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable
 
 from handrail.server.reporter import RequestTracer
+from handrail.system.installation import install_command
 
 logger = logging.getLogger("handrail")
 
@@ -13,7 +13,7 @@ def otlp_endpoint() -> str:
     return _read("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or _read("OTEL_EXPORTER_OTLP_ENDPOINT")
 
 
-def start_tracing(install_command: Callable[[str], str] | None = None) -> RequestTracer | None:
+def start_tracing() -> RequestTracer | None:
     """A fault in the variables costs the traces and not the service, as a platform may set them for all."""
     names = _read("OTEL_TRACES_EXPORTER") or ("otlp" if otlp_endpoint() else "none")
     exporters = [name for name in map(str.strip, names.lower().split(",")) if name not in ("", "none")]
@@ -24,8 +24,8 @@ def start_tracing(install_command: Callable[[str], str] | None = None) -> Reques
 
         return SpanTracer([_choose_otlp() if name == "otlp" else name for name in exporters])
     except ImportError:
-        remedy = f": {install_command('otel')}" if install_command else "."
-        logger.warning("OpenTelemetry's variables are set, but traces need the 'otel' extra%s", remedy)
+        remedy = install_command("otel")
+        logger.warning("OpenTelemetry's variables are set, but traces need the 'otel' extra: %s", remedy)
     except Exception as error:
         logger.warning("OpenTelemetry's variables are wrong, so no traces are sent: %s", error)
     return None

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from handrail.app.extras import install_command, refuse_if_engine_needed
+from handrail.app.extras import refuse_if_engine_needed
 from handrail.core.errors import HandrailError
 from handrail.settings.options import CodeOptions, ModelSettings
+from handrail.system.installation import install_command
 from tests.support.servers import write_files
 
 ACCELERATED = ModelSettings(code=CodeOptions(accelerate=True))

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from handrail.server.tracing import start_tracing
+from handrail.system.installation import install_command
 from tests.support.timings import http_collector
 
 
@@ -16,7 +17,7 @@ def start(monkeypatch):
             monkeypatch.delenv(name)
         for name, value in ((collector.variables if has_endpoint else {}) | variables).items():
             monkeypatch.setenv(name, value)
-        return start_tracing(lambda extra: f"get {extra}")
+        return start_tracing()
 
     with http_collector() as collector:
         yield start
@@ -32,7 +33,7 @@ def test_a_missing_extra_is_named(start, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "handrail.server.spans", None)
     assert start() is None
     assert caplog.messages == [
-        "OpenTelemetry's variables are set, but traces need the 'otel' extra: get otel"
+        f"OpenTelemetry's variables are set, but traces need the 'otel' extra: {install_command('otel')}"
     ]
 
 

@@ -423,5 +423,5 @@ def test_a_failed_batch_is_run_again_unless_the_module_may_hold_state(tmp_path, 
 def test_a_missing_package_names_its_extra(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "handrail.worker.runtimes.exported.onnx_model", raising=False)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(HandrailError, match="'onnxruntime': install Handrail's 'onnx' extra"):
+    with pytest.raises(HandrailError, match=r"'onnxruntime'.* extra: .*pip.* install .*\[onnx\]"):
         onnx_model(tmp_path, NEGATE, X_AND_Y)

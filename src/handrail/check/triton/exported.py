@@ -10,6 +10,7 @@ from handrail.check.packages import is_installed, read_packages
 from handrail.core.errors import HandrailError
 from handrail.core.specs import ONNX_BACKEND, TritonSpec
 from handrail.supervisor.process import WorkerOptions
+from handrail.system.installation import install_command
 from handrail.targets.plan import ModelPlan
 from handrail.triton.completion import complete
 from handrail.triton.devices import Place
@@ -25,7 +26,8 @@ def read_export(plan: ModelPlan, place: Place, *, has_all_files: bool) -> ModelP
     package, extra = ("onnxruntime", "onnx") if spec.backend == ONNX_BACKEND else ("torch", "engine")
     brings_package = execution_env_path(plan) or read_packages(Path(spec.model_folder)).declares(package)
     if not (brings_package or is_installed(package)):
-        raise HandrailError(f"its backend needs the package {package}; install Handrail's '{extra}' extra")
+        remedy = f"install the '{extra}' extra ({install_command(extra)})"
+        raise HandrailError(f"its backend needs the package {package}; {remedy}")
     if not has_all_files:
         return plan
     if spec.backend != ONNX_BACKEND:  # loading TorchScript may run its code

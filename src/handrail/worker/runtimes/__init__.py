@@ -5,6 +5,7 @@ import gc
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Front, Runtime
 from handrail.core.specs import EngineSpec, HandlerSpec, PipelineSpec, RuntimeSpec, TritonSpec, exported_file
+from handrail.system.installation import install_command
 from handrail.system.memory import trim_heap
 
 
@@ -30,8 +31,7 @@ def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
             try:
                 from handrail.worker.runtimes.generate.runtime import load_generator
             except ModuleNotFoundError as error:
-                message = f"The engine needs the package '{error.name}': install Handrail's 'engine' extra."
-                raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
+                raise _lacking("The engine", error) from error
             return _settle(load_generator(spec, front))
         case PipelineSpec():
             try:
@@ -39,8 +39,12 @@ def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
 
                 return _settle(load_pipeline(spec))
             except ModuleNotFoundError as error:
-                message = f"A pipeline needs the package '{error.name}': install Handrail's 'engine' extra."
-                raise HandrailError(message, ErrorCode.UNSUPPORTED) from error
+                raise _lacking("A pipeline", error) from error
+
+
+def _lacking(subject: str, error: ModuleNotFoundError) -> HandrailError:
+    remedy = f"Install the 'engine' extra: {install_command('engine')}"
+    return HandrailError(f"{subject} needs the package '{error.name}'. {remedy}", ErrorCode.UNSUPPORTED)
 
 
 def _settle(runtime: Runtime) -> Runtime:

@@ -5,6 +5,7 @@ import os
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Runtime
 from handrail.core.specs import ONNX_BACKEND, TritonSpec
+from handrail.system.installation import install_command
 from handrail.worker.runtimes.exported.runtime import ExportedRuntime
 from handrail.worker.runtimes.triton.loading import CompletedConfig
 
@@ -20,8 +21,8 @@ def load_exported_model(spec: TritonSpec) -> Runtime:
     except ModuleNotFoundError as error:
         extra = "onnx" if spec.backend == ONNX_BACKEND else "engine"
         raise HandrailError(
-            f"The backend \"{spec.backend}\" needs the package '{error.name}': install Handrail's '{extra}' "
-            "extra, or name the package in a requirements.txt in the model's folder.",
+            f"The backend \"{spec.backend}\" needs the package '{error.name}'. Name it in a requirements.txt "
+            f"in the model's folder, or install the '{extra}' extra: {install_command(extra)}",
             ErrorCode.UNSUPPORTED,
         ) from error
     if spec.only_completes_config:
