@@ -180,10 +180,11 @@ def test_silence_has_no_words(runtime, level):
     assert (result.text, result.segments) == ("", ())
 
 
-def test_a_loop_is_sampled_again(runtime, monkeypatch):
+def test_a_loop_is_sampled_again_and_always_alike(runtime, monkeypatch):
     monkeypatch.setattr(runtime._loaded.model.generation_config, "max_length", 50)
-    torch.manual_seed(0)
-    (segment,) = answer(runtime, TranscriptionRequest(record(noise(8, 0.01)))).segments
+    state, request = torch.get_rng_state(), TranscriptionRequest(record(noise(8, 0.01)))
+    (segment,), again = (answer(runtime, request).segments for _ in range(2))
+    assert (again, torch.get_rng_state().equal(state)) == ((segment,), True)
     assert segment.temperature > 0
     assert "2.5cm x " * 4 not in segment.text  # which it writes greedily
 
@@ -206,7 +207,7 @@ LOOP, CHORUS = ([-0.1], True, False), ([-0.1], True, True)
 def test_which_try_is_kept(pipeline, monkeypatch, asked, tries, chosen):
     left = [*tries]
 
-    def search(model, frames, options, no_speech):
+    def search(model, frames, options, no_speech, generator):
         logprobs, *flags = left.pop(0)
         return whisper_windows._Window(None, [], logprobs, no_speech, options["temperature"], *flags)
 
@@ -247,9 +248,14 @@ def test_only_eight_long_clips_are_held_and_a_short_one_passes_them(runtime, mon
     assert [short.duration_s, *(wait().duration_s for wait in waits)] == [0.1] * 11
 
 
-def test_a_temperature_does_not_overrule_do_sample(runtime):
-    request = post(speak(BORDER), language="en", num_beams=1, do_sample=False, temperature=50)
+def test_a_temperature_does_not_overrule_do_sample_and_nothing_is_logged(runtime, monkeypatch, caplog):
+    hf.logging.warning_once.cache_clear()
+    monkeypatch.setattr(hf.logging.get_logger(), "handlers", [caplog.handler])
+    request = post(
+        speak(BORDER), language="en", num_beams=1, do_sample=False, temperature=50, max_new_tokens=30
+    )
     assert "a small restaurant" in json.loads(answer(runtime, request).body)["text"]
+    assert caplog.messages == []
 
 
 def test_an_english_only_model_may_be_told_that_it_hears_english(runtime, monkeypatch):

@@ -1,5 +1,6 @@
 """A pipeline, run as a built-in handler. On the engine it holds many calls open, and otherwise one."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -50,6 +51,11 @@ _MEDIA_TASKS = {**vision_tasks.TASKS, **audio_tasks.TASKS}
 _SMALL_CHARACTERS = 2**14
 _SMALL_AUDIO_BYTES = 2**20
 _ITEM_CHARACTERS = 64  # what an item costs besides its text
+# transformers warns of how its own Whisper calls `generate()`, and of a stored setting that it does not use.
+_IDLE_WARNINGS = {
+    "generation.utils": ("Passing `generation_config` together with", "Both `max_new_tokens`"),
+    "tokenization_utils_tokenizers": ("Ignoring clean_up_tokenization_spaces",),
+}
 
 
 class PipelineRuntime:
@@ -139,12 +145,18 @@ def _measure(request: Request) -> int:
     return 0
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(_IDLE_WARNINGS[record.name.removeprefix("transformers.")])
+
+
 def load_pipeline(spec: PipelineSpec) -> PipelineRuntime:
     device, threads = find_device(spec.options.device), CallThreads()
     checkpoint = Checkpoint(
         Path(spec.folder), spec.task, device, spec.options.weights, trusts_remote_code(), spec.limits
     )
     transformers.logging.disable_progress_bar()
+    for module in _IDLE_WARNINGS:
+        logging.getLogger(f"transformers.{module}").addFilter(_is_worth_logging)
     if task := {**_TEXT_TASKS, **_MEDIA_TASKS}.get(without_languages(spec.task)):
         with checkpoint.loading():
             loaded = place_pipeline(load_transformers_pipeline(checkpoint), checkpoint, threads)

@@ -10,6 +10,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -121,12 +122,13 @@ def _read_window(frames: Tensor, spoken_frames: int, options: Options, model: An
         chances = first[list(config.lang_to_id.values())]
         options["language"] = list(config.lang_to_id)[int(chances.argmax())]
     tries: list[_Window] = []
-    for temperature in [options["temperature"]] if options["temperature"] else _TEMPERATURES:
-        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
-        window = _search(model, frames, options | sampling, no_speech)
+    asked = options["temperature"]
+    generator = numpy.random.default_rng(None if asked else 0)  # who asks for no sample gets one text
+    for temperature in [asked] if asked else _TEMPERATURES:
+        window = _search(model, frames, options | {"temperature": temperature}, no_speech, generator)
         if window.is_doubtful and no_speech > _NO_SPEECH:
             return None
-        # A doubtful greedy text stands: a sample is no better informed, and would differ each time.
+        # A doubtful greedy text stands: a sample is no better informed.
         if not (window.is_repetitive or (tries and window.is_doubtful)):
             return window
         tries.append(window)
@@ -134,7 +136,11 @@ def _read_window(frames: Tensor, spoken_frames: int, options: Options, model: An
     return max(tries, key=lambda one: (one.has_ended, fmean(one.logprobs)))
 
 
-def _search(model: Any, frames: Tensor, options: Options, no_speech: float) -> _Window:
+def _search(
+    model: Any, frames: Tensor, options: Options, no_speech: float, generator: numpy.random.Generator
+) -> _Window:
+    """A greedy search over scores with Gumbel noise is sampling. transformers' own takes no generator."""
+    temperature = options["temperature"]
     logprobs: list[float] = []
     latest: list[Tensor] = []  # of the vocabulary, until the token is known
 
@@ -142,6 +148,8 @@ def _search(model: Any, frames: Tensor, options: Options, no_speech: float) -> _
         if latest:
             logprobs.append(float(latest.pop()[tokens[0, -1]]))
         latest.append(scores[0].log_softmax(0))
+        if temperature:
+            scores = scores + temperature * torch.from_numpy(generator.gumbel(size=scores.shape)).to(scores)
         return scores
 
     output = model.generate(
@@ -150,7 +158,7 @@ def _search(model: Any, frames: Tensor, options: Options, no_speech: float) -> _
         force_unique_generate_call=True,
         return_segments=True,
         return_dict_in_generate=False,
-        **options,
+        **options | {"temperature": 0.0},
     )
     tokens = output["sequences"][0].cpu()
     has_ended = int(tokens[-1]) == model.generation_config.eos_token_id
@@ -160,7 +168,7 @@ def _search(model: Any, frames: Tensor, options: Options, no_speech: float) -> _
     written = tokens[-len(logprobs) :].numpy().astype("<u2").tobytes()
     is_repetitive = len(written) > _REPETITIVE_RATIO * len(zlib.compress(written))
     language, segments = options.get("language"), output["segments"][0]
-    return _Window(language, segments, logprobs, no_speech, options["temperature"], is_repetitive, has_ended)
+    return _Window(language, segments, logprobs, no_speech, temperature, is_repetitive, has_ended)
 
 
 def _describe_segments(tokenizer: Any, window: _Window) -> Iterator[TimedText]:
