@@ -77,6 +77,10 @@ def _request_tables() -> dict[str, dict[str, str]]:
         "an API key's shared memory": f"{regions.MAX_REGIONS} regions",
         "a pipeline's input": f"{limits.MAX_PIPELINE_TEXTS:,} texts, "
         f"{limits.MAX_PIPELINE_CHARACTERS:,} characters, {limits.MAX_PIPELINE_QUESTIONS} questions",
+        "a pipeline's windows over long texts": f"{limits.MAX_PIPELINE_WINDOWS:,}",
+        "a text that does not fill a pipeline's context": f"{limits.MAX_SPARSE_CHARACTERS:,} characters, "
+        "or more with a long context",
+        "a text's masks times `top_k`": f"{limits.MAX_PIPELINE_FILLINGS:,}",
         "texts for `feature-extraction`": f"{text_tasks._MAX_TOKEN_VECTOR_TEXTS}",
         "tokens that a pipeline generates": f"{limits.MAX_PIPELINE_TOKENS:,}",
         "a KServe request's id, names and parameters": f"{limits.MAX_LABEL_CHARACTERS:,} characters",

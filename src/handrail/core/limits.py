@@ -101,4 +101,7 @@ MAX_FALLBACK_PROMPT_LOGITS = 2**29
 MAX_PIPELINE_TEXTS = 2048
 MAX_PIPELINE_CHARACTERS = 2**22  # of all its texts
 MAX_PIPELINE_QUESTIONS = 32
+MAX_PIPELINE_WINDOWS = 2048
+MAX_PIPELINE_FILLINGS = 4096  # of one text's masks; each is answered with the whole text
+MAX_SPARSE_CHARACTERS = 2**19  # of one text, that do not fill the context
 MAX_PIPELINE_TOKENS = 8192  # to generate

@@ -228,6 +228,43 @@ def test_entities_keep_their_offsets_in_a_huge_text_that_is_cut_on_the_left(tmp_
     assert [one["start"] for one in entities] == [*range(len(text) - 2 * 62, len(text), 2)]
 
 
+def test_entities_in_windows_are_the_pipelines(tmp_path, monkeypatch):
+    monkeypatch.setattr(lengths, "_SLICE_CHARACTERS", 100)
+    folder, texts = bert(tmp_path, hf.BertForTokenClassification), [LONG * 2, "a b", "c " * 63]
+    options = {"stride": 9, "aggregation_strategy": "simple"}
+    with closing(load(folder)) as runtime:
+        answer(runtime, body(LONG, truncate=True, truncation_direction="left"))
+        expected = direct(folder, "token-classification", texts, **options)
+        assert send(runtime, body(texts, **options)) == list(map(close_to, expected))
+        for stride, cause in ((61, "need 2049 windows; the limit is 2048"), (62, "less than 62")):
+            with pytest.raises(HandrailError, match=cause):
+                answer(runtime, body("a " * (62 + 2048), stride=stride))
+
+
+@pytest.mark.parametrize("asks", [True, False], ids=["questions", "entities"])
+def test_other_calls_run_while_a_long_text_is_tokenised_for_its_windows(tmp_path, monkeypatch, asks):
+    has_begun, released, encode = Event(), Event(), hf.BertTokenizer.__call__
+
+    def hold(own, *texts, **options):
+        if len(str(texts)) > 100:
+            has_begun.set()
+            assert released.wait(30)
+        return encode(own, *texts, **options)
+
+    def request(text):
+        return body({"question": "a", "context": text}, doc_stride=9) if asks else body(text, stride=9)
+
+    monkeypatch.setattr(lengths, "_SLICE_CHARACTERS", 100)
+    monkeypatch.setattr(hf.BertTokenizer, "__call__", hold)
+    kind = hf.BertForQuestionAnswering if asks else hf.BertForTokenClassification
+    with closing(load(bert(tmp_path, kind))) as runtime:
+        _, wait = begin(runtime, request(LONG))
+        assert has_begun.wait(30)
+        assert send(runtime, request("b c"))
+        released.set()
+        assert json.loads(wait().body)
+
+
 def test_weights_are_honoured_or_refused(tmp_path):
     folder = bert(tmp_path / "bert", hf.BertModel)
     vectors = {}

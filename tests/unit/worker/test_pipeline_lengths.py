@@ -48,3 +48,13 @@ def test_a_text_counts_once_for_each_pair_that_it_is_in(tmp_path, task, repeated
     inputs = {repeated: "a " * (MAX_PIPELINE_CHARACTERS // 4), others: ["a", "b", "c"]}
     with pytest.raises(HandrailError, match=f"'{named}' has 6,291,456 characters"):
         ask(folder, inputs, task)
+
+
+def test_a_text_that_fits_but_would_hold_up_other_calls_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(lengths, "MAX_SPARSE_CHARACTERS", 2**16)
+    folder = bert(tmp_path, hf.BertForMaskedLM)
+    assert ask(folder, "[MASK]".ljust(2**16)) == ask(folder, "[MASK]")
+    with pytest.raises(HandrailError, match="65,536 characters in a row with hardly a token"):
+        ask(folder, "[MASK]".ljust(2**16 + 1))
+    with pytest.raises(HandrailError, match="'top_k' are 5,000; the limit is 4,096"):
+        ask(folder, "[MASK]" * 5, top_k=1000)

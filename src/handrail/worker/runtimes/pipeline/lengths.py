@@ -1,11 +1,15 @@
 """In every task, a text that is too long is either refused, or cut and reported."""
 
+import copy
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.limits import MAX_PIPELINE_WINDOWS, MAX_SPARSE_CHARACTERS
 from handrail.core.requests import Truncation
 from handrail.engine.engine import TooLongError
 from handrail.worker.runtimes.pipeline.queries import Options, Query
@@ -23,6 +27,7 @@ TRUNCATE_REMEDY = "; set the parameter 'truncate' to cut it"
 
 _NO_LIMIT = 10**9  # a tokenizer that has none reports 10**30
 _SLICE_ITEMS, _SLICE_CHARACTERS = 32, 2**15
+_LONG_TOKEN_CHARACTERS = 32
 _SPARE_TOKENS = 16  # a word that was cut in two may get other tokens
 
 
@@ -85,6 +90,30 @@ def in_slices(query: Query, items: Sequence[Item]) -> Iterator[Sequence[Item]]:
             start, characters = end, 0
 
 
+@contextmanager
+def reading_whole(query: Query, tokenizer: Any, texts: Sequence[str]) -> Iterator[Any]:
+    """The tokenizer for texts that are read in windows, and so cannot be clipped.
+
+    Long ones get a copy, one request at a time, while other calls run and change the original's settings.
+    """
+    cutting(tokenizer, None)
+    if sum(map(len, texts)) <= _SLICE_CHARACTERS:
+        yield tokenizer
+        return
+    if not hasattr(tokenizer, "handrail_spare"):
+        tokenizer.handrail_spare = copy.deepcopy(tokenizer), threading.Lock()
+    spare, lock = tokenizer.handrail_spare
+    with query.threads.unlocked(), lock:
+        query.threads.check_wanted()
+        yield spare
+
+
+def check_windows(count: int, overlap_option: str) -> None:
+    if count > MAX_PIPELINE_WINDOWS:
+        message = f"The texts need {count} windows; the limit is {MAX_PIPELINE_WINDOWS}."
+        raise HandrailError(f"{message} Send less, or lower '{overlap_option}'.", ErrorCode.TOO_LARGE)
+
+
 def clip(
     query: Query, tokenizer: Any, items: Sequence[Item], truncation: Truncation | None, remedy: str = ""
 ) -> list[Item]:
@@ -112,6 +141,9 @@ def _read_end(query: Query, tokenizer: Any, text: str, count: int, *, from_left:
         part = text[-size:] if from_left else text[:size]
         if len(tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"]) > count + _SPARE_TOKENS:
             return part
+        if size >= max(MAX_SPARSE_CHARACTERS, count * _LONG_TOKEN_CHARACTERS):
+            message = f"A text has {size:,} characters in a row with hardly a token; remove its blank space."
+            raise HandrailError(message, ErrorCode.TOO_LARGE)
         size *= 2
     return text
 

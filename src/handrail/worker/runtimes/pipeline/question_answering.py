@@ -8,9 +8,8 @@ from typing import Annotated, Any
 import torch
 from msgspec import Meta
 
-from handrail.core.errors import ErrorCode, HandrailError
-from handrail.core.limits import MAX_PIPELINE_TEXTS
-from handrail.worker.runtimes.pipeline.lengths import token_limit
+from handrail.core.errors import HandrailError
+from handrail.worker.runtimes.pipeline.lengths import check_windows, reading_whole, token_limit
 from handrail.worker.runtimes.pipeline.media import each
 from handrail.worker.runtimes.pipeline.queries import Count, Options, Query, Task, read_texts
 from handrail.worker.runtimes.pipeline.text_model import TextModel
@@ -48,10 +47,9 @@ class _Passage:
 
 def _answer_questions(reader: TextModel, query: Query) -> Any:
     pairs = _read_pairs(query)
-    passages = query.map(lambda pair: _split(reader, pair[0], pair[1], query.options), pairs)
-    if (count := sum(len(passage.pieces) for passage in passages)) > MAX_PIPELINE_TEXTS:
-        message = f"The contexts need {count} windows; the limit is {MAX_PIPELINE_TEXTS}."
-        raise HandrailError(f"{message} Send less, or lower 'doc_stride'.", ErrorCode.TOO_LARGE)
+    with reading_whole(query, reader.tokenizer, [text for pair in pairs for text in pair]) as tokenizer:
+        passages = [_split(tokenizer, *pair, query.options) for pair in pairs]
+    check_windows(sum(len(passage.pieces) for passage in passages), "doc_stride")
     top_k = query.options.get("top_k") or 1
     tokens = sum(len(passage.window(piece)) for passage in passages for piece in passage.pieces)
     query.count(tokens, cut=(at for at, passage in enumerate(passages) if passage.is_cut))
@@ -77,8 +75,8 @@ def _read_pairs(query: Query) -> list[tuple[str, str]]:
     return list(zip(questions, contexts, strict=True))
 
 
-def _split(reader: TextModel, question: str, context: str, options: Options) -> _Passage:
-    tokenizer, limit = reader.tokenizer, token_limit(reader.tokenizer)
+def _split(tokenizer: Any, question: str, context: str, options: Options) -> _Passage:
+    limit = token_limit(tokenizer)
     length = options.get("max_seq_len", min(limit or _WINDOW_TOKENS, _WINDOW_TOKENS))
     if limit and length > limit:
         raise HandrailError(f"'max_seq_len' is {length}, and the model reads at most {limit} tokens.")
@@ -116,6 +114,8 @@ def _rank_answers(reader: TextModel, passage: _Passage, top_k: int, query: Query
     for piece, starts, ends, unanswered in _read_windows(reader, passage, query):
         no_answer = min(no_answer, unanswered)
         for first, last, score in _best_spans(starts, ends, longest, spans_a_window):
+            if len(passage.pieces) > _WINDOWS_AT_ONCE:  # finding a word takes a pass over the context
+                query.threads.give_way()
             start, end = passage.characters(piece[first], piece[last], whole_words=whole_words)
             text = passage.context[start:end]
             found = answers.setdefault(text.lower(), {"score": 0, "start": start, "end": end, "answer": text})

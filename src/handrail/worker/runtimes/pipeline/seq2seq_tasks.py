@@ -13,6 +13,7 @@ from handrail.worker.runtimes.pipeline.lengths import (
     TRUNCATION_OPTIONS,
     cutting,
     fit,
+    in_slices,
     take_truncation,
     token_limit,
 )
@@ -79,9 +80,11 @@ def _tokenize(
     tokenizer.model_max_length = token_limit(tokenizer) or MAX_PIPELINE_TOKENS
     truncation = take_truncation(options, tokenizer, by_default=False)
     texts = fit(query, tokenizer, [prefix + text for text in texts], truncation, TRUNCATE_REMEDY)
-    if direction.source:
-        tokenizer.src_lang = direction.source
-    prompts: list[list[int]] = tokenizer(texts, verbose=False, **cutting(tokenizer, truncation))["input_ids"]
+    prompts: list[list[int]] = []
+    for some in in_slices(query, texts):
+        if direction.source:
+            tokenizer.src_lang = direction.source
+        prompts += tokenizer(some, verbose=False, **cutting(tokenizer, truncation))["input_ids"]
     if prefix.strip():  # it names the task or the language, so no cut may drop it
         opening = tokenizer(prefix.strip())["input_ids"][:-1]  # less the end token
         for index in query.cut:

@@ -1,5 +1,6 @@
 """The tasks that read text."""
 
+import copy
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -8,7 +9,7 @@ from msgspec import Meta
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.events import Scores
-from handrail.core.limits import MAX_PIPELINE_QUESTIONS, MAX_PIPELINE_TEXTS
+from handrail.core.limits import MAX_PIPELINE_FILLINGS, MAX_PIPELINE_QUESTIONS, MAX_PIPELINE_TEXTS
 from handrail.core.requests import ClassifyRequest, RankRequest, Truncation
 from handrail.worker.runtimes.pipeline.lengths import (
     CUTTING_OPTIONS,
@@ -17,8 +18,10 @@ from handrail.worker.runtimes.pipeline.lengths import (
     Item,
     account,
     check_fit,
+    check_windows,
     cutting,
     fit,
+    reading_whole,
     take_truncation,
     token_limit,
 )
@@ -92,14 +95,12 @@ def _answer_scoring(pipeline: Any, query: Query) -> Scores:
 def _tag(pipeline: Any, query: Query) -> Any:
     tokenizer, options, texts = pipeline.tokenizer, query.options, read_texts(query.inputs)
     truncation = take_truncation(options, tokenizer, by_default=False)
-    parts = texts
-    if "stride" not in options:  # transformers would pass over the end of a long one
-        remedy = "; set 'stride' and 'aggregation_strategy' to read it in windows, or 'truncate' to cut it"
-        parts = fit(query, tokenizer, texts, truncation, remedy)
-    elif truncation:
-        raise HandrailError("'stride' reads all of a text, so 'truncate' does not apply.")
-    else:
-        query.count(sum(map(len, tokenizer(texts, verbose=False)["input_ids"])))
+    if "stride" in options:
+        if truncation:
+            raise HandrailError("'stride' reads all of a text, so 'truncate' does not apply.")
+        return one_or_all(query.inputs, _tag_in_windows(pipeline, query, texts))
+    remedy = "; set 'stride' and 'aggregation_strategy' to read it in windows, or 'truncate' to cut it"
+    parts = fit(query, tokenizer, texts, truncation, remedy)  # transformers would pass over a long one's end
 
     def tag(index: int) -> Any:
         cutting(tokenizer, truncation)
@@ -112,10 +113,38 @@ def _tag(pipeline: Any, query: Query) -> Any:
     return one_or_all(query.inputs, query.map(tag, range(len(texts))))
 
 
+def _tag_in_windows(pipeline: Any, query: Query, texts: list[str]) -> list[Any]:
+    """In the pipeline's three steps, as its first and last would stop other calls for a whole text."""
+    splitting, _, merging = pipeline._sanitize_parameters(**query.options)
+    length, stride = pipeline.tokenizer.model_max_length, query.options["stride"]
+    if stride >= (room := length - pipeline.tokenizer.num_special_tokens_to_add()):
+        raise HandrailError(f"'stride' must be less than {room}, the tokens of text in a window.")
+    splitter = copy.copy(pipeline)
+    with reading_whole(query, pipeline.tokenizer, texts) as splitter.tokenizer:
+        counts = list(map(len, splitter.tokenizer(texts, verbose=False)["input_ids"]))
+        check_windows(sum(1 + len(range(length, count, room - stride)) for count in counts), "stride")
+        windows = [list(splitter.preprocess(text, **splitting)) for text in texts]
+    query.count(sum(counts))
+
+    def tag(window: dict[str, Any]) -> Any:
+        return pipeline.postprocess([pipeline.forward(window)], **merging)
+
+    every = [one | {"sentence": text} for text, own in zip(texts, windows, strict=True) for one in own]
+    found, results = iter(query.map(tag, every)), []
+    for own in windows:
+        entities = [entity for _ in own for entity in next(found)]
+        results.append(pipeline.aggregate_overlapping_entities(entities) if len(own) > 1 else entities)
+    return results
+
+
 def _fill(pipeline: Any, query: Query) -> Any:
     tokenizer, options, texts = pipeline.tokenizer, query.options, read_texts(query.inputs)
     truncation = take_truncation(options, tokenizer, by_default=False)
     texts = fit(query, tokenizer, texts, truncation, TRUNCATE_REMEDY)
+    masks = max(text.count(tokenizer.mask_token) for text in texts)
+    if (count := masks * (options.get("top_k") or _DEFAULT_LABELS)) > MAX_PIPELINE_FILLINGS:
+        message = f"A text's masks times 'top_k' are {count:,}; the limit is {MAX_PIPELINE_FILLINGS:,}."
+        raise HandrailError(message, ErrorCode.TOO_LARGE)
     results = query.map(
         lambda text: pipeline(text, tokenizer_kwargs=cutting(tokenizer, truncation), **options), texts
     )

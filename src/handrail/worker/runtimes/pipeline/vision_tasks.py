@@ -8,7 +8,7 @@ from msgspec import Meta
 from handrail.core.errors import HandrailError
 from handrail.engine.encoders.layout import BatchLayout, laid_out
 from handrail.worker.runtimes.pipeline.generation import GENERATION, take_generation
-from handrail.worker.runtimes.pipeline.lengths import check_fit
+from handrail.worker.runtimes.pipeline.lengths import check_fit, in_slices
 from handrail.worker.runtimes.pipeline.media import each, to_image
 from handrail.worker.runtimes.pipeline.queries import (
     Count,
@@ -43,7 +43,8 @@ def _label(pipeline: Any, query: Query) -> Any:
     template = query.options.get("hypothesis_template", _PHOTO)
     texts = [template.format(label) for label in query.options["candidate_labels"]]
     limit = getattr(pipeline.model.config.get_text_config(), "max_position_embeddings", None)
-    check_fit(max(map(len, pipeline.tokenizer(texts, verbose=False)["input_ids"])), limit)
+    for some in in_slices(query, texts):
+        check_fit(max(map(len, pipeline.tokenizer(some, verbose=False)["input_ids"])), limit)
     return _look(pipeline, query)
 
 
