@@ -101,7 +101,7 @@ class EncoderDispatcher:
                 raise FallbackError(state.refusal)
             if size >= state.smallest_call:
                 try:
-                    packed = self._look(model, state)
+                    packed = self._check_or_pack(model, state)
                 except FallbackError as error:
                     now, state.refusal = time.monotonic(), str(error)
                     pause_s = min(_PAUSE_FACTOR * (now - began), _LONGEST_PAUSE_S)
@@ -112,7 +112,7 @@ class EncoderDispatcher:
                     return packed
         raise FallbackError("a call as small as this one is faster there")
 
-    def _look(self, model: Any, state: _EncoderState) -> PackedEncoder:
+    def _check_or_pack(self, model: Any, state: _EncoderState) -> PackedEncoder:
         snapshot = take_unadapted_snapshot(model)
         if state.entry is None:
             build = partial(_pack, model, snapshot, self._weights)

@@ -5,6 +5,8 @@ from typing import Any
 
 from handrail.core.specs import TritonSpec
 
+Declared = tuple[str, list[int] | None]  # a data_type, and the shape if that is known; -1 is any size
+
 
 def switch(config: dict[str, Any], name: str, default: bool = False) -> bool:
     return default if (text := parameters(config).get(name)) is None else text.lower() in ("true", "on", "1")
@@ -27,11 +29,11 @@ def choose_device(spec: TritonSpec, has_cuda: bool, remedy: str) -> str:
     return "CPU"
 
 
-def fed_inputs(config: dict[str, Any]) -> dict[str, tuple[str, list[int] | None]]:
-    """All that a run is given, with the data_type and the shape, if that is known. -1 is any size."""
+def fed_inputs(config: dict[str, Any]) -> dict[str, Declared]:
+    """All that a run is given."""
     row = [-1] if config["max_batch_size"] else []
-    fed: dict[str, tuple[str, list[int] | None]] = {
-        entry["name"]: (entry["data_type"], [-1] if entry["allow_ragged_batch"] else row + _dims(entry))
+    fed: dict[str, Declared] = {
+        entry["name"]: (entry["data_type"], [-1] if entry["allow_ragged_batch"] else row + model_dims(entry))
         for entry in config["input"]
     }
     fed |= {name: (one["data_type"], None) for one in config["batch_input"] for name in one["target_name"]}
@@ -47,12 +49,12 @@ def fed_inputs(config: dict[str, Any]) -> dict[str, tuple[str, list[int] | None]
     }
 
 
-def read_outputs(config: dict[str, Any]) -> dict[str, tuple[str, list[int] | None]]:
-    """The same for all that is taken from a run."""
+def read_outputs(config: dict[str, Any]) -> dict[str, Declared]:
+    """All that is taken from a run."""
     row = [-1] if config["max_batch_size"] else []
     scattered = {name for entry in config["batch_output"] for name in entry["target_name"]}
-    read: dict[str, tuple[str, list[int] | None]] = {
-        entry["name"]: (entry["data_type"], None if entry["name"] in scattered else row + _dims(entry))
+    read: dict[str, Declared] = {
+        entry["name"]: (entry["data_type"], None if entry["name"] in scattered else row + model_dims(entry))
         for entry in config["output"]
     }
     for state in config.get("sequence_batching", {}).get("state", ()):
@@ -60,5 +62,5 @@ def read_outputs(config: dict[str, Any]) -> dict[str, tuple[str, list[int] | Non
     return read
 
 
-def _dims(entry: dict[str, Any]) -> list[int]:
+def model_dims(entry: dict[str, Any]) -> list[int]:
     return list(entry["reshape"]["shape"] if "reshape" in entry else entry["dims"])

@@ -73,7 +73,7 @@ class OnnxModel:
             code = (
                 ErrorCode.INVALID if isinstance(error, InvalidArgument | ValueError) else ErrorCode.USER_CODE
             )
-            raise HandrailError(f"ONNX Runtime failed: {_words(error)}", code) from error
+            raise HandrailError(f"ONNX Runtime failed: {_cause(error)}", code) from error
         return {
             name: output.reshape(1) if name in self._ranked and not output.shape else output
             for name, output in zip(names, outputs, strict=True)
@@ -99,7 +99,7 @@ def _open_session(spec: TritonSpec, config: dict[str, Any], providers: list[Any]
             options.register_custom_ops_library(library)
         session = onnxruntime.InferenceSession(spec.file, options, [*providers, "CPUExecutionProvider"])
     except Exception as error:
-        raise HandrailError(f"ONNX Runtime cannot load {Path(spec.file).name}: {_words(error)}") from error
+        raise HandrailError(f"ONNX Runtime cannot load {Path(spec.file).name}: {_cause(error)}") from error
     session.disable_fallback()  # or one failed run would move it to the CPU for good
     return session
 
@@ -118,9 +118,8 @@ def _session_options(config: dict[str, Any]) -> Any:
     options.inter_op_num_threads = count(config, "inter_op_thread_count") or threads
     options.enable_cpu_mem_arena = switch(config, "enable_mem_arena", default=True)
     options.enable_mem_pattern = switch(config, "enable_mem_pattern", default=True)
-    for name, value in (
-        _THREADING | {_DEVICE_ALLOCATOR: str(int(switch(config, _DEVICE_ALLOCATOR)))}
-    ).items():
+    entries = _THREADING | {_DEVICE_ALLOCATOR: str(int(switch(config, _DEVICE_ALLOCATOR)))}
+    for name, value in entries.items():
         options.add_session_config_entry(name, value)
     return options
 
@@ -134,6 +133,6 @@ def _cuda_options(config: dict[str, Any], device_id: int) -> dict[str, str]:
     return named | {"device_id": str(device_id)}
 
 
-def _words(error: Exception) -> str:
-    """Without the "[ONNXRuntimeError] : 2 : INVALID_ARGUMENT : " that opens them."""
+def _cause(error: Exception) -> str:
+    """Without the "[ONNXRuntimeError] : 2 : INVALID_ARGUMENT : " that opens it."""
     return " ".join(str(error).split(" : ", 3)[-1].split())

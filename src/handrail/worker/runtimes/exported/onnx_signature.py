@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from handrail.core.errors import HandrailError
-from handrail.worker.runtimes.exported.configs import fed_inputs, read_outputs
+from handrail.worker.runtimes.exported.configs import Declared, fed_inputs, model_dims, read_outputs
 
 _TENSOR = re.compile(r"(?:optional\()?tensor\((u?int(?:8|16|32|64)|bool|string|float|float16|double)\)\)?")
 _FLOATS = {"float16": "FP16", "float": "FP32", "double": "FP64"}
@@ -82,9 +82,7 @@ def _tensors(arguments: Iterable[Any]) -> dict[str, GraphTensor]:
 
 def _may_batch(declared: list[dict[str, Any]], tensors: dict[str, GraphTensor]) -> bool:
     """Each begins with a free size, and none has been declared with that size among its dims."""
-    ranks = {
-        one["name"]: len(one["reshape"]["shape"] if "reshape" in one else one["dims"]) for one in declared
-    }
+    ranks = {one["name"]: len(model_dims(one)) for one in declared}
     return all(one.shape[:1] == [-1] and len(one.shape) != ranks.get(name) for name, one in tensors.items())
 
 
@@ -94,13 +92,7 @@ def _declare(role: str, name: str, tensor: GraphTensor, *, has_rows: bool) -> di
     return entry | ({"reshape": {"shape": []}} if has_rows and not dims else {})
 
 
-def _check(
-    role: str,
-    name: str,
-    declared: tuple[str, list[int] | None],
-    tensors: dict[str, GraphTensor],
-    max_rows: int,
-) -> None:
+def _check(role: str, name: str, declared: Declared, tensors: dict[str, GraphTensor], max_rows: int) -> None:
     subject, (data_type, shape) = f"the {role} '{name}'", declared
     if (tensor := tensors.get(name)) is None:
         raise HandrailError(f"{subject} is not in the model, whose {role}s are: {', '.join(tensors)}")

@@ -14,19 +14,17 @@ from handrail.core.requests import TranscriptionRequest
 from handrail.worker.runtimes.pipeline.generation import GENERATION, take_generation
 from handrail.worker.runtimes.pipeline.media import each
 from handrail.worker.runtimes.pipeline.queries import (
-    Count,
+    CLASS_OPTIONS,
+    ZERO_SHOT_OPTIONS,
     Options,
     Query,
     Task,
-    Template,
     Word,
-    Words,
     convert,
     one_or_all,
 )
-from handrail.worker.runtimes.pipeline.text_tasks import Activation
 from handrail.worker.runtimes.pipeline.transcription import (
-    CHUNK_S,
+    WHISPER_CHUNKING,
     check_whisper,
     default_language,
     find_language,
@@ -39,7 +37,7 @@ _OPENING = 4  # Whisper's tokens for the start, the language, the task and the t
 _Speech = Annotated[str, Meta(min_length=1, max_length=4096)]
 
 
-def _listen(pipeline: Any, query: Query) -> Any:
+def _run_on_audio(pipeline: Any, query: Query) -> Any:
     rate_hz = pipeline.feature_extractor.sampling_rate
     sounds = [query.media.sound(item, rate_hz) for item in each(query.inputs)]
     return one_or_all(query.inputs, query.map(lambda sound: pipeline(sound, **query.options), sounds))
@@ -53,12 +51,12 @@ def _recognise(pipeline: Any, query: Query) -> Any:
     if "stride_length_s" in options and options["stride_length_s"] > options.get("chunk_length_s", 0) / 3:
         raise HandrailError("'stride_length_s' may be at most a third of 'chunk_length_s'.")
     if not is_whisper:
-        return _listen(pipeline, replace(query, options=options))
+        return _run_on_audio(pipeline, replace(query, options=options))
     return one_or_all(query.inputs, _read_chunks(pipeline, query, options))
 
 
 def _complete_for_whisper(pipeline: Any, given: Options) -> Options:
-    options = {"chunk_length_s": CHUNK_S, "ignore_warning": True, **given}
+    options = WHISPER_CHUNKING | given
     if options["chunk_length_s"] > (most_s := pipeline.feature_extractor.chunk_length):
         raise HandrailError(f"'chunk_length_s' may be at most {most_s}, as Whisper hears no more at once.")
     if options.get("max_new_tokens", 0) > (most := pipeline.model.config.max_target_positions - _OPENING):
@@ -118,10 +116,8 @@ def _speak(pipeline: Any, query: Query) -> bytes:
 
 
 TASKS = {
-    "audio-classification": Task(_listen, {"top_k": Count, "function_to_apply": Activation}, _AUDIO),
-    "zero-shot-audio-classification": Task(
-        _listen, {"candidate_labels": Word | Words, "hypothesis_template": Template}, _AUDIO
-    ),
+    "audio-classification": Task(_run_on_audio, CLASS_OPTIONS, _AUDIO),
+    "zero-shot-audio-classification": Task(_run_on_audio, ZERO_SHOT_OPTIONS, _AUDIO),
     "automatic-speech-recognition": Task(
         _recognise,
         {

@@ -7,7 +7,7 @@ commands and code to download, and it drops in silence many that it does not kno
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -27,7 +27,10 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 Word = Annotated[str, Meta(min_length=1, max_length=1024)]
 Words = Annotated[list[Word], Meta(min_length=1, max_length=1024)]
 # It goes to str.format, where other fields could read attributes or pad to any width.
-Template = Annotated[str, Meta(max_length=1024, pattern=r"^[^{}]*\{0?\}[^{}]*\Z")]
+_Template = Annotated[str, Meta(max_length=1024, pattern=r"^[^{}]*\{0?\}[^{}]*\Z")]
+
+CLASS_OPTIONS: Options = {"top_k": Count, "function_to_apply": Literal["sigmoid", "softmax", "none"]}
+ZERO_SHOT_OPTIONS: Options = {"candidate_labels": Word | Words, "hypothesis_template": _Template}
 
 _SPELLINGS = {"candidateLabels": "candidate_labels"}
 _GROUPS = ("generate_kwargs", "generate_parameters", "generation_parameters")

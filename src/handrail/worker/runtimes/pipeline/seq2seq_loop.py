@@ -71,10 +71,8 @@ class Seq2SeqLoop:
         call, ended = self._threads.call, threading.Event()
         results, errors = list[_Result](), list[Exception]()
         assert call
-        owner, share = (
-            Owner(call.scope, call),
-            self._shares.setdefault(call, threading.Semaphore(self._share)),
-        )
+        owner = Owner(call.scope, call)
+        share = self._shares.setdefault(call, threading.Semaphore(self._share))
 
         def wait(future: Future[Any]) -> None:
             while not future.done():

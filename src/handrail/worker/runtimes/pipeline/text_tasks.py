@@ -27,10 +27,11 @@ from handrail.worker.runtimes.pipeline.lengths import (
 )
 from handrail.worker.runtimes.pipeline.media import each
 from handrail.worker.runtimes.pipeline.queries import (
+    CLASS_OPTIONS,
+    ZERO_SHOT_OPTIONS,
     Count,
     Query,
     Task,
-    Template,
     Word,
     Words,
     convert,
@@ -39,7 +40,6 @@ from handrail.worker.runtimes.pipeline.queries import (
 )
 from handrail.worker.runtimes.pipeline.scores import read_items, to_scores
 
-Activation = Literal["sigmoid", "softmax", "none"]
 VECTOR_OPTIONS: dict[str, Any] = {
     "normalize": bool,
     "encoding_format": Literal["float"],
@@ -151,7 +151,7 @@ def _fill(pipeline: Any, query: Query) -> Any:
     return results if len(results) > 1 else results[0]
 
 
-def _choose_labels(pipeline: Any, query: Query) -> Any:
+def _classify_zero_shot(pipeline: Any, query: Query) -> Any:
     """In the pipeline's three steps, as the whole would compute one label after another."""
     tokenizer, options, labels = pipeline.tokenizer, query.options, query.options["candidate_labels"]
     texts = read_texts(query.inputs, most=max(1, MAX_PIPELINE_TEXTS // len(labels)))
@@ -224,7 +224,7 @@ def _decide(pipeline: Any, query: Query) -> Any:
 TASKS = {
     "text-classification": Task(
         _classify,
-        {"top_k": Count, "function_to_apply": Activation, "max_length": Count, **TRUNCATION_OPTIONS},
+        {**CLASS_OPTIONS, "max_length": Count, **TRUNCATION_OPTIONS},
         records=dict.fromkeys((RankRequest, ClassifyRequest), _answer_scoring),
     ),
     "token-classification": Task(
@@ -240,13 +240,8 @@ TASKS = {
         _fill, {"top_k": Annotated[int, Meta(ge=1, le=1024)], "targets": Word | Words, **TRUNCATION_OPTIONS}
     ),
     "zero-shot-classification": Task(
-        _choose_labels,
-        {
-            "candidate_labels": Word | Words,
-            "hypothesis_template": Template,
-            "multi_label": bool,
-            **CUTTING_OPTIONS,
-        },
+        _classify_zero_shot,
+        {**ZERO_SHOT_OPTIONS, "multi_label": bool, **CUTTING_OPTIONS},
         ("sequences", "text"),
     ),
     "feature-extraction": Task(_extract, VECTOR_OPTIONS),

@@ -12,7 +12,8 @@ from handrail.core.requests import TranscriptionRequest
 from handrail.worker.runtimes.pipeline.queries import Options, Query
 from handrail.worker.runtimes.pipeline.whisper_windows import read_windows
 
-CHUNK_S = 30
+_CHUNK_S = 30
+WHISPER_CHUNKING: Options = {"chunk_length_s": _CHUNK_S, "ignore_warning": True}
 _PAUSE_S, _SEGMENT_S = 0.5, 7  # where a CTC model's words are parted
 
 
@@ -76,8 +77,8 @@ def _pipeline_options(pipeline: Any, request: TranscriptionRequest) -> Options:
         }
     )
     if pipeline.type == "seq2seq_whisper":
-        return {"chunk_length_s": CHUNK_S, "ignore_warning": True}
-    return {"chunk_length_s": CHUNK_S, "return_timestamps": "word"} if is_ctc else {}
+        return WHISPER_CHUNKING
+    return {"chunk_length_s": _CHUNK_S, "return_timestamps": "word"} if is_ctc else {}
 
 
 def _group_words(words: tuple[TimedText, ...]) -> list[TimedText]:

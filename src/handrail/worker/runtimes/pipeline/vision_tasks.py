@@ -11,41 +11,40 @@ from handrail.worker.runtimes.pipeline.generation import GENERATION, take_genera
 from handrail.worker.runtimes.pipeline.lengths import check_fit, in_slices
 from handrail.worker.runtimes.pipeline.media import each, to_image
 from handrail.worker.runtimes.pipeline.queries import (
+    CLASS_OPTIONS,
+    ZERO_SHOT_OPTIONS,
     Count,
     Fraction,
     Query,
     Task,
-    Template,
     Word,
     Words,
     one_or_all,
 )
-from handrail.worker.runtimes.pipeline.text_tasks import Activation
 
 _IMAGE = ("image", "images", "inputs")
-_CLASSES = {"top_k": Count, "function_to_apply": Activation}
 _CAPTION_TOKENS = 256
 _PHOTO = "This is a photo of {}."  # transformers' default
 _Few = Annotated[int, Meta(ge=1, le=64)]
 
 
-def _look(pipeline: Any, query: Query) -> Any:
-    def look(image: Any) -> Any:
+def _run_on_images(pipeline: Any, query: Query) -> Any:
+    def run(image: Any) -> Any:
         with laid_out(BatchLayout(computes_padding=True)):  # SigLIP pools a label's last row, which pads
             return pipeline(image, **query.options)
 
     images = [query.media.image(item) for item in each(query.inputs)]
-    return one_or_all(query.inputs, query.map(look, images))
+    return one_or_all(query.inputs, query.map(run, images))
 
 
-def _label(pipeline: Any, query: Query) -> Any:
+def _classify_zero_shot(pipeline: Any, query: Query) -> Any:
     """SigLIP's pipeline would cut a long label in silence, and CLIP's would fail."""
     template = query.options.get("hypothesis_template", _PHOTO)
     texts = [template.format(label) for label in query.options["candidate_labels"]]
     limit = getattr(pipeline.model.config.get_text_config(), "max_position_embeddings", None)
     for some in in_slices(query, texts):
         check_fit(max(map(len, pipeline.tokenizer(some, verbose=False)["input_ids"])), limit)
-    return _look(pipeline, query)
+    return _run_on_images(pipeline, query)
 
 
 def _match(pipeline: Any, query: Query) -> Any:
@@ -74,7 +73,7 @@ def _caption(captioner: Any, query: Query) -> Any:
     return one_or_all(query.inputs, results)
 
 
-def _watch(pipeline: Any, query: Query) -> Any:
+def _classify_videos(pipeline: Any, query: Query) -> Any:
     """The pipeline's own first step takes only a path or a URL, so it is done here."""
     options, results = dict(query.options), []
     count = options.pop("num_frames", None) or pipeline.model.config.num_frames
@@ -94,12 +93,12 @@ def _watch(pipeline: Any, query: Query) -> Any:
 
 
 TASKS = {
-    "image-classification": Task(_look, _CLASSES, _IMAGE),
-    "image-feature-extraction": Task(_look, {"pool": bool}, _IMAGE),
-    "depth-estimation": Task(_look, {}, _IMAGE),
-    "object-detection": Task(_look, {"threshold": Fraction}, _IMAGE),
+    "image-classification": Task(_run_on_images, CLASS_OPTIONS, _IMAGE),
+    "image-feature-extraction": Task(_run_on_images, {"pool": bool}, _IMAGE),
+    "depth-estimation": Task(_run_on_images, {}, _IMAGE),
+    "object-detection": Task(_run_on_images, {"threshold": Fraction}, _IMAGE),
     "image-segmentation": Task(
-        _look,
+        _run_on_images,
         {
             "subtask": Literal["instance", "panoptic", "semantic"],
             **dict.fromkeys(("threshold", "mask_threshold", "overlap_mask_area_threshold"), Fraction),
@@ -107,7 +106,7 @@ TASKS = {
         _IMAGE,
     ),
     "mask-generation": Task(
-        _look,
+        _run_on_images,
         {
             **dict.fromkeys(("points_per_batch", "points_per_crop"), _Few),
             **dict.fromkeys(("pred_iou_thresh", "stability_score_thresh", "crops_nms_thresh"), Fraction),
@@ -116,11 +115,9 @@ TASKS = {
         },
         _IMAGE,
     ),
-    "zero-shot-image-classification": Task(
-        _label, {"candidate_labels": Word | Words, "hypothesis_template": Template}, _IMAGE
-    ),
+    "zero-shot-image-classification": Task(_classify_zero_shot, ZERO_SHOT_OPTIONS, _IMAGE),
     "zero-shot-object-detection": Task(
-        _look, {"candidate_labels": Word | Words, "threshold": Fraction, "top_k": Count}, _IMAGE
+        _run_on_images, {"candidate_labels": Word | Words, "threshold": Fraction, "top_k": Count}, _IMAGE
     ),
     "keypoint-matching": Task(_match, {"threshold": Fraction}),
     "document-question-answering": Task(
@@ -136,6 +133,8 @@ TASKS = {
     ),
     "image-to-text": Task(_caption, GENERATION, _IMAGE),
     "video-classification": Task(
-        _watch, {**_CLASSES, "num_frames": _Few, "frame_sampling_rate": Count}, ("video", "inputs")
+        _classify_videos,
+        {**CLASS_OPTIONS, "num_frames": _Few, "frame_sampling_rate": Count},
+        ("video", "inputs"),
     ),
 }
