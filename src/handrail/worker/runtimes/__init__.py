@@ -1,6 +1,8 @@
 """The ways to run a model. Each is imported only when chosen, as their dependencies differ."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from handrail.core.errors import ErrorCode, HandrailError
 from handrail.core.runtime import Front, Runtime
@@ -28,18 +30,20 @@ def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
 
             return load_triton_model(spec, front)
         case EngineSpec():
-            try:
-                from handrail.worker.runtimes.generate.runtime import load_generator
-            except ModuleNotFoundError as error:
-                raise _lacking("The engine", error) from error
-            return _settle(load_generator(spec, front))
+            with _without_full_collections():
+                try:
+                    from handrail.worker.runtimes.generate.runtime import load_generator
+                except ModuleNotFoundError as error:
+                    raise _lacking("The engine", error) from error
+                return load_generator(spec, front)
         case PipelineSpec():
-            try:
-                from handrail.worker.runtimes.pipeline.runtime import load_pipeline
+            with _without_full_collections():
+                try:
+                    from handrail.worker.runtimes.pipeline.runtime import load_pipeline
 
-                return _settle(load_pipeline(spec))
-            except ModuleNotFoundError as error:
-                raise _lacking("A pipeline", error) from error
+                    return load_pipeline(spec)
+                except ModuleNotFoundError as error:
+                    raise _lacking("A pipeline", error) from error
 
 
 def _lacking(subject: str, error: ModuleNotFoundError) -> HandrailError:
@@ -47,9 +51,15 @@ def _lacking(subject: str, error: ModuleNotFoundError) -> HandrailError:
     return HandrailError(f"{subject} needs the package '{error.name}'. {remedy}", ErrorCode.UNSUPPORTED)
 
 
-def _settle(runtime: Runtime) -> Runtime:
-    """A full collection over torch and transformers would stop every request for a quarter of a second."""
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """One over torch and transformers takes a quarter of a second, from the load and later from requests."""
+    usual = gc.get_threshold()
+    gc.set_threshold(*usual[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
     gc.collect()
     gc.freeze()
     trim_heap()  # of the floats that were packed
-    return runtime
