@@ -25,8 +25,9 @@ _VARIABLES = {
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONDONTWRITEBYTECODE": "",  # or every start would be timed with its compilation
-    **({"ONEDNN_MAX_CPU_ISA": "AVX2"} if IS_HELD_TO_AVX2 else {}),  # for OpenVINO
 }
+if IS_HELD_TO_AVX2:
+    _VARIABLES |= {"OV_CPU_MAX_ISA": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}  # OpenVINO fails with only one
 
 
 @dataclass(frozen=True, slots=True)

@@ -113,4 +113,4 @@ def see(model: str, tower: str, flash_attention: bool, seed: int, side: int) -> 
 
 if __name__ == "__main__":
     llama.llama_backend_init()
-    serve(f"from llama-cpp-python {llama.__version__}, built for this CPU", generate, score, see)
+    serve(f"from llama-cpp-python {llama.__version__}, built from source", generate, score, see)
