@@ -106,6 +106,8 @@ def test_adapters_follow_the_file_in_one_worker_and_outlive_replacement_and_unlo
         assert (list(map(answer, ["one", "two", "extra"])), server.workers()) == ([y, 404, x], workers)
 
         assert "is an adapter of 'base'" in put(server, "extra", target="base").text
+        taken = put(server, "second", target="base", lora={"extra": "y"})
+        assert (taken.status_code, "cannot be named 'extra'" in taken.text) == (400, True)
         shutil.rmtree(tmp_path / "z")
         put(server, "base", target="base", lora={"own": "y"}).raise_for_status()
         assert listed(server)["base"]["adapters"] == ["extra", "lost", "own"]

@@ -185,7 +185,7 @@ class ModelChanger:
         others = [model.info for model in self._catalog if model.info.name != name]
         owners = {adapter: info.name for info in others for adapter in info.adapters}
         if name in owners:
-            raise HandrailError(f"'{name}' is an adapter of '{owners[name]}'.", ErrorCode.ALREADY_EXISTS)
+            raise HandrailError(f"'{name}' is an adapter of '{owners[name]}'.")
         check_adapter_names(adapters, [*owners, *(info.name for info in others)])
 
 

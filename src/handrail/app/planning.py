@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from handrail.app.targets import ResolvedTarget, resolve_targets
-from handrail.core.errors import ErrorCode, HandrailError
+from handrail.core.errors import HandrailError
 from handrail.core.specs import TritonSpec
 from handrail.repository.load_jobs import name_clash
 from handrail.settings.options import Settings
@@ -62,5 +62,4 @@ def check_adapter_names(adapters: Collection[str], names: Collection[str]) -> No
     """A request may choose an adapter by its name alone."""
     uses = Counter([*adapters, *names])
     if taken := next((name for name in adapters if uses[name] > 1), None):
-        message = f"An adapter cannot be named '{taken}', as another adapter or a model is."
-        raise HandrailError(message, ErrorCode.ALREADY_EXISTS)
+        raise HandrailError(f"An adapter cannot be named '{taken}', as another adapter or a model is.")
