@@ -14,9 +14,9 @@
 #define MULTIPLY(sum, a) __asm__ volatile("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sum) : "x"(a))
 #elif defined(__AVX2__)
 #define BYTES 32
-#define MULTIPLY(sum, a)                                                                        \
-    __asm__ volatile("vpmaddubsw %1, %1, %%ymm15; vpmaddwd %1, %%ymm15, %%ymm15; vpaddd %%ymm15, %0, %0" \
-                     : "+x"(sum) : "x"(a) : "xmm15")
+// In 16 bits: a kernel may widen its sums only now and then.
+#define MULTIPLY(sum, a) \
+    __asm__ volatile("vpmaddubsw %1, %1, %%ymm15; vpaddw %%ymm15, %0, %0" : "+x"(sum) : "x"(a) : "xmm15")
 #elif defined(__ARM_FEATURE_DOTPROD)
 #define BYTES 16
 #define MULTIPLY(sum, a) __asm__ volatile("sdot %0.4s, %1.16b, %1.16b" : "+w"(sum) : "w"(a))

@@ -5,8 +5,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.harness import describe_processor
-
 OURS = "Handrail"
 SECONDS = "s"
 
@@ -24,13 +22,12 @@ class Row:
     asides: tuple[str, ...] = ()  # peers that are shown, but that the required ratio does not refer to
 
 
-# An operation on 16-bit integers, in those on 8-bit ones. Without VNNI, the latter take two multiplications.
-INT16_COST = 2 if "vnni" in describe_processor() else 1
-
-
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """The least that Handrail must read and compute for one token or one frame."""
+    """The least that Handrail must read and compute for one token or one frame.
+
+    An operation on 16-bit integers counts as two on 8-bit ones.
+    """
 
     bytes_read: float
     integer_operations: float

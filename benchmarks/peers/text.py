@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.harness import describe_processor
 from benchmarks.peers.models import TEXT_MODELS, checkpoint
 from benchmarks.peers.processes import LLAMA, NOT_INSTALLED, OPENVINO, TRANSFORMERS, Drivers
-from benchmarks.peers.rows import INT16_COST, OURS, Cost, Group, Inputs, Lineup, Reading, Row, Side, SideError
+from benchmarks.peers.rows import OURS, Cost, Group, Inputs, Lineup, Reading, Row, Side, SideError
 
 UNADAPTED = "Handrail with no adapter"
 WORDS = range(1000, 20000)  # ordinary tokens of SmolLM2's vocabulary
@@ -163,5 +163,4 @@ def _cost(folder: Path, width: Width, work: Work) -> Cost:
         rows, context, products = work.streams, work.prompt_tokens + work.new_tokens / 2, 2 * (inner + output)
     bytes_read = (inner * width.bits + output * width.output_bits) / 8 / rows
     attention = 4 * depth * hidden * context
-    products *= INT16_COST if width.weights == "auto" else 1
-    return Cost(bytes_read, products + INT16_COST * attention, 0)
+    return Cost(bytes_read, products * (2 if width.weights == "auto" else 1) + 2 * attention, 0)

@@ -19,19 +19,7 @@ import numpy
 from benchmarks.harness import served
 from benchmarks.peers.models import VISION_MODEL, checkpoint
 from benchmarks.peers.processes import LLAMA, NOT_INSTALLED, OPENVINO, TRANSFORMERS, Drivers
-from benchmarks.peers.rows import (
-    INT16_COST,
-    OURS,
-    SECONDS,
-    Cost,
-    Group,
-    Inputs,
-    Lineup,
-    Reading,
-    Row,
-    Side,
-    SideError,
-)
+from benchmarks.peers.rows import OURS, SECONDS, Cost, Group, Inputs, Lineup, Reading, Row, Side, SideError
 from benchmarks.video import request_about
 
 QUESTIONS = ("Describe this video.", "Where does this take place?")
@@ -105,8 +93,7 @@ def _tower_cost(config: dict[str, Any], weight_bytes: int) -> Cost:
     rows, hidden = (tower["image_size"] // tower["patch_size"]) ** 2, tower["hidden_size"]
     depth = tower["num_hidden_layers"]
     weights = depth * hidden * (4 * hidden + 2 * tower["intermediate_size"])
-    products = 2 * rows * weights * (INT16_COST if weight_bytes == 2 else 1)
-    return Cost(weights * weight_bytes, products + INT16_COST * 4 * depth * rows**2 * hidden, 0)
+    return Cost(weights * weight_bytes, 2 * rows * weights * weight_bytes + 8 * depth * rows**2 * hidden, 0)
 
 
 def _open_video(weights: str, first: Row, inputs: Inputs, stack: ExitStack) -> Callable[[Row], Lineup]:
