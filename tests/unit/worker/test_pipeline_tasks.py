@@ -107,6 +107,8 @@ def test_table_question_answering(tmp_path):
     )
     expected = direct(folder, "table-question-answering", table=table, query="a")
     assert ask(folder, {"table": table, "question": "a"}) == json.loads(json.dumps(expected))
+    with pytest.raises(HandrailError, match="give only one"):
+        ask(folder, {"table": table, "question": "a", "query": "b"})
 
 
 def test_image_features_and_the_limits_on_images(tmp_path):

@@ -193,6 +193,8 @@ def _extract(pipeline: Any, query: Query) -> Any:
 
 def _ask_table(pipeline: Any, query: Query) -> Any:
     options = dict(query.options)
+    if "query" in options and "question" in options:
+        raise HandrailError("'query' and 'question' are one parameter; give only one.")
     if (question := options.pop("query", None) or options.pop("question", None)) is None:
         raise HandrailError("'inputs' must be an object with 'table' and 'query'.")
     table = convert(query.inputs, dict[str, list[str]] | list[dict[str, str]], "table")
