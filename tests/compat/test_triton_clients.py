@@ -86,7 +86,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def client(server):
-    with triton.InferenceServerClient(server.url.removeprefix("http://")) as connected:
+    with triton.InferenceServerClient(server.url.removeprefix("http://"), concurrency=8) as connected:
         yield connected
 
 
@@ -146,6 +146,13 @@ def test_empty_and_large_tensors(client, shape):
     array = np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
     result = client.infer("mirror", [tensor("FP32", array)])
     np.testing.assert_array_equal(result.as_numpy("FP32"), array, strict=True)
+
+
+def test_large_tensors_that_overlap_each_come_back_to_their_own_client(client):
+    arrays = [np.full((100, 200 + number), number, np.float32) for number in range(60)]
+    calls = [client.async_infer("mirror", [tensor("FP32", array)]) for array in arrays]
+    for call, array in zip(calls, arrays, strict=True):
+        np.testing.assert_array_equal(call.get_result().as_numpy("FP32"), array, strict=True)
 
 
 def test_plain_json_goes_to_the_highest_version_and_comes_back_in_the_models_order(server):

@@ -3,8 +3,8 @@
 from handrail.supervisor.packets import PacketSplitter
 
 
-def split(pieces):
-    splitter, values = PacketSplitter(), []
+def split(pieces, splitter=None):
+    splitter, values = splitter or PacketSplitter(), []
     for piece in pieces:
         while piece:
             room = splitter.room()

@@ -60,7 +60,7 @@ class DecoderProcess:
         self.answers_due = answers
 
     def receive(self, kind: type[_T], timeout: DecodeTimeout) -> _T:
-        outline_bytes, buffer_bytes = codec.PREFIX.unpack(self._read(codec.PREFIX.size, timeout))
+        outline_bytes, buffer_bytes, _ = codec.PREFIX.unpack(self._read(codec.PREFIX.size, timeout))
         if outline_bytes + buffer_bytes > self._max_answer_bytes:
             raise self._crashed()
         answer = codec.decode(bytes(self._read(outline_bytes, timeout)), self._read(buffer_bytes, timeout))[0]

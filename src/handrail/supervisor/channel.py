@@ -1,7 +1,8 @@
-"""The front's ends of the three sockets to one worker."""
+"""The front's ends of the three sockets to one worker, and of the area that they share."""
 
 import asyncio
 import logging
+import os
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from handrail.wire import (
     codec,
     tensor_packets,  # noqa: F401
 )
+from handrail.wire.area import NO_AREA, create_area, map_area
 from handrail.wire.frames import Batch, Command, FromWorker, ToWorker
 
 logger = logging.getLogger("handrail")
@@ -26,12 +28,15 @@ class Channel:
         for sender in (self._ours[0], self._ours[1], self._theirs[2]):
             with suppress(OSError):
                 sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        self._commands, self._interruptions, self._incoming = _FrameWriter(), _FrameWriter(), _FrameReader()
+        self._area_descriptor = create_area()
+        area = map_area(self._area_descriptor)
+        self._commands, self._incoming = _FrameWriter(area), _FrameReader(area)
+        self._interruptions = _FrameWriter(NO_AREA)
         self._transports: list[asyncio.BaseTransport] = []
 
     @property
     def worker_descriptors(self) -> list[int]:
-        return [connection.fileno() for connection in self._theirs]
+        return [self._area_descriptor, *(connection.fileno() for connection in self._theirs)]
 
     async def open(self) -> None:
         loop = asyncio.get_running_loop()
@@ -41,6 +46,7 @@ class Channel:
             self._transports.append(transport)
 
     def close_worker_ends(self) -> None:
+        os.close(self._area_descriptor)
         for connection in self._theirs:
             connection.close()
 
@@ -74,7 +80,8 @@ class Channel:
 class _FrameWriter(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self) -> None:
+    def __init__(self, area: memoryview) -> None:
+        self._area = area
         self.has_room = asyncio.Event()
         self.has_room.set()
         self._packet = codec.PacketBuilder(write_quickly)
@@ -82,16 +89,17 @@ class _FrameWriter(asyncio.Protocol):
     def send(self, frame: ToWorker) -> None:
         """The worker is in no hurry for an early batch, so those of one turn of the loop leave together."""
         self._packet.add(frame)
-        if (
-            not (type(frame) is Batch and frame.is_early)
-            or self._packet.buffer_bytes > codec.LARGEST_JOINED_BYTES
-        ):
+        if type(frame) is not Batch:
+            self._write()
+        elif not frame.is_early:
+            self._write(self._area)
+        elif self._packet.buffer_bytes > codec.LARGEST_JOINED_BYTES:
             self._write()
         elif len(self._packet.nodes) == 1:
             asyncio.get_running_loop().call_soon(self._write)
 
-    def _write(self) -> None:
-        for part in self._packet.take() if self._packet.nodes else ():
+    def _write(self, area: memoryview = NO_AREA) -> None:
+        for part in self._packet.take(area) if self._packet.nodes else ():
             if not self._transport.is_closing():
                 self._transport.write(part)
 
@@ -111,8 +119,8 @@ class _FrameWriter(asyncio.Protocol):
 class _FrameReader(asyncio.BufferedProtocol):
     _transport: asyncio.Transport
 
-    def __init__(self) -> None:
-        self._splitter = PacketSplitter()
+    def __init__(self, area: memoryview) -> None:
+        self._splitter = PacketSplitter(area)
         self._unread: deque[FromWorker] = deque()
         self._handle: Callable[[FromWorker], None] = self._keep
         self._changed = asyncio.Event()

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from handrail.core.records import Buffer
+from handrail.wire.area import NO_AREA
 from handrail.wire.codec import (
     LARGEST_JOINED_BYTES,
     MAX_PACKET_BYTES,
@@ -23,7 +24,8 @@ _HUGE_BYTES = 2**25
 class PacketSplitter:
     """For an event loop, which reads into `room`. A large packet goes straight into a buffer of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, area: memoryview = NO_AREA) -> None:
+        self._area = area
         self._shared = self._buffer = memoryview(bytearray(LARGEST_JOINED_BYTES))
         self._filled_bytes = 0
 
@@ -41,13 +43,14 @@ class PacketSplitter:
             self._filled_bytes = size
             return
         while (end := start + PREFIX.size) <= size:
-            outline_bytes, buffer_bytes = PREFIX.unpack_from(whole, start)
+            outline_bytes, buffer_bytes, area_bytes = PREFIX.unpack_from(whole, start)
             if outline_bytes + buffer_bytes > MAX_PACKET_BYTES:
                 raise CorruptPacketError
             middle = end + outline_bytes
             if (end := middle + buffer_bytes) > size:
                 break
-            yield from decode(whole[start + PREFIX.size : middle], whole[middle:end], _parse_quickly)
+            buffers = bytes(self._area[:area_bytes]) if area_bytes else whole[middle:end]
+            yield from decode(whole[start + PREFIX.size : middle], buffers, _parse_quickly)
             start = end
         self._buffer = self._shared if end - start <= len(self._shared) else _allocate(end - start)
         self._filled_bytes = size - start

@@ -1,6 +1,6 @@
 """Turns records into bytes for another process, and back.
 
-A packet is two lengths, a JSON outline, then every buffer in the order of the outline. The outline lists one
+A packet is its lengths, a JSON outline, then every buffer in the order of the outline. The outline lists one
 value or several. Buffers are never escaped or parsed, and decoding builds only types marked with `@record`,
 so a packet cannot run code.
 Sequences come back as tuples, and buffers as views of the packet.
@@ -15,8 +15,9 @@ from contextlib import suppress
 from typing import Any
 
 from handrail.core.records import FIELDS_BY_TYPE, TYPES_BY_NAME, Buffer
+from handrail.wire.area import NO_AREA
 
-PREFIX = struct.Struct("<QQ")  # bytes of outline, bytes of buffers
+PREFIX = struct.Struct("<QQI")  # bytes of outline, of the buffers after it, and of those in the area instead
 MAX_PACKET_BYTES = 2**33
 
 _SCALARS = frozenset([int, float, bool, type(None)])
@@ -68,13 +69,18 @@ class PacketBuilder:
             self.buffer_bytes += len(buffer)
         self._buffers += buffers
 
-    def take(self) -> list[Buffer]:
+    def take(self, area: memoryview = NO_AREA) -> list[Buffer]:
         """The packet, in pieces if it is large. The next is then begun."""
         nodes, buffers, buffer_bytes = self.nodes, self._buffers, self.buffer_bytes
         self.nodes, self._buffers, self.buffer_bytes = [], [], 0
         outline = self._write(nodes)
-        parts = [PREFIX.pack(len(outline), buffer_bytes) + outline, *buffers]
-        return parts if buffer_bytes > LARGEST_JOINED_BYTES else [b"".join(parts)]
+        if buffer_bytes <= LARGEST_JOINED_BYTES:
+            return [b"".join([PREFIX.pack(len(outline), buffer_bytes, 0), outline, *buffers])]
+        if buffer_bytes > len(area):
+            return [PREFIX.pack(len(outline), buffer_bytes, 0) + outline, *buffers]
+        for buffer in buffers:
+            area[: len(buffer)], area = buffer, area[len(buffer) :]
+        return [PREFIX.pack(len(outline), 0, buffer_bytes) + outline]
 
 
 def encode(value: object) -> bytes:
@@ -103,17 +109,17 @@ def read_packet(stream: io.BufferedIOBase) -> Any:
     return read_values(stream)[0]
 
 
-def read_values(stream: io.BufferedIOBase) -> list[Any]:
+def read_values(stream: io.BufferedIOBase, area: memoryview = NO_AREA) -> list[Any]:
     """Block until the next packet has arrived. Its buffers are writable. EOFError: the peer has gone."""
     if len(prefix := stream.read(PREFIX.size)) < PREFIX.size:
         raise EOFError
-    outline_bytes, buffer_bytes = PREFIX.unpack(prefix)
+    outline_bytes, buffer_bytes, area_bytes = PREFIX.unpack(prefix)
     if outline_bytes + buffer_bytes > MAX_PACKET_BYTES:
         raise CorruptPacketError
     outline, buffers = stream.read(outline_bytes), bytearray(buffer_bytes)  # apart, so that these are aligned
     if len(outline) < outline_bytes or stream.readinto(buffers) < buffer_bytes:
         raise EOFError
-    return decode(outline, buffers)
+    return decode(outline, bytearray(area[:area_bytes]) if area_bytes else buffers)
 
 
 def _flatten(value: Any, buffers: list[Buffer]) -> Any:

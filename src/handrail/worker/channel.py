@@ -23,6 +23,7 @@ from handrail.wire import (
     codec,
     tensor_packets,  # noqa: F401
 )
+from handrail.wire.area import NO_AREA, map_area
 from handrail.wire.frames import (
     Ask,
     Batch,
@@ -53,11 +54,13 @@ class FrontChannel:
 
     def __init__(self, descriptors: Sequence[int], scopes: Scopes) -> None:
         self._scopes = scopes
-        self._sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+        self._area = map_area(descriptors[0])
+        os.close(descriptors[0])
+        self._sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors[1:]]
         commands, interruptions, self._outgoing = self._sockets
         self._command_reader = PollingReader(commands)
-        self._commands = _read_frames(BufferedReader(self._command_reader, BUFFER_BYTES))
-        self._interruptions = _read_frames(interruptions.makefile("rb"))
+        self._commands = _read_frames(BufferedReader(self._command_reader, BUFFER_BYTES), self._area)
+        self._interruptions = _read_frames(interruptions.makefile("rb"), NO_AREA)
         self._send_lock = threading.RLock()
         self._main_thread_id = threading.get_ident()
         self._delayed = codec.PacketBuilder()  # replies that leave with BatchTaken
@@ -67,7 +70,7 @@ class FrontChannel:
         self._open_asks: dict[int, Callable[[Reply], None]] = {}
         self._ask_ids = itertools.count()
         self._is_ready: Callable[[], bool] = lambda: True
-        self._is_retired = self._skips_early = False
+        self._is_retired = self._skips_early = self._is_early = False
 
     def open(self) -> Load:
         for connection in self._sockets:
@@ -86,6 +89,7 @@ class FrontChannel:
     def next_batch(self) -> list[Call] | None:
         """None when it is time to stop."""
         while isinstance(batch := next(self._commands), Batch):
+            self._is_early = batch.is_early
             if batch.is_early and self._skips_early:
                 continue  # the front gives it to the next worker
             if batch.is_early or self._open_calls:
@@ -104,7 +108,7 @@ class FrontChannel:
         self._delayed.add(_BATCH_TAKEN)
         with self._send_lock:  # so that the front, by the order of the frames, draws the same line
             self._skips_early = self._is_retired
-            self._write(self._delayed.take())
+            self._write(self._delayed.take(NO_AREA if self._is_early else self._area))
 
     def send(self, frame: FromWorker) -> None:
         self._write(codec.encode_parts(frame))
@@ -131,7 +135,7 @@ class FrontChannel:
 
     def _disown(self) -> None:
         """A forked child that returns from the user's code must exit, not answer a second time."""
-        self._send_lock = threading.RLock()
+        self._send_lock, self._area = threading.RLock(), NO_AREA
         for connection in self._sockets:
             if (descriptor := connection.detach()) >= 0:
                 os.close(descriptor)
@@ -201,10 +205,10 @@ class FrontChannel:
         self.send(Readiness(self._is_ready()))
 
 
-def _read_frames(stream: BufferedReader) -> Iterator[Any]:
+def _read_frames(stream: BufferedReader, area: memoryview) -> Iterator[Any]:
     try:
         while True:
-            yield from codec.read_values(stream)
+            yield from codec.read_values(stream, area)
     except (EOFError, OSError):
         _exit_with_children()
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from handrail.core.errors import ErrorCode
 from handrail.core.events import Failure, Reply
 from handrail.core.requests import HandlerRequest
-from handrail.supervisor.packets import write_quickly
+from handrail.supervisor.packets import PacketSplitter, write_quickly
 from handrail.wire import codec
 from handrail.wire.frames import Batch, Stop
 from tests.support.packets import split
@@ -85,12 +85,24 @@ def test_a_long_tuple_comes_back_with_its_types(last):
     assert ((before, items, after), type(items[-1])) == (value, type(last))
 
 
-@pytest.mark.parametrize("size", [*range(2**16 - 48, 2**16 - 36), 2**20, 2**26])
+@pytest.mark.parametrize("size", [*range(2**16 - 52, 2**16 - 40), 2**20, 2**26])
 def test_a_large_packet_is_split_from_its_neighbours(size):
     """The first sizes lie about that of the buffer which small packets share."""
     values = [("a",), ((bytes(range(251)) * (size // 250))[:size],), ("b",)] * 2
     data = b"".join(map(codec.encode, values))
     assert split(data[at : at + 2**20] for at in range(0, len(data), 2**20)) == values
+
+
+@pytest.mark.parametrize(("size", "is_shared"), [(2**10, False), (2**18 - 3, True), (2**18 - 2, False)])
+def test_large_buffers_cross_the_area_if_they_fit_and_outlive_its_next_use(size, is_shared):
+    area, value = memoryview(bytearray(2**18)), ((bytes(range(251)) * size)[:size], b"end")
+    (packet := codec.PacketBuilder()).add(value)
+    data, splitter = b"".join(packet.take(area)), PacketSplitter(area)
+    assert (len(data) < size) == is_shared
+    arrivals = codec.read_values(io.BytesIO(data), area) + split([data], splitter)
+    area[:] = bytes(len(area))
+    assert arrivals == [value, value]
+    assert not arrivals[0][0].readonly
 
 
 def test_a_long_text_travels_unescaped():
