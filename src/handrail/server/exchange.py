@@ -102,7 +102,7 @@ class Exchange(msgspec.Struct, gc=False):
             self.respond(service.router.refuse(request.method, request.path))
         # `int` would raise on a length with thousands of leading zeros, which HTTP allows.
         elif float(request.headers.get(b"content-length", 0)) > service.limits.max_body_bytes:
-            self._dispatch(body_too_large(service.limits.max_body_bytes))
+            self._dispatch_soon(body_too_large(service.limits.max_body_bytes))
         else:
             self.wants_body = True
 
@@ -114,7 +114,7 @@ class Exchange(msgspec.Struct, gc=False):
             self._held_bytes = service.bodies.take(size, self._held_bytes)
         except HandrailError as error:
             self._pieces.clear()
-            self._dispatch(error)
+            self._dispatch_soon(error)
             return
         if not is_last:
             if piece:
@@ -127,7 +127,7 @@ class Exchange(msgspec.Struct, gc=False):
             self.wants_body = False
             self._start(self._decompress(body, name))
         else:
-            self._dispatch(body)
+            self._dispatch_soon(body)
 
     def cancel(self) -> None:
         self.wants_body, self._is_cancelled = False, True
@@ -172,19 +172,23 @@ class Exchange(msgspec.Struct, gc=False):
         else:
             self._dispatch(content)
 
+    def _dispatch_soon(self, content: bytes | HandrailError) -> None:
+        """A turn's requests are all read before any is run: each stage then stays in the CPU's caches."""
+        self.wants_body = False
+        asyncio.get_running_loop().call_soon(self._dispatch, content)
+
     def _dispatch(self, content: bytes | HandrailError) -> None:
+        """It runs in a context of its own."""
+        if self._is_cancelled:
+            return
         assert self._route
-        self.wants_body, self._request.content = False, content
-        previous_caller = None if current_caller.get() is self._caller else current_caller.set(self._caller)
-        previous_record = current_record.set(self._record)
+        self._request.content = content
+        current_caller.set(self._caller)
+        current_record.set(self._record)
         try:
             self._on_end = self._route.endpoint(self._request, self)
         except Exception as error:
             self.fail(error)
-        finally:
-            current_record.reset(previous_record)
-            if previous_caller:
-                current_caller.reset(previous_caller)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         context, self._open_ids[:] = copy_context(), [self._id]

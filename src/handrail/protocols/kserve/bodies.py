@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterable
 from itertools import chain
+from operator import attrgetter
 from typing import Annotated, Any
 
 import msgspec
@@ -27,7 +28,8 @@ from handrail.protocols.kserve.values import encode_values, fill_gaps, pack_valu
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
 _MANY_ELEMENTS = 2**16
-_NOWHERE = (None, None, None)
+_place_of = attrgetter(*(f"parameters.shared_memory_{key}" for key in ("region", "offset", "byte_size")))
+_NOWHERE = {(None, None, None)}
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -182,16 +184,15 @@ def identify(info: ModelInfo, request: TensorRequest) -> dict[str, object]:
 
 
 def _read_placements(document: InferBody) -> TensorPlacements | None:
+    if _NOWHERE.issuperset(map(_place_of, document.inputs + document.outputs)):
+        return None
     inputs = {at: place for at, entry in enumerate(document.inputs) if (place := _placement_of(entry))}
     outputs = {entry.name: place for entry in document.outputs if (place := _placement_of(entry))}
-    return TensorPlacements(inputs, outputs) if inputs or outputs else None
+    return TensorPlacements(inputs, outputs)
 
 
 def _placement_of(entry: _Input | _RequestedOutput) -> TensorPlacement | None:
-    given = entry.parameters
-    if (given.shared_memory_region, given.shared_memory_offset, given.shared_memory_byte_size) == _NOWHERE:
-        return None
-    return read_placement(entry.name, msgspec.structs.asdict(given))
+    return read_placement(entry.name, msgspec.structs.asdict(entry.parameters))
 
 
 def _read_outputs(entries: list[_RequestedOutput]) -> tuple[tuple[str, ...], dict[str, bool], dict[str, int]]:

@@ -146,13 +146,16 @@ class _InferSink(msgspec.Struct):
             self.responder.fail(error or no_answer(model))
         elif _work_bytes(call, result, encoding) > MAX_INLINE_BYTES:
             self.responder.defer(_render_large, model, call, result, encoding)
+        else:  # after the worker's other frames, as going through them in two stages is quicker
+            asyncio.get_running_loop().call_soon(self._respond, result)
+
+    def _respond(self, result: TensorResult) -> None:
+        try:
+            response = _compress(_render_infer(self.model, self.call, result), self.encoding)
+        except Exception as failure:
+            self.responder.fail(failure)
         else:
-            try:
-                response = _compress(_render_infer(model, call, result), encoding)
-            except Exception as failure:
-                self.responder.fail(failure)
-            else:
-                self.responder.respond(response)
+            self.responder.respond(response)
 
 
 def _work_bytes(call: bodies.InferCall, result: TensorResult, encoding: str | None) -> int:
