@@ -175,7 +175,7 @@ class GrpcConnection(ClientConnection):
     async def send_all(self, data: memoryview) -> None:
         if self._is_closed or self._transport.is_closing():
             raise BrokenPipeError
-        self._transport.write(bytes(data))  # httpunk reuses its buffer
+        self._transport.write(data[:])  # httpunk releases its own view, and reuses no buffer that has another
         if not self.is_writable.is_set():
             await self.is_writable.wait()
 

@@ -173,7 +173,7 @@ class GrpcCall:
         next_bytes = len(unread) + self.connection.progress_bytes
         # httpunk's iterator keeps a chunk until the next one comes, doubling a stalled call's memory.
         # So the last chunk is not copied yet, and no iterator outlives this method.
-        last, chunks = b"", cast(AsyncGenerator[bytes], self.request.aiter_bytes())
+        last, chunks = b"", cast("AsyncGenerator[bytes]", self.request.aiter_bytes())
         try:
             async for chunk in chunks:
                 self.take_room(len(chunk))

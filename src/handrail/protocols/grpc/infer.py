@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Awaitable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from handrail.core.errors import HandrailError
 from handrail.core.events import TensorResult
@@ -39,8 +41,7 @@ class Forwarding:
     pattern: re.Pattern[str]
 
 
-@dataclass(frozen=True, slots=True)
-class GrpcInferCall:
+class GrpcInferCall(msgspec.Struct, frozen=True):
     request: TensorRequest
     class_counts: dict[str, int]
     wants_empty_final: bool
@@ -84,7 +85,7 @@ def regions_for(regions: SharedRegions, call: GrpcCall) -> ClientRegions:
 
 
 async def read_shared(infer: GrpcInferCall, shared: SharedTensors) -> GrpcInferCall:
-    return replace(infer, request=await shared.read_inputs(infer.request), shared=shared)
+    return msgspec.structs.replace(infer, request=await shared.read_inputs(infer.request), shared=shared)
 
 
 async def render_infer(

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from google.protobuf.message import DecodeError
 
 from handrail.core.errors import HandrailError
@@ -32,8 +32,7 @@ _MAX_RANK = 32
 _PLAIN_BYTES = 2**11  # a message with no more structure than this is taken apart in a millisecond
 
 
-@dataclass(slots=True)
-class InferMessage:
+class InferMessage(msgspec.Struct):
     message: Any
     raw_contents: Sequence[Buffer]
     parsed_bytes: int  # all but the raw contents, which need no work
