@@ -132,13 +132,14 @@ def index_of(client):
     return {entry.pop("name"): entry for entry in client.get_model_repository_index()}
 
 
-def test_a_tensor_of_100_mb_is_echoed_without_shared_memory(server, client):
+def test_a_tensor_of_100_mb_is_echoed_with_no_room_in_dev_shm(server, client):
     array = np.arange(25_000_000, dtype=np.uint32).view(np.float32).reshape(1, -1)
     result = call_echo(client, array, parameters={"front_pid": server.process.pid})
     assert np.array_equal(result.as_numpy("X").view(np.uint32), array.view(np.uint32))
     files = notes_of(result)["files"]  # what both processes had mapped or open while the model held it
     assert any("socket:" in name for name in files)
-    assert [name for name in files if name.startswith(("/dev/shm", "/memfd:", "/SYSV"))] == []
+    shared = {name for name in files if name.startswith(("/dev/shm", "/memfd:", "/SYSV"))}
+    assert shared <= {"/memfd:handrail (deleted)"}  # a worker's area, which has a fixed size and no path
 
 
 def test_classes_carry_the_labels_of_the_models_file(client):

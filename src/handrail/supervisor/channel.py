@@ -113,6 +113,7 @@ class _FrameWriter(asyncio.Protocol):
         self.has_room.set()
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._area = NO_AREA  # now, as the GC may be long in coming to a worker that has gone
         self.has_room.set()
 
 
@@ -157,6 +158,7 @@ class _FrameReader(asyncio.BufferedProtocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._has_ended = True
+        del self._splitter  # with its view of the area
         self._changed.set()
 
     def _keep(self, frame: FromWorker) -> None:
