@@ -79,4 +79,6 @@ def test_check_warns_of_a_key_whose_secret_is_missing(tmp_path):
     missing, given = (run_handrail("check", file, env={"ADA_KEY": secret}) for secret in ("", "secret"))
     assert (missing.returncode, given.returncode) == (0, 0)
     assert "keys.toml: warning: The variable in the secret-env of the key 'ada' is unset" in missing.stdout
+    assert "The server needs every key's secret." in missing.stdout
+    assert "will not start" not in missing.stdout  # the verdict under a warning says the opposite
     assert "It is clean" in given.stdout

@@ -39,7 +39,7 @@ def check_keys(settings: Settings, file: Path) -> CheckReport:
     try:
         KeySecrets().read(settings.server.access)
     except HandrailError as error:
-        remedy = "The server will not start like this. Ignore it if the server is given other secrets."
+        remedy = "The server needs every key's secret. Ignore this if only the server is given them."
         return CheckReport((), (Finding(Kind.TARGET, Severity.WARNING, file, None, error.message, remedy),))
     return CheckReport((), ())
 
