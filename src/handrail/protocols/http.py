@@ -108,6 +108,9 @@ class Responder(Protocol):
     def defer(self, work: Callable[..., Awaitable[Response]], /, *arguments: object) -> None:
         """Answer with what this returns or raises, in a task that is cancelled if the client goes."""
 
+    def run_soon(self, step: Callable[[Any], None], argument: object) -> None:
+        """Now, or next to the same step of other requests, which then finds its code in the CPU's caches."""
+
 
 # It answers now or from a later callback, and may raise instead. What it returns is called when the request
 # ends, whether with its answer or with its client's going.

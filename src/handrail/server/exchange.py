@@ -162,6 +162,12 @@ class Exchange(msgspec.Struct, gc=False):
         if not (self._status or self._is_cancelled):
             self._start(self._answer(work, arguments))
 
+    def run_soon(self, step: Callable[[Any], None], argument: object) -> None:
+        if self._service.bodies.held_bytes > self._held_bytes:  # other requests are open
+            asyncio.get_running_loop().call_soon(step, argument)
+        else:
+            copy_context().run(step, argument)
+
     async def _decompress(self, body: bytes, encoding: str) -> None:
         """Always in a thread, since a compressed body's size says little about the work."""
         try:
@@ -173,9 +179,8 @@ class Exchange(msgspec.Struct, gc=False):
             self._dispatch(content)
 
     def _dispatch_soon(self, content: bytes | HandrailError) -> None:
-        """A turn's requests are all read before any is run: each stage then stays in the CPU's caches."""
         self.wants_body = False
-        asyncio.get_running_loop().call_soon(self._dispatch, content)
+        self.run_soon(self._dispatch, content)
 
     def _dispatch(self, content: bytes | HandrailError) -> None:
         """It runs in a context of its own."""

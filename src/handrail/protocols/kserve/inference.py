@@ -146,8 +146,8 @@ class _InferSink(msgspec.Struct):
             self.responder.fail(error or no_answer(model))
         elif _work_bytes(call, result, encoding) > MAX_INLINE_BYTES:
             self.responder.defer(_render_large, model, call, result, encoding)
-        else:  # after the worker's other frames, as going through them in two stages is quicker
-            asyncio.get_running_loop().call_soon(self._respond, result)
+        else:
+            self.responder.run_soon(self._respond, result)
 
     def _respond(self, result: TensorResult) -> None:
         try:
