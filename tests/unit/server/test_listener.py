@@ -5,6 +5,7 @@ import gc
 import gzip
 import random
 import re
+import socket
 import ssl
 import time
 import tracemalloc
@@ -267,6 +268,17 @@ def test_a_request_before_garbage_is_still_answered():
     async def _(site):
         client = await site.connect(post(b"a") + b"\x00")
         assert (await client.answer(), await client.reader.read()) == ((200, b"a"), b"")
+
+
+def test_a_client_that_shuts_its_side_with_a_quick_request_is_answered():
+    @on_site()
+    async def _(site):
+        await site.connect(post(b"open", path=b"/wait"))  # beside another, a request takes a turn longer
+        await site.began.wait()
+        with socket.create_connection(site.address, 30) as probe:  # all before the server's next turn
+            probe.sendall(post(b"alive"))
+            probe.shutdown(socket.SHUT_WR)
+            assert (await asyncio.to_thread(probe.recv, 2**10)).endswith(b"\r\n\r\nalive")
 
 
 def test_a_hang_up_cancels_the_request():

@@ -83,6 +83,13 @@ class HttpConnection(ClientConnection):
         else:
             self._advance()
 
+    def eof_received(self) -> bool:
+        """A probe such as `nc` shuts its side with its request, whose answer needs one more turn."""
+        if self._transport.get_extra_info("sslcontext"):  # which cannot stay open
+            return False
+        self._loop.call_soon(self._transport.close)
+        return True
+
     def pause_writing(self) -> None:
         self._writer.is_behind = True
         if self._resumption:
