@@ -207,6 +207,23 @@ def test_a_request_that_fails_is_freed_without_the_collector(site, monkeypatch, 
         gc.enable()
 
 
+def test_httpunk_leaves_alone_the_bytes_that_a_transport_has_yet_to_send(site, monkeypatch):
+    held, send_all = [], GrpcConnection.send_all
+
+    async def hold(connection, data):  # as a transport does for a slow reader
+        held.append((data[:], bytes(data)))
+        await send_all(connection, data)
+
+    monkeypatch.setattr(GrpcConnection, "send_all", hold)
+    with site.connect() as client:
+        for number, size in enumerate([300, 600_000, 1] * 2):
+            call = client.open("ModelInfer")
+            client.send(call, framed(request(bytes([number]) * size)), ends=True)
+            assert client.status(call) == (0, "")
+    assert sum(len(view) for view, _ in held) > 1_200_000
+    assert all(view == sent for view, sent in held)
+
+
 def test_what_is_not_grpc_gets_an_http_error(site):
     with site.connect() as client:
         call = client.open("ServerLive", content_type="text/plain")
