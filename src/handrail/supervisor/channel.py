@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -28,15 +27,15 @@ class Channel:
         for sender in (self._ours[0], self._ours[1], self._theirs[2]):
             with suppress(OSError):
                 sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        self._area_descriptor = create_area()
-        area = map_area(self._area_descriptor)
+        self._area_file = create_area()
+        area = map_area(self._area_file.fileno())
         self._commands, self._incoming = _FrameWriter(area), _FrameReader(area)
         self._interruptions = _FrameWriter(NO_AREA)
         self._transports: list[asyncio.BaseTransport] = []
 
     @property
     def worker_descriptors(self) -> list[int]:
-        return [self._area_descriptor, *(connection.fileno() for connection in self._theirs)]
+        return [self._area_file.fileno(), *(connection.fileno() for connection in self._theirs)]
 
     async def open(self) -> None:
         loop = asyncio.get_running_loop()
@@ -46,7 +45,7 @@ class Channel:
             self._transports.append(transport)
 
     def close_worker_ends(self) -> None:
-        os.close(self._area_descriptor)
+        self._area_file.close()
         for connection in self._theirs:
             connection.close()
 

@@ -1,5 +1,6 @@
 import io
 import math
+import os
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from handrail.core.events import Failure, Reply
 from handrail.core.requests import HandlerRequest
 from handrail.supervisor.packets import PacketSplitter, write_quickly
 from handrail.wire import codec
+from handrail.wire.area import create_area, map_area
 from handrail.wire.frames import Batch, Stop
 from tests.support.packets import split
 
@@ -103,6 +105,15 @@ def test_large_buffers_cross_the_area_if_they_fit_and_outlive_its_next_use(size,
     area[:] = bytes(len(area))
     assert arrivals == [value, value]
     assert not arrivals[0][0].readonly
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="there is no area")
+def test_the_area_cannot_be_shrunk_under_the_other_process():
+    with create_area() as file:
+        area = map_area(file.fileno())
+        with pytest.raises(PermissionError):
+            file.truncate(0)
+    assert area[-1] == 0
 
 
 def test_a_long_text_travels_unescaped():
