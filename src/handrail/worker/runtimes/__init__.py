@@ -12,10 +12,6 @@ from handrail.system.memory import trim_heap
 
 
 def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
-    if isinstance(spec, EngineSpec | PipelineSpec):
-        from handrail.worker.runtimes.hub_timeouts import bound_hub_requests
-
-        bound_hub_requests()
     match spec:
         case HandlerSpec():
             from handrail.worker.runtimes.handler.runtime import load_handler
@@ -29,21 +25,29 @@ def load_runtime(spec: RuntimeSpec, front: Front) -> Runtime:
             from handrail.worker.runtimes.triton.loading import load_triton_model
 
             return load_triton_model(spec, front)
-        case EngineSpec():
-            with _without_full_collections():
-                try:
-                    from handrail.worker.runtimes.generate.runtime import load_generator
-                except ModuleNotFoundError as error:
-                    raise _lacking("The engine", error) from error
-                return load_generator(spec, front)
-        case PipelineSpec():
-            with _without_full_collections():
-                try:
-                    from handrail.worker.runtimes.pipeline.runtime import load_pipeline
+        case EngineSpec() | PipelineSpec():
+            from handrail.worker.runtimes.hub_timeouts import bound_hub_requests
 
-                    return load_pipeline(spec)
-                except ModuleNotFoundError as error:
-                    raise _lacking("A pipeline", error) from error
+            bound_hub_requests()
+            with _without_full_collections():
+                return _load_generator(spec, front) if isinstance(spec, EngineSpec) else _load_pipeline(spec)
+
+
+def _load_generator(spec: EngineSpec, front: Front) -> Runtime:
+    try:
+        from handrail.worker.runtimes.generate.runtime import load_generator
+    except ModuleNotFoundError as error:
+        raise _lacking("The engine", error) from error
+    return load_generator(spec, front)
+
+
+def _load_pipeline(spec: PipelineSpec) -> Runtime:
+    try:
+        from handrail.worker.runtimes.pipeline.runtime import load_pipeline
+
+        return load_pipeline(spec)
+    except ModuleNotFoundError as error:
+        raise _lacking("A pipeline", error) from error
 
 
 def _lacking(subject: str, error: ModuleNotFoundError) -> HandrailError:
