@@ -7,9 +7,10 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from handrail.engine.ops.native_tasks import ROW_TASK
+
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 ROOT = Path(__file__).parents[2]
-ROW_TASK = 4
 
 # Optimising the portable kernels in full takes half a minute. The NEON kernels keep setup.py's flags.
 HASTY_COMPILER = f"""#!/bin/sh
